@@ -1,0 +1,1 @@
+"""What runs inside the training pods: data, rollouts, rewards and checkpoints."""

@@ -1,0 +1,1 @@
+"""Reward functions, and the grader that applies a run's rewards to completions. Needs no torch."""
