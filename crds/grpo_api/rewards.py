@@ -1,14 +1,219 @@
 """The rewards that a run can name."""
 
-from typing import Literal
+import re
+from typing import ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
+from pydantic.alias_generators import to_camel
 
-from grpo_api.base import ApiModel
+from grpo_api.base import ApiModel, ObjectName, PathText, Problem, Rule, ShortText
+
+RewardName = Literal[
+    "accuracy",
+    "format",
+    "tag_count",
+    "reasoning_steps",
+    "length",
+    "cosine",
+    "repetition_penalty",
+    "soft_overlong_punishment",
+    "code",
+    "binary_code",
+    "weighted_binary_code_reward",
+    "code_format",
+    "cf_code",
+    "ioi_code",
+    "custom",
+]
+
+MATHS_REWARDS = ("accuracy", "length", "cosine")
+TEST_CASE_REWARDS = ("code", "binary_code", "weighted_binary_code_reward")
+CONTEST_REWARDS = ("cf_code", "ioi_code")
+CODE_REWARDS = TEST_CASE_REWARDS + CONTEST_REWARDS
+
+# Each parameter, and the rewards that read it. Any other reward would ignore it in silence, so it is refused.
+PARAMETERS: dict[str, tuple[str, ...]] = {
+    "column": MATHS_REWARDS + TEST_CASE_REWARDS,
+    "timeout_seconds": MATHS_REWARDS + CODE_REWARDS,
+    "pattern": ("format",),
+    "min_value_wrong": ("cosine",),
+    "max_value_wrong": ("cosine",),
+    "min_value_correct": ("cosine",),
+    "max_value_correct": ("cosine",),
+    "max_characters": ("cosine",),
+    "ngram_size": ("repetition_penalty",),
+    "max_penalty": ("repetition_penalty",),
+    "max_tokens": ("soft_overlong_punishment",),
+    "ramp_tokens": ("soft_overlong_punishment",),
+    "language": (*TEST_CASE_REWARDS, "code_format", "cf_code"),
+    "scoring_mode": ("cf_code",),
+    "tests_path": CONTEST_REWARDS,
+    "function": ("custom",),
+    "config_map": ("custom",),
+}
+
+_IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]*"
+_NEEDS_FUNCTION = "a custom reward needs function, as module:attribute"
+_RAMP_TOO_LONG = "rampTokens must not exceed maxTokens"
+
+
+def _misplaced(parameter: str) -> str:
+    return f"{to_camel(parameter)} is a parameter of {', '.join(PARAMETERS[parameter])} only"
+
+
+def _ownership_rule(parameter: str) -> Rule:
+    field = to_camel(parameter)
+    # `function` is a reserved word of CEL, which Kubernetes escapes.
+    in_cel = "__function__" if field == "function" else field
+    return Rule(
+        f"!has(self.{in_cel}) || self.name in {list(PARAMETERS[parameter])}", _misplaced(parameter), field
+    )
 
 
 class Reward(ApiModel):
-    """One reward function and its weight."""
+    """One reward function, its weight and its parameters."""
 
-    name: Literal["accuracy", "format"] = Field(description="Which reward function to use.")
+    name: RewardName = Field(description="Which reward function to use; `custom` is one of your own.")
     weight: float = Field(1.0, ge=-1000, le=1000, description="Factor on this reward in the sum.")
+    alias: str | None = Field(
+        None,
+        max_length=63,
+        pattern=f"^{_IDENTIFIER}$",
+        description="Name in metrics and logs, to tell two uses of one reward apart. "
+        "Default: `name`, or the name of a custom function.",
+    )
+    column: ShortText | None = Field(
+        None,
+        description="Data column with the gold answer (accuracy, length, cosine; default `solution`) or the "
+        "tests (code, binary_code, weighted_binary_code_reward; default `verification_info`).",
+    )
+    timeout_seconds: float | None = Field(
+        None,
+        ge=0.1,
+        le=60,
+        description="Time for judging one maths answer (default 5) or running one test (default 5, or the "
+        "problem's own limit for cf_code and ioi_code). Past it, the answer or the test is wrong.",
+    )
+    pattern: PathText | None = Field(
+        None,
+        description="format: a Python regular expression that the whole completion must match, in place of "
+        "the think and answer tags. A dot matches line ends too.",
+    )
+    min_value_wrong: float | None = Field(
+        None, ge=-1000, le=1000, description="cosine: value of the shortest wrong answer. Default -1."
+    )
+    max_value_wrong: float | None = Field(
+        None, ge=-1000, le=1000, description="cosine: value of the longest wrong answer. Default -0.5."
+    )
+    min_value_correct: float | None = Field(
+        None, ge=-1000, le=1000, description="cosine: value of the longest right answer. Default 0.5."
+    )
+    max_value_correct: float | None = Field(
+        None, ge=-1000, le=1000, description="cosine: value of the shortest right answer. Default 1."
+    )
+    max_characters: int | None = Field(
+        None, ge=1, le=10_000_000, description="cosine: length that counts as the longest. Default 1000."
+    )
+    ngram_size: int | None = Field(
+        None, ge=1, le=1000, description="repetition_penalty: words in an n-gram. Default 3."
+    )
+    max_penalty: float | None = Field(
+        None, ge=-1000, le=0, description="repetition_penalty: value of pure repetition. Default -1."
+    )
+    max_tokens: int | None = Field(
+        None,
+        ge=1,
+        le=10_000_000,
+        description="soft_overlong_punishment: length at which the value reaches -1. "
+        "Default: rollout.maxCompletionTokens.",
+    )
+    ramp_tokens: int | None = Field(
+        None,
+        ge=0,
+        le=10_000_000,
+        description="soft_overlong_punishment: the value falls from 0 over this many tokens before "
+        "maxTokens. Default: a quarter of maxTokens.",
+    )
+    language: str | None = Field(
+        None,
+        max_length=32,
+        pattern=r"^[A-Za-z][A-Za-z0-9+#._-]*$",
+        description="Language of the code, for rows that name none. Default `python`; `cpp` for cf_code. "
+        "Rewards that run code accept these two; code_format accepts any.",
+    )
+    scoring_mode: Literal["pass_fail", "partial", "weighted_sum"] | None = Field(
+        None,
+        description="cf_code: all or nothing, the share of tests passed, or the first plus a tenth of the "
+        "second. Default `weighted_sum`.",
+    )
+    tests_path: PathText | None = Field(
+        None,
+        description="cf_code, ioi_code: a Parquet or JSONL file, or a folder of them, with the tests that "
+        "are too large for the data set's rows.",
+    )
+    function: str | None = Field(
+        None,
+        max_length=256,
+        pattern=rf"^{_IDENTIFIER}(\.{_IDENTIFIER})*:{_IDENTIFIER}(\.{_IDENTIFIER})*$",
+        description="custom: the function, as `module:attribute`, with the signature of a TRL reward.",
+    )
+    config_map: ObjectName | None = Field(
+        None, description="custom: a ConfigMap whose files are put on the Python path. Default: the image's."
+    )
+
+    rules: ClassVar[tuple[Rule, ...]] = (
+        *map(_ownership_rule, PARAMETERS),
+        Rule("self.name != 'custom' || has(self.__function__)", _NEEDS_FUNCTION, "function"),
+        Rule(
+            "!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens",
+            _RAMP_TOO_LONG,
+            "rampTokens",
+        ),
+    )
+
+    @field_validator("pattern")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        # Not one of `rules`: CEL's regular expressions are another dialect.
+        try:
+            re.compile(pattern or "")
+        except (re.error, OverflowError) as error:
+            raise ValueError(f"not a regular expression: {error}") from None
+        return pattern
+
+    def problems(self) -> list[Problem]:
+        found = [
+            Problem(to_camel(parameter), f"{_misplaced(parameter)}; {self._takes()}")
+            for parameter, owners in PARAMETERS.items()
+            if getattr(self, parameter) is not None and self.name not in owners
+        ]
+        if self.name == "custom" and self.function is None:
+            found.append(Problem("function", f"{_NEEDS_FUNCTION}, such as my_rewards:brevity"))
+        if self.max_tokens is not None and (self.ramp_tokens or 0) > self.max_tokens:
+            found.append(Problem("rampTokens", f"{_RAMP_TOO_LONG} ({self.max_tokens})"))
+        return found
+
+    def _takes(self) -> str:
+        own = [to_camel(parameter) for parameter, owners in PARAMETERS.items() if self.name in owners]
+        return f"{self.name} takes {', '.join(own) or 'no parameters'}"
+
+    @property
+    def label(self) -> str:
+        """The name of this reward in metrics. It must be unique in a run."""
+        if self.alias:
+            return self.alias
+        return re.split("[.:]", self.function)[-1] if self.function else self.name
+
+    @property
+    def runs_code(self) -> bool:
+        """Whether it needs the sandbox."""
+        return self.name in CODE_REWARDS
+
+    @property
+    def data_column(self) -> str | None:
+        """The column with the gold answer or the tests, for a reward that reads one such column."""
+        if self.name in MATHS_REWARDS:
+            return self.column or "solution"
+        if self.name in TEST_CASE_REWARDS:
+            return self.column or "verification_info"
+        return None

@@ -1,0 +1,39 @@
+"""Rewards as a manifest gives them, each with the text of its refusal, or None if it is valid.
+
+The same table checks the Python rules and the CEL rules of a real API server.
+"""
+
+# A value of each parameter, a reward that reads it, and one that does not.
+_PARAMETERS = [
+    ("column", "answer", "accuracy", "format"),
+    ("timeoutSeconds", 2.5, "binary_code", "tag_count"),
+    ("pattern", r"\d+", "format", "accuracy"),
+    ("minValueWrong", 0, "cosine", "length"),
+    ("maxValueWrong", -0.5, "cosine", "length"),
+    ("minValueCorrect", 0.5, "cosine", "length"),
+    ("maxValueCorrect", 1, "cosine", "length"),
+    ("maxCharacters", 4000, "cosine", "soft_overlong_punishment"),
+    ("ngramSize", 4, "repetition_penalty", "cosine"),
+    ("maxPenalty", -0.5, "repetition_penalty", "cosine"),
+    ("maxTokens", 4096, "soft_overlong_punishment", "cosine"),
+    ("rampTokens", 0, "soft_overlong_punishment", "length"),
+    ("language", "cpp", "code_format", "ioi_code"),
+    ("scoringMode", "partial", "cf_code", "code"),
+    ("testsPath", "/data/tests", "ioi_code", "code"),
+    ("function", "my_rewards:brevity", "custom", "accuracy"),
+]
+
+CASES = [
+    ({"name": "accuracy"}, None),
+    ({"name": "format", "weight": -0.5, "alias": "tags"}, None),
+    *(({"name": owner, key: value}, None) for key, value, owner, _ in _PARAMETERS),
+    *(({"name": other, key: value}, f"{key} is a parameter of") for key, value, _, other in _PARAMETERS),
+    ({"name": "custom", "function": "pkg.rewards:judge.score", "configMap": "my-rewards"}, None),
+    ({"name": "accuracy", "configMap": "my-rewards"}, "configMap is a parameter of custom only"),
+    ({"name": "custom"}, "a custom reward needs function"),
+    ({"name": "soft_overlong_punishment", "maxTokens": 100, "rampTokens": 100}, None),
+    (
+        {"name": "soft_overlong_punishment", "maxTokens": 100, "rampTokens": 101},
+        "rampTokens must not exceed maxTokens",
+    ),
+]

@@ -1,0 +1,1 @@
+"""Rewards that run the model's programs in the sandbox."""

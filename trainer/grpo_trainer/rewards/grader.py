@@ -1,0 +1,129 @@
+"""Grades completions with a run's rewards. This is the package's interface."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Self
+
+from grpo_api.rewards import MATHS_REWARDS, Reward
+from grpo_trainer.rewards import layout, shaping
+from grpo_trainer.rewards.custom import CustomReward
+from grpo_trainer.rewards.loop import BackgroundLoop
+from grpo_trainer.rewards.maths.pool import MathsPool
+from grpo_trainer.rewards.maths.rewards import mark_maths
+from grpo_trainer.rewards.samples import OUTAGE, Grade, GradingContext, Mark, RewardError, Sample, Scores
+from grpo_trainer.rewards.thinking import with_opening_tag
+
+__all__ = ["Grade", "Grader", "GradingContext", "RewardError", "Sample", "Scores", "required_columns"]
+
+
+def required_columns(rewards: Sequence[Reward]) -> dict[str, str]:
+    """Each column that the data must have, with the label of a reward that needs it."""
+    return {reward.data_column: reward.label for reward in reversed(rewards) if reward.data_column}
+
+
+class Grader:
+    """Grades in two phases: each rank grades its share, then anyone settles the grades of all ranks."""
+
+    def __init__(self, rewards: Sequence[Reward], context: GradingContext) -> None:
+        for label, uses in Counter(reward.label for reward in rewards).items():
+            if uses > 1:
+                raise RewardError(f"{uses} rewards are called {label}. Tell them apart with `alias`.")
+        self._rewards = tuple(rewards)
+        self._context = context
+        self._custom = {
+            reward.label: CustomReward(reward, lambda work: self._loop.wait(work))
+            for reward in rewards
+            if reward.name == "custom"
+        }
+        self._pool = MathsPool(context.workers, context.on_progress)
+        self._loop = BackgroundLoop()
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._loop.wait(self._pool.close())
+            self._loop.close()
+
+    def grade(
+        self, samples: Sequence[Sample], extra: Mapping[str, Any] = MappingProxyType({})
+    ) -> list[Grade]:
+        """Grades this rank's share. `extra` goes to users' functions as keywords."""
+        if not samples:
+            return []
+        self._check_columns(samples)
+        maths = [reward for reward in self._rewards if reward.name in MATHS_REWARDS]
+        marks = self._loop.wait(mark_maths(maths, samples, self._pool))
+        for reward in self._rewards:
+            if reward.name == "custom":
+                marks[reward.label] = self._custom[reward.label].mark(samples, extra)
+            elif reward.label not in marks:
+                marks[reward.label] = [self._mark_text(reward, sample) for sample in samples]
+        return [
+            Grade(
+                tuple(marks[reward.label][index] for reward in self._rewards),
+                sample.group,
+                len(sample.completion),
+            )
+            for index, sample in enumerate(samples)
+        ]
+
+    def settle(self, grades: Sequence[Grade]) -> Scores:
+        """Final values from the grades of all ranks. A completion that met an outage gets only None."""
+        lengths = defaultdict(list)
+        for grade in grades:
+            if OUTAGE not in grade.marks:
+                lengths[grade.group].append(grade.characters)
+
+        def value(reward: Reward, mark: Mark, grade: Grade) -> float | None:
+            if OUTAGE in grade.marks:
+                return None
+            if reward.name == "length" and mark.value is not None:
+                group = lengths[grade.group]
+                return shaping.length(grade.characters, min(group), max(group), correct=bool(mark.value))
+            return mark.value
+
+        counts = {"outages": 0}
+        for grade in grades:
+            for event in {mark.event for mark in grade.marks if mark.event}:
+                counts[event] = counts.get(event, 0) + 1
+        values = [
+            [value(reward, mark, grade) for reward, mark in zip(self._rewards, grade.marks, strict=True)]
+            for grade in grades
+        ]
+        return Scores(values, counts)
+
+    def _check_columns(self, samples: Sequence[Sample]) -> None:
+        for column, label in required_columns(self._rewards).items():
+            for index, sample in enumerate(samples):
+                if column not in sample.row:
+                    raise RewardError(
+                        f"reward {label} needs the column {column!r}, but the row has "
+                        f"{', '.join(map(repr, sample.row)) or 'no columns'}. "
+                        "Add it, or name the right one with the reward's `column`.",
+                        index,
+                    )
+
+    def _mark_text(self, reward: Reward, sample: Sample) -> Mark:
+        match reward.name:
+            case "format" if reward.pattern:
+                return layout.matches(reward.pattern, with_opening_tag(sample))
+            case "format":
+                return Mark(float(layout.answer_section(with_opening_tag(sample)) is not None))
+            case "tag_count":
+                return Mark(layout.tag_count(with_opening_tag(sample)))
+            case "reasoning_steps":
+                return Mark(layout.reasoning_steps(sample.completion))
+            case "repetition_penalty":
+                return Mark(shaping.repetition_penalty(reward, sample.completion))
+            case "soft_overlong_punishment":
+                tokens, limit = len(sample.completion_ids), self._context.max_completion_tokens
+                return Mark(shaping.soft_overlong_punishment(reward, tokens, limit))
+        raise RewardError(f"reward {reward.label} is not available")

@@ -1,0 +1,47 @@
+"""Rewards for the layout of a completion: its tags and its steps."""
+
+import re
+
+import regex
+
+from grpo_trainer.rewards.samples import Mark
+
+PATTERN_SECONDS = 1.0
+
+_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
+_TAGS_ON_THEIR_LINES = ("<think>\n", "\n</think>\n", "\n<answer>\n", "\n</answer>")
+_STEP = re.compile(
+    r"Step \d+:|^[ \t]*\d+[.)][ \t]|^[ \t]*[-*][ \t]|\b(?:First|Second|Next|Finally),", re.MULTILINE
+)
+
+
+def answer_section(text: str) -> str | None:
+    """The inside of the answer tags, if the text is one think section and then one answer section."""
+    text = text.strip()
+    if any(text.count(tag) != 1 for tag in _TAGS):
+        return None
+    thought, middle, answer = text.partition("\n</think>\n<answer>\n")
+    if middle and thought.startswith("<think>\n") and answer.endswith("\n</answer>"):
+        return answer.removesuffix("\n</answer>")
+    return None
+
+
+def tag_count(text: str) -> float:
+    return sum(
+        0.25
+        for tag, on_its_line in zip(_TAGS, _TAGS_ON_THEIR_LINES, strict=True)
+        if text.count(tag) == 1 and on_its_line in text
+    )
+
+
+def reasoning_steps(text: str) -> float:
+    return min(1.0, len(_STEP.findall(text)) / 3)
+
+
+def matches(pattern: str, text: str) -> Mark:
+    """1 if the whole text, outer blanks aside, matches. A match that takes too long is no match."""
+    try:
+        found = regex.fullmatch(pattern, text.strip(), flags=regex.DOTALL, timeout=PATTERN_SECONDS)
+    except (TimeoutError, MemoryError):
+        return Mark(0.0, "pattern_timeouts")
+    return Mark(float(found is not None))

@@ -1,0 +1,1 @@
+"""Judges maths answers. Only the worker processes import sympy."""

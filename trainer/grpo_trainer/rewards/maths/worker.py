@@ -1,0 +1,82 @@
+"""A maths worker: reads a question from each line of standard input and writes its verdict."""
+
+import contextlib
+import functools
+import json
+import os
+import resource
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from math_verify import parse, verify
+
+from grpo_trainer.rewards.maths.questions import GOLD_READ, READY, Question, Verdict
+
+MEMORY_BYTES = 2 << 30
+_GRACE_SECONDS = 1.0
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, which sympy would catch."""
+
+
+def _interrupt(*_: object) -> None:
+    raise _OutOfTime
+
+
+@contextlib.contextmanager
+def _deadline(seconds: float) -> Iterator[None]:
+    """Interrupts Python after this much CPU time. The kernel ends a process that is stuck in C."""
+    signal.setitimer(signal.ITIMER_PROF, seconds + _GRACE_SECONDS)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+@functools.lru_cache(maxsize=4096)
+def _gold(text: str, seconds: float) -> Any:
+    try:
+        with _deadline(seconds):
+            return parse(text) or parse(f"${text}$") or None
+    except (_OutOfTime, MemoryError):
+        return None
+
+
+def _judge(question: Question, channel: TextIO) -> Verdict:
+    gold = _gold(question.gold, question.seconds)
+    if gold is None:
+        return Verdict.UNREADABLE_GOLD
+    print(GOLD_READ, file=channel, flush=True)
+    try:
+        with _deadline(question.seconds):
+            return Verdict.RIGHT if verify(gold, parse(question.reply)) else Verdict.WRONG
+    except (_OutOfTime, MemoryError):
+        return Verdict.TIMEOUT
+
+
+def main() -> None:
+    # Whatever a library prints must not be taken for a verdict.
+    channel = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    warnings.simplefilter("ignore")
+    # The pool ends its workers: they must not die first when a signal reaches the whole process group.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.signal(signal.SIGVTALRM, _interrupt)
+    with contextlib.suppress(ValueError):  # The inherited limit is already lower, or the system has none.
+        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+    print(READY, file=channel, flush=True)
+    for line in sys.stdin.buffer:
+        print(_judge(Question(*json.loads(line)), channel), file=channel, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""What rewards are given, and what they give back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class RewardError(Exception):
+    """Bad data, a broken user function or an outage past its limit. It ends the run.
+
+    `sample` is the position, in the graded batch, of the row at fault, when one row is.
+    """
+
+    def __init__(self, message: str, sample: int | None = None) -> None:
+        super().__init__(message)
+        self.sample = sample
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One completion to grade."""
+
+    prompt: Sequence[Mapping[str, str]]
+    completion: str
+    completion_ids: Sequence[int]
+    row: Mapping[str, Any]
+    group: int
+    """Shared by the completions of one prompt, which may be on several ranks."""
+    think_opened: bool = False
+    """The rendered prompt ends with an open <think>."""
+
+
+@dataclass(frozen=True)
+class GradingContext:
+    """What the rewards need to know of the run."""
+
+    max_completion_tokens: int
+    sandbox_url: str | None = None
+    sandbox_token: str | None = field(default=None, repr=False)
+    workers: int = 1
+    """Processes that judge maths."""
+    on_wait: Callable[[str | None], None] = lambda reason: None
+    """Called with the reason while an outage makes the step wait, and with None when it is over."""
+    max_wait_seconds: float | None = None
+    """How long an outage may make a step wait before RewardError is raised. None waits for ever."""
+    on_progress: Callable[[], None] = lambda: None
+    """Called, from any thread, whenever a slow grade is finished: a sign of life in a long step."""
+
+
+@dataclass(frozen=True)
+class Mark:
+    """One reward's opinion of one completion."""
+
+    value: float | None
+    event: str | None = None
+    """A key of `Scores.counts` that this completion adds one to."""
+
+
+OUTAGE = Mark(None, "outages")
+"""We failed to grade the completion, so it must leave its group."""
+
+
+@dataclass(frozen=True)
+class Grade:
+    """The marks of one completion, in the order of the rewards, before its group is known."""
+
+    marks: tuple[Mark, ...]
+    group: int
+    characters: int
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Final values, by completion and then by reward, and how many completions met each mishap."""
+
+    values: list[list[float | None]]
+    counts: dict[str, int]
