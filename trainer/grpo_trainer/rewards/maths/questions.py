@@ -18,6 +18,7 @@ class Verdict(StrEnum):
     NO_ANSWER = "no answer"
     UNREADABLE_GOLD = "unreadable gold"
     TIMEOUT = "timeout"
+    UNDECIDED = "undecided"
     OUTAGE = "outage"
 
 

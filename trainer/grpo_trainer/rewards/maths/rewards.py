@@ -1,8 +1,6 @@
 """The rewards that depend on whether a maths answer is right."""
 
-import math
 from collections.abc import Mapping, Sequence
-from decimal import Decimal
 from typing import Any
 
 from grpo_api.rewards import Reward
@@ -14,7 +12,11 @@ from grpo_trainer.rewards.thinking import reply
 
 DEFAULT_SECONDS = 5.0
 
-_EVENTS = {Verdict.TIMEOUT: "math_timeouts", Verdict.NO_ANSWER: "no_answer"}
+_EVENTS = {
+    Verdict.TIMEOUT: "math_timeouts",
+    Verdict.NO_ANSWER: "no_answer",
+    Verdict.UNDECIDED: "math_undecided",
+}
 
 
 async def mark_maths(
@@ -49,9 +51,10 @@ def _question(reward: Reward, sample: Sample, index: int) -> Question:
 
 
 def _as_text(gold: Any) -> str:
-    if isinstance(gold, float):
-        return f"{Decimal(str(gold)):f}" if math.isfinite(gold) else ""
-    return "" if gold is None else str(gold)
+    if not isinstance(gold, float):
+        return "" if gold is None else str(gold)
+    # Fifteen digits drop the noise of binary fractions, as in 0.30000000000000004.
+    return str(gold) if gold.is_integer() else f"{gold:.15g}"
 
 
 def _mark(reward: Reward, sample: Sample, verdict: Verdict) -> Mark:

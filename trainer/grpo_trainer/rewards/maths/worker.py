@@ -9,11 +9,12 @@ import signal
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import TextIO
 
-from math_verify import parse, verify
-
+from grpo_trainer.rewards.maths.equality import equal
+from grpo_trainer.rewards.maths.extraction import final_answer, gold_answer
 from grpo_trainer.rewards.maths.questions import GOLD_READ, READY, Question, Verdict
+from grpo_trainer.rewards.maths.values import Value
 
 MEMORY_BYTES = 2 << 30
 _GRACE_SECONDS = 1.0
@@ -40,10 +41,10 @@ def _deadline(seconds: float) -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _gold(text: str, seconds: float) -> Any:
+def _gold(text: str, seconds: float) -> Value | None:
     try:
         with _deadline(seconds):
-            return parse(text) or parse(f"${text}$") or None
+            return gold_answer(text)
     except (_OutOfTime, MemoryError):
         return None
 
@@ -55,9 +56,15 @@ def _judge(question: Question, channel: TextIO) -> Verdict:
     print(GOLD_READ, file=channel, flush=True)
     try:
         with _deadline(question.seconds):
-            return Verdict.RIGHT if verify(gold, parse(question.reply)) else Verdict.WRONG
+            answer = final_answer(question.reply)
+            if answer is None:
+                return Verdict.NO_ANSWER
+            return Verdict.RIGHT if equal(gold, answer) else Verdict.WRONG
     except (_OutOfTime, MemoryError):
         return Verdict.TIMEOUT
+    except Exception:
+        # Sympy could not evaluate the answer, so it is not shown to be right. The count keeps that in view.
+        return Verdict.UNDECIDED
 
 
 def main() -> None:

@@ -1,0 +1,198 @@
+"""Which answer a reply ends on, and which a cell of the data holds."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from grpo_trainer.rewards.maths.equality import equal
+from grpo_trainer.rewards.maths.extraction import final_answer, gold_answer
+from grpo_trainer.rewards.maths.reading import read
+
+
+def ends_on(reply, expected):
+    answer = final_answer(reply)
+    return answer is not None and equal(read(expected), answer)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "7",
+        "7.",
+        "$7$",
+        "**7**",
+        r"\boxed{7}",
+        r"$\boxed 7$",
+        r"\fbox{7}",
+        r"\boxed{\boxed{7}}",
+        r"\boxed{\textbf{7}}",
+        r"\boxed{7}. Check: 7 * 2 = 14.",
+        r"\boxed{7}. This answer is correct.",
+        r"\boxed{7}, so I put it in \boxed{}.",
+        r"First I got \boxed{5}, but a sign was off, and so it is \boxed{7}.",
+        r"\boxed{5}. Wait, that's wrong. It is 7.",
+        r"\boxed{5}. On second thought, the final answer is **7**.",
+        "\\boxed{7}\n\n**Final Answer**\n\\boxed{7}",
+        "<answer>7</answer>",
+        "<answer>\n$x = 7$\n</answer>",
+        "<answer>\nShe has 7 apples left.\n</answer>",
+        "\\boxed{5} <answer>The sum is \\boxed{7}</answer> 9",
+        "<answer>5</answer> I mean <answer>7</answer>",
+        "3 + 4 is what we need.\n#### 7",
+        "The answer is 7",
+        "The answer is seven.",
+        "The answer is 7!",
+        "The answer is 7, because 3 and 4 make that.",
+        "The answer is 7 (3 plus 4).",
+        "The answer is 7. It took 2 steps.",
+        "The final answer is $7$. I hope it is correct.",
+        "Answer: 7 apples",
+        "**Answer:** 7",
+        "**Answer: 7**",
+        "**Final Answer**: She has 7 apples.",
+        "### Final Answer\n7",
+        "The answer is:\n\\[\n7\n\\]",
+        "To find the answer: add them.\n3 + 4 = 7",
+        "So she has **7** apples after 2 days.",
+        "So she earns **$7 per day** for 2 days.",
+        "**Step 2:** the total is **7 apples**.",
+        "It costs $3 for one and $4 for the other, so the total is $7.",
+        "She makes $7 every day.",
+        "3 + 4 = 7",
+        "3+4=7.",
+        "3 + 4 equals 7.",
+        "3 plus 4 is equal to 7",
+        "The sum of 3 and 4 is 7.",
+        "The sum of 3 and 4 is 7. Let me know if you need more help!",
+        "The sum of 3 and 4 is 7. This is because 3",
+        "3 + 4 = 7\n\nSo, 3 +",
+        "7 is the sum of 3 and 4.",
+        "The answer to 3 + 4 is 7.",
+        r"Therefore, \( x = 7 \).",
+        "We add.\n\n$$\n3 + 4 = 7\n$$",
+        "2 + 1 = 3, and 3 + 4 = 7.",
+    ],
+)
+def test_the_final_answer_is_found(reply):
+    assert ends_on(reply, "7")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "",
+        "3 + 4",
+        "What is 3 + 4?",
+        "The answer is 3 + 4.",
+        "The sum is 3 + 4",
+        "4 + 3 = 3 + 4",
+        "Is it 7?",
+        "5 6 7",
+        "5, 6, 7",
+        "7, 8, 9",
+        "5\n6\n7",
+        "- 5\n- 6\n- 7",
+        "6 or 7",
+        "It is 6 or 7.",
+        "It is 7 or 8.",
+        "It is **6** or **7**.",
+        "3 + 4 = 6 or 3 + 4 = 7",
+        "Maybe 6. Maybe 7.",
+        "The answer is 7 or 8.",
+        "The answer is 7, 8 or 9.",
+        "The answer is 7, or maybe it is 8.",
+        "The answer is between 7 and 9.",
+        "The answer is not 7.",
+        "It isn't 7.",
+        "It is more than 7.",
+        "It is negative 7.",
+        "7 is not the answer.",
+        "The answer is 7 million.",
+        "The answer is 7 and a half.",
+        "The answer is 7/2.",
+        "The answer is 7x.",
+        "The answer is 7.5.",
+        "The answer is -7.",
+        "The answer is 17.",
+        "It is 7 squared.",
+        "It is 7. No, that is wrong.",
+        "3 + 4 = 7. Then 7 + 1 = 8.",
+        r"\boxed{6} \boxed{7}",
+        r"$\boxed{6}$ or $\boxed{7}$",
+        r"\boxed{7}, but a sign was off, and so it is \boxed{8}.",
+        r"\boxed{7}. Actually, the answer is 8.",
+        r"\boxed{7} was a first try. Now \boxed{\frac{1",
+        r"\boxed{7\unknown}. 7",
+        r"\boxed{7",
+        r"\boxed{7} <answer>8</answer>",
+        "<answer>7",
+        "#### 7 ways to add\nThere are many.",
+    ],
+)
+def test_guesses_echoes_and_dropped_answers_are_not_the_answer(reply):
+    assert not ends_on(reply, "7")
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        (r"So $x = \boxed{1}$ or $x = \boxed{-2}$.", "-2, 1"),
+        ("The roots are 1 and -2.", "-2, 1"),
+        ("So x = 1 or x = -2.", "-2, 1"),
+        (r"It is $\boxed{1\frac12}$, or $\boxed{\frac32}$ inches.", "1.5"),
+        (r"\boxed{\left\{ 1, 2 \right\}}", "1, 2"),
+        ("The point is (3, -1).", "(3,-1)"),
+        ("The total is $1,250.50.", "1250.5"),
+        ("The population is 3 million people.", "3000000"),
+        ("The probability is 3/8.", "0.375"),
+        ("The side is 2√3 cm.", r"\sqrt{12}"),
+        (r"The area is $\frac{\pi}{2}$ square units.", r"\pi/2"),
+        ("The answer is x^2 + 2x + 1.", "(x+1)^2"),
+        ("The line is y = 2x + 3.", "y - 3 = 2x"),
+        ("The answer is (B).", "B"),
+        ("Answer: B", r"\text{(B)}"),
+        ("The fastest is **Evelyn**.", r"\text{Evelyn}"),
+        ("<answer>east</answer>", r"\text{east}"),
+    ],
+)
+def test_answers_of_other_kinds_are_found(reply, expected):
+    assert ends_on(reply, expected)
+
+
+@pytest.mark.parametrize(
+    ("gold", "expected"),
+    [
+        (r"We have $2x = 10$, so $x = \boxed{5}$. Note that 6 fails.", "5"),
+        ("She sells 16 - 7 = <<16-7=9>>9 eggs.\n#### 1,009", "1009"),
+        ("Adding them, the answer is 12.", "12"),
+        ("We add 5 and 7, which gives 12.", "12"),
+        (r"\frac{3}{4}", "0.75"),
+        (r"$\frac{3}{4}$", "0.75"),
+        ("3 + 4", "7"),
+        (" 025\n", "25"),
+        ("p - q", "-q + p"),
+        ("Yes", r"\text{yes}"),
+    ],
+)
+def test_gold_is_read_as_people_store_it(gold, expected):
+    assert equal(gold_answer(gold), read(expected))
+
+
+@pytest.mark.parametrize(
+    "gold",
+    ["", " ", "N/A", "nan", "proof", "See the figure above.", r"\frac{1}{", r"2\unknown{3}", r"\boxed{}"],
+)
+def test_gold_without_an_answer_is_unreadable(gold):
+    assert gold_answer(gold) is None
+
+
+PIECES = [r"\boxed{", "}", "{", "$", "**", "<answer>", "</answer>", "answer is ", "####", "\n", " or ", "="]
+PIECES += [r"\frac", "(", ")", ",", ".", "^", "-", "x", "2", "0", " ", r"\pm", r"\text{a}", "\\", "!", "|"]
+
+
+@settings(derandomize=True, deadline=None, max_examples=300, database=None)
+@given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join))
+def test_nothing_before_the_answer_tags_changes_the_answer(noise):
+    final_answer(noise)
+    gold_answer(noise)
+    assert ends_on(f"{noise}\n<answer>41</answer>", "41")

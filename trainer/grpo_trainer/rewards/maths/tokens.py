@@ -1,0 +1,199 @@
+"""Splits LaTeX, Unicode or plain-text maths into tokens, with one spelling for each meaning."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from typing import Literal
+
+from grpo_trainer.rewards.maths import vocabulary
+from grpo_trainer.rewards.maths.values import UnreadableError
+
+
+@dataclass(frozen=True)
+class Token:
+    kind: Literal["number", "letter", "word", "sign"]
+    text: str
+
+
+FUNCTIONS = frozenset(
+    {"sin", "cos", "tan", "cot", "sec", "csc", "sinh", "cosh", "tanh", "coth", "ln", "log", "lg", "exp"}
+    | {"arcsin", "arccos", "arctan", "arccot", "abs", "floor", "ceil"}
+)
+_GREEK = frozenset(
+    {"alpha", "beta", "gamma", "delta", "epsilon", "zeta", "eta", "theta", "kappa", "lambda", "mu", "nu"}
+    | {"xi", "rho", "sigma", "tau", "phi", "chi", "psi", "omega", "ell"}
+)
+_SPELLINGS = {
+    "*": r"\cdot \times \ast \N{MULTIPLICATION SIGN} · ⋅",
+    "/": r"\div ÷ \N{FRACTION SLASH}",
+    "-": r"\N{MINUS SIGN} \N{EN DASH}",
+    "^": "**",
+    "<": r"\lt",
+    ">": r"\gt",
+    "<=": r"\le \leq \leqslant ≤ ⩽",
+    ">=": r"\ge \geq \geqslant ≥ ⩾",
+    "!=": r"\ne \neq ≠",
+    "≈": r"\approx",
+    "±": r"\pm +/-",
+    "∓": r"\mp",
+    "%": r"\%",
+    "°": r"\degree",
+    "|": r"\vert \lvert \rvert \mid",
+    "or": r"\lor \vee",
+    "and": r"\land \wedge",
+    r"\{": r"\lbrace",
+    r"\}": r"\rbrace",
+    r"\frac": r"\dfrac \tfrac \cfrac",
+    r"\binom": r"\dbinom \tbinom",
+    r"\sqrt": "√ sqrt",
+    r"\pi": "π pi",
+    r"\infty": "∞ inf infinity",
+    r"\in": "∈",
+    r"\cup": r"\N{UNION}",
+    r"\cap": "∩",
+    r"\setminus": r"\backslash",
+    r"\emptyset": r"\varnothing ∅",
+    r"\overline": r"\bar",
+    r"\langle": "⟨",
+    r"\rangle": "⟩",
+}
+_SIGNS = {
+    re.sub(r"\\N\{(.*?)\}", lambda name: unicodedata.lookup(name[1]), spelling): sign
+    for sign, spellings in _SPELLINGS.items()
+    for spelling in re.findall(r"\\N\{.*?\}|\S+", spellings)
+}
+
+_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"\\mathbb\s*(?:\{R\}|R)|\N{DOUBLE-STRUCK CAPITAL R}", r"(-\\infty, \\infty)"),
+        (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,)(?=\d{3}(?!\d))", ""),
+        (r"(?<=\d)\{,\}(?=\d)", "."),
+        (r"\^\s*(?:\\circ|\{\s*\\circ\s*\})", "°"),
+        (r"°\s*(?:[CF]\b|\\(?:text|mathrm)\{\s*[CF]\s*\})", "°"),
+        (r"(?<=\d)(?:st|nd|rd|th)\b|(?<=\d)\^\{?\\(?:text|mathrm)\{(?:st|nd|rd|th)\}\}?", ""),
+        (r"(?i)\b([ap])\.m\b\.?", r"\1m"),
+        (r"\\([dt]?frac|[dt]?binom)\s*(\d)\s*(\d)", r"\\\1{\2}{\3}"),
+        (r"(?<![\d.^/])(\d+) +(\d+)/(\d+)(?![\d.])", r"\1\\frac{\2}{\3}"),
+        (r"\\operatorname\s*\{(\w+)\}", r"\\\1 "),
+        (r"\\mathrm\s*\{([ei])\}", r" \1 "),
+        (r"\\(?:left|right)\.", ""),
+        (r"\\begin\{array\}\s*\{[lcr| ]*\}|\\begin\{(?:[pb]|small)?matrix\}", r"\\begin "),
+        (r"\\end\{(?:array|(?:[pb]|small)?matrix)\}", r"\\end "),
+    ]
+]
+
+_TOKEN = re.compile(
+    r"""
+      (?P<row>\\\\(?:\[[^\]]*\])?)
+    | (?P<blank>[\s~$€£¥]+|\\[\s,;:!$()\[\]]
+        |\\(?:left|right|[bB]igg?[lr]?|displaystyle|textstyle|q?quad|rm|bf|boldsymbol|math(?:bf|it)|boxed)
+         (?![A-Za-z]))
+    | \\(?:text(?:bf|it|rm|normal)?|mbox|mathrm)\s*\{(?P<text>[^{}]*)\}
+    | (?P<number>(?:[0-9]*\.[0-9]*\\(?:overline|bar)(?:\{[0-9]+\}|\s?[0-9]))
+        |(?:[0-9]+\.[0-9]+|\.[0-9]+|[0-9]+)(?:[eE][-+]?[0-9]+)?)
+    | (?P<letters>[A-Za-z]+)
+    | (?P<sign>\\[A-Za-z]+|\\[{}%]|\*\*|\+/-|[<>]=|.)
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}(?:(?:,[0-9]{3})+(?!,?[0-9])|(?: [0-9]{3})+(?! ?[0-9]))(?:\.[0-9]+)?")
+
+
+def tokenize(text: str) -> list[Token]:
+    text = re.sub(r"^\s*an? (?=[a-z]{4})", "", text)
+    text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda run: f"^{{{run[0].translate(_SUPERSCRIPTS)}}}", text)
+    text = re.sub("[¼-¾⅐-⅞]", lambda fraction: _as_latex(fraction[0]), text)
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return _scan(unicodedata.normalize("NFKC", text), in_text=False)
+
+
+def _as_latex(fraction: str) -> str:
+    top, bottom = unicodedata.normalize("NFKC", fraction).split("\N{FRACTION SLASH}")
+    return rf"\frac{{{top}}}{{{bottom}}}"
+
+
+def _scan(text: str, *, in_text: bool) -> list[Token]:
+    tokens: list[Token] = []
+    position = depth = 0
+    while found := _TOKEN.match(text, position):
+        piece = found[0]
+        # Between brackets, the comma of (12,102) parts two numbers.
+        if found["number"] and not depth and (grouped := _GROUPED.match(text, position)):
+            piece = grouped[0]
+        if found["number"]:
+            tokens.append(Token("number", re.sub("[, ]", "", piece)))
+        elif found["row"]:
+            tokens.append(Token("sign", "\\\\"))
+        elif found["text"] is not None:
+            tokens += _scan(found["text"], in_text=True)
+        elif found["letters"]:
+            after_number = bool(tokens) and (tokens[-1].kind in ("number", "word") or tokens[-1].text == "}")
+            maybe_unit = after_number and text[position - 1].isspace()
+            tokens += _letters(piece, in_text=in_text, maybe_unit=maybe_unit)
+        elif found["sign"]:
+            tokens.append(_sign(piece))
+            depth += (piece in ("(", "[", r"\{", r"\langle")) - (piece in (")", "]", r"\}", r"\rangle"))
+        position += len(piece)
+    return tokens
+
+
+def _letters(run: str, *, in_text: bool, maybe_unit: bool) -> list[Token]:
+    lower = run.lower()
+    if lower in ("and", "or"):
+        return [Token("sign", lower)]
+    if lower in _SIGNS:
+        return [Token("sign", _SIGNS[lower])]
+    is_unit = vocabulary.unit(run) is not None and (in_text or (maybe_unit and len(run) > 1))
+    if run in FUNCTIONS and not is_unit:
+        return [Token("sign", "\\" + run)]
+    if in_text or is_unit or vocabulary.is_word(run):
+        return [Token("word", run)]
+    return [Token("letter", letter) for letter in run]
+
+
+def _sign(piece: str) -> Token:
+    if piece in _SIGNS:
+        return Token("sign", _SIGNS[piece])
+    name = piece.removeprefix("\\").removeprefix("var")
+    if name.lower() in _GREEK:
+        return Token("letter", name)
+    if len(piece) == 1 and piece.isalpha():
+        described = unicodedata.name(piece, "")
+        if described.startswith("GREEK"):
+            name = described.split()[-1].lower().replace("lamda", "lambda")
+            return Token("letter", name.title() if piece.isupper() else name)
+        return Token("word", piece)
+    return Token("sign", piece)
+
+
+class Cursor:
+    """A place in a list of tokens."""
+
+    _END = Token("sign", "")
+
+    def __init__(self, tokens: list[Token]) -> None:
+        self.tokens = tokens
+        self.position = 0
+
+    def peek(self, offset: int = 0) -> Token:
+        index = self.position + offset
+        return self.tokens[index] if 0 <= index < len(self.tokens) else self._END
+
+    def advance(self) -> Token:
+        if self.position == len(self.tokens):
+            raise UnreadableError("it ends too soon")
+        self.position += 1
+        return self.peek(-1)
+
+    def take(self, *signs: str) -> str | None:
+        """Moves past the next token if it is one of these signs."""
+        return self.advance().text if self.peek().kind == "sign" and self.peek().text in signs else None
+
+    def expect(self, *signs: str) -> str:
+        sign = self.take(*signs)
+        if sign is None:
+            raise UnreadableError(f"{signs[0]} is missing")
+        return sign

@@ -1,0 +1,59 @@
+"""English words that matter next to a number."""
+
+import re
+import string
+
+SCALES = {
+    "dozen": 12,
+    "hundred": 100,
+    "thousand": 10**3,
+    "million": 10**6,
+    "billion": 10**9,
+    "trillion": 10**12,
+}
+
+NUMBERS = (
+    *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven"),
+    *("twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen", "twenty"),
+)
+
+
+def _words(text: str) -> list[str]:
+    return text.split()
+
+
+_UNIT_SPELLINGS = _words(
+    """
+    mm/millimeter/millimetre cm/centimeter/centimetre m/meter/metre km/kilometer/kilometre
+    in/inch/inches ft/foot/feet yd/yard mi/mile mg/milligram g/gram kg/kilogram lb/pound oz/ounce
+    ml/milliliter/millilitre l/liter/litre gal/gallon s/sec/second min/minute h/hr/hour day week month
+    yr/year degree/deg rad/radian dollar/usd cent euro mph am pm %/percent
+    """
+)
+_UNITS = {spelling: group.split("/")[0] for group in _UNIT_SPELLINGS for spelling in group.split("/")}
+
+# After a number, any other word is taken for what is counted ("5 apples"). These change or withdraw it.
+QUALIFIERS = frozenset(
+    _words(
+        """
+        or not no plus minus times over divided multiplied squared cubed factorial root point power
+        half halves thirds fourths fifths sixths sevenths eighths ninths tenths hundredths thousandths
+        than least most maybe perhaps possibly wrong incorrect repeating mod modulo negative
+        """
+    )
+)
+
+
+def unit(word: str) -> str | None:
+    """One name for all spellings of a unit of measure."""
+    word = word.lower()
+    return _UNITS.get(word) or (_UNITS.get(word.removesuffix("s")) if len(word) > 2 else None)
+
+
+def is_word(letters: str) -> bool:
+    """Whether a run of letters is English, and not a product of variables such as `xy` or `abc`."""
+    lower = letters.lower()
+    if len(lower) < 3:
+        return lower in ("no", "or")
+    is_variables = lower in string.ascii_lowercase or re.fullmatch("[a-z]?[xyz]{2,}", lower)
+    return any(vowel in lower for vowel in "aeiou") and not is_variables
