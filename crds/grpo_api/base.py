@@ -52,6 +52,11 @@ class ApiModel(BaseModel):
         """What `rules` would refuse in this model. The loader visits nested models itself."""
         return []
 
+    def broken(self, *verdicts: bool) -> list[Problem]:
+        """The problems of the rules whose verdict is true, given one verdict for each of `rules`."""
+        pairs = zip(self.rules, verdicts, strict=True)
+        return [Problem(rule.field.removeprefix("."), rule.message) for rule, is_broken in pairs if is_broken]
+
     def to_json(self) -> Json:
         return self.model_dump(mode="json", exclude_none=True)
 

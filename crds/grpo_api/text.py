@@ -27,10 +27,9 @@ def _first_undecodable_line(path: Path) -> int:
 def open_text(path: Path) -> Iterator[TextIO]:
     """Opens UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Every kind of line end reads as "\\n"."""
     try:
-        with path.open("rb") as raw:
-            # Peeking leaves the bytes in place, so a pipe works too.
-            with io.TextIOWrapper(raw, encoding=_encoding(raw.peek(4))) as file:
-                yield file
+        # Peeking leaves the bytes in place, so a pipe works too.
+        with path.open("rb") as raw, io.TextIOWrapper(raw, encoding=_encoding(raw.peek(4))) as file:
+            yield file
     except UnicodeError:
         line = f", line {_first_undecodable_line(path)}" if path.is_file() else ""
         raise InputError(f"{path}{line}: this is not UTF-8 text. Save the file as UTF-8.") from None

@@ -28,6 +28,6 @@ def read_jsonl(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 ) from None
             if not isinstance(row, dict):
                 raise InputError(
-                    f"{path}, line {number}: found a {type(row).__name__}. Write one JSON object on each line."
+                    f"{path}, line {number}: found a {type(row).__name__}. Write one JSON object a line."
                 )
             yield number, row

@@ -1,0 +1,34 @@
+"""Names that the operator and the processes in its pods agree on."""
+
+from enum import StrEnum
+
+
+class Env(StrEnum):
+    """The environment of a pod's containers."""
+
+    RUN_FILE = "GRPO_RUN_FILE"  # the GRPORun as JSON, with every default filled in
+    RUN_DIR = "GRPO_RUN_DIR"
+    ATTEMPT = "GRPO_ATTEMPT"
+    RESULT_FILE = "GRPO_RESULT_FILE"
+    POD_IP = "GRPO_POD_IP"
+    PROGRESS_PORT = "GRPO_PROGRESS_PORT"
+    SIDECAR_PORT = "GRPO_SIDECAR_PORT"
+    WEIGHTS_DIR = "GRPO_WEIGHTS_DIR"
+    REWARD_PATH = "GRPO_REWARD_PATH"  # folders with users' reward modules, joined by ":"
+    SANDBOX_URL = "GRPO_SANDBOX_URL"
+    SANDBOX_PORT = "GRPO_SANDBOX_PORT"
+    SANDBOX_TOKEN = "GRPO_SANDBOX_TOKEN"
+
+
+def step_folder(step: int) -> str:
+    return f"step-{step:09d}"
+
+
+def export_path(step: int) -> str:
+    """The export of a step, below the run's folder."""
+    return f"exports/{step_folder(step)}"
+
+
+def log_path(attempt: int, pod: int | str) -> str:
+    """The logs of one pod, below the run's folder."""
+    return f"logs/attempt-{attempt}/pod-{pod}"

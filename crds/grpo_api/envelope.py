@@ -1,0 +1,135 @@
+"""The parts of a spec that say where and how a run is kept going, whatever it trains."""
+
+import math
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, StringConstraints
+
+from grpo_api.base import ApiModel, ObjectName, Problem, Rule, ShortText
+from grpo_api.pods import PodOptions, Size
+
+AccessMode = Literal["ReadWriteOnce", "ReadWriteMany"]
+Backend = Literal["PyTorchJob", "Job"]
+Percentage = Annotated[
+    str, StringConstraints(max_length=8, pattern=r"^(100|[1-9][0-9]?(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)%$")
+]
+
+
+class Workers(PodOptions):
+    """The training pods. Container settings here are the trainer's."""
+
+    nodes: int = Field(1, ge=1, le=512, description="Number of training pods.")
+    gpus: int = Field(
+        0, ge=0, le=72, description="Trainer GPUs in each pod, one process each. 0 trains on the CPU."
+    )
+    gpu_resource_name: ShortText = Field(
+        "nvidia.com/gpu", description="The resource that a GPU is requested as."
+    )
+    backend: Backend | None = Field(
+        None, description="The workload. Defaults to PyTorchJob where the cluster serves it, otherwise Job."
+    )
+    shared_memory_size: Size = Field("8Gi", description="Size limit of `/dev/shm`, which NCCL and vLLM use.")
+
+    @property
+    def processes_per_node(self) -> int:
+        return max(self.gpus, 1)
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.processes_per_node
+
+
+class Storage(ApiModel):
+    """The volume for checkpoints, exports and logs."""
+
+    size: Size | None = Field(
+        None, description="Size of the claim that the operator makes. Defaults to 100Gi."
+    )
+    class_name: ObjectName | None = Field(None, description="Its StorageClass. Defaults to the cluster's.")
+    access_mode: AccessMode | None = Field(
+        None, description="Its mode. Defaults to ReadWriteOnce for one node and ReadWriteMany for several."
+    )
+    when_deleted: Literal["Retain", "Delete"] = Field(
+        "Retain", description="What becomes of that claim when the run is deleted."
+    )
+    existing_claim: ObjectName | None = Field(
+        None, description="A claim to use instead. Each run gets a folder of its own on it."
+    )
+    model_cache_claim: ObjectName | None = Field(
+        None, description="A claim for downloads from the Hub, shared by runs. Defaults to the run's volume."
+    )
+
+    rules: ClassVar = (
+        Rule(
+            "!has(self.existingClaim) || !(has(self.size) || has(self.className) || has(self.accessMode))",
+            "an existing claim has its own size, class and mode; remove them or remove existingClaim",
+            ".existingClaim",
+        ),
+        Rule(
+            "!has(self.existingClaim) || self.whenDeleted == 'Retain'",
+            "an existing claim is never deleted; use Retain",
+            ".whenDeleted",
+        ),
+    )
+
+    def problems(self) -> list[Problem]:
+        is_existing = self.existing_claim is not None
+        return self.broken(
+            is_existing and bool(self.size or self.class_name or self.access_mode),
+            is_existing and self.when_deleted != "Retain",
+        )
+
+
+class Checkpoints(ApiModel):
+    """When the run saves, and how much it keeps."""
+
+    every: Annotated[int, Field(ge=1)] | Percentage = Field(
+        "10%",
+        examples=[50, "5%"],
+        description="Steps between saves, or a percentage of all steps. A save that is due waits until the "
+        "current completions are used up. The last step is always saved.",
+    )
+    keep: int = Field(2, ge=1, le=50, description="Newest saves kept on the volume.")
+
+    def interval(self, total_steps: int) -> int:
+        if isinstance(self.every, int):
+            return self.every
+        return max(1, math.ceil(round(total_steps * float(self.every.removesuffix("%")) / 100, 6)))
+
+
+class Restarts(ApiModel):
+    """What follows a crash. A deleted or preempted pod costs no retry."""
+
+    limit: int = Field(3, ge=0, le=100, description="Crashes that are retried before the run fails.")
+    backoff_seconds: int = Field(
+        10, ge=0, le=3600, description="Wait after the first crash. It doubles with each, up to an hour."
+    )
+
+
+class Hub(ApiModel):
+    """Access to the Hugging Face Hub."""
+
+    read_secret_name: ObjectName | None = Field(
+        None, description="A Secret whose key `HF_TOKEN` holds a read token, for gated models and data."
+    )
+
+
+class Wandb(ApiModel):
+    """Weights & Biases."""
+
+    project: ShortText = Field(description="The project to log to.")
+    entity: ShortText | None = Field(None, description="The team or user that owns it.")
+    group: ShortText | None = Field(None, description="A group for related runs.")
+    secret_name: ObjectName | None = Field(
+        None, description="A Secret whose key `WANDB_API_KEY` holds the key."
+    )
+
+
+class Logging(ApiModel):
+    """Where metrics go, beside the run's status and `metrics.jsonl`."""
+
+    tensorboard: bool = Field(True, description="Write TensorBoard events to the run's folder.")
+    wandb: Wandb | None = Field(None, description="Log to Weights & Biases.")
+    completions: bool = Field(
+        False, description="Keep each step's completions and rewards as Parquet, and send them to W&B if set."
+    )

@@ -1,0 +1,67 @@
+"""Options of TRL's GRPOConfig that `trainerArgs` does not take, each with what to do instead."""
+
+_FIELDS = {
+    "beta": "algorithm.beta",
+    "bf16": "model.dtype",
+    "deepspeed": "training.sharding",
+    "epsilon": "algorithm.epsilon",
+    "epsilon_high": "algorithm.epsilonHigh",
+    "fp16": "model.dtype",
+    "generation_batch_size": "trainerArgs.steps_per_generation",
+    "gradient_accumulation_steps": "training.gradientAccumulationSteps",
+    "gradient_checkpointing": "training.gradientCheckpointing",
+    "learning_rate": "training.learningRate",
+    "log_completions": "logging.completions",
+    "loss_type": "algorithm.loss",
+    "lr_scheduler_kwargs": "training.schedulerArgs",
+    "lr_scheduler_type": "training.scheduler",
+    "mask_truncated_completions": "algorithm.maskTruncated",
+    "max_completion_length": "rollout.maxCompletionTokens",
+    "max_grad_norm": "training.maxGradNorm",
+    "max_steps": "training.maxSteps",
+    "min_p": "rollout.minP",
+    "num_generations": "algorithm.generations",
+    "num_iterations": "algorithm.iterations",
+    "num_train_epochs": "training.epochs",
+    "output_dir": "storage",
+    "per_device_train_batch_size": "training.perDeviceBatchSize",
+    "repetition_penalty": "rollout.repetitionPenalty",
+    "report_to": "logging",
+    "reward_weights": "rewards[].weight",
+    "scale_rewards": "algorithm.scaleRewards",
+    "seed": "training.seed",
+    "temperature": "rollout.temperature",
+    "top_k": "rollout.topK",
+    "top_p": "rollout.topP",
+    "trust_remote_code": "model.trustRemoteCode",
+    "use_cpu": "workers.gpus",
+    "use_vllm": "rollout.engine",
+    "vllm_gpu_memory_utilization": "rollout.gpuMemoryUtilization",
+    "vllm_max_model_length": "dataset.maxPromptTokens",
+    "vllm_mode": "rollout.engine",
+    "vllm_tensor_parallel_size": "rollout.tensorParallel",
+    "warmup_steps": "training.warmupRatio",
+    "weight_decay": "training.weightDecay",
+}
+_REASONS = {
+    "the run saves and resumes by itself; see spec.checkpoints": "enable_jit_checkpoint resume_from_checkpoint "
+    "save_on_each_node save_only_model save_steps save_strategy save_total_limit",
+    "the trainer holds no write token, so it uploads nothing; remove it": "hub_always_push hub_model_id "
+    "hub_private_repo hub_revision hub_strategy hub_token log_completions_hub_repo project push_to_hub "
+    "trackio_bucket_id trackio_space_id trackio_static_space_id",
+    "the trainer has no evaluation set; remove it": "batch_eval_metrics bf16_full_eval do_eval do_predict "
+    "eval_accumulation_steps eval_delay eval_do_concat_batches eval_on_start eval_steps eval_strategy "
+    "eval_use_gather_object fp16_full_eval greater_is_better include_for_metrics load_best_model_at_end "
+    "metric_for_best_model num_generations_eval per_device_eval_batch_size prediction_loss_only",
+    "the operator sets up the processes and their addresses; remove it": "ddp_backend do_train fsdp "
+    "fsdp_config local_rank parallelism_config vllm_group_port vllm_server_base_url vllm_server_host "
+    "vllm_server_port vllm_server_timeout",
+    "the status needs the metrics of every step; remove it": "disable_tqdm logging_first_step "
+    "logging_nan_inf_filter logging_steps logging_strategy",
+    "GRPO cannot use it; remove it": "auto_find_batch_size length_column_name remove_unused_columns "
+    "train_sampling_strategy",
+}
+
+MANAGED_ARGS = {name: f"set spec.{field} instead" for name, field in _FIELDS.items()} | {
+    name: reason for reason, names in _REASONS.items() for name in names.split()
+}

@@ -1,0 +1,58 @@
+"""What a training pod tells the operator: progress while it runs, and a result when it ends."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from grpo_api.base import Document
+from grpo_api.status import MAX_EXPORTS, Count, Message, Progress, Reason
+
+PROGRESS_PATH = "/progress"
+MAX_PROGRESS_BYTES = 256 * 1024
+MAX_RESULT_BYTES = 4096  # the kubelet cuts a termination message here
+
+
+class ProgressReport(Document):
+    """Served by rank 0, and kept in the run's folder."""
+
+    format_version: Literal[1] = 1
+    attempt: int
+    heartbeat: datetime = Field(description="When work last moved on.")
+    progress: Progress
+    exports: list[Count] = Field(
+        [], max_length=MAX_EXPORTS, description="Steps whose export is on the volume."
+    )
+
+
+class Failure(Document):
+    reason: Reason
+    message: Message
+    is_retryable: bool
+    rank: int
+    time: datetime
+
+
+class Result(Document):
+    """A trainer's termination message. With no failure, it says that training is complete."""
+
+    format_version: Literal[1] = 1
+    failure: Failure | None = None
+    report: ProgressReport | None = None
+
+    def encode(self) -> bytes:
+        """JSON that fits a termination message: metrics go first, then the start of the failure's text."""
+        result = self
+        while len(data := result.model_dump_json(exclude_none=True).encode()) > MAX_RESULT_BYTES:
+            if result.report and result.report.progress.metrics:
+                metrics = dict(list(result.report.progress.metrics.items())[:-1])
+                progress = result.report.progress.model_copy(update={"metrics": metrics})
+                result = result.model_copy(
+                    update={"report": result.report.model_copy(update={"progress": progress})}
+                )
+            elif result.failure and len(result.failure.message) > 200:
+                failure = result.failure.model_copy(update={"message": result.failure.message[100:]})
+                result = result.model_copy(update={"failure": failure})
+            else:
+                result = result.model_copy(update={"report": None})
+        return data

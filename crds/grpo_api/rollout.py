@@ -1,0 +1,59 @@
+"""The part of a spec that says how completions are sampled."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from grpo_api.base import ApiModel
+from grpo_api.pods import ContainerOptions, Size
+
+Engine = Literal["Sidecar", "Colocated", "Transformers"]
+
+
+class Sidecar(ContainerOptions):
+    """The vLLM container. It also gets the trainer's image, `env`, `envFrom` and `volumeMounts`."""
+
+    args: list[Annotated[str, Field(max_length=4096)]] | None = Field(
+        None, max_length=64, description="More arguments for `vllm serve`."
+    )
+    weights_size: Size | None = Field(
+        None,
+        description="Size of the volume that carries new weights to vLLM; it holds one copy of the model. "
+        "Defaults to 32Gi with GPUs and 2Gi without.",
+    )
+    weights_medium: Literal["Memory", "Disk"] = Field(
+        "Memory", description="Where that volume lives. Its size is added to the trainer's request."
+    )
+    timeout_seconds: int = Field(
+        7200, ge=1, le=86400, description="Longest wait for vLLM to start, load weights or finish a request."
+    )
+
+
+class Rollout(ApiModel):
+    """How completions are generated."""
+
+    engine: Engine | None = Field(
+        None,
+        description="Sidecar: vLLM on GPUs of its own in each pod. Colocated: vLLM on the trainer's GPUs. "
+        "Transformers: the trainer's model. Defaults to Sidecar with GPUs and Transformers without.",
+    )
+    gpus: int | None = Field(
+        None, ge=0, le=72, description="GPUs of each sidecar. Defaults to 1 if the trainer has GPUs, else 0."
+    )
+    tensor_parallel: int = Field(
+        1,
+        ge=1,
+        le=72,
+        description="GPUs that share one vLLM copy of the model; it must divide the attention heads. "
+        "Further GPUs hold further copies.",
+    )
+    gpu_memory_utilization: float | None = Field(
+        None, gt=0, le=1, description="Share of a GPU for vLLM. Defaults to 0.9, or 0.3 when Colocated."
+    )
+    max_completion_tokens: int = Field(1024, ge=1, le=2**20, description="Longest completion.")
+    temperature: float = Field(1.0, ge=0.01, le=2, description="Sampling temperature.")
+    top_p: float = Field(1.0, gt=0, le=1, description="Nucleus sampling. 1 is off.")
+    top_k: int = Field(0, ge=0, le=2**20, description="Sample among this many tokens. 0 is off.")
+    min_p: float = Field(0.0, ge=0, le=1, description="Least probability, relative to the likeliest token.")
+    repetition_penalty: float = Field(1.0, gt=0, le=2, description="Penalty on repeated tokens. 1 is off.")
+    sidecar: Sidecar = Field(Sidecar(), description="The vLLM container of the Sidecar engine.")

@@ -1,0 +1,77 @@
+"""The part of a spec that says where the model's programs run."""
+
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from grpo_api.base import ApiModel, ObjectName, Problem, Rule, ShortText
+from grpo_api.pods import PodOptions
+
+
+class E2B(ApiModel):
+    """The limits of the E2B account. The router's replicas share them."""
+
+    concurrency: int = Field(20, ge=1, le=10000, description="Sandboxes that may exist at once.")
+    creations_per_second: float = Field(1.0, gt=0, le=1000, description="Sandboxes that may start a second.")
+    template: ShortText | None = Field(None, description="The sandbox template. Defaults to the SDK's.")
+
+
+class ExistingRouter(ApiModel):
+    """A router that is already running."""
+
+    url: str = Field(
+        max_length=1024,
+        pattern=r"^https?://[^@\s]+$",
+        examples=["http://router.tools:8000"],
+        description="Its address, with no credentials.",
+    )
+    secret_name: ObjectName = Field(description="A Secret whose key `GRPO_SANDBOX_TOKEN` holds its token.")
+
+
+class Sandbox(PodOptions):
+    """The router that runs programs for code rewards. A run with no such reward gets none."""
+
+    provider: Literal["Builtin", "E2B"] = Field("Builtin", description="Where programs run.")
+    secret_name: ObjectName | None = Field(
+        None, description="For E2B: a Secret whose key `E2B_API_KEY` holds the key. Only the router gets it."
+    )
+    e2b: E2B = Field(E2B(), alias="e2b", description="Limits of the E2B account.")
+    replicas: int = Field(2, ge=1, le=256, description="Number of router pods.")
+    workers: int = Field(2, ge=1, le=256, description="For Builtin: programs that each pod runs at once.")
+    isolation: Literal["Landlock", "Runtime"] = Field(
+        "Landlock",
+        description="For Builtin. Runtime declares that `runtimeClassName` is a sandbox such as gVisor, so "
+        "that the router may run without Landlock.",
+    )
+    existing_router: ExistingRouter | None = Field(None, description="Use this router and start none.")
+
+    rules: ClassVar = (
+        Rule(
+            "(self.provider == 'E2B') == has(self.secretName)",
+            "provider E2B and secretName (a Secret with the key E2B_API_KEY) go together; set both or neither",
+            ".secretName",
+        ),
+        Rule(
+            "self.isolation != 'Runtime' || has(self.runtimeClassName)",
+            "isolation Runtime needs the name of a sandboxing RuntimeClass, such as gvisor",
+            ".runtimeClassName",
+        ),
+        Rule(
+            "!has(self.existingRouter) || self.provider == 'Builtin'",
+            "an existing router has its own provider; remove provider or existingRouter",
+            ".existingRouter",
+        ),
+        Rule(
+            "self.provider != 'E2B' || self.replicas <= self.e2b.concurrency",
+            "each replica needs at least one sandbox; lower replicas or raise e2b.concurrency",
+            ".replicas",
+        ),
+    )
+
+    def problems(self) -> list[Problem]:
+        return self.broken(
+            (self.provider == "E2B") != (self.secret_name is not None),
+            self.isolation == "Runtime" and self.runtime_class_name is None,
+            self.existing_router is not None and self.provider != "Builtin",
+            self.provider == "E2B" and self.replicas > self.e2b.concurrency,
+        )

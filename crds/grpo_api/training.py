@@ -1,0 +1,165 @@
+"""The parts of a spec that say what is learned: model, data, algorithm and optimiser."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from grpo_api.base import ApiModel, Json, PathText, Problem, Rule, ShortText
+
+Dtype = Literal["bfloat16", "float16", "float32"]
+Loss = Literal["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"]
+Scheduler = Literal[
+    "constant",
+    "constant_with_warmup",
+    "cosine",
+    "cosine_warmup_with_min_lr",
+    "cosine_with_min_lr",
+    "cosine_with_restarts",
+    "inverse_sqrt",
+    "linear",
+    "polynomial",
+    "warmup_stable_decay",
+]
+# No leading dash: these become arguments of vLLM.
+Locator = Annotated[str, Field(max_length=1024, pattern=r"^[^-\s]")]
+
+
+class Model(ApiModel):
+    """The model that training starts from."""
+
+    name: Locator = Field(
+        examples=["Qwen/Qwen2.5-7B-Instruct"], description="A Hub id, or a folder that the pods can read."
+    )
+    revision: Locator = Field("main", description="Branch, tag or commit on the Hub.")
+    dtype: Dtype | None = Field(
+        None,
+        description="Precision of the computation and the exports. Defaults to bfloat16 on GPUs and float32 "
+        "on a CPU. On GPUs the optimiser always updates float32 weights.",
+    )
+    attention: Literal["flash_attention_2", "sdpa", "eager"] | None = Field(
+        None, description="Defaults to flash_attention_2 where it is installed and can run, otherwise sdpa."
+    )
+    chat_template: str | None = Field(
+        None, min_length=1, max_length=65536, description="A Jinja chat template that replaces the model's."
+    )
+    trust_remote_code: bool = Field(False, description="Run the Python code that comes with the model.")
+
+
+class Dataset(ApiModel):
+    """The prompts, and the columns that rewards read."""
+
+    name: ShortText | None = Field(None, description="A data set on the Hub.")
+    config: ShortText | None = Field(None, description="Its configuration (subset).")
+    split: ShortText | None = Field(None, description="Its split, or a slice of one. Defaults to `train`.")
+    revision: ShortText | None = Field(None, description="Its branch, tag or commit.")
+    path: PathText | None = Field(None, description="Instead of `name`: a JSONL, JSON, CSV or Parquet file.")
+    prompt_column: ShortText = Field(
+        "prompt", description="The column with the prompt, as text or as a list of chat messages."
+    )
+    system_prompt: str | None = Field(
+        None, max_length=65536, description="A system message for each prompt that has none of its own."
+    )
+    max_prompt_tokens: int = Field(
+        1024, ge=1, le=2**20, description="Longer prompts, template included, are dropped and counted."
+    )
+
+    rules: ClassVar = (
+        Rule("has(self.name) != has(self.path)", "set exactly one of name (a Hub id) and path (a file)"),
+        Rule(
+            "!has(self.path) || !(has(self.config) || has(self.split) || has(self.revision))",
+            "config, split and revision belong to a Hub data set; remove them or use name",
+            ".path",
+        ),
+    )
+
+    def problems(self) -> list[Problem]:
+        return self.broken(
+            (self.name is None) == (self.path is None),
+            self.path is not None and bool(self.config or self.split or self.revision),
+        )
+
+
+class Algorithm(ApiModel):
+    """GRPO and its variants, as TRL implements them."""
+
+    generations: int = Field(8, le=1024, description="Completions for each prompt; at least 2.")
+    iterations: int = Field(1, ge=1, le=64, description="Optimiser passes over each batch of completions.")
+    loss: Loss = Field("dapo", description="TRL's loss type.")
+    beta: float = Field(0.0, ge=0, le=100, description="Weight of the KL term. 0 loads no reference model.")
+    epsilon: float = Field(0.2, gt=0, le=100, description="Clipping range of the probability ratio.")
+    epsilon_high: float | None = Field(None, gt=0, le=100, description="Upper clipping range, if it differs.")
+    scale_rewards: Literal["group", "batch", "none"] = Field(
+        "group", description="Whose standard deviation divides the advantages."
+    )
+    mask_truncated: bool = Field(
+        False, description="Leave completions that hit the token limit out of the loss."
+    )
+
+    rules: ClassVar = (
+        Rule(
+            "self.generations >= 2",
+            "must be at least 2, because GRPO compares the completions of a prompt; 8 or 16 is usual",
+            ".generations",
+        ),
+    )
+
+    def problems(self) -> list[Problem]:
+        return self.broken(self.generations < 2)
+
+
+class Lora(ApiModel):
+    """Low-rank adapters."""
+
+    rank: int = Field(16, ge=1, le=1024, description="Rank of each adapter.")
+    alpha: float | None = Field(None, gt=0, le=65536, description="Scale. Defaults to twice the rank.")
+    dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapters' input.")
+    target_modules: list[ShortText] | None = Field(
+        None, min_length=1, max_length=64, description="Modules to adapt. Defaults to every linear layer."
+    )
+
+
+class Training(ApiModel):
+    """The optimiser, the batch and the length of the run."""
+
+    learning_rate: float = Field(1e-6, ge=0, le=1, description="Peak learning rate.")
+    scheduler: Scheduler = Field("linear", description="Schedule of the learning rate.")
+    scheduler_args: Json | None = Field(None, description="Arguments of the schedule, such as `min_lr_rate`.")
+    warmup_ratio: float = Field(0.0, ge=0, lt=1, description="Share of all steps spent warming up.")
+    weight_decay: float = Field(0.0, ge=0, le=1, description="AdamW's weight decay.")
+    max_grad_norm: float = Field(
+        1.0, ge=0, le=1e6, description="Gradients are clipped to this norm. 0 is off."
+    )
+    per_device_batch_size: int = Field(8, ge=1, le=4096, description="Completions in one forward pass.")
+    gradient_accumulation_steps: int = Field(1, ge=1, le=4096, description="Forward passes in one step.")
+    epochs: float | None = Field(None, gt=0, le=10000, description="Passes over the data. Defaults to 1.")
+    max_steps: int | None = Field(None, ge=1, le=10**9 - 1, description="Instead of `epochs`: steps to take.")
+    sharding: Literal["DDP", "ZeRO2", "ZeRO3"] = Field(
+        "DDP", description="How ranks share the model's state."
+    )
+    offload: Literal["None", "Optimizer", "OptimizerAndParameters"] = Field(
+        "None", description="What DeepSpeed keeps in CPU memory."
+    )
+    gradient_checkpointing: bool = Field(True, description="Recompute activations to save memory.")
+    lora: Lora | None = Field(None, description="Train adapters instead of the full weights.")
+    seed: int = Field(42, ge=0, le=2**31 - 1, description="Seed of the data order and of sampling.")
+
+    rules: ClassVar = (
+        Rule("!(has(self.epochs) && has(self.maxSteps))", "set epochs or maxSteps, not both", ".maxSteps"),
+        Rule(
+            "self.offload != 'Optimizer' || self.sharding != 'DDP'",
+            "offloading the optimiser needs sharding ZeRO2 or ZeRO3",
+            ".offload",
+        ),
+        Rule(
+            "self.offload != 'OptimizerAndParameters' || self.sharding == 'ZeRO3'",
+            "offloading parameters needs sharding ZeRO3",
+            ".offload",
+        ),
+    )
+
+    def problems(self) -> list[Problem]:
+        return self.broken(
+            self.epochs is not None and self.max_steps is not None,
+            self.offload == "Optimizer" and self.sharding == "DDP",
+            self.offload == "OptimizerAndParameters" and self.sharding != "ZeRO3",
+        )

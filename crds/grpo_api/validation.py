@@ -1,0 +1,159 @@
+"""Checks an object as the API server does, with messages that name the field, the cause and the fix."""
+
+import difflib
+import json
+import types
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from grpo_api.base import ApiModel, Json, Problem
+from grpo_api.errors import InputError
+from grpo_api.managed_args import MANAGED_ARGS
+from grpo_api.run import GRPORun
+from grpo_api.spec import GRPORunSpec
+from grpo_api.trainer_args import TrainerArgs
+
+
+class InvalidRun(InputError):
+    def __init__(self, source: str, problems: list[Problem]) -> None:
+        self.problems = problems
+        super().__init__("\n".join(f"{source}: {p.field}: {p.message}" for p in problems))
+
+
+def _leaves(annotation: Any) -> Iterator[Any]:
+    """The types inside optionals, unions and containers."""
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        yield from _leaves(get_args(annotation)[0])
+    elif origin in (Union, types.UnionType, list):
+        for member in get_args(annotation):
+            yield from _leaves(member)
+    else:
+        yield annotation
+
+
+def _model_in(annotation: Any) -> type[BaseModel] | None:
+    return next((t for t in _leaves(annotation) if isinstance(t, type) and issubclass(t, BaseModel)), None)
+
+
+def _fields(model: type[BaseModel]) -> dict[str, FieldInfo]:
+    return {field.alias or name: field for name, field in model.model_fields.items()}
+
+
+def _paths(model: type[BaseModel], prefix: str) -> Iterator[str]:
+    for name, field in _fields(model).items():
+        yield f"{prefix}.{name}"
+        if nested := _model_in(field.annotation):
+            yield from _paths(nested, f"{prefix}.{name}")
+
+
+def _fold(name: str) -> str:
+    return name.replace("_", "").replace("-", "").lower()
+
+
+def _nearest(word: str, names: Iterable[str]) -> str | None:
+    folded = {_fold(name): name for name in names}
+    matches = difflib.get_close_matches(_fold(word[:100]), folded, n=1, cutoff=0.6)
+    return folded[matches[0]] if matches else None
+
+
+def _unknown_field(name: str, model: type[BaseModel]) -> str:
+    if model is TrainerArgs and name in MANAGED_ARGS:
+        return MANAGED_ARGS[name]
+    nearest = _nearest(name, _fields(model))
+    if nearest is None or _fold(nearest) != _fold(name):
+        elsewhere = [p for p in _paths(GRPORunSpec, "spec") if _fold(p.rsplit(".", 1)[1]) == _fold(name)]
+        if elsewhere and (nearest is None or len(elsewhere) == 1):
+            return f"unknown field here; did you mean {' or '.join(elsewhere[:3])}?"
+        if name in MANAGED_ARGS:
+            return f"unknown field; {MANAGED_ARGS[name]}"
+    if nearest:
+        return f"unknown field; did you mean {nearest}?"
+    if model is TrainerArgs:
+        return "the pinned TRL has no such option; remove it"
+    return f"unknown field; the fields here are {', '.join(_fields(model))}"
+
+
+def _explain(error: ErrorDetails) -> Problem:
+    model: type[BaseModel] | None = GRPORun
+    owner: type[BaseModel] = GRPORun
+    field, path = None, ""
+    for part in error["loc"]:
+        if isinstance(part, int):
+            path += f"[{part}]"
+        elif model is not None:
+            owner, field = model, _fields(model).get(part)
+            model = _model_in(field.annotation) if field else None
+            path += f".{part}"
+        elif not part.startswith("constrained-"):  # pydantic names each member of a union
+            path += f".{part}"
+    return Problem(path.removeprefix("."), _message(error, owner, field))
+
+
+def _message(error: ErrorDetails, owner: type[BaseModel], field: FieldInfo | None) -> str:
+    value, kind = error["input"], error["type"]
+    if kind == "extra_forbidden":
+        return _unknown_field(str(error["loc"][-1]), owner)
+    if kind == "missing":
+        return f"is required. {field.description or '' if field else ''}".strip()
+    if kind == "literal_error" and field:
+        choices = [str(c) for t in _leaves(field.annotation) if get_origin(t) is Literal for c in get_args(t)]
+        nearest = _nearest(str(value), choices)
+        hint = f"did you mean {nearest}? " if nearest else ""
+        return f"{str(value)[:80]!r} is not known; {hint}The choices are {', '.join(choices)}"
+    if kind == "string_type" and isinstance(value, int | float):
+        return f"must be text, but YAML reads this as {json.dumps(value)}; put it in quotes"
+    if kind == "string_pattern_mismatch" or str(error["loc"][-1]).startswith("constrained-"):
+        if field and field.examples:
+            return f"is not in a known form; write it as {' or '.join(map(str, field.examples))}"
+    # Text is not echoed, since it may be long or a secret.
+    got = f", not {json.dumps(value)}" if isinstance(value, int | float) else ""
+    quoted = "; remove the quotes" if isinstance(value, str) and value.replace(".", "").isdigit() else ""
+    text = error["msg"].removeprefix("Value error, ").replace(" after validation", "")
+    return f"{text.replace('Input should', 'should', 1)}{got}{quoted}"
+
+
+def _cross_field_problems(value: Any, path: str) -> Iterator[Problem]:
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _cross_field_problems(item, f"{path}[{index}]")
+    elif isinstance(value, ApiModel):
+        for problem in value.problems():
+            yield Problem(f"{path}.{problem.field}".strip("."), problem.message)
+        for name, field in type(value).model_fields.items():
+            yield from _cross_field_problems(getattr(value, name), f"{path}.{field.alias or name}")
+
+
+def _without_nulls(value: Any, model: type[BaseModel] | None) -> Any:
+    """The API server reads a null field, such as a heading with nothing below it, as one that is not set."""
+    if model is None:
+        return value
+    if isinstance(value, list):
+        return [_without_nulls(item, model) for item in value]
+    if not isinstance(value, dict):
+        return value
+    fields = _fields(model)
+    return {
+        key: _without_nulls(item, _model_in(fields[key].annotation) if key in fields else None)
+        for key, item in value.items()
+        if item is not None
+    }
+
+
+def parse_run(document: Json, source: str) -> GRPORun:
+    """Raises InvalidRun with everything that is wrong. `source` starts each line of its message."""
+    try:
+        text = json.dumps(_without_nulls(document, GRPORun))
+        run = GRPORun.model_validate_json(text, strict=True, by_name=False)
+    except ValidationError as error:
+        first_of_each: dict[str, Problem] = {}
+        for problem in map(_explain, error.errors()):
+            first_of_each.setdefault(problem.field, problem)
+        raise InvalidRun(source, list(first_of_each.values())) from None
+    if problems := list(_cross_field_problems(run, "")):
+        raise InvalidRun(source, problems)
+    return run

@@ -1,0 +1,91 @@
+"""Reads YAML as kubectl does, so that a file means the same on a laptop and on a cluster."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from grpo_api.errors import InputError
+from grpo_api.text import open_text
+
+MAX_FILE_CHARS = 3 * 2**20  # the API server's limit on a request
+MAX_VALUES = 200_000  # after anchors are expanded
+
+
+class _Loader(yaml.SafeLoader):
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        # Checked before merges are spliced in, since overriding a merged key is what `<<` is for.
+        if not getattr(node, "is_checked", False):
+            node.is_checked = True  # type: ignore[attr-defined]
+            self._refuse_conflicts(node)
+        super().flatten_mapping(node)
+        if len(node.value) > MAX_VALUES:
+            raise yaml.constructor.ConstructorError(None, None, "too many merged keys", node.start_mark)
+
+    def _refuse_conflicts(self, node: yaml.MappingNode) -> None:
+        seen: dict[str, yaml.Node] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode) or key.tag == "tag:yaml.org,2002:merge":
+                continue
+            first = seen.setdefault(key.value, value)
+            if first is not value and self._value(first) != self._value(value):
+                problem = (
+                    f"{key.value} is also set on line {first.start_mark.line + 1}, to another value; keep one"
+                )
+                raise yaml.constructor.ConstructorError(None, None, problem, key.start_mark)
+
+    @staticmethod
+    def _value(node: yaml.Node) -> Any:
+        return _plain(_Loader("").construct_document(node), [MAX_VALUES])  # type: ignore[no-untyped-call]
+
+
+# PyYAML reads 1e-6 as text, and 2025-01-01 and 1:30 as a date and a number. kubectl does the opposite.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+_Loader.add_constructor(
+    "tag:yaml.org,2002:int",
+    lambda loader, node: node.value if ":" in node.value else loader.construct_yaml_int(node),
+)
+
+
+def _plain(value: Any, budget: list[int]) -> Any:
+    """JSON's values alone. `budget` counts down, as a few anchors can stand for billions of values."""
+    budget[0] -= 1
+    if budget[0] < 0:
+        raise yaml.YAMLError(f"it holds more than {MAX_VALUES:,} values once its anchors are expanded")
+    if isinstance(value, dict):
+        return {str(key): _plain(item, budget) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item, budget) for item in value]
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise yaml.YAMLError(f"it holds a {type(value).__name__}, which JSON has no form for")
+
+
+def parse_documents(text: str, source: str) -> list[Any]:
+    """The documents that are not empty."""
+    try:
+        budget = [MAX_VALUES]
+        return [_plain(found, budget) for found in yaml.load_all(text, _Loader) if found is not None]
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        where = f", line {mark.line + 1}" if mark else ""
+        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        raise InputError(f"{source}{where}: not valid YAML: {error.problem}.{hint}") from None
+    except RecursionError:
+        raise InputError(f"{source}: not valid YAML: it is nested too deeply, or holds itself.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{source}: not valid YAML: {' '.join(str(error).split())}.") from None
+
+
+def read_documents(path: Path) -> list[Any]:
+    with open_text(path) as file:
+        text = file.read(MAX_FILE_CHARS + 1)
+    if len(text) > MAX_FILE_CHARS:
+        raise InputError(f"{path}: larger than 3 MiB, the most that Kubernetes takes. Is it a manifest?")
+    return parse_documents(text, str(path))
