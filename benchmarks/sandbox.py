@@ -1,0 +1,187 @@
+"""Tests per CPU second through the sandbox router, beside one `python3 -c` for each test.
+
+    python benchmarks/sandbox.py speed [--programs FILE.jsonl]
+    python benchmarks/sandbox.py memory [--tests 100000]
+
+CPU time is user plus system time of every process involved, this client included. No two programs that the
+router sees are equal, so it never answers from its cache. FILE has rows with `completion` (fenced Python),
+`verification_info.test_cases` and `expected`; both sides must give `expected` for each row.
+"""
+
+import argparse
+import contextlib
+import http.client
+import itertools
+import json
+import os
+import platform
+import re
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from grpo_api.grading import GRADE_PATH, TOKEN_VARIABLE, Case, GradeReply, GradeRequest, Program, Suite
+from grpo_sandbox.compare import output_matches
+
+BATCH = 64
+TOKEN = os.urandom(16).hex()
+# The real interpreter: a version manager's shim or a large virtual environment would slow the baseline.
+BASELINE_PYTHON = str(Path(sys.executable).resolve())
+
+_serial = itertools.count()
+
+
+class Task(NamedTuple):
+    source: str
+    suite: Suite
+    passes: bool
+
+
+def tiny_tasks(tests: int) -> list[Task]:
+    cases = [Case(input=b"%d 7\n" % n, output=b"%d\n" % (n + 7)) for n in range(10)]
+    return [Task("a, b = map(int, input().split())\nprint(a + b)\n", Suite(tests=cases), True)] * (
+        tests // 10
+    )
+
+
+def read_tasks(path: Path) -> list[Task]:
+    tasks = []
+    for row in map(json.loads, path.read_text().splitlines()):
+        cases = [Case(input=c["input"], output=c["output"]) for c in row["verification_info"]["test_cases"]]
+        source = re.findall(r"```python\n(.*?)```", row["completion"], re.DOTALL)[-1]
+        tasks.append(Task(source, Suite(tests=cases), row["expected"] == 1))
+    return tasks
+
+
+def by_subprocess(tasks: Sequence[Task]) -> list[bool]:
+    def passes(task: Task, case: Case) -> bool:
+        command = [BASELINE_PYTHON, "-c", task.source]
+        try:
+            done = subprocess.run(
+                command, input=case.input, capture_output=True, timeout=task.suite.limits.time_seconds
+            )
+        except subprocess.TimeoutExpired:
+            return False
+        return done.returncode == 0 and output_matches(done.stdout, case.output, task.suite.comparison)
+
+    return [sum(passes(task, case) for case in task.suite.tests) == len(task.suite.tests) for task in tasks]
+
+
+class Router:
+    def __init__(self, workers: int) -> None:
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "grpo_sandbox", "--port", "0", "--workers", str(workers)],
+            env={**os.environ, TOKEN_VARIABLE: TOKEN},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        assert self.process.stdout
+        address = self.process.stdout.readline().strip().removeprefix("listening on http://")
+        if not address:
+            sys.exit("The router did not start.")
+        self._connection = http.client.HTTPConnection(address, timeout=60)
+
+    def close(self) -> None:
+        self.process.terminate()
+        self.process.wait()
+
+    def grade(self, tasks: Sequence[Task]) -> list[bool]:
+        passed = []
+        for start in range(0, len(tasks), BATCH):
+            batch = tasks[start : start + BATCH]
+            programs = [
+                Program(source=f"{task.source}\n# {next(_serial)}".encode(), suite=at)
+                for at, task in enumerate(batch)
+            ]
+            body = GradeRequest(suites=[task.suite for task in batch], programs=programs).model_dump_json()
+            headers = {"Content-Type": "application/json", "Authorization": f"Bearer {TOKEN}"}
+            self._connection.request("POST", GRADE_PATH, body.encode(), headers)
+            reply = GradeReply.model_validate_json(self._connection.getresponse().read())
+            passed += [grade.passed for grade in reply.grades]
+        return passed
+
+    def _stats(self) -> Iterator[list[str]]:
+        """/proc/PID/stat of the router and its zygotes, from the field after the name."""
+        for path in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):
+                fields = path.read_text().rpartition(")")[2].split()
+                if str(self.process.pid) in (path.parent.name, fields[1]):
+                    yield fields
+
+    def cpu_seconds(self) -> float:
+        """Includes every program, since a zygote's times include the children that it has waited for."""
+        return sum(int(tick) for fields in self._stats() for tick in fields[11:15]) / os.sysconf("SC_CLK_TCK")
+
+    def resident_mib(self) -> float:
+        return sum(int(fields[21]) for fields in self._stats()) * resource.getpagesize() / 2**20
+
+
+def cpu_per_test(
+    router: Router, grade: Callable[[Sequence[Task]], list[bool]], tasks: Sequence[Task]
+) -> float:
+    def used() -> float:
+        own = (resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        return router.cpu_seconds() + sum(usage.ru_utime + usage.ru_stime for usage in own)
+
+    before = used()
+    passed = grade(tasks)
+    seconds = used() - before
+    if wrong := [at + 1 for at, task in enumerate(tasks) if passed[at] != task.passes]:
+        sys.exit(f"{grade.__name__} gave the wrong grade to programs {wrong}.")
+    return seconds / sum(len(task.suite.tests) for task in tasks)
+
+
+def speed(router: Router, flags: argparse.Namespace) -> None:
+    workloads = {"tiny programs": tiny_tasks(500)}
+    if flags.programs:
+        workloads[flags.programs.name] = read_tasks(flags.programs)
+    print("| Programs | Tests | `python3 -c`, tests per CPU second | Router | Ratio (range) |")
+    print("| --- | --- | --- | --- | --- |")
+    for name, tasks in workloads.items():
+        rounds = [
+            (cpu_per_test(router, by_subprocess, tasks), cpu_per_test(router, router.grade, tasks))
+            for _ in range(flags.rounds)
+        ]
+        baseline, ours = (1 / statistics.median(side) for side in zip(*rounds, strict=True))
+        ratios = [slow / fast for slow, fast in rounds]
+        print(
+            f"| {name} | {sum(len(task.suite.tests) for task in tasks)} | {baseline:.0f} | {ours:.0f} "
+            f"| {statistics.median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f}) |",
+            flush=True,
+        )
+
+
+def memory(router: Router, flags: argparse.Namespace) -> None:
+    print("| Tests | Resident MiB, router and zygotes | Tests per second |\n| --- | --- | --- |")
+    tasks = tiny_tasks(flags.tests // 10)
+    for tenth in range(1, 11):
+        began = time.monotonic()
+        if not all(router.grade(tasks)):
+            sys.exit("The router failed a correct program.")
+        rate = len(tasks) * 10 / (time.monotonic() - began)
+        print(f"| {tenth * len(tasks) * 10} | {router.resident_mib():.1f} | {rate:.0f} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("measure", choices=["speed", "memory"])
+    parser.add_argument("--programs", type=Path, help="graded programs, for speed")
+    parser.add_argument("--rounds", type=int, default=3, help="alternating rounds, for speed")
+    parser.add_argument("--tests", type=int, default=100_000, help="for memory")
+    parser.add_argument("--workers", type=int, default=2)
+    flags = parser.parse_args()
+    print(f"Python {platform.python_version()}, Linux {platform.release()}, {os.cpu_count()} cores\n")
+    with contextlib.closing(Router(flags.workers)) as router:
+        router.grade(tiny_tasks(200))
+        {"speed": speed, "memory": memory}[flags.measure](router, flags)
+
+
+if __name__ == "__main__":
+    main()

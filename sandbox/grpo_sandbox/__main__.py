@@ -1,0 +1,165 @@
+"""`python -m grpo_sandbox`: serves the sandbox router until SIGTERM."""
+
+import argparse
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from aiohttp import web
+
+from grpo_api.grading import TOKEN_VARIABLE
+from grpo_sandbox import capacity
+from grpo_sandbox.jail import linux
+from grpo_sandbox.jail.job import MIB, CannotIsolateError
+from grpo_sandbox.jail.syscalls import SUPPORTED
+from grpo_sandbox.jail.warden import Isolation
+from grpo_sandbox.providers import Provider
+from grpo_sandbox.providers.builtin import Builtin
+from grpo_sandbox.server import Admission, Server
+
+logger = logging.getLogger("grpo_sandbox")
+
+
+class _SetupError(Exception):
+    """The flags or the environment must change before the router can run."""
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def positive_number(text: str) -> float:
+        if not 0 < (value := kind(text)) < float("inf"):
+            raise ValueError(text)
+        return value
+
+    return positive_number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m grpo_sandbox",
+        description=f"Grades programs in a sandbox. Clients must send the token in ${TOKEN_VARIABLE}.",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    count, amount = _positive(int), _positive(float)
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="address to listen on; all but loopback need a token")
+    add("--port", type=int, default=8000, help="0 picks a free one")
+    add("--provider", choices=["Builtin", "E2B"], default="Builtin", help="where programs run")
+    add("--queue-programs", type=count, default=1024, help="ungraded programs at which requests get 429")
+    add("--queue-mib", type=count, default=128, help="size of requests in progress at which more get 429")
+    add("--drain-seconds", type=amount, default=60, help="how long requests may go on after SIGTERM")
+    add = parser.add_argument_group("Builtin").add_argument
+    add("--workers", type=count, default=capacity.cores(), help="programs that run at once")
+    add("--memory-mib", type=count, help="for all running programs; else what the container's limit leaves")
+    add(
+        "--isolation",
+        choices=["landlock", "runtime"],
+        default="landlock",
+        help="runtime declares a sandboxing runtime such as gVisor, which may lack Landlock",
+    )
+    add("--max-landlock-abi", type=int, default=99, help="use no later ABI, as an older kernel would")
+    add = parser.add_argument_group("E2B", "The key is read from $E2B_API_KEY.").add_argument
+    add("--replicas", type=count, default=1, help="routers that share the account's limits")
+    add("--e2b-concurrency", type=count, default=20, help="sandboxes at once, for all replicas")
+    add("--e2b-creations-per-second", type=amount, default=1, help="for all replicas")
+    add("--e2b-template", default="code-interpreter-v1", help="needs Python 3.11 or later, and g++ for C++")
+    add("--e2b-idle-seconds", type=amount, default=60, help="after which an unused sandbox is killed")
+    add("--e2b-request-seconds", type=amount, default=30, help="time-out of a call to E2B's API")
+    return parser
+
+
+def _take_secret(name: str) -> str | None:
+    value = os.environ.get(name, "").strip()
+    linux.erase_variable(name)
+    return value or None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _provider(flags: argparse.Namespace, e2b_key: str | None) -> Provider:
+    if flags.provider == "Builtin":
+        isolation = Isolation(flags.isolation == "landlock", max(0, flags.max_landlock_abi))
+        memory = flags.memory_mib * MIB if flags.memory_mib else capacity.memory_for_programs(flags.workers)
+        return Builtin(isolation, flags.workers, memory)
+    if e2b_key is None:
+        raise _SetupError("the E2B provider needs a key in E2B_API_KEY")
+    if flags.e2b_concurrency < flags.replicas:
+        raise _SetupError(
+            f"{flags.replicas} replicas cannot share {flags.e2b_concurrency} sandboxes: use fewer replicas"
+        )
+    # The SDK takes most of a second to import.
+    from grpo_sandbox.providers.e2b import E2B
+    from grpo_sandbox.providers.e2b_account import Account
+
+    rate = flags.e2b_creations_per_second
+    account = Account(e2b_key, flags.e2b_template, rate, flags.replicas, flags.e2b_request_seconds)
+    return E2B(account, flags.e2b_concurrency // flags.replicas, flags.e2b_idle_seconds)
+
+
+async def _listen(server: Server, flags: argparse.Namespace, stack: contextlib.AsyncExitStack) -> None:
+    runner = web.AppRunner(
+        server.app, access_log=None, handler_cancellation=True, auto_decompress=False, shutdown_timeout=0.5
+    )
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    try:
+        await web.TCPSite(runner, flags.host, flags.port, backlog=1024).start()
+    except (OSError, OverflowError) as error:
+        raise _SetupError(f"cannot listen on {flags.host}, port {flags.port}: {error}") from error
+    host = f"[{flags.host}]" if ":" in flags.host else flags.host
+    print(f"listening on http://{host}:{runner.addresses[0][1]}", flush=True)
+
+
+async def _serve(flags: argparse.Namespace, token: str | None, e2b_key: str | None) -> None:
+    if token is None and not _is_loopback(flags.host):
+        raise _SetupError(f"anyone could run code through {flags.host}: set {TOKEN_VARIABLE}")
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with contextlib.AsyncExitStack() as stack:
+        provider = _provider(flags, e2b_key)
+        stack.push_async_callback(provider.close)
+        await provider.start()
+        server = Server(provider, Admission(token, flags.queue_programs, flags.queue_mib * MIB))
+        await _listen(server, flags, stack)
+        await stop.wait()
+        logger.info("Draining for up to %g s. A second signal stops at once.", flags.drain_seconds)
+        stop.clear()
+        endings = [asyncio.create_task(server.drain()), asyncio.create_task(stop.wait())]
+        await asyncio.wait(endings, timeout=flags.drain_seconds, return_when=asyncio.FIRST_COMPLETED)
+
+
+def main() -> int:
+    flags = _parser().parse_args()
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logger.setLevel(logging.INFO)
+    token, e2b_key = _take_secret(TOKEN_VARIABLE), _take_secret("E2B_API_KEY")
+    if SUPPORTED:
+        linux.hide_memory()
+    try:
+        asyncio.run(_serve(flags, token, e2b_key))
+    except CannotIsolateError as error:
+        message = f"The sandbox router cannot isolate programs, so it will not run them: {error}"
+    except _SetupError as error:
+        message = f"The sandbox router cannot start: {error}"
+    else:
+        return 0
+    print(message, file=sys.stderr)
+    if result_file := os.environ.get("GRPO_RESULT_FILE"):
+        with contextlib.suppress(OSError):
+            Path(result_file).write_text(message)
+    return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,146 @@
+"""Every call to the E2B SDK. Whatever goes wrong in one is an outage."""
+
+import asyncio
+import contextlib
+import importlib.resources
+import logging
+import random
+import time
+import uuid
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from e2b import AuthenticationException, RateLimitException, SandboxQuery
+from e2b_code_interpreter import AsyncSandbox
+
+from grpo_sandbox import jail, metrics
+from grpo_sandbox.jail import remote
+from grpo_sandbox.jail.job import CannotIsolateError, JailError
+
+logger = logging.getLogger(__name__)
+
+# E2B ends a sandbox after this long, even if the router is killed. The longest job fits in it.
+LIFE_SECONDS = 900
+
+_OWNER_KEY = "grpo-sandbox-router"
+_INSTALL_SECONDS = 120
+
+_INSTALL = """
+import base64, json, pathlib, sys, tempfile, zlib
+root = pathlib.Path(tempfile.mkdtemp())
+(root / "grpo_sandbox/jail").mkdir(parents=True)
+(root / "grpo_sandbox/__init__.py").touch()
+for name, text in json.loads(zlib.decompress(base64.b64decode("{sources}"))).items():
+    (root / "grpo_sandbox/jail" / name).write_text(text)
+sys.path.insert(0, str(root))
+from grpo_sandbox.jail import remote
+remote.start()
+"""
+
+
+@contextlib.contextmanager
+def _calling(call: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # The SDK lets the errors of its HTTP libraries through, and they share no base class.
+        metrics.E2B_CALLS.labels(call, type(error).__name__).inc()
+        kind = CannotIsolateError if isinstance(error, AuthenticationException) else JailError
+        raise kind(f"E2B failed to {call}: {type(error).__name__}: {error}") from error
+    metrics.E2B_CALLS.labels(call, "ok").inc()
+
+
+class Sandbox:
+    def __init__(self, handle: AsyncSandbox, ends_at: float, request_seconds: float) -> None:
+        self.id = handle.sandbox_id
+        self.ends_at = ends_at
+        self.landlock_abi = 0
+        self.bytes_sent = 0
+        self._handle = handle
+        self._request_seconds = request_seconds
+
+    async def install(self) -> None:
+        files = importlib.resources.files(jail).iterdir()
+        sources = {file.name: file.read_text() for file in files if file.name.endswith(".py")}
+        self.landlock_abi = await self.execute(
+            _INSTALL.format(sources=remote.pack(sources)), _INSTALL_SECONDS
+        )
+        metrics.LANDLOCK_ABI.set(self.landlock_abi)
+
+    async def execute(self, cell: str, seconds: float) -> Any:
+        self.bytes_sent += len(cell)
+        with _calling("execute"):
+            execution = await self._handle.run_code(
+                cell, timeout=seconds, request_timeout=self._request_seconds
+            )
+        if execution.error:
+            raise JailError(f"the E2B sandbox failed: {execution.error.name}: {execution.error.value}")
+        return await asyncio.to_thread(remote.read_reply, "".join(execution.logs.stdout))
+
+
+class Account:
+    """This replica's share of an E2B account."""
+
+    def __init__(
+        self, api_key: str, template: str, creations_per_second: float, replicas: int, request_seconds: float
+    ) -> None:
+        self._api_key = api_key
+        self._template = template
+        self._request_seconds = request_seconds
+        self._owner = {_OWNER_KEY: uuid.uuid4().hex}
+        self._interval = replicas / creations_per_second
+        # Replicas start together; a random offset keeps them from creating in step.
+        self._next_creation = time.monotonic() + random.uniform(0, (replicas - 1) / creations_per_second)
+        self.may_have_strays = False
+
+    async def wait_for_turn(self) -> None:
+        await asyncio.sleep(self._next_creation - time.monotonic())
+
+    async def create(self) -> Sandbox:
+        began = time.monotonic()
+        self._next_creation = began + self._interval
+        with _calling("create"):
+            try:
+                # The SDK's own retries would not keep to the rate.
+                handle = await AsyncSandbox.create(
+                    self._template,
+                    timeout=LIFE_SECONDS,
+                    metadata=self._owner,
+                    allow_internet_access=False,
+                    api_key=self._api_key,
+                    request_timeout=self._request_seconds,
+                    retries=0,
+                )
+            except RateLimitException:
+                self._next_creation = time.monotonic() + max(2 * self._interval, 1)
+                raise
+            except AuthenticationException:
+                raise
+            except Exception:
+                # The sandbox may exist although its id never arrived.
+                self.may_have_strays = True
+                raise
+        return Sandbox(handle, began + LIFE_SECONDS, self._request_seconds)
+
+    async def kill(self, sandbox_id: str) -> None:
+        with _calling("kill"):
+            await AsyncSandbox.kill(sandbox_id, api_key=self._api_key, request_timeout=self._request_seconds)
+
+    async def kill_strays(self, known: Collection[str]) -> None:
+        """Kills this replica's sandboxes that are not `known`. Must not run during a creation."""
+        strays = []
+        with _calling("list"):
+            pages = AsyncSandbox.list(
+                SandboxQuery(metadata=self._owner),
+                api_key=self._api_key,
+                request_timeout=self._request_seconds,
+            )
+            while pages.has_next:
+                strays += [
+                    info.sandbox_id
+                    for info in await pages.next_items()
+                    if info.sandbox_id not in known
+                    and info.metadata.get(_OWNER_KEY) == self._owner[_OWNER_KEY]
+                ]
+        for sandbox_id in strays:
+            await self.kill(sandbox_id)
