@@ -46,6 +46,9 @@ PARAMETERS: dict[str, tuple[str, ...]] = {
     "max_tokens": ("soft_overlong_punishment",),
     "ramp_tokens": ("soft_overlong_punishment",),
     "language": (*TEST_CASE_REWARDS, "code_format", "cf_code"),
+    "memory_mib": CODE_REWARDS,
+    "comparison": TEST_CASE_REWARDS,
+    "float_tolerance": TEST_CASE_REWARDS,
     "scoring_mode": ("cf_code",),
     "tests_path": CONTEST_REWARDS,
     "function": ("custom",),
@@ -141,6 +144,24 @@ class Reward(ApiModel):
         description="Language of the code, for rows that name none. Default `python`; `cpp` for cf_code. "
         "Rewards that run code accept these two; code_format accepts any.",
     )
+    memory_mib: int | None = Field(
+        None,
+        ge=16,
+        le=8192,
+        description="Memory for one test. Default 1024, or the problem's own limit for cf_code and ioi_code.",
+    )
+    comparison: Literal["Lines", "Tokens", "LiveCodeBench"] | None = Field(
+        None,
+        description="How a program's whole output is matched: line by line (the default), word by word, or "
+        "by LiveCodeBench's rules and with its implicit imports.",
+    )
+    float_tolerance: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="Absolute or relative error allowed in a program's output where a non-integer is "
+        "expected. Default 0.",
+    )
     scoring_mode: Literal["pass_fail", "partial", "weighted_sum"] | None = Field(
         None,
         description="cf_code: all or nothing, the share of tests passed, or the first plus a tenth of the "
@@ -148,8 +169,8 @@ class Reward(ApiModel):
     )
     tests_path: PathText | None = Field(
         None,
-        description="cf_code, ioi_code: a Parquet or JSONL file, or a folder of them, with the tests that "
-        "are too large for the data set's rows.",
+        description="cf_code, ioi_code: a folder of Parquet files with the tests that are too large for the "
+        "data set's rows. Default: for cf_code, the official tests alone; for ioi_code, the Hub's.",
     )
     function: str | None = Field(
         None,
@@ -183,7 +204,7 @@ class Reward(ApiModel):
 
     def problems(self) -> list[Problem]:
         found = [
-            Problem(to_camel(parameter), f"{_misplaced(parameter)}; {self._takes()}")
+            Problem(to_camel(parameter), f"{_misplaced(parameter)}; {self.takes()}")
             for parameter, owners in PARAMETERS.items()
             if getattr(self, parameter) is not None and self.name not in owners
         ]
@@ -193,7 +214,8 @@ class Reward(ApiModel):
             found.append(Problem("rampTokens", f"{_RAMP_TOO_LONG} ({self.max_tokens})"))
         return found
 
-    def _takes(self) -> str:
+    def takes(self) -> str:
+        """Says which parameters this reward has."""
         own = [to_camel(parameter) for parameter, owners in PARAMETERS.items() if self.name in owners]
         return f"{self.name} takes {', '.join(own) or 'no parameters'}"
 

@@ -2,24 +2,44 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import as_completed
 from types import MappingProxyType
 from typing import Any, Self
 
 from grpo_api.rewards import MATHS_REWARDS, Reward
 from grpo_trainer.rewards import layout, shaping
+from grpo_trainer.rewards.code.rewards import code_format, mark_code
 from grpo_trainer.rewards.custom import CustomReward
 from grpo_trainer.rewards.loop import BackgroundLoop
 from grpo_trainer.rewards.maths.pool import MathsPool
 from grpo_trainer.rewards.maths.rewards import mark_maths
-from grpo_trainer.rewards.samples import OUTAGE, Grade, GradingContext, Mark, RewardError, Sample, Scores
+from grpo_trainer.rewards.samples import Grade, GradingContext, Mark, RewardError, Sample, Scores
 from grpo_trainer.rewards.thinking import with_opening_tag
 
 __all__ = ["Grade", "Grader", "GradingContext", "RewardError", "Sample", "Scores", "required_columns"]
 
 
+_CONTEST_COLUMNS = {"cf_code": ("official_tests",), "ioi_code": ("id", "grader_files")}
+_MATHS_EVENTS = ("unreadable_gold", "no_answer", "math_timeouts", "math_undecided")
+_CODE_EVENTS = ("no_tests", "broken_tests", "no_code", "compile_errors", "code_timeouts")
+
+
 def required_columns(rewards: Sequence[Reward]) -> dict[str, str]:
     """Each column that the data must have, with the label of a reward that needs it."""
-    return {reward.data_column: reward.label for reward in reversed(rewards) if reward.data_column}
+    return {column: reward.label for reward in reversed(rewards) for column in _columns(reward)}
+
+
+def _columns(reward: Reward) -> tuple[str, ...]:
+    return (reward.data_column,) if reward.data_column else _CONTEST_COLUMNS.get(reward.name, ())
+
+
+def _events(reward: Reward) -> tuple[str, ...]:
+    """What the reward may count. All are reported at every step, so that no metric has gaps."""
+    if reward.name in MATHS_REWARDS:
+        return _MATHS_EVENTS
+    if reward.runs_code:
+        return _CODE_EVENTS
+    return ("pattern_timeouts",) if reward.pattern else ()
 
 
 class Grader:
@@ -29,6 +49,9 @@ class Grader:
         for label, uses in Counter(reward.label for reward in rewards).items():
             if uses > 1:
                 raise RewardError(f"{uses} rewards are called {label}. Tell them apart with `alias`.")
+        for reward in rewards:
+            if reward.runs_code and not context.sandbox_url:
+                raise RewardError(f"reward {reward.label} runs code, but no sandbox router was given.")
         self._rewards = tuple(rewards)
         self._context = context
         self._custom = {
@@ -59,13 +82,7 @@ class Grader:
         if not samples:
             return []
         self._check_columns(samples)
-        maths = [reward for reward in self._rewards if reward.name in MATHS_REWARDS]
-        marks = self._loop.wait(mark_maths(maths, samples, self._pool))
-        for reward in self._rewards:
-            if reward.name == "custom":
-                marks[reward.label] = self._custom[reward.label].mark(samples, extra)
-            elif reward.label not in marks:
-                marks[reward.label] = [self._mark_text(reward, sample) for sample in samples]
+        marks = self._marks(samples, extra)
         return [
             Grade(
                 tuple(marks[reward.label][index] for reward in self._rewards),
@@ -79,21 +96,21 @@ class Grader:
         """Final values from the grades of all ranks. A completion that met an outage gets only None."""
         lengths = defaultdict(list)
         for grade in grades:
-            if OUTAGE not in grade.marks:
+            if not grade.leaves_group:
                 lengths[grade.group].append(grade.characters)
 
         def value(reward: Reward, mark: Mark, grade: Grade) -> float | None:
-            if OUTAGE in grade.marks:
+            if grade.leaves_group:
                 return None
             if reward.name == "length" and mark.value is not None:
                 group = lengths[grade.group]
                 return shaping.length(grade.characters, min(group), max(group), correct=bool(mark.value))
             return mark.value
 
-        counts = {"outages": 0}
+        counts = {"outages": 0} | {event: 0 for reward in self._rewards for event in _events(reward)}
         for grade in grades:
             for event in {mark.event for mark in grade.marks if mark.event}:
-                counts[event] = counts.get(event, 0) + 1
+                counts[event] += 1
         values = [
             [value(reward, mark, grade) for reward, mark in zip(self._rewards, grade.marks, strict=True)]
             for grade in grades
@@ -101,15 +118,38 @@ class Grader:
         return Scores(values, counts)
 
     def _check_columns(self, samples: Sequence[Sample]) -> None:
-        for column, label in required_columns(self._rewards).items():
-            for index, sample in enumerate(samples):
-                if column not in sample.row:
-                    raise RewardError(
-                        f"reward {label} needs the column {column!r}, but the row has "
-                        f"{', '.join(map(repr, sample.row)) or 'no columns'}. "
-                        "Add it, or name the right one with the reward's `column`.",
-                        index,
-                    )
+        for reward in self._rewards:
+            fix = "Add it, or name another with the parameter `column`." if reward.data_column else "Add it."
+            for column in _columns(reward):
+                for index, sample in enumerate(samples):
+                    if column not in sample.row:
+                        raise RewardError(
+                            f"reward {reward.label} needs the column {column!r}, but the row has "
+                            f"{', '.join(map(repr, sample.row)) or 'no columns'}. {fix}",
+                            index,
+                        )
+
+    def _marks(self, samples: Sequence[Sample], extra: Mapping[str, Any]) -> dict[str, list[Mark]]:
+        """Marks by label. The sandbox and the maths workers are busy while this thread does the rest."""
+        maths = [reward for reward in self._rewards if reward.name in MATHS_REWARDS]
+        code = [reward for reward in self._rewards if reward.runs_code]
+        elsewhere = [
+            self._loop.start(mark_maths(maths, samples, self._pool)),
+            self._loop.start(mark_code(code, samples, self._context)),
+        ]
+        marks = {}
+        try:
+            for reward in self._rewards:
+                if reward.name == "custom":
+                    marks[reward.label] = self._custom[reward.label].mark(samples, extra)
+                elif reward not in maths + code:
+                    marks[reward.label] = [self._mark_text(reward, sample) for sample in samples]
+            for finished in as_completed(elsewhere):
+                marks |= finished.result()
+        finally:
+            for work in elsewhere:
+                work.cancel()
+        return marks
 
     def _mark_text(self, reward: Reward, sample: Sample) -> Mark:
         match reward.name:
@@ -117,6 +157,8 @@ class Grader:
                 return layout.matches(reward.pattern, with_opening_tag(sample))
             case "format":
                 return Mark(float(layout.answer_section(with_opening_tag(sample)) is not None))
+            case "code_format":
+                return Mark(code_format(reward, sample))
             case "tag_count":
                 return Mark(layout.tag_count(with_opening_tag(sample)))
             case "reasoning_steps":
@@ -126,4 +168,4 @@ class Grader:
             case "soft_overlong_punishment":
                 tokens, limit = len(sample.completion_ids), self._context.max_completion_tokens
                 return Mark(shaping.soft_overlong_punishment(reward, tokens, limit))
-        raise RewardError(f"reward {reward.label} is not available")
+        raise AssertionError(f"{reward.name} is not a reward for text")

@@ -20,18 +20,22 @@ def answer_section(text: str) -> str | None:
     text = text.strip()
     if any(text.count(tag) != 1 for tag in _TAGS):
         return None
-    thought, middle, answer = text.partition("\n</think>\n<answer>\n")
-    if middle and thought.startswith("<think>\n") and answer.endswith("\n</answer>"):
-        return answer.removesuffix("\n</answer>")
+    rest = text.partition("\n</think>\n")[2]
+    # Chat templates put an empty line after the thinking.
+    answer = rest.lstrip("\n")
+    if text.startswith("<think>\n") and answer.startswith("<answer>\n"):
+        return answer[len("<answer>") : -len("</answer>")] if answer.endswith("\n</answer>") else None
     return None
 
 
 def tag_count(text: str) -> float:
-    return sum(
-        0.25
+    """A quarter for each tag that appears once, on a line of its own and after those that it follows."""
+    places = [
+        text.index(tag)
         for tag, on_its_line in zip(_TAGS, _TAGS_ON_THEIR_LINES, strict=True)
         if text.count(tag) == 1 and on_its_line in text
-    )
+    ]
+    return sum(place == max(places[: index + 1]) for index, place in enumerate(places)) / 4
 
 
 def reasoning_steps(text: str) -> float:

@@ -43,6 +43,10 @@ class GradingContext:
     """Called with the reason while an outage makes the step wait, and with None when it is over."""
     max_wait_seconds: float | None = None
     """How long an outage may make a step wait before RewardError is raised. None waits for ever."""
+    max_outage_share: float = 0.1
+    """The share of a batch's programs that may go ungraded. Past it, the step waits."""
+    retry_seconds: float = 0.5
+    """The first pause before an ungraded program is sent again. It doubles four times."""
     on_progress: Callable[[], None] = lambda: None
     """Called, from any thread, whenever a slow grade is finished: a sign of life in a long step."""
 
@@ -54,10 +58,11 @@ class Mark:
     value: float | None
     event: str | None = None
     """A key of `Scores.counts` that this completion adds one to."""
+    leaves_group: bool = False
+    """The completion cannot be compared with the others of its group, so all its rewards are None."""
 
 
-OUTAGE = Mark(None, "outages")
-"""We failed to grade the completion, so it must leave its group."""
+OUTAGE = Mark(None, "outages", leaves_group=True)
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,10 @@ class Grade:
     marks: tuple[Mark, ...]
     group: int
     characters: int
+
+    @property
+    def leaves_group(self) -> bool:
+        return any(mark.leaves_group for mark in self.marks)
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,9 @@ class MathsPool:
         return verdicts
 
     async def close(self) -> None:
-        for worker in self._workers:
-            await worker.stop()
+        async with self._one_batch:
+            for worker in self._workers:
+                await worker.stop()
 
 
 class _Worker:

@@ -35,9 +35,10 @@ _STATES = re.compile(
 _ALSO = re.compile(r"(?:\s*[A-Za-z]+\b)??\s*(?:[,;]|,?\s*\b(?:and|or)\b)\s*", re.IGNORECASE)
 _DOUBT = re.compile(r"\b(?:maybe|perhaps|possibly|might|could|either|suppose|assume|try)\b|\?", re.IGNORECASE)
 _DENIAL = re.compile(
-    r"(?:\bnot|n't|\bcannot|\bnever|\bthan|\bleast|\bmost|\bnegative|\bminus|\bbetween|\bif)(?: be| equal(?: to)?)?\s*$",
+    r"(?:n't|\b(?:not|cannot|never|than|least|most|negative|minus|between|if))(?: be| equal(?: to)?)?\s*$",
     re.IGNORECASE,
 )
+_COUNTS_TIMES = re.compile(r"times(?:[.,!]|$| (?:a|per|in|to|each|before)\b)")
 _CALCULATION = re.compile(
     r"[\s$*()]*-?[\d.]+(?:[\s()]*(?:[-+*x\N{MULTIPLICATION SIGN}÷]|\\times|\\cdot)[\s(]*[\d.]+)+[\s$*().]*"
 )
@@ -176,9 +177,7 @@ def _value_from(sentence: str, spans: list[_Span], first: int) -> Value | None:
     rest = sentence[spans[last].end :].lstrip("* ")
     word = re.match(r"[A-Za-z]*", rest)
     following = word[0].lower() if word else ""
-    is_qualified = following in vocabulary.QUALIFIERS and not re.fullmatch(
-        r"times(?: (?:a|per|in) \w+)?\W*", rest
-    )
+    is_qualified = following in vocabulary.QUALIFIERS and not _COUNTS_TIMES.match(rest)
     is_denied = re.match(r"(?:is|was|would be) (?:not|wrong|incorrect)|and an? (?:half|third|quarter)", rest)
     offers_more = last + 1 < len(spans) and (re.search(r"\bor\b", rest) or _DOUBT.search(rest))
     if is_qualified or is_denied or offers_more or is_calculation(spans[last].text):
