@@ -10,6 +10,7 @@ router sees are equal, so it never answers from its cache. FILE has rows with `c
 
 import argparse
 import contextlib
+import functools
 import http.client
 import itertools
 import json
@@ -20,18 +21,28 @@ import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+import venv
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from grpo_api.grading import GRADE_PATH, TOKEN_VARIABLE, Case, GradeReply, GradeRequest, Program, Suite
+from grpo_api.grading import (
+    GRADE_PATH,
+    TOKEN_VARIABLE,
+    Case,
+    Grade,
+    GradeReply,
+    GradeRequest,
+    Program,
+    Suite,
+    Verdict,
+)
 from grpo_sandbox.compare import output_matches
 
 BATCH = 64
 TOKEN = os.urandom(16).hex()
-# The real interpreter: a version manager's shim or a large virtual environment would slow the baseline.
-BASELINE_PYTHON = str(Path(sys.executable).resolve())
 
 _serial = itertools.count()
 
@@ -42,11 +53,19 @@ class Task(NamedTuple):
     passes: bool
 
 
+Grader = Callable[[Sequence[Task]], list[bool]]
+
+
 def tiny_tasks(tests: int) -> list[Task]:
     cases = [Case(input=b"%d 7\n" % n, output=b"%d\n" % (n + 7)) for n in range(10)]
     return [Task("a, b = map(int, input().split())\nprint(a + b)\n", Suite(tests=cases), True)] * (
         tests // 10
     )
+
+
+def warm_up_tasks() -> list[Task]:
+    """Starts every zygote, which happens once in a router's life."""
+    return [*tiny_tasks(200), *[Task("import numpy", Suite(tests=[Case(input=b"")]), True)] * 20]
 
 
 def read_tasks(path: Path) -> list[Task]:
@@ -58,9 +77,9 @@ def read_tasks(path: Path) -> list[Task]:
     return tasks
 
 
-def by_subprocess(tasks: Sequence[Task]) -> list[bool]:
+def by_subprocess(python: str, tasks: Sequence[Task]) -> list[bool]:
     def passes(task: Task, case: Case) -> bool:
-        command = [BASELINE_PYTHON, "-c", task.source]
+        command = [python, "-c", task.source]
         try:
             done = subprocess.run(
                 command, input=case.input, capture_output=True, timeout=task.suite.limits.time_seconds
@@ -91,7 +110,9 @@ class Router:
         self.process.wait()
 
     def grade(self, tasks: Sequence[Task]) -> list[bool]:
-        passed = []
+        return [grade.passed for grade in self.grades(tasks)]
+
+    def grades(self, tasks: Sequence[Task]) -> Iterator[Grade]:
         for start in range(0, len(tasks), BATCH):
             batch = tasks[start : start + BATCH]
             programs = [
@@ -101,9 +122,7 @@ class Router:
             body = GradeRequest(suites=[task.suite for task in batch], programs=programs).model_dump_json()
             headers = {"Content-Type": "application/json", "Authorization": f"Bearer {TOKEN}"}
             self._connection.request("POST", GRADE_PATH, body.encode(), headers)
-            reply = GradeReply.model_validate_json(self._connection.getresponse().read())
-            passed += [grade.passed for grade in reply.grades]
-        return passed
+            yield from GradeReply.model_validate_json(self._connection.getresponse().read()).grades
 
     def _stats(self) -> Iterator[list[str]]:
         """/proc/PID/stat of the router and its zygotes, from the field after the name."""
@@ -121,9 +140,7 @@ class Router:
         return sum(int(fields[21]) for fields in self._stats()) * resource.getpagesize() / 2**20
 
 
-def cpu_per_test(
-    router: Router, grade: Callable[[Sequence[Task]], list[bool]], tasks: Sequence[Task]
-) -> float:
+def cpu_per_test(router: Router, grade: Grader, tasks: Sequence[Task]) -> float:
     def used() -> float:
         own = (resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
         return router.cpu_seconds() + sum(usage.ru_utime + usage.ru_stime for usage in own)
@@ -132,19 +149,34 @@ def cpu_per_test(
     passed = grade(tasks)
     seconds = used() - before
     if wrong := [at + 1 for at, task in enumerate(tasks) if passed[at] != task.passes]:
-        sys.exit(f"{grade.__name__} gave the wrong grade to programs {wrong}.")
+        sys.exit(f"{grade} gave the wrong grade to programs {wrong}.")
     return seconds / sum(len(task.suite.tests) for task in tasks)
 
 
 def speed(router: Router, flags: argparse.Namespace) -> None:
+    # An empty environment, because installed packages can slow every start of the baseline.
+    with tempfile.TemporaryDirectory() as folder:
+        venv.create(folder, symlinks=True)
+        compare(router, functools.partial(by_subprocess, f"{folder}/bin/python3"), flags)
+
+
+def compare(router: Router, baseline_grade: Grader, flags: argparse.Namespace) -> None:
     workloads = {"tiny programs": tiny_tasks(500)}
     if flags.programs:
-        workloads[flags.programs.name] = read_tasks(flags.programs)
+        tasks = workloads["all graded programs"] = read_tasks(flags.programs)
+        # An endless loop costs both sides the time limit, which says nothing about either.
+        endless = [
+            any(result.verdict in (Verdict.TIME_LIMIT, Verdict.MEMORY_LIMIT) for result in grade.results)
+            for grade in router.grades(tasks)
+        ]
+        workloads[f"without the {sum(endless)} that run into a limit"] = [
+            task for task, dropped in zip(tasks, endless, strict=True) if not dropped
+        ]
     print("| Programs | Tests | `python3 -c`, tests per CPU second | Router | Ratio (range) |")
     print("| --- | --- | --- | --- | --- |")
     for name, tasks in workloads.items():
         rounds = [
-            (cpu_per_test(router, by_subprocess, tasks), cpu_per_test(router, router.grade, tasks))
+            (cpu_per_test(router, baseline_grade, tasks), cpu_per_test(router, router.grade, tasks))
             for _ in range(flags.rounds)
         ]
         baseline, ours = (1 / statistics.median(side) for side in zip(*rounds, strict=True))
@@ -179,7 +211,7 @@ def main() -> None:
     flags = parser.parse_args()
     print(f"Python {platform.python_version()}, Linux {platform.release()}, {os.cpu_count()} cores\n")
     with contextlib.closing(Router(flags.workers)) as router:
-        router.grade(tiny_tasks(200))
+        router.grade(warm_up_tasks())
         {"speed": speed, "memory": memory}[flags.measure](router, flags)
 
 

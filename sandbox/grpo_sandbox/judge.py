@@ -108,6 +108,8 @@ class Judge:
                 [outcome] = await self._run([_with_input(program, case, file_io=suite.file_io)])
                 if outcome.syntax_error:
                     return _not_compiled(suite, outcome)
+                if outcome.bytecode:
+                    program = program._replace(bytecode=outcome.bytecode)
                 ruling = _fault(outcome) or await self._weigh(suite, tool, case, outcome)
             seconds = round(outcome.cpu_seconds, 3)
             results.append(CaseResult(verdict=ruling.verdict, score=ruling.score, cpu_seconds=seconds))

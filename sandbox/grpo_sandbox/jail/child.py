@@ -28,6 +28,7 @@ SEARCH_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 _SPARE_ADDRESS_SPACE = 1280 * MIB
 _MFD_EXEC = 0x10
 _OUT_OF_THE_WAY = 128
+_BYTECODE_FD = CHANNEL_FD + 1
 
 
 class Descriptors(NamedTuple):
@@ -38,6 +39,7 @@ class Descriptors(NamedTuple):
     stdout: int
     stderr: int
     product: int
+    bytecode: int
 
 
 class Confinement(NamedTuple):
@@ -99,6 +101,7 @@ def _arrange(job: Job, files: Descriptors, pipes: Sequence[tuple[int, int]]) -> 
     for position, (number, writes) in enumerate(job.pipes):
         target = int(writes) if job.piped_stdio else FIRST_PIPE_FD + position
         wanted[target] = fcntl.fcntl(pipes[number][writes], fcntl.F_DUPFD, _OUT_OF_THE_WAY)
+    os.dup2(files.bytecode, _BYTECODE_FD, inheritable=False)
     for target, source in wanted.items():
         os.dup2(source, target)
     os.closerange(max(wanted) + 1, CHANNEL_FD)
@@ -140,9 +143,12 @@ def _limit(job: Job, confinement: Confinement) -> None:
 
 
 def _interpret(job: Job, report: _socket.socket) -> int:
-    def compiled(valid: bool) -> None:
-        if not valid:
+    def compiled(bytecode: bytes | None) -> None:
+        if bytecode is None:
             report.send(SYNTAX_ERROR)
+        elif bytecode:
+            os.write(_BYTECODE_FD, bytecode)
+        os.close(_BYTECODE_FD)
         report.close()
 
     return interpreter.run(job, compiled)

@@ -6,6 +6,7 @@ import builtins
 import gc
 import importlib.util
 import json
+import marshal
 import os
 import random
 import site
@@ -17,7 +18,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from .job import PRODUCT_FD, Job
+from .job import MAX_BYTECODE_BYTES, PRODUCT_FD, Job
 
 # LiveCodeBench imports everything from these, in this order, and then most of them by name.
 _PREAMBLE = (
@@ -54,8 +55,11 @@ def warm_up(*, numpy: bool) -> None:
     sys.setrecursionlimit(sys.getrecursionlimit() + _OWN_FRAMES)
 
 
-def run(job: Job, compiled: Callable[[bool], None]) -> int:
-    """Returns the exit status. `compiled` hears whether the source is valid, before any of it runs."""
+def run(job: Job, compiled: Callable[[bytes | None], None]) -> int:
+    """Returns the exit status.
+
+    Before any of the program runs, `compiled` gets its bytecode if that is new, or None if it is invalid.
+    """
     sys.argv = [_FILE_NAME, *job.args]
     if job.files:
         sys.path.insert(0, "")
@@ -65,14 +69,27 @@ def run(job: Job, compiled: Callable[[bool], None]) -> int:
         sys.setrecursionlimit(_PREAMBLE_LIMIT)
         sys.set_int_max_str_digits(_PREAMBLE_LIMIT)
     try:
-        code = None if job.kind == "cell" else compile(job.code, _FILE_NAME, "exec", dont_inherit=True)
+        code, bytecode = _compile(job)
     except (SyntaxError, ValueError, RecursionError, MemoryError, OverflowError) as error:
-        compiled(False)
+        compiled(None)
         traceback.print_exception(error.with_traceback(None))
         return 1
-    compiled(True)
+    compiled(bytecode)
     name = "solution" if job.kind == "function" else "__main__"
     return _shut_down(name, _execute(job, code, name))
+
+
+def _compile(job: Job) -> tuple[types.CodeType | None, bytes]:
+    if job.kind == "cell":
+        return None, b""
+    if job.bytecode:
+        return marshal.loads(job.bytecode), b""
+    code = compile(job.code, _FILE_NAME, "exec", dont_inherit=True)
+    try:
+        bytecode = marshal.dumps(code)
+    except ValueError:
+        return code, b""
+    return code, bytecode if len(bytecode) <= MAX_BYTECODE_BYTES else b""
 
 
 def _execute(job: Job, code: types.CodeType | None, name: str) -> int:
@@ -147,7 +164,8 @@ def _run_cell(source: bytes, namespace: dict[str, Any]) -> dict[str, object]:
 
 def _shut_down(name: str, status: int) -> int:
     """The steps of the interpreter's own exit that a program can notice, without its cost."""
-    threading._shutdown()  # type: ignore[attr-defined]
+    if threading.active_count() > 1:
+        threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     flushed = _flush()
     # Dropping the program's objects runs their finalizers, which is what flushes files left open.

@@ -10,6 +10,7 @@ MAX_PROCESSES = 16
 MAX_OPEN_FILES = 64
 MAX_CREATIONS = 16
 MAX_JOBS = 5
+MAX_BYTECODE_BYTES = MIB
 STDERR_TAIL_BYTES = 4096
 
 # Where a job finds the descriptor for its product, and the first of its pipes to other jobs.
@@ -32,7 +33,8 @@ class Job(NamedTuple):
 
     `files` are put in the working folder, and the file named `collect` becomes the product. `pipes` names
     pipes shared with the jobs that run beside this one, as (number, is the writing end). They appear
-    from `FIRST_PIPE_FD` on, or with `piped_stdio` as standard input and output.
+    from `FIRST_PIPE_FD` on, or with `piped_stdio` as standard input and output. `bytecode`, from an earlier
+    outcome of the same code, saves compiling it again.
     """
 
     kind: Kind
@@ -48,6 +50,7 @@ class Job(NamedTuple):
     seconds: float = 5.0
     memory_bytes: int = 1024 * MIB
     file_bytes: int = 16 * MIB
+    bytecode: bytes = b""
 
 
 class Outcome(NamedTuple):
@@ -60,6 +63,7 @@ class Outcome(NamedTuple):
     stdout: bytes = b""
     stderr: bytes = b""
     product: bytes | None = None
+    bytecode: bytes = b""
 
     @property
     def succeeded(self) -> bool:

@@ -146,7 +146,7 @@ class Warden:
             for job in jobs:
                 # Input travels on its own, so the child does not hold a second copy of it.
                 fields: Any = tuple(job._replace(stdin=b""))
-                for content in (marshal.dumps(fields), job.stdin, b"", b"", b""):
+                for content in (marshal.dumps(fields), job.stdin, b"", b"", b"", b""):
                     descriptors.append(os.memfd_create("job"))
                     _fill(descriptors[-1], content)
             socket.send_fds(zygote.connection, [_request(jobs)], descriptors)
@@ -192,7 +192,7 @@ def _request(jobs: Sequence[Job]) -> bytes:
 
 def _outcome(job: Job, ending: Any, files: Descriptors) -> Outcome:
     status, exceeded, syntax_error, cpu_seconds, collected = ending
-    stdout, stderr, product = (os.lseek(file, 0, os.SEEK_END) for file in files[2:])
+    stdout, stderr, product, bytecode = (os.lseek(file, 0, os.SEEK_END) for file in files[2:])
     if max(stdout, stderr, product) > job.file_bytes or status == -signal.SIGXFSZ:
         exceeded, stdout, product = "output", 0, 0
     return Outcome(
@@ -203,4 +203,5 @@ def _outcome(job: Job, ending: Any, files: Descriptors) -> Outcome:
         os.pread(files.stdout, stdout, 0),
         os.pread(files.stderr, STDERR_TAIL_BYTES, max(0, stderr - STDERR_TAIL_BYTES)),
         os.pread(files.product, product, 0) if product or collected else None,
+        os.pread(files.bytecode, bytecode, 0) if status == 0 else b"",
     )
