@@ -1,11 +1,13 @@
 """`grpo score`: applies rewards to completions in a file, with the grader that training uses."""
 
 import contextlib
+import ctypes
 import json
 import os
 import re
 import secrets
 import selectors
+import signal
 import subprocess
 import sys
 import tempfile
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from grpo_trainer.rewards.grader import GradingContext, Scores
     from grpo_trainer.rewards.score_file import Row
 
+_PR_SET_PDEATHSIG = 1
 _ROWS_AT_ONCE = 512
 _ROUTER_START_SECONDS = 120
 _MAX_MATHS_WORKERS = 8
@@ -73,8 +76,13 @@ def score(
     ] = None,
 ) -> None:
     """Score completions with rewards. Starts the built-in sandbox when a reward runs code."""
-    from grpo_trainer.rewards.grader import GradingContext
-    from grpo_trainer.rewards.score_file import read_rows
+    try:
+        from grpo_trainer.rewards.grader import GradingContext
+        from grpo_trainer.rewards.score_file import read_rows
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"grpo score needs {error.name}: pip install 'grpo-operator[rewards,sandbox]'."
+        ) from None
 
     rewards = [parse_reward(text) for text in reward]
     for each in rewards:
@@ -96,6 +104,8 @@ def score(
             sandbox_token=token,
             workers=min(os.cpu_count() or 1, _MAX_MATHS_WORKERS, 1 + len(rows) // _ROWS_PER_MATHS_WORKER),
             max_wait_seconds=0,
+            # A person is waiting, and no replica is about to be replaced.
+            retry_seconds=0.1,
         )
         # What a user's function prints must not get into the JSON.
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))
@@ -138,6 +148,12 @@ def parse_reward(text: str) -> Reward:
     return reward
 
 
+def _end_with_parent() -> None:
+    """A router that runs code must not outlive a `grpo score` that is killed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
 @contextlib.contextmanager
 def _local_router(token: str) -> Iterator[str]:
     """Runs the built-in sandbox on loopback, and yields its address."""
@@ -151,6 +167,7 @@ def _local_router(token: str) -> Iterator[str]:
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
+            preexec_fn=_end_with_parent,
         ) as process,
         selectors.DefaultSelector() as selector,
     ):

@@ -17,6 +17,7 @@ from grpo_api.rewards import Reward
 from grpo_trainer.rewards.grader import Grader, GradingContext, Sample
 
 TOKEN = "token-of-the-reward-tests"
+GRPO = [str(Path(sys.executable).with_name("grpo"))]
 ADD = "a, b = map(int, input().split())\nprint(a + b)"
 SUMS = {"language": "python", "test_cases": [{"input": f"{a} 2\n", "output": f"{a + 2}\n"} for a in range(4)]}
 
@@ -31,6 +32,16 @@ def shared_data(name):
 def read_rows(path):
     with path.open(encoding="utf-8") as file:
         return [json.loads(line) for line in file]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def run_score(folder, rows, *options):
+    command = [*GRPO, "score", write_rows(folder / "rows.jsonl", rows), *options]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900, check=False)
 
 
 def sample(completion, *, group=0, think_opened=False, tokens=0, **row):

@@ -52,6 +52,8 @@ SAME = pairs(r"""
     15\mbox{ cm}^2 ¦ 15 square centimeters
     60 ¦ 60 \text{ km/h}
     60 ¦ 60 km/h
+    5 ¦ 5cm
+    5 ¦ 5\,\mathrm{m}\cdot\mathrm{s}^{-1}
     2\sqrt{2} ¦ sqrt(8)
     2\sqrt{3} ¦ √12
     \frac{\sqrt3}{3} ¦ \frac{1}{\sqrt{3}}
@@ -125,6 +127,8 @@ DIFFERENT = pairs(r"""
     5 ¦ \pm 5
     5 ¦ x > 5
     5 ¦ 5!
+    5 ¦ 5\text{i}
+    2 ¦ 2mg
     5 ¦ 5\unknown
     5 ¦ 2x + 3y = 5
     7 ¦ 6 = 7

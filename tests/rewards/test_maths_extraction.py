@@ -71,6 +71,18 @@ def ends_on(reply, expected):
         r"Therefore, \( x = 7 \).",
         "We add.\n\n$$\n3 + 4 = 7\n$$",
         "2 + 1 = 3, and 3 + 4 = 7.",
+        "3 + 4 = 7 is often the first sum",
+        "3 + 4 = 7.\n\nSo, the answer is",
+        "3 + 4 = 7<|im_end|>",
+        "1. Add 3 and 4.\n2. The result is 7.",
+        "It is 7 m.",
+        "There are **7** ways.\n\nThis took 3 steps.",
+        r"The answer is \(7\), as shown.",
+        "The answer is 7. This answer is correct.",
+        "The answer is 7. To check the answer: 7 * 2 = 14.",
+        r"\boxed{7}. If the answer is 8, the sum is too large.",
+        r"\boxed{\text{The answer is } 7}",
+        "答案是 7。",
     ],
 )
 def test_the_final_answer_is_found(reply):
@@ -126,6 +138,16 @@ def test_the_final_answer_is_found(reply):
         r"\boxed{7",
         r"\boxed{7} <answer>8</answer>",
         "<answer>7",
+        "<answer>6</answer><answer>7</answer>",
+        r"\boxed{6} or it could be \boxed{7}",
+        "**6** **7**",
+        "The answer is 7\n8\n9",
+        "The answer is the square root of 7.",
+        "The answer is 7 out of 9.",
+        "The answer is 7 hours 30 minutes.",
+        "The answer is **7**/2.",
+        "I cannot add 7.",
+        "**Step 7**\nWe add them.",
         "#### 7 ways to add\nThere are many.",
     ],
 )
@@ -141,6 +163,8 @@ def test_guesses_echoes_and_dropped_answers_are_not_the_answer(reply):
         ("So x = 1 or x = -2.", "-2, 1"),
         (r"It is $\boxed{1\frac12}$, or $\boxed{\frac32}$ inches.", "1.5"),
         (r"\boxed{\left\{ 1, 2 \right\}}", "1, 2"),
+        ("It is -5.", "-5"),
+        ("It is sin(5).", r"\sin 5"),
         ("The point is (3, -1).", "(3,-1)"),
         ("The total is $1,250.50.", "1250.5"),
         ("The population is 3 million people.", "3000000"),
@@ -170,6 +194,8 @@ def test_answers_of_other_kinds_are_found(reply, expected):
         (r"$\frac{3}{4}$", "0.75"),
         ("3 + 4", "7"),
         (" 025\n", "25"),
+        ("Answer: **12**", "12"),
+        ("abx + c", "c + xba"),
         ("p - q", "-q + p"),
         ("Yes", r"\text{yes}"),
     ],
@@ -186,6 +212,12 @@ def test_gold_without_an_answer_is_unreadable(gold):
     assert gold_answer(gold) is None
 
 
+def test_long_and_unbalanced_text_is_searched_in_reasonable_time():
+    # With a search that backtracks, each of these takes hours.
+    for noise in ("$" + r"\frac\alpha " * 60, "$a " * 30_000, r"\( " * 30_000, "It is 3 and " * 30_000):
+        assert ends_on(f"{noise}.\n\nThe sum is 7.", "7")
+
+
 PIECES = [r"\boxed{", "}", "{", "$", "**", "<answer>", "</answer>", "answer is ", "####", "\n", " or ", "="]
 PIECES += [r"\frac", "(", ")", ",", ".", "^", "-", "x", "2", "0", " ", r"\pm", r"\text{a}", "\\", "!", "|"]
 
@@ -195,4 +227,4 @@ PIECES += [r"\frac", "(", ")", ",", ".", "^", "-", "x", "2", "0", " ", r"\pm", r
 def test_nothing_before_the_answer_tags_changes_the_answer(noise):
     final_answer(noise)
     gold_answer(noise)
-    assert ends_on(f"{noise}\n<answer>41</answer>", "41")
+    assert ends_on(f"{noise}\nFinally:\n<answer>41</answer>", "41")

@@ -66,9 +66,7 @@ class Batch:
         )
         limit = self._context.max_wait_seconds
         if limit is not None and waited >= limit:
-            raise RewardError(
-                f"{reason}. Gave up after waiting {waited:.0f} s. Check the router and its log."
-            )
+            raise RewardError(f"{reason}. Gave up waiting. Check the router and its log.")
         self._context.on_wait(reason)
 
     async def _round(self, pending: Sequence[int], size: int) -> None:

@@ -7,13 +7,20 @@ from grpo_trainer.rewards.maths.reading import read
 from grpo_trainer.rewards.maths.values import Relation, Unordered, Value, Words
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![A-Za-z])\s*")
-_BETWEEN_LISTED_BOXES = re.compile(
-    r"(?:[\s,;$*/]|\\[()\[\],; ]|\\q?quad|\\text|[{}]|\b(?:and|or|maybe|perhaps|possibly)\b"
-    r"|\b[A-Za-z](?:_\{?\w\}?)?\s*=)*"
+_ONLY_SEPARATORS = re.compile(
+    r"(?:[\s,;$*/{}]|\\[()\[\],; ]|\\q?quad|\\text|\b(?:and|or)\b|\b[A-Za-z](?:_\{?\w\}?)?\s*=)*+"
 )
+_JOINS = re.compile(r"\b(?:and|or)\b|;")
+_MOVES_ON = re.compile(
+    r"[.!?]\s|\n|\b(?:but|so|then|thus|hence|therefore|which|wait|actually)\b", re.IGNORECASE
+)
+_MAX_JOINING_CHARACTERS = 60
+_ANSWER_TAG = re.compile("<answer>", re.IGNORECASE)
+_CLOSING_TAG = re.compile("</answer>", re.IGNORECASE)
+_SPECIAL_TOKEN = re.compile(r"<\|\w+\|>|</s>")
 _HASHES = re.compile(r"(?<!#)####[ \t]*([^\n#]+)\s*\Z")
 _RETRACTION = re.compile(
-    r"(?:^|(?<=[.!?] ))(?:(?:wait|no|hmm|oh|oops|actually|but|sorry)\W+)*"
+    r"(?:^|(?<=[.!?] ))(?:(?:wait|no|hmm|oh|oops|actually|but|sorry)\W{1,3}){0,3}"
     r"(?:(?:that|this)(?:.s| is| was) (?:wrong|incorrect|not (?:right|correct))"
     r"|I made (?:a mistake|an error)|I was wrong|scratch that)",
     re.IGNORECASE | re.MULTILINE,
@@ -36,26 +43,35 @@ _MAX_BARE_GOLD_WORDS = 2
 
 def final_answer(reply: str) -> Value | None:
     """The answer in the last answer tags, or else the last one boxed, announced or plainly stated."""
-    _, opened, tail = reply.rpartition("<answer>")
-    inside, closed, _ = tail.partition("</answer>")
-    if opened:
-        return _conclusion(inside, marked=True) if closed else _boxed(inside)[0]
-    return _conclusion(reply, marked=False)
+    reply = _SPECIAL_TOKEN.sub(" ", reply)
+    sections = [_CLOSING_TAG.split(section, maxsplit=1) for section in _ANSWER_TAG.split(reply)[1:]]
+    if not sections:
+        return _conclusion(reply, marked=False)
+    inside, *after = sections[-1]
+    if not after:
+        return _boxed(inside)[0]
+    earlier, *between = sections[-2] if len(sections) > 1 else [""]
+    if between and _ONLY_SEPARATORS.fullmatch(between[0]) and earlier.strip() != inside.strip():
+        return None
+    return _conclusion(inside, marked=True)
 
 
 def gold_answer(gold: str) -> Value | None:
     """The answer in a cell of the data: a whole solution, or the answer alone."""
-    gold = gold.rpartition("</think>")[2].strip()
+    gold = prose.unemphasised(gold.rpartition("</think>")[2])
     if gold.lower() in _PLACEHOLDERS:
         return None
     if _BOX.search(gold) and not _HASHES.search(gold):
         return _boxed(gold)[0]
     whole = read(gold)
-    if whole is None or (_longest_phrase(whole) and re.search(r"\d", gold) and "\\text" not in gold):
-        return final_answer(gold) if re.search(r"[A-Za-z]{2}\s|####|<answer>", _without_latex(gold)) else None
-    if "\\text" not in gold and _longest_phrase(whole) > _MAX_BARE_GOLD_WORDS:
-        return prose.announced(gold)
-    return whole
+    words = 0 if whole is None or "\\text" in gold else _longest_phrase(whole)
+    if whole is not None and words <= (0 if re.search(r"\d", gold) else _MAX_BARE_GOLD_WORDS):
+        return whole
+    # A formula that cannot be read must not be searched for a part that can.
+    if not re.search(r"[A-Za-z]{2}:?\s|####|<answer>", _without_latex(gold)):
+        return None
+    found = final_answer(gold)
+    return None if found is None or _longest_phrase(found) > _MAX_BARE_GOLD_WORDS else found
 
 
 def _without_latex(text: str) -> str:
@@ -75,12 +91,12 @@ def _conclusion(text: str, *, marked: bool) -> Value | None:
     if (hashes := _HASHES.search(text)) and (value := read(hashes[1])) and not _longest_phrase(value):
         return value
     boxed, end = _boxed(text)
+    for later in prose.announced(text[end:]):
+        # Words after a box, as in "the answer is an integer", are a remark on it.
+        if not end or (later is not None and not _longest_phrase(later)):
+            return later
     if end:
-        # A remark after the box, such as "the answer is correct", does not replace it.
-        later = prose.announced(text[end:])
-        return later if later is not None and not _longest_phrase(later) else boxed
-    if prose.announces(text):
-        return prose.announced(text)
+        return boxed
     value = prose.whole(text) or prose.stated(text)
     # Between answer tags, as in a box, `3 + 4` is meant as the answer.
     return value or (read(prose.unemphasised(text)) if marked else None)
@@ -100,10 +116,20 @@ def _boxed(text: str) -> tuple[Value | None, int]:
     if not boxes:
         return None, 0
     start, end, listed = boxes.pop()
-    while boxes and _BETWEEN_LISTED_BOXES.fullmatch(text, boxes[-1][1], start):
+    while boxes and _joins(text[boxes[-1][1] : start]):
         start, _, content = boxes.pop()
         listed = f"{content} or {listed}"
+    if re.match(r"\s*\\text\w*\{\s*[A-Za-z]{2,} [A-Za-z]", listed) and read(listed) is None:
+        return _conclusion(re.sub(r"\\text\w*\{([^{}]*)\}", r"\1", listed) + ".", marked=False), end
     return read(listed), end
+
+
+def _joins(between: str) -> bool:
+    """Whether the text between two boxes makes them parts of one answer, or guesses."""
+    if _ONLY_SEPARATORS.fullmatch(between):
+        return True
+    is_short = len(between) <= _MAX_JOINING_CHARACTERS
+    return is_short and _JOINS.search(between) is not None and not _MOVES_ON.search(between)
 
 
 def _box_content(text: str, start: int) -> tuple[str | None, int]:

@@ -1,188 +1,166 @@
 """Finds an answer that is given in a sentence: announced ("the answer is"), in bold, or plainly stated."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from grpo_trainer.rewards.maths import vocabulary
 from grpo_trainer.rewards.maths.reading import read
+from grpo_trainer.rewards.maths.spans import Span, sentences_of, spans_of
 from grpo_trainer.rewards.maths.values import Quantity, Relation, Unordered, Value, Words
 
-_ANNOUNCEMENT = re.compile(
-    r"\banswers?\**(?: to (?:the|this|your) \w+)?"
-    r"(?:\s+(?:is|are|would be|will be|should be|must be)\b\**\s*:?|\s*[:=]|(?<=final answer)\**[ \t]*\n)"
-    r"(?:\*\*(?=\s))?\s*",
-    re.IGNORECASE,
-)
-# A dollar sign before a number is money, unless the text up to the next one is free of words.
-_DELIMITED = (
-    r"\$\$.+?\$\$|\\\[.+?\\\]|\\\(.+?\\\)"
-    r"|(?<!\\)\$(?:\\text\w*\{[^{}]*\}|\\[A-Za-z]+|\\.|(?! [a-z]{2,} )[^$\n\\])+?\$(?!\d)"
-)
-_OPERAND = (
-    r"(?:\\[A-Za-z]+|\\[$%{}]|,\\!|[0-9]|(?<=[0-9])[a-z]{1,2}\b|[.,:](?=[0-9])|[$€£(){}\[\]^_|%°²³π√∞¼-¾]"
-    r"|!(?=\s*[=/*])|\b(?:sqrt|pi)\b|(?<![A-Za-z'])[b-zB-HJ-Z](?![A-Za-z']))"
-)
-_OPERATOR = r"(?:[-+/=<>≤≥≈±·÷\N{MULTIPLICATION SIGN}\N{MINUS SIGN}]|(?<!\*)\*(?!\*))"
-_BARE = rf"(?:{_OPERATOR}|{_OPERAND})(?:(?!(?<=[\d%]) \()[ ]?(?:{_OPERATOR}|{_OPERAND})|,(?= [^()]*\d[)\]]))*"
-_SPAN = re.compile(rf"\*\*(?P<bold>[^\n*]+)\*\*|(?P<delimited>{_DELIMITED})|{_BARE}", re.DOTALL)
-_SENTENCE_END = re.compile(rf"{_DELIMITED}|(?P<end>(?<!\\)[.!?]+\**(?=\s|$)|(?<![:\s])[ \t]*\n)", re.DOTALL)
+# A final answer is near the end of the text, or near its announcement. This bounds the search.
+_REACH = 2000
+_ANNOUNCEMENTS = 8
+_SENTENCES_AFTER_BOLD = 2
 
-_STATES = re.compile(
-    r"(?:\b(?:is|are|was|were|be|equals?|equal to|gets?|gives?(?: us)?|makes?|yields|obtain)|[:=])"
-    r"(?:\s+(?:exactly|simply|just|indeed|therefore|thus|then|about|approximately))?[\s:]*$",
+_ANNOUNCEMENT = re.compile(
+    r"(?:\banswers?\**(?: to (?:the|this|your) \w+)?"
+    r"(?:\s+(?:is|are|would be|will be|should be|must be)\b\**\s*:?|\s*[:=]|(?<=final answer)\**[ \t]*\n)"
+    r"|答案[是为:\N{FULLWIDTH COLON}]+)(?:\*\*(?=\s))?\s*",
     re.IGNORECASE,
 )
-_ALSO = re.compile(r"(?:\s*[A-Za-z]+\b)??\s*(?:[,;]|,?\s*\b(?:and|or)\b)\s*", re.IGNORECASE)
-_DOUBT = re.compile(r"\b(?:maybe|perhaps|possibly|might|could|either|suppose|assume|try)\b|\?", re.IGNORECASE)
-_DENIAL = re.compile(
-    r"(?:n't|\b(?:not|cannot|never|than|least|most|negative|minus|between|if))(?: be| equal(?: to)?)?\s*$",
+_NOT_THE_FINAL_ANSWER = re.compile(
+    r"\b(?:if|whether|check|checking|verify|verifying|wrong|incorrect)(?: the| this| our| my| that the)? \Z",
     re.IGNORECASE,
+)
+_REMARKS = re.compile(r"(?:indeed |also )?(?:correct|right|unique|valid|consistent|reasonable|confirmed)\b")
+_STATES = re.compile(
+    r"(?:\b(?:is|are|was|were|be|equals?|equal to|gets?|gives?(?: us)?|makes?|yields|obtain|it.s)|[:=])"
+    r"(?: (?:exactly|simply|just|indeed|therefore|thus|then|about|approximately))?[\s:]*\Z",
+    re.IGNORECASE,
+)
+_ALSO = re.compile(r"\s*|(?:\s*[A-Za-z]+\b)??\s*(?:[,;]|,?\s*\b(?:and|or)\b)\s*", re.IGNORECASE)
+_DOUBT = re.compile(r"\b(?:maybe|perhaps|possibly|might|could|either|suppose|assume|try)\b|\?", re.IGNORECASE)
+_CHANGED_BY_WHAT_PRECEDES = re.compile(
+    r"(?:(?:n't|\b(?:not|cannot|never))(?: \w+| equal to)?|[-+/^]"
+    r"|\b(?:than|least|most|negative|minus|between|if|twice|(?:root|half|square|cube|log|third) of))\s*\Z",
+    re.IGNORECASE,
+)
+_CHANGED_BY_WHAT_FOLLOWS = re.compile(
+    r"(?:is|was|would be) (?:not|wrong|incorrect)|and an? (?:half|third|quarter)|[-+/^]\s*\d"
+    r"|(?:out of|to|remainder|hours?|minutes?|feet|foot) \$?\d"
 )
 _COUNTS_TIMES = re.compile(r"times(?:[.,!]|$| (?:a|per|in|to|each|before)\b)")
 _CALCULATION = re.compile(
-    r"[\s$*()]*-?[\d.]+(?:[\s()]*(?:[-+*x\N{MULTIPLICATION SIGN}÷]|\\times|\\cdot)[\s(]*[\d.]+)+[\s$*().]*"
+    r"[\s$*()]*+-?[\d.]++(?:[\s()]*+(?:[-+*x\N{MULTIPLICATION SIGN}÷]|\\times|\\cdot)[\s(]*+[\d.]++)+"
+    r"[\s$*().]*"
 )
-
-
-@dataclass(frozen=True)
-class _Span:
-    """Maths, or bold text, in a sentence."""
-
-    text: str
-    start: int
-    end: int
-    bold: bool
-
-
-def whole(text: str) -> Value | None:
-    """The value of a text that is an answer and nothing else."""
-    text = unemphasised(text)
-    value = None if is_calculation(text) else _result(text)
-    parts = value.items if isinstance(value, Unordered) else (value,)
-    firsts = [part.sides[0] if isinstance(part, Relation) else part for part in parts]
-    if any(isinstance(first, Words) for first in firsts):
-        is_phrase = all(isinstance(first, Words) and first.text.count(" ") < 3 for first in firsts)
-        return value if is_phrase and not _spans(re.sub(r"\\text\w*\{[^{}]*\}", "", text)) else None
-    is_working = len(parts) > 1 and any(_starts_from_numbers(part) for part in parts)
-    return None if is_working or "\n" in text.strip("$\\[]\n") else value
 
 
 def unemphasised(text: str) -> str:
     return re.sub(r"^(\*\*|__|\*|`)(.+)\1(\.?)$", r"\2\3", text.strip(), flags=re.DOTALL)
 
 
-def is_calculation(text: str) -> bool:
-    """Whether it is a sum still to be done, like `3 + 4`: the question again, and not its answer."""
-    return _CALCULATION.fullmatch(text) is not None
+def whole(text: str) -> Value | None:
+    """The value of a text that is an answer and nothing else."""
+    text = unemphasised(text)
+    value = _result(text)
+    parts = value.items if isinstance(value, Unordered) else (value,)
+    firsts = [part.sides[0] if isinstance(part, Relation) else part for part in parts]
+    if any(isinstance(first, Words) for first in firsts):
+        is_phrase = all(isinstance(first, Words) and first.text.count(" ") < 3 for first in firsts)
+        return value if is_phrase and not spans_of(re.sub(r"\\text\w*\{[^{}]*\}", "", text)) else None
+    is_working = len(parts) > 1 and any(map(_is_worked_sum, parts))
+    return None if is_working or "\n" in text.strip("$\\[]\n") else value
 
 
-def announces(text: str) -> bool:
-    return _ANNOUNCEMENT.search(text) is not None
-
-
-def announced(text: str) -> Value | None:
-    """What follows the last "the answer is" or "Answer:"."""
-    found = list(_ANNOUNCEMENT.finditer(text))
-    if not found:
-        return None
-    rest = text[found[-1].end() :]
-    sentence = next(iter(_sentences(rest)), "")
-    if sentence.count("**") % 2:
-        sentence = sentence.replace("**", "")
-    spans = _spans(sentence)
-    value = whole(sentence.rstrip("!"))
-    if not spans and (value is None or (isinstance(value, Words) and " " in value.text)):
-        # "The answer is as follows." leaves it to what follows.
-        return stated(rest) or value
-    if value is not None:
-        return value
-    if spans and not sentence[: spans[0].start].strip():
-        return _value_from(sentence, spans, 0)
-    return _statement(sentence, spans)
+def announced(text: str) -> Iterator[Value | None]:
+    """What follows each "the answer is" or "Answer:", the last first. None if that is not one answer."""
+    for found in reversed(list(_ANNOUNCEMENT.finditer(text))[-_ANNOUNCEMENTS:]):
+        rest = text[found.end() : found.end() + _REACH]
+        sentences = sentences_of(rest)
+        is_aside = _NOT_THE_FINAL_ANSWER.search(text, max(0, found.start() - 30), found.start())
+        if not sentences or is_aside or _REMARKS.match(rest):
+            continue
+        sentence = sentences[0].replace("**", "") if sentences[0].count("**") % 2 else sentences[0]
+        spans = spans_of(sentence)
+        value = whole(sentence.rstrip("!。"))
+        if _are_guesses(sentences[:2]):
+            yield None
+        elif not spans and (value is None or (isinstance(value, Words) and " " in value.text)):
+            # "The answer is as follows." leaves it to what follows.
+            if value := stated(rest) or value:
+                yield value
+        elif value is not None:
+            yield value
+        elif sentence[: spans[0].start].strip():
+            yield _statement(sentence, spans)
+        else:
+            yield _value_from(sentence, spans, 0)
 
 
 def stated(text: str) -> Value | None:
     """What the last sentence with maths in it states. One that was cut short is passed over."""
-    sentences = _sentences(text)
-    for index in reversed(range(len(sentences))):
-        sentence = sentences[index]
-        spans = _spans(sentence)
-        if not spans:
-            continue
-        if index and _is_bare(sentence) and _is_bare(sentences[index - 1]):
-            return None
-        value = _statement(sentence, spans)
-        is_cut_short = index == len(sentences) - 1 and not re.search(r"[.!?]\**$", sentence)
-        if value is not None or not is_cut_short or _DOUBT.search(sentence) or " or " in sentence:
-            return value
-    return None
-
-
-def _is_bare(sentence: str) -> bool:
-    """A number on its own. Several in a row are guesses."""
-    return re.fullmatch(r"[-*\s$]*[\d./]+[\s$.,]*", sentence) is not None
-
-
-def _sentences(text: str) -> list[str]:
-    ends = [found.end() for found in _SENTENCE_END.finditer(text) if found["end"]]
-    pieces = (text[start:end].strip() for start, end in zip([0, *ends], [*ends, len(text)], strict=True))
-    return [piece for piece in pieces if piece]
-
-
-def _spans(sentence: str) -> list[_Span]:
-    spans = []
-    for found in _SPAN.finditer(sentence):
-        bold = found["bold"]
-        is_heading = bold and (bold.endswith(":") or sentence.startswith(":", found.end()))
-        if bold and not is_heading and read(bold) is None:
-            offset = found.start("bold")
-            spans += [_Span(s.text, s.start + offset, s.end + offset, True) for s in _spans(bold)]
-        elif not is_heading and (bold or found["delimited"] or re.search(r"[\dπ∞¼-¾]|\\\w", found[0])):
-            spans.append(_Span(bold or found[0], found.start(), found.end(), bool(bold)))
-    return spans
-
-
-def _statement(sentence: str, spans: list[_Span]) -> Value | None:
-    if not spans or _DOUBT.search(sentence):
+    sentences = sentences_of(text[-_REACH:])[len(text) > _REACH :]
+    found = [(sentence, spans) for sentence in sentences if (spans := spans_of(sentence))]
+    if not found or _are_guesses([sentence for sentence, _ in found[-2:]]):
         return None
-    before = [sentence[: span.start] for span in spans]
-    numbers = [index for index, span in enumerate(spans) if not isinstance(read(span.text), Words)]
-    bold = [index for index, span in enumerate(spans) if span.bold and (index in numbers or not numbers)]
-    stating = [index for index, span in enumerate(spans) if "=" in span.text or _STATES.search(before[index])]
+    last, spans = found[-1]
+    if not any(span.bold or _is_stating(last, span) for span in spans):
+        # A number in passing does not replace one that was just given in bold.
+        for sentence, earlier in reversed(found[-1 - _SENTENCES_AFTER_BOLD : -1]):
+            if any(span.bold and re.search(r"\d", span.text) for span in earlier):
+                return _statement(sentence, earlier)
+    value = _statement(last, spans)
+    is_cut_short = last is sentences[-1] and not re.search(r"[.!?]\**$", last)
+    if value is None and is_cut_short and len(found) > 1 and not _DOUBT.search(last) and " or " not in last:
+        return _statement(*found[-2])
+    return value
+
+
+def _are_guesses(sentences: list[str]) -> bool:
+    """Different numbers, each on its own."""
+    return len(set(sentences)) > 1 and all(
+        re.fullmatch(r"[-*\s$]*[\d./]+[\s$.,]*", line) for line in sentences
+    )
+
+
+def _is_stating(sentence: str, span: Span) -> bool:
+    return "=" in span.text or _STATES.search(sentence, max(0, span.start - 40), span.start) is not None
+
+
+def _statement(sentence: str, spans: list[Span]) -> Value | None:
+    """The value that the sentence puts in bold, or else the last that it says something is."""
+    if _DOUBT.search(sentence):
+        return None
+    bold = [span for span in spans if span.bold]
+    numbers = [span for span in bold if not isinstance(read(span.text), Words)]
+    # A bold word is emphasis, unless the sentence has nothing else to offer.
+    bold = numbers if numbers or bold != spans else bold
+    marked = bold or [span for span in spans if _is_stating(sentence, span)]
     leads = re.match(r"\s+is the\b", sentence[spans[0].end :])
-    is_alone = len(spans) == 1 and (sentence.endswith((".", "!")) or not before[0].strip())
-    if bold or stating:
-        chosen = (bold or stating)[-1]
-    elif leads or is_alone:
-        chosen = 0
-    else:
+    is_alone = len(spans) == 1 and (sentence.endswith((".", "!")) or not sentence[: spans[0].start].strip())
+    if not (marked or leads or is_alone):
         return None
-    while chosen and _are_listed(sentence, spans[chosen - 1], spans[chosen]):
-        chosen -= 1
-    return None if _DENIAL.search(before[chosen]) else _value_from(sentence, spans, chosen)
+    first = spans.index(marked[-1]) if marked else 0
+    while first and _are_listed(sentence, spans[first - 1], spans[first]):
+        first -= 1
+    is_changed = _CHANGED_BY_WHAT_PRECEDES.search(sentence[: spans[first].start].removeprefix("- "))
+    return None if is_changed else _value_from(sentence, spans, first)
 
 
-def _are_listed(sentence: str, one: _Span, following: _Span) -> bool:
+def _are_listed(sentence: str, one: Span, following: Span) -> bool:
     between = sentence[one.end : following.start]
     # In "x = 3 and x + 1 = 4" the second is a next step, where in "x = 3 or x = 4" it is a second value.
     is_step = "=" in following.text and not re.match(r"\W*[A-Za-z](?:_\{?\w\}?)?\s*=", following.text)
-    return _ALSO.fullmatch(between) is not None and (not is_step or "or" in between.split())
+    is_remark = not between.strip() and following.text.startswith("(")
+    return bool(_ALSO.fullmatch(between)) and not is_remark and (not is_step or "or" in between.split())
 
 
-def _value_from(sentence: str, spans: list[_Span], first: int) -> Value | None:
+def _value_from(sentence: str, spans: list[Span], first: int) -> Value | None:
     """The value of this span and of those listed with it, unless the rest of the sentence changes it."""
     last = first
     while last + 1 < len(spans) and _are_listed(sentence, spans[last], spans[last + 1]):
         last += 1
     rest = sentence[spans[last].end :].lstrip("* ")
-    word = re.match(r"[A-Za-z]*", rest)
-    following = word[0].lower() if word else ""
+    following = re.split("[^a-z]", rest.lower(), maxsplit=1)[0]
     is_qualified = following in vocabulary.QUALIFIERS and not _COUNTS_TIMES.match(rest)
-    is_denied = re.match(r"(?:is|was|would be) (?:not|wrong|incorrect)|and an? (?:half|third|quarter)", rest)
     offers_more = last + 1 < len(spans) and (re.search(r"\bor\b", rest) or _DOUBT.search(rest))
-    if is_qualified or is_denied or offers_more or is_calculation(spans[last].text):
+    if is_qualified or offers_more or _CHANGED_BY_WHAT_FOLLOWS.match(rest):
         return None
     listed = " or ".join(span.text for span in spans[first : last + 1])
+    if _CALCULATION.fullmatch(listed):
+        return None
     if following in vocabulary.SCALES or (vocabulary.unit(following) and following != "in"):
         listed += rf"\text{{ {following}}}"
     value = _result(listed)
@@ -192,7 +170,7 @@ def _value_from(sentence: str, spans: list[_Span], first: int) -> Value | None:
     return value
 
 
-def _starts_from_numbers(value: Value | None) -> bool:
+def _is_worked_sum(value: Value | None) -> bool:
     """Whether it is a calculation with its result, like `3 + 4 = 7`."""
     if not isinstance(value, Relation) or set(value.operators) != {"="}:
         return False
@@ -200,9 +178,10 @@ def _starts_from_numbers(value: Value | None) -> bool:
 
 
 def _result(text: str) -> Value | None:
-    """The value of the text. Of a calculation, only what it arrives at counts, be the steps right or not."""
-    value = read(text)
-    if not _starts_from_numbers(value):
-        return value
-    result = text.rpartition("=")[2]
-    return None if is_calculation(result) else read(result)
+    """The value of maths in prose. A sum counts only by its result: `3 + 4` alone is the question again."""
+    # In a sentence, "5 m" is metres. In a box it may be a product.
+    value = read(re.sub(r"^([\d.,]+) ([mgsL])\.?$", r"\1\\text{ \2}", text))
+    if _is_worked_sum(value):
+        text = text.rpartition("=")[2]
+        value = read(text)
+    return None if _CALCULATION.fullmatch(text) else value

@@ -50,6 +50,8 @@ def read(text: str) -> Value | None:
 def _read_tokens(tokens: list[Token]) -> Value:
     while tokens and tokens[-1].text in (".", ","):
         tokens = tokens[:-1]
+    if tokens and tokens[0].text in ("=", "≈"):
+        tokens = tokens[1:]
     spelled = " ".join(token.text for token in tokens)
     if option := re.fullmatch(r"(?:(?:[Oo]ption|[Cc]hoice) )?(?:\( )?([A-E]|(?<=\( )[a-e])(?: \))?", spelled):
         return Words(option[1].lower())
@@ -207,6 +209,6 @@ class _AnswerParser(FormulaParser):
             units.append(vocabulary.unit(word))
             if self.take("^"):
                 self._exponent()
-            if self.peek().text in ("/", ".", "-") and self.peek(1).kind in ("word", "letter"):
+            if self.peek().text in ("/", "*", ".", "-") and vocabulary.is_part_of_unit(self.peek(1).text):
                 self.position += 1 + (self.peek(1).kind == "letter")
         return scale, next(filter(None, units), None)

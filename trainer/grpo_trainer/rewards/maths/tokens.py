@@ -130,9 +130,8 @@ def _scan(text: str, *, in_text: bool) -> list[Token]:
         elif found["text"] is not None:
             tokens += _scan(found["text"], in_text=True)
         elif found["letters"]:
-            after_number = bool(tokens) and (tokens[-1].kind in ("number", "word") or tokens[-1].text == "}")
-            maybe_unit = after_number and text[position - 1].isspace()
-            tokens += _letters(piece, in_text=in_text, maybe_unit=maybe_unit)
+            around = text[position - 1 : position], text[found.end() : found.end() + 2]
+            tokens += _letters(piece, *around, tokens[-1] if tokens else None, in_text=in_text)
         elif found["sign"]:
             tokens.append(_sign(piece))
             depth += (piece in ("(", "[", r"\{", r"\langle")) - (piece in (")", "]", r"\}", r"\rangle"))
@@ -140,18 +139,27 @@ def _scan(text: str, *, in_text: bool) -> list[Token]:
     return tokens
 
 
-def _letters(run: str, *, in_text: bool, maybe_unit: bool) -> list[Token]:
+def _letters(run: str, before: str, after: str, previous: Token | None, *, in_text: bool) -> list[Token]:
+    """A run of letters is an operator, a function, a word, or variables to be multiplied."""
     lower = run.lower()
     if lower in ("and", "or"):
         return [Token("sign", lower)]
     if lower in _SIGNS:
         return [Token("sign", _SIGNS[lower])]
-    is_unit = vocabulary.unit(run) is not None and (in_text or (maybe_unit and len(run) > 1))
-    if run in FUNCTIONS and not is_unit:
-        return [Token("sign", "\\" + run)]
-    if in_text or is_unit or vocabulary.is_word(run):
+    follows_value = previous is not None and (previous.kind in ("number", "word") or previous.text == "}")
+    is_apart = len(run) > 1 and follows_value and (before.isspace() or run in vocabulary.GLUED_UNITS)
+    if vocabulary.unit(run) and (in_text or is_apart):
         return [Token("word", run)]
-    return [Token("letter", letter) for letter in run]
+    if run in FUNCTIONS:
+        return [Token("sign", "\\" + run)]
+    if in_text:
+        is_word = len(run) > 1 or run.isupper() or bool(before or after)
+    elif lower in vocabulary.SHORT_WORDS and not run.isupper():
+        is_word = not before.strip() and re.match(r"\s[^=+]|[,:']", after) is not None
+    else:
+        is_in_formula = len(run) == 3 and re.search(r"[\d+=^_]", before + after[:1])
+        is_word = vocabulary.is_word(run) and not is_in_formula
+    return [Token("word", run)] if is_word else [Token("letter", letter) for letter in run]
 
 
 def _sign(piece: str) -> Token:

@@ -44,16 +44,28 @@ QUALIFIERS = frozenset(
 )
 
 
+SHORT_WORDS = frozenset(_words("is of to it as be in on so we if my an he"))
+"""Words when they stand between blanks, and products of variables anywhere else."""
+
+GLUED_UNITS = ("mm", "cm", "km", "kg", "ft")
+"""Units even with no blank after the number. Others, such as `mg`, are too often products."""
+
+
 def unit(word: str) -> str | None:
     """One name for all spellings of a unit of measure."""
     word = word.lower()
     return _UNITS.get(word) or (_UNITS.get(word.removesuffix("s")) if len(word) > 2 else None)
 
 
+def is_part_of_unit(word: str) -> bool:
+    """Whether it can follow the slash or the dot in `km/h` or `sq. units`."""
+    return word.isalpha() and (len(word) > 1 or unit(word) is not None)
+
+
 def is_word(letters: str) -> bool:
     """Whether a run of letters is English, and not a product of variables such as `xy` or `abc`."""
     lower = letters.lower()
     if len(lower) < 3:
-        return lower in ("no", "or")
+        return lower == "no"
     is_variables = lower in string.ascii_lowercase or re.fullmatch("[a-z]?[xyz]{2,}", lower)
     return any(vowel in lower for vowel in "aeiou") and not is_variables
