@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from pydantic import Field
+from pydantic import ByteSize, Field, TypeAdapter
 
 from grpo_api.base import ApiModel, Problem, Rule
 from grpo_api.envelope import AccessMode, Checkpoints, Hub, Logging, Restarts, Storage, Workers
@@ -158,6 +158,11 @@ class GRPORunSpec(ApiModel):
         if self.engine != "Sidecar":
             return 0
         return min(self.workers.gpus, 1) if self.rollout.gpus is None else self.rollout.gpus
+
+    @property
+    def sidecar_weights_bytes(self) -> int:
+        size = self.rollout.sidecar.weights_size or ("32Gi" if self.workers.gpus else "2Gi")
+        return int(TypeAdapter(ByteSize).validate_python(f"{size}B"))
 
     @property
     def dtype(self) -> Dtype:

@@ -107,9 +107,9 @@ def _message(error: ErrorDetails, owner: type[BaseModel], field: FieldInfo | Non
         return f"{str(value)[:80]!r} is not known; {hint}The choices are {', '.join(choices)}"
     if kind == "string_type" and isinstance(value, int | float):
         return f"must be text, but YAML reads this as {json.dumps(value)}; put it in quotes"
-    if kind == "string_pattern_mismatch" or str(error["loc"][-1]).startswith("constrained-"):
-        if field and field.examples:
-            return f"is not in a known form; write it as {' or '.join(map(str, field.examples))}"
+    is_malformed = kind == "string_pattern_mismatch" or str(error["loc"][-1]).startswith("constrained-")
+    if is_malformed and field and field.examples:
+        return f"is not in a known form; write it as {' or '.join(map(str, field.examples))}"
     # Text is not echoed, since it may be long or a secret.
     got = f", not {json.dumps(value)}" if isinstance(value, int | float) else ""
     quoted = "; remove the quotes" if isinstance(value, str) and value.replace(".", "").isdigit() else ""

@@ -1,0 +1,44 @@
+"""One rank of a run. torchrun starts it, with the environment that the operator gave the pod."""
+
+import logging
+import os
+import sys
+import traceback
+from pathlib import Path
+
+from grpo_api.contract import Env
+from grpo_api.errors import InputError
+from grpo_api.reports import Result
+from grpo_trainer.failures import describe, write_result
+from grpo_trainer.pod import Pod
+from grpo_trainer.progress import Reporter
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("grpo_trainer").setLevel(logging.INFO)
+    result_file = Path(os.environ[Env.RESULT_FILE])
+    rank, reporter = int(os.environ["RANK"]), None
+    try:
+        pod = Pod.from_environment(os.environ)
+        sys.path.extend(pod.reward_path)
+        reporter = Reporter(pod.attempt)
+        if rank == 0:
+            reporter.serve(pod.progress_address)
+        # Imported late: it takes many seconds, during which the run should already report.
+        from grpo_trainer.train import train
+
+        train(pod, reporter)
+    except Exception as error:
+        print(error if isinstance(error, InputError) else traceback.format_exc(), file=sys.stderr, flush=True)
+        report = reporter.report() if reporter and rank == 0 else None
+        write_result(result_file, Result(failure=describe(error, rank), report=report))
+        sys.stdout.flush()
+        # An orderly exit would wait for collectives that the other ranks never join.
+        os._exit(1)
+    if rank == 0:
+        write_result(result_file, Result(report=reporter.report()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Samplers that live outside the trainer process."""

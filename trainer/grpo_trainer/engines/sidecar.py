@@ -1,0 +1,169 @@
+"""Samples from the vLLM server in this rank's own pod."""
+
+import asyncio
+import logging
+import math
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import torch
+
+from grpo_api.base import Json
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer.failures import RunFailure, SidecarError
+from grpo_trainer.ranks import Ranks
+from grpo_trainer.rollout import Request, Rollout
+from grpo_trainer.weights import size_in_bytes, write_weights
+
+logger = logging.getLogger(__name__)
+
+# A request is one prompt with all its completions. This many from each rank keep vLLM's batch full, and no
+# reply grows with the size of the step.
+_REQUESTS_AT_ONCE = 64
+
+
+class SidecarEngine:
+    def __init__(
+        self,
+        spec: GRPORunSpec,
+        *,
+        model: Any,
+        stop_token_ids: Sequence[int],
+        port: int,
+        weights_dir: Path | None,
+        ranks: Ranks,
+        on_progress: Callable[[], None],
+    ) -> None:
+        """One rank in each pod gets `weights_dir`, and looks after that pod's sidecar."""
+        self._spec, self._model, self._ranks, self._on_progress = spec, model, ranks, on_progress
+        self._url = f"http://127.0.0.1:{port}"
+        self._weights_dir = weights_dir
+        self._dtype = getattr(torch, spec.dtype)
+        self._timeout = spec.rollout.sidecar.timeout_seconds
+        self._sampling = _sampling(spec, stop_token_ids)
+        if weights_dir is not None:
+            self._check_room(weights_dir)
+            self._await_start()
+        ranks.wait()
+
+    def _check_room(self, weights_dir: Path) -> None:
+        needed, room = size_in_bytes(self._model, self._dtype), self._spec.sidecar_weights_bytes
+        if needed > min(room, shutil.disk_usage(weights_dir).free):
+            raise RunFailure(
+                "InvalidSpec",
+                f"The model's weights do not fit the volume that carries them to vLLM. Set "
+                f"spec.rollout.sidecar.weightsSize to {math.ceil(needed * 1.05 / 2**30)}Gi or more.",
+            )
+
+    def _await_start(self) -> None:
+        logger.info("Waiting for the vLLM sidecar")
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                self._call("GET", "/health")
+                return
+            except SidecarError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(1)
+
+    def sync(self, policy_version: int) -> None:
+        write_weights(self._model, self._dtype, self._weights_dir)
+        if self._weights_dir is not None:
+            path = {"weights_path": str(self._weights_dir)}
+            self._call("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": path})
+            if self._spec.sidecar_gpus == 0:
+                self._call("POST", "/collective_rpc", {"method": "repack_tied_head"})
+            if not self._call("POST", "/reset_prefix_cache")["success"]:
+                raise SidecarError("vLLM kept its prefix cache, which the old weights computed.")
+            self._call("POST", "/update_weight_version", {"new_version": str(policy_version)})
+            for file in self._weights_dir.iterdir():
+                file.unlink()
+        self._ranks.wait()
+
+    def generate(self, requests: Sequence[Request], policy_version: int) -> list[Rollout]:
+        self._check_version(policy_version)
+        rollouts = asyncio.run(self._generate(requests, policy_version))
+        self._check_version(policy_version)
+        return rollouts
+
+    def _check_version(self, expected: int) -> None:
+        # The kubelet restarts a sidecar by itself, and it comes back with the starting model.
+        found = self._call("GET", "/weight_info")["weight_version"]
+        if found != str(expected):
+            raise SidecarError(f"vLLM holds weights of version {found}, not {expected}: it has restarted.")
+
+    async def _generate(self, requests: Sequence[Request], policy_version: int) -> list[Rollout]:
+        slots = asyncio.Semaphore(_REQUESTS_AT_ONCE)
+
+        async def complete(session: aiohttp.ClientSession, same: list[Request]) -> list[Rollout]:
+            first = same[0]
+            # vLLM gives the n completions the seeds that follow this one. Without a seed, two sidecars that
+            # share a group would draw the same completions.
+            body = self._sampling | {"prompt": list(first.prompt_ids), "n": len(same), "seed": first.seed}
+            async with slots:
+                reply = await self._send(session, "POST", "/v1/completions", body)
+            self._on_progress()
+            choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+            return [_rollout(request, c, policy_version) for request, c in zip(same, choices, strict=True)]
+
+        async with self._session() as session:
+            groups = [list(same) for _, same in groupby(requests, key=lambda request: request.group)]
+            done = await asyncio.gather(*(complete(session, same) for same in groups))
+        return [rollout for group in done for rollout in group]
+
+    def _session(self) -> aiohttp.ClientSession:
+        # The server drops idle connections after seconds, which would race with the next request.
+        connector = aiohttp.TCPConnector(force_close=True)
+        return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=self._timeout))
+
+    def _call(self, method: str, path: str, body: Json | None = None) -> Any:
+        async def call() -> Any:
+            async with self._session() as session:
+                return await self._send(session, method, path, body)
+
+        return asyncio.run(call())
+
+    async def _send(self, session: aiohttp.ClientSession, method: str, path: str, body: Json | None) -> Any:
+        try:
+            async with session.request(method, self._url + path, json=body) as response:
+                if response.ok:
+                    return await response.json(content_type=None)
+                problem = f"vLLM answered {path} with {response.status}: {(await response.text())[:1000]}"
+        except TimeoutError:
+            raise SidecarError(
+                f"vLLM did not answer {path} in {self._timeout} s (spec.rollout.sidecar.timeoutSeconds)."
+            ) from None
+        except aiohttp.ClientError as error:
+            raise SidecarError(f"vLLM did not answer {path}: {error}. See the log of the sidecar.") from None
+        raise RunFailure("InvalidSpec", problem) if response.status == 400 else SidecarError(problem)
+
+
+def _sampling(spec: GRPORunSpec, stop_token_ids: Sequence[int]) -> Json:
+    rollout, regex = spec.rollout, spec.trainer_args.vllm_structured_outputs_regex
+    return {
+        "max_tokens": rollout.max_completion_tokens,
+        "temperature": rollout.temperature,
+        "top_p": rollout.top_p,
+        "top_k": rollout.top_k,
+        "min_p": rollout.min_p,
+        "repetition_penalty": rollout.repetition_penalty,
+        "stop_token_ids": list(stop_token_ids),
+        **({"structured_outputs": {"regex": regex}} if regex else {}),
+        **(spec.trainer_args.generation_kwargs or {}),
+        "logprobs": 0,
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+    }
+
+
+def _rollout(request: Request, choice: Json, policy_version: int) -> Rollout:
+    if choice["finish_reason"] not in ("stop", "length", "repetition"):
+        raise SidecarError(f"vLLM gave up on a completion: {choice['finish_reason']}.")
+    logprobs = [math.nan if value is None else value for value in choice["logprobs"]["token_logprobs"]]
+    return Rollout(request.prompt_ids, choice["token_ids"], logprobs, request.group, policy_version)

@@ -1,0 +1,52 @@
+"""Writes an export: a folder that Transformers and vLLM load as it is."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer.weights import gathered, write_weights
+
+
+@dataclass(frozen=True)
+class Exporter:
+    spec: GRPORunSpec
+    source: Path
+    """The starting model's folder."""
+    tokenizer: Any
+
+    def write(self, model: Any, folder: Path | None) -> None:
+        """Every rank calls this, and one passes a folder. Adapters are merged, and also kept in `adapter/`."""
+        if folder is not None:
+            folder.mkdir(parents=True)
+            self._describe(folder)
+        write_weights(model, getattr(torch, self.spec.dtype), folder)
+        if isinstance(model, PeftModel):
+            self._write_adapter(model, folder)
+
+    def _describe(self, folder: Path) -> None:
+        # From the source, since training changes the loaded configuration: it turns the cache off.
+        config = json.loads((self.source / "config.json").read_text())
+        config.pop("torch_dtype", None)
+        (folder / "config.json").write_text(json.dumps(config | {"dtype": self.spec.dtype}, indent=2))
+        for pattern in ("generation_config.json", "*processor_config.json", "*.py"):
+            for file in self.source.glob(pattern):
+                shutil.copyfile(file, folder / file.name)
+        self.tokenizer.save_pretrained(folder)
+
+    def _write_adapter(self, model: Any, folder: Path | None) -> None:
+        factors = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        with gathered(list(factors.values())):
+            if folder is None:
+                return
+            tensors = {name: parameter.detach().cpu().clone() for name, parameter in factors.items()}
+        model.save_pretrained(folder / "adapter", state_dict=tensors, save_embedding_layers=False)
+        (folder / "adapter/README.md").unlink(missing_ok=True)
+        file = folder / "adapter/adapter_config.json"
+        base = {"base_model_name_or_path": self.spec.model.name, "revision": self.spec.model.revision}
+        file.write_text(json.dumps(json.loads(file.read_text()) | base, indent=2))

@@ -1,0 +1,62 @@
+"""Tells the operator why training ended, and whether another attempt could do better."""
+
+import errno
+import fcntl
+import traceback
+from datetime import UTC, datetime
+from pathlib import Path
+
+from grpo_api.errors import InputError
+from grpo_api.reports import Failure, Result
+from grpo_api.status import MAX_MESSAGE_CHARS
+from grpo_trainer.rewards.grader import RewardError
+
+_OUT_OF_MEMORY = (
+    "Out of memory. Lower training.perDeviceBatchSize (and raise gradientAccumulationSteps) or "
+    "rollout.maxCompletionTokens, or set training.sharding to ZeRO3."
+)
+
+
+class RunFailure(InputError):
+    """A cause that only a change to the spec or the data can mend."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class SidecarError(Exception):
+    """The sidecar is gone, stuck or has lost its weights. The next attempt gets a new one."""
+
+
+def _cause(error: BaseException) -> tuple[str, str, bool]:
+    if isinstance(error, RunFailure):
+        return error.reason, str(error), False
+    if isinstance(error, RewardError):
+        return "RewardFailed", str(error), False
+    if isinstance(error, InputError):
+        return "InvalidData", str(error), False
+    if isinstance(error, SidecarError):
+        return "SidecarFailed", str(error), True
+    # By name, so that a failure to import torch can be reported too.
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return "OutOfMemory", f"{_OUT_OF_MEMORY} {error}", False
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(
+        error
+    ):
+        return "DiskFull", f"A volume is full. Enlarge the claim, or lower checkpoints.keep. {error}", True
+    return "Crashed", "".join(traceback.format_exception(error))[-MAX_MESSAGE_CHARS:], True
+
+
+def describe(error: BaseException, rank: int) -> Failure:
+    reason, message, is_retryable = _cause(error)
+    text = message.encode(errors="replace").decode()[:MAX_MESSAGE_CHARS]
+    return Failure(reason=reason, message=text, is_retryable=is_retryable, rank=rank, time=datetime.now(UTC))
+
+
+def write_result(path: Path, result: Result) -> None:
+    """The pod's ranks share one file. The first to fail has the cause; the others only saw it go."""
+    with path.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if file.seek(0, 2) == 0:
+            file.write(result.encode())

@@ -1,0 +1,69 @@
+"""Finds the starting model's files, on disk or on the Hub."""
+
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from transformers import AutoTokenizer
+
+from grpo_api.training import Model
+from grpo_trainer.failures import RunFailure
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt"]
+# Many repositories hold their weights twice, the second time in the makers' own format.
+_OTHER_FORMATS = ["*/*", "consolidated*"]
+
+
+def _not_found(model: Model, cause: str) -> RunFailure:
+    return RunFailure("ModelNotFound", f"spec.model.name: {model.name} {cause}")
+
+
+def _download(model: Model, revision: str, patterns: list[str]) -> Path:
+    try:
+        return Path(
+            snapshot_download(
+                model.name, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
+            )
+        )
+    except RevisionNotFoundError:
+        raise _not_found(model, f"has no revision {model.revision}. Check spec.model.revision.") from None
+    except HFValidationError:
+        raise _not_found(model, "is neither a folder that the trainer can see nor a Hub id.") from None
+    except RepositoryNotFoundError:
+        raise _not_found(
+            model,
+            "is not on the Hub, or is private or gated. Check the name, or set spec.hub.readSecretName.",
+        ) from None
+
+
+def fetch_description(model: Model) -> Path:
+    """The model's folder, with at least its configuration and tokenizer."""
+    folder = Path(model.name) if Path(model.name).is_dir() else _download(model, model.revision, _SMALL_FILES)
+    if not (folder / "config.json").is_file():
+        raise _not_found(model, "has no config.json. Name a whole Transformers model.")
+    return folder
+
+
+def fetch_weights(model: Model, folder: Path) -> None:
+    """Adds the weights to that folder, from the same commit."""
+    for pattern in ("*.safetensors", "pytorch_model*.bin"):
+        if not Path(model.name).is_dir():
+            _download(model, folder.name, [pattern])
+        if any(folder.glob(pattern)):
+            return
+    raise _not_found(model, "has no weights. Name a whole Transformers model.")
+
+
+def load_tokenizer(model: Model, folder: Path) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, padding_side="left", trust_remote_code=model.trust_remote_code
+        )
+    except ValueError as error:
+        raise RunFailure(
+            "InvalidSpec", f"spec.model: the tokenizer of {model.name} cannot load: {error}"
+        ) from None
+    if model.chat_template:
+        tokenizer.chat_template = model.chat_template
+    return tokenizer

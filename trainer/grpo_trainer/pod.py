@@ -1,0 +1,42 @@
+"""What a trainer process is told by its pod."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from grpo_api.contract import Env
+from grpo_api.run import GRPORun
+
+
+@dataclass(frozen=True)
+class Pod:
+    run: GRPORun
+    run_dir: Path
+    attempt: int
+    rank: int
+    local_rank: int
+    world_size: int
+    progress_address: tuple[str, int]
+    sidecar_port: int | None
+    weights_dir: Path | None
+    reward_path: tuple[str, ...]
+    sandbox_url: str | None
+    sandbox_token: str | None = field(repr=False)
+
+    @classmethod
+    def from_environment(cls, env: Mapping[str, str]) -> Self:
+        return cls(
+            run=GRPORun.model_validate_json(Path(env[Env.RUN_FILE]).read_bytes()),
+            run_dir=Path(env[Env.RUN_DIR]),
+            attempt=int(env[Env.ATTEMPT]),
+            rank=int(env["RANK"]),
+            local_rank=int(env["LOCAL_RANK"]),
+            world_size=int(env["WORLD_SIZE"]),
+            progress_address=(env[Env.POD_IP], int(env[Env.PROGRESS_PORT])),
+            sidecar_port=int(env[Env.SIDECAR_PORT]) if Env.SIDECAR_PORT in env else None,
+            weights_dir=Path(env[Env.WEIGHTS_DIR]) if Env.WEIGHTS_DIR in env else None,
+            reward_path=tuple(filter(None, env.get(Env.REWARD_PATH, "").split(":"))),
+            sandbox_url=env.get(Env.SANDBOX_URL),
+            sandbox_token=env.get(Env.SANDBOX_TOKEN),
+        )

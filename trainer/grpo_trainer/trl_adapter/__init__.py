@@ -1,0 +1,1 @@
+"""The only package that imports TRL. Its private methods are overridden here, under an exact pin."""

@@ -1,0 +1,196 @@
+"""TRL's GRPOTrainer, with our sampling, grading and saving in place of its own. The loss stays TRL's."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+from transformers import PrinterCallback, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+from trl.trainer.utils import RepeatSampler
+
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer.failures import RunFailure
+from grpo_trainer.grading import StepGrader
+from grpo_trainer.progress import Reporter
+from grpo_trainer.prompts import Prompts
+from grpo_trainer.ranks import Ranks
+from grpo_trainer.rollout import Engine, Request, Rollout
+from grpo_trainer.saving import Saver
+from grpo_trainer.trl_adapter.config import lora_config
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What the trainer works with."""
+
+    spec: GRPORunSpec
+    prompts: Prompts
+    grader: StepGrader
+    saver: Saver
+    reporter: Reporter
+    ranks: Ranks
+
+
+class _EpochSampler(RepeatSampler):  # type: ignore[misc]
+    """Seeds each epoch by its number. TRL's carries one generator on, so a resumed run repeats epoch 1."""
+
+    def __init__(self, sampler: RepeatSampler, epoch: Callable[[], int]) -> None:
+        self.__dict__.update(sampler.__dict__)
+        self._epoch = epoch
+
+    def __iter__(self) -> Iterator[int]:
+        if self.shuffle:
+            self.generator.manual_seed(self.seed + self._epoch())
+        yield from super().__iter__()
+
+
+class _OwnEngine:
+    """TRL's sampling: the trainer's model through Transformers, or vLLM inside the trainer's process."""
+
+    def __init__(self, trainer: GRPOTrainer) -> None:
+        self._trainer = trainer
+
+    def sync(self, policy_version: int) -> None:
+        if self._trainer.use_vllm:
+            self._trainer.vllm_generation.sync_weights()
+            self._trainer._last_loaded_step = policy_version
+
+    def generate(self, requests: Sequence[Request], policy_version: int) -> list[Rollout]:
+        prompts = [list(request.prompt_ids) for request in requests]
+        completions, logprobs = GRPOTrainer._generate_single_turn(
+            self._trainer, prompts, None, {}, self._trainer.num_generations
+        )
+        return [
+            Rollout(
+                request.prompt_ids, list(ids), logprobs and logprobs[index], request.group, policy_version
+            )
+            for index, (request, ids) in enumerate(zip(requests, completions, strict=True))
+        ]
+
+
+class _Events(TrainerCallback):  # type: ignore[misc]
+    def __init__(self, parts: Parts, is_between_batches: Callable[[], bool]) -> None:
+        self._parts, self._is_between_batches = parts, is_between_batches
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._parts.reporter.started(state.global_step, state.max_steps)
+        self._parts.reporter.now("updating")
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._parts.reporter.beat()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_save = self._parts.saver.is_due(
+            state.global_step, state.max_steps, is_between_batches=self._is_between_batches()
+        )
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if "loss" in logs:  # the closing summary has none
+            self._parts.reporter.stepped(state.global_step, logs)
+            self._parts.saver.log_step(state.global_step, logs)
+
+
+def _named(label: str) -> Callable[..., None]:
+    """TRL takes the names of its reward metrics from the functions, which `_calculate_rewards` never calls."""
+
+    def placeholder(**_: Any) -> None:
+        raise NotImplementedError
+
+    placeholder.__name__ = label
+    return placeholder
+
+
+def _dataset(prompts: Prompts) -> datasets.Dataset:
+    # TRL sees only positions and prompts, so no column of the user's can mean something to it ("image").
+    def with_prompts(batch: dict[str, list[int]]) -> dict[str, Any]:
+        return {"row": batch["row"], "prompt": [prompts.messages(index) for index in batch["row"]]}
+
+    return datasets.Dataset.from_dict({"row": list(prompts.kept)}).with_transform(with_prompts)
+
+
+class RunTrainer(GRPOTrainer):  # type: ignore[misc]
+    def __init__(self, model_dir: Path, tokenizer: Any, config: GRPOConfig, parts: Parts) -> None:
+        self._parts = parts
+        self._engine: Engine = _OwnEngine(self)
+        self._synced_version: int | None = None
+        self._rollouts: list[Rollout] = []
+        try:
+            super().__init__(
+                model=str(model_dir),
+                reward_funcs=[_named(reward.label) for reward in parts.spec.rewards],
+                args=config,
+                train_dataset=_dataset(parts.prompts),
+                processing_class=tokenizer,
+                peft_config=lora_config(parts.spec.training.lora),
+                callbacks=[_Events(parts, self._is_between_batches)],
+            )
+        except (ValueError, ImportError, NotImplementedError) as error:
+            raise RunFailure("InvalidSpec", f"The trainer cannot be set up: {error}") from error
+        self.remove_callback(PrinterCallback)
+
+    def sample_with(self, engine: Engine) -> None:
+        """Uses a vLLM that TRL did not start."""
+        self._engine = engine
+        self.use_vllm = True  # turns on the correction for the gap between vLLM's probabilities and ours
+
+    def _is_between_batches(self) -> bool:
+        return bool(self._step % (self.args.steps_per_generation * self.num_iterations) == 0)
+
+    def _get_train_sampler(self, dataset: Any = None) -> RepeatSampler:
+        return _EpochSampler(super()._get_train_sampler(dataset), lambda: int(self.state.epoch or 0))
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any) -> tuple[Any, Any]:
+        version, parts = self.state.global_step, self._parts
+        if version != self._synced_version:
+            with parts.reporter.doing("syncing"):
+                self._engine.sync(version)
+            self._synced_version = version
+        first = parts.ranks.rank * len(prompt_ids)
+        passes_done = version * self.args.gradient_accumulation_steps + (
+            self._step % self.args.gradient_accumulation_steps
+        )
+        seed = (self.args.seed << 31) + passes_done * self.args.generation_batch_size
+        requests = [
+            Request(ids, group=place // self.num_generations, seed=seed + place)
+            for place, ids in enumerate(prompt_ids, first)
+        ]
+        with parts.reporter.doing("generating"):
+            self._rollouts = self._engine.generate(requests, version)
+            parts.ranks.wait()
+        logprobs = [rollout.logprobs for rollout in self._rollouts] if self.use_vllm else None
+        return [rollout.completion_ids for rollout in self._rollouts], logprobs
+
+    def _calculate_rewards(self, inputs: list[dict[str, Any]], *_: Any) -> torch.Tensor:
+        extra = {
+            "trainer_state": self.state,
+            "log_extra": self._log_completion_extra,
+            "log_metric": self._log_metric,
+        }
+        with self._parts.reporter.doing("grading"):
+            scores = self._parts.grader.grade([row["row"] for row in inputs], self._rollouts, extra)
+        for name, count in scores.counts.items():
+            self._metrics["train"][f"grading/{name}"].append(count)
+        values = [[math.nan if value is None else value for value in row] for row in scores.values]
+        return torch.tensor(values, dtype=torch.float32, device=self.accelerator.device)
+
+    def create_model_card(self, *_: Any, **__: Any) -> None:
+        """TRL would write a README into the run's folder at each save."""
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self._parts.saver.staging)
+
+    def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
+        # DeepSpeed resumes from its own shards, and gathering a second copy would cost rank 0 a whole model.
+        Path(output_dir).mkdir(parents=True, exist_ok=True)
+        if not self.is_deepspeed_enabled:
+            super().save_model(output_dir, _internal_call)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        step, saver = self.state.global_step, self._parts.saver
+        with self._parts.reporter.doing("saving"):
+            super()._save_checkpoint(model, trial)
+            saver.finish(saver.staging / f"checkpoint-{step}", self.model, step, self.state.max_steps)
