@@ -1,0 +1,76 @@
+"""`grpo validate` and `grpo render`: what can be said of a manifest with no data and no cluster."""
+
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import yaml
+
+from grpo_api.errors import InputError
+from grpo_cli import manifests
+from grpo_cli.manifests import FileArgument, SetOption
+
+_PLACEHOLDER_UID = "00000000-0000-0000-0000-000000000000"
+
+
+class BackendChoice(StrEnum):
+    PyTorchJob = "PyTorchJob"
+    Job = "Job"
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+
+def validate(
+    files: Annotated[list[Path], typer.Argument(help="Manifests.", show_default=False)],
+    set_: SetOption = None,
+) -> None:
+    """Check manifests as the API server would, and say how to mend them."""
+    errors = []
+    for file in files:
+        try:
+            for run in manifests.load(file, set_).runs:
+                spec = run.spec
+                prompts = spec.batch_size // spec.algorithm.generations
+                gpus = spec.workers.nodes * (spec.workers.gpus + spec.sidecar_gpus)
+                print(
+                    f"{file}: {run.metadata.name} is valid. Batch: {spec.batch_size} completions "
+                    f"({prompts} x {spec.algorithm.generations}). Engine: {spec.engine}. GPUs: {gpus}."
+                )
+        except InputError as error:
+            errors.append(str(error))
+    if errors:
+        raise InputError("\n".join(errors))
+
+
+def render(
+    file: FileArgument,
+    backend: Annotated[
+        BackendChoice | None, typer.Option(help="The workload. Defaults to the spec's, or PyTorchJob.")
+    ] = None,
+    set_: SetOption = None,
+) -> None:
+    """Print the objects of the first attempt, as YAML."""
+    from grpo_operator.plan import first_objects
+    from grpo_operator.settings import Settings
+
+    for run in manifests.load(file, set_).runs:
+        metadata = run.metadata.model_copy(update={"uid": run.metadata.uid or _PLACEHOLDER_UID})
+        chosen = backend.value if backend else run.spec.workers.backend or "PyTorchJob"
+        objects = first_objects(
+            run.model_copy(update={"metadata": metadata}), chosen, Settings.from_environment(os.environ)
+        )
+        if (
+            not run.metadata.uid
+        ):  # the garbage collector would delete whatever names an owner that is not there
+            for obj in objects:
+                obj["metadata"].pop("ownerReferences", None)
+        yaml.dump_all(objects, sys.stdout, Dumper=_Dumper, sort_keys=False, explicit_start=True)

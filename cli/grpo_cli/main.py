@@ -1,0 +1,43 @@
+"""The `grpo` command. Exit status: 0 done, 1 the run failed, 2 bad input."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from grpo_api import VERSION
+from grpo_api.errors import InputError
+from grpo_cli.check import render, validate
+from grpo_cli.logs import logs
+from grpo_cli.run import run
+from grpo_cli.score import score
+from grpo_cli.status import status
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for command in (run, validate, render, status, logs, score):
+    app.command()(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(VERSION)
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Reinforcement learning for language models, on Kubernetes or on this machine."""
+
+
+def main() -> None:
+    try:
+        app()
+    except InputError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,69 @@
+"""The run that `status` and `logs` are asked about: a folder on this machine, or a name on a cluster."""
+
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from grpo_api.base import Json
+from grpo_api.errors import InputError
+from grpo_api.run import KIND
+
+if TYPE_CHECKING:
+    from grpo_operator.kube_api import KubeApi
+
+TargetArgument = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's folder, or the name of a run on the cluster.")
+]
+NamespaceOption = Annotated[
+    str | None, typer.Option("--namespace", "-n", help="Defaults to that of the kubeconfig's context.")
+]
+ContextOption = Annotated[str | None, typer.Option(help="A context of the kubeconfig.")]
+
+
+def local_folder(target: str, namespace: str | None, context: str | None) -> Path | None:
+    """None if the target names a run on a cluster."""
+    path = Path(target)
+    path = path.parent if path.name == "run.json" else path
+    is_name = re.fullmatch("[a-z0-9][-a-z0-9]*", target)
+    return None if is_name and (namespace or context or not (path / "run.json").exists()) else path
+
+
+@dataclass(frozen=True)
+class ClusterRun:
+    api: "KubeApi"
+    namespace: str
+    name: str
+
+    async def get(self) -> Json:
+        from grpo_operator.kinds import KINDS
+
+        found = await self.api.get(KINDS[KIND].path(self.namespace, self.name))
+        if found is None:
+            raise InputError(
+                f"{self.name}: there is no such run in the namespace {self.namespace}, and no such run's folder "
+                "here. `kubectl get grpo -A` lists the cluster's runs."
+            )
+        return found
+
+
+@asynccontextmanager
+async def on_cluster(name: str, namespace: str | None, context: str | None) -> AsyncIterator[ClusterRun]:
+    import aiohttp
+    from kubernetes.aio.config import ConfigException
+
+    from grpo_operator.kube_api import ApiError, connect, default_namespace
+
+    try:
+        async with connect(context) as api:
+            yield ClusterRun(api, namespace or default_namespace(context), name)
+    except ConfigException as error:
+        raise InputError(
+            f"{name}: this is no run's folder, and there is no kubeconfig to ask: {error}"
+        ) from None
+    except (ApiError, aiohttp.ClientError, TimeoutError) as error:
+        raise InputError(f"{name}: the cluster did not answer for it: {error or 'timed out'}") from None

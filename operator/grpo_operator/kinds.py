@@ -1,0 +1,37 @@
+"""The kinds of object that the operator touches, and where the API server keeps them."""
+
+from dataclasses import dataclass
+
+from grpo_api import API_VERSION
+from grpo_api.run import KIND, PLURAL
+
+
+@dataclass(frozen=True)
+class Kind:
+    api_version: str
+    plural: str
+
+    @property
+    def root(self) -> str:
+        return f"/apis/{self.api_version}" if "/" in self.api_version else f"/api/{self.api_version}"
+
+    def path(self, namespace: str, name: str = "") -> str:
+        return f"{self.root}/namespaces/{namespace}/{self.plural}/{name}".rstrip("/")
+
+
+KINDS = {
+    KIND: Kind(API_VERSION, PLURAL),
+    "ConfigMap": Kind("v1", "configmaps"),
+    "Deployment": Kind("apps/v1", "deployments"),
+    "Event": Kind("v1", "events"),
+    "Job": Kind("batch/v1", "jobs"),
+    "NetworkPolicy": Kind("networking.k8s.io/v1", "networkpolicies"),
+    "PersistentVolumeClaim": Kind("v1", "persistentvolumeclaims"),
+    "Pod": Kind("v1", "pods"),
+    "PyTorchJob": Kind("kubeflow.org/v1", "pytorchjobs"),
+    "Secret": Kind("v1", "secrets"),
+    "Service": Kind("v1", "services"),
+}
+
+# Secrets and Events are only ever created.
+OBSERVED_KINDS = tuple(kind for kind in KINDS if kind not in (KIND, "Event", "Secret"))

@@ -1,0 +1,122 @@
+"""The cluster as this machine. It plays the Job and Deployment controllers; the planner is the operator's."""
+
+import asyncio
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import aiohttp
+
+from grpo_api.base import Json
+from grpo_api.run import GRPORun
+from grpo_api.status import Status
+from grpo_operator import naming
+from grpo_operator.cluster import Key
+from grpo_operator.local.machine import LOOPBACK
+from grpo_operator.local.node import Node
+from grpo_operator.local.pods import LocalPod
+from grpo_operator.observed import Observed
+from grpo_operator.resources import storage
+from grpo_operator.status import Event
+
+RUN_FILE = "run.json"
+_BOUND = {"status": {"phase": "Bound"}}
+
+
+def _identity(obj: Json) -> tuple[str, str]:
+    return obj["kind"], obj["metadata"]["name"]
+
+
+def save_run(run_dir: Path, run: Json) -> None:
+    draft = run_dir / f".{RUN_FILE}.new"
+    draft.write_text(json.dumps(run, indent=2) + "\n")
+    draft.replace(run_dir / RUN_FILE)
+
+
+class LocalCluster:
+    def __init__(
+        self,
+        node: Node,
+        companions: Sequence[Json],
+        http: aiohttp.ClientSession,
+        on_event: Callable[[Event], None],
+    ) -> None:
+        """`companions` are the ConfigMaps and Secrets that came in the manifest's file."""
+        self._node, self._http, self._on_event = node, http, on_event
+        self.run = node.run.to_json()
+        self._objects = {_identity(obj): obj for obj in companions}
+        self._pods: dict[tuple[str, str], list[LocalPod]] = {}
+        self._leaving: list[LocalPod] = []
+        self._router_is_ready = False
+        self.router_failure: str | None = None
+
+    async def get_run(self, key: Key, *, fresh: bool) -> Json | None:
+        return self.run
+
+    async def observe(self, run: GRPORun, *, fresh: bool) -> Observed:
+        self._leaving = [pod for pod in self._leaving if not pod.is_over]
+        children = [
+            obj | await self._status(obj)
+            for obj in self._objects.values()
+            if obj["kind"] != "Secret" and naming.label_of(obj, naming.UID_LABEL)
+        ]
+        pods = [pod.as_object() for group in (*self._pods.values(), self._leaving) for pod in group]
+        # The run's folder stands in for every claim.
+        claim = {"metadata": {}, "spec": {"accessModes": ["ReadWriteMany"]}, **_BOUND}
+        return Observed((*children, *pods), dict.fromkeys(storage.foreign_claims(run).values(), claim))
+
+    async def _status(self, obj: Json) -> Json:
+        if obj["kind"] == "Deployment":
+            return {"status": {"readyReplicas": int(await self._keep_serving(obj))}}
+        return _BOUND if obj["kind"] == "PersistentVolumeClaim" else {}
+
+    async def _keep_serving(self, deployment: Json) -> bool:
+        (pod,) = self._pods[_identity(deployment)]
+        if ended := pod.main.ended:
+            if self._router_is_ready:
+                self._pods[_identity(deployment)] = [self._node.start_deployment(deployment, self._objects)]
+            else:  # it never came up, and on one machine nothing will change that
+                self.router_failure = ended["message"].strip()
+            self._router_is_ready = False
+        elif not self._router_is_ready:
+            probe = deployment["spec"]["template"]["spec"]["containers"][0]["readinessProbe"]["httpGet"]
+            url = f"http://{LOOPBACK}:{pod.port['containerPort']}{probe['path']}"
+            try:
+                async with self._http.get(url, timeout=aiohttp.ClientTimeout(total=5)) as response:
+                    self._router_is_ready = response.ok
+            except (aiohttp.ClientError, TimeoutError):
+                return False
+        return self._router_is_ready
+
+    async def create(self, obj: Json) -> bool:
+        if _identity(obj) in self._objects:
+            return False
+        self._objects[_identity(obj)] = obj
+        if obj["kind"] == "Job":
+            self._pods[_identity(obj)] = self._node.start_job(obj, self._objects)
+        elif obj["kind"] == "Deployment":
+            self._pods[_identity(obj)] = [self._node.start_deployment(obj, self._objects)]
+        return True
+
+    async def apply(self, obj: Json) -> None:
+        await self.create(obj)  # the spec cannot change while it runs here
+
+    async def delete(self, obj: Json) -> None:
+        self._objects.pop(_identity(obj), None)
+        for pod in self._pods.pop(_identity(obj), ()):
+            pod.stop()
+            self._leaving.append(pod)
+
+    async def write_status(self, run: Json, status: Status) -> None:
+        self.run = run | {"status": status.to_json()}
+        save_run(self._node.run_dir, self.run)
+
+    async def record(self, run: Json, event: Event) -> None:
+        self._on_event(event)
+
+    async def close(self) -> None:
+        """Ends every process, and waits for it."""
+        for obj in list(self._objects.values()):
+            await self.delete(obj)
+        while not all([pod.is_over for pod in self._leaving]):  # noqa: C419 (each look may kill one)
+            await asyncio.sleep(0.05)

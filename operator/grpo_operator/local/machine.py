@@ -1,0 +1,67 @@
+"""What this machine has to share among the containers."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from grpo_api.errors import InputError
+from grpo_api.spec import GRPORunSpec
+
+LOOPBACK = "127.0.0.1"
+
+
+class Ports:
+    """Free ports, none handed out twice. Pods share this machine's addresses, so they cannot share numbers."""
+
+    def __init__(self) -> None:
+        self._given: set[int] = set()
+
+    def take(self) -> int:
+        while True:
+            with socket.socket() as probe:
+                probe.bind((LOOPBACK, 0))
+                port: int = probe.getsockname()[1]
+            if port not in self._given:
+                self._given.add(port)
+                return port
+
+
+def gpus(shell: Mapping[str, str]) -> list[str]:
+    if "CUDA_VISIBLE_DEVICES" in shell:
+        return [device for device in shell["CUDA_VISIBLE_DEVICES"].split(",") if device not in ("", "-1")]
+    if shutil.which("nvidia-smi") is None:
+        return []
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    listed = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False)
+    return listed.stdout.split() if listed.returncode == 0 else []
+
+
+def check(spec: GRPORunSpec, shell: Mapping[str, str]) -> None:
+    """Refuses a run that this machine cannot hold."""
+    needed, found = spec.workers.nodes * (spec.workers.gpus + spec.sidecar_gpus), len(gpus(shell))
+    if needed > found:
+        raise InputError(
+            f"spec.workers.gpus: the run needs {needed} GPUs, and this machine has {found}. To try it on the "
+            "CPU, add --cpu."
+        )
+    path = os.pathsep.join([shell.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+    if spec.engine != "Transformers" and shutil.which("vllm", path=path) is None:
+        raise InputError(
+            f"spec.rollout.engine: {spec.engine} needs vLLM, which is not installed. Install the `gpu` extra, "
+            "or add --set rollout.engine=Transformers."
+        )
+
+
+def defaults(spec: GRPORunSpec) -> dict[str, str]:
+    """Variables that make several pods get along on one machine. The user's own take precedence."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    interface = "lo" if sys.platform == "linux" else "lo0"
+    return {
+        "OMP_NUM_THREADS": str(max(1, cores // spec.workers.world_size)),
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": interface,
+    }

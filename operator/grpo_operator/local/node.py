@@ -1,0 +1,130 @@
+"""Starts the pods of a Job or a Deployment on this machine."""
+
+import base64
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from grpo_api.base import Json
+from grpo_api.contract import Env, log_path
+from grpo_api.run import GRPORun
+from grpo_operator import naming
+from grpo_operator.local import machine
+from grpo_operator.local.containers import launch
+from grpo_operator.local.machine import LOOPBACK, Ports
+from grpo_operator.local.pods import LocalPod
+from grpo_operator.local.processes import Process
+from grpo_operator.resources import sandbox
+from grpo_operator.resources.workloads import JOB_INDEX
+
+Objects = Mapping[tuple[str, str], Json]
+"""By kind and name."""
+
+
+def _contents(obj: Json) -> dict[str, bytes]:
+    encoded = obj.get("data" if obj["kind"] == "Secret" else "binaryData") or {}
+    plain = obj.get("stringData" if obj["kind"] == "Secret" else "data") or {}
+    return {k: base64.b64decode(v) for k, v in encoded.items()} | {
+        k: str(v).encode() for k, v in plain.items()
+    }
+
+
+@dataclass
+class Node:
+    run: GRPORun
+    run_dir: Path
+    work_dir: Path
+    """Where relative paths start, and where a ConfigMap's files are looked for if the manifest has none."""
+    scratch: Path
+    shell: Mapping[str, str]
+    lock: int
+    ports: Ports = field(default_factory=Ports)
+
+    def __post_init__(self) -> None:
+        self._sandbox_port = self.ports.take()
+
+    def start_job(self, job: Json, objects: Objects) -> list[LocalPod]:
+        master_port, gpus = self.ports.take(), iter(machine.gpus(self.shell))
+        pods = []
+        for index in range(job["spec"]["parallelism"]):
+            port = self.ports.take()
+            overrides = {
+                "PET_MASTER_ADDR": LOOPBACK,
+                "PET_MASTER_PORT": str(master_port),
+                "PET_NODE_RANK": str(index),
+                Env.PROGRESS_PORT: str(port),
+                Env.SIDECAR_PORT: str(self.ports.take()),
+            }
+            if sandbox.is_managed(self.run):
+                overrides[Env.SANDBOX_URL] = f"http://{LOOPBACK}:{self._sandbox_port}"
+            logs = self.run_dir / log_path(naming.attempt_of(job), index)
+            pods.append(self._start(job, index, port, overrides, logs, objects, gpus))
+        return pods
+
+    def start_deployment(self, deployment: Json, objects: Objects) -> LocalPod:
+        """One replica is enough on one machine."""
+        overrides: dict[str, str] = {Env.SANDBOX_PORT: str(self._sandbox_port)}
+        return self._start(
+            deployment, 0, self._sandbox_port, overrides, self.run_dir / "logs", objects, iter(())
+        )
+
+    def _start(
+        self,
+        owner: Json,
+        index: int,
+        port: int,
+        overrides: dict[str, str],
+        logs: Path,
+        objects: Objects,
+        gpus: Iterator[str],
+    ) -> LocalPod:
+        template, home = owner["spec"]["template"], Path(tempfile.mkdtemp(dir=self.scratch))
+        volumes = {
+            v["name"]: self._volume(v, home, objects)
+            for v in template["spec"]["volumes"]
+            if v["name"].startswith("grpo-")
+        }
+
+        def look_up(source: Json) -> str | None:
+            for key, kind in (("secretKeyRef", "Secret"), ("configMapKeyRef", "ConfigMap")):
+                if key in source and (found := objects.get((kind, source[key].get("name")))):
+                    return _contents(found).get(source[key].get("key"), b"").decode()
+            return None
+
+        def start(container: Json) -> Process:
+            name, result = container["name"], home / f"{container['name']}.result"
+            count = (
+                container.get("resources", {})
+                .get("limits", {})
+                .get(self.run.spec.workers.gpu_resource_name, 0)
+            )
+            devices = {"CUDA_VISIBLE_DEVICES": ",".join(islice(gpus, count))}
+            here = {Env.RUN_DIR: str(self.run_dir), Env.POD_IP: LOOPBACK, Env.RESULT_FILE: str(result)}
+            shell = {**machine.defaults(self.run.spec), **self.shell, **devices}
+            what = launch(
+                container, shell=shell, overrides={**overrides, **here}, volumes=volumes, look_up=look_up
+            )
+            return Process(
+                name, what, cwd=self.work_dir, log=logs / f"{name}.log", result=result, lock=self.lock
+            )
+
+        sidecars = [start(container) for container in template["spec"].get("initContainers", ())]
+        main = template["spec"]["containers"][0]
+        metadata = {
+            "name": f"{owner['metadata']['name']}-{index}",
+            "labels": template["metadata"]["labels"],
+            "annotations": {JOB_INDEX: str(index)},
+        }
+        return LocalPod(metadata, main["ports"][0] | {"containerPort": port}, start(main), sidecars)
+
+    def _volume(self, volume: Json, home: Path, objects: Objects) -> Path:
+        folder: Path = home / volume["name"]
+        folder.mkdir()
+        if "configMap" in volume:
+            if (found := objects.get(("ConfigMap", volume["configMap"]["name"]))) is None:
+                return self.work_dir
+            for name, content in _contents(found).items():
+                (folder / Path(name).name).write_bytes(content)
+        return folder

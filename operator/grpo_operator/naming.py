@@ -1,0 +1,90 @@
+"""Names, labels and ownership of a run's children."""
+
+import hashlib
+import json
+from typing import Any, Literal
+
+from grpo_api import GROUP
+from grpo_api.base import Json
+from grpo_api.run import GRPORun
+from grpo_operator.kinds import KINDS
+
+RUN_LABEL = f"{GROUP}/run"
+UID_LABEL = f"{GROUP}/run-uid"
+ATTEMPT_LABEL = f"{GROUP}/attempt"
+COMPONENT_LABEL = "app.kubernetes.io/component"
+GENERATION_ANNOTATION = f"{GROUP}/generation"
+HASH_ANNOTATION = f"{GROUP}/hash"
+
+Component = Literal["trainer", "storage", "sandbox"]
+
+
+def digest(value: Any, length: int) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
+
+
+def child_name(run: GRPORun, suffix: str) -> str:
+    """Holds a part of the uid, so that a new run with an old name meets none of the old one's children."""
+    return f"{run.metadata.name}-{digest(run.metadata.uid, 5)}-{suffix}"
+
+
+def attempt_name(run: GRPORun, attempt: int) -> str:
+    return child_name(run, f"a{attempt}")
+
+
+def folder_name(run: GRPORun) -> str:
+    """The run's folder on its volume. The whole uid makes sure that it is no other run's."""
+    return f"{run.metadata.name}-{run.metadata.uid}"
+
+
+def selector(run: GRPORun, component: Component, attempt: int | None = None) -> dict[str, str]:
+    numbered = {} if attempt is None else {ATTEMPT_LABEL: str(attempt)}
+    return {UID_LABEL: run.metadata.uid, COMPONENT_LABEL: component, **numbered}
+
+
+def labels(run: GRPORun, component: Component, attempt: int | None = None) -> dict[str, str]:
+    common = {"app.kubernetes.io/managed-by": "grpo-operator", RUN_LABEL: run.metadata.name}
+    return common | selector(run, component, attempt)
+
+
+def reference(run: GRPORun) -> Json:
+    return {
+        "apiVersion": run.api_version,
+        "kind": run.kind,
+        "name": run.metadata.name,
+        "uid": run.metadata.uid,
+    }
+
+
+def child(
+    run: GRPORun, kind: str, name: str, labels: dict[str, str], body: Json, *, owned: bool = True
+) -> Json:
+    metadata: Json = {"name": name, "namespace": run.metadata.namespace or "default", "labels": labels}
+    if owned:
+        metadata["ownerReferences"] = [reference(run) | {"controller": True, "blockOwnerDeletion": True}]
+    return {"apiVersion": KINDS[kind].api_version, "kind": kind, "metadata": metadata, **body}
+
+
+def annotated(obj: Json, key: str, value: str) -> Json:
+    annotations = obj["metadata"].get("annotations", {}) | {key: value}
+    return obj | {"metadata": obj["metadata"] | {"annotations": annotations}}
+
+
+def label_of(obj: Json, key: str) -> str | None:
+    value: str | None = (obj["metadata"].get("labels") or {}).get(key)
+    return value
+
+
+def annotation_of(obj: Json, key: str) -> str | None:
+    value: str | None = (obj["metadata"].get("annotations") or {}).get(key)
+    return value
+
+
+def attempt_of(obj: Json) -> int:
+    """0 for an object that belongs to no attempt."""
+    value = label_of(obj, ATTEMPT_LABEL) or ""
+    return int(value) if value.isdecimal() else 0
+
+
+def is_deleting(obj: Json) -> bool:
+    return bool(obj["metadata"].get("deletionTimestamp"))

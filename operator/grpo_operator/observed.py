@@ -1,0 +1,29 @@
+"""What exists of a run at one moment."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from grpo_api.base import Json
+from grpo_api.reports import ProgressReport
+from grpo_operator.naming import COMPONENT_LABEL, Component, label_of
+
+
+@dataclass(frozen=True)
+class Observed:
+    children: tuple[Json, ...] = ()
+    """Every object that has the run's uid label, pods included."""
+    claims: Mapping[str, Json] = field(default_factory=dict)
+    """Those of the user's own claims in the spec that exist."""
+    serves_pytorchjob: bool = False
+    report: ProgressReport | None = None
+    rejection: str | None = None
+    """Why the API server has just refused one of the children."""
+
+    def find(self, kind: str, name: str) -> Json | None:
+        return next((c for c in self.children if c["kind"] == kind and c["metadata"]["name"] == name), None)
+
+    def of(self, component: Component) -> list[Json]:
+        return [child for child in self.children if label_of(child, COMPONENT_LABEL) == component]
+
+    def pods(self, component: Component) -> list[Json]:
+        return [child for child in self.of(component) if child["kind"] == "Pod"]

@@ -1,0 +1,56 @@
+"""Whether what the training pods depend on is there."""
+
+from dataclasses import dataclass
+
+from grpo_api.run import GRPORun
+from grpo_operator import naming, pod_state
+from grpo_operator.observed import Observed
+from grpo_operator.pod_state import Cause
+from grpo_operator.resources import sandbox, storage
+
+
+@dataclass(frozen=True)
+class Readiness:
+    is_ready: bool
+    cause: Cause
+    blocks: bool = False
+    """No attempt starts, so that no GPU is taken in vain."""
+
+
+def _blocked(reason: str, message: str) -> Readiness:
+    return Readiness(False, Cause(reason, message), blocks=True)
+
+
+def of_storage(run: GRPORun, observed: Observed) -> Readiness:
+    nodes = run.spec.workers.nodes
+    for field, name in storage.foreign_claims(run).items():
+        if name not in observed.claims:
+            return _blocked(
+                "ClaimNotFound", f"{field}: there is no claim {name}. Create it, or name another."
+            )
+        modes = observed.claims[name]["spec"]["accessModes"]
+        if nodes > 1 and "ReadWriteMany" not in modes:
+            return _blocked(
+                "ClaimNotShared",
+                f"{field}: {name} is {', '.join(modes)}, but {nodes} nodes need ReadWriteMany. Name such a "
+                "claim, or use one node.",
+            )
+    name = storage.claim_name(run)
+    claim = observed.claims.get(name) or observed.find("PersistentVolumeClaim", name)
+    if claim and naming.is_deleting(claim):
+        return _blocked("ClaimDeleted", f"Claim {name} is being deleted, and the run's checkpoints with it.")
+    if claim and claim.get("status", {}).get("phase") == "Bound":
+        return Readiness(True, Cause("Bound", f"Claim {name} has a volume."))
+    # Many storage classes bind only once a pod asks, so this blocks nothing.
+    return Readiness(False, Cause("ClaimPending", f"Claim {name} has no volume yet."))
+
+
+def of_sandbox(run: GRPORun, observed: Observed) -> Readiness:
+    deployment = observed.find("Deployment", sandbox.name(run)) or {}
+    if deployment.get("status", {}).get("readyReplicas"):
+        return Readiness(True, Cause("Serving", "The sandbox router is ready."))
+    if obstacle := next(filter(None, map(pod_state.obstacle, observed.pods("sandbox"))), None):
+        return _blocked("SandboxUnavailable", f"The sandbox router cannot start. {obstacle.message}")
+    if refusal := pod_state.condition(deployment, "ReplicaFailure"):
+        return _blocked("SandboxUnavailable", f"The sandbox router has no pods: {refusal.get('message')}")
+    return _blocked("SandboxStarting", "The sandbox router is not ready yet.")

@@ -1,0 +1,133 @@
+"""The sandbox router of a run whose rewards run code."""
+
+from grpo_api.base import Json
+from grpo_api.contract import Env
+from grpo_api.run import GRPORun
+from grpo_api.sandbox import Sandbox
+from grpo_operator import naming
+from grpo_operator.resources import pods
+from grpo_operator.resources.pods import Variables, from_secret, literal, mount, volume
+from grpo_operator.settings import Settings
+
+CONTAINER = "router"
+_PORT = 8000
+_DRAIN_SECONDS = 120
+_MEMORY_PER_WORKER_MIB = 1024
+
+
+def is_managed(run: GRPORun) -> bool:
+    return run.spec.runs_code and run.spec.sandbox.existing_router is None
+
+
+def name(run: GRPORun) -> str:
+    return naming.child_name(run, "sandbox")
+
+
+def client_env(run: GRPORun) -> Variables:
+    if not run.spec.runs_code:
+        return {}
+    existing = run.spec.sandbox.existing_router
+    return {
+        Env.SANDBOX_URL: literal(existing.url) if existing else f"http://{name(run)}:{_PORT}",
+        Env.SANDBOX_TOKEN: from_secret(
+            existing.secret_name if existing else name(run), Env.SANDBOX_TOKEN.value
+        ),
+    }
+
+
+def _child(run: GRPORun, kind: str, body: Json) -> Json:
+    return naming.child(run, kind, name(run), naming.labels(run, "sandbox"), body)
+
+
+def token_secret(run: GRPORun, token: str) -> Json:
+    return _child(run, "Secret", {"immutable": True, "stringData": {Env.SANDBOX_TOKEN.value: token}})
+
+
+def _command(sandbox: Sandbox) -> list[str]:
+    options: dict[str, object] = {
+        "host": f"$({Env.POD_IP})",
+        "port": f"$({Env.SANDBOX_PORT})",
+        "provider": sandbox.provider,
+    }
+    if sandbox.provider == "Builtin":
+        options |= {"workers": sandbox.workers, "isolation": sandbox.isolation.lower()}
+    else:
+        options |= {
+            "replicas": sandbox.replicas,
+            "e2b-concurrency": sandbox.e2b.concurrency,
+            "e2b-creations-per-second": sandbox.e2b.creations_per_second,
+            **({"e2b-template": literal(sandbox.e2b.template)} if sandbox.e2b.template else {}),
+        }
+    return ["python", "-m", "grpo_sandbox", *(f"--{option}={value}" for option, value in options.items())]
+
+
+def _resources(sandbox: Sandbox) -> Json:
+    if sandbox.resources:
+        return pods.resources(sandbox)
+    # A program that waits for a core can miss its time limit, so each worker reserves one.
+    workers = sandbox.workers if sandbox.provider == "Builtin" else 0
+    return {"requests": {"cpu": workers or "250m", "memory": f"{512 + workers * _MEMORY_PER_WORKER_MIB}Mi"}}
+
+
+def _deployment(run: GRPORun, settings: Settings) -> Json:
+    sandbox = run.spec.sandbox
+    key = {"E2B_API_KEY": from_secret(sandbox.secret_name, "E2B_API_KEY")} if sandbox.secret_name else {}
+    router = pods.container(
+        CONTAINER,
+        [sandbox],
+        image=settings.sandbox_image,
+        command=_command(sandbox),
+        env={Env.SANDBOX_PORT: str(_PORT), Env.SANDBOX_TOKEN: client_env(run)[Env.SANDBOX_TOKEN], **key},
+        mounts=[mount("scratch", "/tmp")],
+        resources=_resources(sandbox),
+        ports=[{"name": "http", "containerPort": _PORT}],
+        readinessProbe={
+            "httpGet": {"path": "/readyz", "port": "http"},
+            "periodSeconds": 3,
+            "timeoutSeconds": 5,
+        },
+        livenessProbe={
+            "httpGet": {"path": "/healthz", "port": "http"},
+            "timeoutSeconds": 10,
+            "failureThreshold": 12,
+        },
+    )
+    router["securityContext"].setdefault("readOnlyRootFilesystem", True)
+    template = pods.template(
+        sandbox,
+        settings,
+        labels=naming.labels(run, "sandbox"),
+        main=router,
+        volumes=[volume("scratch", {"emptyDir": {}})],
+        terminationGracePeriodSeconds=_DRAIN_SECONDS,
+    )
+    spec = {
+        "replicas": sandbox.replicas,
+        "selector": {"matchLabels": naming.selector(run, "sandbox")},
+        # No surge: each replica takes its share of the E2B account, and one more would pass the whole.
+        "strategy": {"rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}},
+        "template": template,
+    }
+    return _child(run, "Deployment", {"spec": spec})
+
+
+def _network_policy(run: GRPORun) -> Json:
+    """Only the run's own pods may call the router. It may call nothing, or with E2B only DNS and HTTPS."""
+    outside = [("UDP", 53), ("TCP", 53), ("TCP", 443)] if run.spec.sandbox.provider == "E2B" else []
+    own_pods = {"podSelector": {"matchLabels": {naming.UID_LABEL: run.metadata.uid}}}
+    spec = {
+        "podSelector": {"matchLabels": naming.selector(run, "sandbox")},
+        "policyTypes": ["Ingress", "Egress"],
+        "ingress": [{"from": [own_pods], "ports": [{"protocol": "TCP", "port": _PORT}]}],
+        **({"egress": [{"ports": [{"protocol": p, "port": n} for p, n in outside]}]} if outside else {}),
+    }
+    return _child(run, "NetworkPolicy", {"spec": spec})
+
+
+def objects(run: GRPORun, settings: Settings) -> list[Json]:
+    """All but the token. Each carries a hash of itself, since even an identical apply is a write."""
+    if not is_managed(run):
+        return []
+    service = {"selector": naming.selector(run, "sandbox"), "ports": [{"name": "http", "port": _PORT}]}
+    built = [_network_policy(run), _child(run, "Service", {"spec": service}), _deployment(run, settings)]
+    return [naming.annotated(obj, naming.HASH_ANNOTATION, naming.digest(obj, 16)) for obj in built]

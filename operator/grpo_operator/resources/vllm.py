@@ -1,0 +1,46 @@
+"""How the vLLM sidecar is started."""
+
+from grpo_api.contract import Env
+from grpo_api.spec import GRPORunSpec
+from grpo_operator.resources.pods import literal
+
+CONTAINER = "vllm"
+PORT = 8000
+
+
+def command(spec: GRPORunSpec) -> list[str]:
+    rollout = spec.rollout
+    options: dict[str, object] = {
+        # Development mode opens /collective_rpc with no authentication.
+        "host": "127.0.0.1",
+        "port": f"$({Env.SIDECAR_PORT})",
+        "revision": literal(spec.model.revision),
+        "served-model-name": "policy",
+        "dtype": spec.dtype,
+        "max-model-len": spec.max_sequence_tokens,
+        # The probabilities that tokens were really drawn from, after temperature and truncation.
+        "logprobs-mode": "processed_logprobs",
+        # Not the model's generation_config.json, which would cap or change the sampling in silence.
+        "generation-config": "vllm",
+        "model-impl": spec.trainer_args.vllm_model_impl or "auto",
+    }
+    switches = ["--disable-uvicorn-access-log", *["--trust-remote-code"] * spec.model.trust_remote_code]
+    if spec.sidecar_gpus:
+        options |= {
+            "tensor-parallel-size": rollout.tensor_parallel,
+            "data-parallel-size": spec.sidecar_gpus // rollout.tensor_parallel,
+            "gpu-memory-utilization": rollout.gpu_memory_utilization or 0.9,
+        }
+    else:
+        options |= {
+            "max-num-seqs": 32,
+            "worker-extension-cls": "grpo_trainer.engines.vllm_worker.CpuWorkerExtension",
+        }
+        switches.append("--enforce-eager")
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    return ["vllm", "serve", literal(spec.model.name), *flags, *switches, *(rollout.sidecar.args or ())]
+
+
+def env(spec: GRPORunSpec) -> dict[str, str]:
+    on_cpu = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    return {"VLLM_SERVER_DEV_MODE": "1", "VLLM_HOST_IP": "127.0.0.1", **({} if spec.sidecar_gpus else on_cpu)}

@@ -1,0 +1,91 @@
+"""The two workloads that can run an attempt's pods. Neither retries anything: the operator does."""
+
+import copy
+from typing import Protocol
+
+from grpo_api.base import Json
+from grpo_api.envelope import Backend
+from grpo_api.run import GRPORun
+from grpo_operator import naming
+from grpo_operator.resources import trainer
+from grpo_operator.resources.pods import from_field
+from grpo_operator.settings import Settings
+
+MASTER_PORT = 23456
+JOB_INDEX = "batch.kubernetes.io/job-completion-index"
+
+
+class Workload(Protocol):
+    def build(self, run: GRPORun, attempt: int, settings: Settings) -> list[Json]:
+        """What it needs, and last the workload itself."""
+
+    def node_rank(self, pod: Json) -> int: ...
+
+
+def _child(run: GRPORun, attempt: int, kind: str, spec: Json) -> Json:
+    labels = naming.labels(run, "trainer", attempt)
+    return naming.child(run, kind, naming.attempt_name(run, attempt), labels, {"spec": spec})
+
+
+class IndexedJob:
+    def build(self, run: GRPORun, attempt: int, settings: Settings) -> list[Json]:
+        name, nodes = naming.attempt_name(run, attempt), run.spec.workers.nodes
+        launch_env: dict[str, str | Json] = {
+            "PET_NNODES": str(nodes),
+            "PET_NODE_RANK": from_field(f"metadata.annotations['{JOB_INDEX}']"),
+            "PET_MASTER_ADDR": f"{name}-0.{name}" if nodes > 1 else "localhost",
+            "PET_MASTER_PORT": str(MASTER_PORT),
+        }
+        template = trainer.pod_template(run, attempt, settings, launch_env)
+        template["spec"]["subdomain"] = name
+        service = {
+            "clusterIP": "None",
+            "publishNotReadyAddresses": True,
+            "selector": naming.selector(run, "trainer", attempt),
+        }
+        job = {
+            "completionMode": "Indexed",
+            "completions": nodes,
+            "parallelism": nodes,
+            "backoffLimit": 0,
+            "podReplacementPolicy": "Failed",
+            "template": template,
+        }
+        return [_child(run, attempt, "Service", service), _child(run, attempt, "Job", job)]
+
+    def node_rank(self, pod: Json) -> int:
+        return int(naming.annotation_of(pod, JOB_INDEX) or 0)
+
+
+class PyTorchJob:
+    def build(self, run: GRPORun, attempt: int, settings: Settings) -> list[Json]:
+        template = trainer.pod_template(run, attempt, settings, {})
+        template["spec"]["containers"][0]["ports"].append(
+            {"name": "pytorchjob-port", "containerPort": MASTER_PORT}
+        )
+        counts = {"Master": 1, "Worker": run.spec.workers.nodes - 1}
+        spec = {
+            "nprocPerNode": str(run.spec.workers.processes_per_node),
+            # No backoffLimit: past it the controller deletes failed pods, and their cause with them.
+            "runPolicy": {"cleanPodPolicy": "None"},
+            "pytorchReplicaSpecs": {
+                role: {"replicas": count, "restartPolicy": "Never", "template": copy.deepcopy(template)}
+                for role, count in counts.items()
+                if count
+            },
+        }
+        return [_child(run, attempt, "PyTorchJob", spec)]
+
+    def node_rank(self, pod: Json) -> int:
+        is_worker = naming.label_of(pod, "training.kubeflow.org/replica-type") == "worker"
+        return int(naming.label_of(pod, "training.kubeflow.org/replica-index") or 0) + is_worker
+
+
+WORKLOADS: dict[Backend, Workload] = {"Job": IndexedJob(), "PyTorchJob": PyTorchJob()}
+
+
+def attempt_objects(run: GRPORun, attempt: int, backend: Backend, settings: Settings) -> list[Json]:
+    objects = [trainer.config_map(run, attempt), *WORKLOADS[backend].build(run, attempt, settings)]
+    return [
+        naming.annotated(obj, naming.GENERATION_ANNOTATION, str(run.metadata.generation)) for obj in objects
+    ]

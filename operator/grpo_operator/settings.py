@@ -1,0 +1,32 @@
+"""What the cluster's admin chooses for all runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from grpo_api import VERSION
+
+
+@dataclass(frozen=True)
+class Settings:
+    gpu_image: str = f"grpo-trainer-gpu:{VERSION}"
+    cpu_image: str = f"grpo-trainer-cpu:{VERSION}"
+    sandbox_image: str = f"grpo-sandbox:{VERSION}"
+    image_pull_secrets: tuple[str, ...] = ()
+    namespaces: tuple[str, ...] = ()
+    """Empty for the whole cluster."""
+    poll_seconds: float = 5.0
+
+    @classmethod
+    def from_environment(cls, env: Mapping[str, str]) -> Self:
+        def names(variable: str) -> tuple[str, ...]:
+            return tuple(filter(None, env.get(variable, "").split(",")))
+
+        return cls(
+            gpu_image=env.get("GRPO_GPU_IMAGE", cls.gpu_image),
+            cpu_image=env.get("GRPO_CPU_IMAGE", cls.cpu_image),
+            sandbox_image=env.get("GRPO_SANDBOX_IMAGE", cls.sandbox_image),
+            image_pull_secrets=names("GRPO_IMAGE_PULL_SECRETS"),
+            namespaces=names("GRPO_NAMESPACES"),
+            poll_seconds=float(env.get("GRPO_POLL_SECONDS", cls.poll_seconds)),
+        )

@@ -1,0 +1,106 @@
+"""Builds the next status from the last, and the Events that tell of the difference."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from grpo_api.contract import export_path
+from grpo_api.reports import ProgressReport
+from grpo_api.status import MAX_MESSAGE_CHARS, Checkpoint, Condition, Display, Progress, Status
+from grpo_operator.pod_state import Cause
+
+_CALM_REASONS = (
+    "Complete",
+    "SpecChanged",
+    "Starting",
+    "Training",
+    "WaitingForPods",
+    "SandboxStarting",
+    "Resuming",
+)
+
+
+def changed(status: Status, **fields: Any) -> Status:
+    return status.model_copy(update=fields)
+
+
+def with_condition(
+    status: Status, type_: str, holds: bool, cause: Cause, generation: int, now: datetime
+) -> Status:
+    old, value = status.condition(type_), "True" if holds else "False"
+    new = Condition.model_validate(
+        {
+            "type": type_,
+            "status": value,
+            "reason": cause.reason,
+            "message": cause.message[:MAX_MESSAGE_CHARS],
+            "observed_generation": generation,
+            "last_transition_time": old.last_transition_time if old and old.status == value else now,
+        }
+    )
+    conditions = [new if c is old else c for c in status.conditions] if old else [*status.conditions, new]
+    return changed(status, conditions=conditions)
+
+
+def duration(seconds: int) -> str:
+    """Two units at most, as `kubectl get` shows an age."""
+    for size, unit, small_size, small_unit in (
+        (86400, "d", 3600, "h"),
+        (3600, "h", 60, "m"),
+        (60, "m", 1, "s"),
+    ):
+        if seconds >= size:
+            rest = seconds % size // small_size
+            return f"{seconds // size}{unit}" + (f"{rest}{small_unit}" if rest else "")
+    return f"{seconds}s"
+
+
+def with_progress(status: Status, progress: Progress) -> Status:
+    display = Display(
+        step=None if progress.total_steps is None else f"{progress.step}/{progress.total_steps}",
+        reward=None if progress.reward is None else f"{progress.reward:.3f}",
+        eta=duration(progress.eta_seconds) if progress.eta_seconds else None,
+    )
+    return changed(status, progress=progress, display=display)
+
+
+def with_report(status: Status, report: ProgressReport) -> Status:
+    progress, old = report.progress, status.progress
+    if progress.total_steps is None:
+        # An attempt that is still loading knows nothing of the steps and exports before it.
+        known = progress.model_dump(
+            include={"activity", "prompts", "dropped_prompts"}, by_alias=False, exclude_none=True
+        )
+        return with_progress(status, (old or progress).model_copy(update=known))
+    if old and not progress.metrics and old.step == progress.step:
+        progress = progress.model_copy(update={"reward": old.reward, "metrics": old.metrics})
+    checkpoints = [Checkpoint(step=step, path=export_path(step)) for step in report.exports]
+    return changed(with_progress(status, progress), checkpoints=checkpoints)
+
+
+def without_eta(status: Status) -> Status:
+    if status.progress is None:
+        return status
+    return with_progress(status, status.progress.model_copy(update={"eta_seconds": None, "waiting": None}))
+
+
+@dataclass(frozen=True)
+class Event:
+    is_warning: bool
+    reason: str
+    message: str
+
+
+def events(old: Status, new: Status) -> list[Event]:
+    found = [
+        Event(False, "Saved", f"Saved step {checkpoint.step} to {checkpoint.path}.")
+        for checkpoint in new.checkpoints
+        if checkpoint not in old.checkpoints
+    ]
+    if new.attempt and new.attempt != old.attempt:
+        message = f"Attempt {new.attempt.number} is {new.attempt.kind} {new.attempt.name}."
+        found.insert(0, Event(False, "AttemptStarted", message))
+    before, after = old.condition("Running"), new.condition("Running")
+    if after and (before is None or before.reason != after.reason):
+        found.append(Event(after.reason not in _CALM_REASONS, after.reason, after.message))
+    return found
