@@ -1,0 +1,63 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest
+VERSION := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' crds/grpo_api/__init__.py)
+
+# For `make images`. BUILD_ARGS can set BASE_IMAGE and the other arguments of a Dockerfile.
+IMAGES ?= operator trainer-gpu trainer-cpu sandbox
+TAG ?= $(VERSION)
+BUILDER ?= docker
+
+.PHONY: install quickstart test test-cluster test-vllm acceptance lint generate constraints images
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; set PYTHON")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv-vllm/installed: scripts/install_cpu_vllm.sh .venv/installed
+	scripts/install_cpu_vllm.sh
+	touch $@
+
+quickstart: install
+	$(BIN)/grpo run examples/quickstart.yaml --dir runs/quickstart
+
+test: install
+	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not cluster and not vllm and not acceptance'
+
+test-vllm: .venv-vllm/installed
+	$(PYTEST) -m 'vllm and not cluster and not acceptance'
+
+test-cluster: .venv-vllm/installed
+	tests/cluster/bin/with-cluster.sh $(PYTEST) -m 'cluster and not acceptance'
+
+acceptance: .venv-vllm/installed
+	$(PYTEST) -m 'acceptance and not cluster'
+	tests/cluster/bin/with-cluster.sh $(PYTEST) -m 'acceptance and cluster'
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/generate_api.py --check
+
+# Twice, since the CRD holds the options that the first pass reads from TRL.
+generate: install
+	$(BIN)/python scripts/generate_api.py
+	$(BIN)/python scripts/generate_api.py
+
+# Resolves every extra together, so it also shows that the GPU image's pins fit. Add UPGRADE=--upgrade to move them.
+constraints:
+	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 $(UPGRADE) \
+		--quiet --no-annotate --custom-compile-command 'make constraints' --output-file constraints.txt
+
+images:
+	@test -n "$(REGISTRY)" || { echo "Set REGISTRY, as in: make images REGISTRY=registry.example.com/team"; exit 2; }
+	set -e; for image in $(IMAGES); do \
+		$(BUILDER) build $(BUILD_ARGS) -f images/$$image.Dockerfile -t $(REGISTRY)/grpo-$$image:$(TAG) .; \
+		$(BUILDER) push $(REGISTRY)/grpo-$$image:$(TAG); \
+	done

@@ -1,0 +1,77 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "grpo.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "grpo.labels" . | nindent 4 }}
+spec:
+  # One at a time. Runs go on while there is none.
+  replicas: 1
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels: {{- include "grpo.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- merge (include "grpo.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+      annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "grpo.name" . }}
+      enableServiceLinks: false
+      securityContext: {{- toYaml .Values.podSecurityContext | nindent 8 }}
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ . | quote }}
+        {{- end }}
+      {{- end }}
+      {{- range $key := list "nodeSelector" "affinity" "tolerations" "priorityClassName" }}
+      {{- with get $.Values $key }}
+      {{ $key }}: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- end }}
+      containers:
+        - name: operator
+          image: {{ include "grpo.image" (list . "operator" "grpo-operator") }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          env:
+            # Without it kopf looks up the user's name, and this user has none.
+            - name: POD_ID
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.name
+            - name: GRPO_GPU_IMAGE
+              value: {{ include "grpo.image" (list . "trainerGpu" "grpo-trainer-gpu") }}
+            - name: GRPO_CPU_IMAGE
+              value: {{ include "grpo.image" (list . "trainerCpu" "grpo-trainer-cpu") }}
+            - name: GRPO_SANDBOX_IMAGE
+              value: {{ include "grpo.image" (list . "sandbox" "grpo-sandbox") }}
+            - name: GRPO_IMAGE_PULL_SECRETS
+              value: {{ join "," .Values.imagePullSecrets | quote }}
+            - name: GRPO_NAMESPACES
+              value: {{ join "," .Values.namespaces | quote }}
+            - name: GRPO_POLL_SECONDS
+              value: {{ .Values.pollSeconds | quote }}
+            - name: GRPO_LOG_LEVEL
+              value: {{ .Values.logLevel }}
+          ports:
+            - name: health
+              containerPort: 8081
+          startupProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 2
+            failureThreshold: 60
+          readinessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          terminationMessagePolicy: FallbackToLogsOnError

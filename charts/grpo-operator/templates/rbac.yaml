@@ -1,0 +1,51 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "grpo.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "grpo.labels" . | nindent 4 }}
+{{- range $namespace := .Values.namespaces | default (list "") }}
+{{- $kind := $namespace | empty | ternary "ClusterRole" "Role" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  name: {{ include "grpo.clusterName" $ }}
+  {{- with $namespace }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels: {{- include "grpo.labels" $ | nindent 4 }}
+rules: {{- include "grpo.rules" $ | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  name: {{ include "grpo.clusterName" $ }}
+  {{- with $namespace }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels: {{- include "grpo.labels" $ | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $kind }}
+  name: {{ include "grpo.clusterName" $ }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "grpo.name" $ }}
+    namespace: {{ $.Release.Namespace }}
+{{- end }}
+{{- if .Values.rbac.aggregate }}
+{{- range $role, $verbs := dict "view" "get, list, watch" "edit" "create, update, patch, delete, deletecollection" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "grpo.clusterName" $ }}:{{ $role }}
+  labels: {{- include "grpo.labels" $ | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-{{ $role }}: "true"
+rules:
+  - apiGroups: [grpo-operator.dev]
+    resources: [grporuns]
+    verbs: [{{ $verbs }}]
+{{- end }}
+{{- end }}

@@ -1,0 +1,53 @@
+image:
+  # Where `make images REGISTRY=...` pushed the images.
+  registry: ""
+  # Defaults to the chart's appVersion.
+  tag: ""
+  # Of the operator's own image. A run sets spec.workers.imagePullPolicy.
+  pullPolicy: IfNotPresent
+
+# Whole image names, each replacing the one made from `image`.
+images:
+  operator: ""
+  trainerGpu: ""
+  trainerCpu: ""
+  sandbox: ""
+
+# Names of Secrets, for the operator's pod and every run's. Each must exist in each of those namespaces.
+imagePullSecrets: []
+
+# The namespaces whose runs are served. The operator gets rights in these alone. Empty: the whole cluster.
+namespaces: []
+
+# How often the progress of a running run is read.
+pollSeconds: 5
+logLevel: INFO
+
+crds:
+  # Turn off for a second release on one cluster, or where CRDs are managed apart.
+  install: true
+
+rbac:
+  # Adds runs to the built-in view, edit and admin roles.
+  aggregate: true
+
+resources:
+  requests:
+    cpu: 100m
+    memory: 192Mi
+  limits:
+    memory: 1Gi
+
+podLabels: {}
+podAnnotations: {}
+# Each key replaces that of the `restricted` default; null removes it.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile:
+    type: RuntimeDefault
+nodeSelector: {}
+affinity: {}
+tolerations: []
+priorityClassName: ""

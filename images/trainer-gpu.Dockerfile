@@ -1,0 +1,28 @@
+# The trainer and its vLLM sidecar. The base has the CUDA of the pinned torch, with its compiler: flash-attn
+# is built here, and vLLM and DeepSpeed compile kernels when they start.
+ARG BASE_IMAGE=nvidia/cuda:13.0.2-devel-ubuntu24.04
+FROM ${BASE_IMAGE}
+
+# libibverbs and its providers let NCCL use InfiniBand and RoCE. Without them it falls back to TCP in silence.
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        ca-certificates g++ ibverbs-providers libibverbs1 libnuma1 librdmacm1 python3 python3-dev python3-venv \
+    && rm -rf /var/lib/apt/lists/*
+
+ENV PATH=/opt/venv/bin:${PATH} PYTHONUNBUFFERED=1
+COPY pyproject.toml constraints.txt images/install-dependencies.sh /src/
+RUN /src/install-dependencies.sh gpu
+
+# The build takes hours for all four architectures, and each job needs several GB of memory.
+ARG FLASH_ATTN_CUDA_ARCHS="80;90;100;120"
+ARG MAX_JOBS=4
+RUN pip install --no-cache-dir -c /src/constraints.txt wheel \
+    && FLASH_ATTENTION_FORCE_BUILD=TRUE \
+        pip install --no-cache-dir --no-build-isolation -c /src/constraints.txt flash-attn
+
+COPY . /src
+RUN pip install --no-cache-dir --no-deps /src
+
+# Relative paths in a spec start here, so the examples find their data.
+WORKDIR /src/examples
+USER 65532:65532

@@ -1,0 +1,32 @@
+#!/bin/bash
+# Installs the cluster's programs and makes the two base images. Needs root, apt and micromamba. Idempotent.
+set -euo pipefail
+. "$(dirname "$0")/env.sh"
+mkdir -p "$WORK/images"
+
+packages=(containerd runc containernetworking-plugins buildah debootstrap catatonit nftables iptables conntrack iproute2)
+if ! dpkg -s "${packages[@]}" &>/dev/null; then
+  apt-get -o DPkg::Lock::Timeout=300 update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300 install -y -qq --no-install-recommends \
+    "${packages[@]}" >"$WORK/apt.log"
+fi
+[ -x "$WORK/env/bin/coredns" ] || micromamba create -y -q -p "$WORK/env" -c conda-forge \
+  kubernetes-{server,node,client}=1.34.3 etcd=3.4.16 coredns=1.8.4 kubernetes-helm=4.2.0
+
+from_files() { # NAME FILES ENTRYPOINT
+  local container
+  container=$(builder from scratch)
+  builder add -q "$container" "$2" / >/dev/null
+  builder config --entrypoint "$3" --env PATH=/usr/local/bin:/usr/bin:/usr/sbin "$container"
+  builder commit -q --rm "$container" "localhost/$1:dev" >/dev/null
+  archive "$1"
+}
+[ -f "$WORK/images/pause.tar" ] || from_files pause /usr/bin/catatonit '["/catatonit","-P"]'
+if [ ! -f "$WORK/images/python.tar" ]; then
+  rm -rf "$WORK/rootfs"
+  unshare --mount debootstrap --variant=minbase --include=python3,python3-venv,ca-certificates \
+    bookworm "$WORK/rootfs" >"$WORK/debootstrap.log"
+  rm -f "$WORK"/rootfs/var/cache/apt/archives/*.deb
+  from_files python "$WORK/rootfs" '[]'
+  rm -rf "$WORK/rootfs"
+fi
