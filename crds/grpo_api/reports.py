@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from grpo_api.base import Document
+from grpo_api.benchmarks import Score
 from grpo_api.status import MAX_EXPORTS, Count, Message, Progress, Reason
 
 PROGRESS_PATH = "/progress"
@@ -39,6 +40,7 @@ class Result(Document):
     format_version: Literal[1] = 1
     failure: Failure | None = None
     report: ProgressReport | None = None
+    score: Score | None = None
 
     def encode(self) -> bytes:
         """JSON that fits a termination message: metrics go first, then the start of the failure's text."""

@@ -5,6 +5,7 @@ from typing import ClassVar
 from pydantic import ByteSize, Field, TypeAdapter
 
 from grpo_api.base import ApiModel, Problem, Rule
+from grpo_api.benchmarks import MAX_BENCHMARKS, Benchmark
 from grpo_api.envelope import AccessMode, Checkpoints, Hub, Logging, Restarts, Storage, Workers
 from grpo_api.rewards import Reward
 from grpo_api.rollout import Engine, Rollout
@@ -45,6 +46,9 @@ class GRPORunSpec(ApiModel):
     checkpoints: Checkpoints = Field(Checkpoints(), description="When the run saves, and how much it keeps.")
     restarts: Restarts = Field(Restarts(), description="What follows a crash.")
     hub: Hub = Field(Hub(), description="Access to the Hugging Face Hub.")
+    benchmarks: list[Benchmark] = Field(
+        [], max_length=MAX_BENCHMARKS, description="Tests of the starting model and of every export."
+    )
     logging: Logging = Field(Logging(), description="Where metrics and completions go.")
     trainer_args: TrainerArgs = Field(
         TrainerArgs(), description="Any other option of TRL's GRPOConfig, under TRL's own name."
@@ -96,6 +100,12 @@ class GRPORunSpec(ApiModel):
             "two rewards have the same name; tell them apart with alias",
             ".rewards",
         ),
+        Rule(
+            "self.benchmarks.all(a, self.benchmarks.exists_one(b,"
+            " (has(a.alias) ? a.alias : a.name) == (has(b.alias) ? b.alias : b.name)))",
+            "two benchmarks have the same name; tell them apart with alias",
+            ".benchmarks",
+        ),
     )
 
     def problems(self) -> list[Problem]:
@@ -114,6 +124,7 @@ class GRPORunSpec(ApiModel):
             not on_gpu and self.model.attention == "flash_attention_2",
             not on_gpu and self.model.dtype == "float16",
             len({reward.label for reward in self.rewards}) < len(self.rewards),
+            len({benchmark.label for benchmark in self.benchmarks}) < len(self.benchmarks),
         )
         return [
             Problem(p.field, self._uneven_batch()) if p.field == "algorithm.generations" else p for p in found

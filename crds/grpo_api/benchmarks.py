@@ -1,0 +1,187 @@
+"""The benchmarks that a run can name, and the score that each gives."""
+
+import re
+from datetime import date
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from grpo_api.base import ApiModel, Document, Json, PathText, Problem, Rule, ShortText
+from grpo_api.contract import step_folder
+from grpo_api.pods import Resources
+from grpo_api.rewards import Reward
+
+BenchmarkName = Literal["math_500", "aime24", "aime25", "gpqa", "lcb", "lcb_v4", "custom"]
+LIVECODEBENCH = ("lcb", "lcb_v4")
+MAX_BENCHMARKS = 8
+
+Day = Annotated[str, Field(max_length=10, pattern=r"^20[0-9]{2}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])$")]
+_RELEASE_RANGE = "^v[1-9]_v[1-9]$"
+
+
+class Benchmark(ApiModel):
+    """A test of the starting model and of every export."""
+
+    name: BenchmarkName = Field(description="Which benchmark; `custom` is a held-out file of your own.")
+    alias: str | None = Field(
+        None,
+        max_length=32,
+        pattern=r"^[a-z0-9][a-z0-9_-]*$",
+        examples=["held-out", "lcb_2025"],
+        description="Name in the status and on the volume, to tell two uses of one benchmark apart.",
+    )
+    path: PathText | None = Field(
+        None,
+        description="A JSONL, JSON, CSV or Parquet file with the problems, instead of the Hub's data set. For "
+        "LiveCodeBench it may also be a folder with the files of its repository.",
+    )
+    limit: int | None = Field(None, ge=1, le=1_000_000, description="Use only the first so many problems.")
+    samples: int | None = Field(
+        None,
+        ge=1,
+        le=1024,
+        description="Completions for each problem. Default: 4 for math_500, 64 for AIME, 8 for gpqa, 16 for "
+        "LiveCodeBench; 1 for custom, and at temperature 0.",
+    )
+    temperature: float = Field(0.6, ge=0, le=2, description="Sampling temperature. 0 is greedy.")
+    top_p: float = Field(0.95, gt=0, le=1, description="Nucleus sampling. 1 is off.")
+    top_k: int = Field(0, ge=0, le=2**20, description="Sample among this many tokens. 0 is off.")
+    max_completion_tokens: int | None = Field(
+        None,
+        ge=1,
+        le=2**20,
+        description="Longest completion, as far as the model's context allows. Default: 32768; for custom, "
+        "rollout.maxCompletionTokens.",
+    )
+    seed: int = Field(0, ge=0, le=2**31 - 1, description="Seed of sampling.")
+    system_prompt: str | None = Field(
+        None,
+        max_length=65536,
+        description="A system message for each prompt that has none. Default: dataset.systemPrompt. An empty "
+        "text means none.",
+    )
+    chat_template_args: Json | None = Field(
+        None,
+        description="Variables of the chat template, such as `enable_thinking`. Default: none; for custom, "
+        "trainerArgs.chat_template_kwargs.",
+    )
+    release: str | None = Field(
+        None,
+        max_length=16,
+        pattern=r"^(release_(v[1-9]|latest)|v[1-9](_v[1-9])?)$",
+        examples=["release_v6", "v6", "v4_v5", "release_latest"],
+        description="lcb: `release_v5` is every problem up to that release, `v5` those that it added, and "
+        "`v4_v5` a range. Default: `v4_v5`, or `release_latest` when a date is given.",
+    )
+    start_date: Day | None = Field(
+        None, examples=["2024-08-01"], description="lcb, lcb_v4: the first contest day to include."
+    )
+    end_date: Day | None = Field(
+        None, examples=["2025-01-31"], description="lcb, lcb_v4: the last contest day to include."
+    )
+    prompt_column: ShortText | None = Field(
+        None, description="custom: the column with the prompt. Default: dataset.promptColumn."
+    )
+    reward: Reward | None = Field(
+        None, description="custom: what scores a completion. The score is its value times its weight."
+    )
+    completions_path: PathText | None = Field(
+        None,
+        description="Grade the completions in this file (columns `id` and `completion`) and generate none. "
+        "`{step}` in the path stands for the step's number.",
+    )
+    gpus: int | None = Field(
+        None, ge=0, le=72, description="GPUs of each Job, which then generates with vLLM. 0 uses the CPU."
+    )
+    resources: Resources | None = Field(
+        None, description="CPU and memory of each Job. GPUs are added for you."
+    )
+
+    rules: ClassVar = (
+        Rule("self.name != 'custom' || has(self.path)", "a custom benchmark needs path, its file", ".path"),
+        Rule(
+            "self.name != 'custom' || has(self.reward)",
+            "a custom benchmark needs reward, such as {name: accuracy}",
+            ".reward",
+        ),
+        Rule(
+            "self.name == 'custom' || !(has(self.reward) || has(self.promptColumn))",
+            "reward and promptColumn belong to a custom benchmark; remove them, or set name to custom",
+            ".name",
+        ),
+        Rule(
+            "self.name == 'lcb' || !has(self.release)",
+            "release belongs to the benchmark lcb; remove it, or set name to lcb",
+            ".release",
+        ),
+        Rule(
+            f"!has(self.release) || !self.release.matches('{_RELEASE_RANGE}')"
+            " || self.release.substring(0, 2) < self.release.substring(3)",
+            "a range of releases runs from the earlier to the later, as in v4_v5",
+            ".release",
+        ),
+        Rule(
+            f"self.name in {list(LIVECODEBENCH)} || !(has(self.startDate) || has(self.endDate))",
+            "startDate and endDate belong to lcb and lcb_v4; remove them",
+            ".name",
+        ),
+        Rule(
+            "!has(self.startDate) || !has(self.endDate) || self.startDate <= self.endDate",
+            "endDate must not be before startDate",
+            ".endDate",
+        ),
+        Rule(
+            "self.temperature > 0.0 || !has(self.samples) || self.samples == 1",
+            "at temperature 0 all samples are the same; remove samples, or raise temperature",
+            ".samples",
+        ),
+    )
+
+    @field_validator("start_date", "end_date")
+    @classmethod
+    def _exists(cls, day: str | None) -> str | None:
+        return day and date.fromisoformat(day).isoformat()
+
+    def problems(self) -> list[Problem]:
+        is_custom, release = self.name == "custom", self.release or ""
+        return self.broken(
+            is_custom and self.path is None,
+            is_custom and self.reward is None,
+            not is_custom and bool(self.reward or self.prompt_column),
+            self.name != "lcb" and bool(release),
+            bool(re.match(_RELEASE_RANGE, release)) and release[:2] >= release[3:],
+            self.name not in LIVECODEBENCH and bool(self.start_date or self.end_date),
+            bool(self.start_date and self.end_date and self.start_date > self.end_date),
+            self.temperature == 0 and (self.samples or 1) > 1,
+        )
+
+    @property
+    def label(self) -> str:
+        """The name of this benchmark in the status and on the volume. It must be unique in a run."""
+        return self.alias or self.name
+
+    @property
+    def runs_code(self) -> bool:
+        """Whether it needs the sandbox."""
+        return self.name in LIVECODEBENCH or bool(self.reward and self.reward.runs_code)
+
+
+class Score(Document):
+    """How one model did on one benchmark."""
+
+    score: float = Field(description="Mean over problems of the mean over samples: pass@1, or mean reward.")
+    stderr: float = Field(ge=0, description="Standard error of the score, over problems.")
+    # `problems` on the wire only: in Python that name is the method that every ApiModel has.
+    problem_count: int = Field(
+        alias="problems", ge=1, le=2**31 - 1, description="Problems that the score covers."
+    )
+    gain: float | None = Field(None, description="Mean difference from step 0, on the same problems.")
+    gain_low: float | None = Field(
+        None, description="Lower end of the gain's 95% interval. Above 0, the gain is beyond noise."
+    )
+    gain_high: float | None = Field(None, description="Upper end of that interval.")
+
+
+def results_path(label: str, step: int) -> str:
+    """The results of one benchmark at one step, below the run's folder."""
+    return f"benchmarks/{label}/{step_folder(step)}"
