@@ -1,4 +1,4 @@
-"""Writes the CRD, the chart's copy of it and the field reference. With --check, says which are out of date."""
+"""Writes the CRD, the chart's copy of it and the field reference. With --check, says which are stale."""
 
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""Prints crds/grpo_api/trainer_args.py: the options of the installed TRL, so that checking them needs no torch."""
+"""Prints crds/grpo_api/trainer_args.py: each option of TRL that has no field of its own in the spec."""
 
 import dataclasses
 import enum

@@ -118,9 +118,8 @@ class LiveView:
                 self._rewards.append(progress.reward)
                 if self._live is None:
                     eta = f", {status.display.eta} left" if status.display.eta else ""
-                    self._say(
-                        f"Step {status.display.step}: reward {progress.reward:.3f}{_reward_parts(progress)}{eta}"
-                    )
+                    reward = f"{progress.reward:.3f}{_reward_parts(progress)}"
+                    self._say(f"Step {status.display.step}: reward {reward}{eta}")
             self._step = progress.step
         if self._live:
             self._live.update(overview(self._name, status, self._rewards, self._folder), refresh=True)

@@ -20,7 +20,7 @@ SetOption = Annotated[
     typer.Option(
         "--set",
         metavar="FIELD=VALUE",
-        help="Change a field of the spec, such as `training.maxSteps=5` or `rewards.0.weight=2`. `null` unsets it.",
+        help="Change the spec, as in `training.maxSteps=5` or `rewards.0.weight=2`. `null` unsets a field.",
     ),
 ]
 

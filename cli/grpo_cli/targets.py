@@ -45,8 +45,8 @@ class ClusterRun:
         found = await self.api.get(KINDS[KIND].path(self.namespace, self.name))
         if found is None:
             raise InputError(
-                f"{self.name}: there is no such run in the namespace {self.namespace}, and no such run's folder "
-                "here. `kubectl get grpo -A` lists the cluster's runs."
+                f"{self.name}: there is no such run in the namespace {self.namespace}, and no such "
+                "folder here. `kubectl get grpo -A` lists the cluster's runs."
             )
         return found
 

@@ -44,8 +44,8 @@ _FIELDS = {
     "weight_decay": "training.weightDecay",
 }
 _REASONS = {
-    "the run saves and resumes by itself; see spec.checkpoints": "enable_jit_checkpoint resume_from_checkpoint "
-    "save_on_each_node save_only_model save_steps save_strategy save_total_limit",
+    "the run saves and resumes by itself; see spec.checkpoints": "enable_jit_checkpoint "
+    "resume_from_checkpoint save_on_each_node save_only_model save_steps save_strategy save_total_limit",
     "the trainer holds no write token, so it uploads nothing; remove it": "hub_always_push hub_model_id "
     "hub_private_repo hub_revision hub_strategy hub_token log_completions_hub_repo project push_to_hub "
     "trackio_bucket_id trackio_space_id trackio_static_space_id",

@@ -48,7 +48,7 @@ class Sandbox(PodOptions):
     rules: ClassVar = (
         Rule(
             "(self.provider == 'E2B') == has(self.secretName)",
-            "provider E2B and secretName (a Secret with the key E2B_API_KEY) go together; set both or neither",
+            "provider E2B and secretName (a Secret holding E2B_API_KEY) go together; set both or neither",
             ".secretName",
         ),
         Rule(

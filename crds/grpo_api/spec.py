@@ -86,7 +86,8 @@ class GRPORunSpec(ApiModel):
             ".rollout.tensorParallel",
         ),
         Rule(
-            "self.workers.gpus > 0 || !has(self.model.attention) || self.model.attention != 'flash_attention_2'",
+            "self.workers.gpus > 0 || !has(self.model.attention)"
+            " || self.model.attention != 'flash_attention_2'",
             "flash_attention_2 needs a GPU; use sdpa, or set workers.gpus",
             ".model.attention",
         ),

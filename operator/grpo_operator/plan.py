@@ -186,7 +186,7 @@ class _Planner:
 
     def _start_next(self, number: int, blocker: Cause | None) -> None:
         def is_stale(obj: Json) -> bool:
-            # A ConfigMap of this attempt is left over when its workload was refused, and the spec then mended.
+            # A ConfigMap of this attempt is left over if its workload was refused and the spec then mended.
             generation = naming.annotation_of(obj, naming.GENERATION_ANNOTATION)
             return naming.attempt_of(obj) < number or generation != str(self._run.metadata.generation)
 

@@ -27,6 +27,7 @@ from grpo_operator.status import changed, events, with_condition
 logger = logging.getLogger(__name__)
 
 _REJECTED_RETRY_SECONDS = 15.0
+_NOW = partial(datetime.now, UTC)
 
 
 def _is_routine(old: Status, planned: Plan) -> bool:
@@ -41,7 +42,7 @@ class Reconciler:
     cluster: Cluster
     settings: Settings
     http: aiohttp.ClientSession
-    clock: Callable[[], datetime] = partial(datetime.now, UTC)
+    clock: Callable[[], datetime] = _NOW
 
     async def reconcile(self, key: Key) -> float | None:
         """Returns the seconds until the next pass is due, if one is even when nothing changes."""

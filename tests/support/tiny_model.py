@@ -10,12 +10,13 @@ CHAT_TEMPLATE = (
 )
 
 
-def write_tiny_model(folder: Path) -> Path:
+def write_tiny_model(folder: Path, phrases=()) -> Path:
+    """Each of `phrases` is one more token, which lets a random model write a whole answer."""
     import torch
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-    tokens = ["<pad>", "<eos>", "<unk>", *string.printable[:97]]
+    tokens = ["<pad>", "<eos>", "<unk>", *string.printable[:97], *phrases]
     backend = Tokenizer(
         models.WordLevel({token: index for index, token in enumerate(tokens)}, unk_token="<unk>")
     )

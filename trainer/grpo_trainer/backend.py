@@ -27,18 +27,22 @@ def prepare(spec: GRPORunSpec, world_size: int) -> None:
         _prepare_cpu(spec)
 
 
+def _no_tag(storage: Any) -> None:
+    return None
+
+
 def _restore_on_cpu(storage: Any, location: str) -> Any:
     return storage if location.startswith("cpu:") else None
 
 
 def _prepare_cpu(spec: GRPORunSpec) -> None:
     # Transformers loads the optimiser onto "cpu:0", a device that torch.load does not know.
-    torch.serialization.register_package(11, lambda _: None, _restore_on_cpu)
+    torch.serialization.register_package(11, _no_tag, _restore_on_cpu)
     if spec.training.sharding == "DDP":
         return
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 
-    # This operator speeds up ranks that share memory. Ours are in separate pods, and it would need a compiler.
+    # This operator speeds up ranks that share memory. Ours are in separate pods, and it needs a compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("gloo")

@@ -21,7 +21,7 @@ class Exporter:
     tokenizer: Any
 
     def write(self, model: Any, folder: Path | None) -> None:
-        """Every rank calls this, and one passes a folder. Adapters are merged, and also kept in `adapter/`."""
+        """Every rank calls this, and one passes a folder. Adapters are merged, and kept in `adapter/`."""
         if folder is not None:
             folder.mkdir(parents=True)
             self._describe(folder)

@@ -134,7 +134,8 @@ def select_prompts(rows: Rows, spec: GRPORunSpec, tokenizer: Any) -> Prompts:
         fixes += ["add rows", "make the batch smaller"] if kept else ["check spec.dataset.promptColumn"]
         raise RunFailure(
             "TooFewPrompts" if kept else "EmptyDataset",
-            f"A step needs {needed} prompts, but {len(kept)} of the {len(rows)} rows of {source} can be used: "
-            f"{too_long} have more than {limit} tokens and {prompts.empty} are empty. To go on, {', or '.join(fixes)}.",
+            f"A step needs {needed} prompts, but {len(kept)} of the {len(rows)} rows of {source} can be "
+            f"used: {too_long} have more than {limit} tokens and {prompts.empty} are empty. "
+            f"To go on, {', or '.join(fixes)}.",
         )
     return prompts

@@ -15,7 +15,7 @@ LOOPBACK = "127.0.0.1"
 
 
 class Ports:
-    """Free ports, none handed out twice. Pods share this machine's addresses, so they cannot share numbers."""
+    """Free ports, none handed out twice. Pods share one address here, so they cannot share numbers."""
 
     def __init__(self) -> None:
         self._given: set[int] = set()
@@ -51,8 +51,8 @@ def check(spec: GRPORunSpec, shell: Mapping[str, str]) -> None:
     path = os.pathsep.join([shell.get("PATH", os.defpath), str(Path(sys.executable).parent)])
     if spec.engine != "Transformers" and shutil.which("vllm", path=path) is None:
         raise InputError(
-            f"spec.rollout.engine: {spec.engine} needs vLLM, which is not installed. Install the `gpu` extra, "
-            "or add --set rollout.engine=Transformers."
+            f"spec.rollout.engine: {spec.engine} needs vLLM, which is not installed. Install the `gpu` "
+            "extra, or add --set rollout.engine=Transformers."
         )
 
 

@@ -59,6 +59,6 @@ CACHE_VARIABLES = {"HF_HUB_CACHE": "hub", "HF_DATASETS_CACHE": "datasets"}
 
 
 def cache_env(run: GRPORun) -> dict[str, str]:
-    """Downloads outlive the pod, so that the next attempt starts at once. HF_HOME, with any token, does not."""
+    """Downloads outlive the pod, so the next attempt starts at once. HF_HOME, with any token, does not."""
     root = _CACHE_PATH if _separate_cache(run) else f"{_VOLUME_PATH}/cache"
     return {variable: f"{root}/{folder}" for variable, folder in CACHE_VARIABLES.items()}

@@ -95,7 +95,7 @@ class _Events(TrainerCallback):  # type: ignore[misc]
 
 
 def _named(label: str) -> Callable[..., None]:
-    """TRL takes the names of its reward metrics from the functions, which `_calculate_rewards` never calls."""
+    """TRL names its reward metrics after the functions, which `_calculate_rewards` never calls."""
 
     def placeholder(**_: Any) -> None:
         raise NotImplementedError

@@ -266,6 +266,26 @@ spec:
                       pattern: ^[A-Za-z][A-Za-z0-9+#._-]*$
                       description: Language of the code, for rows that name none. Default `python`; `cpp` for cf_code.
                         Rewards that run code accept these two; code_format accepts any.
+                    memoryMib:
+                      type: integer
+                      maximum: 8192
+                      minimum: 16
+                      description: Memory for one test. Default 1024, or the problem's own limit for cf_code and
+                        ioi_code.
+                    comparison:
+                      enum:
+                      - Lines
+                      - Tokens
+                      - LiveCodeBench
+                      type: string
+                      description: 'How a program''s whole output is matched: line by line (the default), word by
+                        word, or by LiveCodeBench''s rules and with its implicit imports.'
+                    floatTolerance:
+                      type: number
+                      maximum: 1
+                      minimum: 0
+                      description: Absolute or relative error allowed in a program's output where a non-integer
+                        is expected. Default 0.
                     scoringMode:
                       enum:
                       - pass_fail
@@ -278,8 +298,9 @@ spec:
                       type: string
                       minLength: 1
                       maxLength: 1024
-                      description: 'cf_code, ioi_code: a Parquet or JSONL file, or a folder of them, with the tests
-                        that are too large for the data set''s rows.'
+                      description: 'cf_code, ioi_code: a folder of Parquet files with the tests that are too large
+                        for the data set''s rows. Default: for cf_code, the official tests alone; for ioi_code,
+                        the Hub''s.'
                     function:
                       type: string
                       maxLength: 256
@@ -339,6 +360,17 @@ spec:
                     message: language is a parameter of code, binary_code, weighted_binary_code_reward, code_format,
                       cf_code only
                     fieldPath: .language
+                  - rule: '!has(self.memoryMib) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'',
+                      ''cf_code'', ''ioi_code'']'
+                    message: memoryMib is a parameter of code, binary_code, weighted_binary_code_reward, cf_code,
+                      ioi_code only
+                    fieldPath: .memoryMib
+                  - rule: '!has(self.comparison) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'']'
+                    message: comparison is a parameter of code, binary_code, weighted_binary_code_reward only
+                    fieldPath: .comparison
+                  - rule: '!has(self.floatTolerance) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'']'
+                    message: floatTolerance is a parameter of code, binary_code, weighted_binary_code_reward only
+                    fieldPath: .floatTolerance
                   - rule: '!has(self.scoringMode) || self.name in [''cf_code'']'
                     message: scoringMode is a parameter of cf_code only
                     fieldPath: .scoringMode
@@ -1189,8 +1221,7 @@ spec:
                 description: The router that runs programs for code rewards.
                 x-kubernetes-validations:
                 - rule: (self.provider == 'E2B') == has(self.secretName)
-                  message: provider E2B and secretName (a Secret with the key E2B_API_KEY) go together; set both
-                    or neither
+                  message: provider E2B and secretName (a Secret holding E2B_API_KEY) go together; set both or neither
                   fieldPath: .secretName
                 - rule: self.isolation != 'Runtime' || has(self.runtimeClassName)
                   message: isolation Runtime needs the name of a sandboxing RuntimeClass, such as gvisor
@@ -1305,6 +1336,405 @@ spec:
                     description: A Secret whose key `HF_TOKEN` holds a read token, for gated models and data.
                 description: Access to the Hugging Face Hub.
                 default: {}
+              benchmarks:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      enum:
+                      - math_500
+                      - aime24
+                      - aime25
+                      - gpqa
+                      - lcb
+                      - lcb_v4
+                      - custom
+                      type: string
+                      description: Which benchmark; `custom` is a held-out file of your own.
+                    alias:
+                      type: string
+                      maxLength: 32
+                      pattern: ^[a-z0-9][a-z0-9_-]*$
+                      description: Name in the status and on the volume, to tell two uses of one benchmark apart.
+                    path:
+                      type: string
+                      minLength: 1
+                      maxLength: 1024
+                      description: A JSONL, JSON, CSV or Parquet file with the problems, instead of the Hub's data
+                        set. For LiveCodeBench it may also be a folder with the files of its repository.
+                    limit:
+                      type: integer
+                      maximum: 1000000
+                      minimum: 1
+                      description: Use only the first so many problems.
+                    samples:
+                      type: integer
+                      maximum: 1024
+                      minimum: 1
+                      description: 'Completions for each problem. Default: 4 for math_500, 64 for AIME, 8 for gpqa,
+                        16 for LiveCodeBench; 1 for custom, and at temperature 0.'
+                    temperature:
+                      type: number
+                      maximum: 2
+                      minimum: 0
+                      description: Sampling temperature. 0 is greedy.
+                      default: 0.6
+                    topP:
+                      type: number
+                      maximum: 1
+                      exclusiveMinimum: true
+                      description: Nucleus sampling. 1 is off.
+                      default: 0.95
+                      minimum: 0
+                    topK:
+                      type: integer
+                      maximum: 1048576
+                      minimum: 0
+                      description: Sample among this many tokens. 0 is off.
+                      default: 0
+                    maxCompletionTokens:
+                      type: integer
+                      maximum: 1048576
+                      minimum: 1
+                      description: 'Longest completion, as far as the model''s context allows. Default: 32768; for
+                        custom, rollout.maxCompletionTokens.'
+                    seed:
+                      type: integer
+                      maximum: 2147483647
+                      minimum: 0
+                      description: Seed of sampling.
+                      default: 0
+                    systemPrompt:
+                      type: string
+                      maxLength: 65536
+                      description: 'A system message for each prompt that has none. Default: dataset.systemPrompt.
+                        An empty text means none.'
+                    chatTemplateArgs:
+                      type: object
+                      description: 'Variables of the chat template, such as `enable_thinking`. Default: none; for
+                        custom, trainerArgs.chat_template_kwargs.'
+                      x-kubernetes-preserve-unknown-fields: true
+                    release:
+                      type: string
+                      maxLength: 16
+                      pattern: ^(release_(v[1-9]|latest)|v[1-9](_v[1-9])?)$
+                      description: 'lcb: `release_v5` is every problem up to that release, `v5` those that it added,
+                        and `v4_v5` a range. Default: `v4_v5`, or `release_latest` when a date is given.'
+                    startDate:
+                      type: string
+                      maxLength: 10
+                      pattern: ^20[0-9]{2}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])$
+                      description: 'lcb, lcb_v4: the first contest day to include.'
+                    endDate:
+                      type: string
+                      maxLength: 10
+                      pattern: ^20[0-9]{2}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])$
+                      description: 'lcb, lcb_v4: the last contest day to include.'
+                    promptColumn:
+                      type: string
+                      minLength: 1
+                      maxLength: 256
+                      description: 'custom: the column with the prompt. Default: dataset.promptColumn.'
+                    reward:
+                      type: object
+                      properties:
+                        name:
+                          enum:
+                          - accuracy
+                          - format
+                          - tag_count
+                          - reasoning_steps
+                          - length
+                          - cosine
+                          - repetition_penalty
+                          - soft_overlong_punishment
+                          - code
+                          - binary_code
+                          - weighted_binary_code_reward
+                          - code_format
+                          - cf_code
+                          - ioi_code
+                          - custom
+                          type: string
+                          description: Which reward function to use; `custom` is one of your own.
+                        weight:
+                          type: number
+                          maximum: 1000
+                          minimum: -1000
+                          description: Factor on this reward in the sum.
+                          default: 1.0
+                        alias:
+                          type: string
+                          maxLength: 63
+                          pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                          description: 'Name in metrics and logs, to tell two uses of one reward apart. Default:
+                            `name`, or the name of a custom function.'
+                        column:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: Data column with the gold answer (accuracy, length, cosine; default `solution`)
+                            or the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`).
+                        timeoutSeconds:
+                          type: number
+                          maximum: 60
+                          minimum: 0.1
+                          description: Time for judging one maths answer (default 5) or running one test (default
+                            5, or the problem's own limit for cf_code and ioi_code). Past it, the answer or the
+                            test is wrong.
+                        pattern:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: 'format: a Python regular expression that the whole completion must match,
+                            in place of the think and answer tags. A dot matches line ends too.'
+                        minValueWrong:
+                          type: number
+                          maximum: 1000
+                          minimum: -1000
+                          description: 'cosine: value of the shortest wrong answer. Default -1.'
+                        maxValueWrong:
+                          type: number
+                          maximum: 1000
+                          minimum: -1000
+                          description: 'cosine: value of the longest wrong answer. Default -0.5.'
+                        minValueCorrect:
+                          type: number
+                          maximum: 1000
+                          minimum: -1000
+                          description: 'cosine: value of the longest right answer. Default 0.5.'
+                        maxValueCorrect:
+                          type: number
+                          maximum: 1000
+                          minimum: -1000
+                          description: 'cosine: value of the shortest right answer. Default 1.'
+                        maxCharacters:
+                          type: integer
+                          maximum: 10000000
+                          minimum: 1
+                          description: 'cosine: length that counts as the longest. Default 1000.'
+                        ngramSize:
+                          type: integer
+                          maximum: 1000
+                          minimum: 1
+                          description: 'repetition_penalty: words in an n-gram. Default 3.'
+                        maxPenalty:
+                          type: number
+                          maximum: 0
+                          minimum: -1000
+                          description: 'repetition_penalty: value of pure repetition. Default -1.'
+                        maxTokens:
+                          type: integer
+                          maximum: 10000000
+                          minimum: 1
+                          description: 'soft_overlong_punishment: length at which the value reaches -1. Default:
+                            rollout.maxCompletionTokens.'
+                        rampTokens:
+                          type: integer
+                          maximum: 10000000
+                          minimum: 0
+                          description: 'soft_overlong_punishment: the value falls from 0 over this many tokens before
+                            maxTokens. Default: a quarter of maxTokens.'
+                        language:
+                          type: string
+                          maxLength: 32
+                          pattern: ^[A-Za-z][A-Za-z0-9+#._-]*$
+                          description: Language of the code, for rows that name none. Default `python`; `cpp` for
+                            cf_code. Rewards that run code accept these two; code_format accepts any.
+                        memoryMib:
+                          type: integer
+                          maximum: 8192
+                          minimum: 16
+                          description: Memory for one test. Default 1024, or the problem's own limit for cf_code
+                            and ioi_code.
+                        comparison:
+                          enum:
+                          - Lines
+                          - Tokens
+                          - LiveCodeBench
+                          type: string
+                          description: 'How a program''s whole output is matched: line by line (the default), word
+                            by word, or by LiveCodeBench''s rules and with its implicit imports.'
+                        floatTolerance:
+                          type: number
+                          maximum: 1
+                          minimum: 0
+                          description: Absolute or relative error allowed in a program's output where a non-integer
+                            is expected. Default 0.
+                        scoringMode:
+                          enum:
+                          - pass_fail
+                          - partial
+                          - weighted_sum
+                          type: string
+                          description: 'cf_code: all or nothing, the share of tests passed, or the first plus a
+                            tenth of the second. Default `weighted_sum`.'
+                        testsPath:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: 'cf_code, ioi_code: a folder of Parquet files with the tests that are too
+                            large for the data set''s rows. Default: for cf_code, the official tests alone; for
+                            ioi_code, the Hub''s.'
+                        function:
+                          type: string
+                          maxLength: 256
+                          pattern: ^[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*$
+                          description: 'custom: the function, as `module:attribute`, with the signature of a TRL
+                            reward.'
+                        configMap:
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          description: 'custom: a ConfigMap whose files are put on the Python path. Default: the
+                            image''s.'
+                      required:
+                      - name
+                      description: 'custom: what scores a completion. The score is its value times its weight.'
+                      x-kubernetes-validations:
+                      - rule: '!has(self.column) || self.name in [''accuracy'', ''length'', ''cosine'', ''code'',
+                          ''binary_code'', ''weighted_binary_code_reward'']'
+                        message: column is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward
+                          only
+                        fieldPath: .column
+                      - rule: '!has(self.timeoutSeconds) || self.name in [''accuracy'', ''length'', ''cosine'',
+                          ''code'', ''binary_code'', ''weighted_binary_code_reward'', ''cf_code'', ''ioi_code'']'
+                        message: timeoutSeconds is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
+                          cf_code, ioi_code only
+                        fieldPath: .timeoutSeconds
+                      - rule: '!has(self.pattern) || self.name in [''format'']'
+                        message: pattern is a parameter of format only
+                        fieldPath: .pattern
+                      - rule: '!has(self.minValueWrong) || self.name in [''cosine'']'
+                        message: minValueWrong is a parameter of cosine only
+                        fieldPath: .minValueWrong
+                      - rule: '!has(self.maxValueWrong) || self.name in [''cosine'']'
+                        message: maxValueWrong is a parameter of cosine only
+                        fieldPath: .maxValueWrong
+                      - rule: '!has(self.minValueCorrect) || self.name in [''cosine'']'
+                        message: minValueCorrect is a parameter of cosine only
+                        fieldPath: .minValueCorrect
+                      - rule: '!has(self.maxValueCorrect) || self.name in [''cosine'']'
+                        message: maxValueCorrect is a parameter of cosine only
+                        fieldPath: .maxValueCorrect
+                      - rule: '!has(self.maxCharacters) || self.name in [''cosine'']'
+                        message: maxCharacters is a parameter of cosine only
+                        fieldPath: .maxCharacters
+                      - rule: '!has(self.ngramSize) || self.name in [''repetition_penalty'']'
+                        message: ngramSize is a parameter of repetition_penalty only
+                        fieldPath: .ngramSize
+                      - rule: '!has(self.maxPenalty) || self.name in [''repetition_penalty'']'
+                        message: maxPenalty is a parameter of repetition_penalty only
+                        fieldPath: .maxPenalty
+                      - rule: '!has(self.maxTokens) || self.name in [''soft_overlong_punishment'']'
+                        message: maxTokens is a parameter of soft_overlong_punishment only
+                        fieldPath: .maxTokens
+                      - rule: '!has(self.rampTokens) || self.name in [''soft_overlong_punishment'']'
+                        message: rampTokens is a parameter of soft_overlong_punishment only
+                        fieldPath: .rampTokens
+                      - rule: '!has(self.language) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'',
+                          ''code_format'', ''cf_code'']'
+                        message: language is a parameter of code, binary_code, weighted_binary_code_reward, code_format,
+                          cf_code only
+                        fieldPath: .language
+                      - rule: '!has(self.memoryMib) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'',
+                          ''cf_code'', ''ioi_code'']'
+                        message: memoryMib is a parameter of code, binary_code, weighted_binary_code_reward, cf_code,
+                          ioi_code only
+                        fieldPath: .memoryMib
+                      - rule: '!has(self.comparison) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'']'
+                        message: comparison is a parameter of code, binary_code, weighted_binary_code_reward only
+                        fieldPath: .comparison
+                      - rule: '!has(self.floatTolerance) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'']'
+                        message: floatTolerance is a parameter of code, binary_code, weighted_binary_code_reward
+                          only
+                        fieldPath: .floatTolerance
+                      - rule: '!has(self.scoringMode) || self.name in [''cf_code'']'
+                        message: scoringMode is a parameter of cf_code only
+                        fieldPath: .scoringMode
+                      - rule: '!has(self.testsPath) || self.name in [''cf_code'', ''ioi_code'']'
+                        message: testsPath is a parameter of cf_code, ioi_code only
+                        fieldPath: .testsPath
+                      - rule: '!has(self.__function__) || self.name in [''custom'']'
+                        message: function is a parameter of custom only
+                        fieldPath: .function
+                      - rule: '!has(self.configMap) || self.name in [''custom'']'
+                        message: configMap is a parameter of custom only
+                        fieldPath: .configMap
+                      - rule: self.name != 'custom' || has(self.__function__)
+                        message: a custom reward needs function, as module:attribute
+                        fieldPath: .function
+                      - rule: '!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens'
+                        message: rampTokens must not exceed maxTokens
+                        fieldPath: .rampTokens
+                    completionsPath:
+                      type: string
+                      minLength: 1
+                      maxLength: 1024
+                      description: Grade the completions in this file (columns `id` and `completion`) and generate
+                        none. `{step}` in the path stands for the step's number.
+                    gpus:
+                      type: integer
+                      maximum: 72
+                      minimum: 0
+                      description: GPUs of each Job, which then generates with vLLM. 0 uses the CPU.
+                    resources:
+                      type: object
+                      properties:
+                        requests:
+                          type: object
+                          maxProperties: 16
+                          description: Resources reserved for it.
+                          default: {}
+                          additionalProperties:
+                            minimum: 0
+                            maxLength: 32
+                            pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                            x-kubernetes-int-or-string: true
+                        limits:
+                          type: object
+                          maxProperties: 16
+                          description: Resources that it may not pass.
+                          default: {}
+                          additionalProperties:
+                            minimum: 0
+                            maxLength: 32
+                            pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                            x-kubernetes-int-or-string: true
+                      description: CPU and memory of each Job. GPUs are added for you.
+                  required:
+                  - name
+                  description: A test of the starting model and of every export.
+                  x-kubernetes-validations:
+                  - rule: self.name != 'custom' || has(self.path)
+                    message: a custom benchmark needs path, its file
+                    fieldPath: .path
+                  - rule: self.name != 'custom' || has(self.reward)
+                    message: 'a custom benchmark needs reward, such as {name: accuracy}'
+                    fieldPath: .reward
+                  - rule: self.name == 'custom' || !(has(self.reward) || has(self.promptColumn))
+                    message: reward and promptColumn belong to a custom benchmark; remove them, or set name to custom
+                    fieldPath: .name
+                  - rule: self.name == 'lcb' || !has(self.release)
+                    message: release belongs to the benchmark lcb; remove it, or set name to lcb
+                    fieldPath: .release
+                  - rule: '!has(self.release) || !self.release.matches(''^v[1-9]_v[1-9]$'') || self.release.substring(0,
+                      2) < self.release.substring(3)'
+                    message: a range of releases runs from the earlier to the later, as in v4_v5
+                    fieldPath: .release
+                  - rule: self.name in ['lcb', 'lcb_v4'] || !(has(self.startDate) || has(self.endDate))
+                    message: startDate and endDate belong to lcb and lcb_v4; remove them
+                    fieldPath: .name
+                  - rule: '!has(self.startDate) || !has(self.endDate) || self.startDate <= self.endDate'
+                    message: endDate must not be before startDate
+                    fieldPath: .endDate
+                  - rule: self.temperature > 0.0 || !has(self.samples) || self.samples == 1
+                    message: at temperature 0 all samples are the same; remove samples, or raise temperature
+                    fieldPath: .samples
+                maxItems: 8
+                description: Tests of the starting model and of every export.
+                default: []
               logging:
                 type: object
                 properties:
@@ -1766,6 +2196,10 @@ spec:
                 ? b.__function__.find(''[A-Za-z0-9_]+$'') : b.name)))'
               message: two rewards have the same name; tell them apart with alias
               fieldPath: .rewards
+            - rule: 'self.benchmarks.all(a, self.benchmarks.exists_one(b, (has(a.alias) ? a.alias : a.name) == (has(b.alias)
+                ? b.alias : b.name)))'
+              message: two benchmarks have the same name; tell them apart with alias
+              fieldPath: .benchmarks
           status:
             type: object
             properties:

@@ -1,0 +1,116 @@
+"""Changes to a spec, each with the field that is refused and a part of the reason, or None if it is valid.
+
+The same table checks the Python rules and the schema in a real API server.
+"""
+
+from rewards.reward_cases import CASES as REWARD_CASES
+
+GPU = {"gpus": 2}
+E2B = {"provider": "E2B", "secretName": "e2b"}
+ROUTER = {"url": "http://router:8000", "secretName": "router"}
+
+
+def _batch(nodes, gpus, size, passes, generations):
+    return {
+        "workers": {"nodes": nodes, "gpus": gpus},
+        "training": {"perDeviceBatchSize": size, "gradientAccumulationSteps": passes},
+        "algorithm": {"generations": generations},
+    }
+
+
+CASES = [
+    ({}, None, None),
+    ({"algorithm": {"generations": 1}}, "spec.algorithm.generations", "at least 2"),
+    ({"algorithm": {"generations": 0}}, "spec.algorithm.generations", "at least 2"),
+    (_batch(2, 6, 8, 16, 16), None, None),
+    (_batch(1, 7, 1, 1, 7), None, None),
+    (_batch(1, 7, 2, 2, 8), "spec.algorithm.generations", "must divide by the generations"),
+    (_batch(1, 0, 4, 1, 8), "spec.algorithm.generations", "must divide by the generations"),
+    (_batch(1, 0, 4, 1, 8) | {"trainerArgs": {"steps_per_generation": 2}}, None, None),
+    ({"workers": {"nodes": 2}}, None, None),
+    ({"workers": {"nodes": 2}, "storage": {"existingClaim": "mine"}}, None, None),
+    (
+        {"workers": {"nodes": 2}, "storage": {"accessMode": "ReadWriteOnce"}},
+        "spec.storage.accessMode",
+        "must be ReadWriteMany",
+    ),
+    ({"storage": {"existingClaim": "mine", "size": "1Gi"}}, "spec.storage.existingClaim", "its own size"),
+    (
+        {"storage": {"existingClaim": "a", "whenDeleted": "Delete"}},
+        "spec.storage.whenDeleted",
+        "never deleted",
+    ),
+    ({"storage": {"size": "500"}}, "spec.storage.size", ""),
+    ({"workers": GPU}, None, None),
+    ({"workers": GPU, "rollout": {"gpus": 0}}, "spec.rollout.gpus", "sidecar needs at least 1"),
+    ({"rollout": {"engine": "Sidecar", "gpus": 0}}, None, None),
+    (
+        {"workers": GPU, "rollout": {"engine": "Colocated", "gpus": 1}},
+        "spec.rollout.gpus",
+        "only the Sidecar",
+    ),
+    ({"workers": GPU, "rollout": {"gpus": 4, "tensorParallel": 2}}, None, None),
+    ({"workers": GPU, "rollout": {"gpus": 3, "tensorParallel": 2}}, "spec.rollout.tensorParallel", "divide"),
+    ({"workers": GPU, "rollout": {"engine": "Colocated", "tensorParallel": 2}}, None, None),
+    ({"rollout": {"engine": "vLLM"}}, "spec.rollout.engine", "Sidecar"),
+    ({"model": {"attention": "flash_attention_2"}}, "spec.model.attention", "needs a GPU"),
+    ({"model": {"dtype": "float16"}}, "spec.model.dtype", "needs a GPU"),
+    ({"model": {"name": "--help"}}, "spec.model.name", ""),
+    ({"dataset": {"name": "org/data"}}, "spec.dataset", "exactly one of name"),
+    ({"dataset": {"path": None}}, "spec.dataset", "exactly one of name"),
+    ({"dataset": {"split": "test"}}, "spec.dataset.path", "belong to a Hub data set"),
+    ({"training": {"epochs": 1, "maxSteps": 5}}, "spec.training.maxSteps", "not both"),
+    ({"training": {"offload": "Optimizer"}}, "spec.training.offload", "needs sharding"),
+    ({"training": {"offload": "Optimizer", "sharding": "ZeRO2"}}, None, None),
+    (
+        {"training": {"offload": "OptimizerAndParameters", "sharding": "ZeRO2"}},
+        "spec.training.offload",
+        "needs sharding ZeRO3",
+    ),
+    *(({"checkpoints": {"every": every}}, None, None) for every in (1, 500, "5%", "0.5%", "100%")),
+    *(({"checkpoints": {"every": every}}, "spec.checkpoints.every", "") for every in (0, "0%", "101%", "5")),
+    ({"workers": {"env": [{"name": "HF_TOKEN", "value": "hf_x"}]}}, "spec.workers.env[0].value", "a Secret"),
+    ({"workers": {"resources": {"limits": {"cpu": 2, "memory": "1.5Gi", "rdma/ib": "1"}}}}, None, None),
+    ({"workers": {"resources": {"limits": {"memory": "8GB"}}}}, "spec.workers.resources.limits", ""),
+    ({"rewards": []}, "spec.rewards", "at least 1"),
+    ({"rewards": [{"name": "acuracy"}]}, "spec.rewards[0].name", "accuracy"),
+    ({"rewards": [{"name": "format"}, {"name": "format"}]}, "spec.rewards", "the same name"),
+    ({"rewards": [{"name": "format"}, {"name": "format", "alias": "other"}]}, None, None),
+    (
+        {"rewards": [{"name": "format"}, {"name": "custom", "function": "mine:format"}]},
+        "spec.rewards",
+        "the same name",
+    ),
+    ({"trainerArgs": {"adam_beta2": 0.99, "generation_kwargs": {"stop": ["x"]}}}, None, None),
+    ({"trainerArgs": {"adam_beta2": "high"}}, "spec.trainerArgs.adam_beta2", "number"),
+    ({"sandbox": E2B}, None, None),
+    ({"sandbox": {"provider": "E2B"}}, "spec.sandbox.secretName", "go together"),
+    ({"sandbox": {"isolation": "Runtime"}}, "spec.sandbox.runtimeClassName", "RuntimeClass"),
+    ({"sandbox": {"existingRouter": ROUTER}}, None, None),
+    ({"sandbox": E2B | {"existingRouter": ROUTER}}, "spec.sandbox.existingRouter", "its own provider"),
+    ({"sandbox": E2B | {"replicas": 3, "e2b": {"concurrency": 2}}}, "spec.sandbox.replicas", "each replica"),
+    *(({"rewards": [reward]}, text and "spec.rewards[0]", text) for reward, text in REWARD_CASES),
+]
+
+NAMES = [("a" * 40, None), ("a" * 41, "at most 40"), ("7b-run", "start with a letter"), ("qwen2.5", "only")]
+
+# A change to each field that is fixed once training has started.
+FIXED = {
+    "model": {"model": {"revision": "v2"}},
+    "dataset": {"dataset": {"systemPrompt": "Be brief."}},
+    "rewards": {"rewards": [{"name": "accuracy", "weight": 2}]},
+    "algorithm": {"algorithm": {"epsilonHigh": 0.28}},
+    "training": {"training": {"lora": {}}},
+    "trainerArgs": {"trainerArgs": {"generation_kwargs": {"stop": ["x"]}}},
+    "storage": {"storage": {"className": "other"}},
+    "workers.nodes": {"workers": {"nodes": 2}},
+    "workers.gpus": {"workers": {"gpus": 1}},
+    "rollout.engine": {"rollout": {"engine": "Colocated"}},
+    "rollout.maxCompletionTokens": {"rollout": {"maxCompletionTokens": 7}},
+    "rollout.temperature": {"rollout": {"temperature": 0.5}},
+    "rollout.topP": {"rollout": {"topP": 0.5}},
+    "rollout.topK": {"rollout": {"topK": 5}},
+    "rollout.minP": {"rollout": {"minP": 0.1}},
+    "rollout.repetitionPenalty": {"rollout": {"repetitionPenalty": 1.1}},
+}
+FREE = {"workers": {"image": "new"}, "checkpoints": {"keep": 9}, "restarts": {"limit": 9}}

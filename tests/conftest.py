@@ -1,0 +1,28 @@
+import os
+import tempfile
+
+import pytest
+
+# Set before any library is imported. A test that needs the Hub starts a stand-in; the rest find a closed port.
+_HOME = tempfile.TemporaryDirectory(prefix="grpo-tests-")
+os.environ.update(
+    HF_ENDPOINT="http://127.0.0.1:9",
+    HF_HOME=_HOME.name,
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_XET="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    KUBECONFIG=os.environ.get("GRPO_TEST_KUBECONFIG", os.devnull),
+    OMP_NUM_THREADS="1",
+    VLLM_NO_USAGE_STATS="1",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+)
+for _name in ("HF_TOKEN", "HF_HUB_CACHE", "E2B_API_KEY", "WANDB_API_KEY"):
+    os.environ.pop(_name, None)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from support.tiny_model import write_tiny_model
+
+    return write_tiny_model(tmp_path_factory.mktemp("tiny-model"))

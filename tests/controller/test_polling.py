@@ -1,0 +1,68 @@
+import asyncio
+import contextlib
+import math
+
+import aiohttp
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from grpo_operator.polling import fetch_report
+from grpo_trainer.progress import Reporter
+
+
+async def poll(port):
+    pod = {
+        "metadata": {"name": "pod"},
+        "spec": {"containers": [{"ports": [{"name": "progress", "containerPort": port}]}]},
+        "status": {
+            "podIP": "127.0.0.1",
+            "containerStatuses": [{"name": "pytorch", "state": {"running": {}}}],
+        },
+    }
+    async with aiohttp.ClientSession() as session:
+        return await fetch_report(session, pod)
+
+
+def test_operator_reads_the_trainers_progress_and_no_number_that_is_not_finite():
+    reporter = Reporter(attempt=2, clock=iter([0, 10, 20]).__next__)
+    reporter.started(0, 5)
+    reporter.stepped(1, {"reward": 0.5, "loss": 1.0, "kl": 0.1})
+    reporter.stepped(2, {"loss": math.nan, "grad_norm": math.inf})
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(reporter.serve(("127.0.0.1", 0)))
+        stack.callback(server.shutdown)
+        progress = asyncio.run(poll(server.server_address[1])).progress
+    assert (progress.step, progress.reward, progress.eta_seconds, progress.metrics) == (
+        2,
+        0.5,
+        30,
+        {"kl": 0.1},
+    )
+
+
+GOOD = Reporter(attempt=1).report().model_dump_json(exclude_none=True)
+
+
+@pytest.mark.parametrize(
+    ("body", "is_taken"),
+    [
+        (GOOD, True),
+        (GOOD.replace('"attempt"', '"newField":1,"attempt"'), True),
+        (GOOD.replace('"step":0', '"step":0,"reward":NaN'), False),
+        (GOOD + " " * 300_000, False),
+        ("<html>", False),
+    ],
+    ids=["good", "newer", "nan", "huge", "not json"],
+)
+def test_only_a_valid_answer_is_taken(body, is_taken):
+    async def main():
+        async def answer(_):
+            return web.Response(text=body)
+
+        app = web.Application()
+        app.router.add_get("/progress", answer)
+        async with TestServer(app) as server:
+            return await poll(server.port)
+
+    assert (asyncio.run(main()) is not None) == is_taken

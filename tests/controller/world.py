@@ -1,0 +1,128 @@
+"""The objects of one run as values, changed by plans and by what a kubelet would report."""
+
+from datetime import UTC, datetime, timedelta
+
+from grpo_api.reports import Failure, ProgressReport, Result
+from grpo_api.status import Progress
+from grpo_operator import naming
+from grpo_operator.observed import Observed
+from grpo_operator.plan import plan
+from grpo_operator.resources.workloads import JOB_INDEX
+from grpo_operator.settings import Settings
+from support.runs import make_run
+
+NOON = datetime(2026, 1, 1, 12, tzinfo=UTC)
+
+
+class World:
+    def __init__(self, *, claims=None, serves_pytorchjob=False, **spec):
+        self.run, self.now = make_run(**spec), NOON
+        self.objects, self.report = [], None
+        self.claims, self.serves_pytorchjob = claims or {}, serves_pytorchjob
+        self.created = []
+
+    @property
+    def status(self):
+        return self.run.status
+
+    @property
+    def reason(self):
+        return self.status.condition("Running").reason
+
+    def of(self, kind, component=None):
+        return [
+            obj
+            for obj in self.objects
+            if obj["kind"] == kind and component in (None, naming.label_of(obj, naming.COMPONENT_LABEL))
+        ]
+
+    def plan(self):
+        observed = Observed(tuple(self.objects), self.claims, self.serves_pytorchjob, self.report)
+        return plan(self.run, observed, Settings(), now=self.now)
+
+    def step(self, *, writes_status=True):
+        planned = self.plan()
+        for obj in planned.delete:
+            self.remove(obj)
+        for obj in (*planned.apply, *planned.create):
+            self.objects = [old for old in self.objects if _identity(old) != _identity(obj)] + [obj]
+            self.created.append(_identity(obj))
+        if writes_status:
+            self.run = self.run.model_copy(update={"status": planned.status})
+        return planned
+
+    def settle(self):
+        for _ in range(20):
+            before = self.status
+            if not self.step().touches_children and self.status == before:
+                return self
+        raise AssertionError("the plan never settles")
+
+    def wait(self, seconds):
+        self.now += timedelta(seconds=seconds)
+        return self.settle()
+
+    def edit(self, **spec):
+        metadata = self.run.metadata.model_copy(update={"generation": self.run.metadata.generation + 1})
+        self.run = self.run.model_copy(update={"spec": make_run(**spec).spec, "metadata": metadata})
+
+    def remove(self, obj):
+        self.objects = [other for other in self.objects if other is not obj and other.get("owner") is not obj]
+
+    def start_pods(self, job=None):
+        """Plays the Job controller and the kubelet."""
+        job = job or self.of("Job", "trainer")[0]
+        template = job["spec"]["template"]
+        pods = [
+            {
+                "kind": "Pod",
+                "owner": job,
+                "metadata": {
+                    "name": f"{job['metadata']['name']}-{index}",
+                    "labels": template["metadata"]["labels"],
+                    "annotations": {JOB_INDEX: str(index)},
+                },
+                "status": {
+                    "phase": "Running",
+                    "containerStatuses": [
+                        {"name": template["spec"]["containers"][0]["name"], "state": {"running": {}}}
+                    ],
+                },
+            }
+            for index in range(job["spec"].get("parallelism", 1))
+        ]
+        self.objects += pods
+        return pods
+
+    def start(self):
+        pods = self.settle().start_pods()
+        self.settle()
+        return pods
+
+    def progress(self, step, total=10, exports=(), **fields):
+        progress = Progress(step=step, total_steps=total, **fields)
+        self.report = ProgressReport(
+            attempt=self.status.attempt.number, heartbeat=self.now, progress=progress, exports=list(exports)
+        )
+        return self.report
+
+    def end(self, pod, code, message="", **fields):
+        ended = {"exitCode": code, "message": message, "finishedAt": self.now.isoformat(), **fields}
+        pod["status"]["phase"] = "Failed" if code else "Succeeded"
+        pod["status"]["containerStatuses"][0]["state"] = {"terminated": ended}
+
+    def fail(self, pod, reason="Crashed", *, is_retryable=True, rank=0):
+        failure = Failure(
+            reason=reason, message="it broke", is_retryable=is_retryable, rank=rank, time=self.now
+        )
+        self.end(pod, 1, Result(failure=failure).encode().decode())
+
+    def finish(self, pods, exports=(10,)):
+        report, self.report = self.progress(10, exports=exports), None
+        for pod in pods:
+            self.end(pod, 0, Result(report=report).encode().decode())
+        pods[0]["owner"]["status"] = {"conditions": [{"type": "Complete", "status": "True"}]}
+
+
+def _identity(obj):
+    return obj["kind"], obj["metadata"]["name"]

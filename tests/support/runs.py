@@ -1,0 +1,58 @@
+"""Manifests and runs for tests."""
+
+import copy
+from pathlib import Path
+
+from grpo_api.validation import parse_run
+
+ROOT = Path(__file__).parents[2]
+SUMS = ROOT / "examples/data/sums.jsonl"
+UID = "11111111-2222-3333-4444-555555555555"
+
+# A random model never answers a sum, so its tests reward something that it does half the time.
+TINY = {
+    "dataset": {"path": str(SUMS), "maxPromptTokens": 64},
+    "rewards": [{"name": "format", "pattern": "[a-zA-Z].*"}],
+    "algorithm": {"generations": 4},
+    "training": {"learningRate": 1e-2, "perDeviceBatchSize": 8, "maxSteps": 4},
+    "rollout": {"maxCompletionTokens": 8},
+    "checkpoints": {"every": 2},
+    "restarts": {"limit": 0},
+    "logging": {"tensorboard": False},
+}
+
+
+def merged(base, changes):
+    """Maps merge, anything else replaces, and None removes."""
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return copy.deepcopy(changes)
+    result = copy.deepcopy(base) | {key: merged(base.get(key), value) for key, value in changes.items()}
+    return {key: value for key, value in result.items() if value is not None}
+
+
+def manifest(name="demo", **spec):
+    least = {
+        "model": {"name": "org/model"},
+        "dataset": {"path": "data.jsonl"},
+        "rewards": [{"name": "accuracy"}],
+    }
+    return {
+        "apiVersion": "grpo-operator.dev/v1alpha1",
+        "kind": "GRPORun",
+        "metadata": {"name": name},
+        "spec": merged(least, spec),
+    }
+
+
+def tiny_manifest(model_dir, name="tiny", **spec):
+    return manifest(name, **merged(TINY | {"model": {"name": str(model_dir)}}, spec))
+
+
+def make_run(name="demo", uid=UID, **spec):
+    document = manifest(name, **spec)
+    document["metadata"] |= {"namespace": "team", "uid": uid}
+    return parse_run(document, "test")
+
+
+def make_spec(**spec):
+    return make_run(**spec).spec

@@ -1,0 +1,68 @@
+import json
+import math
+
+import pytest
+
+from grpo_trainer.failures import RunFailure
+from grpo_trainer.run_folder import RunFolder, Superseded
+from support.runs import make_spec
+
+SPEC = make_spec(checkpoints={"keep": 2})
+
+
+def stage(folder, step):
+    staged = folder.staging / f"checkpoint-{step}"
+    (staged / "export").mkdir(parents=True)
+    (staged / "optimizer.pt").write_text(f"state {step}")
+    (staged / "export/model.safetensors").write_text(f"weights {step}")
+    return staged
+
+
+def trained(root, *steps):
+    folder = RunFolder(root, 1, SPEC)
+    folder.take_over()
+    for step in steps:
+        folder.log_metrics(step, {"loss": math.nan})
+        folder.commit(stage(folder, step), step, 100)
+    return folder
+
+
+def names(folder):
+    return sorted(path.name for path in folder.glob("step-*"))
+
+
+def test_only_the_newest_saves_are_kept(tmp_path):
+    trained(tmp_path, 1, 2, 3)
+    assert (
+        names(tmp_path / "checkpoints") == names(tmp_path / "exports") == ["step-000000002", "step-000000003"]
+    )
+
+
+def test_unfinished_save_is_cleared_and_its_metrics_forgotten(tmp_path):
+    first = trained(tmp_path, 1)
+    first.log_metrics(2, {"loss": 1.0})
+    half = stage(first, 2)
+    assert RunFolder(tmp_path, 2, SPEC).take_over().step == 1
+    assert not half.exists()
+    assert json.loads((tmp_path / "metrics.jsonl").read_text()) == {"step": 1, "loss": None}
+
+
+@pytest.mark.parametrize("file", ["optimizer.pt", "complete.json"])
+def test_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, file):
+    trained(tmp_path, 1, 2)
+    (tmp_path / "checkpoints/step-000000002" / file).write_text("")
+    assert RunFolder(tmp_path, 2, SPEC).take_over().step == 1
+
+
+def test_old_attempt_that_wakes_up_cannot_save(tmp_path):
+    old = trained(tmp_path, 1)
+    RunFolder(tmp_path, 2, SPEC).take_over()
+    with pytest.raises(Superseded):
+        old.commit(stage(old, 2), 2, 100)
+    assert names(tmp_path / "checkpoints") == ["step-000000001"]
+
+
+def test_checkpoint_of_other_training_is_not_resumed(tmp_path):
+    trained(tmp_path, 1)
+    with pytest.raises(RunFailure, match=r"spec\.algorithm changed"):
+        RunFolder(tmp_path, 2, make_spec(algorithm={"beta": 0.1})).take_over()
