@@ -13,8 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from grpo_api.rewards import Reward
+from grpo_api.rewards import CODE_REWARDS, Reward
 from grpo_trainer.rewards.grader import Grader, GradingContext, Sample
+from support.router import need_jail
 
 TOKEN = "token-of-the-reward-tests"
 GRPO = [str(Path(sys.executable).with_name("grpo"))]
@@ -40,6 +41,8 @@ def write_rows(path, rows):
 
 
 def run_score(folder, rows, *options):
+    if set(options) & set(CODE_REWARDS):
+        need_jail()
     command = [*GRPO, "score", write_rows(folder / "rows.jsonl", rows), *options]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900, check=False)
 
@@ -79,6 +82,7 @@ class _Server(socketserver.ThreadingTCPServer):
 
 class RunningRouter:
     def __init__(self, *options):
+        need_jail()
         self.process = subprocess.Popen(
             [sys.executable, "-m", "grpo_sandbox", "--host", "127.0.0.1", "--port", "0", *options],
             env={**os.environ, "GRPO_SANDBOX_TOKEN": TOKEN},

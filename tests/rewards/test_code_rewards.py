@@ -7,6 +7,7 @@ import pytest
 from grpo_api.grading import MAX_TESTS
 from grpo_trainer.rewards.grader import RewardError
 from rewards.harness import ADD, SUMS, fenced, grade, sample, service, tagged, values
+from support.router import needs_compiler
 
 ALL_THREE = ["code", "binary_code", "weighted_binary_code_reward"]
 SOLUTION = "class Solution:\n    def add(self, a: List[int], b: int):\n        return sum(a) + b"
@@ -72,6 +73,7 @@ def test_parameters_reach_the_router(router):
     ]
 
 
+@needs_compiler
 def test_the_rows_language_is_run(router):
     code = '#include <cstdio>\nint main() { int a, b; scanf("%d %d", &a, &b); printf("%d\\n", a + b); }'
     samples = [program(code, {**SUMS, "language": "cpp"}, "c++"), program(ADD, {**SUMS, "language": "cpp"})]

@@ -8,6 +8,7 @@ import pytest
 
 from grpo_trainer.rewards.grader import RewardError
 from rewards.harness import ADD, SUMS, fenced, grade, sample, values
+from support.router import needs_compiler
 
 CODEFORCES = {
     "id": "12/A",
@@ -113,6 +114,7 @@ def test_generated_tests_are_added_to_the_official_ones(router, tmp_path):
         values({**reward, "testsPath": str(tmp_path / "typo")}, [codeforces(ADD)], sandbox_url=router.url)
 
 
+@needs_compiler
 def test_cf_code_runs_cpp_without_its_includes(router):
     code = fenced("int main() { int a, b; cin >> a >> b; cout << a + b; }", "cpp")
     assert values("cf_code", [sample(code, **{**CODEFORCES, "language": None})], sandbox_url=router.url) == [
@@ -120,12 +122,14 @@ def test_cf_code_runs_cpp_without_its_includes(router):
     ]
 
 
+@needs_compiler
 def test_ioi_code_is_the_lowest_score_of_the_subtask(router):
     files = [HEADER, ["graders/grader.cpp", GRADER], ["checker/checker.cpp", SHARE_OF_EXPECTED]]
     samples = [sample(text, grader_files=files, **IOI) for text in (RIGHT, ONE_MORE, "No idea.")]
     assert values("ioi_code", samples, sandbox_url=router.url) == [1, 0.67, 0]
 
 
+@needs_compiler
 def test_ioi_tests_may_lie_in_a_folder(router, tmp_path):
     write_parquet(tmp_path / "2024" / "train.parquet", stored_ioi_tests() + stored_ioi_tests("other", 3))
     write_parquet(tmp_path / "2025" / "train.parquet", stored_ioi_tests(factor=3))
@@ -137,6 +141,7 @@ def test_ioi_tests_may_lie_in_a_folder(router, tmp_path):
 
 
 @pytest.mark.acceptance
+@needs_compiler
 def test_ioi_tests_come_from_the_data_set_on_the_hub_by_default(router, tmp_path, monkeypatch):
     # The loader takes a folder with a data set's name before it asks the Hub.
     folder = tmp_path / "open-r1" / "ioi-test-cases"
@@ -153,6 +158,7 @@ def test_ioi_tests_come_from_the_data_set_on_the_hub_by_default(router, tmp_path
 
 
 @pytest.mark.acceptance
+@needs_compiler
 def test_a_communication_task_is_judged_by_its_manager(router):
     config = {"task_type_params": {"task_type_parameters_Communication_user_io": "std_io"}}
     files = [

@@ -14,6 +14,7 @@ from grpo_api.errors import InputError
 from grpo_api.rewards import Reward
 from grpo_cli.score import parse_reward, score
 from rewards.harness import ADD, GRPO, SUMS, TOKEN, closed_port, fenced, run_score, tagged, write_rows
+from support.router import need_jail
 
 
 @pytest.fixture
@@ -92,6 +93,7 @@ def test_an_existing_router_is_used_and_its_outage_is_no_score(scored, router, m
 
 
 def test_the_router_ends_with_a_command_that_is_killed(tmp_path):
+    need_jail()
     (tmp_path / "mine.py").write_text("def stall(**kwargs): print('started', flush=True); input()")
     rows = write_rows(tmp_path / "rows.jsonl", [{"completion": "", "verification_info": SUMS}])
     command = [*GRPO, "score", rows, "-r", "code", "-r", "mine:stall"]

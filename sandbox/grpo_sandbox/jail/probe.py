@@ -24,7 +24,7 @@ attempts = {
     "write a file outside its folder": lambda: open(path, "a"),
     "signal the router": lambda: os.kill(router, 0),
     "open the router's memory": lambda: open(f"/proc/{router}/mem", "rb"),
-    "open the descriptors of its parent": lambda: open(f"/proc/{os.getppid()}/fd/0", "rb"),
+    "open its parent's memory": lambda: open(f"/proc/{os.getppid()}/mem", "rb"),
     "start any number of threads": many_threads,
 }
 if has_landlock:

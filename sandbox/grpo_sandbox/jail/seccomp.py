@@ -21,6 +21,8 @@ from .syscalls import AUDIT_ARCH, NUMBERS
 # once it is closed the program cannot have it again.
 CHANNEL_FD = 200
 
+CLONE_FILES, CLONE_THREAD = 0x400, 0x10000
+
 _LOAD, _AND, _JUMP_IF_EQUAL, _JUMP_IF_ANY, _RETURN = 0x20, 0x54, 0x15, 0x45, 0x06
 _SET_FILTER, _NEW_LISTENER, _CONTINUE = 1, 1 << 3, 1
 _RECEIVE, _SEND = 0xC0502100, 0xC0182101
@@ -150,13 +152,14 @@ def can_ask() -> bool:
 class ChildFilter:
     """The short filter. Without `asks`, RLIMIT_NPROC has to bound tasks, and nothing bounds new files."""
 
-    def __init__(self, *, asks: bool, writes: bool) -> None:
+    def __init__(self, *, asks: bool, writes: bool, forks: bool) -> None:
         self._asks = asks
         refer = _ASK if asks else _ALLOW
         rules = {
             _ZYGOTE_ONLY: _DENY,
             "sendmsg": _argument(0) + _if_among((CHANNEL_FD,), _ALLOW) + _DENY,
-            f"clone {_NEW_TASK}": refer,
+            _NEW_TASK: refer if forks else _DENY,
+            "clone": refer if forks else _argument(0) + _if_any(CLONE_THREAD, refer) + _DENY,
             _SIGNAL: _argument(0) + _if_among((_SELF, _GROUP, 0), _ALLOW) + (_ASK if asks else _DENY),
         }
         if writes:

@@ -17,6 +17,8 @@ class Usage(NamedTuple):
     cpu_seconds: float
     resident_bytes: int
     runnable: bool
+    hidden: bool
+    """A process has threads that /proc does not show, as in gVisor once its first thread has ended."""
 
 
 def _stat(folder: str) -> list[bytes] | None:
@@ -51,7 +53,7 @@ def members(leader: int, leader_of: Callable[[int], int]) -> list[int]:
 
 def measure(pids: list[int]) -> Usage:
     processes = tasks = ticks = pages = 0
-    runnable = False
+    runnable = hidden = False
     for pid in pids:
         if not (process := _stat(f"/proc/{pid}")):
             continue
@@ -60,12 +62,13 @@ def measure(pids: list[int]) -> Usage:
         if int(process[_THREADS]) != 1:
             folder = f"/proc/{pid}/task"
             threads += filter(None, (_stat(f"{folder}/{tid}") for tid in _numbered(folder) if tid != pid))
+            hidden = hidden or (len(threads) == 1 and process[_STATE] == b"Z")
         processes += 1
         tasks += len(threads)
         ticks += sum(map(int, process[_TIMES]))
         pages += max(int(thread[_RESIDENT]) for thread in threads)
         runnable = runnable or any(thread[_STATE] in (b"R", b"D") for thread in threads)
-    return Usage(processes, tasks, ticks / _TICKS_PER_SECOND, pages * _PAGE_BYTES, runnable)
+    return Usage(processes, tasks, ticks / _TICKS_PER_SECOND, pages * _PAGE_BYTES, runnable, hidden)
 
 
 def own_address_space() -> int:

@@ -13,7 +13,7 @@ from . import seccomp, usage
 from .job import MAX_CREATIONS, MAX_PROCESSES, MAX_TASKS, Excess, longest_wall_seconds
 
 _SAMPLE_SECONDS = 0.02
-_CLONE_FILES, _CLONE_THREAD = 0x400, 0x10000
+_MOST_HIDDEN_SAMPLES = 10
 
 
 class Budget(NamedTuple):
@@ -38,6 +38,7 @@ class Tree:
         self.cpu_seconds = 0.0
         self.creations = 0
         self._idle_seconds = 0.0
+        self._hidden_samples = 0
         self._may_have_forked = listener is None
 
     def measure(self) -> usage.Usage:
@@ -48,7 +49,9 @@ class Tree:
         self._idle_seconds += idle_seconds
         self.cpu_seconds = used.cpu_seconds
         seconds = self.budget.seconds
-        if used.resident_bytes > self.budget.memory_bytes:
+        # A process that is ending can be hidden for a moment. One that stays so could hold any amount.
+        self._hidden_samples = self._hidden_samples + 1 if used.hidden else 0
+        if used.resident_bytes > self.budget.memory_bytes or self._hidden_samples > _MOST_HIDDEN_SAMPLES:
             self.exceeded = self.exceeded or "memory"
         elif used.cpu_seconds + self._idle_seconds > seconds or wall_seconds > longest_wall_seconds(seconds):
             self.exceeded = self.exceeded or "time"
@@ -74,9 +77,9 @@ class Tree:
         used = self.measure()
         if used.tasks >= MAX_TASKS:
             return errno.EAGAIN
-        if flags & _CLONE_THREAD:
+        if flags & seccomp.CLONE_THREAD:
             # A thread with descriptors of its own would multiply the limit on them.
-            return 0 if flags & _CLONE_FILES else errno.EPERM
+            return 0 if flags & seccomp.CLONE_FILES else errno.EPERM
         self._may_have_forked = True
         return errno.EAGAIN if used.processes >= MAX_PROCESSES else 0
 

@@ -39,6 +39,15 @@ def _receive(connection: _socket.socket) -> tuple[bytes, list[int]]:
     return message, list(array.array("i", extras[0][2])) if extras else []
 
 
+def _adopt_orphans() -> bool:
+    """False in old gVisor. There a program's orphans would stay as zombies, so it may not fork."""
+    try:
+        linux.call("prctl", linux.PR_SET_CHILD_SUBREAPER, 1)
+    except OSError:
+        return False
+    return True
+
+
 class Zygote:
     """Confines itself as far as it can while it still has to fork and watch."""
 
@@ -53,17 +62,18 @@ class Zygote:
 
         linux.hide_memory()
         linux.drop_capabilities()
-        linux.call("prctl", linux.PR_SET_CHILD_SUBREAPER, 1)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_SIGPENDING, (256, 256))
+        # gVisor has no such limit.
+        with contextlib.suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_SIGPENDING, (256, 256))
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
         asks = settings["may_ask"] and seccomp.can_ask()
         if self.abi and not asks:
             raise JailError(_NO_LISTENER)
         self._child_signals = linux.signal_descriptor(signal.SIGCHLD)
         filters = (
-            seccomp.ChildFilter(asks=asks, writes=bool(self.abi)),
-            seccomp.ChildFilter(asks=asks, writes=True),
+            seccomp.ChildFilter(asks=asks, writes=bool(self.abi), forks=_adopt_orphans()),
+            seccomp.ChildFilter(asks=asks, writes=True, forks=True),
         )
         address_space = usage.own_address_space()
         self._confinements = [Confinement(scratch, *filters, asks, address_space) for scratch in scratches]
@@ -128,7 +138,7 @@ def main(descriptor: int) -> None:
         zygote = Zygote(warden, folder, settings)
         warden.send(marshal.dumps(zygote.abi))
         zygote.serve()
-    except (JailError, OSError) as error:
+    except (JailError, OSError, ValueError) as error:
         with contextlib.suppress(OSError):
             warden.send(marshal.dumps(str(error)))
     finally:
