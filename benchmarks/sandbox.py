@@ -26,19 +26,23 @@ import time
 import venv
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from subprocess import PIPE
 from typing import NamedTuple
 
 from grpo_api.grading import (
     GRADE_PATH,
+    MIB,
     TOKEN_VARIABLE,
     Case,
     Grade,
     GradeReply,
     GradeRequest,
+    Limits,
     Program,
     Suite,
     Verdict,
 )
+from grpo_api.rewards import DEFAULT_TEST_SECONDS
 from grpo_sandbox.compare import output_matches
 
 BATCH = 64
@@ -58,9 +62,8 @@ Grader = Callable[[Sequence[Task]], list[bool]]
 
 def tiny_tasks(tests: int) -> list[Task]:
     cases = [Case(input=b"%d 7\n" % n, output=b"%d\n" % (n + 7)) for n in range(10)]
-    return [Task("a, b = map(int, input().split())\nprint(a + b)\n", Suite(tests=cases), True)] * (
-        tests // 10
-    )
+    task = Task("a, b = map(int, input().split())\nprint(a + b)\n", Suite(tests=cases), True)
+    return [task] * (tests // 10)
 
 
 def warm_up_tasks() -> list[Task]:
@@ -73,20 +76,20 @@ def read_tasks(path: Path) -> list[Task]:
     for row in map(json.loads, path.read_text().splitlines()):
         cases = [Case(input=c["input"], output=c["output"]) for c in row["verification_info"]["test_cases"]]
         source = re.findall(r"```python\n(.*?)```", row["completion"], re.DOTALL)[-1]
-        tasks.append(Task(source, Suite(tests=cases), row["expected"] == 1))
+        suite = Suite(tests=cases, limits=Limits(time_seconds=DEFAULT_TEST_SECONDS))
+        tasks.append(Task(source, suite, row["expected"] == 1))
     return tasks
 
 
 def by_subprocess(python: str, tasks: Sequence[Task]) -> list[bool]:
     def passes(task: Task, case: Case) -> bool:
-        command = [python, "-c", task.source]
-        try:
-            done = subprocess.run(
-                command, input=case.input, capture_output=True, timeout=task.suite.limits.time_seconds
-            )
-        except subprocess.TimeoutExpired:
-            return False
-        return done.returncode == 0 and output_matches(done.stdout, case.output, task.suite.comparison)
+        limits = task.suite.limits
+        with subprocess.Popen([python, "-c", task.source], stdin=PIPE, stdout=PIPE, stderr=PIPE) as process:
+            # The router's limits, so that a program that runs into one costs both sides the same.
+            resource.prlimit(process.pid, resource.RLIMIT_CPU, (int(limits.time_seconds),) * 2)
+            resource.prlimit(process.pid, resource.RLIMIT_AS, (limits.memory_mib * MIB,) * 2)
+            output, _ = process.communicate(case.input)
+        return process.returncode == 0 and output_matches(output, case.output, task.suite.comparison)
 
     return [sum(passes(task, case) for case in task.suite.tests) == len(task.suite.tests) for task in tasks]
 
@@ -96,7 +99,7 @@ class Router:
         self.process = subprocess.Popen(
             [sys.executable, "-m", "grpo_sandbox", "--port", "0", "--workers", str(workers)],
             env={**os.environ, TOKEN_VARIABLE: TOKEN},
-            stdout=subprocess.PIPE,
+            stdout=PIPE,
             text=True,
         )
         assert self.process.stdout

@@ -31,6 +31,9 @@ TEST_CASE_REWARDS = ("code", "binary_code", "weighted_binary_code_reward")
 CONTEST_REWARDS = ("cf_code", "ioi_code")
 CODE_REWARDS = TEST_CASE_REWARDS + CONTEST_REWARDS
 
+# Twice open-r1's limit: accepted Python solutions take over 6 s on an ordinary cloud core.
+DEFAULT_TEST_SECONDS = 10
+
 # Each parameter, and the rewards that read it. Any other reward would ignore it in silence, so it is refused.
 PARAMETERS: dict[str, tuple[str, ...]] = {
     "column": MATHS_REWARDS + TEST_CASE_REWARDS,
@@ -94,7 +97,7 @@ class Reward(ApiModel):
         None,
         ge=0.1,
         le=60,
-        description="Time for judging one maths answer (default 5) or running one test (default 5, or the "
+        description="Time for judging one maths answer (default 5) or running one test (default 10, or the "
         "problem's own limit for cf_code and ioi_code). Past it, the answer or the test is wrong.",
     )
     pattern: PathText | None = Field(

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from grpo_api.grading import MAX_MEMORY_MIB, MAX_TIME_SECONDS, MIB, Checker, Comparison, Limits, Manager
-from grpo_api.rewards import Reward
+from grpo_api.rewards import DEFAULT_TEST_SECONDS, Reward
 from grpo_trainer.rewards.code import stored_tests
 from grpo_trainer.rewards.code.problems import (
     BadRowError,
@@ -98,7 +98,7 @@ def _number(row: Mapping[str, Any], column: str) -> float | None:
 
 
 def _limits(reward: Reward, row: Mapping[str, Any], *, mib_per_unit: float) -> Limits:
-    seconds = reward.timeout_seconds or _number(row, "time_limit") or 5
+    seconds = reward.timeout_seconds or _number(row, "time_limit") or DEFAULT_TEST_SECONDS
     memory = reward.memory_mib or (_number(row, "memory_limit") or 0) * mib_per_unit or 1024
     # An interpreter or the C++ runtime needs some memory before the program has used any.
     return Limits(

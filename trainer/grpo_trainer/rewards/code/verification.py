@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from grpo_api.grading import Comparison, Limits
-from grpo_api.rewards import Reward
+from grpo_api.rewards import DEFAULT_TEST_SECONDS, Reward
 from grpo_trainer.rewards.code.problems import (
     BadRowError,
     Problem,
@@ -38,7 +38,10 @@ def read_problem(reward: Reward, row: Mapping[str, Any], *, stop_early: bool) ->
             function=function,
             # Starter code such as LeetCode's uses List and the like without importing them.
             preamble=language == "python" and (function is not None or mode == "LiveCodeBench"),
-            limits=Limits(time_seconds=reward.timeout_seconds or 5, memory_mib=reward.memory_mib or 1024),
+            limits=Limits(
+                time_seconds=reward.timeout_seconds or DEFAULT_TEST_SECONDS,
+                memory_mib=reward.memory_mib or 1024,
+            ),
             comparison=Comparison(mode=mode, float_tolerance=reward.float_tolerance or 0),
             stop_at_first_failure=stop_early,
         )
