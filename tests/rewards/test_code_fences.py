@@ -28,6 +28,7 @@ PROGRAM = "if True:\n    print(1)"
         "1. The code:\n   ```python\n   if True:\n       print(1)\n   ```",
         f"{fenced('draft')}\nBetter:\n{fenced(PROGRAM)}",
         f"{fenced(PROGRAM)}\nIt prints:\n{fenced('1', '')}\n{fenced('1', 'text')}",
+        f"{fenced(PROGRAM, '')}\n**Sample input 1:**\n{fenced('1 2', '')}\n### Output\n{fenced('1', '')}",
         f"{fenced('1 2', '')}\n{fenced(PROGRAM)}\n{fenced('python a.py', 'bash')}",
         f"{fenced(PROGRAM)}\nFor example:\n```python\nprint(sol",
         f"{fenced('draft', 'python')}\n<answer>\n{fenced(PROGRAM, '')}\n</answer>\n{fenced('usage')}",

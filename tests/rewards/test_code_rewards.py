@@ -120,6 +120,11 @@ def test_formats_of_function_calls(router, tests, row):
     assert values("code", samples, sandbox_url=router.url) == [1, 1, 0, 0, 0]
 
 
+def test_a_list_on_one_line_is_one_argument_in_livecodebenchs_format(router):
+    tests = {"fn_name": "total", "inputs": ["[1, 2]"], "outputs": ["3"]}
+    assert values("code", [program("def total(a): return sum(a)", tests)], sandbox_url=router.url) == [1]
+
+
 def test_a_row_without_tests_gives_no_reward_and_is_counted(router):
     empty = [None, "", {"test_cases": []}, {"language": "python", "test_cases": None}]
     scores = grade(["code", "format"], [program(ADD, tests) for tests in empty], sandbox_url=router.url)

@@ -18,6 +18,10 @@ _LANGUAGES = {alias: language for language, aliases in _ALIASES.items() for alia
 
 _OPENING = re.compile(r"(?P<fence>(?<!`)`{3,}+|^[ \t]*+~{3,}+)(?P<info>[^`\n]{0,200})\n", re.MULTILINE)
 _ONE_NAME = re.compile(r"\s*[A-Za-z][\w+#]*\s*")
+_INTRODUCES_DATA = re.compile(
+    r"(?im)^\W*(?:(?:sample|example|expected)\s+)?(?:input|output|usage)\W*\d*\W*\Z"
+)
+_HEADING_CHARACTERS = 80
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,9 @@ def blocks(text: str) -> Iterator[Block]:
             text[opening.end() : closing.start()] if closing else text[opening.end() :].split("</answer>")[0]
         )
         if code.strip():
-            yield Block(language_named(opening["info"]), _outdent(code), closing is not None)
+            heading = text[max(0, opening.start() - _HEADING_CHARACTERS) : opening.start()]
+            unnamed = "text" if _INTRODUCES_DATA.search(heading) else ""
+            yield Block(language_named(opening["info"]) or unnamed, _outdent(code), closing is not None)
         position = closing.end() if closing else len(text)
 
 

@@ -31,9 +31,14 @@ def read_problem(reward: Reward, row: Mapping[str, Any], *, stop_early: bool) ->
     if function and language != "python":
         raise BadRowError("function-call tests need the language python. Use standard input for cpp")
     mode = reward.comparison or "Lines"
+    if function:
+        # LiveCodeBench's own grader takes {"inputs", "outputs", "fn_name"}, with an argument on each line.
+        pairs = _calls(tests, by_line=isinstance(info, Mapping) and bool(info.get("inputs")))
+    else:
+        pairs = [(_text(test["input"]), _text(test["output"])) for test in tests]
     return Problem(
         make_suites(
-            _calls(tests) if function else [(_text(test["input"]), _text(test["output"])) for test in tests],
+            pairs,
             language=language,
             function=function,
             # Starter code such as LeetCode's uses List and the like without importing them.
@@ -127,7 +132,7 @@ def _text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def _calls(tests: list[Mapping[str, Any]]) -> list[tuple[str, str]]:
+def _calls(tests: list[Mapping[str, Any]], *, by_line: bool) -> list[tuple[str, str]]:
     """Each test as a JSON array of arguments and a JSON result."""
     # APPS and TACO wrap every result in a list of one.
     wrapped = all(isinstance(test["output"], list) and len(test["output"]) == 1 for test in tests)
@@ -135,7 +140,7 @@ def _calls(tests: list[Mapping[str, Any]]) -> list[tuple[str, str]]:
     for test in tests:
         given, wanted = test["input"], test["output"]
         if isinstance(given, str):
-            given = _arguments(given, by_line=_type(test) == "functional")
+            given = _arguments(given, by_line=by_line or _type(test) == "functional")
             wanted = _json_or_text(wanted) if isinstance(wanted, str) else wanted
         elif wrapped:
             wanted = wanted[0]

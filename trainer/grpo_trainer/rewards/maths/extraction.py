@@ -17,7 +17,22 @@ _MOVES_ON = re.compile(
 _MAX_JOINING_CHARACTERS = 60
 _ANSWER_TAG = re.compile("<answer>", re.IGNORECASE)
 _CLOSING_TAG = re.compile("</answer>", re.IGNORECASE)
-_SPECIAL_TOKEN = re.compile(r"<\|\w+\|>|</s>")
+# These may also hold working that the answer follows, so they count only at the very end.
+_OTHER_TAGS = re.compile(r"<(final_answer|solution)>([^<]*+)</\1>\s*\Z", re.IGNORECASE)
+_BAR = "[|\N{FULLWIDTH VERTICAL LINE}]"
+_SPECIAL_TOKEN = re.compile(rf"<{_BAR}[\w▁]+{_BAR}>|</s>|<end_of_turn>")
+_JSON_ANSWER = re.compile(
+    r'"(?:final_)?answer"\s*:\s*(?P<value>"(?:[^"\\]|\\.)*+"|[-\d.e]++)\s*\}[\s`]*\Z', re.IGNORECASE
+)
+_LIST_OF_ONE = re.compile(r"""\s*\[\s*("[^"]*"|'[^']*')\s*\]\s*""")
+_SECOND_THOUGHTS = re.compile(
+    r"\b(?:wait|hmm+|actually|oops|correction|re-?(?:compute|calculate))\b", re.IGNORECASE
+)
+_CORRECTION = re.compile(
+    r"(?:^|[.!?]\s)\W*(?:(?:so|thus|therefore|actually|no|wait)\W+)+"
+    r"(?P<statement>(?:it|the (?:correct |final )?(?:result|value|total))(?: is| should be|'s) .{1,80})\Z",
+    re.IGNORECASE | re.MULTILINE,
+)
 _HASHES = re.compile(r"(?<!#)####[ \t]*([^\n#]+)\s*\Z")
 _RETRACTION = re.compile(
     r"(?:^|(?<=[.!?] ))(?:(?:wait|no|hmm|oh|oops|actually|but|sorry)\W{1,3}){0,3}"
@@ -39,6 +54,7 @@ _PLACEHOLDERS = {
     "todo",
 }
 _MAX_BARE_GOLD_WORDS = 2
+_CORRECTION_REACH = 200
 
 
 def final_answer(reply: str) -> Value | None:
@@ -46,7 +62,8 @@ def final_answer(reply: str) -> Value | None:
     reply = _SPECIAL_TOKEN.sub(" ", reply)
     sections = [_CLOSING_TAG.split(section, maxsplit=1) for section in _ANSWER_TAG.split(reply)[1:]]
     if not sections:
-        return _conclusion(reply, marked=False)
+        tagged = _OTHER_TAGS.search(reply)
+        return _conclusion(tagged[2] if tagged else reply, marked=tagged is not None)
     inside, *after = sections[-1]
     if not after:
         return _boxed(inside)[0]
@@ -58,6 +75,8 @@ def final_answer(reply: str) -> Value | None:
 
 def gold_answer(gold: str) -> Value | None:
     """The answer in a cell of the data: a whole solution, or the answer alone."""
+    if listed := _LIST_OF_ONE.fullmatch(gold):
+        gold = _unquoted(listed[1])
     gold = prose.unemphasised(gold.rpartition("</think>")[2])
     if gold.lower() in _PLACEHOLDERS:
         return None
@@ -72,6 +91,11 @@ def gold_answer(gold: str) -> Value | None:
         return None
     found = final_answer(gold)
     return None if found is None or _longest_phrase(found) > _MAX_BARE_GOLD_WORDS else found
+
+
+def _unquoted(text: str) -> str:
+    """A string as JSON or Python writes it. Other escapes are left alone, since `\\frac` is no form feed."""
+    return text.strip("\"'").replace("\\\\", "\\")
 
 
 def _without_latex(text: str) -> str:
@@ -90,16 +114,25 @@ def _conclusion(text: str, *, marked: bool) -> Value | None:
     text = _RETRACTION.split(text)[-1].strip()
     if (hashes := _HASHES.search(text)) and (value := read(hashes[1])) and not _longest_phrase(value):
         return value
+    if field := _JSON_ANSWER.search(text):
+        return _conclusion(_unquoted(field["value"]), marked=True)
     boxed, end = _boxed(text)
     for later in prose.announced(text[end:]):
         # Words after a box, as in "the answer is an integer", are a remark on it.
         if not end or (later is not None and not _longest_phrase(later)):
             return later
     if end:
-        return boxed
+        return _corrected(text[end:]) or boxed
     value = prose.whole(text) or prose.stated(text)
     # Between answer tags, as in a box, `3 + 4` is meant as the answer.
     return value or (read(prose.unemphasised(text)) if marked else None)
+
+
+def _corrected(after_box: str) -> Value | None:
+    """The value in a last sentence such as "So the result is 17", if second thoughts came after the box."""
+    correction = _SECOND_THOUGHTS.search(after_box) and _CORRECTION.search(after_box[-_CORRECTION_REACH:])
+    value = prose.stated(correction["statement"]) if correction else None
+    return None if value is None or _longest_phrase(value) else value
 
 
 def _boxed(text: str) -> tuple[Value | None, int]:
@@ -119,7 +152,7 @@ def _boxed(text: str) -> tuple[Value | None, int]:
     while boxes and _joins(text[boxes[-1][1] : start]):
         start, _, content = boxes.pop()
         listed = f"{content} or {listed}"
-    if re.match(r"\s*\\text\w*\{\s*[A-Za-z]{2,} [A-Za-z]", listed) and read(listed) is None:
+    if re.match(r"\s*\\text\w*\{\s*[A-Za-z]{2,}(?: [A-Za-z]|:)", listed) and read(listed) is None:
         return _conclusion(re.sub(r"\\text\w*\{([^{}]*)\}", r"\1", listed) + ".", marked=False), end
     return read(listed), end
 

@@ -25,7 +25,8 @@ _NOT_THE_FINAL_ANSWER = re.compile(
 )
 _REMARKS = re.compile(r"(?:indeed |also )?(?:correct|right|unique|valid|consistent|reasonable|confirmed)\b")
 _STATES = re.compile(
-    r"(?:\b(?:is|are|was|were|be|equals?|equal to|gets?|gives?(?: us)?|makes?|yields|obtain|it.s)|[:=])"
+    r"(?:\b(?:is|are|was|were|be|equals?|equal to|gets?|gives?(?: us)?|makes?|yields|obtain|it.s"
+    r"|has|have)|[:=])"
     r"(?: (?:exactly|simply|just|indeed|therefore|thus|then|about|approximately))?[\s:]*\Z",
     re.IGNORECASE,
 )

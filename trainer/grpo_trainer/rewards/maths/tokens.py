@@ -76,6 +76,7 @@ _REWRITES = [
         (r"(?i)\b([ap])\.m\b\.?", r"\1m"),
         (r"\\([dt]?frac|[dt]?binom)\s*(\d)\s*(\d)", r"\\\1{\2}{\3}"),
         (r"(?<![\d.^/])(\d+) +(\d+)/(\d+)(?![\d.])", r"\1\\frac{\2}{\3}"),
+        (r"\\(?:text)?color\s*\{\w+\}", ""),
         (r"\\operatorname\s*\{(\w+)\}", r"\\\1 "),
         (r"\\mathrm\s*\{([ei])\}", r" \1 "),
         (r"\\(?:left|right)\.", ""),
@@ -88,7 +89,8 @@ _TOKEN = re.compile(
     r"""
       (?P<row>\\\\(?:\[[^\]]*\])?)
     | (?P<blank>[\s~$€£¥]+|\\[\s,;:!$()\[\]]
-        |\\(?:left|right|[bB]igg?[lr]?|displaystyle|textstyle|q?quad|rm|bf|boldsymbol|math(?:bf|it)|boxed)
+        |\\(?:left|right|[bB]igg?[lr]?|displaystyle|textstyle|q?quad|rm|bf|boldsymbol|math(?:bf|it)|boxed
+            |underline|[lL]arge|LARGE|[hH]uge|bm)
          (?![A-Za-z]))
     | \\(?:text(?:bf|it|rm|normal)?|mbox|mathrm)\s*\{(?P<text>[^{}]*)\}
     | (?P<number>(?:[0-9]*\.[0-9]*\\(?:overline|bar)(?:\{[0-9]+\}|\s?[0-9]))
