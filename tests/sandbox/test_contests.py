@@ -1,8 +1,11 @@
 """C++, checkers and managers."""
 
+from pathlib import Path
+
 import pytest
 
 from grpo_api.grading import Checker, Limits, Manager
+from grpo_sandbox.builds import FLAGS
 from support.router import needs_compiler, request_for, suite, verdicts
 
 SUM_CHECKER = """
@@ -29,6 +32,10 @@ int main(int argc, char **argv) {
 
 def python_checker(source):
     return Checker(language="python", convention="Codeforces", source=source)
+
+
+def test_the_image_precompiles_its_header_with_the_routers_flags():
+    assert " ".join(("g++", *FLAGS)) in (Path(__file__).parents[2] / "images/sandbox.Dockerfile").read_text()
 
 
 @needs_compiler
@@ -109,7 +116,9 @@ def test_a_grader_is_linked_and_a_cms_checker_gives_fractions(router):
     files = {
         "half.h": "int half(int);",
         "half.cpp": "a sample that the program replaces",
-        "grader.cpp": '#include <stdio.h>\n#include "half.h"\nint main() { printf("%d", half(getchar() - 48)); }',
+        "grader.cpp": """#include <stdio.h>
+            #include "half.h"
+            int main() { printf("%d", half(getchar() - 48)); }""",
     }
     tests = suite(
         *(("4", "2"), ("4", "8"), ("0", "1"), ("4", "2")),

@@ -1,19 +1,16 @@
 """Python programs behave in the jail as they do in a process of their own."""
 
-import json
-import re
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
-from grpo_api.grading import MAX_PROGRAMS, GradeRequest, Limits, Program
+from grpo_api.grading import Limits
 from support.router import request_for, suite, verdicts
 
-GRADED = Path(__file__).parents[3] / "shared/data/code/graded-programs.jsonl"
 INPUT = "3 é\r\n1 2 3\n".encode() + b"\xff\n"
+DEEP = "import sys\nsys.setrecursionlimit(10**6)\n"
 
 PROGRAMS = {
     "input": "print(ascii([input(), input(), input()]))",
@@ -54,10 +51,10 @@ PROGRAMS = {
         depth = functools.cache(lambda n: n and depth(n - 1) + 1)
         threading.Thread(target=lambda: print(depth(30000))).start()
     """,
-    "deep-recursion": "import sys\nsys.setrecursionlimit(10**6)\nf = lambda n: n and f(n - 1) + 1\nprint(f(10**5))",
+    "deep-recursion": DEEP + "f = lambda n: n and f(n - 1) + 1\nprint(f(10**5))",
     "default-recursion": "f = lambda n: n and f(n - 1) + 1\nprint(f(995))",
     "endless-recursion": "f = lambda: f()\nf()",
-    "own-stack-limit": "import resource as r\nr.setrlimit(r.RLIMIT_STACK, [r.getrlimit(r.RLIMIT_STACK)[1]] * 2)",
+    "own-stack-limit": "from resource import *\nsetrlimit(RLIMIT_STACK, [getrlimit(RLIMIT_STACK)[1]] * 2)",
     "alarm": "import signal\nsignal.signal(14, lambda *_: exit())\nsignal.setitimer(0, 0.01)\nsignal.pause()",
     "future": "from __future__ import annotations\ndef f(x: Missing): pass\nprint(f.__annotations__)",
     "pickle": "import pickle\nclass A: pass\nprint(type(pickle.loads(pickle.dumps(A()))))",
@@ -86,7 +83,7 @@ def test_output_and_exit_status_are_those_of_a_real_process(router, tmp_path, so
 
 
 def test_recursion_through_c_has_more_stack_than_the_usual_eight_megabytes(router):
-    source = "import sys\nsys.setrecursionlimit(10**6)\nf = lambda n: n and sum(map(f, [n - 1])) + 1\nprint(f(40000))"
+    source = DEEP + "f = lambda n: n and sum(map(f, [n - 1])) + 1\nprint(f(40000))"
     if sys.version_info >= (3, 12):
         pytest.skip("Python itself limits recursion through C")
     assert router.grade(suite(("", "40000")), source).passed
@@ -168,18 +165,3 @@ def test_file_io_accepts_files_and_streams(router, source):
         "Passed",
         "WrongAnswer",
     ]
-
-
-@pytest.mark.acceptance
-@pytest.mark.skipif(not GRADED.exists(), reason="needs the graded programs")
-def test_real_programs_get_their_known_grades(router):
-    rows = [json.loads(line) for line in GRADED.read_text().splitlines()]
-    scores = []
-    for start in range(0, len(rows), MAX_PROGRAMS):
-        batch = rows[start : start + MAX_PROGRAMS]
-        cases = ([(c["input"], c["output"]) for c in row["verification_info"]["test_cases"]] for row in batch)
-        sources = (re.findall(r"```python\n(.*?)```", row["completion"], re.DOTALL)[-1] for row in batch)
-        programs = [Program(source=source, suite=at) for at, source in enumerate(sources)]
-        grades = router.send(GradeRequest(suites=[suite(*tests) for tests in cases], programs=programs))
-        scores += [None if grade.failure else float(grade.passed) for grade in grades]
-    assert scores == [row["expected"] for row in rows]

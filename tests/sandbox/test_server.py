@@ -135,7 +135,8 @@ def test_programs_wait_until_their_memory_limits_fit(small, folder, pool):
     work = pool.submit(small.send, request_for(PATIENT, HELD + "#1", HELD + "#2"))
     wait_until(lambda: small.metric("busy_workers") == 2)
     while not work.done():
-        assert len(files := held(folder)) <= 1
+        files = held(folder)
+        assert len(files) <= 1
         if files and small.get("/healthz") and len(held(folder)) == 1:
             files[0].unlink()
     assert [grade.passed for grade in work.result()] == [True, True]
@@ -235,7 +236,8 @@ def test_a_runtime_without_landlock_runs_one_program_at_a_time_and_refuses_what_
 def test_open_r1s_client_works_with_the_token_in_its_address(router):
     graded = """
         import subprocess
-        done = subprocess.run(["python3", "-c", "print(input()[::-1])"], input="ab", text=True, capture_output=True)
+        command = ["python3", "-c", "print(input()[::-1])"]
+        done = subprocess.run(command, input="ab", text=True, capture_output=True)
         print("log")
         (done.stdout == "ba\\n") / 2
     """

@@ -27,10 +27,11 @@ for line in sys.stdin:
         try:
             exec(json.loads(line), namespace)
         except Exception as error:
-            events.append({"type": "error", "name": type(error).__name__, "value": str(error), "traceback": ""})
+            events.append(dict(type="error", name=type(error).__name__, value=str(error), traceback=""))
     text = printed.getvalue()
     halves = (text[: len(text) // 2], text[len(text) // 2 :])
-    print(json.dumps([{"type": "stdout", "text": half, "timestamp": 0} for half in halves] + events), flush=True)
+    chunks = [dict(type="stdout", text=half, timestamp=0) for half in halves]
+    print(json.dumps(chunks + events), flush=True)
 """
 
 
