@@ -1,12 +1,29 @@
 """What a trainer process is told by its pod."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from pydantic import ValidationError
+
 from grpo_api.contract import Env
 from grpo_api.run import GRPORun
+
+logger = logging.getLogger(__name__)
+
+
+def read_run(env: Mapping[str, str]) -> GRPORun:
+    """A run can pin an image that is older than the operator, which fills in fields that the image lacks."""
+    text = Path(env[Env.RUN_FILE]).read_bytes()
+    try:
+        return GRPORun.model_validate_json(text)
+    except ValidationError as error:
+        fields = [".".join(map(str, found["loc"])) for found in error.errors()]
+        run = GRPORun.model_validate_json(text, extra="ignore")
+        logger.warning("This image is older than the operator, and ignores %s", ", ".join(fields))
+        return run
 
 
 @dataclass(frozen=True)
@@ -27,7 +44,7 @@ class Pod:
     @classmethod
     def from_environment(cls, env: Mapping[str, str]) -> Self:
         return cls(
-            run=GRPORun.model_validate_json(Path(env[Env.RUN_FILE]).read_bytes()),
+            run=read_run(env),
             run_dir=Path(env[Env.RUN_DIR]),
             attempt=int(env[Env.ATTEMPT]),
             rank=int(env["RANK"]),

@@ -1,0 +1,50 @@
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from support.local import grpo, write_manifest
+from support.runs import ROOT, manifest
+
+
+def test_every_example_is_valid():
+    examples = sorted(ROOT.glob("examples/*.yaml"))
+    done = grpo("validate", *examples)
+    assert (done.returncode, done.stdout.count("is valid")) == (0, len(examples)), done.stderr
+
+
+def test_mistakes_exit_2_with_file_field_and_fix(tmp_path):
+    file = write_manifest(tmp_path, manifest(rewards=[{"name": "acuracy"}], training={"learningrate": 1}))
+    done = grpo("validate", file, tmp_path / "absent.yaml")
+    first, second, third = done.stderr.splitlines()
+    assert done.returncode == 2
+    assert first.startswith(f"{file}: spec.rewards[0].name: 'acuracy' is not known; did you mean accuracy?")
+    assert second == f"{file}: spec.training.learningrate: unknown field; did you mean learningRate?"
+    assert "absent.yaml: cannot be read" in third
+
+
+@pytest.mark.parametrize(("backend", "kinds"), [("Job", ["Service", "Job"]), ("PyTorchJob", ["PyTorchJob"])])
+def test_render_prints_the_first_attempt(tmp_path, backend, kinds):
+    done = grpo(
+        "render", write_manifest(tmp_path, manifest()), "--backend", backend, "--set", "workers.nodes=2"
+    )
+    objects = list(yaml.safe_load_all(done.stdout))
+    assert [obj["kind"] for obj in objects] == ["PersistentVolumeClaim", "ConfigMap", *kinds]
+    assert objects[0]["spec"]["accessModes"] == ["ReadWriteMany"]
+
+
+def test_validate_and_render_load_no_torch():
+    script = (
+        "import sys; from grpo_cli.main import app\n"
+        "for command in ('validate', 'render'): app([command, sys.argv[1]], standalone_mode=False)\n"
+        "sys.exit('torch' in sys.modules)"
+    )
+    command = [sys.executable, "-c", script, ROOT / "examples/quickstart.yaml"]
+    assert subprocess.run(command, capture_output=True).returncode == 0
+
+
+def test_status_of_nothing_says_where_it_looked(tmp_path):
+    assert "has no run.json" in grpo("status", tmp_path).stderr
+    done = grpo("status", "absent", cwd=tmp_path)
+    assert (done.returncode, "no kubeconfig" in done.stderr) == (2, True), done.stderr

@@ -1,0 +1,106 @@
+import json
+import re
+import shutil
+import sysconfig
+import urllib.request
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+import yaml
+
+from support.local import eventually, grpo, metrics_of, write_manifest
+from support.runs import ROOT
+from support.tiny_model import write_tiny_model
+
+pytestmark = pytest.mark.cluster
+
+# Each is slow, so that a router is busy when it goes, and each differs, so that none is graded from the cache.
+PROGRAMS = {
+    f"```python\nimport time\ntime.sleep(1)  # {n}\nprint(int(input()) {'+-'[n % 2]} 1)\n```": float(
+        n % 2 == 0
+    )
+    for n in range(400)
+}
+
+
+def is_busy(pod):
+    with urllib.request.urlopen(f"http://{pod['status']['podIP']}:8000/metrics", timeout=10) as response:
+        return float(re.search(r"^grpo_sandbox_busy_workers (\S+)", response.read().decode(), re.M)[1]) > 0
+
+
+def test_router_that_is_deleted_mid_step_changes_no_reward(team, tmp_path):
+    model = write_tiny_model(tmp_path / "coder", PROGRAMS)
+    rows = [
+        {
+            "prompt": f"Add 1 to {n}",
+            "verification_info": {"test_cases": [{"input": f"{n}", "output": f"{n + 1}"}]},
+        }
+        for n in range(16)
+    ]
+    (model / "code.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    team.share(model)
+    run = team.manifest(
+        model={"name": str(model)},
+        dataset={"path": str(model / "code.jsonl")},
+        rewards=[{"name": "binary_code", "timeoutSeconds": 30}],
+        rollout={"maxCompletionTokens": 1},
+        sandbox={"replicas": 2, "workers": 1, "resources": {"requests": {"cpu": "100m"}}},
+        logging={"completions": True},
+    )
+    team.apply(run)
+    routers = ("pods", "-l", "app.kubernetes.io/component=sandbox")
+    # First with a drain, as an eviction does, and then at once, as a lost node does.
+    for step, options in ((1, ["--wait=false"]), (3, ["--grace-period=1"])):
+        team.until(lambda status, step=step: status.get("progress", {}).get("step", 0) >= step)
+        team.kubectl("rollout", "status", "deployments")
+        serving = [pod for pod in team.get(*routers) if "deletionTimestamp" not in pod["metadata"]]
+        assert len(serving) == 2
+        victim = eventually(lambda serving=serving: next(filter(is_busy, serving), None), pause=0.05)
+        team.kubectl("delete", "pod", victim["metadata"]["name"], *options)
+
+    status = team.until_phase("Succeeded")
+    run_dir = team.run_dir(status)
+    graded = [
+        row for file in run_dir.glob("completions/*") for row in pyarrow.parquet.read_table(file).to_pylist()
+    ]
+    assert [row["binary_code"] for row in graded] == [PROGRAMS.get(row["completion"], 0.0) for row in graded]
+    assert (len(graded), {row["binary_code"] for row in graded}) == (32, {0.0, 1.0})
+    assert [row["grading/outages"] for row in metrics_of(run_dir)] == [0] * 4
+    assert status["attempt"]["number"] == 1
+    eventually(lambda: not team.get("deployments,networkpolicies,services,pods", *routers[1:]))
+
+
+def test_jail_keeps_its_promises_in_a_restricted_pod(team, tmp_path):
+    # The image has no pytest. It is pure Python, so this environment's copy serves.
+    packages = Path(sysconfig.get_path("purelib"))
+    (tools := tmp_path / "tools").mkdir()
+    for name in ("pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments"):
+        shutil.copytree(packages / name, tools / name)
+    for file in (packages / "py.py", ROOT / "tests/sandbox/test_jail.py"):
+        shutil.copy(file, tools)
+    team.share(tools)
+    rendered = grpo(
+        "render", write_manifest(tmp_path, team.manifest(rewards=[{"name": "code"}])), "--backend=Job"
+    )
+    (router,) = (obj for obj in yaml.safe_load_all(rendered.stdout) if obj["kind"] == "Deployment")
+    spec = router["spec"]["template"]["spec"]
+    (container,) = spec["containers"]
+    spec["volumes"] += team.mounts["volumes"]
+    spec["containers"] = [
+        {
+            "name": "tests",
+            "image": "localhost/grpo-sandbox:dev",
+            "workingDir": str(tools),
+            "command": ["python", "-m", "pytest", "-p", "no:cacheprovider", "-rs", "test_jail.py"],
+            "securityContext": container["securityContext"],
+            "volumeMounts": container["volumeMounts"] + team.mounts["volumeMounts"],
+        }
+    ]
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "jail"}}
+    team.apply(pod | {"spec": spec | {"restartPolicy": "Never"}})
+    eventually(lambda: team.get("pod/jail")["status"]["phase"] in ("Succeeded", "Failed"), 600, pause=1)
+    log = team.kubectl("logs", "jail").stdout
+    print(log)
+    assert team.get("pod/jail")["status"]["phase"] == "Succeeded"
+    assert int(re.search(r"(\d+) passed", log)[1]) > 50

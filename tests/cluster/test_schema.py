@@ -1,0 +1,68 @@
+"""The API server refuses what `grpo validate` refuses."""
+
+import asyncio
+import json
+
+import pytest
+
+from api.spec_cases import CASES, FIXED, FREE, NAMES
+from cluster.harness import kubectl
+from grpo_operator.kinds import KINDS
+from grpo_operator.kube_api import ApiError, connect
+from support.runs import ROOT, make_spec, manifest, merged
+
+pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("operator")]
+
+
+def dry_run(document):
+    """The object as the server would store it, or the server's refusal."""
+
+    async def send():
+        async with connect() as api:
+            query = {"dryRun": "All", "fieldValidation": "Strict"}
+            return await api.call("POST", KINDS["GRPORun"].path("default"), query=query, body=document)
+
+    try:
+        return asyncio.run(send())
+    except ApiError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize(("changes", "field", "reason"), CASES)
+def test_spec_is_accepted_or_refused_with_field_and_reason(changes, field, reason):
+    answer = dry_run(manifest(**changes))
+    if field is None:
+        assert isinstance(answer, dict), answer
+        assert answer["spec"] == make_spec(**changes).to_json()
+    else:
+        assert field in answer
+        assert reason in answer
+
+
+@pytest.mark.parametrize(("name", "reason"), NAMES)
+def test_name(name, reason):
+    answer = dry_run(manifest(name))
+    assert isinstance(answer, dict) if reason is None else reason in answer
+
+
+def test_every_example_is_accepted():
+    assert "(server dry run)" in kubectl("apply", "--dry-run=server", "-f", ROOT / "examples").stdout
+
+
+def test_fields_are_fixed_once_training_has_started(team):
+    def change(changes, *options):
+        # The missing claim keeps the operator from starting pods.
+        held = {"storage": {"modelCacheClaim": "absent"}, "trainerArgs": {"generation_kwargs": {"stop": []}}}
+        document = manifest("tiny", **merged(held, changes))
+        return team.kubectl("apply", "-f-", *options, objects=[document], check=False)
+
+    change({})
+    team.until_reason("ClaimNotFound")
+    assert change(FIXED["model"], "--dry-run=server").returncode == 0
+    started = json.dumps({"status": {"startTime": "2026-01-01T00:00:00Z"}})
+    team.kubectl("patch", "grpo/tiny", "--subresource=status", "--type=merge", "-p", started)
+    for field, changes in FIXED.items():
+        message = change(changes).stderr
+        assert f"spec.{field}: " in message
+        assert "cannot change once training has started" in message
+    assert change(FREE).returncode == 0

@@ -1,0 +1,40 @@
+"""Training on this machine through a real vLLM. The two-pod run is among the cluster's tests."""
+
+import os
+import subprocess
+
+import pytest
+
+from support.local import distance, metrics_of, train, weights_of, write_manifest
+from support.runs import tiny_manifest
+from support.vllm import BIN, require_vllm, spied_sidecar, steps_out_of_sync
+
+pytestmark = pytest.mark.vllm
+
+
+def test_log_probabilities_match_after_each_sync_and_not_after_a_lost_one(tmp_path, tiny_model):
+    rollout = spied_sidecar(LOSE_SYNC="3") | {"temperature": 0.7}
+    document = tiny_manifest(tiny_model, rollout=rollout, training={"lora": {"rank": 4}, "maxSteps": 5})
+    run_dir = train(tmp_path, document, env={"PATH": os.pathsep.join([os.environ["PATH"], str(BIN)])})
+    assert steps_out_of_sync(metrics_of(run_dir)) == [3]
+
+
+def test_colocated_vllm_trains(tmp_path, tiny_model):
+    require_vllm()
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    # vLLM's CPU back end never reloads a tied head, and only the sidecar has a remedy.
+    model = AutoModelForCausalLM.from_pretrained(tiny_model, tie_word_embeddings=False)
+    model.save_pretrained(untied := tmp_path / "model")
+    AutoTokenizer.from_pretrained(tiny_model).save_pretrained(untied)
+    file = write_manifest(tmp_path, tiny_manifest(untied, rollout={"engine": "Colocated"}))
+    command = [BIN / "python", "-m", "grpo_cli", "run", file, "--dir", tmp_path / "run"]
+    on_cpu = {
+        "VLLM_CPU_KVCACHE_SPACE": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_HOST_IP": "127.0.0.1",
+    }
+    done = subprocess.run(command, env=os.environ | on_cpu, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout
+    assert steps_out_of_sync(metrics_of(tmp_path / "run")) == []
+    assert distance(weights_of(tmp_path / "run/exports/step-000000004"), weights_of(untied)) > 1e-3

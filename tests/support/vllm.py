@@ -1,0 +1,32 @@
+"""The CPU build of vLLM that `make test-vllm` installs."""
+
+import os
+
+import pytest
+
+from support.runs import ROOT
+
+BIN = ROOT / ".venv-vllm/bin"
+GAP = "sampling/sampling_logp_difference/mean"
+# In float32 the gap is rounding, about 1e-6. One step of training opens it to 1e-2 or more.
+SYNCED = 1e-4
+
+
+def require_vllm():
+    if not (BIN / "vllm").exists():
+        pytest.skip("no CPU build of vLLM is installed for this processor")
+
+
+def spied_sidecar(**variables):
+    """The `rollout` of a run whose sidecars are that build."""
+    require_vllm()
+    env = {"PATH": os.pathsep.join([str(BIN), "/usr/bin"]), "PYTHONPATH": str(ROOT / "tests"), **variables}
+    sidecar = {
+        "args": ["--middleware=support.vllm_spy.spy"],
+        "env": [{"name": name, "value": value} for name, value in env.items()],
+    }
+    return {"engine": "Sidecar", "sidecar": sidecar}
+
+
+def steps_out_of_sync(metrics):
+    return [row["step"] for row in metrics if not row[GAP] < SYNCED]
