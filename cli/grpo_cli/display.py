@@ -11,11 +11,12 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from grpo_api.status import Progress, Status
+from grpo_api.status import BenchmarkResult, Progress, Status
 from grpo_operator.status import Event
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 48
+_TABLE_ROWS = 12
 _COLOURS = {"Running": "cyan", "Succeeded": "green", "Failed": "red"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -64,6 +65,36 @@ def _progress_rows(table: Table, status: Status, progress: Progress, rewards: Se
         table.add_row("Waiting", _text(progress.waiting, "yellow"))
 
 
+def _score(result: BenchmarkResult | None) -> str:
+    if result is None or result.score is None:
+        return "failed" if result else ""
+    return f"{result.score:.3f} ± {result.stderr:.3f}"
+
+
+def results(status: Status) -> list[RenderableType]:
+    """The table of scores and revisions, and whether training helped."""
+    entries = [entry for entry in status.checkpoints if entry.benchmarks or entry.revision]
+    if not entries:
+        return []
+    best = status.best
+    shown = [e for e in entries if e in entries[-_TABLE_ROWS:] or e.step in (0, best.step if best else 0)]
+    labels = list(dict.fromkeys(result.name for entry in entries for result in entry.benchmarks))
+    has_revisions = any(entry.revision for entry in entries)
+    table = Table(*map(_text, ["Step", *labels, *["Revision"] * has_revisions]), box=None, pad_edge=False)
+    for entry in shown:
+        cells = [str(entry.step), *(_score(entry.result(label)) for label in labels)]
+        table.add_row(*map(_text, [*cells, *[entry.revision or ""] * has_revisions]))
+    if best is None:
+        return ["", table]
+    verdict = f"Best on {best.benchmark}: step {best.step}."
+    if best.gain is not None:
+        verdict += (
+            f" Gain over step 0: {best.gain:+.3f} (95% interval {best.gain_low:+.3f} to {best.gain_high:+.3f}), "
+            f"{'beyond noise' if best.is_beyond_noise else 'not shown to be beyond noise'}."
+        )
+    return ["", table, "", _text(verdict, "green" if best.is_beyond_noise else "yellow")]
+
+
 def overview(
     name: str, status: Status, rewards: Sequence[float] = (), folder: Path | None = None
 ) -> RenderableType:
@@ -74,7 +105,7 @@ def overview(
     running, progress = status.condition("Running"), status.progress
     doing = f", {progress.activity}" if progress and status.phase == "Running" else ""
     table.add_row(_text(name), _text(status.phase + doing, _COLOURS.get(status.phase, "yellow")))
-    if running and status.phase not in ("Running", "Succeeded"):
+    if running and status.phase not in ("Running", "Succeeded", "Finishing"):
         table.add_row(_text(running.reason), _text(running.message))
     if progress:
         _progress_rows(table, status, progress, rewards)
@@ -84,9 +115,15 @@ def overview(
         )
     if folder is None and status.storage:
         table.add_row("Files", _text(f"{status.storage.folder} on claim {status.storage.claim_name}"))
-    for checkpoint in status.checkpoints[-3:]:
-        table.add_row("Model", _text(str((folder or Path()) / checkpoint.path)))
-    return Group(table)
+    for type_ in ("Published", "Benchmarked"):
+        if (condition := status.condition(type_)) and condition.status != "True":
+            table.add_row(_text(condition.reason), _text(condition.message))
+    for path in [entry.path for entry in status.checkpoints if entry.path][-1:]:
+        table.add_row("Model", _text(str((folder or Path()) / path)))
+    if release := status.release:
+        tag = f"; the best is tagged {release.best_tag}" if release.best_tag else ""
+        table.add_row("Hub", _text(f"{release.repo} at {release.revision}{tag}"))
+    return Group(table, *results(status))
 
 
 class LiveView:
@@ -125,7 +162,7 @@ class LiveView:
             self._live.update(overview(self._name, status, self._rewards, self._folder), refresh=True)
 
     def tell(self, event: Event) -> None:
-        if event.is_warning or event.reason == "Saved":
+        if event.is_warning or event.reason in ("Saved", "Scored", "Published", "StoppedEarly"):
             self._say(f"{event.reason}: {event.message}" if event.is_warning else event.message)
 
     def _say(self, line: str) -> None:

@@ -29,7 +29,8 @@ def _on_cpu(spec: GRPORunSpec) -> list[str]:
         "training.sharding=DDP",
         f"training.gradientAccumulationSteps={spec.training.gradient_accumulation_steps * processes}",
         *([f"trainerArgs.steps_per_generation={per_generation * processes}"] if per_generation else []),
-        *(f"{field}=null" for field in unset),
+        *(f"{field}=null" for field in (*unset, "evaluation.gpus")),
+        *(f"benchmarks.{index}.gpus=null" for index in range(len(spec.benchmarks))),
     ]
 
 

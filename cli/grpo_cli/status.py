@@ -57,7 +57,7 @@ async def _show(
     name = run["metadata"]["name"]
     if watch:
         with LiveView(Console(highlight=False, stderr=as_json), name, folder, rewards()) as view:
-            while not status_of(run).is_final:
+            while not status_of(run).is_settled:
                 view.show(status_of(run))
                 await asyncio.sleep(_WATCH_SECONDS)
                 run = await read()

@@ -7,6 +7,7 @@ class Env(StrEnum):
     """The environment of a pod's containers."""
 
     RUN_FILE = "GRPO_RUN_FILE"  # the GRPORun as JSON, with every default filled in
+    ORDER_FILE = "GRPO_ORDER_FILE"  # a publish Job's PublishOrder as JSON
     RUN_DIR = "GRPO_RUN_DIR"
     ATTEMPT = "GRPO_ATTEMPT"
     RESULT_FILE = "GRPO_RESULT_FILE"
@@ -29,6 +30,11 @@ def export_path(step: int) -> str:
     return f"exports/{step_folder(step)}"
 
 
-def log_path(attempt: int, pod: int | str) -> str:
-    """The logs of one pod, below the run's folder."""
-    return f"logs/attempt-{attempt}/pod-{pod}"
+def step_revision(revision: str, step: int) -> str:
+    """The branch of a step on the Hub."""
+    return f"{revision}-{step_folder(step)}"
+
+
+def log_path(attempt: int, pod: int | str | None = None) -> str:
+    """The logs of an attempt, or of one of its pods, below the run's folder."""
+    return f"logs/attempt-{attempt}" + ("" if pod is None else f"/pod-{pod}")

@@ -14,6 +14,7 @@ _COLUMNS = (
     ("Step", "string", ".status.display.step", 0),
     ("Reward", "string", ".status.display.reward", 0),
     ("ETA", "string", ".status.display.eta", 0),
+    ("Best", "string", ".status.display.best", 0),
     ("Age", "date", ".metadata.creationTimestamp", 0),
     ("Reason", "string", '.status.conditions[?(@.type=="Running")].reason', 1),
     ("Attempt", "integer", ".status.attempt.number", 1),

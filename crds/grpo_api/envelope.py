@@ -1,6 +1,7 @@
 """The parts of a spec that say where and how a run is kept going, whatever it trains."""
 
 import math
+from datetime import timedelta
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, StringConstraints
@@ -86,10 +87,16 @@ class Checkpoints(ApiModel):
     every: Annotated[int, Field(ge=1)] | Percentage = Field(
         "10%",
         examples=[50, "5%"],
-        description="Steps between saves, or a percentage of all steps. A save that is due waits until the "
-        "current completions are used up. The last step is always saved.",
+        description="Steps between saves, or a percentage of all steps. It is rounded up to a whole number of "
+        "generations. The last step is always saved.",
     )
-    keep: int = Field(2, ge=1, le=50, description="Newest saves kept on the volume.")
+    keep: int = Field(
+        2,
+        ge=1,
+        le=50,
+        description="Newest saves kept on the volume. Older exports stay until they are published and benchmarked, "
+        "and the best stays for good.",
+    )
 
     def interval(self, total_steps: int) -> int:
         if isinstance(self.every, int):
@@ -105,13 +112,9 @@ class Restarts(ApiModel):
         10, ge=0, le=3600, description="Wait after the first crash. It doubles with each, up to an hour."
     )
 
-
-class Hub(ApiModel):
-    """Access to the Hugging Face Hub."""
-
-    read_secret_name: ObjectName | None = Field(
-        None, description="A Secret whose key `HF_TOKEN` holds a read token, for gated models and data."
-    )
+    def backoff(self, failures: int, *, longest_seconds: int) -> timedelta:
+        seconds = self.backoff_seconds * 2 ** min(failures - 1, 20) if failures else 0
+        return timedelta(seconds=min(seconds, longest_seconds))
 
 
 class Wandb(ApiModel):

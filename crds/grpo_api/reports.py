@@ -7,7 +7,8 @@ from pydantic import Field
 
 from grpo_api.base import Document
 from grpo_api.benchmarks import Score
-from grpo_api.status import MAX_EXPORTS, Count, Message, Progress, Reason
+from grpo_api.series import MAX_SERIES, Series
+from grpo_api.status import MAX_EXPORTS, BenchmarkResult, Best, Count, Message, Name, Progress, Reason
 
 PROGRESS_PATH = "/progress"
 MAX_PROGRESS_BYTES = 256 * 1024
@@ -24,6 +25,37 @@ class ProgressReport(Document):
     exports: list[Count] = Field(
         [], max_length=MAX_EXPORTS, description="Steps whose export is on the volume."
     )
+    exported: list[Series] = Field([], max_length=MAX_SERIES, description="Every step that was exported.")
+
+
+class PublishOrder(Document):
+    """What a publish Job is to do."""
+
+    step: Count
+    repo: Name
+    revision: Name
+    scores: list[BenchmarkResult] | None = None
+    """For the model card, once all of the step's benchmarks have ended."""
+    is_final: bool = False
+    """Then the model goes to the run's own revision, and the best checkpoint is tagged or untagged."""
+    best: Best | None = None
+    best_commit: Name | None = None
+
+
+class Publication(Document):
+    repo: Name
+    revision: Name
+    commit: Name
+    has_scores: bool
+    best_tag: Name | None = None
+
+
+class Inventory(Document):
+    """What a tidy Job found on the volume."""
+
+    exported: list[Series] = Field(max_length=MAX_SERIES)
+    removed_through: Count
+    spared: list[Count] = Field(max_length=MAX_EXPORTS)
 
 
 class Failure(Document):
@@ -35,12 +67,14 @@ class Failure(Document):
 
 
 class Result(Document):
-    """A trainer's termination message. With no failure, it says that training is complete."""
+    """A termination message. With no failure, it says that the pod's work is complete."""
 
     format_version: Literal[1] = 1
     failure: Failure | None = None
     report: ProgressReport | None = None
     score: Score | None = None
+    publication: Publication | None = None
+    inventory: Inventory | None = None
 
     def encode(self) -> bytes:
         """JSON that fits a termination message: metrics go first, then the start of the failure's text."""

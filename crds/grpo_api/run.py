@@ -26,6 +26,8 @@ FIXED_FIELDS = (
     "training",
     "trainerArgs",
     "storage",
+    "benchmarks",
+    "evaluation.bestBy",
     "workers.nodes",
     "workers.gpus",
     "rollout.engine",
@@ -39,11 +41,19 @@ FIXED_FIELDS = (
 FIXED_MESSAGE = "cannot change once training has started; change it back, or start a new run"
 
 
+_NOT_STARTED = "!has(oldSelf.status) || !has(oldSelf.status.startTime)"
+# A mistyped name can be mended. But the trainer has been told whether it may remove exports.
+_REPO_STAYS = Rule(
+    f"{_NOT_STARTED} || has(self.spec.hub.repo) == has(oldSelf.spec.hub.repo)",
+    "cannot be added or removed once training has started; change it back, or start a new run",
+    ".spec.hub.repo",
+)
+
+
 def _unchanged(path: str) -> Rule:
     new, old = f"self.spec.{path}", f"oldSelf.spec.{path}"
     return Rule(
-        "!has(oldSelf.status) || !has(oldSelf.status.startTime)"
-        f" || (has({new}) ? has({old}) && {new} == {old} : !has({old}))",
+        f"{_NOT_STARTED} || (has({new}) ? has({old}) && {new} == {old} : !has({old}))",
         FIXED_MESSAGE,
         f".spec.{path}",
     )
@@ -53,7 +63,10 @@ def changed_fixed_fields(old: GRPORunSpec, new: GRPORunSpec) -> list[Problem]:
     def value(spec: GRPORunSpec, path: str) -> Any:
         return reduce(dict.get, path.split("."), spec.to_json())
 
-    return [Problem(f"spec.{p}", FIXED_MESSAGE) for p in FIXED_FIELDS if value(old, p) != value(new, p)]
+    found = [Problem(f"spec.{p}", FIXED_MESSAGE) for p in FIXED_FIELDS if value(old, p) != value(new, p)]
+    if (old.hub.repo is None) != (new.hub.repo is None):
+        found.append(Problem("spec.hub.repo", _REPO_STAYS.message))
+    return found
 
 
 class Metadata(Document):
@@ -90,6 +103,7 @@ class GRPORun(ApiModel):
             "names of its Services build on it",
         ),
         *map(_unchanged, FIXED_FIELDS),
+        _REPO_STAYS,
     )
 
     def problems(self) -> list[Problem]:

@@ -6,7 +6,9 @@ from pydantic import ByteSize, Field, TypeAdapter
 
 from grpo_api.base import ApiModel, Problem, Rule
 from grpo_api.benchmarks import MAX_BENCHMARKS, Benchmark
-from grpo_api.envelope import AccessMode, Checkpoints, Hub, Logging, Restarts, Storage, Workers
+from grpo_api.envelope import AccessMode, Checkpoints, Logging, Restarts, Storage, Workers
+from grpo_api.evaluation import Evaluation
+from grpo_api.hub import Hub
 from grpo_api.rewards import Reward
 from grpo_api.rollout import Engine, Rollout
 from grpo_api.sandbox import Sandbox
@@ -45,9 +47,12 @@ class GRPORunSpec(ApiModel):
     storage: Storage = Field(Storage(), description="The volume for checkpoints, exports and logs.")
     checkpoints: Checkpoints = Field(Checkpoints(), description="When the run saves, and how much it keeps.")
     restarts: Restarts = Field(Restarts(), description="What follows a crash.")
-    hub: Hub = Field(Hub(), description="Access to the Hugging Face Hub.")
+    hub: Hub = Field(Hub(), description="Publishing to the Hugging Face Hub, and reading from it.")
     benchmarks: list[Benchmark] = Field(
         [], max_length=MAX_BENCHMARKS, description="Tests of the starting model and of every export."
+    )
+    evaluation: Evaluation = Field(
+        Evaluation(), description="How benchmarks run, and what follows from them."
     )
     logging: Logging = Field(Logging(), description="Where metrics and completions go.")
     trainer_args: TrainerArgs = Field(
@@ -107,6 +112,17 @@ class GRPORunSpec(ApiModel):
             "two benchmarks have the same name; tell them apart with alias",
             ".benchmarks",
         ),
+        Rule(
+            "!has(self.evaluation.bestBy)"
+            " || self.benchmarks.exists(b, (has(b.alias) ? b.alias : b.name) == self.evaluation.bestBy)",
+            "must be the alias of one of spec.benchmarks, or its name if it has none",
+            ".evaluation.bestBy",
+        ),
+        Rule(
+            "!has(self.evaluation.patience) || size(self.benchmarks) > 0",
+            "stopping early needs scores; add a benchmark",
+            ".evaluation.patience",
+        ),
     )
 
     def problems(self) -> list[Problem]:
@@ -126,6 +142,8 @@ class GRPORunSpec(ApiModel):
             not on_gpu and self.model.dtype == "float16",
             len({reward.label for reward in self.rewards}) < len(self.rewards),
             len({benchmark.label for benchmark in self.benchmarks}) < len(self.benchmarks),
+            self.evaluation.best_by not in (None, *(benchmark.label for benchmark in self.benchmarks)),
+            self.evaluation.patience is not None and not self.benchmarks,
         )
         return [
             Problem(p.field, self._uneven_batch()) if p.field == "algorithm.generations" else p for p in found
@@ -191,3 +209,16 @@ class GRPORunSpec(ApiModel):
     @property
     def runs_code(self) -> bool:
         return any(reward.runs_code for reward in self.rewards)
+
+    @property
+    def has_side_jobs(self) -> bool:
+        """Then the operator decides when an export may go, and the trainer removes none."""
+        return bool(self.hub.repo or self.benchmarks)
+
+    @property
+    def best_by(self) -> str | None:
+        return self.evaluation.best_by or (self.benchmarks[0].label if self.benchmarks else None)
+
+    def gpus_for(self, benchmark: Benchmark) -> int:
+        default = 0 if benchmark.completions_path else self.evaluation.gpus
+        return next(n for n in (benchmark.gpus, default, min(self.workers.gpus, 1)) if n is not None)

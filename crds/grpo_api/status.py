@@ -6,16 +6,21 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from grpo_api.base import Document
+from grpo_api.benchmarks import MAX_BENCHMARKS
 from grpo_api.envelope import Backend
+from grpo_api.series import MAX_SERIES, Series
 
 MAX_MESSAGE_CHARS = 2048
 MAX_METRICS = 64
 MAX_EXPORTS = 64
+MAX_RETRIES = 64
+MAX_BRIEF_CHARS = 512
 
-Phase = Literal["Pending", "Running", "Restarting", "Succeeded", "Failed"]
+Phase = Literal["Pending", "Running", "Restarting", "Finishing", "Succeeded", "Failed"]
 Activity = Literal["loading", "generating", "grading", "updating", "syncing", "saving", "done"]
 Reason = Annotated[str, Field(max_length=64, pattern=r"^[A-Z][A-Za-z0-9]*$")]
 Message = Annotated[str, Field(max_length=MAX_MESSAGE_CHARS)]
+Brief = Annotated[str, Field(max_length=MAX_BRIEF_CHARS)]
 Name = Annotated[str, Field(max_length=256)]
 Count = Annotated[int, Field(ge=0, le=2**53)]
 
@@ -23,7 +28,9 @@ Count = Annotated[int, Field(ge=0, le=2**53)]
 class Condition(Document):
     """One fact about the run, in the form that `kubectl wait` reads."""
 
-    type: Reason = Field(description="StorageReady, SandboxReady, Running, Succeeded or Failed.")
+    type: Reason = Field(
+        description="StorageReady, SandboxReady, Running, Trained, Published, Benchmarked, Succeeded or Failed."
+    )
     status: Literal["True", "False", "Unknown"] = Field(description="Whether it holds.")
     reason: Reason = Field(description="Why, for programs.")
     message: Message = Field(description="Why, and what to do, for people.")
@@ -53,13 +60,78 @@ class Display(Document):
     step: Name | None = Field(None, description="Step of total.")
     reward: Name | None = Field(None, description="The reward, rounded.")
     eta: Name | None = Field(None, description="Time left.")
+    best: Name | None = Field(None, description="The best step, with its gain over step 0.")
+
+
+class BenchmarkResult(Document):
+    """How a benchmark of one model ended: with a score, or with an error."""
+
+    name: Name = Field(description="The benchmark's alias or name.")
+    score: float | None = Field(None, description="pass@1, or the mean reward.")
+    stderr: float | None = Field(None, description="Its standard error, over problems.")
+    gain: float | None = Field(None, description="Mean difference from step 0, on the same problems.")
+    gain_low: float | None = Field(None, description="Lower end of the gain's 95% interval.")
+    gain_high: float | None = Field(None, description="Upper end of that interval.")
+    error: Brief | None = Field(None, description="Why there is no score.")
 
 
 class Checkpoint(Document):
-    """A saved model."""
+    """A saved model, or at step 0 the starting model."""
 
     step: Count = Field(description="The step after which it was saved.")
-    path: str = Field(max_length=1024, description="The folder of its export, below the run's folder.")
+    path: Name | None = Field(
+        None, description="The folder of its export, below the run's folder, until it is pruned."
+    )
+    repo: Name | None = Field(None, description="Its repository on the Hub, once published.")
+    revision: Name | None = Field(None, description="Its branch there.")
+    commit: Name | None = Field(None, description="The newest commit of that branch.")
+    card_has_scores: bool | None = Field(None, description="Whether its model card shows its scores.")
+    benchmarks: list[BenchmarkResult] = Field(
+        [], max_length=MAX_BENCHMARKS, description="The benchmarks that have ended."
+    )
+
+    def result(self, label: str | None) -> BenchmarkResult | None:
+        return next((result for result in self.benchmarks if result.name == label), None)
+
+
+class Best(Document):
+    """The checkpoint with the highest score, or the earliest of several."""
+
+    step: Count = Field(description="Its step.")
+    benchmark: Name = Field(description="The benchmark that chose it.")
+    score: float = Field(description="Its score.")
+    gain: float | None = Field(None, description="Mean difference from step 0, on the same problems.")
+    gain_low: float | None = Field(
+        None,
+        description="Lower end of the gain's 95% interval, widened for having picked the best of several.",
+    )
+    gain_high: float | None = Field(None, description="Upper end of that interval.")
+    is_beyond_noise: bool = Field(False, description="Whether that interval lies above 0.")
+    compared: Count = Field(description="Checkpoints that it was picked from.")
+    through_step: Count = Field(description="The last step among them.")
+    since_record: Count = Field(description="Scores in a row that beat neither it nor step 0.")
+
+
+class Release(Document):
+    """The final model on the Hub."""
+
+    step: Count = Field(description="Its step.")
+    repo: Name = Field(description="The repository.")
+    revision: Name = Field(description="Its branch.")
+    commit: Name = Field(description="Its commit.")
+    best_tag: Name | None = Field(None, description="The tag of the best checkpoint, if it has earned one.")
+
+
+class Retry(Document):
+    """An upload, a benchmark or a tidying of the volume whose Job has ended without a result."""
+
+    task: Name = Field(description="Which, as in the names of its Jobs.")
+    tries: Count = Field(description="Jobs so far.")
+    failures: Count = Field(description="Those of them that failed, and were not just interrupted.")
+    reason: Reason = Field(description="Why the last ended, for programs.")
+    message: Brief = Field(description="Why, for people.")
+    retry_time: datetime = Field(description="The earliest start of the next.")
+    observed_generation: int = Field(description="A newer spec is tried at once.")
 
 
 class Attempt(Document):
@@ -103,8 +175,15 @@ class Status(Document):
     progress: Progress | None = Field(None, description="How far training has come.")
     display: Display | None = Field(None, description="Progress as text, for `kubectl get`.")
     checkpoints: list[Checkpoint] = Field(
-        [], max_length=MAX_EXPORTS, description="Saved models, oldest first."
+        [], max_length=MAX_EXPORTS, description="Step 0, the best and the newest saved models, oldest first."
     )
+    exported: list[Series] = Field([], max_length=MAX_SERIES, description="Every step that was exported.")
+    is_export_list_final: bool | None = Field(None, description="Whether no more can come.")
+    best: Best | None = Field(None, description="The best checkpoint so far.")
+    release: Release | None = Field(None, description="The final model on the Hub.")
+    pending_jobs: Count = Field(0, description="Uploads, benchmarks and tidyings that are due or running.")
+    failed_benchmarks: Count = Field(0, description="Benchmarks that ended with no score.")
+    retries: list[Retry] = Field([], max_length=MAX_RETRIES, description="Jobs that are being tried again.")
     storage: Location | None = Field(None, description="Where the run's files are.")
     attempt: Attempt | None = Field(None, description="The newest attempt.")
     crashes: Count = Field(0, description="Attempts that counted against `restarts.limit`.")
@@ -112,11 +191,20 @@ class Status(Document):
     start_time: datetime | None = Field(
         None, description="When a trainer first ran. It fixes part of the spec."
     )
+    training_end_time: datetime | None = Field(None, description="When training ended, well or not.")
     completion_time: datetime | None = Field(None, description="When the run succeeded or failed.")
 
     @property
     def is_final(self) -> bool:
         return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def is_settled(self) -> bool:
+        """A run that has failed still publishes and benchmarks what it saved."""
+        return self.is_final and not self.pending_jobs
+
+    def checkpoint(self, step: int) -> Checkpoint | None:
+        return next((checkpoint for checkpoint in self.checkpoints if checkpoint.step == step), None)
 
     def condition(self, type_: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == type_), None)

@@ -1,29 +1,17 @@
 """Judges an attempt by its workload and pods: starting, running, complete, or ended and why."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from enum import Enum, auto
-
-from pydantic import ValidationError
 
 from grpo_api.base import Json
 from grpo_api.reports import ProgressReport, Result
 from grpo_api.run import GRPORun
 from grpo_api.status import Attempt
-from grpo_operator import naming, pod_state
+from grpo_operator import endings, naming, pod_state
+from grpo_operator.endings import Cost, Ended
 from grpo_operator.observed import Observed
 from grpo_operator.pod_state import Cause
-from grpo_operator.resources import trainer, vllm
+from grpo_operator.resources import trainer
 from grpo_operator.resources.workloads import WORKLOADS
-
-_LOG_TAIL_CHARS = 1500
-_NEVER = datetime.max.replace(tzinfo=UTC)
-
-
-class Cost(Enum):
-    FATAL = auto()  # another attempt would end the same way
-    RETRY = auto()
-    FREE = auto()  # not the run's fault
 
 
 @dataclass(frozen=True)
@@ -39,13 +27,6 @@ class Running:
 @dataclass(frozen=True)
 class Complete:
     pass
-
-
-@dataclass(frozen=True)
-class Ended:
-    cause: Cause
-    cost: Cost
-    time: datetime = _NEVER
 
 
 Verdict = Starting | Running | Complete | Ended
@@ -74,93 +55,28 @@ def leader(attempt: Attempt, observed: Observed) -> Json | None:
     )
 
 
-def _result(pod: Json) -> Result | None:
-    ended = pod_state.state(pod, trainer.CONTAINER, "terminated") or {}
-    try:
-        return Result.model_validate_json(ended.get("message", ""))
-    except ValidationError:
-        return None
+def _leaders_result(attempt: Attempt, observed: Observed) -> Result | None:
+    pod = leader(attempt, observed)
+    return endings.result_of(pod, trainer.CONTAINER) if pod else None
+
+
+def has_told_all_exports(attempt: Attempt, observed: Observed) -> bool:
+    """Whether rank 0 has ended and said what is on the volume. It knows only once it has loaded."""
+    result = _leaders_result(attempt, observed)
+    return bool(result and result.report and (result.report.progress.total_steps or attempt.number == 1))
 
 
 def latest_report(attempt: Attempt, observed: Observed) -> ProgressReport | None:
-    pod = leader(attempt, observed)
-    result = _result(pod) if pod else None
+    result = _leaders_result(attempt, observed)
     report = (result and result.report) or observed.report
     # A pod's address can pass to another pod between the look at it and the poll.
     return report if report and report.attempt == attempt.number else None
 
 
-def _killed(pod: Json, container: str, ended: Json, reason: str, memory_field: str) -> Ended:
-    who = f"Container {container} of pod {pod['metadata']['name']}"
-    time = datetime.fromisoformat(ended["finishedAt"]) if ended.get("finishedAt") else _NEVER
-    if ended.get("reason") == "OOMKilled":
-        return Ended(
-            Cause("OutOfMemory", f"{who} ran out of memory. Raise {memory_field}."), Cost.FATAL, time
-        )
-    log = ended.get("message", "").strip()[-_LOG_TAIL_CHARS:]
-    return Ended(
-        Cause(reason, f"{who} exited with status {ended.get('exitCode')}.\n{log}".strip()), Cost.RETRY, time
-    )
-
-
-def _endings(pod: Json) -> list[Ended]:
-    name, status, found = pod["metadata"]["name"], pod.get("status", {}), []
-    if disruption := pod_state.condition(pod, "DisruptionTarget"):
-        message = f"Pod {name} was taken away: {disruption.get('message', disruption.get('reason'))}"
-        return [Ended(Cause("Preempted", message), Cost.FREE, datetime.min.replace(tzinfo=UTC))]
-    if requested := pod_state.deletion_request_time(pod):
-        found.append(Ended(Cause("PodDeleted", f"Pod {name} was deleted."), Cost.FREE, requested))
-
-    ended, result = pod_state.state(pod, trainer.CONTAINER, "terminated"), _result(pod)
-    sidecar = pod_state.container_status(pod, vllm.CONTAINER)
-    # The kubelet also stops the sidecar, as it should, once the trainer has ended or the pod is deleted.
-    stopped = None if ended or requested else sidecar.get("state", {}).get("terminated")
-    if died := sidecar.get("lastState", {}).get("terminated") or stopped:
-        found.append(_killed(pod, vllm.CONTAINER, died, "SidecarFailed", "spec.rollout.sidecar.resources"))
-
-    if result and (failure := result.failure):
-        cause = Cause(
-            failure.reason,
-            f"Rank {failure.rank}: {failure.message}" if failure.is_retryable else failure.message,
-        )
-        time = failure.time.astimezone(UTC)
-        found.append(Ended(cause, Cost.RETRY if failure.is_retryable else Cost.FATAL, time))
-    elif status.get("phase") == "Failed" and status.get("reason"):  # evicted, or refused by its node
-        found.append(
-            Ended(Cause("PodFailed", f"Pod {name}: {status['reason']}: {status.get('message')}"), Cost.RETRY)
-        )
-    elif ended and ended.get("exitCode") != 0 and not requested:
-        found.append(_killed(pod, trainer.CONTAINER, ended, "Crashed", "spec.workers.resources"))
-    elif status.get("phase") == "Failed" and not ended and not requested:
-        found.append(Ended(Cause("PodFailed", f"Pod {name} failed before its trainer started."), Cost.RETRY))
-    return found
-
-
-def _first_cause(endings: list[Ended]) -> Ended:
-    """One fault brings the other pods down, so the earliest is the cause. A fatal one is never an effect."""
-
-    def order(ended: Ended) -> tuple[bool, datetime, bool, datetime]:
-        # Kubernetes keeps whole seconds. Within one, a crash comes before the deletions that it set off.
-        return (
-            ended.cost is not Cost.FATAL,
-            ended.time.replace(microsecond=0),
-            ended.cost is Cost.FREE,
-            ended.time,
-        )
-
-    return min(endings, key=order)
-
-
-def _has_started(pod: Json) -> bool:
-    return any(
-        pod_state.state(pod, trainer.CONTAINER, state) is not None for state in ("running", "terminated")
-    )
-
-
 def judge(run: GRPORun, attempt: Attempt, observed: Observed) -> Verdict:
     workload, pods = observed.find(attempt.kind, attempt.name), pods_of(attempt, observed)
     what, nodes = f"{attempt.kind} {attempt.name}", run.spec.workers.nodes
-    is_up = sum(map(_has_started, pods)) >= nodes
+    is_up = sum(pod_state.has_started(pod, trainer.CONTAINER) for pod in pods) >= nodes
     is_outdated = workload and naming.annotation_of(workload, naming.GENERATION_ANNOTATION) != str(
         run.metadata.generation
     )
@@ -169,15 +85,14 @@ def judge(run: GRPORun, attempt: Attempt, observed: Observed) -> Verdict:
     if is_outdated and not (run.status and run.status.start_time):
         return changed
 
-    first = leader(attempt, observed)
-    result = _result(first) if first else None
+    result = _leaders_result(attempt, observed)
     if result and result.failure is None:
         return Complete()
     if workload is None or naming.is_deleting(workload):
         return Ended(Cause("WorkloadDeleted", f"{what} was deleted."), Cost.FREE)
-    if endings := [ending for pod in pods for ending in _endings(pod)]:
-        return _first_cause(endings)
-    if finished := finishing_condition(workload):
+    if found := [e for pod in pods for e in endings.of_pod(pod, trainer.CONTAINER, "spec.workers.resources")]:
+        return endings.first_cause(found)
+    if finished := pod_state.finishing_condition(workload):
         if len(pods) < nodes and (finished["type"] != "Failed" or workload["status"].get("failed")):
             return Ended(Cause("PodDeleted", f"A pod of {what} is gone."), Cost.FREE)
         message = f"{what} ended with no result from the trainer: {finished.get('message')}"
@@ -191,8 +106,3 @@ def judge(run: GRPORun, attempt: Attempt, observed: Observed) -> Verdict:
         return Starting(Cause("WaitingForPods", message))
     obstacles = filter(None, map(pod_state.obstacle, pods))
     return Starting(next(obstacles, Cause("Starting", "The pods are pulling images and mounting volumes.")))
-
-
-def finishing_condition(workload: Json) -> Json | None:
-    found = (pod_state.condition(workload, type_) for type_ in ("Failed", "Complete", "Succeeded"))
-    return next(filter(None, found), None)

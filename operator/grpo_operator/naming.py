@@ -16,7 +16,7 @@ COMPONENT_LABEL = "app.kubernetes.io/component"
 GENERATION_ANNOTATION = f"{GROUP}/generation"
 HASH_ANNOTATION = f"{GROUP}/hash"
 
-Component = Literal["trainer", "storage", "sandbox"]
+Component = Literal["trainer", "storage", "sandbox", "job"]
 
 
 def digest(value: Any, length: int) -> str:
@@ -68,6 +68,15 @@ def child(
 def annotated(obj: Json, key: str, value: str) -> Json:
     annotations = obj["metadata"].get("annotations", {}) | {key: value}
     return obj | {"metadata": obj["metadata"] | {"annotations": annotations}}
+
+
+def stamped(run: GRPORun, obj: Json) -> Json:
+    """Notes which version of the spec it was built from."""
+    return annotated(obj, GENERATION_ANNOTATION, str(run.metadata.generation))
+
+
+def is_owned_by(obj: Json, owner: Json) -> bool:
+    return any(ref["uid"] == owner["metadata"]["uid"] for ref in obj["metadata"].get("ownerReferences", ()))
 
 
 def label_of(obj: Json, key: str) -> str | None:

@@ -18,6 +18,8 @@ class Observed:
     report: ProgressReport | None = None
     rejection: str | None = None
     """Why the API server has just refused one of the children."""
+    refused_jobs: Mapping[str, str] = field(default_factory=dict)
+    """The same for side Jobs, by name."""
 
     def find(self, kind: str, name: str) -> Json | None:
         return next((c for c in self.children if c["kind"] == kind and c["metadata"]["name"] == name), None)

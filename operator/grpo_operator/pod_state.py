@@ -34,6 +34,16 @@ def condition(obj: Json, type_: str, status: str = "True") -> Json | None:
     return next((c for c in conditions if c["type"] == type_ and c["status"] == status), None)
 
 
+def finishing_condition(workload: Json) -> Json | None:
+    return next(
+        filter(None, (condition(workload, type_) for type_ in ("Failed", "Complete", "Succeeded"))), None
+    )
+
+
+def has_started(pod: Json, container: str) -> bool:
+    return any(state(pod, container, name) is not None for name in ("running", "terminated"))
+
+
 def is_over(pod: Json) -> bool:
     return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
 

@@ -45,6 +45,14 @@ def of_storage(run: GRPORun, observed: Observed) -> Readiness:
     return Readiness(False, Cause("ClaimPending", f"Claim {name} has no volume yet."))
 
 
+def is_on_one_node(run: GRPORun, observed: Observed) -> bool:
+    """Whether the run's pods hold a claim that only one node can mount."""
+    is_own_single = run.spec.storage.existing_claim is None and run.spec.access_mode != "ReadWriteMany"
+    return is_own_single or any(
+        "ReadWriteMany" not in c["spec"]["accessModes"] for c in observed.claims.values()
+    )
+
+
 def of_sandbox(run: GRPORun, observed: Observed) -> Readiness:
     deployment = observed.find("Deployment", sandbox.name(run)) or {}
     if deployment.get("status", {}).get("readyReplicas"):

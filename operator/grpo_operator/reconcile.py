@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -16,8 +16,9 @@ from grpo_api.status import Status
 from grpo_api.validation import InvalidRun, parse_run
 from grpo_operator import attempts
 from grpo_operator.cluster import Cluster, Key, Rejected
+from grpo_operator.draft import Plan
 from grpo_operator.observed import Observed
-from grpo_operator.plan import Plan, plan
+from grpo_operator.plan import plan
 from grpo_operator.pod_state import Cause
 from grpo_operator.polling import fetch_report
 from grpo_operator.resources import sandbox
@@ -33,8 +34,17 @@ _NOW = partial(datetime.now, UTC)
 def _is_routine(old: Status, planned: Plan) -> bool:
     """Whether a plan is harmless even if it was made from a late cache: it only passes progress on."""
     kept = {"progress": old.progress, "display": old.display, "checkpoints": old.checkpoints}
-    is_steady = old.phase == "Running" or old.is_final
+    is_steady = old.phase == "Running" or old.is_settled
     return is_steady and not planned.touches_children and changed(planned.status, **kept) == old
+
+
+async def _refusal(work: Awaitable[None]) -> str | None:
+    try:
+        await work
+    except Rejected as error:
+        logger.warning("%s", error)
+        return str(error)
+    return None
 
 
 @dataclass(frozen=True)
@@ -61,11 +71,15 @@ class Reconciler:
             planned = plan(run, observed, self.settings, now=self.clock())
             if fresh or _is_routine(run.status or Status(), planned):
                 break
-        try:
-            await self._carry_out(run, planned)
-        except Rejected as error:
-            logger.warning("%s/%s: %s", key.namespace, key.name, error)
-            planned = plan(run, replace(observed, rejection=str(error)), self.settings, now=self.clock())
+        rejection = await _refusal(self._carry_out(run, planned))
+        refused_jobs = {
+            objects[-1]["metadata"]["name"]: refusal
+            for objects in planned.jobs
+            if (refusal := await _refusal(self._create(objects)))
+        }
+        if rejection or refused_jobs:
+            observed = replace(observed, rejection=rejection, refused_jobs=refused_jobs)
+            planned = plan(run, observed, self.settings, now=self.clock())
             planned.wake_after_seconds = min(planned.wake_after_seconds or 1e9, _REJECTED_RETRY_SECONDS)
         await self._write(raw, run.status, planned.status)
         return planned.wake_after_seconds
@@ -83,7 +97,10 @@ class Reconciler:
             await self.cluster.delete(obj)
         for obj in planned.apply:
             await self.cluster.apply(obj)
-        for obj in planned.create:
+        await self._create(planned.create)
+
+    async def _create(self, objects: list[Json]) -> None:
+        for obj in objects:
             await self.cluster.create(obj)
 
     async def _write(self, raw: Json, old: Status | None, new: Status) -> None:

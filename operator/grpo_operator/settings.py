@@ -17,6 +17,9 @@ class Settings:
     """Empty for the whole cluster."""
     poll_seconds: float = 5.0
 
+    def trainer_image(self, *, on_gpu: bool) -> str:
+        return self.gpu_image if on_gpu else self.cpu_image
+
     @classmethod
     def from_environment(cls, env: Mapping[str, str]) -> Self:
         def names(variable: str) -> tuple[str, ...]:

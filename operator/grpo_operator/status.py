@@ -1,5 +1,6 @@
 """Builds the next status from the last, and the Events that tell of the difference."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -17,6 +18,11 @@ _CALM_REASONS = (
     "WaitingForPods",
     "SandboxStarting",
     "Resuming",
+    "StoppedEarly",
+    "UpToDate",
+    "Uploading",
+    "Benchmarking",
+    "BenchmarkFailed",  # each has an Event of its own
 )
 
 
@@ -60,11 +66,12 @@ def with_progress(status: Status, progress: Progress) -> Status:
         step=None if progress.total_steps is None else f"{progress.step}/{progress.total_steps}",
         reward=None if progress.reward is None else f"{progress.reward:.3f}",
         eta=duration(progress.eta_seconds) if progress.eta_seconds else None,
+        best=status.display.best if status.display else None,
     )
     return changed(status, progress=progress, display=display)
 
 
-def with_report(status: Status, report: ProgressReport) -> Status:
+def with_report(status: Status, report: ProgressReport, *, has_side_jobs: bool) -> Status:
     progress, old = report.progress, status.progress
     if progress.total_steps is None:
         # An attempt that is still loading knows nothing of the steps and exports before it.
@@ -74,8 +81,12 @@ def with_report(status: Status, report: ProgressReport) -> Status:
         return with_progress(status, (old or progress).model_copy(update=known))
     if old and not progress.metrics and old.step == progress.step:
         progress = progress.model_copy(update={"reward": old.reward, "metrics": old.metrics})
-    checkpoints = [Checkpoint(step=step, path=export_path(step)) for step in report.exports]
-    return changed(with_progress(status, progress), checkpoints=checkpoints)
+    status = changed(with_progress(status, progress), exported=report.exported)
+    if has_side_jobs:  # the ledger keeps the list
+        return status
+    return changed(
+        status, checkpoints=[Checkpoint(step=step, path=export_path(step)) for step in report.exports]
+    )
 
 
 def without_eta(status: Status) -> Status:
@@ -91,16 +102,34 @@ class Event:
     message: str
 
 
+def _checkpoint_events(old: Checkpoint | None, new: Checkpoint) -> Iterator[Event]:
+    if old is None and new.path:
+        yield Event(False, "Saved", f"Saved step {new.step} to {new.path}.")
+    if new.commit and not (old and old.commit):
+        yield Event(False, "Published", f"Published step {new.step} to {new.repo} at {new.revision}.")
+    for result in new.benchmarks:
+        if not (old and old.result(result.name)):
+            what = f"{result.name} at step {new.step}"
+            if result.score is None:
+                yield Event(True, "BenchmarkFailed", f"{what}: {result.error}")
+            else:
+                yield Event(False, "Scored", f"{what}: {result.score:.3f} ± {result.stderr:.3f}")
+
+
 def events(old: Status, new: Status) -> list[Event]:
     found = [
-        Event(False, "Saved", f"Saved step {checkpoint.step} to {checkpoint.path}.")
-        for checkpoint in new.checkpoints
-        if checkpoint not in old.checkpoints
+        event for entry in new.checkpoints for event in _checkpoint_events(old.checkpoint(entry.step), entry)
     ]
     if new.attempt and new.attempt != old.attempt:
         message = f"Attempt {new.attempt.number} is {new.attempt.kind} {new.attempt.name}."
         found.insert(0, Event(False, "AttemptStarted", message))
-    before, after = old.condition("Running"), new.condition("Running")
-    if after and (before is None or before.reason != after.reason):
-        found.append(Event(after.reason not in _CALM_REASONS, after.reason, after.message))
+    if new.release and not old.release:
+        message = f"Published the final model to {new.release.repo} at {new.release.revision}."
+        found.append(Event(False, "Published", message))
+    for type_ in ("Running", "Published", "Benchmarked"):
+        before, after = old.condition(type_), new.condition(type_)
+        if after and (before is None or before.reason != after.reason):
+            is_warning = after.reason not in _CALM_REASONS
+            if is_warning or type_ == "Running":
+                found.append(Event(is_warning, after.reason, after.message))
     return found

@@ -3,6 +3,7 @@
 The same table checks the Python rules and the schema in a real API server.
 """
 
+from benchmarks.benchmark_cases import CASES as BENCHMARK_CASES
 from rewards.reward_cases import CASES as REWARD_CASES
 
 GPU = {"gpus": 2}
@@ -89,6 +90,24 @@ CASES = [
     ({"sandbox": {"existingRouter": ROUTER}}, None, None),
     ({"sandbox": E2B | {"existingRouter": ROUTER}}, "spec.sandbox.existingRouter", "its own provider"),
     ({"sandbox": E2B | {"replicas": 3, "e2b": {"concurrency": 2}}}, "spec.sandbox.replicas", "each replica"),
+    ({"hub": {"repo": "my-org/qwen2.5", "revision": "v05.30", "secretName": "hf"}}, None, None),
+    ({"hub": {"repo": "model"}}, "spec.hub.repo", ""),
+    ({"hub": {"repo": "a/b", "revision": "a..b"}}, "spec.hub.revision", ""),
+    ({"hub": {"secretName": "hf"}}, "spec.hub.secretName", "set repo too"),
+    (
+        {"hub": {"repo": "a/b", "secretName": "hf", "readSecretName": "hf"}},
+        "spec.hub.readSecretName",
+        "the write token",
+    ),
+    ({"benchmarks": [{"name": "lcb"}, {"name": "lcb"}]}, "spec.benchmarks", "the same name"),
+    (
+        {"benchmarks": [{"name": "lcb", "alias": "new"}], "evaluation": {"bestBy": "new", "patience": 3}},
+        None,
+        None,
+    ),
+    ({"benchmarks": [{"name": "lcb"}], "evaluation": {"bestBy": "gpqa"}}, "spec.evaluation.bestBy", "one of"),
+    ({"evaluation": {"patience": 3}}, "spec.evaluation.patience", "add a benchmark"),
+    *(({"benchmarks": [one]}, text and "spec.benchmarks[0]", text) for one, text in BENCHMARK_CASES),
     *(({"rewards": [reward]}, text and "spec.rewards[0]", text) for reward, text in REWARD_CASES),
 ]
 
@@ -103,6 +122,8 @@ FIXED = {
     "training": {"training": {"lora": {}}},
     "trainerArgs": {"trainerArgs": {"generation_kwargs": {"stop": ["x"]}}},
     "storage": {"storage": {"className": "other"}},
+    "benchmarks": {"benchmarks": [{"name": "aime24"}]},
+    "evaluation.bestBy": {"benchmarks": [{"name": "aime24"}], "evaluation": {"bestBy": "aime24"}},
     "workers.nodes": {"workers": {"nodes": 2}},
     "workers.gpus": {"workers": {"gpus": 1}},
     "rollout.engine": {"rollout": {"engine": "Colocated"}},
@@ -112,5 +133,6 @@ FIXED = {
     "rollout.topK": {"rollout": {"topK": 5}},
     "rollout.minP": {"rollout": {"minP": 0.1}},
     "rollout.repetitionPenalty": {"rollout": {"repetitionPenalty": 1.1}},
+    "hub.repo": {"hub": {"repo": "org/model"}},
 }
 FREE = {"workers": {"image": "new"}, "checkpoints": {"keep": 9}, "restarts": {"limit": 9}}

@@ -85,9 +85,9 @@ def test_every_value_suggested_for_an_uneven_batch_works(nodes, gpus, size, pass
 
 
 def test_each_fixed_field_is_seen_to_change():
-    assert list(FIXED) == list(FIXED_FIELDS)
+    assert list(FIXED) == [*FIXED_FIELDS, "hub.repo"]
     for field, changes in FIXED.items():
-        assert [p.field for p in changed_fixed_fields(make_spec(), make_spec(**changes))] == [f"spec.{field}"]
+        assert f"spec.{field}" in [p.field for p in changed_fixed_fields(make_spec(), make_spec(**changes))]
     assert changed_fixed_fields(make_spec(), make_spec(**FREE)) == []
 
 

@@ -64,5 +64,5 @@ def test_fields_are_fixed_once_training_has_started(team):
     for field, changes in FIXED.items():
         message = change(changes).stderr
         assert f"spec.{field}: " in message
-        assert "cannot change once training has started" in message
+        assert "once training has started" in message
     assert change(FREE).returncode == 0

@@ -32,7 +32,7 @@ def test_two_pods_train_with_zero3(team, tiny_model):
         team.until(gate.at_step(step))
         header, row = (line.split() for line in team.kubectl("get", "grpo").stdout.splitlines())
         assert (header, row[:3]) == (
-            ["NAME", "PHASE", "STEP", "REWARD", "ETA", "AGE"],
+            ["NAME", "PHASE", "STEP", "REWARD", "ETA", "BEST", "AGE"],
             ["tiny", "Running", f"{step}/4"],
         )
         held.unlink()

@@ -74,7 +74,7 @@ def test_deleted_child_comes_back_and_the_attempt_goes_on(kind):
     world = World()
     world.start()
     world.remove(lost := world.of(kind)[0])
-    assert world.settle().of(kind) == [lost]
+    assert [obj["metadata"]["name"] for obj in world.settle().of(kind)] == [lost["metadata"]["name"]]
     assert (world.status.phase, world.status.attempt.number) == ("Running", 1)
 
 
@@ -116,7 +116,7 @@ def test_bad_data_fails_at_once_and_frees_the_other_pods():
     world = World(workers=TWO)
     world.fail(world.start()[1], "MissingColumn", is_retryable=False)
     assert (world.settle().status.phase, world.reason) == ("Failed", "MissingColumn")
-    assert not world.wait(30).of("Pod")
+    assert not world.of("Pod")
 
 
 def test_out_of_memory_fails_at_once():

@@ -87,7 +87,7 @@ def test_model_cache_and_read_token_reach_both_containers():
 def test_users_text_is_not_expanded_by_kubernetes():
     name = "/models/$(HF_TOKEN)"
     (sidecar,) = pod(model={"name": name}, rollout={"engine": "Sidecar"})["initContainers"]
-    assert expand(sidecar["command"][2], {"HF_TOKEN": "secret"}) == name
+    assert expand(sidecar["command"][sidecar["command"].index("serve") + 1], {"HF_TOKEN": "secret"}) == name
 
 
 def test_e2b_key_reaches_the_router_alone():

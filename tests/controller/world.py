@@ -3,6 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from grpo_api.reports import Failure, ProgressReport, Result
+from grpo_api.series import pack
 from grpo_api.status import Progress
 from grpo_operator import naming
 from grpo_operator.observed import Observed
@@ -44,7 +45,8 @@ class World:
         planned = self.plan()
         for obj in planned.delete:
             self.remove(obj)
-        for obj in (*planned.apply, *planned.create):
+        for obj in (*planned.apply, *planned.create, *(obj for group in planned.jobs for obj in group)):
+            obj["metadata"]["uid"] = f"uid-{len(self.created)}"
             self.objects = [old for old in self.objects if _identity(old) != _identity(obj)] + [obj]
             self.created.append(_identity(obj))
         if writes_status:
@@ -81,6 +83,7 @@ class World:
                     "name": f"{job['metadata']['name']}-{index}",
                     "labels": template["metadata"]["labels"],
                     "annotations": {JOB_INDEX: str(index)},
+                    "ownerReferences": [{"uid": job["metadata"]["uid"]}],
                 },
                 "status": {
                     "phase": "Running",
@@ -102,7 +105,11 @@ class World:
     def progress(self, step, total=10, exports=(), **fields):
         progress = Progress(step=step, total_steps=total, **fields)
         self.report = ProgressReport(
-            attempt=self.status.attempt.number, heartbeat=self.now, progress=progress, exports=list(exports)
+            attempt=self.status.attempt.number,
+            heartbeat=self.now,
+            progress=progress,
+            exports=list(exports)[-64:],
+            exported=pack(exports),
         )
         return self.report
 

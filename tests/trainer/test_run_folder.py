@@ -18,8 +18,8 @@ def stage(folder, step):
     return staged
 
 
-def trained(root, *steps):
-    folder = RunFolder(root, 1, SPEC)
+def trained(root, *steps, spec=SPEC):
+    folder = RunFolder(root, 1, spec)
     folder.take_over()
     for step in steps:
         folder.log_metrics(step, {"loss": math.nan})
@@ -60,6 +60,23 @@ def test_old_attempt_that_wakes_up_cannot_save(tmp_path):
     with pytest.raises(Superseded):
         old.commit(stage(old, 2), 2, 100)
     assert names(tmp_path / "checkpoints") == ["step-000000001"]
+
+
+def test_export_never_changes_even_if_its_step_is_trained_again(tmp_path):
+    trained(tmp_path, 1, 2)
+    (tmp_path / "checkpoints/step-000000002/optimizer.pt").unlink()
+    again = RunFolder(tmp_path, 2, SPEC)
+    again.take_over()
+    (stage(again, 2) / "export/model.safetensors").write_text("other weights")
+    again.commit(again.staging / "checkpoint-2", 2, 100)
+    assert (tmp_path / "exports/step-000000002/model.safetensors").read_text() == "weights 2"
+
+
+def test_trainer_removes_no_export_that_a_job_may_need(tmp_path):
+    folder = trained(tmp_path, 1, 2, 3, 4, spec=make_spec(checkpoints={"keep": 1}, hub={"repo": "a/b"}))
+    assert (names(tmp_path / "checkpoints"), folder.exports.present()) == (["step-000000004"], [1, 2, 3, 4])
+    folder.exports.prune(through=3, spared=[2])
+    assert (folder.exports.present(), folder.exports.ever()) == ([2, 4], [1, 2, 3, 4])
 
 
 def test_checkpoint_of_other_training_is_not_resumed(tmp_path):

@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from grpo_api.reports import PROGRESS_PATH, ProgressReport
+from grpo_api.series import Series, pack
 from grpo_api.status import MAX_EXPORTS, MAX_MESSAGE_CHARS, MAX_METRICS, Activity, Progress
 
 # Enough to even out steps that generate against steps that reuse completions.
@@ -48,12 +49,17 @@ class Reporter:
         self._clock = clock
         self._progress = Progress()
         self._exports: list[int] = []
+        self._exported: list[Series] = []
         self._heartbeat = datetime.now(UTC)
         self._step_times: deque[float] = deque(maxlen=_PACE_STEPS + 1)
 
     def report(self) -> ProgressReport:
         return ProgressReport(
-            attempt=self._attempt, heartbeat=self._heartbeat, progress=self._progress, exports=self._exports
+            attempt=self._attempt,
+            heartbeat=self._heartbeat,
+            progress=self._progress,
+            exports=self._exports,
+            exported=self._exported,
         )
 
     def beat(self) -> None:
@@ -79,8 +85,8 @@ class Reporter:
     def loaded(self, prompts: int, dropped: int) -> None:
         self._update(prompts=prompts, dropped_prompts=dropped)
 
-    def saved(self, exports: Sequence[int]) -> None:
-        self._exports = list(exports[-MAX_EXPORTS:])
+    def saved(self, present: Sequence[int], ever: Sequence[int]) -> None:
+        self._exports, self._exported = list(present[-MAX_EXPORTS:]), pack(ever)
 
     def started(self, step: int, total_steps: int) -> None:
         self._step_times.append(self._clock())

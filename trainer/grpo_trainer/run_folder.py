@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,10 +11,12 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from grpo_api.base import Document
-from grpo_api.contract import export_path, step_folder
+from grpo_api.contract import step_folder
 from grpo_api.reports import ProgressReport
 from grpo_api.run import changed_fixed_fields
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.disk import by_step, remove, replace_text, sync
+from grpo_trainer.export_shelf import ExportShelf
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.progress import is_finite
 
@@ -46,25 +47,6 @@ class Checkpoint:
     total_steps: int
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _replace_text(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.new")
-    draft.write_text(text)
-    draft.replace(path)
-
-
-def _by_step(parent: Path) -> dict[int, Path]:
-    found = {path.name.removeprefix("step-"): path for path in parent.glob("step-*")}
-    return {int(step): found[step] for step in sorted(found) if step.isdigit()}
-
-
 class RunFolder:
     """Rank 0 alone changes the folder. Other ranks only write their files into `staging`."""
 
@@ -73,20 +55,19 @@ class RunFolder:
         self._spec = spec
         self._attempt = attempt
         self._checkpoints = root / "checkpoints"
-        self._exports = root / "exports"
+        self.exports = ExportShelf(root)
         self.staging = self._checkpoints / f".attempt-{attempt}"
 
     def take_over(self) -> Checkpoint | None:
         """Shuts out older attempts, clears what they left half done, and finds where to resume."""
-        for folder in (self._checkpoints, self._exports):
-            folder.mkdir(parents=True, exist_ok=True)
+        self._checkpoints.mkdir(parents=True, exist_ok=True)
         self._check_ownership()
-        _replace_text(self.root / "attempt", str(self._attempt))
-        for leftover in (*self._checkpoints.glob(".*"), *self._exports.glob(".*")):
+        replace_text(self.root / "attempt", str(self._attempt))
+        for leftover in self._checkpoints.glob(".*"):
             shutil.rmtree(leftover, ignore_errors=True)
         checkpoint = self._newest_whole()
         if checkpoint:
-            self._release_export(checkpoint.path, checkpoint.step)
+            self.exports.add(checkpoint.path / STAGED_EXPORT, checkpoint.step)
         self._forget_metrics_after(checkpoint.step if checkpoint else 0)
         return checkpoint
 
@@ -96,7 +77,7 @@ class RunFolder:
             raise Superseded(f"attempt {owner} has taken over {self.root}; attempt {self._attempt} stops")
 
     def _newest_whole(self) -> Checkpoint | None:
-        for path in reversed(_by_step(self._checkpoints).values()):
+        for path in reversed(by_step(self._checkpoints).values()):
             try:
                 marker = Marker.model_validate_json((path / _MARKER).read_bytes())
                 if all((path / name).stat().st_size == size for name, size in marker.sizes.items()):
@@ -115,7 +96,7 @@ class RunFolder:
             raise RunFailure("InvalidSpec", f"{fields} changed after {path} was saved. Start a new run.")
 
     def commit(self, staged: Path, step: int, total_steps: int) -> None:
-        """Makes a finished save, with its export inside it, the newest checkpoint. Then prunes."""
+        """Makes a finished save, with any export inside it, the newest checkpoint. Then prunes."""
         files = [path for path in staged.rglob("*") if path.is_file()]
         own = [path for path in files if not path.is_relative_to(staged / STAGED_EXPORT)]
         sizes = {str(path.relative_to(staged)): path.stat().st_size for path in own}
@@ -124,25 +105,16 @@ class RunFolder:
         for path in (*files, staged / _MARKER):
             # safetensors writes files that only their owner can read. Other pods read them through the group.
             path.chmod(path.stat().st_mode | 0o040)
-            _sync(path)
+            sync(path)
         self._check_ownership()
         final = staged.rename(self._checkpoints / step_folder(step))
-        _sync(self._checkpoints)
-        self._release_export(final, step)
-        for parent in (self._checkpoints, self._exports):
-            for old in list(_by_step(parent).values())[: -self._spec.checkpoints.keep]:
-                # Renamed first, so that a kill during the removal leaves nothing that looks whole.
-                shutil.rmtree(old.rename(parent / f".{old.name}"))
-
-    def _release_export(self, checkpoint: Path, step: int) -> None:
-        staged, final = checkpoint / STAGED_EXPORT, self.root / export_path(step)
-        if staged.exists():
-            if final.exists():  # of a checkpoint that was found damaged, and has now been trained again
-                shutil.rmtree(final.rename(self._exports / f".{final.name}"))
-            staged.rename(final)
-
-    def export_steps(self) -> list[int]:
-        return list(_by_step(self._exports))
+        sync(self._checkpoints)
+        self.exports.add(final / STAGED_EXPORT, step)
+        keep = self._spec.checkpoints.keep
+        for old in list(by_step(self._checkpoints).values())[:-keep]:
+            remove(old)
+        if not self._spec.has_side_jobs:
+            self.exports.prune(through=step, spared=self.exports.present()[-keep:])
 
     def log_metrics(self, step: int, logs: Mapping[str, Any]) -> None:
         row = {"step": step} | {name: value if is_finite(value) else None for name, value in logs.items()}
@@ -153,7 +125,7 @@ class RunFolder:
         file = self.root / "metrics.jsonl"
         if file.exists():
             whole = [line for line in file.read_text().splitlines(keepends=True) if line.endswith("}\n")]
-            _replace_text(file, "".join(line for line in whole if json.loads(line)["step"] <= step))
+            replace_text(file, "".join(line for line in whole if json.loads(line)["step"] <= step))
 
     def keep_report(self, report: ProgressReport) -> None:
-        _replace_text(self.root / "progress.json", report.model_dump_json(exclude_none=True))
+        replace_text(self.root / "progress.json", report.model_dump_json(exclude_none=True))

@@ -1,6 +1,7 @@
 """Decides when to save, and completes a save across ranks."""
 
 import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,11 +28,14 @@ class Saver:
         self.staging = folder.staging
         self.resume_from: Checkpoint | None = ranks.gather([folder.take_over()] if self._is_writer else [])[0]
         self._saved_step = self.resume_from.step if self.resume_from else 0
+        if self._is_writer:
+            folder.exports.note_versions()
         self.record()
 
-    def is_due(self, step: int, total_steps: int, *, is_between_batches: bool) -> bool:
+    def is_due(self, step: int, total_steps: int, *, cycle_steps: int, is_between_batches: bool) -> bool:
+        """`cycle_steps` is the distance between the steps that end with all completions used up."""
         # A checkpoint holds no completions, so one made while they are in use could not resume exactly.
-        interval = self._settings.interval(total_steps)
+        interval = math.ceil(self._settings.interval(total_steps) / cycle_steps) * cycle_steps
         return step >= total_steps or (is_between_batches and step // interval > self._saved_step // interval)
 
     def finish(self, staged: Path, model: Any, step: int, total_steps: int) -> None:
@@ -54,5 +58,5 @@ class Saver:
     def record(self) -> None:
         """Brings the progress document, and its copy in the folder, up to date with the exports."""
         if self._is_writer:
-            self._reporter.saved(self._folder.export_steps())
+            self._reporter.saved(self._folder.exports.present(), self._folder.exports.ever())
             self._folder.keep_report(self._reporter.report())

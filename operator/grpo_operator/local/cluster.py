@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -66,6 +67,8 @@ class LocalCluster:
         return Observed((*children, *pods), dict.fromkeys(storage.foreign_claims(run).values(), claim))
 
     async def _status(self, obj: Json) -> Json:
+        if obj["kind"] == "Job" and not self._pods[_identity(obj)]:
+            self._pods[_identity(obj)] = self._node.start_job(obj, self._objects)
         if obj["kind"] == "Deployment":
             return {"status": {"readyReplicas": int(await self._keep_serving(obj))}}
         return _BOUND if obj["kind"] == "PersistentVolumeClaim" else {}
@@ -91,6 +94,7 @@ class LocalCluster:
     async def create(self, obj: Json) -> bool:
         if _identity(obj) in self._objects:
             return False
+        obj = obj | {"metadata": obj["metadata"] | {"uid": str(uuid.uuid4())}}
         self._objects[_identity(obj)] = obj
         if obj["kind"] == "Job":
             self._pods[_identity(obj)] = self._node.start_job(obj, self._objects)

@@ -48,6 +48,11 @@ def check(spec: GRPORunSpec, shell: Mapping[str, str]) -> None:
             f"spec.workers.gpus: the run needs {needed} GPUs, and this machine has {found}. To try it on the "
             "CPU, add --cpu."
         )
+    if (most := max(map(spec.gpus_for, spec.benchmarks), default=0)) > found:
+        raise InputError(
+            f"spec.benchmarks: a benchmark needs {most} GPUs, and this machine has {found}. Lower its gpus, or "
+            "add --cpu."
+        )
     path = os.pathsep.join([shell.get("PATH", os.defpath), str(Path(sys.executable).parent)])
     if spec.engine != "Transformers" and shutil.which("vllm", path=path) is None:
         raise InputError(
@@ -60,8 +65,9 @@ def defaults(spec: GRPORunSpec) -> dict[str, str]:
     """Variables that make several pods get along on one machine. The user's own take precedence."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     interface = "lo" if sys.platform == "linux" else "lo0"
+    processes = spec.workers.world_size + spec.evaluation.max_concurrent * bool(spec.benchmarks)
     return {
-        "OMP_NUM_THREADS": str(max(1, cores // spec.workers.world_size)),
+        "OMP_NUM_THREADS": str(max(1, cores // processes)),
         "GLOO_SOCKET_IFNAME": interface,
         "NCCL_SOCKET_IFNAME": interface,
     }

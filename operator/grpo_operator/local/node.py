@@ -44,11 +44,23 @@ class Node:
 
     def __post_init__(self) -> None:
         self._sandbox_port = self.ports.take()
+        self._gpu_users: dict[str, Process | None] = dict.fromkeys(machine.gpus(self.shell))
+
+    def _gpus_of(self, container: Json) -> int:
+        return int(
+            container.get("resources", {}).get("limits", {}).get(self.run.spec.workers.gpu_resource_name, 0)
+        )
 
     def start_job(self, job: Json, objects: Objects) -> list[LocalPod]:
-        master_port, gpus = self.ports.take(), iter(machine.gpus(self.shell))
-        pods = []
-        for index in range(job["spec"]["parallelism"]):
+        """No pods, for as long as the GPUs that they need are taken."""
+        spec, count = job["spec"]["template"]["spec"], job["spec"].get("parallelism", 1)
+        free = [gpu for gpu, user in self._gpu_users.items() if user is None or user.ended]
+        if count * sum(map(self._gpus_of, [*spec.get("initContainers", ()), *spec["containers"]])) > len(
+            free
+        ):
+            return []
+        master_port, gpus, pods = self.ports.take(), iter(free), []
+        for index in range(count):
             port = self.ports.take()
             overrides = {
                 "PET_MASTER_ADDR": LOOPBACK,
@@ -59,7 +71,8 @@ class Node:
             }
             if sandbox.is_managed(self.run):
                 overrides[Env.SANDBOX_URL] = f"http://{LOOPBACK}:{self._sandbox_port}"
-            logs = self.run_dir / log_path(naming.attempt_of(job), index)
+            attempt = naming.attempt_of(job)
+            logs = self.run_dir / (log_path(attempt, index) if attempt else f"logs/{job['metadata']['name']}")
             pods.append(self._start(job, index, port, overrides, logs, objects, gpus))
         return pods
 
@@ -95,20 +108,18 @@ class Node:
 
         def start(container: Json) -> Process:
             name, result = container["name"], home / f"{container['name']}.result"
-            count = (
-                container.get("resources", {})
-                .get("limits", {})
-                .get(self.run.spec.workers.gpu_resource_name, 0)
-            )
-            devices = {"CUDA_VISIBLE_DEVICES": ",".join(islice(gpus, count))}
+            taken = list(islice(gpus, self._gpus_of(container)))
+            devices = {"CUDA_VISIBLE_DEVICES": ",".join(taken)}
             here = {Env.RUN_DIR: str(self.run_dir), Env.POD_IP: LOOPBACK, Env.RESULT_FILE: str(result)}
             shell = {**machine.defaults(self.run.spec), **self.shell, **devices}
             what = launch(
                 container, shell=shell, overrides={**overrides, **here}, volumes=volumes, look_up=look_up
             )
-            return Process(
+            process = Process(
                 name, what, cwd=self.work_dir, log=logs / f"{name}.log", result=result, lock=self.lock
             )
+            self._gpu_users |= dict.fromkeys(taken, process)
+            return process
 
         sidecars = [start(container) for container in template["spec"].get("initContainers", ())]
         main = template["spec"]["containers"][0]
@@ -116,8 +127,9 @@ class Node:
             "name": f"{owner['metadata']['name']}-{index}",
             "labels": template["metadata"]["labels"],
             "annotations": {JOB_INDEX: str(index)},
+            "ownerReferences": [{"uid": owner["metadata"]["uid"]}],
         }
-        return LocalPod(metadata, main["ports"][0] | {"containerPort": port}, start(main), sidecars)
+        return LocalPod(metadata, main.get("ports", [{}])[0] | {"containerPort": port}, start(main), sidecars)
 
     def _volume(self, volume: Json, home: Path, objects: Objects) -> Path:
         folder: Path = home / volume["name"]

@@ -65,10 +65,16 @@ def _stopped(run: GRPORun, status: Status, cause: Cause) -> Status:
     last = status.attempt and Interruption(
         attempt=status.attempt.number, reason=cause.reason, message=cause.message, time=now
     )
-    conditions = [condition for condition in status.conditions if condition.type != "Failed"]
-    status = changed(
-        status, phase="Pending", conditions=conditions, last_interruption=last, completion_time=None
-    )
+    trained = status.condition("Trained")
+    is_trained = trained is not None and trained.status == "True"
+    kept = [c for c in status.conditions if c.type != "Failed" and (is_trained or c.type != "Trained")]
+    status = changed(status, phase="Finishing", conditions=kept, completion_time=None, retries=[])
+    if is_trained:  # uploads get their time again
+        status = changed(status, training_end_time=now)
+    else:
+        status = changed(
+            status, phase="Pending", last_interruption=last, training_end_time=None, is_export_list_final=None
+        )
     return with_condition(without_eta(status), "Running", False, cause, run.metadata.generation, now)
 
 
@@ -135,7 +141,7 @@ async def _drive(cluster: LocalCluster, reconciler: Reconciler, on_status: Calla
         await reconciler.reconcile(Key("default", cluster.run["metadata"]["name"]))
         status = Status.model_validate(cluster.run["status"])
         on_status(status)
-        if status.is_final:
+        if status.is_settled:
             return
         if cluster.router_failure is not None:
             raise InputError(

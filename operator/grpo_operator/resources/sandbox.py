@@ -1,4 +1,4 @@
-"""The sandbox router of a run whose rewards run code."""
+"""The sandbox router of a run whose rewards or benchmarks run code."""
 
 from grpo_api.base import Json
 from grpo_api.contract import Env
@@ -16,7 +16,8 @@ _MEMORY_PER_WORKER_MIB = 1024
 
 
 def is_managed(run: GRPORun) -> bool:
-    return run.spec.runs_code and run.spec.sandbox.existing_router is None
+    runs_code = run.spec.runs_code or any(benchmark.runs_code for benchmark in run.spec.benchmarks)
+    return runs_code and run.spec.sandbox.existing_router is None
 
 
 def name(run: GRPORun) -> str:
@@ -24,8 +25,6 @@ def name(run: GRPORun) -> str:
 
 
 def client_env(run: GRPORun) -> Variables:
-    if not run.spec.runs_code:
-        return {}
     existing = run.spec.sandbox.existing_router
     return {
         Env.SANDBOX_URL: literal(existing.url) if existing else f"http://{name(run)}:{_PORT}",

@@ -8,7 +8,7 @@ CONTAINER = "vllm"
 PORT = 8000
 
 
-def command(spec: GRPORunSpec) -> list[str]:
+def command(spec: GRPORunSpec, log_file: str) -> list[str]:
     rollout = spec.rollout
     options: dict[str, object] = {
         # Development mode opens /collective_rpc with no authentication.
@@ -34,13 +34,23 @@ def command(spec: GRPORunSpec) -> list[str]:
     else:
         options |= {
             "max-num-seqs": 32,
+            "distributed-executor-backend": "uni",
             "worker-extension-cls": "grpo_trainer.engines.vllm_worker.CpuWorkerExtension",
         }
         switches.append("--enforce-eager")
     flags = [f"--{name}={value}" for name, value in options.items()]
-    return ["vllm", "serve", literal(spec.model.name), *flags, *switches, *(rollout.sidecar.args or ())]
+    serve = ["vllm", "serve", literal(spec.model.name), *flags, *switches, *(rollout.sidecar.args or ())]
+    # An image of the sidecar's own may hold nothing but vLLM.
+    return (
+        serve if rollout.sidecar.image else ["python", "-m", "grpo_trainer.engines.serve", log_file, *serve]
+    )
 
 
 def env(spec: GRPORunSpec) -> dict[str, str]:
-    on_cpu = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    on_cpu = {
+        "VLLM_CPU_KVCACHE_SPACE": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # one process fewer
+        "TORCH_COMPILE_DISABLE": "1",  # even in eager mode the sampler would ask for a compiler
+    }
     return {"VLLM_SERVER_DEV_MODE": "1", "VLLM_HOST_IP": "127.0.0.1", **({} if spec.sidecar_gpus else on_cpu)}

@@ -7,7 +7,7 @@ from grpo_api.base import Json
 from grpo_api.envelope import Backend
 from grpo_api.run import GRPORun
 from grpo_operator import naming
-from grpo_operator.resources import trainer
+from grpo_operator.resources import runtime, trainer
 from grpo_operator.resources.pods import from_field
 from grpo_operator.settings import Settings
 
@@ -85,7 +85,6 @@ WORKLOADS: dict[Backend, Workload] = {"Job": IndexedJob(), "PyTorchJob": PyTorch
 
 
 def attempt_objects(run: GRPORun, attempt: int, backend: Backend, settings: Settings) -> list[Json]:
-    objects = [trainer.config_map(run, attempt), *WORKLOADS[backend].build(run, attempt, settings)]
-    return [
-        naming.annotated(obj, naming.GENERATION_ANNOTATION, str(run.metadata.generation)) for obj in objects
-    ]
+    spec = runtime.config_map(run, naming.attempt_name(run, attempt), naming.labels(run, "trainer", attempt))
+    objects = [spec, *WORKLOADS[backend].build(run, attempt, settings)]
+    return [naming.stamped(run, obj) for obj in objects]

@@ -84,8 +84,13 @@ class _Events(TrainerCallback):  # type: ignore[misc]
         self._parts.reporter.beat()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        per_step = args.gradient_accumulation_steps
+        cycle = math.lcm(args.steps_per_generation * args.num_iterations, per_step) // per_step
         control.should_save = self._parts.saver.is_due(
-            state.global_step, state.max_steps, is_between_batches=self._is_between_batches()
+            state.global_step,
+            state.max_steps,
+            cycle_steps=cycle,
+            is_between_batches=self._is_between_batches(),
         )
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:

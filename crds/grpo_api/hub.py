@@ -1,0 +1,71 @@
+"""The part of a spec that says where models are read from and published to."""
+
+from typing import ClassVar
+
+from pydantic import Field
+
+from grpo_api.base import ApiModel, ObjectName, Problem, Rule
+from grpo_api.pods import PodOptions
+
+_WORD = "[A-Za-z0-9_]+([-.][A-Za-z0-9_]+)*"
+REPO = f"^{_WORD}/{_WORD}$"
+
+
+class Hub(ApiModel):
+    """The Hugging Face Hub."""
+
+    repo: str | None = Field(
+        None,
+        max_length=128,
+        pattern=REPO,
+        examples=["my-org/my-model"],
+        description="Publish every export to this repository. It can be changed once training has started, "
+        "but not added or removed.",
+    )
+    revision: str = Field(
+        "main",
+        max_length=64,
+        pattern=f"^{_WORD}$",
+        examples=["main", "v05.30"],
+        description="The branch of the final model. Each export goes to `<revision>-step-<9 digits>`.",
+    )
+    secret_name: ObjectName | None = Field(
+        None, description="A Secret whose key `HF_TOKEN` holds a write token. Only publish Jobs get it."
+    )
+    private: bool = Field(True, description="Whether a repository that the run creates is private.")
+    overwrite: bool = Field(False, description="Replace revisions that this run did not write.")
+    retry_seconds: int = Field(
+        86400,
+        ge=0,
+        le=30 * 86400,
+        description="How long after training a failing upload is retried. Then the run fails, and keeps its "
+        "exports.",
+    )
+    read_secret_name: ObjectName | None = Field(
+        None, description="A Secret whose key `HF_TOKEN` holds a read token, for gated models and data."
+    )
+    publisher: PodOptions = Field(
+        PodOptions(),
+        description="The pods of publish Jobs. From `workers` they take only pull settings, labels, security "
+        "contexts, tolerations and priority.",
+    )
+
+    rules: ClassVar = (
+        Rule(
+            "has(self.repo) || !has(self.secretName)",
+            "secretName is the write token for publishing; set repo too, or use readSecretName to read gated "
+            "models and data",
+            ".secretName",
+        ),
+        Rule(
+            "!has(self.secretName) || !has(self.readSecretName) || self.secretName != self.readSecretName",
+            "this would give the write token to pods that run your code; name a Secret with a read token",
+            ".readSecretName",
+        ),
+    )
+
+    def problems(self) -> list[Problem]:
+        return self.broken(
+            self.repo is None and self.secret_name is not None,
+            self.secret_name is not None and self.secret_name == self.read_secret_name,
+        )

@@ -1,0 +1,89 @@
+"""A plan, and the draft of one that the planner's parts fill in."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from grpo_api.base import Json
+from grpo_api.run import GRPORun
+from grpo_api.status import Phase, Status
+from grpo_operator import naming
+from grpo_operator.observed import Observed
+from grpo_operator.pod_state import Cause
+from grpo_operator.settings import Settings
+from grpo_operator.status import changed, with_condition, without_eta
+
+
+@dataclass
+class Plan:
+    """Carried out in this order: token, delete, apply, create, jobs, status."""
+
+    status: Status
+    needs_token: bool = False
+    """Create the sandbox's token, unless it exists. The operator cannot look."""
+    token_holders: list[Json] = field(default_factory=list)
+    """To delete if that made a new token, since they hold the old one."""
+    delete: list[Json] = field(default_factory=list)
+    apply: list[Json] = field(default_factory=list)
+    create: list[Json] = field(default_factory=list)
+    jobs: list[list[Json]] = field(default_factory=list)
+    """The objects of each side Job to create. One that is refused holds up nothing else."""
+    wake_after_seconds: float | None = None
+
+    @property
+    def touches_children(self) -> bool:
+        return bool(self.needs_token or self.delete or self.apply or self.create or self.jobs)
+
+
+class Draft:
+    def __init__(self, run: GRPORun, observed: Observed, settings: Settings, now: datetime) -> None:
+        self.run, self.spec, self.observed, self.settings, self.now = run, run.spec, observed, settings, now
+        self.stored = run.status or Status()
+        """The status before this pass. Only what is in it may be acted on in ways that cannot be undone."""
+        self.plan = Plan(self.stored)
+
+    @property
+    def status(self) -> Status:
+        return self.plan.status
+
+    def set(self, **fields: object) -> None:
+        self.plan.status = changed(self.status, **fields)
+
+    def condition(self, type_: str, holds: bool, cause: Cause) -> None:
+        generation = self.run.metadata.generation
+        self.plan.status = with_condition(self.status, type_, holds, cause, generation, self.now)
+
+    def drop_condition(self, type_: str) -> None:
+        self.set(conditions=[c for c in self.status.conditions if c.type != type_])
+
+    def enter(self, phase: Phase, cause: Cause) -> None:
+        self.set(phase=phase)
+        self.condition("Running", phase == "Running", cause)
+        if phase != "Running":
+            self.plan.status = without_eta(self.status)
+        if self.status.is_final:
+            self.condition(phase, True, cause)
+            self.set(completion_time=self.now)
+
+    def wake_after(self, seconds: float) -> None:
+        self.plan.wake_after_seconds = min(seconds, self.plan.wake_after_seconds or seconds)
+
+    def is_past(self, time: datetime) -> bool:
+        """If not, the next pass comes by then."""
+        if time > self.now:
+            self.wake_after(max((time - self.now).total_seconds(), 1.0))
+        return time <= self.now
+
+    def is_current(self, obj: Json) -> bool:
+        """Whether it was built from the spec as it is now."""
+        return naming.annotation_of(obj, naming.GENERATION_ANNOTATION) == str(self.run.metadata.generation)
+
+    def missing(self, objects: Iterable[Json]) -> list[Json]:
+        return [obj for obj in objects if not self.observed.find(obj["kind"], obj["metadata"]["name"])]
+
+    def create_missing(self, objects: Iterable[Json]) -> None:
+        self.plan.create += self.missing(objects)
+
+    def delete(self, objects: Iterable[Json]) -> None:
+        # Pods go with their owner.
+        self.plan.delete += [obj for obj in objects if obj["kind"] != "Pod" and not naming.is_deleting(obj)]

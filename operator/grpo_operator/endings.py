@@ -1,0 +1,100 @@
+"""Why a pod ended before its work did, and what that costs."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from enum import Enum, auto
+
+from pydantic import ValidationError
+
+from grpo_api.base import Json
+from grpo_api.reports import Result
+from grpo_operator import pod_state
+from grpo_operator.pod_state import Cause
+from grpo_operator.resources import vllm
+
+_LOG_TAIL_CHARS = 1500
+_NEVER = datetime.max.replace(tzinfo=UTC)
+
+
+class Cost(Enum):
+    FATAL = auto()  # another attempt would end the same way
+    RETRY = auto()
+    FREE = auto()  # not the run's fault
+
+
+@dataclass(frozen=True)
+class Ended:
+    cause: Cause
+    cost: Cost
+    time: datetime = _NEVER
+
+
+def result_of(pod: Json, container: str) -> Result | None:
+    ended = pod_state.state(pod, container, "terminated") or {}
+    try:
+        return Result.model_validate_json(ended.get("message", ""))
+    except ValidationError:
+        return None
+
+
+def _killed(pod: Json, container: str, ended: Json, reason: str, memory_field: str) -> Ended:
+    who = f"Container {container} of pod {pod['metadata']['name']}"
+    time = datetime.fromisoformat(ended["finishedAt"]) if ended.get("finishedAt") else _NEVER
+    if ended.get("reason") == "OOMKilled":
+        return Ended(
+            Cause("OutOfMemory", f"{who} ran out of memory. Raise {memory_field}."), Cost.FATAL, time
+        )
+    log = ended.get("message", "").strip()[-_LOG_TAIL_CHARS:]
+    return Ended(
+        Cause(reason, f"{who} exited with status {ended.get('exitCode')}.\n{log}".strip()), Cost.RETRY, time
+    )
+
+
+def of_pod(pod: Json, container: str, memory_field: str, *, is_ranked: bool = True) -> list[Ended]:
+    name, status, found = pod["metadata"]["name"], pod.get("status", {}), []
+    if disruption := pod_state.condition(pod, "DisruptionTarget"):
+        message = f"Pod {name} was taken away: {disruption.get('message', disruption.get('reason'))}"
+        return [Ended(Cause("Preempted", message), Cost.FREE, datetime.min.replace(tzinfo=UTC))]
+    if requested := pod_state.deletion_request_time(pod):
+        found.append(Ended(Cause("PodDeleted", f"Pod {name} was deleted."), Cost.FREE, requested))
+
+    ended, result = pod_state.state(pod, container, "terminated"), result_of(pod, container)
+    sidecar = pod_state.container_status(pod, vllm.CONTAINER)
+    # The kubelet also stops the sidecar, as it should, once the trainer has ended or the pod is deleted.
+    stopped = None if ended or requested else sidecar.get("state", {}).get("terminated")
+    if died := sidecar.get("lastState", {}).get("terminated") or stopped:
+        found.append(_killed(pod, vllm.CONTAINER, died, "SidecarFailed", "spec.rollout.sidecar.resources"))
+
+    if result and (failure := result.failure):
+        cause = Cause(
+            failure.reason,
+            f"Rank {failure.rank}: {failure.message}"
+            if failure.is_retryable and is_ranked
+            else failure.message,
+        )
+        time = failure.time.astimezone(UTC)
+        found.append(Ended(cause, Cost.RETRY if failure.is_retryable else Cost.FATAL, time))
+    elif status.get("phase") == "Failed" and status.get("reason"):  # evicted, or refused by its node
+        found.append(
+            Ended(Cause("PodFailed", f"Pod {name}: {status['reason']}: {status.get('message')}"), Cost.RETRY)
+        )
+    elif ended and ended.get("exitCode") != 0 and not requested:
+        found.append(_killed(pod, container, ended, "Crashed", memory_field))
+    elif status.get("phase") == "Failed" and not ended and not requested:
+        found.append(Ended(Cause("PodFailed", f"Pod {name} failed before its work started."), Cost.RETRY))
+    return found
+
+
+def first_cause(endings: list[Ended]) -> Ended:
+    """One fault brings the other pods down, so the earliest is the cause. A fatal one is never an effect."""
+
+    def order(ended: Ended) -> tuple[bool, datetime, bool, datetime]:
+        # Kubernetes keeps whole seconds. Within one, a crash comes before the deletions that it set off.
+        return (
+            ended.cost is not Cost.FATAL,
+            ended.time.replace(microsecond=0),
+            ended.cost is Cost.FREE,
+            ended.time,
+        )
+
+    return min(endings, key=order)

@@ -1,0 +1,98 @@
+"""What every pod that runs the trainer's image is given: the spec, the volume and the user's rewards."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kubernetes.utils.quantity import parse_quantity
+
+from grpo_api.base import Json
+from grpo_api.contract import Env
+from grpo_api.pods import ContainerOptions
+from grpo_api.rewards import Reward
+from grpo_api.run import GRPORun
+from grpo_operator import naming
+from grpo_operator.resources import storage
+from grpo_operator.resources.pods import Variables, from_secret, mount, volume
+
+SPEC_PATH = "/grpo/spec"
+_REWARDS_PATH = "/grpo/rewards"
+QUIET = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "PYTHONUNBUFFERED": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "WANDB_ERROR_REPORTING": "false",
+}
+
+
+def config_map(run: GRPORun, name: str, labels: dict[str, str], files: dict[str, str] | None = None) -> Json:
+    """One for each workload, so that all its pods read the same spec however late they start."""
+    identity = run.metadata.model_dump(include={"name", "namespace", "uid", "generation"}, exclude_none=True)
+    resolved = {
+        "apiVersion": run.api_version,
+        "kind": run.kind,
+        "metadata": identity,
+        "spec": run.spec.to_json(),
+    }
+    body = {"immutable": True, "data": {"run.json": json.dumps(resolved, indent=1), **(files or {})}}
+    return naming.child(run, "ConfigMap", name, labels, body)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    env: Variables
+    mounts: list[Json]
+    volumes: list[Json]
+
+
+def inputs(run: GRPORun, config_map_name: str, rewards: Iterable[Reward] = ()) -> Inputs:
+    """The spec, and the ConfigMaps of those rewards."""
+    names = list(dict.fromkeys(reward.config_map for reward in rewards if reward.config_map))
+    paths = [f"{_REWARDS_PATH}/{name}" for name in names]
+    sources = {"spec": (config_map_name, SPEC_PATH)} | {
+        f"rewards-{index}": pair for index, pair in enumerate(zip(names, paths, strict=True))
+    }
+    return Inputs(
+        env={
+            Env.RUN_FILE: f"{SPEC_PATH}/run.json",
+            Env.RUN_DIR: storage.run_dir(run),
+            **({Env.REWARD_PATH: ":".join(paths)} if paths else {}),
+        },
+        mounts=[mount(key, path, read_only=True) for key, (_, path) in sources.items()],
+        volumes=[volume(key, {"configMap": {"name": name}}) for key, (name, _) in sources.items()],
+    )
+
+
+def scratch(run: GRPORun) -> Inputs:
+    shared_memory = {"medium": "Memory", "sizeLimit": run.spec.workers.shared_memory_size}
+    return Inputs(
+        env={},
+        mounts=[*storage.mounts(run), mount("shm", "/dev/shm"), mount("scratch", "/tmp")],
+        volumes=[
+            *storage.volumes(run),
+            volume("shm", {"emptyDir": shared_memory}),
+            volume("scratch", {"emptyDir": {}}),
+        ],
+    )
+
+
+def download_env(run: GRPORun) -> Variables:
+    secret = run.spec.hub.read_secret_name
+    return {
+        **QUIET,
+        **storage.cache_env(run),
+        **({"HF_TOKEN": from_secret(secret, "HF_TOKEN")} if secret else {}),
+    }
+
+
+def device_env(options: ContainerOptions, gpus: int) -> dict[str, str]:
+    if gpus:
+        return {}
+    # NVIDIA's runtime shows every GPU of the node to a CUDA image that asked for none.
+    env = {"NVIDIA_VISIBLE_DEVICES": "void"}
+    amounts = options.resources and (options.resources.requests | options.resources.limits)
+    if amounts and "cpu" in amounts:  # torch would start a thread for each core of the node
+        env["OMP_NUM_THREADS"] = str(max(1, math.floor(parse_quantity(amounts["cpu"]))))
+    return env

@@ -1,0 +1,52 @@
+"""Keeps the volume and the sandbox router in being, for as long as something needs them."""
+
+from grpo_api.status import Location
+from grpo_operator import attempts, naming, pod_state, readiness
+from grpo_operator.draft import Draft
+from grpo_operator.pod_state import Cause
+from grpo_operator.resources import sandbox, storage
+
+
+def provide(draft: Draft) -> Cause | None:
+    """Returns what stands in the way of an attempt."""
+    run, observed = draft.run, draft.observed
+    draft.set(storage=Location(claim_name=storage.claim_name(run), folder=naming.folder_name(run)))
+    if run.spec.storage.existing_claim is None:
+        draft.create_missing([storage.claim(run)])
+    volume = readiness.of_storage(run, observed)
+    draft.condition("StorageReady", volume.is_ready, volume.cause)
+    needed = [volume]
+    if sandbox.is_managed(run) and _has_code_to_run(draft):
+        _provide_sandbox(draft)
+        router = readiness.of_sandbox(run, observed)
+        draft.condition("SandboxReady", router.is_ready, router.cause)
+        needed += [router] if run.spec.runs_code else []  # training never waits for a benchmark's sake
+    else:
+        draft.delete(observed.of("sandbox"))
+        draft.drop_condition("SandboxReady")
+    return next((check.cause for check in needed if check.blocks), None)
+
+
+def _has_code_to_run(draft: Draft) -> bool:
+    status = draft.stored
+    if status.training_end_time is None:
+        return True
+    benchmarked = status.condition("Benchmarked")
+    is_over = benchmarked and benchmarked.reason in ("UpToDate", "BenchmarkFailed")
+    return any(b.runs_code for b in draft.spec.benchmarks) and not (is_over and status.is_export_list_final)
+
+
+def _provide_sandbox(draft: Draft) -> None:
+    observed, name = draft.observed, sandbox.name(draft.run)
+    for wanted in sandbox.objects(draft.run, draft.settings):
+        found = observed.find(wanted["kind"], name)
+        hashes = {naming.annotation_of(obj, naming.HASH_ANNOTATION) for obj in (wanted, found or wanted)}
+        if found is None or len(hashes) > 1:
+            draft.plan.apply.append(wanted)
+    deployment = observed.find("Deployment", name)
+    obstacles = filter(None, (pod_state.obstacle(obj) for obj in observed.children if obj["kind"] == "Pod"))
+    if deployment is None or any(f'secret "{name}" not found' in cause.message for cause in obstacles):
+        attempt = attempts.newest(draft.run, observed) if draft.spec.runs_code else None
+        workload = attempt and observed.find(attempt.kind, attempt.name)
+        draft.plan.needs_token = True
+        draft.plan.token_holders = [holder for holder in (deployment, workload) if holder]

@@ -1,0 +1,171 @@
+"""The work beside training that a run's status calls for: uploads, benchmarks, and tidying the volume."""
+
+from dataclasses import dataclass
+from typing import Literal, Self, cast
+
+from grpo_api.benchmarks import Benchmark
+from grpo_api.contract import step_revision
+from grpo_api.reports import PublishOrder, Result
+from grpo_api.spec import GRPORunSpec
+from grpo_api.status import MAX_BRIEF_CHARS, BenchmarkResult, Release, Status
+from grpo_operator import ledger
+from grpo_operator.pod_state import Cause
+from grpo_operator.status import changed
+
+Kind = Literal["push", "card", "final", "bench", "tidy", "survey"]
+Lane = Literal["publish", "benchmark", "tidy"]
+_LANES: dict[Kind, Lane] = {
+    "push": "publish",
+    "card": "publish",
+    "final": "publish",
+    "bench": "benchmark",
+    "tidy": "tidy",
+    "survey": "tidy",
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    kind: Kind
+    step: int = 0
+    index: int = 0
+    """In spec.benchmarks."""
+
+    @property
+    def lane(self) -> Lane:
+        return _LANES[self.kind]
+
+    @property
+    def key(self) -> str:
+        """Part of its Jobs' names, where there is room for 13 characters."""
+        if self.kind == "bench":
+            return f"b{self.index}-{self.step}"
+        return f"{self.kind}{self.step}" if self.kind in ("push", "card") else self.kind
+
+    def encode(self) -> str:
+        return f"{self.kind}/{self.step}/{self.index}"
+
+    @classmethod
+    def decode(cls, text: str) -> Self:
+        kind, step, index = text.split("/")
+        return cls(cast(Kind, kind), int(step), int(index))
+
+    def benchmark(self, spec: GRPORunSpec) -> Benchmark:
+        return spec.benchmarks[self.index]
+
+    def describe(self, spec: GRPORunSpec) -> str:
+        if self.kind == "bench":
+            return f"{self.benchmark(spec).label} at step {self.step}"
+        return {
+            "push": f"The upload of step {self.step}",
+            "card": f"The model card of step {self.step}",
+            "final": "The upload of the final model",
+        }.get(self.kind, "Tidying the volume")
+
+
+def due(status: Status, spec: GRPORunSpec) -> list[Task]:
+    """In the order in which each lane takes them."""
+    entries = status.checkpoints if status.exported or status.phase != "Failed" else []
+    tasks = [Task("push", entry.step) for entry in entries if ledger.needs_upload(entry, spec)]
+    tasks += [Task("card", entry.step) for entry in entries if ledger.needs_card(entry, spec)]
+    tasks += [
+        Task("bench", entry.step, index)
+        for entry in entries
+        for index, benchmark in enumerate(spec.benchmarks)
+        if entry.result(benchmark.label) is None
+    ]
+    if status.training_end_time and not status.is_export_list_final:
+        return [*tasks, Task("survey")]
+    last = next((entry for entry in reversed(entries) if entry.path), None)
+    if status.phase == "Finishing" and spec.hub.repo and last and not tasks and status.release is None:
+        tasks.append(Task("final", last.step))
+    return tasks + [Task("tidy")] * any(entry.path for entry in ledger.spent(status, spec))
+
+
+def has_its_baseline(task: Task, status: Status, spec: GRPORunSpec) -> bool:
+    """A benchmark pairs its results with those of step 0, so it waits for them."""
+    first = status.checkpoint(0)
+    return task.kind != "bench" or task.step == 0 or bool(first and first.result(task.benchmark(spec).label))
+
+
+def publish_order(task: Task, status: Status, spec: GRPORunSpec) -> PublishOrder:
+    entry, is_final, best = status.checkpoint(task.step), task.kind == "final", status.best
+    assert entry is not None
+    repo, revision = (
+        spec.hub.repo,
+        spec.hub.revision if is_final else step_revision(spec.hub.revision, task.step),
+    )
+    if task.kind == "card":  # where the weights went, even if the spec has changed since
+        repo, revision = entry.repo, entry.revision or revision
+    winner = status.checkpoint(best.step) if is_final and best and best.is_beyond_noise else None
+    return PublishOrder(
+        step=task.step,
+        repo=repo or "",
+        revision=revision,
+        scores=entry.benchmarks if spec.benchmarks and ledger.is_benchmarked(entry, spec) else None,
+        is_final=is_final,
+        best=best if is_final else None,
+        best_commit=winner.commit if winner and winner.repo == repo else None,
+    )
+
+
+def tidy_order(status: Status, spec: GRPORunSpec) -> tuple[int, list[int]]:
+    """The step through which exports go, and those up to it that stay."""
+    spent = [entry.step for entry in ledger.spent(status, spec)]
+    through = max(spent, default=0)
+    return through, [
+        e.step for e in status.checkpoints if e.path and e.step < through and e.step not in spent
+    ]
+
+
+def _with_benchmark(status: Status, step: int, result: BenchmarkResult, spec: GRPORunSpec) -> Status:
+    entry, order = status.checkpoint(step), [benchmark.label for benchmark in spec.benchmarks]
+    if entry is None or entry.result(result.name):
+        return status
+    results = sorted([*entry.benchmarks, result], key=lambda each: order.index(each.name))
+    status = changed(status, failed_benchmarks=status.failed_benchmarks + (result.error is not None))
+    return ledger.with_entry(status, step, benchmarks=results)
+
+
+def with_result(status: Status, task: Task, result: Result, spec: GRPORunSpec) -> Status | None:
+    """Taking one result twice changes nothing. None if it is not the task's kind of result."""
+    if task.kind == "bench" and result.score:
+        figures = result.score.model_dump(by_alias=False, exclude={"problem_count"}, exclude_none=True)
+        rounded = {name: float(f"{value:.6g}") for name, value in figures.items()}
+        found = BenchmarkResult.model_validate({"name": task.benchmark(spec).label, **rounded})
+        return _with_benchmark(status, task.step, found, spec)
+    if task.lane == "publish" and (done := result.publication):
+        place = done.model_dump(by_alias=False, include={"repo", "revision", "commit"})
+        if task.kind == "final":
+            return changed(status, release=Release(step=task.step, best_tag=done.best_tag, **place))
+        return ledger.with_entry(status, task.step, card_has_scores=done.has_scores, **place)
+    if task.lane == "tidy" and (inventory := result.inventory):
+        for entry in status.checkpoints:
+            if entry.step <= inventory.removed_through and entry.step not in inventory.spared:
+                status = ledger.with_entry(status, entry.step, path=None)
+        if task.kind == "survey":
+            status = changed(status, exported=inventory.exported, is_export_list_final=True)
+        return status
+    return None
+
+
+def abandoned(status: Status, task: Task, cause: Cause, spec: GRPORunSpec) -> Status | None:
+    """The status once a task is given up. None for one that has to be tried again whatever happens."""
+    if task.kind == "bench":
+        error = f"{cause.reason}: {brief(cause.message)}"[:MAX_BRIEF_CHARS]
+        return _with_benchmark(
+            status, task.step, BenchmarkResult(name=task.benchmark(spec).label, error=error), spec
+        )
+    if task.kind == "survey":
+        return changed(status, is_export_list_final=True)
+    if task.kind == "push" and cause.reason == "ExportNotFound":
+        return ledger.with_entry(status, task.step, path=None)
+    if task.kind == "card" and cause.reason == "ExportNotFound":  # someone has deleted its branch
+        return ledger.with_entry(status, task.step, repo=None, revision=None, commit=None)
+    return None
+
+
+def brief(message: str) -> str:
+    """Both ends of a long message: a traceback has its cause last."""
+    half = (MAX_BRIEF_CHARS - 70) // 2
+    return message if len(message) <= 2 * half else f"{message[:half]} … {message[-half:]}"

@@ -1,0 +1,138 @@
+"""Takes training from one attempt to the next, and to its end."""
+
+from datetime import datetime, timedelta
+
+from grpo_api.base import Json
+from grpo_api.status import MAX_MESSAGE_CHARS, Attempt, Interruption
+from grpo_operator import attempts, naming, pod_state
+from grpo_operator.attempts import Complete, Running, Starting
+from grpo_operator.draft import Draft, Plan
+from grpo_operator.endings import Cost, Ended
+from grpo_operator.pod_state import Cause
+from grpo_operator.resources.workloads import WORKLOADS, attempt_objects
+from grpo_operator.status import with_report
+
+_MAX_BACKOFF_SECONDS = 3600
+# How long pods get to end by themselves: those of a finished run, and those past their grace period.
+_STRAGGLER_WAIT = timedelta(seconds=30)
+# For what no watch reports: the user's own claims, and whatever made the API server refuse a child.
+_RECHECK_SECONDS = 10.0
+
+
+def advance(draft: Draft, blocker: Cause | None) -> None:
+    attempt, last = attempts.newest(draft.run, draft.observed), draft.status.last_interruption
+    draft.set(attempt=attempt)
+    if attempt and not (last and last.attempt == attempt.number):
+        _follow(draft, attempt)
+    else:
+        _start_next(draft, attempt.number + 1 if attempt else 1, blocker)
+    best, patience = draft.status.best, draft.spec.evaluation.patience
+    if best and patience and best.since_record >= patience and draft.status.training_end_time is None:
+        message = f"Stopped early: the last {best.since_record} scores on {best.benchmark} set no record."
+        _end(draft, Cause("StoppedEarly", message), is_trained=True)
+
+
+def _end(draft: Draft, cause: Cause, *, is_trained: bool) -> None:
+    draft.plan = Plan(draft.status)  # it starts and deletes nothing before the cause is in the status
+    draft.set(training_end_time=draft.now)
+    if draft.status.start_time is None or not draft.spec.has_side_jobs:
+        draft.set(is_export_list_final=True)
+    draft.condition("Trained", is_trained, cause)
+    draft.enter("Finishing" if is_trained else "Failed", cause)
+
+
+def _wait(draft: Draft, cause: Cause) -> None:
+    if draft.observed.rejection:
+        cause = Cause("Rejected", draft.observed.rejection)
+    draft.enter("Restarting" if draft.status.start_time else "Pending", cause)
+
+
+def _follow(draft: Draft, attempt: Attempt) -> None:
+    run, observed = draft.run, draft.observed
+    if report := attempts.latest_report(attempt, observed):
+        draft.plan.status = with_report(draft.status, report, has_side_jobs=run.spec.has_side_jobs)
+    verdict = attempts.judge(run, attempt, observed)
+    if isinstance(verdict, Running | Complete) or draft.status.exported:
+        draft.set(start_time=draft.status.start_time or draft.now)
+    if isinstance(verdict, Running | Starting):
+        # The workload exists and is never edited. What it leans on may have been deleted.
+        draft.create_missing(attempt_objects(run, attempt.number, attempt.kind, draft.settings)[:-1])
+    match verdict:
+        case Running():
+            draft.enter("Running", Cause("Training", f"Attempt {attempt.number} is running."))
+            draft.wake_after(draft.settings.poll_seconds)
+        case Starting(cause):
+            _wait(draft, cause)
+        case Complete():
+            _end(draft, Cause("Complete", "Training is complete."), is_trained=True)
+        case Ended():
+            _record(draft, attempt, verdict)
+    if draft.status.training_end_time and attempts.has_told_all_exports(attempt, observed):
+        draft.set(is_export_list_final=True)
+
+
+def _record(draft: Draft, attempt: Attempt, ended: Ended) -> None:
+    """Deletes nothing: the cause must be in the status before the pods go."""
+    restarts, cause, counts = draft.spec.restarts, ended.cause, ended.cost is Cost.RETRY
+    crashes = draft.status.crashes + counts
+    is_fatal = ended.cost is Cost.FATAL or (counts and crashes > restarts.limit)
+    backoff = restarts.backoff(crashes if counts else 0, longest_seconds=_MAX_BACKOFF_SECONDS)
+    interruption = Interruption(
+        attempt=attempt.number,
+        reason=cause.reason,
+        message=cause.message[:MAX_MESSAGE_CHARS],
+        time=draft.now,
+        retry_time=None if is_fatal else draft.now + backoff,
+    )
+    draft.set(crashes=crashes, last_interruption=interruption)
+    if is_fatal:
+        _end(draft, cause, is_trained=False)
+    else:
+        _wait(draft, cause)
+
+
+def _start_next(draft: Draft, number: int, blocker: Cause | None) -> None:
+    observed, last = draft.observed, draft.status.last_interruption
+    # A ConfigMap of this attempt is left over if its workload was refused and the spec then mended.
+    stale = [
+        obj for obj in observed.of("trainer") if naming.attempt_of(obj) < number or not draft.is_current(obj)
+    ]
+    draft.delete(stale)
+    backend = draft.spec.workers.backend or ("PyTorchJob" if observed.serves_pytorchjob else "Job")
+    if backend == "PyTorchJob" and not observed.serves_pytorchjob:
+        blocker = Cause(
+            "BackendNotServed",
+            "The cluster has no PyTorchJob. Install it, or set spec.workers.backend to Job.",
+        )
+    waiting = Cause(last.reason, last.message) if last else Cause("Starting", "Creating the workload.")
+    _wait(draft, blocker or waiting)
+    draft.wake_after(_RECHECK_SECONDS)
+    is_due = not (last and last.retry_time) or draft.is_past(last.retry_time)
+    is_clear = not any(obj["kind"] != "Pod" and not naming.is_deleting(obj) for obj in stale)
+    if is_due and is_clear and not blocker and not may_still_run(draft):
+        draft.create_missing(attempt_objects(draft.run, number, backend, draft.settings))
+
+
+def may_still_run(draft: Draft) -> bool:
+    """Whether any training pod could yet write to the volume."""
+
+    def is_live(pod: Json) -> bool:
+        # A pod on a lost node stays for ever. Should it wake, the run's folder shuts it out.
+        deadline = pod["metadata"].get("deletionTimestamp")
+        is_lost = deadline and draft.is_past(datetime.fromisoformat(deadline) + _STRAGGLER_WAIT)
+        return not is_lost
+
+    return any(is_live(pod) for pod in draft.observed.pods("trainer") if not pod_state.is_over(pod))
+
+
+def wind_down(draft: Draft) -> None:
+    """Frees the GPUs once training has ended. Pods that have ended stay, for their logs."""
+    workloads = [obj for obj in draft.observed.of("trainer") if obj["kind"] in WORKLOADS]
+    is_idle = all(map(pod_state.is_over, draft.observed.pods("trainer")))
+    if is_idle and all(map(pod_state.finishing_condition, workloads)):
+        return
+    trained = draft.stored.condition("Trained")
+    is_ending_by_itself = is_idle or (trained and trained.reason == "Complete")
+    deadline = (draft.stored.training_end_time or draft.now) + _STRAGGLER_WAIT
+    if not is_ending_by_itself or draft.is_past(deadline):
+        draft.delete(workloads)

@@ -1,0 +1,34 @@
+"""The publish Job, with the environment that the operator gave its pod."""
+
+import os
+import sys
+from pathlib import Path
+
+from huggingface_hub import get_token
+
+from grpo_api.contract import Env
+from grpo_api.reports import PublishOrder, Result
+from grpo_trainer.failures import describe, write_result
+from grpo_trainer.pod import read_run
+from grpo_trainer.publishing.publisher import publish
+
+
+def main() -> None:
+    env, token = os.environ, get_token()
+    try:
+        order = PublishOrder.model_validate_json(Path(env[Env.ORDER_FILE]).read_bytes())
+        publication = publish(read_run(env), Path(env[Env.RUN_DIR]), order, token)
+    except Exception as error:
+        failure = describe(error, 0)
+        message = failure.message.replace(token, "(the token)") if token else failure.message
+        print(message, file=sys.stderr)
+        write_result(
+            Path(env[Env.RESULT_FILE]), Result(failure=failure.model_copy(update={"message": message}))
+        )
+        sys.exit(1)
+    print(f"{publication.repo} has step {order.step} at {publication.revision}, commit {publication.commit}.")
+    write_result(Path(env[Env.RESULT_FILE]), Result(publication=publication))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""The model card of a revision. Users' text appears only inside code blocks and the front matter."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from grpo_api.hub import REPO
+from grpo_api.pods import PodOptions
+from grpo_api.reports import PublishOrder
+from grpo_api.run import GRPORun
+from grpo_api.status import BenchmarkResult
+
+# How a cluster runs the pods says nothing of the model, and it is where secrets and internal names turn up.
+_POD_FIELDS = {field.alias for field in PodOptions.model_fields.values()}
+_PRIVATE = {"hub", "storage", "logging", "sidecar", "existingRouter", "secretName", *_POD_FIELDS}
+# Free-form arguments of libraries, such as `model_init_kwargs`, can take credentials.
+_CREDENTIAL = re.compile(r"(^|_)(token|secret|password|api_key)$")
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {k: _public(v) for k, v in value.items() if k not in _PRIVATE and not _CREDENTIAL.search(k)}
+    return [_public(item) for item in value] if isinstance(value, list) else value
+
+
+def _block(value: Any) -> str:
+    text = yaml.safe_dump(value, sort_keys=False, allow_unicode=True, width=110)
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+    return f"{fence}yaml\n{text}{fence}"
+
+
+def _gain(gain: float | None, low: float | None, high: float | None) -> str:
+    return "" if gain is None or low is None or high is None else f"{gain:+.3f} ({low:+.3f} to {high:+.3f})"
+
+
+def _row(result: BenchmarkResult) -> str:
+    score = "failed" if result.score is None else f"{result.score:.3f} ± {result.stderr:.3f}"
+    return f"| `{result.name}` | {score} | {_gain(result.gain, result.gain_low, result.gain_high)} |"
+
+
+def _scores(order: PublishOrder) -> list[str]:
+    if not order.scores:
+        return []
+    header = [
+        "| Benchmark | Score ± standard error | Gain over step 0 (95% interval) |",
+        "| --- | --- | --- |",
+    ]
+    parts = ["## Scores", "\n".join([*header, *map(_row, order.scores)])]
+    if best := order.best:
+        verdict = "beyond noise" if best.is_beyond_noise else "not shown to be beyond noise"
+        gain = _gain(best.gain, best.gain_low, best.gain_high) or "unknown"
+        parts.append(
+            f"The best of {best.compared} checkpoints on `{best.benchmark}` is step {best.step}, with "
+            f"{best.score:.3f}. Its gain is {gain}, {verdict}."
+        )
+    return parts
+
+
+def model_card(run: GRPORun, order: PublishOrder, versions: Mapping[str, str]) -> str:
+    spec = run.spec
+    metadata: dict[str, Any] = {
+        "library_name": "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["grpo", "trl", "grpo-operator"],
+    }
+    # The Hub refuses a card that names a base model or a data set in any other form.
+    if re.fullmatch(REPO, spec.model.name):
+        metadata["base_model"] = spec.model.name
+    if re.fullmatch(REPO, spec.dataset.name or ""):
+        metadata["datasets"] = [spec.dataset.name]
+    adapter = " LoRA is merged into the weights; `adapter/` holds it apart." if spec.training.lora else ""
+    parts = [
+        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
+        f"# {run.metadata.name}, step {order.step}",
+        f"Trained with GRPO by grpo-operator.{adapter}",
+        "```python\nfrom transformers import pipeline\n\n"
+        f'generate = pipeline("text-generation", "{order.repo}", revision="{order.revision}")\n```',
+        *_scores(order),
+        "## Spec",
+        _block(_public(spec.to_json())),
+        "## Versions",
+        _block(dict(versions)),
+    ]
+    return "\n\n".join(parts) + "\n"

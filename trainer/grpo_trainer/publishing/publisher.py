@@ -1,0 +1,181 @@
+"""Brings one branch of the Hub to what an order asks. Doing it again changes nothing."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import httpx
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils import get_session
+from pydantic import ValidationError
+
+from grpo_api.base import Document
+from grpo_api.contract import export_path
+from grpo_api.reports import Publication, PublishOrder
+from grpo_api.run import GRPORun
+from grpo_trainer.export_shelf import ExportShelf
+from grpo_trainer.failures import RunFailure
+from grpo_trainer.publishing.card import model_card
+
+_STAMP = "grpo-run.json"
+_CARD = "README.md"
+_NO_MODEL = {".gitattributes", _CARD, "LICENSE"}
+_TIMEOUT = httpx.Timeout(600, connect=30)
+
+
+class Stamp(Document):
+    """Says which run wrote a revision. It is committed together with the weights."""
+
+    format_version: Literal[1] = 1
+    run: str
+    uid: str
+    step: int
+    has_scores: bool
+
+
+@dataclass(frozen=True)
+class _Branch:
+    head: str
+    files: frozenset[str]
+    stamp: Stamp | None
+
+
+@contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except HfHubHTTPError as error:
+        status, said = error.response.status_code, (error.server_message or "")[:200]
+        if status in (401, 403):
+            raise RunFailure(
+                "HubDenied",
+                f"The Hub refuses the token for {repo} ({status} {said}). Put a token that may write there in "
+                "the Secret that spec.hub.secretName names.",
+            ) from None
+        raise RunFailure("HubUnavailable", f"The Hub answered {status} for {repo}: {said}") from None
+    except (httpx.HTTPError, ConnectionError) as error:
+        raise RunFailure("HubUnavailable", f"The Hub cannot be reached: {error!r}") from None
+    except RuntimeError as error:  # how the client reports a failed upload of one file
+        raise RunFailure("HubUnavailable", f"The upload to {repo} broke off: {error}") from None
+
+
+def _export_files(run_dir: Path, step: int) -> dict[str, Path]:
+    export = run_dir / export_path(step)
+    if not export.is_dir():
+        raise RunFailure("ExportNotFound", f"The export {export_path(step)} is no longer on the volume.")
+    paths = sorted(export.rglob("*"))
+    # Users' code can write to the volume, and a link to /proc/self/environ would publish the token.
+    if link := next((p for p in (run_dir, export.parent, export, *paths) if p.is_symlink()), None):
+        raise RunFailure("InvalidExport", f"{link} is a link, which no export holds. Remove it.")
+    return {path.relative_to(export).as_posix(): path for path in paths if path.is_file()}
+
+
+class _Publisher:
+    def __init__(self, run: GRPORun, run_dir: Path, order: PublishOrder, api: HfApi) -> None:
+        self._run, self._run_dir, self._order, self._api = run, run_dir, order, api
+        self._repo, self._hub = order.repo, run.spec.hub
+
+    def publish(self) -> Publication:
+        order = self._order
+        branch = self._look(order.revision)
+        stamp = branch and branch.stamp
+        if branch and stamp and (stamp.uid, stamp.step) == (self._run.metadata.uid, order.step):
+            is_current = stamp.has_scores or order.scores is None
+            commit = branch.head if is_current else self._commit(branch, {}, "Add the scores of")
+            has_scores = stamp.has_scores or not is_current
+        else:
+            files = _export_files(self._run_dir, order.step)
+            commit = self._commit(self._claim(branch), files, "Add")
+            has_scores = order.scores is not None
+        tag = self._tag_best() if order.is_final else None
+        return Publication(
+            repo=self._repo, revision=order.revision, commit=commit, has_scores=has_scores, best_tag=tag
+        )
+
+    def _look(self, revision: str) -> _Branch | None:
+        try:
+            info = self._api.model_info(self._repo, revision=revision)
+        except (RepositoryNotFoundError, RevisionNotFoundError):
+            return None
+        files, stamp = frozenset(file.rfilename for file in info.siblings or ()), None
+        if _STAMP in files:
+            with tempfile.TemporaryDirectory() as folder, suppress(ValidationError):
+                file = self._api.hf_hub_download(self._repo, _STAMP, revision=info.sha, cache_dir=folder)
+                stamp = Stamp.model_validate_json(Path(file).read_bytes())
+        return _Branch(str(info.sha), files, stamp)
+
+    def _claim(self, branch: _Branch | None) -> _Branch:
+        """The order's branch, made if need be, once it is sure that nobody's model is lost."""
+        # A token for one repository may not create any, so this is tried only when there is none.
+        if branch is None and not self._api.repo_exists(self._repo):
+            self._api.create_repo(self._repo, private=self._hub.private, exist_ok=True)
+        root = self._api.list_repo_commits(self._repo)[-1].commit_id
+        # The final revision is checked with each step, so that a clash shows long before training ends.
+        for revision in dict.fromkeys((self._order.revision, self._hub.revision)):
+            self._refuse_if_taken(revision, root)
+        if branch is None:
+            # From the first commit, so that the branch's history holds no other model.
+            self._api.create_branch(self._repo, branch=self._order.revision, revision=root, exist_ok=True)
+        if (branch := self._look(self._order.revision)) is None:
+            raise RunFailure("HubUnavailable", f"{self._repo} does not show the new branch yet.")
+        return branch
+
+    def _refuse_if_taken(self, revision: str, root: str) -> None:
+        branch = None if self._hub.overwrite else self._look(revision)
+        if branch is None or branch.files <= _NO_MODEL or (branch.head == root and revision != "main"):
+            return
+        if branch.stamp is None or branch.stamp.uid != self._run.metadata.uid:
+            raise RunFailure(
+                "RevisionTaken",
+                f"{self._repo} already has a model at {revision} that this run did not write. Choose another "
+                "spec.hub.revision, or set spec.hub.overwrite.",
+            )
+
+    def _commit(self, branch: _Branch, files: dict[str, Path], verb: str) -> str:
+        order, metadata = self._order, self._run.metadata
+        stamp = Stamp(
+            run=metadata.name, uid=metadata.uid, step=order.step, has_scores=order.scores is not None
+        )
+        card = model_card(self._run, order, ExportShelf(self._run_dir).versions())
+        contents: dict[str, Path | bytes] = {
+            **files,
+            _CARD: card.encode(),
+            _STAMP: stamp.model_dump_json().encode(),
+        }
+        # Shards of a model that is being replaced could be loaded instead of ours.
+        stale = sorted(branch.files - _NO_MODEL - set(contents)) if files else []
+        commit = self._api.create_commit(
+            self._repo,
+            [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*item) for item in contents.items())],
+            commit_message=f"{verb} step {order.step} of {metadata.name}",
+            revision=order.revision,
+            parent_commit=branch.head,
+        )
+        return commit.oid
+
+    def _tag_best(self) -> str | None:
+        """The tag goes with the revision, which by now is this run's."""
+        tag, wanted = f"{self._order.revision}-best", self._order.best_commit
+        found = self._look(tag)
+        if found and found.head != wanted:
+            self._refuse_if_taken(tag, root="")
+            self._api.delete_tag(self._repo, tag=tag)
+        if wanted and not (found and found.head == wanted):
+            self._api.create_tag(self._repo, tag=tag, revision=wanted)
+        return tag if wanted else None
+
+
+def publish(run: GRPORun, run_dir: Path, order: PublishOrder, token: str | None) -> Publication:
+    if not token:
+        raise RunFailure(
+            "HubDenied",
+            "There is no token to publish with. On a cluster, set spec.hub.secretName; with `grpo run`, set "
+            "HF_TOKEN or run `hf auth login`.",
+        )
+    get_session().timeout = _TIMEOUT  # the client's default is to wait for ever
+    with _explained(order.repo):
+        return _Publisher(run, run_dir, order, HfApi(token=token)).publish()

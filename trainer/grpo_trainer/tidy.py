@@ -1,0 +1,25 @@
+"""The tidy Job: removes the exports that the operator no longer needs, and reports all that there have been."""
+
+import argparse
+import os
+from pathlib import Path
+
+from grpo_api.contract import Env
+from grpo_api.reports import Inventory, Result
+from grpo_api.series import pack
+from grpo_trainer.export_shelf import ExportShelf
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m grpo_trainer.tidy", description=__doc__)
+    parser.add_argument("--through", type=int, required=True, help="remove exports up to this step")
+    parser.add_argument("--spare", type=int, nargs="*", default=[], help="but not these")
+    arguments, shelf = parser.parse_args(), ExportShelf(Path(os.environ[Env.RUN_DIR]))
+    exported = pack(shelf.ever())
+    shelf.prune(arguments.through, arguments.spare)
+    inventory = Inventory(exported=exported, removed_through=arguments.through, spared=arguments.spare)
+    Path(os.environ[Env.RESULT_FILE]).write_bytes(Result(inventory=inventory).encode())
+
+
+if __name__ == "__main__":
+    main()
