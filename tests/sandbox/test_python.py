@@ -61,6 +61,7 @@ PROGRAMS = {
     "asyncio": "import asyncio\nprint(asyncio.run(asyncio.sleep(0, 1)))",
     "child-process": "import subprocess\np = subprocess.Popen(['sleep', '9'])\np.kill()\nprint(p.wait())",
     "temporary-file": "import tempfile\nwith tempfile.TemporaryFile() as f: print(f.write(b'abc'))",
+    "long-path": "import os\nfor _ in range(16): os.mkdir('x' * 255); os.chdir('x' * 255)",
     "numpy": "import numpy\nprint(numpy.eye(2) @ numpy.ones(2))",
     "emoji": "print('\U0001f600')",
     "latin-1": b"# coding: latin-1\nprint('\xe9')",

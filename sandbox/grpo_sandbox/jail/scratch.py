@@ -44,15 +44,22 @@ class Scratch:
         return True
 
     def clear(self) -> None:
-        empty(Path(self.path))
+        empty(self.path)
 
 
-def empty(folder: Path) -> None:
-    """Removes what is in a folder, even subfolders that were made unreadable."""
-    for entry in list(folder.iterdir()):
-        if entry.is_dir():
-            entry.chmod(0o700)
-            empty(entry)
-            entry.rmdir()
-        else:
-            entry.unlink()
+def empty(folder: Path | str, parent: int | None = None) -> None:
+    """Removes what is in a folder, even subfolders that were made unreadable.
+
+    It goes by descriptors, because a program can nest folders past the longest path that the kernel takes.
+    """
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY, dir_fd=parent)
+    try:
+        for entry in list(os.scandir(descriptor)):
+            if entry.is_dir(follow_symlinks=False):
+                os.chmod(entry.name, 0o700, dir_fd=descriptor)
+                empty(entry.name, descriptor)
+                os.rmdir(entry.name, dir_fd=descriptor)
+            else:
+                os.unlink(entry.name, dir_fd=descriptor)
+    finally:
+        os.close(descriptor)
