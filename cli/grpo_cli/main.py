@@ -8,6 +8,7 @@ import typer
 from grpo_api import VERSION
 from grpo_api.errors import InputError
 from grpo_cli.check import render, validate
+from grpo_cli.evaluate import evaluate
 from grpo_cli.logs import logs
 from grpo_cli.run import run
 from grpo_cli.score import score
@@ -18,6 +19,7 @@ app = typer.Typer(
 )
 for command in (run, validate, render, status, logs, score):
     app.command()(command)
+app.command("eval")(evaluate)
 
 
 def _print_version(is_asked: bool) -> None:

@@ -32,8 +32,8 @@ class Benchmark(ApiModel):
     )
     path: PathText | None = Field(
         None,
-        description="A JSONL, JSON, CSV or Parquet file with the problems, instead of the Hub's data set. For "
-        "LiveCodeBench it may also be a folder with the files of its repository.",
+        description="A JSONL, JSON, CSV or Parquet file with the problems, instead of the Hub's data set. "
+        "For LiveCodeBench it may also be a folder with the files of its repository.",
     )
     limit: int | None = Field(None, ge=1, le=1_000_000, description="Use only the first so many problems.")
     samples: int | None = Field(

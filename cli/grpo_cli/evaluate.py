@@ -1,0 +1,334 @@
+"""`grpo eval`: benchmarks any model, with the code of the benchmark Job."""
+
+import contextlib
+import json
+import logging
+import os
+import re
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, get_args
+
+import typer
+import yaml
+from pydantic import ValidationError
+
+from grpo_api.base import Json
+from grpo_api.benchmarks import Benchmark, BenchmarkName, results_path
+from grpo_api.errors import InputError
+from grpo_api.grading import TOKEN_VARIABLE
+from grpo_api.text import read_text
+from grpo_api.training import Model
+from grpo_cli.score import _local_router, parse_reward
+
+if TYPE_CHECKING:
+    from grpo_trainer.benchmarks.folder import ProblemResult, Summary
+    from grpo_trainer.benchmarks.generation import Subject
+    from grpo_trainer.benchmarks.marking import Graders
+
+_MAX_MATHS_WORKERS = 8
+# The library speaks of a manifest's fields.
+_OPTIONS = {
+    "spec.model.name": "MODEL",
+    "spec.model.revision": "--revision",
+    "spec.model.chatTemplate": "--chat-template",
+    "spec.hub.readSecretName, or HF_TOKEN": "HF_TOKEN",
+    "spec.hub.readSecretName": "HF_TOKEN",
+    "spec.model": "MODEL",
+    "set promptColumn": "set --prompt-column",
+    "completionsPath": "--completions",
+    "that the trainer can see": "on this machine",
+    "; on a cluster, the benchmark's pod must mount the file": "",
+}
+_NOTES = {
+    "empty_prompts": "rows had no prompt, and were passed over",
+    "unjudged_problems": "problems could not be judged, and are not in the score",
+    "prompts_too_long": "prompts did not fit the model's context, and count as unanswered",
+    "clamped": "completions had their limit lowered to fit the model's context",
+    "truncated": "completions were cut off at their limit",
+    "no_answer": "completions gave no final answer that can be read",
+    "no_code": "completions had no code block",
+    "compile_errors": "programs did not compile",
+    "code_timeouts": "programs ran out of time",
+}
+
+
+class Engine(StrEnum):
+    VLLM = "vllm"
+    TRANSFORMERS = "transformers"
+
+
+def _option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
+
+
+def evaluate(
+    benchmark: Annotated[
+        list[str],
+        _option(
+            "NAME",
+            f"One of {', '.join(get_args(BenchmarkName))}. Fields of a manifest may follow, as in "
+            "`lcb,release=v6,topP=0.9` or `{name: lcb, release: v6}`. Repeat it for several.",
+            "--benchmark",
+            "-b",
+        ),
+    ],
+    model: Annotated[
+        str | None, typer.Argument(help="A Hub id or a folder. Leave it out with --completions.")
+    ] = None,
+    path: Annotated[str | None, _option("FILE", "The problems, instead of the Hub's.", "--path")] = None,
+    limit: Annotated[int | None, _option("N", "Use only the first N problems.")] = None,
+    samples: Annotated[int | None, _option("N", "Completions for each problem.")] = None,
+    temperature: Annotated[float | None, _option("T", "Default 0.6; 0 is greedy.")] = None,
+    max_completion_tokens: Annotated[int | None, _option("N", "Default 32768; 1024 for custom.")] = None,
+    system_prompt: Annotated[str | None, _option("TEXT", "A system message for each prompt.")] = None,
+    reward: Annotated[str | None, _option("NAME", "custom: the reward, as `grpo score` takes it.")] = None,
+    prompt_column: Annotated[str | None, _option("NAME", "custom: default `prompt`.")] = None,
+    completions: Annotated[
+        str | None, _option("FILE", "Grade these (`id`, `completion`) and generate none.")
+    ] = None,
+    output: Annotated[
+        Path | None, _option("DIR", "Keep the results in DIR/<benchmark>. The same command again resumes.")
+    ] = None,
+    baseline: Annotated[
+        Path | None,
+        _option("DIR", "Show the gain over an earlier --output, or over step 0 of a run's folder."),
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print one line of JSON for each benchmark.")
+    ] = False,
+    engine: Annotated[Engine | None, typer.Option(help="Default: vllm with GPUs, else transformers.")] = None,
+    gpus: Annotated[int | None, typer.Option(min=0, help="GPUs for vLLM. Default: all.")] = None,
+    dtype: Annotated[str | None, _option("TYPE", "Precision on GPUs. Default bfloat16.")] = None,
+    revision: Annotated[str, _option("REF", "The model's branch, tag or commit on the Hub.")] = "main",
+    chat_template: Annotated[Path | None, _option("FILE", "A Jinja template to replace the model's.")] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the model.")
+    ] = False,
+    router: Annotated[
+        str | None, _option("URL", f"Use this sandbox router, with the token in {TOKEN_VARIABLE}.")
+    ] = None,
+) -> None:
+    """Benchmark a model, or grade its completions. Starts the built-in sandbox when it needs one."""
+    shared = {
+        "path": path,
+        "limit": limit,
+        "samples": samples,
+        "temperature": temperature,
+        "maxCompletionTokens": max_completion_tokens,
+        "systemPrompt": system_prompt,
+        "completionsPath": completions,
+    }
+    for_custom = {"reward": reward and parse_reward(reward).to_json(), "promptColumn": prompt_column}
+    benchmarks = _parse_benchmarks(benchmark, shared, for_custom)
+    generates = any(each.completions_path is None for each in benchmarks)
+    if generates and model is None:
+        raise InputError("MODEL: there is nothing to score. Name a model, or give --completions.")
+    described = {
+        "name": model,
+        "revision": revision,
+        "dtype": dtype,
+        "chatTemplate": chat_template and read_text(chat_template),
+        "trustRemoteCode": trust_remote_code,
+    }
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("grpo_trainer").setLevel(logging.INFO)
+    with _explained(), contextlib.ExitStack() as stack:
+        subject = _subject(described, engine, gpus) if generates else None
+        baselines = [_baseline(baseline, each) if baseline else [] for each in benchmarks]
+        graders = stack.enter_context(_graders(benchmarks, router))
+        output = output or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        for each, before in zip(benchmarks, baselines, strict=True):
+            with _stdout_to_stderr():
+                summary = _run(each, subject, output / each.label, graders, before)
+            print(json.dumps(summary.to_json()) if as_json else _for_people(summary), flush=True)
+
+
+def _parse_benchmarks(texts: Sequence[str], shared: Json, for_custom: Json) -> list[Benchmark]:
+    """Options apply to every benchmark that does not set the same field itself."""
+    entries = [_fields(text) for text in texts]
+    has_custom = any(entry["name"] == "custom" for entry in entries)
+    benchmarks: list[Benchmark] = []
+    for text, entry in zip(texts, entries, strict=True):
+        options = shared | (for_custom if entry["name"] == "custom" or not has_custom else {})
+        fields = {name: value for name, value in options.items() if value is not None} | entry
+        try:
+            benchmark = Benchmark.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            known = ", ".join(str(field.alias) for field in Benchmark.model_fields.values())
+            cause = first["msg"]
+            if len(first["loc"]) == 1 and first["type"] == "extra_forbidden":
+                cause = f"unknown; the fields are {known}"
+            elif examples := getattr(_field_called(first["loc"][0]), "examples", None):
+                cause = f"not in a known form; write it as {' or '.join(examples)}"
+            raise InputError(f"--benchmark {text}: {'.'.join(map(str, first['loc']))}: {cause}.") from None
+        for problem in benchmark.problems() + (benchmark.reward.problems() if benchmark.reward else []):
+            raise InputError(f"--benchmark {text}: {problem.message}.")
+        if benchmark.label in (other.label for other in benchmarks):
+            raise InputError(f"--benchmark {text}: two are called {benchmark.label}. Add ,alias=NAME to one.")
+        benchmarks.append(benchmark)
+    return benchmarks
+
+
+def _field_called(alias: str | int) -> Any:
+    return next((field for field in Benchmark.model_fields.values() if field.alias == alias), None)
+
+
+def _fields(text: str) -> Json:
+    fields: Json
+    if text.lstrip().startswith("{"):
+        try:
+            # By way of JSON, which turns YAML's dates back into text.
+            fields = json.loads(json.dumps(yaml.safe_load(text), default=str))
+        except (yaml.YAMLError, ValueError, TypeError) as error:
+            cause = getattr(error, "problem", error)
+            raise InputError(f"--benchmark {text}: not valid YAML ({cause}). Put text in quotes.") from None
+    else:
+        name, *parameters = re.split(r",\s*(?=\w+=)", text.strip())
+        fields = {"name": name} | dict(parameter.split("=", 1) for parameter in parameters)
+    if fields.get("name") not in get_args(BenchmarkName):
+        raise InputError(
+            f"--benchmark {text}: there is no benchmark {fields.get('name')!r}. Give one --benchmark for "
+            f"each, from {', '.join(get_args(BenchmarkName))}."
+        )
+    if isinstance(fields.get("reward"), str):
+        fields["reward"] = parse_reward(fields["reward"]).to_json()
+    return fields
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    """Bad input leaves as InputError, in the words of this command. An outage exits with 1."""
+    try:
+        from grpo_trainer.benchmarks.outage import Outage
+        from grpo_trainer.rewards.grader import RewardError
+
+        try:
+            yield
+        except (InputError, RewardError) as error:
+            pattern = "|".join(map(re.escape, _OPTIONS))
+            raise InputError(re.sub(pattern, lambda found: _OPTIONS[found[0]], str(error))) from None
+        except Outage as error:
+            print(error, file=sys.stderr)
+            raise typer.Exit(1) from None
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"grpo eval needs {error.name}: pip install 'grpo-operator[trainer,sandbox]'."
+        ) from None
+
+
+def _subject(described: Json, engine: Engine | None, gpus: int | None) -> "Subject":
+    try:
+        model = Model.model_validate(described)
+    except ValidationError as error:
+        first = error.errors()[0]
+        option = {"name": "MODEL", "chatTemplate": "--chat-template"}.get(field := str(first["loc"][0]))
+        raise InputError(f"{option or f'--{field}'}: {first['msg']}.") from None
+    if engine is Engine.TRANSFORMERS and gpus:
+        raise InputError(
+            "--gpus: the transformers engine runs on the CPU. Remove --gpus, or use --engine vllm."
+        )
+    import torch
+
+    from grpo_trainer.benchmarks.generation import Subject, gpu_names
+
+    found = 0 if engine is Engine.TRANSFORMERS else torch.cuda.device_count()
+    if (gpus or 0) > found:
+        raise InputError(f"--gpus {gpus}: this machine has {found}. Ask for fewer.")
+    devices = gpu_names(found if gpus is None else gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return Subject(model, "vllm" if devices or engine is Engine.VLLM else "transformers", devices)
+
+
+def _baseline(folder: Path, benchmark: Benchmark) -> list["ProblemResult"]:
+    from grpo_trainer.benchmarks.folder import SUMMARY, ResultsFolder
+    from grpo_trainer.benchmarks.protocols import differences, with_defaults
+
+    for place in (folder / benchmark.label, folder / results_path(benchmark.label, 0), folder):
+        if finished := ResultsFolder(place).finished():
+            settings, results, _ = finished
+            if changed := differences(settings.benchmark, with_defaults(benchmark)):
+                print(
+                    f"{place} had another {', '.join(changed)}, so the gain is not the model's alone.",
+                    file=sys.stderr,
+                )
+            return results
+    raise InputError(
+        f"--baseline {folder}: there is no {benchmark.label}/{SUMMARY} in it. Give the --output of a "
+        "finished `grpo eval`, or the folder of a run with this benchmark."
+    )
+
+
+@contextlib.contextmanager
+def _graders(benchmarks: Sequence[Benchmark], router: str | None) -> Iterator["Graders"]:
+    from grpo_trainer.benchmarks.marking import Graders
+
+    if any(each.reward and each.reward.function for each in benchmarks):
+        sys.path.append(str(Path.cwd()))
+    with contextlib.ExitStack() as stack:
+        token = os.environ.get(TOKEN_VARIABLE)
+        if router is None and any(each.runs_code for each in benchmarks):
+            token = secrets.token_urlsafe()
+            router = stack.enter_context(_local_router(token))
+        yield Graders(router, token, maths_workers=min(os.cpu_count() or 1, _MAX_MATHS_WORKERS))
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """vLLM's processes and users' rewards print, and that must not get into the JSON."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _run(
+    benchmark: Benchmark,
+    subject: "Subject | None",
+    path: Path,
+    graders: "Graders",
+    baseline: Sequence["ProblemResult"],
+) -> "Summary":
+    from grpo_trainer.benchmarks import evaluation
+    from grpo_trainer.benchmarks.folder import ResultsFolder
+    from grpo_trainer.benchmarks.protocols import with_defaults
+
+    folder = ResultsFolder(path)
+    with folder.held():
+        results, summary = evaluation.evaluate(with_defaults(benchmark), subject, folder, graders)
+        summary = evaluation.with_gain(summary, results, baseline)
+        folder.write_summary(summary)
+    if baseline and summary.gain is None:
+        raise InputError(
+            f"--baseline: it shares no problem with {benchmark.label}, whose score is {summary.score:.3f}. "
+            "Score both on the same file."
+        )
+    return summary
+
+
+def _for_people(summary: "Summary") -> str:
+    lines = [
+        f"{summary.benchmark}: {summary.score:.3f} ± {summary.stderr:.3f} "
+        f"({summary.problem_count} problems, {summary.completions} completions)"
+    ]
+    if summary.gain is not None and summary.gain_low is not None and summary.gain_high is not None:
+        verdict = "within noise" if summary.gain_low <= 0 <= summary.gain_high else "beyond noise"
+        lines.append(
+            f"gain {summary.gain:+.3f} on {summary.paired_problems} problems, 95% interval "
+            f"{summary.gain_low:+.3f} to {summary.gain_high:+.3f}: {verdict}"
+        )
+    if len(summary.pass_at_k) > 1:
+        lines.append(", ".join(f"pass@{k} {rate:.3f}" for k, rate in summary.pass_at_k.items()))
+    lines += [
+        f"{count} {_NOTES.get(event, event.replace('_', ' '))}" for event, count in summary.counts.items()
+    ]
+    return "\n  ".join(lines)

@@ -1,0 +1,60 @@
+"""The benchmark Job, with the environment that the operator gave its pod."""
+
+import argparse
+import logging
+import os
+import sys
+import traceback
+from pathlib import Path
+
+from grpo_api.contract import Env
+from grpo_api.reports import Result
+from grpo_api.run import GRPORun
+from grpo_api.status import MAX_MESSAGE_CHARS
+from grpo_trainer.benchmarks.generation import gpu_names
+from grpo_trainer.benchmarks.job import score_step
+from grpo_trainer.benchmarks.marking import Graders
+from grpo_trainer.benchmarks.outage import Outage
+from grpo_trainer.failures import describe, write_result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m grpo_trainer.benchmarks", description=__doc__)
+    parser.add_argument("--benchmark", required=True, help="the label of an item of spec.benchmarks")
+    parser.add_argument("--step", type=int, required=True, help="0 is the starting model")
+    parser.add_argument("--gpus", type=int, default=0, help="0 generates on the CPU")
+    parser.add_argument(
+        "--sandbox-wait-seconds", type=float, default=300, help="how long to wait for a sandbox that is away"
+    )
+    arguments, env = parser.parse_args(), os.environ
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("grpo_trainer").setLevel(logging.INFO)
+    result_file = Path(env[Env.RESULT_FILE])
+    try:
+        sys.path.extend(filter(None, env.get(Env.REWARD_PATH, "").split(":")))
+        score = score_step(
+            GRPORun.model_validate_json(Path(env[Env.RUN_FILE]).read_bytes()).spec,
+            Path(env[Env.RUN_DIR]),
+            label=arguments.benchmark,
+            step=arguments.step,
+            devices=gpu_names(arguments.gpus, env.get("CUDA_VISIBLE_DEVICES")),
+            graders=Graders(
+                sandbox_url=env.get(Env.SANDBOX_URL),
+                sandbox_token=env.get(Env.SANDBOX_TOKEN),
+                max_wait_seconds=arguments.sandbox_wait_seconds,
+            ),
+        )
+    except Exception as error:
+        failure = describe(error, 0)
+        if isinstance(error, Outage):
+            failure = failure.model_copy(
+                update={"reason": "Outage", "message": str(error)[:MAX_MESSAGE_CHARS]}
+            )
+        print(traceback.format_exc() if failure.reason == "Crashed" else error, file=sys.stderr, flush=True)
+        write_result(result_file, Result(failure=failure))
+        sys.exit(1)
+    write_result(result_file, Result(score=score))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""One model on one benchmark, from the problems to the summary. The Job and `grpo eval` both call this."""
+
+import contextlib
+import importlib.metadata
+import platform
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+
+from grpo_api import VERSION
+from grpo_api.benchmarks import Benchmark
+from grpo_trainer.benchmarks.completions import Completion
+from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Settings, Summary
+from grpo_trainer.benchmarks.generation import Generation, Subject
+from grpo_trainer.benchmarks.given import read_completions
+from grpo_trainer.benchmarks.marking import Graders, Marker
+from grpo_trainer.benchmarks.problems import ProblemSet
+from grpo_trainer.benchmarks.progress import logged
+from grpo_trainer.benchmarks.statistics import mean_and_stderr, paired_gain, pass_rates
+from grpo_trainer.failures import RunFailure
+
+_LIBRARIES = ("torch", "transformers", "tokenizers", "vllm", "math-verify", "sympy")
+
+
+def evaluate(
+    benchmark: Benchmark, subject: Subject | None, folder: ResultsFolder, graders: Graders
+) -> tuple[list[ProblemResult], Summary]:
+    """Takes a benchmark `with_defaults` and a folder that is `held`. The caller writes the summary, last.
+
+    Raises InputError or RewardError for what the user must mend, and Outage for what may pass.
+    """
+    with Marker(benchmark, graders) as marker:
+        problems = ProblemSet(benchmark)
+        settings = Settings(benchmark=benchmark, data=list(map(str, problems.files)), versions=_versions())
+        counts = Counter(empty_prompts=problems.empty)
+        if benchmark.completions_path:
+            completions = read_completions(benchmark, problems.problems)
+            folder.begin(settings)
+        else:
+            assert subject, "without a file of completions there must be a model"
+            generation = Generation(subject, benchmark, problems.problems)
+            counts["clamped"] = generation.clamped
+            folder.begin(settings.model_copy(update={"generation": generation.describe()}))
+            completions = generation.complete(folder)
+        results = list(logged(marker.mark(problems, completions), len(problems.problems), "problems graded"))
+    folder.write_results(results)
+    return results, _summarize(benchmark, results, completions, counts)
+
+
+def with_gain(
+    summary: Summary, results: Sequence[ProblemResult], baseline: Sequence[ProblemResult]
+) -> Summary:
+    """Adds the paired difference, on the problems that both have judged. With none, it adds nothing."""
+    before = {(result.id, result.digest): _judged(result) for result in baseline}
+    both = ((before.get((result.id, result.digest)), _judged(result)) for result in results)
+    pairs = [(old, new) for old, new in both if old and new]
+    if not pairs:
+        return summary
+    gain = paired_gain([old for old, _ in pairs], [new for _, new in pairs])
+    return summary.model_copy(
+        update={
+            "gain": gain.mean,
+            "gain_low": gain.low,
+            "gain_high": gain.high,
+            "paired_problems": len(pairs),
+        }
+    )
+
+
+def _judged(result: ProblemResult) -> list[float]:
+    return [value for value in result.values if value is not None]
+
+
+def _summarize(
+    benchmark: Benchmark,
+    results: Sequence[ProblemResult],
+    completions: Sequence[Completion],
+    counts: Counter[str],
+) -> Summary:
+    events = Counter(event for result in results for event in result.events if event)
+    values = [judged for judged in map(_judged, results) if judged]
+    if not values:
+        cause = events.most_common(1)[0][0].replace("_", " ") if events else "the reward returned None"
+        raise RunFailure(
+            "NothingToScore",
+            f"benchmark {benchmark.label}: none of the {len(results)} problems can be judged ({cause}). "
+            f"Check the answers or tests in {benchmark.path or 'its data'}, and the reward's column.",
+        )
+    mishaps = Counter(
+        unjudged_problems=len(results) - len(values),
+        prompts_too_long=len({each.id for each in completions if each.finish == "prompt_too_long"}),
+        truncated=sum(each.finish == "length" for each in completions),
+    )
+    score, stderr = mean_and_stderr(values)
+    lengths = [each.tokens for each in completions if each.tokens is not None]
+    return Summary(
+        benchmark=benchmark.label,
+        score=score,
+        stderr=stderr,
+        problem_count=len(values),
+        completions=sum(map(len, values)),
+        pass_at_k=pass_rates(values),
+        mean_tokens=fmean(lengths) if lengths else None,
+        counts=dict(counts + mishaps + events),
+    )
+
+
+def _versions() -> dict[str, str]:
+    versions = {"grpo-operator": VERSION, "python": platform.python_version()}
+    for library in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[library] = importlib.metadata.version(library)
+    return versions

@@ -1,0 +1,213 @@
+"""Gets a model's completions for a benchmark, and makes none twice."""
+
+import contextlib
+import importlib.util
+import json
+import logging
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from grpo_api.base import Json
+from grpo_api.benchmarks import Benchmark
+from grpo_api.training import Model
+from grpo_trainer.benchmarks import parallel
+from grpo_trainer.benchmarks.completions import Completion
+from grpo_trainer.benchmarks.digests import digest
+from grpo_trainer.benchmarks.engine import Reply, Request, Setup
+from grpo_trainer.benchmarks.folder import ResultsFolder
+from grpo_trainer.benchmarks.outage import hub_outages
+from grpo_trainer.benchmarks.problems import Problem
+from grpo_trainer.benchmarks.progress import logged
+from grpo_trainer.failures import RunFailure
+
+logger = logging.getLogger(__name__)
+
+EngineName = Literal["vllm", "transformers"]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model under test, and what it runs on."""
+
+    model: Model
+    engine: EngineName = "transformers"
+    devices: tuple[str, ...] = ()
+    """The GPUs, as CUDA_VISIBLE_DEVICES names them."""
+
+
+def gpu_names(count: int, visible: str | None) -> tuple[str, ...]:
+    """The first `count` GPUs, given the value of CUDA_VISIBLE_DEVICES."""
+    names = [name.strip() for name in visible.split(",")] if visible else map(str, range(count))
+    return tuple(names)[:count]
+
+
+class Generation:
+    """Plans every completion from the tokenizer and the configuration. Weights load only for new ones."""
+
+    def __init__(self, subject: Subject, benchmark: Benchmark, problems: Sequence[Problem]) -> None:
+        # Imported late: grading a file of completions needs neither Transformers nor torch.
+        from grpo_trainer.model_files import fetch_description, fetch_weights, load_tokenizer
+
+        self._subject, self._benchmark, model = subject, benchmark, subject.model
+        if subject.engine == "vllm" and not importlib.util.find_spec("vllm"):
+            raise RunFailure(
+                "InvalidSpec",
+                "vLLM is not installed. Use the GPU image or `pip install 'grpo-operator[gpu]'`, or generate "
+                "with no GPU.",
+            )
+        with hub_outages(f"the model {model.name}"):
+            folder = fetch_description(model)
+            fetch_weights(model, folder)
+        self._tokenizer, config = load_tokenizer(model, folder), _config(model, folder)
+        self._setup = Setup(
+            folder=folder,
+            dtype=(model.dtype or "bfloat16") if subject.devices else "float32",
+            trust_remote_code=model.trust_remote_code,
+            temperature=benchmark.temperature,
+            top_p=benchmark.top_p,
+            top_k=benchmark.top_k,
+            stop_ids=_stop_ids(folder, config, self._tokenizer),
+            tensor_parallel=parallel.tensor_parallel_size(config, len(subject.devices)),
+        )
+        self._groups = parallel.device_groups(subject.devices, self._setup.tensor_parallel)
+        self._context: int | None = getattr(config, "max_position_embeddings", None)
+        self._weights = _weights_digest(folder) if Path(model.name).is_dir() else folder.name
+        self._planned = [planned for problem in problems for planned in self._plan(problem)]
+        if all(request.max_tokens < 1 for request, _ in self._planned):
+            raise RunFailure(
+                "PromptsTooLong",
+                f"benchmark {benchmark.label}: no prompt leaves room for an answer in the context of "
+                f"{model.name} ({self._context} tokens). Shorten the system prompt, or choose other problems.",
+            )
+
+    @property
+    def clamped(self) -> int:
+        """Completions whose limit is the end of the context, short of the one that was asked for."""
+        asked = self._benchmark.max_completion_tokens or 0
+        return sum(0 < request.max_tokens < asked for request, _ in self._planned)
+
+    def describe(self) -> Json:
+        return {
+            "model": self._subject.model.name,
+            "weights": self._weights,
+            "chatTemplate": digest(self._tokenizer.chat_template),
+            "engine": self._subject.engine,
+            "dtype": self._setup.dtype,
+            "gpus": len(self._groups) * self._setup.tensor_parallel,
+            "tensorParallel": self._setup.tensor_parallel,
+            "contextTokens": self._context,
+            "maxCompletionTokens": max(request.max_tokens for request, _ in self._planned),
+            "stopIds": list(self._setup.stop_ids),
+        }
+
+    def complete(self, folder: ResultsFolder) -> list[Completion]:
+        """All completions: those that the folder has, and the others, which are added as they end."""
+        blanks = {request.key: blank for request, blank in self._planned}
+        done = {completion.key: completion for completion in folder.resume(blanks)}
+        if done:
+            logger.info("%d of %d completions are already in %s.", len(done), len(blanks), folder.path)
+        missing = [request for request, _ in self._planned if request.key not in done]
+        with folder.appending() as append:
+            for request in missing:
+                if request.max_tokens < 1:
+                    done[request.key] = blanks[request.key]
+                    append(done[request.key])
+            if requests := [request for request in missing if request.key not in done]:
+                with contextlib.closing(self._replies(requests)) as replies:
+                    for reply in logged(replies, len(requests), "completions generated"):
+                        done[reply.key] = self._filled(blanks[reply.key], reply)
+                        append(done[reply.key])
+        return [done[key] for key in blanks]
+
+    def _plan(self, problem: Problem) -> list[tuple[Request, Completion]]:
+        """Each sample's request, and the completion that stands if the prompt is too long to send."""
+        benchmark, setup, ids = self._benchmark, self._setup, self._encode(problem)
+        limit = benchmark.max_completion_tokens or 0
+        if self._context:
+            limit = min(limit, self._context - len(ids))
+        sampling = (setup.dtype, setup.temperature, setup.top_p, setup.top_k, setup.stop_ids)
+        origin = digest(self._weights, self._subject.engine, sampling, ids, limit, benchmark.name == "custom")
+        think_opened = self._tokenizer.decode(ids[-16:]).rstrip().endswith("<think>")
+        planned = []
+        for sample in range(benchmark.samples or 1):
+            seed = int(digest(benchmark.seed, problem.id, sample), 16) >> 1
+            key = digest(origin, seed)
+            blank = Completion(problem.id, sample, "", "prompt_too_long", None, think_opened, key)
+            planned.append((Request(key, ids, limit, seed), blank))
+        return planned
+
+    def _encode(self, problem: Problem) -> tuple[int, ...]:
+        import jinja2
+
+        if not self._tokenizer.chat_template:
+            raise RunFailure(
+                "InvalidSpec", "The model has no chat template. Give one in spec.model.chatTemplate."
+            )
+        try:
+            text = self._tokenizer.apply_chat_template(
+                problem.messages,
+                add_generation_prompt=True,
+                tokenize=False,
+                **self._benchmark.chat_template_args or {},
+            )
+            if ids := self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]:
+                return tuple(ids)
+            cause = "it gives no text"
+        except (jinja2.TemplateError, TypeError) as error:
+            cause = str(error)
+        raise RunFailure(
+            "InvalidSpec",
+            f"{problem.place}: the chat template fails on this prompt: {cause}. Check "
+            "spec.model.chatTemplate, and the benchmark's systemPrompt and chatTemplateArgs.",
+        )
+
+    def _replies(self, requests: Sequence[Request]) -> Generator[Reply, None, None]:
+        if self._subject.engine == "transformers":
+            from grpo_trainer.benchmarks import transformers_engine
+
+            return transformers_engine.generate(self._setup, requests)
+        from grpo_trainer.benchmarks import vllm_engine
+
+        if len(self._groups) > 1:
+            return parallel.generate_with_copies(vllm_engine.generate, self._setup, requests, self._groups)
+        return vllm_engine.generate(self._setup, requests)
+
+    def _filled(self, blank: Completion, reply: Reply) -> Completion:
+        ids = reply.token_ids
+        has_stopped = not ids or ids[-1] in self._setup.stop_ids
+        return replace(
+            blank,
+            completion=self._tokenizer.decode(ids[:-1] if has_stopped else ids, skip_special_tokens=True),
+            finish="stop" if has_stopped else "length",
+            tokens=len(ids),
+            completion_ids=ids if self._benchmark.name == "custom" else [],
+        )
+
+
+def _config(model: Model, folder: Path) -> Any:
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code).get_text_config()
+    except ValueError as error:
+        raise RunFailure("InvalidSpec", f"spec.model: {model.name} cannot load: {error}") from None
+
+
+def _stop_ids(folder: Path, config: Any, tokenizer: Any) -> tuple[int, ...]:
+    """Chat models often end a turn with a token that only one of the three places names."""
+    file = folder / "generation_config.json"
+    named = [
+        tokenizer.eos_token_id,
+        getattr(config, "eos_token_id", None),
+        json.loads(file.read_bytes()).get("eos_token_id") if file.is_file() else None,
+    ]
+    ids = {each for value in named for each in (value if isinstance(value, list) else [value])}
+    return tuple(sorted(each for each in ids if each is not None))
+
+
+def _weights_digest(folder: Path) -> str:
+    """By size and time, as reading the weights twice would take minutes."""
+    files = [file for pattern in ("*.safetensors", "*.bin", "config.json") for file in folder.glob(pattern)]
+    return digest(sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files))

@@ -1,0 +1,126 @@
+"""Gives each completion its value, with the graders of training. An outage gives no value at all."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Self
+
+from grpo_api.benchmarks import Benchmark
+from grpo_trainer.benchmarks import gpqa
+from grpo_trainer.benchmarks.completions import Completion
+from grpo_trainer.benchmarks.folder import ProblemResult
+from grpo_trainer.benchmarks.outage import Outage
+from grpo_trainer.benchmarks.problems import Problem, ProblemSet
+from grpo_trainer.benchmarks.protocols import reward_of
+from grpo_trainer.rewards.grader import Grader, GradingContext, RewardError, Sample
+from grpo_trainer.rewards.thinking import reply
+
+_SAMPLES_AT_ONCE = 256
+# One problem's tests can take a hundred megabytes.
+_CODE_PROBLEMS_AT_ONCE = 8
+_TRIES = 3
+# Functions written for TRL may call these, and there is no trainer to log to.
+_EXTRA = {"trainer_state": None, "log_metric": lambda *_, **__: None, "log_extra": lambda *_, **__: None}
+
+_Batch = list[tuple[Problem, list[Sample]]]
+_Marks = list[tuple[float | None, str | None]]
+
+
+@dataclass(frozen=True)
+class Graders:
+    """Where grading happens, and how long it waits for a sandbox that is away."""
+
+    sandbox_url: str | None = None
+    sandbox_token: str | None = field(default=None, repr=False)
+    maths_workers: int = 1
+    max_wait_seconds: float = 0
+    retry_seconds: float = 0.1
+
+
+class Marker:
+    """Made before generation, so that a reward that cannot load costs no GPU time."""
+
+    def __init__(self, benchmark: Benchmark, graders: Graders) -> None:
+        self._benchmark, self._graders = benchmark, graders
+        self._waiting_since: float | None = None
+        reward = reward_of(benchmark)
+        self._weight = reward.weight if reward else 1.0
+        context = GradingContext(
+            max_completion_tokens=benchmark.max_completion_tokens or 0,
+            sandbox_url=graders.sandbox_url,
+            sandbox_token=graders.sandbox_token,
+            workers=graders.maths_workers,
+            on_wait=self._on_wait,
+            max_outage_share=0,
+            retry_seconds=graders.retry_seconds,
+        )
+        self._grader = Grader([reward], context) if reward else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._grader:
+            self._grader.close()
+
+    def mark(self, problems: ProblemSet, completions: Sequence[Completion]) -> Iterator[ProblemResult]:
+        """A result for each problem, in order. Raises Outage rather than leave a completion unjudged."""
+        for batch in self._batches(problems, completions):
+            marks = iter(self._marks(batch))
+            for problem, samples in batch:
+                own = [next(marks) for _ in samples]
+                values = [None if value is None else value * self._weight for value, _ in own]
+                judged = [value for value in values if value is not None]
+                score = fmean(judged) if judged else None
+                yield ProblemResult(problem.id, problem.digest, score, values, [event for _, event in own])
+
+    def _batches(self, problems: ProblemSet, completions: Sequence[Completion]) -> Iterator[_Batch]:
+        by_problem = defaultdict(list)
+        for completion in sorted(completions, key=lambda completion: completion.sample):
+            by_problem[completion.id].append(completion)
+        most = _CODE_PROBLEMS_AT_ONCE if self._benchmark.runs_code else _SAMPLES_AT_ONCE
+        batch: _Batch = []
+        for group, (problem, row) in enumerate(problems.with_columns()):
+            samples = [
+                Sample(problem.messages, each.completion, each.completion_ids, row, group, each.think_opened)
+                for each in by_problem[problem.id]
+            ]
+            batch.append((problem, samples))
+            if len(batch) == most or sum(len(each) for _, each in batch) >= _SAMPLES_AT_ONCE:
+                yield batch
+                batch = []
+        if batch:
+            yield batch
+
+    def _marks(self, batch: _Batch) -> _Marks:
+        samples = [sample for _, own in batch for sample in own]
+        if self._grader is None:
+            letters = [(gpqa.chosen_letter(reply(sample)), sample.row["answer"]) for sample in samples]
+            return [(float(chosen == right), None if chosen else "no_answer") for chosen, right in letters]
+        for _ in range(_TRIES):
+            try:
+                grades = self._grader.grade(samples, _EXTRA)
+            except RewardError as error:
+                if error.sample is None:
+                    raise
+                place = [problem.place for problem, own in batch for _ in own][error.sample]
+                raise RewardError(f"{place}: {error}") from error
+            scores = self._grader.settle(grades)
+            if not scores.counts["outages"]:
+                return [
+                    (row[0], grade.marks[0].event) for row, grade in zip(scores.values, grades, strict=True)
+                ]
+        raise Outage(
+            f"The grader failed {_TRIES} times on {scores.counts['outages']} completions, through no fault "
+            "of theirs. Check the sandbox's log and the memory of this process, then try again."
+        )
+
+    def _on_wait(self, reason: str | None) -> None:
+        if reason is None:
+            self._waiting_since = None
+            return
+        self._waiting_since = self._waiting_since or time.monotonic()
+        if time.monotonic() - self._waiting_since >= self._graders.max_wait_seconds:
+            raise Outage(f"No score, as {reason}. Check the router and its log, then try again.")

@@ -1,0 +1,23 @@
+"""Trouble with a service, which says nothing about the model and is worth another try."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Outage(Exception):
+    """The Hub or a grader is away. No score is given, and the completions are kept."""
+
+
+@contextmanager
+def hub_outages(subject: str) -> Iterator[None]:
+    """Turns a download that did not get through into an Outage."""
+    import httpx
+    from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
+
+    try:
+        yield
+    except (httpx.HTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled) as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        raise Outage(
+            f"The Hub did not deliver {subject}: {cause}. Try again later, or give a local path."
+        ) from error

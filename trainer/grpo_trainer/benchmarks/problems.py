@@ -1,0 +1,163 @@
+"""A benchmark's problems, each as a prompt and what its grader needs."""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from grpo_api.benchmarks import LIVECODEBENCH, Benchmark
+from grpo_api.errors import InputError
+from grpo_trainer.benchmarks import gpqa, livecodebench
+from grpo_trainer.benchmarks.digests import digest
+from grpo_trainer.benchmarks.sources import data_files
+from grpo_trainer.failures import RunFailure
+from grpo_trainer.jsonl import read_jsonl
+from grpo_trainer.prompts import Messages, to_messages
+from grpo_trainer.rewards.code.problems import BadRowError
+from grpo_trainer.rewards.grader import required_columns
+from grpo_trainer.rows import Row, read_file
+
+ID_COLUMNS = ("id", "unique_id", "question_id", "Record ID")
+
+# The prompt is part of the protocol. It is lighteval's (MIT), adapted there from simple-evals and Llama 3.
+_MATHS_PROMPT = (
+    "Solve the following math problem efficiently and clearly.  The last line of your response should be of "
+    "the following format: 'Therefore, the final answer is: $\\boxed{ANSWER}$. I hope it is correct' "
+    "(without quotes) where ANSWER is just the final number or expression that solves the problem. Think "
+    "step by step before answering.\n\n"
+)
+
+
+@dataclass(frozen=True)
+class Problem:
+    id: str
+    digest: str
+    """Of the row. Two results are of the same problem only if both `id` and this agree."""
+    messages: Messages
+    place: str
+
+
+@dataclass(frozen=True)
+class _Posed:
+    place: str
+    source: Row
+    messages: Messages
+    columns: Row
+
+
+class ProblemSet:
+    """Keeps the prompts. What graders need is read again when they need it, as tests can fill gigabytes."""
+
+    def __init__(self, benchmark: Benchmark) -> None:
+        self._benchmark = benchmark
+        self.files: list[Path] = []
+        self.empty = 0
+        """Rows that were passed over for having no prompt."""
+        found = [
+            (id_of(posed.source), digest(posed.source), posed.messages, posed.place)
+            for posed in islice(self._first_reading(), benchmark.limit)
+        ]
+        if not found:
+            window = " between startDate and endDate" * bool(benchmark.start_date or benchmark.end_date)
+            raise RunFailure(
+                "EmptyDataset",
+                f"benchmark {benchmark.label}: {', '.join(map(str, self.files))} has no problem{window}. "
+                f"Check {'the dates and the release' if window else 'the file'}.",
+            )
+        has_ids = len({name for name, *_ in found} - {None}) == len(found)
+        self.problems = [
+            Problem(str(name if has_ids else number), content, messages, place)
+            for number, (name, content, messages, place) in enumerate(found, 1)
+        ]
+
+    def with_columns(self) -> Iterator[tuple[Problem, Row]]:
+        """Each problem with the row that its grader reads."""
+        again = (posed for file in self.files for posed in _posed(file, self._benchmark) if posed)
+        for problem in self.problems:
+            posed = next(again, None)
+            if posed is None or digest(posed.source) != problem.digest:
+                raise InputError(f"{problem.place}: the file changed while the benchmark ran. Run it again.")
+            yield problem, posed.columns
+
+    def _first_reading(self) -> Iterator[_Posed]:
+        for file in data_files(self._benchmark):
+            self.files.append(file)
+            for posed in _posed(file, self._benchmark):
+                if posed:
+                    yield posed
+                else:
+                    self.empty += 1
+
+
+def id_of(row: Mapping[str, Any]) -> str | None:
+    """As text, so that the 7 of a JSON file, of a CSV file and pandas' 7.0 are one id."""
+    value = next((row[column] for column in ID_COLUMNS if row.get(column) is not None), None)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return None if value is None else str(value).strip()
+
+
+def _rows(file: Path, benchmark: Benchmark) -> Iterator[tuple[str, Row]]:
+    if benchmark.name in LIVECODEBENCH and file.suffix == ".jsonl":
+        # `read_file` would copy gigabytes to a scratch file first.
+        return ((f"{file}, line {number}", row) for number, row in read_jsonl(file))
+    rows = read_file(file)
+    return ((rows.place(index), rows[index]) for index in range(len(rows)))
+
+
+def _posed(file: Path, benchmark: Benchmark) -> Iterator[_Posed | None]:
+    """None for a row with no prompt."""
+    for place, row in _rows(file, benchmark):
+        try:
+            if livecodebench.is_in_window(row, benchmark):
+                prompt, columns = _pose(row, benchmark)
+                messages = _messages(prompt, benchmark)
+                yield _Posed(place, row, messages, columns) if messages else None
+        except BadRowError as error:
+            raise InputError(f"{place}: benchmark {benchmark.label}: {error}.") from None
+
+
+def _messages(prompt: Any, benchmark: Benchmark) -> Messages | None:
+    try:
+        return to_messages(prompt, benchmark.system_prompt)
+    except TypeError as error:
+        raise BadRowError(f"{benchmark.prompt_column!r} is no prompt: {error}") from None
+
+
+def _pose(row: Row, benchmark: Benchmark) -> tuple[Any, Row]:
+    """The prompt, and the columns for the grader."""
+    if benchmark.reward:
+        column = _column(row, [benchmark.prompt_column or ""], "set promptColumn")
+        for needed in required_columns([benchmark.reward]):
+            _column(row, [needed], "set the reward's column" if benchmark.reward.data_column else "")
+        return row[column], row
+    if benchmark.name == "gpqa":
+        for column in gpqa.COLUMNS:
+            _value(row, [column])
+        prompt, letter = gpqa.pose(row)
+        return prompt, {"answer": letter}
+    if benchmark.name in LIVECODEBENCH:
+        _value(row, ["question_content"])
+        _column(row, ["public_test_cases", "private_test_cases"])
+        return livecodebench.prompt(row), {"verification_info": livecodebench.tests(row)}
+    question, answer = _value(row, ["problem", "question"]), _value(row, ["answer", "solution"])
+    return f"{_MATHS_PROMPT}{question}", {"answer": answer}
+
+
+def _column(row: Row, names: Sequence[str], other_fix: str = "") -> str:
+    for name in names:
+        if name in row:
+            return name
+    near = difflib.get_close_matches(names[0], list(row), n=1)
+    fix = f"Rename {repr(near[0]) if near else 'one of them'}{f', or {other_fix} to it' * bool(other_fix)}"
+    present = ", ".join(map(repr, list(row)[:30]))
+    raise BadRowError(f"there is no column {' or '.join(map(repr, names))}, only {present}. {fix}")
+
+
+def _value(row: Row, names: Sequence[str]) -> Any:
+    for name in names:
+        if row.get(name) is not None and str(row[name]).strip():
+            return row[name]
+    raise BadRowError(f"{_column(row, names)!r} is empty. Fill it in, or remove the row")

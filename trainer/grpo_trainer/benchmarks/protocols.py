@@ -1,0 +1,55 @@
+"""What each benchmark asks for when its entry in the spec does not say."""
+
+from grpo_api.base import Json
+from grpo_api.benchmarks import Benchmark
+from grpo_api.rewards import Reward
+from grpo_api.rollout import Rollout
+from grpo_api.spec import GRPORunSpec
+
+_SAMPLES = {"math_500": 4, "aime24": 64, "aime25": 64, "gpqa": 8, "lcb": 16, "lcb_v4": 16, "custom": 1}
+_MAX_COMPLETION_TOKENS = 32768
+_MATHS = Reward(name="accuracy", column="answer")
+_PROGRAMS = Reward(name="binary_code", comparison="LiveCodeBench", timeout_seconds=6)
+_REWARDS = {"math_500": _MATHS, "aime24": _MATHS, "aime25": _MATHS, "lcb": _PROGRAMS, "lcb_v4": _PROGRAMS}
+
+# With any of these changed, a difference in score is not the model's alone.
+_DECISIVE = (
+    "name",
+    "temperature",
+    "topP",
+    "topK",
+    "maxCompletionTokens",
+    "systemPrompt",
+    "chatTemplateArgs",
+    "promptColumn",
+    "reward",
+)
+
+
+def with_defaults(benchmark: Benchmark, spec: GRPORunSpec | None = None) -> Benchmark:
+    """The benchmark with every setting that applies to it filled in, and none about where it runs."""
+    defaults: Json = {
+        "samples": _SAMPLES[benchmark.name] if benchmark.temperature else 1,
+        "max_completion_tokens": _MAX_COMPLETION_TOKENS,
+        "system_prompt": (spec and spec.dataset.system_prompt) or "",
+        "chat_template_args": {},
+    }
+    if benchmark.name == "custom":
+        defaults |= {
+            "max_completion_tokens": (spec.rollout if spec else Rollout()).max_completion_tokens,
+            "prompt_column": spec.dataset.prompt_column if spec else "prompt",
+            "chat_template_args": (spec and spec.trainer_args.chat_template_kwargs) or {},
+        }
+    missing = {field: value for field, value in defaults.items() if getattr(benchmark, field) is None}
+    return benchmark.model_copy(update=missing | {"gpus": None, "resources": None})
+
+
+def reward_of(benchmark: Benchmark) -> Reward | None:
+    """None for gpqa, whose letters no reward of training reads."""
+    return benchmark.reward or _REWARDS.get(benchmark.name)
+
+
+def differences(one: Benchmark, other: Benchmark) -> list[str]:
+    """The fields that keep two results from being compared as models."""
+    first, second = one.to_json(), other.to_json()
+    return [field for field in _DECISIVE if first.get(field) != second.get(field)]

@@ -1,0 +1,78 @@
+"""Finds the files that hold a benchmark's problems, on disk or on the Hub."""
+
+import glob
+from collections.abc import Iterator
+from pathlib import Path
+
+from grpo_api.benchmarks import LIVECODEBENCH, Benchmark
+from grpo_trainer.benchmarks import livecodebench
+from grpo_trainer.benchmarks.outage import hub_outages
+from grpo_trainer.failures import RunFailure
+
+# Files rather than `load_dataset`, which no longer runs the script that LiveCodeBench is published with.
+_ON_THE_HUB = {
+    "math_500": ("HuggingFaceH4/MATH-500", "test.jsonl"),
+    "aime24": ("HuggingFaceH4/aime_2024", "data/train-*.parquet"),
+    "aime25": ("yentinglin/aime_2025", "data/train-*.parquet"),
+    "gpqa": ("Idavidrein/gpqa", "gpqa_diamond.csv"),
+}
+
+
+def data_files(benchmark: Benchmark) -> Iterator[Path]:
+    """Downloads a file only when it is asked for: those of LiveCodeBench run to gigabytes."""
+    is_livecodebench = benchmark.name in LIVECODEBENCH
+    if benchmark.path is None and is_livecodebench:
+        for name in livecodebench.release_files(benchmark):
+            yield from _download(benchmark, livecodebench.REPOSITORY, name)
+    elif benchmark.path is None:
+        yield from _download(benchmark, *_ON_THE_HUB[benchmark.name])
+    elif is_livecodebench and Path(benchmark.path).is_dir():
+        for name in livecodebench.release_files(benchmark):
+            yield existing_file(Path(benchmark.path) / name, benchmark, "path")
+    elif benchmark.release:
+        raise _not_found(
+            benchmark,
+            f"release: it picks files from a folder, and {benchmark.path} is none. Remove release, or set "
+            "path to a copy of LiveCodeBench's repository.",
+        )
+    else:
+        yield existing_file(Path(benchmark.path), benchmark, "path")
+
+
+def existing_file(path: Path, benchmark: Benchmark, field: str) -> Path:
+    if not path.is_file():
+        raise _not_found(
+            benchmark,
+            f"{field}: there is no file {path.absolute()}. Check the path; on a cluster, the benchmark's pod "
+            "must mount the file.",
+        )
+    return path
+
+
+def _not_found(benchmark: Benchmark, message: str) -> RunFailure:
+    return RunFailure("DatasetNotFound", f"benchmark {benchmark.label}: {message}")
+
+
+def _download(benchmark: Benchmark, repository: str, pattern: str) -> list[Path]:
+    from huggingface_hub import HfApi, hf_hub_download, snapshot_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError
+
+    with hub_outages(f"the data set {repository}"):
+        try:
+            if not glob.has_magic(pattern):
+                return [Path(hf_hub_download(repository, pattern, repo_type="dataset"))]
+            folder = snapshot_download(repository, repo_type="dataset", allow_patterns=[pattern])
+            if files := sorted(Path(folder).glob(pattern)):
+                return files
+            # Cut off from the Hub, the client falls back on its cache however little that holds.
+            HfApi().dataset_info(repository, timeout=30)
+        except RemoteEntryNotFoundError:
+            pass
+        except RepositoryNotFoundError:
+            raise _not_found(
+                benchmark,
+                f"the data set {repository} is gated, or not on this Hub. Accept its terms and give a read "
+                "token (spec.hub.readSecretName, or HF_TOKEN), or set path to a copy.",
+            ) from None
+    fix = "Check release" if benchmark.release else "Set path to a copy of the data"
+    raise _not_found(benchmark, f"the data set {repository} has no file {pattern}. {fix}.")
