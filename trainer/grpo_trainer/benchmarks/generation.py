@@ -79,7 +79,7 @@ class Generation:
             raise RunFailure(
                 "PromptsTooLong",
                 f"benchmark {benchmark.label}: no prompt leaves room for an answer in the context of "
-                f"{model.name} ({self._context} tokens). Shorten the system prompt, or choose other problems.",
+                f"{model.name} ({self._context} tokens). Shorten the system prompt or the problems.",
             )
 
     @property

@@ -4,9 +4,10 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import AutoModelForCausalLM
 
 from grpo_trainer.benchmarks.engine import Reply, Request, Setup
+from grpo_trainer.benchmarks.sampling import draw
 
 _MAX_BATCH = 32
 _CACHE_BYTES = 1 << 30
@@ -65,9 +66,9 @@ def _decode(model: Any, setup: Setup, batch: list[Request]) -> Iterator[Reply]:
     ]
     rows = [prompts.index(request.prompt_ids) for request in batch]
     while True:
-        tokens = _draw(output.logits[rows, -1], setup, [generator for _, generator, _ in live])
         going = []
-        for index, ((request, _, reply), token) in enumerate(zip(live, tokens, strict=True)):
+        for index, (request, generator, reply) in enumerate(live):
+            token = draw(output.logits[rows[index], -1], setup, generator)
             reply.token_ids.append(token)
             if token in setup.stop_ids or len(reply.token_ids) >= request.max_tokens:
                 yield reply
@@ -80,25 +81,10 @@ def _decode(model: Any, setup: Setup, batch: list[Request]) -> Iterator[Reply]:
             output.past_key_values.reorder_cache(torch.tensor(rows))
         mask_BT = torch.nn.functional.pad(mask_BT[rows], (0, 1), value=1)
         output = model(
-            input_ids=torch.tensor([[tokens[index]] for index in going]),
+            input_ids=torch.tensor([reply.token_ids[-1:] for _, _, reply in live]),
             attention_mask=mask_BT,
             position_ids=mask_BT.sum(1, keepdim=True) - 1,
             past_key_values=output.past_key_values,
             use_cache=True,
         )
         rows = list(range(len(live)))
-
-
-def _draw(logits_BV: torch.Tensor, setup: Setup, generators: Sequence[torch.Generator]) -> list[int]:
-    if setup.temperature == 0:
-        return logits_BV.argmax(-1).tolist()
-    # In double precision, so that no temperature that the spec allows overflows.
-    logits_BV = TemperatureLogitsWarper(float(setup.temperature))(None, logits_BV.double())
-    if setup.top_k:
-        logits_BV = TopKLogitsWarper(setup.top_k)(None, logits_BV)
-    if setup.top_p < 1:
-        logits_BV = TopPLogitsWarper(setup.top_p)(None, logits_BV)
-    return [
-        int(torch.multinomial(chances_V, 1, generator=generator))
-        for chances_V, generator in zip(logits_BV.softmax(-1), generators, strict=True)
-    ]
