@@ -12,10 +12,10 @@ from benchmarks.bench import grpo_eval, lcb_row, summary_of, sums
 from grpo_api.errors import InputError
 from grpo_cli.main import app
 from rewards.harness import ADD, closed_port, fenced, read_rows, write_rows
+from support.vllm import BIN, require_vllm
 
 pytestmark = pytest.mark.xdist_group("benchmarks")
 
-VLLM_PYTHON = Path(__file__).parents[2] / ".venv-vllm/bin/python"
 HELD_OUT = ["-b", "custom", "--path", "held-out.jsonl", "--reward", "format,pattern=[A-Za-z].*"]
 
 
@@ -97,15 +97,14 @@ def test_neither_the_command_line_nor_grading_a_file_loads_torch():
 
 @pytest.mark.vllm
 def test_real_vllm_decodes_as_transformers_does_and_is_never_sent_a_long_prompt(tmp_path, model):
-    if not VLLM_PYTHON.exists():
-        pytest.skip("there is no CPU build of vLLM")
+    require_vllm()
     write_rows(
         tmp_path / "held-out.jsonl",
         [*sums(4), {"id": "full", "prompt": "x" * 2038}, {"id": "long", "prompt": "x" * 2043}],
     )
     greedy = ["-b", "custom,alias=greedy,temperature=0,samples=1"]
     options = [model, *HELD_OUT, *greedy, "--samples", 8, "--max-completion-tokens", 48, "--json", "--output"]
-    ran = grpo_eval(tmp_path, *options, "vllm", "--engine", "vllm", python=VLLM_PYTHON)
+    ran = grpo_eval(tmp_path, *options, "vllm", "--engine", "vllm", python=BIN / "python")
     assert ran.returncode == 0, ran.stderr
     assert [json.loads(line)["counts"]["prompts_too_long"] for line in ran.stdout.splitlines()] == [1, 1]
     assert json.loads(Path("vllm/custom/settings.json").read_text())["generation"]["engine"] == "vllm"

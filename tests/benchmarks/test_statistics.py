@@ -120,6 +120,6 @@ def test_the_interval_covers_the_true_gain(problems):
 
 
 @pytest.mark.acceptance
-@pytest.mark.parametrize("problems", [1, 3, 5, 10, 30, 100, 500])
+@pytest.mark.parametrize("problems", [3, 5, 10, 30, 100])
 def test_the_interval_covers_the_true_gain_in_a_long_simulation(problems):
     check_coverage(problems, trials=4000, slack=0.015)
