@@ -25,7 +25,7 @@ def graded(tmp_path, completions, rows=None, name="answers.jsonl", **fields):
 
 def test_maths_is_asked_in_the_protocols_words_and_leading_zeros_are_read(tmp_path):
     (path := tmp_path / "aime.csv").write_text(
-        "id,problem,answer\n7,Find $\\frac{50}{2}$.,025\n8,Find 4.,004\n"
+        "id,problem,answer\n7,Find $\\frac{50}{2}$.,025\n8.0,Find 4.,004\n"
     )
     first, _ = problems_of("aime24", path=path, systemPrompt="Think.").problems
     assert [message["role"] for message in first.messages] == ["system", "user"]
@@ -102,7 +102,8 @@ def test_problems_without_distinct_ids_are_numbered_and_empty_prompts_are_counte
         ("custom", [{"prompt": {"a": 1}}], {"reward": LETTER}, "line 1.*'prompt' is no prompt"),
         ("math_500", [{"problem": "a", "answer": 0}, {"problem": "b"}], {}, "line 2.*'answer' is empty"),
         ("gpqa", [{"Question": "a"}], {}, "no column 'Correct Answer'"),
-        ("aime25", [], {}, "has no problem"),
+        ("aime25", [], {}, "has no rows"),
+        ("custom", [{"prompt": ""}], {"reward": LETTER}, "nothing in its column 'prompt'"),
     ],
 )
 def test_a_file_that_cannot_be_used_is_explained(tmp_path, name, rows, fields, message):

@@ -1,6 +1,7 @@
 """A benchmark's problems, each as a prompt and what its grader needs."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -60,12 +61,8 @@ class ProblemSet:
             for posed in islice(self._first_reading(), benchmark.limit)
         ]
         if not found:
-            window = " between startDate and endDate" * bool(benchmark.start_date or benchmark.end_date)
-            raise RunFailure(
-                "EmptyDataset",
-                f"benchmark {benchmark.label}: {', '.join(map(str, self.files))} has no problem{window}. "
-                f"Check {'the dates and the release' if window else 'the file'}.",
-            )
+            files = ", ".join(map(str, self.files))
+            raise RunFailure("EmptyDataset", f"benchmark {benchmark.label}: {files} {self._why_empty()}.")
         has_ids = len({name for name, *_ in found} - {None}) == len(found)
         self.problems = [
             Problem(str(name if has_ids else number), content, messages, place)
@@ -81,6 +78,13 @@ class ProblemSet:
                 raise InputError(f"{problem.place}: the file changed while the benchmark ran. Run it again.")
             yield problem, posed.columns
 
+    def _why_empty(self) -> str:
+        if self.empty:
+            return f"has nothing in its column {self._benchmark.prompt_column!r}. Put the prompts there"
+        if self._benchmark.start_date or self._benchmark.end_date:
+            return "has no problem between startDate and endDate. Check the dates and the release"
+        return "has no rows. Write one for each problem"
+
     def _first_reading(self) -> Iterator[_Posed]:
         for file in data_files(self._benchmark):
             self.files.append(file)
@@ -94,9 +98,7 @@ class ProblemSet:
 def id_of(row: Mapping[str, Any]) -> str | None:
     """As text, so that the 7 of a JSON file, of a CSV file and pandas' 7.0 are one id."""
     value = next((row[column] for column in ID_COLUMNS if row.get(column) is not None), None)
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return None if value is None else str(value).strip()
+    return None if value is None else re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())
 
 
 def _rows(file: Path, benchmark: Benchmark) -> Iterator[tuple[str, Row]]:
