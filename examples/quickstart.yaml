@@ -27,6 +27,12 @@ spec:
     maxCompletionTokens: 16
   checkpoints:
     every: 50%
+  benchmarks:
+    - name: custom
+      alias: held-out
+      path: data/sums-held-out.jsonl  # training sees none of these sums, in either order
+      reward: {name: accuracy}
+      samples: 2
   workers:
     resources:
       requests: {cpu: 1, memory: 3Gi}

@@ -115,7 +115,7 @@ class _SideJobs:
 
     def _obstructed(self, job: Json, pod: Json | None, task: Task) -> Ended | None:
         """Notes why a Job has not started. Once training is over, it cannot wait for ever."""
-        draft, created = self._draft, job["metadata"].get("creationTimestamp")
+        draft, created = self._draft, datetime.fromisoformat(job["metadata"]["creationTimestamp"])
         cause = pod_state.obstacle(pod) if pod else None
         if cause:
             self._obstacles[task] = cause
@@ -125,8 +125,7 @@ class _SideJobs:
             "publish": max(self._spec.hub.retry_seconds, _TIDY_START_SECONDS * (cause is None)),
             "benchmark": self._spec.evaluation.start_timeout_seconds,
         }.get(task.lane, _TIDY_START_SECONDS)
-        since = max(ended, datetime.fromisoformat(created) if created else ended)
-        if not draft.is_past(since + timedelta(seconds=seconds)):
+        if not draft.is_past(max(ended, created) + timedelta(seconds=seconds)):
             return None
         silent = Cause("NotStarted", f"Job {job['metadata']['name']} did not start in {seconds} s.")
         return Ended(cause or silent, Cost.FATAL)
@@ -167,11 +166,13 @@ class _SideJobs:
 
     def _fill(self, lane: Lane, slots: int, queue: Sequence[Task]) -> None:
         """A task that waits to be tried again keeps its slot, so that an outage costs few Jobs."""
-        draft, status = self._draft, self._draft.status
+        # From the stored status: a result must find its entry even if this pass's write is lost.
+        draft, status = self._draft, self._draft.stored
         if self._must_yield():
             return
         free = slots - sum(task.lane == lane for task in self._held)
-        ready = [t for t in queue if t not in self._held and tasks.has_its_baseline(t, status, self._spec)]
+        waiting = set(tasks.due(status, self._spec)) - set(self._held)
+        ready = [t for t in queue if t in waiting and tasks.has_its_baseline(t, status, self._spec)]
         for task in ready[: max(free, 0)]:
             retry = self._current_retry(task)
             if (retry and not draft.is_past(retry.retry_time)) or (

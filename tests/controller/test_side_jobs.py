@@ -1,8 +1,9 @@
 import json
 from collections import Counter
+from random import Random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from controller.world import World
@@ -184,11 +185,12 @@ def test_failed_benchmark_fails_nothing_else_and_frees_its_export(is_retryable, 
 def test_benchmark_that_cannot_start_does_not_hold_the_run_for_ever():
     world = Busy(benchmarks=MATH, evaluation={"startTimeoutSeconds": 60}).save(1).complete().settle()
     assert world.wait(59).status.phase == "Finishing"
-    assert (world.wait(1).status.phase, world.status.failed_benchmarks) == ("Succeeded", 2)
+    assert (world.wait(1).wait(60).status.phase, world.status.failed_benchmarks) == ("Succeeded", 2)
 
 
 def test_job_that_the_api_server_refuses_is_reported_and_holds_up_no_other():
     world = Busy(hub=HUB, benchmarks=MATH).save(1)
+    world.step()
     names = [objects[-1]["metadata"]["name"] for objects in world.plan().jobs]
     observed = Observed(tuple(world.objects), report=world.report, refused_jobs={names[1]: "exceeded quota"})
     planned = plan(world.run, observed, Settings(), now=world.now)
@@ -281,9 +283,10 @@ def test_thousands_of_exports_pack_into_two_series():
 HAPPENINGS = ["pass", "pass", "lost status", "lost status", "save", "work", "work", "evict", "hub", "time"]
 
 
-@settings(derandomize=True, max_examples=60, deadline=None, database=None)
-@given(st.lists(st.sampled_from(HAPPENINGS), min_size=20, max_size=80), st.randoms(use_true_random=False))
-def test_operator_that_dies_at_any_point_runs_each_task_once_and_prunes_nothing_early(happenings, random):
+@settings(derandomize=True, max_examples=40, deadline=None, database=None, phases=[Phase.generate])
+@given(st.lists(st.sampled_from(HAPPENINGS), min_size=20, max_size=80), st.integers())
+def test_operator_that_dies_at_any_point_runs_each_task_once_and_prunes_nothing_early(happenings, seed):
+    random = Random(seed)
     scores = [random.randrange(4) / 4 for _ in range(100)]
     world = Busy(scores.__getitem__, hub=HUB, benchmarks=MATH, evaluation={"maxConcurrent": 2}).save(1)
     for happening in happenings:

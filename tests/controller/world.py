@@ -46,7 +46,7 @@ class World:
         for obj in planned.delete:
             self.remove(obj)
         for obj in (*planned.apply, *planned.create, *(obj for group in planned.jobs for obj in group)):
-            obj["metadata"]["uid"] = f"uid-{len(self.created)}"
+            obj["metadata"] |= {"uid": f"uid-{len(self.created)}", "creationTimestamp": self.now.isoformat()}
             self.objects = [old for old in self.objects if _identity(old) != _identity(obj)] + [obj]
             self.created.append(_identity(obj))
         if writes_status:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import uuid
 from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 
 import aiohttp
@@ -94,7 +95,8 @@ class LocalCluster:
     async def create(self, obj: Json) -> bool:
         if _identity(obj) in self._objects:
             return False
-        obj = obj | {"metadata": obj["metadata"] | {"uid": str(uuid.uuid4())}}
+        identity = {"uid": str(uuid.uuid4()), "creationTimestamp": datetime.now(UTC).isoformat()}
+        obj = obj | {"metadata": obj["metadata"] | identity}
         self._objects[_identity(obj)] = obj
         if obj["kind"] == "Job":
             self._pods[_identity(obj)] = self._node.start_job(obj, self._objects)

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from grpo_api.contract import Env
 from grpo_api.reports import Result
-from grpo_api.run import GRPORun
 from grpo_api.status import MAX_MESSAGE_CHARS
 from grpo_trainer.benchmarks.generation import gpu_names
 from grpo_trainer.benchmarks.job import score_step
 from grpo_trainer.benchmarks.marking import Graders
 from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.failures import describe, write_result
+from grpo_trainer.pod import read_run
 
 
 def main() -> None:
@@ -33,7 +33,7 @@ def main() -> None:
     try:
         sys.path.extend(filter(None, env.get(Env.REWARD_PATH, "").split(":")))
         score = score_step(
-            GRPORun.model_validate_json(Path(env[Env.RUN_FILE]).read_bytes()).spec,
+            read_run(env).spec,
             Path(env[Env.RUN_DIR]),
             label=arguments.benchmark,
             step=arguments.step,

@@ -35,6 +35,10 @@ spec:
       type: string
       jsonPath: .status.display.eta
       priority: 0
+    - name: Best
+      type: string
+      jsonPath: .status.display.best
+      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -205,7 +209,7 @@ spec:
                       type: number
                       maximum: 60
                       minimum: 0.1
-                      description: Time for judging one maths answer (default 5) or running one test (default 5,
+                      description: Time for judging one maths answer (default 5) or running one test (default 10,
                         or the problem's own limit for cf_code and ioi_code). Past it, the answer or the test is
                         wrong.
                     pattern:
@@ -1293,15 +1297,16 @@ spec:
                     minimum: 1
                     maxLength: 8
                     pattern: ^(100|[1-9][0-9]?(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)%$
-                    description: Steps between saves, or a percentage of all steps. A save that is due waits until
-                      the current completions are used up. The last step is always saved.
+                    description: Steps between saves, or a percentage of all steps. It is rounded up to a whole
+                      number of generations. The last step is always saved.
                     x-kubernetes-int-or-string: true
                     default: 10%
                   keep:
                     type: integer
                     maximum: 50
                     minimum: 1
-                    description: Newest saves kept on the volume.
+                    description: Newest saves kept on the volume. Older exports stay until they are published and
+                      benchmarked, and the best stays for good.
                     default: 2
                 description: When the run saves, and how much it keeps.
                 default:
@@ -1329,13 +1334,216 @@ spec:
               hub:
                 type: object
                 properties:
+                  repo:
+                    type: string
+                    maxLength: 128
+                    pattern: ^[A-Za-z0-9_]+([-.][A-Za-z0-9_]+)*/[A-Za-z0-9_]+([-.][A-Za-z0-9_]+)*$
+                    description: Publish every export to this repository. It can be changed once training has started,
+                      but not added or removed.
+                  revision:
+                    type: string
+                    maxLength: 64
+                    pattern: ^[A-Za-z0-9_]+([-.][A-Za-z0-9_]+)*$
+                    description: The branch of the final model. Each export goes to `<revision>-step-<9 digits>`.
+                    default: main
+                  secretName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    description: A Secret whose key `HF_TOKEN` holds a write token. Only publish Jobs get it.
+                  private:
+                    type: boolean
+                    description: Whether a repository that the run creates is private.
+                    default: true
+                  overwrite:
+                    type: boolean
+                    description: Replace revisions that this run did not write.
+                    default: false
+                  retrySeconds:
+                    type: integer
+                    maximum: 2592000
+                    minimum: 0
+                    description: How long after training a failing upload is retried. Then the run fails, and keeps
+                      its exports.
+                    default: 86400
                   readSecretName:
                     type: string
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     description: A Secret whose key `HF_TOKEN` holds a read token, for gated models and data.
-                description: Access to the Hugging Face Hub.
-                default: {}
+                  publisher:
+                    type: object
+                    properties:
+                      image:
+                        type: string
+                        minLength: 1
+                        maxLength: 512
+                        description: Container image. Defaults to the one that the chart names.
+                      resources:
+                        type: object
+                        properties:
+                          requests:
+                            type: object
+                            maxProperties: 16
+                            description: Resources reserved for it.
+                            default: {}
+                            additionalProperties:
+                              minimum: 0
+                              maxLength: 32
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                              x-kubernetes-int-or-string: true
+                          limits:
+                            type: object
+                            maxProperties: 16
+                            description: Resources that it may not pass.
+                            default: {}
+                            additionalProperties:
+                              minimum: 0
+                              maxLength: 32
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                              x-kubernetes-int-or-string: true
+                        description: CPU, memory and extra resources such as RDMA devices. GPUs are added for you.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                              description: Name of the variable.
+                            value:
+                              type: string
+                              maxLength: 32768
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              description: A Kubernetes EnvVarSource, such as `secretKeyRef`.
+                              x-kubernetes-preserve-unknown-fields: true
+                          required:
+                          - name
+                          description: An environment variable, as in a container.
+                          x-kubernetes-validations:
+                          - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
+                              ''WANDB_API_KEY''])'
+                            message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
+                            fieldPath: .value
+                        maxItems: 128
+                        description: Environment variables. They override the operator's own.
+                      envFrom:
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                        description: Kubernetes EnvFromSources.
+                      volumeMounts:
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                        description: Kubernetes VolumeMounts for the pod's `volumes`.
+                      securityContext:
+                        type: object
+                        description: A Kubernetes SecurityContext. Each key replaces that of the `restricted` default.
+                        x-kubernetes-preserve-unknown-fields: true
+                      imagePullPolicy:
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        type: string
+                        description: When the kubelet pulls the pod's images.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              description: Name of the Secret.
+                          required:
+                          - name
+                          description: A Secret in the run's namespace.
+                        maxItems: 16
+                        description: Secrets for private registries, beside those that the chart names.
+                      labels:
+                        type: object
+                        maxProperties: 64
+                        description: Labels of the pods.
+                        additionalProperties:
+                          type: string
+                          maxLength: 63
+                      annotations:
+                        type: object
+                        maxProperties: 64
+                        description: Annotations of the pods.
+                        additionalProperties:
+                          type: string
+                          maxLength: 32768
+                      volumes:
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                        description: Kubernetes Volumes. Names that start with `grpo-` are taken.
+                      podSecurityContext:
+                        type: object
+                        description: A Kubernetes PodSecurityContext. Each key replaces that of the `restricted`
+                          default.
+                        x-kubernetes-preserve-unknown-fields: true
+                      nodeSelector:
+                        type: object
+                        maxProperties: 64
+                        description: Labels that the node must have.
+                        additionalProperties:
+                          type: string
+                          maxLength: 63
+                      affinity:
+                        type: object
+                        description: A Kubernetes Affinity.
+                        x-kubernetes-preserve-unknown-fields: true
+                      tolerations:
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                        description: Kubernetes Tolerations.
+                      priorityClassName:
+                        type: string
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        description: PriorityClass of the pods.
+                      runtimeClassName:
+                        type: string
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        description: RuntimeClass of the pods.
+                    description: The pods of publish Jobs. From `workers` they take only pull settings, labels,
+                      security contexts, tolerations and priority.
+                    default: {}
+                description: Publishing to the Hugging Face Hub, and reading from it.
+                x-kubernetes-validations:
+                - rule: has(self.repo) || !has(self.secretName)
+                  message: secretName is the write token for publishing; set repo too, or use readSecretName to
+                    read gated models and data
+                  fieldPath: .secretName
+                - rule: '!has(self.secretName) || !has(self.readSecretName) || self.secretName != self.readSecretName'
+                  message: this would give the write token to pods that run your code; name a Secret with a read
+                    token
+                  fieldPath: .readSecretName
+                default:
+                  revision: main
+                  private: true
+                  overwrite: false
+                  retrySeconds: 86400
+                  publisher: {}
               benchmarks:
                 type: array
                 items:
@@ -1481,7 +1689,7 @@ spec:
                           maximum: 60
                           minimum: 0.1
                           description: Time for judging one maths answer (default 5) or running one test (default
-                            5, or the problem's own limit for cf_code and ioi_code). Past it, the answer or the
+                            10, or the problem's own limit for cf_code and ioi_code). Past it, the answer or the
                             test is wrong.
                         pattern:
                           type: string
@@ -1735,6 +1943,190 @@ spec:
                 maxItems: 8
                 description: Tests of the starting model and of every export.
                 default: []
+              evaluation:
+                type: object
+                properties:
+                  image:
+                    type: string
+                    minLength: 1
+                    maxLength: 512
+                    description: Container image. Defaults to the one that the chart names.
+                  resources:
+                    type: object
+                    properties:
+                      requests:
+                        type: object
+                        maxProperties: 16
+                        description: Resources reserved for it.
+                        default: {}
+                        additionalProperties:
+                          minimum: 0
+                          maxLength: 32
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                      limits:
+                        type: object
+                        maxProperties: 16
+                        description: Resources that it may not pass.
+                        default: {}
+                        additionalProperties:
+                          minimum: 0
+                          maxLength: 32
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                    description: CPU, memory and extra resources such as RDMA devices. GPUs are added for you.
+                  env:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: Name of the variable.
+                        value:
+                          type: string
+                          maxLength: 32768
+                          description: Its value.
+                        valueFrom:
+                          type: object
+                          description: A Kubernetes EnvVarSource, such as `secretKeyRef`.
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      description: An environment variable, as in a container.
+                      x-kubernetes-validations:
+                      - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
+                          ''WANDB_API_KEY''])'
+                        message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
+                        fieldPath: .value
+                    maxItems: 128
+                    description: Environment variables. They override the operator's own.
+                  envFrom:
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 64
+                    description: Kubernetes EnvFromSources.
+                  volumeMounts:
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 64
+                    description: Kubernetes VolumeMounts for the pod's `volumes`.
+                  securityContext:
+                    type: object
+                    description: A Kubernetes SecurityContext. Each key replaces that of the `restricted` default.
+                    x-kubernetes-preserve-unknown-fields: true
+                  imagePullPolicy:
+                    enum:
+                    - Always
+                    - IfNotPresent
+                    - Never
+                    type: string
+                    description: When the kubelet pulls the pod's images.
+                  imagePullSecrets:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          description: Name of the Secret.
+                      required:
+                      - name
+                      description: A Secret in the run's namespace.
+                    maxItems: 16
+                    description: Secrets for private registries, beside those that the chart names.
+                  labels:
+                    type: object
+                    maxProperties: 64
+                    description: Labels of the pods.
+                    additionalProperties:
+                      type: string
+                      maxLength: 63
+                  annotations:
+                    type: object
+                    maxProperties: 64
+                    description: Annotations of the pods.
+                    additionalProperties:
+                      type: string
+                      maxLength: 32768
+                  volumes:
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 64
+                    description: Kubernetes Volumes. Names that start with `grpo-` are taken.
+                  podSecurityContext:
+                    type: object
+                    description: A Kubernetes PodSecurityContext. Each key replaces that of the `restricted` default.
+                    x-kubernetes-preserve-unknown-fields: true
+                  nodeSelector:
+                    type: object
+                    maxProperties: 64
+                    description: Labels that the node must have.
+                    additionalProperties:
+                      type: string
+                      maxLength: 63
+                  affinity:
+                    type: object
+                    description: A Kubernetes Affinity.
+                    x-kubernetes-preserve-unknown-fields: true
+                  tolerations:
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 64
+                    description: Kubernetes Tolerations.
+                  priorityClassName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    description: PriorityClass of the pods.
+                  runtimeClassName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    description: RuntimeClass of the pods.
+                  gpus:
+                    type: integer
+                    maximum: 72
+                    minimum: 0
+                    description: GPUs of each Job. Defaults to 1 if the trainer has GPUs, else 0.
+                  maxConcurrent:
+                    type: integer
+                    maximum: 32
+                    minimum: 1
+                    description: Benchmark Jobs that run at once.
+                    default: 1
+                  bestBy:
+                    type: string
+                    maxLength: 32
+                    description: The name or alias of the benchmark that picks the best checkpoint. Defaults to
+                      the first.
+                  patience:
+                    type: integer
+                    maximum: 1000
+                    minimum: 1
+                    description: Stop training after this many scores in a row that set no record.
+                  startTimeoutSeconds:
+                    type: integer
+                    maximum: 2592000
+                    minimum: 1
+                    description: After training, a benchmark fails if its pod cannot start for this long.
+                    default: 86400
+                description: How benchmarks run, and what follows from them.
+                default:
+                  maxConcurrent: 1
+                  startTimeoutSeconds: 86400
               logging:
                 type: object
                 properties:
@@ -2200,6 +2592,13 @@ spec:
                 ? b.alias : b.name)))'
               message: two benchmarks have the same name; tell them apart with alias
               fieldPath: .benchmarks
+            - rule: '!has(self.evaluation.bestBy) || self.benchmarks.exists(b, (has(b.alias) ? b.alias : b.name)
+                == self.evaluation.bestBy)'
+              message: must be the alias of one of spec.benchmarks, or its name if it has none
+              fieldPath: .evaluation.bestBy
+            - rule: '!has(self.evaluation.patience) || size(self.benchmarks) > 0'
+              message: stopping early needs scores; add a benchmark
+              fieldPath: .evaluation.patience
           status:
             type: object
             properties:
@@ -2208,6 +2607,7 @@ spec:
                 - Pending
                 - Running
                 - Restarting
+                - Finishing
                 - Succeeded
                 - Failed
                 type: string
@@ -2224,7 +2624,8 @@ spec:
                       type: string
                       maxLength: 64
                       pattern: ^[A-Z][A-Za-z0-9]*$
-                      description: StorageReady, SandboxReady, Running, Succeeded or Failed.
+                      description: StorageReady, SandboxReady, Running, Trained, Published, Benchmarked, Succeeded
+                        or Failed.
                     status:
                       enum:
                       - 'True'
@@ -2329,6 +2730,10 @@ spec:
                     type: string
                     maxLength: 256
                     description: Time left.
+                  best:
+                    type: string
+                    maxLength: 256
+                    description: The best step, with its gain over step 0.
                 description: Progress as text, for `kubectl get`.
               checkpoints:
                 type: array
@@ -2342,14 +2747,227 @@ spec:
                       description: The step after which it was saved.
                     path:
                       type: string
-                      maxLength: 1024
-                      description: The folder of its export, below the run's folder.
+                      maxLength: 256
+                      description: The folder of its export, below the run's folder, until it is pruned.
+                    repo:
+                      type: string
+                      maxLength: 256
+                      description: Its repository on the Hub, once published.
+                    revision:
+                      type: string
+                      maxLength: 256
+                      description: Its branch there.
+                    commit:
+                      type: string
+                      maxLength: 256
+                      description: The newest commit of that branch.
+                    cardHasScores:
+                      type: boolean
+                      description: Whether its model card shows its scores.
+                    benchmarks:
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          name:
+                            type: string
+                            maxLength: 256
+                            description: The benchmark's alias or name.
+                          score:
+                            type: number
+                            description: pass@1, or the mean reward.
+                          stderr:
+                            type: number
+                            description: Its standard error, over problems.
+                          gain:
+                            type: number
+                            description: Mean difference from step 0, on the same problems.
+                          gainLow:
+                            type: number
+                            description: Lower end of the gain's 95% interval.
+                          gainHigh:
+                            type: number
+                            description: Upper end of that interval.
+                          error:
+                            type: string
+                            maxLength: 512
+                            description: Why there is no score.
+                        required:
+                        - name
+                        description: 'How a benchmark of one model ended: with a score, or with an error.'
+                      maxItems: 8
+                      description: The benchmarks that have ended.
                   required:
                   - step
-                  - path
-                  description: A saved model.
+                  description: A saved model, or at step 0 the starting model.
                 maxItems: 64
-                description: Saved models, oldest first.
+                description: Step 0, the best and the newest saved models, oldest first.
+              exported:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    first:
+                      type: integer
+                      maximum: 999999999
+                      minimum: 1
+                      description: The first step.
+                    last:
+                      type: integer
+                      maximum: 999999999
+                      minimum: 1
+                      description: The last step.
+                    stride:
+                      type: integer
+                      maximum: 999999999
+                      minimum: 1
+                      description: The distance between them.
+                  required:
+                  - first
+                  - last
+                  - stride
+                  description: Evenly spaced steps.
+                maxItems: 24
+                description: Every step that was exported.
+              isExportListFinal:
+                type: boolean
+                description: Whether no more can come.
+              best:
+                type: object
+                properties:
+                  step:
+                    type: integer
+                    maximum: 9007199254740992
+                    minimum: 0
+                    description: Its step.
+                  benchmark:
+                    type: string
+                    maxLength: 256
+                    description: The benchmark that chose it.
+                  score:
+                    type: number
+                    description: Its score.
+                  gain:
+                    type: number
+                    description: Mean difference from step 0, on the same problems.
+                  gainLow:
+                    type: number
+                    description: Lower end of the gain's 95% interval, widened for having picked the best of several.
+                  gainHigh:
+                    type: number
+                    description: Upper end of that interval.
+                  isBeyondNoise:
+                    type: boolean
+                    description: Whether that interval lies above 0.
+                  compared:
+                    type: integer
+                    maximum: 9007199254740992
+                    minimum: 0
+                    description: Checkpoints that it was picked from.
+                  throughStep:
+                    type: integer
+                    maximum: 9007199254740992
+                    minimum: 0
+                    description: The last step among them.
+                  sinceRecord:
+                    type: integer
+                    maximum: 9007199254740992
+                    minimum: 0
+                    description: Scores in a row that beat neither it nor step 0.
+                required:
+                - step
+                - benchmark
+                - score
+                - compared
+                - throughStep
+                - sinceRecord
+                description: The best checkpoint so far.
+              release:
+                type: object
+                properties:
+                  step:
+                    type: integer
+                    maximum: 9007199254740992
+                    minimum: 0
+                    description: Its step.
+                  repo:
+                    type: string
+                    maxLength: 256
+                    description: The repository.
+                  revision:
+                    type: string
+                    maxLength: 256
+                    description: Its branch.
+                  commit:
+                    type: string
+                    maxLength: 256
+                    description: Its commit.
+                  bestTag:
+                    type: string
+                    maxLength: 256
+                    description: The tag of the best checkpoint, if it has earned one.
+                required:
+                - step
+                - repo
+                - revision
+                - commit
+                description: The final model on the Hub.
+              pendingJobs:
+                type: integer
+                maximum: 9007199254740992
+                minimum: 0
+                description: Uploads, benchmarks and tidyings that are due or running.
+              failedBenchmarks:
+                type: integer
+                maximum: 9007199254740992
+                minimum: 0
+                description: Benchmarks that ended with no score.
+              retries:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    task:
+                      type: string
+                      maxLength: 256
+                      description: Which, as in the names of its Jobs.
+                    tries:
+                      type: integer
+                      maximum: 9007199254740992
+                      minimum: 0
+                      description: Jobs so far.
+                    failures:
+                      type: integer
+                      maximum: 9007199254740992
+                      minimum: 0
+                      description: Those of them that failed, and were not just interrupted.
+                    reason:
+                      type: string
+                      maxLength: 64
+                      pattern: ^[A-Z][A-Za-z0-9]*$
+                      description: Why the last ended, for programs.
+                    message:
+                      type: string
+                      maxLength: 512
+                      description: Why, for people.
+                    retryTime:
+                      type: string
+                      format: date-time
+                      description: The earliest start of the next.
+                    observedGeneration:
+                      type: integer
+                      description: A newer spec is tried at once.
+                  required:
+                  - task
+                  - tries
+                  - failures
+                  - reason
+                  - message
+                  - retryTime
+                  - observedGeneration
+                  description: An upload, a benchmark or a tidying of the volume whose Job has ended without a result.
+                maxItems: 64
+                description: Jobs that are being tried again.
               storage:
                 type: object
                 properties:
@@ -2426,6 +3044,10 @@ spec:
                 type: string
                 format: date-time
                 description: When a trainer first ran. It fixes part of the spec.
+              trainingEndTime:
+                type: string
+                format: date-time
+                description: When training ended, well or not.
               completionTime:
                 type: string
                 format: date-time
@@ -2465,6 +3087,14 @@ spec:
             && self.spec.storage == oldSelf.spec.storage : !has(oldSelf.spec.storage))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.storage
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.benchmarks) ? has(oldSelf.spec.benchmarks)
+            && self.spec.benchmarks == oldSelf.spec.benchmarks : !has(oldSelf.spec.benchmarks))'
+          message: cannot change once training has started; change it back, or start a new run
+          fieldPath: .spec.benchmarks
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.evaluation.bestBy) ? has(oldSelf.spec.evaluation.bestBy)
+            && self.spec.evaluation.bestBy == oldSelf.spec.evaluation.bestBy : !has(oldSelf.spec.evaluation.bestBy))'
+          message: cannot change once training has started; change it back, or start a new run
+          fieldPath: .spec.evaluation.bestBy
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.workers.nodes) ? has(oldSelf.spec.workers.nodes)
             && self.spec.workers.nodes == oldSelf.spec.workers.nodes : !has(oldSelf.spec.workers.nodes))'
           message: cannot change once training has started; change it back, or start a new run
@@ -2504,3 +3134,6 @@ spec:
             : !has(oldSelf.spec.rollout.repetitionPenalty))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.rollout.repetitionPenalty
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || has(self.spec.hub.repo) == has(oldSelf.spec.hub.repo)'
+          message: cannot be added or removed once training has started; change it back, or start a new run
+          fieldPath: .spec.hub.repo

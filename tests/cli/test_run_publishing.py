@@ -1,0 +1,31 @@
+from support.hub_standin import WRITE_TOKEN, Repo, contents, download, running_hub
+from support.local import grpo, status_of, train
+from support.runs import ROOT, SUMS, tiny_manifest
+
+
+def test_run_reads_data_from_the_hub_and_publishes_scores_and_tags_its_best(tmp_path, tiny_model):
+    letters = {"name": "format", "pattern": "[a-zA-Z].*"}
+    held_out = {"name": "custom", "path": str(ROOT / "examples/data/sums-held-out.jsonl"), "reward": letters}
+    document = tiny_manifest(
+        tiny_model,
+        dataset={"path": None, "name": "team/sums"},
+        training={"maxSteps": 12, "perDeviceBatchSize": 32},
+        checkpoints={"every": 6, "keep": 1},
+        hub={"repo": "team/tiny"},
+        benchmarks=[held_out | {"samples": 4, "temperature": 1}],
+    )
+    with running_hub() as hub:
+        hub.repos["team/sums"] = Repo(private=True, files={"train.jsonl": SUMS.read_bytes()})
+        run_dir = train(tmp_path, document, env={"HF_ENDPOINT": hub.url, "HF_TOKEN": WRITE_TOKEN})
+        status = status_of(run_dir)
+        best = status["best"]
+        files, export = (
+            download(hub, "team/tiny", "main-best", tmp_path / "best"),
+            run_dir / f"exports/step-{best['step']:09d}",
+        )
+    assert (best["isBeyondNoise"], status["release"]["bestTag"]) == (True, "main-best")
+    assert files["model.safetensors"] == contents(export)["model.safetensors"]
+    assert sorted(path.name for path in run_dir.glob("exports/*")) == sorted({export.name, "step-000000012"})
+    assert [entry["step"] for entry in status["checkpoints"] if entry["benchmarks"]] == [0, 6, 12]
+    shown = grpo("status", run_dir).stdout
+    assert ("main-step-000000006" in shown, "), beyond noise." in shown) == (True, True)
