@@ -11,6 +11,7 @@ def operator():
         pytest.skip("these tests use only the cluster that `make test-cluster` starts")
     harness.make_namespace(harness.SYSTEM)
     harness.install()
+    harness.restart_operator()  # on a cluster that is kept, the image may be newer than the pod
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ def crd(operator):
     if not CRD.exists():
         pytest.skip("Kubeflow's CRD is not beside the repository")
     kubectl("apply", "--server-side", "-f", CRD)
-    kubectl("wait", "--for=condition=Established", "-f", CRD)
+    eventually(lambda: kubectl("get", "pytorchjobs", check=False).returncode == 0)
     restart_operator()
     yield
     kubectl("delete", "-f", CRD)
