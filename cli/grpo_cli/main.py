@@ -8,6 +8,7 @@ import typer
 from grpo_api import VERSION
 from grpo_api.errors import InputError
 from grpo_cli.check import render, validate
+from grpo_cli.doctor import doctor
 from grpo_cli.evaluate import evaluate
 from grpo_cli.logs import logs
 from grpo_cli.run import run
@@ -17,7 +18,7 @@ from grpo_cli.status import status
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (run, validate, render, status, logs, score):
+for command in (run, validate, render, status, logs, score, doctor):
     app.command()(command)
 app.command("eval")(evaluate)
 

@@ -1,0 +1,42 @@
+"""`grpo doctor`: whether a run learns, and what to try if it does not."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from grpo_api.findings import NOT_LEARNING
+
+
+def doctor(
+    path: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE", help="A trainer_state.json, a folder of TRL's with one, or a run's folder."
+        ),
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+) -> None:
+    """Say whether a run learns, and what to try. Exits 0 whatever it finds."""
+    from grpo_trainer.health import diagnose, load_history
+
+    history = load_history(path)
+    findings = diagnose(history)
+    if as_json:
+        print(json.dumps({"findings": [finding.to_json() for finding in findings]}, indent=2))
+        return
+    table = Table.grid(padding=(1, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for finding in findings:
+        colour = "red" if finding.reason in NOT_LEARNING else "yellow"
+        table.add_row(Text(finding.reason, style=f"bold {colour}"), Text(finding.message))
+    total = f" of {history.total_steps}" if history.total_steps else ""
+    count = {0: "no findings", 1: "1 finding"}.get(len(findings), f"{len(findings)} findings")
+    print(f"Step {history.step}{total}: {count}.")
+    if findings:
+        Console(highlight=False).print("", table)

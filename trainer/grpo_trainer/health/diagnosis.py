@@ -1,0 +1,135 @@
+"""Turns a history into findings."""
+
+import math
+from dataclasses import dataclass
+
+from grpo_api.findings import Finding
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer.health.curve import Curve
+from grpo_trainer.health.history import CUT_OFF, EQUAL_BATCHES, EQUAL_GROUPS, LOGP_GAP, History
+from grpo_trainer.health.progress_rules import judge_progress
+from grpo_trainer.health.wording import finding
+
+_RECENT_STEPS = 50
+_RECENT_ROWS = 10
+_STALE_ROWS = 3
+
+
+def diagnose(history: History) -> list[Finding]:
+    """What holds at the history's last step, gravest first. Each reason appears at most once."""
+    diverged, progress = _diverged(history), judge_progress(history)
+    too_early = progress if progress and progress.reason == "TooEarly" else None
+    found = [
+        diverged,
+        _stale_weights(history),
+        _no_signal(history),
+        _truncated(history),
+        None if too_early else progress,
+        _no_checkpoints(history),
+        None if diverged else too_early,
+    ]
+    return [each for each in found if each]
+
+
+def _diverged(history: History) -> Finding | None:
+    if (stretch := history.stability.divergence()) is None:
+        return None
+    return finding(
+        history,
+        "Diverged",
+        f"No update has been sound since step {stretch.first_step}. At step {stretch.last_step}, "
+        f"{stretch.evidence}.",
+        "Go back to a checkpoint from before that. Lower {learning_rate}, keep {max_grad_norm} on, and prefer "
+        "bfloat16 to float16.",
+        stretch.first_step,
+    )
+
+
+@dataclass(frozen=True)
+class _Share:
+    recent: float
+    overall: float
+    steps: str
+
+
+def _share_above(curve: Curve, limit: float) -> _Share | None:
+    if len(curve) < _RECENT_ROWS:
+        return None
+    values = curve.recent(_RECENT_STEPS, min_rows=_RECENT_ROWS)
+    mean = sum(values) / len(values)
+    # In the first steps a few unlucky prompts can make the share, so it must pass the limit beyond noise.
+    is_young = curve.steps[-1] < _RECENT_STEPS
+    margin = 2 * math.hypot(*(value - mean for value in values)) / len(values) if is_young else 0
+    if mean - margin < limit - 1e-6:
+        return None
+    return _Share(mean, curve.mean(), f"steps {curve.steps[-len(values)]} to {curve.steps[-1]}")
+
+
+def _no_signal(history: History) -> Finding | None:
+    is_exact = EQUAL_GROUPS in history.curves
+    if (share := _share_above(history.curve(EQUAL_GROUPS if is_exact else EQUAL_BATCHES), 0.5)) is None:
+        return None
+    return finding(
+        history,
+        "NoSignal",
+        f"In {share.steps}, {'' if is_exact else 'at least '}{share.recent:.0%} of groups had equal rewards "
+        f"({share.overall:.0%} over the run), and such groups teach nothing.",
+        "Use prompts that the model solves only sometimes, give partial credit, or raise {num_generations} or "
+        "{temperature}.",
+    )
+
+
+def _truncated(history: History) -> Finding | None:
+    if (share := _share_above(history.curve(CUT_OFF), 0.25)) is None:
+        return None
+    return finding(
+        history,
+        "Truncated",
+        f"In {share.steps}, {share.recent:.0%} of completions were cut off at the token limit "
+        f"({share.overall:.0%} over the run).",
+        "Raise {max_completion_length}, ask for shorter answers, or set {mask_truncated_completions}.",
+    )
+
+
+def _gap_limit(start: float, spec: GRPORunSpec | None) -> float:
+    """`start` is the gap while both sides still had the starting model, so it shows the precision."""
+    if spec is not None:
+        rollout = spec.rollout
+        # vLLM reports probabilities after these filters, and the trainer before.
+        if rollout.top_k or rollout.min_p or rollout.repetition_penalty != 1:
+            return max(5 * start, 0.25)
+        if rollout.top_p < 1:
+            return max(5 * start, 0.05 - math.log(rollout.top_p))
+    limit = max(5 * start, 1e-3 if start < 1e-4 else 0.05)
+    return min(limit, 0.15) if spec else limit
+
+
+def _stale_weights(history: History) -> Finding | None:
+    gap = history.curve(LOGP_GAP)
+    # A batch with no tokens to compare logs 0.
+    start = min([value for value in gap.values[:_STALE_ROWS] if value > 0], default=None)
+    if start is None or len(gap) < _STALE_ROWS:
+        return None
+    limit = _gap_limit(start, history.spec)
+    if min(gap.values[-_STALE_ROWS:]) <= limit:
+        return None
+    return finding(
+        history,
+        "StaleWeights",
+        f"vLLM's log-probabilities differ from the trainer's by {gap.values[-1]:.2g} a token, and by more than "
+        f"{limit:.2g} in each of the last {_STALE_ROWS} batches; they began at {start:.2g}.",
+        "It may be sampling from old weights. Look in its log for a failed reload or a restart, and check that "
+        "both use one model and dtype.",
+    )
+
+
+def _no_checkpoints(history: History) -> Finding | None:
+    every, total = history.save_steps, history.total_steps
+    if not (every and total and every > total):
+        return None
+    return finding(
+        history,
+        "NoCheckpoints",
+        f"The run saves every {every} steps but has only {total}, so a fault before the end loses all of it.",
+        f"Set {{save_steps}} to about {max(1, total // 10)}.",
+    )

@@ -1,0 +1,77 @@
+"""Reads a run's folder while it is being written: any file may be missing, or end in a torn line."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from grpo_api.base import Json
+from grpo_api.benchmarks import Score
+from grpo_api.errors import InputError
+from grpo_api.spec import GRPORunSpec
+from grpo_api.text import open_text, read_text
+from grpo_trainer.health.history import Scores
+
+
+def whole_rows(file: Path) -> Iterator[Json]:
+    """An attempt that appends after a crash leaves the torn line in the middle, so any may be passed over."""
+    if not file.exists():
+        return
+    with open_text(file) as lines:
+        for line in lines:
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
+                continue
+            if isinstance(row, dict):
+                yield row
+
+
+def part_of(file: Path, *keys: str) -> Json:
+    """The object at this path in a JSON file, or an empty one."""
+    try:
+        found = json.loads(read_text(file))
+    except (InputError, ValueError, RecursionError):
+        return {}
+    for key in keys:
+        found = found.get(key) if isinstance(found, dict) else None
+    return found if isinstance(found, dict) else {}
+
+
+def read_spec(folder: Path) -> GRPORunSpec | None:
+    for name in ("spec.json", "run.json"):
+        with contextlib.suppress(ValidationError):
+            return GRPORunSpec.model_validate(part_of(folder / name, "spec"))
+    return None
+
+
+def _names(folder: Path) -> set[str]:
+    try:
+        return set(os.listdir(folder))  # noqa: PTH208 (at every step, and several times faster than iterdir)
+    except OSError:
+        return set()
+
+
+class ScoreReader:
+    """Reads each summary once, so that it can be asked at every step."""
+
+    def __init__(self, folder: Path) -> None:
+        self._root = folder / "benchmarks"
+        self._done: dict[str, set[str]] = {}
+        self._scores: dict[str, dict[int, Score]] = {}
+
+    def read(self) -> Scores:
+        for label in _names(self._root):
+            done, new = self._done.setdefault(label, set()), {}
+            for name in _names(self._root / label) - done:
+                if (step := name.removeprefix("step-")).isdecimal():
+                    with contextlib.suppress(OSError, ValidationError):
+                        summary = (self._root / label / name / "summary.json").read_bytes()
+                        new[int(step)] = Score.model_validate_json(summary)
+                        done.add(name)
+            if new:
+                self._scores[label] = dict(sorted((self._scores.get(label, {}) | new).items()))
+        return dict(sorted(self._scores.items()))

@@ -1,0 +1,94 @@
+"""What a run has logged, under the names of today's TRL."""
+
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from grpo_api.benchmarks import Score
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer.health.curve import Curve
+from grpo_trainer.health.divergence import Stability
+
+EQUAL_GROUPS = "frac_reward_zero_std"
+CUT_OFF = "completions/clipped_ratio"
+LENGTH = "completions/mean_length"
+LOGP_GAP = "sampling/sampling_logp_difference/mean"
+# Logs from before EQUAL_GROUPS show only the batches in which every group had equal rewards.
+EQUAL_BATCHES = "equal_batches"
+
+_KEPT = {
+    *("reward", "reward_std", "loss", "grad_norm", "kl", "entropy", "learning_rate"),
+    *("num_tokens", "step_time", "timestamp", "attempt"),
+    *(EQUAL_GROUPS, CUT_OFF, LENGTH, LOGP_GAP),
+}
+_OLD_NAMES = {
+    "completion_length": LENGTH,
+    "mean_completion_length": LENGTH,
+    "clipped_completions_ratio": CUT_OFF,
+}
+
+Scores = Mapping[str, Mapping[int, Score]]
+"""By the benchmark's label, then by rising step."""
+
+
+@lru_cache(maxsize=1024)
+def _current_name(name: str) -> str | None:
+    if name.startswith("rewards/"):
+        return None if name.endswith("/std") else name.removesuffix("/mean") + "/mean"
+    return name if name in _KEPT or name.startswith("time/") else _OLD_NAMES.get(name)
+
+
+def number(value: Any) -> float:
+    """NaN for null and for anything else that is no number."""
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+class History:
+    """Grows a row at a time. `spec` is None for a run that TRL made by itself."""
+
+    def __init__(
+        self, spec: GRPORunSpec | None = None, total_steps: int | None = None, save_steps: int | None = None
+    ) -> None:
+        self.spec = spec
+        self.total_steps = total_steps
+        self.step = 0
+        self.curves: dict[str, Curve] = {}
+        self.scores: Scores = {}
+        self.stability = Stability(is_float16=spec is not None and spec.dtype == "float16")
+        self._save_steps = save_steps
+
+    def add(self, step: int, logs: Mapping[str, Any]) -> None:
+        """Takes rising steps. None stands for a value that was not finite."""
+        row = {name: number(value) for key, value in logs.items() if (name := _current_name(key))}
+        if EQUAL_GROUPS not in row and math.isfinite(row.get("reward_std", math.nan)):
+            row[EQUAL_BATCHES] = float(row["reward_std"] == 0)
+        self.step = step
+        self.stability.add(step, row)
+        for name, value in row.items():
+            if math.isfinite(value):
+                if name not in self.curves:
+                    self.curves[name] = Curve()
+                self.curves[name].append(step, value)
+
+    def curve(self, name: str) -> Curve:
+        """Empty if the run has logged no finite value of it."""
+        return self.curves.get(name) or Curve()
+
+    @property
+    def rewards(self) -> dict[str, Curve]:
+        """Each reward function's own, unweighted values."""
+        return {
+            name.removeprefix("rewards/").removesuffix("/mean"): curve
+            for name, curve in self.curves.items()
+            if name.startswith("rewards/")
+        }
+
+    @property
+    def save_steps(self) -> int | None:
+        if self.spec and self.total_steps:
+            return self.spec.checkpoints.interval(self.total_steps)
+        return self._save_steps

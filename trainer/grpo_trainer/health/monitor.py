@@ -1,0 +1,33 @@
+"""The diagnosis of a run while it trains."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from grpo_api.findings import Finding
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer.health.diagnosis import diagnose
+from grpo_trainer.health.folder import ScoreReader
+from grpo_trainer.health.loading import folder_history
+
+
+class Monitor:
+    """For rank 0. It only reads the folder, and finds what `grpo doctor` finds there."""
+
+    def __init__(self, run_dir: Path, spec: GRPORunSpec) -> None:
+        self._run_dir, self._spec = run_dir, spec
+        self._history = folder_history(run_dir, spec)
+        self._scores = ScoreReader(run_dir)
+
+    def add(self, step: int, total_steps: int, logs: Mapping[str, Any]) -> list[Finding]:
+        """Takes TRL's logs of one step, whether or not the folder has them yet."""
+        if step <= self._history.step:
+            self._history = folder_history(self._run_dir, self._spec, before_step=step)
+        self._history.total_steps = total_steps
+        self._history.add(step, logs)
+        return self.findings()
+
+    def findings(self) -> list[Finding]:
+        """What holds now, such as after a resume and before the first new step."""
+        self._history.scores = self._scores.read()
+        return diagnose(self._history)

@@ -1,0 +1,136 @@
+"""The findings about where the reward is going: Collapsed, RewardHacking, NotImproving and TooEarly."""
+
+import math
+import re
+from collections.abc import Mapping
+
+from grpo_api.benchmarks import Score
+from grpo_api.findings import Finding
+from grpo_trainer.health.history import History
+from grpo_trainer.health.trend import MIN_ROWS, Trend, collapse, trend
+from grpo_trainer.health.wording import finding
+
+_RISING_Z = 2
+_CLEAR_Z = 4
+_Z_95 = 1.96
+_SHAPING = re.compile(
+    "format|tag|xml|len(gth)?(_|$)|repetition|overlong|reasoning_steps|cosine|penalty", re.I
+)
+_TASK = re.compile("acc(ura|_|$)|correct|answer|code|test|exec|equation|exact|solv|verif", re.I)
+
+
+def judge_progress(history: History) -> Finding | None:
+    reward = history.curve("reward")
+    if len(reward) < MIN_ROWS:
+        return _too_early(history)
+    if fall := collapse(reward):
+        return finding(
+            history,
+            "Collapsed",
+            f"The reward rose from {fall.start:.3g} to {fall.peak:.3g} by step {fall.peak_step}, then fell to "
+            f"{fall.end:.3g}.",
+            "Go back to a checkpoint near the peak, and lower {learning_rate} or raise {beta}.",
+            fall.peak_step,
+        )
+    total = trend(reward)
+    is_due = history.step >= _steps_needed(history)
+    if _has_held_out_gain(history):
+        return None
+    if total.z >= _CLEAR_Z:
+        evidence = _flat_held_out(history) or (_flat_main_reward(history, total) if is_due else None)
+        if evidence is None:
+            return None
+        return finding(
+            history,
+            "RewardHacking",
+            f"The reward rose from {total.start:.3g} to {total.end:.3g}, but {evidence}.",
+            "Read recent completions for a shortcut, and lower the weight of the rewards that pay for it.",
+        )
+    if not is_due:
+        return _too_early(history)
+    if total.z >= _RISING_Z:
+        return None
+    return finding(
+        history,
+        "NotImproving",
+        f"Over {history.step} steps the reward went from {total.start:.3g} to {total.end:.3g}, with no rise "
+        f"beyond noise (z = {total.z:.1f}; {_RISING_Z} would show one).",
+        "Mend any other finding first. Then check that the rewards tell good answers from bad, and try a "
+        "higher {learning_rate} or a larger batch.",
+    )
+
+
+def _steps_needed(history: History) -> int:
+    """A long run is often still warming up at step 100."""
+    return min(max(100, (history.total_steps or 0) // 10), 500)
+
+
+def _too_early(history: History) -> Finding:
+    rows, needed = len(history.curve("reward")), _steps_needed(history)
+    if history.step < needed:
+        is_short = (history.total_steps or needed) < needed
+        advice = "Train for longer, or judge by a benchmark." if is_short else "Look again later."
+    else:
+        advice = "Log more often, or train for longer." if rows else "Check that the rewards return numbers."
+    evidence = (
+        f"At step {history.step}, with {rows} logged {'reward' if rows == 1 else 'rewards'}, it is too early to "
+        f"say whether the reward rises: that takes {needed} steps and {MIN_ROWS} rewards."
+    )
+    return finding(history, "TooEarly", evidence, advice)
+
+
+def _main_reward(history: History) -> tuple[str, float] | None:
+    """The heaviest reward that judges the task and not the form, with its weight."""
+    if history.spec:
+        found = [(each.label, each.weight) for each in history.spec.rewards if not _SHAPING.search(each.name)]
+    else:
+        found = [(name, 1.0) for name in history.rewards if _TASK.search(name)]
+    found = [(name, weight) for name, weight in found if weight > 0 and not _SHAPING.search(name)]
+    return max(found, key=lambda pair: pair[1], default=None)
+
+
+def _flat_main_reward(history: History, total: Trend) -> str | None:
+    name, weight = _main_reward(history) or ("", 0)
+    curve = history.rewards.get(name)
+    if curve is None or len(curve) < MIN_ROWS:
+        return None
+    main = trend(curve)
+    # No proof of a rise is not enough: even at its best, it must explain less than half of the gain.
+    most = weight * (main.end - main.start + _Z_95 * main.error)
+    if main.z >= _RISING_Z or most >= (total.end - total.start) / 2:
+        return None
+    return f"the main reward, {name}, shows no rise ({main.start:.3g} to {main.end:.3g})"
+
+
+def _gains(scores: Mapping[int, Score], through_step: int) -> list[tuple[int, float, float]]:
+    """The step, gain over step 0 and standard error of the newest two scores, newest first."""
+    gains: list[tuple[int, float, float]] = []
+    for step in reversed(list(scores)):
+        score = scores[step]
+        if not 0 < step <= through_step:
+            continue
+        if score.gain is not None and score.gain_low is not None and score.gain_high is not None:
+            gains.append((step, score.gain, (score.gain_high - score.gain_low) / (2 * _Z_95)))
+        elif base := scores.get(0):
+            gains.append((step, score.score - base.score, math.hypot(score.stderr, base.stderr)))
+        if len(gains) == 2:
+            break
+    return gains
+
+
+def _has_held_out_gain(history: History) -> bool:
+    newest = [gain for scores in history.scores.values() for gain in _gains(scores, history.step)[:1]]
+    return any(gain > _Z_95 * error for _, gain, error in newest)
+
+
+def _flat_held_out(history: History) -> str | None:
+    label = (history.spec and history.spec.best_by) or next(iter(history.scores), "")
+    gains = _gains(history.scores.get(label, {}), history.step)
+    # A score from the first half of the run may predate the rise.
+    if not gains or 2 * gains[0][0] < history.step:
+        return None
+    step, gain, error = gains[0]
+    is_flat = len(gains) == 2 and all(each <= its_error for _, each, its_error in gains)
+    if not (is_flat or gain < -_Z_95 * error):
+        return None
+    return f"{label} at step {step} shows no gain over step 0 ({gain:+.3f}, standard error {error:.3f})"

@@ -1,0 +1,88 @@
+"""Tests of a curve's shape. None of them can be swayed by a single value."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from grpo_trainer.health.curve import Curve
+
+MIN_ROWS = 20
+_OPENINGS = (5, 10, 20, 40, 80, 160)
+_PEAK_ERRORS = 5
+
+
+@dataclass(frozen=True)
+class Trend:
+    start: float
+    end: float
+    error: float
+    """The standard error of `end - start`."""
+    z: float
+    """The evidence of a rise, in standard errors."""
+
+
+@dataclass(frozen=True)
+class Collapse:
+    start: float
+    peak: float
+    end: float
+    peak_step: int
+
+
+def _level(values: Sequence[float]) -> float:
+    """The mean without the highest and the lowest value."""
+    return sum(sorted(values)[1:-1]) / (len(values) - 2)
+
+
+def _noise(values: Sequence[float]) -> float:
+    """The spread of one value, from the differences of neighbours. One odd value makes the largest two."""
+    squares = sorted([(b - a) * (b - a) for a, b in pairwise(values)])[:-2]
+    return math.sqrt(sum(squares) / len(squares) / 2)
+
+
+def _rank_z(values: Sequence[float]) -> float:
+    """Spearman's correlation with time, in standard errors."""
+    ordered, count = sorted(values), len(values)
+    ranks = [bisect_left(ordered, value) + bisect_right(ordered, value) - count for value in values]
+    spread = sum([rank * rank for rank in ranks]) * count * (count + 1) / 12
+    return sum([place * rank for place, rank in enumerate(ranks)]) / math.sqrt(spread) if spread else 0.0
+
+
+def _width(curve: Curve) -> int:
+    return min(max(len(curve) // 8, 5), 50)
+
+
+def trend(curve: Curve) -> Trend:
+    """Needs MIN_ROWS values."""
+    blocks, width = curve.blocks(), _width(curve)
+    last_third = blocks[-(len(blocks) // 3) :]
+    end, end_rows = _level(last_third), len(last_third) * curve.block_size
+    noise = max(_noise(curve.values[:200]), _noise(curve.values[-200:]), 1e-9 * abs(end), 1e-12)
+    # A quick rise to a plateau has hardly any slope, so the opening is also compared with the end. That is
+    # several tests, which the 1 pays for.
+    opening_z = max(
+        (end - _level(curve.values[:rows])) / (noise * math.sqrt(1 / rows + 1 / end_rows)) - 1
+        for rows in _OPENINGS
+        if 3 * rows <= len(curve)
+    )
+    error = noise * math.sqrt(1 / width + 1 / end_rows)
+    return Trend(_level(curve.values[:width]), end, error, max(_rank_z(blocks), opening_z))
+
+
+def collapse(curve: Curve) -> Collapse | None:
+    """A rise and then a fall, both far beyond noise, that gave back half of the gain. Needs MIN_ROWS values."""
+    blocks, size, width = curve.blocks(), curve.block_size, _width(curve)
+    span = max(5, width // size)
+    peak, first = max((_level(blocks[i : i + span]), i) for i in range(len(blocks) - span + 1))
+    start, end = _level(curve.values[:width]), _level(curve.values[-width:])
+    fall = peak - end
+    if fall < (peak - start) / 2 or fall < abs(peak) / 10:
+        return None
+    # The noise of blocks includes the slow wandering that neighbouring rows share.
+    noise = max(_noise(blocks) * math.sqrt(size), _noise(curve.values[-max(width, MIN_ROWS) :]))
+    margin = _PEAK_ERRORS * noise * math.sqrt(1 / width + 1 / (span * size))
+    if fall <= margin or peak - min(start, _level(curve.values[:5]) + margin) <= margin:
+        return None
+    return Collapse(start, peak, end, curve.steps[(first + span) * size - 1])

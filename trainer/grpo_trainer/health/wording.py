@@ -1,0 +1,28 @@
+"""Writes a finding, with settings under the names that the run's owner knows."""
+
+from grpo_api.findings import MAX_FINDING_CHARS, Finding, FindingReason
+from grpo_trainer.health.history import History
+
+_FIELDS = {
+    "learning_rate": "training.learningRate",
+    "max_grad_norm": "training.maxGradNorm",
+    "beta": "algorithm.beta",
+    "num_generations": "algorithm.generations",
+    "mask_truncated_completions": "algorithm.maskTruncated",
+    "temperature": "rollout.temperature",
+    "max_completion_length": "rollout.maxCompletionTokens",
+    "save_steps": "checkpoints.every",
+}
+_OPTIONS = {option: option for option in _FIELDS}
+
+
+def finding(
+    history: History, reason: FindingReason, evidence: str, advice: str, since_step: int | None = None
+) -> Finding:
+    """`advice` names TRL's options in braces. If the message is too long, the evidence is cut."""
+    advice = advice.format_map(_FIELDS if history.spec else _OPTIONS)
+    room = MAX_FINDING_CHARS - len(advice) - 1
+    # Names come from the log, and may hold control codes or halves of characters.
+    evidence = evidence if evidence.isprintable() else "".join(filter(str.isprintable, evidence))
+    evidence = evidence if len(evidence) <= room else evidence[: room - 3] + "..."
+    return Finding(reason=reason, message=f"{evidence} {advice}", since_step=since_step)
