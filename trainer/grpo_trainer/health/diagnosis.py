@@ -39,8 +39,8 @@ def _diverged(history: History) -> Finding | None:
         "Diverged",
         f"No update has been sound since step {stretch.first_step}. At step {stretch.last_step}, "
         f"{stretch.evidence}.",
-        "Go back to a checkpoint from before that. Lower {learning_rate}, keep {max_grad_norm} on, and prefer "
-        "bfloat16 to float16.",
+        "Go back to a checkpoint from before that. Lower {learning_rate}, keep {max_grad_norm} on, and "
+        "prefer bfloat16 to float16.",
         stretch.first_step,
     )
 
@@ -74,8 +74,8 @@ def _no_signal(history: History) -> Finding | None:
         "NoSignal",
         f"In {share.steps}, {'' if is_exact else 'at least '}{share.recent:.0%} of groups had equal rewards "
         f"({share.overall:.0%} over the run), and such groups teach nothing.",
-        "Use prompts that the model solves only sometimes, give partial credit, or raise {num_generations} or "
-        "{temperature}.",
+        "Use prompts that the model solves only sometimes, give partial credit, or raise {num_generations} "
+        "or {temperature}.",
     )
 
 
@@ -116,10 +116,10 @@ def _stale_weights(history: History) -> Finding | None:
     return finding(
         history,
         "StaleWeights",
-        f"vLLM's log-probabilities differ from the trainer's by {gap.values[-1]:.2g} a token, and by more than "
-        f"{limit:.2g} in each of the last {_STALE_ROWS} batches; they began at {start:.2g}.",
-        "It may be sampling from old weights. Look in its log for a failed reload or a restart, and check that "
-        "both use one model and dtype.",
+        f"vLLM's log-probabilities differ from the trainer's by {gap.values[-1]:.2g} a token, and by more "
+        f"than {limit:.2g} in each of the last {_STALE_ROWS} batches; they began at {start:.2g}.",
+        "It may be sampling from old weights. Look in its log for a failed reload or a restart, and check "
+        "that both use one model and dtype.",
     )
 
 

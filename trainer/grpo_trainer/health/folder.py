@@ -12,22 +12,23 @@ from grpo_api.base import Json
 from grpo_api.benchmarks import Score
 from grpo_api.errors import InputError
 from grpo_api.spec import GRPORunSpec
-from grpo_api.text import open_text, read_text
+from grpo_api.text import read_text
 from grpo_trainer.health.history import Scores
 
 
 def whole_rows(file: Path) -> Iterator[Json]:
     """An attempt that appends after a crash leaves the torn line in the middle, so any may be passed over."""
-    if not file.exists():
+    try:
+        # As bytes, since a line can be torn in the middle of a character.
+        with file.open("rb") as lines:
+            for line in lines:
+                with contextlib.suppress(ValueError, RecursionError):
+                    if isinstance(row := json.loads(line), dict):
+                        yield row
+    except FileNotFoundError:
         return
-    with open_text(file) as lines:
-        for line in lines:
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError):
-                continue
-            if isinstance(row, dict):
-                yield row
+    except OSError as error:
+        raise InputError(f"{file}: cannot be read: {error.strerror}. Check the path.") from None
 
 
 def part_of(file: Path, *keys: str) -> Json:

@@ -1,6 +1,7 @@
 """Builds a history from a run's folder, or from the state that TRL saves."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -83,6 +84,10 @@ def folder_history(folder: Path, spec: GRPORunSpec | None, before_step: int | No
     return history
 
 
+def _is_number_or_null(value: Any) -> bool:
+    return value is None or not math.isnan(number(value)) or str(value).lower() == "nan"
+
+
 def _read_state(file: Path) -> Json:
     if not (text := read_text(file)).strip():
         raise InputError(f"{file}: the file is empty. {_WHAT_TO_GIVE}")
@@ -99,6 +104,12 @@ def _read_state(file: Path) -> Json:
     for index, row in enumerate(state["log_history"]):
         if not (isinstance(row, dict) and number(row.get("step")) >= 0):
             raise InputError(f"{file}: log_history[{index}] is not an object with a step. {_WHAT_TO_GIVE}")
+        for name in _TRAINING_KEYS & row.keys():
+            if not _is_number_or_null(row[name]):
+                raise InputError(
+                    f"{file}: log_history[{index}].{name} is {row[name]!r:.40}. "
+                    "Write a number such as 0.5, NaN or null."
+                )
     return state
 
 

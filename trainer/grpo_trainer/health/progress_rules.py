@@ -10,6 +10,7 @@ from grpo_trainer.health.history import History
 from grpo_trainer.health.trend import MIN_ROWS, Trend, collapse, trend
 from grpo_trainer.health.wording import finding
 
+_HINT_Z = 1
 _RISING_Z = 2
 _CLEAR_Z = 4
 _Z_95 = 1.96
@@ -27,15 +28,13 @@ def judge_progress(history: History) -> Finding | None:
         return finding(
             history,
             "Collapsed",
-            f"The reward rose from {fall.start:.3g} to {fall.peak:.3g} by step {fall.peak_step}, then fell to "
-            f"{fall.end:.3g}.",
+            f"The reward rose from {fall.start:.3g} to {fall.peak:.3g} by step {fall.peak_step}, then fell "
+            f"to {fall.end:.3g}.",
             "Go back to a checkpoint near the peak, and lower {learning_rate} or raise {beta}.",
             fall.peak_step,
         )
     total = trend(reward)
     is_due = history.step >= _steps_needed(history)
-    if _has_held_out_gain(history):
-        return None
     if total.z >= _CLEAR_Z:
         evidence = _flat_held_out(history) or (_flat_main_reward(history, total) if is_due else None)
         if evidence is None:
@@ -46,10 +45,17 @@ def judge_progress(history: History) -> Finding | None:
             f"The reward rose from {total.start:.3g} to {total.end:.3g}, but {evidence}.",
             "Read recent completions for a shortcut, and lower the weight of the rewards that pay for it.",
         )
+    if _has_held_out_gain(history):
+        return None
     if not is_due:
         return _too_early(history)
     if total.z >= _RISING_Z:
         return None
+    # A slow rise passes through here on its way to being proved, so a hint of one earns more time.
+    deadline = min(2 * _steps_needed(history), history.total_steps or 0)
+    if total.z >= _HINT_Z and history.step < deadline:
+        evidence = f"The reward went from {total.start:.3g} to {total.end:.3g}, which may yet be noise."
+        return finding(history, "TooEarly", evidence, f"Look again at step {deadline}.")
     return finding(
         history,
         "NotImproving",
@@ -62,7 +68,8 @@ def judge_progress(history: History) -> Finding | None:
 
 def _steps_needed(history: History) -> int:
     """A long run is often still warming up at step 100."""
-    return min(max(100, (history.total_steps or 0) // 10), 500)
+    total = history.total_steps or 0
+    return max(100, min(total // 2, 200), min(total // 10, 500))
 
 
 def _too_early(history: History) -> Finding:
@@ -73,8 +80,8 @@ def _too_early(history: History) -> Finding:
     else:
         advice = "Log more often, or train for longer." if rows else "Check that the rewards return numbers."
     evidence = (
-        f"At step {history.step}, with {rows} logged {'reward' if rows == 1 else 'rewards'}, it is too early to "
-        f"say whether the reward rises: that takes {needed} steps and {MIN_ROWS} rewards."
+        f"At step {history.step}, with {rows} logged {'reward' if rows == 1 else 'rewards'}, it is too "
+        f"early to say whether the reward rises: that takes {needed} steps and {MIN_ROWS} rewards."
     )
     return finding(history, "TooEarly", evidence, advice)
 
@@ -96,8 +103,8 @@ def _flat_main_reward(history: History, total: Trend) -> str | None:
         return None
     main = trend(curve)
     # No proof of a rise is not enough: even at its best, it must explain less than half of the gain.
-    most = weight * (main.end - main.start + _Z_95 * main.error)
-    if main.z >= _RISING_Z or most >= (total.end - total.start) / 2:
+    most = weight * (main.gain + _Z_95 * main.error)
+    if main.z >= _RISING_Z or most >= total.gain / 2:
         return None
     return f"the main reward, {name}, shows no rise ({main.start:.3g} to {main.end:.3g})"
 
@@ -127,7 +134,7 @@ def _flat_held_out(history: History) -> str | None:
     label = (history.spec and history.spec.best_by) or next(iter(history.scores), "")
     gains = _gains(history.scores.get(label, {}), history.step)
     # A score from the first half of the run may predate the rise.
-    if not gains or 2 * gains[0][0] < history.step:
+    if not gains or 2 * gains[0][0] < history.step or _has_held_out_gain(history):
         return None
     step, gain, error = gains[0]
     is_flat = len(gains) == 2 and all(each <= its_error for _, each, its_error in gains)

@@ -10,15 +10,17 @@ from grpo_trainer.health.curve import Curve
 
 MIN_ROWS = 20
 _OPENINGS = (5, 10, 20, 40, 80, 160)
-_PEAK_ERRORS = 5
+_PEAK_ERRORS = 5.5
 
 
 @dataclass(frozen=True)
 class Trend:
     start: float
     end: float
+    gain: float
+    """From the start to the last third, which is steadier than `end`."""
     error: float
-    """The standard error of `end - start`."""
+    """The standard error of the gain."""
     z: float
     """The evidence of a rise, in standard errors."""
 
@@ -54,35 +56,45 @@ def _width(curve: Curve) -> int:
     return min(max(len(curve) // 8, 5), 50)
 
 
+def ends(curve: Curve) -> tuple[float, float]:
+    """Where a curve that is not empty started, and where it is now."""
+    if len(curve) < 10:
+        return curve.values[0], curve.values[-1]
+    return _level(curve.values[: _width(curve)]), _level(curve.values[-_width(curve) :])
+
+
 def trend(curve: Curve) -> Trend:
     """Needs MIN_ROWS values."""
     blocks, width = curve.blocks(), _width(curve)
     last_third = blocks[-(len(blocks) // 3) :]
-    end, end_rows = _level(last_third), len(last_third) * curve.block_size
-    noise = max(_noise(curve.values[:200]), _noise(curve.values[-200:]), 1e-9 * abs(end), 1e-12)
+    late, late_rows = _level(last_third), len(last_third) * curve.block_size
+    noise = max(_noise(curve.values[:200]), _noise(curve.values[-200:]), 1e-9 * abs(late), 1e-12)
     # A quick rise to a plateau has hardly any slope, so the opening is also compared with the end. That is
     # several tests, which the 1 pays for.
     opening_z = max(
-        (end - _level(curve.values[:rows])) / (noise * math.sqrt(1 / rows + 1 / end_rows)) - 1
+        (late - _level(curve.values[:rows])) / (noise * math.sqrt(1 / rows + 1 / late_rows)) - 1
         for rows in _OPENINGS
         if 3 * rows <= len(curve)
     )
-    error = noise * math.sqrt(1 / width + 1 / end_rows)
-    return Trend(_level(curve.values[:width]), end, error, max(_rank_z(blocks), opening_z))
+    error = noise * math.sqrt(1 / width + 1 / late_rows)
+    start, end = ends(curve)
+    return Trend(start, end, late - start, error, max(_rank_z(blocks), opening_z))
 
 
 def collapse(curve: Curve) -> Collapse | None:
-    """A rise and then a fall, both far beyond noise, that gave back half of the gain. Needs MIN_ROWS values."""
+    """A rise, then a fall of half the gain or more, both far beyond noise. Needs MIN_ROWS values."""
     blocks, size, width = curve.blocks(), curve.block_size, _width(curve)
     span = max(5, width // size)
     peak, first = max((_level(blocks[i : i + span]), i) for i in range(len(blocks) - span + 1))
-    start, end = _level(curve.values[:width]), _level(curve.values[-width:])
+    start, end = ends(curve)
     fall = peak - end
     if fall < (peak - start) / 2 or fall < abs(peak) / 10:
         return None
     # The noise of blocks includes the slow wandering that neighbouring rows share.
     noise = max(_noise(blocks) * math.sqrt(size), _noise(curve.values[-max(width, MIN_ROWS) :]))
     margin = _PEAK_ERRORS * noise * math.sqrt(1 / width + 1 / (span * size))
-    if fall <= margin or peak - min(start, _level(curve.values[:5]) + margin) <= margin:
+    # A quick rise is over before the first window is. Fewer values show it, at twice the margin.
+    has_risen = peak - start > margin or peak - _level(curve.values[:5]) > 2 * margin
+    if fall <= margin or not has_risen:
         return None
     return Collapse(start, peak, end, curve.steps[(first + span) * size - 1])

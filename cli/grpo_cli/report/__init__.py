@@ -1,0 +1,1 @@
+"""`grpo report`: one self-contained page about one run or several."""

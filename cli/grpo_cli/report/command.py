@@ -1,0 +1,30 @@
+"""The command line of `grpo report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from grpo_api.errors import InputError
+
+
+def report(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Runs' folders, or trainer_state.json files.")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
+) -> None:
+    """Write one HTML page with the curves, findings, scores and completions of one run or several."""
+    from grpo_cli.report.page import page
+    from grpo_cli.report.runs import read_runs
+
+    # `-o a.json b.json`, with the page's name forgotten, must not cost a log.
+    if output.suffix in (".json", ".jsonl"):
+        raise InputError(f"{output}: the report is an HTML page. Give --output a name such as report.html.")
+    html = page(read_runs(paths))
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(html, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"{output}: cannot be written: {error.strerror}. Give another --output.") from None
+    print(f"Wrote {output}")

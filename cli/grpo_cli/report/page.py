@@ -1,0 +1,93 @@
+"""Puts the page together."""
+
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+
+from grpo_api import VERSION
+from grpo_cli.report import sections
+from grpo_cli.report.charts import Metric, curve_chart, score_chart, swatch
+from grpo_cli.report.markup import Content, Html, note, tag
+from grpo_cli.report.runs import Run
+from grpo_cli.report.timing import time_spent
+from grpo_trainer.health.history import CUT_OFF, EQUAL_GROUPS, LENGTH, LOGP_GAP
+
+# A second guard, behind the escaping: the browser runs no script and fetches nothing.
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_METRICS = (
+    Metric("reward_std", "Spread of rewards"),
+    Metric(EQUAL_GROUPS, "Groups with equal rewards", is_share=True),
+    Metric(LENGTH, "Tokens in a completion"),
+    Metric(CUT_OFF, "Completions cut off", is_share=True),
+    Metric("loss", "Loss"),
+    Metric("grad_norm", "Gradient norm", may_be_log=True),
+    Metric("kl", "KL from the reference", may_be_log=True),
+    Metric("entropy", "Entropy"),
+    Metric("learning_rate", "Learning rate"),
+    Metric(LOGP_GAP, "Log-probability gap to vLLM", may_be_log=True),
+)
+
+
+def _each(runs: Sequence[Run], part: Callable[[Run], Content]) -> list[Content]:
+    def heading(run: Run) -> Html | None:
+        return tag("h3", swatch(run.place), run.name) if len(runs) > 1 else None
+
+    return [[heading(run), content] for run in runs if (content := part(run))]
+
+
+def _legend(runs: Sequence[Run]) -> Html | None:
+    names = [tag("span", swatch(run.place), run.name) for run in runs]
+    return tag("p", names, class_="legend") if len(runs) > 1 else None
+
+
+def _curves(runs: Sequence[Run]) -> Content:
+    names = dict.fromkeys(name for run in runs for name in run.history.rewards)
+    rewards = [
+        Metric("reward", "Reward"),
+        *(Metric(f"rewards/{name}/mean", f"Reward: {name}") for name in names),
+    ]
+    charts = [chart for metric in (*rewards, *_METRICS) if (chart := curve_chart(metric, runs))]
+    if not charts:
+        return None
+    text = (
+        "By step. Where there are many, the line is a moving mean, and the logged values are faint behind it."
+    )
+    if len(runs) == 1 and any(start.resumed_step for start in runs[0].starts):
+        text += " A dotted line marks a resume."
+    if len(runs) == 1 and any(finding.reason == "Diverged" for finding in runs[0].findings):
+        text += " The steps since the run diverged are shaded."
+    return [note(text), _legend(runs), tag("div", charts, class_="charts")]
+
+
+def _scores(runs: Sequence[Run]) -> Content:
+    labels = dict.fromkeys(label for run in runs for label in run.history.scores)
+    charts = tag("div", [score_chart(label, runs) for label in labels], class_="charts")
+    return [_legend(runs), charts, _each(runs, sections.scores)] if labels else None
+
+
+def page(runs: Sequence[Run]) -> str:
+    title = runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
+    parts = {
+        "Findings": _each(runs, sections.findings),
+        "Curves": _curves(runs),
+        "Scores": _scores(runs),
+        "Time": _each(runs, time_spent),
+        "Attempts": _each(runs, sections.attempts),
+        "Completions": _each(runs, sections.completions),
+    }
+    shown = {name: content for name, content in parts.items() if content}
+    missing = ", ".join(name.lower() for name in parts if name not in shown)
+    head = [
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("title", f"{title} · GRPO report"),
+        tag("style", Html(files("grpo_cli.report").joinpath("style.css").read_text(encoding="utf-8"))),
+    ]
+    body = [
+        tag("h1", title),
+        tag("nav", [tag("a", name, href=f"#{name.lower()}") for name in shown]),
+        sections.summary(runs),
+        [tag("section", tag("h2", name), content, id=name.lower()) for name, content in shown.items()],
+        tag("footer", note(f"{f'Not recorded: {missing}. ' if missing else ''}Made by grpo {VERSION}.")),
+    ]
+    return f"<!doctype html>\n{tag('html', tag('head', head), tag('body', body), lang='en')}\n"

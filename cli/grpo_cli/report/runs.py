@@ -1,0 +1,81 @@
+"""Gathers what the page shows about each run."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from grpo_api.base import Document
+from grpo_api.findings import Finding
+from grpo_api.status import Interruption, Status
+from grpo_cli.report.samples import Sample, read_samples
+from grpo_trainer.health import History, diagnose, load_history
+from grpo_trainer.health.folder import part_of, whole_rows
+from grpo_trainer.health.loading import find_source
+
+
+class Start(Document):
+    """A row of `attempts.jsonl`."""
+
+    attempt: int
+    time: datetime
+    resumed_step: int | None = None
+    previous: Interruption | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    place: int
+    """Among the page's runs. It picks the colour."""
+    history: History
+    findings: list[Finding]
+    status: Status | None
+    starts: list[Start]
+    samples: dict[int, list[Sample]]
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    runs = [_read_run(path, place) for place, path in enumerate(paths)]
+    uses = Counter(run.name for run in runs)
+    return [
+        run if uses[run.name] == 1 else replace(run, name=str(path))
+        for run, path in zip(runs, paths, strict=True)
+    ]
+
+
+def _read_run(path: Path, place: int) -> Run:
+    source = find_source(path)
+    history = load_history(source)
+    folder = (source if source.is_dir() else source.parent).resolve()
+    if not source.is_dir():
+        if source.name != "trainer_state.json":
+            return Run(source.stem, place, history, diagnose(history), None, [], {})
+        folder = folder.parent if folder.name.startswith("checkpoint-") else folder
+        samples = {step: each for step, each in read_samples(folder).items() if step <= history.step}
+        return Run(folder.name, place, history, diagnose(history), None, [], samples)
+    metadata = part_of(folder / "spec.json", "metadata") or part_of(folder / "run.json", "metadata")
+    name = str(metadata.get("name") or folder.name)
+    return Run(
+        name, place, history, diagnose(history), _status(folder), _starts(folder), read_samples(folder)
+    )
+
+
+def _status(folder: Path) -> Status | None:
+    found = part_of(folder / "run.json", "status")
+    try:
+        return Status.model_validate(found) if found else None
+    except ValidationError:
+        return None
+
+
+def _starts(folder: Path) -> list[Start]:
+    starts = []
+    for row in whole_rows(folder / "attempts.jsonl"):
+        with contextlib.suppress(ValidationError):
+            starts.append(Start.model_validate(row))
+    return starts
