@@ -38,5 +38,8 @@ def doctor(
     total = f" of {history.total_steps}" if history.total_steps else ""
     count = {0: "no findings", 1: "1 finding"}.get(len(findings), f"{len(findings)} findings")
     print(f"Step {history.step}{total}: {count}.")
+    # Sampling from broken weights can crash a run before it has logged enough for a finding.
+    if (stretch := history.stability.stretch) and not history.stability.divergence():
+        print(f"At step {stretch.last_step}, {stretch.evidence}. If the run crashed there, it has diverged.")
     if findings:
         Console(highlight=False).print("", table)

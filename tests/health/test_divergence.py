@@ -71,3 +71,8 @@ def test_slow_explosion_is_found():
 def test_model_that_goes_dead_after_exploding_stays_diverged():
     rows = changed(changed(noisy_rows(60), range(30, 40), {"grad_norm": 1e7}), range(40, 61), IDLE)
     assert diagnose(history_of(rows))[0].since_step == 30
+
+
+def test_weights_that_are_known_to_be_broken_need_no_second_row():
+    assert ever_found(changed(noisy_rows(5), [4], NAN | {"nonfinite_weights": 1}))["Diverged"] == 4
+    assert "Diverged" not in ever_found(changed(noisy_rows(5), [4], OVERFLOW | {"nonfinite_weights": 0}))

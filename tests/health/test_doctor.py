@@ -25,8 +25,9 @@ def test_command_prints_findings_and_exits_0_without_heavy_libraries(tmp_path):
 
 
 def test_command_speaks_to_people(tmp_path):
-    done = grpo("doctor", write_folder(tmp_path, HEALTHY[:5], training={"maxSteps": 200}))
-    assert done.stdout.startswith("Step 5 of 200: 1 finding.")
+    rows = changed(HEALTHY[:5], [5], {"loss": None})
+    done = grpo("doctor", write_folder(tmp_path, rows, training={"maxSteps": 200}))
+    assert done.stdout.startswith("Step 5 of 200: 1 finding.\nAt step 5, loss is not finite.")
     assert "TooEarly" in done.stdout
 
 
@@ -101,3 +102,9 @@ def test_folder_may_be_torn_and_may_repeat_steps(tmp_path):
         (tmp_path / name).write_text('{"spec": {"mo')
     history = load_history(tmp_path / "metrics.jsonl")
     assert (list(history.curve("reward").steps), reasons(history)) == (list(range(1, 201)), [])
+
+
+def test_metrics_of_another_tool_are_not_taken_for_a_new_run(tmp_path):
+    append_rows(tmp_path / "metrics.jsonl", [{"iteration": n, "train/return": 0.5} for n in range(9)])
+    with pytest.raises(InputError, match="no line is UTF-8 JSON with a step"):
+        load_history(tmp_path)

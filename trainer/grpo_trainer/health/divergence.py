@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import median
 
+BROKEN_WEIGHTS = "nonfinite_weights"
+"""Not TRL's. A trainer that has looked at the weights logs it, and above 0 it needs no second row."""
+
 _BROKEN_ROWS = 3
 _WILD_ROWS = 5
 _WILD_ROWS_FLOAT16 = 8
@@ -27,6 +30,7 @@ class BadStretch:
     broken_rows: int = 0
     exploded_rows: int = 0
     later_batches: int = 0
+    is_proved: bool = False
 
 
 class Stability:
@@ -36,7 +40,7 @@ class Stability:
         self._limits = {"kl": _FLOORS["kl"]}
         self._sound_rows = 0
         self._logs_rewards = False
-        self._stretch: BadStretch | None = None
+        self.stretch: BadStretch | None = None
 
     def add(self, step: int, row: Mapping[str, float]) -> None:
         values = {name: row[name] for name in _FLOORS if name in row}
@@ -53,17 +57,20 @@ class Stability:
         exploded = [
             name for name, limit in self._limits.items() if limit < abs(values.get(name, 0)) < math.inf
         ]
+        if is_proved := row.get(BROKEN_WEIGHTS, 0) > 0:
+            broken.append("a weight")
         if not (broken or exploded):
             if values and not is_idle:
                 self._note_sound(values)
             return
-        if self._stretch is None:
-            self._stretch = BadStretch(step, is_at_start=self._sound_rows < _SCALING_STEPS)
+        if self.stretch is None:
+            self.stretch = BadStretch(step, is_at_start=self._sound_rows < _SCALING_STEPS)
         elif "reward" in row or not self._logs_rewards:
-            self._stretch.later_batches += 1
-        stretch = self._stretch
+            self.stretch.later_batches += 1
+        stretch = self.stretch
         stretch.last_step = step
         stretch.rows += 1
+        stretch.is_proved |= is_proved
         stretch.broken_rows += any(name != "grad_norm" for name in broken)
         stretch.exploded_rows += bool(exploded)
         stretch.evidence = ", ".join(
@@ -72,7 +79,7 @@ class Stability:
         )
 
     def _note_sound(self, values: Mapping[str, float]) -> None:
-        self._stretch = None
+        self.stretch = None
         self._sound_rows += 1
         # The usual size comes from the start of the run: a moving one would follow a slow explosion.
         for name, sizes in self._first_sizes.items():
@@ -82,8 +89,8 @@ class Stability:
 
     def divergence(self) -> BadStretch | None:
         """The bad stretch that the run is in, once it is too long to be an accident."""
-        stretch = self._stretch
-        if stretch is None or stretch.broken_rows >= _BROKEN_ROWS:
+        stretch = self.stretch
+        if stretch is None or stretch.is_proved or stretch.broken_rows >= _BROKEN_ROWS:
             return stretch
         # Steps that reuse one odd batch are all odd, so a second batch has to agree.
         if stretch.rows < self._wild_rows or not stretch.later_batches:

@@ -8,7 +8,7 @@ from typing import Any
 from grpo_api.benchmarks import Score
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.health.curve import Curve
-from grpo_trainer.health.divergence import Stability
+from grpo_trainer.health.divergence import BROKEN_WEIGHTS, Stability
 
 EQUAL_GROUPS = "frac_reward_zero_std"
 CUT_OFF = "completions/clipped_ratio"
@@ -20,7 +20,7 @@ EQUAL_BATCHES = "equal_batches"
 _KEPT = {
     *("reward", "reward_std", "loss", "grad_norm", "kl", "entropy", "learning_rate"),
     *("num_tokens", "step_time", "timestamp", "attempt"),
-    *(EQUAL_GROUPS, CUT_OFF, LENGTH, LOGP_GAP),
+    *(EQUAL_GROUPS, CUT_OFF, LENGTH, LOGP_GAP, BROKEN_WEIGHTS),
 }
 _OLD_NAMES = {
     "completion_length": LENGTH,

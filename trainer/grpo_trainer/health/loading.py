@@ -27,6 +27,9 @@ def load_history(path: Path) -> History:
     if not source.is_dir():
         return _from_state(source)
     history = folder_history(source, read_spec(source))
+    # A new run has no rows, or one that is torn. Whole lines with no step among them are something else.
+    if not history.step and (file := source / _METRICS).exists() and read_text(file).count("\n") > 1:
+        raise InputError(f"{file}: no line is UTF-8 JSON with a step and a loss or reward. {_WHAT_TO_GIVE}")
     history.scores = ScoreReader(source).read()
     return history
 
@@ -95,7 +98,8 @@ def _read_state(file: Path) -> Json:
         state = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(
-            f"{file}: not valid JSON ({error}). If it was cut short, use an earlier checkpoint's {_STATE}."
+            f"{file}: not valid JSON ({error}). Give a {_STATE} as TRL wrote it; if this one was cut short, "
+            "use an earlier checkpoint's."
         ) from None
     # People also save `trainer.state.log_history` by itself.
     state = {"log_history": state} if isinstance(state, list) else state
