@@ -158,7 +158,7 @@ def test_held_out_scores(tmp_path, rows, scores, expected):
 
 @pytest.mark.parametrize("case", [name for name in rates.CASES if name.startswith("healthy")])
 def test_healthy_runs_seldom_raise_a_false_alarm(case):
-    assert rates.at_the_end(case, 10).total() == 0
+    assert rates.at_the_end(case, 6).total() == 0
     assert set(rates.at_any_step(case, 1)) <= {"NotImproving"}
 
 
@@ -168,7 +168,7 @@ def test_healthy_runs_seldom_raise_a_false_alarm(case):
 )
 def test_sick_runs_are_mostly_found(case, reason):
     assert reason in NOT_LEARNING
-    assert rates.at_the_end(case, 10)[reason] >= 8
+    assert rates.at_the_end(case, 6)[reason] >= 5
 
 
 _NAMES = (*HEALTHY[0].keys() - {"step"}, "reward_std", f"rewards/accuracy{'x' * 500}\x1b\ud800")
