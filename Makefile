@@ -35,6 +35,8 @@ test-cluster: .venv-vllm/installed
 	tests/cluster/bin/with-cluster.sh $(PYTEST) -m 'cluster and not acceptance'
 
 acceptance: .venv-vllm/installed
+	rm -rf runs/acceptance && $(BIN)/grpo run examples/quickstart.yaml --dir runs/acceptance
+	$(BIN)/grpo status runs/acceptance --json | grep '"isBeyondNoise": true'
 	$(PYTEST) -m 'acceptance and not cluster'
 	tests/cluster/bin/with-cluster.sh $(PYTEST) -m 'acceptance and cluster'
 

@@ -988,12 +988,19 @@ spec:
                     pattern: ^[1-9][0-9]*(\.[0-9]+)?([KMGTP]i|[kMGTP])$
                     description: Size limit of `/dev/shm`, which NCCL and vLLM use.
                     default: 8Gi
+                  terminationGracePeriodSeconds:
+                    type: integer
+                    maximum: 86400
+                    minimum: 1
+                    description: Time that a pod gets to save when it is evicted or the run is suspended.
+                    default: 300
                 description: The training pods, and the trainer's container.
                 default:
                   nodes: 1
                   gpus: 0
                   gpuResourceName: nvidia.com/gpu
                   sharedMemorySize: 8Gi
+                  terminationGracePeriodSeconds: 300
               sandbox:
                 type: object
                 properties:
@@ -1331,6 +1338,106 @@ spec:
                 default:
                   limit: 3
                   backoffSeconds: 10
+              stalls:
+                type: object
+                properties:
+                  afterSeconds:
+                    type: integer
+                    maximum: 604800
+                    minimum: 5
+                    description: Time with no work that makes a stall.
+                    default: 900
+                  loadingSeconds:
+                    type: integer
+                    maximum: 604800
+                    minimum: 5
+                    description: The same, while the model and the data load.
+                    default: 3600
+                  action:
+                    enum:
+                    - Restart
+                    - Report
+                    type: string
+                    description: Restart also ends the attempt, which counts as a crash.
+                    default: Restart
+                description: What counts as a stall, and what follows.
+                default:
+                  afterSeconds: 900
+                  loadingSeconds: 3600
+                  action: Restart
+              health:
+                type: object
+                properties:
+                  onDivergence:
+                    enum:
+                    - Stop
+                    - Continue
+                    type: string
+                    description: Whether a diverged run fails. Weights that are not finite always end it.
+                    default: Stop
+                description: What follows from the diagnosis of learning.
+                default:
+                  onDivergence: Stop
+              scheduling:
+                type: object
+                properties:
+                  queueName:
+                    type: string
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    description: A LocalQueue of Kueue. Workloads are then created suspended, for Kueue to start.
+                  schedulerName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    description: The pods' scheduler, such as `volcano`.
+                  gang:
+                    type: boolean
+                    description: Ask that scheduler to start all training pods or none.
+                    default: false
+                description: Queues and gangs.
+                x-kubernetes-validations:
+                - rule: '!self.gang || has(self.schedulerName)'
+                  message: the default scheduler knows no gangs; name one that does, such as volcano
+                  fieldPath: .schedulerName
+                default:
+                  gang: false
+              resumeFrom:
+                type: object
+                properties:
+                  claimName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    description: That run's `status.storage.claimName`. `grpo run` ignores it.
+                  folder:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: That run's `status.storage.folder`. With no claim, a path that the trainer can
+                      read.
+                  step:
+                    type: integer
+                    maximum: 999999999
+                    minimum: 1
+                    description: The checkpoint. Defaults to the newest.
+                required:
+                - folder
+                description: A checkpoint of another run to go on from.
+              suspend:
+                type: boolean
+                description: Save, free every GPU, and wait until this is false again.
+                default: false
+              activeDeadlineSeconds:
+                type: integer
+                maximum: 1000000000
+                minimum: 1
+                description: The run fails once its trainers have run this long, over all attempts.
+              ttlSecondsAfterFinished:
+                type: integer
+                maximum: 1000000000
+                minimum: 0
+                description: Delete the run this long after it has finished. Its claim follows storage.
               hub:
                 type: object
                 properties:
@@ -2607,6 +2714,7 @@ spec:
                 - Pending
                 - Running
                 - Restarting
+                - Suspended
                 - Finishing
                 - Succeeded
                 - Failed
@@ -2624,8 +2732,8 @@ spec:
                       type: string
                       maxLength: 64
                       pattern: ^[A-Z][A-Za-z0-9]*$
-                      description: StorageReady, SandboxReady, Running, Trained, Published, Benchmarked, Succeeded
-                        or Failed.
+                      description: StorageReady, SandboxReady, Running, Stalled, Trained, Published, Benchmarked,
+                        Succeeded or Failed.
                     status:
                       enum:
                       - 'True'
@@ -2694,6 +2802,15 @@ spec:
                     maximum: 9007199254740992
                     minimum: 0
                     description: Time left at the recent pace.
+                  tokensPerSecond:
+                    type: number
+                    description: Tokens generated a second, over recent steps.
+                  seconds:
+                    type: object
+                    maxProperties: 8
+                    description: Rank 0's time in each activity, over the steps that were not lost.
+                    additionalProperties:
+                      type: number
                   prompts:
                     type: integer
                     maximum: 9007199254740992
@@ -3000,6 +3117,18 @@ spec:
                     type: string
                     maxLength: 256
                     description: Name of its workload.
+                  startTime:
+                    type: string
+                    format: date-time
+                    description: When all its trainers were running.
+                  heartbeatTime:
+                    type: string
+                    format: date-time
+                    description: When any rank last did work, to about 30 s.
+                  silentSince:
+                    type: string
+                    format: date-time
+                    description: Since when rank 0 has not answered.
                 required:
                 - number
                 - kind
@@ -3010,6 +3139,50 @@ spec:
                 maximum: 9007199254740992
                 minimum: 0
                 description: Attempts that counted against `restarts.limit`.
+              restarts:
+                type: integer
+                maximum: 9007199254740992
+                minimum: 0
+                description: Attempts that ended by a crash, a stall or the loss of a pod.
+              activeSeconds:
+                type: integer
+                maximum: 9007199254740992
+                minimum: 0
+                description: Time that the trainers of all ended attempts ran.
+              findings:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    reason:
+                      enum:
+                      - Diverged
+                      - Collapsed
+                      - NoSignal
+                      - Truncated
+                      - NotImproving
+                      - RewardHacking
+                      - StaleWeights
+                      - NoCheckpoints
+                      - TooEarly
+                      type: string
+                      description: What was found, for programs.
+                    message:
+                      type: string
+                      maxLength: 400
+                      description: The evidence, and what to try.
+                    sinceStep:
+                      type: integer
+                      maximum: 9007199254740992
+                      minimum: 0
+                      description: 'Diverged: the first step of the bad stretch. Collapsed: the last step of the
+                        peak.'
+                  required:
+                  - reason
+                  - message
+                  description: One thing that the metrics say about a run's learning.
+                maxItems: 16
+                description: What the diagnosis of learning has found.
               lastInterruption:
                 type: object
                 properties:
@@ -3026,6 +3199,11 @@ spec:
                     type: string
                     maxLength: 2048
                     description: The cause, with the rank and the end of its log where known.
+                  rank:
+                    type: integer
+                    maximum: 9007199254740992
+                    minimum: 0
+                    description: The rank where it began, or the first of its pod.
                   time:
                     type: string
                     format: date-time
@@ -3087,6 +3265,10 @@ spec:
             && self.spec.storage == oldSelf.spec.storage : !has(oldSelf.spec.storage))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.storage
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.resumeFrom) ? has(oldSelf.spec.resumeFrom)
+            && self.spec.resumeFrom == oldSelf.spec.resumeFrom : !has(oldSelf.spec.resumeFrom))'
+          message: cannot change once training has started; change it back, or start a new run
+          fieldPath: .spec.resumeFrom
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.benchmarks) ? has(oldSelf.spec.benchmarks)
             && self.spec.benchmarks == oldSelf.spec.benchmarks : !has(oldSelf.spec.benchmarks))'
           message: cannot change once training has started; change it back, or start a new run

@@ -20,6 +20,10 @@ if [ "$(/usr/bin/python3 -c 'import ensurepip, sys; print(sys.version_info[:2])'
 # These are CUDA builds, and fail to import beside the CPU build of torch.
 .venv-vllm/bin/pip uninstall --quiet --yes torchvision torchaudio torchcodec
 
+# The build needs it, and the images of the test cluster have none.
+cp -L "$(/sbin/ldconfig -p | awk '/libnuma.so.1 /{print $NF; exit}')" .venv-vllm/lib ||
+  { echo "vLLM's CPU build needs libnuma. Install libnuma1." >&2; exit 1; }
+
 site() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
 # vLLM finds its platform by the version of a distribution named vllm.
 mkdir -p "$(site .venv-vllm)/vllm-$version+cpu.dist-info"

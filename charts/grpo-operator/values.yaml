@@ -19,9 +19,21 @@ imagePullSecrets: []
 # The namespaces whose runs are served. The operator gets rights in these alone. Empty: the whole cluster.
 namespaces: []
 
+# One works, and the others wait for its Lease. Training goes on while there is none.
+replicas: 2
+
 # How often the progress of a running run is read.
 pollSeconds: 5
 logLevel: INFO
+
+monitoring:
+  # These two need the CRDs of the Prometheus Operator. Without it, load files/alerts.yaml as a rules file.
+  serviceMonitor: false
+  prometheusRule: false
+  # Labels of both, such as the `release` that your Prometheus selects.
+  labels: {}
+  # A ConfigMap with the label that Grafana's sidecar looks for.
+  dashboard: false
 
 crds:
   # Turn off for a second release on one cluster, or where CRDs are managed apart.

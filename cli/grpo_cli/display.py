@@ -115,8 +115,11 @@ def overview(
         )
     if folder is None and status.storage:
         table.add_row("Files", _text(f"{status.storage.folder} on claim {status.storage.claim_name}"))
-    for type_ in ("Published", "Benchmarked"):
-        if (condition := status.condition(type_)) and condition.status != "True":
+    for finding in status.findings:
+        if finding.reason != "TooEarly":
+            table.add_row(_text(finding.reason), _text(finding.message, "yellow"))
+    for type_, good in (("Stalled", "False"), ("Published", "True"), ("Benchmarked", "True")):
+        if (condition := status.condition(type_)) and condition.status != good:
             table.add_row(_text(condition.reason), _text(condition.message))
     for path in [entry.path for entry in status.checkpoints if entry.path][-1:]:
         table.add_row("Model", _text(str((folder or Path()) / path)))

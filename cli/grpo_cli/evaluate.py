@@ -23,7 +23,7 @@ from grpo_api.errors import InputError
 from grpo_api.grading import TOKEN_VARIABLE
 from grpo_api.text import read_text
 from grpo_api.training import Model
-from grpo_cli.score import _local_router, parse_reward
+from grpo_cli.score import local_router, parse_reward
 
 if TYPE_CHECKING:
     from grpo_trainer.benchmarks.folder import ProblemResult, Summary
@@ -273,7 +273,7 @@ def _graders(benchmarks: Sequence[Benchmark], router: str | None) -> Iterator["G
         token = os.environ.get(TOKEN_VARIABLE)
         if router is None and any(each.runs_code for each in benchmarks):
             token = secrets.token_urlsafe()
-            router = stack.enter_context(_local_router(token))
+            router = stack.enter_context(local_router(token))
         yield Graders(router, token, maths_workers=min(os.cpu_count() or 1, _MAX_MATHS_WORKERS))
 
 

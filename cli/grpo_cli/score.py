@@ -97,7 +97,7 @@ def score(
         token = os.environ.get(TOKEN_VARIABLE)
         if router is None and any(each.runs_code for each in rewards):
             token = secrets.token_urlsafe()
-            router = stack.enter_context(_local_router(token))
+            router = stack.enter_context(local_router(token))
         context = GradingContext(
             max_completion_tokens=0,
             sandbox_url=router,
@@ -155,7 +155,7 @@ def _end_with_parent() -> None:
 
 
 @contextlib.contextmanager
-def _local_router(token: str) -> Iterator[str]:
+def local_router(token: str) -> Iterator[str]:
     """Runs the built-in sandbox on loopback, and yields its address."""
     command = [sys.executable, "-P", "-m", "grpo_sandbox", "--host", "127.0.0.1", "--port", "0"]
     with (

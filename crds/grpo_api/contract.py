@@ -13,6 +13,8 @@ class Env(StrEnum):
     RESULT_FILE = "GRPO_RESULT_FILE"
     POD_IP = "GRPO_POD_IP"
     PROGRESS_PORT = "GRPO_PROGRESS_PORT"
+    LEADER_PORT = "GRPO_LEADER_PORT"  # rank 0's progress port
+    RESUME_DIR = "GRPO_RESUME_DIR"  # the folder of the run that spec.resumeFrom names
     SIDECAR_PORT = "GRPO_SIDECAR_PORT"
     WEIGHTS_DIR = "GRPO_WEIGHTS_DIR"
     REWARD_PATH = "GRPO_REWARD_PATH"  # folders with users' reward modules, joined by ":"
@@ -33,6 +35,10 @@ def export_path(step: int) -> str:
 def step_revision(revision: str, step: int) -> str:
     """The branch of a step on the Hub."""
     return f"{revision}-{step_folder(step)}"
+
+
+def stacks_path(attempt: int) -> str:
+    return f"{log_path(attempt)}/stacks"
 
 
 def log_path(attempt: int, pod: int | str | None = None) -> str:

@@ -30,6 +30,12 @@ class Workers(PodOptions):
         None, description="The workload. Defaults to PyTorchJob where the cluster serves it, otherwise Job."
     )
     shared_memory_size: Size = Field("8Gi", description="Size limit of `/dev/shm`, which NCCL and vLLM use.")
+    termination_grace_period_seconds: int = Field(
+        300,
+        ge=1,
+        le=86400,
+        description="Time that a pod gets to save when it is evicted or the run is suspended.",
+    )
 
     @property
     def processes_per_node(self) -> int:

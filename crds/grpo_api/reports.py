@@ -7,12 +7,34 @@ from pydantic import Field
 
 from grpo_api.base import Document
 from grpo_api.benchmarks import Score
+from grpo_api.findings import Finding
 from grpo_api.series import MAX_SERIES, Series
-from grpo_api.status import MAX_EXPORTS, BenchmarkResult, Best, Count, Message, Name, Progress, Reason
+from grpo_api.status import (
+    MAX_EXPORTS,
+    Activity,
+    BenchmarkResult,
+    Best,
+    Count,
+    Message,
+    Name,
+    Progress,
+    Reason,
+)
 
 PROGRESS_PATH = "/progress"
+PULSE_PATH = "/pulse"
 MAX_PROGRESS_BYTES = 256 * 1024
 MAX_RESULT_BYTES = 4096  # the kubelet cuts a termination message here
+
+
+class Pulse(Document):
+    """What each other rank tells rank 0 every second. Ages need no common clock."""
+
+    attempt: int
+    rank: Count
+    activity: Activity
+    idle_seconds: float = Field(ge=0, le=1e9)
+    waiting: Message | None = None
 
 
 class ProgressReport(Document):
@@ -20,7 +42,9 @@ class ProgressReport(Document):
 
     format_version: Literal[1] = 1
     attempt: int
-    heartbeat: datetime = Field(description="When work last moved on.")
+    idle_seconds: float = Field(0, ge=0, le=1e9, description="Time since any rank did work.")
+    silent_ranks: list[Count] = Field([], max_length=16, description="Ranks whose pulse has stopped.")
+    findings: list[Finding] = Field([], max_length=16)
     progress: Progress
     exports: list[Count] = Field(
         [], max_length=MAX_EXPORTS, description="Steps whose export is on the volume."
@@ -77,7 +101,7 @@ class Result(Document):
     inventory: Inventory | None = None
 
     def encode(self) -> bytes:
-        """JSON that fits a termination message: metrics go first, then the start of the failure's text."""
+        """JSON that fits a termination message: metrics go first, then advice, then the start of the failure's text."""
         result = self
         while len(data := result.model_dump_json(exclude_none=True).encode()) > MAX_RESULT_BYTES:
             if result.report and result.report.progress.metrics:
@@ -85,6 +109,11 @@ class Result(Document):
                 progress = result.report.progress.model_copy(update={"metrics": metrics})
                 result = result.model_copy(
                     update={"report": result.report.model_copy(update={"progress": progress})}
+                )
+            elif result.report and any(len(found.message) > 120 for found in result.report.findings):
+                findings = [f.model_copy(update={"message": f.message[:120]}) for f in result.report.findings]
+                result = result.model_copy(
+                    update={"report": result.report.model_copy(update={"findings": findings})}
                 )
             elif result.failure and len(result.failure.message) > 200:
                 failure = result.failure.model_copy(update={"message": result.failure.message[100:]})

@@ -1,8 +1,9 @@
 """The GRPORun object, and what may not change about one."""
 
 import re
+from collections.abc import Iterable
 from functools import reduce
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -26,6 +27,7 @@ FIXED_FIELDS = (
     "training",
     "trainerArgs",
     "storage",
+    "resumeFrom",
     "benchmarks",
     "evaluation.bestBy",
     "workers.nodes",
@@ -59,11 +61,17 @@ def _unchanged(path: str) -> Rule:
     )
 
 
-def changed_fixed_fields(old: GRPORunSpec, new: GRPORunSpec) -> list[Problem]:
-    def value(spec: GRPORunSpec, path: str) -> Any:
-        return reduce(dict.get, path.split("."), spec.to_json())
+def differing_fields(old: GRPORunSpec, new: GRPORunSpec, paths: Iterable[str]) -> list[str]:
+    first, second = old.to_json(), new.to_json()
+    return [
+        f"spec.{path}"
+        for path in paths
+        if reduce(dict.get, path.split("."), first) != reduce(dict.get, path.split("."), second)  # type: ignore[arg-type]
+    ]
 
-    found = [Problem(f"spec.{p}", FIXED_MESSAGE) for p in FIXED_FIELDS if value(old, p) != value(new, p)]
+
+def changed_fixed_fields(old: GRPORunSpec, new: GRPORunSpec) -> list[Problem]:
+    found = [Problem(field, FIXED_MESSAGE) for field in differing_fields(old, new, FIXED_FIELDS)]
     if (old.hub.repo is None) != (new.hub.repo is None):
         found.append(Problem("spec.hub.repo", _REPO_STAYS.message))
     return found

@@ -9,6 +9,7 @@ from grpo_api.benchmarks import MAX_BENCHMARKS, Benchmark
 from grpo_api.envelope import AccessMode, Checkpoints, Logging, Restarts, Storage, Workers
 from grpo_api.evaluation import Evaluation
 from grpo_api.hub import Hub
+from grpo_api.lifecycle import Health, ResumeFrom, Scheduling, Stalls
 from grpo_api.rewards import Reward
 from grpo_api.rollout import Engine, Rollout
 from grpo_api.sandbox import Sandbox
@@ -47,6 +48,23 @@ class GRPORunSpec(ApiModel):
     storage: Storage = Field(Storage(), description="The volume for checkpoints, exports and logs.")
     checkpoints: Checkpoints = Field(Checkpoints(), description="When the run saves, and how much it keeps.")
     restarts: Restarts = Field(Restarts(), description="What follows a crash.")
+    stalls: Stalls = Field(Stalls(), description="What counts as a stall, and what follows.")
+    health: Health = Field(Health(), description="What follows from the diagnosis of learning.")
+    scheduling: Scheduling = Field(Scheduling(), description="Queues and gangs.")
+    resume_from: ResumeFrom | None = Field(None, description="A checkpoint of another run to go on from.")
+    suspend: bool = Field(False, description="Save, free every GPU, and wait until this is false again.")
+    active_deadline_seconds: int | None = Field(
+        None,
+        ge=1,
+        le=10**9,
+        description="The run fails once its trainers have run this long, over all attempts.",
+    )
+    ttl_seconds_after_finished: int | None = Field(
+        None,
+        ge=0,
+        le=10**9,
+        description="Delete the run this long after it has finished. Its claim follows storage.",
+    )
     hub: Hub = Field(Hub(), description="Publishing to the Hugging Face Hub, and reading from it.")
     benchmarks: list[Benchmark] = Field(
         [], max_length=MAX_BENCHMARKS, description="Tests of the starting model and of every export."

@@ -8,6 +8,7 @@ from pydantic import Field
 from grpo_api.base import Document
 from grpo_api.benchmarks import MAX_BENCHMARKS
 from grpo_api.envelope import Backend
+from grpo_api.findings import Finding
 from grpo_api.series import MAX_SERIES, Series
 
 MAX_MESSAGE_CHARS = 2048
@@ -16,7 +17,7 @@ MAX_EXPORTS = 64
 MAX_RETRIES = 64
 MAX_BRIEF_CHARS = 512
 
-Phase = Literal["Pending", "Running", "Restarting", "Finishing", "Succeeded", "Failed"]
+Phase = Literal["Pending", "Running", "Restarting", "Suspended", "Finishing", "Succeeded", "Failed"]
 Activity = Literal["loading", "generating", "grading", "updating", "syncing", "saving", "done"]
 Reason = Annotated[str, Field(max_length=64, pattern=r"^[A-Z][A-Za-z0-9]*$")]
 Message = Annotated[str, Field(max_length=MAX_MESSAGE_CHARS)]
@@ -29,7 +30,8 @@ class Condition(Document):
     """One fact about the run, in the form that `kubectl wait` reads."""
 
     type: Reason = Field(
-        description="StorageReady, SandboxReady, Running, Trained, Published, Benchmarked, Succeeded or Failed."
+        description="StorageReady, SandboxReady, Running, Stalled, Trained, Published, Benchmarked, "
+        "Succeeded or Failed."
     )
     status: Literal["True", "False", "Unknown"] = Field(description="Whether it holds.")
     reason: Reason = Field(description="Why, for programs.")
@@ -46,6 +48,10 @@ class Progress(Document):
     activity: Activity = Field("loading", description="What rank 0 is doing.")
     reward: float | None = Field(None, description="Mean weighted reward of the newest batch.")
     eta_seconds: Count | None = Field(None, description="Time left at the recent pace.")
+    tokens_per_second: float | None = Field(None, description="Tokens generated a second, over recent steps.")
+    seconds: dict[Name, float] = Field(
+        {}, max_length=8, description="Rank 0's time in each activity, over the steps that were not lost."
+    )
     prompts: Count | None = Field(None, description="Prompts that training uses.")
     dropped_prompts: Count | None = Field(None, description="Prompts dropped as too long or empty.")
     metrics: dict[Name, float] = Field(
@@ -140,6 +146,9 @@ class Attempt(Document):
     number: int = Field(ge=1, description="Counts from 1.")
     kind: Backend = Field(description="Kind of its workload.")
     name: Name = Field(description="Name of its workload.")
+    start_time: datetime | None = Field(None, description="When all its trainers were running.")
+    heartbeat_time: datetime | None = Field(None, description="When any rank last did work, to about 30 s.")
+    silent_since: datetime | None = Field(None, description="Since when rank 0 has not answered.")
 
 
 class Interruption(Document):
@@ -148,6 +157,7 @@ class Interruption(Document):
     attempt: int = Field(ge=1, description="The attempt that ended.")
     reason: Reason = Field(description="The cause, for programs.")
     message: Message = Field(description="The cause, with the rank and the end of its log where known.")
+    rank: Count | None = Field(None, description="The rank where it began, or the first of its pod.")
     time: datetime = Field(description="When the operator saw it.")
     retry_time: datetime | None = Field(None, description="The earliest start of the next attempt.")
 
@@ -187,6 +197,11 @@ class Status(Document):
     storage: Location | None = Field(None, description="Where the run's files are.")
     attempt: Attempt | None = Field(None, description="The newest attempt.")
     crashes: Count = Field(0, description="Attempts that counted against `restarts.limit`.")
+    restarts: Count = Field(0, description="Attempts that ended by a crash, a stall or the loss of a pod.")
+    active_seconds: Count = Field(0, description="Time that the trainers of all ended attempts ran.")
+    findings: list[Finding] = Field(
+        [], max_length=16, description="What the diagnosis of learning has found."
+    )
     last_interruption: Interruption | None = Field(None, description="Why an attempt last ended early.")
     start_time: datetime | None = Field(
         None, description="When a trainer first ran. It fixes part of the spec."
@@ -202,6 +217,17 @@ class Status(Document):
     def is_settled(self) -> bool:
         """A run that has failed still publishes and benchmarks what it saved."""
         return self.is_final and not self.pending_jobs
+
+    def seconds_active(self, now: datetime) -> int:
+        """The time that trainers have run, with that of the current attempt."""
+        attempt, last = self.attempt, self.last_interruption
+        if (
+            not (attempt and attempt.start_time)
+            or self.training_end_time
+            or (last and last.attempt == attempt.number)
+        ):
+            return self.active_seconds
+        return self.active_seconds + max(int((now - attempt.start_time).total_seconds()), 0)
 
     def checkpoint(self, step: int) -> Checkpoint | None:
         return next((checkpoint for checkpoint in self.checkpoints if checkpoint.step == step), None)

@@ -1,6 +1,7 @@
 """Judges an attempt by its workload and pods: starting, running, complete, or ended and why."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 
 from grpo_api.base import Json
 from grpo_api.reports import ProgressReport, Result
@@ -11,7 +12,11 @@ from grpo_operator.endings import Cost, Ended
 from grpo_operator.observed import Observed
 from grpo_operator.pod_state import Cause
 from grpo_operator.resources import trainer
+from grpo_operator.resources.scheduling import is_suspended
 from grpo_operator.resources.workloads import WORKLOADS
+
+# torchrun gives the other ranks of a pod 30 s to end.
+_CAUSE_WAIT = timedelta(seconds=45)
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,16 @@ def latest_report(attempt: Attempt, observed: Observed) -> ProgressReport | None
     return report if report and report.attempt == attempt.number else None
 
 
-def judge(run: GRPORun, attempt: Attempt, observed: Observed) -> Verdict:
+def _endings(run: GRPORun, attempt: Attempt, pods: list[Json]) -> list[Ended]:
+    per_pod, node_rank = run.spec.workers.processes_per_node, WORKLOADS[attempt.kind].node_rank
+    return [
+        ended if ended.rank is not None else replace(ended, rank=node_rank(pod) * per_pod)
+        for pod in pods
+        for ended in endings.of_pod(pod, trainer.CONTAINER, "spec.workers.resources")
+    ]
+
+
+def judge(run: GRPORun, attempt: Attempt, observed: Observed, now: datetime) -> Verdict:
     workload, pods = observed.find(attempt.kind, attempt.name), pods_of(attempt, observed)
     what, nodes = f"{attempt.kind} {attempt.name}", run.spec.workers.nodes
     is_up = sum(pod_state.has_started(pod, trainer.CONTAINER) for pod in pods) >= nodes
@@ -90,15 +104,32 @@ def judge(run: GRPORun, attempt: Attempt, observed: Observed) -> Verdict:
         return Complete()
     if workload is None or naming.is_deleting(workload):
         return Ended(Cause("WorkloadDeleted", f"{what} was deleted."), Cost.FREE)
-    if found := [e for pod in pods for e in endings.of_pod(pod, trainer.CONTAINER, "spec.workers.resources")]:
-        return endings.first_cause(found)
+    if is_suspended(workload):
+        if pods or attempt.start_time:
+            return Ended(Cause("Preempted", f"The queue has suspended {what}."), Cost.FREE)
+        queue = run.spec.scheduling.queue_name or "its queue"
+        return (
+            changed if is_outdated else Starting(Cause("Queued", f"{what} waits for admission to {queue}."))
+        )
+    gone = Ended(Cause("PodDeleted", f"A pod of {what} is gone."), Cost.FREE)
+    if found := _endings(run, attempt, pods):
+        first = endings.first_cause(found)
+        if not first.is_effect:
+            return first
+        if len(pods) < nodes or not is_up:
+            return gone
+        # The pod where it began can take a moment longer to end than those that it brought down.
+        is_settled = all(map(pod_state.is_over, pods)) or now - first.time > _CAUSE_WAIT
+        return first if is_settled else Running()
     if finished := pod_state.finishing_condition(workload):
         if len(pods) < nodes and (finished["type"] != "Failed" or workload["status"].get("failed")):
-            return Ended(Cause("PodDeleted", f"A pod of {what} is gone."), Cost.FREE)
+            return gone
         message = f"{what} ended with no result from the trainer: {finished.get('message')}"
         return Ended(Cause("WorkloadFailed", message), Cost.RETRY)
     if is_up:
         return Running()
+    if attempt.start_time:  # a pod that its controller has replaced cannot rejoin the others
+        return gone
     if is_outdated:
         return changed
     if len(pods) < nodes:

@@ -16,7 +16,7 @@ from grpo_operator.status import changed, with_condition, without_eta
 
 @dataclass
 class Plan:
-    """Carried out in this order: token, delete, apply, create, jobs, status."""
+    """Carried out in this order: token, delete, kill, apply, create, jobs, status."""
 
     status: Status
     needs_token: bool = False
@@ -24,6 +24,8 @@ class Plan:
     token_holders: list[Json] = field(default_factory=list)
     """To delete if that made a new token, since they hold the old one."""
     delete: list[Json] = field(default_factory=list)
+    kill: list[tuple[Json, int]] = field(default_factory=list)
+    """Pods to delete, each with the seconds of grace that it has left."""
     apply: list[Json] = field(default_factory=list)
     create: list[Json] = field(default_factory=list)
     jobs: list[list[Json]] = field(default_factory=list)
@@ -32,7 +34,7 @@ class Plan:
 
     @property
     def touches_children(self) -> bool:
-        return bool(self.needs_token or self.delete or self.apply or self.create or self.jobs)
+        return bool(self.needs_token or self.delete or self.kill or self.apply or self.create or self.jobs)
 
 
 class Draft:
@@ -49,7 +51,7 @@ class Draft:
     def set(self, **fields: object) -> None:
         self.plan.status = changed(self.status, **fields)
 
-    def condition(self, type_: str, holds: bool, cause: Cause) -> None:
+    def condition(self, type_: str, holds: bool | None, cause: Cause) -> None:
         generation = self.run.metadata.generation
         self.plan.status = with_condition(self.status, type_, holds, cause, generation, self.now)
 
@@ -61,6 +63,8 @@ class Draft:
         self.condition("Running", phase == "Running", cause)
         if phase != "Running":
             self.plan.status = without_eta(self.status)
+        if phase not in ("Running", "Restarting"):
+            self.drop_condition("Stalled")
         if self.status.is_final:
             self.condition(phase, True, cause)
             self.set(completion_time=self.now)

@@ -1,5 +1,6 @@
 """Why a pod ended before its work did, and what that costs."""
 
+import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import Enum, auto
@@ -13,6 +14,7 @@ from grpo_operator.pod_state import Cause
 from grpo_operator.resources import vllm
 
 _LOG_TAIL_CHARS = 1500
+_NO_GPU_MEMORY = re.compile("CUDA out of memory|No available memory for the cache|available KV cache memory")
 _NEVER = datetime.max.replace(tzinfo=UTC)
 
 
@@ -27,6 +29,12 @@ class Ended:
     cause: Cause
     cost: Cost
     time: datetime = _NEVER
+    rank: int | None = None
+
+    @property
+    def is_effect(self) -> bool:
+        """Of a fault in another pod."""
+        return self.cause.reason in ("PeerLost", "Terminated")
 
 
 def result_of(pod: Json, container: str) -> Result | None:
@@ -45,6 +53,9 @@ def _killed(pod: Json, container: str, ended: Json, reason: str, memory_field: s
             Cause("OutOfMemory", f"{who} ran out of memory. Raise {memory_field}."), Cost.FATAL, time
         )
     log = ended.get("message", "").strip()[-_LOG_TAIL_CHARS:]
+    if container == vllm.CONTAINER and _NO_GPU_MEMORY.search(log):
+        fix = "Give it more rollout.gpus with tensorParallel, or lower rollout.maxCompletionTokens."
+        return Ended(Cause("OutOfMemory", f"vLLM does not fit its GPUs. {fix}\n{log}"), Cost.FATAL, time)
     return Ended(
         Cause(reason, f"{who} exited with status {ended.get('exitCode')}.\n{log}".strip()), Cost.RETRY, time
     )
@@ -73,7 +84,8 @@ def of_pod(pod: Json, container: str, memory_field: str, *, is_ranked: bool = Tr
             else failure.message,
         )
         time = failure.time.astimezone(UTC)
-        found.append(Ended(cause, Cost.RETRY if failure.is_retryable else Cost.FATAL, time))
+        cost = Cost.FREE if failure.reason == "Terminated" else Cost.RETRY
+        found.append(Ended(cause, cost if failure.is_retryable else Cost.FATAL, time, failure.rank))
     elif status.get("phase") == "Failed" and status.get("reason"):  # evicted, or refused by its node
         found.append(
             Ended(Cause("PodFailed", f"Pod {name}: {status['reason']}: {status.get('message')}"), Cost.RETRY)
@@ -88,10 +100,11 @@ def of_pod(pod: Json, container: str, memory_field: str, *, is_ranked: bool = Tr
 def first_cause(endings: list[Ended]) -> Ended:
     """One fault brings the other pods down, so the earliest is the cause. A fatal one is never an effect."""
 
-    def order(ended: Ended) -> tuple[bool, datetime, bool, datetime]:
+    def order(ended: Ended) -> tuple[bool, bool, datetime, bool, datetime]:
         # Kubernetes keeps whole seconds. Within one, a crash comes before the deletions that it set off.
         return (
             ended.cost is not Cost.FATAL,
+            ended.is_effect,
             ended.time.replace(microsecond=0),
             ended.cost is Cost.FREE,
             ended.time,

@@ -5,17 +5,20 @@ from typing import Any
 
 import aiohttp
 import kopf
+import prometheus_client
 
 from grpo_api.run import KIND
-from grpo_operator import naming
+from grpo_operator import metrics, naming
 from grpo_operator.kinds import KINDS, OBSERVED_KINDS
 from grpo_operator.kube import KubeCluster
 from grpo_operator.kube_api import connect
+from grpo_operator.lease import Lease
 from grpo_operator.reconcile import Reconciler
 from grpo_operator.settings import Settings
 from grpo_operator.work_queue import WorkQueue
 
 _WORKERS = 32
+_METRICS_PORT = 8080
 _HEALTH_ENDPOINT = "http://0.0.0.0:8081/healthz"
 
 
@@ -49,11 +52,23 @@ def _registry(cluster: KubeCluster, queue: WorkQueue) -> kopf.OperatorRegistry:
 
 
 async def operate(settings: Settings) -> None:
-    """Runs until SIGTERM or SIGINT."""
+    """Runs until SIGTERM or SIGINT, or until the Lease is lost."""
     async with connect() as api, aiohttp.ClientSession() as http, asyncio.TaskGroup() as group:
         cluster = KubeCluster(api)
         queue = WorkQueue(Reconciler(cluster, settings, http).reconcile)
-        workers = group.create_task(queue.run(_WORKERS))
+
+        async def lead() -> None:
+            # Only the leader exports the runs, so that no series is there twice.
+            prometheus_client.REGISTRY.register(metrics.RunCollector(cluster.runs))
+            metrics.LEADER.set(1)
+            metrics.QUEUED.set_function(queue.length)
+            await queue.run(_WORKERS)
+
+        prometheus_client.start_http_server(_METRICS_PORT)
+        # A replica that waits keeps watching, so it takes over with every run in its cache and its queue.
+        workers = group.create_task(
+            Lease(api, *settings.lease).hold_during(lead) if settings.lease else lead()
+        )
         await kopf.operator(
             registry=_registry(cluster, queue),
             settings=_kopf_settings(),

@@ -19,6 +19,7 @@ from grpo_operator.kinds import KINDS, OBSERVED_KINDS
 from grpo_operator.kube_api import ApiError, KubeApi
 from grpo_operator.observed import Observed
 from grpo_operator.resources import storage
+from grpo_operator.resources.scheduling import is_suspended
 from grpo_operator.status import Event
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ def _slim(obj: Json) -> Json:
     if obj["kind"] == "Pod":
         slim["spec"] = {"containers": [{"ports": c.get("ports", [])} for c in obj["spec"]["containers"]]}
     elif obj["kind"] in ("Deployment", "Job", "PyTorchJob"):
-        slim["spec"] = {}
+        slim["spec"] = {"suspend": is_suspended(obj)}
     return slim
 
 
@@ -81,6 +82,9 @@ class KubeCluster:
             if not self._children[key]:
                 del self._children[key]
         return key
+
+    def runs(self) -> list[Json]:
+        return list(self._runs.values())
 
     async def get_run(self, key: Key, *, fresh: bool) -> Json | None:
         return (
@@ -143,11 +147,12 @@ class KubeCluster:
             )
         logger.info("Applied %s", _path(obj))
 
-    async def delete(self, obj: Json) -> None:
+    async def delete(self, obj: Json, grace_seconds: int | None = None) -> None:
         # A Job's pods are orphaned, and keep their GPUs, unless a policy is given.
-        options = {"propagationPolicy": "Background", "preconditions": {"uid": obj["metadata"]["uid"]}}
+        options: Json = {"propagationPolicy": "Background", "preconditions": {"uid": obj["metadata"]["uid"]}}
+        grace = {} if grace_seconds is None else {"gracePeriodSeconds": grace_seconds}
         try:
-            await self._api.call("DELETE", _path(obj), body=options)
+            await self._api.call("DELETE", _path(obj), body=options | grace)
         except ApiError as error:
             if error.status not in (404, 409):
                 raise

@@ -1,11 +1,12 @@
 """The checkpoints in a status: which it lists, which is the best, and whose export may go."""
 
+import math
 from statistics import NormalDist
 
 from grpo_api.contract import export_path
 from grpo_api.series import steps_after
 from grpo_api.spec import GRPORunSpec
-from grpo_api.status import MAX_EXPORTS, Best, Checkpoint, Display, Status
+from grpo_api.status import MAX_EXPORTS, Best, Checkpoint, Status
 from grpo_operator.status import changed
 
 
@@ -23,6 +24,10 @@ def needs_card(entry: Checkpoint, spec: GRPORunSpec) -> bool:
     )
 
 
+def _first_diverged_step(status: Status) -> float:
+    return min((f.since_step or 1 for f in status.findings if f.reason == "Diverged"), default=math.inf)
+
+
 def spent(status: Status, spec: GRPORunSpec) -> list[Checkpoint]:
     """The entries whose export nothing needs any more."""
     best, older = status.best, status.checkpoints[: -spec.checkpoints.keep]
@@ -30,7 +35,8 @@ def spent(status: Status, spec: GRPORunSpec) -> list[Checkpoint]:
     def may_be_best(entry: Checkpoint) -> bool:
         result = entry.result(spec.best_by)
         has_score = result is not None and result.score is not None
-        return has_score and (best is None or entry.step == best.step or entry.step > best.through_step)
+        is_open = best is None or entry.step == best.step or entry.step > best.through_step
+        return has_score and is_open and entry.step < _first_diverged_step(status)
 
     return [
         entry
@@ -72,8 +78,10 @@ def _widened(gain: float | None, end: float | None, compared: int) -> float | No
 
 def ranked(status: Status, spec: GRPORunSpec) -> Status:
     """Takes in scores in order of step, so that the outcome does not depend on which Job was quicker."""
-    label, best = spec.best_by, status.best
-    results = {entry.step: entry.result(label) for entry in status.checkpoints}
+    best, entries = status.best, [e for e in status.checkpoints if e.step < _first_diverged_step(status)]
+    if best and best.step >= _first_diverged_step(status):  # choose again, among those that can still be had
+        best, entries = None, [entry for entry in entries if entry.step == 0 or entry.path or entry.commit]
+    results = {entry.step: entry.result(spec.best_by) for entry in entries}
     baseline = results.get(0)
     for step, result in results.items():
         if result is None:
@@ -97,8 +105,10 @@ def ranked(status: Status, spec: GRPORunSpec) -> Status:
             through_step=step,
             since_record=0 if is_record else (best.since_record if best else 0) + 1,
         )
-    if best is None:
-        return status
-    gain = "" if best.gain is None else f" ({best.gain:+.3f}{'' if best.is_beyond_noise else '?'})"
-    display = (status.display or Display()).model_copy(update={"best": f"{best.step}{gain}"})
+    display = status.display and status.display.model_copy(update={"best": best and _label(best)})
     return changed(status, best=best, display=display)
+
+
+def _label(best: Best) -> str:
+    gain = "" if best.gain is None else f" ({best.gain:+.3f}{'' if best.is_beyond_noise else '?'})"
+    return f"{best.step}{gain}"

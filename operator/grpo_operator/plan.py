@@ -1,6 +1,6 @@
 """Decides, from a run and what exists of it, what to create, what to delete and what the status is."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from grpo_api.base import Json
 from grpo_api.envelope import Backend
@@ -24,6 +24,7 @@ def plan(run: GRPORun, observed: Observed, settings: Settings, *, now: datetime)
         training.wind_down(draft)
     if draft.stored.is_settled:
         draft.delete([*observed.of("sandbox"), *observed.of("job")])
+        _expire(draft)
         return draft.plan
     blocker = supplies.provide(draft)
     if draft.stored.training_end_time is None:
@@ -33,6 +34,12 @@ def plan(run: GRPORun, observed: Observed, settings: Settings, *, now: datetime)
     if draft.status.phase == "Finishing" and not draft.status.pending_jobs:
         _conclude(draft)
     return draft.plan
+
+
+def _expire(draft: Draft) -> None:
+    seconds, finished = draft.spec.ttl_seconds_after_finished, draft.stored.completion_time
+    if seconds is not None and finished and draft.is_past(finished + timedelta(seconds=seconds)):
+        draft.delete([draft.run.model_dump(include={"kind", "metadata"}, exclude_none=True)])
 
 
 def _conclude(draft: Draft) -> None:

@@ -47,10 +47,11 @@ def of_storage(run: GRPORun, observed: Observed) -> Readiness:
 
 def is_on_one_node(run: GRPORun, observed: Observed) -> bool:
     """Whether the run's pods hold a claim that only one node can mount."""
+    modes = [
+        c["spec"]["accessModes"] for name, c in observed.claims.items() if name in storage.mount_paths(run)
+    ]
     is_own_single = run.spec.storage.existing_claim is None and run.spec.access_mode != "ReadWriteMany"
-    return is_own_single or any(
-        "ReadWriteMany" not in c["spec"]["accessModes"] for c in observed.claims.values()
-    )
+    return is_own_single or any("ReadWriteMany" not in each for each in modes)
 
 
 def of_sandbox(run: GRPORun, observed: Observed) -> Readiness:

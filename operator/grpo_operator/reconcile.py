@@ -33,7 +33,8 @@ _NOW = partial(datetime.now, UTC)
 
 def _is_routine(old: Status, planned: Plan) -> bool:
     """Whether a plan is harmless even if it was made from a late cache: it only passes progress on."""
-    kept = {"progress": old.progress, "display": old.display, "checkpoints": old.checkpoints}
+    passed_on = ("progress", "display", "checkpoints", "exported", "findings")
+    kept = {name: getattr(old, name) for name in passed_on}
     is_steady = old.phase == "Running" or old.is_settled
     return is_steady and not planned.touches_children and changed(planned.status, **kept) == old
 
@@ -95,6 +96,8 @@ class Reconciler:
         )
         for obj in (*planned.delete, *(planned.token_holders if is_new_token else ())):
             await self.cluster.delete(obj)
+        for pod, grace_seconds in planned.kill:
+            await self.cluster.delete(pod, grace_seconds)
         for obj in planned.apply:
             await self.cluster.apply(obj)
         await self._create(planned.create)

@@ -16,6 +16,8 @@ class Settings:
     namespaces: tuple[str, ...] = ()
     """Empty for the whole cluster."""
     poll_seconds: float = 5.0
+    lease: tuple[str, str, str] | None = None
+    """Its namespace and name, and this replica's. None for an operator that runs alone."""
 
     def trainer_image(self, *, on_gpu: bool) -> str:
         return self.gpu_image if on_gpu else self.cpu_image
@@ -31,5 +33,8 @@ class Settings:
             sandbox_image=env.get("GRPO_SANDBOX_IMAGE", cls.sandbox_image),
             image_pull_secrets=names("GRPO_IMAGE_PULL_SECRETS"),
             namespaces=names("GRPO_NAMESPACES"),
+            lease=(env["GRPO_LEASE_NAMESPACE"], env["GRPO_LEASE"], env["POD_ID"])
+            if "GRPO_LEASE" in env
+            else None,
             poll_seconds=float(env.get("GRPO_POLL_SECONDS", cls.poll_seconds)),
         )

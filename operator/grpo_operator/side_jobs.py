@@ -11,6 +11,7 @@ from grpo_operator.draft import Draft
 from grpo_operator.endings import Cost, Ended
 from grpo_operator.pod_state import Cause
 from grpo_operator.resources import jobs
+from grpo_operator.resources.scheduling import is_suspended
 from grpo_operator.status import changed
 from grpo_operator.tasks import Lane, Task
 
@@ -30,6 +31,12 @@ def _retry_of(status: Status, task: Task) -> Retry | None:
 def _tries(status: Status, task: Task) -> int:
     retry = _retry_of(status, task)
     return retry.tries if retry else 0
+
+
+def _admission_time(job: Json) -> datetime:
+    return datetime.fromisoformat(
+        job.get("status", {}).get("startTime") or job["metadata"]["creationTimestamp"]
+    )
 
 
 def _without_retry(status: Status, task: Task) -> Status:
@@ -68,8 +75,10 @@ class _SideJobs:
             if obj["kind"] == "ConfigMap" and obj["metadata"]["name"] not in self._names
         )
 
-    def _must_yield(self) -> bool:
-        """A side Job on another node would keep the volume from the next attempt, or take its GPUs."""
+    def _must_yield(self, lane: Lane) -> bool:
+        if lane == "benchmark" and self._spec.suspend:
+            return True
+        # A side Job on another node would keep the volume from the next attempt, or take its GPUs.
         return self._is_on_one_node and self._draft.status.phase in ("Pending", "Restarting")
 
     def _follow(self, job: Json) -> None:
@@ -81,7 +90,7 @@ class _SideJobs:
         is_started = pod is not None and pod_state.has_started(pod, jobs.CONTAINER)
         outcome = self._outcome(job, pod, task) or (None if is_started else self._obstructed(job, pod, task))
         if outcome is None:
-            if self._must_yield() or not (is_started or draft.is_current(job)):
+            if self._must_yield(task.lane) or not (is_started or draft.is_current(job)):
                 draft.delete([job])
             return
         before = draft.status
@@ -115,7 +124,9 @@ class _SideJobs:
 
     def _obstructed(self, job: Json, pod: Json | None, task: Task) -> Ended | None:
         """Notes why a Job has not started. Once training is over, it cannot wait for ever."""
-        draft, created = self._draft, datetime.fromisoformat(job["metadata"]["creationTimestamp"])
+        draft, created = self._draft, _admission_time(job)
+        if is_suspended(job):  # time in a queue is not held against it
+            return None
         cause = pod_state.obstacle(pod) if pod else None
         if cause:
             self._obstacles[task] = cause
@@ -168,7 +179,7 @@ class _SideJobs:
         """A task that waits to be tried again keeps its slot, so that an outage costs few Jobs."""
         # From the stored status: a result must find its entry even if this pass's write is lost.
         draft, status = self._draft, self._draft.stored
-        if self._must_yield():
+        if self._must_yield(lane):
             return
         free = slots - sum(task.lane == lane for task in self._held)
         waiting = set(tasks.due(status, self._spec)) - set(self._held)
@@ -176,7 +187,7 @@ class _SideJobs:
         for task in ready[: max(free, 0)]:
             retry = self._current_retry(task)
             if (retry and not draft.is_past(retry.retry_time)) or (
-                task.kind == "survey" and training.may_still_run(draft)
+                task.kind == "survey" and training.live_pods(draft)
             ):
                 continue
             name = jobs.name(draft.run, task, _tries(status, task))

@@ -19,6 +19,9 @@ _CALM_REASONS = (
     "SandboxStarting",
     "Resuming",
     "StoppedEarly",
+    "Suspended",
+    "Queued",
+    "Working",
     "UpToDate",
     "Uploading",
     "Benchmarking",
@@ -31,9 +34,9 @@ def changed(status: Status, **fields: Any) -> Status:
 
 
 def with_condition(
-    status: Status, type_: str, holds: bool, cause: Cause, generation: int, now: datetime
+    status: Status, type_: str, holds: bool | None, cause: Cause, generation: int, now: datetime
 ) -> Status:
-    old, value = status.condition(type_), "True" if holds else "False"
+    old, value = status.condition(type_), {True: "True", False: "False", None: "Unknown"}[holds]
     new = Condition.model_validate(
         {
             "type": type_,
@@ -82,6 +85,8 @@ def with_report(status: Status, report: ProgressReport, *, has_side_jobs: bool) 
     if old and not progress.metrics and old.step == progress.step:
         progress = progress.model_copy(update={"reward": old.reward, "metrics": old.metrics})
     status = changed(with_progress(status, progress), exported=report.exported)
+    if report.progress.metrics or report.findings:  # a resumed attempt diagnoses after its first step
+        status = changed(status, findings=report.findings)
     if has_side_jobs:  # the ledger keeps the list
         return status
     return changed(
@@ -120,16 +125,18 @@ def events(old: Status, new: Status) -> list[Event]:
     found = [
         event for entry in new.checkpoints for event in _checkpoint_events(old.checkpoint(entry.step), entry)
     ]
-    if new.attempt and new.attempt != old.attempt:
+    if new.attempt and new.attempt.number != (old.attempt and old.attempt.number):
         message = f"Attempt {new.attempt.number} is {new.attempt.kind} {new.attempt.name}."
         found.insert(0, Event(False, "AttemptStarted", message))
     if new.release and not old.release:
         message = f"Published the final model to {new.release.repo} at {new.release.revision}."
         found.append(Event(False, "Published", message))
-    for type_ in ("Running", "Published", "Benchmarked"):
+    known = {"TooEarly", *(finding.reason for finding in old.findings)}
+    found += [Event(True, f.reason, f.message) for f in new.findings if f.reason not in known]
+    for type_ in ("Running", "Stalled", "Published", "Benchmarked"):
         before, after = old.condition(type_), new.condition(type_)
         if after and (before is None or before.reason != after.reason):
             is_warning = after.reason not in _CALM_REASONS
             if is_warning or type_ == "Running":
                 found.append(Event(is_warning, after.reason, after.message))
-    return found
+    return list(dict.fromkeys(found))

@@ -3,8 +3,9 @@
 from datetime import datetime, timedelta
 
 from grpo_api.base import Json
+from grpo_api.reports import ProgressReport
 from grpo_api.status import MAX_MESSAGE_CHARS, Attempt, Interruption
-from grpo_operator import attempts, naming, pod_state
+from grpo_operator import attempts, naming, pod_state, stalls
 from grpo_operator.attempts import Complete, Running, Starting
 from grpo_operator.draft import Draft, Plan
 from grpo_operator.endings import Cost, Ended
@@ -17,6 +18,9 @@ _MAX_BACKOFF_SECONDS = 3600
 _STRAGGLER_WAIT = timedelta(seconds=30)
 # For what no watch reports: the user's own claims, and whatever made the API server refuse a child.
 _RECHECK_SECONDS = 10.0
+# After these the ranks are in good order, and get their grace period to save.
+_ORDERLY = ("Suspended", "Preempted", "PodDeleted", "WorkloadDeleted", "Terminated", "DeadlineExceeded")
+_SUSPENDED = Cause("Suspended", "Set spec.suspend to false to go on from the newest checkpoint.")
 
 
 def advance(draft: Draft, blocker: Cause | None) -> None:
@@ -34,7 +38,7 @@ def advance(draft: Draft, blocker: Cause | None) -> None:
 
 def _end(draft: Draft, cause: Cause, *, is_trained: bool) -> None:
     draft.plan = Plan(draft.status)  # it starts and deletes nothing before the cause is in the status
-    draft.set(training_end_time=draft.now)
+    draft.set(active_seconds=draft.status.seconds_active(draft.now), training_end_time=draft.now)
     if draft.status.start_time is None or not draft.spec.has_side_jobs:
         draft.set(is_export_list_final=True)
     draft.condition("Trained", is_trained, cause)
@@ -42,6 +46,9 @@ def _end(draft: Draft, cause: Cause, *, is_trained: bool) -> None:
 
 
 def _wait(draft: Draft, cause: Cause) -> None:
+    if draft.spec.suspend:
+        draft.enter("Suspended", _SUSPENDED)
+        return
     if draft.observed.rejection:
         cause = Cause("Rejected", draft.observed.rejection)
     draft.enter("Restarting" if draft.status.start_time else "Pending", cause)
@@ -51,9 +58,16 @@ def _follow(draft: Draft, attempt: Attempt) -> None:
     run, observed = draft.run, draft.observed
     if report := attempts.latest_report(attempt, observed):
         draft.plan.status = with_report(draft.status, report, has_side_jobs=run.spec.has_side_jobs)
-    verdict = attempts.judge(run, attempt, observed)
+    verdict = attempts.judge(run, attempt, observed, draft.now)
     if isinstance(verdict, Running | Complete) or draft.status.exported:
         draft.set(start_time=draft.status.start_time or draft.now)
+    if isinstance(verdict, Running | Complete):
+        attempt = attempt.model_copy(update={"start_time": attempt.start_time or draft.now})
+        draft.set(attempt=attempt)
+    if isinstance(verdict, Running):
+        verdict = _reason_to_end(draft, attempt, report) or verdict
+    if isinstance(verdict, Running | Starting) and run.spec.suspend:
+        verdict = Ended(_SUSPENDED, Cost.FREE)
     if isinstance(verdict, Running | Starting):
         # The workload exists and is never edited. What it leans on may have been deleted.
         draft.create_missing(attempt_objects(run, attempt.number, attempt.kind, draft.settings)[:-1])
@@ -71,6 +85,20 @@ def _follow(draft: Draft, attempt: Attempt) -> None:
         draft.set(is_export_list_final=True)
 
 
+def _reason_to_end(draft: Draft, attempt: Attempt, report: ProgressReport | None) -> Ended | None:
+    deadline = draft.spec.active_deadline_seconds
+    if deadline and draft.status.seconds_active(draft.now) >= deadline:
+        message = (
+            f"The trainers have run for spec.activeDeadlineSeconds ({deadline} s). A new run can go on from "
+            "the newest checkpoint with spec.resumeFrom."
+        )
+        return Ended(Cause("DeadlineExceeded", message), Cost.FATAL)
+    stall = stalls.watch(draft, attempt, report)
+    if stall and draft.spec.stalls.action == "Restart":
+        return Ended(stall, Cost.RETRY, rank=next(iter(report.silent_ranks), None) if report else 0)
+    return None
+
+
 def _record(draft: Draft, attempt: Attempt, ended: Ended) -> None:
     """Deletes nothing: the cause must be in the status before the pods go."""
     restarts, cause, counts = draft.spec.restarts, ended.cause, ended.cost is Cost.RETRY
@@ -81,10 +109,16 @@ def _record(draft: Draft, attempt: Attempt, ended: Ended) -> None:
         attempt=attempt.number,
         reason=cause.reason,
         message=cause.message[:MAX_MESSAGE_CHARS],
+        rank=ended.rank,
         time=draft.now,
         retry_time=None if is_fatal else draft.now + backoff,
     )
-    draft.set(crashes=crashes, last_interruption=interruption)
+    draft.set(
+        crashes=crashes,
+        restarts=draft.status.restarts + (not is_fatal and cause.reason not in ("Suspended", "SpecChanged")),
+        active_seconds=draft.status.seconds_active(draft.now),
+        last_interruption=interruption,
+    )
     if is_fatal:
         _end(draft, cause, is_trained=False)
     else:
@@ -98,6 +132,7 @@ def _start_next(draft: Draft, number: int, blocker: Cause | None) -> None:
         obj for obj in observed.of("trainer") if naming.attempt_of(obj) < number or not draft.is_current(obj)
     ]
     draft.delete(stale)
+    is_saving = _clear_pods(draft, last.reason if last else "")
     backend = draft.spec.workers.backend or ("PyTorchJob" if observed.serves_pytorchjob else "Job")
     if backend == "PyTorchJob" and not observed.serves_pytorchjob:
         blocker = Cause(
@@ -109,30 +144,39 @@ def _start_next(draft: Draft, number: int, blocker: Cause | None) -> None:
     draft.wake_after(_RECHECK_SECONDS)
     is_due = not (last and last.retry_time) or draft.is_past(last.retry_time)
     is_clear = not any(obj["kind"] != "Pod" and not naming.is_deleting(obj) for obj in stale)
-    if is_due and is_clear and not blocker and not may_still_run(draft):
+    if is_due and is_clear and not (blocker or is_saving or draft.spec.suspend):
         draft.create_missing(attempt_objects(draft.run, number, backend, draft.settings))
 
 
-def may_still_run(draft: Draft) -> bool:
-    """Whether any training pod could yet write to the volume."""
+def live_pods(draft: Draft) -> list[Json]:
+    return [pod for pod in draft.observed.pods("trainer") if not pod_state.is_over(pod)]
 
-    def is_live(pod: Json) -> bool:
-        # A pod on a lost node stays for ever. Should it wake, the run's folder shuts it out.
-        deadline = pod["metadata"].get("deletionTimestamp")
-        is_lost = deadline and draft.is_past(datetime.fromisoformat(deadline) + _STRAGGLER_WAIT)
-        return not is_lost
 
-    return any(is_live(pod) for pod in draft.observed.pods("trainer") if not pod_state.is_over(pod))
+def _clear_pods(draft: Draft, reason: str) -> bool:
+    """Hurries along the pods of an attempt that has ended. True while they may still be saving."""
+    pods, attempt = live_pods(draft), draft.status.attempt
+    newest = [pod for pod in pods if attempt and naming.attempt_of(pod) == attempt.number]
+    # A save needs every rank. Without one, the others would hang in a collective for the whole grace period.
+    is_saving = reason in _ORDERLY and len(newest) >= draft.spec.workers.nodes
+    for pod in pods:
+        metadata = pod["metadata"]
+        deadline = metadata.get("deletionTimestamp")
+        if deadline and draft.is_past(datetime.fromisoformat(deadline) + _STRAGGLER_WAIT):
+            # Its node is lost, and it holds the volume and the quota. Should it wake, the folder shuts it out.
+            draft.plan.kill.append((pod, 0))
+        elif not is_saving and metadata.get("deletionGracePeriodSeconds", 2) > 1:
+            draft.plan.kill.append((pod, 1))
+    return is_saving
 
 
 def wind_down(draft: Draft) -> None:
     """Frees the GPUs once training has ended. Pods that have ended stay, for their logs."""
     workloads = [obj for obj in draft.observed.of("trainer") if obj["kind"] in WORKLOADS]
-    is_idle = all(map(pod_state.is_over, draft.observed.pods("trainer")))
+    is_idle, trained = not live_pods(draft), draft.stored.condition("Trained")
     if is_idle and all(map(pod_state.finishing_condition, workloads)):
         return
-    trained = draft.stored.condition("Trained")
-    is_ending_by_itself = is_idle or (trained and trained.reason == "Complete")
+    reason = trained.reason if trained else ""
     deadline = (draft.stored.training_end_time or draft.now) + _STRAGGLER_WAIT
-    if not is_ending_by_itself or draft.is_past(deadline):
+    if not (is_idle or reason == "Complete") or draft.is_past(deadline):
         draft.delete(workloads)
+        _clear_pods(draft, reason)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
+from grpo_operator import metrics
 from grpo_operator.cluster import Key, Outdated
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,9 @@ class WorkQueue:
         self._active: set[Key] = set()
         self._timers: dict[Key, asyncio.TimerHandle] = {}
         self._failures: dict[Key, int] = {}
+
+    def length(self) -> int:
+        return len(self._wanted)
 
     def add(self, key: Key) -> None:
         if key not in self._wanted:
@@ -48,11 +52,14 @@ class WorkQueue:
 
     async def _pass(self, key: Key) -> float | None:
         try:
-            delay = await self._reconcile(key)
+            with metrics.RECONCILE_SECONDS.time():
+                delay = await self._reconcile(key)
         except Exception as error:  # whatever is wrong with one run must not stop the others
+            metrics.RECONCILES.labels("conflict" if isinstance(error, Outdated) else "error").inc()
             if not isinstance(error, Outdated):
                 logger.exception("Reconciling %s/%s failed", key.namespace, key.name)
             failures = self._failures[key] = min(self._failures.get(key, -1) + 1, 16)
             return float(min(_FIRST_BACKOFF_SECONDS * 2**failures, _MAX_BACKOFF_SECONDS))
+        metrics.RECONCILES.labels("ok").inc()
         self._failures.pop(key, None)
         return delay

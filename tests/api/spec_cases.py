@@ -106,6 +106,8 @@ CASES = [
         None,
     ),
     ({"benchmarks": [{"name": "lcb"}], "evaluation": {"bestBy": "gpqa"}}, "spec.evaluation.bestBy", "one of"),
+    ({"scheduling": {"gang": True}}, "spec.scheduling.schedulerName", "knows no gangs"),
+    ({"scheduling": {"gang": True, "schedulerName": "volcano", "queueName": "team"}}, None, None),
     ({"evaluation": {"patience": 3}}, "spec.evaluation.patience", "add a benchmark"),
     *(({"benchmarks": [one]}, text and "spec.benchmarks[0]", text) for one, text in BENCHMARK_CASES),
     *(({"rewards": [reward]}, text and "spec.rewards[0]", text) for reward, text in REWARD_CASES),
@@ -122,6 +124,7 @@ FIXED = {
     "training": {"training": {"lora": {}}},
     "trainerArgs": {"trainerArgs": {"generation_kwargs": {"stop": ["x"]}}},
     "storage": {"storage": {"className": "other"}},
+    "resumeFrom": {"resumeFrom": {"folder": "old"}},
     "benchmarks": {"benchmarks": [{"name": "aime24"}]},
     "evaluation.bestBy": {"benchmarks": [{"name": "aime24"}], "evaluation": {"bestBy": "aime24"}},
     "workers.nodes": {"workers": {"nodes": 2}},
@@ -135,4 +138,4 @@ FIXED = {
     "rollout.repetitionPenalty": {"rollout": {"repetitionPenalty": 1.1}},
     "hub.repo": {"hub": {"repo": "org/model"}},
 }
-FREE = {"workers": {"image": "new"}, "checkpoints": {"keep": 9}, "restarts": {"limit": 9}}
+FREE = {"suspend": True, "workers": {"image": "new"}, "checkpoints": {"keep": 9}, "restarts": {"limit": 9}}

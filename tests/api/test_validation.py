@@ -104,9 +104,7 @@ def test_result_fits_a_termination_message_and_keeps_the_end_of_the_error():
     failure = Failure(
         reason="Crashed", message="漢" * 2000 + "the cause", is_retryable=True, rank=1, time=time
     )
-    data = Result(
-        failure=failure, report=ProgressReport(attempt=1, heartbeat=time, progress=progress)
-    ).encode()
+    data = Result(failure=failure, report=ProgressReport(attempt=1, progress=progress)).encode()
     decoded = Result.model_validate_json(data)
     assert len(data) <= MAX_RESULT_BYTES
     assert decoded.failure.message.endswith("the cause")

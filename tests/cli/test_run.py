@@ -20,12 +20,13 @@ from support.runs import tiny_manifest
 
 pytestmark = pytest.mark.xdist_group("undisturbed run")
 
-# It holds step 5 for as long as a file exists, so that a test can stop the run there.
+# It holds step 7 for as long as a file exists, so that a test can stop the run there.
 REWARD = """
 import os, time
 
 def letters(completions, trainer_state, solution, **_):
-    while trainer_state.global_step == 4 and os.path.exists(os.environ.get("HOLD", "")):
+    while trainer_state.global_step == 6 and os.path.exists(os.environ.get("HOLD", "")):
+        open(os.environ["HOLD"] + ".reached", "w").close()
         time.sleep(0.05)
     return [sum(map(str.isalpha, turns[0]["content"])) / 8 for turns in completions]
 """
@@ -94,14 +95,17 @@ def test_stopped_run_resumes_to_the_same_weights(finished, tiny_model, tmp_path,
     run_dir, file = tmp_path / "run", write_manifest(tmp_path, *documents(tiny_model))
     with subprocess.Popen([GRPO, "run", file, "--dir", run_dir], stdout=subprocess.DEVNULL) as process:
         try:
-            eventually(lambda: (run_dir / "run.json").exists() and status_of(run_dir)["checkpoints"])
+            eventually(tmp_path.joinpath("hold.reached").exists)
             assert "another `grpo run` is using" in grpo("run", file, "--dir", run_dir).stderr
-        finally:
             process.send_signal(signal.SIGINT)
+            eventually(
+                lambda: "SIGTERM: stopping" in (run_dir / "logs/attempt-1/pod-0/pytorch.log").read_text()
+            )
+        finally:
+            hold.unlink()
     assert (process.returncode, condition(status_of(run_dir), "Running")["reason"]) == (130, "Stopped")
-    hold.unlink()
     train(tmp_path, *documents(tiny_model))
-    assert "Resuming after step 4" in grpo("logs", run_dir).stdout
+    assert "Resuming after step 6" in grpo("logs", run_dir).stdout
     assert [row["step"] for row in metrics_of(run_dir)] == list(range(1, 13))
     assert distance(*(weights_of(folder / "exports/step-000000012") for folder in (run_dir, finished))) == 0
 

@@ -51,6 +51,10 @@ def install(*settings, chart=CHART):
     )
 
 
+def leader():
+    return kubectl("-n", SYSTEM, "get", "lease/grpo-operator", "-ojsonpath={.spec.holderIdentity}").stdout
+
+
 def restart_operator():
     kubectl("-n", SYSTEM, "delete", "pods", "--all")
     kubectl("-n", SYSTEM, "rollout", "status", "deployment/grpo-operator")
@@ -163,11 +167,25 @@ class Team:
         path = self.get("pv", claim["spec"]["volumeName"])["spec"]["hostPath"]["path"]
         return self.folder / path / status["storage"]["folder"]
 
+    def trainer_pod(self, index, name="tiny"):
+        attempt = self.status(name)["attempt"]["name"]
+        (pod,) = self.get("pods", f"-ljob-name={attempt},batch.kubernetes.io/job-completion-index={index}")
+        return pod["metadata"]["name"]
+
+    def signal(self, index, number, container="pytorch", name="tiny"):
+        """Signals the child of a container's first process: the rank, or the vLLM server."""
+        child = f"import psutil; psutil.Process(1).children()[0].send_signal({int(number)})"
+        self.kubectl(
+            "exec", self.trainer_pod(index, name), "-c", container, "--", "python", "-c", child, check=False
+        )
+
     def describe(self):
         """For the report of a failed test."""
         looks = [("get", "grpo,pods,jobs,pvc", "-owide"), ("get", "events")]
         looks += [
             ("logs", pod["metadata"]["name"], "--all-containers", "--tail=40") for pod in self.get("pods")
         ]
-        operator = kubectl("-n", SYSTEM, "logs", "deployment/grpo-operator", "--tail=40", check=False).stdout
+        operator = kubectl(
+            "-n", SYSTEM, "logs", "-lapp.kubernetes.io/name=grpo-operator", "--tail=40", check=False
+        ).stdout
         return "\n".join([*(self.kubectl(*look, check=False).stdout for look in looks), operator])

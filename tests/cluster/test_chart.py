@@ -18,7 +18,7 @@ def may(*action):
 def test_operator_runs_under_its_own_account_with_no_torch():
     assert (
         kubectl("-n", SYSTEM, "get", "pods", "-ojsonpath={.items[*].spec.serviceAccountName}").stdout
-        == "grpo-operator"
+        == "grpo-operator grpo-operator"
     )
     done = kubectl(
         "-n", SYSTEM, "exec", "deployment/grpo-operator", "--", "python", "-c", "import torch", check=False

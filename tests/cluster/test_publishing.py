@@ -56,14 +56,18 @@ def test_revisions_and_scores_arrive_though_the_hub_is_down_for_all_of_training(
         hub.is_down = True
         run = team.manifest(
             checkpoints={"every": 2, "keep": 1},
-            restarts={"backoffSeconds": 5},
+            restarts={"backoffSeconds": 2},
             hub={"repo": REPO, "revision": "v1", "secretName": "hf"},
             benchmarks=benchmarks,
             evaluation={"maxConcurrent": 2, "bestBy": "given"},
             sandbox={"replicas": 1, "workers": 1, "resources": {"requests": {"cpu": "100m"}}},
         )
         workers = run["spec"]["workers"]
-        env = [*workers.get("env", ()), {"name": "HF_ENDPOINT", "value": hub.url}]
+        env = [
+            *workers.get("env", ()),
+            {"name": "HF_ENDPOINT", "value": hub.url},
+            {"name": "HF_HUB_DISABLE_XET", "value": "1"},
+        ]
         run["spec"]["hub"]["publisher"] = team.mounts | {"env": env}
         team.apply(secret, run)
 

@@ -64,7 +64,9 @@ def test_router_that_is_deleted_mid_step_changes_no_reward(team, tmp_path):
     graded = [
         row for file in run_dir.glob("completions/*") for row in pyarrow.parquet.read_table(file).to_pylist()
     ]
-    assert [row["binary_code"] for row in graded] == [PROGRAMS.get(row["completion"], 0.0) for row in graded]
+    assert [row["binary_code"] for row in graded] == [
+        PROGRAMS.get(row["completion"][0]["content"], 0.0) for row in graded
+    ]
     assert (len(graded), {row["binary_code"] for row in graded}) == (32, {0.0, 1.0})
     assert [row["grading/outages"] for row in metrics_of(run_dir)] == [0] * 4
     assert status["attempt"]["number"] == 1
@@ -76,7 +78,8 @@ def test_jail_keeps_its_promises_in_a_restricted_pod(team, tmp_path):
     packages = Path(sysconfig.get_path("purelib"))
     (tools := tmp_path / "tools").mkdir()
     for name in ("pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments"):
-        shutil.copytree(packages / name, tools / name)
+        for folder in (packages / name, *packages.glob(f"{name}-*.dist-info")):
+            shutil.copytree(folder, tools / folder.name)
     for file in (packages / "py.py", ROOT / "tests/sandbox/test_jail.py"):
         shutil.copy(file, tools)
     team.share(tools)

@@ -107,6 +107,7 @@ def test_cause_is_in_the_status_before_the_pods_go():
         "attempt": 1,
         "reason": "SidecarFailed",
         "message": "Rank 1: it broke",
+        "rank": 1,
         "time": 0,
         "retryTime": 0,
     }

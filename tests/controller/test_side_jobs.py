@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from controller.world import World
 from grpo_api.benchmarks import Score
+from grpo_api.findings import Finding
 from grpo_api.reports import Inventory, Publication, PublishOrder, Result
 from grpo_api.series import pack, steps_after
 from grpo_api.status import MAX_EXPORTS, Status
@@ -258,6 +259,27 @@ def test_router_serves_code_benchmarks_after_training_and_never_delays_it():
     world = Busy(benchmarks=[{"name": "lcb_v4"}]).save(1).complete().settle()
     assert (world.status.phase, len(world.of("Deployment"))) == ("Finishing", 1)
     assert not world.drain().of("Deployment")
+
+
+def test_diverged_weights_are_never_the_best():
+    world = Busy({0: 0.1, 1: 0.3, 2: 0.9}.get, benchmarks=MATH, checkpoints={"keep": 2})
+    assert world.save(1, 2).drain().status.best.step == 2
+    world.progress(3, exports=[1, 2], findings=[Finding(reason="Diverged", message="NaN", since_step=2)])
+    assert (world.settle().status.best.step, world.status.display.best) == (1, "1 (+0.200)")
+
+
+def test_suspended_run_stops_its_benchmarks_and_goes_on_publishing():
+    spec = {"hub": HUB, "benchmarks": MATH, "workers": {"nodes": 2}}
+    world = Busy(**spec).save(1).settle()
+    world.edit(**spec, suspend=True)
+    assert [task.kind for task in world.settle().jobs()] == ["push"]
+
+
+def test_side_jobs_join_the_queue_and_may_wait_there_for_ever():
+    world = Busy(benchmarks=MATH, scheduling={"queueName": "team"})
+    (job,) = world.save(1).complete().settle().wait(10**6).jobs().values()
+    assert (job["spec"]["suspend"], job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"]) == (True, "team")
+    assert world.status.failed_benchmarks == 0
 
 
 def test_status_stays_bounded_when_hundreds_of_exports_wait():

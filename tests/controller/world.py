@@ -20,7 +20,7 @@ class World:
         self.run, self.now = make_run(**spec), NOON
         self.objects, self.report = [], None
         self.claims, self.serves_pytorchjob = claims or {}, serves_pytorchjob
-        self.created = []
+        self.created, self.killed = [], []
 
     @property
     def status(self):
@@ -45,6 +45,11 @@ class World:
         planned = self.plan()
         for obj in planned.delete:
             self.remove(obj)
+        for pod, grace in planned.kill:
+            self.killed.append((pod["metadata"]["name"], grace))
+            pod["metadata"]["deletionGracePeriodSeconds"] = grace
+            if grace == 0:
+                self.remove(pod)
         for obj in (*planned.apply, *planned.create, *(obj for group in planned.jobs for obj in group)):
             obj["metadata"] |= {"uid": f"uid-{len(self.created)}", "creationTimestamp": self.now.isoformat()}
             self.objects = [old for old in self.objects if _identity(old) != _identity(obj)] + [obj]
@@ -75,6 +80,7 @@ class World:
         """Plays the Job controller and the kubelet."""
         job = job or self.of("Job", "trainer")[0]
         template = job["spec"]["template"]
+        job["spec"].pop("suspend", None)
         pods = [
             {
                 "kind": "Pod",
@@ -102,11 +108,12 @@ class World:
         self.settle()
         return pods
 
-    def progress(self, step, total=10, exports=(), **fields):
-        progress = Progress(step=step, total_steps=total, **fields)
+    def progress(self, step, total=10, exports=(), idle=0, findings=(), **fields):
+        progress = Progress(step=step, total_steps=total, **{"activity": "updating"} | fields)
         self.report = ProgressReport(
             attempt=self.status.attempt.number,
-            heartbeat=self.now,
+            idle_seconds=idle,
+            findings=list(findings),
             progress=progress,
             exports=list(exports)[-64:],
             exported=pack(exports),

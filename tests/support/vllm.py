@@ -20,7 +20,12 @@ def require_vllm():
 def spied_sidecar(**variables):
     """The `rollout` of a run whose sidecars are that build."""
     require_vllm()
-    env = {"PATH": os.pathsep.join([str(BIN), "/usr/bin"]), "PYTHONPATH": str(ROOT / "tests"), **variables}
+    env = {
+        "PATH": os.pathsep.join([str(BIN), "/usr/bin"]),
+        "PYTHONPATH": str(ROOT / "tests"),
+        "LD_LIBRARY_PATH": str(BIN.parent / "lib"),
+        **variables,
+    }
     sidecar = {
         "args": ["--middleware=support.vllm_spy.spy"],
         "env": [{"name": name, "value": value} for name, value in env.items()],

@@ -8,32 +8,16 @@ from typing import get_args
 import datasets
 import pytest
 from peft import PeftModel
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, set_seed
 from trl import GRPOConfig, GRPOTrainer
 
 from grpo_api.managed_args import MANAGED_ARGS
 from grpo_api.trainer_args import TrainerArgs
 from grpo_api.training import Loss, Scheduler
-from grpo_api.validation import parse_run
-from grpo_trainer.pod import Pod
-from grpo_trainer.progress import Reporter
-from grpo_trainer.train import train
 from grpo_trainer.trl_adapter.config import deepspeed_config, lora_config, trl_arguments
 from support.local import distance, weights_of
-from support.runs import SUMS, make_spec, tiny_manifest
-
-
-def train_here(folder, model_dir, **spec):
-    run = parse_run(tiny_manifest(model_dir, **spec), "test")
-    environment = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GRPO_ATTEMPT": "1"} | {
-        "GRPO_RUN_FILE": str(folder / "run.json"),
-        "GRPO_RUN_DIR": str(folder),
-        "GRPO_POD_IP": "127.0.0.1",
-        "GRPO_PROGRESS_PORT": "0",
-    }
-    (folder / "run.json").write_text(json.dumps(run.to_json()))
-    train(Pod.from_environment(environment), Reporter(1))
-    return weights_of(max(folder.glob("exports/step-*")))
+from support.runs import SUMS, make_spec
+from trainer.in_process import train_here
 
 
 def starts_with_a_letter(completions, **_):
@@ -93,8 +77,6 @@ def test_weights_equal_those_of_stock_trl(tmp_path, tiny_model, spec, arguments)
 
 
 def test_lora_weights_equal_those_of_stock_trl(tmp_path, tiny_model):
-    from transformers import set_seed
-
     ours = train_here(tmp_path, tiny_model, training={"lora": {"rank": 4}})
     set_seed(42)
     stock = train_stock(

@@ -9,9 +9,11 @@ from pathlib import Path
 from grpo_api.contract import Env
 from grpo_api.errors import InputError
 from grpo_api.reports import Result
-from grpo_trainer.failures import describe, write_result
+from grpo_trainer.failures import Terminated, describe, write_result
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
+from grpo_trainer.progress_server import serve
+from grpo_trainer.watchdog import Watchdog
 
 
 def main() -> None:
@@ -22,15 +24,20 @@ def main() -> None:
     try:
         pod = Pod.from_environment(os.environ)
         sys.path.extend(pod.reward_path)
-        reporter = Reporter(pod.attempt)
+        reporter = Reporter(pod.attempt, rank)
         if rank == 0:
-            reporter.serve(pod.progress_address)
+            serve(reporter, pod.progress_address, pod.world_size)
+        Watchdog(pod, reporter).start()
         # Imported late: it takes many seconds, during which the run should already report.
         from grpo_trainer.train import train
 
         train(pod, reporter)
     except Exception as error:
-        print(error if isinstance(error, InputError) else traceback.format_exc(), file=sys.stderr, flush=True)
+        print(
+            error if isinstance(error, InputError | Terminated) else traceback.format_exc(),
+            file=sys.stderr,
+            flush=True,
+        )
         report = reporter.report() if reporter and rank == 0 else None
         write_result(result_file, Result(failure=describe(error, rank), report=report))
         sys.stdout.flush()

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import re
 import traceback
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,6 +17,9 @@ _OUT_OF_MEMORY = (
     "rollout.maxCompletionTokens, or set training.sharding to ZeRO3."
 )
 
+# How gloo and NCCL say that the fault was elsewhere.
+_PEER_LOST = re.compile("Connection (closed|reset) by peer|Broken pipe|ncclRemoteError|remote process exited")
+
 
 class RunFailure(InputError):
     """A cause that only a change to the spec or the data can mend."""
@@ -29,6 +33,10 @@ class SidecarError(Exception):
     """The sidecar is gone, stuck or has lost its weights. The next attempt gets a new one."""
 
 
+class Terminated(Exception):
+    """A rank got SIGTERM, and all have stopped."""
+
+
 def _cause(error: BaseException) -> tuple[str, str, bool]:
     if isinstance(error, RunFailure):
         return error.reason, str(error), False
@@ -36,6 +44,10 @@ def _cause(error: BaseException) -> tuple[str, str, bool]:
         return "RewardFailed", str(error), False
     if isinstance(error, InputError):
         return "InvalidData", str(error), False
+    if isinstance(error, Terminated):
+        return "Terminated", str(error), True
+    if isinstance(error, RuntimeError) and _PEER_LOST.search(str(error)):
+        return "PeerLost", f"Another rank has gone. {error}", True
     if isinstance(error, SidecarError):
         return "SidecarFailed", str(error), True
     # By name, so that a failure to import torch can be reported too.

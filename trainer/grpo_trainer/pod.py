@@ -35,6 +35,8 @@ class Pod:
     local_rank: int
     world_size: int
     progress_address: tuple[str, int]
+    leader_address: tuple[str, int]
+    resume_dir: Path | None
     sidecar_port: int | None
     weights_dir: Path | None
     reward_path: tuple[str, ...]
@@ -51,6 +53,8 @@ class Pod:
             local_rank=int(env["LOCAL_RANK"]),
             world_size=int(env["WORLD_SIZE"]),
             progress_address=(env[Env.POD_IP], int(env[Env.PROGRESS_PORT])),
+            leader_address=(env["MASTER_ADDR"], int(env[Env.LEADER_PORT])),
+            resume_dir=Path(env[Env.RESUME_DIR]) if Env.RESUME_DIR in env else None,
             sidecar_port=int(env[Env.SIDECAR_PORT]) if Env.SIDECAR_PORT in env else None,
             weights_dir=Path(env[Env.WEIGHTS_DIR]) if Env.WEIGHTS_DIR in env else None,
             reward_path=tuple(filter(None, env.get(Env.REWARD_PATH, "").split(":"))),

@@ -1,9 +1,10 @@
 """The run's folder: checkpoints that appear whole or not at all, exports, and the log of metrics."""
 
+import contextlib
 import json
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -23,6 +24,7 @@ from grpo_trainer.progress import is_finite
 logger = logging.getLogger(__name__)
 
 _MARKER = "complete.json"
+_METRICS = "metrics.jsonl"
 STAGED_EXPORT = "export"
 
 
@@ -45,6 +47,18 @@ class Checkpoint:
     path: Path
     step: int
     total_steps: int
+    is_foreign: bool = False
+    """Of the run that spec.resumeFrom names."""
+
+
+def whole_marker(checkpoint: Path) -> Marker | None:
+    """None if the checkpoint is damaged."""
+    try:
+        marker = Marker.model_validate_json((checkpoint / _MARKER).read_bytes(), extra="ignore")
+        is_whole = all((checkpoint / name).stat().st_size == size for name, size in marker.sizes.items())
+    except (FileNotFoundError, ValidationError):
+        return None
+    return marker if is_whole else None
 
 
 class RunFolder:
@@ -53,7 +67,7 @@ class RunFolder:
     def __init__(self, root: Path, attempt: int, spec: GRPORunSpec) -> None:
         self.root = root
         self._spec = spec
-        self._attempt = attempt
+        self.attempt = attempt
         self._checkpoints = root / "checkpoints"
         self.exports = ExportShelf(root)
         self.staging = self._checkpoints / f".attempt-{attempt}"
@@ -62,31 +76,34 @@ class RunFolder:
         """Shuts out older attempts, clears what they left half done, and finds where to resume."""
         self._checkpoints.mkdir(parents=True, exist_ok=True)
         self._check_ownership()
-        replace_text(self.root / "attempt", str(self._attempt))
-        for leftover in self._checkpoints.glob(".*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        try:
+            replace_text(self.root / "attempt", str(self.attempt))
+        except OSError:  # a save that was cut short may be what fills the volume
+            self._clear_leftovers()
+            replace_text(self.root / "attempt", str(self.attempt))
+        self._clear_leftovers()
         checkpoint = self._newest_whole()
         if checkpoint:
             self.exports.add(checkpoint.path / STAGED_EXPORT, checkpoint.step)
-        self._forget_metrics_after(checkpoint.step if checkpoint else 0)
+        self._forget_steps_after(checkpoint.step if checkpoint else 0)
         return checkpoint
+
+    def _clear_leftovers(self) -> None:
+        for leftover in self._checkpoints.glob(".*"):
+            shutil.rmtree(leftover, ignore_errors=True)
 
     def _check_ownership(self) -> None:
         file = self.root / "attempt"
-        if file.exists() and (owner := int(file.read_text() or 0)) > self._attempt:
-            raise Superseded(f"attempt {owner} has taken over {self.root}; attempt {self._attempt} stops")
+        if file.exists() and (owner := int(file.read_text() or 0)) > self.attempt:
+            raise Superseded(f"attempt {owner} has taken over {self.root}; attempt {self.attempt} stops")
 
     def _newest_whole(self) -> Checkpoint | None:
         for path in reversed(by_step(self._checkpoints).values()):
-            try:
-                marker = Marker.model_validate_json((path / _MARKER).read_bytes())
-                if all((path / name).stat().st_size == size for name, size in marker.sizes.items()):
-                    self._check_spec(marker, path)
-                    return Checkpoint(path, marker.step, marker.total_steps)
-            except (FileNotFoundError, ValidationError):
-                pass
+            if marker := whole_marker(path):
+                self._check_spec(marker, path)
+                return Checkpoint(path, marker.step, marker.total_steps)
             logger.warning("%s is damaged; it is set aside, and the checkpoint before it is used", path)
-            path.rename(path.with_name(f"damaged-{self._attempt}-{path.name}"))
+            path.rename(path.with_name(f"damaged-{self.attempt}-{path.name}"))
         return None
 
     def _check_spec(self, marker: Marker, path: Path) -> None:
@@ -116,16 +133,31 @@ class RunFolder:
         if not self._spec.has_side_jobs:
             self.exports.prune(through=step, spared=self.exports.present()[-keep:])
 
-    def log_metrics(self, step: int, logs: Mapping[str, Any]) -> None:
-        row = {"step": step} | {name: value if is_finite(value) else None for name, value in logs.items()}
-        with (self.root / "metrics.jsonl").open("a") as file:
+    def append(self, name: str, row: Mapping[str, Any]) -> None:
+        self._check_ownership()
+        with (self.root / name).open("a") as file:
             file.write(json.dumps(row) + "\n")
 
-    def _forget_metrics_after(self, step: int) -> None:
-        file = self.root / "metrics.jsonl"
-        if file.exists():
-            whole = [line for line in file.read_text().splitlines(keepends=True) if line.endswith("}\n")]
-            replace_text(file, "".join(line for line in whole if json.loads(line)["step"] <= step))
+    def log_metrics(self, step: int, logs: Mapping[str, Any]) -> None:
+        self.append(
+            _METRICS, {"step": step} | {k: value if is_finite(value) else None for k, value in logs.items()}
+        )
+
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        return self._rows(_METRICS)
+
+    def _rows(self, name: str) -> Iterator[dict[str, Any]]:
+        if (self.root / name).exists():
+            with (self.root / name).open(errors="replace") as file:
+                for line in file:
+                    with contextlib.suppress(ValueError):  # torn by a kill or a full volume
+                        yield json.loads(line)
+
+    def _forget_steps_after(self, step: int) -> None:
+        for name in (_METRICS, "samples.jsonl"):
+            kept = "".join(json.dumps(row) + "\n" for row in self._rows(name) if row["step"] <= step)
+            replace_text(self.root / name, kept)
 
     def keep_report(self, report: ProgressReport) -> None:
+        self._check_ownership()
         replace_text(self.root / "progress.json", report.model_dump_json(exclude_none=True))

@@ -10,6 +10,7 @@ from grpo_trainer import backend, model_files
 from grpo_trainer.engines.sidecar import SidecarEngine
 from grpo_trainer.exports import Exporter
 from grpo_trainer.grading import StepGrader
+from grpo_trainer.journal import Journal
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
 from grpo_trainer.prompts import select_prompts
@@ -18,8 +19,10 @@ from grpo_trainer.rewards.grader import Grader, GradingContext
 from grpo_trainer.rows import load_rows
 from grpo_trainer.run_folder import RunFolder
 from grpo_trainer.saving import Saver
+from grpo_trainer.stopping import Stopper
 from grpo_trainer.trl_adapter.config import grpo_config
-from grpo_trainer.trl_adapter.trainer import Parts, RunTrainer
+from grpo_trainer.trl_adapter.steps import Parts
+from grpo_trainer.trl_adapter.trainer import RunTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -49,16 +52,19 @@ def train(pod: Pod, reporter: Reporter) -> None:
         config = grpo_config(spec, pod.run.metadata.name, pod.run_dir)
         ranks = Ranks()
         folder, exporter = RunFolder(pod.run_dir, pod.attempt, spec), Exporter(spec, model_dir, tokenizer)
-        saver = Saver(spec.checkpoints, folder, exporter, reporter, ranks)
+        saver = Saver(pod, folder, exporter, reporter, ranks)
         checkpoint = saver.resume_from
+        step = checkpoint.step if checkpoint else 0
+        journal = Journal(pod.run, folder, reporter, resumed_step=step) if ranks.rank == 0 else None
         if checkpoint:
-            logger.info("Resuming after step %d", checkpoint.step)
-            reporter.started(checkpoint.step, checkpoint.total_steps)
-        if checkpoint is None or checkpoint.step < checkpoint.total_steps:
+            logger.info("Resuming after step %d", step)
+            reporter.started(step, checkpoint.total_steps)
+        if checkpoint is None or checkpoint.is_foreign or step < checkpoint.total_steps:
             model_files.fetch_weights(spec.model, model_dir)
             ranks.wait()
+            step_grader = StepGrader(grader, prompts, tokenizer, ranks)
             parts = Parts(
-                spec, prompts, StepGrader(grader, prompts, tokenizer, ranks), saver, reporter, ranks
+                spec, prompts, step_grader, saver, reporter, ranks, Stopper(ranks, reporter), journal
             )
             trainer = _trainer(pod, model_dir, tokenizer, config, parts)
             trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint.path))
@@ -79,7 +85,7 @@ def _trainer(pod: Pod, model_dir: Path, tokenizer: Any, config: Any, parts: Part
             port=pod.sidecar_port,
             weights_dir=pod.weights_dir if pod.local_rank == 0 else None,
             ranks=parts.ranks,
-            on_progress=parts.reporter.beat,
+            on_progress=parts.stopper.on_token,
         )
         trainer.sample_with(engine)
     return trainer

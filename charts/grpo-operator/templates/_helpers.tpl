@@ -29,14 +29,14 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- define "grpo.rules" -}}
 - apiGroups: [grpo-operator.dev]
   resources: [grporuns]
-  verbs: [get, list, watch]
+  verbs: [get, list, watch, delete]  # delete is for spec.ttlSecondsAfterFinished
 # The finalizers subresource is what lets a child name the run as its owner.
 - apiGroups: [grpo-operator.dev]
   resources: [grporuns/status, grporuns/finalizers]
   verbs: [update]
 - apiGroups: [""]
   resources: [pods]
-  verbs: [list, watch]
+  verbs: [list, watch, delete]
 - apiGroups: [""]
   resources: [persistentvolumeclaims]
   verbs: [get, list, watch, create]

@@ -5,10 +5,7 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "grpo.labels" . | nindent 4 }}
 spec:
-  # One at a time. Runs go on while there is none.
-  replicas: 1
-  strategy:
-    type: Recreate
+  replicas: {{ .Values.replicas }}
   selector:
     matchLabels: {{- include "grpo.selector" . | nindent 6 }}
   template:
@@ -30,16 +27,26 @@ spec:
       {{ $key }}: {{- toYaml . | nindent 8 }}
       {{- end }}
       {{- end }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "grpo.selector" . | nindent 14 }}
       containers:
         - name: operator
           image: {{ include "grpo.image" (list . "operator" "grpo-operator") }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           env:
-            # Without it kopf looks up the user's name, and this user has none.
+            # The replica's name in the Lease. Without it kopf also looks up the user's name, and this user has none.
             - name: POD_ID
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.name
+            - name: GRPO_LEASE
+              value: {{ include "grpo.name" . }}
+            - name: GRPO_LEASE_NAMESPACE
+              value: {{ .Release.Namespace | quote }}
             - name: GRPO_GPU_IMAGE
               value: {{ include "grpo.image" (list . "trainerGpu" "grpo-trainer-gpu") }}
             - name: GRPO_CPU_IMAGE
@@ -55,6 +62,8 @@ spec:
             - name: GRPO_LOG_LEVEL
               value: {{ .Values.logLevel }}
           ports:
+            - name: metrics
+              containerPort: 8080
             - name: health
               containerPort: 8081
           startupProbe:

@@ -4,6 +4,36 @@ metadata:
   name: {{ include "grpo.name" . }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "grpo.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ include "grpo.name" . }}-lease
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "grpo.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ include "grpo.name" . }}]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ include "grpo.name" . }}-lease
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "grpo.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: {{ include "grpo.name" . }}-lease
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "grpo.name" . }}
+    namespace: {{ .Release.Namespace }}
 {{- range $namespace := .Values.namespaces | default (list "") }}
 {{- $kind := $namespace | empty | ternary "ClusterRole" "Role" }}
 ---

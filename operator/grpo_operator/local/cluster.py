@@ -107,7 +107,10 @@ class LocalCluster:
     async def apply(self, obj: Json) -> None:
         await self.create(obj)  # the spec cannot change while it runs here
 
-    async def delete(self, obj: Json) -> None:
+    async def delete(self, obj: Json, grace_seconds: int | None = None) -> None:
+        if grace_seconds is not None:
+            for pod in (pod for pod in self._leaving if pod.name == obj["metadata"]["name"]):
+                pod.stop(grace_seconds)
         self._objects.pop(_identity(obj), None)
         for pod in self._pods.pop(_identity(obj), ()):
             pod.stop()
@@ -120,9 +123,11 @@ class LocalCluster:
     async def record(self, run: Json, event: Event) -> None:
         self._on_event(event)
 
-    async def close(self) -> None:
-        """Ends every process, and waits for it."""
+    async def close(self, hurry: asyncio.Event) -> None:
+        """Ends every process, and waits for it. Trainers get their time to save, until `hurry` is set."""
         for obj in list(self._objects.values()):
             await self.delete(obj)
         while not all([pod.is_over for pod in self._leaving]):  # noqa: C419 (each look may kill one)
+            for pod in self._leaving if hurry.is_set() else ():
+                pod.stop(0)
             await asyncio.sleep(0.05)

@@ -60,13 +60,15 @@ class Node:
         ):
             return []
         master_port, gpus, pods = self.ports.take(), iter(free), []
-        for index in range(count):
-            port = self.ports.take()
+        ports, source = [self.ports.take() for _ in range(count)], self.run.spec.resume_from
+        for index, port in enumerate(ports):
             overrides = {
                 "PET_MASTER_ADDR": LOOPBACK,
                 "PET_MASTER_PORT": str(master_port),
                 "PET_NODE_RANK": str(index),
                 Env.PROGRESS_PORT: str(port),
+                Env.LEADER_PORT: str(ports[0]),
+                Env.RESUME_DIR: source.folder if source else "",
                 Env.SIDECAR_PORT: str(self.ports.take()),
             }
             if sandbox.is_managed(self.run):
@@ -129,7 +131,13 @@ class Node:
             "annotations": {JOB_INDEX: str(index)},
             "ownerReferences": [{"uid": owner["metadata"]["uid"]}],
         }
-        return LocalPod(metadata, main.get("ports", [{}])[0] | {"containerPort": port}, start(main), sidecars)
+        return LocalPod(
+            metadata,
+            main.get("ports", [{}])[0] | {"containerPort": port},
+            start(main),
+            sidecars,
+            template["spec"].get("terminationGracePeriodSeconds", 30),
+        )
 
     def _volume(self, volume: Json, home: Path, objects: Objects) -> Path:
         folder: Path = home / volume["name"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import signal
 import subprocess
@@ -9,6 +10,8 @@ import sys
 import time
 from datetime import UTC, datetime
 from pathlib import Path
+
+import psutil
 
 from grpo_api.base import Json
 from grpo_api.reports import MAX_RESULT_BYTES
@@ -56,9 +59,18 @@ class Process:
 
     def stop(self, grace_seconds: float) -> None:
         """Asks it to end. A later look at `ended` kills it once the grace period is over."""
-        if self._kill_time is None and self.ended is None:
-            self._kill_time = time.monotonic() + grace_seconds
-            self._signal(signal.SIGTERM)
+        if self.ended is None:
+            if self._kill_time is None:
+                self._signal(signal.SIGTERM)
+            self._kill_time = min(time.monotonic() + grace_seconds, self._kill_time or math.inf)
+
+    def _kill(self) -> None:
+        # torchrun gives each rank a session of its own, and here no container ends them along with it.
+        with contextlib.suppress(psutil.Error):
+            for descendant in psutil.Process(self._popen.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    descendant.kill()
+        self._signal(signal.SIGKILL)
 
     @property
     def ended(self) -> Json | None:
@@ -68,7 +80,7 @@ class Process:
                 self._signal(signal.SIGKILL)  # nothing outlives a container's first process
                 self._ended = self._termination(code if code >= 0 else 128 - code)
             elif self._kill_time is not None and time.monotonic() > self._kill_time:
-                self._signal(signal.SIGKILL)
+                self._kill()
         return self._ended
 
     def _termination(self, code: int) -> Json:

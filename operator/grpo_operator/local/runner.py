@@ -14,6 +14,7 @@ import aiohttp
 
 from grpo_api.base import Json
 from grpo_api.errors import InputError
+from grpo_api.lifecycle import Scheduling
 from grpo_api.run import GRPORun, changed_fixed_fields
 from grpo_api.status import Interruption, Status
 from grpo_api.validation import InvalidRun, parse_run
@@ -65,7 +66,9 @@ def _stopped(run: GRPORun, status: Status, cause: Cause) -> Status:
     last = status.attempt and Interruption(
         attempt=status.attempt.number, reason=cause.reason, message=cause.message, time=now
     )
-    trained = status.condition("Trained")
+    # A `grpo run` that was killed, perhaps long ago, counts up to its last sign of life.
+    last_sign = status.attempt.heartbeat_time if status.attempt and cause.reason == "Resuming" else None
+    active, trained = status.seconds_active(last_sign or now), status.condition("Trained")
     is_trained = trained is not None and trained.status == "True"
     kept = [c for c in status.conditions if c.type != "Failed" and (is_trained or c.type != "Trained")]
     status = changed(status, phase="Finishing", conditions=kept, completion_time=None, retries=[])
@@ -73,7 +76,12 @@ def _stopped(run: GRPORun, status: Status, cause: Cause) -> Status:
         status = changed(status, training_end_time=now)
     else:
         status = changed(
-            status, phase="Pending", last_interruption=last, training_end_time=None, is_export_list_final=None
+            status,
+            active_seconds=active,
+            phase="Pending",
+            last_interruption=last,
+            training_end_time=None,
+            is_export_list_final=None,
         )
     return with_condition(without_eta(status), "Running", False, cause, run.metadata.generation, now)
 
@@ -111,7 +119,10 @@ async def run_here(
 ) -> Status:
     """Returns a final status, or one that is not final if a signal stopped the run."""
     workers = run.spec.workers.model_copy(update={"backend": "Job"})
-    run = run.model_copy(update={"spec": run.spec.model_copy(update={"workers": workers})})
+    if run.spec.suspend:
+        raise InputError("spec.suspend: nothing here would ever resume the run. Add --set suspend=false.")
+    here = {"workers": workers, "scheduling": Scheduling(), "ttl_seconds_after_finished": None}
+    run = run.model_copy(update={"spec": run.spec.model_copy(update=here)})
     machine.check(run.spec, shell)
     with _taken(run_dir) as lock, tempfile.TemporaryDirectory(prefix="grpo-") as scratch:
         run = _admit(run, run_dir)
@@ -119,10 +130,16 @@ async def run_here(
         node = Node(run, run_dir.absolute(), work_dir.absolute(), Path(scratch), shell, lock)
         async with aiohttp.ClientSession() as http:
             cluster = LocalCluster(node, companions, http, on_event)
+            signalled = _signalled()
             try:
-                await _drive(cluster, Reconciler(cluster, Settings(), http), on_status)
+                await _drive(cluster, Reconciler(cluster, Settings(), http), on_status, signalled)
             finally:
-                await cluster.close()
+                if signalled.is_set():
+                    signalled.clear()
+                    on_event(
+                        Event(True, "Stopping", "The trainer saves if it can. Ctrl-C again ends it now.")
+                    )
+                await cluster.close(hurry=signalled)
                 status = Status.model_validate(cluster.run["status"])
                 if not status.is_final:
                     status = _stopped(
@@ -132,11 +149,17 @@ async def run_here(
     return status
 
 
-async def _drive(cluster: LocalCluster, reconciler: Reconciler, on_status: Callable[[Status], None]) -> None:
+def _signalled() -> asyncio.Event:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+async def _drive(
+    cluster: LocalCluster, reconciler: Reconciler, on_status: Callable[[Status], None], stop: asyncio.Event
+) -> None:
     while not stop.is_set():
         await reconciler.reconcile(Key("default", cluster.run["metadata"]["name"]))
         status = Status.model_validate(cluster.run["status"])

@@ -13,6 +13,7 @@ from grpo_api.status import Status
 from grpo_operator import naming, tasks
 from grpo_operator.resources import pods, runtime, sandbox
 from grpo_operator.resources.pods import Variables, from_secret
+from grpo_operator.resources.scheduling import scheduled
 from grpo_operator.settings import Settings
 from grpo_operator.tasks import Task
 
@@ -144,4 +145,5 @@ def objects(
     job = naming.annotated(
         naming.child(run, "Job", job_name, labels, {"spec": spec}), TASK_ANNOTATION, task.encode()
     )
+    job = scheduled(job, run.spec.scheduling, 1)
     return [naming.stamped(run, obj) for obj in (runtime.config_map(run, job_name, labels, work.files), job)]

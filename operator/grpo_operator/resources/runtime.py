@@ -14,9 +14,10 @@ from grpo_api.rewards import Reward
 from grpo_api.run import GRPORun
 from grpo_operator import naming
 from grpo_operator.resources import storage
-from grpo_operator.resources.pods import Variables, from_secret, mount, volume
+from grpo_operator.resources.pods import Variables, from_secret, literal, mount, volume
 
 SPEC_PATH = "/grpo/spec"
+_SOURCE_PATH = "/grpo/source"
 _REWARDS_PATH = "/grpo/rewards"
 QUIET = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -30,12 +31,14 @@ QUIET = {
 def config_map(run: GRPORun, name: str, labels: dict[str, str], files: dict[str, str] | None = None) -> Json:
     """One for each workload, so that all its pods read the same spec however late they start."""
     identity = run.metadata.model_dump(include={"name", "namespace", "uid", "generation"}, exclude_none=True)
-    resolved = {
+    resolved: Json = {
         "apiVersion": run.api_version,
         "kind": run.kind,
         "metadata": identity,
         "spec": run.spec.to_json(),
     }
+    if last := run.status and run.status.last_interruption:  # for the record of attempts on the volume
+        resolved["status"] = {"lastInterruption": last.to_json()}
     body = {"immutable": True, "data": {"run.json": json.dumps(resolved, indent=1), **(files or {})}}
     return naming.child(run, "ConfigMap", name, labels, body)
 
@@ -76,6 +79,20 @@ def scratch(run: GRPORun) -> Inputs:
             volume("scratch", {"emptyDir": {}}),
         ],
     )
+
+
+def resume_source(run: GRPORun) -> Inputs:
+    """The folder of the run that `spec.resumeFrom` names."""
+    source = run.spec.resume_from
+    if source is None:
+        return Inputs({}, [], [])
+    root = storage.mount_paths(run).get(source.claim_name or "")
+    folder = f"{root or _SOURCE_PATH}/{source.folder}" if source.claim_name else source.folder
+    env: Variables = {Env.RESUME_DIR: literal(folder)}
+    if root or source.claim_name is None:
+        return Inputs(env, [], [])
+    claim = {"persistentVolumeClaim": {"claimName": source.claim_name, "readOnly": True}}
+    return Inputs(env, [mount("source", _SOURCE_PATH, read_only=True)], [volume("source", claim)])
 
 
 def download_env(run: GRPORun) -> Variables:

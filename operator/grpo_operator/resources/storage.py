@@ -20,8 +20,12 @@ def claim_name(run: GRPORun) -> str:
 def foreign_claims(run: GRPORun) -> dict[str, str]:
     """The user's own claims, by the field that names each."""
     storage = run.spec.storage
-    named = {"existingClaim": storage.existing_claim, "modelCacheClaim": storage.model_cache_claim}
-    return {f"spec.storage.{field}": name for field, name in named.items() if name}
+    named = {
+        "storage.existingClaim": storage.existing_claim,
+        "storage.modelCacheClaim": storage.model_cache_claim,
+        "resumeFrom.claimName": run.spec.resume_from.claim_name if run.spec.resume_from else None,
+    }
+    return {f"spec.{field}": name for field, name in named.items() if name}
 
 
 def claim(run: GRPORun) -> Json:
@@ -49,6 +53,11 @@ def volumes(run: GRPORun) -> list[Json]:
     return [
         volume(key, {"persistentVolumeClaim": {"claimName": name}}) for key, name in claims.items() if name
     ]
+
+
+def mount_paths(run: GRPORun) -> dict[str, str]:
+    """By claim."""
+    return {claim_name(run): _VOLUME_PATH} | ({cache: _CACHE_PATH} if (cache := _separate_cache(run)) else {})
 
 
 def mounts(run: GRPORun) -> list[Json]:

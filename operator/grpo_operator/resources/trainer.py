@@ -57,6 +57,7 @@ def _trainer(run: GRPORun, attempt: int, image: str, mounts: list[Json], given_e
         **given_env,
         Env.ATTEMPT: str(attempt),
         Env.PROGRESS_PORT: str(_PROGRESS_PORT),
+        Env.LEADER_PORT: str(_PROGRESS_PORT),
         **({Env.WEIGHTS_DIR: _WEIGHTS_PATH} if spec.engine == "Sidecar" else {}),
         "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "[rank ${rank}] ",
         **_shared_env(run),
@@ -69,6 +70,7 @@ def _trainer(run: GRPORun, attempt: int, image: str, mounts: list[Json], given_e
         f"--rdzv-conf=timeout={_RENDEZVOUS_SECONDS}",
         f"--log-dir=$({Env.RUN_DIR})/{log_path(attempt, '$(PET_NODE_RANK)')}",
         "--tee=3",
+        f"--shutdown-timeout={spec.workers.termination_grace_period_seconds}",
     ]
     return pods.container(
         CONTAINER,
@@ -109,7 +111,8 @@ def pod_template(run: GRPORun, attempt: int, settings: Settings, launch_env: Var
         runtime.scratch(run),
         runtime.inputs(run, naming.attempt_name(run, attempt), spec.rewards),
     )
-    mounts, volumes = scratch.mounts, [*scratch.volumes, *inputs.volumes]
+    source = runtime.resume_source(run)
+    mounts, volumes = scratch.mounts, [*scratch.volumes, *inputs.volumes, *source.volumes]
     if spec.engine == "Sidecar":
         medium = {"medium": "Memory"} if spec.rollout.sidecar.weights_medium == "Memory" else {}
         volumes.append(
@@ -120,8 +123,15 @@ def pod_template(run: GRPORun, attempt: int, settings: Settings, launch_env: Var
         spec.workers,
         settings,
         labels=naming.labels(run, "trainer", attempt),
-        main=_trainer(run, attempt, image, [*mounts, *inputs.mounts], {**inputs.env, **launch_env}),
+        main=_trainer(
+            run,
+            attempt,
+            image,
+            [*mounts, *inputs.mounts, *source.mounts],
+            {**inputs.env, **source.env, **launch_env},
+        ),
         sidecars=[_sidecar(run, attempt, image, mounts)] if spec.engine == "Sidecar" else [],
         volumes=volumes,
         restartPolicy="Never",
+        terminationGracePeriodSeconds=spec.workers.termination_grace_period_seconds,
     )

@@ -9,6 +9,7 @@ from grpo_api.run import GRPORun
 from grpo_operator import naming
 from grpo_operator.resources import runtime, trainer
 from grpo_operator.resources.pods import from_field
+from grpo_operator.resources.scheduling import scheduled
 from grpo_operator.settings import Settings
 
 MASTER_PORT = 23456
@@ -86,5 +87,6 @@ WORKLOADS: dict[Backend, Workload] = {"Job": IndexedJob(), "PyTorchJob": PyTorch
 
 def attempt_objects(run: GRPORun, attempt: int, backend: Backend, settings: Settings) -> list[Json]:
     spec = runtime.config_map(run, naming.attempt_name(run, attempt), naming.labels(run, "trainer", attempt))
-    objects = [spec, *WORKLOADS[backend].build(run, attempt, settings)]
+    *others, workload = WORKLOADS[backend].build(run, attempt, settings)
+    objects = [spec, *others, scheduled(workload, run.spec.scheduling, run.spec.workers.nodes)]
     return [naming.stamped(run, obj) for obj in objects]

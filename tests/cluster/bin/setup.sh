@@ -13,6 +13,15 @@ fi
 [ -x "$WORK/env/bin/coredns" ] || micromamba create -y -q -p "$WORK/env" -c conda-forge \
   kubernetes-{server,node,client}=1.34.3 etcd=3.4.16 coredns=1.8.4 kubernetes-helm=4.2.0
 
+# Unpacked and not installed, since the package would start a service.
+if [ ! -x "$WORK/env/bin/promtool" ]; then
+  mkdir -p "$WORK/prometheus"
+  (cd "$WORK/prometheus" && apt-get -qq -o APT::Sandbox::User=root download prometheus promtool &&
+    for file in *.deb; do dpkg -x "$file" .; done)
+  mv "$WORK"/prometheus/usr/bin/{prometheus,promtool} "$WORK/env/bin"
+  rm -rf "$WORK/prometheus"
+fi
+
 from_files() { # NAME FILES ENTRYPOINT
   local container
   container=$(builder from scratch)

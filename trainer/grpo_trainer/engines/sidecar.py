@@ -1,6 +1,7 @@
 """Samples from the vLLM server in this rank's own pod."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import shutil
@@ -25,6 +26,9 @@ logger = logging.getLogger(__name__)
 # A request is one prompt with all its completions. This many from each rank keep vLLM's batch full, and no
 # reply grows with the size of the step.
 _REQUESTS_AT_ONCE = 64
+_TOKEN_COUNTERS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total")
+_LOOK_SECONDS = 1
+_LOOK_TIMEOUT = aiohttp.ClientTimeout(total=5)
 
 
 class SidecarEngine:
@@ -114,8 +118,24 @@ class SidecarEngine:
 
         async with self._session() as session:
             groups = [list(same) for _, same in groupby(requests, key=lambda request: request.group)]
-            done = await asyncio.gather(*(complete(session, same) for same in groups))
-        return [rollout for group in done for rollout in group]
+            work = asyncio.gather(*(complete(session, same) for same in groups))
+            try:
+                await self._follow(session, work)
+            finally:
+                work.cancel()
+                await asyncio.gather(work, return_exceptions=True)
+        return [rollout for group in work.result() for rollout in group]
+
+    async def _follow(self, session: aiohttp.ClientSession, work: "asyncio.Future[Any]") -> None:
+        """A long completion is work for as long as vLLM's count of tokens moves. A frozen vLLM still answers."""
+        counted: list[str] = []
+        while not (await asyncio.wait([work], timeout=_LOOK_SECONDS))[0]:
+            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                async with session.get(f"{self._url}/metrics", timeout=_LOOK_TIMEOUT) as response:
+                    lines = (await response.text()).splitlines()
+                before, counted = counted, [line for line in lines if line.startswith(_TOKEN_COUNTERS)]
+                if before and counted != before:
+                    self._on_progress()
 
     def _session(self) -> aiohttp.ClientSession:
         # The server drops idle connections after seconds, which would race with the next request.

@@ -1,38 +1,24 @@
 """TRL's GRPOTrainer, with our sampling, grading and saving in place of its own. The loss stays TRL's."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import datasets
 import torch
-from transformers import PrinterCallback, TrainerCallback
+from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import RepeatSampler
 
-from grpo_api.spec import GRPORunSpec
-from grpo_trainer.failures import RunFailure
-from grpo_trainer.grading import StepGrader
-from grpo_trainer.progress import Reporter
+from grpo_trainer.failures import RunFailure, Terminated
 from grpo_trainer.prompts import Prompts
-from grpo_trainer.ranks import Ranks
 from grpo_trainer.rollout import Engine, Request, Rollout
-from grpo_trainer.saving import Saver
+from grpo_trainer.stopping import Abandoned, RandomState
 from grpo_trainer.trl_adapter.config import lora_config
-
-
-@dataclass(frozen=True)
-class Parts:
-    """What the trainer works with."""
-
-    spec: GRPORunSpec
-    prompts: Prompts
-    grader: StepGrader
-    saver: Saver
-    reporter: Reporter
-    ranks: Ranks
+from grpo_trainer.trl_adapter.steps import Parts, StepEvents
 
 
 class _EpochSampler(RepeatSampler):  # type: ignore[misc]
@@ -72,33 +58,6 @@ class _OwnEngine:
         ]
 
 
-class _Events(TrainerCallback):  # type: ignore[misc]
-    def __init__(self, parts: Parts, is_between_batches: Callable[[], bool]) -> None:
-        self._parts, self._is_between_batches = parts, is_between_batches
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._parts.reporter.started(state.global_step, state.max_steps)
-        self._parts.reporter.now("updating")
-
-    def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._parts.reporter.beat()
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        per_step = args.gradient_accumulation_steps
-        cycle = math.lcm(args.steps_per_generation * args.num_iterations, per_step) // per_step
-        control.should_save = self._parts.saver.is_due(
-            state.global_step,
-            state.max_steps,
-            cycle_steps=cycle,
-            is_between_batches=self._is_between_batches(),
-        )
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if "loss" in logs:  # the closing summary has none
-            self._parts.reporter.stepped(state.global_step, logs)
-            self._parts.saver.log_step(state.global_step, logs)
-
-
 def _named(label: str) -> Callable[..., None]:
     """TRL names its reward metrics after the functions, which `_calculate_rewards` never calls."""
 
@@ -123,6 +82,7 @@ class RunTrainer(GRPOTrainer):  # type: ignore[misc]
         self._engine: Engine = _OwnEngine(self)
         self._synced_version: int | None = None
         self._rollouts: list[Rollout] = []
+        self._state_at_start: RandomState | None = None
         try:
             super().__init__(
                 model=str(model_dir),
@@ -131,11 +91,45 @@ class RunTrainer(GRPOTrainer):  # type: ignore[misc]
                 train_dataset=_dataset(parts.prompts),
                 processing_class=tokenizer,
                 peft_config=lora_config(parts.spec.training.lora),
-                callbacks=[_Events(parts, self._is_between_batches)],
+                callbacks=[StepEvents(parts, self._is_between_batches)],
             )
         except (ValueError, ImportError, NotImplementedError) as error:
             raise RunFailure("InvalidSpec", f"The trainer cannot be set up: {error}") from error
         self.remove_callback(PrinterCallback)
+        self._report_tokens()
+
+    def _report_tokens(self) -> None:
+        stopper = self._parts.stopper
+        self.model.get_input_embeddings().register_forward_pre_hook(lambda *_: stopper.on_token())
+        if self.use_vllm:
+            engine = self.vllm_generation.llm.llm_engine
+            step = engine.step
+            # Ranks that share one copy of the model must not leave a generation at different tokens.
+            report = stopper.on_token if self.vllm_tensor_parallel_size == 1 else self._parts.reporter.beat
+
+            def reporting_step() -> Any:
+                report()
+                return step()
+
+            engine.step = reporting_step
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        # A step that begins with a generation has changed nothing yet but the random state. So with that put
+        # back, it can be given up for a checkpoint at any time before its first update.
+        is_at_step_start = self._step % self.args.gradient_accumulation_steps == 0
+        self._state_at_start = RandomState.capture() if is_at_step_start else None
+        self._stop_if_asked()
+        return super()._generate_and_score_completions(inputs)
+
+    def _stop_if_asked(self) -> None:
+        """Also where ranks wait for each other, with no time-out."""
+        if not (self._parts.stopper.is_agreed() and self._state_at_start):
+            return
+        step = self.state.global_step
+        if not self._parts.saver.has(step):
+            self._state_at_start.restore()
+            self._save_state(self.model_wrapped, with_export=False)
+        raise Terminated(f"Stopped by SIGTERM after step {step}, with no step lost.")
 
     def sample_with(self, engine: Engine) -> None:
         """Uses a vLLM that TRL did not start."""
@@ -164,8 +158,11 @@ class RunTrainer(GRPOTrainer):  # type: ignore[misc]
             for place, ids in enumerate(prompt_ids, first)
         ]
         with parts.reporter.doing("generating"):
-            self._rollouts = self._engine.generate(requests, version)
-            parts.ranks.wait()
+            parts.stopper.may_abandon = self._state_at_start is not None
+            with contextlib.suppress(Abandoned):
+                self._rollouts = self._engine.generate(requests, version)
+            parts.stopper.may_abandon = False
+            self._stop_if_asked()
         logprobs = [rollout.logprobs for rollout in self._rollouts] if self.use_vllm else None
         return [rollout.completion_ids for rollout in self._rollouts], logprobs
 
@@ -177,6 +174,19 @@ class RunTrainer(GRPOTrainer):  # type: ignore[misc]
         }
         with self._parts.reporter.doing("grading"):
             scores = self._parts.grader.grade([row["row"] for row in inputs], self._rollouts, extra)
+        self._stop_if_asked()
+        if journal := self._parts.journal:
+            graded = [
+                (
+                    row["prompt"][-1]["content"],
+                    self.processing_class.decode(rollout.completion_ids, skip_special_tokens=True),
+                    values,
+                )
+                for row, rollout, values in islice(
+                    zip(inputs, self._rollouts, scores.values, strict=False), 2
+                )
+            ]
+            journal.sample(self.state.global_step + 1, self.state.max_steps, graded)
         for name, count in scores.counts.items():
             self._metrics["train"][f"grading/{name}"].append(count)
         values = [[math.nan if value is None else value for value in row] for row in scores.values]
@@ -195,7 +205,11 @@ class RunTrainer(GRPOTrainer):  # type: ignore[misc]
             super().save_model(output_dir, _internal_call)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self._save_state(model, with_export=True)
+
+    def _save_state(self, model: Any, *, with_export: bool) -> None:
         step, saver = self.state.global_step, self._parts.saver
-        with self._parts.reporter.doing("saving"):
-            super()._save_checkpoint(model, trial)
-            saver.finish(saver.staging / f"checkpoint-{step}", self.model, step, self.state.max_steps)
+        with saver.saving():
+            super()._save_checkpoint(model, None)
+            staged = saver.staging / f"checkpoint-{step}"
+            saver.finish(staged, self.model if with_export else None, step, self.state.max_steps)

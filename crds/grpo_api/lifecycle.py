@@ -1,0 +1,70 @@
+"""The parts of a spec that say when a run gets its nodes, where it starts from, and when it is stopped."""
+
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from grpo_api.base import ApiModel, ObjectName, Problem, Rule
+
+_DAY = 86400
+
+
+class Scheduling(ApiModel):
+    """Queues and gangs, for the workload and the side Jobs."""
+
+    queue_name: str | None = Field(
+        None,
+        max_length=63,
+        pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$",
+        description="A LocalQueue of Kueue. Workloads are then created suspended, for Kueue to start.",
+    )
+    scheduler_name: ObjectName | None = Field(None, description="The pods' scheduler, such as `volcano`.")
+    gang: bool = Field(False, description="Ask that scheduler to start all training pods or none.")
+
+    rules: ClassVar = (
+        Rule(
+            "!self.gang || has(self.schedulerName)",
+            "the default scheduler knows no gangs; name one that does, such as volcano",
+            ".schedulerName",
+        ),
+    )
+
+    def problems(self) -> list[Problem]:
+        return self.broken(self.gang and self.scheduler_name is None)
+
+
+class ResumeFrom(ApiModel):
+    """A checkpoint of another run. Training goes on from its weights, optimiser and step."""
+
+    claim_name: ObjectName | None = Field(
+        None, description="That run's `status.storage.claimName`. `grpo run` ignores it."
+    )
+    folder: str = Field(
+        min_length=1,
+        max_length=1024,
+        description="That run's `status.storage.folder`. With no claim, a path that the trainer can read.",
+    )
+    step: int | None = Field(None, ge=1, le=10**9 - 1, description="The checkpoint. Defaults to the newest.")
+
+
+class Stalls(ApiModel):
+    """What counts as a stall, and what follows. Each token, grade and micro-batch on any rank is work."""
+
+    after_seconds: int = Field(900, ge=5, le=7 * _DAY, description="Time with no work that makes a stall.")
+    loading_seconds: int = Field(
+        3600, ge=5, le=7 * _DAY, description="The same, while the model and the data load."
+    )
+    action: Literal["Restart", "Report"] = Field(
+        "Restart", description="Restart also ends the attempt, which counts as a crash."
+    )
+
+    def limit_seconds(self, activity: str) -> int:
+        return self.loading_seconds if activity == "loading" else self.after_seconds
+
+
+class Health(ApiModel):
+    """What follows from the diagnosis of learning."""
+
+    on_divergence: Literal["Stop", "Continue"] = Field(
+        "Stop", description="Whether a diverged run fails. Weights that are not finite always end it."
+    )

@@ -1,0 +1,120 @@
+"""Prometheus metrics. Those of runs are read from their statuses at each scrape, so they go with the run."""
+
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
+from typing import get_args
+
+from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from pydantic import ValidationError
+
+from grpo_api.base import Json
+from grpo_api.findings import FindingReason
+from grpo_api.status import Phase, Progress, Status
+
+LEADER = Gauge("grpo_operator_leader", "1 in the replica that holds the Lease.")
+RECONCILES = Counter("grpo_operator_reconciles", "Passes over a run, by how they ended.", ["result"])
+RECONCILE_SECONDS = Histogram("grpo_operator_reconcile_seconds", "Duration of a pass.")
+QUEUED = Gauge("grpo_operator_queued_runs", "Runs that wait for a pass.")
+for _result in ("ok", "conflict", "error"):
+    RECONCILES.labels(_result)
+
+# The name after grpo_run_, its label beside namespace and run, and its meaning.
+FAMILIES = {
+    "phase": ("phase", "1 for the run's phase."),
+    "step": (None, "Optimiser steps done."),
+    "planned_steps": (None, "Steps in all."),
+    "last_progress_timestamp_seconds": (None, "When any rank last did work."),
+    "stalled": (None, "1 from a stall until training moves again."),
+    "activity_seconds": ("activity", "Rank 0's time in each activity, over the steps that were not lost."),
+    "reward": (None, "Mean weighted reward of the newest batch."),
+    "reward_part": ("reward", "Mean of each reward in the newest batch."),
+    "trainer_metric": ("metric", "The newest loss, KL, lengths and so on, under TRL's names."),
+    "tokens_per_second": (None, "Tokens generated a second, over recent steps."),
+    "restarts_total": (None, "Attempts that ended by a crash, a stall or the loss of a pod."),
+    "goodput_ratio": (
+        None,
+        "The share of the trainers' running time that went into steps that were not lost.",
+    ),
+    "finding": ("reason", "1 for each finding of the diagnosis."),
+    "waiting_for_grader": (None, "1 while a step waits for the sandbox."),
+    "grading_outages": (None, "Completions of the newest batch that could not be graded."),
+    "benchmark_score": ("benchmark", "The score of the newest checkpoint that has one."),
+    "benchmark_stderr": ("benchmark", "Its standard error."),
+    "best_step": (None, "The step of the best checkpoint."),
+    "upload_failing": (None, "1 while publishing fails or cannot start."),
+    "pending_jobs": (None, "Uploads, benchmarks and tidyings that are due or running."),
+}
+_USEFUL = ("generating", "grading", "updating", "syncing")
+
+Sample = tuple[str, str | None, float | None]
+"""A family, the value of its label, and the number if there is one."""
+
+
+def goodput(status: Status, now: datetime) -> float | None:
+    active, seconds = status.seconds_active(now), status.progress.seconds if status.progress else {}
+    return min(sum(seconds.get(activity, 0) for activity in _USEFUL) / active, 1) if active else None
+
+
+def _of_progress(progress: Progress, *, is_running: bool) -> Iterator[Sample]:
+    yield "step", None, progress.step
+    yield "planned_steps", None, progress.total_steps
+    yield "reward", None, progress.reward
+    yield "tokens_per_second", None, progress.tokens_per_second if is_running else 0
+    yield "waiting_for_grader", None, progress.waiting is not None
+    yield "grading_outages", None, progress.metrics.get("grading/outages", 0) * is_running
+    yield from (("activity_seconds", activity, seconds) for activity, seconds in progress.seconds.items())
+    for name, value in progress.metrics.items():
+        if name.startswith("rewards/") and name.endswith("/mean"):
+            yield "reward_part", name.removeprefix("rewards/").removesuffix("/mean"), value
+        else:
+            yield "trainer_metric", name, value
+
+
+def samples(status: Status, now: datetime) -> Iterator[Sample]:
+    stalled, published = status.condition("Stalled"), status.condition("Published")
+    heartbeat, found = status.attempt and status.attempt.heartbeat_time, {f.reason for f in status.findings}
+    yield from (("phase", phase, phase == status.phase) for phase in get_args(Phase))
+    yield from (("finding", reason, reason in found) for reason in get_args(FindingReason))
+    yield "last_progress_timestamp_seconds", None, heartbeat.timestamp() if heartbeat else None
+    yield "stalled", None, stalled is not None and stalled.status == "True"
+    yield "restarts_total", None, status.restarts
+    yield "goodput_ratio", None, goodput(status, now)
+    yield "best_step", None, status.best.step if status.best else None
+    yield "upload_failing", None, published is not None and published.reason not in ("UpToDate", "Uploading")
+    yield "pending_jobs", None, status.pending_jobs
+    newest = {r.name: r for entry in status.checkpoints for r in entry.benchmarks if r.score is not None}
+    for name, result in newest.items():
+        yield "benchmark_score", name, result.score
+        yield "benchmark_stderr", name, result.stderr
+    if status.progress:
+        yield from _of_progress(status.progress, is_running=status.phase == "Running")
+
+
+class RunCollector(Collector):
+    def __init__(self, runs: Callable[[], Iterable[Json]]) -> None:
+        self._runs = runs
+
+    def collect(self) -> Iterable[Metric]:
+        families = {
+            name: (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
+                f"grpo_run_{name}", meaning, labels=["namespace", "run", *filter(None, [label])]
+            )
+            for name, (label, meaning) in FAMILIES.items()
+        }
+        now = datetime.now(UTC)
+        for run in self._runs():
+            try:
+                status = Status.model_validate(run.get("status") or {})
+            except ValidationError:
+                continue  # its own reconcile reports it
+            for name, label, value in samples(status, now):
+                labels = [
+                    run["metadata"]["namespace"],
+                    run["metadata"]["name"],
+                    *([] if label is None else [label]),
+                ]
+                if value is not None:
+                    families[name].add_metric(labels, float(value))
+        return families.values()

@@ -1,0 +1,59 @@
+"""Tells a stalled attempt from a slow one."""
+
+from datetime import timedelta
+
+from grpo_api.contract import stacks_path
+from grpo_api.reports import ProgressReport
+from grpo_api.status import Attempt
+from grpo_operator.draft import Draft
+from grpo_operator.pod_state import Cause
+
+# Each change is a write, so the heartbeat in the status moves no more often than this.
+_RESOLUTION = timedelta(seconds=30)
+
+
+def watch(draft: Draft, attempt: Attempt, report: ProgressReport | None) -> Cause | None:
+    """Keeps the heartbeat and the Stalled condition of a running attempt. Returns the stall, if there is one."""
+    now, progress = draft.now, draft.status.progress
+    if report:
+        idle = report.idle_seconds
+        beat, known = now - timedelta(seconds=round(idle)), attempt.heartbeat_time
+        fields = {
+            "heartbeat_time": known if known and beat - known < _RESOLUTION else beat,
+            "silent_since": None,
+        }
+    else:
+        # From the first poll that failed, and not from the last that worked: the operator may have been away.
+        since = attempt.silent_since or now
+        idle, fields = (now - since).total_seconds(), {"silent_since": since}
+    draft.set(attempt=attempt.model_copy(update=fields))
+
+    activity = progress.activity if progress and (report or attempt.heartbeat_time) else "loading"
+    limit = draft.spec.stalls.limit_seconds(activity)
+    if report and report.progress.waiting:
+        draft.condition("Stalled", False, Cause("WaitingForGrader", report.progress.waiting))
+    elif idle <= limit:
+        # After a stall, the condition stands until the next attempt is past loading.
+        old = draft.status.condition("Stalled")
+        if report and (activity != "loading" or not (old and old.status == "True")):
+            draft.condition("Stalled", False, Cause("Working", "The heartbeat moves."))
+    elif report is None and attempt.heartbeat_time is None:
+        # Most likely a NetworkPolicy, and then a restart would only throw good work away.
+        message = "Rank 0 has never answered the operator on its progress port. Check the NetworkPolicies."
+        draft.condition("Stalled", None, Cause("ProgressUnreachable", message))
+    else:
+        cause = Cause("Stalled", _evidence(attempt, report, activity, limit))
+        draft.condition("Stalled", True, cause)
+        return cause
+    return None
+
+
+def _evidence(attempt: Attempt, report: ProgressReport | None, activity: str, limit: int) -> str:
+    what = "No rank has done any work" if report else "Rank 0 has not answered"
+    silent = report and ", ".join(map(str, report.silent_ranks))
+    field = "loadingSeconds" if activity == "loading" else "afterSeconds"
+    return (
+        f"{what} for over {limit} s (spec.stalls.{field}); rank 0 was {activity}."
+        + (f" Silent ranks: {silent}." if silent else "")
+        + f" Each rank's stacks are in {stacks_path(attempt.number)} in the run's folder."
+    )

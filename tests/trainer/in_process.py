@@ -1,0 +1,32 @@
+"""Trains in the test's own process, which spares each run the seconds that importing torch takes."""
+
+import json
+import signal
+
+from grpo_api.validation import parse_run
+from grpo_trainer.pod import Pod
+from grpo_trainer.progress import Reporter
+from grpo_trainer.train import train
+from support.local import weights_of
+from support.runs import tiny_manifest
+
+
+def train_here(folder, model_dir, attempt=1, **spec):
+    run = parse_run(tiny_manifest(model_dir, **spec), "test")
+    environment = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GRPO_ATTEMPT": str(attempt)} | {
+        "GRPO_RUN_FILE": str(folder / "run.json"),
+        "GRPO_RUN_DIR": str(folder),
+        "GRPO_POD_IP": "127.0.0.1",
+        "GRPO_PROGRESS_PORT": "0",
+        "GRPO_LEADER_PORT": "0",
+        "MASTER_ADDR": "127.0.0.1",
+        **({"GRPO_RESUME_DIR": run.spec.resume_from.folder} if run.spec.resume_from else {}),
+    }
+    folder.mkdir(exist_ok=True)
+    (folder / "run.json").write_text(json.dumps(run.to_json()))
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        train(Pod.from_environment(environment), Reporter(attempt))
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    return weights_of(max(folder.glob("exports/step-*")))

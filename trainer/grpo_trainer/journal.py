@@ -1,0 +1,85 @@
+"""What rank 0 notes of each attempt and step: in the log, in the run's folder and in the progress document."""
+
+import json
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from grpo_api.findings import Finding
+from grpo_api.run import GRPORun
+from grpo_trainer.disk import replace_text
+from grpo_trainer.health import Monitor
+from grpo_trainer.progress import Reporter, is_finite
+from grpo_trainer.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+_LOGGED = ("reward", "loss", "grad_norm", "kl", "completions/mean_length", "step_time")
+_SAMPLED_STEPS, _SAMPLE_CHARS = 50, 8000
+
+
+def _ends(text: str) -> str:
+    half = _SAMPLE_CHARS // 2
+    return text if len(text) <= _SAMPLE_CHARS else f"{text[:half]}\n[…]\n{text[-half:]}"
+
+
+class Journal:
+    def __init__(self, run: GRPORun, folder: RunFolder, reporter: Reporter, *, resumed_step: int) -> None:
+        """Comes after the folder has been taken over, and holds only the steps that stand."""
+        self._spec, self._folder, self._reporter = run.spec, folder, reporter
+        self._next_sample = 0.0
+        self._findings: list[Finding] = []
+        replace_text(folder.root / "spec.json", json.dumps(run.model_copy(update={"status": None}).to_json()))
+        previous = run.status and run.status.last_interruption
+        start = {"time": datetime.now(UTC).isoformat(), "resumedStep": resumed_step}
+        folder.append(
+            "attempts.jsonl",
+            {"attempt": folder.attempt, **start, "previous": previous and previous.to_json()},
+        )
+        for row in folder.metrics():
+            reporter.count_times(row)
+        self._monitor = Monitor(folder.root, run.spec)
+
+    def step(self, step: int, total_steps: int, logs: Mapping[str, Any]) -> Finding | None:
+        """Returns the finding that the run has diverged, if it has."""
+        row = {
+            **logs,
+            **self._reporter.take_times(),
+            "attempt": self._folder.attempt,
+            "timestamp": round(time.time(), 3),
+        }
+        self._folder.log_metrics(step, row)
+        self._reporter.count_times(row)
+        length = logs.get("completions/mean_length", 0)
+        self._reporter.stepped(
+            step, logs, generated_tokens=length * self._spec.batch_size if is_finite(length) else 0
+        )
+        shown = [f"{name} {logs[name]:.4g}" for name in _LOGGED if isinstance(logs.get(name), float)]
+        logger.info("Step %d: %s", step, ", ".join(shown))
+        self._findings = self._monitor.add(step, total_steps, logs)
+        self._reporter.diagnosed(self._findings)
+        return next((finding for finding in self._findings if finding.reason == "Diverged"), None)
+
+    def note_broken_weights(self, step: int) -> Finding:
+        message = f"The weights are no longer finite after step {step}. Lower training.learningRate."
+        finding = Finding(reason="Diverged", message=message, since_step=step)
+        self._reporter.diagnosed(
+            [finding, *(found for found in self._findings if found.reason != "Diverged")]
+        )
+        return finding
+
+    def sample(
+        self, step: int, total_steps: int, graded: Sequence[tuple[str, str, Sequence[float | None]]]
+    ) -> None:
+        """Keeps a few prompts with a completion and its rewards, from steps spread over the run."""
+        if step >= self._next_sample:
+            self._next_sample = step + total_steps / _SAMPLED_STEPS
+            labels = [reward.label for reward in self._spec.rewards]
+            for prompt, completion, values in graded:
+                texts = {"prompt": _ends(prompt), "completion": _ends(completion)}
+                self._folder.append(
+                    "samples.jsonl",
+                    {"step": step, **texts, "rewards": dict(zip(labels, values, strict=True))},
+                )

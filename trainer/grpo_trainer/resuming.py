@@ -1,0 +1,41 @@
+"""Finds the checkpoint of another run that `spec.resumeFrom` names. That run's folder is only read."""
+
+from pathlib import Path
+
+from grpo_api.run import differing_fields
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer.disk import by_step
+from grpo_trainer.failures import RunFailure
+from grpo_trainer.run_folder import Checkpoint, whole_marker
+
+# The optimiser's state, its shards and the count of steps hold only under these.
+_MUST_MATCH = (
+    "model",
+    "workers.nodes",
+    "workers.gpus",
+    "algorithm.iterations",
+    "training.sharding",
+    "training.offload",
+    "training.lora",
+    "training.weightDecay",
+    "training.perDeviceBatchSize",
+    "training.gradientAccumulationSteps",
+)
+
+
+def foreign_checkpoint(folder: Path, spec: GRPORunSpec) -> Checkpoint:
+    step, saved = spec.resume_from and spec.resume_from.step, by_step(folder / "checkpoints")
+    for path in (path for number, path in reversed(saved.items()) if step in (None, number)):
+        if marker := whole_marker(path):
+            if fields := differing_fields(marker.spec, spec, _MUST_MATCH):
+                raise RunFailure(
+                    "InvalidSpec",
+                    f"spec.resumeFrom: {path} was trained with another {', '.join(fields)}. Use the same, or "
+                    "name one of its exports in spec.model.name to start from the weights alone.",
+                )
+            return Checkpoint(path, marker.step, marker.total_steps, is_foreign=True)
+    found = f"It has steps {', '.join(map(str, saved))}" if saved else "Check claimName and folder"
+    which = f" of step {step}" if step else ""
+    raise RunFailure(
+        "CheckpointNotFound", f"spec.resumeFrom: {folder} has no whole checkpoint{which}. {found}."
+    )

@@ -1,0 +1,99 @@
+"""What happens around each optimiser step: reporting, the diagnosis, and the decision to save or to stop."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import TrainerCallback
+
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer.failures import RunFailure
+from grpo_trainer.grading import StepGrader
+from grpo_trainer.journal import Journal
+from grpo_trainer.progress import Reporter, is_finite
+from grpo_trainer.prompts import Prompts
+from grpo_trainer.ranks import Ranks
+from grpo_trainer.saving import Saver
+from grpo_trainer.stopping import Stopper
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What the trainer works with."""
+
+    spec: GRPORunSpec
+    prompts: Prompts
+    grader: StepGrader
+    saver: Saver
+    reporter: Reporter
+    ranks: Ranks
+    stopper: Stopper
+    journal: Journal | None
+    """On rank 0."""
+
+
+def _has_finite_weights(model: Any) -> bool:
+    trained = (getattr(p, "ds_tensor", p) for p in model.parameters() if p.requires_grad)
+    return all(bool(tensor.isfinite().all()) for tensor in trained)
+
+
+def _adopt_learning_rate(scheduler: Any, rate: float) -> None:
+    """A checkpoint brings back the rate that it was trained with, whatever the new run's spec says."""
+    scheduler = getattr(scheduler, "scheduler", scheduler)
+    scheduler.base_lrs = [rate] * len(scheduler.base_lrs)
+    for group, shape in zip(scheduler.optimizer.param_groups, scheduler.lr_lambdas, strict=True):
+        group |= {"initial_lr": rate, "lr": rate * shape(scheduler.last_epoch)}
+    scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
+
+
+class StepEvents(TrainerCallback):  # type: ignore[misc]
+    def __init__(self, parts: Parts, is_between_batches: Callable[[], bool]) -> None:
+        self._parts, self._is_between_batches = parts, is_between_batches
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any, **_: Any) -> None:
+        parts, checkpoint = self._parts, self._parts.saver.resume_from
+        if checkpoint and checkpoint.is_foreign:
+            if state.global_step >= state.max_steps:
+                raise RunFailure(
+                    "InvalidSpec",
+                    f"spec.resumeFrom: the checkpoint is of step {state.global_step}, and this run ends at step "
+                    f"{state.max_steps}. Steps count on from the checkpoint: raise training.maxSteps or epochs.",
+                )
+            _adopt_learning_rate(lr_scheduler, args.learning_rate)
+        parts.reporter.started(state.global_step, state.max_steps)
+        parts.reporter.now("updating")
+        parts.stopper.listen()
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._parts.reporter.beat()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        per_step = args.gradient_accumulation_steps
+        cycle = math.lcm(args.steps_per_generation * args.num_iterations, per_step) // per_step
+        control.should_save = self._parts.saver.is_due(
+            state.global_step,
+            state.max_steps,
+            cycle_steps=cycle,
+            is_between_batches=self._is_between_batches(),
+        )
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], model: Any, **_: Any) -> None:
+        """Comes before the step's save, so diverged weights are not saved."""
+        if "loss" not in logs:  # the closing summary has none
+            return
+        parts, step = self._parts, state.global_step
+        finding = parts.journal and parts.journal.step(step, state.max_steps, logs)
+        if parts.spec.health.on_divergence == "Continue":
+            finding = None
+        is_suspect = control.should_save or not (
+            is_finite(logs["loss"]) and is_finite(logs.get("grad_norm", 0))
+        )
+        is_broken = is_suspect and not _has_finite_weights(model)
+        verdicts = parts.ranks.gather([(finding, is_broken)])
+        if verdicts[0][0] is None and not any(broken for _, broken in verdicts):
+            return
+        if parts.journal and finding is None:
+            finding = parts.journal.note_broken_weights(step)
+        parts.saver.record()
+        raise RunFailure("Diverged", parts.ranks.gather([finding])[0].message)  # type: ignore[union-attr]
