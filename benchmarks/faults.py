@@ -110,9 +110,8 @@ def main() -> None:
     print(f"Lost checkpoints: {sum(after < before for before, after in zip(saved, resumed, strict=True))}")
     for fault, times in seconds.items():
         if times:
-            print(
-                f"{fault} ({len(times)}): next pods after {statistics.median(times):.1f} s, at most {max(times):.1f} s"
-            )
+            median, most = statistics.median(times), max(times)
+            print(f"{fault} ({len(times)}): next pods after {median:.1f} s, at most {most:.1f} s")
     print(f"Goodput: {with_faults} with faults, {finish(team, 'calm')} without")
     harness.kubectl("delete", "namespace", team.name)
 

@@ -2217,8 +2217,7 @@ spec:
                   bestBy:
                     type: string
                     maxLength: 32
-                    description: The name or alias of the benchmark that picks the best checkpoint. Defaults to
-                      the first.
+                    description: The name or alias of the benchmark that picks the best. Defaults to the first.
                   patience:
                     type: integer
                     maximum: 1000

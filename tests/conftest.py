@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 
-# Set before any library is imported. A test that needs the Hub starts a stand-in; the rest find a closed port.
+# Set before libraries are imported. A test that needs the Hub starts a stand-in; the rest find a closed port.
 _HOME = tempfile.TemporaryDirectory(prefix="grpo-tests-")
 os.environ.update(
     HF_ENDPOINT="http://127.0.0.1:9",

@@ -80,7 +80,9 @@ def results(status: Status) -> list[RenderableType]:
     shown = [e for e in entries if e in entries[-_TABLE_ROWS:] or e.step in (0, best.step if best else 0)]
     labels = list(dict.fromkeys(result.name for entry in entries for result in entry.benchmarks))
     has_revisions = any(entry.revision for entry in entries)
-    table = Table(*map(_text, ["Step", *labels, *["Revision"] * has_revisions]), box=None, pad_edge=False)
+    table = Table(box=None, pad_edge=False)
+    for header in ("Step", *labels, *["Revision"] * has_revisions):
+        table.add_column(_text(header))
     for entry in shown:
         cells = [str(entry.step), *(_score(entry.result(label)) for label in labels)]
         table.add_row(*map(_text, [*cells, *[entry.revision or ""] * has_revisions]))
@@ -88,8 +90,9 @@ def results(status: Status) -> list[RenderableType]:
         return ["", table]
     verdict = f"Best on {best.benchmark}: step {best.step}."
     if best.gain is not None:
+        interval = f"{best.gain_low:+.3f} to {best.gain_high:+.3f}"
         verdict += (
-            f" Gain over step 0: {best.gain:+.3f} (95% interval {best.gain_low:+.3f} to {best.gain_high:+.3f}), "
+            f" Gain over step 0: {best.gain:+.3f} (95% interval {interval}), "
             f"{'beyond noise' if best.is_beyond_noise else 'not shown to be beyond noise'}."
         )
     return ["", table, "", _text(verdict, "green" if best.is_beyond_noise else "yellow")]

@@ -93,15 +93,15 @@ class Checkpoints(ApiModel):
     every: Annotated[int, Field(ge=1)] | Percentage = Field(
         "10%",
         examples=[50, "5%"],
-        description="Steps between saves, or a percentage of all steps. It is rounded up to a whole number of "
-        "generations. The last step is always saved.",
+        description="Steps between saves, or a percentage of all steps. It is rounded up to a whole number "
+        "of generations. The last step is always saved.",
     )
     keep: int = Field(
         2,
         ge=1,
         le=50,
-        description="Newest saves kept on the volume. Older exports stay until they are published and benchmarked, "
-        "and the best stays for good.",
+        description="Newest saves kept on the volume. Older exports stay until they are published and "
+        "benchmarked, and the best stays for good.",
     )
 
     def interval(self, total_steps: int) -> int:

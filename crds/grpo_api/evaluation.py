@@ -6,7 +6,7 @@ from grpo_api.pods import PodOptions
 
 
 class Evaluation(PodOptions):
-    """Benchmark Jobs. A pod setting that is not set here is that of `workers`, but resources and annotations."""
+    """Benchmark Jobs. Unset pod settings are those of `workers`, except resources and annotations."""
 
     gpus: int | None = Field(
         None, ge=0, le=72, description="GPUs of each Job. Defaults to 1 if the trainer has GPUs, else 0."
@@ -15,7 +15,7 @@ class Evaluation(PodOptions):
     best_by: str | None = Field(
         None,
         max_length=32,
-        description="The name or alias of the benchmark that picks the best checkpoint. Defaults to the first.",
+        description="The name or alias of the benchmark that picks the best. Defaults to the first.",
     )
     patience: int | None = Field(
         None, ge=1, le=1000, description="Stop training after this many scores in a row that set no record."

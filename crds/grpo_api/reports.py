@@ -101,7 +101,7 @@ class Result(Document):
     inventory: Inventory | None = None
 
     def encode(self) -> bytes:
-        """JSON that fits a termination message: metrics go first, then advice, then the start of the failure's text."""
+        """JSON that fits a termination message: metrics go first, then advice, then the failure's start."""
         result = self
         while len(data := result.model_dump_json(exclude_none=True).encode()) > MAX_RESULT_BYTES:
             if result.report and result.report.progress.metrics:

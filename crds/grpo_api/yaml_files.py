@@ -37,7 +37,11 @@ class _Loader(yaml.SafeLoader):
 
     @staticmethod
     def _value(node: yaml.Node) -> Any:
-        return _plain(_Loader("").construct_document(node), [MAX_VALUES])  # type: ignore[no-untyped-call]
+        return _plain(_Loader("").construct_document(node), [MAX_VALUES])
+
+
+def _integer(loader: Any, node: Any) -> Any:
+    return node.value if ":" in node.value else loader.construct_yaml_int(node)
 
 
 # PyYAML reads 1e-6 as text, and 2025-01-01 and 1:30 as a date and a number. kubectl does the opposite.
@@ -45,10 +49,7 @@ _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-_Loader.add_constructor(
-    "tag:yaml.org,2002:int",
-    lambda loader, node: node.value if ":" in node.value else loader.construct_yaml_int(node),
-)
+_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
 
 
 def _plain(value: Any, budget: list[int]) -> Any:

@@ -21,7 +21,7 @@ _TROUBLE = (ApiError, aiohttp.ClientError, TimeoutError)
 
 
 class Lease:
-    """The client library's own election never gives a Lease back, which would cost each upgrade its duration."""
+    """The client library's election never gives a Lease back, so each upgrade would wait it out."""
 
     def __init__(self, api: KubeApi, namespace: str, name: str, identity: str) -> None:
         self._api, self._namespace, self._name, self._identity = api, namespace, name, identity
@@ -57,7 +57,7 @@ class Lease:
             await asyncio.sleep(_PAUSE_SECONDS)
 
     async def hold_during(self, work: Callable[[], Awaitable[None]]) -> None:
-        """Waits for the Lease, and works. Raises TimeoutError, with the work stopped, before it could lapse."""
+        """Works while it has the Lease. Stops the work and raises TimeoutError before that could lapse."""
         await self._claim()
         logger.info("%s now leads", self._identity)
         task = asyncio.ensure_future(work())

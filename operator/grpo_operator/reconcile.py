@@ -59,7 +59,8 @@ class Reconciler:
         """Returns the seconds until the next pass is due, if one is even when nothing changes."""
         report = None
         for fresh in (False, True):
-            if (raw := await self.cluster.get_run(key, fresh=fresh)) is None:
+            raw = await self.cluster.get_run(key, fresh=fresh) or {}
+            if not raw:
                 return None
             try:
                 run = parse_run(raw, key.name)

@@ -1,4 +1,4 @@
-"""Runs each task as a Job. A Job is deleted only once its outcome is in the stored status, so none runs twice."""
+"""Runs each task as a Job. A Job goes only once its outcome is in the stored status, so none runs twice."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta

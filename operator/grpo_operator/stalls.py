@@ -13,7 +13,7 @@ _RESOLUTION = timedelta(seconds=30)
 
 
 def watch(draft: Draft, attempt: Attempt, report: ProgressReport | None) -> Cause | None:
-    """Keeps the heartbeat and the Stalled condition of a running attempt. Returns the stall, if there is one."""
+    """Keeps the heartbeat and the Stalled condition of a running attempt. Returns any stall."""
     now, progress = draft.now, draft.status.progress
     if report:
         idle = report.idle_seconds

@@ -162,7 +162,7 @@ def _clear_pods(draft: Draft, reason: str) -> bool:
         metadata = pod["metadata"]
         deadline = metadata.get("deletionTimestamp")
         if deadline and draft.is_past(datetime.fromisoformat(deadline) + _STRAGGLER_WAIT):
-            # Its node is lost, and it holds the volume and the quota. Should it wake, the folder shuts it out.
+            # Its node is lost, and it holds the volume. Should it wake, the folder shuts it out.
             draft.plan.kill.append((pod, 0))
         elif not is_saving and metadata.get("deletionGracePeriodSeconds", 2) > 1:
             draft.plan.kill.append((pod, 1))

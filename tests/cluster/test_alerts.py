@@ -22,9 +22,8 @@ RUN = 'namespace="team",run="a"'
 
 
 def of_run(metric, values, **labels):
-    return {
-        f"grpo_run_{metric}{{{','.join([RUN, *(f'{k}={json.dumps(v)}' for k, v in labels.items())])}}}": values
-    }
+    selector = ",".join([RUN, *(f'{name}="{value}"' for name, value in labels.items())])
+    return {f"grpo_run_{metric}{{{selector}}}": values}
 
 
 # An alert, series at one sample a minute, the minutes at which it fires, and those at which it does not.

@@ -21,7 +21,7 @@ ECHO = {
 
 
 def data_folder(folder):
-    """A tiny model scores 0 under a broken grader too, so one benchmark grades a right program from a file."""
+    """A tiny model scores 0 under a broken grader too, so one benchmark grades a given program."""
     files = {
         "math.jsonl": [{"problem": f"What is {n} + 1?", "solution": f"\\boxed{{{n + 1}}}"} for n in range(3)],
         "lcb.jsonl": [ECHO],

@@ -15,7 +15,7 @@ from support.tiny_model import write_tiny_model
 
 pytestmark = pytest.mark.cluster
 
-# Each is slow, so that a router is busy when it goes, and each differs, so that none is graded from the cache.
+# Each is slow, so that a router is busy when it goes, and each differs, so that none is cached.
 PROGRAMS = {
     f"```python\nimport time\ntime.sleep(1)  # {n}\nprint(int(input()) {'+-'[n % 2]} 1)\n```": float(
         n % 2 == 0

@@ -1,4 +1,4 @@
-"""Middleware for a real vLLM server (`--middleware`): it logs each completion request, and can lose a sync."""
+"""Middleware for a real vLLM server: it logs each completion request, and can lose a sync."""
 
 import os
 

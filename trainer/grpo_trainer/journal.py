@@ -1,4 +1,4 @@
-"""What rank 0 notes of each attempt and step: in the log, in the run's folder and in the progress document."""
+"""What rank 0 notes of each attempt and step: in the log, the run's folder and the progress document."""
 
 import json
 import logging
@@ -30,7 +30,6 @@ class Journal:
         """Comes after the folder has been taken over, and holds only the steps that stand."""
         self._spec, self._folder, self._reporter = run.spec, folder, reporter
         self._next_sample = 0.0
-        self._findings: list[Finding] = []
         replace_text(folder.root / "spec.json", json.dumps(run.model_copy(update={"status": None}).to_json()))
         previous = run.status and run.status.last_interruption
         start = {"time": datetime.now(UTC).isoformat(), "resumedStep": resumed_step}
@@ -58,17 +57,9 @@ class Journal:
         )
         shown = [f"{name} {logs[name]:.4g}" for name in _LOGGED if isinstance(logs.get(name), float)]
         logger.info("Step %d: %s", step, ", ".join(shown))
-        self._findings = self._monitor.add(step, total_steps, logs)
-        self._reporter.diagnosed(self._findings)
-        return next((finding for finding in self._findings if finding.reason == "Diverged"), None)
-
-    def note_broken_weights(self, step: int) -> Finding:
-        message = f"The weights are no longer finite after step {step}. Lower training.learningRate."
-        finding = Finding(reason="Diverged", message=message, since_step=step)
-        self._reporter.diagnosed(
-            [finding, *(found for found in self._findings if found.reason != "Diverged")]
-        )
-        return finding
+        findings = self._monitor.add(step, total_steps, logs)
+        self._reporter.diagnosed(findings)
+        return next((finding for finding in findings if finding.reason == "Diverged"), None)
 
     def sample(
         self, step: int, total_steps: int, graded: Sequence[tuple[str, str, Sequence[float | None]]]

@@ -1,4 +1,4 @@
-"""The tidy Job: removes the exports that the operator no longer needs, and reports all that there have been."""
+"""The tidy Job: removes the exports that are no longer needed, and reports all that there have been."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""A thread in every rank. It tells rank 0 when work last moved, and keeps this rank's stacks on the volume."""
+"""A thread in every rank. It tells rank 0 when work last moved, and keeps its stacks on the volume."""
 
 import contextlib
 import faulthandler
@@ -67,7 +67,7 @@ class Watchdog:
                 connection.getresponse()
 
     def _sample(self, pulse: Pulse, limit: float) -> None:
-        """Always, and not just at a stall: a frozen process can write nothing, so its last sample must serve."""
+        """Not just at a stall: a frozen process can write nothing, so its last sample must serve."""
         if time.monotonic() - self._sampled_at < min(limit / 4, _LONGEST_SAMPLE_SECONDS):
             return
         self._sampled_at = time.monotonic()

@@ -50,8 +50,8 @@ def check(spec: GRPORunSpec, shell: Mapping[str, str]) -> None:
         )
     if (most := max(map(spec.gpus_for, spec.benchmarks), default=0)) > found:
         raise InputError(
-            f"spec.benchmarks: a benchmark needs {most} GPUs, and this machine has {found}. Lower its gpus, or "
-            "add --cpu."
+            f"spec.benchmarks: a benchmark needs {most} GPUs, and this machine has {found}. Lower its gpus, "
+            "or add --cpu."
         )
     path = os.pathsep.join([shell.get("PATH", os.defpath), str(Path(sys.executable).parent)])
     if spec.engine != "Transformers" and shutil.which("vllm", path=path) is None:

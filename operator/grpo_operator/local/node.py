@@ -112,7 +112,11 @@ class Node:
             name, result = container["name"], home / f"{container['name']}.result"
             taken = list(islice(gpus, self._gpus_of(container)))
             devices = {"CUDA_VISIBLE_DEVICES": ",".join(taken)}
-            here = {Env.RUN_DIR: str(self.run_dir), Env.POD_IP: LOOPBACK, Env.RESULT_FILE: str(result)}
+            here: dict[str, str] = {
+                Env.RUN_DIR: str(self.run_dir),
+                Env.POD_IP: LOOPBACK,
+                Env.RESULT_FILE: str(result),
+            }
             shell = {**machine.defaults(self.run.spec), **self.shell, **devices}
             what = launch(
                 container, shell=shell, overrides={**overrides, **here}, volumes=volumes, look_up=look_up

@@ -1,4 +1,4 @@
-"""Hands a workload to a queue or a gang scheduler. The operator never edits a workload, so Kueue owns `suspend`."""
+"""Hands a workload to a queue or a gang scheduler. The operator never edits it, so Kueue owns `suspend`."""
 
 from grpo_api.base import Json
 from grpo_api.lifecycle import Scheduling

@@ -16,7 +16,8 @@ fi
 # Unpacked and not installed, since the package would start a service.
 if [ ! -x "$WORK/env/bin/promtool" ]; then
   mkdir -p "$WORK/prometheus"
-  (cd "$WORK/prometheus" && apt-get -qq -o APT::Sandbox::User=root download prometheus promtool &&
+  (cd "$WORK/prometheus" && apt-get -qq -o APT::Sandbox::User=root download prometheus &&
+    { apt-get -qq -o APT::Sandbox::User=root download promtool 2>/dev/null || true; } && # apart after Debian 12
     for file in *.deb; do dpkg -x "$file" .; done)
   mv "$WORK"/prometheus/usr/bin/{prometheus,promtool} "$WORK/env/bin"
   rm -rf "$WORK/prometheus"

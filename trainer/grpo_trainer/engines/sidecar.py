@@ -127,7 +127,7 @@ class SidecarEngine:
         return [rollout for group in work.result() for rollout in group]
 
     async def _follow(self, session: aiohttp.ClientSession, work: "asyncio.Future[Any]") -> None:
-        """A long completion is work for as long as vLLM's count of tokens moves. A frozen vLLM still answers."""
+        """A long completion is work while vLLM's count of tokens moves. A frozen vLLM still answers."""
         counted: list[str] = []
         while not (await asyncio.wait([work], timeout=_LOOK_SECONDS))[0]:
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):

@@ -1,1 +1,1 @@
-"""Pushes exports to the Hub. It holds the write token, so it runs no code of the user's and needs no torch."""
+"""Pushes exports to the Hub. It holds the write token, so it runs no code of the user's."""

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 import httpx
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_session
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
-from huggingface_hub.utils import get_session
 from pydantic import ValidationError
 
 from grpo_api.base import Document
@@ -53,8 +52,8 @@ def _explained(repo: str) -> Iterator[None]:
         if status in (401, 403):
             raise RunFailure(
                 "HubDenied",
-                f"The Hub refuses the token for {repo} ({status} {said}). Put a token that may write there in "
-                "the Secret that spec.hub.secretName names.",
+                f"The Hub refuses the token for {repo} ({status} {said}). Put a token that may write there "
+                "in the Secret that spec.hub.secretName names.",
             ) from None
         raise RunFailure("HubUnavailable", f"The Hub answered {status} for {repo}: {said}") from None
     except (httpx.HTTPError, ConnectionError) as error:

@@ -57,12 +57,13 @@ class StepEvents(TrainerCallback):  # type: ignore[misc]
             if state.global_step >= state.max_steps:
                 raise RunFailure(
                     "InvalidSpec",
-                    f"spec.resumeFrom: the checkpoint is of step {state.global_step}, and this run ends at step "
-                    f"{state.max_steps}. Steps count on from the checkpoint: raise training.maxSteps or epochs.",
+                    f"spec.resumeFrom: the checkpoint is of step {state.global_step}, and this run ends at "
+                    f"{state.max_steps}. Steps count on from there: raise training.maxSteps or epochs.",
                 )
             _adopt_learning_rate(lr_scheduler, args.learning_rate)
         parts.reporter.started(state.global_step, state.max_steps)
         parts.reporter.now("updating")
+        parts.saver.record()
         parts.stopper.listen()
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -83,17 +84,12 @@ class StepEvents(TrainerCallback):  # type: ignore[misc]
         if "loss" not in logs:  # the closing summary has none
             return
         parts, step = self._parts, state.global_step
-        finding = parts.journal and parts.journal.step(step, state.max_steps, logs)
-        if parts.spec.health.on_divergence == "Continue":
-            finding = None
-        is_suspect = control.should_save or not (
-            is_finite(logs["loss"]) and is_finite(logs.get("grad_norm", 0))
+        is_suspect = control.should_save or not all(is_finite(logs.get(k, 0)) for k in ("loss", "grad_norm"))
+        is_broken = any(parts.ranks.gather([is_suspect and not _has_finite_weights(model)]))
+        row = logs | ({"nonfinite_weights": 1} if is_broken else {})
+        (finding,) = parts.ranks.gather(
+            [parts.journal.step(step, state.max_steps, row)] if parts.journal else []
         )
-        is_broken = is_suspect and not _has_finite_weights(model)
-        verdicts = parts.ranks.gather([(finding, is_broken)])
-        if verdicts[0][0] is None and not any(broken for _, broken in verdicts):
-            return
-        if parts.journal and finding is None:
-            finding = parts.journal.note_broken_weights(step)
-        parts.saver.record()
-        raise RunFailure("Diverged", parts.ranks.gather([finding])[0].message)  # type: ignore[union-attr]
+        if finding and (is_broken or parts.spec.health.on_divergence == "Stop"):
+            parts.saver.record()
+            raise RunFailure("Diverged", finding.message)
