@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import yaml
 from kubernetes.aio import client, config
 
 from grpo_api.base import Json
@@ -77,7 +78,10 @@ async def connect(context: str | None = None) -> AsyncIterator[KubeApi]:
     if _is_in_pod(context):
         config.load_incluster_config(client_configuration=configuration)
     else:
-        await config.load_kube_config(context=context, client_configuration=configuration)
+        try:
+            await config.load_kube_config(context=context, client_configuration=configuration)
+        except (TypeError, yaml.YAMLError):  # how the client meets a file that is empty or broken
+            raise config.ConfigException("the kubeconfig is empty, or is not valid YAML.") from None
     async with client.ApiClient(configuration) as api_client:
         yield KubeApi(api_client)
 

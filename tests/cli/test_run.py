@@ -43,7 +43,7 @@ def documents(model, **changes):
         model,
         rewards=[{"name": "custom", "function": "mine:letters", "configMap": "mine"}, {"name": "accuracy"}],
         algorithm={"iterations": 2},
-        training={"maxSteps": 12},
+        training={"maxSteps": 12, "perDeviceBatchSize": 32},
         checkpoints={"every": 3, "keep": 2},
         **changes,
     )

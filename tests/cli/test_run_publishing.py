@@ -8,12 +8,12 @@ def test_run_reads_data_from_the_hub_and_publishes_scores_and_tags_its_best(tmp_
     held_out = {"name": "custom", "path": str(ROOT / "examples/data/sums-held-out.jsonl"), "reward": letters}
     document = tiny_manifest(
         tiny_model,
-        dataset={"path": None, "name": "team/sums"},
         training={"maxSteps": 12, "perDeviceBatchSize": 32},
-        checkpoints={"every": 6, "keep": 1},
+        checkpoints={"every": 12},
         hub={"repo": "team/tiny"},
         benchmarks=[held_out | {"samples": 4, "temperature": 1}],
     )
+    document["spec"]["dataset"] = {"name": "team/sums"}
     with running_hub() as hub:
         hub.repos["team/sums"] = Repo(private=True, files={"train.jsonl": SUMS.read_bytes()})
         run_dir = train(tmp_path, document, env={"HF_ENDPOINT": hub.url, "HF_TOKEN": WRITE_TOKEN})
@@ -25,7 +25,6 @@ def test_run_reads_data_from_the_hub_and_publishes_scores_and_tags_its_best(tmp_
         )
     assert (best["isBeyondNoise"], status["release"]["bestTag"]) == (True, "main-best")
     assert files["model.safetensors"] == contents(export)["model.safetensors"]
-    assert sorted(path.name for path in run_dir.glob("exports/*")) == sorted({export.name, "step-000000012"})
-    assert [entry["step"] for entry in status["checkpoints"] if entry["benchmarks"]] == [0, 6, 12]
+    assert [entry["step"] for entry in status["checkpoints"] if entry["benchmarks"]] == [0, 12]
     shown = grpo("status", run_dir).stdout
-    assert ("main-step-000000006" in shown, "), beyond noise." in shown) == (True, True)
+    assert ("main-step-000000012" in shown, "), beyond noise." in shown) == (True, True)

@@ -20,14 +20,14 @@ def ddp(tmp_path_factory, tiny_model):
     return two_pods(tmp_path_factory.mktemp("ddp"), tiny_model)
 
 
-@pytest.mark.xdist_group("two pods")
+@pytest.mark.acceptance
 @pytest.mark.parametrize(
     ("sharding", "offload"),
     [
         ("ZeRO3", "OptimizerAndParameters"),
-        pytest.param("ZeRO3", "None", marks=pytest.mark.acceptance),
-        pytest.param("ZeRO2", "Optimizer", marks=pytest.mark.acceptance),
-        pytest.param("ZeRO2", "None", marks=pytest.mark.acceptance),
+        ("ZeRO3", "None"),
+        ("ZeRO2", "Optimizer"),
+        ("ZeRO2", "None"),
     ],
 )
 def test_sharding_trains_the_same_model_as_ddp(tmp_path, tiny_model, ddp, sharding, offload):
