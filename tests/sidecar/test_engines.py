@@ -36,5 +36,6 @@ def test_colocated_vllm_trains(tmp_path, tiny_model):
     }
     done = subprocess.run(command, env=os.environ | on_cpu, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout
-    assert steps_out_of_sync(metrics_of(tmp_path / "run")) == []
+    # TRL lets vLLM choose 16 bits, whose rounding alone gives 6e-4. A lost sync gives 8e-2.
+    assert steps_out_of_sync(metrics_of(tmp_path / "run"), limit=5e-3) == []
     assert distance(weights_of(tmp_path / "run/exports/step-000000004"), weights_of(untied)) > 1e-3

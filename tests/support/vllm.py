@@ -33,5 +33,5 @@ def spied_sidecar(**variables):
     return {"engine": "Sidecar", "sidecar": sidecar}
 
 
-def steps_out_of_sync(metrics):
-    return [row["step"] for row in metrics if not row[GAP] < SYNCED]
+def steps_out_of_sync(metrics, limit=SYNCED):
+    return [row["step"] for row in metrics if not row[GAP] < limit]
