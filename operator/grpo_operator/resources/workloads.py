@@ -48,7 +48,8 @@ class IndexedJob:
             "completionMode": "Indexed",
             "completions": nodes,
             "parallelism": nodes,
-            "backoffLimit": 0,
+            # With a plain backoffLimit, one failed pod has the others deleted, and the cause with them.
+            "backoffLimitPerIndex": 0,
             "podReplacementPolicy": "Failed",
             "template": template,
         }
