@@ -161,6 +161,7 @@ def reward(completions, **_):
 """
 
 
+@pytest.mark.acceptance
 def test_frozen_rank_fires_the_alert_until_the_run_has_restarted_and_a_slow_run_fires_nothing(team, tmp_path):
     stalls, held = {"afterSeconds": 15}, gate.hold(team.volume, 2)
     frozen = team.manifest(

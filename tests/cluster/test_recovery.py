@@ -102,6 +102,7 @@ def test_run_survives_one_fault_after_another(team, engine):
     assert distance(weights_of(run_dir / final), weights_of(calm / final)) == 0
 
 
+@pytest.mark.acceptance
 def test_queued_run_is_admitted_sent_back_and_deleted_after_its_time_to_live(team):
     def play_kueue(attempt, suspended):
         name = team.until(lambda s: s.get("attempt", {}).get("number") == attempt)["attempt"]["name"]

@@ -5,18 +5,36 @@ import subprocess
 
 import pytest
 
-from support.local import distance, metrics_of, train, weights_of, write_manifest
+from support.local import condition, distance, metrics_of, status_of, train, weights_of, write_manifest
 from support.runs import tiny_manifest
 from support.vllm import BIN, require_vllm, spied_sidecar, steps_out_of_sync
 
 pytestmark = pytest.mark.vllm
 
 
-def test_log_probabilities_match_after_each_sync_and_not_after_a_lost_one(tmp_path, tiny_model):
-    rollout = spied_sidecar(LOSE_SYNC="3") | {"temperature": 0.7}
-    document = tiny_manifest(tiny_model, rollout=rollout, training={"lora": {"rank": 4}, "maxSteps": 5})
-    run_dir = train(tmp_path, document, env={"PATH": os.pathsep.join([os.environ["PATH"], str(BIN)])})
-    assert steps_out_of_sync(metrics_of(run_dir)) == [3]
+@pytest.fixture(scope="module")
+def troubled(tmp_path_factory, tiny_model):
+    """vLLM is slow to start, so one run has both faults."""
+    rollout = spied_sidecar(LOSE_SYNC="3", FREEZE_AFTER_SYNC="6") | {"temperature": 0.7}
+    document = tiny_manifest(
+        tiny_model,
+        rollout=rollout,
+        training={"lora": {"rank": 4}, "maxSteps": 6},
+        stalls={"afterSeconds": 20},
+    )
+    env = {"PATH": os.pathsep.join([os.environ["PATH"], str(BIN)])}
+    return train(tmp_path_factory.mktemp("troubled"), document, env=env, exits=1)
+
+
+@pytest.mark.xdist_group("troubled")
+def test_log_probabilities_match_after_each_sync_and_not_after_a_lost_one(troubled):
+    assert (len(metrics_of(troubled)), steps_out_of_sync(metrics_of(troubled))) == (5, [3])
+
+
+@pytest.mark.xdist_group("troubled")
+def test_frozen_vllm_is_a_stall_though_its_server_answers(troubled):
+    failed = condition(status_of(troubled), "Failed")
+    assert (failed["reason"], "rank 0 was generating" in failed["message"]) == ("Stalled", True)
 
 
 def test_colocated_vllm_trains(tmp_path, tiny_model):

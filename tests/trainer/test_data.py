@@ -31,6 +31,7 @@ WRITERS = {
     "windows.jsonl": lambda path: path.write_text(jsonl(ROWS) + "\n", encoding="utf-16", newline="\r\n"),
     "list.json": lambda path: path.write_text(json.dumps(ROWS, indent=2)),
     "wrapped.json": lambda path: path.write_text(json.dumps({"data": ROWS})),
+    "list.jsonl": lambda path: path.write_text(json.dumps(ROWS, indent=2)),
     "lines.json": lambda path: path.write_text(jsonl(ROWS)),
     "plain.csv": write_csv,
     "excel.CSV": lambda path: write_csv(path, "utf-8-sig", delimiter=";"),

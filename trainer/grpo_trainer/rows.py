@@ -83,6 +83,11 @@ class _ArrowRows:
         return f"{self._source}, row {index + 1}"
 
 
+def _is_array(path: Path) -> bool:
+    with open_text(path) as file:
+        return file.read(1024).lstrip().startswith("[")
+
+
 def _json_rows(path: Path) -> Rows:
     try:
         document = json.loads(read_text(path).strip() or "[]", strict=False)
@@ -155,9 +160,9 @@ def read_file(path: Path) -> Rows:
             "file with spec.workers.volumes and volumeMounts.",
         )
     match path.suffix.lower():
-        case ".jsonl" | ".ndjson":
+        case ".jsonl" | ".ndjson" if not _is_array(path):
             return _TextRows(path, "line", read_jsonl(path))
-        case ".json":
+        case ".json" | ".jsonl" | ".ndjson":
             return _json_rows(path)
         case ".csv" | ".tsv":
             return _TextRows(path, "line", _csv_rows(path))

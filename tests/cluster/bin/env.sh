@@ -11,6 +11,10 @@ is_up() { [ -s "$STATE/pid" ] && grep -qsF "tests/cluster/bin/node.sh" "/proc/$(
 builder() { buildah --root "$WORK/buildah/root" --runroot "$WORK/buildah/run" --storage-driver overlay "$@"; }
 
 archive() { # NAME: writes localhost/NAME:dev to where the node loads images from
-  rm -f "$WORK/images/$1.tar"
+  local id
+  id=$(builder inspect --type image --format '{{.FromImageID}}' "localhost/$1:dev")
+  if [ "$id" = "$(cat "$WORK/images/$1.id" 2>/dev/null)" ]; then return; fi
+  rm -f "$WORK/images/$1".{id,tar}
   builder push -q --disable-compression "localhost/$1:dev" "docker-archive:$WORK/images/$1.tar:localhost/$1:dev"
+  echo "$id" >"$WORK/images/$1.id"
 }

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Builds the images, starts the cluster, runs a command in it, and removes the cluster.
+# Builds the images, starts the cluster, runs a command in it, and removes the cluster. With no command it only builds.
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
 
@@ -13,6 +13,7 @@ done
 
 "$HERE/setup.sh"
 "$HERE/build-images.sh"
+[ $# -gt 0 ] || exit 0
 "$HERE/up.sh"
 trap '"$HERE/down.sh"' EXIT
 "$HERE/in.sh" "$@"
