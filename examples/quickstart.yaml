@@ -18,10 +18,11 @@ spec:
   algorithm:
     generations: 8
   training:
-    learningRate: 3.0e-4
+    learningRate: 2.0e-4
+    scheduler: constant
     lora: {rank: 8}
     perDeviceBatchSize: 16
-    maxSteps: 20
+    maxSteps: 12
     gradientCheckpointing: false
   rollout:
     maxCompletionTokens: 16
