@@ -12,10 +12,11 @@ BUILDER ?= docker
 
 install: .venv/installed
 
+# Compiling every module takes minutes, and Python compiles those that are used.
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; set PYTHON")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[dev]'
 	touch $@
 
 .venv-vllm/installed: scripts/install_cpu_vllm.sh .venv/installed
