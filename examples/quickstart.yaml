@@ -18,22 +18,21 @@ spec:
   algorithm:
     generations: 8
   training:
-    learningRate: 2.0e-4
+    learningRate: 3.0e-4
     scheduler: constant
     lora: {rank: 8}
     perDeviceBatchSize: 16
-    maxSteps: 12
+    maxSteps: 8
     gradientCheckpointing: false
   rollout:
     maxCompletionTokens: 16
   checkpoints:
-    every: 50%
+    every: 100%
   benchmarks:
     - name: custom
       alias: held-out
       path: data/sums-held-out.jsonl  # training sees none of these sums, in either order
       reward: {name: accuracy}
-      samples: 2
   workers:
     resources:
       requests: {cpu: 1, memory: 3Gi}
