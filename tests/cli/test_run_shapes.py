@@ -61,3 +61,45 @@ def test_gpu_manifest_with_a_code_reward_runs_on_the_cpu(tmp_path, tiny_model):
     run_dir = train(tmp_path, document, options=["--cpu"])
     assert metrics_of(run_dir)[0]["grading/no_code"] == 32
     assert status_of(run_dir)["phase"] == "Succeeded"
+
+
+# Rank 1 of the first attempt gets SIGTERM in the fourth generation.
+EVICTION = """
+import os, signal, torch
+
+tokens = []
+
+def count(module, inputs):
+    if isinstance(module, torch.nn.Embedding) and inputs[0].shape[1] == 1:
+        tokens.append(1)
+        if (len(tokens), os.environ["RANK"], os.environ["GRPO_ATTEMPT"]) == (24, "1", "1"):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+if "EVICT" in os.environ:
+    torch.nn.modules.module.register_module_forward_pre_hook(count)
+
+def letters(completions, **_):
+    return [sum(map(str.isalpha, turns[0]["content"])) for turns in completions]
+"""
+
+
+@pytest.mark.acceptance
+def test_zero3_saves_on_one_ranks_sigterm_and_resumes_to_the_same_weights(tmp_path, tiny_model):
+    config_map = {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": {"name": "mine"},
+        "data": {"mine.py": EVICTION},
+    }
+    rewards = [{"name": "custom", "function": "mine:letters", "configMap": "mine"}]
+    document = tiny_manifest(
+        tiny_model, workers={"nodes": 2}, training={"sharding": "ZeRO3"}, rewards=rewards
+    )
+    evicted = train(tmp_path / "evicted", config_map, document, env={"EVICT": "1"})
+    assert [json.loads(line)["resumedStep"] for line in (evicted / "attempts.jsonl").open()] == [0, 3]
+    assert (status_of(evicted)["lastInterruption"]["reason"], status_of(evicted)["crashes"]) == (
+        "Terminated",
+        0,
+    )
+    calm = train(tmp_path / "calm", config_map, document)
+    assert distance(weights_of(evicted / LAST), weights_of(calm / LAST)) == 0

@@ -120,3 +120,13 @@ def test_deepspeed_accepts_the_settings_for_gpus():
     spec = make_spec(workers={"gpus": 8}, training={"sharding": "ZeRO3", "offload": "OptimizerAndParameters"})
     zero = DeepSpeedZeroConfig(**deepspeed_config(spec)["zero_optimization"])
     assert (zero.stage, zero.offload_param.device, zero.offload_optimizer.device) == (3, "cpu", "cpu")
+
+
+def first_has_no_value(completions, **_):
+    return [None, *[1.0] * (len(completions) - 1)]
+
+
+def test_completion_with_no_reward_leaves_its_group(tmp_path, tiny_model):
+    # Were it counted as 0, the others of its group would have an advantage.
+    rewards = [{"name": "custom", "function": "trainer.test_trl_adapter:first_has_no_value"}]
+    assert distance(train_here(tmp_path, tiny_model, rewards=rewards), weights_of(tiny_model)) == 0

@@ -104,11 +104,9 @@ class RunTrainer(GRPOTrainer):  # type: ignore[misc]
         if self.use_vllm:
             engine = self.vllm_generation.llm.llm_engine
             step = engine.step
-            # Ranks that share one copy of the model must not leave a generation at different tokens.
-            report = stopper.on_token if self.vllm_tensor_parallel_size == 1 else self._parts.reporter.beat
 
             def reporting_step() -> Any:
-                report()
+                stopper.on_token()
                 return step()
 
             engine.step = reporting_step
@@ -136,6 +134,13 @@ class RunTrainer(GRPOTrainer):  # type: ignore[misc]
         self._engine = engine
         self.use_vllm = True  # turns on the correction for the gap between vLLM's probabilities and ours
 
+    def _generates_in_lockstep(self) -> bool:
+        """Then each token is a collective, and a rank that left early would hang the others."""
+        spec = self._parts.spec
+        if spec.engine == "Transformers":
+            return spec.training.sharding == "ZeRO3"
+        return spec.engine == "Colocated" and spec.rollout.tensor_parallel > 1
+
     def _is_between_batches(self) -> bool:
         return bool(self._step % (self.args.steps_per_generation * self.num_iterations) == 0)
 
@@ -158,7 +163,7 @@ class RunTrainer(GRPOTrainer):  # type: ignore[misc]
             for place, ids in enumerate(prompt_ids, first)
         ]
         with parts.reporter.doing("generating"):
-            parts.stopper.may_abandon = self._state_at_start is not None
+            parts.stopper.may_abandon = self._state_at_start is not None and not self._generates_in_lockstep()
             with contextlib.suppress(Abandoned):
                 self._rollouts = self._engine.generate(requests, version)
             parts.stopper.may_abandon = False
