@@ -12,11 +12,13 @@ BUILDER ?= docker
 
 install: .venv/installed
 
-# Compiling every module takes minutes, and Python compiles those that are used.
+# Compiling every module takes minutes, so only those that are imported get compiled, and they must stay so.
+unexport PYTHONDONTWRITEBYTECODE
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; set PYTHON")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[dev]'
+	$(BIN)/python -c 'import grpo_cli.main, grpo_operator.local.runner, grpo_sandbox.server, grpo_trainer.train'
 	touch $@
 
 .venv-vllm/installed: scripts/install_cpu_vllm.sh .venv/installed

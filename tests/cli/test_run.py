@@ -110,6 +110,7 @@ def test_stopped_run_resumes_to_the_same_weights(finished, tiny_model, tmp_path,
     assert distance(*(weights_of(folder / "exports/step-000000012") for folder in (run_dir, finished))) == 0
 
 
+@pytest.mark.acceptance
 def test_missing_column_exits_1_with_the_reason_in_the_status(tmp_path, tiny_model):
     document = tiny_manifest(tiny_model, dataset={"promptColumn": "problem"}, restarts={"limit": 3})
     status = status_of(train(tmp_path, document, exits=1))

@@ -47,6 +47,7 @@ def test_lora_under_zero3_exports_the_merged_model_and_its_adapter(tmp_path, tin
     assert distance(weights_of(export), merged) < 1e-6
 
 
+@pytest.mark.acceptance
 def test_gpu_manifest_with_a_code_reward_runs_on_the_cpu(tmp_path, tiny_model):
     tests = {"language": "python", "test_cases": [{"input": "", "output": "1"}]}
     rows = [{"prompt": f"Print {n}", "verification_info": tests} for n in range(8)]
