@@ -32,7 +32,7 @@ test: install
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not cluster and not vllm and not acceptance'
 
 test-vllm: .venv-vllm/installed
-	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'vllm and not cluster and not acceptance'
+	$(PYTEST) -m 'vllm and not cluster and not acceptance'
 
 test-cluster: .venv-vllm/installed
 	tests/cluster/bin/with-cluster.sh $(PYTEST) -m 'cluster and not acceptance'

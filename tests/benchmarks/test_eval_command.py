@@ -96,6 +96,7 @@ def test_neither_the_command_line_nor_grading_a_file_loads_torch():
 
 
 @pytest.mark.vllm
+@pytest.mark.acceptance
 def test_real_vllm_decodes_as_transformers_does_and_is_never_sent_a_long_prompt(tmp_path, model):
     require_vllm()
     write_rows(

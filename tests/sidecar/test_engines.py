@@ -26,17 +26,16 @@ def troubled(tmp_path_factory, tiny_model):
     return train(tmp_path_factory.mktemp("troubled"), document, env=env, exits=1)
 
 
-@pytest.mark.xdist_group("troubled")
 def test_log_probabilities_match_after_each_sync_and_not_after_a_lost_one(troubled):
     assert (len(metrics_of(troubled)), steps_out_of_sync(metrics_of(troubled))) == (5, [3])
 
 
-@pytest.mark.xdist_group("troubled")
 def test_frozen_vllm_is_a_stall_though_its_server_answers(troubled):
     failed = condition(status_of(troubled), "Failed")
     assert (failed["reason"], "rank 0 was generating" in failed["message"]) == ("Stalled", True)
 
 
+@pytest.mark.acceptance
 def test_colocated_vllm_trains(tmp_path, tiny_model):
     require_vllm()
     from transformers import AutoModelForCausalLM, AutoTokenizer
