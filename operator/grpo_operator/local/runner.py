@@ -162,11 +162,13 @@ def _signalled() -> asyncio.Event:
 async def _drive(
     cluster: LocalCluster, reconciler: Reconciler, on_status: Callable[[Status], None], stop: asyncio.Event
 ) -> None:
+    key = Key("default", cluster.run["metadata"]["name"])
     while not stop.is_set():
-        await reconciler.reconcile(Key("default", cluster.run["metadata"]["name"]))
+        await reconciler.reconcile(key)
         status = Status.model_validate(cluster.run["status"])
         on_status(status)
         if status.is_settled:
+            await reconciler.reconcile(key)  # kills the pods that cannot save, and would hang for their grace
             return
         if cluster.router_failure is not None:
             raise InputError(

@@ -12,7 +12,7 @@ for program in apt-get micromamba; do
 done
 
 "$HERE/setup.sh"
-"$HERE/build-images.sh"
+[ -n "${GRPO_TEST_IMAGES_BUILT:-}" ] || "$HERE/build-images.sh"
 [ $# -gt 0 ] || exit 0
 "$HERE/up.sh"
 trap '"$HERE/down.sh"' EXIT
