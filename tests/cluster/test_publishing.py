@@ -33,6 +33,7 @@ def data_folder(folder):
     return folder
 
 
+@pytest.mark.acceptance
 def test_revisions_and_scores_arrive_though_the_hub_is_down_for_all_of_training(team, tmp_path):
     team.share(data := data_folder(tmp_path / "data"))
     brief = {"samples": 1, "maxCompletionTokens": 8}

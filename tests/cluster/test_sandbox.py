@@ -29,6 +29,7 @@ def is_busy(pod):
         return float(re.search(r"^grpo_sandbox_busy_workers (\S+)", response.read().decode(), re.M)[1]) > 0
 
 
+@pytest.mark.acceptance
 def test_router_that_is_deleted_mid_step_changes_no_reward(team, tmp_path):
     model = write_tiny_model(tmp_path / "coder", PROGRAMS)
     rows = [
