@@ -52,8 +52,11 @@ def test_two_pods_train_with_zero3(team, tiny_model):
 
 
 def test_deleted_children_come_back_and_a_deleted_run_keeps_its_checkpoints(team):
-    held, run = gate.hold(team.volume, 3), team.manifest(rewards=[gate.REWARD])
+    # A trainer that is held inside a reward cannot save, and would use up its whole grace period.
+    run = team.manifest(rewards=[gate.REWARD], workers={"terminationGracePeriodSeconds": 2})
+    held = gate.hold(team.volume, 3)
     team.apply(gate.CONFIG_MAP, run)
+    gate.until_reached(held)
     first = team.until(gate.at_step(3))
     name = first["attempt"]["name"]
     team.kubectl("delete", f"service/{name}", f"configmap/{name}")
