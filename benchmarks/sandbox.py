@@ -46,6 +46,7 @@ from grpo_api.rewards import DEFAULT_TEST_SECONDS
 from grpo_sandbox.compare import output_matches
 
 BATCH = 64
+OPEN_R1_SECONDS = 5
 TOKEN = os.urandom(16).hex()
 
 _serial = itertools.count()
@@ -71,12 +72,12 @@ def warm_up_tasks() -> list[Task]:
     return [*tiny_tasks(200), *[Task("import numpy", Suite(tests=[Case(input=b"")]), True)] * 20]
 
 
-def read_tasks(path: Path) -> list[Task]:
+def read_tasks(path: Path, seconds: float) -> list[Task]:
     tasks = []
     for row in map(json.loads, path.read_text().splitlines()):
         cases = [Case(input=c["input"], output=c["output"]) for c in row["verification_info"]["test_cases"]]
         source = re.findall(r"```python\n(.*?)```", row["completion"], re.DOTALL)[-1]
-        suite = Suite(tests=cases, limits=Limits(time_seconds=DEFAULT_TEST_SECONDS))
+        suite = Suite(tests=cases, limits=Limits(time_seconds=seconds))
         tasks.append(Task(source, suite, row["expected"] == 1))
     return tasks
 
@@ -166,7 +167,8 @@ def speed(router: Router, flags: argparse.Namespace) -> None:
 def compare(router: Router, baseline_grade: Grader, flags: argparse.Namespace) -> None:
     workloads = {"tiny programs": tiny_tasks(500)}
     if flags.programs:
-        tasks = workloads["all graded programs"] = read_tasks(flags.programs)
+        for seconds in (DEFAULT_TEST_SECONDS, OPEN_R1_SECONDS):
+            tasks = workloads[f"all graded programs, {seconds} s limit"] = read_tasks(flags.programs, seconds)
         # An endless loop costs both sides the time limit, which says nothing about either.
         endless = [
             any(result.verdict in (Verdict.TIME_LIMIT, Verdict.MEMORY_LIMIT) for result in grade.results)
