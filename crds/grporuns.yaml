@@ -79,6 +79,31 @@ spec:
                     maxLength: 1024
                     pattern: ^[^-\s]
                     description: A Hub id, or a folder that the pods can read.
+                  fromRun:
+                    type: object
+                    properties:
+                      name:
+                        type: string
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        description: That run's name.
+                      kind:
+                        enum:
+                        - SFTRun
+                        - GRPORun
+                        type: string
+                        description: Its kind.
+                        default: SFTRun
+                      export:
+                        enum:
+                        - Final
+                        - Best
+                        type: string
+                        description: The export of its last step, or the one with its highest score.
+                        default: Final
+                    required:
+                    - name
+                    description: 'Instead of `name`: an export of another run.'
                   revision:
                     type: string
                     maxLength: 1024
@@ -109,9 +134,10 @@ spec:
                     type: boolean
                     description: Run the Python code that comes with the model.
                     default: false
-                required:
-                - name
                 description: The model that training starts from.
+                x-kubernetes-validations:
+                - rule: has(self.name) != has(self.fromRun)
+                  message: set exactly one of name (a Hub id or a folder) and fromRun (another run's export)
               dataset:
                 type: object
                 properties:
@@ -140,16 +166,16 @@ spec:
                     minLength: 1
                     maxLength: 1024
                     description: 'Instead of `name`: a JSONL, JSON, CSV or Parquet file.'
+                  systemPrompt:
+                    type: string
+                    maxLength: 65536
+                    description: A system message for each prompt that has none of its own.
                   promptColumn:
                     type: string
                     minLength: 1
                     maxLength: 256
                     description: The column with the prompt, as text or as a list of chat messages.
                     default: prompt
-                  systemPrompt:
-                    type: string
-                    maxLength: 65536
-                    description: A system message for each prompt that has none of its own.
                   maxPromptTokens:
                     type: integer
                     maximum: 1048576
@@ -163,310 +189,6 @@ spec:
                 - rule: '!has(self.path) || !(has(self.config) || has(self.split) || has(self.revision))'
                   message: config, split and revision belong to a Hub data set; remove them or use name
                   fieldPath: .path
-              rewards:
-                type: array
-                items:
-                  type: object
-                  properties:
-                    name:
-                      enum:
-                      - accuracy
-                      - format
-                      - tag_count
-                      - reasoning_steps
-                      - length
-                      - cosine
-                      - repetition_penalty
-                      - soft_overlong_punishment
-                      - code
-                      - binary_code
-                      - weighted_binary_code_reward
-                      - code_format
-                      - cf_code
-                      - ioi_code
-                      - custom
-                      type: string
-                      description: Which reward function to use; `custom` is one of your own.
-                    weight:
-                      type: number
-                      maximum: 1000
-                      minimum: -1000
-                      description: Factor on this reward in the sum.
-                      default: 1.0
-                    alias:
-                      type: string
-                      maxLength: 63
-                      pattern: ^[A-Za-z_][A-Za-z0-9_]*$
-                      description: 'Name in metrics and logs, to tell two uses of one reward apart. Default: `name`,
-                        or the name of a custom function.'
-                    column:
-                      type: string
-                      minLength: 1
-                      maxLength: 256
-                      description: Data column with the gold answer (accuracy, length, cosine; default `solution`)
-                        or the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`).
-                    timeoutSeconds:
-                      type: number
-                      maximum: 60
-                      minimum: 0.1
-                      description: Time for judging one maths answer (default 5) or running one test (default 10,
-                        or the problem's own limit for cf_code and ioi_code). Past it, the answer or the test is
-                        wrong.
-                    pattern:
-                      type: string
-                      minLength: 1
-                      maxLength: 1024
-                      description: 'format: a Python regular expression that the whole completion must match, in
-                        place of the think and answer tags. A dot matches line ends too.'
-                    minValueWrong:
-                      type: number
-                      maximum: 1000
-                      minimum: -1000
-                      description: 'cosine: value of the shortest wrong answer. Default -1.'
-                    maxValueWrong:
-                      type: number
-                      maximum: 1000
-                      minimum: -1000
-                      description: 'cosine: value of the longest wrong answer. Default -0.5.'
-                    minValueCorrect:
-                      type: number
-                      maximum: 1000
-                      minimum: -1000
-                      description: 'cosine: value of the longest right answer. Default 0.5.'
-                    maxValueCorrect:
-                      type: number
-                      maximum: 1000
-                      minimum: -1000
-                      description: 'cosine: value of the shortest right answer. Default 1.'
-                    maxCharacters:
-                      type: integer
-                      maximum: 10000000
-                      minimum: 1
-                      description: 'cosine: length that counts as the longest. Default 1000.'
-                    ngramSize:
-                      type: integer
-                      maximum: 1000
-                      minimum: 1
-                      description: 'repetition_penalty: words in an n-gram. Default 3.'
-                    maxPenalty:
-                      type: number
-                      maximum: 0
-                      minimum: -1000
-                      description: 'repetition_penalty: value of pure repetition. Default -1.'
-                    maxTokens:
-                      type: integer
-                      maximum: 10000000
-                      minimum: 1
-                      description: 'soft_overlong_punishment: length at which the value reaches -1. Default: rollout.maxCompletionTokens.'
-                    rampTokens:
-                      type: integer
-                      maximum: 10000000
-                      minimum: 0
-                      description: 'soft_overlong_punishment: the value falls from 0 over this many tokens before
-                        maxTokens. Default: a quarter of maxTokens.'
-                    language:
-                      type: string
-                      maxLength: 32
-                      pattern: ^[A-Za-z][A-Za-z0-9+#._-]*$
-                      description: Language of the code, for rows that name none. Default `python`; `cpp` for cf_code.
-                        Rewards that run code accept these two; code_format accepts any.
-                    memoryMib:
-                      type: integer
-                      maximum: 8192
-                      minimum: 16
-                      description: Memory for one test. Default 1024, or the problem's own limit for cf_code and
-                        ioi_code.
-                    comparison:
-                      enum:
-                      - Lines
-                      - Tokens
-                      - LiveCodeBench
-                      type: string
-                      description: 'How a program''s whole output is matched: line by line (the default), word by
-                        word, or by LiveCodeBench''s rules and with its implicit imports.'
-                    floatTolerance:
-                      type: number
-                      maximum: 1
-                      minimum: 0
-                      description: Absolute or relative error allowed in a program's output where a non-integer
-                        is expected. Default 0.
-                    scoringMode:
-                      enum:
-                      - pass_fail
-                      - partial
-                      - weighted_sum
-                      type: string
-                      description: 'cf_code: all or nothing, the share of tests passed, or the first plus a tenth
-                        of the second. Default `weighted_sum`.'
-                    testsPath:
-                      type: string
-                      minLength: 1
-                      maxLength: 1024
-                      description: 'cf_code, ioi_code: a folder of Parquet files with the tests that are too large
-                        for the data set''s rows. Default: for cf_code, the official tests alone; for ioi_code,
-                        the Hub''s.'
-                    function:
-                      type: string
-                      maxLength: 256
-                      pattern: ^[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*$
-                      description: 'custom: the function, as `module:attribute`, with the signature of a TRL reward.'
-                    configMap:
-                      type: string
-                      maxLength: 253
-                      pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                      description: 'custom: a ConfigMap whose files are put on the Python path. Default: the image''s.'
-                  required:
-                  - name
-                  description: One reward function, its weight and its parameters.
-                  x-kubernetes-validations:
-                  - rule: '!has(self.column) || self.name in [''accuracy'', ''length'', ''cosine'', ''code'', ''binary_code'',
-                      ''weighted_binary_code_reward'']'
-                    message: column is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward
-                      only
-                    fieldPath: .column
-                  - rule: '!has(self.timeoutSeconds) || self.name in [''accuracy'', ''length'', ''cosine'', ''code'',
-                      ''binary_code'', ''weighted_binary_code_reward'', ''cf_code'', ''ioi_code'']'
-                    message: timeoutSeconds is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
-                      cf_code, ioi_code only
-                    fieldPath: .timeoutSeconds
-                  - rule: '!has(self.pattern) || self.name in [''format'']'
-                    message: pattern is a parameter of format only
-                    fieldPath: .pattern
-                  - rule: '!has(self.minValueWrong) || self.name in [''cosine'']'
-                    message: minValueWrong is a parameter of cosine only
-                    fieldPath: .minValueWrong
-                  - rule: '!has(self.maxValueWrong) || self.name in [''cosine'']'
-                    message: maxValueWrong is a parameter of cosine only
-                    fieldPath: .maxValueWrong
-                  - rule: '!has(self.minValueCorrect) || self.name in [''cosine'']'
-                    message: minValueCorrect is a parameter of cosine only
-                    fieldPath: .minValueCorrect
-                  - rule: '!has(self.maxValueCorrect) || self.name in [''cosine'']'
-                    message: maxValueCorrect is a parameter of cosine only
-                    fieldPath: .maxValueCorrect
-                  - rule: '!has(self.maxCharacters) || self.name in [''cosine'']'
-                    message: maxCharacters is a parameter of cosine only
-                    fieldPath: .maxCharacters
-                  - rule: '!has(self.ngramSize) || self.name in [''repetition_penalty'']'
-                    message: ngramSize is a parameter of repetition_penalty only
-                    fieldPath: .ngramSize
-                  - rule: '!has(self.maxPenalty) || self.name in [''repetition_penalty'']'
-                    message: maxPenalty is a parameter of repetition_penalty only
-                    fieldPath: .maxPenalty
-                  - rule: '!has(self.maxTokens) || self.name in [''soft_overlong_punishment'']'
-                    message: maxTokens is a parameter of soft_overlong_punishment only
-                    fieldPath: .maxTokens
-                  - rule: '!has(self.rampTokens) || self.name in [''soft_overlong_punishment'']'
-                    message: rampTokens is a parameter of soft_overlong_punishment only
-                    fieldPath: .rampTokens
-                  - rule: '!has(self.language) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'',
-                      ''code_format'', ''cf_code'']'
-                    message: language is a parameter of code, binary_code, weighted_binary_code_reward, code_format,
-                      cf_code only
-                    fieldPath: .language
-                  - rule: '!has(self.memoryMib) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'',
-                      ''cf_code'', ''ioi_code'']'
-                    message: memoryMib is a parameter of code, binary_code, weighted_binary_code_reward, cf_code,
-                      ioi_code only
-                    fieldPath: .memoryMib
-                  - rule: '!has(self.comparison) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'']'
-                    message: comparison is a parameter of code, binary_code, weighted_binary_code_reward only
-                    fieldPath: .comparison
-                  - rule: '!has(self.floatTolerance) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'']'
-                    message: floatTolerance is a parameter of code, binary_code, weighted_binary_code_reward only
-                    fieldPath: .floatTolerance
-                  - rule: '!has(self.scoringMode) || self.name in [''cf_code'']'
-                    message: scoringMode is a parameter of cf_code only
-                    fieldPath: .scoringMode
-                  - rule: '!has(self.testsPath) || self.name in [''cf_code'', ''ioi_code'']'
-                    message: testsPath is a parameter of cf_code, ioi_code only
-                    fieldPath: .testsPath
-                  - rule: '!has(self.__function__) || self.name in [''custom'']'
-                    message: function is a parameter of custom only
-                    fieldPath: .function
-                  - rule: '!has(self.configMap) || self.name in [''custom'']'
-                    message: configMap is a parameter of custom only
-                    fieldPath: .configMap
-                  - rule: self.name != 'custom' || has(self.__function__)
-                    message: a custom reward needs function, as module:attribute
-                    fieldPath: .function
-                  - rule: '!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens'
-                    message: rampTokens must not exceed maxTokens
-                    fieldPath: .rampTokens
-                minItems: 1
-                maxItems: 16
-                description: Rewards, summed by weight.
-              algorithm:
-                type: object
-                properties:
-                  generations:
-                    type: integer
-                    maximum: 1024
-                    description: Completions for each prompt; at least 2.
-                    default: 8
-                  iterations:
-                    type: integer
-                    maximum: 64
-                    minimum: 1
-                    description: Optimiser passes over each batch of completions.
-                    default: 1
-                  loss:
-                    enum:
-                    - grpo
-                    - bnpo
-                    - dr_grpo
-                    - dapo
-                    - cispo
-                    - sapo
-                    - luspo
-                    - vespo
-                    type: string
-                    description: TRL's loss type.
-                    default: dapo
-                  beta:
-                    type: number
-                    maximum: 100
-                    minimum: 0
-                    description: Weight of the KL term. 0 loads no reference model.
-                    default: 0.0
-                  epsilon:
-                    type: number
-                    maximum: 100
-                    exclusiveMinimum: true
-                    description: Clipping range of the probability ratio.
-                    default: 0.2
-                    minimum: 0
-                  epsilonHigh:
-                    type: number
-                    maximum: 100
-                    exclusiveMinimum: true
-                    description: Upper clipping range, if it differs.
-                    minimum: 0
-                  scaleRewards:
-                    enum:
-                    - group
-                    - batch
-                    - none
-                    type: string
-                    description: Whose standard deviation divides the advantages.
-                    default: group
-                  maskTruncated:
-                    type: boolean
-                    description: Leave completions that hit the token limit out of the loss.
-                    default: false
-                description: GRPO and its variants, as TRL implements them.
-                x-kubernetes-validations:
-                - rule: self.generations >= 2
-                  message: must be at least 2, because GRPO compares the completions of a prompt; 8 or 16 is usual
-                  fieldPath: .generations
-                default:
-                  generations: 8
-                  iterations: 1
-                  loss: dapo
-                  beta: 0.0
-                  epsilon: 0.2
-                  scaleRewards: group
-                  maskTruncated: false
               training:
                 type: object
                 properties:
@@ -518,7 +240,7 @@ spec:
                     type: integer
                     maximum: 4096
                     minimum: 1
-                    description: Completions in one forward pass.
+                    description: Sequences in one forward pass.
                     default: 8
                   gradientAccumulationSteps:
                     type: integer
@@ -618,193 +340,6 @@ spec:
                   offload: None
                   gradientCheckpointing: true
                   seed: 42
-              rollout:
-                type: object
-                properties:
-                  engine:
-                    enum:
-                    - Sidecar
-                    - Colocated
-                    - Transformers
-                    type: string
-                    description: 'Sidecar: vLLM on GPUs of its own in each pod. Colocated: vLLM on the trainer''s
-                      GPUs. Transformers: the trainer''s model. Defaults to Sidecar with GPUs and Transformers without.'
-                  gpus:
-                    type: integer
-                    maximum: 72
-                    minimum: 0
-                    description: GPUs of each sidecar. Defaults to 1 if the trainer has GPUs, else 0.
-                  tensorParallel:
-                    type: integer
-                    maximum: 72
-                    minimum: 1
-                    description: GPUs that share one vLLM copy of the model; it must divide the attention heads.
-                      Further GPUs hold further copies.
-                    default: 1
-                  gpuMemoryUtilization:
-                    type: number
-                    maximum: 1
-                    exclusiveMinimum: true
-                    description: Share of a GPU for vLLM. Defaults to 0.9, or 0.3 when Colocated.
-                    minimum: 0
-                  maxCompletionTokens:
-                    type: integer
-                    maximum: 1048576
-                    minimum: 1
-                    description: Longest completion.
-                    default: 1024
-                  temperature:
-                    type: number
-                    maximum: 2
-                    minimum: 0.01
-                    description: Sampling temperature.
-                    default: 1.0
-                  topP:
-                    type: number
-                    maximum: 1
-                    exclusiveMinimum: true
-                    description: Nucleus sampling. 1 is off.
-                    default: 1.0
-                    minimum: 0
-                  topK:
-                    type: integer
-                    maximum: 1048576
-                    minimum: 0
-                    description: Sample among this many tokens. 0 is off.
-                    default: 0
-                  minP:
-                    type: number
-                    maximum: 1
-                    minimum: 0
-                    description: Least probability, relative to the likeliest token.
-                    default: 0.0
-                  repetitionPenalty:
-                    type: number
-                    maximum: 2
-                    exclusiveMinimum: true
-                    description: Penalty on repeated tokens. 1 is off.
-                    default: 1.0
-                    minimum: 0
-                  sidecar:
-                    type: object
-                    properties:
-                      image:
-                        type: string
-                        minLength: 1
-                        maxLength: 512
-                        description: Container image. Defaults to the one that the chart names.
-                      resources:
-                        type: object
-                        properties:
-                          requests:
-                            type: object
-                            maxProperties: 16
-                            description: Resources reserved for it.
-                            default: {}
-                            additionalProperties:
-                              minimum: 0
-                              maxLength: 32
-                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
-                              x-kubernetes-int-or-string: true
-                          limits:
-                            type: object
-                            maxProperties: 16
-                            description: Resources that it may not pass.
-                            default: {}
-                            additionalProperties:
-                              minimum: 0
-                              maxLength: 32
-                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
-                              x-kubernetes-int-or-string: true
-                        description: CPU, memory and extra resources such as RDMA devices. GPUs are added for you.
-                      env:
-                        type: array
-                        items:
-                          type: object
-                          properties:
-                            name:
-                              type: string
-                              minLength: 1
-                              maxLength: 256
-                              description: Name of the variable.
-                            value:
-                              type: string
-                              maxLength: 32768
-                              description: Its value.
-                            valueFrom:
-                              type: object
-                              description: A Kubernetes EnvVarSource, such as `secretKeyRef`.
-                              x-kubernetes-preserve-unknown-fields: true
-                          required:
-                          - name
-                          description: An environment variable, as in a container.
-                          x-kubernetes-validations:
-                          - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                              ''WANDB_API_KEY''])'
-                            message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
-                            fieldPath: .value
-                        maxItems: 128
-                        description: Environment variables. They override the operator's own.
-                      envFrom:
-                        type: array
-                        items:
-                          type: object
-                          x-kubernetes-preserve-unknown-fields: true
-                        maxItems: 64
-                        description: Kubernetes EnvFromSources.
-                      volumeMounts:
-                        type: array
-                        items:
-                          type: object
-                          x-kubernetes-preserve-unknown-fields: true
-                        maxItems: 64
-                        description: Kubernetes VolumeMounts for the pod's `volumes`.
-                      securityContext:
-                        type: object
-                        description: A Kubernetes SecurityContext. Each key replaces that of the `restricted` default.
-                        x-kubernetes-preserve-unknown-fields: true
-                      args:
-                        type: array
-                        items:
-                          type: string
-                          maxLength: 4096
-                        maxItems: 64
-                        description: More arguments for `vllm serve`.
-                      weightsSize:
-                        type: string
-                        maxLength: 32
-                        pattern: ^[1-9][0-9]*(\.[0-9]+)?([KMGTP]i|[kMGTP])$
-                        description: Size of the volume that carries new weights to vLLM; it holds one copy of the
-                          model. Defaults to 32Gi with GPUs and 2Gi without.
-                      weightsMedium:
-                        enum:
-                        - Memory
-                        - Disk
-                        type: string
-                        description: Where that volume lives. Its size is added to the trainer's request.
-                        default: Memory
-                      timeoutSeconds:
-                        type: integer
-                        maximum: 86400
-                        minimum: 1
-                        description: Longest wait for vLLM to start, load weights or finish a request.
-                        default: 7200
-                    description: The vLLM container of the Sidecar engine.
-                    default:
-                      weightsMedium: Memory
-                      timeoutSeconds: 7200
-                description: How completions are generated.
-                default:
-                  tensorParallel: 1
-                  maxCompletionTokens: 1024
-                  temperature: 1.0
-                  topP: 1.0
-                  topK: 0
-                  minP: 0.0
-                  repetitionPenalty: 1.0
-                  sidecar:
-                    weightsMedium: Memory
-                    timeoutSeconds: 7200
               workers:
                 type: object
                 properties:
@@ -1319,6 +854,195 @@ spec:
                 default:
                   every: 10%
                   keep: 2
+              preflight:
+                type: object
+                properties:
+                  image:
+                    type: string
+                    minLength: 1
+                    maxLength: 512
+                    description: Container image. Defaults to the one that the chart names.
+                  resources:
+                    type: object
+                    properties:
+                      requests:
+                        type: object
+                        maxProperties: 16
+                        description: Resources reserved for it.
+                        default: {}
+                        additionalProperties:
+                          minimum: 0
+                          maxLength: 32
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                      limits:
+                        type: object
+                        maxProperties: 16
+                        description: Resources that it may not pass.
+                        default: {}
+                        additionalProperties:
+                          minimum: 0
+                          maxLength: 32
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                    description: CPU, memory and extra resources such as RDMA devices. GPUs are added for you.
+                  env:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: Name of the variable.
+                        value:
+                          type: string
+                          maxLength: 32768
+                          description: Its value.
+                        valueFrom:
+                          type: object
+                          description: A Kubernetes EnvVarSource, such as `secretKeyRef`.
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      description: An environment variable, as in a container.
+                      x-kubernetes-validations:
+                      - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
+                          ''WANDB_API_KEY''])'
+                        message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
+                        fieldPath: .value
+                    maxItems: 128
+                    description: Environment variables. They override the operator's own.
+                  envFrom:
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 64
+                    description: Kubernetes EnvFromSources.
+                  volumeMounts:
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 64
+                    description: Kubernetes VolumeMounts for the pod's `volumes`.
+                  securityContext:
+                    type: object
+                    description: A Kubernetes SecurityContext. Each key replaces that of the `restricted` default.
+                    x-kubernetes-preserve-unknown-fields: true
+                  imagePullPolicy:
+                    enum:
+                    - Always
+                    - IfNotPresent
+                    - Never
+                    type: string
+                    description: When the kubelet pulls the pod's images.
+                  imagePullSecrets:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          description: Name of the Secret.
+                      required:
+                      - name
+                      description: A Secret in the run's namespace.
+                    maxItems: 16
+                    description: Secrets for private registries, beside those that the chart names.
+                  labels:
+                    type: object
+                    maxProperties: 64
+                    description: Labels of the pods.
+                    additionalProperties:
+                      type: string
+                      maxLength: 63
+                  annotations:
+                    type: object
+                    maxProperties: 64
+                    description: Annotations of the pods.
+                    additionalProperties:
+                      type: string
+                      maxLength: 32768
+                  volumes:
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 64
+                    description: Kubernetes Volumes. Names that start with `grpo-` are taken.
+                  podSecurityContext:
+                    type: object
+                    description: A Kubernetes PodSecurityContext. Each key replaces that of the `restricted` default.
+                    x-kubernetes-preserve-unknown-fields: true
+                  nodeSelector:
+                    type: object
+                    maxProperties: 64
+                    description: Labels that the node must have.
+                    additionalProperties:
+                      type: string
+                      maxLength: 63
+                  affinity:
+                    type: object
+                    description: A Kubernetes Affinity.
+                    x-kubernetes-preserve-unknown-fields: true
+                  tolerations:
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 64
+                    description: Kubernetes Tolerations.
+                  priorityClassName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    description: PriorityClass of the pods.
+                  runtimeClassName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    description: RuntimeClass of the pods.
+                  enabled:
+                    type: boolean
+                    description: Whether the checks run.
+                    default: true
+                  warnOnly:
+                    type: array
+                    items:
+                      enum:
+                      - model
+                      - data
+                      - answers
+                      - rewards
+                      - template
+                      - hub
+                      - parallelism
+                      - steps
+                      - memory
+                      - disk
+                      type: string
+                    maxItems: 16
+                    description: Checks whose errors are taken as warnings, and stop nothing.
+                  gpuMemory:
+                    type: string
+                    maxLength: 32
+                    pattern: ^[1-9][0-9]*(\.[0-9]+)?([KMGTP]i|[kMGTP])$
+                    description: Memory of one GPU. Without it the estimate is held against 80Gi, and can only warn.
+                  timeoutSeconds:
+                    type: integer
+                    maximum: 604800
+                    minimum: 1
+                    description: Longest time for one try.
+                    default: 7200
+                description: The checks before the first attempt.
+                default:
+                  enabled: true
+                  timeoutSeconds: 7200
               restarts:
                 type: object
                 properties:
@@ -2274,6 +1998,497 @@ spec:
                 default:
                   tensorboard: true
                   completions: false
+              rewards:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      enum:
+                      - accuracy
+                      - format
+                      - tag_count
+                      - reasoning_steps
+                      - length
+                      - cosine
+                      - repetition_penalty
+                      - soft_overlong_punishment
+                      - code
+                      - binary_code
+                      - weighted_binary_code_reward
+                      - code_format
+                      - cf_code
+                      - ioi_code
+                      - custom
+                      type: string
+                      description: Which reward function to use; `custom` is one of your own.
+                    weight:
+                      type: number
+                      maximum: 1000
+                      minimum: -1000
+                      description: Factor on this reward in the sum.
+                      default: 1.0
+                    alias:
+                      type: string
+                      maxLength: 63
+                      pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                      description: 'Name in metrics and logs, to tell two uses of one reward apart. Default: `name`,
+                        or the name of a custom function.'
+                    column:
+                      type: string
+                      minLength: 1
+                      maxLength: 256
+                      description: Data column with the gold answer (accuracy, length, cosine; default `solution`)
+                        or the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`).
+                    timeoutSeconds:
+                      type: number
+                      maximum: 60
+                      minimum: 0.1
+                      description: Time for judging one maths answer (default 5) or running one test (default 10,
+                        or the problem's own limit for cf_code and ioi_code). Past it, the answer or the test is
+                        wrong.
+                    pattern:
+                      type: string
+                      minLength: 1
+                      maxLength: 1024
+                      description: 'format: a Python regular expression that the whole completion must match, in
+                        place of the think and answer tags. A dot matches line ends too.'
+                    minValueWrong:
+                      type: number
+                      maximum: 1000
+                      minimum: -1000
+                      description: 'cosine: value of the shortest wrong answer. Default -1.'
+                    maxValueWrong:
+                      type: number
+                      maximum: 1000
+                      minimum: -1000
+                      description: 'cosine: value of the longest wrong answer. Default -0.5.'
+                    minValueCorrect:
+                      type: number
+                      maximum: 1000
+                      minimum: -1000
+                      description: 'cosine: value of the longest right answer. Default 0.5.'
+                    maxValueCorrect:
+                      type: number
+                      maximum: 1000
+                      minimum: -1000
+                      description: 'cosine: value of the shortest right answer. Default 1.'
+                    maxCharacters:
+                      type: integer
+                      maximum: 10000000
+                      minimum: 1
+                      description: 'cosine: length that counts as the longest. Default 1000.'
+                    ngramSize:
+                      type: integer
+                      maximum: 1000
+                      minimum: 1
+                      description: 'repetition_penalty: words in an n-gram. Default 3.'
+                    maxPenalty:
+                      type: number
+                      maximum: 0
+                      minimum: -1000
+                      description: 'repetition_penalty: value of pure repetition. Default -1.'
+                    maxTokens:
+                      type: integer
+                      maximum: 10000000
+                      minimum: 1
+                      description: 'soft_overlong_punishment: length at which the value reaches -1. Default: rollout.maxCompletionTokens.'
+                    rampTokens:
+                      type: integer
+                      maximum: 10000000
+                      minimum: 0
+                      description: 'soft_overlong_punishment: the value falls from 0 over this many tokens before
+                        maxTokens. Default: a quarter of maxTokens.'
+                    language:
+                      type: string
+                      maxLength: 32
+                      pattern: ^[A-Za-z][A-Za-z0-9+#._-]*$
+                      description: Language of the code, for rows that name none. Default `python`; `cpp` for cf_code.
+                        Rewards that run code accept these two; code_format accepts any.
+                    memoryMib:
+                      type: integer
+                      maximum: 8192
+                      minimum: 16
+                      description: Memory for one test. Default 1024, or the problem's own limit for cf_code and
+                        ioi_code.
+                    comparison:
+                      enum:
+                      - Lines
+                      - Tokens
+                      - LiveCodeBench
+                      type: string
+                      description: 'How a program''s whole output is matched: line by line (the default), word by
+                        word, or by LiveCodeBench''s rules and with its implicit imports.'
+                    floatTolerance:
+                      type: number
+                      maximum: 1
+                      minimum: 0
+                      description: Absolute or relative error allowed in a program's output where a non-integer
+                        is expected. Default 0.
+                    scoringMode:
+                      enum:
+                      - pass_fail
+                      - partial
+                      - weighted_sum
+                      type: string
+                      description: 'cf_code: all or nothing, the share of tests passed, or the first plus a tenth
+                        of the second. Default `weighted_sum`.'
+                    testsPath:
+                      type: string
+                      minLength: 1
+                      maxLength: 1024
+                      description: 'cf_code, ioi_code: a folder of Parquet files with the tests that are too large
+                        for the data set''s rows. Default: for cf_code, the official tests alone; for ioi_code,
+                        the Hub''s.'
+                    function:
+                      type: string
+                      maxLength: 256
+                      pattern: ^[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*$
+                      description: 'custom: the function, as `module:attribute`, with the signature of a TRL reward.'
+                    configMap:
+                      type: string
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                      description: 'custom: a ConfigMap whose files are put on the Python path. Default: the image''s.'
+                  required:
+                  - name
+                  description: One reward function, its weight and its parameters.
+                  x-kubernetes-validations:
+                  - rule: '!has(self.column) || self.name in [''accuracy'', ''length'', ''cosine'', ''code'', ''binary_code'',
+                      ''weighted_binary_code_reward'']'
+                    message: column is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward
+                      only
+                    fieldPath: .column
+                  - rule: '!has(self.timeoutSeconds) || self.name in [''accuracy'', ''length'', ''cosine'', ''code'',
+                      ''binary_code'', ''weighted_binary_code_reward'', ''cf_code'', ''ioi_code'']'
+                    message: timeoutSeconds is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
+                      cf_code, ioi_code only
+                    fieldPath: .timeoutSeconds
+                  - rule: '!has(self.pattern) || self.name in [''format'']'
+                    message: pattern is a parameter of format only
+                    fieldPath: .pattern
+                  - rule: '!has(self.minValueWrong) || self.name in [''cosine'']'
+                    message: minValueWrong is a parameter of cosine only
+                    fieldPath: .minValueWrong
+                  - rule: '!has(self.maxValueWrong) || self.name in [''cosine'']'
+                    message: maxValueWrong is a parameter of cosine only
+                    fieldPath: .maxValueWrong
+                  - rule: '!has(self.minValueCorrect) || self.name in [''cosine'']'
+                    message: minValueCorrect is a parameter of cosine only
+                    fieldPath: .minValueCorrect
+                  - rule: '!has(self.maxValueCorrect) || self.name in [''cosine'']'
+                    message: maxValueCorrect is a parameter of cosine only
+                    fieldPath: .maxValueCorrect
+                  - rule: '!has(self.maxCharacters) || self.name in [''cosine'']'
+                    message: maxCharacters is a parameter of cosine only
+                    fieldPath: .maxCharacters
+                  - rule: '!has(self.ngramSize) || self.name in [''repetition_penalty'']'
+                    message: ngramSize is a parameter of repetition_penalty only
+                    fieldPath: .ngramSize
+                  - rule: '!has(self.maxPenalty) || self.name in [''repetition_penalty'']'
+                    message: maxPenalty is a parameter of repetition_penalty only
+                    fieldPath: .maxPenalty
+                  - rule: '!has(self.maxTokens) || self.name in [''soft_overlong_punishment'']'
+                    message: maxTokens is a parameter of soft_overlong_punishment only
+                    fieldPath: .maxTokens
+                  - rule: '!has(self.rampTokens) || self.name in [''soft_overlong_punishment'']'
+                    message: rampTokens is a parameter of soft_overlong_punishment only
+                    fieldPath: .rampTokens
+                  - rule: '!has(self.language) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'',
+                      ''code_format'', ''cf_code'']'
+                    message: language is a parameter of code, binary_code, weighted_binary_code_reward, code_format,
+                      cf_code only
+                    fieldPath: .language
+                  - rule: '!has(self.memoryMib) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'',
+                      ''cf_code'', ''ioi_code'']'
+                    message: memoryMib is a parameter of code, binary_code, weighted_binary_code_reward, cf_code,
+                      ioi_code only
+                    fieldPath: .memoryMib
+                  - rule: '!has(self.comparison) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'']'
+                    message: comparison is a parameter of code, binary_code, weighted_binary_code_reward only
+                    fieldPath: .comparison
+                  - rule: '!has(self.floatTolerance) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'']'
+                    message: floatTolerance is a parameter of code, binary_code, weighted_binary_code_reward only
+                    fieldPath: .floatTolerance
+                  - rule: '!has(self.scoringMode) || self.name in [''cf_code'']'
+                    message: scoringMode is a parameter of cf_code only
+                    fieldPath: .scoringMode
+                  - rule: '!has(self.testsPath) || self.name in [''cf_code'', ''ioi_code'']'
+                    message: testsPath is a parameter of cf_code, ioi_code only
+                    fieldPath: .testsPath
+                  - rule: '!has(self.__function__) || self.name in [''custom'']'
+                    message: function is a parameter of custom only
+                    fieldPath: .function
+                  - rule: '!has(self.configMap) || self.name in [''custom'']'
+                    message: configMap is a parameter of custom only
+                    fieldPath: .configMap
+                  - rule: self.name != 'custom' || has(self.__function__)
+                    message: a custom reward needs function, as module:attribute
+                    fieldPath: .function
+                  - rule: '!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens'
+                    message: rampTokens must not exceed maxTokens
+                    fieldPath: .rampTokens
+                minItems: 1
+                maxItems: 16
+                description: Rewards, summed by weight.
+              algorithm:
+                type: object
+                properties:
+                  generations:
+                    type: integer
+                    maximum: 1024
+                    description: Completions for each prompt; at least 2.
+                    default: 8
+                  iterations:
+                    type: integer
+                    maximum: 64
+                    minimum: 1
+                    description: Optimiser passes over each batch of completions.
+                    default: 1
+                  loss:
+                    enum:
+                    - grpo
+                    - bnpo
+                    - dr_grpo
+                    - dapo
+                    - cispo
+                    - sapo
+                    - luspo
+                    - vespo
+                    type: string
+                    description: TRL's loss type.
+                    default: dapo
+                  beta:
+                    type: number
+                    maximum: 100
+                    minimum: 0
+                    description: Weight of the KL term. 0 loads no reference model.
+                    default: 0.0
+                  epsilon:
+                    type: number
+                    maximum: 100
+                    exclusiveMinimum: true
+                    description: Clipping range of the probability ratio.
+                    default: 0.2
+                    minimum: 0
+                  epsilonHigh:
+                    type: number
+                    maximum: 100
+                    exclusiveMinimum: true
+                    description: Upper clipping range, if it differs.
+                    minimum: 0
+                  scaleRewards:
+                    enum:
+                    - group
+                    - batch
+                    - none
+                    type: string
+                    description: Whose standard deviation divides the advantages.
+                    default: group
+                  maskTruncated:
+                    type: boolean
+                    description: Leave completions that hit the token limit out of the loss.
+                    default: false
+                description: GRPO and its variants, as TRL implements them.
+                x-kubernetes-validations:
+                - rule: self.generations >= 2
+                  message: must be at least 2, because GRPO compares the completions of a prompt; 8 or 16 is usual
+                  fieldPath: .generations
+                default:
+                  generations: 8
+                  iterations: 1
+                  loss: dapo
+                  beta: 0.0
+                  epsilon: 0.2
+                  scaleRewards: group
+                  maskTruncated: false
+              rollout:
+                type: object
+                properties:
+                  engine:
+                    enum:
+                    - Sidecar
+                    - Colocated
+                    - Transformers
+                    type: string
+                    description: 'Sidecar: vLLM on GPUs of its own in each pod. Colocated: vLLM on the trainer''s
+                      GPUs. Transformers: the trainer''s model. Defaults to Sidecar with GPUs and Transformers without.'
+                  gpus:
+                    type: integer
+                    maximum: 72
+                    minimum: 0
+                    description: GPUs of each sidecar. Defaults to 1 if the trainer has GPUs, else 0.
+                  tensorParallel:
+                    type: integer
+                    maximum: 72
+                    minimum: 1
+                    description: GPUs that share one vLLM copy of the model; it must divide the attention heads.
+                      Further GPUs hold further copies.
+                    default: 1
+                  gpuMemoryUtilization:
+                    type: number
+                    maximum: 1
+                    exclusiveMinimum: true
+                    description: Share of a GPU for vLLM. Defaults to 0.9, or 0.3 when Colocated.
+                    minimum: 0
+                  maxCompletionTokens:
+                    type: integer
+                    maximum: 1048576
+                    minimum: 1
+                    description: Longest completion.
+                    default: 1024
+                  temperature:
+                    type: number
+                    maximum: 2
+                    minimum: 0.01
+                    description: Sampling temperature.
+                    default: 1.0
+                  topP:
+                    type: number
+                    maximum: 1
+                    exclusiveMinimum: true
+                    description: Nucleus sampling. 1 is off.
+                    default: 1.0
+                    minimum: 0
+                  topK:
+                    type: integer
+                    maximum: 1048576
+                    minimum: 0
+                    description: Sample among this many tokens. 0 is off.
+                    default: 0
+                  minP:
+                    type: number
+                    maximum: 1
+                    minimum: 0
+                    description: Least probability, relative to the likeliest token.
+                    default: 0.0
+                  repetitionPenalty:
+                    type: number
+                    maximum: 2
+                    exclusiveMinimum: true
+                    description: Penalty on repeated tokens. 1 is off.
+                    default: 1.0
+                    minimum: 0
+                  sidecar:
+                    type: object
+                    properties:
+                      image:
+                        type: string
+                        minLength: 1
+                        maxLength: 512
+                        description: Container image. Defaults to the one that the chart names.
+                      resources:
+                        type: object
+                        properties:
+                          requests:
+                            type: object
+                            maxProperties: 16
+                            description: Resources reserved for it.
+                            default: {}
+                            additionalProperties:
+                              minimum: 0
+                              maxLength: 32
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                              x-kubernetes-int-or-string: true
+                          limits:
+                            type: object
+                            maxProperties: 16
+                            description: Resources that it may not pass.
+                            default: {}
+                            additionalProperties:
+                              minimum: 0
+                              maxLength: 32
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                              x-kubernetes-int-or-string: true
+                        description: CPU, memory and extra resources such as RDMA devices. GPUs are added for you.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                              description: Name of the variable.
+                            value:
+                              type: string
+                              maxLength: 32768
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              description: A Kubernetes EnvVarSource, such as `secretKeyRef`.
+                              x-kubernetes-preserve-unknown-fields: true
+                          required:
+                          - name
+                          description: An environment variable, as in a container.
+                          x-kubernetes-validations:
+                          - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
+                              ''WANDB_API_KEY''])'
+                            message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
+                            fieldPath: .value
+                        maxItems: 128
+                        description: Environment variables. They override the operator's own.
+                      envFrom:
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                        description: Kubernetes EnvFromSources.
+                      volumeMounts:
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                        description: Kubernetes VolumeMounts for the pod's `volumes`.
+                      securityContext:
+                        type: object
+                        description: A Kubernetes SecurityContext. Each key replaces that of the `restricted` default.
+                        x-kubernetes-preserve-unknown-fields: true
+                      args:
+                        type: array
+                        items:
+                          type: string
+                          maxLength: 4096
+                        maxItems: 64
+                        description: More arguments for `vllm serve`.
+                      weightsSize:
+                        type: string
+                        maxLength: 32
+                        pattern: ^[1-9][0-9]*(\.[0-9]+)?([KMGTP]i|[kMGTP])$
+                        description: Size of the volume that carries new weights to vLLM; it holds one copy of the
+                          model. Defaults to 32Gi with GPUs and 2Gi without.
+                      weightsMedium:
+                        enum:
+                        - Memory
+                        - Disk
+                        type: string
+                        description: Where that volume lives. Its size is added to the trainer's request.
+                        default: Memory
+                      timeoutSeconds:
+                        type: integer
+                        maximum: 86400
+                        minimum: 1
+                        description: Longest wait for vLLM to start, load weights or finish a request.
+                        default: 7200
+                    description: The vLLM container of the Sidecar engine.
+                    default:
+                      weightsMedium: Memory
+                      timeoutSeconds: 7200
+                description: How completions are generated.
+                default:
+                  tensorParallel: 1
+                  maxCompletionTokens: 1024
+                  temperature: 1.0
+                  topP: 1.0
+                  topK: 0
+                  minP: 0.0
+                  repetitionPenalty: 1.0
+                  sidecar:
+                    weightsMedium: Memory
+                    timeoutSeconds: 7200
               trainerArgs:
                 type: object
                 properties:
@@ -2659,15 +2874,32 @@ spec:
             - rewards
             description: What to train, on what, and where.
             x-kubernetes-validations:
+            - rule: self.workers.nodes == 1 || !has(self.storage.accessMode) || self.storage.accessMode == 'ReadWriteMany'
+              message: several nodes share one volume, so it must be ReadWriteMany; use that, or one node
+              fieldPath: .storage.accessMode
+            - rule: self.workers.gpus > 0 || !has(self.model.attention) || self.model.attention != 'flash_attention_2'
+              message: flash_attention_2 needs a GPU; use sdpa, or set workers.gpus
+              fieldPath: .model.attention
+            - rule: self.workers.gpus > 0 || !has(self.model.dtype) || self.model.dtype != 'float16'
+              message: float16 needs a GPU; use float32, or set workers.gpus
+              fieldPath: .model.dtype
+            - rule: 'self.benchmarks.all(a, self.benchmarks.exists_one(b, (has(a.alias) ? a.alias : a.name) == (has(b.alias)
+                ? b.alias : b.name)))'
+              message: two benchmarks have the same name; tell them apart with alias
+              fieldPath: .benchmarks
+            - rule: '!has(self.evaluation.bestBy) || self.benchmarks.exists(b, (has(b.alias) ? b.alias : b.name)
+                == self.evaluation.bestBy)'
+              message: must be the alias of one of spec.benchmarks, or its name if it has none
+              fieldPath: .evaluation.bestBy
+            - rule: '!has(self.evaluation.patience) || size(self.benchmarks) > 0'
+              message: stopping early needs scores; add a benchmark
+              fieldPath: .evaluation.patience
             - rule: 'self.algorithm.generations < 2 || (self.workers.nodes * (self.workers.gpus > 0 ? self.workers.gpus
                 : 1) * self.training.perDeviceBatchSize * (has(self.trainerArgs.steps_per_generation) ? self.trainerArgs.steps_per_generation
                 : self.training.gradientAccumulationSteps)) % self.algorithm.generations == 0'
               message: the batch (nodes x GPUs x perDeviceBatchSize x gradientAccumulationSteps) must divide by
                 the generations; `grpo validate` names values that work
               fieldPath: .algorithm.generations
-            - rule: self.workers.nodes == 1 || !has(self.storage.accessMode) || self.storage.accessMode == 'ReadWriteMany'
-              message: several nodes share one volume, so it must be ReadWriteMany; use that, or one node
-              fieldPath: .storage.accessMode
             - rule: '!(has(self.rollout.engine) ? self.rollout.engine == ''Sidecar'' : self.workers.gpus > 0) ||
                 self.workers.gpus == 0 || !has(self.rollout.gpus) || self.rollout.gpus > 0'
               message: the trainer has GPUs, so its sidecar needs at least 1 of its own; set 1 or more, or use engine
@@ -2683,28 +2915,11 @@ spec:
                 % self.rollout.tensorParallel == 0'
               message: 'must divide the GPUs that vLLM has in a pod: rollout.gpus, or workers.gpus when Colocated'
               fieldPath: .rollout.tensorParallel
-            - rule: self.workers.gpus > 0 || !has(self.model.attention) || self.model.attention != 'flash_attention_2'
-              message: flash_attention_2 needs a GPU; use sdpa, or set workers.gpus
-              fieldPath: .model.attention
-            - rule: self.workers.gpus > 0 || !has(self.model.dtype) || self.model.dtype != 'float16'
-              message: float16 needs a GPU; use float32, or set workers.gpus
-              fieldPath: .model.dtype
             - rule: 'self.rewards.all(a, self.rewards.exists_one(b, (has(a.alias) ? a.alias : has(a.__function__)
                 ? a.__function__.find(''[A-Za-z0-9_]+$'') : a.name) == (has(b.alias) ? b.alias : has(b.__function__)
                 ? b.__function__.find(''[A-Za-z0-9_]+$'') : b.name)))'
               message: two rewards have the same name; tell them apart with alias
               fieldPath: .rewards
-            - rule: 'self.benchmarks.all(a, self.benchmarks.exists_one(b, (has(a.alias) ? a.alias : a.name) == (has(b.alias)
-                ? b.alias : b.name)))'
-              message: two benchmarks have the same name; tell them apart with alias
-              fieldPath: .benchmarks
-            - rule: '!has(self.evaluation.bestBy) || self.benchmarks.exists(b, (has(b.alias) ? b.alias : b.name)
-                == self.evaluation.bestBy)'
-              message: must be the alias of one of spec.benchmarks, or its name if it has none
-              fieldPath: .evaluation.bestBy
-            - rule: '!has(self.evaluation.patience) || size(self.benchmarks) > 0'
-              message: stopping early needs scores; add a benchmark
-              fieldPath: .evaluation.patience
           status:
             type: object
             properties:
@@ -2731,8 +2946,8 @@ spec:
                       type: string
                       maxLength: 64
                       pattern: ^[A-Z][A-Za-z0-9]*$
-                      description: StorageReady, SandboxReady, Running, Stalled, Trained, Published, Benchmarked,
-                        Succeeded or Failed.
+                      description: StorageReady, SandboxReady, ModelReady, Checked, Running, Stalled, Trained, Published,
+                        Benchmarked, Succeeded or Failed.
                     status:
                       enum:
                       - 'True'
@@ -2769,6 +2984,96 @@ spec:
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type
+              origin:
+                type: object
+                properties:
+                  run:
+                    type: string
+                    maxLength: 256
+                    description: The kind and name of the run that made it, and which export it is.
+                  step:
+                    type: integer
+                    maximum: 9007199254740992
+                    minimum: 0
+                    description: Its step.
+                  claimName:
+                    type: string
+                    maxLength: 256
+                    description: The volume claim.
+                  path:
+                    type: string
+                    maxLength: 1024
+                    description: Its folder on that claim.
+                required:
+                - run
+                - step
+                - claimName
+                - path
+                description: The export that `spec.model.fromRun` stands for.
+              preflight:
+                type: object
+                properties:
+                  specDigest:
+                    type: string
+                    maxLength: 256
+                    description: Of the spec that is checked. A change to it is checked anew.
+                  finished:
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 256
+                    maxItems: 4
+                    description: Its Jobs that have given their results.
+                  tries:
+                    type: integer
+                    maximum: 9007199254740992
+                    minimum: 0
+                    description: Its Jobs that ended without a result.
+                  failures:
+                    type: integer
+                    maximum: 9007199254740992
+                    minimum: 0
+                    description: Those of them that failed, and were not just interrupted.
+                  retryTime:
+                    type: string
+                    format: date-time
+                    description: The earliest start of the next.
+                  checks:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                          maxLength: 32
+                          description: The check.
+                        level:
+                          enum:
+                          - Passed
+                          - Warning
+                          - Error
+                          type: string
+                          description: An error stops the run.
+                        reason:
+                          type: string
+                          maxLength: 64
+                          pattern: ^[A-Z][A-Za-z0-9]*$
+                          description: What, for programs.
+                        message:
+                          type: string
+                          maxLength: 600
+                          description: The evidence, and what to change.
+                      required:
+                      - name
+                      - level
+                      - reason
+                      - message
+                      description: What one check has found.
+                    maxItems: 32
+                    description: The warnings and errors.
+                required:
+                - specDigest
+                description: What the checks before training have found.
               progress:
                 type: object
                 properties:
@@ -2803,7 +3108,7 @@ spec:
                     description: Time left at the recent pace.
                   tokensPerSecond:
                     type: number
-                    description: Tokens generated a second, over recent steps.
+                    description: Tokens generated a second over recent steps; in an SFTRun, trained on.
                   seconds:
                     type: object
                     maxProperties: 8
@@ -2814,12 +3119,12 @@ spec:
                     type: integer
                     maximum: 9007199254740992
                     minimum: 0
-                    description: Prompts that training uses.
+                    description: Rows that training uses.
                   droppedPrompts:
                     type: integer
                     maximum: 9007199254740992
                     minimum: 0
-                    description: Prompts dropped as too long or empty.
+                    description: Rows dropped as too long or empty.
                   metrics:
                     type: object
                     maxProperties: 64
@@ -2842,6 +3147,10 @@ spec:
                     type: string
                     maxLength: 256
                     description: The reward, rounded.
+                  loss:
+                    type: string
+                    maxLength: 256
+                    description: The loss, rounded.
                   eta:
                     type: string
                     maxLength: 256
@@ -3244,14 +3553,6 @@ spec:
             && self.spec.dataset == oldSelf.spec.dataset : !has(oldSelf.spec.dataset))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.dataset
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rewards) ? has(oldSelf.spec.rewards)
-            && self.spec.rewards == oldSelf.spec.rewards : !has(oldSelf.spec.rewards))'
-          message: cannot change once training has started; change it back, or start a new run
-          fieldPath: .spec.rewards
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.algorithm) ? has(oldSelf.spec.algorithm)
-            && self.spec.algorithm == oldSelf.spec.algorithm : !has(oldSelf.spec.algorithm))'
-          message: cannot change once training has started; change it back, or start a new run
-          fieldPath: .spec.algorithm
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.training) ? has(oldSelf.spec.training)
             && self.spec.training == oldSelf.spec.training : !has(oldSelf.spec.training))'
           message: cannot change once training has started; change it back, or start a new run
@@ -3284,6 +3585,14 @@ spec:
             && self.spec.workers.gpus == oldSelf.spec.workers.gpus : !has(oldSelf.spec.workers.gpus))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.workers.gpus
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rewards) ? has(oldSelf.spec.rewards)
+            && self.spec.rewards == oldSelf.spec.rewards : !has(oldSelf.spec.rewards))'
+          message: cannot change once training has started; change it back, or start a new run
+          fieldPath: .spec.rewards
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.algorithm) ? has(oldSelf.spec.algorithm)
+            && self.spec.algorithm == oldSelf.spec.algorithm : !has(oldSelf.spec.algorithm))'
+          message: cannot change once training has started; change it back, or start a new run
+          fieldPath: .spec.algorithm
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rollout.engine) ? has(oldSelf.spec.rollout.engine)
             && self.spec.rollout.engine == oldSelf.spec.rollout.engine : !has(oldSelf.spec.rollout.engine))'
           message: cannot change once training has started; change it back, or start a new run

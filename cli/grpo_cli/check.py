@@ -10,6 +10,9 @@ import typer
 import yaml
 
 from grpo_api.errors import InputError
+from grpo_api.run_spec import RunSpec
+from grpo_api.spec import GRPORunSpec
+from grpo_api.status import Origin, Status
 from grpo_cli import manifests
 from grpo_cli.manifests import FileArgument, SetOption
 
@@ -29,6 +32,16 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 
 
+def summary(spec: RunSpec) -> str:
+    if not isinstance(spec, GRPORunSpec):
+        return f"Batch: {spec.step_size} sequences. GPUs: {spec.total_gpus}."
+    generations = spec.algorithm.generations
+    return (
+        f"Batch: {spec.batch_size} completions ({spec.batch_size // generations} x {generations}). "
+        f"Engine: {spec.engine}. GPUs: {spec.total_gpus}."
+    )
+
+
 def validate(
     files: Annotated[list[Path], typer.Argument(help="Manifests.", show_default=False)],
     set_: SetOption = None,
@@ -38,13 +51,7 @@ def validate(
     for file in files:
         try:
             for run in manifests.load(file, set_).runs:
-                spec = run.spec
-                prompts = spec.batch_size // spec.algorithm.generations
-                gpus = spec.workers.nodes * (spec.workers.gpus + spec.sidecar_gpus)
-                print(
-                    f"{file}: {run.metadata.name} is valid. Batch: {spec.batch_size} completions "
-                    f"({prompts} x {spec.algorithm.generations}). Engine: {spec.engine}. GPUs: {gpus}."
-                )
+                print(f"{file}: {run.metadata.name} is valid. {summary(run.spec)}")
         except InputError as error:
             errors.append(str(error))
     if errors:
@@ -65,9 +72,14 @@ def render(
     for run in manifests.load(file, set_).runs:
         metadata = run.metadata.model_copy(update={"uid": run.metadata.uid or _PLACEHOLDER_UID})
         chosen = backend.value if backend else run.spec.workers.backend or "PyTorchJob"
-        objects = first_objects(
-            run.model_copy(update={"metadata": metadata}), chosen, Settings.from_environment(os.environ)
-        )
+        status = None
+        if source := run.spec.model.from_run:  # which claim and which step is known only once that has ended
+            unknown = Origin(
+                run=run.spec.model.label, step=0, claim_name=f"claim-of-{source.name}", path="export"
+            )
+            status = Status(origin=unknown)
+        placed = run.model_copy(update={"metadata": metadata, "status": status})
+        objects = first_objects(placed, chosen, Settings.from_environment(os.environ))
         if (
             not run.metadata.uid
         ):  # the garbage collector would delete whatever names an owner that is not there

@@ -17,7 +17,7 @@ from grpo_operator.status import Event
 _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 48
 _TABLE_ROWS = 12
-_COLOURS = {"Running": "cyan", "Succeeded": "green", "Failed": "red"}
+COLOURS = {"Running": "cyan", "Succeeded": "green", "Failed": "red"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -25,7 +25,7 @@ def printable(text: str) -> str:
     return _CONTROL.sub("", text)
 
 
-def _text(text: str, style: str = "") -> Text:
+def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style=style)
 
 
@@ -50,19 +50,21 @@ def _progress_rows(table: Table, status: Status, progress: Progress, rewards: Se
         eta = f", {status.display.eta} left" if status.display.eta else ""
         bar = Table.grid(padding=(0, 1))
         bar.add_row(
-            _text(f"{status.display.step}{eta}"), ProgressBar(progress.total_steps, progress.step, width=30)
+            plain(f"{status.display.step}{eta}"), ProgressBar(progress.total_steps, progress.step, width=30)
         )
         table.add_row("Step", bar)
     if progress.reward is not None:
-        table.add_row("Reward", _text(f"{progress.reward:.3f}{_reward_parts(progress)}"))
+        table.add_row("Reward", plain(f"{progress.reward:.3f}{_reward_parts(progress)}"))
+    elif status.display and status.display.loss:
+        table.add_row("Loss", plain(status.display.loss))
     if len(rewards) > 1:
         ends = max(1, len(rewards) // 4)
         first, last = sum(rewards[:ends]) / ends, sum(rewards[-ends:]) / ends
-        table.add_row("Curve", _text(f"{first:.2f} {sparkline(rewards)} {last:.2f}"))
+        table.add_row("Curve", plain(f"{first:.2f} {sparkline(rewards)} {last:.2f}"))
     if progress.prompts is not None:
-        table.add_row("Prompts", _text(f"{progress.prompts} used, {progress.dropped_prompts} dropped"))
+        table.add_row("Prompts", plain(f"{progress.prompts} used, {progress.dropped_prompts} dropped"))
     if progress.waiting:
-        table.add_row("Waiting", _text(progress.waiting, "yellow"))
+        table.add_row("Waiting", plain(progress.waiting, "yellow"))
 
 
 def _score(result: BenchmarkResult | None) -> str:
@@ -82,10 +84,10 @@ def results(status: Status) -> list[RenderableType]:
     has_revisions = any(entry.revision for entry in entries)
     table = Table(box=None, pad_edge=False)
     for header in ("Step", *labels, *["Revision"] * has_revisions):
-        table.add_column(_text(header))
+        table.add_column(plain(header))
     for entry in shown:
         cells = [str(entry.step), *(_score(entry.result(label)) for label in labels)]
-        table.add_row(*map(_text, [*cells, *[entry.revision or ""] * has_revisions]))
+        table.add_row(*map(plain, [*cells, *[entry.revision or ""] * has_revisions]))
     if best is None:
         return ["", table]
     verdict = f"Best on {best.benchmark}: step {best.step}."
@@ -95,7 +97,7 @@ def results(status: Status) -> list[RenderableType]:
             f" Gain over step 0: {best.gain:+.3f} (95% interval {interval}), "
             f"{'beyond noise' if best.is_beyond_noise else 'not shown to be beyond noise'}."
         )
-    return ["", table, "", _text(verdict, "green" if best.is_beyond_noise else "yellow")]
+    return ["", table, "", plain(verdict, "green" if best.is_beyond_noise else "yellow")]
 
 
 def overview(
@@ -107,40 +109,39 @@ def overview(
     table.add_column(overflow="fold")
     running, progress = status.condition("Running"), status.progress
     doing = f", {progress.activity}" if progress and status.phase == "Running" else ""
-    table.add_row(_text(name), _text(status.phase + doing, _COLOURS.get(status.phase, "yellow")))
+    table.add_row(plain(name), plain(status.phase + doing, COLOURS.get(status.phase, "yellow")))
     if running and status.phase not in ("Running", "Succeeded", "Finishing"):
-        table.add_row(_text(running.reason), _text(running.message))
+        table.add_row(plain(running.reason), plain(running.message))
     if progress:
         _progress_rows(table, status, progress, rewards)
     if status.attempt and status.attempt.number > 1 and (last := status.last_interruption):
         table.add_row(
-            "Attempt", _text(f"{status.attempt.number}; attempt {last.attempt} ended: {last.reason}")
+            "Attempt", plain(f"{status.attempt.number}; attempt {last.attempt} ended: {last.reason}")
         )
     if folder is None and status.storage:
-        table.add_row("Files", _text(f"{status.storage.folder} on claim {status.storage.claim_name}"))
+        table.add_row("Files", plain(f"{status.storage.folder} on claim {status.storage.claim_name}"))
+    for check in status.preflight.checks if status.preflight else ():
+        if not (running and check.message in running.message):
+            table.add_row(plain(check.reason), plain(check.message, "yellow"))
     for finding in status.findings:
         if finding.reason != "TooEarly":
-            table.add_row(_text(finding.reason), _text(finding.message, "yellow"))
+            table.add_row(plain(finding.reason), plain(finding.message, "yellow"))
     for type_, good in (("Stalled", "False"), ("Published", "True"), ("Benchmarked", "True")):
         if (condition := status.condition(type_)) and condition.status != good:
-            table.add_row(_text(condition.reason), _text(condition.message))
+            table.add_row(plain(condition.reason), plain(condition.message))
     for path in [entry.path for entry in status.checkpoints if entry.path][-1:]:
-        table.add_row("Model", _text(str((folder or Path()) / path)))
+        table.add_row("Model", plain(str((folder or Path()) / path)))
     if release := status.release:
         tag = f"; the best is tagged {release.best_tag}" if release.best_tag else ""
-        table.add_row("Hub", _text(f"{release.repo} at {release.revision}{tag}"))
+        table.add_row("Hub", plain(f"{release.repo} at {release.revision}{tag}"))
     return Group(table, *results(status))
 
 
-class LiveView:
-    """Redraws in a terminal. Anywhere else, such as in a log, it prints a line for each step."""
+class Screen:
+    """Redraws in a terminal. Anywhere else, such as in a log, there are only the lines that it says."""
 
-    def __init__(
-        self, console: Console, name: str, folder: Path | None, rewards: Sequence[float] = ()
-    ) -> None:
-        self._console, self._name, self._folder = console, name, folder
-        self._rewards = list(rewards)
-        self._step: int | None = None
+    def __init__(self, console: Console) -> None:
+        self._console = console
         self._live = (
             Live(console=console, auto_refresh=False, transient=True) if console.is_terminal else None
         )
@@ -154,22 +155,41 @@ class LiveView:
         if self._live:
             self._live.stop()
 
+    def _say(self, line: str) -> None:
+        self._console.print(plain(line), soft_wrap=True)
+
+
+def event_line(event: Event) -> str | None:
+    """None for an event that is not worth a line."""
+    if event.is_warning:
+        return f"{event.reason}: {event.message}"
+    return event.message if event.reason in ("Saved", "Scored", "Published", "StoppedEarly") else None
+
+
+class LiveView(Screen):
+    def __init__(
+        self, console: Console, name: str, folder: Path | None, rewards: Sequence[float] = ()
+    ) -> None:
+        super().__init__(console)
+        self._name, self._folder, self._rewards = name, folder, list(rewards)
+        self._step: int | None = None
+
     def show(self, status: Status) -> None:
-        progress = status.progress
+        progress, display = status.progress, status.display
         if progress and progress.step != self._step:
-            if self._step is not None and progress.reward is not None and status.display:
-                self._rewards.append(progress.reward)
-                if self._live is None:
-                    eta = f", {status.display.eta} left" if status.display.eta else ""
-                    reward = f"{progress.reward:.3f}{_reward_parts(progress)}"
-                    self._say(f"Step {status.display.step}: reward {reward}{eta}")
+            if self._step is not None and display:
+                figure = display.loss and f"loss {display.loss}"
+                if progress.reward is not None:
+                    self._rewards.append(progress.reward)
+                    figure = f"reward {progress.reward:.3f}{_reward_parts(progress)}"
+                if figure and self._live is None:
+                    self._say(
+                        f"Step {display.step}: {figure}" + (f", {display.eta} left" if display.eta else "")
+                    )
             self._step = progress.step
         if self._live:
             self._live.update(overview(self._name, status, self._rewards, self._folder), refresh=True)
 
     def tell(self, event: Event) -> None:
-        if event.is_warning or event.reason in ("Saved", "Scored", "Published", "StoppedEarly"):
-            self._say(f"{event.reason}: {event.message}" if event.is_warning else event.message)
-
-    def _say(self, line: str) -> None:
-        self._console.print(_text(line), soft_wrap=True)
+        if line := event_line(event):
+            self._say(line)

@@ -13,6 +13,7 @@ import typer
 
 from grpo_api.contract import log_path
 from grpo_api.errors import InputError
+from grpo_api.kinds import SWEEP
 from grpo_api.status import Status
 from grpo_cli.targets import (
     ClusterRun,
@@ -28,12 +29,14 @@ class Part(StrEnum):
     trainer = "trainer"
     vllm = "vllm"
     sandbox = "sandbox"
+    preflight = "preflight"
 
 
 def _container(part: Part) -> str:
-    from grpo_operator.resources import sandbox, trainer, vllm
+    from grpo_operator.resources import jobs, sandbox, trainer, vllm
 
-    return {Part.trainer: trainer.CONTAINER, Part.vllm: vllm.CONTAINER, Part.sandbox: sandbox.CONTAINER}[part]
+    modules = {Part.trainer: trainer, Part.vllm: vllm, Part.sandbox: sandbox, Part.preflight: jobs}
+    return str(modules[part].CONTAINER)
 
 
 def _printer() -> Callable[[bytes], None]:
@@ -71,7 +74,7 @@ def logs(
 
 
 def _from_folder(folder: Path, part: Part, pod: int, follow: bool) -> None:
-    from grpo_operator.local.runner import load_run
+    from grpo_operator.local.folders import load_run
 
     def status() -> Status:
         return load_run(folder).status or Status()
@@ -79,6 +82,9 @@ def _from_folder(folder: Path, part: Part, pod: int, follow: bool) -> None:
     attempt = status().attempt
     parent = "logs" if part is Part.sandbox or attempt is None else log_path(attempt.number, pod)
     file = folder / parent / f"{_container(part)}.log"
+    if part is Part.preflight:
+        found = [log for name in ("hub", "check") for log in folder.glob(f"logs/*-{name}-*/{file.name}")]
+        file = max(found, key=lambda log: log.stat().st_mtime, default=file)
     if not file.exists():
         raise InputError(f"{folder}: pod {pod} has no {part} log. Check --pod and --container.")
     write = _printer()
@@ -100,12 +106,16 @@ async def _from_cluster(run: ClusterRun, part: Part, index: int, follow: bool) -
     from grpo_operator.kinds import KINDS
     from grpo_operator.observed import Observed
 
-    parsed = parse_run(await run.get(), run.name)
+    if (found := await run.get())["kind"] == SWEEP:
+        raise InputError(f"{run.name}: this is a sweep. Name one of its runs, which `grpo status` lists.")
+    parsed = parse_run(found, run.name)
     status, query = parsed.status or Status(), {"labelSelector": f"{naming.UID_LABEL}={parsed.metadata.uid}"}
     listed = await run.api.call("GET", KINDS["Pod"].path(run.namespace), query=query)
     observed = Observed(tuple(item | {"kind": "Pod"} for item in listed["items"]))
     if part is Part.sandbox:
         pods = observed.pods("sandbox")
+    elif part is Part.preflight:
+        pods = observed.pods("preflight")
     else:
         pods = attempts.pods_of(status.attempt, observed) if status.attempt else []
     if index >= len(pods):

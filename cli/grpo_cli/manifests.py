@@ -1,20 +1,24 @@
-"""Reads the runs in a manifest file, with changes from the command line."""
+"""Reads the runs and sweeps in a manifest file, with changes from the command line."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from grpo_api import API_VERSION
 from grpo_api.base import Json
 from grpo_api.errors import InputError
-from grpo_api.run import KIND, GRPORun
-from grpo_api.validation import parse_run
+from grpo_api.kinds import RESOURCES, SWEEP
+from grpo_api.overrides import NoSuchPlace, assign, parts_of
+from grpo_api.run import Run
+from grpo_api.sweep import GRPOSweep, GRPOSweepSpec
+from grpo_api.validation import parse_object
+from grpo_api.variants import members_of
 from grpo_api.yaml_files import parse_documents, read_documents
 
-FileArgument = Annotated[Path, typer.Argument(help="A manifest with a GRPORun.", show_default=False)]
+FileArgument = Annotated[Path, typer.Argument(help="A manifest with runs or sweeps.", show_default=False)]
 SetOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -23,38 +27,41 @@ SetOption = Annotated[
         help="Change the spec, as in `training.maxSteps=5` or `rewards.0.weight=2`. `null` unsets a field.",
     ),
 ]
+_OF_THE_SWEEP = {field.alias for field in GRPOSweepSpec.model_fields.values()}
 
 
 @dataclass(frozen=True)
 class Manifest:
     path: Path
-    runs: list[GRPORun]
+    objects: list[Run | GRPOSweep]
     companions: list[Json]
     """The file's ConfigMaps and Secrets."""
 
-    def only_run(self) -> GRPORun:
-        if len(self.runs) > 1:
-            raise InputError(
-                f"{self.path}: holds {len(self.runs)} runs. Put the one to run in a file of its own."
-            )
-        return self.runs[0]
+    @property
+    def runs(self) -> list[Run]:
+        """With those of each sweep."""
+        return [run for obj in self.objects for run in runs_of(obj, str(self.path))]
+
+    def work_dir(self, run: Run) -> Path:
+        """Relative paths start at the manifest, unless they lead somewhere only from the current folder."""
+        paths = [path for path in (run.spec.dataset.path, run.spec.model.name) if path]
+        only_from_here = any(Path(path).exists() and not (self.path.parent / path).exists() for path in paths)
+        return Path.cwd() if only_from_here else self.path.parent
+
+
+def runs_of(obj: Run | GRPOSweep, source: str) -> list[Run]:
+    return [obj] if isinstance(obj, Run) else [member.run for member in members_of(obj, source)]
 
 
 def _set(document: Json, assignment: str) -> None:
     path, equals, text = assignment.partition("=")
     if not (path and equals):
         raise InputError(f"--set {assignment}: write it as FIELD=VALUE, such as training.maxSteps=5.")
-    *parents, last = ["spec", *path.removeprefix("spec.").split(".")]
-    node: Any = document
+    is_of_template = document.get("kind") == SWEEP and parts_of(path)[0] not in _OF_THE_SWEEP
+    whole = ".".join(["spec", *["template", "spec"] * is_of_template, *parts_of(path)])
     try:
-        for part in parents:
-            if isinstance(node, dict) and node.get(part) is None:
-                node[part] = {}
-            node = node[int(part) if isinstance(node, list) else part]
-        node[int(last) if isinstance(node, list) else last] = next(
-            iter(parse_documents(text, f"--set {path}")), None
-        )
-    except (IndexError, TypeError, ValueError):
+        assign(document, f"spec.{whole}", next(iter(parse_documents(text, f"--set {path}")), None))
+    except NoSuchPlace:
         raise InputError(f"--set {path}: the manifest has no such place. Lists count from 0.") from None
 
 
@@ -62,9 +69,11 @@ def _objects(path: Path) -> list[Json]:
     objects = []
     for document in read_documents(path):
         if not isinstance(document, dict) or not isinstance(document.get("kind"), str):
+            is_recipe = isinstance(document, dict) and "model_name_or_path" in document
+            fix = f"Start it with `apiVersion: {API_VERSION}` and `kind: GRPORun`."
             raise InputError(
-                f"{path}: kind: this is not a Kubernetes manifest. Start it with `apiVersion: {API_VERSION}` "
-                f"and `kind: {KIND}`."
+                f"{path}: kind: this is not a Kubernetes manifest. "
+                + ("It is a recipe, which `grpo import` turns into one." if is_recipe else fix)
             )
         items = document.get("items") if document["kind"] == "List" else None
         objects += (
@@ -75,25 +84,30 @@ def _objects(path: Path) -> list[Json]:
 
 def _is_ours(obj: Json) -> bool:
     """A slip in one of the two fields is reported as that, and not passed over as another kind."""
-    return str(obj.get("kind")).lower() == KIND.lower() or obj.get("apiVersion") == API_VERSION
+    return str(obj.get("kind")).lower() in map(str.lower, RESOURCES) or obj.get("apiVersion") == API_VERSION
 
 
 def load(path: Path, assignments: Sequence[str] | None = None) -> Manifest:
+    """An assignment goes to every run and sweep. In a sweep, a field of a run means that of its template."""
     objects = _objects(path)
     documents = [obj for obj in objects if _is_ours(obj)]
     if not documents:
         found = ", ".join(sorted({str(obj.get("kind")) for obj in objects})) or "nothing"
         raise InputError(
-            f"{path}: kind: the file holds {found}, and no {KIND}. See examples/quickstart.yaml."
+            f"{path}: kind: the file holds {found}, and no GRPORun, SFTRun or GRPOSweep. See "
+            "examples/quickstart.yaml."
         )
-    runs = []
+    ours = []
     for number, document in enumerate(documents, 1):
         for assignment in assignments or ():
             _set(document, assignment)
         source = f"{path}, run {number}" if len(documents) > 1 else str(path)
-        runs.append(parse_run(document | {"status": None}, source))  # as `kubectl apply` ignores a status
+        parsed = parse_object(document | {"status": None}, source)  # as `kubectl apply` ignores a status
+        assert isinstance(parsed, Run | GRPOSweep)
+        runs_of(parsed, source)
+        ours.append(parsed)
     companions = [obj for obj in objects if obj.get("kind") in ("ConfigMap", "Secret")]
     for obj in companions:
         if not isinstance(obj.get("metadata"), dict) or "name" not in obj["metadata"]:
             raise InputError(f"{path}: metadata.name: a {obj['kind']} has no name. Give it one.")
-    return Manifest(path, runs, companions)
+    return Manifest(path, ours, companions)

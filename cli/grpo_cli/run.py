@@ -5,40 +5,23 @@ import importlib.util
 import json
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
 
 from grpo_api.errors import InputError
-from grpo_api.spec import GRPORunSpec
+from grpo_api.run import Run
+from grpo_api.status import Status
+from grpo_api.sweep import GRPOSweep, SweepStatus
 from grpo_cli import manifests
 from grpo_cli.manifests import FileArgument, SetOption
+from grpo_cli.on_cpu import on_cpu
+
+if TYPE_CHECKING:
+    from grpo_operator.local.runner import Place
 
 _INTERRUPTED = 130
-
-
-def _on_cpu(spec: GRPORunSpec) -> list[str]:
-    """The changes that put the run in one process on the CPU, with the same batch."""
-    processes, per_generation = spec.workers.world_size, spec.trainer_args.steps_per_generation
-    unset = ("rollout.gpus", "rollout.tensorParallel", "model.dtype", "model.attention", "training.offload")
-    return [
-        "workers.nodes=1",
-        "workers.gpus=0",
-        "rollout.engine=Transformers",
-        "training.sharding=DDP",
-        f"training.gradientAccumulationSteps={spec.training.gradient_accumulation_steps * processes}",
-        *([f"trainerArgs.steps_per_generation={per_generation * processes}"] if per_generation else []),
-        *(f"{field}=null" for field in (*unset, "evaluation.gpus")),
-        *(f"benchmarks.{index}.gpus=null" for index in range(len(spec.benchmarks))),
-    ]
-
-
-def _work_dir(file: Path, spec: GRPORunSpec) -> Path:
-    """Relative paths start at the manifest, unless they lead somewhere only from the current folder."""
-    paths = [path for path in (spec.dataset.path, spec.model.name) if path]
-    only_from_here = any(Path(path).exists() and not (file.parent / path).exists() for path in paths)
-    return Path.cwd() if only_from_here else file.parent
 
 
 def logged_rewards(folder: Path) -> list[float]:
@@ -48,43 +31,78 @@ def logged_rewards(folder: Path) -> list[float]:
     return [row["reward"] for row in rows if row.get("reward") is not None]
 
 
+async def _train(run: Run, place: "Place", console: Console) -> Status:
+    from grpo_cli.display import LiveView, overview
+    from grpo_operator.local.runner import run_here, signalled
+
+    name, folder = run.metadata.name, place.run_dir
+    with LiveView(console, name, folder, logged_rewards(folder)) as view:
+        status = await run_here(run, place, signalled(), on_status=view.show, on_event=view.tell)
+    console.print(overview(name, status, logged_rewards(folder), folder))
+    return status
+
+
+async def _sweep(sweep: GRPOSweep, place: "Place", console: Console) -> SweepStatus:
+    from grpo_cli.sweep_display import SweepView, leaderboard
+    from grpo_operator.local.runner import signalled
+    from grpo_operator.local.sweeps import sweep_here
+
+    with SweepView(console, sweep.metadata.name) as view:
+        status = await sweep_here(sweep, place, signalled(), on_status=view.show, on_event=view.tell)
+    console.print(leaderboard(sweep.metadata.name, status))
+    return status
+
+
+def _in_order(objects: list[Run | GRPOSweep]) -> list[Run | GRPOSweep]:
+    """As in the file, but each after the run whose export it takes."""
+    waiting, ordered = list(objects), []
+
+    def awaited(obj: Run | GRPOSweep) -> set[str]:
+        sources = (run.spec.model.from_run for run in manifests.runs_of(obj, ""))
+        return {source.name for source in sources if source} & {each.metadata.name for each in waiting}
+
+    while waiting:
+        ordered.append(next((obj for obj in waiting if not awaited(obj)), waiting[0]))
+        waiting.remove(ordered[-1])
+    return ordered
+
+
 def run(
     file: FileArgument,
     folder: Annotated[
         Path | None,
-        typer.Option("--dir", help="The run's folder. Defaults to runs/NAME.", show_default=False),
+        typer.Option(
+            "--dir",
+            help="The run's folder, or with several runs the folder of theirs. Defaults to runs/NAME.",
+            show_default=False,
+        ),
     ] = None,
     cpu: Annotated[
         bool, typer.Option("--cpu", help="Use one process on the CPU, with the same batch.")
     ] = False,
     set_: SetOption = None,
 ) -> None:
-    """Run a manifest on this machine. The same command again resumes it."""
-    from grpo_cli.display import LiveView, overview
-    from grpo_operator.local.runner import run_here
+    """Run a manifest on this machine, one run after the other. The same command again resumes it."""
+    from grpo_operator.local.runner import Place
 
-    manifest = manifests.load(file, set_)
-    if cpu:
-        manifest = manifests.load(file, [*(set_ or ()), *_on_cpu(manifest.only_run().spec)])
-    chosen = manifest.only_run()
+    manifest, console = manifests.load(file, set_), Console(highlight=False)
+    objects = [on_cpu(obj, str(file)) if cpu else obj for obj in _in_order(manifest.objects)]
+    if len({obj.metadata.name for obj in objects}) < len(objects):
+        raise InputError(
+            f"{file}: metadata.name: two runs would share a folder. Give each a name of its own."
+        )
     if importlib.util.find_spec("trl") is None:
         raise InputError(
             "grpo run needs the trainer's libraries. Install the `trainer` extra, or run `make install`."
         )
-    name, console = chosen.metadata.name, Console(highlight=False)
-    folder = folder or Path("runs", name)
-    with LiveView(console, name, folder, logged_rewards(folder)) as view:
-        status = asyncio.run(
-            run_here(
-                chosen,
-                manifest.companions,
-                run_dir=folder,
-                work_dir=_work_dir(file, chosen.spec),
-                shell=dict(os.environ),
-                on_status=view.show,
-                on_event=view.tell,
-            )
-        )
-    console.print(overview(name, status, logged_rewards(folder), folder))
-    if status.phase != "Succeeded":
-        raise typer.Exit(1 if status.is_final else _INTERRUPTED)
+    for obj in objects:
+        run_dir = folder if folder and len(objects) == 1 else (folder or Path("runs")) / obj.metadata.name
+        work_dir = manifest.work_dir(manifests.runs_of(obj, str(file))[0])
+        place = Place(run_dir, work_dir, run_dir.parent, dict(os.environ), manifest.companions)
+        status: Status | SweepStatus
+        if isinstance(obj, Run):
+            status = asyncio.run(_train(obj, place, console))
+        else:
+            status = asyncio.run(_sweep(obj, place, console))
+        if status.phase != "Succeeded":
+            raise typer.Exit(1 if status.is_final else _INTERRUPTED)

@@ -10,7 +10,9 @@ import typer
 from rich.console import Console
 
 from grpo_api.base import Json
+from grpo_api.kinds import SWEEP
 from grpo_api.status import Status
+from grpo_api.sweep import SweepStatus
 from grpo_cli.run import logged_rewards
 from grpo_cli.targets import ContextOption, NamespaceOption, TargetArgument, local_folder, on_cluster
 
@@ -24,17 +26,17 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep showing it until it ends.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the status as JSON.")] = False,
 ) -> None:
-    """Show a run's phase, progress and saved models. Exits 1 if it has failed."""
+    """Show a run's progress and saved models, or a sweep's leaderboard. Exits 1 if it has failed."""
 
-    async def show() -> Status:
-        from grpo_operator.local.runner import load_run
+    async def show() -> Status | SweepStatus:
+        from grpo_operator.local.folders import load_object
 
         if (folder := local_folder(target, namespace, context)) is None:
             async with on_cluster(target, namespace, context) as run:
                 return await _show(run.get, None, watch, as_json)
 
         async def read() -> Json:
-            return load_run(folder).to_json()
+            return load_object(folder).to_json()
 
         return await _show(read, folder, watch, as_json)
 
@@ -44,7 +46,7 @@ def status(
 
 async def _show(
     read: Callable[[], Awaitable[Json]], folder: Path | None, watch: bool, as_json: bool
-) -> Status:
+) -> Status | SweepStatus:
     from grpo_cli.display import LiveView, overview
 
     def status_of(run: Json) -> Status:
@@ -55,6 +57,8 @@ async def _show(
 
     run = await read()
     name = run["metadata"]["name"]
+    if run["kind"] == SWEEP:
+        return await _show_sweep(read, name, watch, as_json)
     if watch:
         with LiveView(Console(highlight=False, stderr=as_json), name, folder, rewards()) as view:
             while not status_of(run).is_settled:
@@ -66,3 +70,19 @@ async def _show(
     else:
         Console(highlight=False).print(overview(name, status_of(run), rewards(), folder))
     return status_of(run)
+
+
+async def _show_sweep(
+    read: Callable[[], Awaitable[Json]], name: str, watch: bool, as_json: bool
+) -> SweepStatus:
+    from grpo_cli.sweep_display import SweepView, leaderboard
+
+    with SweepView(Console(highlight=False, stderr=as_json), name) as view:
+        while not (found := SweepStatus.model_validate((await read()).get("status", {}))).is_final and watch:
+            view.show(found)
+            await asyncio.sleep(_WATCH_SECONDS)
+    if as_json:
+        print(json.dumps(found.to_json(), indent=2))
+    else:
+        Console(highlight=False).print(leaderboard(name, found))
+    return found

@@ -11,13 +11,13 @@ import typer
 
 from grpo_api.base import Json
 from grpo_api.errors import InputError
-from grpo_api.run import KIND
+from grpo_api.kinds import RESOURCES, plural
 
 if TYPE_CHECKING:
     from grpo_operator.kube_api import KubeApi
 
 TargetArgument = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run's folder, or the name of a run on the cluster.")
+    str, typer.Argument(metavar="RUN", help="A folder, or a name on the cluster, such as NAME or sft/NAME.")
 ]
 NamespaceOption = Annotated[
     str | None, typer.Option("--namespace", "-n", help="Defaults to that of the kubeconfig's context.")
@@ -25,11 +25,17 @@ NamespaceOption = Annotated[
 ContextOption = Annotated[str | None, typer.Option(help="A context of the kubeconfig.")]
 
 
+def _kinds(prefix: str) -> list[str]:
+    """Those that kubectl would take it for. With no prefix, all."""
+    return [k for k, model in RESOURCES.items() if prefix in ("", k.lower(), plural(k), model.short_name)]
+
+
 def local_folder(target: str, namespace: str | None, context: str | None) -> Path | None:
     """None if the target names a run on a cluster."""
     path = Path(target)
     path = path.parent if path.name == "run.json" else path
-    is_name = re.fullmatch("[a-z0-9][-a-z0-9]*", target)
+    prefix, _, name = target.rpartition("/")
+    is_name = re.fullmatch("[a-z0-9][-a-z0-9]*", name) and _kinds(prefix)
     return None if is_name and (namespace or context or not (path / "run.json").exists()) else path
 
 
@@ -42,13 +48,21 @@ class ClusterRun:
     async def get(self) -> Json:
         from grpo_operator.kinds import KINDS
 
-        found = await self.api.get(KINDS[KIND].path(self.namespace, self.name))
-        if found is None:
+        prefix, _, name = self.name.rpartition("/")
+        found = [
+            obj
+            for kind in _kinds(prefix)
+            if (obj := await self.api.get(KINDS[kind].path(self.namespace, name)))
+        ]
+        if len(found) > 1:
+            choices = " or ".join(f"{obj['kind'].lower()}/{name}" for obj in found)
+            raise InputError(f"{name}: several objects have this name. Write {choices}.")
+        if not found:
             raise InputError(
                 f"{self.name}: there is no such run in the namespace {self.namespace}, and no such "
-                "folder here. `kubectl get grpo -A` lists the cluster's runs."
+                "folder here. `kubectl get grpo,sft,sweep -A` lists the cluster's runs."
             )
-        return found
+        return found[0]
 
 
 @asynccontextmanager

@@ -6,7 +6,7 @@ from enum import StrEnum
 class Env(StrEnum):
     """The environment of a pod's containers."""
 
-    RUN_FILE = "GRPO_RUN_FILE"  # the GRPORun as JSON, with every default filled in
+    RUN_FILE = "GRPO_RUN_FILE"  # the run as JSON, with every default filled in
     ORDER_FILE = "GRPO_ORDER_FILE"  # a publish Job's PublishOrder as JSON
     RUN_DIR = "GRPO_RUN_DIR"
     ATTEMPT = "GRPO_ATTEMPT"
@@ -15,6 +15,7 @@ class Env(StrEnum):
     PROGRESS_PORT = "GRPO_PROGRESS_PORT"
     LEADER_PORT = "GRPO_LEADER_PORT"  # rank 0's progress port
     RESUME_DIR = "GRPO_RESUME_DIR"  # the folder of the run that spec.resumeFrom names
+    MODEL_DIR = "GRPO_MODEL_DIR"  # the export that spec.model.fromRun stands for
     SIDECAR_PORT = "GRPO_SIDECAR_PORT"
     WEIGHTS_DIR = "GRPO_WEIGHTS_DIR"
     REWARD_PATH = "GRPO_REWARD_PATH"  # folders with users' reward modules, joined by ":"

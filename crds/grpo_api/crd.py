@@ -7,19 +7,26 @@ from pydantic_core import core_schema
 
 from grpo_api import API_VERSION, GROUP
 from grpo_api.base import Json, Rule
-from grpo_api.run import KIND, PLURAL, GRPORun
+from grpo_api.kinds import RESOURCES, plural
 
-_COLUMNS = (
-    ("Phase", "string", ".status.phase", 0),
-    ("Step", "string", ".status.display.step", 0),
-    ("Reward", "string", ".status.display.reward", 0),
+_PHASE = ("Phase", "string", ".status.phase", 0)
+_STEP = ("Step", "string", ".status.display.step", 0)
+_BEST = ("Best", "string", ".status.display.best", 0)
+_AGE = ("Age", "date", ".metadata.creationTimestamp", 0)
+_REASON = ("Reason", "string", '.status.conditions[?(@.type=="Running")].reason', 1)
+_OF_RUNS = (
     ("ETA", "string", ".status.display.eta", 0),
-    ("Best", "string", ".status.display.best", 0),
-    ("Age", "date", ".metadata.creationTimestamp", 0),
-    ("Reason", "string", '.status.conditions[?(@.type=="Running")].reason', 1),
+    _BEST,
+    _AGE,
+    _REASON,
     ("Attempt", "integer", ".status.attempt.number", 1),
     ("Model", "string", ".spec.model.name", 1),
 )
+_COLUMNS = {
+    "GRPORun": (_PHASE, _STEP, ("Reward", "string", ".status.display.reward", 0), *_OF_RUNS),
+    "SFTRun": (_PHASE, _STEP, ("Loss", "string", ".status.display.loss", 0), *_OF_RUNS),
+    "GRPOSweep": (_PHASE, ("Done", "string", ".status.display.done", 0), _BEST, _AGE, _REASON),
+}
 
 
 def _validation(rule: Rule) -> Json:
@@ -65,8 +72,12 @@ def _structural(node: Json, definitions: Json, *, has_defaults: bool) -> Json:
     node = _flatten(node, definitions)
     for key in ("title", "examples", "propertyNames", "$defs"):
         node.pop(key, None)
+    if "description" in node:
+        node["description"] = " ".join(node["description"].split())
     if (default := node.pop("default", None)) is not None and has_defaults:
         node["default"] = _without_nulls(default)
+    if not node:  # any JSON value
+        return {"x-kubernetes-preserve-unknown-fields": True}
     if "const" in node:
         node["enum"] = [node.pop("const")]
     for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
@@ -88,8 +99,8 @@ def _structural(node: Json, definitions: Json, *, has_defaults: bool) -> Json:
     return node
 
 
-def schema() -> Json:
-    root = GRPORun.model_json_schema(schema_generator=_SchemaWithRules)
+def schema(kind: str) -> Json:
+    root = RESOURCES[kind].model_json_schema(schema_generator=_SchemaWithRules)
     fields, definitions = root["properties"], root["$defs"]
     return {
         "description": root["description"],
@@ -107,15 +118,16 @@ def schema() -> Json:
     }
 
 
-def definition() -> Json:
+def definition(kind: str) -> Json:
+    names = {"kind": kind, "plural": plural(kind), "singular": kind.lower()}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{PLURAL}.{GROUP}"},
+        "metadata": {"name": f"{plural(kind)}.{GROUP}"},
         "spec": {
             "group": GROUP,
             "scope": "Namespaced",
-            "names": {"kind": KIND, "plural": PLURAL, "singular": KIND.lower(), "shortNames": ["grpo"]},
+            "names": names | {"shortNames": [RESOURCES[kind].short_name]},
             "versions": [
                 {
                     "name": API_VERSION.split("/")[1],
@@ -124,9 +136,9 @@ def definition() -> Json:
                     "subresources": {"status": {}},
                     "additionalPrinterColumns": [
                         {"name": name, "type": type_, "jsonPath": path, "priority": priority}
-                        for name, type_, path, priority in _COLUMNS
+                        for name, type_, path, priority in _COLUMNS[kind]
                     ],
-                    "schema": {"openAPIV3Schema": schema()},
+                    "schema": {"openAPIV3Schema": schema(kind)},
                 }
             ],
         },

@@ -9,6 +9,8 @@ from pydantic import Field, StringConstraints
 from grpo_api.base import ApiModel, ObjectName, Problem, Rule, ShortText
 from grpo_api.pods import PodOptions, Size
 
+DEFAULT_STORAGE_SIZE = "100Gi"
+
 AccessMode = Literal["ReadWriteOnce", "ReadWriteMany"]
 Backend = Literal["PyTorchJob", "Job"]
 Percentage = Annotated[
@@ -50,7 +52,7 @@ class Storage(ApiModel):
     """The volume for checkpoints, exports and logs."""
 
     size: Size | None = Field(
-        None, description="Size of the claim that the operator makes. Defaults to 100Gi."
+        None, description=f"Size of the claim that the operator makes. Defaults to {DEFAULT_STORAGE_SIZE}."
     )
     class_name: ObjectName | None = Field(None, description="Its StorageClass. Defaults to the cluster's.")
     access_mode: AccessMode | None = Field(

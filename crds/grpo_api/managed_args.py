@@ -1,4 +1,4 @@
-"""Options of TRL's GRPOConfig that `trainerArgs` does not take, each with what to do instead."""
+"""Options of TRL that `trainerArgs` does not take, each with what to do instead."""
 
 _FIELDS = {
     "beta": "algorithm.beta",
@@ -46,7 +46,7 @@ _FIELDS = {
 _REASONS = {
     "the run saves and resumes by itself; see spec.checkpoints": "enable_jit_checkpoint "
     "resume_from_checkpoint save_on_each_node save_only_model save_steps save_strategy save_total_limit",
-    "the trainer holds no write token, so it uploads nothing; remove it": "hub_always_push hub_model_id "
+    "the trainer holds no write token, so it uploads nothing; see spec.hub": "hub_always_push hub_model_id "
     "hub_private_repo hub_revision hub_strategy hub_token log_completions_hub_repo project push_to_hub "
     "trackio_bucket_id trackio_space_id trackio_static_space_id",
     "the trainer has no evaluation set; remove it": "batch_eval_metrics bf16_full_eval do_eval do_predict "
@@ -58,10 +58,28 @@ _REASONS = {
     "vllm_server_port vllm_server_timeout",
     "the status needs the metrics of every step; remove it": "disable_tqdm logging_first_step "
     "logging_nan_inf_filter logging_steps logging_strategy",
-    "GRPO cannot use it; remove it": "auto_find_batch_size length_column_name remove_unused_columns "
+    "the trainer cannot use it; remove it": "auto_find_batch_size length_column_name remove_unused_columns "
     "train_sampling_strategy",
 }
 
 MANAGED_ARGS = {name: f"set spec.{field} instead" for name, field in _FIELDS.items()} | {
     name: reason for reason, names in _REASONS.items() for name in names.split()
 }
+
+_SFT_FIELDS = {
+    "chat_template_path": "model.chatTemplate",
+    "dataset_kwargs": "dataset",
+    "dataset_text_field": "dataset.textColumn",
+    "max_length": "sequences.maxTokens",
+    "packing": "sequences.packing",
+    "use_liger_kernel": "liger",
+}
+MANAGED_SFT_ARGS = (
+    {
+        name: advice
+        for name, advice in MANAGED_ARGS.items()
+        if not _FIELDS.get(name, "").startswith(("algorithm", "rollout", "rewards", "dataset", "trainerArgs"))
+    }
+    | {name: f"set spec.{field} instead" for name, field in _SFT_FIELDS.items()}
+    | {"eval_packing": MANAGED_ARGS["do_eval"]}
+)

@@ -8,6 +8,7 @@ from pydantic import Field
 from grpo_api.base import Document
 from grpo_api.benchmarks import Score
 from grpo_api.findings import Finding
+from grpo_api.preflight import Check
 from grpo_api.series import MAX_SERIES, Series
 from grpo_api.status import (
     MAX_EXPORTS,
@@ -99,6 +100,8 @@ class Result(Document):
     score: Score | None = None
     publication: Publication | None = None
     inventory: Inventory | None = None
+    checks: list[Check] | None = None
+    """Of a preflight Job, gravest first."""
 
     def encode(self) -> bytes:
         """JSON that fits a termination message: metrics go first, then advice, then the failure's start."""
@@ -115,6 +118,8 @@ class Result(Document):
                 result = result.model_copy(
                     update={"report": result.report.model_copy(update={"findings": findings})}
                 )
+            elif result.checks:
+                result = result.model_copy(update={"checks": result.checks[:-1]})
             elif result.failure and len(result.failure.message) > 200:
                 failure = result.failure.model_copy(update={"message": result.failure.message[100:]})
                 result = result.model_copy(update={"failure": failure})

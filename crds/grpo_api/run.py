@@ -1,45 +1,21 @@
-"""The GRPORun object, and what may not change about one."""
+"""The kinds of run, and what may not change about one."""
 
 import re
 from collections.abc import Iterable
-from functools import reduce
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
 from grpo_api.base import ApiModel, Document, Problem, Rule
+from grpo_api.run_spec import RunSpec
+from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
-from grpo_api.status import Status
-
-KIND = "GRPORun"
-PLURAL = "grporuns"
+from grpo_api.status import Origin, Status
 
 # A PyTorchJob's Services are named <run>-<5>-a<attempt>-worker-<index>, and hold 63 characters.
 MAX_NAME_CHARS = 40
-_NAME = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
+NAME_PATTERN = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
 
-# A checkpoint continues only the training that wrote it.
-FIXED_FIELDS = (
-    "model",
-    "dataset",
-    "rewards",
-    "algorithm",
-    "training",
-    "trainerArgs",
-    "storage",
-    "resumeFrom",
-    "benchmarks",
-    "evaluation.bestBy",
-    "workers.nodes",
-    "workers.gpus",
-    "rollout.engine",
-    "rollout.maxCompletionTokens",
-    "rollout.temperature",
-    "rollout.topP",
-    "rollout.topK",
-    "rollout.minP",
-    "rollout.repetitionPenalty",
-)
 FIXED_MESSAGE = "cannot change once training has started; change it back, or start a new run"
 
 
@@ -52,7 +28,7 @@ _REPO_STAYS = Rule(
 )
 
 
-def _unchanged(path: str) -> Rule:
+def unchanged(path: str) -> Rule:
     new, old = f"self.spec.{path}", f"oldSelf.spec.{path}"
     return Rule(
         f"{_NOT_STARTED} || (has({new}) ? has({old}) && {new} == {old} : !has({old}))",
@@ -61,17 +37,19 @@ def _unchanged(path: str) -> Rule:
     )
 
 
-def differing_fields(old: GRPORunSpec, new: GRPORunSpec, paths: Iterable[str]) -> list[str]:
+def _value(document: Any, path: str) -> Any:
+    for part in path.split("."):
+        document = (document or {}).get(part)
+    return document
+
+
+def differing_fields(old: RunSpec, new: RunSpec, paths: Iterable[str]) -> list[str]:
     first, second = old.to_json(), new.to_json()
-    return [
-        f"spec.{path}"
-        for path in paths
-        if reduce(dict.get, path.split("."), first) != reduce(dict.get, path.split("."), second)  # type: ignore[arg-type]
-    ]
+    return [f"spec.{path}" for path in paths if _value(first, path) != _value(second, path)]
 
 
-def changed_fixed_fields(old: GRPORunSpec, new: GRPORunSpec) -> list[Problem]:
-    found = [Problem(field, FIXED_MESSAGE) for field in differing_fields(old, new, FIXED_FIELDS)]
+def changed_fixed_fields(old: RunSpec, new: RunSpec) -> list[Problem]:
+    found = [Problem(field, FIXED_MESSAGE) for field in differing_fields(old, new, new.fixed_fields)]
     if (old.hub.repo is None) != (new.hub.repo is None):
         found.append(Problem("spec.hub.repo", _REPO_STAYS.message))
     return found
@@ -91,35 +69,70 @@ class Metadata(Document):
     annotations: dict[str, str] | None = None
 
 
-class GRPORun(ApiModel):
-    """A run of GRPO training for a language model."""
+class Resource(ApiModel):
+    """An object of our API group."""
+
+    short_name: ClassVar[str]
 
     api_version: Literal["grpo-operator.dev/v1alpha1"]
-    kind: Literal["GRPORun"]
+    kind: str
     metadata: Metadata
-    spec: GRPORunSpec = Field(description="What to train, on what, and where.")
-    status: Status | None = Field(None, description="What the operator has observed.")
 
-    rules: ClassVar = (
+    rules: ClassVar[tuple[Rule, ...]] = (
         Rule(
             f"size(self.metadata.name) <= {MAX_NAME_CHARS}",
             f"the name may have at most {MAX_NAME_CHARS} characters, as the names of its pods build on it",
         ),
         Rule(
-            f"self.metadata.name.matches('{_NAME}')",
+            f"self.metadata.name.matches('{NAME_PATTERN}')",
             "the name must start with a letter and hold only lower-case letters, digits and '-', as the "
             "names of its Services build on it",
         ),
-        *map(_unchanged, FIXED_FIELDS),
-        _REPO_STAYS,
     )
 
     def problems(self) -> list[Problem]:
         name = self.metadata.name
         fitting = re.sub("[^a-z0-9]+", "-", name.lower()).lstrip("-0123456789")[:MAX_NAME_CHARS].rstrip("-")
-        verdicts = (len(name) > MAX_NAME_CHARS, not re.fullmatch(_NAME, name))
+        verdicts = (len(name) > MAX_NAME_CHARS, not re.fullmatch(NAME_PATTERN, name))
         return [
             Problem("metadata.name", f"{rule.message}; try {fitting or 'my-run'}")
             for rule, is_broken in zip(self.rules, verdicts, strict=False)
             if is_broken
         ]
+
+
+class Run(Resource):
+    spec: RunSpec
+    status: Status | None = Field(None, description="What the operator has observed.")
+
+    @property
+    def origin(self) -> Origin | None:
+        """None too if it was chosen for an earlier spec."""
+        chosen = self.status and self.status.origin
+        return chosen if chosen and chosen.run == self.spec.model.label else None
+
+
+class GRPORun(Run):
+    """A run of GRPO training for a language model."""
+
+    short_name: ClassVar = "grpo"
+
+    kind: Literal["GRPORun"]
+    spec: GRPORunSpec = Field(description="What to train, on what, and where.")
+
+    rules: ClassVar = (*Resource.rules, *map(unchanged, GRPORunSpec.fixed_fields), _REPO_STAYS)
+
+
+class SFTRun(Run):
+    """A run of supervised fine-tuning for a language model."""
+
+    short_name: ClassVar = "sft"
+
+    kind: Literal["SFTRun"]
+    spec: SFTRunSpec = Field(description="What to fine-tune, on what, and where.")
+
+    rules: ClassVar = (*Resource.rules, *map(unchanged, SFTRunSpec.fixed_fields), _REPO_STAYS)
+
+
+RUNS: dict[str, type[Run]] = {"GRPORun": GRPORun, "SFTRun": SFTRun}
+SPECS: dict[str, type[RunSpec]] = {spec.kind: spec for spec in (GRPORunSpec, SFTRunSpec)}

@@ -9,6 +9,7 @@ from grpo_api.base import Document
 from grpo_api.benchmarks import MAX_BENCHMARKS
 from grpo_api.envelope import Backend
 from grpo_api.findings import Finding
+from grpo_api.preflight import MAX_CHECKS, Check
 from grpo_api.series import MAX_SERIES, Series
 
 MAX_MESSAGE_CHARS = 2048
@@ -30,8 +31,8 @@ class Condition(Document):
     """One fact about the run, in the form that `kubectl wait` reads."""
 
     type: Reason = Field(
-        description="StorageReady, SandboxReady, Running, Stalled, Trained, Published, Benchmarked, "
-        "Succeeded or Failed."
+        description="StorageReady, SandboxReady, ModelReady, Checked, Running, Stalled, Trained, Published, "
+        "Benchmarked, Succeeded or Failed."
     )
     status: Literal["True", "False", "Unknown"] = Field(description="Whether it holds.")
     reason: Reason = Field(description="Why, for programs.")
@@ -48,12 +49,14 @@ class Progress(Document):
     activity: Activity = Field("loading", description="What rank 0 is doing.")
     reward: float | None = Field(None, description="Mean weighted reward of the newest batch.")
     eta_seconds: Count | None = Field(None, description="Time left at the recent pace.")
-    tokens_per_second: float | None = Field(None, description="Tokens generated a second, over recent steps.")
+    tokens_per_second: float | None = Field(
+        None, description="Tokens generated a second over recent steps; in an SFTRun, trained on."
+    )
     seconds: dict[Name, float] = Field(
         {}, max_length=8, description="Rank 0's time in each activity, over the steps that were not lost."
     )
-    prompts: Count | None = Field(None, description="Prompts that training uses.")
-    dropped_prompts: Count | None = Field(None, description="Prompts dropped as too long or empty.")
+    prompts: Count | None = Field(None, description="Rows that training uses.")
+    dropped_prompts: Count | None = Field(None, description="Rows dropped as too long or empty.")
     metrics: dict[Name, float] = Field(
         {}, max_length=MAX_METRICS, description="The newest finite metrics, under TRL's names."
     )
@@ -65,6 +68,7 @@ class Display(Document):
 
     step: Name | None = Field(None, description="Step of total.")
     reward: Name | None = Field(None, description="The reward, rounded.")
+    loss: Name | None = Field(None, description="The loss, rounded.")
     eta: Name | None = Field(None, description="Time left.")
     best: Name | None = Field(None, description="The best step, with its gain over step 0.")
 
@@ -169,6 +173,26 @@ class Location(Document):
     folder: Name = Field(description="The run's folder on it.")
 
 
+class Origin(Document):
+    """The export that `spec.model.fromRun` stands for."""
+
+    run: Name = Field(description="The kind and name of the run that made it, and which export it is.")
+    step: Count = Field(description="Its step.")
+    claim_name: Name = Field(description="The volume claim.")
+    path: str = Field(max_length=1024, description="Its folder on that claim.")
+
+
+class Inspection(Document):
+    """How far preflight has come."""
+
+    spec_digest: Name = Field(description="Of the spec that is checked. A change to it is checked anew.")
+    finished: list[Name] = Field([], max_length=4, description="Its Jobs that have given their results.")
+    tries: Count = Field(0, description="Its Jobs that ended without a result.")
+    failures: Count = Field(0, description="Those of them that failed, and were not just interrupted.")
+    retry_time: datetime | None = Field(None, description="The earliest start of the next.")
+    checks: list[Check] = Field([], max_length=MAX_CHECKS, description="The warnings and errors.")
+
+
 class Status(Document):
     """What the operator has observed."""
 
@@ -182,6 +206,8 @@ class Status(Document):
         description="Facts about the run, with reasons.",
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
+    origin: Origin | None = Field(None, description="The export that `spec.model.fromRun` stands for.")
+    preflight: Inspection | None = Field(None, description="What the checks before training have found.")
     progress: Progress | None = Field(None, description="How far training has come.")
     display: Display | None = Field(None, description="Progress as text, for `kubectl get`.")
     checkpoints: list[Checkpoint] = Field(

@@ -1,10 +1,10 @@
 """The parts of a spec that say what is learned: model, data, algorithm and optimiser."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
-from grpo_api.base import ApiModel, Json, PathText, Problem, Rule, ShortText
+from grpo_api.base import ApiModel, Json, ObjectName, PathText, Problem, Rule, ShortText
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 Loss = Literal["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"]
@@ -24,12 +24,25 @@ Scheduler = Literal[
 Locator = Annotated[str, Field(max_length=1024, pattern=r"^[^-\s]")]
 
 
+class FromRun(ApiModel):
+    """An export of another run in the same namespace. This run waits until that one has succeeded."""
+
+    name: ObjectName = Field(description="That run's name.")
+    kind: Literal["SFTRun", "GRPORun"] = Field("SFTRun", description="Its kind.")
+    export: Literal["Final", "Best"] = Field(
+        "Final", description="The export of its last step, or the one with its highest score."
+    )
+
+
 class Model(ApiModel):
     """The model that training starts from."""
 
-    name: Locator = Field(
-        examples=["Qwen/Qwen2.5-7B-Instruct"], description="A Hub id, or a folder that the pods can read."
+    name: Locator | None = Field(
+        None,
+        examples=["Qwen/Qwen2.5-7B-Instruct"],
+        description="A Hub id, or a folder that the pods can read.",
     )
+    from_run: FromRun | None = Field(None, description="Instead of `name`: an export of another run.")
     revision: Locator = Field("main", description="Branch, tag or commit on the Hub.")
     dtype: Dtype | None = Field(
         None,
@@ -44,26 +57,48 @@ class Model(ApiModel):
     )
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with the model.")
 
+    _folder: str | None = PrivateAttr(None)
 
-class Dataset(ApiModel):
-    """The prompts, and the columns that rewards read."""
+    rules: ClassVar = (
+        Rule(
+            "has(self.name) != has(self.fromRun)",
+            "set exactly one of name (a Hub id or a folder) and fromRun (another run's export)",
+        ),
+    )
+
+    def problems(self) -> list[Problem]:
+        return self.broken((self.name is None) == (self.from_run is None))
+
+    def found_in(self, folder: str) -> Self:
+        """The same model, read from this folder. The folder is no part of the spec, as it differs by pod."""
+        located = self.model_copy()
+        located._folder = folder
+        return located
+
+    @property
+    def location(self) -> str:
+        """What to load: a folder or a Hub id."""
+        return self._folder or self.label
+
+    @property
+    def label(self) -> str:
+        source = self.from_run
+        return f"{source.kind} {source.name} ({source.export.lower()} export)" if source else self.name or ""
+
+
+class DataSource(ApiModel):
+    """Where rows come from."""
 
     name: ShortText | None = Field(None, description="A data set on the Hub.")
     config: ShortText | None = Field(None, description="Its configuration (subset).")
     split: ShortText | None = Field(None, description="Its split, or a slice of one. Defaults to `train`.")
     revision: ShortText | None = Field(None, description="Its branch, tag or commit.")
     path: PathText | None = Field(None, description="Instead of `name`: a JSONL, JSON, CSV or Parquet file.")
-    prompt_column: ShortText = Field(
-        "prompt", description="The column with the prompt, as text or as a list of chat messages."
-    )
     system_prompt: str | None = Field(
         None, max_length=65536, description="A system message for each prompt that has none of its own."
     )
-    max_prompt_tokens: int = Field(
-        1024, ge=1, le=2**20, description="Longer prompts, template included, are dropped and counted."
-    )
 
-    rules: ClassVar = (
+    rules: ClassVar[tuple[Rule, ...]] = (
         Rule("has(self.name) != has(self.path)", "set exactly one of name (a Hub id) and path (a file)"),
         Rule(
             "!has(self.path) || !(has(self.config) || has(self.split) || has(self.revision))",
@@ -73,10 +108,24 @@ class Dataset(ApiModel):
     )
 
     def problems(self) -> list[Problem]:
-        return self.broken(
+        return self.broken(*self._verdicts())
+
+    def _verdicts(self) -> tuple[bool, ...]:
+        return (
             (self.name is None) == (self.path is None),
             self.path is not None and bool(self.config or self.split or self.revision),
         )
+
+
+class Dataset(DataSource):
+    """The prompts, and the columns that rewards read."""
+
+    prompt_column: ShortText = Field(
+        "prompt", description="The column with the prompt, as text or as a list of chat messages."
+    )
+    max_prompt_tokens: int = Field(
+        1024, ge=1, le=2**20, description="Longer prompts, template included, are dropped and counted."
+    )
 
 
 class Algorithm(ApiModel):
@@ -129,7 +178,7 @@ class Training(ApiModel):
     max_grad_norm: float = Field(
         1.0, ge=0, le=1e6, description="Gradients are clipped to this norm. 0 is off."
     )
-    per_device_batch_size: int = Field(8, ge=1, le=4096, description="Completions in one forward pass.")
+    per_device_batch_size: int = Field(8, ge=1, le=4096, description="Sequences in one forward pass.")
     gradient_accumulation_steps: int = Field(1, ge=1, le=4096, description="Forward passes in one step.")
     epochs: float | None = Field(None, gt=0, le=10000, description="Passes over the data. Defaults to 1.")
     max_steps: int | None = Field(None, ge=1, le=10**9 - 1, description="Instead of `epochs`: steps to take.")

@@ -4,7 +4,7 @@ import difflib
 import json
 import types
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
@@ -12,10 +12,13 @@ from pydantic_core import ErrorDetails
 
 from grpo_api.base import ApiModel, Json, Problem
 from grpo_api.errors import InputError
-from grpo_api.managed_args import MANAGED_ARGS
-from grpo_api.run import GRPORun
-from grpo_api.spec import GRPORunSpec
+from grpo_api.kinds import RESOURCES
+from grpo_api.managed_args import MANAGED_ARGS, MANAGED_SFT_ARGS
+from grpo_api.run import RUNS, GRPORun, Resource, Run, SFTRun
+from grpo_api.sft_args import SFTArgs
 from grpo_api.trainer_args import TrainerArgs
+
+R = TypeVar("R", bound=Resource)
 
 
 class InvalidRun(InputError):
@@ -44,7 +47,7 @@ def _fields(model: type[BaseModel]) -> dict[str, FieldInfo]:
     return {field.alias or name: field for name, field in model.model_fields.items()}
 
 
-def _paths(model: type[BaseModel], prefix: str) -> Iterator[str]:
+def _paths(model: Any, prefix: str) -> Iterator[str]:
     for name, field in _fields(model).items():
         yield f"{prefix}.{name}"
         if nested := _model_in(field.annotation):
@@ -61,26 +64,31 @@ def _nearest(word: str, names: Iterable[str]) -> str | None:
     return folded[matches[0]] if matches else None
 
 
-def _unknown_field(name: str, model: type[BaseModel]) -> str:
-    if model is TrainerArgs and name in MANAGED_ARGS:
-        return MANAGED_ARGS[name]
+def _unknown_field(name: str, model: type[BaseModel], root: type[Resource]) -> str:
+    managed, is_trl = MANAGED_SFT_ARGS if root is SFTRun else MANAGED_ARGS, model in (TrainerArgs, SFTArgs)
+    if is_trl and name in managed:
+        return managed[name]
     nearest = _nearest(name, _fields(model))
     if nearest is None or _fold(nearest) != _fold(name):
-        elsewhere = [p for p in _paths(GRPORunSpec, "spec") if _fold(p.rsplit(".", 1)[1]) == _fold(name)]
+        elsewhere = [
+            p
+            for p in _paths(root.model_fields["spec"].annotation, "spec")
+            if _fold(p.rsplit(".", 1)[1]) == _fold(name)
+        ]
         if elsewhere and (nearest is None or len(elsewhere) == 1):
             return f"unknown field here; did you mean {' or '.join(elsewhere[:3])}?"
-        if name in MANAGED_ARGS:
-            return f"unknown field; {MANAGED_ARGS[name]}"
+        if name in managed:
+            return f"unknown field; {managed[name]}"
     if nearest:
         return f"unknown field; did you mean {nearest}?"
-    if model is TrainerArgs:
+    if is_trl:
         return "the pinned TRL has no such option; remove it"
     return f"unknown field; the fields here are {', '.join(_fields(model))}"
 
 
-def _explain(error: ErrorDetails) -> Problem:
-    model: type[BaseModel] | None = GRPORun
-    owner: type[BaseModel] = GRPORun
+def _explain(error: ErrorDetails, root: type[Resource]) -> Problem:
+    model: type[BaseModel] | None = root
+    owner: type[BaseModel] = root
     field, path = None, ""
     for part in error["loc"]:
         if isinstance(part, int):
@@ -91,13 +99,13 @@ def _explain(error: ErrorDetails) -> Problem:
             path += f".{part}"
         elif not part.startswith("constrained-"):  # pydantic names each member of a union
             path += f".{part}"
-    return Problem(path.removeprefix("."), _message(error, owner, field))
+    is_unknown = error["type"] == "extra_forbidden"
+    message = _unknown_field(str(error["loc"][-1]), owner, root) if is_unknown else _message(error, field)
+    return Problem(path.removeprefix("."), message)
 
 
-def _message(error: ErrorDetails, owner: type[BaseModel], field: FieldInfo | None) -> str:
+def _message(error: ErrorDetails, field: FieldInfo | None) -> str:
     value, kind = error["input"], error["type"]
-    if kind == "extra_forbidden":
-        return _unknown_field(str(error["loc"][-1]), owner)
     if kind == "missing":
         return f"is required. {field.description or '' if field else ''}".strip()
     if kind == "literal_error" and field:
@@ -144,16 +152,30 @@ def _without_nulls(value: Any, model: type[BaseModel] | None) -> Any:
     }
 
 
-def parse_run(document: Json, source: str) -> GRPORun:
+def parse(root: type[R], document: Json, source: str) -> R:
     """Raises InvalidRun with everything that is wrong. `source` starts each line of its message."""
     try:
-        text = json.dumps(_without_nulls(document, GRPORun))
-        run = GRPORun.model_validate_json(text, strict=True, by_name=False)
+        text = json.dumps(_without_nulls(document, root))
+        parsed = root.model_validate_json(text, strict=True, by_name=False)
     except ValidationError as error:
         first_of_each: dict[str, Problem] = {}
-        for problem in map(_explain, error.errors()):
+        for problem in (_explain(found, root) for found in error.errors()):
             first_of_each.setdefault(problem.field, problem)
         raise InvalidRun(source, list(first_of_each.values())) from None
-    if problems := list(_cross_field_problems(run, "")):
+    if problems := list(_cross_field_problems(parsed, "")):
         raise InvalidRun(source, problems)
-    return run
+    return parsed
+
+
+def parse_run(document: Json, source: str) -> Run:
+    return parse(RUNS.get(str(document.get("kind")), GRPORun), document, source)
+
+
+def parse_object(document: Json, source: str) -> Resource:
+    """A run or a sweep, by its kind."""
+    kind = str(document.get("kind"))
+    if kind not in RESOURCES:
+        hint = f"did you mean {nearest}? " if (nearest := _nearest(kind, RESOURCES)) else ""
+        message = f"{kind[:80]!r} is not known; {hint}The choices are {', '.join(RESOURCES)}"
+        raise InvalidRun(source, [Problem("kind", message)])
+    return parse(RESOURCES[kind], document, source)

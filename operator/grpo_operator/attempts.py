@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 from grpo_api.base import Json
 from grpo_api.reports import ProgressReport, Result
-from grpo_api.run import GRPORun
+from grpo_api.run import Run
 from grpo_api.status import Attempt
 from grpo_operator import endings, naming, pod_state
 from grpo_operator.endings import Cost, Ended
@@ -37,7 +37,7 @@ class Complete:
 Verdict = Starting | Running | Complete | Ended
 
 
-def newest(run: GRPORun, observed: Observed) -> Attempt | None:
+def newest(run: Run, observed: Observed) -> Attempt | None:
     """A workload counts as soon as it exists, since the operator may die before it writes the status."""
     known = [
         Attempt(number=naming.attempt_of(obj), kind=obj["kind"], name=obj["metadata"]["name"])
@@ -78,7 +78,7 @@ def latest_report(attempt: Attempt, observed: Observed) -> ProgressReport | None
     return report if report and report.attempt == attempt.number else None
 
 
-def _endings(run: GRPORun, attempt: Attempt, pods: list[Json]) -> list[Ended]:
+def _endings(run: Run, attempt: Attempt, pods: list[Json]) -> list[Ended]:
     per_pod, node_rank = run.spec.workers.processes_per_node, WORKLOADS[attempt.kind].node_rank
     return [
         ended if ended.rank is not None else replace(ended, rank=node_rank(pod) * per_pod)
@@ -87,7 +87,7 @@ def _endings(run: GRPORun, attempt: Attempt, pods: list[Json]) -> list[Ended]:
     ]
 
 
-def judge(run: GRPORun, attempt: Attempt, observed: Observed, now: datetime) -> Verdict:
+def judge(run: Run, attempt: Attempt, observed: Observed, now: datetime) -> Verdict:
     workload, pods = observed.find(attempt.kind, attempt.name), pods_of(attempt, observed)
     what, nodes = f"{attempt.kind} {attempt.name}", run.spec.workers.nodes
     is_up = sum(pod_state.has_started(pod, trainer.CONTAINER) for pod in pods) >= nodes

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from grpo_api.base import Json
-from grpo_api.run import GRPORun
-from grpo_api.status import Status
+from grpo_api.base import Document, Json
+from grpo_api.run import Run
+from grpo_api.sweep import GRPOSweep
 from grpo_operator.observed import Observed
 from grpo_operator.status import Event
 
@@ -14,6 +14,7 @@ from grpo_operator.status import Event
 class Key:
     namespace: str
     name: str
+    kind: str = "GRPORun"
 
 
 class Rejected(Exception):
@@ -24,21 +25,31 @@ class Outdated(Exception):
     """The run changed during the pass."""
 
 
-class Cluster(Protocol):
+class Store(Protocol):
     """Reads with `fresh=False` may come from a cache, and so be late."""
 
-    async def get_run(self, key: Key, *, fresh: bool) -> Json | None: ...
-
-    async def observe(self, run: GRPORun, *, fresh: bool) -> Observed: ...
+    async def get_run(self, key: Key, *, fresh: bool) -> Json | None:
+        """A run, or a sweep."""
 
     async def create(self, obj: Json) -> bool:
         """False if it existed already."""
+
+    async def write_status(self, run: Json, status: Document) -> None:
+        """Raises Outdated unless `run` is still the newest version."""
+
+    async def record(self, run: Json, event: Event) -> None: ...
+
+
+class Cluster(Store, Protocol):
+    async def observe(self, run: Run, *, fresh: bool) -> Observed: ...
 
     async def apply(self, obj: Json) -> None: ...
 
     async def delete(self, obj: Json, grace_seconds: int | None = None) -> None: ...
 
-    async def write_status(self, run: Json, status: Status) -> None:
-        """Raises Outdated unless `run` is still the newest version."""
 
-    async def record(self, run: Json, event: Event) -> None: ...
+class SweepCluster(Store, Protocol):
+    async def runs_of(self, sweep: GRPOSweep, *, fresh: bool) -> list[Json]: ...
+
+    async def patch(self, obj: Json, changes: Json) -> None:
+        """Takes a merge patch. Raises Outdated if `obj` is gone."""

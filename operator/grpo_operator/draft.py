@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from grpo_api.base import Json
-from grpo_api.run import GRPORun
+from grpo_api.run import Run
 from grpo_api.status import Phase, Status
 from grpo_operator import naming
 from grpo_operator.observed import Observed
@@ -38,7 +38,7 @@ class Plan:
 
 
 class Draft:
-    def __init__(self, run: GRPORun, observed: Observed, settings: Settings, now: datetime) -> None:
+    def __init__(self, run: Run, observed: Observed, settings: Settings, now: datetime) -> None:
         self.run, self.spec, self.observed, self.settings, self.now = run, run.spec, observed, settings, now
         self.stored = run.status or Status()
         """The status before this pass. Only what is in it may be acted on in ways that cannot be undone."""

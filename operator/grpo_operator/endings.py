@@ -111,3 +111,21 @@ def first_cause(endings: list[Ended]) -> Ended:
         )
 
     return min(endings, key=order)
+
+
+def of_job(job: Json, pod: Json | None, container: str, memory_field: str) -> Result | Ended | None:
+    """The outcome of a Job with one pod, once it has one."""
+    result = result_of(pod, container) if pod else None
+    if result and result.failure is None:
+        return result
+    if pod and (found := of_pod(pod, container, memory_field, is_ranked=False)):
+        return first_cause(found)
+    if pod and pod_state.is_over(pod):
+        return Result()
+    if pod is None and (finished := pod_state.finishing_condition(job)):
+        is_late = finished.get("reason") == "DeadlineExceeded"
+        message = f"Job {job['metadata']['name']} {'took too long' if is_late else 'has lost its pod'}."
+        return Ended(
+            Cause("TimedOut" if is_late else "PodDeleted", message), Cost.RETRY if is_late else Cost.FREE
+        )
+    return None

@@ -7,7 +7,7 @@ import aiohttp
 import kopf
 import prometheus_client
 
-from grpo_api.run import KIND
+from grpo_api.kinds import RESOURCES, SWEEP
 from grpo_operator import metrics, naming
 from grpo_operator.kinds import KINDS, OBSERVED_KINDS
 from grpo_operator.kube import KubeCluster
@@ -15,6 +15,7 @@ from grpo_operator.kube_api import connect
 from grpo_operator.lease import Lease
 from grpo_operator.reconcile import Reconciler
 from grpo_operator.settings import Settings
+from grpo_operator.sweeps.reconcile import SweepReconciler
 from grpo_operator.work_queue import WorkQueue
 
 _WORKERS = 32
@@ -40,13 +41,14 @@ def _registry(cluster: KubeCluster, queue: WorkQueue) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
 
     async def on_event(event: kopf.RawEvent, **_: Any) -> None:
-        queue.add(cluster.note(dict(event["object"]), is_deleted=event["type"] == "DELETED"))
+        for key in cluster.note(dict(event["object"]), is_deleted=event["type"] == "DELETED"):
+            queue.add(key)
 
     async def log_in(**kwargs: Any) -> kopf.ConnectionInfo | None:
         return kopf.login_with_service_account(**kwargs) or kopf.login_with_kubeconfig(**kwargs)
 
     kopf.on.login(registry=registry)(log_in)
-    for kind in (KIND, *OBSERVED_KINDS):
+    for kind in (*RESOURCES, *OBSERVED_KINDS):
         kopf.on.event(KINDS[kind].api_version, KINDS[kind].plural, id=kind, registry=registry)(on_event)
     return registry
 
@@ -55,7 +57,8 @@ async def operate(settings: Settings) -> None:
     """Runs until SIGTERM or SIGINT, or until the Lease is lost."""
     async with connect() as api, aiohttp.ClientSession() as http, asyncio.TaskGroup() as group:
         cluster = KubeCluster(api)
-        queue = WorkQueue(Reconciler(cluster, settings, http).reconcile)
+        runs, sweeps = Reconciler(cluster, settings, http), SweepReconciler(cluster)
+        queue = WorkQueue(lambda key: (sweeps if key.kind == SWEEP else runs).reconcile(key))
 
         async def lead() -> None:
             # Only the leader exports the runs, so that no series is there twice.

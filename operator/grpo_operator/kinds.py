@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from grpo_api import API_VERSION
-from grpo_api.run import KIND, PLURAL
+from grpo_api.kinds import RESOURCES, plural
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Kind:
 
 
 KINDS = {
-    KIND: Kind(API_VERSION, PLURAL),
+    **{kind: Kind(API_VERSION, plural(kind)) for kind in RESOURCES},
     "ConfigMap": Kind("v1", "configmaps"),
     "Deployment": Kind("apps/v1", "deployments"),
     "Event": Kind("v1", "events"),
@@ -34,4 +34,4 @@ KINDS = {
 }
 
 # Secrets and Events are only ever created.
-OBSERVED_KINDS = tuple(kind for kind in KINDS if kind not in (KIND, "Event", "Secret"))
+OBSERVED_KINDS = tuple(kind for kind in KINDS if kind not in (*RESOURCES, "Event", "Secret"))

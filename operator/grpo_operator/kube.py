@@ -10,10 +10,11 @@ from datetime import UTC, datetime
 
 import aiohttp
 
-from grpo_api.base import Json
-from grpo_api.run import KIND, GRPORun
-from grpo_api.status import Status
-from grpo_operator import naming
+from grpo_api.base import Document, Json
+from grpo_api.kinds import RESOURCES
+from grpo_api.run import RUNS, Run
+from grpo_api.sweep import GRPOSweep
+from grpo_operator import naming, origin
 from grpo_operator.cluster import Key, Outdated, Rejected
 from grpo_operator.kinds import KINDS, OBSERVED_KINDS
 from grpo_operator.kube_api import ApiError, KubeApi
@@ -60,53 +61,72 @@ class KubeCluster:
     def __init__(self, api: KubeApi) -> None:
         self._api = api
         self._runs: dict[Key, Json] = {}
-        self._children: defaultdict[Key, dict[str, Json]] = defaultdict(dict)
+        self._keys: dict[str, Key] = {}
+        """By uid."""
+        self._children: defaultdict[str, dict[str, Json]] = defaultdict(dict)
+        """By the uid of their run or sweep, and then by their own."""
         self._claims: dict[Key, Mapping[str, Json]] = {}
         self._serves_pytorchjob, self._discovered_at = False, -float("inf")
 
-    def note(self, obj: Json, *, is_deleted: bool) -> Key:
-        """Takes an object from a watch, and returns the run that it bears on."""
-        metadata = obj["metadata"]
-        if obj["kind"] == KIND:
-            key = Key(metadata["namespace"], metadata["name"])
-            if is_deleted:
+    def note(self, obj: Json, *, is_deleted: bool) -> list[Key]:
+        """Takes an object from a watch, and returns the runs and sweeps that it bears on."""
+        metadata, slim, keys = obj["metadata"], _slim(obj), []
+        uid, is_ours = metadata["uid"], obj["kind"] in RESOURCES
+        if is_ours:
+            keys.append(key := Key(metadata["namespace"], metadata["name"], obj["kind"]))
+            if not is_deleted:
+                self._runs[key], self._keys[uid] = slim, key
+            elif self._keys.pop(uid, None) and self._runs.get(key, obj)["metadata"]["uid"] == uid:
                 self._runs.pop(key, None)
                 self._claims.pop(key, None)
-            else:
-                self._runs[key] = _slim(obj)
-            return key
-        key = Key(metadata["namespace"], naming.label_of(obj, naming.RUN_LABEL) or "")
-        self._children[key][metadata["uid"]] = _slim(obj)
-        if is_deleted:
-            del self._children[key][metadata["uid"]]
-            if not self._children[key]:
-                del self._children[key]
-        return key
+        if owner := naming.label_of(obj, naming.SWEEP_UID_LABEL if is_ours else naming.UID_LABEL):
+            self._children[owner][uid] = slim
+            if is_deleted:
+                del self._children[owner][uid]
+                if not self._children[owner]:
+                    del self._children[owner]
+            keys += filter(None, [self._keys.get(owner)])
+        return keys
 
     def runs(self) -> list[Json]:
-        return list(self._runs.values())
+        return [run for key, run in list(self._runs.items()) if key.kind in RUNS]
 
     async def get_run(self, key: Key, *, fresh: bool) -> Json | None:
-        return (
-            await self._api.get(KINDS[KIND].path(key.namespace, key.name)) if fresh else self._runs.get(key)
-        )
+        if not fresh:
+            return self._runs.get(key)
+        return await self._api.get(KINDS[key.kind].path(key.namespace, key.name))
 
-    async def observe(self, run: GRPORun, *, fresh: bool) -> Observed:
-        key, uid = Key(run.metadata.namespace or "default", run.metadata.name), run.metadata.uid
+    def _cached_children(self, uid: str, namespace: str) -> list[Json]:
+        # Anyone can put a label on an object of their own namespace.
+        return [
+            obj for obj in self._children.get(uid, {}).values() if obj["metadata"]["namespace"] == namespace
+        ]
+
+    async def runs_of(self, sweep: GRPOSweep, *, fresh: bool) -> list[Json]:
+        namespace, uid = sweep.metadata.namespace or "default", sweep.metadata.uid
+        if fresh:
+            return await self._list("GRPORun", namespace, f"{naming.SWEEP_UID_LABEL}={uid}")
+        return self._cached_children(uid, namespace)
+
+    async def observe(self, run: Run, *, fresh: bool) -> Observed:
+        namespace, uid = run.metadata.namespace or "default", run.metadata.uid
+        key, source, wanted = Key(namespace, run.metadata.name, run.kind), None, run.spec.model.from_run
         if fresh:
             await self._discover()
             kinds = [kind for kind in OBSERVED_KINDS if kind != "PyTorchJob" or self._serves_pytorchjob]
+            selector = f"{naming.UID_LABEL}={uid}"
             # Pods last: a workload that has finished must not be seen beside pods that have not.
-            lists = await asyncio.gather(*(self._list(k, key.namespace, uid) for k in kinds if k != "Pod"))
+            lists = await asyncio.gather(*(self._list(k, namespace, selector) for k in kinds if k != "Pod"))
             children = [
-                obj for items in (*lists, await self._list("Pod", key.namespace, uid)) for obj in items
+                obj for items in (*lists, await self._list("Pod", namespace, selector)) for obj in items
             ]
-            self._claims[key] = await self._foreign_claims(run, key.namespace)
+            self._claims[key] = await self._foreign_claims(run, namespace)
         else:
-            known = self._children.get(key, {}).values()
-            children = [obj for obj in known if naming.label_of(obj, naming.UID_LABEL) == uid]
+            children = self._cached_children(uid, namespace)
+        if wanted and origin.is_awaited(run):
+            source = await self.get_run(Key(namespace, wanted.name, wanted.kind), fresh=fresh)
         children.sort(key=lambda obj: obj["metadata"]["name"])
-        return Observed(tuple(children), self._claims.get(key, {}), self._serves_pytorchjob)
+        return Observed(tuple(children), self._claims.get(key, {}), self._serves_pytorchjob, source=source)
 
     async def _discover(self) -> None:
         if time.monotonic() - self._discovered_at > _DISCOVERY_SECONDS:
@@ -115,12 +135,11 @@ class KubeCluster:
             self._serves_pytorchjob = any(resource["name"] == kind.plural for resource in served)
             self._discovered_at = time.monotonic()
 
-    async def _list(self, kind: str, namespace: str, uid: str) -> list[Json]:
-        query = {"labelSelector": f"{naming.UID_LABEL}={uid}"}
-        found = await self._api.get(KINDS[kind].path(namespace), query=query) or {}
+    async def _list(self, kind: str, namespace: str, selector: str) -> list[Json]:
+        found = await self._api.get(KINDS[kind].path(namespace), query={"labelSelector": selector}) or {}
         return [_slim(item | {"kind": kind}) for item in found.get("items", ())]
 
-    async def _foreign_claims(self, run: GRPORun, namespace: str) -> dict[str, Json]:
+    async def _foreign_claims(self, run: Run, namespace: str) -> dict[str, Json]:
         kind = KINDS["PersistentVolumeClaim"]
         found = {
             name: await self._api.get(kind.path(namespace, name))
@@ -147,6 +166,23 @@ class KubeCluster:
             )
         logger.info("Applied %s", _path(obj))
 
+    async def patch(self, obj: Json, changes: Json) -> None:
+        body = changes | {"metadata": changes["metadata"] | {"uid": obj["metadata"]["uid"]}}
+        try:
+            with _explaining_refusal(obj):
+                await self._api.call(
+                    "PATCH",
+                    _path(obj),
+                    query=_WRITE_OPTIONS,
+                    body=body,
+                    content_type="application/merge-patch+json",
+                )
+        except ApiError as error:
+            if error.status in (404, 409):
+                raise Outdated from None
+            raise
+        logger.info("Patched %s", _path(obj))
+
     async def delete(self, obj: Json, grace_seconds: int | None = None) -> None:
         # A Job's pods are orphaned, and keep their GPUs, unless a policy is given.
         options: Json = {"propagationPolicy": "Background", "preconditions": {"uid": obj["metadata"]["uid"]}}
@@ -158,7 +194,7 @@ class KubeCluster:
                 raise
         logger.info("Deleted %s", _path(obj))
 
-    async def write_status(self, run: Json, status: Status) -> None:
+    async def write_status(self, run: Json, status: Document) -> None:
         try:
             body = run | {"status": status.to_json()}
             await self._api.call("PUT", f"{_path(run)}/status", query={"fieldManager": _MANAGER}, body=body)

@@ -4,21 +4,21 @@ import math
 from statistics import NormalDist
 
 from grpo_api.contract import export_path
+from grpo_api.run_spec import RunSpec
 from grpo_api.series import steps_after
-from grpo_api.spec import GRPORunSpec
 from grpo_api.status import MAX_EXPORTS, Best, Checkpoint, Status
 from grpo_operator.status import changed
 
 
-def is_benchmarked(entry: Checkpoint, spec: GRPORunSpec) -> bool:
+def is_benchmarked(entry: Checkpoint, spec: RunSpec) -> bool:
     return len(entry.benchmarks) >= len(spec.benchmarks)
 
 
-def needs_upload(entry: Checkpoint, spec: GRPORunSpec) -> bool:
+def needs_upload(entry: Checkpoint, spec: RunSpec) -> bool:
     return bool(spec.hub.repo and entry.path and not entry.commit)
 
 
-def needs_card(entry: Checkpoint, spec: GRPORunSpec) -> bool:
+def needs_card(entry: Checkpoint, spec: RunSpec) -> bool:
     return bool(
         entry.commit and spec.benchmarks and is_benchmarked(entry, spec) and not entry.card_has_scores
     )
@@ -28,7 +28,7 @@ def _first_diverged_step(status: Status) -> float:
     return min((f.since_step or 1 for f in status.findings if f.reason == "Diverged"), default=math.inf)
 
 
-def spent(status: Status, spec: GRPORunSpec) -> list[Checkpoint]:
+def spent(status: Status, spec: RunSpec) -> list[Checkpoint]:
     """The entries whose export nothing needs any more."""
     best, older = status.best, status.checkpoints[: -spec.checkpoints.keep]
 
@@ -52,7 +52,7 @@ def with_entry(status: Status, step: int, **fields: object) -> Status:
     return changed(status, checkpoints=entries)
 
 
-def admitted(status: Status, spec: GRPORunSpec) -> Status:
+def admitted(status: Status, spec: RunSpec) -> Status:
     """Lists new exports, in place of old ones that are done with. The rest wait their turn on the volume."""
     entries = list(status.checkpoints)
     # Step 0 waits until the data has loaded, so that a run that cannot start spends nothing on it.
@@ -76,7 +76,7 @@ def _widened(gain: float | None, end: float | None, compared: int) -> float | No
     return round(gain + (end - gain) * quantile(1 - 0.025 / compared) / quantile(0.975), 6)
 
 
-def ranked(status: Status, spec: GRPORunSpec) -> Status:
+def ranked(status: Status, spec: RunSpec) -> Status:
     """Takes in scores in order of step, so that the outcome does not depend on which Job was quicker."""
     best, entries = status.best, [e for e in status.checkpoints if e.step < _first_diverged_step(status)]
     if best and best.step >= _first_diverged_step(status):  # choose again, among those that can still be had

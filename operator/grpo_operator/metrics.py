@@ -20,7 +20,7 @@ QUEUED = Gauge("grpo_operator_queued_runs", "Runs that wait for a pass.")
 for _result in ("ok", "conflict", "error"):
     RECONCILES.labels(_result)
 
-# The name after grpo_run_, its label beside namespace and run, and its meaning.
+# The name after grpo_run_, its label beside namespace, kind and run, and its meaning.
 FAMILIES = {
     "phase": ("phase", "1 for the run's phase."),
     "step": (None, "Optimiser steps done."),
@@ -99,7 +99,7 @@ class RunCollector(Collector):
     def collect(self) -> Iterable[Metric]:
         families = {
             name: (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
-                f"grpo_run_{name}", meaning, labels=["namespace", "run", *filter(None, [label])]
+                f"grpo_run_{name}", meaning, labels=["namespace", "kind", "run", *filter(None, [label])]
             )
             for name, (label, meaning) in FAMILIES.items()
         }
@@ -112,6 +112,7 @@ class RunCollector(Collector):
             for name, label, value in samples(status, now):
                 labels = [
                     run["metadata"]["namespace"],
+                    run["kind"],
                     run["metadata"]["name"],
                     *([] if label is None else [label]),
                 ]

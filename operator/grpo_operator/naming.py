@@ -6,48 +6,50 @@ from typing import Any, Literal
 
 from grpo_api import GROUP
 from grpo_api.base import Json
-from grpo_api.run import GRPORun
+from grpo_api.run import Resource, Run
 from grpo_operator.kinds import KINDS
 
 RUN_LABEL = f"{GROUP}/run"
 UID_LABEL = f"{GROUP}/run-uid"
+SWEEP_LABEL = f"{GROUP}/sweep"
+SWEEP_UID_LABEL = f"{GROUP}/sweep-uid"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
 COMPONENT_LABEL = "app.kubernetes.io/component"
 GENERATION_ANNOTATION = f"{GROUP}/generation"
 HASH_ANNOTATION = f"{GROUP}/hash"
 
-Component = Literal["trainer", "storage", "sandbox", "job"]
+Component = Literal["trainer", "storage", "sandbox", "job", "preflight"]
 
 
 def digest(value: Any, length: int) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
 
 
-def child_name(run: GRPORun, suffix: str) -> str:
+def child_name(run: Run, suffix: str) -> str:
     """Holds a part of the uid, so that a new run with an old name meets none of the old one's children."""
     return f"{run.metadata.name}-{digest(run.metadata.uid, 5)}-{suffix}"
 
 
-def attempt_name(run: GRPORun, attempt: int) -> str:
+def attempt_name(run: Run, attempt: int) -> str:
     return child_name(run, f"a{attempt}")
 
 
-def folder_name(run: GRPORun) -> str:
+def folder_name(run: Run) -> str:
     """The run's folder on its volume. The whole uid makes sure that it is no other run's."""
     return f"{run.metadata.name}-{run.metadata.uid}"
 
 
-def selector(run: GRPORun, component: Component, attempt: int | None = None) -> dict[str, str]:
+def selector(run: Run, component: Component, attempt: int | None = None) -> dict[str, str]:
     numbered = {} if attempt is None else {ATTEMPT_LABEL: str(attempt)}
     return {UID_LABEL: run.metadata.uid, COMPONENT_LABEL: component, **numbered}
 
 
-def labels(run: GRPORun, component: Component, attempt: int | None = None) -> dict[str, str]:
+def labels(run: Run, component: Component, attempt: int | None = None) -> dict[str, str]:
     common = {"app.kubernetes.io/managed-by": "grpo-operator", RUN_LABEL: run.metadata.name}
     return common | selector(run, component, attempt)
 
 
-def reference(run: GRPORun) -> Json:
+def reference(run: Resource) -> Json:
     return {
         "apiVersion": run.api_version,
         "kind": run.kind,
@@ -57,7 +59,7 @@ def reference(run: GRPORun) -> Json:
 
 
 def child(
-    run: GRPORun, kind: str, name: str, labels: dict[str, str], body: Json, *, owned: bool = True
+    run: Resource, kind: str, name: str, labels: dict[str, str], body: Json, *, owned: bool = True
 ) -> Json:
     metadata: Json = {"name": name, "namespace": run.metadata.namespace or "default", "labels": labels}
     if owned:
@@ -70,7 +72,7 @@ def annotated(obj: Json, key: str, value: str) -> Json:
     return obj | {"metadata": obj["metadata"] | {"annotations": annotations}}
 
 
-def stamped(run: GRPORun, obj: Json) -> Json:
+def stamped(run: Run, obj: Json) -> Json:
     """Notes which version of the spec it was built from."""
     return annotated(obj, GENERATION_ANNOTATION, str(run.metadata.generation))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from grpo_api.base import Json
 from grpo_api.reports import ProgressReport
-from grpo_operator.naming import COMPONENT_LABEL, Component, label_of
+from grpo_operator.naming import COMPONENT_LABEL, Component, is_owned_by, label_of
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,8 @@ class Observed:
     """Those of the user's own claims in the spec that exist."""
     serves_pytorchjob: bool = False
     report: ProgressReport | None = None
+    source: Json | None = None
+    """The run that spec.model.fromRun names, until its export has been chosen."""
     rejection: str | None = None
     """Why the API server has just refused one of the children."""
     refused_jobs: Mapping[str, str] = field(default_factory=dict)
@@ -29,3 +31,6 @@ class Observed:
 
     def pods(self, component: Component) -> list[Json]:
         return [child for child in self.of(component) if child["kind"] == "Pod"]
+
+    def pod_of(self, job: Json) -> Json | None:
+        return next((c for c in self.children if c["kind"] == "Pod" and is_owned_by(c, job)), None)

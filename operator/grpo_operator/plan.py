@@ -4,8 +4,8 @@ from datetime import datetime, timedelta
 
 from grpo_api.base import Json
 from grpo_api.envelope import Backend
-from grpo_api.run import GRPORun
-from grpo_operator import side_jobs, supplies, training
+from grpo_api.run import Run
+from grpo_operator import origin, preflight, side_jobs, supplies, training
 from grpo_operator.draft import Draft, Plan
 from grpo_operator.observed import Observed
 from grpo_operator.pod_state import Cause
@@ -14,7 +14,7 @@ from grpo_operator.resources.workloads import attempt_objects
 from grpo_operator.settings import Settings
 
 
-def plan(run: GRPORun, observed: Observed, settings: Settings, *, now: datetime) -> Plan:
+def plan(run: Run, observed: Observed, settings: Settings, *, now: datetime) -> Plan:
     """The status says only what was observed, so a pass that is cut short leaves nothing untrue."""
     draft = Draft(run, observed, settings, now.replace(microsecond=0))
     if run.metadata.deletion_timestamp:
@@ -23,11 +23,12 @@ def plan(run: GRPORun, observed: Observed, settings: Settings, *, now: datetime)
     if draft.stored.training_end_time:
         training.wind_down(draft)
     if draft.stored.is_settled:
-        draft.delete([*observed.of("sandbox"), *observed.of("job")])
+        draft.delete([*observed.of("sandbox"), *observed.of("job")])  # a failed preflight stays, for its log
         _expire(draft)
         return draft.plan
-    blocker = supplies.provide(draft)
-    if draft.stored.training_end_time is None:
+    no_model, no_supplies = origin.resolve(draft), supplies.provide(draft)
+    blocker = preflight.advance(draft, no_model or no_supplies)
+    if draft.status.training_end_time is None:
         training.advance(draft, blocker)
     if run.spec.has_side_jobs:
         side_jobs.advance(draft)
@@ -51,7 +52,7 @@ def _conclude(draft: Draft) -> None:
         draft.enter("Succeeded", Cause(trained.reason, trained.message))
 
 
-def first_objects(run: GRPORun, backend: Backend, settings: Settings) -> list[Json]:
+def first_objects(run: Run, backend: Backend, settings: Settings) -> list[Json]:
     """What exists once the first attempt has started, but for the sandbox's token."""
     claims = [] if run.spec.storage.existing_claim else [storage.claim(run)]
     return [*claims, *sandbox.objects(run, settings), *attempt_objects(run, 1, backend, settings)]

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from grpo_api.run import GRPORun
+from grpo_api.base import Json
+from grpo_api.run import Run
 from grpo_operator import naming, pod_state
 from grpo_operator.observed import Observed
 from grpo_operator.pod_state import Cause
@@ -21,7 +22,25 @@ def _blocked(reason: str, message: str) -> Readiness:
     return Readiness(False, Cause(reason, message), blocks=True)
 
 
-def of_storage(run: GRPORun, observed: Observed) -> Readiness:
+def find_claim(name: str, observed: Observed) -> Json | None:
+    return observed.claims.get(name) or observed.find("PersistentVolumeClaim", name)
+
+
+def _is_bound(claim: Json) -> bool:
+    return bool(claim.get("status", {}).get("phase") == "Bound")
+
+
+def unplaced_claims(run: Run, observed: Observed) -> list[str]:
+    """Those whose volume may yet be made on the node of the first pod that mounts it."""
+    claims = {name: find_claim(name, observed) for name in storage.mount_paths(run)}
+    return [
+        name
+        for name, claim in claims.items()
+        if claim and not _is_bound(claim) and "ReadWriteMany" not in claim["spec"]["accessModes"]
+    ]
+
+
+def of_storage(run: Run, observed: Observed) -> Readiness:
     nodes = run.spec.workers.nodes
     for field, name in storage.foreign_claims(run).items():
         if name not in observed.claims:
@@ -36,25 +55,24 @@ def of_storage(run: GRPORun, observed: Observed) -> Readiness:
                 "claim, or use one node.",
             )
     name = storage.claim_name(run)
-    claim = observed.claims.get(name) or observed.find("PersistentVolumeClaim", name)
+    claim = find_claim(name, observed)
     if claim and naming.is_deleting(claim):
         return _blocked("ClaimDeleted", f"Claim {name} is being deleted, and the run's checkpoints with it.")
-    if claim and claim.get("status", {}).get("phase") == "Bound":
+    if claim and _is_bound(claim):
         return Readiness(True, Cause("Bound", f"Claim {name} has a volume."))
     # Many storage classes bind only once a pod asks, so this blocks nothing.
     return Readiness(False, Cause("ClaimPending", f"Claim {name} has no volume yet."))
 
 
-def is_on_one_node(run: GRPORun, observed: Observed) -> bool:
+def is_on_one_node(run: Run, observed: Observed) -> bool:
     """Whether the run's pods hold a claim that only one node can mount."""
-    modes = [
-        c["spec"]["accessModes"] for name, c in observed.claims.items() if name in storage.mount_paths(run)
-    ]
+    held = {*storage.mount_paths(run), run.origin and run.origin.claim_name}
+    modes = [claim["spec"]["accessModes"] for name, claim in observed.claims.items() if name in held]
     is_own_single = run.spec.storage.existing_claim is None and run.spec.access_mode != "ReadWriteMany"
     return is_own_single or any("ReadWriteMany" not in each for each in modes)
 
 
-def of_sandbox(run: GRPORun, observed: Observed) -> Readiness:
+def of_sandbox(run: Run, observed: Observed) -> Readiness:
     deployment = observed.find("Deployment", sandbox.name(run)) or {}
     if deployment.get("status", {}).get("readyReplicas"):
         return Readiness(True, Cause("Serving", "The sandbox router is ready."))

@@ -11,7 +11,7 @@ import aiohttp
 
 from grpo_api.base import Json
 from grpo_api.reports import ProgressReport
-from grpo_api.run import GRPORun
+from grpo_api.run import Run
 from grpo_api.status import Status
 from grpo_api.validation import InvalidRun, parse_run
 from grpo_operator import attempts
@@ -86,12 +86,12 @@ class Reconciler:
         await self._write(raw, run.status, planned.status)
         return planned.wake_after_seconds
 
-    async def _poll(self, run: GRPORun, observed: Observed) -> ProgressReport | None:
+    async def _poll(self, run: Run, observed: Observed) -> ProgressReport | None:
         attempt = attempts.newest(run, observed)
         pod = attempt and attempts.leader(attempt, observed)
         return await fetch_report(self.http, pod) if pod else None
 
-    async def _carry_out(self, run: GRPORun, planned: Plan) -> None:
+    async def _carry_out(self, run: Run, planned: Plan) -> None:
         is_new_token = planned.needs_token and await self.cluster.create(
             sandbox.token_secret(run, secrets.token_urlsafe(32))
         )

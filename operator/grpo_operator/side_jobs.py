@@ -86,9 +86,12 @@ class _SideJobs:
         task = Task.decode(naming.annotation_of(job, jobs.TASK_ANNOTATION) or "")
         self._held.append(task)
         self._names.add(name)
-        pod = next((pod for pod in draft.observed.pods("job") if naming.is_owned_by(pod, job)), None)
+        pod = draft.observed.pod_of(job)
         is_started = pod is not None and pod_state.has_started(pod, jobs.CONTAINER)
-        outcome = self._outcome(job, pod, task) or (None if is_started else self._obstructed(job, pod, task))
+        field = _MEMORY_FIELDS.get(task.lane, "the namespace's default memory limit")
+        outcome = endings.of_job(job, pod, jobs.CONTAINER, field) or (
+            None if is_started else self._obstructed(job, pod, task)
+        )
         if outcome is None:
             if self._must_yield(task.lane) or not (is_started or draft.is_current(job)):
                 draft.delete([job])
@@ -104,23 +107,6 @@ class _SideJobs:
             self._note_failure(task, outcome)
         if draft.status == before:
             draft.delete([job])
-
-    def _outcome(self, job: Json, pod: Json | None, task: Task) -> Result | Ended | None:
-        result = endings.result_of(pod, jobs.CONTAINER) if pod else None
-        if result and result.failure is None:
-            return result
-        field = _MEMORY_FIELDS.get(task.lane, "the namespace's default memory limit")
-        if pod and (found := endings.of_pod(pod, jobs.CONTAINER, field, is_ranked=False)):
-            return endings.first_cause(found)
-        if pod and pod_state.is_over(pod):
-            return Result()
-        if pod is None and (finished := pod_state.finishing_condition(job)):
-            is_late = finished.get("reason") == "DeadlineExceeded"
-            message = f"Job {job['metadata']['name']} {'took too long' if is_late else 'has lost its pod'}."
-            return Ended(
-                Cause("TimedOut" if is_late else "PodDeleted", message), Cost.RETRY if is_late else Cost.FREE
-            )
-        return None
 
     def _obstructed(self, job: Json, pod: Json | None, task: Task) -> Ended | None:
         """Notes why a Job has not started. Once training is over, it cannot wait for ever."""

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
 from grpo_api.contract import export_path
 from grpo_api.reports import ProgressReport
 from grpo_api.status import MAX_MESSAGE_CHARS, Checkpoint, Condition, Display, Progress, Status
+from grpo_api.sweep import SweepStatus
 from grpo_operator.pod_state import Cause
 
 _CALM_REASONS = (
@@ -21,6 +22,8 @@ _CALM_REASONS = (
     "StoppedEarly",
     "Suspended",
     "Queued",
+    "Checking",
+    "WaitingForSource",
     "Working",
     "UpToDate",
     "Uploading",
@@ -29,13 +32,16 @@ _CALM_REASONS = (
 )
 
 
-def changed(status: Status, **fields: Any) -> Status:
+S = TypeVar("S", Status, SweepStatus)
+
+
+def changed(status: S, **fields: Any) -> S:
     return status.model_copy(update=fields)
 
 
 def with_condition(
-    status: Status, type_: str, holds: bool | None, cause: Cause, generation: int, now: datetime
-) -> Status:
+    status: S, type_: str, holds: bool | None, cause: Cause, generation: int, now: datetime
+) -> S:
     old, value = status.condition(type_), {True: "True", False: "False", None: "Unknown"}[holds]
     new = Condition.model_validate(
         {
@@ -68,6 +74,7 @@ def with_progress(status: Status, progress: Progress) -> Status:
     display = Display(
         step=None if progress.total_steps is None else f"{progress.step}/{progress.total_steps}",
         reward=None if progress.reward is None else f"{progress.reward:.3f}",
+        loss=f"{progress.metrics['loss']:.3f}" if "loss" in progress.metrics else None,
         eta=duration(progress.eta_seconds) if progress.eta_seconds else None,
         best=status.display.best if status.display else None,
     )
@@ -131,6 +138,9 @@ def events(old: Status, new: Status) -> list[Event]:
     if new.release and not old.release:
         message = f"Published the final model to {new.release.repo} at {new.release.revision}."
         found.append(Event(False, "Published", message))
+    told = old.preflight.checks if old.preflight else []
+    checks = new.preflight.checks if new.preflight else []
+    found += [Event(True, c.reason, c.message) for c in checks if c.level == "Warning" and c not in told]
     known = {"TooEarly", *(finding.reason for finding in old.findings)}
     found += [Event(True, f.reason, f.message) for f in new.findings if f.reason not in known]
     for type_ in ("Running", "Stalled", "Published", "Benchmarked"):

@@ -1,7 +1,7 @@
 """Keeps the volume and the sandbox router in being, for as long as something needs them."""
 
 from grpo_api.status import Location
-from grpo_operator import attempts, naming, pod_state, readiness, training
+from grpo_operator import attempts, naming, origin, pod_state, readiness, training
 from grpo_operator.draft import Draft
 from grpo_operator.pod_state import Cause
 from grpo_operator.resources import sandbox, storage
@@ -29,7 +29,7 @@ def provide(draft: Draft) -> Cause | None:
 
 def _has_code_to_run(draft: Draft) -> bool:
     status = draft.stored
-    if draft.spec.suspend and not training.live_pods(draft):
+    if origin.is_awaited(draft.run) or (draft.spec.suspend and not training.live_pods(draft)):
         return False
     if status.training_end_time is None:
         return True

@@ -6,7 +6,7 @@ from typing import Literal, Self, cast
 from grpo_api.benchmarks import Benchmark
 from grpo_api.contract import step_revision
 from grpo_api.reports import PublishOrder, Result
-from grpo_api.spec import GRPORunSpec
+from grpo_api.run_spec import RunSpec
 from grpo_api.status import MAX_BRIEF_CHARS, BenchmarkResult, Release, Status
 from grpo_operator import ledger
 from grpo_operator.pod_state import Cause
@@ -50,10 +50,10 @@ class Task:
         kind, step, index = text.split("/")
         return cls(cast(Kind, kind), int(step), int(index))
 
-    def benchmark(self, spec: GRPORunSpec) -> Benchmark:
+    def benchmark(self, spec: RunSpec) -> Benchmark:
         return spec.benchmarks[self.index]
 
-    def describe(self, spec: GRPORunSpec) -> str:
+    def describe(self, spec: RunSpec) -> str:
         if self.kind == "bench":
             return f"{self.benchmark(spec).label} at step {self.step}"
         return {
@@ -63,7 +63,7 @@ class Task:
         }.get(self.kind, "Tidying the volume")
 
 
-def due(status: Status, spec: GRPORunSpec) -> list[Task]:
+def due(status: Status, spec: RunSpec) -> list[Task]:
     """In the order in which each lane takes them."""
     entries = status.checkpoints if status.exported or status.phase != "Failed" else []
     tasks = [Task("push", entry.step) for entry in entries if ledger.needs_upload(entry, spec)]
@@ -82,13 +82,13 @@ def due(status: Status, spec: GRPORunSpec) -> list[Task]:
     return tasks + [Task("tidy")] * any(entry.path for entry in ledger.spent(status, spec))
 
 
-def has_its_baseline(task: Task, status: Status, spec: GRPORunSpec) -> bool:
+def has_its_baseline(task: Task, status: Status, spec: RunSpec) -> bool:
     """A benchmark pairs its results with those of step 0, so it waits for them."""
     first = status.checkpoint(0)
     return task.kind != "bench" or task.step == 0 or bool(first and first.result(task.benchmark(spec).label))
 
 
-def publish_order(task: Task, status: Status, spec: GRPORunSpec) -> PublishOrder:
+def publish_order(task: Task, status: Status, spec: RunSpec) -> PublishOrder:
     entry, is_final, best = status.checkpoint(task.step), task.kind == "final", status.best
     assert entry is not None
     repo, revision = (
@@ -109,7 +109,7 @@ def publish_order(task: Task, status: Status, spec: GRPORunSpec) -> PublishOrder
     )
 
 
-def tidy_order(status: Status, spec: GRPORunSpec) -> tuple[int, list[int]]:
+def tidy_order(status: Status, spec: RunSpec) -> tuple[int, list[int]]:
     """The step through which exports go, and those up to it that stay."""
     spent = [entry.step for entry in ledger.spent(status, spec)]
     through = max(spent, default=0)
@@ -118,7 +118,7 @@ def tidy_order(status: Status, spec: GRPORunSpec) -> tuple[int, list[int]]:
     ]
 
 
-def _with_benchmark(status: Status, step: int, result: BenchmarkResult, spec: GRPORunSpec) -> Status:
+def _with_benchmark(status: Status, step: int, result: BenchmarkResult, spec: RunSpec) -> Status:
     entry, order = status.checkpoint(step), [benchmark.label for benchmark in spec.benchmarks]
     if entry is None or entry.result(result.name):
         return status
@@ -127,7 +127,7 @@ def _with_benchmark(status: Status, step: int, result: BenchmarkResult, spec: GR
     return ledger.with_entry(status, step, benchmarks=results)
 
 
-def with_result(status: Status, task: Task, result: Result, spec: GRPORunSpec) -> Status | None:
+def with_result(status: Status, task: Task, result: Result, spec: RunSpec) -> Status | None:
     """Taking one result twice changes nothing. None if it is not the task's kind of result."""
     if task.kind == "bench" and result.score:
         figures = result.score.model_dump(by_alias=False, exclude={"problem_count"}, exclude_none=True)
@@ -149,7 +149,7 @@ def with_result(status: Status, task: Task, result: Result, spec: GRPORunSpec) -
     return None
 
 
-def abandoned(status: Status, task: Task, cause: Cause, spec: GRPORunSpec) -> Status | None:
+def abandoned(status: Status, task: Task, cause: Cause, spec: RunSpec) -> Status | None:
     """The status once a task is given up. None for one that has to be tried again whatever happens."""
     if task.kind == "bench":
         error = f"{cause.reason}: {brief(cause.message)}"[:MAX_BRIEF_CHARS]

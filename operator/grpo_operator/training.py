@@ -33,10 +33,10 @@ def advance(draft: Draft, blocker: Cause | None) -> None:
     best, patience = draft.status.best, draft.spec.evaluation.patience
     if best and patience and best.since_record >= patience and draft.status.training_end_time is None:
         message = f"Stopped early: the last {best.since_record} scores on {best.benchmark} set no record."
-        _end(draft, Cause("StoppedEarly", message), is_trained=True)
+        end(draft, Cause("StoppedEarly", message), is_trained=True)
 
 
-def _end(draft: Draft, cause: Cause, *, is_trained: bool) -> None:
+def end(draft: Draft, cause: Cause, *, is_trained: bool) -> None:
     draft.plan = Plan(draft.status)  # it starts and deletes nothing before the cause is in the status
     draft.set(active_seconds=draft.status.seconds_active(draft.now), training_end_time=draft.now)
     if draft.status.start_time is None or not draft.spec.has_side_jobs:
@@ -78,7 +78,7 @@ def _follow(draft: Draft, attempt: Attempt) -> None:
         case Starting(cause):
             _wait(draft, cause)
         case Complete():
-            _end(draft, Cause("Complete", "Training is complete."), is_trained=True)
+            end(draft, Cause("Complete", "Training is complete."), is_trained=True)
         case Ended():
             _record(draft, attempt, verdict)
     if draft.status.training_end_time and attempts.has_told_all_exports(attempt, observed):
@@ -120,7 +120,7 @@ def _record(draft: Draft, attempt: Attempt, ended: Ended) -> None:
         last_interruption=interruption,
     )
     if is_fatal:
-        _end(draft, cause, is_trained=False)
+        end(draft, cause, is_trained=False)
     else:
         _wait(draft, cause)
 

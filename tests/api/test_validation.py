@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from api.spec_cases import CASES, FIXED, FREE, NAMES
 from grpo_api.reports import MAX_RESULT_BYTES, Failure, ProgressReport, Result
-from grpo_api.run import FIXED_FIELDS, changed_fixed_fields
+from grpo_api.run import changed_fixed_fields
 from grpo_api.status import Progress
 from grpo_api.validation import InvalidRun, parse_run
 from support.runs import make_spec, manifest
@@ -85,7 +85,7 @@ def test_every_value_suggested_for_an_uneven_batch_works(nodes, gpus, size, pass
 
 
 def test_each_fixed_field_is_seen_to_change():
-    assert list(FIXED) == [*FIXED_FIELDS, "hub.repo"]
+    assert set(FIXED) == {*make_spec().fixed_fields, "hub.repo"}
     for field, changes in FIXED.items():
         assert f"spec.{field}" in [p.field for p in changed_fixed_fields(make_spec(), make_spec(**changes))]
     assert changed_fixed_fields(make_spec(), make_spec(**FREE)) == []

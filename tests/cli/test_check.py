@@ -11,7 +11,8 @@ from support.runs import ROOT, manifest
 def test_every_example_is_valid():
     examples = sorted(ROOT.glob("examples/*.yaml"))
     done = grpo("validate", *examples)
-    assert (done.returncode, done.stdout.count("is valid")) == (0, len(examples)), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert {line.split(": ")[0] for line in done.stdout.splitlines()} == set(map(str, examples))
 
 
 def test_mistakes_exit_2_with_file_field_and_fix(tmp_path):
@@ -19,8 +20,8 @@ def test_mistakes_exit_2_with_file_field_and_fix(tmp_path):
     done = grpo("validate", file, tmp_path / "absent.yaml")
     first, second, third = done.stderr.splitlines()
     assert done.returncode == 2
-    assert first.startswith(f"{file}: spec.rewards[0].name: 'acuracy' is not known; did you mean accuracy?")
-    assert second == f"{file}: spec.training.learningrate: unknown field; did you mean learningRate?"
+    assert first == f"{file}: spec.training.learningrate: unknown field; did you mean learningRate?"
+    assert second.startswith(f"{file}: spec.rewards[0].name: 'acuracy' is not known; did you mean accuracy?")
     assert "absent.yaml: cannot be read" in third
 
 

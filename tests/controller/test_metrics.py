@@ -10,7 +10,7 @@ from grpo_operator.metrics import FAMILIES, RunCollector, goodput
 from support.runs import ROOT
 
 FILES = ROOT / "charts/grpo-operator/files"
-RUN = {"namespace": "team", "run": "demo"}
+RUN = {"namespace": "team", "kind": "GRPORun", "run": "demo"}
 
 
 def test_series_come_from_the_status_and_go_with_the_run():

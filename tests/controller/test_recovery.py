@@ -126,7 +126,7 @@ def test_queue_and_gang_reach_both_workloads():
 
 
 @pytest.mark.parametrize(
-    ("storage", "path"), [({}, "/grpo/source/old-1"), ({"existingClaim": "old"}, "/grpo/volume/old-1")]
+    ("storage", "path"), [({}, "/grpo/source-0/old-1"), ({"existingClaim": "old"}, "/grpo/volume/old-1")]
 )
 def test_claim_to_resume_from_is_mounted_once(storage, path):
     run = make_run(resumeFrom={"claimName": "old", "folder": "old-1"}, storage=storage)

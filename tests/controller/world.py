@@ -13,12 +13,13 @@ from grpo_operator.settings import Settings
 from support.runs import make_run
 
 NOON = datetime(2026, 1, 1, 12, tzinfo=UTC)
+UNCHECKED = {"preflight": {"enabled": False}}
 
 
 class World:
     def __init__(self, *, claims=None, serves_pytorchjob=False, **spec):
-        self.run, self.now = make_run(**spec), NOON
-        self.objects, self.report = [], None
+        self.run, self.now = make_run(**UNCHECKED | spec), NOON
+        self.objects, self.report, self.source = [], None, None
         self.claims, self.serves_pytorchjob = claims or {}, serves_pytorchjob
         self.created, self.killed = [], []
 
@@ -38,7 +39,9 @@ class World:
         ]
 
     def plan(self):
-        observed = Observed(tuple(self.objects), self.claims, self.serves_pytorchjob, self.report)
+        observed = Observed(
+            tuple(self.objects), self.claims, self.serves_pytorchjob, self.report, self.source
+        )
         return plan(self.run, observed, Settings(), now=self.now)
 
     def step(self, *, writes_status=True):
@@ -71,7 +74,9 @@ class World:
 
     def edit(self, **spec):
         metadata = self.run.metadata.model_copy(update={"generation": self.run.metadata.generation + 1})
-        self.run = self.run.model_copy(update={"spec": make_run(**spec).spec, "metadata": metadata})
+        self.run = self.run.model_copy(
+            update={"spec": make_run(**UNCHECKED | spec).spec, "metadata": metadata}
+        )
 
     def remove(self, obj):
         self.objects = [other for other in self.objects if other is not obj and other.get("owner") is not obj]

@@ -18,6 +18,7 @@ TINY = {
     "rollout": {"maxCompletionTokens": 8},
     "checkpoints": {"every": 2},
     "restarts": {"limit": 0},
+    "preflight": {"enabled": False},
     "logging": {"tensorboard": False},
 }
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from grpo_api.spec import GRPORunSpec
+from grpo_api.run_spec import RunSpec
 from grpo_trainer.failures import RunFailure
 
 
-def prepare(spec: GRPORunSpec, world_size: int) -> None:
+def prepare(spec: RunSpec, world_size: int) -> None:
     if world_size != spec.workers.world_size:
         raise RunFailure(
             "InvalidSpec",
@@ -35,7 +35,7 @@ def _restore_on_cpu(storage: Any, location: str) -> Any:
     return storage if location.startswith("cpu:") else None
 
 
-def _prepare_cpu(spec: GRPORunSpec) -> None:
+def _prepare_cpu(spec: RunSpec) -> None:
     # Transformers loads the optimiser onto "cpu:0", a device that torch.load does not know.
     torch.serialization.register_package(11, _no_tag, _restore_on_cpu)
     if spec.training.sharding == "DDP":

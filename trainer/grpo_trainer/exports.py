@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from peft import PeftModel
 
-from grpo_api.spec import GRPORunSpec
+from grpo_api.run_spec import RunSpec
 from grpo_trainer.weights import gathered, write_weights
 
 
 @dataclass(frozen=True)
 class Exporter:
-    spec: GRPORunSpec
+    spec: RunSpec
     source: Path
     """The starting model's folder."""
     tokenizer: Any
@@ -38,6 +38,16 @@ class Exporter:
             for file in self.source.glob(pattern):
                 shutil.copyfile(file, folder / file.name)
         self.tokenizer.save_pretrained(folder)
+        self._add_stop_token(folder / "generation_config.json")
+
+    def _add_stop_token(self, file: Path) -> None:
+        """An SFTRun can teach a base model another end token, at which it must then be stopped."""
+        if file.exists() and (token := self.tokenizer.eos_token_id) is not None:
+            config = json.loads(file.read_text())
+            known = config.get("eos_token_id")
+            known = [] if known is None else known if isinstance(known, list) else [known]
+            if token not in known:
+                file.write_text(json.dumps(config | {"eos_token_id": [token, *known]}, indent=2))
 
     def _write_adapter(self, model: Any, folder: Path | None) -> None:
         factors = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -48,5 +58,5 @@ class Exporter:
         model.save_pretrained(folder / "adapter", state_dict=tensors, save_embedding_layers=False)
         (folder / "adapter/README.md").unlink(missing_ok=True)
         file = folder / "adapter/adapter_config.json"
-        base = {"base_model_name_or_path": self.spec.model.name, "revision": self.spec.model.revision}
+        base = {"base_model_name_or_path": self.spec.model.location, "revision": self.spec.model.revision}
         file.write_text(json.dumps(json.loads(file.read_text()) | base, indent=2))

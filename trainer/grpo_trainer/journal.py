@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from grpo_api.findings import Finding
-from grpo_api.run import GRPORun
+from grpo_api.run import Run
+from grpo_api.spec import GRPORunSpec
 from grpo_trainer.disk import replace_text
 from grpo_trainer.health import Monitor
 from grpo_trainer.progress import Reporter, is_finite
@@ -26,10 +27,10 @@ def _ends(text: str) -> str:
 
 
 class Journal:
-    def __init__(self, run: GRPORun, folder: RunFolder, reporter: Reporter, *, resumed_step: int) -> None:
+    def __init__(self, run: Run, folder: RunFolder, reporter: Reporter, *, resumed_step: int) -> None:
         """Comes after the folder has been taken over, and holds only the steps that stand."""
         self._spec, self._folder, self._reporter = run.spec, folder, reporter
-        self._next_sample = 0.0
+        self._next_sample, self._tokens = 0.0, 0
         replace_text(folder.root / "spec.json", json.dumps(run.model_copy(update={"status": None}).to_json()))
         previous = run.status and run.status.last_interruption
         start = {"time": datetime.now(UTC).isoformat(), "resumedStep": resumed_step}
@@ -51,15 +52,19 @@ class Journal:
         }
         self._folder.log_metrics(step, row)
         self._reporter.count_times(row)
-        length = logs.get("completions/mean_length", 0)
-        self._reporter.stepped(
-            step, logs, generated_tokens=length * self._spec.batch_size if is_finite(length) else 0
-        )
+        self._reporter.stepped(step, logs, generated_tokens=self._new_tokens(logs))
         shown = [f"{name} {logs[name]:.4g}" for name in _LOGGED if isinstance(logs.get(name), float)]
         logger.info("Step %d: %s", step, ", ".join(shown))
         findings = self._monitor.add(step, total_steps, logs)
         self._reporter.diagnosed(findings)
         return next((finding for finding in findings if finding.reason == "Diverged"), None)
+
+    def _new_tokens(self, logs: Mapping[str, Any]) -> float:
+        if isinstance(self._spec, GRPORunSpec):
+            length = logs.get("completions/mean_length", 0)
+            return float(length * self._spec.batch_size) if is_finite(length) else 0
+        before, self._tokens = self._tokens, logs.get("num_tokens", 0)
+        return float(self._tokens - before)
 
     def sample(
         self, step: int, total_steps: int, graded: Sequence[tuple[str, str, Sequence[float | None]]]
@@ -67,7 +72,7 @@ class Journal:
         """Keeps a few prompts with a completion and its rewards, from steps spread over the run."""
         if step >= self._next_sample:
             self._next_sample = step + total_steps / _SAMPLED_STEPS
-            labels = [reward.label for reward in self._spec.rewards]
+            labels = [reward.label for reward in self._spec.training_rewards]
             for prompt, completion, values in graded:
                 texts = {"prompt": _ends(prompt), "completion": _ends(completion)}
                 self._folder.append(

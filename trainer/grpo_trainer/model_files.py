@@ -16,14 +16,15 @@ _OTHER_FORMATS = ["*/*", "consolidated*"]
 
 
 def _not_found(model: Model, cause: str) -> RunFailure:
-    return RunFailure("ModelNotFound", f"spec.model.name: {model.name} {cause}")
+    field = "fromRun" if model.from_run else "name"
+    return RunFailure("ModelNotFound", f"spec.model.{field}: {model.location} {cause}")
 
 
 def _download(model: Model, revision: str, patterns: list[str]) -> Path:
     try:
         return Path(
             snapshot_download(
-                model.name, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
+                model.location, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
             )
         )
     except RevisionNotFoundError:
@@ -39,7 +40,11 @@ def _download(model: Model, revision: str, patterns: list[str]) -> Path:
 
 def fetch_description(model: Model) -> Path:
     """The model's folder, with at least its configuration and tokenizer."""
-    folder = Path(model.name) if Path(model.name).is_dir() else _download(model, model.revision, _SMALL_FILES)
+    folder = (
+        Path(model.location)
+        if Path(model.location).is_dir()
+        else _download(model, model.revision, _SMALL_FILES)
+    )
     if not (folder / "config.json").is_file():
         raise _not_found(model, "has no config.json. Name a whole Transformers model.")
     return folder
@@ -48,7 +53,7 @@ def fetch_description(model: Model) -> Path:
 def fetch_weights(model: Model, folder: Path) -> None:
     """Adds the weights to that folder, from the same commit."""
     for pattern in ("*.safetensors", "pytorch_model*.bin"):
-        if not Path(model.name).is_dir():
+        if not Path(model.location).is_dir():
             _download(model, folder.name, [pattern])
         if any(folder.glob(pattern)):
             return
@@ -62,7 +67,7 @@ def load_tokenizer(model: Model, folder: Path) -> Any:
         )
     except ValueError as error:
         raise RunFailure(
-            "InvalidSpec", f"spec.model: the tokenizer of {model.name} cannot load: {error}"
+            "InvalidSpec", f"spec.model: the tokenizer of {model.label} cannot load: {error}"
         ) from None
     if model.chat_template:
         tokenizer.chat_template = model.chat_template

@@ -1,5 +1,6 @@
 """What a trainer process is told by its pod."""
 
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,26 +10,32 @@ from typing import Self
 from pydantic import ValidationError
 
 from grpo_api.contract import Env
-from grpo_api.run import GRPORun
+from grpo_api.run import RUNS, Run
 
 logger = logging.getLogger(__name__)
 
 
-def read_run(env: Mapping[str, str]) -> GRPORun:
+def read_run(env: Mapping[str, str]) -> Run:
     """A run can pin an image that is older than the operator, which fills in fields that the image lacks."""
     text = Path(env[Env.RUN_FILE]).read_bytes()
+    kind = RUNS[json.loads(text)["kind"]]
     try:
-        return GRPORun.model_validate_json(text)
+        run = kind.model_validate_json(text)
     except ValidationError as error:
         fields = [".".join(map(str, found["loc"])) for found in error.errors()]
-        run = GRPORun.model_validate_json(text, extra="ignore")
+        run = kind.model_validate_json(text, extra="ignore")
         logger.warning("This image is older than the operator, and ignores %s", ", ".join(fields))
-        return run
+    return with_model_in(run, env[Env.MODEL_DIR]) if Env.MODEL_DIR in env else run
+
+
+def with_model_in(run: Run, folder: str) -> Run:
+    spec = run.spec.model_copy(update={"model": run.spec.model.found_in(folder)})
+    return run.model_copy(update={"spec": spec})
 
 
 @dataclass(frozen=True)
 class Pod:
-    run: GRPORun
+    run: Run
     run_dir: Path
     attempt: int
     rank: int

@@ -22,6 +22,7 @@ _HEADLINE_METRICS = (
     "learning_rate",
     "kl",
     "entropy",
+    "mean_token_accuracy",
     "reward_std",
     "frac_reward_zero_std",
     "completions/mean_length",

@@ -1,6 +1,5 @@
 """Turns rows into chat prompts, and leaves out those that cannot be trained on."""
 
-import difflib
 import json
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +14,7 @@ from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Dataset
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.rewards.grader import required_columns
-from grpo_trainer.rows import Rows
+from grpo_trainer.rows import Rows, require_column
 
 Messages = list[dict[str, str]]
 
@@ -69,18 +68,9 @@ class Prompts:
 
 
 def _check_columns(rows: Rows, spec: GRPORunSpec) -> None:
-    needed = {spec.dataset.prompt_column: "Set spec.dataset.promptColumn"} | {
-        column: f"The reward {label} reads it. Add it, or set that reward's column"
-        for column, label in required_columns(spec.rewards).items()
-    }
-    for column, fix in needed.items():
-        if column not in rows.columns:
-            near = difflib.get_close_matches(column, rows.columns, n=1)
-            raise RunFailure(
-                "MissingColumn",
-                f"The data set has no column {column!r}; it has {', '.join(map(repr, rows.columns[:30]))}. "
-                f"{fix} to {repr(near[0]) if near else 'one of them'}.",
-            )
+    require_column(rows, spec.dataset.prompt_column, "Set spec.dataset.promptColumn")
+    for column, label in required_columns(spec.rewards).items():
+        require_column(rows, column, f"The reward {label} reads it. Add it, or set that reward's column")
 
 
 def _chats(rows: Rows, dataset: Dataset) -> Iterator[tuple[int, Messages]]:

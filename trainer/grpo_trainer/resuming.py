@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from grpo_api.run import differing_fields
-from grpo_api.spec import GRPORunSpec
+from grpo_api.run_spec import RunSpec
 from grpo_trainer.disk import by_step
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.run_folder import Checkpoint, whole_marker
@@ -23,15 +23,16 @@ _MUST_MATCH = (
 )
 
 
-def foreign_checkpoint(folder: Path, spec: GRPORunSpec) -> Checkpoint:
+def foreign_checkpoint(folder: Path, spec: RunSpec) -> Checkpoint:
     step, saved = spec.resume_from and spec.resume_from.step, by_step(folder / "checkpoints")
     for path in (path for number, path in reversed(saved.items()) if step in (None, number)):
         if marker := whole_marker(path):
-            if fields := differing_fields(marker.spec, spec, _MUST_MATCH):
+            theirs = marker.spec_like(spec)
+            if fields := differing_fields(theirs, spec, _MUST_MATCH) if theirs else ["kind"]:
                 raise RunFailure(
                     "InvalidSpec",
                     f"spec.resumeFrom: {path} was trained with another {', '.join(fields)}. Use the same, or "
-                    "name one of its exports in spec.model.name to start from the weights alone.",
+                    "use spec.model.fromRun to start from the weights alone.",
                 )
             return Checkpoint(path, marker.step, marker.total_steps, is_foreign=True)
     found = f"It has steps {', '.join(map(str, saved))}" if saved else "Check claimName and folder"

@@ -1,6 +1,7 @@
 """The rows of a data set, from the Hub or from a file, kept on disk and read by position."""
 
 import csv
+import difflib
 import glob
 import json
 import os
@@ -13,7 +14,7 @@ from typing import Any, Protocol
 
 from grpo_api.errors import InputError
 from grpo_api.text import open_text, read_text
-from grpo_api.training import Dataset
+from grpo_api.training import DataSource
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.jsonl import read_jsonl
 
@@ -33,6 +34,17 @@ class Rows(Protocol):
 
     def place(self, index: int) -> str:
         """Where a person finds this row."""
+
+
+def require_column(rows: Rows, column: str, fix: str) -> None:
+    """`fix` is the start of a sentence that ends with a column to use."""
+    if column not in rows.columns:
+        near = difflib.get_close_matches(column, rows.columns, n=1)
+        raise RunFailure(
+            "MissingColumn",
+            f"The data set has no column {column!r}; it has {', '.join(map(repr, rows.columns[:30]))}. "
+            f"{fix} to {repr(near[0]) if near else 'one of them'}.",
+        )
 
 
 class _TextRows:
@@ -173,7 +185,7 @@ def read_file(path: Path) -> Rows:
     )
 
 
-def load_rows(dataset: Dataset) -> Rows:
+def load_rows(dataset: DataSource) -> Rows:
     if dataset.path is not None:
         return read_file(Path(dataset.path))
     import datasets

@@ -11,11 +11,11 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from grpo_api.base import Document
+from grpo_api.base import Document, Json
 from grpo_api.contract import step_folder
 from grpo_api.reports import ProgressReport
 from grpo_api.run import changed_fixed_fields
-from grpo_api.spec import GRPORunSpec
+from grpo_api.run_spec import RunSpec
 from grpo_trainer.disk import by_step, remove, replace_text, sync
 from grpo_trainer.export_shelf import ExportShelf
 from grpo_trainer.failures import RunFailure
@@ -39,7 +39,12 @@ class Marker(Document):
     step: int
     total_steps: int
     sizes: dict[str, int]
-    spec: GRPORunSpec
+    kind: str = "GRPORun"
+    spec: Json
+
+    def spec_like(self, other: RunSpec) -> RunSpec | None:
+        """None if it is of another kind."""
+        return type(other).model_validate(self.spec, extra="ignore") if self.kind == other.kind else None
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,7 @@ def whole_marker(checkpoint: Path) -> Marker | None:
 class RunFolder:
     """Rank 0 alone changes the folder. Other ranks only write their files into `staging`."""
 
-    def __init__(self, root: Path, attempt: int, spec: GRPORunSpec) -> None:
+    def __init__(self, root: Path, attempt: int, spec: RunSpec) -> None:
         self.root = root
         self._spec = spec
         self.attempt = attempt
@@ -108,7 +113,9 @@ class RunFolder:
 
     def _check_spec(self, marker: Marker, path: Path) -> None:
         # The API server refuses such a change, but only once the operator has seen training start.
-        if problems := changed_fixed_fields(marker.spec, self._spec):
+        if (saved := marker.spec_like(self._spec)) is None:
+            raise RunFailure("InvalidSpec", f"{path} was saved by a {marker.kind}. Start a new run.")
+        if problems := changed_fixed_fields(saved, self._spec):
             fields = ", ".join(problem.field for problem in problems)
             raise RunFailure("InvalidSpec", f"{fields} changed after {path} was saved. Start a new run.")
 
@@ -117,7 +124,9 @@ class RunFolder:
         files = [path for path in staged.rglob("*") if path.is_file()]
         own = [path for path in files if not path.is_relative_to(staged / STAGED_EXPORT)]
         sizes = {str(path.relative_to(staged)): path.stat().st_size for path in own}
-        marker = Marker(step=step, total_steps=total_steps, sizes=sizes, spec=self._spec)
+        marker = Marker(
+            step=step, total_steps=total_steps, sizes=sizes, kind=self._spec.kind, spec=self._spec.to_json()
+        )
         (staged / _MARKER).write_text(marker.model_dump_json(exclude_none=True))
         for path in (*files, staged / _MARKER):
             # safetensors writes files that only their owner can read. Other pods read them through the group.

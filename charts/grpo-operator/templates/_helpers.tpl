@@ -28,11 +28,18 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{- define "grpo.rules" -}}
 - apiGroups: [grpo-operator.dev]
-  resources: [grporuns]
+  resources: [grporuns, sftruns]
   verbs: [get, list, watch, delete]  # delete is for spec.ttlSecondsAfterFinished
+- apiGroups: [grpo-operator.dev]
+  resources: [grposweeps]
+  verbs: [get, list, watch]
+- apiGroups: [grpo-operator.dev]
+  resources: [grporuns]
+  verbs: [create, patch]  # a sweep makes its runs, and suspends them
 # The finalizers subresource is what lets a child name the run as its owner.
 - apiGroups: [grpo-operator.dev]
-  resources: [grporuns/status, grporuns/finalizers]
+  resources:
+    [grporuns/status, grporuns/finalizers, sftruns/status, sftruns/finalizers, grposweeps/status, grposweeps/finalizers]
   verbs: [update]
 - apiGroups: [""]
   resources: [pods]

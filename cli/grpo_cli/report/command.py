@@ -10,18 +10,19 @@ from grpo_api.errors import InputError
 
 def report(
     paths: Annotated[
-        list[Path], typer.Argument(metavar="RUN...", help="Runs' folders, or trainer_state.json files.")
+        list[Path],
+        typer.Argument(metavar="RUN...", help="Folders of runs or sweeps, or trainer_state.json files."),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
 ) -> None:
     """Write one HTML page with the curves, findings, scores and completions of one run or several."""
     from grpo_cli.report.page import page
-    from grpo_cli.report.runs import read_runs
+    from grpo_cli.report.runs import read_runs, read_sweeps
 
     # `-o a.json b.json`, with the page's name forgotten, must not cost a log.
     if output.suffix in (".json", ".jsonl"):
         raise InputError(f"{output}: the report is an HTML page. Give --output a name such as report.html.")
-    html = page(read_runs(paths))
+    html = page(read_runs(paths), read_sweeps(paths))
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(html, encoding="utf-8")

@@ -1,9 +1,11 @@
 """Puts the page together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.resources import files
+from types import MappingProxyType
 
 from grpo_api import VERSION
+from grpo_api.sweep import SweepStatus
 from grpo_cli.report import sections
 from grpo_cli.report.charts import Metric, curve_chart, score_chart, swatch
 from grpo_cli.report.markup import Content, Html, note, tag
@@ -19,6 +21,7 @@ _METRICS = (
     Metric(LENGTH, "Tokens in a completion"),
     Metric(CUT_OFF, "Completions cut off", is_share=True),
     Metric("loss", "Loss"),
+    Metric("mean_token_accuracy", "Tokens predicted right", is_share=True),
     Metric("grad_norm", "Gradient norm", may_be_log=True),
     Metric("kl", "KL from the reference", may_be_log=True),
     Metric("entropy", "Entropy"),
@@ -64,9 +67,11 @@ def _scores(runs: Sequence[Run]) -> Content:
     return [_legend(runs), charts, _each(runs, sections.scores)] if labels else None
 
 
-def page(runs: Sequence[Run]) -> str:
-    title = runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
-    parts = {
+def page(runs: Sequence[Run], sweeps: Mapping[str, SweepStatus] = MappingProxyType({})) -> str:
+    title = ", ".join(sweeps) or (runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
+    boards = [sections.leaderboard(sweep) for sweep in sweeps.values()]
+    parts: dict[str, Content] = {
+        **({"Leaderboard": boards} if boards else {}),
         "Findings": _each(runs, sections.findings),
         "Curves": _curves(runs),
         "Scores": _scores(runs),

@@ -10,8 +10,11 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from grpo_api.base import Document
+from grpo_api.errors import InputError
 from grpo_api.findings import Finding
+from grpo_api.kinds import SWEEP
 from grpo_api.status import Interruption, Status
+from grpo_api.sweep import SweepStatus
 from grpo_cli.report.samples import Sample, read_samples
 from grpo_trainer.health import History, diagnose, load_history
 from grpo_trainer.health.folder import part_of, whole_rows
@@ -39,7 +42,29 @@ class Run:
     samples: dict[int, list[Sample]]
 
 
-def read_runs(paths: Sequence[Path]) -> list[Run]:
+def _sweep(path: Path) -> SweepStatus | None:
+    stored = part_of(path / "run.json")
+    try:
+        return SweepStatus.model_validate(stored.get("status", {})) if stored.get("kind") == SWEEP else None
+    except ValidationError:
+        return None
+
+
+def read_sweeps(paths: Sequence[Path]) -> dict[str, SweepStatus]:
+    return {path.resolve().name: sweep for path in paths if (sweep := _sweep(path))}
+
+
+def _folders(path: Path) -> list[Path]:
+    """Those of a sweep's runs, best first, or else the path itself."""
+    if (sweep := _sweep(path)) is None:
+        return [path]
+    if found := [path / entry.run for entry in sweep.leaderboard if (path / entry.run).is_dir()]:
+        return found
+    raise InputError(f"{path}: no run of this sweep has started. Look again later.")
+
+
+def read_runs(given: Sequence[Path]) -> list[Run]:
+    paths = [folder for path in given for folder in _folders(path)]
     runs = [_read_run(path, place) for place, path in enumerate(paths)]
     uses = Counter(run.name for run in runs)
     return [

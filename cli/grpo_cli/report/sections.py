@@ -6,11 +6,13 @@ from datetime import UTC, datetime
 from grpo_api.benchmarks import Score
 from grpo_api.findings import NOT_LEARNING, Finding
 from grpo_api.status import Interruption
+from grpo_api.sweep import SweepStatus
 from grpo_cli.report.axes import short
 from grpo_cli.report.charts import swatch
 from grpo_cli.report.markup import Content, Html, note, table, tag
 from grpo_cli.report.runs import Run
 from grpo_cli.report.samples import Sample
+from grpo_cli.sweep_display import rows_of
 from grpo_trainer.health.trend import ends
 
 _OPEN_ROWS = 12
@@ -27,7 +29,7 @@ def summary(runs: Sequence[Run]) -> Html:
         reward = history.curve("reward")
         return {
             "Run": [swatch(run.place), run.name],
-            "Model": history.spec.model.name if history.spec else None,
+            "Model": history.spec.model.label if history.spec else None,
             "Phase": run.status.phase if run.status else None,
             "Step": f"{history.step:,}" + (f" of {history.total_steps:,}" if history.total_steps else ""),
             "Reward": " → ".join(map(short, ends(reward))) if reward else None,
@@ -38,6 +40,10 @@ def summary(runs: Sequence[Run]) -> Html:
     rows = [cells(run) for run in runs]
     heads = [head for head in rows[0] if any(row[head] for row in rows)]
     return table(heads, ([row[head] for head in heads] for row in rows))
+
+
+def leaderboard(sweep: SweepStatus) -> Html:
+    return table(*rows_of(sweep))
 
 
 def findings(run: Run) -> Content:

@@ -1,19 +1,17 @@
 """The cluster as this machine. It plays the Job and Deployment controllers; the planner is the operator's."""
 
 import asyncio
-import json
 import uuid
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from pathlib import Path
 
 import aiohttp
 
-from grpo_api.base import Json
-from grpo_api.run import GRPORun
-from grpo_api.status import Status
+from grpo_api.base import Document, Json
+from grpo_api.run import Run
 from grpo_operator import naming
 from grpo_operator.cluster import Key
+from grpo_operator.local.folders import save_run
 from grpo_operator.local.machine import LOOPBACK
 from grpo_operator.local.node import Node
 from grpo_operator.local.pods import LocalPod
@@ -21,18 +19,11 @@ from grpo_operator.observed import Observed
 from grpo_operator.resources import storage
 from grpo_operator.status import Event
 
-RUN_FILE = "run.json"
 _BOUND = {"status": {"phase": "Bound"}}
 
 
 def _identity(obj: Json) -> tuple[str, str]:
     return obj["kind"], obj["metadata"]["name"]
-
-
-def save_run(run_dir: Path, run: Json) -> None:
-    draft = run_dir / f".{RUN_FILE}.new"
-    draft.write_text(json.dumps(run, indent=2) + "\n")
-    draft.replace(run_dir / RUN_FILE)
 
 
 class LocalCluster:
@@ -42,8 +33,10 @@ class LocalCluster:
         companions: Sequence[Json],
         http: aiohttp.ClientSession,
         on_event: Callable[[Event], None],
+        source: Json | None,
     ) -> None:
         """`companions` are the ConfigMaps and Secrets that came in the manifest's file."""
+        self._source = source
         self._node, self._http, self._on_event = node, http, on_event
         self.run = node.run.to_json()
         self._objects = {_identity(obj): obj for obj in companions}
@@ -55,7 +48,7 @@ class LocalCluster:
     async def get_run(self, key: Key, *, fresh: bool) -> Json | None:
         return self.run
 
-    async def observe(self, run: GRPORun, *, fresh: bool) -> Observed:
+    async def observe(self, run: Run, *, fresh: bool) -> Observed:
         self._leaving = [pod for pod in self._leaving if not pod.is_over]
         children = [
             obj | await self._status(obj)
@@ -65,7 +58,8 @@ class LocalCluster:
         pods = [pod.as_object() for group in (*self._pods.values(), self._leaving) for pod in group]
         # The run's folder stands in for every claim.
         claim = {"metadata": {}, "spec": {"accessModes": ["ReadWriteMany"]}, **_BOUND}
-        return Observed((*children, *pods), dict.fromkeys(storage.foreign_claims(run).values(), claim))
+        claims = dict.fromkeys(storage.foreign_claims(run).values(), claim)
+        return Observed((*children, *pods), claims, source=self._source)
 
     async def _status(self, obj: Json) -> Json:
         if obj["kind"] == "Job" and not self._pods[_identity(obj)]:
@@ -116,7 +110,7 @@ class LocalCluster:
             pod.stop()
             self._leaving.append(pod)
 
-    async def write_status(self, run: Json, status: Status) -> None:
+    async def write_status(self, run: Json, status: Document) -> None:
         self.run = run | {"status": status.to_json()}
         save_run(self._node.run_dir, self.run)
 

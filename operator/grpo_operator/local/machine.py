@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from grpo_api.errors import InputError
+from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
 
 LOOPBACK = "127.0.0.1"
@@ -40,9 +41,9 @@ def gpus(shell: Mapping[str, str]) -> list[str]:
     return listed.stdout.split() if listed.returncode == 0 else []
 
 
-def check(spec: GRPORunSpec, shell: Mapping[str, str]) -> None:
+def check(spec: RunSpec, shell: Mapping[str, str]) -> None:
     """Refuses a run that this machine cannot hold."""
-    needed, found = spec.workers.nodes * (spec.workers.gpus + spec.sidecar_gpus), len(gpus(shell))
+    needed, found = spec.total_gpus, len(gpus(shell))
     if needed > found:
         raise InputError(
             f"spec.workers.gpus: the run needs {needed} GPUs, and this machine has {found}. To try it on the "
@@ -54,14 +55,18 @@ def check(spec: GRPORunSpec, shell: Mapping[str, str]) -> None:
             "or add --cpu."
         )
     path = os.pathsep.join([shell.get("PATH", os.defpath), str(Path(sys.executable).parent)])
-    if spec.engine != "Transformers" and shutil.which("vllm", path=path) is None:
+    if (
+        isinstance(spec, GRPORunSpec)
+        and spec.engine != "Transformers"
+        and shutil.which("vllm", path=path) is None
+    ):
         raise InputError(
             f"spec.rollout.engine: {spec.engine} needs vLLM, which is not installed. Install the `gpu` "
             "extra, or add --set rollout.engine=Transformers."
         )
 
 
-def defaults(spec: GRPORunSpec) -> dict[str, str]:
+def defaults(spec: RunSpec) -> dict[str, str]:
     """Variables that make several pods get along on one machine. The user's own take precedence."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     interface = "lo" if sys.platform == "linux" else "lo0"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from grpo_api.base import Json
 from grpo_api.contract import Env, log_path
-from grpo_api.run import GRPORun
+from grpo_api.run import Run
 from grpo_operator import naming
 from grpo_operator.local import machine
 from grpo_operator.local.containers import launch
@@ -33,13 +33,15 @@ def _contents(obj: Json) -> dict[str, bytes]:
 
 @dataclass
 class Node:
-    run: GRPORun
+    run: Run
     run_dir: Path
     work_dir: Path
     """Where relative paths start, and where a ConfigMap's files are looked for if the manifest has none."""
     scratch: Path
     shell: Mapping[str, str]
     lock: int
+    model_dir: Path | None = None
+    """The export that spec.model.fromRun stands for."""
     ports: Ports = field(default_factory=Ports)
 
     def __post_init__(self) -> None:
@@ -69,6 +71,7 @@ class Node:
                 Env.PROGRESS_PORT: str(port),
                 Env.LEADER_PORT: str(ports[0]),
                 Env.RESUME_DIR: source.folder if source else "",
+                Env.MODEL_DIR: str(self.model_dir),
                 Env.SIDECAR_PORT: str(self.ports.take()),
             }
             if sandbox.is_managed(self.run):

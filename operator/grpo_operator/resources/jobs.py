@@ -1,14 +1,14 @@
 """The Jobs beside training. Each has one pod and retries nothing: the operator does."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 
 from grpo_api import GROUP
 from grpo_api.base import Json
 from grpo_api.contract import Env
 from grpo_api.pods import PodOptions, Resources
 from grpo_api.rewards import Reward
-from grpo_api.run import GRPORun
+from grpo_api.run import Run
 from grpo_api.status import Status
 from grpo_operator import naming, tasks
 from grpo_operator.resources import pods, runtime, sandbox
@@ -23,8 +23,9 @@ TASK_ANNOTATION = f"{GROUP}/task"
 _DEADLINE_SECONDS = 6 * 3600
 _ORDER_FILE = "order.json"
 _ALL_SETTINGS = frozenset(PodOptions.model_fields)
+WORKER_SETTINGS = _ALL_SETTINGS - {"resources", "annotations"}
 # What any pod needs to be admitted, reach the trainer's node and read its files. None of it brings code.
-_ACCESS_SETTINGS = (
+ACCESS_SETTINGS = (
     "image_pull_policy",
     "image_pull_secrets",
     "labels",
@@ -36,7 +37,7 @@ _ACCESS_SETTINGS = (
 
 
 @dataclass(frozen=True)
-class _Work:
+class Work:
     options: PodOptions
     image: str
     arguments: list[str]
@@ -44,24 +45,23 @@ class _Work:
     files: dict[str, str] = field(default_factory=dict)
     rewards: list[Reward] = field(default_factory=list)
     gpus: int = 0
+    deadline_seconds: int | None = _DEADLINE_SECONDS
 
 
-def name(run: GRPORun, task: Task, tries: int) -> str:
+def name(run: Run, task: Task, tries: int) -> str:
     return naming.child_name(run, f"{task.key}-{tries % 100}")
 
 
-def _inherit(
-    run: GRPORun, inherited: Collection[str], own: PodOptions, resources: Resources | None
-) -> PodOptions:
+def inherit(run: Run, inherited: Collection[str], own: PodOptions, resources: Resources | None) -> PodOptions:
     chosen = {key: getattr(run.spec.workers, key) for key in inherited} | {"resources": resources}
     return PodOptions(**chosen | {k: v for k in _ALL_SETTINGS if (v := getattr(own, k)) is not None})
 
 
-def _benchmark(run: GRPORun, task: Task, settings: Settings) -> _Work:
+def _benchmark(run: Run, task: Task, settings: Settings) -> Work:
     spec, benchmark = run.spec, task.benchmark(run.spec)
     gpus = spec.gpus_for(benchmark)
-    options = _inherit(run, _ALL_SETTINGS - {"resources", "annotations"}, spec.evaluation, None)
-    return _Work(
+    options = inherit(run, WORKER_SETTINGS, spec.evaluation, None)
+    return Work(
         options.model_copy(update={"resources": benchmark.resources or options.resources}),
         settings.trainer_image(on_gpu=bool(gpus or spec.workers.gpus)),
         [
@@ -73,32 +73,41 @@ def _benchmark(run: GRPORun, task: Task, settings: Settings) -> _Work:
         env={**runtime.download_env(run), **(sandbox.client_env(run) if benchmark.runs_code else {})},
         rewards=[benchmark.reward] if benchmark.reward else [],
         gpus=gpus,
+        deadline_seconds=None,
     )
 
 
-def _publish(run: GRPORun, status: Status, task: Task, settings: Settings) -> _Work:
-    hub = run.spec.hub
-    token = {"HF_TOKEN": from_secret(hub.secret_name, "HF_TOKEN")} if hub.secret_name else {}
-    return _Work(
-        _inherit(run, _ACCESS_SETTINGS, hub.publisher, Resources(requests={"cpu": "100m", "memory": "1Gi"})),
+def publisher_options(run: Run) -> PodOptions:
+    modest = Resources(requests={"cpu": "100m", "memory": "1Gi"})
+    return inherit(run, ACCESS_SETTINGS, run.spec.hub.publisher, modest)
+
+
+def write_token(run: Run) -> Variables:
+    secret = run.spec.hub.secret_name
+    return {"HF_TOKEN": from_secret(secret, "HF_TOKEN")} if secret else {}
+
+
+def _publish(run: Run, status: Status, task: Task, settings: Settings) -> Work:
+    return Work(
+        publisher_options(run),
         settings.cpu_image,
         ["grpo_trainer.publishing"],
-        env={Env.ORDER_FILE: f"{runtime.SPEC_PATH}/{_ORDER_FILE}", **token},
+        env={Env.ORDER_FILE: f"{runtime.SPEC_PATH}/{_ORDER_FILE}", **write_token(run)},
         files={_ORDER_FILE: tasks.publish_order(task, status, run.spec).model_dump_json(exclude_none=True)},
     )
 
 
-def _tidy(run: GRPORun, status: Status, settings: Settings) -> _Work:
+def _tidy(run: Run, status: Status, settings: Settings) -> Work:
     through, spared = tasks.tidy_order(status, run.spec)
     least = Resources(requests={"cpu": "10m", "memory": "128Mi"})
-    return _Work(
-        _inherit(run, _ACCESS_SETTINGS, run.spec.hub.publisher, least),
+    return Work(
+        inherit(run, ACCESS_SETTINGS, run.spec.hub.publisher, least),
         settings.cpu_image,
         ["grpo_trainer.tidy", f"--through={through}", "--spare", *map(str, spared)],
     )
 
 
-def _beside_the_others(run: GRPORun, affinity: Json | None) -> Json:
+def _beside_the_others(run: Run, affinity: Json | None) -> Json:
     """The term matches the pod itself, which lets the first go anywhere when no other is running."""
     mounting = {"key": naming.COMPONENT_LABEL, "operator": "In", "values": ["trainer", "job"]}
     term = {
@@ -114,7 +123,7 @@ def _beside_the_others(run: GRPORun, affinity: Json | None) -> Json:
 
 
 def objects(
-    run: GRPORun, status: Status, task: Task, job_name: str, settings: Settings, *, is_on_one_node: bool
+    run: Run, status: Status, task: Task, job_name: str, settings: Settings, *, is_on_one_node: bool
 ) -> list[Json]:
     """`is_on_one_node` says that the run's volume cannot be mounted on two."""
     if task.lane == "benchmark":
@@ -123,27 +132,41 @@ def objects(
         work = (
             _publish(run, status, task, settings) if task.lane == "publish" else _tidy(run, status, settings)
         )
-    options, labels = work.options, naming.labels(run, "job")
     if is_on_one_node:
-        options = options.model_copy(update={"affinity": _beside_the_others(run, options.affinity)})
-    inputs, scratch = runtime.inputs(run, job_name, work.rewards), runtime.scratch(run)
+        affinity = _beside_the_others(run, work.options.affinity)
+        work = replace(work, options=work.options.model_copy(update={"affinity": affinity}))
+    reads_the_model = task.lane == "benchmark" and task.step == 0
+    folders = [runtime.scratch(run), *[runtime.sources(run, with_checkpoint=False)] * reads_the_model]
+    spec, job = built(run, "job", job_name, work, folders, settings)
+    return [spec, naming.annotated(job, TASK_ANNOTATION, task.encode())]
+
+
+def built(
+    run: Run,
+    component: naming.Component,
+    job_name: str,
+    work: Work,
+    folders: Sequence[runtime.Inputs],
+    settings: Settings,
+) -> list[Json]:
+    """The ConfigMap with the spec, and the Job."""
+    options, labels = work.options, naming.labels(run, component)
+    given = [*folders, runtime.inputs(run, job_name, work.rewards)]
+    env = {name: value for inputs in given for name, value in inputs.env.items()}
     container = pods.container(
         CONTAINER,
         [options],
         image=work.image,
         command=["python", "-m", *work.arguments],
-        env={**inputs.env, **runtime.QUIET, **runtime.device_env(options, work.gpus), **work.env},
-        mounts=[*scratch.mounts, *inputs.mounts],
+        env={**env, **runtime.QUIET, **runtime.device_env(options, work.gpus), **work.env},
+        mounts=[mount for inputs in given for mount in inputs.mounts],
         resources=pods.resources(options, run.spec.workers.gpu_resource_name, work.gpus),
     )
-    volumes = [*scratch.volumes, *inputs.volumes]
+    volumes = [volume for inputs in given for volume in inputs.volumes]
     template = pods.template(
         options, settings, labels=labels, main=container, volumes=volumes, restartPolicy="Never"
     )
-    deadline = {} if task.lane == "benchmark" else {"activeDeadlineSeconds": _DEADLINE_SECONDS}
+    deadline = {"activeDeadlineSeconds": work.deadline_seconds} if work.deadline_seconds else {}
     spec = {"backoffLimit": 0, "podReplacementPolicy": "Failed", **deadline, "template": template}
-    job = naming.annotated(
-        naming.child(run, "Job", job_name, labels, {"spec": spec}), TASK_ANNOTATION, task.encode()
-    )
-    job = scheduled(job, run.spec.scheduling, 1)
+    job = scheduled(naming.child(run, "Job", job_name, labels, {"spec": spec}), run.spec.scheduling, 1)
     return [naming.stamped(run, obj) for obj in (runtime.config_map(run, job_name, labels, work.files), job)]

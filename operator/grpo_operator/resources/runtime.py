@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from kubernetes.utils.quantity import parse_quantity
@@ -11,7 +11,7 @@ from grpo_api.base import Json
 from grpo_api.contract import Env
 from grpo_api.pods import ContainerOptions
 from grpo_api.rewards import Reward
-from grpo_api.run import GRPORun
+from grpo_api.run import Run
 from grpo_operator import naming
 from grpo_operator.resources import storage
 from grpo_operator.resources.pods import Variables, from_secret, literal, mount, volume
@@ -28,7 +28,7 @@ QUIET = {
 }
 
 
-def config_map(run: GRPORun, name: str, labels: dict[str, str], files: dict[str, str] | None = None) -> Json:
+def config_map(run: Run, name: str, labels: dict[str, str], files: dict[str, str] | None = None) -> Json:
     """One for each workload, so that all its pods read the same spec however late they start."""
     identity = run.metadata.model_dump(include={"name", "namespace", "uid", "generation"}, exclude_none=True)
     resolved: Json = {
@@ -50,7 +50,7 @@ class Inputs:
     volumes: list[Json]
 
 
-def inputs(run: GRPORun, config_map_name: str, rewards: Iterable[Reward] = ()) -> Inputs:
+def inputs(run: Run, config_map_name: str, rewards: Iterable[Reward] = ()) -> Inputs:
     """The spec, and the ConfigMaps of those rewards."""
     names = list(dict.fromkeys(reward.config_map for reward in rewards if reward.config_map))
     paths = [f"{_REWARDS_PATH}/{name}" for name in names]
@@ -68,34 +68,37 @@ def inputs(run: GRPORun, config_map_name: str, rewards: Iterable[Reward] = ()) -
     )
 
 
-def scratch(run: GRPORun) -> Inputs:
+def scratch(run: Run, left_out: Collection[str] = ()) -> Inputs:
     shared_memory = {"medium": "Memory", "sizeLimit": run.spec.workers.shared_memory_size}
     return Inputs(
         env={},
         mounts=[*storage.mounts(run), mount("shm", "/dev/shm"), mount("scratch", "/tmp")],
         volumes=[
-            *storage.volumes(run),
+            *storage.volumes(run, left_out),
             volume("shm", {"emptyDir": shared_memory}),
             volume("scratch", {"emptyDir": {}}),
         ],
     )
 
 
-def resume_source(run: GRPORun) -> Inputs:
-    """The folder of the run that `spec.resumeFrom` names."""
-    source = run.spec.resume_from
-    if source is None:
-        return Inputs({}, [], [])
-    root = storage.mount_paths(run).get(source.claim_name or "")
-    folder = f"{root or _SOURCE_PATH}/{source.folder}" if source.claim_name else source.folder
-    env: Variables = {Env.RESUME_DIR: literal(folder)}
-    if root or source.claim_name is None:
-        return Inputs(env, [], [])
-    claim = {"persistentVolumeClaim": {"claimName": source.claim_name, "readOnly": True}}
-    return Inputs(env, [mount("source", _SOURCE_PATH, read_only=True)], [volume("source", claim)])
+def sources(run: Run, *, with_checkpoint: bool) -> Inputs:
+    """What other runs have made: the export of `spec.model.fromRun`, and the folder of `spec.resumeFrom`."""
+    places: dict[str, tuple[str | None, str]] = {}
+    if origin := run.origin:
+        places[Env.MODEL_DIR] = (origin.claim_name, origin.path)
+    if with_checkpoint and (source := run.spec.resume_from):
+        places[Env.RESUME_DIR] = (source.claim_name, source.folder)
+    roots, env, mounts, volumes = storage.mount_paths(run), {}, [], []
+    for index, (variable, (claim, folder)) in enumerate(places.items()):
+        if claim and claim not in roots:
+            key, roots[claim] = f"source-{index}", f"{_SOURCE_PATH}-{index}"
+            mounts.append(mount(key, roots[claim], read_only=True))
+            volumes.append(volume(key, {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}))
+        env[variable] = literal(f"{roots[claim]}/{folder}" if claim else folder)
+    return Inputs(env, mounts, volumes)
 
 
-def download_env(run: GRPORun) -> Variables:
+def download_env(run: Run) -> Variables:
     secret = run.spec.hub.read_secret_name
     return {
         **QUIET,

@@ -2,7 +2,7 @@
 
 from grpo_api.base import Json
 from grpo_api.contract import Env
-from grpo_api.run import GRPORun
+from grpo_api.run import Run
 from grpo_api.sandbox import Sandbox
 from grpo_operator import naming
 from grpo_operator.resources import pods
@@ -15,16 +15,16 @@ _DRAIN_SECONDS = 120
 _MEMORY_PER_WORKER_MIB = 1024
 
 
-def is_managed(run: GRPORun) -> bool:
+def is_managed(run: Run) -> bool:
     runs_code = run.spec.runs_code or any(benchmark.runs_code for benchmark in run.spec.benchmarks)
     return runs_code and run.spec.sandbox.existing_router is None
 
 
-def name(run: GRPORun) -> str:
+def name(run: Run) -> str:
     return naming.child_name(run, "sandbox")
 
 
-def client_env(run: GRPORun) -> Variables:
+def client_env(run: Run) -> Variables:
     existing = run.spec.sandbox.existing_router
     return {
         Env.SANDBOX_URL: literal(existing.url) if existing else f"http://{name(run)}:{_PORT}",
@@ -34,11 +34,11 @@ def client_env(run: GRPORun) -> Variables:
     }
 
 
-def _child(run: GRPORun, kind: str, body: Json) -> Json:
+def _child(run: Run, kind: str, body: Json) -> Json:
     return naming.child(run, kind, name(run), naming.labels(run, "sandbox"), body)
 
 
-def token_secret(run: GRPORun, token: str) -> Json:
+def token_secret(run: Run, token: str) -> Json:
     return _child(run, "Secret", {"immutable": True, "stringData": {Env.SANDBOX_TOKEN.value: token}})
 
 
@@ -68,7 +68,7 @@ def _resources(sandbox: Sandbox) -> Json:
     return {"requests": {"cpu": workers or "250m", "memory": f"{512 + workers * _MEMORY_PER_WORKER_MIB}Mi"}}
 
 
-def _deployment(run: GRPORun, settings: Settings) -> Json:
+def _deployment(run: Run, settings: Settings) -> Json:
     sandbox = run.spec.sandbox
     key = {"E2B_API_KEY": from_secret(sandbox.secret_name, "E2B_API_KEY")} if sandbox.secret_name else {}
     router = pods.container(
@@ -110,7 +110,7 @@ def _deployment(run: GRPORun, settings: Settings) -> Json:
     return _child(run, "Deployment", {"spec": spec})
 
 
-def _network_policy(run: GRPORun) -> Json:
+def _network_policy(run: Run) -> Json:
     """Only the run's own pods may call the router. It may call nothing, or with E2B only DNS and HTTPS."""
     outside = [("UDP", 53), ("TCP", 53), ("TCP", 443)] if run.spec.sandbox.provider == "E2B" else []
     own_pods = {"podSelector": {"matchLabels": {naming.UID_LABEL: run.metadata.uid}}}
@@ -123,7 +123,7 @@ def _network_policy(run: GRPORun) -> Json:
     return _child(run, "NetworkPolicy", {"spec": spec})
 
 
-def objects(run: GRPORun, settings: Settings) -> list[Json]:
+def objects(run: Run, settings: Settings) -> list[Json]:
     """All but the token. Each carries a hash of itself, since even an identical apply is a write."""
     if not is_managed(run):
         return []

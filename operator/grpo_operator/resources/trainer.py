@@ -6,7 +6,8 @@ from kubernetes.utils.quantity import parse_quantity
 
 from grpo_api.base import Json
 from grpo_api.contract import Env, log_path
-from grpo_api.run import GRPORun
+from grpo_api.run import Run
+from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_operator import naming
 from grpo_operator.resources import pods, runtime, sandbox, storage, vllm
@@ -21,14 +22,14 @@ _WEIGHTS_PATH = "/grpo/weights"
 _RENDEZVOUS_SECONDS = 3600
 
 
-def _shared_env(run: GRPORun) -> Variables:
+def _shared_env(run: Run) -> Variables:
     return {
         **runtime.download_env(run),
-        **({Env.SIDECAR_PORT: str(vllm.PORT)} if run.spec.engine == "Sidecar" else {}),
+        **({Env.SIDECAR_PORT: str(vllm.PORT)} if run.spec.has_sidecar else {}),
     }
 
 
-def _tracking_env(run: GRPORun) -> Variables:
+def _tracking_env(run: Run) -> Variables:
     env: dict[str, str | Json] = {"TENSORBOARD_LOGGING_DIR": f"$({Env.RUN_DIR})/tensorboard"}
     if wandb := run.spec.logging.wandb:
         names = {"WANDB_PROJECT": wandb.project, "WANDB_ENTITY": wandb.entity, "WANDB_RUN_GROUP": wandb.group}
@@ -40,9 +41,9 @@ def _tracking_env(run: GRPORun) -> Variables:
     return env
 
 
-def _trainer_resources(spec: GRPORunSpec) -> Json:
+def _trainer_resources(spec: RunSpec) -> Json:
     result = pods.resources(spec.workers, spec.workers.gpu_resource_name, spec.workers.gpus)
-    if spec.engine == "Sidecar":
+    if isinstance(spec, GRPORunSpec) and spec.has_sidecar:
         # The kernel charges a memory volume to whoever writes it, and the scheduler does not count it.
         key = "memory" if spec.rollout.sidecar.weights_medium == "Memory" else "ephemeral-storage"
         for amounts in [a for a in result.values() if key in a] or [result["requests"]]:
@@ -51,14 +52,14 @@ def _trainer_resources(spec: GRPORunSpec) -> Json:
     return result
 
 
-def _trainer(run: GRPORun, attempt: int, image: str, mounts: list[Json], given_env: Variables) -> Json:
+def _trainer(run: Run, attempt: int, image: str, mounts: list[Json], given_env: Variables) -> Json:
     spec = run.spec
     env: Variables = {
         **given_env,
         Env.ATTEMPT: str(attempt),
         Env.PROGRESS_PORT: str(_PROGRESS_PORT),
         Env.LEADER_PORT: str(_PROGRESS_PORT),
-        **({Env.WEIGHTS_DIR: _WEIGHTS_PATH} if spec.engine == "Sidecar" else {}),
+        **({Env.WEIGHTS_DIR: _WEIGHTS_PATH} if spec.has_sidecar else {}),
         "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "[rank ${rank}] ",
         **_shared_env(run),
         **runtime.device_env(spec.workers, spec.workers.gpus),
@@ -84,9 +85,9 @@ def _trainer(run: GRPORun, attempt: int, image: str, mounts: list[Json], given_e
     )
 
 
-def _sidecar(run: GRPORun, attempt: int, image: str, shared_mounts: list[Json]) -> Json:
+def _sidecar(run: Run, spec: GRPORunSpec, attempt: int, image: str, shared_mounts: list[Json]) -> Json:
     # It has no probes. The trainer waits for it, since a pod that is slow to be ready fails a PyTorchJob.
-    spec, options = run.spec, run.spec.rollout.sidecar
+    options, model = spec.rollout.sidecar, runtime.sources(run, with_checkpoint=False)
     return pods.container(
         vllm.CONTAINER,
         [spec.workers, options],
@@ -94,31 +95,34 @@ def _sidecar(run: GRPORun, attempt: int, image: str, shared_mounts: list[Json]) 
         command=vllm.command(spec, f"$({Env.RUN_DIR})/{log_path(attempt)}/vllm-$({Env.POD_IP}).log"),
         env={
             Env.RUN_DIR: storage.run_dir(run),
+            **model.env,
             **_shared_env(run),
             **vllm.env(spec),
             **runtime.device_env(options, spec.sidecar_gpus),
         },
-        mounts=shared_mounts,
+        mounts=[*shared_mounts, *model.mounts],
         resources=pods.resources(options, spec.workers.gpu_resource_name, spec.sidecar_gpus),
     )
 
 
-def pod_template(run: GRPORun, attempt: int, settings: Settings, launch_env: Variables) -> Json:
+def pod_template(run: Run, attempt: int, settings: Settings, launch_env: Variables) -> Json:
     """`launch_env` tells torchrun where its peers are, where the workload's controller does not."""
     spec = run.spec
     image = settings.trainer_image(on_gpu=bool(spec.workers.gpus or spec.sidecar_gpus))
     scratch, inputs = (
         runtime.scratch(run),
-        runtime.inputs(run, naming.attempt_name(run, attempt), spec.rewards),
+        runtime.inputs(run, naming.attempt_name(run, attempt), spec.training_rewards),
     )
-    source = runtime.resume_source(run)
+    source = runtime.sources(run, with_checkpoint=True)
     mounts, volumes = scratch.mounts, [*scratch.volumes, *inputs.volumes, *source.volumes]
-    if spec.engine == "Sidecar":
+    sidecars = []
+    if isinstance(spec, GRPORunSpec) and spec.has_sidecar:
         medium = {"medium": "Memory"} if spec.rollout.sidecar.weights_medium == "Memory" else {}
         volumes.append(
             volume("weights", {"emptyDir": {**medium, "sizeLimit": str(spec.sidecar_weights_bytes)}})
         )
         mounts.append(mount("weights", _WEIGHTS_PATH))
+        sidecars.append(_sidecar(run, spec, attempt, image, mounts))
     return pods.template(
         spec.workers,
         settings,
@@ -130,7 +134,7 @@ def pod_template(run: GRPORun, attempt: int, settings: Settings, launch_env: Var
             [*mounts, *inputs.mounts, *source.mounts],
             {**inputs.env, **source.env, **launch_env},
         ),
-        sidecars=[_sidecar(run, attempt, image, mounts)] if spec.engine == "Sidecar" else [],
+        sidecars=sidecars,
         volumes=volumes,
         restartPolicy="Never",
         terminationGracePeriodSeconds=spec.workers.termination_grace_period_seconds,

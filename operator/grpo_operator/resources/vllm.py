@@ -39,7 +39,8 @@ def command(spec: GRPORunSpec, log_file: str) -> list[str]:
         }
         switches.append("--enforce-eager")
     flags = [f"--{name}={value}" for name, value in options.items()]
-    serve = ["vllm", "serve", literal(spec.model.name), *flags, *switches, *(rollout.sidecar.args or ())]
+    model = literal(spec.model.name) if spec.model.name else f"$({Env.MODEL_DIR})"
+    serve = ["vllm", "serve", model, *flags, *switches, *(rollout.sidecar.args or ())]
     # An image of the sidecar's own may hold nothing but vLLM.
     return (
         serve if rollout.sidecar.image else ["python", "-m", "grpo_trainer.engines.serve", log_file, *serve]

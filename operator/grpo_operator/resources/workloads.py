@@ -5,7 +5,7 @@ from typing import Protocol
 
 from grpo_api.base import Json
 from grpo_api.envelope import Backend
-from grpo_api.run import GRPORun
+from grpo_api.run import Run
 from grpo_operator import naming
 from grpo_operator.resources import runtime, trainer
 from grpo_operator.resources.pods import from_field
@@ -17,19 +17,19 @@ JOB_INDEX = "batch.kubernetes.io/job-completion-index"
 
 
 class Workload(Protocol):
-    def build(self, run: GRPORun, attempt: int, settings: Settings) -> list[Json]:
+    def build(self, run: Run, attempt: int, settings: Settings) -> list[Json]:
         """What it needs, and last the workload itself."""
 
     def node_rank(self, pod: Json) -> int: ...
 
 
-def _child(run: GRPORun, attempt: int, kind: str, spec: Json) -> Json:
+def _child(run: Run, attempt: int, kind: str, spec: Json) -> Json:
     labels = naming.labels(run, "trainer", attempt)
     return naming.child(run, kind, naming.attempt_name(run, attempt), labels, {"spec": spec})
 
 
 class IndexedJob:
-    def build(self, run: GRPORun, attempt: int, settings: Settings) -> list[Json]:
+    def build(self, run: Run, attempt: int, settings: Settings) -> list[Json]:
         name, nodes = naming.attempt_name(run, attempt), run.spec.workers.nodes
         launch_env: dict[str, str | Json] = {
             "PET_NNODES": str(nodes),
@@ -60,7 +60,7 @@ class IndexedJob:
 
 
 class PyTorchJob:
-    def build(self, run: GRPORun, attempt: int, settings: Settings) -> list[Json]:
+    def build(self, run: Run, attempt: int, settings: Settings) -> list[Json]:
         template = trainer.pod_template(run, attempt, settings, {})
         template["spec"]["containers"][0]["ports"].append(
             {"name": "pytorchjob-port", "containerPort": MASTER_PORT}
@@ -86,7 +86,7 @@ class PyTorchJob:
 WORKLOADS: dict[Backend, Workload] = {"Job": IndexedJob(), "PyTorchJob": PyTorchJob()}
 
 
-def attempt_objects(run: GRPORun, attempt: int, backend: Backend, settings: Settings) -> list[Json]:
+def attempt_objects(run: Run, attempt: int, backend: Backend, settings: Settings) -> list[Json]:
     spec = runtime.config_map(run, naming.attempt_name(run, attempt), naming.labels(run, "trainer", attempt))
     *others, workload = WORKLOADS[backend].build(run, attempt, settings)
     objects = [spec, *others, scheduled(workload, run.spec.scheduling, run.spec.workers.nodes)]

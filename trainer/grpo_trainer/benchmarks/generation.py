@@ -57,7 +57,7 @@ class Generation:
                 "vLLM is not installed. Use the GPU image or `pip install 'grpo-operator[gpu]'`, or generate "
                 "with no GPU.",
             )
-        with hub_outages(f"the model {model.name}"):
+        with hub_outages(f"the model {model.location}"):
             folder = fetch_description(model)
             fetch_weights(model, folder)
         self._tokenizer, config = load_tokenizer(model, folder), _config(model, folder)
@@ -73,13 +73,13 @@ class Generation:
         )
         self._groups = parallel.device_groups(subject.devices, self._setup.tensor_parallel)
         self._context: int | None = getattr(config, "max_position_embeddings", None)
-        self._weights = _weights_digest(folder) if Path(model.name).is_dir() else folder.name
+        self._weights = _weights_digest(folder) if Path(model.location).is_dir() else folder.name
         self._planned = [planned for problem in problems for planned in self._plan(problem)]
         if all(request.max_tokens < 1 for request, _ in self._planned):
             raise RunFailure(
                 "PromptsTooLong",
                 f"benchmark {benchmark.label}: no prompt leaves room for an answer in the context of "
-                f"{model.name} ({self._context} tokens). Shorten the system prompt or the problems.",
+                f"{model.location} ({self._context} tokens). Shorten the system prompt or the problems.",
             )
 
     @property
@@ -90,7 +90,7 @@ class Generation:
 
     def describe(self) -> Json:
         return {
-            "model": self._subject.model.name,
+            "model": self._subject.model.location,
             "weights": self._weights,
             "chatTemplate": digest(self._tokenizer.chat_template),
             "engine": self._subject.engine,
@@ -192,7 +192,7 @@ def _config(model: Model, folder: Path) -> Any:
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code).get_text_config()
     except ValueError as error:
-        raise RunFailure("InvalidSpec", f"spec.model: {model.name} cannot load: {error}") from None
+        raise RunFailure("InvalidSpec", f"spec.model: {model.location} cannot load: {error}") from None
 
 
 def _stop_ids(folder: Path, config: Any, tokenizer: Any) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from grpo_api.base import Json
 from grpo_api.benchmarks import Benchmark
 from grpo_api.rewards import Reward
 from grpo_api.rollout import Rollout
-from grpo_api.spec import GRPORunSpec
+from grpo_api.run_spec import RunSpec
 
 _SAMPLES = {"math_500": 4, "aime24": 64, "aime25": 64, "gpqa": 8, "lcb": 16, "lcb_v4": 16, "custom": 1}
 _MAX_COMPLETION_TOKENS = 32768
@@ -26,7 +26,7 @@ _DECISIVE = (
 )
 
 
-def with_defaults(benchmark: Benchmark, spec: GRPORunSpec | None = None) -> Benchmark:
+def with_defaults(benchmark: Benchmark, spec: RunSpec | None = None) -> Benchmark:
     """The benchmark with every setting that applies to it filled in, and none about where it runs."""
     defaults: Json = {
         "samples": _SAMPLES[benchmark.name] if benchmark.temperature else 1,
@@ -35,11 +35,8 @@ def with_defaults(benchmark: Benchmark, spec: GRPORunSpec | None = None) -> Benc
         "chat_template_args": {},
     }
     if benchmark.name == "custom":
-        defaults |= {
-            "max_completion_tokens": (spec.rollout if spec else Rollout()).max_completion_tokens,
-            "prompt_column": spec.dataset.prompt_column if spec else "prompt",
-            "chat_template_args": (spec and spec.trainer_args.chat_template_kwargs) or {},
-        }
+        alone = {"max_completion_tokens": Rollout().max_completion_tokens, "prompt_column": "prompt"}
+        defaults |= alone | (spec.held_out_defaults if spec else {})
     missing = {field: value for field, value in defaults.items() if getattr(benchmark, field) is None}
     return benchmark.model_copy(update=missing | {"gpus": None, "resources": None})
 

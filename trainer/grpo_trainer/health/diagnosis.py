@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from grpo_api.findings import Finding
+from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.health.curve import Curve
 from grpo_trainer.health.history import CUT_OFF, EQUAL_BATCHES, EQUAL_GROUPS, LOGP_GAP, History
@@ -91,9 +92,9 @@ def _truncated(history: History) -> Finding | None:
     )
 
 
-def _gap_limit(start: float, spec: GRPORunSpec | None) -> float:
+def _gap_limit(start: float, spec: RunSpec | None) -> float:
     """`start` is the gap while both sides still had the starting model, so it shows the precision."""
-    if spec is not None:
+    if isinstance(spec, GRPORunSpec):
         rollout = spec.rollout
         # vLLM reports probabilities after these filters, and the trainer before.
         if rollout.top_k or rollout.min_p or rollout.repetition_penalty != 1:

@@ -11,6 +11,8 @@ from pydantic import ValidationError
 from grpo_api.base import Json
 from grpo_api.benchmarks import Score
 from grpo_api.errors import InputError
+from grpo_api.run import SPECS
+from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_api.text import read_text
 from grpo_trainer.health.history import Scores
@@ -42,10 +44,11 @@ def part_of(file: Path, *keys: str) -> Json:
     return found if isinstance(found, dict) else {}
 
 
-def read_spec(folder: Path) -> GRPORunSpec | None:
+def read_spec(folder: Path) -> RunSpec | None:
     for name in ("spec.json", "run.json"):
         with contextlib.suppress(ValidationError):
-            return GRPORunSpec.model_validate(part_of(folder / name, "spec"))
+            run = part_of(folder / name)
+            return SPECS.get(str(run.get("kind")), GRPORunSpec).model_validate(run.get("spec"))
     return None
 
 

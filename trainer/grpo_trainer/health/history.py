@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from grpo_api.benchmarks import Score
-from grpo_api.spec import GRPORunSpec
+from grpo_api.run_spec import RunSpec
 from grpo_trainer.health.curve import Curve
 from grpo_trainer.health.divergence import BROKEN_WEIGHTS, Stability
 
@@ -18,7 +18,7 @@ LOGP_GAP = "sampling/sampling_logp_difference/mean"
 EQUAL_BATCHES = "equal_batches"
 
 _KEPT = {
-    *("reward", "reward_std", "loss", "grad_norm", "kl", "entropy", "learning_rate"),
+    *("reward", "reward_std", "loss", "grad_norm", "kl", "entropy", "mean_token_accuracy", "learning_rate"),
     *("num_tokens", "step_time", "timestamp", "attempt"),
     *(EQUAL_GROUPS, CUT_OFF, LENGTH, LOGP_GAP, BROKEN_WEIGHTS),
 }
@@ -51,7 +51,7 @@ class History:
     """Grows a row at a time. `spec` is None for a run that TRL made by itself."""
 
     def __init__(
-        self, spec: GRPORunSpec | None = None, total_steps: int | None = None, save_steps: int | None = None
+        self, spec: RunSpec | None = None, total_steps: int | None = None, save_steps: int | None = None
     ) -> None:
         self.spec = spec
         self.total_steps = total_steps

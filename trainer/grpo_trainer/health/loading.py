@@ -9,7 +9,7 @@ from typing import Any
 
 from grpo_api.base import Json
 from grpo_api.errors import InputError
-from grpo_api.spec import GRPORunSpec
+from grpo_api.run_spec import RunSpec
 from grpo_api.text import read_text
 from grpo_trainer.health.folder import ScoreReader, part_of, read_spec, whole_rows
 from grpo_trainer.health.history import History, number
@@ -77,7 +77,7 @@ def _logged_rows(file: Path) -> Iterator[Json]:
         yield {keys.setdefault(key, key): value for key, value in row.items()}
 
 
-def folder_history(folder: Path, spec: GRPORunSpec | None, before_step: int | None = None) -> History:
+def folder_history(folder: Path, spec: RunSpec | None, before_step: int | None = None) -> History:
     """Everything but the scores."""
     total = _count(part_of(folder / "progress.json", "progress").get("totalSteps"))
     history = History(spec, total or (spec.training.max_steps if spec else None))

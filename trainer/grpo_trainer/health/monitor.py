@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo_api.findings import Finding
-from grpo_api.spec import GRPORunSpec
+from grpo_api.run_spec import RunSpec
 from grpo_trainer.health.diagnosis import diagnose
 from grpo_trainer.health.folder import ScoreReader
 from grpo_trainer.health.loading import folder_history
@@ -14,7 +14,7 @@ from grpo_trainer.health.loading import folder_history
 class Monitor:
     """For rank 0. It only reads the folder, and finds what `grpo doctor` finds there."""
 
-    def __init__(self, run_dir: Path, spec: GRPORunSpec) -> None:
+    def __init__(self, run_dir: Path, spec: RunSpec) -> None:
         self._run_dir, self._spec = run_dir, spec
         self._history = folder_history(run_dir, spec)
         self._scores = ScoreReader(run_dir)

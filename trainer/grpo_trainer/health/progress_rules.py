@@ -21,6 +21,8 @@ _TASK = re.compile("acc(ura|_|$)|correct|answer|code|test|exec|equation|exact|so
 
 
 def judge_progress(history: History) -> Finding | None:
+    if history.spec and not history.spec.training_rewards:
+        return None
     reward = history.curve("reward")
     if len(reward) < MIN_ROWS:
         return _too_early(history)
@@ -89,7 +91,11 @@ def _too_early(history: History) -> Finding:
 def _main_reward(history: History) -> tuple[str, float] | None:
     """The heaviest reward that judges the task and not the form, with its weight."""
     if history.spec:
-        found = [(each.label, each.weight) for each in history.spec.rewards if not _SHAPING.search(each.name)]
+        found = [
+            (each.label, each.weight)
+            for each in history.spec.training_rewards
+            if not _SHAPING.search(each.name)
+        ]
     else:
         found = [(name, 1.0) for name in history.rewards if _TASK.search(name)]
     found = [(name, weight) for name, weight in found if weight > 0 and not _SHAPING.search(name)]

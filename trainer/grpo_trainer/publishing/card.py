@@ -9,7 +9,7 @@ import yaml
 from grpo_api.hub import REPO
 from grpo_api.pods import PodOptions
 from grpo_api.reports import PublishOrder
-from grpo_api.run import GRPORun
+from grpo_api.run import Run
 from grpo_api.status import BenchmarkResult
 
 # How a cluster runs the pods says nothing of the model, and it is where secrets and internal names turn up.
@@ -58,15 +58,15 @@ def _scores(order: PublishOrder) -> list[str]:
     return parts
 
 
-def model_card(run: GRPORun, order: PublishOrder, versions: Mapping[str, str]) -> str:
-    spec = run.spec
+def model_card(run: Run, order: PublishOrder, versions: Mapping[str, str]) -> str:
+    spec, method = run.spec, run.kind.removesuffix("Run")
     metadata: dict[str, Any] = {
         "library_name": "transformers",
         "pipeline_tag": "text-generation",
-        "tags": ["grpo", "trl", "grpo-operator"],
+        "tags": [method.lower(), "trl", "grpo-operator"],
     }
     # The Hub refuses a card that names a base model or a data set in any other form.
-    if re.fullmatch(REPO, spec.model.name):
+    if re.fullmatch(REPO, spec.model.name or ""):
         metadata["base_model"] = spec.model.name
     if re.fullmatch(REPO, spec.dataset.name or ""):
         metadata["datasets"] = [spec.dataset.name]
@@ -74,7 +74,7 @@ def model_card(run: GRPORun, order: PublishOrder, versions: Mapping[str, str]) -
     parts = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {run.metadata.name}, step {order.step}",
-        f"Trained with GRPO by grpo-operator.{adapter}",
+        f"Trained with {method} by grpo-operator.{adapter}",
         "```python\nfrom transformers import pipeline\n\n"
         f'generate = pipeline("text-generation", "{order.repo}", revision="{order.revision}")\n```',
         *_scores(order),

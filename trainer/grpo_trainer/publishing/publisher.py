@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from grpo_api.base import Document
 from grpo_api.contract import export_path
 from grpo_api.reports import Publication, PublishOrder
-from grpo_api.run import GRPORun
+from grpo_api.run import Run
 from grpo_trainer.export_shelf import ExportShelf
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.publishing.card import model_card
@@ -74,7 +74,7 @@ def _export_files(run_dir: Path, step: int) -> dict[str, Path]:
 
 
 class _Publisher:
-    def __init__(self, run: GRPORun, run_dir: Path, order: PublishOrder, api: HfApi) -> None:
+    def __init__(self, run: Run, run_dir: Path, order: PublishOrder, api: HfApi) -> None:
         self._run, self._run_dir, self._order, self._api = run, run_dir, order, api
         self._repo, self._hub = order.repo, run.spec.hub
 
@@ -168,7 +168,7 @@ class _Publisher:
         return tag if wanted else None
 
 
-def publish(run: GRPORun, run_dir: Path, order: PublishOrder, token: str | None) -> Publication:
+def publish(run: Run, run_dir: Path, order: PublishOrder, token: str | None) -> Publication:
     if not token:
         raise RunFailure(
             "HubDenied",

@@ -4,15 +4,19 @@ from pathlib import Path
 
 from peft import LoraConfig
 from transformers.utils import is_flash_attn_2_available
-from trl import GRPOConfig
+from trl import GRPOConfig, SFTConfig
 
 from grpo_api.base import Json
+from grpo_api.run_spec import RunSpec
+from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Lora
 from grpo_trainer.failures import RunFailure
 
+_WEEK_SECONDS = 7 * 86400
 
-def deepspeed_config(spec: GRPORunSpec) -> Json | None:
+
+def deepspeed_config(spec: RunSpec) -> Json | None:
     training, on_gpu = spec.training, spec.workers.gpus > 0
     if training.sharding == "DDP":
         return None
@@ -51,7 +55,7 @@ def lora_config(lora: Lora | None) -> LoraConfig | None:
     )
 
 
-def _model_arguments(spec: GRPORunSpec, *, has_flash_attention: bool) -> Json:
+def _model_arguments(spec: RunSpec, *, has_flash_attention: bool) -> Json:
     # An update of 1e-6 vanishes when it is added to a 16-bit weight. DeepSpeed keeps float32 copies and PEFT
     # keeps adapters in float32; plain DDP has neither, so it loads float32 and computes under autocast.
     needs_master_weights = spec.training.sharding == "DDP" and spec.training.lora is None
@@ -64,18 +68,58 @@ def _model_arguments(spec: GRPORunSpec, *, has_flash_attention: bool) -> Json:
     }
 
 
-def trl_arguments(spec: GRPORunSpec, name: str, run_dir: Path, *, has_flash_attention: bool) -> Json:
-    """The keywords of GRPOConfig."""
-    algorithm, training, rollout = spec.algorithm, spec.training, spec.rollout
-    on_gpu, chosen = spec.workers.gpus > 0, spec.trainer_args.to_json()
+def _grpo_arguments(spec: GRPORunSpec) -> Json:
+    algorithm, rollout = spec.algorithm, spec.rollout
+    return {
+        "num_completions_to_print": 1,
+        # TRL refuses VESPO under its default, which works on whole sequences.
+        **({"vllm_importance_sampling_mode": "token_truncate"} if algorithm.loss == "vespo" else {}),
+        **spec.trainer_args.to_json(),
+        "num_generations": algorithm.generations,
+        "num_iterations": algorithm.iterations,
+        "loss_type": algorithm.loss,
+        "beta": algorithm.beta,
+        "epsilon": algorithm.epsilon,
+        "epsilon_high": algorithm.epsilon_high,
+        "scale_rewards": algorithm.scale_rewards,
+        "mask_truncated_completions": algorithm.mask_truncated,
+        "reward_weights": [reward.weight for reward in spec.rewards],
+        "max_completion_length": rollout.max_completion_tokens,
+        "temperature": rollout.temperature,
+        "top_p": rollout.top_p,
+        "top_k": rollout.top_k,
+        "min_p": rollout.min_p or None,
+        "repetition_penalty": rollout.repetition_penalty,
+        "use_vllm": spec.engine == "Colocated",
+        "vllm_mode": "colocate",
+        "vllm_tensor_parallel_size": rollout.tensor_parallel,
+        "vllm_gpu_memory_utilization": rollout.gpu_memory_utilization or 0.3,
+        "vllm_max_model_length": spec.max_sequence_tokens,
+        "log_completions": spec.logging.completions,
+    }
+
+
+def _sft_arguments(spec: SFTRunSpec) -> Json:
+    return {
+        # Ranks wait in a collective while the first tokenises. A real hang is a stall, and is ended as one.
+        "ddp_timeout": _WEEK_SECONDS,
+        **spec.trainer_args.to_json(),
+        "max_length": spec.sequences.max_tokens,
+        "packing": spec.sequences.packing,
+        "use_liger_kernel": spec.liger,
+    }
+
+
+def trl_arguments(spec: RunSpec, name: str, run_dir: Path, *, has_flash_attention: bool) -> Json:
+    """The keywords of GRPOConfig or SFTConfig."""
+    assert isinstance(spec, GRPORunSpec | SFTRunSpec)
+    training, on_gpu = spec.training, spec.workers.gpus > 0
+    chosen = _sft_arguments(spec) if isinstance(spec, SFTRunSpec) else _grpo_arguments(spec)
     defaults = {
         "run_name": name,
-        "num_completions_to_print": 1,
         "dataloader_pin_memory": False,
         "ddp_find_unused_parameters": False,
         "log_on_each_node": False,
-        # TRL refuses VESPO under its default, which works on whole sequences.
-        **({"vllm_importance_sampling_mode": "token_truncate"} if algorithm.loss == "vespo" else {}),
     }
     model_arguments = _model_arguments(spec, has_flash_attention=has_flash_attention)
     trackers = {"tensorboard": spec.logging.tensorboard, "wandb": spec.logging.wandb}
@@ -89,15 +133,6 @@ def trl_arguments(spec: GRPORunSpec, name: str, run_dir: Path, *, has_flash_atte
         "bf16": spec.dtype == "bfloat16",
         "fp16": spec.dtype == "float16",
         "deepspeed": deepspeed_config(spec),
-        "num_generations": algorithm.generations,
-        "num_iterations": algorithm.iterations,
-        "loss_type": algorithm.loss,
-        "beta": algorithm.beta,
-        "epsilon": algorithm.epsilon,
-        "epsilon_high": algorithm.epsilon_high,
-        "scale_rewards": algorithm.scale_rewards,
-        "mask_truncated_completions": algorithm.mask_truncated,
-        "reward_weights": [reward.weight for reward in spec.rewards],
         "learning_rate": training.learning_rate,
         "lr_scheduler_type": training.scheduler,
         "lr_scheduler_kwargs": training.scheduler_args,
@@ -110,19 +145,7 @@ def trl_arguments(spec: GRPORunSpec, name: str, run_dir: Path, *, has_flash_atte
         "max_steps": training.max_steps or -1,
         "gradient_checkpointing": training.gradient_checkpointing,
         "seed": training.seed,
-        "max_completion_length": rollout.max_completion_tokens,
-        "temperature": rollout.temperature,
-        "top_p": rollout.top_p,
-        "top_k": rollout.top_k,
-        "min_p": rollout.min_p or None,
-        "repetition_penalty": rollout.repetition_penalty,
-        "use_vllm": spec.engine == "Colocated",
-        "vllm_mode": "colocate",
-        "vllm_tensor_parallel_size": rollout.tensor_parallel,
-        "vllm_gpu_memory_utilization": rollout.gpu_memory_utilization or 0.3,
-        "vllm_max_model_length": spec.max_sequence_tokens,
         "report_to": [tracker for tracker, is_on in trackers.items() if is_on],
-        "log_completions": spec.logging.completions,
         "logging_steps": 1,
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,
@@ -130,10 +153,10 @@ def trl_arguments(spec: GRPORunSpec, name: str, run_dir: Path, *, has_flash_atte
     }
 
 
-def grpo_config(spec: GRPORunSpec, name: str, run_dir: Path) -> GRPOConfig:
+def trl_config(spec: RunSpec, name: str, run_dir: Path) -> GRPOConfig | SFTConfig:
     """Joins the other ranks, as a side effect of TRL's."""
     try:
-        return GRPOConfig(
+        return (SFTConfig if isinstance(spec, SFTRunSpec) else GRPOConfig)(
             **trl_arguments(spec, name, run_dir, has_flash_attention=is_flash_attn_2_available())
         )
     except (TypeError, ValueError) as error:

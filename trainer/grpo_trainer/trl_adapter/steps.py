@@ -1,18 +1,16 @@
 """What happens around each optimiser step: reporting, the diagnosis, and the decision to save or to stop."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
-from grpo_api.spec import GRPORunSpec
+from grpo_api.run_spec import RunSpec
 from grpo_trainer.failures import RunFailure
-from grpo_trainer.grading import StepGrader
 from grpo_trainer.journal import Journal
 from grpo_trainer.progress import Reporter, is_finite
-from grpo_trainer.prompts import Prompts
 from grpo_trainer.ranks import Ranks
 from grpo_trainer.saving import Saver
 from grpo_trainer.stopping import Stopper
@@ -22,15 +20,17 @@ from grpo_trainer.stopping import Stopper
 class Parts:
     """What the trainer works with."""
 
-    spec: GRPORunSpec
-    prompts: Prompts
-    grader: StepGrader
+    spec: RunSpec
     saver: Saver
     reporter: Reporter
     ranks: Ranks
     stopper: Stopper
     journal: Journal | None
     """On rank 0."""
+
+
+MakeTrainer = Callable[[Path, Any, Parts], Any]
+"""Takes the model's folder and TRL's config."""
 
 
 def _has_finite_weights(model: Any) -> bool:
@@ -48,8 +48,11 @@ def _adopt_learning_rate(scheduler: Any, rate: float) -> None:
 
 
 class StepEvents(TrainerCallback):  # type: ignore[misc]
-    def __init__(self, parts: Parts, is_between_batches: Callable[[], bool]) -> None:
-        self._parts, self._is_between_batches = parts, is_between_batches
+    def __init__(
+        self, parts: Parts, cycle_steps: int = 1, is_between_batches: Callable[[], bool] = lambda: True
+    ) -> None:
+        """`cycle_steps` is the distance between the steps that end with their batch used up."""
+        self._parts, self._cycle_steps, self._is_between_batches = parts, cycle_steps, is_between_batches
 
     def on_train_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any, **_: Any) -> None:
         parts, checkpoint = self._parts, self._parts.saver.resume_from
@@ -70,12 +73,10 @@ class StepEvents(TrainerCallback):  # type: ignore[misc]
         self._parts.reporter.beat()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        per_step = args.gradient_accumulation_steps
-        cycle = math.lcm(args.steps_per_generation * args.num_iterations, per_step) // per_step
         control.should_save = self._parts.saver.is_due(
             state.global_step,
             state.max_steps,
-            cycle_steps=cycle,
+            cycle_steps=self._cycle_steps,
             is_between_batches=self._is_between_batches(),
         )
 

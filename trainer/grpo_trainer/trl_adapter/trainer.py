@@ -13,10 +13,13 @@ from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import RepeatSampler
 
-from grpo_trainer.failures import RunFailure, Terminated
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer.failures import RunFailure
+from grpo_trainer.grading import StepGrader
 from grpo_trainer.prompts import Prompts
 from grpo_trainer.rollout import Engine, Request, Rollout
 from grpo_trainer.stopping import Abandoned, RandomState
+from grpo_trainer.trl_adapter.checkpoints import SavingTrainer
 from grpo_trainer.trl_adapter.config import lora_config
 from grpo_trainer.trl_adapter.steps import Parts, StepEvents
 
@@ -76,9 +79,19 @@ def _dataset(prompts: Prompts) -> datasets.Dataset:
     return datasets.Dataset.from_dict({"row": list(prompts.kept)}).with_transform(with_prompts)
 
 
-class RunTrainer(GRPOTrainer):  # type: ignore[misc]
-    def __init__(self, model_dir: Path, tokenizer: Any, config: GRPOConfig, parts: Parts) -> None:
-        self._parts = parts
+class RunTrainer(SavingTrainer, GRPOTrainer):  # type: ignore[misc]
+    def __init__(
+        self,
+        model_dir: Path,
+        tokenizer: Any,
+        config: GRPOConfig,
+        spec: GRPORunSpec,
+        parts: Parts,
+        grader: StepGrader,
+    ) -> None:
+        self._spec, self._parts, self._grader = spec, parts, grader
+        per_step = config.gradient_accumulation_steps
+        cycle_steps = math.lcm(config.steps_per_generation * config.num_iterations, per_step) // per_step
         self._engine: Engine = _OwnEngine(self)
         self._synced_version: int | None = None
         self._rollouts: list[Rollout] = []
@@ -86,12 +99,12 @@ class RunTrainer(GRPOTrainer):  # type: ignore[misc]
         try:
             super().__init__(
                 model=str(model_dir),
-                reward_funcs=[_named(reward.label) for reward in parts.spec.rewards],
+                reward_funcs=[_named(reward.label) for reward in spec.rewards],
                 args=config,
-                train_dataset=_dataset(parts.prompts),
+                train_dataset=_dataset(grader.prompts),
                 processing_class=tokenizer,
-                peft_config=lora_config(parts.spec.training.lora),
-                callbacks=[StepEvents(parts, self._is_between_batches)],
+                peft_config=lora_config(spec.training.lora),
+                callbacks=[StepEvents(parts, cycle_steps, self._is_between_batches)],
             )
         except (ValueError, ImportError, NotImplementedError) as error:
             raise RunFailure("InvalidSpec", f"The trainer cannot be set up: {error}") from error
@@ -121,13 +134,9 @@ class RunTrainer(GRPOTrainer):  # type: ignore[misc]
 
     def _stop_if_asked(self) -> None:
         """Also where ranks wait for each other, with no time-out."""
-        if not (self._parts.stopper.is_agreed() and self._state_at_start):
-            return
-        step = self.state.global_step
-        if not self._parts.saver.has(step):
+        if self._parts.stopper.is_agreed() and self._state_at_start:
             self._state_at_start.restore()
-            self._save_state(self.model_wrapped, with_export=False)
-        raise Terminated(f"Stopped by SIGTERM after step {step}, with no step lost.")
+            self._save_and_stop()
 
     def sample_with(self, engine: Engine) -> None:
         """Uses a vLLM that TRL did not start."""
@@ -136,7 +145,7 @@ class RunTrainer(GRPOTrainer):  # type: ignore[misc]
 
     def _generates_in_lockstep(self) -> bool:
         """Then each token is a collective, and a rank that left early would hang the others."""
-        spec = self._parts.spec
+        spec = self._spec
         if spec.engine == "Transformers":
             return spec.training.sharding == "ZeRO3"
         return spec.engine == "Colocated" and spec.rollout.tensor_parallel > 1
@@ -178,7 +187,7 @@ class RunTrainer(GRPOTrainer):  # type: ignore[misc]
             "log_metric": self._log_metric,
         }
         with self._parts.reporter.doing("grading"):
-            scores = self._parts.grader.grade([row["row"] for row in inputs], self._rollouts, extra)
+            scores = self._grader.grade([row["row"] for row in inputs], self._rollouts, extra)
         self._stop_if_asked()
         if journal := self._parts.journal:
             graded = [
@@ -196,25 +205,3 @@ class RunTrainer(GRPOTrainer):  # type: ignore[misc]
             self._metrics["train"][f"grading/{name}"].append(count)
         values = [[math.nan if value is None else value for value in row] for row in scores.values]
         return torch.tensor(values, dtype=torch.float32, device=self.accelerator.device)
-
-    def create_model_card(self, *_: Any, **__: Any) -> None:
-        """TRL would write a README into the run's folder at each save."""
-
-    def _get_output_dir(self, trial: Any) -> str:
-        return str(self._parts.saver.staging)
-
-    def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
-        # DeepSpeed resumes from its own shards, and gathering a second copy would cost rank 0 a whole model.
-        Path(output_dir).mkdir(parents=True, exist_ok=True)
-        if not self.is_deepspeed_enabled:
-            super().save_model(output_dir, _internal_call)
-
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        self._save_state(model, with_export=True)
-
-    def _save_state(self, model: Any, *, with_export: bool) -> None:
-        step, saver = self.state.global_step, self._parts.saver
-        with saver.saving():
-            super()._save_checkpoint(model, None)
-            staged = saver.staging / f"checkpoint-{step}"
-            saver.finish(staged, self.model if with_export else None, step, self.state.max_steps)

@@ -1,0 +1,171 @@
+"""What the specs of all kinds of run share. The operator reads little else of them."""
+
+from typing import ClassVar
+
+from pydantic import Field
+
+from grpo_api.base import ApiModel, Json, Problem, Rule
+from grpo_api.benchmarks import MAX_BENCHMARKS, Benchmark
+from grpo_api.envelope import AccessMode, Checkpoints, Logging, Restarts, Storage, Workers
+from grpo_api.evaluation import Evaluation
+from grpo_api.hub import Hub
+from grpo_api.lifecycle import Health, ResumeFrom, Scheduling, Stalls
+from grpo_api.preflight import Preflight
+from grpo_api.rewards import Reward
+from grpo_api.sandbox import Sandbox
+from grpo_api.training import DataSource, Dtype, Model, Training
+
+
+class RunSpec(ApiModel):
+    kind: ClassVar[str]
+    # A checkpoint continues only the training that wrote it.
+    fixed_fields: ClassVar[tuple[str, ...]] = (
+        "model",
+        "dataset",
+        "training",
+        "trainerArgs",
+        "storage",
+        "resumeFrom",
+        "benchmarks",
+        "evaluation.bestBy",
+        "workers.nodes",
+        "workers.gpus",
+    )
+
+    model: Model = Field(description="The model that training starts from.")
+    dataset: DataSource
+    training: Training = Field(Training(), description="The optimiser, the batch and the length of the run.")
+    workers: Workers = Field(Workers(), description="The training pods, and the trainer's container.")
+    sandbox: Sandbox = Field(Sandbox(), description="The router that runs programs for code rewards.")
+    storage: Storage = Field(Storage(), description="The volume for checkpoints, exports and logs.")
+    checkpoints: Checkpoints = Field(Checkpoints(), description="When the run saves, and how much it keeps.")
+    preflight: Preflight = Field(Preflight(), description="The checks before the first attempt.")
+    restarts: Restarts = Field(Restarts(), description="What follows a crash.")
+    stalls: Stalls = Field(Stalls(), description="What counts as a stall, and what follows.")
+    health: Health = Field(Health(), description="What follows from the diagnosis of learning.")
+    scheduling: Scheduling = Field(Scheduling(), description="Queues and gangs.")
+    resume_from: ResumeFrom | None = Field(None, description="A checkpoint of another run to go on from.")
+    suspend: bool = Field(False, description="Save, free every GPU, and wait until this is false again.")
+    active_deadline_seconds: int | None = Field(
+        None,
+        ge=1,
+        le=10**9,
+        description="The run fails once its trainers have run this long, over all attempts.",
+    )
+    ttl_seconds_after_finished: int | None = Field(
+        None,
+        ge=0,
+        le=10**9,
+        description="Delete the run this long after it has finished. Its claim follows storage.",
+    )
+    hub: Hub = Field(Hub(), description="Publishing to the Hugging Face Hub, and reading from it.")
+    benchmarks: list[Benchmark] = Field(
+        [], max_length=MAX_BENCHMARKS, description="Tests of the starting model and of every export."
+    )
+    evaluation: Evaluation = Field(
+        Evaluation(), description="How benchmarks run, and what follows from them."
+    )
+    logging: Logging = Field(Logging(), description="Where metrics and completions go.")
+
+    rules: ClassVar[tuple[Rule, ...]] = (
+        Rule(
+            "self.workers.nodes == 1 || !has(self.storage.accessMode)"
+            " || self.storage.accessMode == 'ReadWriteMany'",
+            "several nodes share one volume, so it must be ReadWriteMany; use that, or one node",
+            ".storage.accessMode",
+        ),
+        Rule(
+            "self.workers.gpus > 0 || !has(self.model.attention)"
+            " || self.model.attention != 'flash_attention_2'",
+            "flash_attention_2 needs a GPU; use sdpa, or set workers.gpus",
+            ".model.attention",
+        ),
+        Rule(
+            "self.workers.gpus > 0 || !has(self.model.dtype) || self.model.dtype != 'float16'",
+            "float16 needs a GPU; use float32, or set workers.gpus",
+            ".model.dtype",
+        ),
+        Rule(
+            "self.benchmarks.all(a, self.benchmarks.exists_one(b,"
+            " (has(a.alias) ? a.alias : a.name) == (has(b.alias) ? b.alias : b.name)))",
+            "two benchmarks have the same name; tell them apart with alias",
+            ".benchmarks",
+        ),
+        Rule(
+            "!has(self.evaluation.bestBy)"
+            " || self.benchmarks.exists(b, (has(b.alias) ? b.alias : b.name) == self.evaluation.bestBy)",
+            "must be the alias of one of spec.benchmarks, or its name if it has none",
+            ".evaluation.bestBy",
+        ),
+        Rule(
+            "!has(self.evaluation.patience) || size(self.benchmarks) > 0",
+            "stopping early needs scores; add a benchmark",
+            ".evaluation.patience",
+        ),
+    )
+
+    def problems(self) -> list[Problem]:
+        return self.broken(*self._verdicts())
+
+    def _verdicts(self) -> tuple[bool, ...]:
+        on_gpu, labels = self.workers.gpus > 0, [benchmark.label for benchmark in self.benchmarks]
+        return (
+            self.workers.nodes > 1 and self.access_mode != "ReadWriteMany",
+            not on_gpu and self.model.attention == "flash_attention_2",
+            not on_gpu and self.model.dtype == "float16",
+            len(set(labels)) < len(labels),
+            self.evaluation.best_by not in (None, *labels),
+            self.evaluation.patience is not None and not labels,
+        )
+
+    @property
+    def step_size(self) -> int:
+        """Sequences in one optimiser step, over all ranks."""
+        training = self.training
+        return self.workers.world_size * training.per_device_batch_size * training.gradient_accumulation_steps
+
+    @property
+    def training_rewards(self) -> list[Reward]:
+        return []
+
+    @property
+    def runs_code(self) -> bool:
+        return any(reward.runs_code for reward in self.training_rewards)
+
+    @property
+    def has_sidecar(self) -> bool:
+        return False
+
+    @property
+    def sidecar_gpus(self) -> int:
+        return 0
+
+    @property
+    def total_gpus(self) -> int:
+        return self.workers.nodes * (self.workers.gpus + self.sidecar_gpus)
+
+    @property
+    def held_out_defaults(self) -> Json:
+        """What a `custom` benchmark takes from training, by the name of the benchmark's attribute."""
+        return {}
+
+    @property
+    def dtype(self) -> Dtype:
+        return self.model.dtype or ("bfloat16" if self.workers.gpus else "float32")
+
+    @property
+    def access_mode(self) -> AccessMode:
+        return self.storage.access_mode or ("ReadWriteMany" if self.workers.nodes > 1 else "ReadWriteOnce")
+
+    @property
+    def has_side_jobs(self) -> bool:
+        """Then the operator decides when an export may go, and the trainer removes none."""
+        return bool(self.hub.repo or self.benchmarks)
+
+    @property
+    def best_by(self) -> str | None:
+        return self.evaluation.best_by or (self.benchmarks[0].label if self.benchmarks else None)
+
+    def gpus_for(self, benchmark: Benchmark) -> int:
+        default = 0 if benchmark.completions_path else self.evaluation.gpus
+        return next(n for n in (benchmark.gpus, default, min(self.workers.gpus, 1)) if n is not None)

@@ -1,0 +1,99 @@
+"""The spec of an SFTRun."""
+
+from typing import ClassVar
+
+from pydantic import Field
+
+from grpo_api.base import ApiModel, Json, Rule, ShortText
+from grpo_api.run_spec import RunSpec
+from grpo_api.sft_args import SFTArgs
+from grpo_api.training import DataSource, Training
+
+
+class Examples(DataSource):
+    """The text to imitate. With no column named, the first of `messages`, `prompt` with `completion`, and
+    `text` that the data has is used."""
+
+    messages_column: ShortText | None = Field(None, description="A column of whole conversations.")
+    prompt_column: ShortText | None = Field(None, description="A column of prompts, as text or messages.")
+    completion_column: ShortText | None = Field(
+        None, description="The column of their answers. Only the answers count in the loss."
+    )
+    text_column: ShortText | None = Field(None, description="A column of text that gets no chat template.")
+
+    rules: ClassVar = (
+        *DataSource.rules,
+        Rule(
+            "has(self.promptColumn) == has(self.completionColumn)",
+            "promptColumn and completionColumn go together; set both or neither",
+        ),
+        Rule(
+            "(has(self.messagesColumn) ? 1 : 0) + (has(self.promptColumn) ? 1 : 0)"
+            " + (has(self.textColumn) ? 1 : 0) <= 1",
+            "set only one of messagesColumn, promptColumn and textColumn",
+        ),
+    )
+
+    def _verdicts(self) -> tuple[bool, ...]:
+        forms = (self.messages_column, self.prompt_column, self.text_column)
+        return (
+            *super()._verdicts(),
+            (self.prompt_column is None) != (self.completion_column is None),
+            sum(column is not None for column in forms) > 1,
+        )
+
+
+class Sequences(ApiModel):
+    """How examples become sequences."""
+
+    max_tokens: int = Field(1024, ge=2, le=2**20, description="Longest sequence. Longer examples are cut.")
+    packing: bool = Field(
+        False, description="Fill each sequence with several examples, which do not attend to each other."
+    )
+
+
+class SupervisedTraining(Training):
+    """The optimiser, the batch and the length of the run."""
+
+    learning_rate: float = Field(2e-5, ge=0, le=1, description="Peak learning rate.")
+
+
+class SFTRunSpec(RunSpec):
+    """What to fine-tune, on what, and where."""
+
+    kind: ClassVar = "SFTRun"
+    fixed_fields: ClassVar = (*RunSpec.fixed_fields, "sequences")
+
+    dataset: Examples = Field(description="The text to imitate.")
+    training: SupervisedTraining = Field(
+        SupervisedTraining(), description="The optimiser, the batch and the length of the run."
+    )
+    sequences: Sequences = Field(Sequences(), description="How examples become sequences.")
+    liger: bool = Field(False, description="Use Liger's kernels in the model's layers, which saves memory.")
+    trainer_args: SFTArgs = Field(
+        SFTArgs(), description="Any other option of TRL's SFTConfig, under TRL's own name."
+    )
+
+    rules: ClassVar = (
+        *RunSpec.rules,
+        Rule(
+            "!self.liger || self.workers.gpus > 0",
+            "Liger's kernels need a GPU; remove this, or set workers.gpus",
+            ".liger",
+        ),
+        Rule(
+            "!self.logging.completions",
+            "an SFTRun generates no completions; remove this",
+            ".logging.completions",
+        ),
+    )
+
+    def _verdicts(self) -> tuple[bool, ...]:
+        return (*super()._verdicts(), self.liger and self.workers.gpus == 0, self.logging.completions)
+
+    @property
+    def held_out_defaults(self) -> Json:
+        return {
+            "max_completion_tokens": self.sequences.max_tokens,
+            "prompt_column": self.dataset.prompt_column or "prompt",
+        }

@@ -1,0 +1,137 @@
+"""Takes a sweep to its end on this machine, one run at a time, with the operator's planner."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Callable
+from dataclasses import replace
+
+from grpo_api.base import Document, Json
+from grpo_api.errors import InputError
+from grpo_api.kinds import SWEEP
+from grpo_api.status import Status
+from grpo_api.sweep import GRPOSweep, SweepStatus
+from grpo_api.validation import parse_run
+from grpo_api.variants import members_of
+from grpo_operator.cluster import Key
+from grpo_operator.local import folders, machine
+from grpo_operator.local.runner import Place, run_here
+from grpo_operator.status import Event
+from grpo_operator.sweeps.plan import HALTED
+from grpo_operator.sweeps.reconcile import SweepReconciler
+
+_PASS_SECONDS = 0.25
+_OVER = ("Succeeded", "Halted")
+
+
+class _Runs:
+    """The cluster, as a sweep's reconciler sees it."""
+
+    def __init__(self, sweep: GRPOSweep, place: Place, on_event: Callable[[str, Event], None]) -> None:
+        self.sweep, self._place, self._on_event = sweep.to_json(), place, on_event
+        self._runs: dict[str, Json] = {}
+        self._task: asyncio.Task[None] | None = None
+        self.stop = asyncio.Event()
+        """Of the run that is under way."""
+
+    @property
+    def is_busy(self) -> bool:
+        if self._task and self._task.done():
+            self._task.result()
+        return bool(self._task and not self._task.done())
+
+    async def get_run(self, key: Key, *, fresh: bool) -> Json | None:
+        return self.sweep
+
+    async def runs_of(self, sweep: GRPOSweep, *, fresh: bool) -> list[Json]:
+        return list(self._runs.values())
+
+    async def create(self, obj: Json) -> bool:
+        if not self.is_busy:
+            self._runs[obj["metadata"]["name"]], self.stop = obj, asyncio.Event()
+            self._task = asyncio.create_task(self._train(obj))
+        return True
+
+    async def _train(self, obj: Json) -> None:
+        name = obj["metadata"]["name"]
+
+        def on_status(status: Status) -> None:
+            obj["status"] = status.to_json()
+
+        place = replace(self._place, run_dir=self._place.run_dir / name)
+        status = await run_here(
+            parse_run(obj, name),
+            place,
+            self.stop,
+            on_status=on_status,
+            on_event=lambda e: self._on_event(name, e),
+        )
+        is_halted = HALTED in obj["metadata"].get("annotations", ()) and not status.is_final
+        on_status(status.model_copy(update={"phase": "Suspended"}) if is_halted else status)
+
+    async def patch(self, obj: Json, changes: Json) -> None:
+        """Only halving patches a run here."""
+        obj["metadata"] |= changes["metadata"]
+        obj["spec"] |= changes["spec"]
+        self.stop.set()
+
+    async def write_status(self, run: Json, status: Document) -> None:
+        self.sweep = run | {"status": status.to_json()}
+        folders.save_run(self._place.run_dir, self.sweep)
+
+    async def record(self, run: Json, event: Event) -> None:
+        self._on_event("", event)
+
+
+def _admit(sweep: GRPOSweep, place: Place) -> GRPOSweep:
+    """Runs that did not end, or failed, are waiting again: each resumes from its own folder."""
+    old, status = folders.earlier(place.run_dir, sweep), SweepStatus()
+    assert old is None or isinstance(old, GRPOSweep)
+    if old and old.status:
+        before, after = (json.loads(each.spec.model_dump_json()) for each in (old, sweep))
+        changed = [f"spec.{field}" for field in sweep.spec.fixed_fields if before[field] != after[field]]
+        if changed and any(place.run_dir.glob("*/checkpoints/step-*")):
+            raise InputError(
+                f"{place.run_dir}: {', '.join(changed)} cannot change once a run has saved; change it back, "
+                "or choose another --dir."
+            )
+        board = [
+            entry if entry.phase in _OVER else entry.model_copy(update={"phase": "Waiting"})
+            for entry in ([] if changed else old.status.leaderboard)
+        ]
+        status = SweepStatus(leaderboard=board, start_time=old.status.start_time)
+    identity = folders.identity(old, is_changed=old is not None and old.spec != sweep.spec)
+    return sweep.model_copy(update={"metadata": sweep.metadata.model_copy(update=identity), "status": status})
+
+
+async def sweep_here(
+    sweep: GRPOSweep,
+    place: Place,
+    stop: asyncio.Event,
+    *,
+    on_status: Callable[[SweepStatus], None],
+    on_event: Callable[[str, Event], None],
+) -> SweepStatus:
+    """`on_event` also gets the name of the run, or an empty one for the sweep itself."""
+    if sweep.spec.suspend:
+        raise InputError("spec.suspend: nothing here would ever resume the sweep. Add --set suspend=false.")
+    sweep = sweep.model_copy(update={"spec": sweep.spec.model_copy(update={"max_concurrent": 1})})
+    for member in members_of(sweep, sweep.metadata.name):
+        machine.check(member.run.spec, place.shell)
+        folders.source_of(member.run, place.shelf)
+    with folders.taken(place.run_dir):
+        runs = _Runs(_admit(sweep, place), place, on_event)
+        folders.save_run(place.run_dir, runs.sweep)
+        reconciler, is_stopping = SweepReconciler(runs), False
+        while True:
+            if not is_stopping:
+                await reconciler.reconcile(Key("default", sweep.metadata.name, SWEEP))
+            status = SweepStatus.model_validate(runs.sweep["status"])
+            on_status(status)
+            if not runs.is_busy and (is_stopping or status.is_final):
+                return status
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), _PASS_SECONDS)
+                stop.clear()
+                runs.stop.set()
+                is_stopping = True

@@ -1,0 +1,114 @@
+"""Holds the first attempt back until the checks have passed. Their Jobs run one after the other."""
+
+from datetime import timedelta
+
+from grpo_api.base import Json
+from grpo_api.preflight import MAX_CHECKS
+from grpo_api.reports import Result
+from grpo_api.run_spec import RunSpec
+from grpo_api.status import Inspection
+from grpo_operator import endings, naming, pod_state, readiness, training
+from grpo_operator.draft import Draft
+from grpo_operator.endings import Cost, Ended
+from grpo_operator.pod_state import Cause
+from grpo_operator.resources import jobs, storage
+from grpo_operator.resources.preflight import Part, job_objects
+from grpo_operator.resources.scheduling import is_suspended
+
+_MAX_BACKOFF_SECONDS = 600
+_UNCHECKED = {"suspend", "active_deadline_seconds", "ttl_seconds_after_finished"}
+_CHECKING = Cause("Checking", "Preflight is checking the run, before any GPU is asked for.")
+_MEMORY_FIELDS: dict[Part, str] = {"hub": "spec.hub.publisher.resources", "check": "spec.preflight.resources"}
+
+
+def _next_part(spec: RunSpec, state: Inspection) -> Part | None:
+    # Two Jobs, since the one with the write token must run none of the user's code.
+    parts: list[Part] = ["hub", "check"] if spec.hub.repo else ["check"]
+    return next((part for part in parts if part not in state.finished), None)
+
+
+def _job_name(draft: Draft, part: Part, state: Inspection) -> str:
+    return naming.child_name(draft.run, f"{part}-{state.spec_digest[:4]}-{state.tries % 100}")
+
+
+def advance(draft: Draft, blocker: Cause | None) -> Cause | None:
+    """Returns what stands in the way of an attempt: `blocker`, or the checks. An error ends the run."""
+    spec, stored, own = draft.spec, draft.stored, draft.observed.of("preflight")
+    if stored.training_end_time:
+        return blocker
+    if stored.start_time or not spec.preflight.enabled:
+        draft.delete(own)
+        if stored.start_time is None:
+            draft.set(preflight=None)
+            draft.drop_condition("Checked")
+        return blocker
+    digest = naming.digest(spec.model_dump(mode="json", exclude=_UNCHECKED, exclude_defaults=True), 16)
+    is_same = stored.preflight and stored.preflight.spec_digest == digest
+    state = stored.preflight if stored.preflight and is_same else Inspection(spec_digest=digest)
+    draft.set(preflight=state)
+    # A Job goes only once the stored status has moved on from it, so its outcome is never lost.
+    part = _next_part(spec, state)
+    name = _job_name(draft, part, state) if part and not spec.suspend else None
+    draft.delete(obj for obj in own if obj["metadata"]["name"] != name)
+    if part is None:
+        return blocker
+    draft.condition("Checked", None, _CHECKING)
+    if name and (job := draft.observed.find("Job", name)):
+        return _follow(draft, state, part, job) or blocker
+    if name and not blocker and (state.retry_time is None or draft.is_past(state.retry_time)):
+        _start(draft, part, name)
+    return blocker or _CHECKING
+
+
+def _start(draft: Draft, part: Part, name: str) -> None:
+    run, observed = draft.run, draft.observed
+    if readiness.find_claim(storage.claim_name(run), observed):
+        unplaced = readiness.unplaced_claims(run, observed)
+        draft.create_missing(job_objects(run, part, name, draft.settings, unplaced))
+
+
+def _follow(draft: Draft, state: Inspection, part: Part, job: Json) -> Cause | None:
+    pod = draft.observed.pod_of(job)
+    outcome = endings.of_job(job, pod, jobs.CONTAINER, _MEMORY_FIELDS[part])
+    if outcome is None:
+        if is_suspended(job):
+            return Cause("Queued", f"Job {job['metadata']['name']}, the preflight, waits for its queue.")
+        return (pod and pod_state.obstacle(pod)) or _CHECKING
+    if isinstance(outcome, Result) and outcome.checks is not None:
+        found = [*state.checks, *(check for check in outcome.checks if check.level != "Passed")]
+        gravest = sorted(found, key=lambda check: check.level != "Error")[:MAX_CHECKS]
+        _conclude(draft, state.model_copy(update={"finished": [*state.finished, part], "checks": gravest}))
+    elif isinstance(outcome, Result):
+        silent = Cause("Crashed", f"Job {job['metadata']['name']} ended with no result.")
+        _note_failure(draft, state, Ended(silent, Cost.RETRY))
+    else:
+        _note_failure(draft, state, outcome)
+    return _CHECKING
+
+
+def _conclude(draft: Draft, state: Inspection) -> None:
+    draft.set(preflight=state)
+    if errors := [check for check in state.checks if check.level == "Error"]:
+        more = f" status.preflight.checks has {len(errors) - 1} more." if len(errors) > 1 else ""
+        _fail(draft, Cause(errors[0].reason, errors[0].message + more))
+    elif _next_part(draft.spec, state) is None:
+        warned = Cause("PassedWithWarnings", f"Warnings in status.preflight.checks: {len(state.checks)}.")
+        draft.condition(
+            "Checked", True, warned if state.checks else Cause("Passed", "Every check has passed.")
+        )
+
+
+def _note_failure(draft: Draft, state: Inspection, ended: Ended) -> None:
+    restarts, counts = draft.spec.restarts, ended.cost is Cost.RETRY
+    failures = state.failures + counts
+    if ended.cost is Cost.FATAL or failures > restarts.limit:
+        _fail(draft, ended.cause)
+        return
+    backoff = restarts.backoff(failures, longest_seconds=_MAX_BACKOFF_SECONDS) if counts else timedelta()
+    retried = {"tries": state.tries + 1, "failures": failures, "retry_time": draft.now + backoff}
+    draft.set(preflight=state.model_copy(update=retried))
+
+
+def _fail(draft: Draft, cause: Cause) -> None:
+    draft.condition("Checked", False, cause)
+    training.end(draft, Cause(cause.reason, f"Preflight: {cause.message}"), is_trained=False)

@@ -1,0 +1,1 @@
+"""Turns a GRPOSweep into runs, and its runs into a leaderboard."""

@@ -1,0 +1,58 @@
+"""Sets up the trainer of a GRPORun: its prompts, its grader and its engine."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer.engines.sidecar import SidecarEngine
+from grpo_trainer.grading import StepGrader
+from grpo_trainer.pod import Pod
+from grpo_trainer.progress import Reporter
+from grpo_trainer.prompts import select_prompts
+from grpo_trainer.rewards.grader import Grader, GradingContext
+from grpo_trainer.rows import load_rows
+from grpo_trainer.trl_adapter.steps import MakeTrainer, Parts
+from grpo_trainer.trl_adapter.trainer import RunTrainer
+
+logger = logging.getLogger(__name__)
+
+_MATHS_WORKERS_PER_GPU = 2
+
+
+@contextmanager
+def set_up(pod: Pod, spec: GRPORunSpec, reporter: Reporter, tokenizer: Any) -> Iterator[MakeTrainer]:
+    prompts = select_prompts(load_rows(spec.dataset), spec, tokenizer)
+    reporter.loaded(len(prompts.kept), prompts.too_long + prompts.empty)
+    logger.info(
+        "%d prompts; %d dropped as too long, %d as empty", len(prompts.kept), prompts.too_long, prompts.empty
+    )
+    context = GradingContext(
+        max_completion_tokens=spec.rollout.max_completion_tokens,
+        sandbox_url=pod.sandbox_url,
+        sandbox_token=pod.sandbox_token,
+        workers=_MATHS_WORKERS_PER_GPU if spec.workers.gpus else 1,
+        on_wait=reporter.waiting,
+        on_progress=reporter.beat,
+    )
+
+    def make_trainer(model_dir: Path, config: Any, parts: Parts) -> RunTrainer:
+        step_grader = StepGrader(grader, prompts, tokenizer, parts.ranks)
+        trainer = RunTrainer(model_dir, tokenizer, config, spec, parts, step_grader)
+        if pod.sidecar_port is not None:
+            engine = SidecarEngine(
+                spec,
+                model=trainer.model,
+                stop_token_ids=trainer.eos_token_ids,
+                port=pod.sidecar_port,
+                weights_dir=pod.weights_dir if pod.local_rank == 0 else None,
+                ranks=parts.ranks,
+                on_progress=parts.stopper.on_token,
+            )
+            trainer.sample_with(engine)
+        return trainer
+
+    with Grader(spec.rewards, context) as grader:
+        yield make_trainer

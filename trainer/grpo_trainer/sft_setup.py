@@ -1,0 +1,64 @@
+"""Sets up the trainer of an SFTRun. Its examples and their tokens are kept on the volume while it trains."""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import datasets
+from datasets.arrow_writer import ArrowWriter
+
+from grpo_api.sft import SFTRunSpec
+from grpo_trainer.examples import ExampleReader
+from grpo_trainer.failures import RunFailure
+from grpo_trainer.pod import Pod
+from grpo_trainer.progress import Reporter
+from grpo_trainer.rows import load_rows
+from grpo_trainer.trl_adapter.sft_trainer import SupervisedTrainer
+from grpo_trainer.trl_adapter.steps import MakeTrainer, Parts
+
+logger = logging.getLogger(__name__)
+
+
+def _write(reader: ExampleReader, file: Path, reporter: Reporter) -> None:
+    text = datasets.Value("large_string")
+    features = dict.fromkeys(reader.columns, datasets.List(datasets.Json()) if reader.is_chat else text)
+    schema = datasets.Features(features | ({"tools": text} if reader.has_tools else {}))
+    shutil.rmtree(file.parent, ignore_errors=True)
+    file.parent.mkdir(parents=True)
+    draft = file.with_suffix(".new")
+    with ArrowWriter(path=str(draft), features=schema) as writer:
+        for example in reader:
+            writer.write(schema.encode_example(example))
+            reporter.beat()
+        count, _ = writer.finalize()
+    if not count:
+        raise RunFailure(
+            "EmptyDataset", "Every row of the data set is empty. Check the columns of spec.dataset."
+        )
+    draft.rename(file)
+
+
+@contextmanager
+def set_up(pod: Pod, spec: SFTRunSpec, reporter: Reporter, tokenizer: Any) -> Iterator[MakeTrainer]:
+    reader = ExampleReader.of(
+        load_rows(spec.dataset), spec.dataset, has_template=bool(tokenizer.chat_template)
+    )
+    # TRL keeps each stage of its work beside this file, so other ranks and later attempts tokenise nothing.
+    file = pod.run_dir / ".examples/examples.arrow"
+    datasets.disable_progress_bars()
+
+    def make_trainer(model_dir: Path, config: Any, parts: Parts) -> SupervisedTrainer:
+        if pod.rank == 0 and not (parts.saver.resume_from and file.exists()):
+            _write(reader, file, reporter)
+        parts.ranks.wait()
+        examples = datasets.Dataset.from_file(str(file))
+        reporter.loaded(len(examples), len(reader.rows) - len(examples))
+        logger.info("%d examples; %d dropped as empty", len(examples), len(reader.rows) - len(examples))
+        return SupervisedTrainer(model_dir, tokenizer, config, parts, examples)
+
+    yield make_trainer
+    if pod.rank == 0:
+        shutil.rmtree(file.parent, ignore_errors=True)

@@ -1,0 +1,43 @@
+"""Saving as the run's folder wants it, for any of TRL's trainers."""
+
+from pathlib import Path
+from typing import Any, NoReturn
+
+from transformers import Trainer
+
+from grpo_trainer.failures import Terminated
+from grpo_trainer.trl_adapter.steps import Parts
+
+
+class SavingTrainer(Trainer):  # type: ignore[misc]
+    """Comes before TRL's trainer among the bases."""
+
+    _parts: Parts
+
+    def create_model_card(self, *_: Any, **__: Any) -> None:
+        """TRL would write a README into the run's folder at each save."""
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self._parts.saver.staging)
+
+    def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
+        # DeepSpeed resumes from its own shards, and gathering a second copy would cost rank 0 a whole model.
+        Path(output_dir).mkdir(parents=True, exist_ok=True)
+        if not self.is_deepspeed_enabled:
+            super().save_model(output_dir, _internal_call)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self._save_state(model, with_export=True)
+
+    def _save_state(self, model: Any, *, with_export: bool) -> None:
+        step, saver = self.state.global_step, self._parts.saver
+        with saver.saving():
+            super()._save_checkpoint(model, None)
+            staged = saver.staging / f"checkpoint-{step}"
+            saver.finish(staged, self.model if with_export else None, step, self.state.max_steps)
+
+    def _save_and_stop(self) -> NoReturn:
+        step = self.state.global_step
+        if not self._parts.saver.has(step):
+            self._save_state(self.model_wrapped, with_export=False)
+        raise Terminated(f"Stopped by SIGTERM after step {step}, with no step lost.")
