@@ -5,6 +5,7 @@ The same table checks the Python rules and the schema in a real API server.
 
 from benchmarks.benchmark_cases import CASES as BENCHMARK_CASES
 from rewards.reward_cases import CASES as REWARD_CASES
+from support.runs import manifest, sft_manifest, sweep_manifest
 
 GPU = {"gpus": 2}
 E2B = {"provider": "E2B", "secretName": "e2b"}
@@ -56,6 +57,10 @@ CASES = [
     ({"rollout": {"engine": "vLLM"}}, "spec.rollout.engine", "Sidecar"),
     ({"model": {"attention": "flash_attention_2"}}, "spec.model.attention", "needs a GPU"),
     ({"model": {"dtype": "float16"}}, "spec.model.dtype", "needs a GPU"),
+    ({"model": {"name": None, "fromRun": {"name": "warm"}}}, None, None),
+    ({"model": {"fromRun": {"name": "warm"}}}, "spec.model", "exactly one of name"),
+    ({"model": {"name": None}}, "spec.model", "exactly one of name"),
+    ({"preflight": {"warnOnly": ["memry"]}}, "spec.preflight.warnOnly", "memory"),
     ({"model": {"name": "--help"}}, "spec.model.name", ""),
     ({"dataset": {"name": "org/data"}}, "spec.dataset", "exactly one of name"),
     ({"dataset": {"path": None}}, "spec.dataset", "exactly one of name"),
@@ -139,3 +144,46 @@ FIXED = {
     "hub.repo": {"hub": {"repo": "org/model"}},
 }
 FREE = {"suspend": True, "workers": {"image": "new"}, "checkpoints": {"keep": 9}, "restarts": {"limit": 9}}
+
+_RATES = {"training.learningRate": [1e-6, 1e-5]}
+_SCORED = manifest(benchmarks=[{"name": "aime24"}])
+# Whole objects of the other kinds.
+OBJECTS = [
+    (sft_manifest(), None, None),
+    (
+        sft_manifest(liger=True, workers=GPU, sequences={"packing": True}, trainerArgs={"loss_type": "dft"}),
+        None,
+        None,
+    ),
+    (sft_manifest(liger=True), "spec.liger", "need a GPU"),
+    (sft_manifest(logging={"completions": True}), "spec.logging.completions", "generates no"),
+    (sft_manifest(dataset={"completionColumn": None}), "spec.dataset", "go together"),
+    (sft_manifest(dataset={"textColumn": "text"}), "spec.dataset", "only one of"),
+    (sft_manifest(dataset={"name": "org/data"}), "spec.dataset", "exactly one of name"),
+    (
+        sft_manifest(workers={"nodes": 2}, storage={"accessMode": "ReadWriteOnce"}),
+        "spec.storage.accessMode",
+        "must be",
+    ),
+    (sft_manifest(rewards=[{"name": "accuracy"}]), "spec.rewards", "unknown field"),
+    (
+        sweep_manifest(
+            _SCORED, grid=_RATES | {"training.lora": [None, {"rank": 4}]}, halving={"firstStep": 5}
+        ),
+        None,
+        None,
+    ),
+    (
+        sweep_manifest(_SCORED, variants=[{"name": "a", "set": {"rewards": [{"name": "format"}]}}, {}]),
+        None,
+        None,
+    ),
+    (sweep_manifest(manifest()), "spec", "set grid, variants or both"),
+    (sweep_manifest(manifest(), grid={"training.seed": []}), "spec.grid", "at least 1"),
+    (sweep_manifest(manifest(), grid=_RATES, halving={"firstStep": 5}), "spec.halving", "add a benchmark"),
+    (
+        sweep_manifest(manifest(algorithm={"generations": 3}), grid=_RATES),
+        "spec.template.spec.algorithm.generations",
+        "must divide",
+    ),
+]

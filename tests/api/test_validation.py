@@ -4,25 +4,27 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from api.spec_cases import CASES, FIXED, FREE, NAMES
+from api.spec_cases import CASES, FIXED, FREE, NAMES, OBJECTS
 from grpo_api.reports import MAX_RESULT_BYTES, Failure, ProgressReport, Result
 from grpo_api.run import changed_fixed_fields
 from grpo_api.status import Progress
-from grpo_api.validation import InvalidRun, parse_run
+from grpo_api.validation import InvalidRun, parse_object
 from support.runs import make_spec, manifest
 
 
 def refusal(document):
     try:
-        parse_run(document, "run.yaml")
+        parse_object(document, "run.yaml")
     except InvalidRun as error:
         return str(error)
     return None
 
 
-@pytest.mark.parametrize(("changes", "field", "reason"), CASES)
-def test_spec_is_accepted_or_refused_with_field_and_reason(changes, field, reason):
-    message = refusal(manifest(**changes))
+@pytest.mark.parametrize(
+    ("document", "field", "reason"), [*((manifest(**c), f, r) for c, f, r in CASES), *OBJECTS]
+)
+def test_spec_is_accepted_or_refused_with_field_and_reason(document, field, reason):
+    message = refusal(document)
     if field is None:
         assert message is None
     else:

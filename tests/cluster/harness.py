@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import uuid
+from pathlib import Path
 
 from support.local import condition, eventually
 from support.runs import ROOT, merged, tiny_manifest
@@ -53,6 +54,27 @@ def install(*settings, chart=CHART):
 
 def leader():
     return kubectl("-n", SYSTEM, "get", "lease/grpo-operator", "-ojsonpath={.spec.holderIdentity}").stdout
+
+
+def signal_leader(name):
+    """From the node, since nothing in a container can signal its first process. Returns the pod's name."""
+    pod, state = leader(), Path(os.environ["GRPO_TEST_KUBECONFIG"]).parent
+    container = kubectl(
+        "-n", SYSTEM, "get", "pod", pod, "-ojsonpath={.status.containerStatuses[0].containerID}"
+    ).stdout
+    node = ["nsenter", "--target", (state / "pid").read_text().strip(), "--mount"]
+    call(
+        *node,
+        "ctr",
+        "-n",
+        "k8s.io",
+        "task",
+        "kill",
+        "--signal",
+        name,
+        container.removeprefix("containerd://"),
+    )
+    return pod
 
 
 def restart_operator():
@@ -181,7 +203,7 @@ class Team:
 
     def describe(self):
         """For the report of a failed test."""
-        looks = [("get", "grpo,pods,jobs,pvc", "-owide"), ("get", "events")]
+        looks = [("get", "sweep,grpo,sft,pods,jobs,pvc", "-owide"), ("get", "events")]
         looks += [
             ("logs", pod["metadata"]["name"], "--all-containers", "--tail=40") for pod in self.get("pods")
         ]

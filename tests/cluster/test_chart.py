@@ -26,12 +26,13 @@ def test_operator_runs_under_its_own_account_with_no_torch():
     assert "No module named 'torch'" in done.stderr
 
 
-def test_operator_can_read_no_secret_and_change_no_spec():
+def test_operator_can_read_no_secret_and_make_no_pod():
     assert may("create", "jobs")
     for action in (
         "get secrets",
         "list secrets",
-        "update grporuns",
+        "patch grposweeps",
+        "patch sftruns",
         "delete pvc",
         "create pods",
         "create roles",

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from cluster import gate
-from cluster.harness import SYSTEM, kubectl, leader
+from cluster.harness import SYSTEM, kubectl, leader, signal_leader
 from support.local import condition, distance, eventually, metrics_of, weights_of
 from support.runs import ROOT, manifest
 from support.vllm import GAP, SYNCED, spied_sidecar
@@ -18,11 +18,11 @@ def suspend(team, value):
     team.kubectl("patch", "grpo/tiny", "--type=merge", "-p", json.dumps({"spec": {"suspend": value}}))
 
 
-def kill_operator():
-    """Returns once another replica has the Lease."""
-    old = leader()
-    kubectl("-n", SYSTEM, "delete", "pod", old, "--force", "--grace-period=0")
+def lose_operator():
+    """As when its node goes: the leader hands nothing back. Returns once another replica has the Lease."""
+    old = signal_leader("SIGSTOP")
     eventually(lambda: leader() not in ("", old))
+    kubectl("-n", SYSTEM, "delete", "pod", old, "--force", "--grace-period=0")
 
 
 @pytest.mark.acceptance
@@ -82,7 +82,7 @@ def test_run_survives_one_fault_after_another(team, engine):
     suspend(team, False)
 
     gate.until_reached(holds[36])
-    kill_operator()
+    signal_leader("SIGKILL")
     holds[36].unlink()
     status = team.until_phase("Succeeded")
 
@@ -127,7 +127,7 @@ def test_other_replica_takes_over_and_a_malformed_run_blocks_nobody(team):
     held = {"storage": {"existingClaim": "absent"}}
     # No schema can see that this is not a regular expression.
     team.apply(manifest("malformed", rewards=[{"name": "format", "pattern": "("}], **held))
-    kill_operator()
+    lose_operator()
     team.apply(manifest("tiny", **held))
     team.until_reason("ClaimNotFound")
     assert "pattern" in condition(team.until_reason("InvalidSpec", "malformed"), "Running")["message"]

@@ -5,11 +5,12 @@ import json
 
 import pytest
 
-from api.spec_cases import CASES, FIXED, FREE, NAMES
+from api.spec_cases import CASES, FIXED, FREE, NAMES, OBJECTS
 from cluster.harness import kubectl
+from grpo_api.validation import parse_object
 from grpo_operator.kinds import KINDS
 from grpo_operator.kube_api import ApiError, connect
-from support.runs import ROOT, make_spec, manifest, merged
+from support.runs import ROOT, manifest, merged, sweep_manifest
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("operator")]
 
@@ -20,7 +21,7 @@ def dry_run(document):
     async def send():
         async with connect() as api:
             query = {"dryRun": "All", "fieldValidation": "Strict"}
-            return await api.call("POST", KINDS["GRPORun"].path("default"), query=query, body=document)
+            return await api.call("POST", KINDS[document["kind"]].path("default"), query=query, body=document)
 
     try:
         return asyncio.run(send())
@@ -28,12 +29,14 @@ def dry_run(document):
         return str(error)
 
 
-@pytest.mark.parametrize(("changes", "field", "reason"), CASES)
-def test_spec_is_accepted_or_refused_with_field_and_reason(changes, field, reason):
-    answer = dry_run(manifest(**changes))
+@pytest.mark.parametrize(
+    ("document", "field", "reason"), [*((manifest(**c), f, r) for c, f, r in CASES), *OBJECTS]
+)
+def test_spec_is_accepted_or_refused_with_field_and_reason(document, field, reason):
+    answer = dry_run(document)
     if field is None:
         assert isinstance(answer, dict), answer
-        assert answer["spec"] == make_spec(**changes).to_json()
+        assert answer["spec"] == parse_object(document, "").spec.to_json()
     else:
         assert field in answer
         assert reason in answer
@@ -66,3 +69,17 @@ def test_fields_are_fixed_once_training_has_started(team):
         assert f"spec.{field}: " in message
         assert "once training has started" in message
     assert change(FREE).returncode == 0
+
+
+def test_runs_of_a_sweep_are_fixed_once_one_is_made(team):
+    def change(values=(1, {"a": 1}), epochs=1, **spec):
+        run = manifest(storage={"existingClaim": "absent"}, training={"epochs": epochs})
+        variants = [{"set": {"trainerArgs.generation_kwargs": {"x": value}}} for value in values]
+        return team.apply(sweep_manifest(run, variants=variants, **spec), check=False).stderr
+
+    assert change() == ""
+    team.kubectl("wait", "sweep/tune", "--for=condition=Running")
+    assert "spec.variants: " in change(values=(1, {"a": 2}))
+    assert "spec.template: " in change(epochs=2)
+    assert change(maxConcurrent=2, suspend=True) == ""
+    team.until_phase("Suspended", "tune-1")

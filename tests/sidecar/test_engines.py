@@ -36,6 +36,19 @@ def test_frozen_vllm_is_a_stall_though_its_server_answers(troubled):
 
 
 @pytest.mark.acceptance
+def test_one_long_generation_is_no_stall(tmp_path, tiny_model):
+    document = tiny_manifest(
+        tiny_model,
+        rollout=spied_sidecar(CRAWL_SECONDS="30") | {"maxCompletionTokens": 1500},
+        training={"maxSteps": 1, "perDeviceBatchSize": 4},
+        trainerArgs={"generation_kwargs": {"min_tokens": 1500}},
+        stalls={"afterSeconds": 15},
+    )
+    folder = train(tmp_path, document, env={"PATH": os.pathsep.join([os.environ["PATH"], str(BIN)])})
+    assert (status_of(folder)["restarts"], metrics_of(folder)[0]["time/generating"] > 15) == (0, True)
+
+
+@pytest.mark.acceptance
 def test_colocated_vllm_trains(tmp_path, tiny_model):
     require_vllm()
     from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -46,7 +46,21 @@ def manifest(name="demo", **spec):
 
 
 def tiny_manifest(model_dir, name="tiny", **spec):
-    return manifest(name, **merged(TINY | {"model": {"name": str(model_dir)}}, spec))
+    return merged(manifest(name, **TINY, model={"name": str(model_dir)}), {"spec": spec})
+
+
+def sft_manifest(model_dir="org/model", name="warm", **spec):
+    least = {
+        "model": {"name": str(model_dir)},
+        "dataset": {"path": str(SUMS), "promptColumn": "prompt", "completionColumn": "solution"},
+        "training": {"learningRate": 1e-2, "maxSteps": 4},
+        **{key: TINY[key] for key in ("checkpoints", "restarts", "preflight", "logging")},
+    }
+    return manifest(name) | {"kind": "SFTRun", "spec": merged(least, spec)}
+
+
+def sweep_manifest(run, name="tune", **spec):
+    return manifest(name) | {"kind": "GRPOSweep", "spec": {"template": {"spec": run["spec"]}, **spec}}
 
 
 def make_run(name="demo", uid=UID, **spec):

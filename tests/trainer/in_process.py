@@ -12,7 +12,11 @@ from support.runs import tiny_manifest
 
 
 def train_here(folder, model_dir, attempt=1, **spec):
-    run = parse_run(tiny_manifest(model_dir, **spec), "test")
+    return train_manifest(folder, tiny_manifest(model_dir, **spec), attempt)
+
+
+def train_manifest(folder, document, attempt=1):
+    run = parse_run(document, "test")
     environment = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GRPO_ATTEMPT": str(attempt)} | {
         "GRPO_RUN_FILE": str(folder / "run.json"),
         "GRPO_RUN_DIR": str(folder),

@@ -1,0 +1,133 @@
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from controller.world import NOON
+from grpo_api.sweep import GRPOSweep
+from grpo_api.validation import parse
+from grpo_api.variants import members_of
+from grpo_operator.sweeps.plan import plan
+from support.runs import manifest, merged, sweep_manifest
+
+
+class Board:
+    """A sweep and its runs as values."""
+
+    def __init__(self, count, benchmarks=({"name": "aime24"},), **spec):
+        grid = {"training.seed": list(range(count))}
+        self.document = sweep_manifest(manifest(benchmarks=list(benchmarks)), grid=grid, **spec)
+        self.members = members_of(parse(GRPOSweep, self.document, ""), "")
+        self.runs, self.created = {}, []
+
+    def step(self, *, writes_status=True):
+        planned = plan(parse(GRPOSweep, self.document, ""), self.members, list(self.runs.values()), now=NOON)
+        for run in planned.create:
+            self.runs[number := int(run["metadata"]["name"].split("-")[1])] = run
+            self.created.append(number)
+        for run, patch in planned.patch:
+            run["metadata"].setdefault("annotations", {})
+            run |= merged(run, patch)
+            run["status"] = run.get("status", {}) | {
+                "phase": "Suspended" if run["spec"]["suspend"] else "Running"
+            }
+        if writes_status:
+            self.status, self.document["status"] = planned.status, planned.status.to_json()
+
+    def settle(self):
+        for _ in range(4):
+            self.step()
+        return self
+
+    def report(self, number, phase="Running", scores=(), stderr=0.01, reward=None):
+        """`scores` are those of steps 10, 20 and so on. None is one that has not come yet."""
+        checkpoints = [
+            {
+                "step": 10 * n,
+                "benchmarks": [] if s is None else [{"name": "aime24", "score": s, "stderr": stderr}],
+            }
+            for n, s in enumerate(scores, 1)
+        ]
+        status = {"phase": phase, "checkpoints": checkpoints, "progress": {"reward": reward}}
+        if known := [score for score in scores if score is not None]:
+            top = {"step": 10 * (scores.index(max(known)) + 1), "score": max(known), "benchmark": "aime24"}
+            status["best"] = top | {"compared": 1, "throughStep": 1, "sinceRecord": 0}
+        self.runs[number]["status"] = status
+        return self.settle()
+
+    @property
+    def phases(self):
+        return [entry.phase for entry in sorted(self.status.leaderboard, key=lambda entry: entry.run)]
+
+
+def test_runs_take_turns_and_the_best_score_leads():
+    board = Board(3, maxConcurrent=2).settle()
+    assert board.phases == ["Pending", "Pending", "Waiting"]
+    board.report(1, "Succeeded", [0.2, 0.4]).report(2, "Failed").report(3, "Succeeded", [0.7, 0.6])
+    lead = board.status.leaderboard[0]
+    assert [entry.run for entry in board.status.leaderboard] == ["tune-3", "tune-1", "tune-2"]
+    assert (lead.changes, lead.score, lead.stderr, lead.best_step) == ("training.seed=2", 0.7, 0.01, 10)
+    assert (board.status.phase, board.status.display.best) == ("Succeeded", "tune-3 (0.700)")
+
+
+def test_without_a_benchmark_the_reward_ranks_and_a_failed_run_comes_last():
+    board = Board(3, benchmarks=(), maxConcurrent=3).settle()
+    board.report(1, "Failed", reward=9).report(2, reward=-1).report(3, reward=0.5)
+    assert [entry.run for entry in board.status.leaderboard] == ["tune-3", "tune-2", "tune-1"]
+
+
+def test_sweep_fails_when_no_run_succeeds():
+    assert Board(1).settle().report(1, "Failed").status.condition("Failed").reason == "NoRunSucceeded"
+
+
+def test_deleted_run_is_not_made_again_and_a_finished_one_keeps_its_score():
+    board = Board(2, maxConcurrent=2).settle().report(1, "Succeeded", [0.5])
+    board.runs.clear()
+    assert (board.settle().phases, board.created) == (["Succeeded", "Deleted"], [1, 2])
+    assert board.status.leaderboard[0].score == 0.5
+
+
+@pytest.mark.parametrize(("stderr", "second"), [(0.01, "Halted"), (0.2, "Running")])
+def test_halving_suspends_only_a_run_that_is_clearly_behind(stderr, second):
+    board = Board(3, maxConcurrent=2, halving={"firstStep": 20}).settle()
+    board.report(1, scores=[0.9, 0.6], stderr=stderr).report(2, scores=[0.1, None, 0.1], stderr=stderr)
+    assert board.phases == ["Running", "Running", "Waiting"]
+    board.report(2, scores=[0.1, 0.3, 0.1], stderr=stderr)
+    assert board.phases == ["Running", second, "Pending" if second == "Halted" else "Waiting"]
+
+
+def test_halving_keeps_the_better_half_and_a_resumed_run_goes_on():
+    board = Board(4, maxConcurrent=4, halving={"firstStep": 10}).settle()
+    for number, score in enumerate((0.1, 0.3, 0.5, 0.9), 1):
+        board.runs[number]["spec"]["suspend"] = True  # so that all are judged together
+        board.report(number, scores=[score])
+    for run in board.runs.values():
+        run["spec"]["suspend"] = False
+    assert board.settle().phases == ["Halted", "Halted", "Running", "Running"]
+    board.runs[1]["spec"]["suspend"] = False
+    assert board.report(1, scores=[0.1]).phases[0] == "Running"
+
+
+def test_suspending_the_sweep_undoes_only_its_own_suspensions():
+    board = Board(4, maxConcurrent=3).settle()
+    board.runs[1]["spec"]["suspend"] = True
+    board.document["spec"]["suspend"] = True
+    assert (board.report(3, "Succeeded").status.phase, board.created) == ("Suspended", [1, 2, 3])
+    assert [run["spec"]["suspend"] for run in board.runs.values()] == [True, True, False]
+    board.document["spec"]["suspend"] = False
+    assert [run["spec"]["suspend"] for run in board.settle().runs.values()] == [True, False, False, False]
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, database=None, phases=[Phase.generate])
+@given(
+    st.integers(1, 3), st.lists(st.sampled_from(["pass", "lost write", "Succeeded", "Failed"]), max_size=20)
+)
+def test_limit_holds_and_no_run_is_made_twice_whatever_is_lost(limit, moves):
+    board = Board(5, maxConcurrent=limit)
+    for move in moves:
+        live = [run for run in board.runs.values() if "status" not in run]
+        assert len(live) <= limit
+        if move[0].islower():
+            board.step(writes_status=move == "pass")
+        elif live:
+            live[-1]["status"] = {"phase": move}
+    assert board.created == sorted(set(board.created))
