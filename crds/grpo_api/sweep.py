@@ -1,7 +1,7 @@
 """The GRPOSweep object: one template, and the runs that differ from it."""
 
 from datetime import datetime
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -28,8 +28,15 @@ class Template(ApiModel):
     spec: GRPORunSpec = Field(description="The spec of a GRPORun.")
 
 
+class Axis(ApiModel):
+    """One field, and the values to try."""
+
+    field: ShortText = Field(description="A path such as `training.learningRate` or `rewards.0.weight`.")
+    values: list[Any] = Field(min_length=1, max_length=MAX_VARIANTS, description="Its values.")
+
+
 class Variant(ApiModel):
-    """Changes to the template, by paths such as `training.learningRate` or `rewards.0.weight`."""
+    """One set of changes to the template."""
 
     name: str | None = Field(
         None,
@@ -71,11 +78,8 @@ class GRPOSweepSpec(ApiModel):
     fixed_fields: ClassVar = ("template", "grid", "variants", "halving")
 
     template: Template = Field(description="The run that each variant starts from.")
-    grid: dict[str, Annotated[list[Any], Field(min_length=1, max_length=MAX_VARIANTS)]] | None = Field(
-        None,
-        min_length=1,
-        max_length=16,
-        description="Lists of values by path. Each combination is run, for each of `variants`.",
+    grid: list[Axis] | None = Field(
+        None, min_length=1, max_length=16, description="Each combination is run, for each of `variants`."
     )
     variants: list[Variant] | None = Field(
         None, min_length=1, max_length=MAX_VARIANTS, description="Sets of changes, one for each run."

@@ -30,9 +30,9 @@ Changes = list[tuple[str, Any]]
 
 def combinations(sweep: GRPOSweep) -> Iterator[tuple[str, Changes]]:
     """The end of each run's name, with its changes. None unsets a field."""
-    # By name, since the API server does not keep the order of a map.
-    grid = sorted((sweep.spec.grid or {}).items())
+    grid = [(axis.field, axis.values) for axis in sweep.spec.grid or ()]
     for place, variant in enumerate(sweep.spec.variants or [Variant()], 1):
+        # By name, since the API server does not keep the order of a map.
         own = [*((path, None) for path in variant.unset or ()), *sorted((variant.set or {}).items())]
         for number, values in enumerate(itertools.product(*(values for _, values in grid)), 1):
             ends = [variant.name or place] * bool(sweep.spec.variants) + [number] * bool(grid)
@@ -97,7 +97,7 @@ def _clashes(sweep: GRPOSweep, members: list[Member]) -> Iterator[Problem]:
 def members_of(sweep: GRPOSweep, source: str) -> list[Member]:
     """In the order in which they start. Raises InvalidRun unless all are valid."""
     spec = sweep.spec
-    count = len(spec.variants or [None]) * math.prod(map(len, (spec.grid or {}).values()))
+    count = len(spec.variants or [None]) * math.prod(len(axis.values) for axis in spec.grid or ())
     if count > MAX_VARIANTS:
         message = f"it makes {count:,} runs, and a sweep holds {MAX_VARIANTS}; use fewer values, or split it"
         raise InvalidRun(source, [Problem("spec.grid", message)])

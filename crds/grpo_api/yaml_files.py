@@ -1,4 +1,4 @@
-"""Reads YAML as kubectl does, so that a file means the same on a laptop and on a cluster."""
+"""Reads and writes YAML as kubectl does, so that a file means the same on a laptop and on a cluster."""
 
 import re
 from pathlib import Path
@@ -68,11 +68,18 @@ def _plain(value: Any, budget: list[int]) -> Any:
     raise yaml.YAMLError(f"it holds a {type(value).__name__}, which JSON has no form for")
 
 
+def _untabbed(text: str) -> str:
+    """JSON may be indented with tabs, which YAML refuses. Within its strings they are always escaped."""
+    return text.replace("\t", " ") if text.lstrip().startswith("{") else text
+
+
 def parse_documents(text: str, source: str) -> list[Any]:
     """The documents that are not empty."""
     try:
         budget = [MAX_VALUES]
-        return [_plain(found, budget) for found in yaml.load_all(text, _Loader) if found is not None]
+        return [
+            _plain(found, budget) for found in yaml.load_all(_untabbed(text), _Loader) if found is not None
+        ]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         where = f", line {mark.line + 1}" if mark else ""
@@ -84,9 +91,58 @@ def parse_documents(text: str, source: str) -> list[Any]:
         raise InputError(f"{source}: not valid YAML: {' '.join(str(error).split())}.") from None
 
 
-def read_documents(path: Path) -> list[Any]:
+def spellings(text: str) -> dict[str, str]:
+    """The top-level scalars as they are written, of a text that `parse_documents` has taken."""
+    found = {}
+    for node in yaml.compose_all(_untabbed(text), _Loader):
+        if isinstance(node, yaml.MappingNode):
+            _Loader("").flatten_mapping(node)
+            found |= {key.value: item.value for key, item in node.value if isinstance(item, yaml.ScalarNode)}
+    return found
+
+
+def read_source(path: Path) -> str:
     with open_text(path) as file:
         text = file.read(MAX_FILE_CHARS + 1)
     if len(text) > MAX_FILE_CHARS:
         raise InputError(f"{path}: larger than 3 MiB, the most that Kubernetes takes. Is it a manifest?")
-    return parse_documents(text, str(path))
+    return text
+
+
+def read_documents(path: Path) -> list[Any]:
+    return parse_documents(read_source(path), str(path))
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, indentless=False)
+
+
+# PyYAML would leave these bare, and kubectl would read a number or a boolean.
+_LOOKS_TYPED = re.compile(r"[yYnN]|[-+]?[0-9.][0-9a-fA-FxXoO_.+-]*")
+# Outside double quotes, YAML turns these into a plain line end.
+_ODD_BREAKS = re.compile("[\x85\u2028\u2029]")
+
+
+def _text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
+    is_quoted = _LOOKS_TYPED.fullmatch(text) or _ODD_BREAKS.search(text)
+    style = '"' if is_quoted else "|" if "\n" in text else None
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+def _number(dumper: _Dumper, number: float) -> yaml.ScalarNode:
+    node = dumper.represent_float(number)
+    node.value = node.value.replace("e-0", "e-")
+    return node
+
+
+_Dumper.add_representer(str, _text)
+_Dumper.add_representer(float, _number)
+
+
+def dump_documents(documents: list[Any]) -> str:
+    """For people to read and edit: keys keep their order, and text keeps its lines."""
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)

@@ -16,7 +16,7 @@ def members(run=None, name="tune", **spec):
 
 def test_each_variant_meets_each_point_of_the_grid():
     variants = [{"name": "full", "unset": ["training.lora"]}, {"set": {"rewards[0].weight": 2}}]
-    grid = {"training.seed": [1, 2], "algorithm.beta": [0, 0.1]}
+    grid = {"algorithm.beta": [0, 0.1], "training.seed": [1, 2]}
     found = members(manifest(training={"lora": {}}), variants=variants, grid=grid)
     assert [m.run.metadata.name for m in found] == [
         f"tune-{v}-{n}" for v in ("full", 2) for n in (1, 2, 3, 4)

@@ -72,14 +72,17 @@ def test_fields_are_fixed_once_training_has_started(team):
 
 
 def test_runs_of_a_sweep_are_fixed_once_one_is_made(team):
-    def change(values=(1, {"a": 1}), epochs=1, **spec):
+    def change(values=(1, {"a": 1}), epochs=1, seed=1, **spec):
         run = manifest(storage={"existingClaim": "absent"}, training={"epochs": epochs})
         variants = [{"set": {"trainerArgs.generation_kwargs": {"x": value}}} for value in values]
-        return team.apply(sweep_manifest(run, variants=variants, **spec), check=False).stderr
+        return team.apply(
+            sweep_manifest(run, variants=variants, grid={"training.seed": [seed]}, **spec), check=False
+        ).stderr
 
     assert change() == ""
     team.kubectl("wait", "sweep/tune", "--for=condition=Running")
     assert "spec.variants: " in change(values=(1, {"a": 2}))
+    assert "spec.grid: " in change(seed=2)
     assert "spec.template: " in change(epochs=2)
     assert change(maxConcurrent=2, suspend=True) == ""
-    team.until_phase("Suspended", "tune-1")
+    team.until_phase("Suspended", "tune-1-1")

@@ -59,7 +59,9 @@ def sft_manifest(model_dir="org/model", name="warm", **spec):
     return manifest(name) | {"kind": "SFTRun", "spec": merged(least, spec)}
 
 
-def sweep_manifest(run, name="tune", **spec):
+def sweep_manifest(run, name="tune", grid=None, **spec):
+    if grid:
+        spec["grid"] = [{"field": field, "values": values} for field, values in grid.items()]
     return manifest(name) | {"kind": "GRPOSweep", "spec": {"template": {"spec": run["spec"]}, **spec}}
 
 

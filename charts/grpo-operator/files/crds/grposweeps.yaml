@@ -2972,16 +2972,29 @@ spec:
                 - spec
                 description: The run that each variant starts from.
               grid:
-                type: object
-                minProperties: 1
-                maxProperties: 16
-                description: Lists of values by path. Each combination is run, for each of `variants`.
-                additionalProperties:
-                  type: array
-                  items:
-                    x-kubernetes-preserve-unknown-fields: true
-                  minItems: 1
-                  maxItems: 256
+                type: array
+                items:
+                  type: object
+                  properties:
+                    field:
+                      type: string
+                      minLength: 1
+                      maxLength: 256
+                      description: A path such as `training.learningRate` or `rewards.0.weight`.
+                    values:
+                      type: array
+                      items:
+                        x-kubernetes-preserve-unknown-fields: true
+                      minItems: 1
+                      maxItems: 256
+                      description: Its values.
+                  required:
+                  - field
+                  - values
+                  description: One field, and the values to try.
+                minItems: 1
+                maxItems: 16
+                description: Each combination is run, for each of `variants`.
               variants:
                 type: array
                 items:
@@ -3004,7 +3017,7 @@ spec:
                         maxLength: 256
                       maxItems: 64
                       description: Paths to give their default.
-                  description: Changes to the template, by paths such as `training.learningRate` or `rewards.0.weight`.
+                  description: One set of changes to the template.
                 minItems: 1
                 maxItems: 256
                 description: Sets of changes, one for each run.
