@@ -56,4 +56,9 @@ class Rollout(ApiModel):
     top_k: int = Field(0, ge=0, le=2**20, description="Sample among this many tokens. 0 is off.")
     min_p: float = Field(0.0, ge=0, le=1, description="Least probability, relative to the likeliest token.")
     repetition_penalty: float = Field(1.0, gt=0, le=2, description="Penalty on repeated tokens. 1 is off.")
+    overlap: bool = Field(
+        False,
+        description="The sidecars generate the next batch during the update, with weights that are then one "
+        "batch old. The loss corrects for that.",
+    )
     sidecar: Sidecar = Field(Sidecar(), description="The vLLM container of the Sidecar engine.")

@@ -9,7 +9,7 @@ from grpo_api.rewards import Reward
 from grpo_api.rollout import Engine, Rollout
 from grpo_api.run_spec import RunSpec
 from grpo_api.trainer_args import TrainerArgs
-from grpo_api.training import Algorithm, Dataset
+from grpo_api.training import Algorithm, Dataset, Update
 
 _HAS_SIDECAR = "(has(self.rollout.engine) ? self.rollout.engine == 'Sidecar' : self.workers.gpus > 0)"
 _IS_COLOCATED = "(has(self.rollout.engine) && self.rollout.engine == 'Colocated')"
@@ -50,6 +50,7 @@ class GRPORunSpec(RunSpec):
     rewards: list[Reward] = Field(min_length=1, max_length=16, description="Rewards, summed by weight.")
     algorithm: Algorithm = Field(Algorithm(), description="GRPO and its variants, as TRL implements them.")
     rollout: Rollout = Field(Rollout(), description="How completions are generated.")
+    update: Update = Field(Update(), description="How the gradient is computed.")
     trainer_args: TrainerArgs = Field(
         TrainerArgs(), description="Any other option of TRL's GRPOConfig, under TRL's own name."
     )
@@ -85,6 +86,18 @@ class GRPORunSpec(RunSpec):
             "two rewards have the same name; tell them apart with alias",
             ".rewards",
         ),
+        Rule(
+            f"!self.rollout.overlap || {_HAS_SIDECAR}",
+            "only a sidecar can generate during the update; set engine to Sidecar, or remove this",
+            ".rollout.overlap",
+        ),
+        Rule(
+            "!self.rollout.overlap || !has(self.trainerArgs.vllm_importance_sampling_correction)"
+            " || self.trainerArgs.vllm_importance_sampling_correction",
+            "completions of older weights need the correction; remove "
+            "trainerArgs.vllm_importance_sampling_correction",
+            ".rollout.overlap",
+        ),
     )
 
     def problems(self) -> list[Problem]:
@@ -106,6 +119,8 @@ class GRPORunSpec(RunSpec):
             not self.has_sidecar and bool(self.rollout.gpus),
             vllm_devices % self.rollout.tensor_parallel != 0,
             len({reward.label for reward in self.rewards}) < len(self.rewards),
+            self.rollout.overlap and not self.has_sidecar,
+            self.rollout.overlap and self.trainer_args.vllm_importance_sampling_correction is False,
         )
 
     def _uneven_batch(self) -> str:
@@ -160,6 +175,12 @@ class GRPORunSpec(RunSpec):
     @property
     def max_sequence_tokens(self) -> int:
         return self.dataset.max_prompt_tokens + self.rollout.max_completion_tokens
+
+    @property
+    def pass_tokens(self) -> int:
+        """The budget of one packed pass."""
+        padded = self.training.per_device_batch_size * self.max_sequence_tokens
+        return self.update.max_tokens or min(padded, 16384 if self.workers.gpus else 1024)
 
     @property
     def training_rewards(self) -> list[Reward]:

@@ -128,6 +128,12 @@ class Dataset(DataSource):
     )
 
 
+class DynamicSampling(ApiModel):
+    """Replaces groups whose rewards are all equal, which teach nothing, with groups of other prompts."""
+
+    max_rounds: int = Field(3, ge=1, le=32, description="Further batches that one step may generate.")
+
+
 class Algorithm(ApiModel):
     """GRPO and its variants, as TRL implements them."""
 
@@ -143,6 +149,9 @@ class Algorithm(ApiModel):
     mask_truncated: bool = Field(
         False, description="Leave completions that hit the token limit out of the loss."
     )
+    dynamic_sampling: DynamicSampling | None = Field(
+        None, description="Replace groups whose rewards are all equal."
+    )
 
     rules: ClassVar = (
         Rule(
@@ -154,6 +163,23 @@ class Algorithm(ApiModel):
 
     def problems(self) -> list[Problem]:
         return self.broken(self.generations < 2)
+
+
+class Update(ApiModel):
+    """How the gradient is computed. These settings change its speed and memory, and not its value."""
+
+    packed: bool = Field(
+        True,
+        description="Leave out padding, repeated prompts and completions with no advantage, and share the "
+        "rest evenly among the ranks. False computes TRL's own micro-batches.",
+    )
+    max_tokens: int | None = Field(
+        None,
+        ge=1,
+        le=2**24,
+        description="Tokens in one packed pass; a longer sequence gets a pass to itself. Defaults to 16384 "
+        "on GPUs and 1024 on a CPU, or to what perDeviceBatchSize longest sequences hold if that is less.",
+    )
 
 
 class Lora(ApiModel):
@@ -178,8 +204,8 @@ class Training(ApiModel):
     max_grad_norm: float = Field(
         1.0, ge=0, le=1e6, description="Gradients are clipped to this norm. 0 is off."
     )
-    per_device_batch_size: int = Field(8, ge=1, le=4096, description="Sequences in one forward pass.")
-    gradient_accumulation_steps: int = Field(1, ge=1, le=4096, description="Forward passes in one step.")
+    per_device_batch_size: int = Field(8, ge=1, le=4096, description="Sequences in a micro-batch.")
+    gradient_accumulation_steps: int = Field(1, ge=1, le=4096, description="Micro-batches in one step.")
     epochs: float | None = Field(None, gt=0, le=10000, description="Passes over the data. Defaults to 1.")
     max_steps: int | None = Field(None, ge=1, le=10**9 - 1, description="Instead of `epochs`: steps to take.")
     sharding: Literal["DDP", "ZeRO2", "ZeRO3"] = Field(

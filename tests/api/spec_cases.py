@@ -61,6 +61,17 @@ CASES = [
     ({"model": {"fromRun": {"name": "warm"}}}, "spec.model", "exactly one of name"),
     ({"model": {"name": None}}, "spec.model", "exactly one of name"),
     ({"preflight": {"warnOnly": ["memry"]}}, "spec.preflight.warnOnly", "memory"),
+    ({"workers": GPU, "rollout": {"overlap": True}, "algorithm": {"dynamicSampling": {}}}, None, None),
+    ({"rollout": {"overlap": True}}, "spec.rollout.overlap", "only a sidecar"),
+    (
+        {
+            "workers": GPU,
+            "rollout": {"overlap": True},
+            "trainerArgs": {"vllm_importance_sampling_correction": False},
+        },
+        "spec.rollout.overlap",
+        "need the correction",
+    ),
     ({"model": {"name": "--help"}}, "spec.model.name", ""),
     ({"dataset": {"name": "org/data"}}, "spec.dataset", "exactly one of name"),
     ({"dataset": {"path": None}}, "spec.dataset", "exactly one of name"),

@@ -58,9 +58,13 @@ def test_run_survives_one_fault_after_another(team, engine):
     holds[4].unlink()
 
     gate.until_reached(holds[12])
+    eventually(lambda: list(team.volume.glob("*/exports/step-000000008")))
     if has_sidecar:
         team.signal(0, signal.SIGKILL, "vllm")
         note_interruption()
+        eventually(
+            lambda: not team.get("pods", "-lgrpo-operator.dev/attempt=2")
+        )  # or it would reach the save
     saving = gate.hold(team.volume, "save")
     holds[12].unlink()
     gate.until_reached(saving)

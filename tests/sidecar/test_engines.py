@@ -35,6 +35,23 @@ def test_frozen_vllm_is_a_stall_though_its_server_answers(troubled):
     assert (failed["reason"], "rank 0 was generating" in failed["message"]) == ("Stalled", True)
 
 
+def test_overlap_trains_on_the_last_weights_completions_and_learns(tmp_path, tiny_model):
+    document = tiny_manifest(
+        tiny_model,
+        rollout=spied_sidecar() | {"overlap": True},
+        algorithm={"iterations": 2},
+        training={"maxSteps": 24, "perDeviceBatchSize": 32, "learningRate": 3e-3},
+        checkpoints={"every": 8},
+    )
+    folder = train(tmp_path, document, env={"PATH": os.pathsep.join([os.environ["PATH"], str(BIN)])})
+    rows = [row for row in metrics_of(folder) if "reward" in row]
+    assert [row["sampling/staleness"] for row in rows] == [0] + [2] * 11
+    assert steps_out_of_sync(rows) == [row["step"] for row in rows[1:]]
+    assert rows[-1]["reward"] > rows[0]["reward"] + 0.2
+    log = next(folder.glob("logs/*/*/vllm.log")).read_text()
+    assert log.count("spy: completion request") == 12 * 32
+
+
 @pytest.mark.acceptance
 def test_one_long_generation_is_no_stall(tmp_path, tiny_model):
     document = tiny_manifest(

@@ -26,7 +26,7 @@ async def spy(request, call_next):
         if str(_reloads) == os.environ.get("FREEZE_AFTER_SYNC"):
             for engine in psutil.Process().children():  # the server itself goes on answering
                 engine.suspend()
-        if seconds := os.environ.get("CRAWL_SECONDS"):
+        if seconds := os.environ.pop("CRAWL_SECONDS", None):
             threading.Thread(target=_crawl, args=[int(seconds)], daemon=True).start()
         print("spy: completion request", flush=True)
     if request.url.path == "/collective_rpc" and b"reload_weights" in await request.body():

@@ -1,6 +1,7 @@
 """Trains in the test's own process, which spares each run the seconds that importing torch takes."""
 
 import json
+import os
 import signal
 
 from grpo_api.validation import parse_run
@@ -17,8 +18,12 @@ def train_here(folder, model_dir, attempt=1, **spec):
 
 def train_manifest(folder, document, attempt=1):
     run = parse_run(document, "test")
-    environment = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GRPO_ATTEMPT": str(attempt)} | {
-        "GRPO_RUN_FILE": str(folder / "run.json"),
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    environment = {name: os.environ.get(name, value) for name, value in alone.items()}
+    file = folder / f".run-{environment['RANK']}.json"
+    environment |= {
+        "GRPO_ATTEMPT": str(attempt),
+        "GRPO_RUN_FILE": str(file),
         "GRPO_RUN_DIR": str(folder),
         "GRPO_POD_IP": "127.0.0.1",
         "GRPO_PROGRESS_PORT": "0",
@@ -27,7 +32,7 @@ def train_manifest(folder, document, attempt=1):
         **({"GRPO_RESUME_DIR": run.spec.resume_from.folder} if run.spec.resume_from else {}),
     }
     folder.mkdir(exist_ok=True)
-    (folder / "run.json").write_text(json.dumps(run.to_json()))
+    file.write_text(json.dumps(run.to_json()))
     handler = signal.getsignal(signal.SIGTERM)
     try:
         train(Pod.from_environment(environment), Reporter(attempt))

@@ -5,12 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
 
 from grpo_trainer.failures import RunFailure, Terminated, describe
-from support.local import distance, metrics_of
+from support.local import distance, eventually, metrics_of
 from support.runs import ROOT
 from trainer.in_process import train_here
 
@@ -107,3 +108,16 @@ assert [json.loads(line)["resumedStep"] for line in (folder / "attempts.jsonl").
 def test_full_disk_loses_nothing_that_was_saved(tmp_path, tiny_model):
     command = ["unshare", "--mount", sys.executable, "-c", FULL_DISK, tmp_path, tiny_model]
     assert subprocess.run(command, cwd=ROOT / "tests", timeout=600).returncode == 0
+
+
+def test_training_goes_on_while_an_export_is_written(tmp_path, tiny_model, monkeypatch):
+    flushed_at = []
+
+    def slow_disk(descriptor, fsync=os.fsync):
+        if threading.current_thread() is not threading.main_thread() and not flushed_at:
+            flushed_at.append(eventually(lambda: len(metrics_of(tmp_path)) > 2, 30))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", slow_disk)
+    train_here(tmp_path, tiny_model)
+    assert (flushed_at, json.loads((tmp_path / "progress.json").read_text())["exports"]) == ([True], [2, 4])

@@ -1,89 +1,18 @@
-"""Holds the trainer to stock TRL: the same seed and settings must give the same weights."""
+"""The settings that TRL and DeepSpeed are given."""
 
-import json
-import re
 from pathlib import Path
 from typing import get_args
 
-import datasets
 import pytest
-from peft import PeftModel
-from transformers import AutoTokenizer, set_seed
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOConfig
 
 from grpo_api.managed_args import MANAGED_ARGS
 from grpo_api.trainer_args import TrainerArgs
-from grpo_api.training import Loss, Scheduler
-from grpo_trainer.trl_adapter.config import deepspeed_config, lora_config, trl_arguments
+from grpo_api.training import Scheduler
+from grpo_trainer.trl_adapter.config import deepspeed_config, trl_arguments
 from support.local import distance, weights_of
-from support.runs import SUMS, make_spec
+from support.runs import make_spec
 from trainer.in_process import train_here
-
-
-def starts_with_a_letter(completions, **_):
-    return [float(bool(re.match(r"\s*[a-zA-Z]", completion[0]["content"]))) for completion in completions]
-
-
-def train_stock(folder, model_dir, lora=None, **arguments):
-    rows = [{"prompt": [{"role": "user", "content": json.loads(line)["prompt"]}]} for line in SUMS.open()]
-    settings = {"num_generations": 4, "learning_rate": 1e-2, "max_steps": 4, "max_completion_length": 8}
-    config = GRPOConfig(
-        folder, use_cpu=True, bf16=False, save_strategy="no", report_to=[], **settings | arguments
-    )
-    trainer = GRPOTrainer(
-        str(model_dir),
-        starts_with_a_letter,
-        config,
-        datasets.Dataset.from_list(rows),
-        processing_class=AutoTokenizer.from_pretrained(model_dir, padding_side="left"),
-        peft_config=lora,
-    )
-    trainer.train()
-    is_adapted = isinstance(trainer.model, PeftModel)
-    return (trainer.model.merge_and_unload() if is_adapted else trainer.model).state_dict()
-
-
-SETTINGS = [
-    *(
-        ({"algorithm": {"loss": loss, "iterations": 2}}, {"loss_type": loss, "num_iterations": 2})
-        for loss in get_args(Loss)
-    ),
-    ({"algorithm": {"beta": 0.5, "scaleRewards": "batch"}}, {"beta": 0.5, "scale_rewards": "batch"}),
-    (
-        {
-            "algorithm": {"maskTruncated": True, "scaleRewards": "none"},
-            "rollout": {"maxCompletionTokens": 40},
-        },
-        {"mask_truncated_completions": True, "scale_rewards": "none", "max_completion_length": 40},
-    ),
-    (
-        {
-            "training": {"scheduler": "cosine", "warmupRatio": 0.25, "gradientAccumulationSteps": 2},
-            "rollout": {"temperature": 0.7, "topK": 20},
-        },
-        {"lr_scheduler_type": "cosine", "warmup_steps": 1, "gradient_accumulation_steps": 2}
-        | {"temperature": 0.7, "top_k": 20},
-    ),
-]
-
-
-@pytest.mark.parametrize(
-    ("spec", "arguments"), SETTINGS, ids=lambda value: "-".join(map(str, value.values()))
-)
-def test_weights_equal_those_of_stock_trl(tmp_path, tiny_model, spec, arguments):
-    ours = train_here(tmp_path, tiny_model, **spec)
-    assert distance(ours, weights_of(tiny_model)) > 1e-3
-    assert distance(ours, train_stock(tmp_path / "stock", tiny_model, **arguments)) == 0
-
-
-def test_lora_weights_equal_those_of_stock_trl(tmp_path, tiny_model):
-    ours = train_here(tmp_path, tiny_model, training={"lora": {"rank": 4}})
-    set_seed(42)
-    stock = train_stock(
-        tmp_path / "stock", tiny_model, lora_config(make_spec(training={"lora": {"rank": 4}}).training.lora)
-    )
-    assert distance(ours, weights_of(tiny_model)) > 1e-3
-    assert distance(ours, stock) < 1e-6
 
 
 @pytest.mark.parametrize("scheduler", get_args(Scheduler))

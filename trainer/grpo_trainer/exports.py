@@ -1,16 +1,36 @@
 """Writes an export: a folder that Transformers and vLLM load as it is."""
 
+import contextlib
 import json
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from peft import PeftModel
 
 from grpo_api.run_spec import RunSpec
-from grpo_trainer.weights import gathered, write_weights
+from grpo_trainer.weights import gathered, size_in_bytes, snapshot, write_tensors, write_weights
+
+_MEMORY_MARGIN = 4
+_CGROUP_FILES = (
+    ("memory.max", "memory.current"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+)
+
+
+def _free_memory_bytes() -> int:
+    """Of the machine, or of the container if that has less."""
+    free = [psutil.virtual_memory().available]
+    for names in _CGROUP_FILES:
+        with contextlib.suppress(OSError, ValueError):
+            limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in names)
+            free.append(limit - used)
+    return int(min(free))
 
 
 @dataclass(frozen=True)
@@ -20,14 +40,22 @@ class Exporter:
     """The starting model's folder."""
     tokenizer: Any
 
-    def write(self, model: Any, folder: Path | None) -> None:
-        """Every rank calls this, and one passes a folder. Adapters are merged, and kept in `adapter/`."""
+    def write(self, model: Any, folder: Path | None) -> Callable[[], None] | None:
+        """Every rank calls this, and one passes a folder. Adapters are merged, and kept in `adapter/`.
+
+        Returns any rest of the work, which training need not wait for.
+        """
+        dtype, tensors = getattr(torch, self.spec.dtype), []
         if folder is not None:
             folder.mkdir(parents=True)
             self._describe(folder)
-        write_weights(model, getattr(torch, self.spec.dtype), folder)
+        if folder is None or size_in_bytes(model, dtype) > _free_memory_bytes() // _MEMORY_MARGIN:
+            write_weights(model, dtype, folder)
+        else:
+            tensors = snapshot(model, dtype)
         if isinstance(model, PeftModel):
             self._write_adapter(model, folder)
+        return partial(write_tensors, model, tensors, folder) if folder and tensors else None
 
     def _describe(self, folder: Path) -> None:
         # From the source, since training changes the loaded configuration: it turns the cache off.

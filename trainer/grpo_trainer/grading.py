@@ -1,41 +1,44 @@
-"""Grades one batch of rollouts across all ranks."""
+"""Grades one rank's share of a batch, starting on each completion as soon as it ends."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from grpo_trainer.prompts import Prompts
-from grpo_trainer.ranks import Ranks
-from grpo_trainer.rewards.grader import Grader, RewardError, Sample, Scores
+from grpo_trainer.rewards.grader import Grade, Grader, RewardError, Sample
 from grpo_trainer.rollout import Rollout
 
 
-@dataclass(frozen=True)
-class StepGrader:
-    grader: Grader
-    prompts: Prompts
-    tokenizer: Any
-    ranks: Ranks
-
-    def grade(self, rows: Sequence[int], rollouts: Sequence[Rollout], extra: Mapping[str, Any]) -> Scores:
-        """Takes this rank's rollouts with the position of each one's row. Returns the scores of all ranks."""
+class BatchGrader:
+    def __init__(self, grader: Grader, prompts: Prompts, tokenizer: Any, rows: Sequence[int]) -> None:
+        """`rows` has the position of each completion's row."""
+        self._grader, self._prompts, self._tokenizer, self._rows = grader, prompts, tokenizer, rows
         # A row can hold megabytes of tests, so the completions of a prompt share one copy.
-        loaded = {row: (self.prompts.messages(row), self.prompts.rows[row]) for row in set(rows)}
-        samples = [
-            Sample(
-                prompt=loaded[row][0],
-                completion=self.tokenizer.decode(rollout.completion_ids, skip_special_tokens=True),
+        self._loaded = {row: (prompts.messages(row), prompts.rows[row]) for row in set(rows)}
+        self._early = grader.begin()
+        self._samples: dict[int, Sample] = {}
+
+    def _sample(self, at: int, rollout: Rollout) -> Sample:
+        if at not in self._samples:
+            prompt, row = self._loaded[self._rows[at]]
+            self._samples[at] = Sample(
+                prompt=prompt,
+                completion=self._tokenizer.decode(rollout.completion_ids, skip_special_tokens=True),
                 completion_ids=rollout.completion_ids,
-                row=loaded[row][1],
+                row=row,
                 group=rollout.group,
-                think_opened=self.tokenizer.decode(rollout.prompt_ids[-16:]).rstrip().endswith("<think>"),
+                think_opened=self._tokenizer.decode(rollout.prompt_ids[-16:]).rstrip().endswith("<think>"),
             )
-            for row, rollout in zip(rows, rollouts, strict=True)
-        ]
+        return self._samples[at]
+
+    def on_done(self, at: int, rollout: Rollout) -> None:
+        self._early.add(at, self._sample(at, rollout))
+
+    def grades(self, rollouts: Sequence[Rollout], extra: Mapping[str, Any]) -> list[Grade]:
         try:
-            grades = self.grader.grade(samples, extra)
+            return self._grader.grade(
+                [self._sample(*each) for each in enumerate(rollouts)], extra, self._early
+            )
         except RewardError as error:
             if error.sample is None:
                 raise
-            raise RewardError(f"{self.prompts.rows.place(rows[error.sample])}: {error}") from error
-        return self.grader.settle(self.ranks.gather(grades))
+            raise RewardError(f"{self._prompts.rows.place(self._rows[error.sample])}: {error}") from error

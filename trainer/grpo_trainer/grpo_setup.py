@@ -8,7 +8,6 @@ from typing import Any
 
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.engines.sidecar import SidecarEngine
-from grpo_trainer.grading import StepGrader
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
 from grpo_trainer.prompts import select_prompts
@@ -39,8 +38,7 @@ def set_up(pod: Pod, spec: GRPORunSpec, reporter: Reporter, tokenizer: Any) -> I
     )
 
     def make_trainer(model_dir: Path, config: Any, parts: Parts) -> RunTrainer:
-        step_grader = StepGrader(grader, prompts, tokenizer, parts.ranks)
-        trainer = RunTrainer(model_dir, tokenizer, config, spec, parts, step_grader)
+        trainer = RunTrainer(model_dir, tokenizer, config, spec, parts, prompts, grader)
         if pod.sidecar_port is not None:
             engine = SidecarEngine(
                 spec,

@@ -1,6 +1,6 @@
 """The record of sampled tokens, and the interface of whatever samples them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -31,11 +31,15 @@ class Rollout:
     """One for each of the run's rewards, once graded. All None takes it out of its group."""
 
 
+OnDone = Callable[[int, Rollout], None]
+"""Takes a rollout as soon as it has ended, with the position of its request."""
+
+
 class Engine(Protocol):
     """Every rank makes each call, in the same order."""
 
     def sync(self, policy_version: int) -> None:
         """Gives the sampler the trainer's current weights."""
 
-    def generate(self, requests: Sequence[Request], policy_version: int) -> list[Rollout]:
-        """One rollout for each request, in order."""
+    def generate(self, requests: Sequence[Request], policy_version: int, on_done: OnDone) -> list[Rollout]:
+        """One rollout for each request, in order. One that cannot tell early need not call `on_done`."""

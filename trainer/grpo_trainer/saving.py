@@ -5,12 +5,14 @@ import logging
 import math
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 
+from grpo_trainer.background import in_background
 from grpo_trainer.exports import Exporter
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
@@ -33,6 +35,7 @@ class Saver:
         self._reporter, self._ranks = reporter, ranks
         self._is_writer = ranks.rank == 0
         self.staging = folder.staging
+        self._committing: Future[None] | None = None
         self.resume_from: Checkpoint | None = ranks.gather([folder.take_over()] if self._is_writer else [])[0]
         if self.resume_from is None and pod.resume_dir:
             # One rank chooses, since the other run may still be saving.
@@ -54,9 +57,15 @@ class Saver:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
+        self.wait()
+        with self._reporter.doing("saving"), self._noticing_a_full_disk():
+            self._ranks.wait()  # no rank writes to `staging` while the last save is in it
+            yield
+
+    @contextmanager
+    def _noticing_a_full_disk(self) -> Iterator[None]:
         try:
-            with self._reporter.doing("saving"):
-                yield
+            yield
         except (OSError, RuntimeError, SafetensorError) as error:
             # torch and safetensors each have words of their own for it.
             if shutil.disk_usage(self._folder.root).free > _FULL_BYTES:
@@ -67,19 +76,44 @@ class Saver:
             ) from error
 
     def finish(self, staged: Path, model: Any | None, step: int, total_steps: int) -> None:
-        """Commits the training state in `staged`, with an export if there is a model."""
+        """Commits the training state in `staged`, with an export if there is a model.
+
+        Writing the export and flushing it all to the disk go on in the background.
+        """
         self._ranks.wait()
-        if model is not None:
-            self._exporter.write(model, staged / STAGED_EXPORT if self._is_writer else None)
-        if self._is_writer:
-            self._folder.commit(staged, step, total_steps)
+        folder = staged / STAGED_EXPORT if self._is_writer else None
+        write_export = None if model is None else self._exporter.write(model, folder)
+
+        def commit() -> None:
+            with self._noticing_a_full_disk():
+                if write_export:
+                    write_export()
+                self._folder.commit(staged, step, total_steps)
             logger.info("Saved step %d", step)
+            self._record()
+
         self._saved_step = step
-        self.record()
-        self._ranks.wait()
+        if self._is_writer:
+            self._committing = in_background("save", commit)
+
+    def check(self) -> None:
+        """Raises what has gone wrong in the background, if anything has."""
+        if self._committing and self._committing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        """Returns once the last save is on the volume."""
+        committing, self._committing = self._committing, None
+        if committing:
+            with self._reporter.doing("saving"):
+                committing.result()
 
     def record(self) -> None:
         """Brings the progress document, and its copy in the folder, up to date with the exports."""
+        self.wait()
+        self._record()
+
+    def _record(self) -> None:
         if self._is_writer:
             self._reporter.saved(self._folder.exports.present(), self._folder.exports.ever())
             self._folder.keep_report(self._reporter.report())

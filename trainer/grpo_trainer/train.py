@@ -52,9 +52,11 @@ def train(pod: Pod, reporter: Reporter) -> None:
             model_files.fetch_weights(spec.model, model_dir)
             ranks.wait()
             parts = Parts(spec, saver, reporter, ranks, Stopper(ranks, reporter), journal)
-            make_trainer(model_dir, config, parts).train(
-                resume_from_checkpoint=checkpoint and str(checkpoint.path)
-            )
+            trainer = make_trainer(model_dir, config, parts)
+            try:
+                trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint.path))
+            finally:  # whatever has ended training, a save that is under way is worth finishing
+                saver.wait()
     reporter.now("done")
     saver.record()
     ranks.wait()

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,9 @@ def size_in_bytes(model: Any, dtype: torch.dtype) -> int:
     return sum(getattr(tensor, "ds_numel", tensor.numel()) for _, tensor in _tensors(model)) * dtype.itemsize
 
 
-def _merged(model: Any, dtype: torch.dtype, *, is_wanted: bool) -> Iterator[tuple[str, torch.Tensor]]:
+def _merged(
+    model: Any, dtype: torch.dtype, *, is_wanted: bool, with_adapters: bool = True
+) -> Iterator[tuple[str, torch.Tensor]]:
     # Adapters are added to a copy. Merging in place and unmerging would round the frozen weights each step.
     adapters = defaultdict(list)
     for layer in model.modules():
@@ -53,7 +55,7 @@ def _merged(model: Any, dtype: torch.dtype, *, is_wanted: bool) -> Iterator[tupl
                 layer
             )
     for name, tensor in _tensors(model):
-        layers = adapters[id(tensor)]
+        layers = adapters[id(tensor)] if with_adapters else []
         factors = [p for layer in layers for key, p in layer.named_parameters() if key.startswith("lora_")]
         with torch.no_grad(), gathered([tensor, *factors]):
             if not is_wanted:
@@ -66,15 +68,36 @@ def _merged(model: Any, dtype: torch.dtype, *, is_wanted: bool) -> Iterator[tupl
         yield name, copy
 
 
+def snapshot(model: Any, dtype: torch.dtype) -> list[tuple[str, torch.Tensor]]:
+    """A copy in the host's memory, for `write_tensors`. The other ranks call `write_weights` meanwhile."""
+    return list(_merged(model, dtype, is_wanted=True))
+
+
 def write_weights(
-    model: Any, dtype: torch.dtype, folder: Path | None, shard_bytes: int = SHARD_BYTES
+    model: Any,
+    dtype: torch.dtype,
+    folder: Path | None,
+    shard_bytes: int = SHARD_BYTES,
+    *,
+    with_adapters: bool = True,
 ) -> None:
     """Every rank calls this. One that passes no folder only helps to gather."""
+    tensors = _merged(model, dtype, is_wanted=folder is not None, with_adapters=with_adapters)
+    if folder is None:
+        list(tensors)
+    else:
+        write_tensors(model, tensors, folder, shard_bytes)
+
+
+def write_tensors(
+    model: Any, tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, shard_bytes: int = SHARD_BYTES
+) -> None:
+    """Of `model` it reads only how the tensors are named on disk."""
     files: dict[str, str] = {}
     shard: dict[str, torch.Tensor] = {}
     held = total = 0
 
-    def flush(folder: Path) -> None:
+    def flush() -> None:
         name = f"model-{len(set(files.values())) + 1:05d}.safetensors"
         # Transformers fuses some tensors as it loads, such as experts. vLLM and the Hub expect them apart.
         stored = {k: v.contiguous() for k, v in revert_weight_conversion(_base(model), dict(shard)).items()}
@@ -82,17 +105,50 @@ def write_weights(
         files.update(dict.fromkeys(stored, name))
         shard.clear()
 
-    for name, tensor in _merged(model, dtype, is_wanted=folder is not None):
-        if folder is not None and shard and held + tensor.nbytes > shard_bytes:
-            flush(folder)
+    for name, tensor in tensors:
+        if shard and held + tensor.nbytes > shard_bytes:
+            flush()
             held = 0
         shard[name] = tensor
         held, total = held + tensor.nbytes, total + tensor.nbytes
-    if folder is None:
-        return
-    flush(folder)
+    flush()
     if len(set(files.values())) == 1:
         (folder / next(iter(files.values()))).rename(folder / "model.safetensors")
     else:
         index = {"metadata": {"total_size": total}, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _adapted(model: Any) -> dict[str, Any]:
+    return {
+        f"{name}.weight": layer
+        for name, layer in _base(model).named_modules()
+        if isinstance(layer, LoraLayer)
+    }
+
+
+def can_send_adapters(model: Any) -> bool:
+    """Whether each adapter is two factors of a matrix that has the same name and shape on disk."""
+    layers = _adapted(model)
+    if not layers or any(type(layer.get_base_layer()) is not torch.nn.Linear for layer in layers.values()):
+        return False
+    blanks = {
+        name: torch.empty(layer.out_features, layer.in_features, device="meta")
+        for name, layer in layers.items()
+    }
+    return bool(revert_weight_conversion(_base(model), blanks).keys() == layers.keys())
+
+
+def write_adapters(model: Any, file: Path | None) -> None:
+    """Every rank calls this. The product of `up` and `down` is what an adapter adds to its weight."""
+    layers = _adapted(model)
+    pairs = {
+        name: (layer.lora_B[_ADAPTER].weight, layer.lora_A[_ADAPTER].weight) for name, layer in layers.items()
+    }
+    with torch.no_grad(), gathered([factor for pair in pairs.values() for factor in pair]):
+        if file is not None:
+            factors = {}
+            for name, (up, down) in pairs.items():
+                factors[f"{name}.up"] = (up.float() * layers[name].scaling[_ADAPTER]).cpu()
+                factors[f"{name}.down"] = down.to("cpu", torch.float32, copy=True)
+            save_file(factors, file)

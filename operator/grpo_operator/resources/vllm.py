@@ -24,6 +24,8 @@ def command(spec: GRPORunSpec, log_file: str) -> list[str]:
         "generation-config": "vllm",
         "model-impl": spec.trainer_args.vllm_model_impl or "auto",
     }
+    if not (rollout.sidecar.image and spec.sidecar_gpus):
+        options["worker-extension-cls"] = "grpo_trainer.engines.vllm_worker.WorkerExtension"
     switches = ["--disable-uvicorn-access-log", *["--trust-remote-code"] * spec.model.trust_remote_code]
     if spec.sidecar_gpus:
         options |= {
@@ -35,7 +37,6 @@ def command(spec: GRPORunSpec, log_file: str) -> list[str]:
         options |= {
             "max-num-seqs": 32,
             "distributed-executor-backend": "uni",
-            "worker-extension-cls": "grpo_trainer.engines.vllm_worker.CpuWorkerExtension",
         }
         switches.append("--enforce-eager")
     flags = [f"--{name}={value}" for name, value in options.items()]

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from grpo_trainer.benchmarks.engine import Reply, Request, Setup
 from grpo_trainer.benchmarks.sampling import draw
+from grpo_trainer.decoding import decode
 
 _MAX_BATCH = 32
 _CACHE_BYTES = 1 << 30
@@ -51,40 +52,13 @@ def _batches(requests: Sequence[Request], cache_tokens: int) -> Iterator[list[Re
 
 @torch.inference_mode()
 def _decode(model: Any, setup: Setup, batch: list[Request]) -> Iterator[Reply]:
-    """Unlike `model.generate`, reads a prompt once for all its samples, and drops a row when it ends."""
-    prompts = list(dict.fromkeys(request.prompt_ids for request in batch))
-    width = max(map(len, prompts))
-    ids_BT = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts])
-    mask_BT = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-    positions_BT = (mask_BT.cumsum(1) - 1).clamp(min=0)
-    output = model(
-        input_ids=ids_BT, attention_mask=mask_BT, position_ids=positions_BT, use_cache=True, logits_to_keep=1
-    )
     # Each request draws from a generator of its own, so its text does not depend on the rest of the batch.
-    live = [
-        (request, torch.Generator().manual_seed(request.seed), Reply(request.key, [])) for request in batch
-    ]
-    rows = [prompts.index(request.prompt_ids) for request in batch]
-    while True:
-        going = []
-        for index, (request, generator, reply) in enumerate(live):
-            token = draw(output.logits[rows[index], -1], setup, generator)
-            reply.token_ids.append(token)
-            if token in setup.stop_ids or len(reply.token_ids) >= request.max_tokens:
-                yield reply
-            else:
-                going.append(index)
-        if not going:
-            return
-        live, rows = [live[index] for index in going], [rows[index] for index in going]
-        if rows != list(range(len(mask_BT))):
-            output.past_key_values.reorder_cache(torch.tensor(rows))
-        mask_BT = torch.nn.functional.pad(mask_BT[rows], (0, 1), value=1)
-        output = model(
-            input_ids=torch.tensor([reply.token_ids[-1:] for _, _, reply in live]),
-            attention_mask=mask_BT,
-            position_ids=mask_BT.sum(1, keepdim=True) - 1,
-            past_key_values=output.past_key_values,
-            use_cache=True,
-        )
-        rows = list(range(len(live)))
+    generators = [torch.Generator().manual_seed(request.seed) for request in batch]
+
+    def choose(logits_BV: torch.Tensor, live: list[int]) -> list[int]:
+        return [draw(logits_V, setup, generators[at]) for logits_V, at in zip(logits_BV, live, strict=True)]
+
+    prompts, completions = [request.prompt_ids for request in batch], [list[int]() for _ in batch]
+    limits = [request.max_tokens for request in batch]
+    for at in decode(model, prompts, completions, limits=limits, stop_ids=setup.stop_ids, choose=choose):
+        yield Reply(batch[at].key, completions[at])

@@ -7,7 +7,6 @@ import math
 import shutil
 import time
 from collections.abc import Callable, Sequence
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +15,17 @@ import torch
 
 from grpo_api.base import Json
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.engines.vllm_worker import ADAPTERS_FILE
 from grpo_trainer.failures import RunFailure, SidecarError
 from grpo_trainer.ranks import Ranks
-from grpo_trainer.rollout import Request, Rollout
-from grpo_trainer.weights import size_in_bytes, write_weights
+from grpo_trainer.rollout import OnDone, Request, Rollout
+from grpo_trainer.weights import can_send_adapters, size_in_bytes, write_adapters, write_weights
 
 logger = logging.getLogger(__name__)
 
-# A request is one prompt with all its completions. This many from each rank keep vLLM's batch full, and no
-# reply grows with the size of the step.
-_REQUESTS_AT_ONCE = 64
+# A request is one completion, so that it can be graded as soon as it ends; vLLM's prefix cache reads a
+# group's prompt once. This many from each pod keep vLLM's batch full, within a limit of 1,024 open files.
+_REQUESTS_AT_ONCE = 768
 _TOKEN_COUNTERS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total")
 _LOOK_SECONDS = 1
 _LOOK_TIMEOUT = aiohttp.ClientTimeout(total=5)
@@ -50,6 +50,9 @@ class SidecarEngine:
         self._dtype = getattr(torch, spec.dtype)
         self._timeout = spec.rollout.sidecar.timeout_seconds
         self._sampling = _sampling(spec, stop_token_ids)
+        # An image of the sidecar's own may lack the worker extension.
+        self._sends_adapters = spec.rollout.sidecar.image is None and can_send_adapters(model)
+        self._has_base = False
         if weights_dir is not None:
             self._check_room(weights_dir)
             self._await_start()
@@ -76,23 +79,35 @@ class SidecarEngine:
                     raise
                 time.sleep(1)
 
+    def _write(self) -> str:
+        """Returns the method of vLLM's workers that reads it."""
+        if not self._sends_adapters:
+            write_weights(self._model, self._dtype, self._weights_dir)
+            return "reload_weights"
+        if not self._has_base:  # the frozen weights stay on the volume
+            write_weights(self._model, self._dtype, self._weights_dir, with_adapters=False)
+            self._has_base = True
+        write_adapters(self._model, self._weights_dir and self._weights_dir / ADAPTERS_FILE)
+        return "reload_weights_with_adapters"
+
     def sync(self, policy_version: int) -> None:
-        write_weights(self._model, self._dtype, self._weights_dir)
+        method = self._write()
         if self._weights_dir is not None:
             path = {"weights_path": str(self._weights_dir)}
-            self._call("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": path})
+            self._call("POST", "/collective_rpc", {"method": method, "kwargs": path})
             if self._spec.sidecar_gpus == 0:
                 self._call("POST", "/collective_rpc", {"method": "repack_tied_head"})
             if not self._call("POST", "/reset_prefix_cache")["success"]:
                 raise SidecarError("vLLM kept its prefix cache, which the old weights computed.")
             self._call("POST", "/update_weight_version", {"new_version": str(policy_version)})
-            for file in self._weights_dir.iterdir():
+            for file in () if self._sends_adapters else self._weights_dir.iterdir():
                 file.unlink()
         self._ranks.wait()
 
-    def generate(self, requests: Sequence[Request], policy_version: int) -> list[Rollout]:
+    def generate(self, requests: Sequence[Request], policy_version: int, on_done: OnDone) -> list[Rollout]:
+        """It makes no collective call, so it can run in a thread of its own."""
         self._check_version(policy_version)
-        rollouts = asyncio.run(self._generate(requests, policy_version))
+        rollouts = asyncio.run(self._generate(requests, policy_version, on_done))
         self._check_version(policy_version)
         return rollouts
 
@@ -102,29 +117,29 @@ class SidecarEngine:
         if found != str(expected):
             raise SidecarError(f"vLLM holds weights of version {found}, not {expected}: it has restarted.")
 
-    async def _generate(self, requests: Sequence[Request], policy_version: int) -> list[Rollout]:
-        slots = asyncio.Semaphore(_REQUESTS_AT_ONCE)
+    async def _generate(
+        self, requests: Sequence[Request], policy_version: int, on_done: OnDone
+    ) -> list[Rollout]:
+        slots = asyncio.Semaphore(_REQUESTS_AT_ONCE // self._spec.workers.processes_per_node)
 
-        async def complete(session: aiohttp.ClientSession, same: list[Request]) -> list[Rollout]:
-            first = same[0]
-            # vLLM gives the n completions the seeds that follow this one. Without a seed, two sidecars that
-            # share a group would draw the same completions.
-            body = self._sampling | {"prompt": list(first.prompt_ids), "n": len(same), "seed": first.seed}
+        async def complete(session: aiohttp.ClientSession, at: int) -> Rollout:
+            # Without a seed, two sidecars that share a group would draw the same completions.
+            body = self._sampling | {"prompt": list(requests[at].prompt_ids), "seed": requests[at].seed}
             async with slots:
                 reply = await self._send(session, "POST", "/v1/completions", body)
             self._on_progress()
-            choices = sorted(reply["choices"], key=lambda choice: choice["index"])
-            return [_rollout(request, c, policy_version) for request, c in zip(same, choices, strict=True)]
+            rollout = _rollout(requests[at], reply["choices"][0], policy_version)
+            on_done(at, rollout)
+            return rollout
 
         async with self._session() as session:
-            groups = [list(same) for _, same in groupby(requests, key=lambda request: request.group)]
-            work = asyncio.gather(*(complete(session, same) for same in groups))
+            work = asyncio.gather(*(complete(session, at) for at in range(len(requests))))
             try:
                 await self._follow(session, work)
             finally:
                 work.cancel()
                 await asyncio.gather(work, return_exceptions=True)
-        return [rollout for group in work.result() for rollout in group]
+        return work.result()
 
     async def _follow(self, session: aiohttp.ClientSession, work: "asyncio.Future[Any]") -> None:
         """A long completion is work while vLLM's count of tokens moves. A frozen vLLM still answers."""
@@ -139,7 +154,7 @@ class SidecarEngine:
 
     def _session(self) -> aiohttp.ClientSession:
         # The server drops idle connections after seconds, which would race with the next request.
-        connector = aiohttp.TCPConnector(force_close=True)
+        connector = aiohttp.TCPConnector(force_close=True, limit=0)
         return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=self._timeout))
 
     def _call(self, method: str, path: str, body: Json | None = None) -> Any:

@@ -1,9 +1,35 @@
-"""Loaded into the workers of a vLLM that runs on a CPU, through `--worker-extension-cls`."""
+"""Loaded into vLLM's workers, through `--worker-extension-cls`."""
 
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
 
-class CpuWorkerExtension:
+ADAPTERS_FILE = "adapters.tensors"
+
+
+def merged(folder: Path, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
+    """The folder's frozen weights, each with the product of its two factors added."""
+    factors = load_file(folder / ADAPTERS_FILE)
+    for shard in sorted(folder.glob("*.safetensors")):
+        with safe_open(shard, "pt") as tensors:  # type: ignore[no-untyped-call,unused-ignore]
+            for name in tensors.keys():  # noqa: SIM118 (it is no mapping)
+                weight = tensors.get_tensor(name)
+                if f"{name}.up" in factors:
+                    up, down = (factors.pop(f"{name}.{side}").to(device) for side in ("up", "down"))
+                    weight = torch.addmm(weight.to(device).float(), up, down).to(weight.dtype)
+                yield name, weight
+    if factors:
+        raise ValueError(f"No weights were found for the adapters {', '.join(sorted(factors)[:4])}.")
+
+
+class WorkerExtension:
+    def reload_weights_with_adapters(self: Any, weights_path: str) -> None:
+        self.reload_weights(weights_iterator=merged(Path(weights_path), self.device))
+
     def repack_tied_head(self: Any) -> None:
         """vLLM's CPU back end computes with a packed copy of each matrix, and a reload misses a tied head."""
         head = getattr(self.model_runner.get_model(), "lm_head", None)

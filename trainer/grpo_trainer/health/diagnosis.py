@@ -106,6 +106,8 @@ def _gap_limit(start: float, spec: RunSpec | None) -> float:
 
 
 def _stale_weights(history: History) -> Finding | None:
+    if isinstance(history.spec, GRPORunSpec) and history.spec.rollout.overlap:
+        return None  # then the gap is that of one update, however large that is
     gap = history.curve(LOGP_GAP)
     # A batch with no tokens to compare logs 0.
     start = min([value for value in gap.values[:_STALE_ROWS] if value > 0], default=None)

@@ -1,8 +1,9 @@
 """Grades completions with a run's rewards. This is the package's interface."""
 
+import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from concurrent.futures import as_completed
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from grpo_api.rewards import MATHS_REWARDS, Reward
 from grpo_trainer.rewards import layout, shaping
 from grpo_trainer.rewards.code.rewards import code_format, mark_code
 from grpo_trainer.rewards.custom import CustomReward
+from grpo_trainer.rewards.early import EarlyMarks, Marks
 from grpo_trainer.rewards.loop import BackgroundLoop
 from grpo_trainer.rewards.maths.pool import MathsPool
 from grpo_trainer.rewards.maths.rewards import mark_maths
@@ -75,14 +77,22 @@ class Grader:
             self._loop.wait(self._pool.close())
             self._loop.close()
 
+    def begin(self) -> EarlyMarks:
+        """Takes the samples of one batch as they come, for `grade`."""
+        impatient = replace(self._context, max_outage_share=1, max_wait_seconds=0, retry_seconds=0)
+        return EarlyMarks(self._loop, lambda samples: self._mark_elsewhere(samples, impatient))
+
     def grade(
-        self, samples: Sequence[Sample], extra: Mapping[str, Any] = MappingProxyType({})
+        self,
+        samples: Sequence[Sample],
+        extra: Mapping[str, Any] = MappingProxyType({}),
+        early: EarlyMarks | None = None,
     ) -> list[Grade]:
         """Grades this rank's share. `extra` goes to users' functions as keywords."""
         if not samples:
             return []
         self._check_columns(samples)
-        marks = self._marks(samples, extra)
+        marks = self._marks(samples, extra, early)
         return [
             Grade(
                 tuple(marks[reward.label][index] for reward in self._rewards),
@@ -129,26 +139,46 @@ class Grader:
                             index,
                         )
 
-    def _marks(self, samples: Sequence[Sample], extra: Mapping[str, Any]) -> dict[str, list[Mark]]:
-        """Marks by label. The sandbox and the maths workers are busy while this thread does the rest."""
+    async def _mark_elsewhere(self, samples: Sequence[Sample], context: GradingContext) -> Marks:
+        """The rewards that the maths workers and the sandbox judge."""
         maths = [reward for reward in self._rewards if reward.name in MATHS_REWARDS]
         code = [reward for reward in self._rewards if reward.runs_code]
-        elsewhere = [
-            self._loop.start(mark_maths(maths, samples, self._pool)),
-            self._loop.start(mark_code(code, samples, self._context)),
+        work = [
+            asyncio.create_task(mark_maths(maths, samples, self._pool)),
+            asyncio.create_task(mark_code(code, samples, context)),
         ]
+        try:
+            first, second = await asyncio.gather(*work)
+        finally:
+            for each in work:
+                each.cancel()
+        return first | second
+
+    def _marks(self, samples: Sequence[Sample], extra: Mapping[str, Any], early: EarlyMarks | None) -> Marks:
+        """The sandbox and the maths workers are busy while this thread does the rest."""
+        known = early.result() if early else {}
+        left = [at for at in range(len(samples)) if at not in known]
+        # As many outages are borne as if the whole batch were graded now.
+        share = self._context.max_outage_share * len(samples) / max(len(left), 1)
+        context = replace(self._context, max_outage_share=share)
+        elsewhere = self._loop.start(self._mark_elsewhere([samples[at] for at in left], context))
         marks = {}
         try:
             for reward in self._rewards:
                 if reward.name == "custom":
                     marks[reward.label] = self._custom[reward.label].mark(samples, extra)
-                elif reward not in maths + code:
+                elif reward.name not in MATHS_REWARDS and not reward.runs_code:
                     marks[reward.label] = [self._mark_text(reward, sample) for sample in samples]
-            for finished in as_completed(elsewhere):
-                marks |= finished.result()
+            try:
+                late = elsewhere.result()
+            except RewardError as error:
+                error.sample = None if error.sample is None else left[error.sample]
+                raise
         finally:
-            for work in elsewhere:
-                work.cancel()
+            elsewhere.cancel()
+        for label, values in late.items():
+            rest = iter(values)
+            marks[label] = [known[at][label] if at in known else next(rest) for at in range(len(samples))]
         return marks
 
     def _mark_text(self, reward: Reward, sample: Sample) -> Mark:

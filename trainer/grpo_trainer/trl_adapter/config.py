@@ -70,10 +70,12 @@ def _model_arguments(spec: RunSpec, *, has_flash_attention: bool) -> Json:
 
 def _grpo_arguments(spec: GRPORunSpec) -> Json:
     algorithm, rollout = spec.algorithm, spec.rollout
+    # TRL's default weighs whole sequences. It refuses VESPO under that, and under older weights the product
+    # of thousands of ratios would leave almost no long completion with any weight.
+    is_by_token = algorithm.loss == "vespo" or rollout.overlap
     return {
         "num_completions_to_print": 1,
-        # TRL refuses VESPO under its default, which works on whole sequences.
-        **({"vllm_importance_sampling_mode": "token_truncate"} if algorithm.loss == "vespo" else {}),
+        **({"vllm_importance_sampling_mode": "token_truncate"} if is_by_token else {}),
         **spec.trainer_args.to_json(),
         "num_generations": algorithm.generations,
         "num_iterations": algorithm.iterations,

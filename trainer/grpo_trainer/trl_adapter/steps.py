@@ -73,6 +73,7 @@ class StepEvents(TrainerCallback):  # type: ignore[misc]
         self._parts.reporter.beat()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._parts.saver.check()
         control.should_save = self._parts.saver.is_due(
             state.global_step,
             state.max_steps,

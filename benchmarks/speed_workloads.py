@@ -1,0 +1,56 @@
+"""What benchmarks/speed.py runs. All but the quickstart are synthetic: lengths and rewards are set by us."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Workload:
+    groups: int
+    generations: int
+    micro_batch: int
+    """Stock TRL's. On a CPU, the largest that fits is not the fastest."""
+    steps: int
+    completion_tokens: tuple[int, int]
+    """The shortest and the longest."""
+    prompt_tokens: int = 0
+    equal_groups: int = 0
+    checkpointing: bool = False
+    layers: int | None = None
+    """To keep only so many of the model's."""
+    generates: bool = True
+    """If not, the completions are random tokens."""
+    target_score: float | None = None
+
+
+WORKLOADS = {
+    "mixed": Workload(5, 4, 4, 3, (16, 48), prompt_tokens=96, equal_groups=3),
+    "nothing-to-skip": Workload(5, 4, 4, 3, (32, 32), prompt_tokens=16),
+    "long": Workload(
+        1, 4, 4, 2, (2048, 2048), prompt_tokens=96, checkpointing=True, layers=4, generates=False
+    ),
+    "quickstart": Workload(2, 8, 16, 20, (1, 16), target_score=0.7),
+}
+
+
+@dataclass
+class Measured:
+    """Lists have a value for each step."""
+
+    generating: list[float] = field(default_factory=list)
+    grading: list[float] = field(default_factory=list)
+    steps: list[float] = field(default_factory=list)
+    equal_groups: list[float] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)
+    loaded_mib: float = 0
+    peak_mib: float = 0
+
+    @property
+    def updating(self) -> list[float]:
+        return [whole - a - b for whole, a, b in zip(self.steps, self.generating, self.grading, strict=True)]
+
+
+def synthetic_reward(useful: list[bool], **_: Any) -> list[float]:
+    return [float(is_useful and at % 2) for at, is_useful in enumerate(useful)]

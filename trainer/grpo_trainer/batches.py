@@ -1,0 +1,158 @@
+"""Gets each batch of graded completions: generated now or during the last update, and refilled if asked."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer.background import in_background
+from grpo_trainer.grading import BatchGrader
+from grpo_trainer.progress import Reporter
+from grpo_trainer.prompt_order import PromptOrder, seed_of
+from grpo_trainer.prompts import Prompts
+from grpo_trainer.ranks import Ranks
+from grpo_trainer.rewards.grader import Grader
+from grpo_trainer.rollout import Engine, Request, Rollout
+from grpo_trainer.stopping import Abandoned, Stopper
+
+Values = Sequence[float | None]
+"""The rewards of one completion."""
+
+
+@dataclass(frozen=True)
+class GradedBatch:
+    rows: Sequence[int]
+    rollouts: Sequence[Rollout]
+    """These two are this rank's share. The rest is of all ranks."""
+    values: Sequence[Values]
+    sampled_values: Sequence[Values]
+    """Of every completion that was generated, be it trained on or not."""
+    metrics: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class _Round:
+    rows: Sequence[int]
+    grader: BatchGrader
+    rollouts: Callable[[], list[Rollout]]
+    """Generates them, or waits for them."""
+
+
+def equal_groups(values: Sequence[Values], size: int) -> list[bool]:
+    """For each group, whether no completion got other rewards than the rest. One with none is passed over."""
+    groups = (values[start : start + size] for start in range(0, len(values), size))
+    return [len({tuple(v) for v in group if any(x is not None for x in v)}) < 2 for group in groups]
+
+
+@dataclass
+class Collector:
+    """Every rank makes each call."""
+
+    spec: GRPORunSpec
+    prompts: Prompts
+    order: PromptOrder
+    tokenizer: Any
+    engine: Engine
+    grader: Grader
+    ranks: Ranks
+    reporter: Reporter
+    stopper: Stopper
+    stop_if_asked: Callable[[], None]
+    """Also where ranks wait for each other, with no time-out."""
+    _synced: int | None = None
+    _ahead: tuple[int, _Round] | None = None
+
+    def _share(self, whole: Sequence[Any]) -> list[Any]:
+        size = len(whole) // self.ranks.size
+        return list(whole[self.ranks.rank * size : (self.ranks.rank + 1) * size])
+
+    def _sync(self, version: int) -> None:
+        if version != self._synced:
+            with self.reporter.doing("syncing"):
+                self.engine.sync(version)
+            self._synced = version
+
+    def _round(self, number: int, round_: int, version: int) -> _Round:
+        self._sync(version)
+        size, seed = self.spec.algorithm.generations, self.spec.training.seed
+        chosen = self.order.replacements(number, round_) if round_ else self.order.of_batch(number)
+        places = self._share(range(len(chosen) * size))
+        rows = [self.prompts.kept[chosen[place // size]] for place in places]
+        options = self.spec.trainer_args.chat_template_kwargs or {}
+        ids = {
+            row: self.tokenizer.apply_chat_template(
+                self.prompts.messages(row), add_generation_prompt=True, return_dict=False, **options
+            )
+            for row in set(rows)
+        }
+        requests = [
+            Request(ids[row], place // size, seed_of(seed, number, round_, place))
+            for place, row in zip(places, rows, strict=True)
+        ]
+        grader = BatchGrader(self.grader, self.prompts, self.tokenizer, rows)
+        return _Round(rows, grader, partial(self.engine.generate, requests, version, grader.on_done))
+
+    def _finish(self, round_: _Round, extra: Mapping[str, Any], *, may_abandon: bool) -> GradedBatch:
+        with self.reporter.doing("generating"):
+            self.stopper.may_abandon = may_abandon
+            with contextlib.suppress(Abandoned):
+                rollouts = round_.rollouts()
+            self.stopper.may_abandon = False
+            self.stop_if_asked()
+        with self.reporter.doing("grading"):
+            scores = self.grader.settle(self.ranks.gather(round_.grader.grades(rollouts, extra)))
+        self.stop_if_asked()
+        counts = {f"grading/{name}": count for name, count in scores.counts.items()}
+        return GradedBatch(round_.rows, rollouts, scores.values, scores.values, counts)
+
+    def _refilled(self, batch: GradedBatch, spare: GradedBatch) -> GradedBatch:
+        """The spare's useful groups take the places of the batch's equal ones."""
+        size = self.spec.algorithm.generations
+        old, new = (
+            list(zip(self.ranks.gather(list(zip(b.rows, b.rollouts, strict=True))), b.values, strict=True))
+            for b in (batch, spare)
+        )
+        gaps = (group for group, is_equal in enumerate(equal_groups(batch.values, size)) if is_equal)
+        useful = (group for group, is_equal in enumerate(equal_groups(spare.values, size)) if not is_equal)
+        for gap, group in zip(gaps, useful, strict=False):
+            old[gap * size : (gap + 1) * size] = [
+                ((row, replace(rollout, group=gap)), values)
+                for (row, rollout), values in new[group * size : (group + 1) * size]
+            ]
+        own = self._share([pair for pair, _ in old])
+        return GradedBatch(
+            rows=[row for row, _ in own],
+            rollouts=[rollout for _, rollout in own],
+            values=[values for _, values in old],
+            sampled_values=[*batch.sampled_values, *spare.values],
+            metrics={name: count + spare.metrics[name] for name, count in batch.metrics.items()},
+        )
+
+    def collect(
+        self, number: int, version: int, extra: Mapping[str, Any], *, may_abandon: bool, is_last: bool
+    ) -> GradedBatch:
+        """`version` is the number of steps that the weights have taken. `extra` goes to users' rewards."""
+        ahead, self._ahead = self._ahead, None
+        first = ahead[1] if ahead and ahead[0] == number else self._round(number, 0, version)
+        batch = self._finish(first, extra, may_abandon=may_abandon)
+        metrics, size = {}, self.spec.algorithm.generations
+        if self.spec.rollout.overlap:
+            metrics["sampling/staleness"] = float(version - batch.rollouts[0].policy_version)
+        if dynamic := self.spec.algorithm.dynamic_sampling:
+            rounds = 0
+            while rounds < dynamic.max_rounds and any(equal_groups(batch.values, size)):
+                rounds += 1
+                # What users' rewards log is one value for each completion, and fits only the first round.
+                unlogged = {**extra, "log_extra": lambda *_, **__: None}
+                spare = self._finish(self._round(number, rounds, version), unlogged, may_abandon=may_abandon)
+                batch = self._refilled(batch, spare)
+            sampled = equal_groups(batch.sampled_values, size)
+            metrics |= {"sampling/extra_rounds": rounds, "sampling/equal_groups": sum(sampled) / len(sampled)}
+        if self.spec.rollout.overlap and not is_last:
+            following = self._round(number + 1, 0, version)
+            future: Future[list[Rollout]] = in_background("generate", following.rollouts)
+            self._ahead = number + 1, replace(following, rollouts=future.result)
+        return replace(batch, metrics={**batch.metrics, **metrics})

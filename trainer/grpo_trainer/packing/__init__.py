@@ -1,0 +1,1 @@
+"""Runs completions through the model with no padding, and with each prompt once."""
