@@ -12,10 +12,12 @@ from grpo_trainer.failures import RunFailure
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt"]
 # Many repositories hold their weights twice, the second time in the makers' own format.
-_OTHER_FORMATS = ["*/*", "consolidated*"]
+OTHER_FORMATS = ["*/*", "consolidated*"]
+WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+"""In order of preference."""
 
 
-def _not_found(model: Model, cause: str) -> RunFailure:
+def not_found(model: Model, cause: str) -> RunFailure:
     field = "fromRun" if model.from_run else "name"
     return RunFailure("ModelNotFound", f"spec.model.{field}: {model.location} {cause}")
 
@@ -24,15 +26,15 @@ def _download(model: Model, revision: str, patterns: list[str]) -> Path:
     try:
         return Path(
             snapshot_download(
-                model.location, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
+                model.location, revision=revision, allow_patterns=patterns, ignore_patterns=OTHER_FORMATS
             )
         )
     except RevisionNotFoundError:
-        raise _not_found(model, f"has no revision {model.revision}. Check spec.model.revision.") from None
+        raise not_found(model, f"has no revision {model.revision}. Check spec.model.revision.") from None
     except HFValidationError:
-        raise _not_found(model, "is neither a folder that the trainer can see nor a Hub id.") from None
+        raise not_found(model, "is neither a folder that the trainer can see nor a Hub id.") from None
     except RepositoryNotFoundError:
-        raise _not_found(
+        raise not_found(
             model,
             "is not on the Hub, or is private or gated. Check the name, or set spec.hub.readSecretName.",
         ) from None
@@ -46,18 +48,18 @@ def fetch_description(model: Model) -> Path:
         else _download(model, model.revision, _SMALL_FILES)
     )
     if not (folder / "config.json").is_file():
-        raise _not_found(model, "has no config.json. Name a whole Transformers model.")
+        raise not_found(model, "has no config.json. Name a whole Transformers model.")
     return folder
 
 
 def fetch_weights(model: Model, folder: Path) -> None:
     """Adds the weights to that folder, from the same commit."""
-    for pattern in ("*.safetensors", "pytorch_model*.bin"):
+    for pattern in WEIGHTS:
         if not Path(model.location).is_dir():
             _download(model, folder.name, [pattern])
         if any(folder.glob(pattern)):
             return
-    raise _not_found(model, "has no weights. Name a whole Transformers model.")
+    raise not_found(model, "has no weights. Name a whole Transformers model.")
 
 
 def load_tokenizer(model: Model, folder: Path) -> Any:

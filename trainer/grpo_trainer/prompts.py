@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -11,12 +11,14 @@ import jinja2
 
 from grpo_api.errors import InputError
 from grpo_api.spec import GRPORunSpec
-from grpo_api.training import Dataset
+from grpo_api.training import Dataset, DataSource
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.rewards.grader import required_columns
 from grpo_trainer.rows import Rows, require_column
 
 Messages = list[dict[str, str]]
+# The tokenizer holds about a hundred bytes for each token of a batch.
+_CHARACTERS_AT_ONCE = 2**20
 
 
 def _is_chat(value: Any) -> bool:
@@ -67,10 +69,12 @@ class Prompts:
         return to_messages(self.rows[index][self.dataset.prompt_column], self.dataset.system_prompt) or []
 
 
-def _check_columns(rows: Rows, spec: GRPORunSpec) -> None:
-    require_column(rows, spec.dataset.prompt_column, "Set spec.dataset.promptColumn")
+def needed_columns(spec: GRPORunSpec) -> dict[str, str]:
+    """Each with the `fix` for `require_column`."""
+    fixes = {spec.dataset.prompt_column: "Set spec.dataset.promptColumn"}
     for column, label in required_columns(spec.rewards).items():
-        require_column(rows, column, f"The reward {label} reads it. Add it, or set that reward's column")
+        fixes.setdefault(column, f"The reward {label} reads it. Add it, or set that reward's column")
+    return fixes
 
 
 def _chats(rows: Rows, dataset: Dataset) -> Iterator[tuple[int, Messages]]:
@@ -85,47 +89,87 @@ def _chats(rows: Rows, dataset: Dataset) -> Iterator[tuple[int, Messages]]:
             yield index, messages
 
 
-def _lengths(tokenizer: Any, chats: list[Messages], template_args: Mapping[str, Any]) -> list[int]:
+def render(tokenizer: Any, chats: Sequence[Any], **template_args: Any) -> list[str]:
     if not tokenizer.chat_template:
         raise RunFailure(
             "InvalidSpec", "The model has no chat template. Give one in spec.model.chatTemplate."
         )
     try:
-        encoded = tokenizer.apply_chat_template(
-            chats, add_generation_prompt=True, tokenize=True, return_dict=True, **template_args
-        )
-    except jinja2.TemplateError as error:
+        return list(tokenizer.apply_chat_template(chats, tokenize=False, **template_args))
+    except (jinja2.TemplateError, TypeError) as error:
         raise RunFailure(
             "InvalidSpec",
             f"The chat template fails on the prompts: {error}. Check spec.model.chatTemplate and "
             "spec.dataset.systemPrompt.",
         ) from None
-    return [len(ids) for ids in encoded["input_ids"]]
 
 
-def select_prompts(rows: Rows, spec: GRPORunSpec, tokenizer: Any) -> Prompts:
-    """Measures each prompt as the trainer will render it. Raises RunFailure unless a whole batch is left."""
-    source, limit = spec.dataset.name or spec.dataset.path, spec.dataset.max_prompt_tokens
+def _count(tokenizer: Any, texts: list[str], special: bool) -> list[int]:
+    def ordinary(some: list[str]) -> list[int]:
+        return list(map(len, tokenizer(some, add_special_tokens=special, verbose=False)["input_ids"]))
+
+    # The ordinary call also turns off the backend's padding and truncation. The backend alone is faster, as
+    # it can leave out offsets, but a tokenizer's class may do more than call it.
+    first = ordinary(texts[:1])
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        counts = list(map(len, backend.encode_batch_fast(texts, add_special_tokens=special)))
+        if counts[:1] == first:
+            return counts
+    return ordinary(texts)
+
+
+def count_tokens(tokenizer: Any, texts: Iterable[str], *, add_special_tokens: bool = False) -> Iterator[int]:
+    batch, characters = [], 0
+    for text in texts:
+        batch.append(text)
+        if (characters := characters + len(text)) >= _CHARACTERS_AT_ONCE:
+            yield from _count(tokenizer, batch, add_special_tokens)
+            batch, characters = [], 0
+    if batch:
+        yield from _count(tokenizer, batch, add_special_tokens)
+
+
+def require_rows(rows: Rows, dataset: DataSource) -> None:
     if not len(rows):
+        source = dataset.name or dataset.path
         raise RunFailure("EmptyDataset", f"The data set {source} has no rows. Check spec.dataset.")
-    _check_columns(rows, spec)
-    kept, too_long, shortest = array("Q"), 0, None
-    chats = _chats(rows, spec.dataset)
+
+
+def measure_prompts(rows: Rows, spec: GRPORunSpec, tokenizer: Any) -> Sequence[int]:
+    """The tokens of each row's prompt, as the trainer will render it. An empty prompt has 0."""
+    lengths, chats = array("I", [0]) * len(rows), _chats(rows, spec.dataset)
+    template_args = {"add_generation_prompt": True, **(spec.trainer_args.chat_template_kwargs or {})}
     while chunk := dict(islice(chats, 1024)):
-        lengths = _lengths(tokenizer, list(chunk.values()), spec.trainer_args.chat_template_kwargs or {})
-        kept.extend(index for index, length in zip(chunk, lengths, strict=True) if 0 < length <= limit)
-        too_long += sum(length > limit for length in lengths)
-        shortest = min([*lengths, *filter(None, [shortest])])
-    prompts = Prompts(rows, spec.dataset, kept, too_long, len(rows) - len(kept) - too_long)
+        texts = render(tokenizer, list(chunk.values()), **template_args)
+        for index, length in zip(chunk, count_tokens(tokenizer, texts), strict=True):
+            lengths[index] = length
+    return lengths
+
+
+def keep_prompts(rows: Rows, spec: GRPORunSpec, lengths: Sequence[int]) -> Prompts:
+    """Raises RunFailure unless a whole batch is left."""
+    source, limit = spec.dataset.name or spec.dataset.path, spec.dataset.max_prompt_tokens
+    kept = array("Q", (index for index, length in enumerate(lengths) if 0 < length <= limit))
+    empty = lengths.count(0)
+    too_long = len(rows) - len(kept) - empty
 
     needed = spec.batch_size // spec.algorithm.generations
     if len(kept) < needed:
+        shortest = min(filter(None, lengths), default=None)
         fixes = [f"raise spec.dataset.maxPromptTokens (the shortest prompt has {shortest})"] * bool(too_long)
         fixes += ["add rows", "make the batch smaller"] if kept else ["check spec.dataset.promptColumn"]
         raise RunFailure(
             "TooFewPrompts" if kept else "EmptyDataset",
             f"A step needs {needed} prompts, but {len(kept)} of the {len(rows)} rows of {source} can be "
-            f"used: {too_long} have more than {limit} tokens and {prompts.empty} are empty. "
+            f"used: {too_long} have more than {limit} tokens and {empty} are empty. "
             f"To go on, {', or '.join(fixes)}.",
         )
-    return prompts
+    return Prompts(rows, spec.dataset, kept, too_long, empty)
+
+
+def select_prompts(rows: Rows, spec: GRPORunSpec, tokenizer: Any) -> Prompts:
+    """Measures each prompt as the trainer will render it. Raises RunFailure unless a whole batch is left."""
+    require_rows(rows, spec.dataset)
+    for column, fix in needed_columns(spec).items():
+        require_column(rows, column, fix)
+    return keep_prompts(rows, spec, measure_prompts(rows, spec, tokenizer))

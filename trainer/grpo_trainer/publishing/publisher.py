@@ -1,65 +1,29 @@
 """Brings one branch of the Hub to what an order asks. Doing it again changes nothing."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-import httpx
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_session
-from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
-from pydantic import ValidationError
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-from grpo_api.base import Document
 from grpo_api.contract import export_path
 from grpo_api.reports import Publication, PublishOrder
 from grpo_api.run import Run
 from grpo_trainer.export_shelf import ExportShelf
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.publishing.card import model_card
+from grpo_trainer.publishing.revisions import (
+    CARD,
+    NO_MODEL,
+    STAMP,
+    Branch,
+    Stamp,
+    connect,
+    explained,
+    is_taken,
+    look,
+    taken,
+)
 
-_STAMP = "grpo-run.json"
-_CARD = "README.md"
-_NO_MODEL = {".gitattributes", _CARD, "LICENSE"}
-_TIMEOUT = httpx.Timeout(600, connect=30)
-
-
-class Stamp(Document):
-    """Says which run wrote a revision. It is committed together with the weights."""
-
-    format_version: Literal[1] = 1
-    run: str
-    uid: str
-    step: int
-    has_scores: bool
-
-
-@dataclass(frozen=True)
-class _Branch:
-    head: str
-    files: frozenset[str]
-    stamp: Stamp | None
-
-
-@contextmanager
-def _explained(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except HfHubHTTPError as error:
-        status, said = error.response.status_code, (error.server_message or "")[:200]
-        if status in (401, 403):
-            raise RunFailure(
-                "HubDenied",
-                f"The Hub refuses the token for {repo} ({status} {said}). Put a token that may write there "
-                "in the Secret that spec.hub.secretName names.",
-            ) from None
-        raise RunFailure("HubUnavailable", f"The Hub answered {status} for {repo}: {said}") from None
-    except (httpx.HTTPError, ConnectionError) as error:
-        raise RunFailure("HubUnavailable", f"The Hub cannot be reached: {error!r}") from None
-    except RuntimeError as error:  # how the client reports a failed upload of one file
-        raise RunFailure("HubUnavailable", f"The upload to {repo} broke off: {error}") from None
+_TIMEOUT_SECONDS = 600
 
 
 def _export_files(run_dir: Path, step: int) -> dict[str, Path]:
@@ -95,19 +59,10 @@ class _Publisher:
             repo=self._repo, revision=order.revision, commit=commit, has_scores=has_scores, best_tag=tag
         )
 
-    def _look(self, revision: str) -> _Branch | None:
-        try:
-            info = self._api.model_info(self._repo, revision=revision)
-        except (RepositoryNotFoundError, RevisionNotFoundError):
-            return None
-        files, stamp = frozenset(file.rfilename for file in info.siblings or ()), None
-        if _STAMP in files:
-            with tempfile.TemporaryDirectory() as folder, suppress(ValidationError):
-                file = self._api.hf_hub_download(self._repo, _STAMP, revision=info.sha, cache_dir=folder)
-                stamp = Stamp.model_validate_json(Path(file).read_bytes())
-        return _Branch(str(info.sha), files, stamp)
+    def _look(self, revision: str) -> Branch | None:
+        return look(self._api, self._repo, revision)
 
-    def _claim(self, branch: _Branch | None) -> _Branch:
+    def _claim(self, branch: Branch | None) -> Branch:
         """The order's branch, made if need be, once it is sure that nobody's model is lost."""
         # A token for one repository may not create any, so this is tried only when there is none.
         if branch is None and not self._api.repo_exists(self._repo):
@@ -124,17 +79,10 @@ class _Publisher:
         return branch
 
     def _refuse_if_taken(self, revision: str, root: str) -> None:
-        branch = None if self._hub.overwrite else self._look(revision)
-        if branch is None or branch.files <= _NO_MODEL or (branch.head == root and revision != "main"):
-            return
-        if branch.stamp is None or branch.stamp.uid != self._run.metadata.uid:
-            raise RunFailure(
-                "RevisionTaken",
-                f"{self._repo} already has a model at {revision} that this run did not write. Choose another "
-                "spec.hub.revision, or set spec.hub.overwrite.",
-            )
+        if not self._hub.overwrite and is_taken(self._look(revision), revision, root, self._run.metadata.uid):
+            raise taken(self._repo, revision)
 
-    def _commit(self, branch: _Branch, files: dict[str, Path], verb: str) -> str:
+    def _commit(self, branch: Branch, files: dict[str, Path], verb: str) -> str:
         order, metadata = self._order, self._run.metadata
         stamp = Stamp(
             run=metadata.name, uid=metadata.uid, step=order.step, has_scores=order.scores is not None
@@ -142,11 +90,11 @@ class _Publisher:
         card = model_card(self._run, order, ExportShelf(self._run_dir).versions())
         contents: dict[str, Path | bytes] = {
             **files,
-            _CARD: card.encode(),
-            _STAMP: stamp.model_dump_json().encode(),
+            CARD: card.encode(),
+            STAMP: stamp.model_dump_json().encode(),
         }
         # Shards of a model that is being replaced could be loaded instead of ours.
-        stale = sorted(branch.files - _NO_MODEL - set(contents)) if files else []
+        stale = sorted(branch.files - NO_MODEL - set(contents)) if files else []
         commit = self._api.create_commit(
             self._repo,
             [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*item) for item in contents.items())],
@@ -169,12 +117,5 @@ class _Publisher:
 
 
 def publish(run: Run, run_dir: Path, order: PublishOrder, token: str | None) -> Publication:
-    if not token:
-        raise RunFailure(
-            "HubDenied",
-            "There is no token to publish with. On a cluster, set spec.hub.secretName; with `grpo run`, set "
-            "HF_TOKEN or run `hf auth login`.",
-        )
-    get_session().timeout = _TIMEOUT  # the client's default is to wait for ever
-    with _explained(order.repo):
-        return _Publisher(run, run_dir, order, HfApi(token=token)).publish()
+    with explained(order.repo):
+        return _Publisher(run, run_dir, order, connect(token, _TIMEOUT_SECONDS)).publish()

@@ -8,7 +8,7 @@ from grpo_trainer.rewards.samples import Mark
 
 PATTERN_SECONDS = 1.0
 
-_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
+TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 _TAGS_ON_THEIR_LINES = ("<think>\n", "\n</think>\n", "\n<answer>\n", "\n</answer>")
 _STEP = re.compile(
     r"Step \d+:|^[ \t]*\d+[.)][ \t]|^[ \t]*[-*][ \t]|\b(?:First|Second|Next|Finally),", re.MULTILINE
@@ -18,7 +18,7 @@ _STEP = re.compile(
 def answer_section(text: str) -> str | None:
     """The inside of the answer tags, if the text is one think section and then one answer section."""
     text = text.strip()
-    if any(text.count(tag) != 1 for tag in _TAGS):
+    if any(text.count(tag) != 1 for tag in TAGS):
         return None
     rest = text.partition("\n</think>\n")[2]
     # Chat templates put an empty line after the thinking.
@@ -32,7 +32,7 @@ def tag_count(text: str) -> float:
     """A quarter for each tag that appears once, on a line of its own and after those that it follows."""
     places = [
         text.index(tag)
-        for tag, on_its_line in zip(_TAGS, _TAGS_ON_THEIR_LINES, strict=True)
+        for tag, on_its_line in zip(TAGS, _TAGS_ON_THEIR_LINES, strict=True)
         if text.count(tag) == 1 and on_its_line in text
     ]
     return sum(place == max(places[: index + 1]) for index, place in enumerate(places)) / 4

@@ -16,6 +16,10 @@ class RewardError(Exception):
         self.sample = sample
 
 
+class SandboxAway(RewardError):
+    """An outage of the sandbox has outlasted `GradingContext.max_wait_seconds`."""
+
+
 @dataclass(frozen=True)
 class Sample:
     """One completion to grade."""

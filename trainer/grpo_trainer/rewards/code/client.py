@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from grpo_api.grading import Case, Grade, Language, Suite
 from grpo_trainer.rewards.code.problems import PART_BYTES
 from grpo_trainer.rewards.code.router import BusyError, Job, Router, RouterError, UnreachableError
-from grpo_trainer.rewards.samples import GradingContext, RewardError
+from grpo_trainer.rewards.samples import GradingContext, SandboxAway
 
 PROGRAMS_PER_REQUEST = 16
 REQUESTS_AT_ONCE = 8
@@ -66,7 +66,7 @@ class Batch:
         )
         limit = self._context.max_wait_seconds
         if limit is not None and waited >= limit:
-            raise RewardError(f"{reason}. Gave up waiting. Check the router and its log.")
+            raise SandboxAway(f"{reason}. Gave up waiting. Check the router and its log.")
         self._context.on_wait(reason)
 
     async def _round(self, pending: Sequence[int], size: int) -> None:

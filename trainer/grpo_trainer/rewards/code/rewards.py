@@ -98,14 +98,15 @@ def _plan(reward: Reward, samples: Sequence[Sample], stop_early: bool) -> list[_
     runs = []
     for index, sample in enumerate(samples):
         if sample.group not in known or known[sample.group][0] != sample.row:
-            known[sample.group] = sample.row, _read(reward, sample.row, index, stop_early)
+            known[sample.group] = sample.row, problem_of(reward, sample.row, index, stop_early)
         problem = known[sample.group][1]
         source = _source(reward, problem, sample)
         runs.append(distinct.setdefault((id(problem), source), _Run(problem, source)))
     return runs
 
 
-def _read(reward: Reward, row: Mapping[str, Any], index: int, stop_early: bool) -> Problem:
+def problem_of(reward: Reward, row: Mapping[str, Any], index: int, stop_early: bool) -> Problem:
+    """The row's tests. `index` is the `sample` of a RewardError."""
     try:
         return _READERS.get(reward.name, verification.read_problem)(reward, row, stop_early=stop_early)
     except BadRowError as error:

@@ -1,0 +1,95 @@
+"""Reads the revisions of a repository on the Hub, and tells whose each is."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import httpx
+from huggingface_hub import HfApi, get_session
+from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
+from pydantic import ValidationError
+
+from grpo_api.base import Document
+from grpo_trainer.failures import RunFailure
+
+STAMP = "grpo-run.json"
+CARD = "README.md"
+NO_MODEL = {".gitattributes", CARD, "LICENSE"}
+
+
+class Stamp(Document):
+    """Says which run wrote a revision. It is committed together with the weights."""
+
+    format_version: Literal[1] = 1
+    run: str
+    uid: str
+    step: int
+    has_scores: bool
+
+
+@dataclass(frozen=True)
+class Branch:
+    head: str
+    files: frozenset[str]
+    stamp: Stamp | None
+
+
+@contextmanager
+def explained(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except HfHubHTTPError as error:
+        status, said = error.response.status_code, (error.server_message or "")[:200]
+        if status in (401, 403):
+            raise RunFailure(
+                "HubDenied",
+                f"The Hub refuses the token for {repo} ({status} {said}). Put a token that may write there "
+                "in the Secret that spec.hub.secretName names.",
+            ) from None
+        raise RunFailure("HubUnavailable", f"The Hub answered {status} for {repo}: {said}") from None
+    except (httpx.HTTPError, ConnectionError) as error:
+        raise RunFailure("HubUnavailable", f"The Hub cannot be reached: {error!r}") from None
+    except RuntimeError as error:  # how the client reports a failed upload of one file
+        raise RunFailure("HubUnavailable", f"The upload to {repo} broke off: {error}") from None
+
+
+def connect(token: str | None, timeout_seconds: float) -> HfApi:
+    if not token:
+        raise RunFailure(
+            "HubDenied",
+            "There is no token to publish with. On a cluster, set spec.hub.secretName; with `grpo run`, set "
+            "HF_TOKEN or run `hf auth login`.",
+        )
+    get_session().timeout = httpx.Timeout(timeout_seconds, connect=30)  # the default is to wait for ever
+    return HfApi(token=token)
+
+
+def look(api: HfApi, repo: str, revision: str) -> Branch | None:
+    try:
+        info = api.model_info(repo, revision=revision)
+    except (RepositoryNotFoundError, RevisionNotFoundError):
+        return None
+    files, stamp = frozenset(file.rfilename for file in info.siblings or ()), None
+    if STAMP in files:
+        with tempfile.TemporaryDirectory() as folder, suppress(ValidationError):
+            file = api.hf_hub_download(repo, STAMP, revision=info.sha, cache_dir=folder)
+            stamp = Stamp.model_validate_json(Path(file).read_bytes())
+    return Branch(str(info.sha), files, stamp)
+
+
+def is_taken(branch: Branch | None, revision: str, root: str, uid: str) -> bool:
+    """Whether it holds a model that the run `uid` did not write. `root` is the repository's first commit."""
+    if branch is None or branch.files <= NO_MODEL or (branch.head == root and revision != "main"):
+        return False
+    return branch.stamp is None or branch.stamp.uid != uid
+
+
+def taken(repo: str, revision: str) -> RunFailure:
+    return RunFailure(
+        "RevisionTaken",
+        f"{repo} already has a model at {revision} that this run did not write. Choose another "
+        "spec.hub.revision, or set spec.hub.overwrite.",
+    )
