@@ -1040,6 +1040,8 @@ spec:
                               - steps
                               - memory
                               - disk
+                              - resume
+                              - benchmarks
                               type: string
                             maxItems: 16
                             description: Checks whose errors are taken as warnings, and stop nothing.

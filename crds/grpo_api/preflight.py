@@ -8,7 +8,18 @@ from grpo_api.base import Document
 from grpo_api.pods import PodOptions, Size
 
 CheckName = Literal[
-    "model", "data", "answers", "rewards", "template", "hub", "parallelism", "steps", "memory", "disk"
+    "model",
+    "data",
+    "answers",
+    "rewards",
+    "template",
+    "hub",
+    "parallelism",
+    "steps",
+    "memory",
+    "disk",
+    "resume",
+    "benchmarks",
 ]
 MAX_CHECKS = 32
 MAX_CHECK_CHARS = 600

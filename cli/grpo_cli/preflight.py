@@ -1,0 +1,186 @@
+"""`grpo preflight`: the checks that precede training, on this machine."""
+
+import base64
+import contextlib
+import functools
+import importlib.util
+import json
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from grpo_api.base import Json
+from grpo_api.errors import InputError
+from grpo_api.preflight import Check
+from grpo_api.run import Run
+from grpo_cli import manifests
+from grpo_cli.manifests import FileArgument, Manifest, SetOption
+from grpo_cli.score import local_router
+
+_SHELF = "runs"
+
+
+def _files(manifest: Manifest, kind: str, name: str | None) -> dict[str, bytes] | None:
+    """Of a ConfigMap or Secret of the manifest."""
+    found: Json | None = next(
+        (obj for obj in manifest.companions if (obj["kind"], obj["metadata"]["name"]) == (kind, name)), None
+    )
+    if found is None:
+        return None
+    encoded, plain = ("data", "stringData") if kind == "Secret" else ("binaryData", "data")
+    try:
+        files = {key: base64.b64decode(value) for key, value in (found.get(encoded) or {}).items()}
+    except (ValueError, TypeError):
+        raise InputError(
+            f"{manifest.path}: {kind} {name}: {encoded} must be base64. Or use {plain}."
+        ) from None
+    return files | {key: str(value).encode() for key, value in (found.get(plain) or {}).items()}
+
+
+@contextlib.contextmanager
+def _as_in_its_pod(manifest: Manifest, run: Run) -> Iterator[None]:
+    """The folder, the variables and the reward modules that `grpo run` would give it."""
+    spec, path, environment = run.spec, list(sys.path), dict(os.environ)
+    variables = {v.name: v.value for v in spec.preflight.env or spec.workers.env or () if v.value is not None}
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        folders = [
+            str(manifest.work_dir(run).absolute()),
+            *filter(None, variables.get("PYTHONPATH", "").split(":")),
+        ]
+        for name in dict.fromkeys(reward.config_map for reward in spec.training_rewards if reward.config_map):
+            (folder := Path(scratch, name)).mkdir()
+            folders.append(str(folder))
+            for file, content in (_files(manifest, "ConfigMap", name) or {}).items():
+                (folder / Path(file).name).write_bytes(content)
+        stack.enter_context(contextlib.chdir(folders[0]))
+        # What a user's function prints must not get into the JSON.
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        sys.path += folders
+        os.environ.update(variables)
+        try:
+            yield
+        finally:
+            sys.path[:] = path
+            for name in variables:
+                os.environ.pop(name, None)
+            os.environ.update(environment)
+            # Another run's ConfigMap may hold another module of the same name.
+            for name, module in list(sys.modules.items()):
+                if str(getattr(module, "__dict__", {}).get("__file__")).startswith(scratch):
+                    del sys.modules[name]
+
+
+class _Checker:
+    def __init__(self, manifest: Manifest, stack: contextlib.ExitStack) -> None:
+        from grpo_trainer.preflight.inspector import Memo
+
+        self._manifest, self._stack, self._memo = manifest, stack, Memo()
+        self._shelf, self._token = Path(_SHELF).absolute(), secrets.token_urlsafe()
+
+    @functools.cached_property
+    def _router(self) -> str | InputError:
+        try:
+            return self._stack.enter_context(local_router(self._token))
+        except InputError as error:
+            return error
+
+    def _identified(self, run: Run) -> Run:
+        """With the identity of its earlier start here, whose revisions on the Hub are its own."""
+        from grpo_operator.local.folders import RUN_FILE, load_object
+
+        for file in (*self._shelf.glob(f"*/{RUN_FILE}"), *self._shelf.glob(f"*/*/{RUN_FILE}")):
+            with contextlib.suppress(InputError):
+                old = load_object(file.parent)
+                if (old.kind, old.metadata.name) == (run.kind, run.metadata.name):
+                    return run.model_copy(update={"metadata": old.metadata})
+        return run
+
+    def _check_hub(self, run: Run) -> list[Check]:
+        from huggingface_hub import get_token
+
+        from grpo_trainer.preflight.hub import check_hub
+        from grpo_trainer.preflight.verdicts import warning
+
+        hub = run.spec.hub
+        given = (_files(self._manifest, "Secret", hub.secret_name) or {}).get("HF_TOKEN", b"")
+        token = given.decode(errors="replace").strip() or get_token()
+        if hub.secret_name and not token:
+            message = f"The token for {hub.repo} is in a Secret. To check it here, set HF_TOKEN."
+            return [warning("hub", "NotChecked", message)]
+        return check_hub(self._identified(run), token) if hub.repo else []
+
+    def check(self, run: Run) -> list[Check]:
+        from grpo_operator.local.folders import source_of
+        from grpo_trainer.pod import with_model_in
+        from grpo_trainer.preflight.inspector import Surroundings, inspect
+        from grpo_trainer.preflight.verdicts import settle, warning
+
+        found, has_model, router = self._check_hub(run), True, None
+        try:
+            if source := source_of(run, self._shelf):
+                run = with_model_in(run, str(source[1]))
+        except InputError:
+            has_model, wanted = False, run.spec.model.from_run
+            message = (
+                f"The model is {run.spec.model.label}, which {_SHELF}/{wanted and wanted.name} does not hold "
+                "yet. Checks that need it were left out. Train that run first, or add "
+                "--set model.fromRun=null --set model.name=ITS_STARTING_MODEL."
+            )
+            found.append(warning("model", "NotChecked", message))
+        if run.spec.runs_code and isinstance(router := self._router, InputError):
+            cause = str(router).partition("; or name a router")[0]
+            found.append(warning("rewards", "NotChecked", f"No program was run, as {cause}."))
+        with _as_in_its_pod(self._manifest, run):
+            resume = run.spec.resume_from
+            resume_dir = Path(resume.folder) if resume else None
+            if resume and resume.claim_name and not Path(resume.folder).exists():
+                message = f"The checkpoint is on the claim {resume.claim_name}, which cannot be read here."
+                found.append(warning("resume", "NotChecked", message))
+                resume_dir = None
+            here = Surroundings(
+                has_model=has_model,
+                resume_dir=resume_dir,
+                sandbox_url=router if isinstance(router, str) else None,
+                sandbox_token=self._token,
+            )
+            return settle([*found, *inspect(run.spec, here, self._memo)], run.spec.preflight.warn_only)
+
+
+def _print(run: Run, checks: list[Check], *, as_json: bool) -> None:
+    from grpo_trainer.preflight.verdicts import line
+
+    if as_json:
+        report = {"kind": run.kind, "name": run.metadata.name, "checks": [c.to_json() for c in checks]}
+        print(json.dumps(report), flush=True)
+        return
+    errors, warnings = (sum(check.level == level for check in checks) for level in ("Error", "Warning"))
+    heading = f"{run.kind} {run.metadata.name}. Errors: {errors}. Warnings: {warnings}."
+    print(heading, *(f"  {line(check)}" for check in checks), sep="\n", flush=True)
+
+
+def preflight(
+    file: FileArgument,
+    set_: SetOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON for each run.")] = False,
+) -> None:
+    """Check the model, the data, the rewards and the sizes of each run in a manifest. It needs no GPU."""
+    manifest, has_errors = manifests.load(file, set_), False
+    if importlib.util.find_spec("transformers") is None:
+        raise InputError(
+            "grpo preflight needs the trainer's libraries. Install the `trainer` extra, or run "
+            "`make install`."
+        )
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    with contextlib.ExitStack() as stack:
+        checker = _Checker(manifest, stack)
+        for run in manifest.runs:
+            checks = checker.check(run)
+            _print(run, checks, as_json=as_json)
+            has_errors |= any(check.level == "Error" for check in checks)
+    raise typer.Exit(1 if has_errors else 0)

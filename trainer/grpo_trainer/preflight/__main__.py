@@ -1,0 +1,63 @@
+"""The preflight Jobs, with the environment that the operator gave their pods."""
+
+import argparse
+import os
+import sys
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+
+from huggingface_hub import get_token
+
+from grpo_api.contract import Env
+from grpo_api.preflight import Check
+from grpo_api.reports import Failure, Result
+from grpo_trainer.failures import write_result
+from grpo_trainer.pod import read_run
+from grpo_trainer.preflight.hub import check_hub
+from grpo_trainer.preflight.verdicts import is_passing, line
+
+
+def _check_run(env: Mapping[str, str], arguments: argparse.Namespace) -> list[Check]:
+    # It imports Transformers, and with it torch, which takes seconds that the Hub's Job need not spend.
+    from grpo_trainer.preflight.inspector import Surroundings, inspect
+
+    sys.path.extend(filter(None, env.get(Env.REWARD_PATH, "").split(":")))
+    surroundings = Surroundings(
+        run_dir=None if arguments.no_volume else Path(env[Env.RUN_DIR]),
+        resume_dir=Path(env[Env.RESUME_DIR]) if env.get(Env.RESUME_DIR) else None,
+        sandbox_url=env.get(Env.SANDBOX_URL),
+        sandbox_token=env.get(Env.SANDBOX_TOKEN),
+        sandbox_wait_seconds=arguments.sandbox_wait_seconds,
+    )
+    return inspect(read_run(env).spec, surroundings)
+
+
+def outcome(checks: list[Check]) -> Result:
+    """A failure, which the operator retries, only if no error would outlast the retry."""
+    errors = [check for check in checks if check.level == "Error"]
+    if not errors or not all(map(is_passing, errors)):
+        return Result(checks=checks)
+    reason, message = errors[0].reason, errors[0].message
+    return Result(
+        failure=Failure(reason=reason, message=message, is_retryable=True, rank=0, time=datetime.now(UTC))
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m grpo_trainer.preflight", description=__doc__)
+    parser.add_argument("--hub", action="store_true", help="check access to spec.hub.repo, and nothing else")
+    parser.add_argument("--no-volume", action="store_true", help="the run's folder is not on its volume")
+    parser.add_argument(
+        "--sandbox-wait-seconds", type=float, default=120, help="how long to wait for a sandbox that is away"
+    )
+    arguments, env = parser.parse_args(), os.environ
+    checks = check_hub(read_run(env), get_token()) if arguments.hub else _check_run(env, arguments)
+    print(*map(line, checks), sep="\n", flush=True)
+    result = outcome(checks)
+    write_result(Path(env[Env.RESULT_FILE]), result)
+    sys.exit(1 if result.failure else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""An estimate of the most that a run holds on its volume at one time."""
+
+import math
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from grpo_api.envelope import DEFAULT_STORAGE_SIZE
+from grpo_api.preflight import Check
+from grpo_api.run_spec import RunSpec
+from grpo_trainer.preflight.shape import Shape, number_bytes, optimiser_bytes, quantity_bytes
+from grpo_trainer.preflight.verdicts import GIB, passed, size, verdict
+
+# The text, and the ids and labels of each stage of TRL's preparation.
+_BYTES_PER_STORED_TOKEN = 40
+
+
+@dataclass(frozen=True)
+class Volume:
+    free: int
+    capacity: int
+
+    @classmethod
+    def holding(cls, folder: Path) -> Self:
+        usage = shutil.disk_usage(
+            next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        )
+        return cls(usage.free, usage.total)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    checkpoint: int
+    export: int
+    saves: int
+    """Held at once. A save is whole before an older one goes."""
+    other: int
+
+    @property
+    def least(self) -> int:
+        return self.saves * (self.checkpoint + self.export)
+
+    @property
+    def total(self) -> int:
+        return self.least + self.other
+
+
+def estimate(spec: RunSpec, shape: Shape, saves: int, download_bytes: int, stored_tokens: int) -> Estimate:
+    width, held = number_bytes(spec), min(saves, spec.checkpoints.keep + 1)
+    # Float32 weights and the optimiser's moments. ZeRO-2 also saves the weights that it computes with.
+    per_parameter = 4 + optimiser_bytes(spec) + width * (spec.training.sharding == "ZeRO2")
+    export = shape.parameters * width
+    waiting = min(
+        saves - held, bool(spec.hub.repo) + 2 * bool(spec.benchmarks)
+    )  # for a side Job, or the best
+    downloads = 0 if spec.storage.model_cache_claim else download_bytes
+    other = waiting * export + downloads + stored_tokens * _BYTES_PER_STORED_TOKEN
+    return Estimate(shape.trained_parameters(spec) * per_parameter, export, held, other)
+
+
+def check_disk(spec: RunSpec, needed: Estimate, volume: Volume | None) -> Check:
+    """With no `volume` to measure, the size that the spec asks for stands in. A provisioner may give more."""
+    summary = (
+        f"The run needs about {size(needed.total)}: {needed.saves} x ({size(needed.checkpoint)} of "
+        f"checkpoint + {size(needed.export)} of export), and {size(needed.other)} of downloads, data "
+        "and older exports."
+    )
+    if volume is None and spec.storage.existing_claim:
+        return passed("disk", f"{summary} The size of {spec.storage.existing_claim} is not known here.")
+    room = volume.free if volume else quantity_bytes(spec.storage.size or DEFAULT_STORAGE_SIZE)
+    summary += f" The volume has {size(room)} free." if volume else f" spec.storage.size gives {size(room)}."
+    if needed.total <= room:
+        return passed("disk", summary)
+    wanted = f"{math.ceil(needed.total * 1.2 / GIB)}Gi"
+    fix = f"Free {wanted} on it" if spec.storage.existing_claim else f"Set spec.storage.size to {wanted}"
+    fix += ", or lower spec.checkpoints.keep." if needed.saves > 2 else "."
+    is_sure = volume is not None and needed.least > volume.capacity
+    return verdict("disk", "Error" if is_sure else "Warning", "VolumeTooSmall", f"{summary} {fix}")

@@ -1,0 +1,37 @@
+"""The checkpoint that a run goes on from, and the files of its benchmarks."""
+
+from pathlib import Path
+
+from grpo_api.benchmarks import Benchmark
+from grpo_api.preflight import Check
+from grpo_api.run_spec import RunSpec
+from grpo_trainer.benchmarks.problems import ProblemSet
+from grpo_trainer.failures import describe
+from grpo_trainer.preflight.verdicts import passed, warning
+from grpo_trainer.resuming import foreign_checkpoint
+
+_PROBLEMS_READ = 100
+
+
+def check_resume(spec: RunSpec, folder: Path, total_steps: int | None) -> Check:
+    checkpoint = foreign_checkpoint(folder, spec)
+    if total_steps is not None and checkpoint.step >= total_steps:
+        message = (
+            f"spec.resumeFrom: the checkpoint is of step {checkpoint.step:,}, and this run ends at step "
+            f"{total_steps:,}. Raise spec.training.maxSteps or epochs."
+        )
+        return warning("resume", "NothingLeft", message)
+    return passed("resume", f"Training goes on after step {checkpoint.step:,}, from {checkpoint.path}.")
+
+
+def check_benchmark(benchmark: Benchmark) -> Check:
+    """Only ever warns, since spec.evaluation may give the benchmark's pods other volumes."""
+    limit = min(benchmark.limit or _PROBLEMS_READ, _PROBLEMS_READ)
+    try:
+        count = len(ProblemSet(benchmark.model_copy(update={"limit": limit})).problems)
+    except Exception as cause:
+        failure = describe(cause, 0)
+        return warning("benchmarks", failure.reason, str(cause))
+    return passed(
+        "benchmarks", f"{benchmark.label}: the first {count} problems of {benchmark.path} can be read."
+    )

@@ -1,0 +1,59 @@
+"""The sizes of a model and of its numbers, from which memory and disk are estimated."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from grpo_api.run_spec import RunSpec
+from grpo_api.training import Lora
+
+_UNITS = {"": 1, "m": 1e-3, "k": 1e3} | {
+    f"{letter}{binary}": base**power
+    for power, letter in enumerate("KMGTPE", 1)
+    for binary, base in (("", 1000), ("i", 1024))
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    parameters: int
+    layers: int
+    hidden: int
+    intermediate: int
+    """Of the feed-forward part that one token passes through."""
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    linear_layers: Mapping[str, int] = field(default_factory=dict)
+    """Inputs plus outputs of each, by name, without the head."""
+
+    def adapter_parameters(self, lora: Lora) -> int:
+        return lora.rank * sum(size for name, size in self.linear_layers.items() if is_target(name, lora))
+
+    def trained_parameters(self, spec: RunSpec) -> int:
+        return self.adapter_parameters(lora) if (lora := spec.training.lora) else self.parameters
+
+
+def is_target(module: str, lora: Lora) -> bool:
+    targets = lora.target_modules or ["all-linear"]
+    return any(target == "all-linear" or f".{module}".endswith(f".{target}") for target in targets)
+
+
+def number_bytes(spec: RunSpec) -> int:
+    return 4 if spec.dtype == "float32" else 2
+
+
+def optimiser_bytes(spec: RunSpec) -> int:
+    """For each trained parameter. An optimiser other than Adam is taken to need little."""
+    name = getattr(getattr(spec, "trainer_args", None), "optim", None) or "adamw"
+    if "8bit" in name or "4bit" in name:
+        return 2 if "8bit" in name else 1
+    return 8 if name.startswith(("adamw", "stable_adamw")) else 0
+
+
+def quantity_bytes(quantity: str | int) -> int:
+    """Of a quantity as Kubernetes writes it."""
+    found = re.fullmatch(r"([\d.]+(?:[eE]\d+)?)([A-Za-z]*)", str(quantity))
+    assert found
+    return int(float(found[1]) * _UNITS[found[2]])
