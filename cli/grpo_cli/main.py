@@ -10,7 +10,9 @@ from grpo_api.errors import InputError
 from grpo_cli.check import render, validate
 from grpo_cli.doctor import doctor
 from grpo_cli.evaluate import evaluate
+from grpo_cli.importing.command import import_
 from grpo_cli.logs import logs
+from grpo_cli.preflight import preflight
 from grpo_cli.report.command import report
 from grpo_cli.run import run
 from grpo_cli.score import score
@@ -19,9 +21,10 @@ from grpo_cli.status import status
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (run, validate, render, status, logs, score, doctor, report):
+for command in (run, validate, preflight, render, status, logs, score, doctor, report):
     app.command()(command)
 app.command("eval")(evaluate)
+app.command("import")(import_)
 
 
 def _print_version(is_asked: bool) -> None:

@@ -93,7 +93,7 @@ def parse_documents(text: str, source: str) -> list[Any]:
 
 def spellings(text: str) -> dict[str, str]:
     """The top-level scalars as they are written, of a text that `parse_documents` has taken."""
-    found = {}
+    found: dict[str, str] = {}
     for node in yaml.compose_all(_untabbed(text), _Loader):
         if isinstance(node, yaml.MappingNode):
             _Loader("").flatten_mapping(node)

@@ -1,0 +1,1 @@
+"""`grpo import`: the recipes of other trainers in, manifests out."""

@@ -1,0 +1,169 @@
+"""A spec in the making, which knows the key of the recipe behind each field."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from grpo_api import API_VERSION
+from grpo_api.base import Json, Problem
+from grpo_api.overrides import NoSuchPlace, assign, parts_of
+from grpo_api.run import SPECS
+from grpo_api.run_spec import RunSpec
+from grpo_api.validation import InvalidRun, parse_run
+from grpo_cli.importing import credentials
+from grpo_cli.importing.fields import coerced, shortened, types_at
+from grpo_cli.importing.notes import Note, Topic
+from grpo_cli.importing.source import Options, Source
+
+_PLACEHOLDER = re.compile(
+    r"<[^<>]*>|\$\{[^{}]*\}|\$[A-Za-z_]\w*|\{\{[^{}]*\}\}|^\?\?\?$|(^|/)path/to/|^(TODO|CHANGE_?ME)$"
+    r"|(^|/)your[-_]",
+    re.IGNORECASE,
+)
+# Angle brackets and braces are at home in prompts, templates and tokens.
+_NAMES_SOMETHING = re.compile(r"(name|path|revision|config|split|column|repo|project|entity|group)$", re.I)
+_WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
+
+
+def document(kind: str, name: str, spec: Json) -> Json:
+    return {"apiVersion": API_VERSION, "kind": kind, "metadata": {"name": name}, "spec": spec}
+
+
+@dataclass(frozen=True)
+class Imported:
+    source: Source
+    written: Json
+    """The spec as the manifest shows it."""
+    spec: RunSpec
+    notes: tuple[Note, ...]
+    carried: frozenset[str]
+    """The keys whose meaning is in the spec. Every other key is in a note."""
+
+
+class Draft:
+    def __init__(self, source: Source, kind: str, options: Options) -> None:
+        self.source, self.kind, self.options = source, kind, options
+        self.spec: Json = {}
+        self.defaults: Json = {}
+        """What the recipe's own trainer took for a key that is not set."""
+        self.kept: set[str] = set()
+        """Paths to write even where they hold our default."""
+        self._origins: dict[str, tuple[str, ...]] = {}
+        self._notes: list[Note] = []
+        self._problems: dict[str, str] = {}
+        self._carried: set[str] = set()
+
+    def has(self, key: str) -> bool:
+        return self.source.values.get(key) is not None
+
+    def present(self, keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if key in self.source.values]
+
+    def _raw(self, key: str) -> Any:
+        return self.source.values[key] if self.has(key) else self.defaults.get(key)
+
+    def get(self, key: str, wanted: type) -> Any:
+        """None if it has no value or default, or if it is refused for its type."""
+        value = coerced(self._raw(key), {wanted}, self.source.spellings.get(key))
+        if value is None or type(value) is wanted or (wanted, type(value)) == (float, int):
+            return value
+        self.refuse(key, f"must be {_WANTED[wanted]}")
+        return None
+
+    def at(self, path: str) -> Any:
+        node: Any = self.spec
+        for part in parts_of(path):
+            node = node.get(part) if isinstance(node, dict) else None
+        return node
+
+    def put(self, path: str, value: Any, *keys: str) -> None:
+        """`keys` are those that the value comes from. None leaves the field to our default."""
+        if credentials.holds_secret(value):
+            self.refuse(keys[0], "holds what looks like a token or a password; remove it, and use a Secret")
+        elif isinstance(value, str) and _NAMES_SOMETHING.search(path):
+            self.check_filled_in(keys[0], value)
+        if (cleaned := credentials.without_secret_keys(value)) != value:
+            self.note(Topic.TO_DO, keys, "a secret within it is left out; put that in a Secret")
+        assign(self.spec, path, cleaned)
+        self._origins[path] = keys
+        self.account_for(*keys)
+
+    def copy(self, key: str, path: str) -> None:
+        """Carries a key, or its default, to the field that means the same."""
+        if (value := self._raw(key)) is not None:
+            self.put(path, coerced(value, self.types_at(path), self.source.spellings.get(key)), key)
+
+    def drop(self, path: str, topic: Topic, reason: str) -> None:
+        if self.at(path) is not None:
+            assign(self.spec, path, None)
+            keys = self._origins.pop(path, ())
+            self._carried -= set(keys)
+            self.leave_out(keys, topic, reason)
+
+    def types_at(self, path: str) -> set[Any]:
+        return types_at(SPECS[self.kind], path)
+
+    def account_for(self, *keys: str) -> None:
+        """For keys that the spec follows, though no one field holds them."""
+        self._carried.update(filter(self.has, keys))
+
+    def note(self, topic: Topic, keys: Iterable[str], text: str) -> None:
+        self._notes.append(Note(topic, tuple(keys), text))
+
+    def leave_out(self, keys: Iterable[str], topic: Topic, reason: str) -> None:
+        """Notes those of the keys that the recipe has and that nothing has taken."""
+        if left := [key for key in self.present(keys) if key in self.unclaimed]:
+            self.note(topic, left, reason)
+
+    @property
+    def unclaimed(self) -> list[str]:
+        claimed = self._carried.union(*(note.keys for note in self._notes))
+        return [key for key in self.source.values if key not in claimed]
+
+    def refuse(self, key: str, message: str) -> None:
+        self._problems.setdefault(key, message)
+
+    def check_filled_in(self, key: str, text: str) -> None:
+        if _PLACEHOLDER.search(text):
+            self.refuse(key, f"{text[:80]} is a placeholder; write the real value, or add --set {key}=VALUE")
+
+    def note_unknown(self, known: Iterable[str]) -> None:
+        """The last step, so that no key is lost in silence."""
+        names = sorted(known)
+        for key in self.unclaimed:
+            near = [name for name in difflib.get_close_matches(key[:100], names, 1, 0.88) if name != key]
+            hint = f"; did you mean {near[0]}?" if near else ""
+            reason = f"not read here, so left out. If a fork's code reads it, this run lacks that{hint}"
+            self.note(Topic.DIFFERS, [key], reason)
+
+    def _in_recipe_terms(self, problem: Problem) -> Problem:
+        field = ".".join(parts_of(problem.field))
+        if any(f"{field}.".startswith(f"{path}.") for path in self.options.fields):
+            return Problem(f"--set {field}", problem.message)
+        places = (path for path in self._origins if f"{field}.".startswith(f"{path}."))
+        keys = self._origins.get(max(places, key=len, default=""), ())
+        named = ", ".join(list(filter(self.has, keys)) or keys)
+        return Problem(f"{named} (as {problem.field})" if named else problem.field, problem.message)
+
+    def checked(self, spec: Json) -> RunSpec:
+        """Raises InvalidRun with all that was refused so far, or else with what our validation finds."""
+        source = str(self.source.path)
+        if self._problems:
+            raise InvalidRun(source, [Problem(key, message) for key, message in self._problems.items()])
+        try:
+            return parse_run(document(self.kind, "draft", spec), source).spec
+        except InvalidRun as error:
+            raise InvalidRun(source, list(map(self._in_recipe_terms, error.problems))) from None
+
+    def finish(self) -> Imported:
+        for path, value in self.options.fields.items():
+            try:
+                assign(self.spec, path, value)
+            except NoSuchPlace as error:
+                self.refuse(f"--set {path}", str(error))
+        self.checked(self.spec)
+        written = shortened(self.spec, SPECS[self.kind], frozenset(self.kept))
+        spec = self.checked(written)
+        return Imported(self.source, written, spec, tuple(self._notes), frozenset(self._carried))

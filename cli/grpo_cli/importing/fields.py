@@ -1,0 +1,81 @@
+"""What the API models say about a spec's fields: their types, their defaults and their order."""
+
+import json
+import types
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from grpo_api.base import Json
+from grpo_api.errors import InputError
+from grpo_api.yaml_files import parse_documents
+
+# From what is learned to where it runs. The models list the shared envelope first.
+_SECTIONS = ("model", "dataset", "sequences", "rewards", "algorithm", "training", "rollout", "workers")
+
+
+def _choices(annotation: Any) -> Iterator[Any]:
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        yield from _choices(get_args(annotation)[0])
+    elif origin in (Union, types.UnionType):
+        for member in get_args(annotation):
+            yield from _choices(member)
+    else:
+        yield annotation
+
+
+def _model_in(annotation: Any) -> type[BaseModel] | None:
+    for choice in _choices(annotation):
+        inner = get_args(choice)[0] if get_origin(choice) is list else choice
+        if isinstance(inner, type) and issubclass(inner, BaseModel):
+            return inner
+    return None
+
+
+def _fields(model: type[BaseModel] | None) -> dict[str, FieldInfo]:
+    return {field.alias or name: field for name, field in model.model_fields.items()} if model else {}
+
+
+def types_at(spec: type[BaseModel], path: str) -> set[Any]:
+    """The types that a field takes. Empty if there is no such field."""
+    annotation: Any = spec
+    for part in (part for part in path.split(".") if not part.isdigit()):
+        if not (field := _fields(_model_in(annotation)).get(part)):
+            return set()
+        annotation = field.annotation
+    origins = (get_origin(choice) or choice for choice in _choices(annotation))
+    return {str if origin is Literal else origin for origin in origins}
+
+
+def coerced(value: Any, wanted: set[Any], spelling: str | None = None) -> Any:
+    """As a command line would read it: `"8"` is a number where one is wanted, and `05.30` is text."""
+    if wanted & {str, int, float, bool} == {str} and isinstance(value, int | float):
+        return spelling or json.dumps(value)
+    if isinstance(value, str) and list in wanted:
+        return value.replace(",", " ").split()
+    if isinstance(value, str) and wanted and str not in wanted:
+        try:
+            return next(iter(parse_documents(value, "")), value)
+        except InputError:
+            return value
+    return value
+
+
+def shortened(values: Json, model: type[BaseModel], kept: frozenset[str], prefix: str = "") -> Json:
+    """In the models' order, without what equals a default. The paths in `kept` stay whatever their value."""
+    fields, result = _fields(model), {}
+    order = [*(_SECTIONS if not prefix else ()), *fields]
+    for name in sorted(values, key=order.index):
+        field, value, path = fields[name], values[name], f"{prefix}{name}"
+        if (nested := _model_in(field.annotation)) and isinstance(value, list):
+            value = [shortened(item, nested, kept, f"{path}.") for item in value]
+        elif nested and value is not None:
+            value = shortened(value, nested, kept, f"{path}.")
+        # An empty `lora` still turns adapters on, as its default is none.
+        is_default = value == field.default or (value == {} and isinstance(field.default, BaseModel))
+        if value is not None and (path in kept or not is_default):
+            result[name] = value
+    return result

@@ -1,0 +1,67 @@
+"""Tells what kind of file a source is, and hands it to the importer of that kind."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from grpo_api.errors import InputError
+from grpo_cli.importing.draft import Imported
+from grpo_cli.importing.open_r1.recipes import import_grpo, import_sft
+from grpo_cli.importing.source import Options, Source
+
+_ONLY_RECIPES = "`grpo import` reads the GRPO and SFT recipes of open-r1 and TRL"
+_AS_LAUNCHER = "Name a recipe, and give this file with --accelerate"
+
+
+@dataclass(frozen=True)
+class Kind:
+    marks: str
+    """Top-level keys, any one of which shows the kind."""
+    name: str
+    importer: Callable[[Source, Options], Imported] | None = None
+    advice: str = _ONLY_RECIPES
+
+
+# The first that matches holds.
+KINDS = (
+    Kind("apiVersion", "a Kubernetes manifest", advice="It needs no import; try `grpo validate`"),
+    Kind("compute_environment distributed_type", "an accelerate config", advice=_AS_LAUNCHER),
+    Kind("zero_optimization train_micro_batch_size_per_gpu", "a DeepSpeed config", advice=_AS_LAUNCHER),
+    Kind("es_manager agent_proxy", "a RAGEN config"),
+    Kind("rllm", "an rLLM config"),
+    Kind("actor_rollout_ref", "a verl config"),
+    Kind("envs", "a Q-RAG config"),
+    Kind("log_history", "a trainer's state", advice="`grpo doctor` reads it"),
+    Kind("architectures model_type", "a model's config"),
+    Kind("base_model", "an Axolotl config"),
+    Kind("finetuning_type", "a LLaMA-Factory config"),
+    Kind(
+        "reward_funcs reward_weights num_generations num_iterations use_vllm scale_rewards",
+        "a GRPO recipe",
+        import_grpo,
+    ),
+    Kind(
+        "beta",
+        "a recipe for preference training, such as DPO",
+        advice="If it is for GRPO, add reward_funcs to it",
+    ),
+    Kind("max_completion_length", "a GRPO recipe", import_grpo),
+    Kind(
+        "packing max_length max_seq_length dataset_text_field dataset_num_proc completion_only_loss",
+        "an SFT recipe",
+        import_sft,
+    ),
+    Kind(
+        "model_name_or_path",
+        "a recipe that does not show whether it is for GRPO or SFT",
+        advice="Add reward_funcs to it for GRPO, or max_length for SFT",
+    ),
+)
+
+
+def imported(source: Source, options: Options) -> Imported:
+    for kind in KINDS:
+        if mark := next((key for key in kind.marks.split() if key in source.values), None):
+            if kind.importer:
+                return kind.importer(source, options)
+            raise InputError(f"{source.path}: {mark}: this is {kind.name}. {kind.advice}.")
+    raise InputError(f"{source.path}: model_name_or_path: is missing, so this is no recipe. {_ONLY_RECIPES}.")

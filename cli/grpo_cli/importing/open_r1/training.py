@@ -1,0 +1,94 @@
+"""The keys that GRPO and SFT recipes share, and that are more than a field under another name."""
+
+import math
+
+from grpo_cli.importing.draft import Draft
+from grpo_cli.importing.notes import Topic
+from grpo_cli.importing.open_r1.keys import HUB_DATASET_FIELDS, LORA_FIELDS
+
+_FILES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+_LOCAL = ("/", "./", "../", "~")
+_MOUNT = "the pods must see this path; mount it with spec.workers.volumes and volumeMounts"
+_DTYPES = {"bfloat16": "bfloat16", "float16": "float16", "float32": "float32", "auto": "bfloat16"}
+
+
+def carry_model(draft: Draft) -> None:
+    if not (name := draft.get("model_name_or_path", str)):
+        draft.refuse("model_name_or_path", "is missing; name a model on the Hub, or a folder")
+    elif name.startswith(_LOCAL) or name.count("/") > 1:
+        draft.note(Topic.TO_DO, ["model_name_or_path"], _MOUNT)
+    key = "dtype" if draft.has("dtype") else "torch_dtype"
+    draft.leave_out({"torch_dtype"} - {key}, Topic.NO_EFFECT, "dtype replaces it")
+    loaded = _DTYPES.get((draft.get(key, str) or "float32").removeprefix("torch."))
+    if not loaded:
+        draft.refuse(key, f"must be one of {', '.join(_DTYPES)}")
+    bf16, fp16 = draft.get("bf16", bool), draft.get("fp16", bool)
+    if bf16 and fp16:
+        draft.refuse("fp16", "bf16 is on too; keep one of them")
+    # Mixed precision decides what is computed in, whatever is loaded. Today's TRL has bf16 on by default.
+    dtype = "float16" if fp16 else loaded if bf16 is False else "bfloat16"
+    draft.put("model.dtype", dtype, key, "bf16", "fp16")
+    if dtype == "bfloat16" and draft.options.gpus != 0:
+        del draft.spec["model"]["dtype"]
+
+
+def carry_dataset(draft: Draft) -> None:
+    key = next(filter(draft.has, ("dataset_name", "dataset_id_or_path")), "dataset_name")
+    name = draft.get(key, str)
+    if draft.has("dataset_mixture"):
+        fix = "mix them into one, name that in dataset_name, and remove this"
+        draft.refuse("dataset_mixture", f"a run reads one data set; {fix}")
+    elif not name:
+        draft.refuse(key, "is missing; name a data set on the Hub, or a JSONL, JSON, CSV or Parquet file")
+    elif name.lower().endswith(_FILES):
+        draft.put("dataset.path", name, key)
+        draft.leave_out(HUB_DATASET_FIELDS, Topic.NO_EFFECT, "a file has no subsets or splits")
+    else:
+        draft.put("dataset.name", name, key)
+        for each, path in HUB_DATASET_FIELDS.items():
+            draft.copy(each, path)
+        if draft.at("dataset.split") == "train":
+            del draft.spec["dataset"]["split"]
+    if name and (name.startswith(_LOCAL) or draft.at("dataset.path")):
+        draft.note(Topic.TO_DO, [key], _MOUNT)
+
+
+def carry_length(draft: Draft) -> None:
+    steps, warmup = max(draft.get("max_steps", int) or 0, 0), draft.get("warmup_steps", float)
+    if steps:
+        draft.put("training.maxSteps", steps, "max_steps")
+        draft.leave_out(["num_train_epochs"], Topic.NO_EFFECT, "max_steps ends the run instead")
+    else:
+        epochs = draft.get("num_train_epochs", float)
+        draft.put("training.epochs", None if epochs == 1 else epochs, "num_train_epochs", "max_steps")
+    if not warmup:
+        draft.account_for("warmup_steps")
+    elif warmup < 1 or warmup < steps:
+        draft.drop("training.warmupRatio", Topic.NO_EFFECT, "warmup_steps overrides it")
+        share = warmup if warmup < 1 else _share(warmup, steps)
+        draft.put("training.warmupRatio", share, "warmup_steps")
+    else:
+        text = "left out, as a warm-up is a share of all steps here; set a larger max_steps, or warmup_ratio"
+        draft.note(Topic.TO_DO, ["warmup_steps"], text)
+
+
+def _share(part: float, steps: int) -> float:
+    """The shortest decimal that gives `part` again, once the trainer has rounded the steps up."""
+    shares = (math.floor(part / steps * 10**digits) / 10**digits for digits in range(1, 16))
+    return next((share for share in shares if math.ceil(steps * share) == part), part / steps)
+
+
+def carry_lora(draft: Draft) -> None:
+    draft.account_for("use_peft")
+    if not draft.get("use_peft", bool):
+        draft.leave_out(LORA_FIELDS, Topic.NO_EFFECT, "use_peft is off")
+        return
+    for key, path in LORA_FIELDS.items():
+        draft.copy(key, path)
+    targets = draft.at("training.lora.targetModules")
+    if targets == ["all-linear"]:
+        del draft.spec["training"]["lora"]["targetModules"]
+    elif targets is None:
+        draft.put("training.lora.targetModules", ["q_proj", "v_proj"], "lora_target_modules")
+        text = "not set, so q_proj and v_proj, which PEFT takes for Llama, Qwen, Mistral and Gemma"
+        draft.note(Topic.ASSUMED, ["lora_target_modules"], text)
