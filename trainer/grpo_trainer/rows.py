@@ -189,12 +189,16 @@ def load_rows(dataset: DataSource) -> Rows:
     if dataset.path is not None:
         return read_file(Path(dataset.path))
     import datasets
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
         table = datasets.load_dataset(
             dataset.name, dataset.config, split=dataset.split or "train", revision=dataset.revision
         )
     except (FileNotFoundError, ValueError) as error:
+        # `datasets` reports a Hub that does not answer as a missing file, but that is worth another try.
+        if LocalEntryNotFoundError.__name__ in str(error):
+            raise ConnectionError(f"The Hub did not deliver the data set {dataset.name}.") from error
         raise RunFailure(
             "DatasetNotFound",
             f"spec.dataset: {dataset.name} cannot be loaded: {error} Check name, config, split and revision; "
