@@ -13,6 +13,7 @@ import yaml
 from aiohttp import web
 
 WRITE_TOKEN = "hf_write_token_of_the_tests"
+READ_TOKEN = "hf_read_token_of_the_tests"
 _LFS_BYTES = 100_000
 
 
@@ -29,7 +30,7 @@ class Commit:
 
 class Repo:
     def __init__(self, private, files=None):
-        self.private, self.tags = private, {}
+        self.private, self.tags, self.is_gated = private, {}, False
         self.branches = {
             "main": Commit(None, "initial commit", {".gitattributes": b"*.bin lfs", **(files or {})})
         }
@@ -47,10 +48,12 @@ class Hub:
     def __init__(self):
         self.repos, self.url, self._blobs = {}, None, {}
         self.is_down, self.lose_replies, self.refused = False, 0, 0
+        self.requests = []
 
     def app(self):
         @web.middleware
         async def gate(request, handler):
+            self.requests.append((request.method, request.path))
             if self.is_down:
                 self.refused += 1
                 return web.json_response({"error": "down for maintenance"}, status=503)
@@ -65,7 +68,10 @@ class Hub:
             [
                 web.post("/api/repos/create", self._create),
                 web.post("/api/validate-yaml", self._validate),
+                web.get("/api/whoami-v2", self._whoami),
                 web.get(api, self._info),
+                web.get(api + "/auth-check/write", self._may_write),
+                web.get(api + "/refs", self._refs),
                 web.get(api + "/revision/{revision}", self._info),
                 web.get(api + "/commits/{revision}", self._commits),
                 web.get(api + "/tree/{revision}{folder:.*}", self._tree),
@@ -98,6 +104,30 @@ class Hub:
         status = 409 if name in self.repos else 200
         self.repos.setdefault(name, Repo(bool(body.get("private")) or body.get("visibility") == "private"))
         return web.json_response({"url": f"{self.url}/{name}"}, status=status)
+
+    async def _whoami(self, request):
+        token = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        if (role := {WRITE_TOKEN: "write", READ_TOKEN: "read"}.get(token)) is None:
+            raise web.HTTPUnauthorized
+        orgs = [{"name": "org", "roleInOrg": "write"}]
+        return web.json_response({"name": "tester", "orgs": orgs, "auth": {"accessToken": {"role": role}}})
+
+    async def _may_write(self, request):
+        self._repo(request)
+        if not _is_allowed(request):
+            # It repeats the header, as a careless proxy might.
+            return web.json_response(
+                {"error": f"no rights for {request.headers.get('Authorization')}"}, status=403
+            )
+        return web.Response()
+
+    async def _refs(self, request):
+        def listed(commits, kind):
+            return [{"name": n, "ref": f"refs/{kind}/{n}", "targetCommit": c.id} for n, c in commits.items()]
+
+        repo = self._repo(request)
+        refs = {"branches": listed(repo.branches, "heads"), "tags": listed(repo.tags, "tags")}
+        return web.json_response(refs | {"converts": []})
 
     async def _validate(self, request):
         assert isinstance(yaml.safe_load((await request.json())["content"].split("---\n")[1]), dict)
@@ -193,6 +223,8 @@ class Hub:
 
     async def _file(self, request):
         commit = self._at(request)
+        if self._repo(request).is_gated and not _is_allowed(request):
+            raise web.HTTPUnauthorized(headers={"X-Error-Code": "GatedRepo"})
         if (data := commit.files.get(request.match_info["path"])) is None:
             raise web.HTTPNotFound(headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit.id})
         etag = f'"{hashlib.sha1(data).hexdigest()}"'

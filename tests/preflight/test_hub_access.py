@@ -1,0 +1,65 @@
+"""The check of the Hub, with the real client and a stand-in."""
+
+import json
+
+import pytest
+
+from grpo_trainer.preflight.hub import check_hub, may_create
+from support.hub_standin import READ_TOKEN, WRITE_TOKEN, Commit, Repo
+from support.runs import UID, make_run
+
+REPO = "org/model"
+
+
+def verdict(hub, token=WRITE_TOKEN, options=None, **spec):
+    (check,) = check_hub(make_run(hub={"repo": REPO, "revision": "v1"} | (options or {}), **spec), token)
+    assert {method for method, _ in hub.requests} <= {"GET", "HEAD"}
+    assert "of_the_tests" not in check.message
+    return check.level, check.reason
+
+
+def with_model_at(hub, branch, uid):
+    repo = hub.repos[REPO] = Repo(False)
+    stamp = json.dumps({"run": "r", "uid": uid, "step": 1, "hasScores": False}).encode()
+    repo.branches[branch] = Commit(
+        repo.branches["main"], "Add", {"model.safetensors": b"", "grpo-run.json": stamp}
+    )
+
+
+@pytest.mark.parametrize("exists", [True, False])
+@pytest.mark.parametrize(
+    ("token", "level"),
+    [(WRITE_TOKEN, "Passed"), (READ_TOKEN, "Error"), ("x_of_the_tests", "Error"), (None, "Error")],
+)
+def test_only_a_token_that_may_write_passes(hub, exists, token, level):
+    hub.repos |= {REPO: Repo(False)} if exists else {}
+    assert verdict(hub, token) == (level, "Passed" if level == "Passed" else "HubDenied")
+
+
+def test_repository_of_a_stranger_cannot_be_created(hub):
+    assert verdict(hub, options={"repo": "other/model"}) == ("Error", "HubDenied")
+    fine_grained = {"name": "me", "auth": {"accessToken": {"role": "fineGrained"}}}
+    assert may_create(fine_grained, "other/model").level == "Warning"
+
+
+@pytest.mark.parametrize(
+    ("branch", "uid", "spec", "level"),
+    [
+        ("v1", "other", {}, "Error"),
+        ("v1-best", "other", {}, "Error"),
+        ("v1", UID, {}, "Passed"),
+        ("v1", "other", {"options": {"overwrite": True}}, "Passed"),
+        ("v10-step-000000010", "other", {}, "Passed"),
+        ("v1-step-000000010", "other", {"training": {"maxSteps": 100}}, "Error"),
+        ("v1-step-000000011", "other", {"training": {"maxSteps": 100}}, "Warning"),
+        ("v1-step-000000010", "other", {}, "Warning"),
+    ],
+)
+def test_revision_of_another_run_is_a_clash(hub, branch, uid, spec, level):
+    with_model_at(hub, branch, uid)
+    assert verdict(hub, **spec) == (level, "Passed" if level == "Passed" else "RevisionTaken")
+
+
+def test_hub_that_is_down_only_warns(hub):
+    hub.is_down = True
+    assert verdict(hub) == ("Warning", "HubUnavailable")

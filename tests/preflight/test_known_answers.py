@@ -1,0 +1,124 @@
+"""Gold answers, and answers of known worth through the rewards and the real sandbox."""
+
+import sys
+
+import pytest
+
+from grpo_trainer.preflight.__main__ import outcome
+from grpo_trainer.preflight.inspector import Surroundings
+from preflight.checking import ACCURACY, SUMS, said, troubles
+from rewards.harness import closed_port
+from support.router import TOKEN, needs_compiler, running_router
+
+TESTS = [{"input": "1 2\n", "output": "3\n"}, {"input": "é\n", "output": '```\n</answer> "?\\\n'}]
+CALLS = [{"type": "function_call", "fn_name": "add", "input": [1, {"a": None}], "output": [3, "x"]}]
+OWN = """
+def good(completions, solution, trainer_state, completion_ids, **_):
+    return [len(ids) / trainer_state.max_steps for ids in completion_ids]
+def picky(completions, **_):
+    return [float(each[0]["content"]) for each in completions]
+def broken(completions, **kwargs):
+    return kwargs["answer"]
+def silent(completions, **_):
+    return [None] * len(completions)
+def remote(**_):
+    raise ConnectionRefusedError("the judge is away")
+def on_gpu(**_):
+    raise AssertionError("Torch not compiled with CUDA enabled")
+"""
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    with running_router() as router:
+        yield Surroundings(sandbox_url=router.url, sandbox_token=TOKEN)
+
+
+def problems(**columns):
+    return [{"prompt": "Solve it.", **columns}] * 4
+
+
+def test_each_reward_for_text_tells_right_from_wrong(check):
+    names = ["format", "tag_count", "reasoning_steps", "code_format", "repetition_penalty"]
+    names += ["soft_overlong_punishment", "cosine"]
+    checks = check(rewards=[{"name": name} for name in names], dataset={"systemPrompt": "<think> <answer>"})
+    assert troubles(checks) == []
+    assert said(checks, "rewards").count("gives a right answer") == len(names)
+
+
+def test_reward_that_cannot_help_is_named(check):
+    rewards = [
+        {"name": "soft_overlong_punishment", "maxTokens": 900},
+        {"name": "repetition_penalty", "weight": -1},
+    ]
+    assert [reason for *_, reason in troubles(check(rewards=rewards))] == [
+        "RewardIndifferent",
+        "RewardInverted",
+    ]
+    assert troubles(check(rewards=[{"name": "reasoning_steps", "weight": 0}])) == [
+        ("rewards", "Error", "NoReward")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("golds", "level", "reason", "words"),
+    [
+        (["So it is $\\boxed{\\frac12}$.", 7, ["3"], "proof"] * 200, "Warning", "UnreadableGold", "of 500"),
+        (["proof"] * 4, "Error", "UnreadableGold", "0 of 4"),
+        (["1", "2", {"answer": 3}], "Error", "RewardFailed", "line 3"),
+    ],
+)
+def test_gold_answers_that_cannot_be_read(check, golds, level, reason, words):
+    checks = check([{"prompt": "?", "solution": gold} for gold in golds], rewards=ACCURACY)
+    assert troubles(checks) == [("answers", level, reason)]
+    assert words in said(checks, "answers")
+
+
+@pytest.mark.parametrize(
+    ("name", "columns"),
+    [
+        ("binary_code", {"verification_info": {"test_cases": TESTS}}),
+        ("code", {"verification_info": {"test_cases": CALLS}}),
+        pytest.param("cf_code", {"official_tests": TESTS}, marks=[needs_compiler, pytest.mark.acceptance]),
+    ],
+)
+def test_program_that_knows_the_outputs_passes_in_the_sandbox(check, sandbox, name, columns):
+    checks = check(problems(**columns), here=sandbox, rewards=[{"name": name}])
+    assert troubles(checks) == []
+    assert f"{name} gives a right answer 1" in said(checks, "rewards")
+    assert "a wrong one 0" in said(checks, "rewards")
+
+
+@pytest.mark.parametrize(("tests", "reason"), [({"test_cases": []}, "NoTests"), ("not JSON", "RewardFailed")])
+def test_rows_without_usable_tests_are_an_error(check, tests, reason):
+    checks = check(problems(verification_info=tests), rewards=[{"name": "code"}])
+    assert troubles(checks) == [("answers", "Error", reason)]
+
+
+def test_absent_sandbox_is_retried_and_a_refused_token_is_not(check, sandbox):
+    rows, rewards = problems(verification_info=TESTS), [{"name": "code"}]
+    with closed_port() as url:
+        assert outcome(check(rows, Surroundings(sandbox_url=url), rewards=rewards)).failure.reason == "Outage"
+    refused = check(rows, Surroundings(sandbox_url=sandbox.sandbox_url, sandbox_token="x"), rewards=rewards)
+    assert troubles(outcome(refused).checks) == [("rewards", "Error", "RewardFailed")]
+
+
+@pytest.mark.parametrize(
+    ("function", "gpus", "expected"),
+    [
+        ("good", 0, []),
+        ("picky", 0, [("Warning", "RewardFailed")]),
+        ("broken", 1, [("Error", "RewardFailed")]),
+        ("silent", 0, [("Warning", "RewardIndifferent")]),
+        ("remote", 0, [("Error", "Outage")]),
+        ("on_gpu", 1, [("Warning", "NotChecked")]),
+        ("on_gpu", 0, [("Error", "RewardFailed")]),
+    ],
+)
+def test_users_own_reward(check, tmp_path, monkeypatch, function, gpus, expected):
+    (tmp_path / "checked_rewards.py").write_text(OWN)
+    monkeypatch.syspath_prepend(tmp_path)
+    rewards = [{"name": "custom", "function": f"checked_rewards:{function}"}]
+    checks = check(SUMS, rewards=rewards, workers={"gpus": gpus})
+    del sys.modules["checked_rewards"]
+    assert troubles(checks) == [("rewards", *each) for each in expected]
