@@ -73,6 +73,18 @@ def _untabbed(text: str) -> str:
     return text.replace("\t", " ") if text.lstrip().startswith("{") else text
 
 
+def _hint(problem: str, text: str) -> str:
+    """For what a copy from a web page or a chat brings with it."""
+    if "\\t" in problem:
+        return " Indent with spaces, not tabs."
+    if "`" in problem:
+        return " Remove Markdown's ``` lines."
+    if found := re.search("(^ *|:)\xa0", text, re.MULTILINE):
+        line = text.count("\n", 0, found.start()) + 1
+        return f" Line {line} has a no-break space; type a plain one."
+    return ""
+
+
 def parse_documents(text: str, source: str) -> list[Any]:
     """The documents that are not empty."""
     try:
@@ -83,8 +95,8 @@ def parse_documents(text: str, source: str) -> list[Any]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         where = f", line {mark.line + 1}" if mark else ""
-        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
-        raise InputError(f"{source}{where}: not valid YAML: {error.problem}.{hint}") from None
+        problem = str(error.problem)
+        raise InputError(f"{source}{where}: not valid YAML: {problem}.{_hint(problem, text)}") from None
     except RecursionError:
         raise InputError(f"{source}: not valid YAML: it is nested too deeply, or holds itself.") from None
     except (yaml.YAMLError, ValueError) as error:

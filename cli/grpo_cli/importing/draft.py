@@ -135,7 +135,7 @@ class Draft:
         for key in self.unclaimed:
             near = [name for name in difflib.get_close_matches(key[:100], names, 1, 0.88) if name != key]
             hint = f"; did you mean {near[0]}?" if near else ""
-            reason = f"not read here, so left out. If a fork's code reads it, this run lacks that{hint}"
+            reason = f"unknown here, and left out; what a fork's code does with it will not happen{hint}"
             self.note(Topic.DIFFERS, [key], reason)
 
     def _in_recipe_terms(self, problem: Problem) -> Problem:

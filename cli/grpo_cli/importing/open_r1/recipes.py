@@ -69,7 +69,7 @@ def _finish(draft: Draft, version: str) -> Imported:
     carry_hardware(draft)
     for key in (key for key in _TOLD.split() if key in draft.defaults and not draft.has(key)):
         value = json.dumps(draft.defaults[key]).strip('"')
-        draft.note(Topic.ASSUMED, [f"{key}={value}"], f"not set, so as in {versions.label(version)}")
+        draft.note(Topic.ASSUMED, [f"{key}={value}"], f"{versions.label(version)}'s default, where not set")
     _leave_out_the_rest(draft)
     return draft.finish()
 
