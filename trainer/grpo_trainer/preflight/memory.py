@@ -181,7 +181,7 @@ def _check_vllm(spec: GRPORunSpec, shape: Shape, gpu_bytes: int, against: str) -
     sequence = spec.max_sequence_tokens * _cache_per_token(spec, shape) / min(parallel, shape.kv_heads)
     sequences = int(max(0, room - weights - _RUNTIME_BYTES) // sequence)
     summary = (
-        f"vLLM gets {size(room)} of each GPU, {against}. Weights take {size(weights)}, and the rest holds "
+        f"On each GPU vLLM gets {size(room)} {against}. Weights take {size(weights)}, and the rest holds "
         f"the KV cache of about {sequences:,} sequences of {spec.max_sequence_tokens:,} tokens."
     )
     if sequences:

@@ -49,7 +49,7 @@ def _texts(example: Json, tokenizer: Any, end: str) -> tuple[str, str]:
 
 def measure_examples(reader: ExampleReader, tokenizer: Any, end: str) -> Measured:
     """Reads and renders every row, since one bad row ends the run. Tokenises a sample."""
-    chosen, count = set(sample(range(len(reader.rows)), SAMPLE_ROWS)), 0
+    chosen, count = {0, *sample(range(1, len(reader.rows)), SAMPLE_ROWS - 1)}, 0
     lengths: list[int] = []
     prompt_lengths, ending = [], None
     for index in range(len(reader.rows)):
