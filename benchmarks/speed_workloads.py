@@ -1,6 +1,6 @@
 """What benchmarks/speed.py runs. All but the quickstart are synthetic: lengths and rewards are set by us."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -11,7 +11,6 @@ class Workload:
     groups: int
     generations: int
     micro_batch: int
-    """Stock TRL's. On a CPU, the largest that fits is not the fastest."""
     steps: int
     completion_tokens: tuple[int, int]
     """The shortest and the longest."""
@@ -25,12 +24,12 @@ class Workload:
     target_score: float | None = None
 
 
+_LONG = Workload(1, 4, 4, 2, (2048, 2048), prompt_tokens=96, checkpointing=True, layers=4, generates=False)
 WORKLOADS = {
-    "mixed": Workload(5, 4, 4, 3, (16, 48), prompt_tokens=96, equal_groups=3),
-    "nothing-to-skip": Workload(5, 4, 4, 3, (32, 32), prompt_tokens=16),
-    "long": Workload(
-        1, 4, 4, 2, (2048, 2048), prompt_tokens=96, checkpointing=True, layers=4, generates=False
-    ),
+    "mixed": Workload(5, 4, 20, 2, (16, 48), prompt_tokens=96, equal_groups=3),
+    "nothing-to-skip": Workload(5, 4, 20, 2, (32, 32), prompt_tokens=16),
+    "long": _LONG,
+    "long-one-at-a-time": replace(_LONG, micro_batch=1),
     "quickstart": Workload(2, 8, 16, 20, (1, 16), target_score=0.7),
 }
 

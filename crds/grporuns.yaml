@@ -224,6 +224,11 @@ spec:
                     description: Share of all steps spent warming up.
                     default: 0.0
                     maximum: 1
+                  warmupSteps:
+                    type: integer
+                    maximum: 999999999
+                    minimum: 1
+                    description: 'Instead of `warmupRatio`: steps.'
                   weightDecay:
                     type: number
                     maximum: 1
@@ -240,13 +245,13 @@ spec:
                     type: integer
                     maximum: 4096
                     minimum: 1
-                    description: Sequences in one forward pass.
+                    description: Sequences in a micro-batch.
                     default: 8
                   gradientAccumulationSteps:
                     type: integer
                     maximum: 4096
                     minimum: 1
-                    description: Forward passes in one step.
+                    description: Micro-batches in one step.
                     default: 1
                   epochs:
                     type: number
@@ -322,6 +327,9 @@ spec:
                 - rule: '!(has(self.epochs) && has(self.maxSteps))'
                   message: set epochs or maxSteps, not both
                   fieldPath: .maxSteps
+                - rule: '!has(self.warmupSteps) || self.warmupRatio == 0.0'
+                  message: set warmupRatio or warmupSteps, not both
+                  fieldPath: .warmupSteps
                 - rule: self.offload != 'Optimizer' || self.sharding != 'DDP'
                   message: offloading the optimiser needs sharding ZeRO2 or ZeRO3
                   fieldPath: .offload
@@ -1170,9 +1178,9 @@ spec:
                   repo:
                     type: string
                     maxLength: 128
-                    pattern: ^[A-Za-z0-9_]+([-.][A-Za-z0-9_]+)*/[A-Za-z0-9_]+([-.][A-Za-z0-9_]+)*$
-                    description: Publish every export to this repository. It can be changed once training has started,
-                      but not added or removed.
+                    pattern: ^[A-Za-z0-9_]+([-.][A-Za-z0-9_]+)*(/[A-Za-z0-9_]+([-.][A-Za-z0-9_]+)*)?$
+                    description: Publish every export to this repository. With no owner it is the token's user's.
+                      It can be changed once training has started, but not added or removed.
                   revision:
                     type: string
                     maxLength: 64
@@ -2291,6 +2299,16 @@ spec:
                     type: boolean
                     description: Leave completions that hit the token limit out of the loss.
                     default: false
+                  dynamicSampling:
+                    type: object
+                    properties:
+                      maxRounds:
+                        type: integer
+                        maximum: 32
+                        minimum: 1
+                        description: Further batches that one step may generate.
+                        default: 3
+                    description: Replace groups whose rewards are all equal.
                 description: GRPO and its variants, as TRL implements them.
                 x-kubernetes-validations:
                 - rule: self.generations >= 2
@@ -2371,6 +2389,11 @@ spec:
                     description: Penalty on repeated tokens. 1 is off.
                     default: 1.0
                     minimum: 0
+                  overlap:
+                    type: boolean
+                    description: The sidecars generate the next batch during the update, with weights that are then
+                      one batch old. The loss corrects for that.
+                    default: false
                   sidecar:
                     type: object
                     properties:
@@ -2488,9 +2511,28 @@ spec:
                   topK: 0
                   minP: 0.0
                   repetitionPenalty: 1.0
+                  overlap: false
                   sidecar:
                     weightsMedium: Memory
                     timeoutSeconds: 7200
+              update:
+                type: object
+                properties:
+                  packed:
+                    type: boolean
+                    description: Leave out padding, repeated prompts and completions with no advantage, and share
+                      the rest evenly among the ranks. False computes TRL's own micro-batches.
+                    default: true
+                  maxTokens:
+                    type: integer
+                    maximum: 16777216
+                    minimum: 1
+                    description: Tokens in one packed pass; a longer sequence gets a pass to itself. Defaults to
+                      16384 on GPUs and 1024 on a CPU, or to what perDeviceBatchSize longest sequences hold if that
+                      is less.
+                description: How the gradient is computed.
+                default:
+                  packed: true
               trainerArgs:
                 type: object
                 properties:
@@ -2922,6 +2964,13 @@ spec:
                 ? b.__function__.find(''[A-Za-z0-9_]+$'') : b.name)))'
               message: two rewards have the same name; tell them apart with alias
               fieldPath: .rewards
+            - rule: '!self.rollout.overlap || (has(self.rollout.engine) ? self.rollout.engine == ''Sidecar'' : self.workers.gpus
+                > 0)'
+              message: only a sidecar can generate during the update; set engine to Sidecar, or remove this
+              fieldPath: .rollout.overlap
+            - rule: '!self.rollout.overlap || !has(self.trainerArgs.vllm_importance_sampling_correction) || self.trainerArgs.vllm_importance_sampling_correction'
+              message: completions of older weights need the correction; remove trainerArgs.vllm_importance_sampling_correction
+              fieldPath: .rollout.overlap
           status:
             type: object
             properties:

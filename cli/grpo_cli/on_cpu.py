@@ -13,6 +13,7 @@ from grpo_api.variants import combinations, members_of
 def _changes(spec: RunSpec) -> Json:
     processes = spec.workers.world_size
     unset = ["model.dtype", "model.attention", "training.offload", "evaluation.gpus", "liger"]
+    unset += ["trainerArgs.use_liger_kernel", "trainerArgs.tf32", "rollout.overlap"]
     changes = dict.fromkeys(
         [*unset, *(f"benchmarks.{index}.gpus" for index in range(len(spec.benchmarks)))]
     ) | {

@@ -17,10 +17,10 @@ class Hub(ApiModel):
     repo: str | None = Field(
         None,
         max_length=128,
-        pattern=REPO,
+        pattern=f"^{_WORD}(/{_WORD})?$",
         examples=["my-org/my-model"],
-        description="Publish every export to this repository. It can be changed once training has started, "
-        "but not added or removed.",
+        description="Publish every export to this repository. With no owner it is the token's user's. It can "
+        "be changed once training has started, but not added or removed.",
     )
     revision: str = Field(
         "main",

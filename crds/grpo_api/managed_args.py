@@ -40,7 +40,7 @@ _FIELDS = {
     "vllm_max_model_length": "dataset.maxPromptTokens",
     "vllm_mode": "rollout.engine",
     "vllm_tensor_parallel_size": "rollout.tensorParallel",
-    "warmup_steps": "training.warmupRatio",
+    "warmup_steps": "training.warmupSteps",
     "weight_decay": "training.weightDecay",
 }
 _REASONS = {

@@ -200,6 +200,7 @@ class Training(ApiModel):
     scheduler: Scheduler = Field("linear", description="Schedule of the learning rate.")
     scheduler_args: Json | None = Field(None, description="Arguments of the schedule, such as `min_lr_rate`.")
     warmup_ratio: float = Field(0.0, ge=0, lt=1, description="Share of all steps spent warming up.")
+    warmup_steps: int | None = Field(None, ge=1, le=10**9 - 1, description="Instead of `warmupRatio`: steps.")
     weight_decay: float = Field(0.0, ge=0, le=1, description="AdamW's weight decay.")
     max_grad_norm: float = Field(
         1.0, ge=0, le=1e6, description="Gradients are clipped to this norm. 0 is off."
@@ -221,6 +222,11 @@ class Training(ApiModel):
     rules: ClassVar = (
         Rule("!(has(self.epochs) && has(self.maxSteps))", "set epochs or maxSteps, not both", ".maxSteps"),
         Rule(
+            "!has(self.warmupSteps) || self.warmupRatio == 0.0",
+            "set warmupRatio or warmupSteps, not both",
+            ".warmupSteps",
+        ),
+        Rule(
             "self.offload != 'Optimizer' || self.sharding != 'DDP'",
             "offloading the optimiser needs sharding ZeRO2 or ZeRO3",
             ".offload",
@@ -235,6 +241,7 @@ class Training(ApiModel):
     def problems(self) -> list[Problem]:
         return self.broken(
             self.epochs is not None and self.max_steps is not None,
+            self.warmup_steps is not None and self.warmup_ratio != 0,
             self.offload == "Optimizer" and self.sharding == "DDP",
             self.offload == "OptimizerAndParameters" and self.sharding != "ZeRO3",
         )

@@ -88,6 +88,11 @@ def has_its_baseline(task: Task, status: Status, spec: RunSpec) -> bool:
     return task.kind != "bench" or task.step == 0 or bool(first and first.result(task.benchmark(spec).label))
 
 
+def _is_in(published: str | None, named: str | None) -> bool:
+    """The spec may leave the owner to the token."""
+    return bool(published and named) and f"/{published}".endswith(f"/{named}")
+
+
 def publish_order(task: Task, status: Status, spec: RunSpec) -> PublishOrder:
     entry, is_final, best = status.checkpoint(task.step), task.kind == "final", status.best
     assert entry is not None
@@ -105,7 +110,7 @@ def publish_order(task: Task, status: Status, spec: RunSpec) -> PublishOrder:
         scores=entry.benchmarks if spec.benchmarks and ledger.is_benchmarked(entry, spec) else None,
         is_final=is_final,
         best=best if is_final else None,
-        best_commit=winner.commit if winner and winner.repo == repo else None,
+        best_commit=winner.commit if winner and _is_in(winner.repo, repo) else None,
     )
 
 

@@ -107,7 +107,9 @@ CASES = [
     ({"sandbox": E2B | {"existingRouter": ROUTER}}, "spec.sandbox.existingRouter", "its own provider"),
     ({"sandbox": E2B | {"replicas": 3, "e2b": {"concurrency": 2}}}, "spec.sandbox.replicas", "each replica"),
     ({"hub": {"repo": "my-org/qwen2.5", "revision": "v05.30", "secretName": "hf"}}, None, None),
-    ({"hub": {"repo": "model"}}, "spec.hub.repo", ""),
+    ({"hub": {"repo": "model"}}, None, None),
+    ({"hub": {"repo": "a/b/c"}}, "spec.hub.repo", ""),
+    ({"training": {"warmupSteps": 5, "warmupRatio": 0.1}}, "spec.training.warmupSteps", "not both"),
     ({"hub": {"repo": "a/b", "revision": "a..b"}}, "spec.hub.revision", ""),
     ({"hub": {"secretName": "hf"}}, "spec.hub.secretName", "set repo too"),
     (

@@ -1,7 +1,5 @@
 """What each key of a recipe becomes."""
 
-import math
-
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -53,7 +51,10 @@ def test_a_bare_recipe_gets_the_defaults_of_its_time():
         ({"bf16": None, "torch_dtype": "bfloat16"}, {"model.dtype": None}),
         ({"bf16": None, "fp16": True}, {"model.dtype": "float16"}),
         ({"max_steps": 9, "num_train_epochs": 2}, {"training.maxSteps": 9, "training.epochs": None}),
-        ({"max_steps": 750, "warmup_steps": 10, "warmup_ratio": 0.5}, {"training.warmupRatio": 0.013}),
+        (
+            {"max_steps": 750, "warmup_steps": 10, "warmup_ratio": 0.5},
+            {"training.warmupSteps": 10, "training.warmupRatio": 0},
+        ),
         ({"save_steps": 0.07}, {"checkpoints.every": "7%"}),
         ({"save_strategy": "epoch"}, {"checkpoints.every": "33.3333%"}),
         ({"save_strategy": False}, {"checkpoints": None}),
@@ -122,7 +123,6 @@ def test_values_are_read_as_people_write_them():
         ({"learning_rat": 0.1}, "learning_rat", "did you mean learning_rate?"),
         ({"load_in_4bit": True}, "load_in_4bit", "no quantised"),
         ({"load_in_4bit": False}, "load_in_4bit", "switched off"),
-        ({"warmup_steps": 10}, "warmup_steps", "warmup_ratio"),
         ({"lora_r": 8}, "lora_r", "use_peft is off"),
         ({"cosine_max_len": 8}, "cosine_max_len", "no reward"),
         ({"benchmarks": ["mmlu"]}, "benchmarks", "mmlu"),
@@ -135,9 +135,8 @@ def test_key_is_named_with_its_reason(changes, key, words):
     assert words in notes_on(run_of(**changes), key)
 
 
-def test_a_hub_id_with_no_owner_still_imports():
-    run = run_of(**PUSH | {"hub_model_id": "out"})
-    assert run.spec.hub.repo == "out" or "--hub-owner" in notes_on(run, "hub_model_id")
+def test_a_hub_id_with_no_owner_is_left_to_the_token():
+    assert run_of(**PUSH | {"hub_model_id": "out"}).spec.hub.repo == "out"
 
 
 @pytest.mark.parametrize(
@@ -180,15 +179,6 @@ def test_no_secret_is_copied():
     ] == []
     message = refusal(run_name=f"run {TOKEN}")
     assert ("run_name" in message, TOKEN in message) == (True, False)
-
-
-@seeded
-@given(st.integers(2, 10**6), st.data())
-def test_warmup_steps_come_out_the_same(steps, data):
-    warmup = data.draw(st.integers(1, steps - 1))
-    assert (
-        math.ceil(steps * run_of(max_steps=steps, warmup_steps=warmup).spec.training.warmup_ratio) == warmup
-    )
 
 
 KEYS = sorted(

@@ -123,3 +123,8 @@ def test_link_in_an_export_is_not_followed(hub, export, publish, tmp_path):
     (tmp_path / "private").write_text("not for the Hub")
     (export / "notes.txt").symlink_to(tmp_path / "private")
     assert (publish().reason, hub.repos) == ("InvalidExport", {})
+
+
+def test_repository_with_no_owner_is_the_tokens_users(publish, hub):
+    assert publish(repo="model").repo == "tester/model"
+    assert list(hub.repos) == ["tester/model"]

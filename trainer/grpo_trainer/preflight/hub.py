@@ -12,7 +12,7 @@ from grpo_api.run import Run
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.preflight.steps import is_saved
 from grpo_trainer.preflight.verdicts import error, passed, settle, warning
-from grpo_trainer.publishing.revisions import connect, explained, is_taken, look, taken
+from grpo_trainer.publishing.revisions import connect, explained, is_taken, look, taken, with_owner
 
 _TIMEOUT_SECONDS = 30
 _BRANCHES_READ = 20
@@ -40,6 +40,7 @@ def check_hub(run: Run, token: str | None) -> list[Check]:
 
 
 def _check(run: Run, repo: str, api: HfApi) -> Check:
+    repo = with_owner(api, repo)
     try:
         api.auth_check(repo, write=True)
     except RepositoryNotFoundError:  # which is also how the client reads a refusal

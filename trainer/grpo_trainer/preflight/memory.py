@@ -75,6 +75,12 @@ def _buffers(spec: RunSpec, shape: Shape) -> float:
     return width * min(gathered, _ZERO_BUFFER_PARAMETERS) + float32_gradients
 
 
+def _tokens_in_a_pass(spec: RunSpec, length: int) -> int:
+    if isinstance(spec, GRPORunSpec) and spec.update.packed:
+        return max(spec.pass_tokens, length)
+    return spec.training.per_device_batch_size * length
+
+
 def _activations(spec: RunSpec, shape: Shape, length: int) -> float:
     width = number_bytes(spec)
     layer = width * (12 * shape.hidden + 4 * shape.intermediate)
@@ -83,11 +89,11 @@ def _activations(spec: RunSpec, shape: Shape, length: int) -> float:
     per_token = shape.layers * layer
     if spec.training.gradient_checkpointing:  # each layer's input, and one layer with its gradients
         per_token = min(per_token, shape.layers * shape.hidden * _loaded_bytes(spec) + 2 * layer)
-    return spec.training.per_device_batch_size * length * per_token
+    return _tokens_in_a_pass(spec, length) * per_token
 
 
 def _logits(spec: RunSpec, shape: Shape, length: int) -> float:
-    width, tokens = number_bytes(spec), spec.training.per_device_batch_size * length
+    width, tokens = number_bytes(spec), _tokens_in_a_pass(spec, length)
     if isinstance(spec, SFTRunSpec) and spec.trainer_args.label_smoothing_factor:
         return (width + 8) * tokens * shape.vocabulary
     head_gradient = (4 + width) * shape.vocabulary * shape.hidden * (spec.training.lora is None)

@@ -21,6 +21,7 @@ from grpo_trainer.publishing.revisions import (
     is_taken,
     look,
     taken,
+    with_owner,
 )
 
 _TIMEOUT_SECONDS = 600
@@ -118,4 +119,6 @@ class _Publisher:
 
 def publish(run: Run, run_dir: Path, order: PublishOrder, token: str | None) -> Publication:
     with explained(order.repo):
-        return _Publisher(run, run_dir, order, connect(token, _TIMEOUT_SECONDS)).publish()
+        api = connect(token, _TIMEOUT_SECONDS)
+        order = order.model_copy(update={"repo": with_owner(api, order.repo)})
+        return _Publisher(run, run_dir, order, api).publish()

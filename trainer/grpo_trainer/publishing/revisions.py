@@ -67,6 +67,10 @@ def connect(token: str | None, timeout_seconds: float) -> HfApi:
     return HfApi(token=token)
 
 
+def with_owner(api: HfApi, repo: str) -> str:
+    return repo if "/" in repo else f"{api.whoami()['name']}/{repo}"
+
+
 def look(api: HfApi, repo: str, revision: str) -> Branch | None:
     try:
         info = api.model_info(repo, revision=revision)

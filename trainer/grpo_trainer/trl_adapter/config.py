@@ -138,7 +138,7 @@ def trl_arguments(spec: RunSpec, name: str, run_dir: Path, *, has_flash_attentio
         "learning_rate": training.learning_rate,
         "lr_scheduler_type": training.scheduler,
         "lr_scheduler_kwargs": training.scheduler_args,
-        "warmup_steps": training.warmup_ratio,
+        "warmup_steps": training.warmup_steps or training.warmup_ratio,
         "weight_decay": training.weight_decay,
         "max_grad_norm": training.max_grad_norm,
         "per_device_train_batch_size": training.per_device_batch_size,

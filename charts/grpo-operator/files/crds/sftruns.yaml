@@ -237,6 +237,11 @@ spec:
                     description: Share of all steps spent warming up.
                     default: 0.0
                     maximum: 1
+                  warmupSteps:
+                    type: integer
+                    maximum: 999999999
+                    minimum: 1
+                    description: 'Instead of `warmupRatio`: steps.'
                   weightDecay:
                     type: number
                     maximum: 1
@@ -253,13 +258,13 @@ spec:
                     type: integer
                     maximum: 4096
                     minimum: 1
-                    description: Sequences in one forward pass.
+                    description: Sequences in a micro-batch.
                     default: 8
                   gradientAccumulationSteps:
                     type: integer
                     maximum: 4096
                     minimum: 1
-                    description: Forward passes in one step.
+                    description: Micro-batches in one step.
                     default: 1
                   epochs:
                     type: number
@@ -335,6 +340,9 @@ spec:
                 - rule: '!(has(self.epochs) && has(self.maxSteps))'
                   message: set epochs or maxSteps, not both
                   fieldPath: .maxSteps
+                - rule: '!has(self.warmupSteps) || self.warmupRatio == 0.0'
+                  message: set warmupRatio or warmupSteps, not both
+                  fieldPath: .warmupSteps
                 - rule: self.offload != 'Optimizer' || self.sharding != 'DDP'
                   message: offloading the optimiser needs sharding ZeRO2 or ZeRO3
                   fieldPath: .offload
@@ -1183,9 +1191,9 @@ spec:
                   repo:
                     type: string
                     maxLength: 128
-                    pattern: ^[A-Za-z0-9_]+([-.][A-Za-z0-9_]+)*/[A-Za-z0-9_]+([-.][A-Za-z0-9_]+)*$
-                    description: Publish every export to this repository. It can be changed once training has started,
-                      but not added or removed.
+                    pattern: ^[A-Za-z0-9_]+([-.][A-Za-z0-9_]+)*(/[A-Za-z0-9_]+([-.][A-Za-z0-9_]+)*)?$
+                    description: Publish every export to this repository. With no owner it is the token's user's.
+                      It can be changed once training has started, but not added or removed.
                   revision:
                     type: string
                     maxLength: 64

@@ -1,12 +1,10 @@
 """What a recipe saves, publishes, scores and logs."""
 
 import math
-import re
 from pathlib import PurePosixPath
 from typing import get_args
 
 from grpo_api.benchmarks import BenchmarkName
-from grpo_api.hub import REPO
 from grpo_cli.importing.draft import Draft
 from grpo_cli.importing.notes import Topic
 
@@ -68,9 +66,9 @@ def _repository(draft: Draft) -> str | None:
     draft.check_filled_in(key, name)
     if name and "/" not in name and draft.options.hub_owner:
         return f"{draft.options.hub_owner}/{name}"
-    if "/" in name or re.fullmatch(REPO, name):
+    if name:
         return name
-    fix = "has no owner; add --hub-owner NAME" if name else "has no name; add --set hub_model_id=OWNER/NAME"
+    fix = "has no name; add --set hub_model_id=OWNER/NAME"
     keys = dict.fromkeys(["hub_model_id", *draft.present([*_PUBLISHES, *HUB_FIELDS])])
     draft.note(
         Topic.TO_DO, keys, f"nothing is published, as the repository {fix}. Exports stay on the volume"

@@ -1,7 +1,5 @@
 """The keys that GRPO and SFT recipes share, and that are more than a field under another name."""
 
-import math
-
 from grpo_cli.importing.draft import Draft
 from grpo_cli.importing.notes import Topic
 from grpo_cli.importing.open_r1.keys import HUB_DATASET_FIELDS, LORA_FIELDS
@@ -63,19 +61,10 @@ def carry_length(draft: Draft) -> None:
         draft.put("training.epochs", None if epochs == 1 else epochs, "num_train_epochs", "max_steps")
     if not warmup:
         draft.account_for("warmup_steps")
-    elif warmup < 1 or warmup < steps:
-        draft.drop("training.warmupRatio", Topic.NO_EFFECT, "warmup_steps overrides it")
-        share = warmup if warmup < 1 else _share(warmup, steps)
-        draft.put("training.warmupRatio", share, "warmup_steps")
     else:
-        text = "left out, as a warm-up is a share of all steps here; set a larger max_steps, or warmup_ratio"
-        draft.note(Topic.TO_DO, ["warmup_steps"], text)
-
-
-def _share(part: float, steps: int) -> float:
-    """The shortest decimal that gives `part` again, once the trainer has rounded the steps up."""
-    shares = (math.floor(part / steps * 10**digits) / 10**digits for digits in range(1, 16))
-    return next((share for share in shares if math.ceil(steps * share) == part), part / steps)
+        draft.drop("training.warmupRatio", Topic.NO_EFFECT, "warmup_steps overrides it")
+        field, value = ("warmupRatio", warmup) if warmup < 1 else ("warmupSteps", int(warmup))
+        draft.put(f"training.{field}", value, "warmup_steps")
 
 
 def carry_lora(draft: Draft) -> None:
