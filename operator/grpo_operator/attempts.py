@@ -1,5 +1,6 @@
 """Judges an attempt by its workload and pods: starting, running, complete, or ended and why."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
@@ -58,6 +59,14 @@ def leader(attempt: Attempt, observed: Observed) -> Json | None:
     return next(
         (pod for pod in pods_of(attempt, observed) if WORKLOADS[attempt.kind].node_rank(pod) == 0), None
     )
+
+
+def newest_leader(pods: Iterable[Json]) -> Json | None:
+    """Among the training pods of a run, that of rank 0 in the newest attempt, if it has not ended."""
+    # Each workload marks its pods in its own way, and reads a pod that it has not marked as the first.
+    leaders = (pod for pod in pods if not any(each.node_rank(pod) for each in WORKLOADS.values()))
+    pod = max(leaders, key=naming.attempt_of, default=None)
+    return None if pod is None or pod_state.is_over(pod) else pod
 
 
 def _leaders_result(attempt: Attempt, observed: Observed) -> Result | None:

@@ -43,6 +43,9 @@ class Store(Protocol):
 class Cluster(Store, Protocol):
     async def observe(self, run: Run, *, fresh: bool) -> Observed: ...
 
+    async def trainer_pods(self, key: Key) -> list[Json]:
+        """They may come from a cache."""
+
     async def apply(self, obj: Json) -> None: ...
 
     async def delete(self, obj: Json, grace_seconds: int | None = None) -> None: ...

@@ -13,12 +13,13 @@ from grpo_operator.kinds import KINDS, OBSERVED_KINDS
 from grpo_operator.kube import KubeCluster
 from grpo_operator.kube_api import connect
 from grpo_operator.lease import Lease
-from grpo_operator.reconcile import Reconciler
+from grpo_operator.reconcile import POLLS_AT_ONCE, Reconciler
 from grpo_operator.settings import Settings
 from grpo_operator.sweeps.reconcile import SweepReconciler
 from grpo_operator.work_queue import WorkQueue
 
-_WORKERS = 32
+# Most of them wait for a pod or for their turn; the reconciler bounds both.
+_WORKERS = 2048
 _METRICS_PORT = 8080
 _HEALTH_ENDPOINT = "http://0.0.0.0:8081/healthz"
 
@@ -55,7 +56,13 @@ def _registry(cluster: KubeCluster, queue: WorkQueue) -> kopf.OperatorRegistry:
 
 async def operate(settings: Settings) -> None:
     """Runs until SIGTERM or SIGINT, or until the Lease is lost."""
-    async with connect() as api, aiohttp.ClientSession() as http, asyncio.TaskGroup() as group:
+    # Idle connections to a thousand pods would pass a common limit on open files.
+    connector = aiohttp.TCPConnector(limit=POLLS_AT_ONCE, force_close=True)
+    async with (
+        connect() as api,
+        aiohttp.ClientSession(connector=connector) as http,
+        asyncio.TaskGroup() as group,
+    ):
         cluster = KubeCluster(api)
         runs, sweeps = Reconciler(cluster, settings, http), SweepReconciler(cluster)
         queue = WorkQueue(lambda key: (sweeps if key.kind == SWEEP else runs).reconcile(key))

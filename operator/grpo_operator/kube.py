@@ -43,6 +43,8 @@ def _slim(obj: Json) -> Json:
         slim["spec"] = {"containers": [{"ports": c.get("ports", [])} for c in obj["spec"]["containers"]]}
     elif obj["kind"] in ("Deployment", "Job", "PyTorchJob"):
         slim["spec"] = {"suspend": is_suspended(obj)}
+    elif obj["kind"] in ("NetworkPolicy", "Service"):
+        slim["spec"] = {}
     return slim
 
 
@@ -67,6 +69,7 @@ class KubeCluster:
         """By the uid of their run or sweep, and then by their own."""
         self._claims: dict[Key, Mapping[str, Json]] = {}
         self._serves_pytorchjob, self._discovered_at = False, -float("inf")
+        self._discovering = asyncio.Lock()
 
     def note(self, obj: Json, *, is_deleted: bool) -> list[Key]:
         """Takes an object from a watch, and returns the runs and sweeps that it bears on."""
@@ -75,7 +78,8 @@ class KubeCluster:
         if is_ours:
             keys.append(key := Key(metadata["namespace"], metadata["name"], obj["kind"]))
             if not is_deleted:
-                self._runs[key], self._keys[uid] = slim, key
+                self._keys[uid] = key
+                self._keep_newer(key, slim)
             elif self._keys.pop(uid, None) and self._runs.get(key, obj)["metadata"]["uid"] == uid:
                 self._runs.pop(key, None)
                 self._claims.pop(key, None)
@@ -87,6 +91,12 @@ class KubeCluster:
                     del self._children[owner]
             keys += filter(None, [self._keys.get(owner)])
         return keys
+
+    def _keep_newer(self, key: Key, run: Json) -> None:
+        """The answer to a write can come before the watch has told of earlier ones."""
+        known = self._runs.get(key, run)
+        if int(known["metadata"]["resourceVersion"]) <= int(run["metadata"]["resourceVersion"]):
+            self._runs[key] = run
 
     def runs(self) -> list[Json]:
         return [run for key, run in list(self._runs.items()) if key.kind in RUNS]
@@ -108,11 +118,20 @@ class KubeCluster:
             return await self._list("GRPORun", namespace, f"{naming.SWEEP_UID_LABEL}={uid}")
         return self._cached_children(uid, namespace)
 
+    async def trainer_pods(self, key: Key) -> list[Json]:
+        run = self._runs.get(key)
+        children = self._cached_children(run["metadata"]["uid"], key.namespace) if run else []
+        return Observed(tuple(children)).pods("trainer")
+
     async def observe(self, run: Run, *, fresh: bool) -> Observed:
         namespace, uid = run.metadata.namespace or "default", run.metadata.uid
         key, source, wanted = Key(namespace, run.metadata.name, run.kind), None, run.spec.model.from_run
-        if fresh:
+        # No watch tells of these two, and only a run that waits can act on news of them.
+        is_waiting = run.status is None or run.status.phase in ("Pending", "Restarting")
+        if fresh or is_waiting or key not in self._claims:
             await self._discover()
+            self._claims[key] = await self._foreign_claims(run, namespace)
+        if fresh:
             kinds = [kind for kind in OBSERVED_KINDS if kind != "PyTorchJob" or self._serves_pytorchjob]
             selector = f"{naming.UID_LABEL}={uid}"
             # Pods last: a workload that has finished must not be seen beside pods that have not.
@@ -120,7 +139,6 @@ class KubeCluster:
             children = [
                 obj for items in (*lists, await self._list("Pod", namespace, selector)) for obj in items
             ]
-            self._claims[key] = await self._foreign_claims(run, namespace)
         else:
             children = self._cached_children(uid, namespace)
         if wanted and origin.is_awaited(run):
@@ -129,7 +147,9 @@ class KubeCluster:
         return Observed(tuple(children), self._claims.get(key, {}), self._serves_pytorchjob, source=source)
 
     async def _discover(self) -> None:
-        if time.monotonic() - self._discovered_at > _DISCOVERY_SECONDS:
+        async with self._discovering:
+            if time.monotonic() - self._discovered_at < _DISCOVERY_SECONDS:
+                return
             kind = KINDS["PyTorchJob"]
             served = (await self._api.get(kind.root) or {}).get("resources", ())
             self._serves_pytorchjob = any(resource["name"] == kind.plural for resource in served)
@@ -197,11 +217,15 @@ class KubeCluster:
     async def write_status(self, run: Json, status: Document) -> None:
         try:
             body = run | {"status": status.to_json()}
-            await self._api.call("PUT", f"{_path(run)}/status", query={"fieldManager": _MANAGER}, body=body)
+            stored = await self._api.call(
+                "PUT", f"{_path(run)}/status", query={"fieldManager": _MANAGER}, body=body
+            )
         except ApiError as error:
             if error.status in (404, 409):
                 raise Outdated from None
             raise
+        if key := self._keys.get(run["metadata"]["uid"]):
+            self._keep_newer(key, _slim(stored))
 
     async def record(self, run: Json, event: Event) -> None:
         metadata, now = run["metadata"], datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

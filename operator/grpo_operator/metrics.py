@@ -16,7 +16,7 @@ from grpo_api.status import Phase, Progress, Status
 LEADER = Gauge("grpo_operator_leader", "1 in the replica that holds the Lease.")
 RECONCILES = Counter("grpo_operator_reconciles", "Passes over a run, by how they ended.", ["result"])
 RECONCILE_SECONDS = Histogram("grpo_operator_reconcile_seconds", "Duration of a pass.")
-QUEUED = Gauge("grpo_operator_queued_runs", "Runs that wait for a pass.")
+QUEUED = Gauge("grpo_operator_queued_runs", "Runs that wait for a pass, or are in one.")
 for _result in ("ok", "conflict", "error"):
     RECONCILES.labels(_result)
 

@@ -1,9 +1,10 @@
 """One pass over one run: observe, plan, apply, and write the status once if it changed."""
 
+import asyncio
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 
@@ -17,7 +18,6 @@ from grpo_api.validation import InvalidRun, parse_run
 from grpo_operator import attempts
 from grpo_operator.cluster import Cluster, Key, Rejected
 from grpo_operator.draft import Plan
-from grpo_operator.observed import Observed
 from grpo_operator.plan import plan
 from grpo_operator.pod_state import Cause
 from grpo_operator.polling import fetch_report
@@ -28,15 +28,25 @@ from grpo_operator.status import changed, events, with_condition
 logger = logging.getLogger(__name__)
 
 _REJECTED_RETRY_SECONDS = 15.0
+_PASSES_AT_ONCE = 32
+POLLS_AT_ONCE = 512
 _NOW = partial(datetime.now, UTC)
 
 
-def _is_routine(old: Status, planned: Plan) -> bool:
-    """Whether a plan is harmless even if it was made from a late cache: it only passes progress on."""
-    passed_on = ("progress", "display", "checkpoints", "exported", "findings")
-    kept = {name: getattr(old, name) for name in passed_on}
-    is_steady = old.phase == "Running" or old.is_settled
-    return is_steady and not planned.touches_children and changed(planned.status, **kept) == old
+def _is_harmless(old: Status, planned: Plan) -> bool:
+    """Whether a plan does no harm even if it was made from a late cache, whose next news brings another."""
+    new = planned.status
+    if not planned.touches_children:
+        passed_on = ("progress", "display", "checkpoints", "exported", "findings")
+        kept = {name: getattr(old, name) for name in passed_on}
+        if old.phase == new.phase == "Running" and old.attempt and new.attempt:
+            kept["attempt"] = old.attempt if old.attempt.number == new.attempt.number else new.attempt
+        if new == old or (old.phase == "Running" and changed(new, **kept) == old):
+            return True
+    # Until something has ended, no child has been deleted, and making one twice fails by its name.
+    has_ended = new.last_interruption or new.start_time or new.training_end_time
+    is_retried = new.preflight and new.preflight.tries
+    return not (has_ended or is_retried or planned.delete or planned.kill or planned.needs_token)
 
 
 async def _refusal(work: Awaitable[None]) -> str | None:
@@ -54,10 +64,16 @@ class Reconciler:
     settings: Settings
     http: aiohttp.ClientSession
     clock: Callable[[], datetime] = _NOW
+    _passes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_PASSES_AT_ONCE))
+    _polls: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(POLLS_AT_ONCE))
 
     async def reconcile(self, key: Key) -> float | None:
         """Returns the seconds until the next pass is due, if one is even when nothing changes."""
-        report = None
+        report = await self._poll(key)  # a slow pod must hold none of the places that other runs wait for
+        async with self._passes:
+            return await self._pass(key, report)
+
+    async def _pass(self, key: Key, report: ProgressReport | None) -> float | None:
         for fresh in (False, True):
             raw = await self.cluster.get_run(key, fresh=fresh) or {}
             if not raw:
@@ -67,11 +83,9 @@ class Reconciler:
             except InvalidRun as error:
                 await self._refuse(raw, error)
                 return None
-            observed = await self.cluster.observe(run, fresh=fresh)
-            report = report if fresh else await self._poll(run, observed)
-            observed = replace(observed, report=report)
+            observed = replace(await self.cluster.observe(run, fresh=fresh), report=report)
             planned = plan(run, observed, self.settings, now=self.clock())
-            if fresh or _is_routine(run.status or Status(), planned):
+            if fresh or _is_harmless(run.status or Status(), planned):
                 break
         rejection = await _refusal(self._carry_out(run, planned))
         refused_jobs = {
@@ -86,10 +100,11 @@ class Reconciler:
         await self._write(raw, run.status, planned.status)
         return planned.wake_after_seconds
 
-    async def _poll(self, run: Run, observed: Observed) -> ProgressReport | None:
-        attempt = attempts.newest(run, observed)
-        pod = attempt and attempts.leader(attempt, observed)
-        return await fetch_report(self.http, pod) if pod else None
+    async def _poll(self, key: Key) -> ProgressReport | None:
+        if (pod := attempts.newest_leader(await self.cluster.trainer_pods(key))) is None:
+            return None
+        async with self._polls:
+            return await fetch_report(self.http, pod)
 
     async def _carry_out(self, run: Run, planned: Plan) -> None:
         is_new_token = planned.needs_token and await self.cluster.create(

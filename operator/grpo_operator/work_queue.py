@@ -23,7 +23,7 @@ class WorkQueue:
         self._failures: dict[Key, int] = {}
 
     def length(self) -> int:
-        return len(self._wanted)
+        return len(self._wanted | self._active)
 
     def add(self, key: Key) -> None:
         if key not in self._wanted:

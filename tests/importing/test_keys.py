@@ -53,7 +53,7 @@ def test_a_bare_recipe_gets_the_defaults_of_its_time():
         ({"max_steps": 9, "num_train_epochs": 2}, {"training.maxSteps": 9, "training.epochs": None}),
         (
             {"max_steps": 750, "warmup_steps": 10, "warmup_ratio": 0.5},
-            {"training.warmupSteps": 10, "training.warmupRatio": 0},
+            {"training.warmupSteps": 10, "training.warmupRatio": None},
         ),
         ({"save_steps": 0.07}, {"checkpoints.every": "7%"}),
         ({"save_strategy": "epoch"}, {"checkpoints.every": "33.3333%"}),

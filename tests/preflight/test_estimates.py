@@ -144,8 +144,10 @@ def test_too_little_memory_names_a_change_that_fits(gpus, given, level):
 
 
 def test_activations_alone_never_make_an_error():
-    spec = make_spec(workers={"gpus": 8}, training={"sharding": "ZeRO3"}, preflight={"gpuMemory": "80Gi"})
-    assert troubles(memory.check_memory(spec, SEVEN_B, 32768)) == [("memory", "Warning", "OutOfMemory")]
+    spec = {"workers": {"gpus": 8}, "training": {"sharding": "ZeRO3"}, "preflight": {"gpuMemory": "80Gi"}}
+    assert troubles(memory.check_memory(make_spec(**spec), SEVEN_B, 32768)) == []
+    found = memory.check_memory(make_spec(**spec, update={"packed": False}), SEVEN_B, 32768)
+    assert troubles(found) == [("memory", "Warning", "OutOfMemory")]
 
 
 def test_colocated_vllm_needs_room_for_the_weights():

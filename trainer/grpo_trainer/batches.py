@@ -1,8 +1,8 @@
 """Gets each batch of graded completions: generated now or during the last update, and refilled if asked."""
 
 import contextlib
+import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -64,6 +64,7 @@ class Collector:
     """Also where ranks wait for each other, with no time-out."""
     _synced: int | None = None
     _ahead: tuple[int, _Round] | None = None
+    _ahead_seconds: float = 0
 
     def _share(self, whole: Sequence[Any]) -> list[Any]:
         size = len(whole) // self.ranks.size
@@ -94,6 +95,11 @@ class Collector:
         ]
         grader = BatchGrader(self.grader, self.prompts, self.tokenizer, rows)
         return _Round(rows, grader, partial(self.engine.generate, requests, version, grader.on_done))
+
+    def _timed(self, generate: Callable[[], list[Rollout]]) -> list[Rollout]:
+        began, rollouts = time.monotonic(), generate()
+        self._ahead_seconds = time.monotonic() - began
+        return rollouts
 
     def _finish(self, round_: _Round, extra: Mapping[str, Any], *, may_abandon: bool) -> GradedBatch:
         with self.reporter.doing("generating"):
@@ -141,6 +147,7 @@ class Collector:
         metrics, size = {}, self.spec.algorithm.generations
         if self.spec.rollout.overlap:
             metrics["sampling/staleness"] = float(version - batch.rollouts[0].policy_version)
+            metrics["sampling/overlapped_seconds"] = self._ahead_seconds
         if dynamic := self.spec.algorithm.dynamic_sampling:
             rounds = 0
             while rounds < dynamic.max_rounds and any(equal_groups(batch.values, size)):
@@ -153,6 +160,6 @@ class Collector:
             metrics |= {"sampling/extra_rounds": rounds, "sampling/equal_groups": sum(sampled) / len(sampled)}
         if self.spec.rollout.overlap and not is_last:
             following = self._round(number + 1, 0, version)
-            future: Future[list[Rollout]] = in_background("generate", following.rollouts)
+            future = in_background("generate", partial(self._timed, following.rollouts))
             self._ahead = number + 1, replace(following, rollouts=future.result)
         return replace(batch, metrics={**batch.metrics, **metrics})

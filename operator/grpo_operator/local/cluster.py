@@ -61,6 +61,10 @@ class LocalCluster:
         claims = dict.fromkeys(storage.foreign_claims(run).values(), claim)
         return Observed((*children, *pods), claims, source=self._source)
 
+    async def trainer_pods(self, key: Key) -> list[Json]:
+        pods = (pod.as_object() for group in self._pods.values() for pod in group)
+        return Observed(tuple(pods)).pods("trainer")
+
     async def _status(self, obj: Json) -> Json:
         if obj["kind"] == "Job" and not self._pods[_identity(obj)]:
             self._pods[_identity(obj)] = self._node.start_job(obj, self._objects)

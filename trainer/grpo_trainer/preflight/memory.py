@@ -8,7 +8,7 @@ from grpo_api.preflight import Check
 from grpo_api.run_spec import RunSpec
 from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
-from grpo_api.training import Lora
+from grpo_api.training import Lora, Update
 from grpo_trainer.preflight.shape import Shape, number_bytes, optimiser_bytes, quantity_bytes
 from grpo_trainer.preflight.verdicts import GIB, passed, size, verdict, warning
 
@@ -154,6 +154,10 @@ def _remedies(spec: RunSpec) -> Iterator[dict[str, Any]]:
 
 
 def advice(spec: RunSpec, shape: Shape, length: int, room: int) -> str:
+    if isinstance(spec, GRPORunSpec) and spec.update.packed and spec.pass_tokens > length:
+        least = spec.model_copy(update={"update": Update(max_tokens=length)})
+        if (total := estimate(least, shape, length, room).total) <= room:
+            return f"With spec.update.maxTokens at {length} it needs {size(total)}."
     for changes in _remedies(spec):
         training = spec.training.model_copy(update=changes)
         if (
