@@ -54,7 +54,7 @@ def report(name: str, stock: list[Measured], ours: list[Measured]) -> None:
     print(f"\n| {name} | Stock TRL | Ours | Ratio (range) |\n| --- | --- | --- | --- |")
     for label, figure in rows.items():
         first, second = list(map(figure, stock)), list(map(figure, ours))
-        medians = " | ".join(f"{statistics.median(side):.4g}" for side in (first, second))
+        medians = " | ".join(f"{statistics.median(side):.2f}" for side in (first, second))
         print(f"| {label} | {medians} | {ratio(first, second)} |")
     shares = (
         statistics.mean(share for each in side for share in each.equal_groups) for side in (stock, ours)

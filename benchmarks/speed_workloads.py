@@ -26,8 +26,8 @@ class Workload:
 
 _LONG = Workload(1, 4, 4, 2, (2048, 2048), prompt_tokens=96, checkpointing=True, layers=4, generates=False)
 WORKLOADS = {
-    "mixed": Workload(5, 4, 20, 2, (16, 48), prompt_tokens=96, equal_groups=3),
-    "nothing-to-skip": Workload(5, 4, 20, 2, (32, 32), prompt_tokens=16),
+    "mixed": Workload(5, 4, 4, 2, (16, 48), prompt_tokens=96, equal_groups=3),
+    "nothing-to-skip": Workload(5, 4, 10, 2, (32, 32), prompt_tokens=16),
     "long": _LONG,
     "long-one-at-a-time": replace(_LONG, micro_batch=1),
     "quickstart": Workload(2, 8, 16, 20, (1, 16), target_score=0.7),

@@ -77,7 +77,7 @@ def test_sweep_of_three_learning_rates_ends_with_a_leaderboard(team):
             training={"maxSteps": 12},
             checkpoints={"every": 12},
             benchmarks=[{"name": "custom", "path": "data/sums-held-out.jsonl", "reward": reward}],
-            hub={"repo": "team/tiny", "secretName": "hf", "publisher": {"env": env}},
+            hub={"repo": "org/tiny", "secretName": "hf", "publisher": {"env": env}},
         )
         team.apply(
             secret, sweep_manifest(run, grid={"training.learningRate": [0, 1e-2, 1e-7]}, maxConcurrent=2)

@@ -26,7 +26,13 @@ def case(loss, beta, iterations):
 EVERY = list(itertools.product(get_args(Loss), (0, 0.1), (1, 4)))
 
 
-@pytest.mark.parametrize(("loss", "beta", "iterations"), EVERY)
+@pytest.mark.parametrize(
+    ("loss", "beta", "iterations"),
+    [
+        pytest.param(*each, marks=[] if each[1:] in ((0, 4), (0.1, 1)) else pytest.mark.acceptance)
+        for each in EVERY
+    ],
+)
 def test_every_loss(tmp_path, tiny_model, loss, beta, iterations):
     difference, ours, stock = compare(tmp_path, tiny_model, *case(loss, beta, iterations))
     assert difference < LIMIT
@@ -114,7 +120,8 @@ def on_two_ranks(folder, model_dir, training, cases):
     given = json.dumps([(merged(shared, spec), arguments, useful) for spec, arguments, useful in cases])
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launcher, "--nproc-per-node=2", "-m", "trainer.parity", folder, model_dir, given]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    # The debug mode checks that all ranks make the same collective calls, with the same shapes.
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISTRIBUTED_DEBUG": "DETAIL"}
     done = subprocess.run(command, cwd=ROOT / "tests", env=env, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, "".join(re.findall(r"\[rank0\].*\n", done.stderr)) or done.stderr
     found = json.loads((folder / "found.json").read_text())
@@ -123,10 +130,15 @@ def on_two_ranks(folder, model_dir, training, cases):
     return [shares for _, shares in found]
 
 
-# The first step has one useful group, which is the first rank's and too small to share. The second has none.
+# The first step has one useful group, whose completions are too short to be worth a second copy of their
+# prompt. So one rank has nothing to train on, and in the second step neither has.
 SPARSE = (
-    {"trainerArgs": {"shuffle_dataset": False}, "training": {"maxSteps": 2}, "update": {"maxTokens": 1000}},
-    {"shuffle_dataset": False, "max_steps": 2},
+    {
+        "trainerArgs": {"shuffle_dataset": False},
+        "training": {"maxSteps": 2},
+        "rollout": {"maxCompletionTokens": 2},
+    },
+    {"shuffle_dataset": False, "max_steps": 2, "max_completion_length": 2},
     [0],
 )
 

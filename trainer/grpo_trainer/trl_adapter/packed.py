@@ -31,6 +31,19 @@ _FILLER = Row(np.zeros(1, np.int32), np.zeros(1, np.int32))
 _CPU_TILE = 1024, 1024
 
 
+def _combined(seen: Sequence[tuple[str, float, int]]) -> dict[str, float]:
+    """Takes each metric of each pass, with the tokens of that pass."""
+    by_name = defaultdict(list)
+    for name, value, tokens in seen:
+        by_name[name].append((value, tokens))
+    return {
+        name: _EXTREMES[name](value for value, _ in pairs)
+        if name in _EXTREMES
+        else sum(value * tokens for value, tokens in pairs) / sum(tokens for _, tokens in pairs)
+        for name, pairs in by_name.items()
+    }
+
+
 class PackedTrainer(GRPOTrainer):  # type: ignore[misc]
     """TRL's own, until `pack` is called."""
 
@@ -184,24 +197,17 @@ class PackedTrainer(GRPOTrainer):  # type: ignore[misc]
         # A reference that finds the token far likelier would overflow the KL term, which no mask undoes.
         blanks = {key: np.full(1, -1e4 * key.startswith("ref_"), np.float32) for key in like.values}
         filler = replace(_FILLER, values=blanks)
-        metrics, seen = self._metrics["train"], defaultdict[str, list[tuple[float, int]]](list)
+        metrics, seen = self._metrics["train"], list[tuple[str, float, int]]()
         for turn in turns:
             mine = [rows[at] for at in turn[self._ranks.rank]]
             self._metrics["train"] = defaultdict(list)
             with self._accumulating(model, is_last=turn is turns[-1]):
                 loss += Trainer.training_step(self, model, self._weighted(mine, filler))
-            tokens = sum(len(rows[at].completion) for each in turn for at in each)
-            for name, (value,) in self._metrics["train"].items():
-                seen[name] += [(value, tokens)] * (tokens > 0 and not math.isnan(value))
+            tokens = sum(len(row.completion) for row in mine)
+            seen += [(name, value, tokens) for name, (value,) in self._metrics["train"].items() if mine]
         self._metrics["train"] = metrics
-        for name, pairs in seen.items():
-            if pairs:
-                values, weights = zip(*pairs, strict=True)
-                metrics[name].append(
-                    float(
-                        _EXTREMES[name](values) if name in _EXTREMES else np.average(values, weights=weights)
-                    )
-                )
+        for name, value in _combined(self._ranks.gather(seen)).items():
+            metrics[name].append(value)
         whole = (
             self._ranks.size
             * self.args.per_device_train_batch_size
@@ -240,4 +246,11 @@ class PackedTrainer(GRPOTrainer):  # type: ignore[misc]
         return batch | {"tool_mask": mask_BC, "num_items_in_batch": mask_BC.new_tensor(most), "scale": scale}
 
     def compute_loss(self, model: Any, inputs: Batch, **options: Any) -> Any:
-        return super().compute_loss(model, inputs, **options) * inputs.get("scale", 1)
+        if "scale" not in inputs:
+            return super().compute_loss(model, inputs, **options)
+        # TRL gathers its metrics as if all ranks had as many rows. They stay local until the step is done.
+        self.accelerator.gather = self.accelerator.reduce = lambda tensor, **_: tensor
+        try:
+            return super().compute_loss(model, inputs, **options) * inputs["scale"]
+        finally:
+            del self.accelerator.gather, self.accelerator.reduce
