@@ -35,12 +35,16 @@ def ratio(stock: list[float], ours: list[float]) -> str:
     return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
+def later_mean(values: list[float]) -> float:
+    return statistics.mean(values[1:] or values)
+
+
 def report(name: str, stock: list[Measured], ours: list[Measured]) -> None:
     rows = {
-        "Generating, s a step": lambda m: statistics.mean(m.generating[1:]),
-        "Grading, s a step": lambda m: statistics.mean(m.grading[1:]),
-        "Updating, s a step": lambda m: statistics.mean(m.updating[1:]),
-        "Whole step, s": lambda m: statistics.mean(m.steps[1:]),
+        "Generating, s a step": lambda m: later_mean(m.generating),
+        "Grading, s a step": lambda m: later_mean(m.grading),
+        "Updating, s a step": lambda m: later_mean(m.updating),
+        "Whole step, s": lambda m: later_mean(m.steps),
         "Peak memory, MiB": lambda m: m.peak_mib,
         "Of that, above the loaded model": lambda m: m.peak_mib - m.loaded_mib,
     }

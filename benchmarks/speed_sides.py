@@ -18,6 +18,7 @@ import yaml
 from speed_workloads import MODEL, WORKLOADS, Measured, Workload, synthetic_reward
 from trl import GRPOConfig, GRPOTrainer
 
+from grpo_api.benchmarks import Benchmark
 from grpo_api.spec import GRPORunSpec
 from grpo_api.validation import parse_run
 from grpo_trainer import decoding, model_files
@@ -26,6 +27,7 @@ from grpo_trainer.grading import BatchGrader
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
 from grpo_trainer.rewards.grader import Grader, GradingContext, Sample
+from grpo_trainer.rollout import Request
 from grpo_trainer.train import train
 from grpo_trainer.trl_adapter.config import lora_config
 from grpo_trainer.trl_adapter.engine import OwnEngine
@@ -144,28 +146,19 @@ def chat_of(spec: GRPORunSpec, row: dict[str, Any]) -> list[dict[str, str]]:
     return [*system, {"role": "user", "content": row["prompt"]}]
 
 
-@torch.no_grad()
 def held_out_score(model: Any, tokenizer: Any, spec: GRPORunSpec, rewards: Rewards) -> float:
-    """Greedy accuracy on the quickstart's held-out sums."""
-    rows = read_rows(EXAMPLES / "data/sums-held-out.jsonl")
-    prompts = [
-        tokenizer.apply_chat_template(chat_of(spec, r), add_generation_prompt=True, return_dict=False)
-        for r in rows
+    """Accuracy on the quickstart's held-out sums, sampled as its benchmark does, from fixed seeds."""
+    rows, protocol = read_rows(EXAMPLES / "data/sums-held-out.jsonl"), Benchmark(name="custom")
+    options = {"add_generation_prompt": True, "return_dict": False}
+    requests = [
+        Request(tokenizer.apply_chat_template(chat_of(spec, row), **options), 0, n)
+        for n, row in enumerate(rows)
     ]
-    completions: list[list[int]] = [[] for _ in rows]
-    limits = [spec.rollout.max_completion_tokens] * len(rows)
-    stops = {tokenizer.eos_token_id}
-    list(
-        decoding.decode(
-            model,
-            prompts,
-            completions,
-            limits=limits,
-            stop_ids=stops,
-            choose=lambda x, _: x.argmax(1).tolist(),
-        )
+    sampling = spec.rollout.model_copy(update={"temperature": protocol.temperature, "top_p": protocol.top_p})
+    drawn = own_model.sample(model, requests, sampling, {tokenizer.eos_token_id}, 0, lambda *_: None)
+    values = rewards.values(
+        [tokenizer.decode(each.completion_ids, skip_special_tokens=True) for each in drawn], rows
     )
-    values = rewards.values(tokenizer.batch_decode(completions, skip_special_tokens=True), rows)
     return sum(accuracy for accuracy, _ in values) / len(rows)
 
 

@@ -16,7 +16,7 @@ from grpo_operator.status import changed, with_condition, without_eta
 
 @dataclass
 class Plan:
-    """Carried out in this order: token, delete, kill, apply, create, jobs, status."""
+    """Carried out in this order: token, kill, delete, apply, create, jobs, status."""
 
     status: Status
     needs_token: bool = False

@@ -110,10 +110,11 @@ class Reconciler:
         is_new_token = planned.needs_token and await self.cluster.create(
             sandbox.token_secret(run, secrets.token_urlsafe(32))
         )
-        for obj in (*planned.delete, *(planned.token_holders if is_new_token else ())):
-            await self.cluster.delete(obj)
+        # Pods first: if their workload's deletion starts their full grace period, the kubelet keeps to it.
         for pod, grace_seconds in planned.kill:
             await self.cluster.delete(pod, grace_seconds)
+        for obj in (*planned.delete, *(planned.token_holders if is_new_token else ())):
+            await self.cluster.delete(obj)
         for obj in planned.apply:
             await self.cluster.apply(obj)
         await self._create(planned.create)

@@ -56,6 +56,8 @@ def _wait(draft: Draft, cause: Cause) -> None:
 
 def _follow(draft: Draft, attempt: Attempt) -> None:
     run, observed = draft.run, draft.observed
+    earlier = [pod for pod in live_pods(draft) if naming.attempt_of(pod) < attempt.number]
+    draft.plan.kill += [(pod, 0) for pod in earlier if _is_overdue(draft, pod)]
     if report := attempts.latest_report(attempt, observed):
         draft.plan.status = with_report(draft.status, report, has_side_jobs=run.spec.has_side_jobs)
     verdict = attempts.judge(run, attempt, observed, draft.now)
@@ -159,14 +161,17 @@ def _clear_pods(draft: Draft, reason: str) -> bool:
     # A save needs every rank. Without one, the others would hang in a collective for the whole grace period.
     is_saving = reason in _ORDERLY and len(newest) >= draft.spec.workers.nodes
     for pod in pods:
-        metadata = pod["metadata"]
-        deadline = metadata.get("deletionTimestamp")
-        if deadline and draft.is_past(datetime.fromisoformat(deadline) + _STRAGGLER_WAIT):
-            # Its node is lost, and it holds the volume. Should it wake, the folder shuts it out.
+        if _is_overdue(draft, pod):
             draft.plan.kill.append((pod, 0))
-        elif not is_saving and metadata.get("deletionGracePeriodSeconds", 2) > 1:
+        elif not is_saving and pod["metadata"].get("deletionGracePeriodSeconds", 2) > 1:
             draft.plan.kill.append((pod, 1))
     return is_saving
+
+
+def _is_overdue(draft: Draft, pod: Json) -> bool:
+    """Then its node is lost, and it holds the volume. Should it wake, the folder shuts it out."""
+    deadline = pod["metadata"].get("deletionTimestamp")
+    return bool(deadline) and draft.is_past(datetime.fromisoformat(deadline) + _STRAGGLER_WAIT)
 
 
 def wind_down(draft: Draft) -> None:

@@ -62,9 +62,8 @@ def test_run_survives_one_fault_after_another(team, engine):
     if has_sidecar:
         team.signal(0, signal.SIGKILL, "vllm")
         note_interruption()
-        eventually(
-            lambda: not team.get("pods", "-lgrpo-operator.dev/attempt=2")
-        )  # or it would reach the save
+        # The trainer is still held, as in a hung collective, and must not get its 300 s of grace.
+        eventually(lambda: not team.get("pods", "-lgrpo-operator.dev/attempt=2"))
     saving = gate.hold(team.volume, "save")
     holds[12].unlink()
     gate.until_reached(saving)

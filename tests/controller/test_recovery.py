@@ -189,3 +189,14 @@ def test_run_that_the_operator_could_never_reach_is_left_running():
         "Unknown",
         "ProgressUnreachable",
     )
+
+
+def test_pod_that_outstays_a_crash_is_forced_out_while_the_next_attempt_waits_for_it():
+    world = World(workers={"nodes": 2}, restarts={"backoffSeconds": 0})
+    crashed, stuck = world.start()
+    world.fail(crashed)
+    stuck["owner"] = None
+    world.settle()
+    stuck["metadata"]["deletionTimestamp"] = world.now.isoformat()
+    assert (world.wait(29).status.attempt.number, world.killed) == (2, [(stuck["metadata"]["name"], 1)])
+    assert world.wait(2).killed[1:] == [(stuck["metadata"]["name"], 0)]

@@ -107,7 +107,8 @@ class LocalCluster:
 
     async def delete(self, obj: Json, grace_seconds: int | None = None) -> None:
         if grace_seconds is not None:
-            for pod in (pod for pod in self._leaving if pod.name == obj["metadata"]["name"]):
+            everyone = (pod for group in (self._leaving, *self._pods.values()) for pod in group)
+            for pod in (pod for pod in everyone if pod.name == obj["metadata"]["name"]):
                 pod.stop(grace_seconds)
         self._objects.pop(_identity(obj), None)
         for pod in self._pods.pop(_identity(obj), ()):
