@@ -3016,3 +3016,7 @@ spec:
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || has(self.spec.hub.repo) == has(oldSelf.spec.hub.repo)'
           message: cannot be added or removed once training has started; change it back, or start a new run
           fieldPath: .spec.hub.repo
+        - rule: '!has(self.spec.model.fromRun) || self.spec.model.fromRun.name != self.metadata.name || self.spec.model.fromRun.kind
+            != self.kind'
+          message: a run cannot start from its own export; name another
+          fieldPath: .spec.model.fromRun

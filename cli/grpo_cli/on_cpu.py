@@ -1,19 +1,22 @@
 """`grpo run --cpu`: the changes that put a run in one process on the CPU, with the same batch."""
 
 from grpo_api.base import Json
-from grpo_api.overrides import assign
+from grpo_api.overrides import assign, parts_of
 from grpo_api.run import Run
 from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
-from grpo_api.sweep import GRPOSweep, Variant
+from grpo_api.sweep import GRPOSweep
 from grpo_api.validation import parse, parse_run
 from grpo_api.variants import combinations, members_of
 
 
 def _changes(spec: RunSpec) -> Json:
     processes = spec.workers.world_size
-    unset = ["model.dtype", "model.attention", "training.offload", "evaluation.gpus", "liger"]
-    unset += ["trainerArgs.use_liger_kernel", "trainerArgs.tf32", "rollout.overlap"]
+    unset = ["model.dtype", "model.attention", "training.offload", "evaluation.gpus"]
+    unset += ["trainerArgs.tf32"]
+    unset += (
+        ["trainerArgs.use_liger_kernel", "rollout.overlap"] if isinstance(spec, GRPORunSpec) else ["liger"]
+    )
     changes = dict.fromkeys(
         [*unset, *(f"benchmarks.{index}.gpus" for index in range(len(spec.benchmarks)))]
     ) | {
@@ -43,11 +46,17 @@ def _moved(run: Run, source: str) -> Run:
 def on_cpu(obj: Run | GRPOSweep, source: str) -> Run | GRPOSweep:
     if isinstance(obj, Run):
         return _moved(obj, source)
-    # Each run's own batch decides its changes, so each becomes a variant that states them.
-    variants = []
+    document, shared, variants = obj.to_json(), _changes(obj.spec.template.spec), []
+    for path, value in shared.items():
+        assign(document["spec"]["template"]["spec"], path, value)
+    # Each run becomes a variant, with those of its changes that the template's do not already make.
     for (name, own), member in zip(combinations(obj), members_of(obj, source), strict=True):
-        changes = dict(own) | _changes(member.run.spec)
-        variants.append(Variant(name=name, set=changes).model_dump(exclude_unset=True))
-    document = obj.to_json()
+        replaced = tuple(".".join(parts_of(path)) + "." for path, _ in own)
+        further = {
+            path: value
+            for path, value in _changes(member.run.spec).items()
+            if shared.get(path) != value or f"{path}.".startswith(replaced)
+        }
+        variants.append({"name": name, "set": dict(own) | further})
     document["spec"] |= {"grid": None, "variants": variants}
     return parse(GRPOSweep, document, source)

@@ -28,6 +28,14 @@ _REPO_STAYS = Rule(
 )
 
 
+_NOT_ITSELF = Rule(
+    "!has(self.spec.model.fromRun) || self.spec.model.fromRun.name != self.metadata.name"
+    " || self.spec.model.fromRun.kind != self.kind",
+    "a run cannot start from its own export; name another",
+    ".spec.model.fromRun",
+)
+
+
 def unchanged(path: str) -> Rule:
     new, old = f"self.spec.{path}", f"oldSelf.spec.{path}"
     return Rule(
@@ -105,6 +113,11 @@ class Run(Resource):
     spec: RunSpec
     status: Status | None = Field(None, description="What the operator has observed.")
 
+    def problems(self) -> list[Problem]:
+        source = self.spec.model.from_run
+        is_own = source is not None and (source.kind, source.name) == (self.kind, self.metadata.name)
+        return [*super().problems(), *[Problem("spec.model.fromRun", _NOT_ITSELF.message)] * is_own]
+
     @property
     def origin(self) -> Origin | None:
         """None too if it was chosen for an earlier spec."""
@@ -120,7 +133,7 @@ class GRPORun(Run):
     kind: Literal["GRPORun"]
     spec: GRPORunSpec = Field(description="What to train, on what, and where.")
 
-    rules: ClassVar = (*Resource.rules, *map(unchanged, GRPORunSpec.fixed_fields), _REPO_STAYS)
+    rules: ClassVar = (*Resource.rules, *map(unchanged, GRPORunSpec.fixed_fields), _REPO_STAYS, _NOT_ITSELF)
 
 
 class SFTRun(Run):
@@ -131,7 +144,7 @@ class SFTRun(Run):
     kind: Literal["SFTRun"]
     spec: SFTRunSpec = Field(description="What to fine-tune, on what, and where.")
 
-    rules: ClassVar = (*Resource.rules, *map(unchanged, SFTRunSpec.fixed_fields), _REPO_STAYS)
+    rules: ClassVar = (*Resource.rules, *map(unchanged, SFTRunSpec.fixed_fields), _REPO_STAYS, _NOT_ITSELF)
 
 
 RUNS: dict[str, type[Run]] = {"GRPORun": GRPORun, "SFTRun": SFTRun}

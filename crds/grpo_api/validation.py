@@ -86,6 +86,17 @@ def _unknown_field(name: str, model: type[BaseModel], root: type[Resource]) -> s
     return f"unknown field; the fields here are {', '.join(_fields(model))}"
 
 
+def unknown_part(root: type[Resource], parts: Iterable[str]) -> str | None:
+    """What is wrong with a path below the spec, if it names no field."""
+    model = _model_in(root.model_fields["spec"].annotation)
+    for part in parts:
+        if model and not part.isdecimal():
+            if part not in _fields(model):
+                return _unknown_field(part, model, root)
+            model = _model_in(_fields(model)[part].annotation)
+    return None
+
+
 def _explain(error: ErrorDetails, root: type[Resource]) -> Problem:
     model: type[BaseModel] | None = root
     owner: type[BaseModel] = root

@@ -12,7 +12,7 @@ from grpo_api.base import Json, Problem
 from grpo_api.overrides import NoSuchPlace, assign, parts_of
 from grpo_api.run import MAX_NAME_CHARS, GRPORun
 from grpo_api.sweep import MAX_VARIANTS, GRPOSweep, Variant
-from grpo_api.validation import InvalidRun, parse
+from grpo_api.validation import InvalidRun, parse, unknown_part
 
 _MAX_PROBLEMS = 8
 _MAX_SUMMARY_CHARS = 256
@@ -50,6 +50,12 @@ def _summary(changes: Changes) -> str:
     return text if len(text) <= _MAX_SUMMARY_CHARS else text[: _MAX_SUMMARY_CHARS - 1] + "…"
 
 
+def _removed_item(change: tuple[str, Any]) -> float:
+    """Items leave a list last, and from its end, so that every position is that in the template."""
+    last = parts_of(change[0])[-1]
+    return -int(last) if change[1] is None and last.isdecimal() else -math.inf
+
+
 def _document(sweep: GRPOSweep, suffix: str, changes: Changes) -> Json:
     template, name = sweep.spec.template.spec, f"{sweep.metadata.name}-{suffix}"
     spec = template.to_json()
@@ -59,7 +65,9 @@ def _document(sweep: GRPOSweep, suffix: str, changes: Changes) -> Json:
         )
     if template.logging.wandb:
         spec["logging"]["wandb"].setdefault("group", sweep.metadata.name)
-    for path, value in changes:
+    for path, value in sorted(changes, key=_removed_item):
+        if value is None and (slip := unknown_part(GRPORun, parts_of(path))):
+            raise InvalidRun(name, [Problem(path, slip)])
         try:
             assign(spec, path, value)
         except NoSuchPlace as error:

@@ -118,14 +118,15 @@ def of_job(job: Json, pod: Json | None, container: str, memory_field: str) -> Re
     result = result_of(pod, container) if pod else None
     if result and result.failure is None:
         return result
+    name = job["metadata"]["name"]
+    ending = pod_state.condition(job, "FailureTarget") or pod_state.finishing_condition(job)
+    # Its controller then deletes the pod, which must not pass for an eviction.
+    if ending and ending.get("reason") == "DeadlineExceeded":
+        return Ended(Cause("TimedOut", f"Job {name} took too long."), Cost.RETRY)
     if pod and (found := of_pod(pod, container, memory_field, is_ranked=False)):
         return first_cause(found)
     if pod and pod_state.is_over(pod):
         return Result()
-    if pod is None and (finished := pod_state.finishing_condition(job)):
-        is_late = finished.get("reason") == "DeadlineExceeded"
-        message = f"Job {job['metadata']['name']} {'took too long' if is_late else 'has lost its pod'}."
-        return Ended(
-            Cause("TimedOut" if is_late else "PodDeleted", message), Cost.RETRY if is_late else Cost.FREE
-        )
+    if pod is None and pod_state.finishing_condition(job):
+        return Ended(Cause("PodDeleted", f"Job {name} has lost its pod."), Cost.FREE)
     return None

@@ -1,6 +1,6 @@
 """Holds the first attempt back until the checks have passed. Their Jobs run one after the other."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from grpo_api.base import Json
 from grpo_api.preflight import MAX_CHECKS
@@ -70,6 +70,11 @@ def _start(draft: Draft, part: Part, name: str) -> None:
 def _follow(draft: Draft, state: Inspection, part: Part, job: Json) -> Cause | None:
     pod = draft.observed.pod_of(job)
     outcome = endings.of_job(job, pod, jobs.CONTAINER, _MEMORY_FIELDS[part])
+    # The Job's controller deletes the pod a moment before it says that the time is up.
+    started = job.get("status", {}).get("startTime")
+    limit = timedelta(seconds=draft.spec.preflight.timeout_seconds - 1)
+    if isinstance(outcome, Ended) and started and draft.now >= datetime.fromisoformat(started) + limit:
+        outcome = Ended(Cause("TimedOut", "It took longer than spec.preflight.timeoutSeconds."), Cost.RETRY)
     if outcome is None:
         if is_suspended(job):
             return Cause("Queued", f"Job {job['metadata']['name']}, the preflight, waits for its queue.")

@@ -58,6 +58,11 @@ CASES = [
     ({"model": {"attention": "flash_attention_2"}}, "spec.model.attention", "needs a GPU"),
     ({"model": {"dtype": "float16"}}, "spec.model.dtype", "needs a GPU"),
     ({"model": {"name": None, "fromRun": {"name": "warm"}}}, None, None),
+    (
+        {"model": {"name": None, "fromRun": {"name": "demo", "kind": "GRPORun"}}},
+        "spec.model.fromRun",
+        "its own",
+    ),
     ({"model": {"fromRun": {"name": "warm"}}}, "spec.model", "exactly one of name"),
     ({"model": {"name": None}}, "spec.model", "exactly one of name"),
     ({"preflight": {"warnOnly": ["memry"]}}, "spec.preflight.warnOnly", "memory"),

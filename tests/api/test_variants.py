@@ -44,6 +44,7 @@ def test_each_run_has_a_revision_of_its_own(hub, first):
         ),
         ({"grid": {"algorithm.generations": [8, 3]}}, r"run tune-2 \(algorithm.generations=3\).*must divide"),
         ({"grid": {"rewards.3.weight": [1]}}, "rewards.3.weight: the spec has no such place"),
+        ({"variants": [{"unset": ["training.lorra"]}]}, "training.lorra: unknown field; did you mean lora"),
         ({"grid": {"model.name.x": [1]}}, "no such place"),
         ({"grid": {key: list(range(200)) for key in "abcdefghijklmnop"}}, "a sweep holds 256"),
         ({"variants": [{"name": "2"}, {}]}, "two runs would be named tune-2"),
@@ -64,3 +65,13 @@ def test_one_bad_variant_refuses_the_sweep(spec, message):
 def test_environment_is_not_repeated_in_the_leaderboard():
     (member,) = members(variants=[{"set": {"workers.env": [{"name": "K", "value": "hunter2"}]}}])
     assert member.changes == "workers.env=…"
+
+
+def test_positions_are_those_of_the_template():
+    rewards = [{"name": name} for name in ("accuracy", "format", "tag_count", "length")]
+    variant = {"unset": ["rewards.1", "rewards.2"], "set": {"rewards.3.weight": 2}}
+    (member,) = members(manifest(rewards=rewards), variants=[variant])
+    assert [(reward.name, reward.weight) for reward in member.run.spec.rewards] == [
+        ("accuracy", 1),
+        ("length", 2),
+    ]

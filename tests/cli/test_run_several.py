@@ -63,3 +63,4 @@ def test_cpu_keeps_the_batch_of_each_run_of_a_sweep():
         (m.run.metadata.name, m.run.spec.total_gpus, m.run.spec.batch_size, m.run.spec.dtype) for m in members
     ]
     assert found == [("tune-1", 0, 16, "float32"), ("tune-2", 0, 32, "float32")]
+    assert members[0].changes == "training.gradientAccumulationSteps=2, workers.gpus=0"

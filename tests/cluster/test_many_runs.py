@@ -14,8 +14,8 @@ SLOW = 48  # more than the passes that the operator makes at once
 
 
 async def with_a_pod(api, namespace, name, port):
-    """No scheduler takes the pod, so its status is the test's to write."""
-    held = manifest(name, storage={"existingClaim": "absent"})
+    """The operator leaves the pods of a malformed run alone, and no scheduler takes this one."""
+    held = manifest(name, rewards=[{"name": "format", "pattern": "("}])
     run = await api.call("POST", KINDS["GRPORun"].path(namespace), body=held)
     labels = {naming.UID_LABEL: run["metadata"]["uid"], naming.COMPONENT_LABEL: "trainer"}
     container = {"name": "pytorch", "image": "none", "ports": [{"name": "progress", "containerPort": port}]}

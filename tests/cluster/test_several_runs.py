@@ -74,7 +74,8 @@ def test_sweep_of_three_learning_rates_ends_with_a_leaderboard(team):
         env = [{"name": "HF_ENDPOINT", "value": hub.url}, {"name": "HF_HUB_DISABLE_XET", "value": "1"}]
         run = team.manifest(
             preflight=ON,
-            training={"maxSteps": 12},
+            training={"maxSteps": 12, "perDeviceBatchSize": 32},
+            rollout={"maxCompletionTokens": 2},
             checkpoints={"every": 12},
             benchmarks=[{"name": "custom", "path": "data/sums-held-out.jsonl", "reward": reward}],
             hub={"repo": "org/tiny", "secretName": "hf", "publisher": {"env": env}},
@@ -90,7 +91,7 @@ def test_sweep_of_three_learning_rates_ends_with_a_leaderboard(team):
             return status.get("phase") == "Succeeded" and status
 
         board = eventually(ended, 1200, pause=1)["leaderboard"]
-    assert (board[0]["changes"], board[0]["score"] > board[1]["score"]) == (
+    assert (board[0]["changes"], board[0]["score"] > board[1]["score"] + 0.2) == (
         "training.learningRate=0.01",
         True,
     )

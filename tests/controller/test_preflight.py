@@ -73,6 +73,17 @@ def test_outage_is_tried_again_up_to_the_limit_and_eviction_is_free():
     assert (world.settle().status.phase, world.reason) == ("Failed", "Outage")
 
 
+@pytest.mark.parametrize("has_told", [False, True])
+def test_timeout_counts_as_a_failure_though_it_deletes_the_pod(has_told):
+    world = World(preflight=ON | {"timeoutSeconds": 60}, restarts={"limit": 0})
+    (job,) = world.settle().of("Job")
+    (pod,) = world.start_pods(job)
+    told = {"conditions": [{"type": "FailureTarget", "status": "True", "reason": "DeadlineExceeded"}]}
+    job["status"] = told if has_told else {"startTime": world.now.isoformat()}
+    pod["metadata"]["deletionTimestamp"] = world.now.isoformat()
+    assert (world.wait(60).status.phase, world.reason) == ("Failed", "TimedOut")
+
+
 def test_changed_spec_is_checked_anew_but_a_suspension_is_no_change():
     world = World(preflight=ON, scheduling={"queueName": "team"})
     assert world.settle().reason == "Queued"

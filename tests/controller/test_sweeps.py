@@ -131,3 +131,16 @@ def test_limit_holds_and_no_run_is_made_twice_whatever_is_lost(limit, moves):
         elif live:
             live[-1]["status"] = {"phase": move}
     assert board.created == sorted(set(board.created))
+
+
+def test_run_that_has_failed_halts_no_other():
+    board = Board(2, halving={"firstStep": 10}).settle().report(1, "Failed", [0.9])
+    assert board.report(2, scores=[0.1]).phases == ["Failed", "Running"]
+
+
+def test_run_that_is_halted_as_it_ends_gets_its_last_benchmarks():
+    board = Board(3, halving={"firstStep": 10}).settle().report(1, "Succeeded", [0.9]).report(2, scores=[0.1])
+    assert board.runs[2]["spec"]["suspend"]
+    board.runs[2]["status"]["phase"] = "Finishing"
+    board.step()
+    assert not board.runs[2]["spec"]["suspend"]

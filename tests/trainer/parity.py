@@ -81,12 +81,11 @@ def compare(folder, model_dir, spec, arguments, rows=ROWS):
         "gradient_accumulation_steps": 2,
         "max_completion_length": 40,
         "optim": "sgd",
+        "bf16": False,
         "logging_steps": 1,
         "deepspeed": deepspeed_config(parsed),
     }
-    config = GRPOConfig(
-        folder, use_cpu=True, bf16=False, save_strategy="no", report_to=[], **settings | arguments
-    )
+    config = GRPOConfig(folder, use_cpu=True, save_strategy="no", report_to=[], **settings | arguments)
     chats = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
     trainer = Replaying(
         str(model_dir),

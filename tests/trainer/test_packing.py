@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from grpo_trainer.packing import attention
 from grpo_trainer.packing.layout import lay_out
-from grpo_trainer.packing.plan import Shape, plan_passes, tokens_of
+from grpo_trainer.packing.plan import Shape, load_of, plan_passes
 
 CPU = torch.device("cpu")
 GROUPS = st.lists(
@@ -28,13 +28,14 @@ def test_each_completion_is_in_one_pass_within_the_budget(groups, ranks, budget,
     assert {len(turn) for turn in turns} == {ranks}
     assert sorted(at for each in passes for at in each) == list(range(len(shapes)))
     for each in filter(None, passes):
-        assert len(each) == 1 or tokens_of(each, shapes) <= budget
+        assert len(each) == 1 or load_of(each, shapes) <= budget
         assert len(each) <= (max_rows or len(each))
         pairs = [
             ([shapes[at].prompt] * shapes[at].prompt_tokens, [0] * shapes[at].completion_tokens)
             for at in each
         ]
-        assert len(lay_out(pairs, CPU).ids_T) == tokens_of(each, shapes)
+        layout, load = lay_out(pairs, CPU), load_of(each, shapes)
+        assert (len(layout.ids_T) <= load, len(layout.key_index_K) <= 8 * load) == (True, True)
 
 
 @pytest.mark.parametrize(("useful_groups", "least_busy"), [(96, 0.95), (38, 0.9), (3, 0.7)])
@@ -43,7 +44,7 @@ def test_ranks_share_a_large_step_evenly(useful_groups, least_busy):
         torch.rand(useful_groups, 16, generator=torch.Generator().manual_seed(0)) ** 2 * 4000 + 96
     ).int()
     shapes = shapes_of((600, group) for group in lengths.tolist())
-    turns = [[tokens_of(each, shapes) for each in turn] for turn in plan_passes(shapes, 12, 16384)]
+    turns = [[load_of(each, shapes) for each in turn] for turn in plan_passes(shapes, 12, 16384)]
     assert sum(map(sum, turns)) / (12 * sum(map(max, turns))) > least_busy
 
 

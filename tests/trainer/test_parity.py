@@ -164,3 +164,8 @@ def test_other_shardings(tmp_path, tiny_model, training):
         None,
     )
     on_two_ranks(tmp_path, tiny_model, training, [SPARSE, (*case("grpo", 0.1, 4), None), one_micro_batch])
+
+
+def test_16_bits_under_autocast(tmp_path, tiny_model):
+    spec = {"model": {"dtype": "bfloat16"}, "rollout": {"maxCompletionTokens": 4}}
+    assert compare(tmp_path, tiny_model, spec, {"bf16": True, "max_completion_length": 4})[0] < 0.05

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -45,6 +46,11 @@ def equal_groups(values: Sequence[Values], size: int) -> list[bool]:
     """For each group, whether no completion got other rewards than the rest. One with none is passed over."""
     groups = (values[start : start + size] for start in range(0, len(values), size))
     return [len({tuple(v) for v in group if any(x is not None for x in v)}) < 2 for group in groups]
+
+
+def _compact(rollout: Rollout) -> Rollout:
+    logprobs = rollout.logprobs and array("d", rollout.logprobs)
+    return replace(rollout, completion_ids=array("i", rollout.completion_ids), logprobs=logprobs)
 
 
 @dataclass
@@ -117,22 +123,31 @@ class Collector:
     def _refilled(self, batch: GradedBatch, spare: GradedBatch) -> GradedBatch:
         """The spare's useful groups take the places of the batch's equal ones."""
         size = self.spec.algorithm.generations
-        old, new = (
-            list(zip(self.ranks.gather(list(zip(b.rows, b.rollouts, strict=True))), b.values, strict=True))
-            for b in (batch, spare)
-        )
         gaps = (group for group, is_equal in enumerate(equal_groups(batch.values, size)) if is_equal)
         useful = (group for group, is_equal in enumerate(equal_groups(spare.values, size)) if not is_equal)
-        for gap, group in zip(gaps, useful, strict=False):
-            old[gap * size : (gap + 1) * size] = [
-                ((row, replace(rollout, group=gap)), values)
-                for (row, rollout), values in new[group * size : (group + 1) * size]
-            ]
-        own = self._share([pair for pair, _ in old])
+        targets = {
+            group * size + member: gap * size + member
+            for gap, group in zip(gaps, useful, strict=False)
+            for member in range(size)
+        }
+        places, values = self._share(range(len(batch.values))), list(batch.values)
+        for place, target in targets.items():
+            values[target] = spare.values[place]
+        # As arrays, which take far less memory than lists, since every rank gets all that move.
+        leaving = [
+            (targets[place], (row, _compact(replace(rollout, group=targets[place] // size))))
+            for place, row, rollout in zip(places, spare.rows, spare.rollouts, strict=True)
+            if place in targets
+        ]
+        moved = dict(self.ranks.gather(leaving))
+        own = [
+            moved.get(place, (row, rollout))
+            for place, row, rollout in zip(places, batch.rows, batch.rollouts, strict=True)
+        ]
         return GradedBatch(
             rows=[row for row, _ in own],
             rollouts=[rollout for _, rollout in own],
-            values=[values for _, values in old],
+            values=values,
             sampled_values=[*batch.sampled_values, *spare.values],
             metrics={name: count + spare.metrics[name] for name, count in batch.metrics.items()},
         )

@@ -17,19 +17,19 @@ from grpo_api.run_spec import RunSpec
 from grpo_trainer.weights import gathered, size_in_bytes, snapshot, write_tensors, write_weights
 
 _MEMORY_MARGIN = 4
-_CGROUP_FILES = (
-    ("memory.max", "memory.current"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
-)
+_CGROUP_FILES = {"": ("max", "current"), "memory": ("limit_in_bytes", "usage_in_bytes")}
 
 
 def _free_memory_bytes() -> int:
-    """Of the machine, or of the container if that has less."""
+    """Of the machine, or of the container if that has less. Cached files give way, so they count as free."""
     free = [psutil.virtual_memory().available]
-    for names in _CGROUP_FILES:
-        with contextlib.suppress(OSError, ValueError):
-            limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in names)
-            free.append(limit - used)
+    for folder, names in _CGROUP_FILES.items():
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            limit, used, stat = (
+                Path("/sys/fs/cgroup", folder, f"memory.{n}").read_text() for n in (*names, "stat")
+            )
+            sizes = dict(line.split() for line in stat.splitlines())
+            free.append(int(limit) - int(used) + int(sizes["active_file"]) + int(sizes["inactive_file"]))
     return int(min(free))
 
 

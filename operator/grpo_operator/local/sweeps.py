@@ -71,7 +71,9 @@ class _Runs:
 
     async def patch(self, obj: Json, changes: Json) -> None:
         """Only halving patches a run here."""
-        obj["metadata"] |= changes["metadata"]
+        obj["metadata"]["annotations"] = (
+            obj["metadata"].get("annotations", {}) | changes["metadata"]["annotations"]
+        )
         obj["spec"] |= changes["spec"]
         self.stop.set()
 

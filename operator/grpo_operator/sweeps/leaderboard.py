@@ -56,7 +56,8 @@ def is_clearly_behind(entry: Entry, entries: Sequence[Entry], halving: Halving) 
     if not entry.rungs:
         return False
     rung, own = len(entry.rungs) - 1, entry.rungs[-1]
-    field = [other.rungs[rung] for other in entries if len(other.rungs) > rung]
+    rivals = [other for other in entries if other.phase not in ("Failed", "Deleted")]
+    field = [other.rungs[rung] for other in rivals if len(other.rungs) > rung]
     leader = max(field, key=lambda each: each.score)
     is_outside = sum(other.score > own.score for other in field) >= math.ceil(len(field) / halving.factor)
     return is_outside and leader.score - own.score > halving.standard_errors * math.hypot(

@@ -60,6 +60,12 @@ def _suspension(sweep: GRPOSweep, entry: Entry, entries: Sequence[Entry], run: J
     spec = sweep.spec
     if not spec.suspend and naming.annotation_of(run, PAUSED):
         return patch(PAUSED, suspend=False)
+    # Halted as its training ended. Its last benchmarks would wait for ever, and keep its place.
+    is_caught = (
+        entry.phase == "Finishing" and naming.annotation_of(run, HALTED) and run["spec"].get("suspend")
+    )
+    if is_caught and not spec.suspend:
+        return patch(PAUSED, suspend=False)
     if run["spec"].get("suspend") or entry.phase in _OVER:
         return None
     if spec.suspend:

@@ -31,6 +31,8 @@ def _segment(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **opti
 def _by_segment(
     original: Attend, layout: Layout, module: Any, query: Any, key: Any, value: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
+    # Under autocast the rotation leaves these two in float32, which a causal bias refuses.
+    query, key = query.to(value.dtype), key.to(value.dtype)
     groups = query.shape[1] // key.shape[1]
     if query.is_cuda:  # of its kernels, only the one for 16 bits takes grouped queries
         key, value = (each.repeat_interleave(groups, 1) for each in (key, value))

@@ -5,6 +5,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+# Roughly, a key and its value take this much less memory than the rest of what a layer keeps of a token.
+_KEYS_PER_TOKEN = 8
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -15,15 +18,20 @@ class Shape:
     prompt_tokens: int
     completion_tokens: int
 
+    @property
+    def load(self) -> int:
+        """In a pass that has its prompt: its tokens, and a copy of the prompt's keys and values."""
+        return self.completion_tokens + (self.prompt_tokens - 1) // _KEYS_PER_TOKEN
+
 
 Pass = list[int]
 """Positions of shapes. Those with the same prompt are next to each other."""
 
 
-def tokens_of(positions: Sequence[int], shapes: Sequence[Shape]) -> int:
+def load_of(positions: Sequence[int], shapes: Sequence[Shape]) -> int:
     """A prompt's last token is an input of each completion, whose own last token is only a label."""
     prompts = {shapes[at].prompt: shapes[at].prompt_tokens - 1 for at in positions}
-    return sum(prompts.values()) + sum(shapes[at].completion_tokens for at in positions)
+    return sum(prompts.values()) + sum(shapes[at].load for at in positions)
 
 
 def _pieces(shapes: Sequence[Shape], limit: int, max_rows: int) -> list[Pass]:
@@ -32,11 +40,11 @@ def _pieces(shapes: Sequence[Shape], limit: int, max_rows: int) -> list[Pass]:
     for at in sorted(range(len(shapes)), key=lambda at: -shapes[at].completion_tokens):
         shape, cuts = shapes[at], groups[shapes[at].prompt]
         for index, (tokens, piece) in enumerate(cuts):
-            if tokens + shape.completion_tokens <= limit and len(piece) < max_rows:
-                cuts[index] = tokens + shape.completion_tokens, [*piece, at]
+            if tokens + shape.load <= limit and len(piece) < max_rows:
+                cuts[index] = tokens + shape.load, [*piece, at]
                 break
         else:
-            cuts.append((shape.prompt_tokens - 1 + shape.completion_tokens, [at]))
+            cuts.append((shape.prompt_tokens - 1 + shape.load, [at]))
     return [piece for cuts in groups.values() for _, piece in cuts]
 
 
@@ -63,10 +71,10 @@ def plan_passes(
     """
     max_rows = max_rows or len(shapes) or 1
     # With fewer groups than ranks, repeating a prompt costs less than leaving a rank idle.
-    share = math.ceil(tokens_of(range(len(shapes)), shapes) / ranks)
+    share = math.ceil(load_of(range(len(shapes)), shapes) / ranks)
     longest_prompt = max((shape.prompt_tokens for shape in shapes), default=0)
     cut = _pieces(shapes, min(budget, share + longest_prompt), max_rows)
-    pieces = sorted(((tokens_of(piece, shapes), piece) for piece in cut), key=lambda pair: -pair[0])
+    pieces = sorted(((load_of(piece, shapes), piece) for piece in cut), key=lambda pair: -pair[0])
     least = max(sum(min(tokens, budget) for tokens, _ in pieces) / budget, len(shapes) / max_rows, 1)
     turns = math.ceil(least / ranks)
     while (passes := _filled(pieces, turns * ranks, budget, max_rows)) is None:

@@ -169,7 +169,25 @@ class PackedTrainer(GRPOTrainer):  # type: ignore[misc]
         batch = super()._generate_and_score_completions(inputs)
         if self._budget:  # rounding can leave equal rewards a trace of an advantage
             batch["advantages"][torch.tensor(self.is_idle, device=batch["advantages"].device)] = 0
+            if "importance_sampling_ratio" in batch:
+                self._measure_sampler(batch)
         return batch
+
+    def _measure_sampler(self, batch: Batch) -> None:
+        """Over the completions that were scored. TRL counts each of the others as a perfect match."""
+        gap_BC = (batch["old_per_token_logps"] - batch["sampling_per_token_logps"]).abs()
+        scored_BC = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool() & ~gap_BC.isnan()
+        ratio = batch["importance_sampling_ratio"]
+        found = {
+            "sampling_logp_difference": gap_BC[scored_BC],
+            "importance_sampling_ratio": ratio[
+                scored_BC if ratio.shape == gap_BC.shape else scored_BC.any(1)
+            ],
+        }
+        for name, values in found.items():
+            parts = self._ranks.gather([(float(values.sum()), values.numel())])
+            if count := sum(size for _, size in parts):
+                self._metrics["train"][f"sampling/{name}/mean"][-1] = sum(total for total, _ in parts) / count
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         return inputs if isinstance(inputs, dict) else super()._prepare_inputs(inputs)

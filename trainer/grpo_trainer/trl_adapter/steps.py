@@ -94,4 +94,5 @@ class StepEvents(TrainerCallback):  # type: ignore[misc]
         )
         if finding and (is_broken or parts.spec.health.on_divergence == "Stop"):
             parts.saver.record()
+            parts.ranks.wait()  # the first rank to end would cut short a save that is under way
             raise RunFailure("Diverged", finding.message)

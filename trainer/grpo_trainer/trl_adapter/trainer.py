@@ -172,7 +172,7 @@ class RunTrainer(SavingTrainer, PackedTrainer):
     def _generate_single_turn(self, *_: Any) -> tuple[Any, Any]:
         rollouts = self._batch.rollouts
         logprobs = [rollout.logprobs for rollout in rollouts] if self.use_vllm else None
-        return [rollout.completion_ids for rollout in rollouts], logprobs
+        return [list(rollout.completion_ids) for rollout in rollouts], logprobs
 
     def _as_tensor(self, values: Sequence[Values]) -> torch.Tensor:
         numbers = [[math.nan if value is None else value for value in row] for row in values]
@@ -198,7 +198,7 @@ class RunTrainer(SavingTrainer, PackedTrainer):
             graded = [
                 (
                     self._prompts.messages(row)[-1]["content"],
-                    self.processing_class.decode(rollout.completion_ids, skip_special_tokens=True),
+                    self.processing_class.decode(list(rollout.completion_ids), skip_special_tokens=True),
                     values,
                 )
                 for row, rollout, values in islice(
