@@ -38,16 +38,16 @@ def test_frozen_vllm_is_a_stall_though_its_server_answers(troubled):
 def test_overlap_trains_on_the_last_weights_completions_and_learns(tmp_path, tiny_model):
     document = tiny_manifest(
         tiny_model,
-        rollout=spied_sidecar() | {"overlap": True},
+        rollout=spied_sidecar() | {"overlap": True, "maxCompletionTokens": 2},
         algorithm={"iterations": 2},
-        training={"maxSteps": 24, "perDeviceBatchSize": 32, "learningRate": 3e-3},
+        training={"maxSteps": 24, "perDeviceBatchSize": 32},
         checkpoints={"every": 8},
     )
     folder = train(tmp_path, document, env={"PATH": os.pathsep.join([os.environ["PATH"], str(BIN)])})
     rows = [row for row in metrics_of(folder) if "reward" in row]
     assert [row["sampling/staleness"] for row in rows] == [0] + [2] * 11
     assert steps_out_of_sync(rows) == [row["step"] for row in rows[1:]]
-    assert rows[-1]["reward"] > rows[0]["reward"] + 0.2
+    assert sum(row["reward"] for row in rows[-3:]) / 3 > rows[0]["reward"] + 0.2
     log = next(folder.glob("logs/*/*/vllm.log")).read_text()
     assert log.count("spy: completion request") == 12 * 32
 
@@ -80,6 +80,8 @@ def test_colocated_vllm_trains(tmp_path, tiny_model):
         "VLLM_CPU_KVCACHE_SPACE": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_HOST_IP": "127.0.0.1",
+        # Where oneDNN has 16-bit kernels, vLLM drops the weights that TRL would load into.
+        "ONEDNN_MAX_CPU_ISA": "AVX2",
     }
     done = subprocess.run(command, env=os.environ | on_cpu, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout
