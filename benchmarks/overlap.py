@@ -32,7 +32,7 @@ def main() -> None:
         options = [f"--set={field}={value}" for field, value in changes.items()]
         subprocess.run([*command, *options], env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
         rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    # A batch is generated during the update before it, and its own step waits for what is left of that.
+    # vLLM loads the weights and generates during the update before a batch, whose own step waits for the rest.
     steps = [
         {
             "Generating": row["sampling/overlapped_seconds"],
@@ -43,6 +43,8 @@ def main() -> None:
         }
         for last, row in pairwise(rows[:-1])
     ]
+    equal = sum(row["frac_reward_zero_std"] for row in rows) / len(rows)
+    print(f"Groups with equal rewards: {equal:.0%}")
     means = {name: sum(step[name] for step in steps) / len(steps) for name in steps[0]}
     longer = sum(max(step["Generating"], step["Updating"]) for step in steps) / len(steps)
     print(*(f"{name}: {seconds:.2f} s" for name, seconds in means.items()), sep="\n")

@@ -7,7 +7,7 @@ import pytest
 
 from support.local import condition, distance, metrics_of, status_of, train, weights_of, write_manifest
 from support.runs import tiny_manifest
-from support.vllm import BIN, require_vllm, spied_sidecar, steps_out_of_sync
+from support.vllm import BIN, GAP, SYNCED, require_vllm, spied_sidecar, steps_out_of_sync
 
 pytestmark = pytest.mark.vllm
 
@@ -46,10 +46,49 @@ def test_overlap_trains_on_the_last_weights_completions_and_learns(tmp_path, tin
     folder = train(tmp_path, document, env={"PATH": os.pathsep.join([os.environ["PATH"], str(BIN)])})
     rows = [row for row in metrics_of(folder) if "reward" in row]
     assert [row["sampling/staleness"] for row in rows] == [0] + [2] * 11
-    assert steps_out_of_sync(rows) == [row["step"] for row in rows[1:]]
+    assert steps_out_of_sync(rows) == [row["step"] for row in rows[1:] if row["update/trained_share"]]
     assert sum(row["reward"] for row in rows[-3:]) / 3 > rows[0]["reward"] + 0.2
     log = next(folder.glob("logs/*/*/vllm.log")).read_text()
     assert log.count("spy: completion request") == 12 * 32
+
+
+CRASHING = """
+import os
+
+def letter(completions, trainer_state, **_):
+    if (trainer_state.global_step, os.environ["GRPO_ATTEMPT"], os.environ["RANK"]) == (7, "1", "1"):
+        os._exit(1)
+    return [float(turns[0]["content"][:1].isalpha()) for turns in completions]
+"""
+
+
+@pytest.mark.acceptance
+def test_overlap_and_dynamic_sampling_under_deepspeed_go_on_after_a_crash(tmp_path, tiny_model):
+    code = {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": {"name": "mine"},
+        "data": {"mine.py": CRASHING},
+    }
+    document = tiny_manifest(
+        tiny_model,
+        workers={"nodes": 2},
+        rewards=[{"name": "custom", "function": "mine:letter", "configMap": "mine"}],
+        rollout=spied_sidecar() | {"overlap": True},
+        algorithm={"generations": 2, "dynamicSampling": {"maxRounds": 1}},
+        training={"maxSteps": 8, "sharding": "ZeRO3", "lora": {"rank": 4}, "perDeviceBatchSize": 3},
+        checkpoints={"every": 4},
+        restarts={"limit": 1, "backoffSeconds": 0},
+    )
+    folder = train(tmp_path, code, document, env={"PATH": os.pathsep.join([os.environ["PATH"], str(BIN)])})
+    rows = metrics_of(folder)
+    assert [row["sampling/staleness"] for row in rows] == [0, 1, 1, 1] * 2
+    assert (rows[4]["attempt"], 0 < rows[4][GAP] < SYNCED, max(row[GAP] for row in rows) > SYNCED) == (
+        2,
+        True,
+        True,
+    )
+    assert any(row["sampling/extra_rounds"] for row in rows)
 
 
 @pytest.mark.acceptance

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 _REQUESTS_AT_ONCE = 768
 _TOKEN_COUNTERS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total")
 _LOOK_SECONDS = 1
+_RELOAD_PAUSE_SECONDS = 0.1
 _LOOK_TIMEOUT = aiohttp.ClientTimeout(total=5)
 
 
@@ -53,6 +54,8 @@ class SidecarEngine:
         # An image of the sidecar's own may lack the worker extension.
         self._sends_adapters = spec.rollout.sidecar.image is None and can_send_adapters(model)
         self._has_base = False
+        self._unread: str | None = None
+        """The method that reads the weights which vLLM has yet to load."""
         if weights_dir is not None:
             self._check_room(weights_dir)
             self._await_start()
@@ -91,21 +94,35 @@ class SidecarEngine:
         return "reload_weights_with_adapters"
 
     def sync(self, policy_version: int) -> None:
-        method = self._write()
-        if self._weights_dir is not None:
-            path = {"weights_path": str(self._weights_dir)}
-            self._call("POST", "/collective_rpc", {"method": method, "kwargs": path})
-            if self._spec.sidecar_gpus == 0:
-                self._call("POST", "/collective_rpc", {"method": "repack_tied_head"})
-            if not self._call("POST", "/reset_prefix_cache")["success"]:
-                raise SidecarError("vLLM kept its prefix cache, which the old weights computed.")
-            self._call("POST", "/update_weight_version", {"new_version": str(policy_version)})
-            for file in () if self._sends_adapters else self._weights_dir.iterdir():
-                file.unlink()
+        self._unread = self._write()
+        if not self._spec.rollout.overlap:  # otherwise the next generation does it, off the trainer's path
+            self._reload(policy_version)
         self._ranks.wait()
+
+    def _reload(self, policy_version: int) -> None:
+        method, self._unread = self._unread, None
+        if self._weights_dir is None:
+            return
+        path = {"weights_path": str(self._weights_dir)}
+        self._call("POST", "/collective_rpc", {"method": method, "kwargs": path})
+        if self._spec.sidecar_gpus == 0:
+            self._call("POST", "/collective_rpc", {"method": "repack_tied_head"})
+        if not self._call("POST", "/reset_prefix_cache")["success"]:
+            raise SidecarError("vLLM kept its prefix cache, which the old weights computed.")
+        self._call("POST", "/update_weight_version", {"new_version": str(policy_version)})
+        for file in () if self._sends_adapters else self._weights_dir.iterdir():
+            file.unlink()
+
+    def _version(self) -> str:
+        return str(self._call("GET", "/weight_info")["weight_version"])
 
     def generate(self, requests: Sequence[Request], policy_version: int, on_done: OnDone) -> list[Rollout]:
         """It makes no collective call, so it can run in a thread of its own."""
+        if self._unread:
+            self._reload(policy_version)
+            # The pod's other ranks wait for the one that reloads. If that fails, the attempt ends.
+            while self._weights_dir is None and self._version() != str(policy_version):
+                time.sleep(_RELOAD_PAUSE_SECONDS)
         self._check_version(policy_version)
         rollouts = asyncio.run(self._generate(requests, policy_version, on_done))
         self._check_version(policy_version)
@@ -113,8 +130,7 @@ class SidecarEngine:
 
     def _check_version(self, expected: int) -> None:
         # The kubelet restarts a sidecar by itself, and it comes back with the starting model.
-        found = self._call("GET", "/weight_info")["weight_version"]
-        if found != str(expected):
+        if (found := self._version()) != str(expected):
             raise SidecarError(f"vLLM holds weights of version {found}, not {expected}: it has restarted.")
 
     async def _generate(
