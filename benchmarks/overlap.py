@@ -32,7 +32,7 @@ def main() -> None:
         options = [f"--set={field}={value}" for field, value in changes.items()]
         subprocess.run([*command, *options], env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
         rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    # vLLM loads the weights and generates during the update before a batch, whose own step waits for the rest.
+    # vLLM loads the weights and generates during the update before a batch, whose step waits for the rest.
     steps = [
         {
             "Generating": row["sampling/overlapped_seconds"],

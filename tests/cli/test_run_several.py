@@ -14,6 +14,7 @@ from support.runs import SUMS, manifest, sft_manifest, sweep_manifest, tiny_mani
 FROM_WARM = {"name": None, "fromRun": {"name": "warm"}}
 
 
+@pytest.mark.acceptance
 def test_sweep_starts_from_a_supervised_run_and_ends_with_a_leaderboard(tmp_path, tiny_model):
     run = tiny_manifest(tiny_model, model=FROM_WARM, rewards=[{"name": "format", "pattern": "[0-9].*"}])
     sweep = sweep_manifest(run, grid={"training.learningRate": [0, 1e-2]})

@@ -74,6 +74,7 @@ def test_bad_manifest_exits_with_2(tmp_path):
     assert "spec.rewards" in done.stderr
 
 
+@pytest.mark.acceptance
 def test_wrong_column_starts_no_attempt_and_the_mended_run_passes_both_jobs(preflight, tmp_path, tiny_model):
     spec = {"preflight": {"enabled": True}, "training": {"maxSteps": 1}, "hub": {"repo": "org/model"}}
     with running_hub() as hub:
