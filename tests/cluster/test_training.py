@@ -111,4 +111,4 @@ def test_two_pods_train_through_their_sidecars(team):
     assert any(row["grad_norm"] > 0 for row in metrics[:-1])
     for pod in (0, 1):
         log = grpo("logs", "tiny", "-n", team.name, "--container", "vllm", "--pod", pod).stdout
-        assert log.count("spy: completion request") == 8
+        assert log.count("spy: completion request") == 4 * 8

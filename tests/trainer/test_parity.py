@@ -120,8 +120,12 @@ def on_two_ranks(folder, model_dir, training, cases):
     given = json.dumps([(merged(shared, spec), arguments, useful) for spec, arguments, useful in cases])
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launcher, "--nproc-per-node=2", "-m", "trainer.parity", folder, model_dir, given]
-    # The debug mode checks that all ranks make the same collective calls, with the same shapes.
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISTRIBUTED_DEBUG": "DETAIL"}
+    # The debug mode checks that all ranks make the same collective calls, with the same shapes. torch's DDP
+    # crashes under it on a CPU.
+    env = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "TORCH_DISTRIBUTED_DEBUG": "DETAIL" if training else "OFF",
+    }
     done = subprocess.run(command, cwd=ROOT / "tests", env=env, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, "".join(re.findall(r"\[rank0\].*\n", done.stderr)) or done.stderr
     found = json.loads((folder / "found.json").read_text())
