@@ -1043,6 +1043,7 @@ spec:
                               - answers
                               - rewards
                               - template
+                              - episodes
                               - hub
                               - parallelism
                               - steps
@@ -1422,8 +1423,11 @@ spec:
                               - lcb
                               - lcb_v4
                               - custom
+                              - environment
+                              - workflow
                               type: string
-                              description: Which benchmark; `custom` is a held-out file of your own.
+                              description: Which benchmark. `custom` is a held-out file of your own, `environment`
+                                plays puzzles, and `workflow` runs the run's workflow on held-out rows.
                             alias:
                               type: string
                               maxLength: 32
@@ -1437,17 +1441,247 @@ spec:
                               description: A JSONL, JSON, CSV or Parquet file with the problems, instead of the
                                 Hub's data set. For LiveCodeBench it may also be a folder with the files of its
                                 repository.
+                            split:
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                              description: 'workflow: instead of `path`, a split of the run''s data set on the Hub.'
+                            environment:
+                              type: object
+                              properties:
+                                mix:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      name:
+                                        enum:
+                                        - rubiks_cube
+                                        - sokoban
+                                        - frozen_lake
+                                        - gymnasium
+                                        - custom
+                                        type: string
+                                        description: Which environment; `custom` is one of your own.
+                                      alias:
+                                        type: string
+                                        maxLength: 63
+                                        pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                                        description: Its tag in metrics and traces, to tell two uses of one environment
+                                          apart.
+                                      weight:
+                                        type: integer
+                                        maximum: 65536
+                                        minimum: 1
+                                        description: Puzzles in a row that are this environment's.
+                                        default: 1
+                                      maxActions:
+                                        type: integer
+                                        maximum: 10000
+                                        minimum: 1
+                                        description: 'Actions in an episode. Default: 20 for rubiks_cube, otherwise
+                                          10.'
+                                      instruction:
+                                        type: string
+                                        minLength: 1
+                                        maxLength: 16384
+                                        description: Replaces the environment's own rules and legend.
+                                      lengthHint:
+                                        type: integer
+                                        maximum: 1048576
+                                        minimum: 1
+                                        description: Each turn asks for a reply of at most this many tokens.
+                                      scrambleDepth:
+                                        type: integer
+                                        maximum: 1000
+                                        minimum: 1
+                                        description: 'rubiks_cube: random moves from the solved cube. Default 1.'
+                                      size:
+                                        type: integer
+                                        maximum: 32
+                                        minimum: 2
+                                        description: 'sokoban, frozen_lake: side of the grid. Default 6, walls included,
+                                          and 4.'
+                                      coordinates:
+                                        type: boolean
+                                        description: 'sokoban, frozen_lake: also give positions as (row, column).
+                                          Default false.'
+                                      boxes:
+                                        type: integer
+                                        maximum: 8
+                                        minimum: 1
+                                        description: 'sokoban: boxes. Default 1.'
+                                      holeChance:
+                                        type: number
+                                        maximum: 0.5
+                                        minimum: 0
+                                        description: 'frozen_lake: chance that a tile is a hole. Default 0.1.'
+                                      slipChance:
+                                        type: number
+                                        maximum: 1
+                                        minimum: 0
+                                        description: 'frozen_lake: chance that a move goes sideways. Default 0.2.'
+                                      id:
+                                        type: string
+                                        minLength: 1
+                                        maxLength: 256
+                                        description: 'gymnasium: the id for `gymnasium.make`, such as `Taxi-v4`
+                                          or `module:Mine-v0`.'
+                                      actions:
+                                        type: array
+                                        items:
+                                          type: string
+                                          minLength: 1
+                                          maxLength: 256
+                                        minItems: 1
+                                        maxItems: 256
+                                        description: 'gymnasium: a name for each discrete action, in order. Default:
+                                          their numbers.'
+                                      successReward:
+                                        type: number
+                                        description: 'gymnasium: an episode that terminates with this reward or
+                                          more is a success, unless its `info` has `is_success` or `success`. Default
+                                          1.'
+                                      factory:
+                                        type: string
+                                        maxLength: 256
+                                        pattern: ^[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*$
+                                        description: 'custom: the class, or a function that makes one, as `module:attribute`.'
+                                      options:
+                                        type: object
+                                        description: 'gymnasium, custom: keywords for making it.'
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      configMap:
+                                        type: string
+                                        maxLength: 253
+                                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                        description: 'gymnasium, custom: a ConfigMap whose files are put on the
+                                          Python path.'
+                                    required:
+                                    - name
+                                    description: One environment, its share of the puzzles, and its parameters.
+                                    x-kubernetes-validations:
+                                    - rule: '!has(self.scrambleDepth) || self.name in [''rubiks_cube'']'
+                                      message: scrambleDepth is a parameter of rubiks_cube only
+                                      fieldPath: .scrambleDepth
+                                    - rule: '!has(self.size) || self.name in [''sokoban'', ''frozen_lake'']'
+                                      message: size is a parameter of sokoban and frozen_lake only
+                                      fieldPath: .size
+                                    - rule: '!has(self.coordinates) || self.name in [''sokoban'', ''frozen_lake'']'
+                                      message: coordinates is a parameter of sokoban and frozen_lake only
+                                      fieldPath: .coordinates
+                                    - rule: '!has(self.boxes) || self.name in [''sokoban'']'
+                                      message: boxes is a parameter of sokoban only
+                                      fieldPath: .boxes
+                                    - rule: '!has(self.holeChance) || self.name in [''frozen_lake'']'
+                                      message: holeChance is a parameter of frozen_lake only
+                                      fieldPath: .holeChance
+                                    - rule: '!has(self.slipChance) || self.name in [''frozen_lake'']'
+                                      message: slipChance is a parameter of frozen_lake only
+                                      fieldPath: .slipChance
+                                    - rule: '!has(self.id) || self.name in [''gymnasium'']'
+                                      message: id is a parameter of gymnasium only
+                                      fieldPath: .id
+                                    - rule: '!has(self.actions) || self.name in [''gymnasium'']'
+                                      message: actions is a parameter of gymnasium only
+                                      fieldPath: .actions
+                                    - rule: '!has(self.successReward) || self.name in [''gymnasium'']'
+                                      message: successReward is a parameter of gymnasium only
+                                      fieldPath: .successReward
+                                    - rule: '!has(self.factory) || self.name in [''custom'']'
+                                      message: factory is a parameter of custom only
+                                      fieldPath: .factory
+                                    - rule: '!has(self.options) || self.name in [''gymnasium'', ''custom'']'
+                                      message: options is a parameter of gymnasium and custom only
+                                      fieldPath: .options
+                                    - rule: '!has(self.configMap) || self.name in [''gymnasium'', ''custom'']'
+                                      message: configMap is a parameter of gymnasium and custom only
+                                      fieldPath: .configMap
+                                    - rule: self.name != 'gymnasium' || has(self.id)
+                                      message: gymnasium needs id, such as Taxi-v4
+                                      fieldPath: .id
+                                    - rule: self.name != 'custom' || has(self.factory)
+                                      message: a custom environment needs factory, as module:attribute
+                                      fieldPath: .factory
+                                    - rule: 'self.name != ''sokoban'' || (has(self.size) ? self.size : 6) >= (has(self.boxes)
+                                        ? self.boxes : 1) + 4'
+                                      message: sokoban needs a size of at least 4 more than its boxes; raise size,
+                                        or lower boxes
+                                      fieldPath: .size
+                                  minItems: 1
+                                  maxItems: 16
+                                  description: The environments, in turn by weight.
+                                firstSeed:
+                                  type: integer
+                                  maximum: 2147483647
+                                  minimum: 0
+                                  description: 'Seed of the first puzzle; each further one has the next. Default:
+                                    1000000 in training, and 0 in a benchmark.'
+                                maxTurns:
+                                  type: integer
+                                  maximum: 1000
+                                  minimum: 1
+                                  description: Replies of the model in an episode.
+                                  default: 10
+                                maxActionsPerTurn:
+                                  type: integer
+                                  maximum: 1000
+                                  minimum: 1
+                                  description: Further actions in a reply are ignored.
+                                  default: 1
+                                actionSeparator:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 16
+                                  description: Between two actions.
+                                  default: '||'
+                                think:
+                                  type: boolean
+                                  description: A reply has `<think>` before `<answer>`.
+                                  default: true
+                                formatPenalty:
+                                  type: number
+                                  maximum: 0
+                                  minimum: -1000
+                                  description: Added to the reward for each turn with an unknown action or with
+                                    none.
+                                  default: -0.1
+                                contextTurns:
+                                  type: integer
+                                  maximum: 1000
+                                  minimum: 1
+                                  description: 'A prompt keeps this many states, the current one too. Default: all.'
+                                maxPromptTokens:
+                                  type: integer
+                                  maximum: 1048576
+                                  minimum: 1
+                                  description: The oldest turns are dropped until a prompt has at most this many.
+                                  default: 4096
+                                systemPrompt:
+                                  type: string
+                                  maxLength: 65536
+                                  description: An empty text means none.
+                                  default: You are a helpful assistant.
+                              required:
+                              - mix
+                              description: 'environment: what is played. Default: the run''s, on puzzles from seed
+                                0.'
+                              x-kubernetes-validations:
+                              - rule: 'self.mix.all(a, self.mix.exists_one(b, (has(a.alias) ? a.alias : a.name)
+                                  == (has(b.alias) ? b.alias : b.name)))'
+                                message: two environments have the same name; tell them apart with alias
+                                fieldPath: .mix
                             limit:
                               type: integer
                               maximum: 1000000
                               minimum: 1
-                              description: Use only the first so many problems.
+                              description: 'Use only the first so many problems. For environment: 128.'
                             samples:
                               type: integer
                               maximum: 1024
                               minimum: 1
                               description: 'Completions for each problem. Default: 4 for math_500, 64 for AIME,
-                                8 for gpqa, 16 for LiveCodeBench; 1 for custom, and at temperature 0.'
+                                8 for gpqa, 16 for LiveCodeBench; 1 for the rest, and at temperature 0.'
                             temperature:
                               type: number
                               maximum: 2
@@ -1472,7 +1706,7 @@ spec:
                               maximum: 1048576
                               minimum: 1
                               description: 'Longest completion, as far as the model''s context allows. Default:
-                                32768; for custom, rollout.maxCompletionTokens.'
+                                32768; for custom, environment and workflow, rollout.maxCompletionTokens.'
                             seed:
                               type: integer
                               maximum: 2147483647
@@ -1487,7 +1721,7 @@ spec:
                             chatTemplateArgs:
                               type: object
                               description: 'Variables of the chat template, such as `enable_thinking`. Default:
-                                none; for custom, trainerArgs.chat_template_kwargs.'
+                                none; for custom, environment and workflow, trainerArgs.chat_template_kwargs.'
                               x-kubernetes-preserve-unknown-fields: true
                             release:
                               type: string
@@ -1530,6 +1764,7 @@ spec:
                                   - code_format
                                   - cf_code
                                   - ioi_code
+                                  - countdown
                                   - custom
                                   type: string
                                   description: Which reward function to use; `custom` is one of your own.
@@ -1811,6 +2046,17 @@ spec:
                           - rule: self.temperature > 0.0 || !has(self.samples) || self.samples == 1
                             message: at temperature 0 all samples are the same; remove samples, or raise temperature
                             fieldPath: .samples
+                          - rule: 'self.name == ''environment'' ? !(has(self.path) || has(self.systemPrompt)) :
+                              !has(self.environment)'
+                            message: environment goes with the name environment, which takes no path and has its
+                              own systemPrompt
+                            fieldPath: .environment
+                          - rule: 'self.name == ''workflow'' ? has(self.path) != has(self.split) : !has(self.split)'
+                            message: the benchmark workflow needs one of path and split, and no other takes split
+                            fieldPath: .split
+                          - rule: '!(self.name in [''environment'', ''workflow''] && has(self.completionsPath))'
+                            message: episodes are played, so they cannot come from a file; remove this
+                            fieldPath: .completionsPath
                         maxItems: 8
                         description: Tests of the starting model and of every export.
                         default: []
@@ -2064,6 +2310,7 @@ spec:
                               - code_format
                               - cf_code
                               - ioi_code
+                              - countdown
                               - custom
                               type: string
                               description: Which reward function to use; `custom` is one of your own.
@@ -2278,9 +2525,452 @@ spec:
                           - rule: '!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens'
                             message: rampTokens must not exceed maxTokens
                             fieldPath: .rampTokens
-                        minItems: 1
                         maxItems: 16
                         description: Rewards, summed by weight.
+                        default: []
+                      environment:
+                        type: object
+                        properties:
+                          mix:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  enum:
+                                  - rubiks_cube
+                                  - sokoban
+                                  - frozen_lake
+                                  - gymnasium
+                                  - custom
+                                  type: string
+                                  description: Which environment; `custom` is one of your own.
+                                alias:
+                                  type: string
+                                  maxLength: 63
+                                  pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                                  description: Its tag in metrics and traces, to tell two uses of one environment
+                                    apart.
+                                weight:
+                                  type: integer
+                                  maximum: 65536
+                                  minimum: 1
+                                  description: Puzzles in a row that are this environment's.
+                                  default: 1
+                                maxActions:
+                                  type: integer
+                                  maximum: 10000
+                                  minimum: 1
+                                  description: 'Actions in an episode. Default: 20 for rubiks_cube, otherwise 10.'
+                                instruction:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 16384
+                                  description: Replaces the environment's own rules and legend.
+                                lengthHint:
+                                  type: integer
+                                  maximum: 1048576
+                                  minimum: 1
+                                  description: Each turn asks for a reply of at most this many tokens.
+                                scrambleDepth:
+                                  type: integer
+                                  maximum: 1000
+                                  minimum: 1
+                                  description: 'rubiks_cube: random moves from the solved cube. Default 1.'
+                                size:
+                                  type: integer
+                                  maximum: 32
+                                  minimum: 2
+                                  description: 'sokoban, frozen_lake: side of the grid. Default 6, walls included,
+                                    and 4.'
+                                coordinates:
+                                  type: boolean
+                                  description: 'sokoban, frozen_lake: also give positions as (row, column). Default
+                                    false.'
+                                boxes:
+                                  type: integer
+                                  maximum: 8
+                                  minimum: 1
+                                  description: 'sokoban: boxes. Default 1.'
+                                holeChance:
+                                  type: number
+                                  maximum: 0.5
+                                  minimum: 0
+                                  description: 'frozen_lake: chance that a tile is a hole. Default 0.1.'
+                                slipChance:
+                                  type: number
+                                  maximum: 1
+                                  minimum: 0
+                                  description: 'frozen_lake: chance that a move goes sideways. Default 0.2.'
+                                id:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 256
+                                  description: 'gymnasium: the id for `gymnasium.make`, such as `Taxi-v4` or `module:Mine-v0`.'
+                                actions:
+                                  type: array
+                                  items:
+                                    type: string
+                                    minLength: 1
+                                    maxLength: 256
+                                  minItems: 1
+                                  maxItems: 256
+                                  description: 'gymnasium: a name for each discrete action, in order. Default: their
+                                    numbers.'
+                                successReward:
+                                  type: number
+                                  description: 'gymnasium: an episode that terminates with this reward or more is
+                                    a success, unless its `info` has `is_success` or `success`. Default 1.'
+                                factory:
+                                  type: string
+                                  maxLength: 256
+                                  pattern: ^[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*$
+                                  description: 'custom: the class, or a function that makes one, as `module:attribute`.'
+                                options:
+                                  type: object
+                                  description: 'gymnasium, custom: keywords for making it.'
+                                  x-kubernetes-preserve-unknown-fields: true
+                                configMap:
+                                  type: string
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                  description: 'gymnasium, custom: a ConfigMap whose files are put on the Python
+                                    path.'
+                              required:
+                              - name
+                              description: One environment, its share of the puzzles, and its parameters.
+                              x-kubernetes-validations:
+                              - rule: '!has(self.scrambleDepth) || self.name in [''rubiks_cube'']'
+                                message: scrambleDepth is a parameter of rubiks_cube only
+                                fieldPath: .scrambleDepth
+                              - rule: '!has(self.size) || self.name in [''sokoban'', ''frozen_lake'']'
+                                message: size is a parameter of sokoban and frozen_lake only
+                                fieldPath: .size
+                              - rule: '!has(self.coordinates) || self.name in [''sokoban'', ''frozen_lake'']'
+                                message: coordinates is a parameter of sokoban and frozen_lake only
+                                fieldPath: .coordinates
+                              - rule: '!has(self.boxes) || self.name in [''sokoban'']'
+                                message: boxes is a parameter of sokoban only
+                                fieldPath: .boxes
+                              - rule: '!has(self.holeChance) || self.name in [''frozen_lake'']'
+                                message: holeChance is a parameter of frozen_lake only
+                                fieldPath: .holeChance
+                              - rule: '!has(self.slipChance) || self.name in [''frozen_lake'']'
+                                message: slipChance is a parameter of frozen_lake only
+                                fieldPath: .slipChance
+                              - rule: '!has(self.id) || self.name in [''gymnasium'']'
+                                message: id is a parameter of gymnasium only
+                                fieldPath: .id
+                              - rule: '!has(self.actions) || self.name in [''gymnasium'']'
+                                message: actions is a parameter of gymnasium only
+                                fieldPath: .actions
+                              - rule: '!has(self.successReward) || self.name in [''gymnasium'']'
+                                message: successReward is a parameter of gymnasium only
+                                fieldPath: .successReward
+                              - rule: '!has(self.factory) || self.name in [''custom'']'
+                                message: factory is a parameter of custom only
+                                fieldPath: .factory
+                              - rule: '!has(self.options) || self.name in [''gymnasium'', ''custom'']'
+                                message: options is a parameter of gymnasium and custom only
+                                fieldPath: .options
+                              - rule: '!has(self.configMap) || self.name in [''gymnasium'', ''custom'']'
+                                message: configMap is a parameter of gymnasium and custom only
+                                fieldPath: .configMap
+                              - rule: self.name != 'gymnasium' || has(self.id)
+                                message: gymnasium needs id, such as Taxi-v4
+                                fieldPath: .id
+                              - rule: self.name != 'custom' || has(self.factory)
+                                message: a custom environment needs factory, as module:attribute
+                                fieldPath: .factory
+                              - rule: 'self.name != ''sokoban'' || (has(self.size) ? self.size : 6) >= (has(self.boxes)
+                                  ? self.boxes : 1) + 4'
+                                message: sokoban needs a size of at least 4 more than its boxes; raise size, or
+                                  lower boxes
+                                fieldPath: .size
+                            minItems: 1
+                            maxItems: 16
+                            description: The environments, in turn by weight.
+                          firstSeed:
+                            type: integer
+                            maximum: 2147483647
+                            minimum: 0
+                            description: 'Seed of the first puzzle; each further one has the next. Default: 1000000
+                              in training, and 0 in a benchmark.'
+                          maxTurns:
+                            type: integer
+                            maximum: 1000
+                            minimum: 1
+                            description: Replies of the model in an episode.
+                            default: 10
+                          maxActionsPerTurn:
+                            type: integer
+                            maximum: 1000
+                            minimum: 1
+                            description: Further actions in a reply are ignored.
+                            default: 1
+                          actionSeparator:
+                            type: string
+                            minLength: 1
+                            maxLength: 16
+                            description: Between two actions.
+                            default: '||'
+                          think:
+                            type: boolean
+                            description: A reply has `<think>` before `<answer>`.
+                            default: true
+                          formatPenalty:
+                            type: number
+                            maximum: 0
+                            minimum: -1000
+                            description: Added to the reward for each turn with an unknown action or with none.
+                            default: -0.1
+                          contextTurns:
+                            type: integer
+                            maximum: 1000
+                            minimum: 1
+                            description: 'A prompt keeps this many states, the current one too. Default: all.'
+                          maxPromptTokens:
+                            type: integer
+                            maximum: 1048576
+                            minimum: 1
+                            description: The oldest turns are dropped until a prompt has at most this many.
+                            default: 4096
+                          systemPrompt:
+                            type: string
+                            maxLength: 65536
+                            description: An empty text means none.
+                            default: You are a helpful assistant.
+                        required:
+                        - mix
+                        description: 'Instead of `dataset` and `rewards`: text environments to play, turn by turn.'
+                        x-kubernetes-validations:
+                        - rule: 'self.mix.all(a, self.mix.exists_one(b, (has(a.alias) ? a.alias : a.name) == (has(b.alias)
+                            ? b.alias : b.name)))'
+                          message: two environments have the same name; tell them apart with alias
+                          fieldPath: .mix
+                      workflow:
+                        type: object
+                        properties:
+                          name:
+                            enum:
+                            - single_turn
+                            - multi_turn
+                            - solver_judge
+                            - custom
+                            type: string
+                            description: 'single_turn: one graded answer. multi_turn: further tries after a wrong
+                              one. solver_judge: answers to a countdown problem, and a choice among them. custom:
+                              your own.'
+                          maxTurns:
+                            type: integer
+                            maximum: 1000
+                            minimum: 1
+                            description: 'multi_turn: tries. Default 3.'
+                          feedback:
+                            type: string
+                            minLength: 1
+                            maxLength: 16384
+                            description: 'multi_turn: the message after a wrong answer.'
+                          solvers:
+                            type: integer
+                            maximum: 64
+                            minimum: 1
+                            description: 'solver_judge: answers to judge. Default 2.'
+                          successReward:
+                            type: number
+                            description: An episode is a success if its last trajectory earns this much or more.
+                            default: 1.0
+                          function:
+                            type: string
+                            maxLength: 256
+                            pattern: ^[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*$
+                            description: 'custom: an async function, as `module:attribute`.'
+                          options:
+                            type: object
+                            description: 'custom: keywords for that function.'
+                            x-kubernetes-preserve-unknown-fields: true
+                          configMap:
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            description: 'custom: a ConfigMap whose files are put on the Python path.'
+                        required:
+                        - name
+                        description: What works on each row, in place of one completion.
+                        x-kubernetes-validations:
+                        - rule: self.name == 'multi_turn' || !(has(self.maxTurns) || has(self.feedback))
+                          message: maxTurns and feedback belong to multi_turn; remove them
+                          fieldPath: .name
+                        - rule: self.name == 'solver_judge' || !has(self.solvers)
+                          message: solvers belongs to solver_judge; remove it
+                          fieldPath: .solvers
+                        - rule: self.name == 'custom' || !(has(self.__function__) || has(self.options) || has(self.configMap))
+                          message: function, options and configMap belong to a custom workflow; remove them, or
+                            set name to custom
+                          fieldPath: .name
+                        - rule: self.name != 'custom' || has(self.__function__)
+                          message: a custom workflow needs function, as module:attribute
+                          fieldPath: .function
+                      episodes:
+                        type: object
+                        properties:
+                          groups:
+                            type: integer
+                            maximum: 65536
+                            minimum: 1
+                            description: Tasks in a batch. Each is played algorithm.generations times.
+                            default: 8
+                          updates:
+                            type: integer
+                            maximum: 1024
+                            minimum: 1
+                            description: Optimiser steps that share out a batch's sequences, in each iteration.
+                            default: 1
+                          advantages:
+                            type: object
+                            properties:
+                              credit:
+                                enum:
+                                - Trajectory
+                                - PerStep
+                                - Broadcast
+                                type: string
+                                description: 'Trajectory: the sum of its rewards is compared, and its steps are
+                                  one sequence. PerStep: each step''s return is compared with those of the same
+                                  step. Broadcast: as Trajectory, but each step is a sequence of its own.'
+                                default: Trajectory
+                              over:
+                                enum:
+                                - Group
+                                - Tag
+                                - Batch
+                                type: string
+                                description: 'Whose rewards are compared: those of one task, of one environment,
+                                  or all. Roles are never compared with each other.'
+                                default: Group
+                              method:
+                                enum:
+                                - MeanStd
+                                - Mean
+                                - AsymClip
+                                - Identity
+                                type: string
+                                description: Mean subtracts the mean. MeanStd then divides by the standard deviation,
+                                  and AsymClip then clamps to between -1 and 3. Identity takes the rewards as they
+                                  are.
+                                default: MeanStd
+                              discount:
+                                type: number
+                                maximum: 1
+                                minimum: 0
+                                description: 'PerStep: each later reward counts, times this for each step between.'
+                                default: 0.0
+                              bonus:
+                                type: number
+                                maximum: 1000
+                                minimum: 0
+                                description: 'PerStep: this much of the rise from the step before is added.'
+                                default: 0.0
+                              divideBySteps:
+                                type: boolean
+                                description: 'Broadcast: divide by the trajectory''s steps.'
+                                default: false
+                            description: How rewards become advantages.
+                            x-kubernetes-validations:
+                            - rule: self.credit == 'PerStep' || (self.discount == 0.0 && self.bonus == 0.0)
+                              message: discount and bonus change the rewards of steps; set credit to PerStep, or
+                                remove them
+                              fieldPath: .credit
+                            - rule: self.credit == 'Broadcast' || !self.divideBySteps
+                              message: belongs to Broadcast; set credit to Broadcast, or remove this
+                              fieldPath: .divideBySteps
+                            default:
+                              credit: Trajectory
+                              over: Group
+                              method: MeanStd
+                              discount: 0.0
+                              bonus: 0.0
+                              divideBySteps: false
+                          filter:
+                            type: object
+                            properties:
+                              share:
+                                type: number
+                                maximum: 1
+                                exclusiveMinimum: true
+                                description: Share of the groups that is kept; at least one is.
+                                default: 0.25
+                                minimum: 0
+                              by:
+                                enum:
+                                - RewardStd
+                                - RewardMean
+                                - EntropyStd
+                                - EntropyMean
+                                type: string
+                                description: What ranks a group. Rewards are the raw ones.
+                                default: RewardStd
+                              keep:
+                                enum:
+                                - Largest
+                                - Smallest
+                                type: string
+                                description: Which end of the ranking is kept.
+                                default: Largest
+                            description: Train on only some groups of each batch.
+                          maskEndings:
+                            type: array
+                            items:
+                              enum:
+                              - Done
+                              - MaxTurns
+                              - MaxActions
+                              - PromptTooLong
+                              - ReplyTooLong
+                              type: string
+                            maxItems: 5
+                            description: Episodes that end so count in their group, but are not trained on.
+                            default: []
+                          maxParallel:
+                            type: integer
+                            maximum: 512
+                            minimum: 1
+                            description: Episodes that each rank plays at once.
+                            default: 128
+                          timeoutSeconds:
+                            type: integer
+                            maximum: 86400
+                            minimum: 1
+                            description: Longest time for one try of an episode.
+                            default: 3600
+                          tries:
+                            type: integer
+                            maximum: 16
+                            minimum: 1
+                            description: Tries of an episode that raises. A time-out gets none.
+                            default: 3
+                          keepTraces:
+                            type: integer
+                            maximum: 1000000
+                            minimum: 0
+                            description: Newest batches whose episodes stay on the volume.
+                            default: 100
+                        description: The batches of an environment or a workflow.
+                        default:
+                          groups: 8
+                          updates: 1
+                          advantages:
+                            credit: Trajectory
+                            over: Group
+                            method: MeanStd
+                            discount: 0.0
+                            bonus: 0.0
+                            divideBySteps: false
+                          maskEndings: []
+                          maxParallel: 128
+                          timeoutSeconds: 3600
+                          tries: 3
+                          keepTraces: 100
                       algorithm:
                         type: object
                         properties:
@@ -2314,6 +3004,14 @@ spec:
                             minimum: 0
                             description: Weight of the KL term. 0 loads no reference model.
                             default: 0.0
+                          kl:
+                            enum:
+                            - low_var_kl
+                            - kl
+                            - abs
+                            - mse
+                            type: string
+                            description: One of verl's estimators for the KL term, in place of TRL's.
                           epsilon:
                             type: number
                             maximum: 100
@@ -2348,6 +3046,14 @@ spec:
                                 minimum: 1
                                 description: Further batches that one step may generate.
                                 default: 3
+                              needs:
+                                enum:
+                                - UnequalRewards
+                                - MixedSuccess
+                                type: string
+                                description: 'What keeps a group. MixedSuccess, for episodes, is rejection sampling:
+                                  some must have succeeded and some not.'
+                                default: UnequalRewards
                             description: Replace groups whose rewards are all equal.
                         description: GRPO and its variants, as TRL implements them.
                         x-kubernetes-validations:
@@ -2355,6 +3061,9 @@ spec:
                           message: must be at least 2, because GRPO compares the completions of a prompt; 8 or 16
                             is usual
                           fieldPath: .generations
+                        - rule: '!has(self.kl) || self.beta > 0.0'
+                          message: there is no KL term; set beta, or remove this
+                          fieldPath: .kl
                         default:
                           generations: 8
                           iterations: 1
@@ -2959,8 +3668,6 @@ spec:
                         default: {}
                     required:
                     - model
-                    - dataset
-                    - rewards
                     description: The spec of a GRPORun.
                     x-kubernetes-validations:
                     - rule: self.workers.nodes == 1 || !has(self.storage.accessMode) || self.storage.accessMode
@@ -2984,10 +3691,10 @@ spec:
                     - rule: '!has(self.evaluation.patience) || size(self.benchmarks) > 0'
                       message: stopping early needs scores; add a benchmark
                       fieldPath: .evaluation.patience
-                    - rule: 'self.algorithm.generations < 2 || (self.workers.nodes * (self.workers.gpus > 0 ? self.workers.gpus
-                        : 1) * self.training.perDeviceBatchSize * (has(self.trainerArgs.steps_per_generation) ?
-                        self.trainerArgs.steps_per_generation : self.training.gradientAccumulationSteps)) % self.algorithm.generations
-                        == 0'
+                    - rule: '(has(self.environment) || has(self.workflow)) || self.algorithm.generations < 2 ||
+                        (self.workers.nodes * (self.workers.gpus > 0 ? self.workers.gpus : 1) * self.training.perDeviceBatchSize
+                        * (has(self.trainerArgs.steps_per_generation) ? self.trainerArgs.steps_per_generation :
+                        self.training.gradientAccumulationSteps)) % self.algorithm.generations == 0'
                       message: the batch (nodes x GPUs x perDeviceBatchSize x gradientAccumulationSteps) must divide
                         by the generations; `grpo validate` names values that work
                       fieldPath: .algorithm.generations
@@ -3020,6 +3727,72 @@ spec:
                         || self.trainerArgs.vllm_importance_sampling_correction'
                       message: completions of older weights need the correction; remove trainerArgs.vllm_importance_sampling_correction
                       fieldPath: .rollout.overlap
+                    - rule: has(self.dataset) || has(self.environment)
+                      message: 'is required, unless the run plays an environment: a Hub id in name, or a file in
+                        path'
+                      fieldPath: .dataset
+                    - rule: '!has(self.environment) || !(has(self.dataset) || has(self.workflow) || size(self.rewards)
+                        > 0)'
+                      message: an environment makes its own puzzles and rewards; remove dataset, rewards and workflow
+                      fieldPath: .environment
+                    - rule: size(self.rewards) > 0 || has(self.environment) || (has(self.workflow) && !(self.workflow.name
+                        in ['single_turn', 'multi_turn']))
+                      message: 'at least one is required, such as {name: accuracy}'
+                      fieldPath: .rewards
+                    - rule: size(self.rewards) == 0 || !has(self.workflow) || self.workflow.name != 'solver_judge'
+                      message: solver_judge has the countdown reward built in; remove these
+                      fieldPath: .rewards
+                    - rule: '!has(self.workflow) || self.rewards.all(r, r.name != ''length'')'
+                      message: length compares the completions of a group, and an episode is graded alone; use cosine
+                      fieldPath: .rewards
+                    - rule: '!has(self.environment) || has(self.training.maxSteps)'
+                      message: an environment never runs out of puzzles, so the run needs this to end
+                      fieldPath: .training.maxSteps
+                    - rule: (has(self.environment) || has(self.workflow)) || (!has(self.episodes.filter) && self.episodes.groups
+                        == 8 && self.episodes.updates == 1 && self.episodes.advantages.credit == "Trajectory" &&
+                        self.episodes.advantages.over == "Group" && self.episodes.advantages.method == "MeanStd"
+                        && self.episodes.advantages.discount == 0.0 && self.episodes.advantages.bonus == 0.0 &&
+                        self.episodes.advantages.divideBySteps == false && size(self.episodes.maskEndings) == 0
+                        && self.episodes.maxParallel == 128 && self.episodes.timeoutSeconds == 3600 && self.episodes.tries
+                        == 3 && self.episodes.keepTraces == 100)
+                      message: belongs to a run with an environment or a workflow; remove it
+                      fieldPath: .episodes
+                    - rule: (has(self.environment) || has(self.workflow)) || !has(self.algorithm.dynamicSampling)
+                        || self.algorithm.dynamicSampling.needs == 'UnequalRewards'
+                      message: only the episodes of an environment or a workflow succeed or fail; remove needs
+                      fieldPath: .algorithm.dynamicSampling
+                    - rule: '!(has(self.environment) || has(self.workflow)) || self.training.gradientAccumulationSteps
+                        == 1'
+                      message: an update takes all its sequences, however many; size it with episodes.groups and
+                        episodes.updates
+                      fieldPath: .training.gradientAccumulationSteps
+                    - rule: '!(has(self.environment) || has(self.workflow)) || self.algorithm.scaleRewards == ''group'''
+                      message: episodes are scaled as episodes.advantages says; remove this
+                      fieldPath: .algorithm.scaleRewards
+                    - rule: '!(has(self.environment) || has(self.workflow)) || !(has(self.trainerArgs.cache_implementation)
+                        || has(self.trainerArgs.ds3_gather_for_generation) || has(self.trainerArgs.generation_kwargs)
+                        || has(self.trainerArgs.multi_objective_aggregation) || has(self.trainerArgs.router_aux_loss_coef)
+                        || has(self.trainerArgs.steps_per_generation) || has(self.trainerArgs.top_entropy_quantile)
+                        || has(self.trainerArgs.use_adaptive_entropy) || has(self.trainerArgs.use_transformers_continuous_batching)
+                        || has(self.trainerArgs.use_transformers_paged) || has(self.trainerArgs.vllm_structured_outputs_regex))'
+                      message: episodes take none of cache_implementation, ds3_gather_for_generation, generation_kwargs,
+                        multi_objective_aggregation, router_aux_loss_coef, steps_per_generation, top_entropy_quantile,
+                        use_adaptive_entropy, use_transformers_continuous_batching, use_transformers_paged, vllm_structured_outputs_regex;
+                        remove them
+                      fieldPath: .trainerArgs
+                    - rule: '!(has(self.environment) || has(self.workflow)) || !has(self.rollout.engine) || self.rollout.engine
+                        != ''Colocated'' || self.rollout.tensorParallel == 1'
+                      message: ranks that share a Colocated vLLM cannot play episodes at their own pace; use the
+                        Sidecar engine
+                      fieldPath: .rollout.tensorParallel
+                    - rule: self.benchmarks.all(b, b.name != 'environment' || has(b.environment) || has(self.environment))
+                      message: the run has no environment, so the benchmark needs one of its own
+                      fieldPath: .benchmarks
+                    - rule: self.benchmarks.all(b, b.name != 'workflow' || (has(self.workflow) && (!has(b.split)
+                        || (has(self.dataset) && has(self.dataset.name)))))
+                      message: the benchmark workflow needs spec.workflow, and its split needs a data set on the
+                        Hub
+                      fieldPath: .benchmarks
                 required:
                 - spec
                 description: The run that each variant starts from.

@@ -35,9 +35,9 @@ class _Dumper(yaml.SafeDumper):
 def summary(spec: RunSpec) -> str:
     if not isinstance(spec, GRPORunSpec):
         return f"Batch: {spec.step_size} sequences. GPUs: {spec.total_gpus}."
-    generations = spec.algorithm.generations
+    generations, what = spec.algorithm.generations, "episodes" if spec.has_episodes else "completions"
     return (
-        f"Batch: {spec.batch_size} completions ({spec.batch_size // generations} x {generations}). "
+        f"Batch: {spec.batch_size} {what} ({spec.batch_size // generations} x {generations}). "
         f"Engine: {spec.engine}. GPUs: {spec.total_gpus}."
     )
 

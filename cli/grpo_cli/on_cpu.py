@@ -11,7 +11,8 @@ from grpo_api.variants import combinations, members_of
 
 
 def _changes(spec: RunSpec) -> Json:
-    processes = spec.workers.world_size
+    # The batch of episodes does not depend on the processes.
+    processes = 1 if isinstance(spec, GRPORunSpec) and spec.has_episodes else spec.workers.world_size
     unset = ["model.dtype", "model.attention", "training.offload", "evaluation.gpus"]
     unset += ["trainerArgs.tf32"]
     unset += (

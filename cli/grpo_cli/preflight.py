@@ -53,7 +53,7 @@ def _as_in_its_pod(manifest: Manifest, run: Run) -> Iterator[None]:
             str(manifest.work_dir(run).absolute()),
             *filter(None, variables.get("PYTHONPATH", "").split(":")),
         ]
-        for name in dict.fromkeys(reward.config_map for reward in spec.training_rewards if reward.config_map):
+        for name in dict.fromkeys(spec.config_maps):
             (folder := Path(scratch, name)).mkdir()
             folders.append(str(folder))
             for file, content in (_files(manifest, "ConfigMap", name) or {}).items():

@@ -8,11 +8,15 @@ from pydantic import Field, field_validator
 
 from grpo_api.base import ApiModel, Document, Json, PathText, Problem, Rule, ShortText
 from grpo_api.contract import step_folder
+from grpo_api.environments import Environment
 from grpo_api.pods import Resources
 from grpo_api.rewards import Reward
 
-BenchmarkName = Literal["math_500", "aime24", "aime25", "gpqa", "lcb", "lcb_v4", "custom"]
+BenchmarkName = Literal[
+    "math_500", "aime24", "aime25", "gpqa", "lcb", "lcb_v4", "custom", "environment", "workflow"
+]
 LIVECODEBENCH = ("lcb", "lcb_v4")
+PLAYED = ("environment", "workflow")
 MAX_BENCHMARKS = 8
 
 Day = Annotated[str, Field(max_length=10, pattern=r"^20[0-9]{2}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])$")]
@@ -22,7 +26,10 @@ _RELEASE_RANGE = "^v[1-9]_v[1-9]$"
 class Benchmark(ApiModel):
     """A test of the starting model and of every export."""
 
-    name: BenchmarkName = Field(description="Which benchmark; `custom` is a held-out file of your own.")
+    name: BenchmarkName = Field(
+        description="Which benchmark. `custom` is a held-out file of your own, `environment` plays puzzles, "
+        "and `workflow` runs the run's workflow on held-out rows."
+    )
     alias: str | None = Field(
         None,
         max_length=32,
@@ -35,13 +42,23 @@ class Benchmark(ApiModel):
         description="A JSONL, JSON, CSV or Parquet file with the problems, instead of the Hub's data set. "
         "For LiveCodeBench it may also be a folder with the files of its repository.",
     )
-    limit: int | None = Field(None, ge=1, le=1_000_000, description="Use only the first so many problems.")
+    split: ShortText | None = Field(
+        None,
+        examples=["test", "train[:1024]"],
+        description="workflow: instead of `path`, a split of the run's data set on the Hub.",
+    )
+    environment: Environment | None = Field(
+        None, description="environment: what is played. Default: the run's, on puzzles from seed 0."
+    )
+    limit: int | None = Field(
+        None, ge=1, le=1_000_000, description="Use only the first so many problems. For environment: 128."
+    )
     samples: int | None = Field(
         None,
         ge=1,
         le=1024,
         description="Completions for each problem. Default: 4 for math_500, 64 for AIME, 8 for gpqa, 16 for "
-        "LiveCodeBench; 1 for custom, and at temperature 0.",
+        "LiveCodeBench; 1 for the rest, and at temperature 0.",
     )
     temperature: float = Field(0.6, ge=0, le=2, description="Sampling temperature. 0 is greedy.")
     top_p: float = Field(0.95, gt=0, le=1, description="Nucleus sampling. 1 is off.")
@@ -51,7 +68,7 @@ class Benchmark(ApiModel):
         ge=1,
         le=2**20,
         description="Longest completion, as far as the model's context allows. Default: 32768; for custom, "
-        "rollout.maxCompletionTokens.",
+        "environment and workflow, rollout.maxCompletionTokens.",
     )
     seed: int = Field(0, ge=0, le=2**31 - 1, description="Seed of sampling.")
     system_prompt: str | None = Field(
@@ -63,7 +80,7 @@ class Benchmark(ApiModel):
     chat_template_args: Json | None = Field(
         None,
         description="Variables of the chat template, such as `enable_thinking`. Default: none; for custom, "
-        "trainerArgs.chat_template_kwargs.",
+        "environment and workflow, trainerArgs.chat_template_kwargs.",
     )
     release: str | None = Field(
         None,
@@ -135,6 +152,22 @@ class Benchmark(ApiModel):
             "at temperature 0 all samples are the same; remove samples, or raise temperature",
             ".samples",
         ),
+        Rule(
+            "self.name == 'environment' ? !(has(self.path) || has(self.systemPrompt))"
+            " : !has(self.environment)",
+            "environment goes with the name environment, which takes no path and has its own systemPrompt",
+            ".environment",
+        ),
+        Rule(
+            "self.name == 'workflow' ? has(self.path) != has(self.split) : !has(self.split)",
+            "the benchmark workflow needs one of path and split, and no other takes split",
+            ".split",
+        ),
+        Rule(
+            f"!(self.name in {list(PLAYED)} && has(self.completionsPath))",
+            "episodes are played, so they cannot come from a file; remove this",
+            ".completionsPath",
+        ),
     )
 
     @field_validator("start_date", "end_date")
@@ -153,6 +186,11 @@ class Benchmark(ApiModel):
             self.name not in LIVECODEBENCH and bool(self.start_date or self.end_date),
             bool(self.start_date and self.end_date and self.start_date > self.end_date),
             self.temperature == 0 and (self.samples or 1) > 1,
+            (self.path, self.system_prompt) != (None, None)
+            if self.name == "environment"
+            else self.environment is not None,
+            bool(self.path) == bool(self.split) if self.name == "workflow" else bool(self.split),
+            self.name in PLAYED and self.completions_path is not None,
         )
 
     @property

@@ -13,6 +13,7 @@ CheckName = Literal[
     "answers",
     "rewards",
     "template",
+    "episodes",
     "hub",
     "parallelism",
     "steps",

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from pydantic import Field, field_validator
 from pydantic.alias_generators import to_camel
 
-from grpo_api.base import ApiModel, ObjectName, PathText, Problem, Rule, ShortText
+from grpo_api.base import IDENTIFIER, ApiModel, Importable, ObjectName, PathText, Problem, Rule, ShortText
 
 RewardName = Literal[
     "accuracy",
@@ -23,6 +23,7 @@ RewardName = Literal[
     "code_format",
     "cf_code",
     "ioi_code",
+    "countdown",
     "custom",
 ]
 
@@ -58,7 +59,6 @@ PARAMETERS: dict[str, tuple[str, ...]] = {
     "config_map": ("custom",),
 }
 
-_IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]*"
 _NEEDS_FUNCTION = "a custom reward needs function, as module:attribute"
 _RAMP_TOO_LONG = "rampTokens must not exceed maxTokens"
 
@@ -84,7 +84,7 @@ class Reward(ApiModel):
     alias: str | None = Field(
         None,
         max_length=63,
-        pattern=f"^{_IDENTIFIER}$",
+        pattern=f"^{IDENTIFIER}$",
         description="Name in metrics and logs, to tell two uses of one reward apart. "
         "Default: `name`, or the name of a custom function.",
     )
@@ -175,10 +175,8 @@ class Reward(ApiModel):
         description="cf_code, ioi_code: a folder of Parquet files with the tests that are too large for the "
         "data set's rows. Default: for cf_code, the official tests alone; for ioi_code, the Hub's.",
     )
-    function: str | None = Field(
+    function: Importable | None = Field(
         None,
-        max_length=256,
-        pattern=rf"^{_IDENTIFIER}(\.{_IDENTIFIER})*:{_IDENTIFIER}(\.{_IDENTIFIER})*$",
         description="custom: the function, as `module:attribute`, with the signature of a TRL reward.",
     )
     config_map: ObjectName | None = Field(

@@ -5,7 +5,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from grpo_api.base import ApiModel, Json, Problem, Rule
-from grpo_api.benchmarks import MAX_BENCHMARKS, Benchmark
+from grpo_api.benchmarks import MAX_BENCHMARKS, PLAYED, Benchmark
 from grpo_api.envelope import AccessMode, Checkpoints, Logging, Restarts, Storage, Workers
 from grpo_api.evaluation import Evaluation
 from grpo_api.hub import Hub
@@ -33,7 +33,7 @@ class RunSpec(ApiModel):
     )
 
     model: Model = Field(description="The model that training starts from.")
-    dataset: DataSource
+    dataset: DataSource | None
     training: Training = Field(Training(), description="The optimiser, the batch and the length of the run.")
     workers: Workers = Field(Workers(), description="The training pods, and the trainer's container.")
     sandbox: Sandbox = Field(Sandbox(), description="The router that runs programs for code rewards.")
@@ -148,6 +148,21 @@ class RunSpec(ApiModel):
     def held_out_defaults(self) -> Json:
         """What a `custom` benchmark takes from training, by the name of the benchmark's attribute."""
         return {}
+
+    @property
+    def config_maps(self) -> list[str]:
+        """Those with code that training runs."""
+        return [reward.config_map for reward in self.training_rewards if reward.config_map]
+
+    def config_maps_for(self, benchmark: Benchmark) -> list[str]:
+        if benchmark.environment:
+            return benchmark.environment.config_maps
+        if benchmark.name in PLAYED:
+            return self.config_maps
+        return [benchmark.reward.config_map] if benchmark.reward and benchmark.reward.config_map else []
+
+    def runs_code_for(self, benchmark: Benchmark) -> bool:
+        return benchmark.runs_code or (benchmark.name == "workflow" and self.runs_code)
 
     @property
     def dtype(self) -> Dtype:

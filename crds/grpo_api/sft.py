@@ -5,6 +5,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from grpo_api.base import ApiModel, Json, Rule, ShortText
+from grpo_api.benchmarks import PLAYED
 from grpo_api.run_spec import RunSpec
 from grpo_api.sft_args import SFTArgs
 from grpo_api.training import DataSource, Training
@@ -86,10 +87,20 @@ class SFTRunSpec(RunSpec):
             "an SFTRun generates no completions; remove this",
             ".logging.completions",
         ),
+        Rule(
+            "self.benchmarks.all(b, b.name != 'workflow' && (b.name != 'environment' || has(b.environment)))",
+            "an SFTRun has no workflow and no environment; give the benchmark an environment of its own",
+            ".benchmarks",
+        ),
     )
 
     def _verdicts(self) -> tuple[bool, ...]:
-        return (*super()._verdicts(), self.liger and self.workers.gpus == 0, self.logging.completions)
+        return (
+            *super()._verdicts(),
+            self.liger and self.workers.gpus == 0,
+            self.logging.completions,
+            any(benchmark.name in PLAYED and not benchmark.environment for benchmark in self.benchmarks),
+        )
 
     @property
     def held_out_defaults(self) -> Json:

@@ -4,7 +4,10 @@ from typing import ClassVar
 
 from pydantic import ByteSize, Field, TypeAdapter
 
+from grpo_api import episode_rules
 from grpo_api.base import Json, Problem, Rule
+from grpo_api.environments import Environment
+from grpo_api.episodes import Episodes, Workflow
 from grpo_api.rewards import Reward
 from grpo_api.rollout import Engine, Rollout
 from grpo_api.run_spec import RunSpec
@@ -36,6 +39,13 @@ class GRPORunSpec(RunSpec):
     fixed_fields: ClassVar = (
         *RunSpec.fixed_fields,
         "rewards",
+        "environment",
+        "workflow",
+        "episodes.groups",
+        "episodes.updates",
+        "episodes.advantages",
+        "episodes.filter",
+        "episodes.maskEndings",
         "algorithm",
         "rollout.engine",
         "rollout.maxCompletionTokens",
@@ -46,8 +56,13 @@ class GRPORunSpec(RunSpec):
         "rollout.repetitionPenalty",
     )
 
-    dataset: Dataset = Field(description="The prompts, and the columns that rewards read.")
-    rewards: list[Reward] = Field(min_length=1, max_length=16, description="Rewards, summed by weight.")
+    dataset: Dataset | None = Field(None, description="The prompts, and the columns that rewards read.")
+    rewards: list[Reward] = Field([], max_length=16, description="Rewards, summed by weight.")
+    environment: Environment | None = Field(
+        None, description="Instead of `dataset` and `rewards`: text environments to play, turn by turn."
+    )
+    workflow: Workflow | None = Field(None, description="What works on each row, in place of one completion.")
+    episodes: Episodes = Field(Episodes(), description="The batches of an environment or a workflow.")
     algorithm: Algorithm = Field(Algorithm(), description="GRPO and its variants, as TRL implements them.")
     rollout: Rollout = Field(Rollout(), description="How completions are generated.")
     update: Update = Field(Update(), description="How the gradient is computed.")
@@ -58,7 +73,7 @@ class GRPORunSpec(RunSpec):
     rules: ClassVar = (
         *RunSpec.rules,
         Rule(
-            f"self.algorithm.generations < 2 || (self.workers.nodes * {_PROCESSES}"
+            f"{episode_rules.PLAYS} || self.algorithm.generations < 2 || (self.workers.nodes * {_PROCESSES}"
             f" * self.training.perDeviceBatchSize * {_PASSES}) % self.algorithm.generations == 0",
             "the batch (nodes x GPUs x perDeviceBatchSize x gradientAccumulationSteps) must divide by the "
             "generations; `grpo validate` names values that work",
@@ -98,6 +113,7 @@ class GRPORunSpec(RunSpec):
             "trainerArgs.vllm_importance_sampling_correction",
             ".rollout.overlap",
         ),
+        *episode_rules.RULES,
     )
 
     def problems(self) -> list[Problem]:
@@ -121,6 +137,7 @@ class GRPORunSpec(RunSpec):
             len({reward.label for reward in self.rewards}) < len(self.rewards),
             self.rollout.overlap and not self.has_sidecar,
             self.rollout.overlap and self.trainer_args.vllm_importance_sampling_correction is False,
+            *episode_rules.verdicts(self),
         )
 
     def _uneven_batch(self) -> str:
@@ -150,8 +167,26 @@ class GRPORunSpec(RunSpec):
 
     @property
     def batch_size(self) -> int:
-        """Completions generated at once, over all ranks."""
+        """Completions generated at once, or episodes played, over all ranks."""
+        if self.has_episodes:
+            return self.episodes.groups * self.algorithm.generations
         return self.workers.world_size * self.training.per_device_batch_size * self._passes_per_generation
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.environment or self.workflow)
+
+    @property
+    def passes_per_batch(self) -> int:
+        """Micro-batches that one batch feeds. An update of episodes counts as one."""
+        passes = self.episodes.updates if self.has_episodes else self._passes_per_generation
+        return passes * self.algorithm.iterations
+
+    @property
+    def data(self) -> Dataset:
+        """Of a run that has no environment."""
+        assert self.dataset
+        return self.dataset
 
     @property
     def engine(self) -> Engine:
@@ -173,8 +208,12 @@ class GRPORunSpec(RunSpec):
         return int(TypeAdapter(ByteSize).validate_python(f"{size}B"))
 
     @property
+    def max_prompt_tokens(self) -> int:
+        return (self.environment or self.data).max_prompt_tokens
+
+    @property
     def max_sequence_tokens(self) -> int:
-        return self.dataset.max_prompt_tokens + self.rollout.max_completion_tokens
+        return self.max_prompt_tokens + self.rollout.max_completion_tokens
 
     @property
     def pass_tokens(self) -> int:
@@ -187,9 +226,14 @@ class GRPORunSpec(RunSpec):
         return self.rewards
 
     @property
+    def config_maps(self) -> list[str]:
+        own = [self.workflow.config_map] if self.workflow and self.workflow.config_map else []
+        return [*super().config_maps, *own, *(self.environment.config_maps if self.environment else ())]
+
+    @property
     def held_out_defaults(self) -> Json:
         return {
             "max_completion_tokens": self.rollout.max_completion_tokens,
-            "prompt_column": self.dataset.prompt_column,
+            "prompt_column": self.dataset.prompt_column if self.dataset else "prompt",
             "chat_template_args": self.trainer_args.chat_template_kwargs or {},
         }

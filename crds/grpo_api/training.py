@@ -132,6 +132,11 @@ class DynamicSampling(ApiModel):
     """Replaces groups whose rewards are all equal, which teach nothing, with groups of other prompts."""
 
     max_rounds: int = Field(3, ge=1, le=32, description="Further batches that one step may generate.")
+    needs: Literal["UnequalRewards", "MixedSuccess"] = Field(
+        "UnequalRewards",
+        description="What keeps a group. MixedSuccess, for episodes, is rejection sampling: some must have "
+        "succeeded and some not.",
+    )
 
 
 class Algorithm(ApiModel):
@@ -141,6 +146,9 @@ class Algorithm(ApiModel):
     iterations: int = Field(1, ge=1, le=64, description="Optimiser passes over each batch of completions.")
     loss: Loss = Field("dapo", description="TRL's loss type.")
     beta: float = Field(0.0, ge=0, le=100, description="Weight of the KL term. 0 loads no reference model.")
+    kl: Literal["low_var_kl", "kl", "abs", "mse"] | None = Field(
+        None, description="One of verl's estimators for the KL term, in place of TRL's."
+    )
     epsilon: float = Field(0.2, gt=0, le=100, description="Clipping range of the probability ratio.")
     epsilon_high: float | None = Field(None, gt=0, le=100, description="Upper clipping range, if it differs.")
     scale_rewards: Literal["group", "batch", "none"] = Field(
@@ -159,10 +167,11 @@ class Algorithm(ApiModel):
             "must be at least 2, because GRPO compares the completions of a prompt; 8 or 16 is usual",
             ".generations",
         ),
+        Rule("!has(self.kl) || self.beta > 0.0", "there is no KL term; set beta, or remove this", ".kl"),
     )
 
     def problems(self) -> list[Problem]:
-        return self.broken(self.generations < 2)
+        return self.broken(self.generations < 2, self.kl is not None and not self.beta)
 
 
 class Update(ApiModel):

@@ -35,7 +35,9 @@ def _has_code_to_run(draft: Draft) -> bool:
         return True
     benchmarked = status.condition("Benchmarked")
     is_over = benchmarked and benchmarked.reason in ("UpToDate", "BenchmarkFailed")
-    return any(b.runs_code for b in draft.spec.benchmarks) and not (is_over and status.is_export_list_final)
+    return any(map(draft.spec.runs_code_for, draft.spec.benchmarks)) and not (
+        is_over and status.is_export_list_final
+    )
 
 
 def _provide_sandbox(draft: Draft) -> None:

@@ -23,7 +23,7 @@ _MATHS_WORKERS_PER_GPU = 2
 
 @contextmanager
 def set_up(pod: Pod, spec: GRPORunSpec, reporter: Reporter, tokenizer: Any) -> Iterator[MakeTrainer]:
-    prompts = select_prompts(load_rows(spec.dataset), spec, tokenizer)
+    prompts = select_prompts(load_rows(spec.data), spec, tokenizer)
     reporter.loaded(len(prompts.kept), prompts.too_long + prompts.empty)
     logger.info(
         "%d prompts; %d dropped as too long, %d as empty", len(prompts.kept), prompts.too_long, prompts.empty

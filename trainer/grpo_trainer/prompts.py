@@ -71,7 +71,7 @@ class Prompts:
 
 def needed_columns(spec: GRPORunSpec) -> dict[str, str]:
     """Each with the `fix` for `require_column`."""
-    fixes = {spec.dataset.prompt_column: "Set spec.dataset.promptColumn"}
+    fixes = {spec.data.prompt_column: "Set spec.dataset.promptColumn"}
     for column, label in required_columns(spec.rewards).items():
         fixes.setdefault(column, f"The reward {label} reads it. Add it, or set that reward's column")
     return fixes
@@ -137,7 +137,7 @@ def require_rows(rows: Rows, dataset: DataSource) -> None:
 
 def measure_prompts(rows: Rows, spec: GRPORunSpec, tokenizer: Any) -> Sequence[int]:
     """The tokens of each row's prompt, as the trainer will render it. An empty prompt has 0."""
-    lengths, chats = array("I", [0]) * len(rows), _chats(rows, spec.dataset)
+    lengths, chats = array("I", [0]) * len(rows), _chats(rows, spec.data)
     template_args = {"add_generation_prompt": True, **(spec.trainer_args.chat_template_kwargs or {})}
     while chunk := dict(islice(chats, 1024)):
         texts = render(tokenizer, list(chunk.values()), **template_args)
@@ -148,7 +148,7 @@ def measure_prompts(rows: Rows, spec: GRPORunSpec, tokenizer: Any) -> Sequence[i
 
 def keep_prompts(rows: Rows, spec: GRPORunSpec, lengths: Sequence[int]) -> Prompts:
     """Raises RunFailure unless a whole batch is left."""
-    source, limit = spec.dataset.name or spec.dataset.path, spec.dataset.max_prompt_tokens
+    source, limit = spec.data.name or spec.data.path, spec.max_prompt_tokens
     kept = array("Q", (index for index, length in enumerate(lengths) if 0 < length <= limit))
     empty = lengths.count(0)
     too_long = len(rows) - len(kept) - empty
@@ -164,12 +164,12 @@ def keep_prompts(rows: Rows, spec: GRPORunSpec, lengths: Sequence[int]) -> Promp
             f"used: {too_long} have more than {limit} tokens and {empty} are empty. "
             f"To go on, {', or '.join(fixes)}.",
         )
-    return Prompts(rows, spec.dataset, kept, too_long, empty)
+    return Prompts(rows, spec.data, kept, too_long, empty)
 
 
 def select_prompts(rows: Rows, spec: GRPORunSpec, tokenizer: Any) -> Prompts:
     """Measures each prompt as the trainer will render it. Raises RunFailure unless a whole batch is left."""
-    require_rows(rows, spec.dataset)
+    require_rows(rows, spec.data)
     for column, fix in needed_columns(spec).items():
         require_column(rows, column, fix)
     return keep_prompts(rows, spec, measure_prompts(rows, spec, tokenizer))

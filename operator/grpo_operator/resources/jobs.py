@@ -7,7 +7,6 @@ from grpo_api import GROUP
 from grpo_api.base import Json
 from grpo_api.contract import Env
 from grpo_api.pods import PodOptions, Resources
-from grpo_api.rewards import Reward
 from grpo_api.run import Run
 from grpo_api.status import Status
 from grpo_operator import naming, tasks
@@ -43,7 +42,8 @@ class Work:
     arguments: list[str]
     env: Variables = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
-    rewards: list[Reward] = field(default_factory=list)
+    code: Sequence[str] = ()
+    """ConfigMaps for the Python path."""
     gpus: int = 0
     deadline_seconds: int | None = _DEADLINE_SECONDS
 
@@ -70,8 +70,11 @@ def _benchmark(run: Run, task: Task, settings: Settings) -> Work:
             f"--step={task.step}",
             f"--gpus={gpus}",
         ],
-        env={**runtime.download_env(run), **(sandbox.client_env(run) if benchmark.runs_code else {})},
-        rewards=[benchmark.reward] if benchmark.reward else [],
+        env={
+            **runtime.download_env(run),
+            **(sandbox.client_env(run) if spec.runs_code_for(benchmark) else {}),
+        },
+        code=spec.config_maps_for(benchmark),
         gpus=gpus,
         deadline_seconds=None,
     )
@@ -151,7 +154,7 @@ def built(
 ) -> list[Json]:
     """The ConfigMap with the spec, and the Job."""
     options, labels = work.options, naming.labels(run, component)
-    given = [*folders, runtime.inputs(run, job_name, work.rewards)]
+    given = [*folders, runtime.inputs(run, job_name, work.code)]
     env = {name: value for inputs in given for name, value in inputs.env.items()}
     container = pods.container(
         CONTAINER,

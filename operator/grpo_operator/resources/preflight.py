@@ -33,7 +33,7 @@ def job_objects(run: Run, part: Part, name: str, settings: Settings, unplaced: C
         settings.cpu_image,
         [_MODULE, *["--no-volume"] * (storage.claim_name(run) in unplaced)],
         env={**runtime.download_env(run), **(sandbox.client_env(run) if spec.runs_code else {})},
-        rewards=spec.training_rewards,
+        code=spec.config_maps,
         deadline_seconds=seconds,
     )
     folders = [runtime.scratch(run, unplaced), runtime.sources(run, with_checkpoint=True)]

@@ -10,7 +10,6 @@ from kubernetes.utils.quantity import parse_quantity
 from grpo_api.base import Json
 from grpo_api.contract import Env
 from grpo_api.pods import ContainerOptions
-from grpo_api.rewards import Reward
 from grpo_api.run import Run
 from grpo_operator import naming
 from grpo_operator.resources import storage
@@ -50,9 +49,9 @@ class Inputs:
     volumes: list[Json]
 
 
-def inputs(run: Run, config_map_name: str, rewards: Iterable[Reward] = ()) -> Inputs:
-    """The spec, and the ConfigMaps of those rewards."""
-    names = list(dict.fromkeys(reward.config_map for reward in rewards if reward.config_map))
+def inputs(run: Run, config_map_name: str, code: Iterable[str] = ()) -> Inputs:
+    """The spec, and the ConfigMaps with users' `code`."""
+    names = list(dict.fromkeys(code))
     paths = [f"{_REWARDS_PATH}/{name}" for name in names]
     sources = {"spec": (config_map_name, SPEC_PATH)} | {
         f"rewards-{index}": pair for index, pair in enumerate(zip(names, paths, strict=True))

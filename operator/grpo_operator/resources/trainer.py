@@ -111,7 +111,7 @@ def pod_template(run: Run, attempt: int, settings: Settings, launch_env: Variabl
     image = settings.trainer_image(on_gpu=bool(spec.workers.gpus or spec.sidecar_gpus))
     scratch, inputs = (
         runtime.scratch(run),
-        runtime.inputs(run, naming.attempt_name(run, attempt), spec.training_rewards),
+        runtime.inputs(run, naming.attempt_name(run, attempt), spec.config_maps),
     )
     source = runtime.sources(run, with_checkpoint=True)
     mounts, volumes = scratch.mounts, [*scratch.volumes, *inputs.volumes, *source.volumes]

@@ -68,7 +68,7 @@ def model_card(run: Run, order: PublishOrder, versions: Mapping[str, str]) -> st
     # The Hub refuses a card that names a base model or a data set in any other form.
     if re.fullmatch(REPO, spec.model.name or ""):
         metadata["base_model"] = spec.model.name
-    if re.fullmatch(REPO, spec.dataset.name or ""):
+    if spec.dataset and re.fullmatch(REPO, spec.dataset.name or ""):
         metadata["datasets"] = [spec.dataset.name]
     adapter = " LoRA is merged into the weights; `adapter/` holds it apart." if spec.training.lora else ""
     parts = [

@@ -1041,6 +1041,7 @@ spec:
                       - answers
                       - rewards
                       - template
+                      - episodes
                       - hub
                       - parallelism
                       - steps
@@ -1412,8 +1413,11 @@ spec:
                       - lcb
                       - lcb_v4
                       - custom
+                      - environment
+                      - workflow
                       type: string
-                      description: Which benchmark; `custom` is a held-out file of your own.
+                      description: Which benchmark. `custom` is a held-out file of your own, `environment` plays
+                        puzzles, and `workflow` runs the run's workflow on held-out rows.
                     alias:
                       type: string
                       maxLength: 32
@@ -1425,17 +1429,241 @@ spec:
                       maxLength: 1024
                       description: A JSONL, JSON, CSV or Parquet file with the problems, instead of the Hub's data
                         set. For LiveCodeBench it may also be a folder with the files of its repository.
+                    split:
+                      type: string
+                      minLength: 1
+                      maxLength: 256
+                      description: 'workflow: instead of `path`, a split of the run''s data set on the Hub.'
+                    environment:
+                      type: object
+                      properties:
+                        mix:
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              name:
+                                enum:
+                                - rubiks_cube
+                                - sokoban
+                                - frozen_lake
+                                - gymnasium
+                                - custom
+                                type: string
+                                description: Which environment; `custom` is one of your own.
+                              alias:
+                                type: string
+                                maxLength: 63
+                                pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                                description: Its tag in metrics and traces, to tell two uses of one environment
+                                  apart.
+                              weight:
+                                type: integer
+                                maximum: 65536
+                                minimum: 1
+                                description: Puzzles in a row that are this environment's.
+                                default: 1
+                              maxActions:
+                                type: integer
+                                maximum: 10000
+                                minimum: 1
+                                description: 'Actions in an episode. Default: 20 for rubiks_cube, otherwise 10.'
+                              instruction:
+                                type: string
+                                minLength: 1
+                                maxLength: 16384
+                                description: Replaces the environment's own rules and legend.
+                              lengthHint:
+                                type: integer
+                                maximum: 1048576
+                                minimum: 1
+                                description: Each turn asks for a reply of at most this many tokens.
+                              scrambleDepth:
+                                type: integer
+                                maximum: 1000
+                                minimum: 1
+                                description: 'rubiks_cube: random moves from the solved cube. Default 1.'
+                              size:
+                                type: integer
+                                maximum: 32
+                                minimum: 2
+                                description: 'sokoban, frozen_lake: side of the grid. Default 6, walls included,
+                                  and 4.'
+                              coordinates:
+                                type: boolean
+                                description: 'sokoban, frozen_lake: also give positions as (row, column). Default
+                                  false.'
+                              boxes:
+                                type: integer
+                                maximum: 8
+                                minimum: 1
+                                description: 'sokoban: boxes. Default 1.'
+                              holeChance:
+                                type: number
+                                maximum: 0.5
+                                minimum: 0
+                                description: 'frozen_lake: chance that a tile is a hole. Default 0.1.'
+                              slipChance:
+                                type: number
+                                maximum: 1
+                                minimum: 0
+                                description: 'frozen_lake: chance that a move goes sideways. Default 0.2.'
+                              id:
+                                type: string
+                                minLength: 1
+                                maxLength: 256
+                                description: 'gymnasium: the id for `gymnasium.make`, such as `Taxi-v4` or `module:Mine-v0`.'
+                              actions:
+                                type: array
+                                items:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 256
+                                minItems: 1
+                                maxItems: 256
+                                description: 'gymnasium: a name for each discrete action, in order. Default: their
+                                  numbers.'
+                              successReward:
+                                type: number
+                                description: 'gymnasium: an episode that terminates with this reward or more is
+                                  a success, unless its `info` has `is_success` or `success`. Default 1.'
+                              factory:
+                                type: string
+                                maxLength: 256
+                                pattern: ^[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*$
+                                description: 'custom: the class, or a function that makes one, as `module:attribute`.'
+                              options:
+                                type: object
+                                description: 'gymnasium, custom: keywords for making it.'
+                                x-kubernetes-preserve-unknown-fields: true
+                              configMap:
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                description: 'gymnasium, custom: a ConfigMap whose files are put on the Python path.'
+                            required:
+                            - name
+                            description: One environment, its share of the puzzles, and its parameters.
+                            x-kubernetes-validations:
+                            - rule: '!has(self.scrambleDepth) || self.name in [''rubiks_cube'']'
+                              message: scrambleDepth is a parameter of rubiks_cube only
+                              fieldPath: .scrambleDepth
+                            - rule: '!has(self.size) || self.name in [''sokoban'', ''frozen_lake'']'
+                              message: size is a parameter of sokoban and frozen_lake only
+                              fieldPath: .size
+                            - rule: '!has(self.coordinates) || self.name in [''sokoban'', ''frozen_lake'']'
+                              message: coordinates is a parameter of sokoban and frozen_lake only
+                              fieldPath: .coordinates
+                            - rule: '!has(self.boxes) || self.name in [''sokoban'']'
+                              message: boxes is a parameter of sokoban only
+                              fieldPath: .boxes
+                            - rule: '!has(self.holeChance) || self.name in [''frozen_lake'']'
+                              message: holeChance is a parameter of frozen_lake only
+                              fieldPath: .holeChance
+                            - rule: '!has(self.slipChance) || self.name in [''frozen_lake'']'
+                              message: slipChance is a parameter of frozen_lake only
+                              fieldPath: .slipChance
+                            - rule: '!has(self.id) || self.name in [''gymnasium'']'
+                              message: id is a parameter of gymnasium only
+                              fieldPath: .id
+                            - rule: '!has(self.actions) || self.name in [''gymnasium'']'
+                              message: actions is a parameter of gymnasium only
+                              fieldPath: .actions
+                            - rule: '!has(self.successReward) || self.name in [''gymnasium'']'
+                              message: successReward is a parameter of gymnasium only
+                              fieldPath: .successReward
+                            - rule: '!has(self.factory) || self.name in [''custom'']'
+                              message: factory is a parameter of custom only
+                              fieldPath: .factory
+                            - rule: '!has(self.options) || self.name in [''gymnasium'', ''custom'']'
+                              message: options is a parameter of gymnasium and custom only
+                              fieldPath: .options
+                            - rule: '!has(self.configMap) || self.name in [''gymnasium'', ''custom'']'
+                              message: configMap is a parameter of gymnasium and custom only
+                              fieldPath: .configMap
+                            - rule: self.name != 'gymnasium' || has(self.id)
+                              message: gymnasium needs id, such as Taxi-v4
+                              fieldPath: .id
+                            - rule: self.name != 'custom' || has(self.factory)
+                              message: a custom environment needs factory, as module:attribute
+                              fieldPath: .factory
+                            - rule: 'self.name != ''sokoban'' || (has(self.size) ? self.size : 6) >= (has(self.boxes)
+                                ? self.boxes : 1) + 4'
+                              message: sokoban needs a size of at least 4 more than its boxes; raise size, or lower
+                                boxes
+                              fieldPath: .size
+                          minItems: 1
+                          maxItems: 16
+                          description: The environments, in turn by weight.
+                        firstSeed:
+                          type: integer
+                          maximum: 2147483647
+                          minimum: 0
+                          description: 'Seed of the first puzzle; each further one has the next. Default: 1000000
+                            in training, and 0 in a benchmark.'
+                        maxTurns:
+                          type: integer
+                          maximum: 1000
+                          minimum: 1
+                          description: Replies of the model in an episode.
+                          default: 10
+                        maxActionsPerTurn:
+                          type: integer
+                          maximum: 1000
+                          minimum: 1
+                          description: Further actions in a reply are ignored.
+                          default: 1
+                        actionSeparator:
+                          type: string
+                          minLength: 1
+                          maxLength: 16
+                          description: Between two actions.
+                          default: '||'
+                        think:
+                          type: boolean
+                          description: A reply has `<think>` before `<answer>`.
+                          default: true
+                        formatPenalty:
+                          type: number
+                          maximum: 0
+                          minimum: -1000
+                          description: Added to the reward for each turn with an unknown action or with none.
+                          default: -0.1
+                        contextTurns:
+                          type: integer
+                          maximum: 1000
+                          minimum: 1
+                          description: 'A prompt keeps this many states, the current one too. Default: all.'
+                        maxPromptTokens:
+                          type: integer
+                          maximum: 1048576
+                          minimum: 1
+                          description: The oldest turns are dropped until a prompt has at most this many.
+                          default: 4096
+                        systemPrompt:
+                          type: string
+                          maxLength: 65536
+                          description: An empty text means none.
+                          default: You are a helpful assistant.
+                      required:
+                      - mix
+                      description: 'environment: what is played. Default: the run''s, on puzzles from seed 0.'
+                      x-kubernetes-validations:
+                      - rule: 'self.mix.all(a, self.mix.exists_one(b, (has(a.alias) ? a.alias : a.name) == (has(b.alias)
+                          ? b.alias : b.name)))'
+                        message: two environments have the same name; tell them apart with alias
+                        fieldPath: .mix
                     limit:
                       type: integer
                       maximum: 1000000
                       minimum: 1
-                      description: Use only the first so many problems.
+                      description: 'Use only the first so many problems. For environment: 128.'
                     samples:
                       type: integer
                       maximum: 1024
                       minimum: 1
                       description: 'Completions for each problem. Default: 4 for math_500, 64 for AIME, 8 for gpqa,
-                        16 for LiveCodeBench; 1 for custom, and at temperature 0.'
+                        16 for LiveCodeBench; 1 for the rest, and at temperature 0.'
                     temperature:
                       type: number
                       maximum: 2
@@ -1460,7 +1688,7 @@ spec:
                       maximum: 1048576
                       minimum: 1
                       description: 'Longest completion, as far as the model''s context allows. Default: 32768; for
-                        custom, rollout.maxCompletionTokens.'
+                        custom, environment and workflow, rollout.maxCompletionTokens.'
                     seed:
                       type: integer
                       maximum: 2147483647
@@ -1475,7 +1703,7 @@ spec:
                     chatTemplateArgs:
                       type: object
                       description: 'Variables of the chat template, such as `enable_thinking`. Default: none; for
-                        custom, trainerArgs.chat_template_kwargs.'
+                        custom, environment and workflow, trainerArgs.chat_template_kwargs.'
                       x-kubernetes-preserve-unknown-fields: true
                     release:
                       type: string
@@ -1517,6 +1745,7 @@ spec:
                           - code_format
                           - cf_code
                           - ioi_code
+                          - countdown
                           - custom
                           type: string
                           description: Which reward function to use; `custom` is one of your own.
@@ -1794,6 +2023,15 @@ spec:
                   - rule: self.temperature > 0.0 || !has(self.samples) || self.samples == 1
                     message: at temperature 0 all samples are the same; remove samples, or raise temperature
                     fieldPath: .samples
+                  - rule: 'self.name == ''environment'' ? !(has(self.path) || has(self.systemPrompt)) : !has(self.environment)'
+                    message: environment goes with the name environment, which takes no path and has its own systemPrompt
+                    fieldPath: .environment
+                  - rule: 'self.name == ''workflow'' ? has(self.path) != has(self.split) : !has(self.split)'
+                    message: the benchmark workflow needs one of path and split, and no other takes split
+                    fieldPath: .split
+                  - rule: '!(self.name in [''environment'', ''workflow''] && has(self.completionsPath))'
+                    message: episodes are played, so they cannot come from a file; remove this
+                    fieldPath: .completionsPath
                 maxItems: 8
                 description: Tests of the starting model and of every export.
                 default: []
@@ -2344,6 +2582,9 @@ spec:
             - rule: '!self.logging.completions'
               message: an SFTRun generates no completions; remove this
               fieldPath: .logging.completions
+            - rule: self.benchmarks.all(b, b.name != 'workflow' && (b.name != 'environment' || has(b.environment)))
+              message: an SFTRun has no workflow and no environment; give the benchmark an environment of its own
+              fieldPath: .benchmarks
           status:
             type: object
             properties:

@@ -1,0 +1,185 @@
+"""The text environments that a run plays or is tested on, and the rules of a turn."""
+
+from typing import ClassVar, Literal
+
+from pydantic import Field
+from pydantic.alias_generators import to_camel
+
+from grpo_api.base import IDENTIFIER, ApiModel, Importable, Json, ObjectName, Problem, Rule, ShortText
+
+EnvironmentName = Literal["rubiks_cube", "sokoban", "frozen_lake", "gymnasium", "custom"]
+FIRST_TRAINING_SEED = 1_000_000
+
+# Each parameter, and the environments that read it.
+_PARAMETERS: dict[str, tuple[str, ...]] = {
+    "scramble_depth": ("rubiks_cube",),
+    "size": ("sokoban", "frozen_lake"),
+    "coordinates": ("sokoban", "frozen_lake"),
+    "boxes": ("sokoban",),
+    "hole_chance": ("frozen_lake",),
+    "slip_chance": ("frozen_lake",),
+    "id": ("gymnasium",),
+    "actions": ("gymnasium",),
+    "success_reward": ("gymnasium",),
+    "factory": ("custom",),
+    "options": ("gymnasium", "custom"),
+    "config_map": ("gymnasium", "custom"),
+}
+
+
+class Game(ApiModel):
+    """One environment, its share of the puzzles, and its parameters."""
+
+    name: EnvironmentName = Field(description="Which environment; `custom` is one of your own.")
+    alias: str | None = Field(
+        None,
+        max_length=63,
+        pattern=f"^{IDENTIFIER}$",
+        description="Its tag in metrics and traces, to tell two uses of one environment apart.",
+    )
+    weight: int = Field(1, ge=1, le=65536, description="Puzzles in a row that are this environment's.")
+    max_actions: int | None = Field(
+        None,
+        ge=1,
+        le=10000,
+        description="Actions in an episode. Default: 20 for rubiks_cube, otherwise 10.",
+    )
+    instruction: str | None = Field(
+        None, min_length=1, max_length=16384, description="Replaces the environment's own rules and legend."
+    )
+    length_hint: int | None = Field(
+        None, ge=1, le=2**20, description="Each turn asks for a reply of at most this many tokens."
+    )
+    scramble_depth: int | None = Field(
+        None, ge=1, le=1000, description="rubiks_cube: random moves from the solved cube. Default 1."
+    )
+    size: int | None = Field(
+        None,
+        ge=2,
+        le=32,
+        description="sokoban, frozen_lake: side of the grid. Default 6, walls included, and 4.",
+    )
+    coordinates: bool | None = Field(
+        None, description="sokoban, frozen_lake: also give positions as (row, column). Default false."
+    )
+    boxes: int | None = Field(None, ge=1, le=8, description="sokoban: boxes. Default 1.")
+    hole_chance: float | None = Field(
+        None, ge=0, le=0.5, description="frozen_lake: chance that a tile is a hole. Default 0.1."
+    )
+    slip_chance: float | None = Field(
+        None, ge=0, le=1, description="frozen_lake: chance that a move goes sideways. Default 0.2."
+    )
+    id: ShortText | None = Field(
+        None, description="gymnasium: the id for `gymnasium.make`, such as `Taxi-v4` or `module:Mine-v0`."
+    )
+    actions: list[ShortText] | None = Field(
+        None,
+        min_length=1,
+        max_length=256,
+        description="gymnasium: a name for each discrete action, in order. Default: their numbers.",
+    )
+    success_reward: float | None = Field(
+        None,
+        description="gymnasium: an episode that terminates with this reward or more is a success, unless "
+        "its `info` has `is_success` or `success`. Default 1.",
+    )
+    factory: Importable | None = Field(
+        None, description="custom: the class, or a function that makes one, as `module:attribute`."
+    )
+    options: Json | None = Field(None, description="gymnasium, custom: keywords for making it.")
+    config_map: ObjectName | None = Field(
+        None, description="gymnasium, custom: a ConfigMap whose files are put on the Python path."
+    )
+
+    rules: ClassVar = (
+        *(
+            Rule(
+                f"!has(self.{to_camel(parameter)}) || self.name in {list(owners)}",
+                f"{to_camel(parameter)} is a parameter of {' and '.join(owners)} only",
+                f".{to_camel(parameter)}",
+            )
+            for parameter, owners in _PARAMETERS.items()
+        ),
+        Rule("self.name != 'gymnasium' || has(self.id)", "gymnasium needs id, such as Taxi-v4", ".id"),
+        Rule(
+            "self.name != 'custom' || has(self.factory)",
+            "a custom environment needs factory, as module:attribute",
+            ".factory",
+        ),
+        Rule(
+            "self.name != 'sokoban'"
+            " || (has(self.size) ? self.size : 6) >= (has(self.boxes) ? self.boxes : 1) + 4",
+            "sokoban needs a size of at least 4 more than its boxes; raise size, or lower boxes",
+            ".size",
+        ),
+    )
+
+    def problems(self) -> list[Problem]:
+        return self.broken(
+            *(getattr(self, name) is not None and self.name not in own for name, own in _PARAMETERS.items()),
+            self.name == "gymnasium" and self.id is None,
+            self.name == "custom" and self.factory is None,
+            self.name == "sokoban" and (self.size or 6) < (self.boxes or 1) + 4,
+        )
+
+    @property
+    def label(self) -> str:
+        return self.alias or self.name
+
+    @property
+    def action_budget(self) -> int:
+        return self.max_actions or (20 if self.name == "rubiks_cube" else 10)
+
+
+class Environment(ApiModel):
+    """Text environments, and how the model takes turns in them."""
+
+    mix: list[Game] = Field(min_length=1, max_length=16, description="The environments, in turn by weight.")
+    first_seed: int | None = Field(
+        None,
+        ge=0,
+        le=2**31 - 1,
+        description="Seed of the first puzzle; each further one has the next. Default: 1000000 in training, "
+        "and 0 in a benchmark.",
+    )
+    max_turns: int = Field(10, ge=1, le=1000, description="Replies of the model in an episode.")
+    max_actions_per_turn: int = Field(1, ge=1, le=1000, description="Further actions in a reply are ignored.")
+    action_separator: str = Field("||", min_length=1, max_length=16, description="Between two actions.")
+    think: bool = Field(True, description="A reply has `<think>` before `<answer>`.")
+    format_penalty: float = Field(
+        -0.1,
+        ge=-1000,
+        le=0,
+        description="Added to the reward for each turn with an unknown action or with none.",
+    )
+    context_turns: int | None = Field(
+        None, ge=1, le=1000, description="A prompt keeps this many states, the current one too. Default: all."
+    )
+    max_prompt_tokens: int = Field(
+        4096, ge=1, le=2**20, description="The oldest turns are dropped until a prompt has at most this many."
+    )
+    system_prompt: str = Field(
+        "You are a helpful assistant.", max_length=65536, description="An empty text means none."
+    )
+
+    rules: ClassVar = (
+        Rule(
+            "self.mix.all(a, self.mix.exists_one(b,"
+            " (has(a.alias) ? a.alias : a.name) == (has(b.alias) ? b.alias : b.name)))",
+            "two environments have the same name; tell them apart with alias",
+            ".mix",
+        ),
+    )
+
+    def problems(self) -> list[Problem]:
+        return self.broken(len({game.label for game in self.mix}) < len(self.mix))
+
+    def puzzle(self, number: int) -> tuple[Game, int]:
+        """The environment and the seed of a puzzle. Puzzles count from 0, and on from batch to batch."""
+        place = number % sum(game.weight for game in self.mix)
+        game = next(game for game in self.mix if (place := place - game.weight) < 0)
+        return game, (FIRST_TRAINING_SEED if self.first_seed is None else self.first_seed) + number
+
+    @property
+    def config_maps(self) -> list[str]:
+        return [game.config_map for game in self.mix if game.config_map]

@@ -1,0 +1,157 @@
+"""Workflows, and how the episodes of a workflow or an environment are played and become advantages."""
+
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from grpo_api.base import ApiModel, Importable, Json, ObjectName, Problem, Rule
+
+RewardedEnding = Literal["Done", "MaxTurns", "MaxActions", "PromptTooLong", "ReplyTooLong"]
+Ending = Literal[RewardedEnding, "TimedOut", "Error"]
+
+# Options of TRL that work on its own batches or its own generation, neither of which episodes use.
+NOT_FOR_EPISODES = (
+    "cache_implementation",
+    "ds3_gather_for_generation",
+    "generation_kwargs",
+    "multi_objective_aggregation",
+    "router_aux_loss_coef",
+    "steps_per_generation",
+    "top_entropy_quantile",
+    "use_adaptive_entropy",
+    "use_transformers_continuous_batching",
+    "use_transformers_paged",
+    "vllm_structured_outputs_regex",
+)
+
+
+class Workflow(ApiModel):
+    """A function that works on each row of the data set, and calls the model as often as it likes."""
+
+    name: Literal["single_turn", "multi_turn", "solver_judge", "custom"] = Field(
+        description="single_turn: one graded answer. multi_turn: further tries after a wrong one. "
+        "solver_judge: answers to a countdown problem, and a choice among them. custom: your own."
+    )
+    max_turns: int | None = Field(None, ge=1, le=1000, description="multi_turn: tries. Default 3.")
+    feedback: str | None = Field(
+        None, min_length=1, max_length=16384, description="multi_turn: the message after a wrong answer."
+    )
+    solvers: int | None = Field(None, ge=1, le=64, description="solver_judge: answers to judge. Default 2.")
+    success_reward: float = Field(
+        1.0, description="An episode is a success if its last trajectory earns this much or more."
+    )
+    function: Importable | None = Field(None, description="custom: an async function, as `module:attribute`.")
+    options: Json | None = Field(None, description="custom: keywords for that function.")
+    config_map: ObjectName | None = Field(
+        None, description="custom: a ConfigMap whose files are put on the Python path."
+    )
+
+    rules: ClassVar = (
+        Rule(
+            "self.name == 'multi_turn' || !(has(self.maxTurns) || has(self.feedback))",
+            "maxTurns and feedback belong to multi_turn; remove them",
+            ".name",
+        ),
+        Rule(
+            "self.name == 'solver_judge' || !has(self.solvers)",
+            "solvers belongs to solver_judge; remove it",
+            ".solvers",
+        ),
+        Rule(
+            "self.name == 'custom' || !(has(self.__function__) || has(self.options) || has(self.configMap))",
+            "function, options and configMap belong to a custom workflow; remove them, or set name to custom",
+            ".name",
+        ),
+        Rule(
+            "self.name != 'custom' || has(self.__function__)",
+            "a custom workflow needs function, as module:attribute",
+            ".function",
+        ),
+    )
+
+    def problems(self) -> list[Problem]:
+        return self.broken(
+            self.name != "multi_turn" and bool(self.max_turns or self.feedback),
+            self.name != "solver_judge" and self.solvers is not None,
+            self.name != "custom" and (self.function, self.options, self.config_map) != (None, None, None),
+            self.name == "custom" and self.function is None,
+        )
+
+
+class Advantages(ApiModel):
+    """How rewards become advantages."""
+
+    credit: Literal["Trajectory", "PerStep", "Broadcast"] = Field(
+        "Trajectory",
+        description="Trajectory: the sum of its rewards is compared, and its steps are one sequence. "
+        "PerStep: each step's return is compared with those of the same step. Broadcast: as Trajectory, "
+        "but each step is a sequence of its own.",
+    )
+    over: Literal["Group", "Tag", "Batch"] = Field(
+        "Group",
+        description="Whose rewards are compared: those of one task, of one environment, or all. Roles are "
+        "never compared with each other.",
+    )
+    method: Literal["MeanStd", "Mean", "AsymClip", "Identity"] = Field(
+        "MeanStd",
+        description="Mean subtracts the mean. MeanStd then divides by the standard deviation, and AsymClip "
+        "then clamps to between -1 and 3. Identity takes the rewards as they are.",
+    )
+    discount: float = Field(
+        0.0, ge=0, le=1, description="PerStep: each later reward counts, times this for each step between."
+    )
+    bonus: float = Field(
+        0.0, ge=0, le=1000, description="PerStep: this much of the rise from the step before is added."
+    )
+    divide_by_steps: bool = Field(False, description="Broadcast: divide by the trajectory's steps.")
+
+    rules: ClassVar = (
+        Rule(
+            "self.credit == 'PerStep' || (self.discount == 0.0 && self.bonus == 0.0)",
+            "discount and bonus change the rewards of steps; set credit to PerStep, or remove them",
+            ".credit",
+        ),
+        Rule(
+            "self.credit == 'Broadcast' || !self.divideBySteps",
+            "belongs to Broadcast; set credit to Broadcast, or remove this",
+            ".divideBySteps",
+        ),
+    )
+
+    def problems(self) -> list[Problem]:
+        return self.broken(
+            self.credit != "PerStep" and bool(self.discount or self.bonus),
+            self.credit != "Broadcast" and self.divide_by_steps,
+        )
+
+
+class GroupFilter(ApiModel):
+    """Trains on only some groups of each batch."""
+
+    share: float = Field(0.25, gt=0, le=1, description="Share of the groups that is kept; at least one is.")
+    by: Literal["RewardStd", "RewardMean", "EntropyStd", "EntropyMean"] = Field(
+        "RewardStd", description="What ranks a group. Rewards are the raw ones."
+    )
+    keep: Literal["Largest", "Smallest"] = Field("Largest", description="Which end of the ranking is kept.")
+
+
+class Episodes(ApiModel):
+    """The batches of an environment or a workflow."""
+
+    groups: int = Field(
+        8, ge=1, le=65536, description="Tasks in a batch. Each is played algorithm.generations times."
+    )
+    updates: int = Field(
+        1, ge=1, le=1024, description="Optimiser steps that share out a batch's sequences, in each iteration."
+    )
+    advantages: Advantages = Field(Advantages(), description="How rewards become advantages.")
+    filter: GroupFilter | None = Field(None, description="Train on only some groups of each batch.")
+    mask_endings: list[RewardedEnding] = Field(
+        [], max_length=5, description="Episodes that end so count in their group, but are not trained on."
+    )
+    max_parallel: int = Field(128, ge=1, le=512, description="Episodes that each rank plays at once.")
+    timeout_seconds: int = Field(3600, ge=1, le=86400, description="Longest time for one try of an episode.")
+    tries: int = Field(3, ge=1, le=16, description="Tries of an episode that raises. A time-out gets none.")
+    keep_traces: int = Field(
+        100, ge=0, le=10**6, description="Newest batches whose episodes stay on the volume."
+    )
