@@ -1,5 +1,6 @@
 """The spec of a GRPORun, with the rules that span its parts."""
 
+import math
 from typing import ClassVar
 
 from pydantic import ByteSize, Field, TypeAdapter
@@ -181,6 +182,17 @@ class GRPORunSpec(RunSpec):
         """Micro-batches that one batch feeds. An update of episodes counts as one."""
         passes = self.episodes.updates if self.has_episodes else self._passes_per_generation
         return passes * self.algorithm.iterations
+
+    @property
+    def cycle_steps(self) -> int:
+        """The distance between the steps that end with their batch used up."""
+        per_step = self.training.gradient_accumulation_steps
+        return math.lcm(self.passes_per_batch, per_step) // per_step
+
+    @property
+    def batches(self) -> int:
+        """Of episodes, in the whole run. 0 where the data decides."""
+        return math.ceil((self.training.max_steps or 0) / self.passes_per_batch)
 
     @property
     def data(self) -> Dataset:

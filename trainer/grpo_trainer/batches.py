@@ -12,11 +12,11 @@ from grpo_api.spec import GRPORunSpec
 from grpo_trainer.background import in_background
 from grpo_trainer.grading import BatchGrader
 from grpo_trainer.progress import Reporter
-from grpo_trainer.prompt_order import PromptOrder, seed_of
+from grpo_trainer.prompt_order import PromptOrder
 from grpo_trainer.prompts import Prompts
 from grpo_trainer.ranks import Ranks
 from grpo_trainer.rewards.grader import Grader
-from grpo_trainer.rollout import Engine, Request, Rollout
+from grpo_trainer.rollout import Engine, Request, Rollout, seed_of
 from grpo_trainer.stopping import Abandoned, Stopper
 
 Values = Sequence[float | None]

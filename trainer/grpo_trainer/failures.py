@@ -33,6 +33,10 @@ class SidecarError(Exception):
     """The sidecar is gone, stuck or has lost its weights. The next attempt gets a new one."""
 
 
+class EpisodesFailed(Exception):
+    """Batch after batch has no episode with a reward. What they depend on may come back."""
+
+
 class Terminated(Exception):
     """A rank got SIGTERM, and all have stopped."""
 
@@ -48,6 +52,8 @@ def _cause(error: BaseException) -> tuple[str, str, bool]:
         return "Terminated", str(error), True
     if isinstance(error, RuntimeError) and _PEER_LOST.search(str(error)):
         return "PeerLost", f"Another rank has gone. {error}", True
+    if isinstance(error, EpisodesFailed):
+        return "EpisodesFailed", str(error), True
     if isinstance(error, SidecarError):
         return "SidecarFailed", str(error), True
     # By name, so that a failure to import torch can be reported too.

@@ -1,18 +1,23 @@
-"""Sets up the trainer of a GRPORun: its prompts, its grader and its engine."""
+"""Sets up the trainer of a GRPORun: its prompts or tasks, its grader and its engine."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.engines.sidecar import SidecarEngine
+from grpo_trainer.episode_setup import tasks_of
+from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
-from grpo_trainer.prompts import select_prompts
+from grpo_trainer.prompts import Prompts, select_prompts
 from grpo_trainer.rewards.grader import Grader, GradingContext
 from grpo_trainer.rows import load_rows
+from grpo_trainer.trl_adapter.episode_trainer import EpisodeTrainer
+from grpo_trainer.trl_adapter.policy import PolicyTrainer
 from grpo_trainer.trl_adapter.steps import MakeTrainer, Parts
 from grpo_trainer.trl_adapter.trainer import RunTrainer
 
@@ -21,13 +26,18 @@ logger = logging.getLogger(__name__)
 _MATHS_WORKERS_PER_GPU = 2
 
 
-@contextmanager
-def set_up(pod: Pod, spec: GRPORunSpec, reporter: Reporter, tokenizer: Any) -> Iterator[MakeTrainer]:
+def _prompts(spec: GRPORunSpec, reporter: Reporter, tokenizer: Any) -> Prompts:
     prompts = select_prompts(load_rows(spec.data), spec, tokenizer)
     reporter.loaded(len(prompts.kept), prompts.too_long + prompts.empty)
     logger.info(
         "%d prompts; %d dropped as too long, %d as empty", len(prompts.kept), prompts.too_long, prompts.empty
     )
+    return prompts
+
+
+@contextmanager
+def set_up(pod: Pod, spec: GRPORunSpec, reporter: Reporter, tokenizer: Any) -> Iterator[MakeTrainer]:
+    prompts = _prompts(spec, reporter, tokenizer) if spec.dataset else None
     context = GradingContext(
         max_completion_tokens=spec.rollout.max_completion_tokens,
         sandbox_url=pod.sandbox_url,
@@ -36,9 +46,10 @@ def set_up(pod: Pod, spec: GRPORunSpec, reporter: Reporter, tokenizer: Any) -> I
         on_wait=reporter.waiting,
         on_progress=reporter.beat,
     )
+    make: Callable[..., PolicyTrainer]
 
-    def make_trainer(model_dir: Path, config: Any, parts: Parts) -> RunTrainer:
-        trainer = RunTrainer(model_dir, tokenizer, config, spec, parts, prompts, grader)
+    def make_trainer(model_dir: Path, config: Any, parts: Parts) -> PolicyTrainer:
+        trainer = make(model_dir, tokenizer, config, spec, parts)
         if pod.sidecar_port is not None:
             engine = SidecarEngine(
                 spec,
@@ -52,5 +63,14 @@ def set_up(pod: Pod, spec: GRPORunSpec, reporter: Reporter, tokenizer: Any) -> I
             trainer.sample_with(engine)
         return trainer
 
-    with Grader(spec.rewards, context) as grader:
+    with ExitStack() as stack:
+        if spec.has_episodes:
+            chat = Chat(tokenizer, spec.trainer_args.chat_template_kwargs)
+            tasks = stack.enter_context(tasks_of(spec, prompts, chat, context))
+            make = partial(EpisodeTrainer, tasks=tasks, chat=chat)
+        else:
+            assert prompts
+            make = partial(
+                RunTrainer, prompts=prompts, grader=stack.enter_context(Grader(spec.rewards, context))
+            )
         yield make_trainer

@@ -67,15 +67,11 @@ class Journal:
         return float(self._tokens - before)
 
     def sample(
-        self, step: int, total_steps: int, graded: Sequence[tuple[str, str, Sequence[float | None]]]
+        self, step: int, total_steps: int, graded: Sequence[tuple[str, str, Mapping[str, float | None]]]
     ) -> None:
         """Keeps a few prompts with a completion and its rewards, from steps spread over the run."""
         if step >= self._next_sample:
             self._next_sample = step + total_steps / _SAMPLED_STEPS
-            labels = [reward.label for reward in self._spec.training_rewards]
-            for prompt, completion, values in graded:
+            for prompt, completion, rewards in graded:
                 texts = {"prompt": _ends(prompt), "completion": _ends(completion)}
-                self._folder.append(
-                    "samples.jsonl",
-                    {"step": step, **texts, "rewards": dict(zip(labels, values, strict=True))},
-                )
+                self._folder.append("samples.jsonl", {"step": step, **texts, "rewards": rewards})

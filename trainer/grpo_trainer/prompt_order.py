@@ -1,6 +1,5 @@
 """Which prompts each batch has. It follows from the seed alone, so a resumed run needs no record of it."""
 
-import hashlib
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,14 +7,12 @@ from functools import lru_cache
 
 import torch
 
+from grpo_trainer.rollout import seed_of
+
 
 @lru_cache(maxsize=2)
 def _shuffled(count: int, seed: int) -> torch.Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
-
-
-def seed_of(*parts: int) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
 @dataclass(frozen=True)

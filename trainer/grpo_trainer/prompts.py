@@ -13,6 +13,7 @@ from grpo_api.errors import InputError
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Dataset, DataSource
 from grpo_trainer.failures import RunFailure
+from grpo_trainer.rewards.countdown import COLUMNS
 from grpo_trainer.rewards.grader import required_columns
 from grpo_trainer.rows import Rows, require_column
 
@@ -66,12 +67,20 @@ class Prompts:
     empty: int
 
     def messages(self, index: int) -> Messages:
-        return to_messages(self.rows[index][self.dataset.prompt_column], self.dataset.system_prompt) or []
+        return to_messages(self.rows[index].get(self.dataset.prompt_column), self.dataset.system_prompt) or []
 
 
-def needed_columns(spec: GRPORunSpec) -> dict[str, str]:
+def reads_prompts(spec: GRPORunSpec, rows: Rows) -> bool:
+    """Some workflows can write their own prompts, so for them the usual column may be missing."""
+    writes_own = spec.workflow is not None and spec.workflow.name in ("solver_judge", "custom")
+    return not writes_own or spec.data.prompt_column in rows.columns or spec.data.prompt_column != "prompt"
+
+
+def needed_columns(spec: GRPORunSpec, rows: Rows) -> dict[str, str]:
     """Each with the `fix` for `require_column`."""
-    fixes = {spec.data.prompt_column: "Set spec.dataset.promptColumn"}
+    fixes = {spec.data.prompt_column: "Set spec.dataset.promptColumn"} if reads_prompts(spec, rows) else {}
+    if spec.workflow and spec.workflow.name == "solver_judge":
+        fixes |= dict.fromkeys(COLUMNS, "solver_judge reads it. Give that name")
     for column, label in required_columns(spec.rewards).items():
         fixes.setdefault(column, f"The reward {label} reads it. Add it, or set that reward's column")
     return fixes
@@ -136,7 +145,10 @@ def require_rows(rows: Rows, dataset: DataSource) -> None:
 
 
 def measure_prompts(rows: Rows, spec: GRPORunSpec, tokenizer: Any) -> Sequence[int]:
-    """The tokens of each row's prompt, as the trainer will render it. An empty prompt has 0."""
+    """The tokens of each row's prompt, as the trainer will render it. An empty prompt has 0, and one that
+    a workflow will write 1."""
+    if not reads_prompts(spec, rows):
+        return array("I", [1]) * len(rows)
     lengths, chats = array("I", [0]) * len(rows), _chats(rows, spec.data)
     template_args = {"add_generation_prompt": True, **(spec.trainer_args.chat_template_kwargs or {})}
     while chunk := dict(islice(chats, 1024)):
@@ -170,6 +182,6 @@ def keep_prompts(rows: Rows, spec: GRPORunSpec, lengths: Sequence[int]) -> Promp
 def select_prompts(rows: Rows, spec: GRPORunSpec, tokenizer: Any) -> Prompts:
     """Measures each prompt as the trainer will render it. Raises RunFailure unless a whole batch is left."""
     require_rows(rows, spec.data)
-    for column, fix in needed_columns(spec).items():
+    for column, fix in needed_columns(spec, rows).items():
         require_column(rows, column, fix)
     return keep_prompts(rows, spec, measure_prompts(rows, spec, tokenizer))

@@ -14,6 +14,7 @@ _MUST_MATCH = (
     "workers.nodes",
     "workers.gpus",
     "algorithm.iterations",
+    "episodes.updates",
     "training.sharding",
     "training.offload",
     "training.lora",

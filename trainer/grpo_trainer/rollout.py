@@ -1,8 +1,28 @@
 """The record of sampled tokens, and the interface of whatever samples them."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Protocol
+
+ALTERNATIVES = 20
+"""A token's entropy is summed over this many of the likeliest, which is all that vLLM reports."""
+
+
+def seed_of(*parts: int) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+def mean_entropy(alternatives: Iterable[Iterable[float]]) -> float:
+    """Takes, for each token, the log-probabilities of the likeliest."""
+    likeliest = (sorted(logprobs, reverse=True)[:ALTERNATIVES] for logprobs in alternatives)
+    return fmean(
+        -sum(math.exp(value) * value for value in each if math.isfinite(value)) for each in likeliest
+    )
 
 
 @dataclass(frozen=True)
@@ -12,6 +32,11 @@ class Request:
     prompt_ids: Sequence[int]
     group: int
     seed: int
+    max_tokens: int | None = None
+    """Less than the run's limit."""
+    stop: tuple[str, ...] = ()
+    """The completion ends with the token that completes one of these."""
+    with_entropy: bool = False
 
 
 @dataclass(frozen=True)
@@ -21,7 +46,7 @@ class Rollout:
     prompt_ids: Sequence[int]
     completion_ids: Sequence[int]
     logprobs: Sequence[float] | None
-    """The sampler's own, for each completion token. None where the trainer's model sampled."""
+    """The sampler's own, for each completion token. None where no loss or trace needs them."""
     group: int
     policy_version: int
     """The number of optimiser steps that the sampling weights had taken."""
@@ -29,10 +54,26 @@ class Rollout:
     """1 for each completion token that the model wrote. None where it wrote all."""
     rewards: Sequence[float | None] = ()
     """One for each of the run's rewards, once graded. All None takes it out of its group."""
+    is_cut: bool = False
+    """It ran into its limit of tokens."""
+    entropy: float | None = None
+    """The mean over its tokens, if it was asked for."""
+    advantages: Sequence[float] = ()
+    """For each completion token of an episode. TRL works out those of single completions."""
 
 
 OnDone = Callable[[int, Rollout], None]
 """Takes a rollout as soon as it has ended, with the position of its request."""
+
+
+class Sampler(Protocol):
+    """Takes requests one by one, at any time."""
+
+    def submit(self, request: Request) -> Future[Rollout]:
+        """From any thread. Cancelling the future ends the completion."""
+
+    def pump(self) -> bool:
+        """Works or waits for a moment, in the thread that made it. False if no request is under way."""
 
 
 class Engine(Protocol):
@@ -43,3 +84,6 @@ class Engine(Protocol):
 
     def generate(self, requests: Sequence[Request], policy_version: int, on_done: OnDone) -> list[Rollout]:
         """One rollout for each request, in order. One that cannot tell early need not call `on_done`."""
+
+    def sampler(self, policy_version: int) -> AbstractContextManager[Sampler]:
+        """For episodes, in place of `generate`."""

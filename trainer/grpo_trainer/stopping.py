@@ -56,6 +56,9 @@ class Stopper:
 
     def on_token(self) -> None:
         self._reporter.beat()
+        self.check()
+
+    def check(self) -> None:
         if self._is_asked and self.may_abandon:
             raise Abandoned
 

@@ -14,15 +14,13 @@ from grpo_trainer.benchmarks.folder import ProblemResult
 from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.benchmarks.problems import Problem, ProblemSet
 from grpo_trainer.benchmarks.protocols import reward_of
-from grpo_trainer.rewards.grader import Grader, GradingContext, RewardError, Sample
+from grpo_trainer.rewards.grader import NO_TRAINER, Grader, GradingContext, RewardError, Sample
 from grpo_trainer.rewards.thinking import reply
 
 _SAMPLES_AT_ONCE = 256
 # One problem's tests can take a hundred megabytes.
 _CODE_PROBLEMS_AT_ONCE = 8
 _TRIES = 3
-# Functions written for TRL may call these, and there is no trainer to log to.
-_EXTRA = {"trainer_state": None, "log_metric": lambda *_, **__: None, "log_extra": lambda *_, **__: None}
 
 _Batch = list[tuple[Problem, list[Sample]]]
 _Marks = list[tuple[float | None, str | None]]
@@ -101,7 +99,7 @@ class Marker:
             return [(float(chosen == right), None if chosen else "no_answer") for chosen, right in letters]
         for _ in range(_TRIES):
             try:
-                grades = self._grader.grade(samples, _EXTRA)
+                grades = self._grader.grade(samples, NO_TRAINER)
             except RewardError as error:
                 if error.sample is None:
                     raise

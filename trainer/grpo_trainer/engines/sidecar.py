@@ -6,7 +6,7 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,13 @@ import torch
 
 from grpo_api.base import Json
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.engines.remote import RemoteSampler
+from grpo_trainer.engines.vllm_steps import is_cut, parameters
 from grpo_trainer.engines.vllm_worker import ADAPTERS_FILE
 from grpo_trainer.failures import RunFailure, SidecarError
 from grpo_trainer.ranks import Ranks
-from grpo_trainer.rollout import OnDone, Request, Rollout
+from grpo_trainer.rewards.loop import BackgroundLoop
+from grpo_trainer.rollout import OnDone, Request, Rollout, mean_entropy
 from grpo_trainer.weights import can_send_adapters, size_in_bytes, write_adapters, write_weights
 
 logger = logging.getLogger(__name__)
@@ -50,7 +53,7 @@ class SidecarEngine:
         self._weights_dir = weights_dir
         self._dtype = getattr(torch, spec.dtype)
         self._timeout = spec.rollout.sidecar.timeout_seconds
-        self._sampling = _sampling(spec, stop_token_ids)
+        self._stop_ids = stop_token_ids
         # An image of the sidecar's own may lack the worker extension.
         self._sends_adapters = spec.rollout.sidecar.image is None and can_send_adapters(model)
         self._has_base = False
@@ -116,17 +119,61 @@ class SidecarEngine:
     def _version(self) -> str:
         return str(self._call("GET", "/weight_info")["weight_version"])
 
-    def generate(self, requests: Sequence[Request], policy_version: int, on_done: OnDone) -> list[Rollout]:
-        """It makes no collective call, so it can run in a thread of its own."""
+    @contextlib.contextmanager
+    def _serving(self, policy_version: int) -> Iterator[None]:
+        """It makes no collective call, so generation can run in a thread of its own."""
         if self._unread:
             self._reload(policy_version)
             # The pod's other ranks wait for the one that reloads. If that fails, the attempt ends.
             while self._weights_dir is None and self._version() != str(policy_version):
                 time.sleep(_RELOAD_PAUSE_SECONDS)
         self._check_version(policy_version)
-        rollouts = asyncio.run(self._generate(requests, policy_version, on_done))
+        yield
         self._check_version(policy_version)
-        return rollouts
+
+    def generate(self, requests: Sequence[Request], policy_version: int, on_done: OnDone) -> list[Rollout]:
+        with self._serving(policy_version):
+            return asyncio.run(self._generate(requests, policy_version, on_done))
+
+    @contextlib.contextmanager
+    def sampler(self, policy_version: int) -> Iterator[RemoteSampler]:
+        slots = self._slots()
+
+        async def complete(request: Request) -> Rollout:
+            async with slots, self._session() as session:
+                return await self._complete(session, request, policy_version)
+
+        async def follow() -> None:
+            async with self._session() as session:
+                await self._follow(session, asyncio.Future(), sampler.moved)
+
+        with self._serving(policy_version), contextlib.closing(BackgroundLoop()) as loop:
+            sampler = RemoteSampler(loop, complete, self._on_progress)
+            loop.start(follow())
+            yield sampler
+
+    def _slots(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(_REQUESTS_AT_ONCE // self._spec.workers.processes_per_node)
+
+    async def _complete(
+        self, session: aiohttp.ClientSession, request: Request, policy_version: int
+    ) -> Rollout:
+        args = self._spec.trainer_args
+        sampling, regex = (
+            parameters(self._spec.rollout, self._stop_ids, request),
+            args.vllm_structured_outputs_regex,
+        )
+        body = {
+            **sampling,
+            **({"structured_outputs": {"regex": regex}} if regex else {}),
+            **(args.generation_kwargs or {}),
+            **{name: sampling[name] for name in ("seed", "logprobs")},
+            "prompt": list(request.prompt_ids),
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+        }
+        reply = await self._send(session, "POST", "/v1/completions", body)
+        return _rollout(request, reply["choices"][0], policy_version)
 
     def _check_version(self, expected: int) -> None:
         # The kubelet restarts a sidecar by itself, and it comes back with the starting model.
@@ -136,28 +183,27 @@ class SidecarEngine:
     async def _generate(
         self, requests: Sequence[Request], policy_version: int, on_done: OnDone
     ) -> list[Rollout]:
-        slots = asyncio.Semaphore(_REQUESTS_AT_ONCE // self._spec.workers.processes_per_node)
+        slots = self._slots()
 
         async def complete(session: aiohttp.ClientSession, at: int) -> Rollout:
-            # Without a seed, two sidecars that share a group would draw the same completions.
-            body = self._sampling | {"prompt": list(requests[at].prompt_ids), "seed": requests[at].seed}
             async with slots:
-                reply = await self._send(session, "POST", "/v1/completions", body)
+                rollout = await self._complete(session, requests[at], policy_version)
             self._on_progress()
-            rollout = _rollout(requests[at], reply["choices"][0], policy_version)
             on_done(at, rollout)
             return rollout
 
         async with self._session() as session:
             work = asyncio.gather(*(complete(session, at) for at in range(len(requests))))
             try:
-                await self._follow(session, work)
+                await self._follow(session, work, self._on_progress)
             finally:
                 work.cancel()
                 await asyncio.gather(work, return_exceptions=True)
         return work.result()
 
-    async def _follow(self, session: aiohttp.ClientSession, work: "asyncio.Future[Any]") -> None:
+    async def _follow(
+        self, session: aiohttp.ClientSession, work: "asyncio.Future[Any]", on_tokens: Callable[[], None]
+    ) -> None:
         """A long completion is work while vLLM's count of tokens moves. A frozen vLLM still answers."""
         counted: list[str] = []
         while not (await asyncio.wait([work], timeout=_LOOK_SECONDS))[0]:
@@ -166,7 +212,7 @@ class SidecarEngine:
                     lines = (await response.text()).splitlines()
                 before, counted = counted, [line for line in lines if line.startswith(_TOKEN_COUNTERS)]
                 if before and counted != before:
-                    self._on_progress()
+                    on_tokens()
 
     def _session(self) -> aiohttp.ClientSession:
         # The server drops idle connections after seconds, which would race with the next request.
@@ -195,26 +241,16 @@ class SidecarEngine:
         raise RunFailure("InvalidSpec", problem) if response.status == 400 else SidecarError(problem)
 
 
-def _sampling(spec: GRPORunSpec, stop_token_ids: Sequence[int]) -> Json:
-    rollout, regex = spec.rollout, spec.trainer_args.vllm_structured_outputs_regex
-    return {
-        "max_tokens": rollout.max_completion_tokens,
-        "temperature": rollout.temperature,
-        "top_p": rollout.top_p,
-        "top_k": rollout.top_k,
-        "min_p": rollout.min_p,
-        "repetition_penalty": rollout.repetition_penalty,
-        "stop_token_ids": list(stop_token_ids),
-        **({"structured_outputs": {"regex": regex}} if regex else {}),
-        **(spec.trainer_args.generation_kwargs or {}),
-        "logprobs": 0,
-        "return_token_ids": True,
-        "return_tokens_as_token_ids": True,
-    }
-
-
 def _rollout(request: Request, choice: Json, policy_version: int) -> Rollout:
-    if choice["finish_reason"] not in ("stop", "length", "repetition"):
-        raise SidecarError(f"vLLM gave up on a completion: {choice['finish_reason']}.")
-    logprobs = [math.nan if value is None else value for value in choice["logprobs"]["token_logprobs"]]
-    return Rollout(request.prompt_ids, choice["token_ids"], logprobs, request.group, policy_version)
+    was_cut, found = is_cut(choice["finish_reason"]), choice["logprobs"]
+    return Rollout(
+        request.prompt_ids,
+        choice["token_ids"],
+        [math.nan if value is None else value for value in found["token_logprobs"]],
+        request.group,
+        policy_version,
+        is_cut=was_cut,
+        entropy=mean_entropy(each.values() for each in found["top_logprobs"])
+        if request.with_entropy
+        else None,
+    )

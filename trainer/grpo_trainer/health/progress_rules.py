@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from grpo_api.benchmarks import Score
 from grpo_api.findings import Finding
+from grpo_api.spec import GRPORunSpec
 from grpo_trainer.health.history import History
 from grpo_trainer.health.trend import MIN_ROWS, Trend, collapse, trend
 from grpo_trainer.health.wording import finding
@@ -21,7 +22,7 @@ _TASK = re.compile("acc(ura|_|$)|correct|answer|code|test|exec|equation|exact|so
 
 
 def judge_progress(history: History) -> Finding | None:
-    if history.spec and not history.spec.training_rewards:
+    if history.spec and not isinstance(history.spec, GRPORunSpec):
         return None
     reward = history.curve("reward")
     if len(reward) < MIN_ROWS:
@@ -95,7 +96,7 @@ def _main_reward(history: History) -> tuple[str, float] | None:
             (each.label, each.weight)
             for each in history.spec.training_rewards
             if not _SHAPING.search(each.name)
-        ]
+        ] or [("success", 1.0)]  # of episodes
     else:
         found = [(name, 1.0) for name in history.rewards if _TASK.search(name)]
     found = [(name, weight) for name, weight in found if weight > 0 and not _SHAPING.search(name)]

@@ -132,6 +132,8 @@ def for_text(reward: Reward, posed: Posed, max_completion_tokens: int) -> Probe:
     match reward.name:
         case "format" if reward.pattern:
             return Probe(plain)
+        case "countdown":
+            return Probe(plain)
         case "code_format":
             return Probe(plain, [_program(posed, _language(reward, posed.row), "pass\n")])
         case "repetition_penalty":

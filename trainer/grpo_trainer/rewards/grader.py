@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, Self
 
 from grpo_api.rewards import MATHS_REWARDS, Reward
-from grpo_trainer.rewards import layout, shaping
+from grpo_trainer.rewards import countdown, layout, shaping
 from grpo_trainer.rewards.code.rewards import code_format, mark_code
 from grpo_trainer.rewards.custom import CustomReward
 from grpo_trainer.rewards.early import EarlyMarks, Marks
@@ -16,12 +16,28 @@ from grpo_trainer.rewards.loop import BackgroundLoop
 from grpo_trainer.rewards.maths.pool import MathsPool
 from grpo_trainer.rewards.maths.rewards import mark_maths
 from grpo_trainer.rewards.samples import Grade, GradingContext, Mark, RewardError, Sample, Scores
-from grpo_trainer.rewards.thinking import with_opening_tag
+from grpo_trainer.rewards.thinking import reply, with_opening_tag
 
-__all__ = ["Grade", "Grader", "GradingContext", "RewardError", "Sample", "Scores", "required_columns"]
+__all__ = [
+    "NO_TRAINER",
+    "Grade",
+    "Grader",
+    "GradingContext",
+    "RewardError",
+    "Sample",
+    "Scores",
+    "required_columns",
+]
 
 
-_CONTEST_COLUMNS = {"cf_code": ("official_tests",), "ioi_code": ("id", "grader_files")}
+# Functions written for TRL may call these where there is no trainer to log to.
+NO_TRAINER = {"trainer_state": None, "log_metric": lambda *_, **__: None, "log_extra": lambda *_, **__: None}
+
+_FIXED_COLUMNS = {
+    "cf_code": ("official_tests",),
+    "ioi_code": ("id", "grader_files"),
+    "countdown": countdown.COLUMNS,
+}
 _MATHS_EVENTS = ("unreadable_gold", "no_answer", "math_timeouts", "math_undecided")
 _CODE_EVENTS = ("no_tests", "broken_tests", "no_code", "compile_errors", "code_timeouts")
 
@@ -32,7 +48,7 @@ def required_columns(rewards: Sequence[Reward]) -> dict[str, str]:
 
 
 def _columns(reward: Reward) -> tuple[str, ...]:
-    return (reward.data_column,) if reward.data_column else _CONTEST_COLUMNS.get(reward.name, ())
+    return (reward.data_column,) if reward.data_column else _FIXED_COLUMNS.get(reward.name, ())
 
 
 def _events(reward: Reward) -> tuple[str, ...]:
@@ -168,7 +184,7 @@ class Grader:
                 if reward.name == "custom":
                     marks[reward.label] = self._custom[reward.label].mark(samples, extra)
                 elif reward.name not in MATHS_REWARDS and not reward.runs_code:
-                    marks[reward.label] = [self._mark_text(reward, sample) for sample in samples]
+                    marks[reward.label] = [self._mark_text(reward, *each) for each in enumerate(samples)]
             try:
                 late = elsewhere.result()
             except RewardError as error:
@@ -181,7 +197,7 @@ class Grader:
             marks[label] = [known[at][label] if at in known else next(rest) for at in range(len(samples))]
         return marks
 
-    def _mark_text(self, reward: Reward, sample: Sample) -> Mark:
+    def _mark_text(self, reward: Reward, index: int, sample: Sample) -> Mark:
         match reward.name:
             case "format" if reward.pattern:
                 return layout.matches(reward.pattern, with_opening_tag(sample))
@@ -189,6 +205,9 @@ class Grader:
                 return Mark(float(layout.answer_section(with_opening_tag(sample)) is not None))
             case "code_format":
                 return Mark(code_format(reward, sample))
+            case "countdown":
+                problem = countdown.problem_of(sample.row, index)
+                return Mark(float(countdown.is_solution(countdown.answer_in(reply(sample)), *problem)))
             case "tag_count":
                 return Mark(layout.tag_count(with_opening_tag(sample)))
             case "reasoning_steps":

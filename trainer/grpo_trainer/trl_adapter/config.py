@@ -1,5 +1,6 @@
 """Translates a spec into the settings of TRL, DeepSpeed and PEFT."""
 
+import math
 from pathlib import Path
 
 from peft import LoraConfig
@@ -72,7 +73,8 @@ def _grpo_arguments(spec: GRPORunSpec) -> Json:
     algorithm, rollout = spec.algorithm, spec.rollout
     # TRL's default weighs whole sequences. It refuses VESPO under that, and under older weights the product
     # of thousands of ratios would leave almost no long completion with any weight.
-    is_by_token = algorithm.loss == "vespo" or rollout.overlap
+    # An episode of many turns is as long.
+    is_by_token = algorithm.loss == "vespo" or rollout.overlap or spec.has_episodes
     return {
         "num_completions_to_print": 1,
         **({"vllm_importance_sampling_mode": "token_truncate"} if is_by_token else {}),
@@ -98,6 +100,18 @@ def _grpo_arguments(spec: GRPORunSpec) -> Json:
         "vllm_gpu_memory_utilization": rollout.gpu_memory_utilization or 0.3,
         "vllm_max_model_length": spec.max_sequence_tokens,
         "log_completions": spec.logging.completions,
+        **(_episode_arguments(spec) if spec.has_episodes else {}),
+    }
+
+
+def _episode_arguments(spec: GRPORunSpec) -> Json:
+    """TRL forms no batch of its own. It checks that it could, and lets a Colocated vLLM hold one."""
+    pairs = math.ceil(spec.episodes.max_parallel / spec.training.per_device_batch_size / 2)
+    return {
+        "num_generations": 2,
+        "steps_per_generation": 2 * pairs,
+        "reward_weights": None,
+        "router_aux_loss_coef": 0.0,
     }
 
 

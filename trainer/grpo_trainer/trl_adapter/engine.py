@@ -1,18 +1,23 @@
 """Sampling inside the trainer's process: with its own model, or with the vLLM that TRL has started."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from trl import GRPOTrainer
 from trl.models import unwrap_model_for_generation
 
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.engines.model_steps import ModelSteps
 from grpo_trainer.engines.own_model import sample
+from grpo_trainer.engines.stepped import SteppedSampler, Steps
+from grpo_trainer.engines.vllm_steps import VllmSteps
 from grpo_trainer.rollout import OnDone, Request, Rollout
 
 
 class OwnEngine:
-    def __init__(self, trainer: GRPOTrainer, spec: GRPORunSpec) -> None:
-        self._trainer, self._spec = trainer, spec
+    def __init__(self, trainer: GRPOTrainer, spec: GRPORunSpec, text: Callable[[Sequence[int]], str]) -> None:
+        self._trainer, self._spec, self._text = trainer, spec, text
 
     @property
     def _needs_trl(self) -> bool:
@@ -34,14 +39,45 @@ class OwnEngine:
             self._trainer.vllm_generation.sync_weights()
             self._trainer._last_loaded_step = policy_version
 
+    @contextlib.contextmanager
+    def _whole_model(self) -> Iterator[Any]:
+        trainer = self._trainer
+        options = {"gradient_checkpointing_kwargs": trainer.args.gradient_checkpointing_kwargs}
+        with (
+            unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator, **options) as model,
+            trainer.accelerator.autocast(),
+        ):
+            yield model
+
+    @contextlib.contextmanager
+    def _woken_vllm(self) -> Iterator[Any]:
+        """As TRL does around a generation. Sleep drops the weights."""
+        vllm = self._trainer.vllm_generation
+        if vllm.enable_sleep_mode:
+            if vllm._llm_weights_sleeping:
+                vllm.sync_weights()
+            vllm.llm.wake_up(tags=["kv_cache"])
+        yield vllm.llm.llm_engine
+        if vllm.enable_sleep_mode:
+            vllm.llm.sleep(level=2)
+            vllm._llm_weights_sleeping = True
+
+    @contextlib.contextmanager
+    def sampler(self, policy_version: int) -> Iterator[SteppedSampler]:
+        sampling, stop_ids, has_vllm = self._spec.rollout, self._trainer.eos_token_ids, self._trainer.use_vllm
+        with self._woken_vllm() if has_vllm else self._whole_model() as engine:
+            steps: Steps = (
+                VllmSteps(engine, sampling, stop_ids, policy_version)
+                if has_vllm
+                else ModelSteps(engine, sampling, stop_ids, self._text, policy_version)
+            )
+            with contextlib.closing(SteppedSampler(steps)) as sampler:
+                yield sampler
+
     def generate(self, requests: Sequence[Request], policy_version: int, on_done: OnDone) -> list[Rollout]:
         trainer = self._trainer
         if not self._needs_trl:
-            options = {"gradient_checkpointing_kwargs": trainer.args.gradient_checkpointing_kwargs}
-            with (
-                unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator, **options) as model,
-                trainer.accelerator.autocast(),
-            ):
+            with self._whole_model() as model:
                 return sample(
                     model, requests, self._spec.rollout, trainer.eos_token_ids, policy_version, on_done
                 )

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from transformers import Trainer
 from grpo_trainer.trl_adapter.rows import Batch, Row, batch_of, rows_of
 from grpo_trainer.trl_adapter.scoring import FILLER, ScoringTrainer
 
-_BY_TOKENS_OF_BATCH = ("cispo", "dapo", "vespo")
+BY_TOKENS_OF_BATCH = ("cispo", "dapo", "vespo")
 _EXTREMES = {"clip_ratio/low_min": min, "clip_ratio/high_max": max}
 
 
@@ -50,7 +50,8 @@ class PackedTrainer(ScoringTrainer):
         self._pending = [*self._pending, *needed]
         self._step += 1
         if self.accelerator.sync_gradients:
-            loss = self._update(model, self._ranks.gather(self._pending), rows[0])
+            size = self.args.per_device_train_batch_size
+            loss = self._update(model, self._ranks.gather(self._pending), rows[0].values, size)
             self._pending = []
         self._current_train_step_time += time.perf_counter() - began
         if self.accelerator.sync_gradients:
@@ -58,27 +59,24 @@ class PackedTrainer(ScoringTrainer):
             self._current_train_step_time = 0.0
         return loss
 
-    def _update(self, model: Any, rows: Sequence[Row], like: Row) -> torch.Tensor:
+    def _update(self, model: Any, rows: Sequence[Row], keys: Iterable[str], size: float) -> torch.Tensor:
+        """`keys` are those of each row's values. `size` is the rows of a micro-batch, needed or not."""
         turns, loss = self._plan(model, rows), torch.zeros((), device=self.args.device)
         # A reference that finds the token far likelier would overflow the KL term, which no mask undoes.
-        blanks = {key: np.full(1, -1e4 * key.startswith("ref_"), np.float32) for key in like.values}
+        blanks = {key: np.full(1, -1e4 * key.startswith("ref_"), np.float32) for key in keys}
         filler = replace(FILLER, values=blanks)
         metrics, seen = self._metrics["train"], list[tuple[str, float, int]]()
         for turn in turns:
             mine = [rows[at] for at in turn[self._ranks.rank]]
             self._metrics["train"] = defaultdict(list)
             with self._accumulating(model, is_last=turn is turns[-1]):
-                loss += Trainer.training_step(self, model, self._weighted(mine, filler))
+                loss += Trainer.training_step(self, model, self._weighted(mine, filler, size))
             tokens = sum(len(row.completion) for row in mine)
             seen += [(name, value, tokens) for name, (value,) in self._metrics["train"].items() if mine]
         self._metrics["train"] = metrics
         for name, value in _combined(self._ranks.gather(seen)).items():
             metrics[name].append(value)
-        whole = (
-            self._ranks.size
-            * self.args.per_device_train_batch_size
-            * self.current_gradient_accumulation_steps
-        )
+        whole = self._ranks.size * size * self.current_gradient_accumulation_steps
         metrics["update/trained_share"].append(len(rows) / whole)
         metrics["update/passes"].append(len(turns))
         return loss
@@ -94,12 +92,12 @@ class PackedTrainer(ScoringTrainer):
         ):
             yield
 
-    def _weighted(self, rows: Sequence[Row], filler: Row) -> Batch:
+    def _weighted(self, rows: Sequence[Row], filler: Row, size: float) -> Batch:
         """A batch whose loss, times its `scale`, is what these rows added to TRL's micro-batches."""
         batch = batch_of(rows or [filler], self.accelerator.device)
         mask_BC = batch["completion_mask"] * batch.get("tool_mask", 1.0) * bool(rows)
-        most, scale = 1, len(rows) / self.args.per_device_train_batch_size
-        if rows and self.loss_type in (*_BY_TOKENS_OF_BATCH, "bnpo"):
+        most, scale = 1.0, len(rows) / size
+        if rows and self.loss_type in (*BY_TOKENS_OF_BATCH, "bnpo"):
             # These divide by a count of tokens that can differ by row. TRL multiplies each token's loss by
             # its mask. But for vespo, all else that it does with the mask is a mean within one row.
             counts = [

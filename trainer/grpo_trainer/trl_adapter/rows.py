@@ -29,7 +29,7 @@ class Row:
     advantage: float = 0.0
     batch_tokens: int = 0
     """Tokens in the loss, of the whole batch that it was generated in."""
-    micro_batch_tokens: int = 0
+    micro_batch_tokens: float = 0
     """The same, of the micro-batch that TRL put it in."""
 
 

@@ -33,7 +33,7 @@ class ScoringTrainer(GRPOTrainer):  # type: ignore[misc]
     is_idle: Sequence[bool] = ()
     """For this rank's completions of the batch being scored: whether its group's rewards are equal."""
 
-    def pack(self, ranks: Ranks, budget: int, longest: int) -> None:
+    def pack(self, ranks: Ranks, budget: int, longest: int, *, may_lay_out: bool = True) -> None:
         """`budget` is the tokens of one pass, and `longest` those of one sequence."""
         coupled = {
             "top_entropy_quantile": self.top_entropy_quantile < 1,
@@ -50,6 +50,8 @@ class ScoringTrainer(GRPOTrainer):  # type: ignore[misc]
             trl.kernels.chunked_logprob.TOKEN_CHUNK_SIZE, trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE = (
                 _CPU_TILE
             )
+        if not may_lay_out:
+            return
         models = [self.accelerator.unwrap_model(m) for m in (self.model, self.ref_model) if m is not None]
         models = [model.get_base_model() if hasattr(model, "peft_config") else model for model in models]
         if cause := attention.obstacle(models[0], longest):
@@ -110,6 +112,22 @@ class ScoringTrainer(GRPOTrainer):  # type: ignore[misc]
         most = None if self._is_laid_out else self.args.per_device_train_batch_size
         return plan_passes(shapes, self._ranks.size, self._budget, most)
 
+    def _scored(self, model: Any, rows: Sequence[Row]) -> list[np.ndarray]:
+        """Every rank gives the same rows, scores its share, and gets the log-probabilities of all."""
+        found = []
+        for turn in self._plan(model, rows) if rows else ():
+            mine = turn[self._ranks.rank]
+            batch = batch_of([rows[at] for at in mine] or [FILLER], self.accelerator.device)
+            ids, mask = (
+                torch.cat([batch[f"prompt_{k}"], batch[f"completion_{k}"]], 1) for k in ("ids", "mask")
+            )
+            logps_BC = self._one_pass(model, ids, mask, batch["completion_ids"].shape[1])[0].cpu().numpy()
+            found += [
+                (at, logps[: len(rows[at].completion)]) for at, logps in zip(mine, logps_BC, strict=False)
+            ]
+        by_place = dict(self._ranks.gather(found))
+        return [by_place[at] for at in range(len(rows))]
+
     def _get_per_token_logps_and_entropies(
         self, model: Any, ids_BT: Any, mask_BT: Any, width: int, batch_size: int | None = None, **options: Any
     ) -> Any:
@@ -125,21 +143,11 @@ class ScoringTrainer(GRPOTrainer):  # type: ignore[misc]
             for at, pair in enumerate(pairs)
             if len(pair[1]) and (self.beta or not self.is_idle[at])
         ]
-        wanted, found = self._ranks.gather(own), []
-        for turn in self._plan(model, [row for _, row in wanted]) if wanted else ():
-            mine = [wanted[at] for at in turn[self._ranks.rank]]
-            batch = batch_of([row for _, row in mine] or [FILLER], ids_BT.device)
-            ids, mask = (
-                torch.cat([batch[f"prompt_{k}"], batch[f"completion_{k}"]], 1) for k in ("ids", "mask")
-            )
-            logps_BC = self._one_pass(model, ids, mask, batch["completion_ids"].shape[1])[0].cpu().numpy()
-            found += [
-                (place, logps[: len(row.completion)])
-                for (place, row), logps in zip(mine, logps_BC, strict=False)
-            ]
+        wanted = dict(self._ranks.gather(own))
+        found = zip(wanted, self._scored(model, list(wanted.values())), strict=True)
         # TRL passes over NaN when it compares these with the sampler's.
         result_BC = torch.zeros(len(ids_BT), width).masked_fill(mask_BT[:, -width:].bool().cpu(), math.nan)
-        for (rank, at), logps in self._ranks.gather(found):
+        for (rank, at), logps in found:
             if rank == self._ranks.rank:
                 result_BC[at, : len(logps)] = torch.from_numpy(logps)
         return result_BC.to(ids_BT.device), None, None

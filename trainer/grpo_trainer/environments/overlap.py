@@ -1,0 +1,44 @@
+"""Finds the puzzles of a benchmark that training plays too. Puzzles are equal if they first look equal."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from grpo_api.environments import Environment
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer.environments.catalogue import opened
+
+_MOST_PUZZLES, _MOST_SECONDS = 20_000, 60
+
+
+def first_look(rules: Environment, number: int) -> str:
+    game, seed = rules.puzzle(number)
+    with opened(game) as environment:
+        return f"{game.factory or game.id or game.name}\n{environment.reset(seed)}"
+
+
+@dataclass(frozen=True)
+class Overlap:
+    is_seen: list[bool]
+    """For each puzzle of the benchmark."""
+    compared: int
+    planned: int
+    """These two count the puzzles of training."""
+
+    def __str__(self) -> str:
+        some = f" in the first {self.compared:,} of" if self.compared < self.planned else " among"
+        return (
+            f"{sum(self.is_seen)} of its {len(self.is_seen)} puzzles occur{some} training's {self.planned:,}"
+        )
+
+
+def with_training(looks: Sequence[str], spec: GRPORunSpec) -> Overlap:
+    """Training counts with every round that dynamic sampling could add."""
+    assert spec.environment
+    dynamic = spec.algorithm.dynamic_sampling
+    planned = spec.batches * spec.episodes.groups * (1 + (dynamic.max_rounds if dynamic else 0))
+    unseen, deadline, number = set(looks), time.monotonic() + _MOST_SECONDS, 0
+    while unseen and number < min(planned, _MOST_PUZZLES) and time.monotonic() < deadline:
+        unseen.discard(first_look(spec.environment, number))
+        number += 1
+    return Overlap([look not in unseen for look in looks], number if unseen else planned, planned)

@@ -1,0 +1,44 @@
+"""Tries each environment once, so that one which cannot work is found before any episode is lost."""
+
+from grpo_api.environments import Environment, Game
+from grpo_trainer.environments.catalogue import opened
+from grpo_trainer.environments.playing import History, Turn, checked, checked_observation
+from grpo_trainer.episodes.chat import Chat
+from grpo_trainer.episodes.tries import described
+from grpo_trainer.failures import RunFailure
+
+
+def _first_prompt(rules: Environment, game: Game, seed: int, chat: Chat) -> int:
+    with opened(game) as environment:
+        history = History(rules, game, environment, chat)
+        history.turns.append(Turn(checked_observation(environment.reset(seed)), game.action_budget))
+        if environment.actions:
+            checked(environment.step(environment.actions[0]))
+        return len(history.prompt()[1])
+
+
+def try_out(rules: Environment, chat: Chat, where: str) -> dict[str, int]:
+    """The tokens of each environment's first prompt. Raises RunFailure."""
+    lengths, number = {}, 0
+    for at, game in enumerate(rules.mix):
+        try:
+            lengths[game.label] = _first_prompt(rules, game, rules.puzzle(number)[1], chat)
+        except RunFailure:
+            raise
+        except (Exception, SystemExit) as error:
+            fix = " Its module must be in the image, in its configMap or on PYTHONPATH." * isinstance(
+                error, ImportError
+            )
+            raise RunFailure(
+                "EnvironmentFailed",
+                f"{where}.mix[{at}]: {game.label} cannot be played: {described(error)}.{fix}",
+            ) from error
+        if lengths[game.label] > rules.max_prompt_tokens:
+            raise RunFailure(
+                "InvalidSpec",
+                f"{where}.maxPromptTokens: the first prompt of {game.label} has {lengths[game.label]} tokens. Raise it.",
+            )
+        number += game.weight
+    if rules.max_turns > 1:
+        chat.bridge([0], [{"role": "user", "content": "."}])
+    return lengths

@@ -1,0 +1,41 @@
+"""The text of a turn: what the model is told, and how its reply is read."""
+
+import re
+from collections.abc import Sequence
+
+from grpo_api.environments import Environment, Game
+
+_THOUGHT_END = re.compile(r"</think>\s*<answer>")
+_MARKERS = re.compile(r"</?think>|</?answer>|<\|im_start\|>|<\|im_end\|>")
+ANSWER_END = "</answer>"
+
+
+def opening_tag(rules: Environment) -> str:
+    """It is written for the model."""
+    return "<think>" if rules.think else "<answer>"
+
+
+def introduction(rules: Environment, game: Game, instruction: str, actions: Sequence[str] | None) -> str:
+    most, names = rules.max_actions_per_turn, f"The actions are: {', '.join(actions)}. " if actions else ""
+    each = "one" if most == 1 else f"up to {most}, separated by {rules.action_separator},"
+    return (
+        f"{game.instruction or instruction}\n{names}You have {game.action_budget}, and give {each} in a turn."
+    )
+
+
+def question(rules: Environment, game: Game, number: int, observation: str, actions_left: int) -> str:
+    form = "<think>your reasoning</think>" * rules.think + "<answer>your move</answer>"
+    hint = f", in at most {game.length_hint} tokens" if game.length_hint else ""
+    return f"Turn {number}. State:\n{observation}\nActions left: {actions_left}. Reply as {form}{hint}."
+
+
+def actions_in(reply: str, rules: Environment) -> list[str]:
+    """`reply` starts with the opening tag. One that is not in the form has no actions."""
+    start = len(opening_tag(rules))
+    if rules.think:
+        if (found := _THOUGHT_END.search(reply)) is None:
+            return []
+        start = found.end()
+    answer, closed, _ = reply[start:].partition(ANSWER_END)
+    items = _MARKERS.sub("", answer).split(rules.action_separator) if closed else []
+    return list(filter(None, map(str.strip, items)))[: rules.max_actions_per_turn]

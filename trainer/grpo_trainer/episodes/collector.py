@@ -1,0 +1,128 @@
+"""Gets each batch of episodes from all ranks: played now or during the last update, and refilled if asked."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer.background import in_background
+from grpo_trainer.episodes import metrics
+from grpo_trainer.episodes.pool import Order, Pool
+from grpo_trainer.episodes.records import Episode
+from grpo_trainer.episodes.selection import Group, grouped, has_unequal_rewards, successes
+from grpo_trainer.episodes.tries import Job
+from grpo_trainer.failures import EpisodesFailed
+from grpo_trainer.progress import Reporter
+from grpo_trainer.ranks import Ranks
+from grpo_trainer.rollout import Engine, seed_of
+from grpo_trainer.stopping import Abandoned, Stopper
+
+# One batch can fail for the sake of its tasks.
+_LOST_BATCHES = 3
+
+
+@dataclass(frozen=True)
+class Tasks:
+    batches_per_epoch: int
+    jobs: Callable[[int, int], Sequence[Job]]
+    """Takes the number of a batch, and the round of dynamic sampling."""
+
+
+@dataclass(frozen=True)
+class PlayedBatch:
+    used: list[Episode]
+    sampled: list[Episode]
+    """With those that dynamic sampling has replaced."""
+    metrics: dict[str, float]
+
+
+@dataclass
+class EpisodeCollector:
+    """Every rank makes each call, and gets the whole batch."""
+
+    spec: GRPORunSpec
+    tasks: Tasks
+    engine: Engine
+    ranks: Ranks
+    reporter: Reporter
+    stopper: Stopper
+    stop_if_asked: Callable[[], None]
+    _synced: int | None = None
+    _ahead: tuple[int, Callable[[], list[Episode]]] | None = None
+    _lost: int = 0
+
+    def _play(self, number: int, round_: int, version: int) -> list[Episode]:
+        """This rank's share. With a sidecar it makes no collective call."""
+        spec, jobs, size = self.spec, self.tasks.jobs(number, round_), self.spec.algorithm.generations
+        start, end = (
+            len(jobs) * size * rank // self.ranks.size for rank in (self.ranks.rank, self.ranks.rank + 1)
+        )
+        orders = [
+            Order(
+                jobs[at // size],
+                round_ * len(jobs) + at // size,
+                seed_of(spec.training.seed, number, round_, at),
+            )
+            for at in range(start, end)
+        ]
+        with_entropy = bool(spec.episodes.filter and spec.episodes.filter.by.startswith("Entropy"))
+        pool = Pool(spec.episodes, with_entropy, self.stopper.check, self.reporter.waiting)
+        with self.engine.sampler(version) as sampler:
+            return pool.play(orders, sampler, version)
+
+    def _round(self, number: int, round_: int, version: int) -> Callable[[], list[Episode]]:
+        if version != self._synced:
+            with self.reporter.doing("syncing"):
+                self.engine.sync(version)
+            self._synced = version
+        return partial(self._play, number, round_, version)
+
+    def _finish(self, play: Callable[[], list[Episode]], *, may_abandon: bool) -> list[Episode]:
+        with self.reporter.doing("generating"):
+            self.stopper.may_abandon = may_abandon
+            with contextlib.suppress(Abandoned):
+                own = play()
+            self.stopper.may_abandon = False
+            self.stop_if_asked()
+            return self.ranks.gather(own)
+
+    def _is_useful(self, group: Group) -> bool:
+        dynamic = self.spec.algorithm.dynamic_sampling
+        return (
+            len(successes(group)) > 1
+            if dynamic and dynamic.needs == "MixedSuccess"
+            else has_unequal_rewards(group)
+        )
+
+    def _check_losses(self, episodes: Sequence[Episode]) -> None:
+        self._lost = self._lost + 1 if all(episode.reward is None for episode in episodes) else 0
+        if self._lost >= min(_LOST_BATCHES, self.spec.batches or _LOST_BATCHES):
+            last = episodes[-1]
+            raise EpisodesFailed(
+                f"No episode of the last {self._lost} batches has earned a reward. That of {last.task} ended "
+                f"with {last.ending}. {last.error or ''}"
+            )
+
+    def collect(self, number: int, version: int, *, may_abandon: bool, is_last: bool) -> PlayedBatch:
+        """`version` is the number of steps that the weights have taken."""
+        ahead, self._ahead = self._ahead, None
+        first = ahead[1] if ahead and ahead[0] == number else self._round(number, 0, version)
+        sampled = self._finish(first, may_abandon=may_abandon)
+        groups, found = grouped(sampled), dict[str, float]()
+        if self.spec.rollout.overlap:
+            found["sampling/staleness"] = version - sampled[0].policy_version
+        if dynamic := self.spec.algorithm.dynamic_sampling:
+            rounds = 0
+            while rounds < dynamic.max_rounds and not all(map(self._is_useful, groups)):
+                rounds += 1
+                spare = self._finish(self._round(number, rounds, version), may_abandon=may_abandon)
+                sampled, useful = sampled + spare, filter(self._is_useful, grouped(spare))
+                groups = [group if self._is_useful(group) else next(useful, group) for group in groups]
+            drawn = [not self._is_useful(group) for group in grouped(sampled)]
+            found |= {"sampling/extra_rounds": rounds, "sampling/equal_groups": sum(drawn) / len(drawn)}
+        self._check_losses(sampled)
+        if self.spec.rollout.overlap and not is_last:
+            self._ahead = number + 1, in_background("play", self._round(number + 1, 0, version)).result
+        used = [episode for group in groups for episode in group]
+        return PlayedBatch(used, sampled, metrics.of_batch(sampled, used) | found)

@@ -1,0 +1,108 @@
+"""Plays episodes side by side, each at its own pace."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from grpo_api.episodes import Episodes
+from grpo_trainer.episodes.records import Episode, Verdict
+from grpo_trainer.episodes.tries import Job, Try
+from grpo_trainer.rollout import Sampler, seed_of
+
+logger = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 10
+_ERRORS_LOGGED = 3
+
+
+@dataclass(frozen=True)
+class Order:
+    """One episode to play."""
+
+    job: Job
+    group: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Pool:
+    limits: Episodes
+    with_entropy: bool = False
+    on_round: Callable[[], None] = lambda: None
+    """Called many times a second. What it raises ends all episodes."""
+    on_wait: Callable[[str | None], None] = lambda reason: None
+    """Called with the reason while nothing asks for the model, and with None when that is over."""
+
+    def play(self, orders: Sequence[Order], sampler: Sampler, policy_version: int) -> list[Episode]:
+        """In order. What the sampler raises is no episode's fault, and ends them all."""
+        waiting, running, played = (
+            deque((at, 1) for at in range(len(orders))),
+            dict[int, tuple[Try, int]](),
+            {},
+        )
+        asked_at, is_waiting, errors = time.monotonic(), False, 0
+        try:
+            while waiting or running:
+                while waiting and len(running) < self.limits.max_parallel:
+                    at, number = waiting.popleft()
+                    order, seed = orders[at], seed_of(orders[at].seed, number)
+                    attempt = Try(
+                        order.job, sampler, group=order.group, seed=seed, with_entropy=self.with_entropy
+                    )
+                    running[at] = attempt, number
+                self.on_round()
+                if sampler.pump():
+                    asked_at = time.monotonic()
+                if is_waiting != (is_waiting := time.monotonic() - asked_at > _QUIET_SECONDS):
+                    self.on_wait(self._reason() if is_waiting else None)
+                for at, (attempt, number) in list(running.items()):
+                    if (verdict := attempt.verdict or self._lateness(attempt)) is None:
+                        continue
+                    running.pop(at)[0].stop()
+                    if verdict.error and (errors := errors + 1) <= _ERRORS_LOGGED:
+                        logger.warning("An episode of %s failed: %s", orders[at].job.task, verdict.error)
+                    if verdict.ending == "Error" and number < self.limits.tries:
+                        waiting.appendleft((at, number + 1))
+                    else:
+                        played[at] = _episode(orders[at], attempt, verdict, number, policy_version)
+        finally:
+            for attempt, _ in running.values():
+                attempt.stop()
+            if is_waiting:
+                self.on_wait(None)
+        return [played[at] for at in range(len(orders))]
+
+    def _reason(self) -> str:
+        return (
+            "Episodes are busy in the code of their environment or workflow. Each has up to "
+            f"{self.limits.timeout_seconds} s (spec.episodes.timeoutSeconds)."
+        )
+
+    def _lateness(self, attempt: Try) -> Verdict | None:
+        if time.monotonic() - attempt.started <= (limit := self.limits.timeout_seconds):
+            return None
+        return Verdict("TimedOut", error=f"It did not end in {limit} s (spec.episodes.timeoutSeconds).")
+
+
+def _episode(order: Order, attempt: Try, verdict: Verdict, tries: int, policy_version: int) -> Episode:
+    # Copies, since the thread of one that has timed out may still write.
+    trajectories = [
+        replace(each, steps=list(each.steps), reward=None if verdict.error else each.reward)
+        for each in list(attempt.trajectories)
+        if each.steps
+    ]
+    return Episode(
+        order.job.task,
+        order.job.tag,
+        order.group,
+        policy_version,
+        trajectories,
+        verdict.ending,
+        verdict.is_success,
+        dict(verdict.metrics),
+        verdict.error,
+        tries,
+        round(time.monotonic() - attempt.started, 3),
+    )

@@ -1,0 +1,126 @@
+"""What is kept of an episode. A step is one call of the model, and a trajectory the calls of one role."""
+
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from grpo_api.base import Json
+from grpo_api.episodes import Ending
+from grpo_trainer.rollout import Rollout
+
+DEFAULT_ROLE = "agent"
+
+
+@dataclass
+class Step:
+    messages: list[Json]
+    prompt_ids: Sequence[int]
+    """These two are the whole prompt or, if it `continues`, what it adds."""
+    continues: bool
+    """The prompt starts with the prompt and the completion of the step before, token for token."""
+    reply: str
+    completion_ids: Sequence[int]
+    logprobs: Sequence[float]
+    is_cut: bool = False
+    entropy: float | None = None
+    reward: float | None = None
+    """None if only the whole trajectory has one."""
+
+
+@dataclass
+class Trajectory:
+    role: str
+    steps: list[Step] = field(default_factory=list)
+    reward: float | None = None
+    """With None it is not trained on."""
+
+    def prompts(self) -> Iterator[list[int]]:
+        """The whole prompt of each step."""
+        ids: list[int] = []
+        for step in self.steps:
+            ids = [*(ids if step.continues else ()), *step.prompt_ids]
+            yield ids
+            ids = [*ids, *step.completion_ids]
+
+    def tokens(self) -> list[int]:
+        """The prompt and the completion of the last step."""
+        start = max((at for at, step in enumerate(self.steps) if not step.continues), default=0)
+        return [
+            token
+            for step in self.steps[start:]
+            for part in (step.prompt_ids, step.completion_ids)
+            for token in part
+        ]
+
+    def add(self, messages: Sequence[Json], rollout: Rollout, reply: str) -> Step:
+        """Takes all the prompt's messages."""
+        before, prompt = self.tokens(), list(rollout.prompt_ids)
+        continues = 0 < len(before) < len(prompt) and prompt[: len(before)] == before
+        answered = max((at + 1 for at, m in enumerate(messages) if m["role"] == "assistant"), default=0)
+        step = Step(
+            list(messages[answered * continues :]),
+            array("i", prompt[len(before) * continues :]),
+            continues,
+            reply,
+            array("i", rollout.completion_ids),
+            array("f", rollout.logprobs or ()),
+            rollout.is_cut,
+            rollout.entropy,
+        )
+        self.steps.append(step)
+        return step
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How a try went. Its rewards are in its trajectories."""
+
+    ending: Ending
+    is_success: bool = False
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Episode:
+    task: str
+    tag: str
+    """The environment or the workflow."""
+    group: int
+    policy_version: int
+    trajectories: list[Trajectory]
+    ending: Ending
+    is_success: bool = False
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    error: str | None = None
+    tries: int = 1
+    seconds: float = 0.0
+
+    @property
+    def rewarded(self) -> list[Trajectory]:
+        return [each for each in self.trajectories if each.reward is not None and each.steps]
+
+    @property
+    def reward(self) -> float | None:
+        """That of its last trajectory, such as a judge's. With None the episode is out of its group."""
+        return self.rewarded[-1].reward if self.rewarded else None
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for trajectory in self.trajectories for step in trajectory.steps]
+
+    @property
+    def entropy(self) -> float | None:
+        """The mean over its tokens."""
+        known = [(step.entropy, len(step.completion_ids)) for step in self.steps if step.entropy is not None]
+        return sum(value * n for value, n in known) / sum(n for _, n in known) if known else None
+
+    def transcript(self) -> tuple[str, str]:
+        """The first message that the model answered, and all that followed."""
+        parts = [
+            part
+            for trajectory in self.trajectories
+            for step in trajectory.steps
+            for part in (str(step.messages[-1].get("content")), f"[{trajectory.role}] {step.reply}")
+        ]
+        return "".join(parts[:1]), "\n\n".join(parts[1:])

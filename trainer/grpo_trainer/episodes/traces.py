@@ -1,0 +1,71 @@
+"""Episodes as JSON Lines, one to a line, and the traces of a run's batches."""
+
+import gzip
+import json
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from grpo_api.contract import step_folder
+from grpo_api.errors import InputError
+from grpo_trainer.episodes.records import Episode
+
+FORMAT_VERSION = 1
+TRACES = "traces"
+_SUFFIX = ".jsonl.gz"
+_LOWEST_LOGPROB = -9999.0  # as vLLM writes one that is not finite
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    if value.typecode == "f":
+        return [round(number, 6) if math.isfinite(number) else _LOWEST_LOGPROB for number in value]
+    return value.tolist()
+
+
+def line(episode: Episode) -> str:
+    return json.dumps({"format_version": FORMAT_VERSION, **_plain(episode)}, default=_plain)
+
+
+def read_episodes(path: Path) -> Iterator[Episode]:
+    """From a file of traces, or from the `episodes.jsonl` of a benchmark."""
+    adapter, number = TypeAdapter(Episode), 0
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            for number, text in enumerate(file, 1):
+                row = json.loads(text) if text.strip() else None
+                if isinstance(row, dict) and row.get("format_version", 0) not in (0, FORMAT_VERSION):
+                    raise InputError(
+                        f"{path}, line {number}: it has format {row['format_version']!r:.20}, and this release "
+                        f"reads {FORMAT_VERSION}. Upgrade grpo-operator."
+                    )
+                if row is not None:
+                    yield adapter.validate_python(row)
+    except (OSError, EOFError, ValueError) as error:
+        cause = "it is no episode" if isinstance(error, ValidationError) else error
+        where = f"{path}, line {number}" if number else path
+        raise InputError(f"{where}: {cause}. Give a run's folder, or a file of its traces.") from None
+
+
+def by_step(run_dir: Path) -> dict[int, Path]:
+    """Each file, by the first step that trained on it."""
+    files = sorted((run_dir / TRACES).glob(f"step-{'[0-9]' * 9}{_SUFFIX}"))
+    return {int(file.name.removeprefix("step-").removesuffix(_SUFFIX)): file for file in files}
+
+
+def keep(run_dir: Path, step: int, episodes: Iterable[Episode], *, newest: int) -> None:
+    """Files of later steps are from an attempt whose steps were lost, and go too."""
+    path = run_dir / TRACES / f"{step_folder(step)}{_SUFFIX}"
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_name(f".draft{_SUFFIX}")
+    with gzip.open(draft, "wt", compresslevel=1) as file:
+        file.writelines(f"{line(episode)}\n" for episode in episodes)
+    draft.replace(path)
+    files = by_step(run_dir)
+    for number in files.keys() - set([number for number in files if number <= step][-newest:]):
+        files[number].unlink(missing_ok=True)

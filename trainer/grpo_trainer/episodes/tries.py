@@ -1,0 +1,101 @@
+"""One try of an episode, in a thread of its own, so that one which hangs or blocks holds up no other."""
+
+import ctypes
+import threading
+import time
+import traceback
+import zlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future
+from dataclasses import dataclass
+from pathlib import Path
+
+from grpo_trainer.episodes.records import Trajectory, Verdict
+from grpo_trainer.rollout import Request, Rollout, Sampler, seed_of
+
+_PARTING_SECONDS = 2
+_ERROR_CHARS = 1000
+_LIBRARIES = (str(Path(threading.__file__).parent), str(Path(__file__).parent), "<")
+
+
+@dataclass(frozen=True)
+class Job:
+    """A task, which every episode of a group plays."""
+
+    task: str
+    tag: str
+    play: Callable[["Try"], Verdict]
+
+
+def described(error: BaseException) -> str:
+    """With the innermost line that is no library's."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f for f in frames if not f.filename.startswith(_LIBRARIES) and "site-packages" not in f.filename]
+    where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}"[:_ERROR_CHARS] + where
+
+
+class Try:
+    def __init__(self, job: Job, sampler: Sampler, *, group: int, seed: int, with_entropy: bool) -> None:
+        self._sampler, self._group, self._with_entropy = sampler, group, with_entropy
+        self.seed, self.started = seed, time.monotonic()
+        self.trajectories: list[Trajectory] = []
+        self.verdict: Verdict | None = None
+        """Set when it ends by itself."""
+        self._calls = Counter[int]()
+        self._on_stop: list[Callable[[], object]] = []
+        self._is_stopped = False
+        self._thread = threading.Thread(target=self._run, args=(job,), name="episode", daemon=True)
+        self._thread.start()
+
+    def _run(self, job: Job) -> None:
+        try:
+            self.verdict = job.play(self)
+        except BaseException as error:
+            self.verdict = Verdict("Error", error=described(error))
+
+    def trajectory(self, role: str) -> Trajectory:
+        self.trajectories.append(Trajectory(role))
+        return self.trajectories[-1]
+
+    def sample(
+        self,
+        trajectory: Trajectory,
+        prompt_ids: Sequence[int],
+        *,
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> Future[Rollout]:
+        """The seed follows from the call's place in its trajectory, and not from which call came first."""
+        if self._is_stopped:
+            raise CancelledError
+        place = next(at for at, each in enumerate(self.trajectories) if each is trajectory)
+        self._calls[place] += 1
+        seed = seed_of(self.seed, zlib.crc32(trajectory.role.encode()), place, self._calls[place])
+        request = Request(prompt_ids, self._group, seed, max_tokens, tuple(stop), self._with_entropy)
+        future = self._sampler.submit(request)
+        self.on_stop(future.cancel)
+        return future
+
+    def on_stop(self, undo: Callable[[], object]) -> None:
+        self._on_stop.append(undo)
+        if self._is_stopped:
+            undo()
+
+    def stop(self) -> None:
+        """Gives up whatever it still waits for. Also for one that has ended, which may have left calls."""
+        self._is_stopped = True
+        while self._on_stop:
+            self._on_stop.pop()()
+        if self.verdict is None:
+            timer = threading.Timer(_PARTING_SECONDS, self._interrupt)
+            timer.daemon = True
+            timer.start()
+
+    def _interrupt(self) -> None:
+        """An endless loop would take a share of the interpreter for the rest of the run."""
+        if self._thread.is_alive() and self._thread.ident:
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(self._thread.ident), ctypes.py_object(SystemExit)
+            )

@@ -1,0 +1,64 @@
+"""What a workflow is given, and what it may return. Users' own need nothing else of this package."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+from grpo_api.episodes import RewardedEnding
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
+
+MODEL = "policy"
+"""The endpoint has one model, and takes any name for it."""
+
+
+class Caller(Protocol):
+    """Calls made with its client, or with its address and key, are the steps of one trajectory."""
+
+    @property
+    def client(self) -> "AsyncOpenAI": ...
+
+    @property
+    def base_url(self) -> str: ...
+
+    @property
+    def api_key(self) -> str: ...
+
+
+class Task(Caller, Protocol):
+    """One row of the data set, for one episode. It is also the caller of the role `agent`."""
+
+    @property
+    def row(self) -> dict[str, Any]: ...
+
+    @property
+    def messages(self) -> list[Any]:
+        """The row's prompt, with the system prompt. Empty if the data has no prompt column."""
+
+    @property
+    def seed(self) -> int:
+        """For whatever is random in the episode, so that a resumed run repeats it."""
+
+    def trajectory(self, role: str) -> Caller:
+        """A further trajectory. It is compared with those of the same role in the task's group."""
+
+    async def grade(self, reply: str) -> float | None:
+        """The weighted sum of the run's `rewards`. None if none of them can judge it."""
+
+
+Rewards = float | Mapping[Caller, float | Sequence[float]]
+"""One number for all trajectories; or for each that is to be trained on a number, or one for each step."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a workflow returns if it has more to say than its rewards."""
+
+    rewards: Rewards
+    is_success: bool | None = None
+    """By default, whether the last trajectory has earned `workflow.successReward`."""
+    ending: RewardedEnding | None = None
+    """By default ReplyTooLong if a reply was cut off, and otherwise Done."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """Their means are logged as `episodes/<name>`."""

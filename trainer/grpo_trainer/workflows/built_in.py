@@ -1,0 +1,81 @@
+"""The workflows that a spec can name. They use nothing that users' own cannot."""
+
+import asyncio
+import re
+from typing import Any
+
+import openai
+
+from grpo_api.episodes import RewardedEnding
+from grpo_trainer.rewards import countdown
+from grpo_trainer.workflows import MODEL, Caller, Outcome, Task
+
+_FEEDBACK = "That is not right. Check your work, and answer again."
+_RULES = (
+    "Use each of the numbers {nums} exactly once, with + - * / and brackets, to write an expression that "
+    "equals {target}."
+)
+
+
+async def _reply(caller: Caller, messages: list[Any]) -> str:
+    completion = await caller.client.chat.completions.create(model=MODEL, messages=messages)
+    return completion.choices[0].message.content or ""
+
+
+async def single_turn(task: Task) -> float | None:
+    return await task.grade(await _reply(task, task.messages))
+
+
+async def multi_turn(
+    task: Task, *, success_reward: float, max_turns: int = 3, feedback: str = _FEEDBACK
+) -> Outcome | None:
+    """Only the last answer counts. A sum would pay for failing often in the right format."""
+    messages, reward = task.messages, None
+    ending: RewardedEnding = "MaxTurns"
+    for turn in range(max_turns):
+        try:
+            reply = await _reply(task, messages)
+        except openai.BadRequestError as error:
+            if not turn or error.code != "context_length_exceeded":
+                raise
+            ending = "PromptTooLong"
+            break
+        if (reward := await task.grade(reply)) is None or reward >= success_reward:
+            ending = "Done"
+            break
+        messages = [*messages, {"role": "assistant", "content": reply}, {"role": "user", "content": feedback}]
+    return None if reward is None else Outcome(reward, ending=ending)
+
+
+def chosen(reply: str, count: int) -> int | None:
+    """The place, from 0, of the answer that a judge names by its number from 1."""
+    text = (countdown.answer_in(reply) or "").strip()
+    return int(text) - 1 if re.fullmatch("[0-9]{1,4}", text) and 1 <= int(text) <= count else None
+
+
+async def solver_judge(task: Task, *, system_prompt: str | None, solvers: int = 2) -> dict[Caller, float]:
+    numbers, target = countdown.problem_of(task.row)
+    rules = _RULES.format(nums=", ".join(map(str, numbers)), target=target)
+    system = [{"role": "system", "content": system_prompt}] * bool(system_prompt)
+    question = f"{rules} Think it through, then give the expression alone as <answer>(1 + 2) * 3</answer>."
+    callers = [task.trajectory("solver") for _ in range(solvers)]
+    messages = task.messages or [*system, {"role": "user", "content": question}]
+    replies = await asyncio.gather(*(_reply(caller, messages) for caller in callers))
+    answers = list(map(countdown.answer_in, replies))
+    rewards = [float(countdown.is_solution(answer, numbers, target)) for answer in answers]
+
+    listed = (
+        f"{at}. {' '.join((answer or '').split())[:200] or 'no answer'}"
+        for at, answer in enumerate(answers, 1)
+    )
+    question = "\n".join(
+        [
+            f"The task was: {rules}",
+            "These answers were given:",
+            *listed,
+            "Which is right? Give its number as <answer>1</answer>.",
+        ]
+    )
+    judge = task.trajectory("judge")
+    choice = chosen(await _reply(judge, [*system, {"role": "user", "content": question}]), solvers)
+    return {**dict(zip(callers, rewards, strict=True)), judge: 0.0 if choice is None else rewards[choice]}

@@ -1,0 +1,158 @@
+"""One episode of a workflow."""
+
+import asyncio
+import contextlib
+import copy
+import inspect
+import math
+import pkgutil
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, get_args
+
+import openai
+
+from grpo_api.episodes import RewardedEnding, Workflow
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer.episodes.chat import Chat
+from grpo_trainer.episodes.records import Trajectory, Verdict
+from grpo_trainer.episodes.tries import Job, Try, described
+from grpo_trainer.failures import RunFailure
+from grpo_trainer.prompts import Prompts
+from grpo_trainer.rewards.grader import Grader, GradingContext
+from grpo_trainer.workflows import Outcome, Task, built_in
+from grpo_trainer.workflows.endpoint import Endpoint
+from grpo_trainer.workflows.tasks import LiveCaller, LiveTask, Services
+
+Function = Callable[[Task], Awaitable[Any]]
+_MAX_METRICS = 32
+
+
+def function_of(workflow: Workflow, system_prompt: str | None) -> Function:
+    if workflow.name != "custom":
+        given = workflow.model_dump(by_alias=False, exclude_none=True) | {"system_prompt": system_prompt}
+        function = getattr(built_in, workflow.name)
+        return partial(
+            function, **{k: v for k, v in given.items() if k in inspect.signature(function).parameters}
+        )
+    who, options = f"spec.workflow.function: {workflow.function}", workflow.options or {}
+    try:
+        function = pkgutil.resolve_name(workflow.function or "")
+    except (Exception, SystemExit) as error:
+        raise RunFailure(
+            "InvalidSpec",
+            f"{who} cannot be imported: {described(error)}. The module and all that it imports must be in the "
+            "image, in the workflow's configMap or on PYTHONPATH.",
+        ) from error
+    if not any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
+        raise RunFailure(
+            "InvalidSpec", f"{who} is not an async function. Write it as `async def name(task)`."
+        )
+    try:
+        inspect.signature(function).bind(None, **options)
+    except TypeError as error:
+        raise RunFailure(
+            "InvalidSpec",
+            f"{who} cannot be called: {error}. It gets the task, and workflow.options as keywords.",
+        ) from None
+    return lambda task: function(task, **copy.deepcopy(options))
+
+
+def _number(value: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(number := math.fsum([value])):
+            return number
+    raise ValueError(f"the workflow returned {value!r:.60} where a finite number belongs")
+
+
+def _reward(trajectory: Trajectory, value: Any) -> None:
+    if not isinstance(value, list | tuple):
+        trajectory.reward = _number(value)
+        return
+    if len(value) != len(trajectory.steps):
+        raise ValueError(
+            f"the workflow returned {len(value)} rewards for the {len(trajectory.steps)} steps of a "
+            f"{trajectory.role}; give one for each step, or one number"
+        )
+    for step, each in zip(trajectory.steps, value, strict=True):
+        step.reward = _number(each)
+    trajectory.reward = math.fsum(map(_number, value))
+
+
+def _verdict(result: Any, task: LiveTask, success_reward: float) -> Verdict:
+    """Also puts the rewards into the trajectories."""
+    if result is None:
+        return Verdict("Done", error="The workflow returned None, so the episode has no reward.")
+    outcome = result if isinstance(result, Outcome) else Outcome(result)
+    if isinstance(outcome.rewards, Mapping):
+        for caller, value in outcome.rewards.items():
+            if not isinstance(caller, LiveCaller):
+                raise TypeError(
+                    f"rewards are keyed by the task or by a task.trajectory(role), not by {caller!r:.60}"
+                )
+            _reward(caller.line.trajectory, value)
+    else:
+        for line in task.lines:
+            _reward(line.trajectory, outcome.rewards)
+    rewarded = [t for t in (line.trajectory for line in task.lines) if t.steps and t.reward is not None]
+    if not rewarded:
+        return Verdict("Done", error="The workflow rewarded no trajectory that had called the model.")
+    if outcome.ending not in (None, *get_args(RewardedEnding)) or len(outcome.metrics) > _MAX_METRICS:
+        raise ValueError(
+            f"an Outcome ends with {', '.join(get_args(RewardedEnding))}, and has up to {_MAX_METRICS} metrics"
+        )
+    is_cut = any(step.is_cut for trajectory in rewarded for step in trajectory.steps)
+    return Verdict(
+        outcome.ending or ("ReplyTooLong" if is_cut else "Done"),
+        (rewarded[-1].reward or 0) >= success_reward
+        if outcome.is_success is None
+        else bool(outcome.is_success),
+        {**{str(name)[:64]: _number(value) for name, value in outcome.metrics.items()}, **task.graded},
+    )
+
+
+@dataclass(frozen=True)
+class Player:
+    workflow: Workflow
+    function: Function
+    services: Services
+
+    async def _play(self, prompts: Prompts, index: int, attempt: Try) -> Verdict:
+        loop, this = asyncio.get_running_loop(), asyncio.current_task()
+        assert this
+
+        def cancel() -> None:
+            with contextlib.suppress(RuntimeError):  # it has ended
+                loop.call_soon_threadsafe(this.cancel)
+
+        attempt.on_stop(cancel)
+        # No proxy may see the key, and loading certificates for plain HTTP would take most of a short episode.
+        async with openai.DefaultAsyncHttpxClient(trust_env=False, verify=False) as http:
+            task = LiveTask(self.services, attempt, prompts.rows[index], prompts.messages(index), http)
+            try:
+                result = await self.function(task)
+            except Exception as error:
+                if any(line.has_overflowed for line in task.lines):  # another try would do the same
+                    return Verdict("PromptTooLong", error=described(error))
+                raise
+        return _verdict(result, task, self.workflow.success_reward)
+
+    def job(self, prompts: Prompts, index: int) -> Job:
+        tag = (self.workflow.function or self.workflow.name).rpartition(":")[2]
+        return Job(
+            prompts.rows.place(index), tag, lambda attempt: asyncio.run(self._play(prompts, index, attempt))
+        )
+
+
+@contextlib.contextmanager
+def player_of(
+    spec: GRPORunSpec, chat: Chat, context: GradingContext, system_prompt: str | None
+) -> Iterator[Player]:
+    assert spec.workflow
+    function = function_of(spec.workflow, system_prompt)
+    with (
+        Grader(spec.rewards, context) as grader,
+        Endpoint(chat, spec.max_prompt_tokens, context.max_completion_tokens) as endpoint,
+    ):
+        yield Player(spec.workflow, function, Services(endpoint, chat, grader, spec.rewards))

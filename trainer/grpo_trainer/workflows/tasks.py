@@ -1,0 +1,95 @@
+"""The task and the callers that a workflow is given."""
+
+import asyncio
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import openai
+
+from grpo_api.rewards import Reward
+from grpo_trainer.background import in_background
+from grpo_trainer.episodes.chat import Chat
+from grpo_trainer.episodes.records import DEFAULT_ROLE
+from grpo_trainer.episodes.tries import Try
+from grpo_trainer.rewards.grader import NO_TRAINER, Grader, RewardError, Sample
+from grpo_trainer.workflows.endpoint import Endpoint, Line
+
+MAX_TRAJECTORIES = 1024
+
+
+@dataclass(frozen=True)
+class Services:
+    """What the episodes of a process share."""
+
+    endpoint: Endpoint
+    chat: Chat
+    grader: Grader
+    rewards: Sequence[Reward]
+
+
+class LiveCaller:
+    def __init__(self, open_line: Callable[[], Line], base_url: str, http: Any) -> None:
+        self._open_line, self.base_url, self._http = open_line, base_url, http
+
+    @cached_property
+    def line(self) -> Line:
+        return self._open_line()
+
+    @property
+    def api_key(self) -> str:
+        return self.line.key
+
+    @cached_property
+    def client(self) -> openai.AsyncOpenAI:
+        """The episode has a time-out, and a call that was sent twice would be two steps."""
+        return openai.AsyncOpenAI(
+            base_url=self.base_url, api_key=self.api_key, http_client=self._http, timeout=None, max_retries=0
+        )
+
+
+class LiveTask(LiveCaller):
+    def __init__(
+        self, services: Services, attempt: Try, row: dict[str, Any], messages: list[Any], http: Any
+    ) -> None:
+        super().__init__(lambda: self._open(DEFAULT_ROLE), services.endpoint.base_url, http)
+        self._services, self._attempt = services, attempt
+        self.row, self._messages, self.seed = row, messages, attempt.seed
+        self.lines: list[Line] = []
+        self.graded: dict[str, float] = {}
+        """Each reward's value for the reply that was graded last."""
+
+    @property
+    def messages(self) -> list[Any]:
+        return [dict(message) for message in self._messages]
+
+    def _open(self, role: str) -> Line:
+        if len(self.lines) >= MAX_TRAJECTORIES:
+            raise ValueError(f"an episode can have {MAX_TRAJECTORIES} trajectories")
+        self.lines.append(self._services.endpoint.open(self._attempt, role))
+        return self.lines[-1]
+
+    def trajectory(self, role: str) -> LiveCaller:
+        if not re.fullmatch("[A-Za-z][A-Za-z0-9_-]{0,62}", role):
+            raise ValueError(f"the role {role!r:.80} must be one word of letters, digits, _ and -")
+        line = self._open(role)
+        return LiveCaller(lambda: line, self.base_url, self._http)
+
+    async def grade(self, reply: str) -> float | None:
+        grader, rewards = self._services.grader, self._services.rewards
+        if not rewards:
+            raise RewardError(
+                "task.grade needs spec.rewards. Add one, or work the reward out in the workflow."
+            )
+        last = next(
+            (line.last for line in self.lines if line.said and line.said[-1]["content"] == reply), None
+        )
+        is_opened = last is not None and self._services.chat.opens_thinking(last.prompt_ids)
+        sample = Sample(self._messages, reply, last.completion_ids if last else (), self.row, 0, is_opened)
+        grading = in_background("grade", lambda: grader.settle(grader.grade([sample], NO_TRAINER)))
+        (values,) = (await asyncio.shield(asyncio.wrap_future(grading))).values
+        known = [(reward, value) for reward, value in zip(rewards, values, strict=True) if value is not None]
+        self.graded = {f"rewards/{reward.label}": value for reward, value in known}
+        return sum(reward.weight * value for reward, value in known) if known else None
