@@ -19,10 +19,10 @@ Day = Annotated[str, Field(max_length=10, pattern=r"^20[0-9]{2}-(0[1-9]|1[0-2])-
 _RELEASE_RANGE = "^v[1-9]_v[1-9]$"
 
 
-class Benchmark(ApiModel):
-    """A test of the starting model and of every export."""
+class BenchmarkBase(ApiModel):
+    """What the operator reads of a benchmark, whatever kind of model it tests."""
 
-    name: BenchmarkName = Field(description="Which benchmark; `custom` is a held-out file of your own.")
+    name: str
     alias: str | None = Field(
         None,
         max_length=32,
@@ -30,6 +30,38 @@ class Benchmark(ApiModel):
         examples=["held-out", "lcb_2025"],
         description="Name in the status and on the volume, to tell two uses of one benchmark apart.",
     )
+    gpus: int | None = Field(None, ge=0, le=72, description="GPUs of each Job. 0 uses the CPU.")
+    resources: Resources | None = Field(
+        None, description="CPU and memory of each Job. GPUs are added for you."
+    )
+
+    @property
+    def label(self) -> str:
+        """The name of this benchmark in the status and on the volume. It must be unique in a run."""
+        return self.alias or self.name
+
+    @property
+    def rewards(self) -> list[Reward]:
+        """Those that the spec names for it."""
+        return []
+
+    @property
+    def runs_code(self) -> bool:
+        return False
+
+    @property
+    def runs_model(self) -> bool:
+        return True
+
+    @property
+    def needs_reader(self) -> bool:
+        return False
+
+
+class Benchmark(BenchmarkBase):
+    """A test of the starting model and of every export."""
+
+    name: BenchmarkName = Field(description="Which benchmark; `custom` is a held-out file of your own.")
     path: PathText | None = Field(
         None,
         description="A JSONL, JSON, CSV or Parquet file with the problems, instead of the Hub's data set. "
@@ -93,9 +125,6 @@ class Benchmark(ApiModel):
     gpus: int | None = Field(
         None, ge=0, le=72, description="GPUs of each Job, which then generates with vLLM. 0 uses the CPU."
     )
-    resources: Resources | None = Field(
-        None, description="CPU and memory of each Job. GPUs are added for you."
-    )
 
     rules: ClassVar = (
         Rule("self.name != 'custom' || has(self.path)", "a custom benchmark needs path, its file", ".path"),
@@ -156,9 +185,12 @@ class Benchmark(ApiModel):
         )
 
     @property
-    def label(self) -> str:
-        """The name of this benchmark in the status and on the volume. It must be unique in a run."""
-        return self.alias or self.name
+    def rewards(self) -> list[Reward]:
+        return [self.reward] if self.reward else []
+
+    @property
+    def runs_model(self) -> bool:
+        return not self.completions_path
 
     @property
     def runs_code(self) -> bool:

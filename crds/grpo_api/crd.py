@@ -25,6 +25,7 @@ _OF_RUNS = (
 _COLUMNS = {
     "GRPORun": (_PHASE, _STEP, ("Reward", "string", ".status.display.reward", 0), *_OF_RUNS),
     "SFTRun": (_PHASE, _STEP, ("Loss", "string", ".status.display.loss", 0), *_OF_RUNS),
+    "RetrieverRun": (_PHASE, _STEP, ("Reward", "string", ".status.display.reward", 0), *_OF_RUNS),
     "GRPOSweep": (_PHASE, ("Done", "string", ".status.display.done", 0), _BEST, _AGE, _REASON),
 }
 

@@ -17,7 +17,7 @@ Quantity = Annotated[
 Image = Annotated[str, Field(min_length=1, max_length=512)]
 Labels = Annotated[dict[str, Annotated[str, Field(max_length=63)]], Field(max_length=64)]
 
-SECRET_VARIABLES = ("E2B_API_KEY", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY")
+SECRET_VARIABLES = ("E2B_API_KEY", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "READER_API_KEY", "WANDB_API_KEY")
 
 
 class EnvVar(ApiModel):

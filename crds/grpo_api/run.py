@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from grpo_api.base import ApiModel, Document, Problem, Rule
+from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.run_spec import RunSpec
 from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
@@ -36,10 +37,16 @@ _NOT_ITSELF = Rule(
 )
 
 
+def _has(spec: str, path: str) -> str:
+    """`has` fails where the field's parent is missing, and only the reader has no default."""
+    return f"has({spec}.reader) && " * path.startswith("reader.") + f"has({spec}.{path})"
+
+
 def unchanged(path: str) -> Rule:
+    has_new, has_old = _has("self.spec", path), _has("oldSelf.spec", path)
     new, old = f"self.spec.{path}", f"oldSelf.spec.{path}"
     return Rule(
-        f"{_NOT_STARTED} || (has({new}) ? has({old}) && {new} == {old} : !has({old}))",
+        f"{_NOT_STARTED} || ({has_new} ? {has_old} && {new} == {old} : !({has_old}))",
         FIXED_MESSAGE,
         f".spec.{path}",
     )
@@ -147,5 +154,21 @@ class SFTRun(Run):
     rules: ClassVar = (*Resource.rules, *map(unchanged, SFTRunSpec.fixed_fields), _REPO_STAYS, _NOT_ITSELF)
 
 
-RUNS: dict[str, type[Run]] = {"GRPORun": GRPORun, "SFTRun": SFTRun}
-SPECS: dict[str, type[RunSpec]] = {spec.kind: spec for spec in (GRPORunSpec, SFTRunSpec)}
+class RetrieverRun(Run):
+    """A run that trains two text encoders, by Q-learning, to pick passages one at a time."""
+
+    short_name: ClassVar = "retriever"
+
+    kind: Literal["RetrieverRun"]
+    spec: RetrieverRunSpec = Field(description="Which encoders to train, on what questions, and where.")
+
+    rules: ClassVar = (
+        *Resource.rules,
+        *map(unchanged, RetrieverRunSpec.fixed_fields),
+        _REPO_STAYS,
+        _NOT_ITSELF,
+    )
+
+
+RUNS: dict[str, type[Run]] = {"GRPORun": GRPORun, "SFTRun": SFTRun, "RetrieverRun": RetrieverRun}
+SPECS: dict[str, type[RunSpec]] = {spec.kind: spec for spec in (GRPORunSpec, SFTRunSpec, RetrieverRunSpec)}

@@ -1,19 +1,19 @@
 """What the specs of all kinds of run share. The operator reads little else of them."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from pydantic import Field
 
-from grpo_api.base import ApiModel, Json, Problem, Rule
-from grpo_api.benchmarks import MAX_BENCHMARKS, Benchmark
+from grpo_api.base import ApiModel, Problem, Rule
+from grpo_api.benchmarks import BenchmarkBase
 from grpo_api.envelope import AccessMode, Checkpoints, Logging, Restarts, Storage, Workers
 from grpo_api.evaluation import Evaluation
 from grpo_api.hub import Hub
 from grpo_api.lifecycle import Health, ResumeFrom, Scheduling, Stalls
 from grpo_api.preflight import Preflight
 from grpo_api.rewards import Reward
-from grpo_api.sandbox import Sandbox
-from grpo_api.training import DataSource, Dtype, Model, Training
+from grpo_api.training import Dtype, ModelSource, RowSource, Steps
 
 
 class RunSpec(ApiModel):
@@ -23,7 +23,6 @@ class RunSpec(ApiModel):
         "model",
         "dataset",
         "training",
-        "trainerArgs",
         "storage",
         "resumeFrom",
         "benchmarks",
@@ -32,11 +31,10 @@ class RunSpec(ApiModel):
         "workers.gpus",
     )
 
-    model: Model = Field(description="The model that training starts from.")
-    dataset: DataSource
-    training: Training = Field(Training(), description="The optimiser, the batch and the length of the run.")
+    model: ModelSource
+    dataset: RowSource
+    training: Steps
     workers: Workers = Field(Workers(), description="The training pods, and the trainer's container.")
-    sandbox: Sandbox = Field(Sandbox(), description="The router that runs programs for code rewards.")
     storage: Storage = Field(Storage(), description="The volume for checkpoints, exports and logs.")
     checkpoints: Checkpoints = Field(Checkpoints(), description="When the run saves, and how much it keeps.")
     preflight: Preflight = Field(Preflight(), description="The checks before the first attempt.")
@@ -59,9 +57,7 @@ class RunSpec(ApiModel):
         description="Delete the run this long after it has finished. Its claim follows storage.",
     )
     hub: Hub = Field(Hub(), description="Publishing to the Hugging Face Hub, and reading from it.")
-    benchmarks: list[Benchmark] = Field(
-        [], max_length=MAX_BENCHMARKS, description="Tests of the starting model and of every export."
-    )
+    benchmarks: Sequence[BenchmarkBase]
     evaluation: Evaluation = Field(
         Evaluation(), description="How benchmarks run, and what follows from them."
     )
@@ -73,17 +69,6 @@ class RunSpec(ApiModel):
             " || self.storage.accessMode == 'ReadWriteMany'",
             "several nodes share one volume, so it must be ReadWriteMany; use that, or one node",
             ".storage.accessMode",
-        ),
-        Rule(
-            "self.workers.gpus > 0 || !has(self.model.attention)"
-            " || self.model.attention != 'flash_attention_2'",
-            "flash_attention_2 needs a GPU; use sdpa, or set workers.gpus",
-            ".model.attention",
-        ),
-        Rule(
-            "self.workers.gpus > 0 || !has(self.model.dtype) || self.model.dtype != 'float16'",
-            "float16 needs a GPU; use float32, or set workers.gpus",
-            ".model.dtype",
         ),
         Rule(
             "self.benchmarks.all(a, self.benchmarks.exists_one(b,"
@@ -108,11 +93,9 @@ class RunSpec(ApiModel):
         return self.broken(*self._verdicts())
 
     def _verdicts(self) -> tuple[bool, ...]:
-        on_gpu, labels = self.workers.gpus > 0, [benchmark.label for benchmark in self.benchmarks]
+        labels = [benchmark.label for benchmark in self.benchmarks]
         return (
             self.workers.nodes > 1 and self.access_mode != "ReadWriteMany",
-            not on_gpu and self.model.attention == "flash_attention_2",
-            not on_gpu and self.model.dtype == "float16",
             len(set(labels)) < len(labels),
             self.evaluation.best_by not in (None, *labels),
             self.evaluation.patience is not None and not labels,
@@ -120,7 +103,7 @@ class RunSpec(ApiModel):
 
     @property
     def step_size(self) -> int:
-        """Sequences in one optimiser step, over all ranks."""
+        """Sequences, or transitions, in one optimiser step, over all ranks."""
         training = self.training
         return self.workers.world_size * training.per_device_batch_size * training.gradient_accumulation_steps
 
@@ -145,11 +128,6 @@ class RunSpec(ApiModel):
         return self.workers.nodes * (self.workers.gpus + self.sidecar_gpus)
 
     @property
-    def held_out_defaults(self) -> Json:
-        """What a `custom` benchmark takes from training, by the name of the benchmark's attribute."""
-        return {}
-
-    @property
     def dtype(self) -> Dtype:
         return self.model.dtype or ("bfloat16" if self.workers.gpus else "float32")
 
@@ -166,6 +144,6 @@ class RunSpec(ApiModel):
     def best_by(self) -> str | None:
         return self.evaluation.best_by or (self.benchmarks[0].label if self.benchmarks else None)
 
-    def gpus_for(self, benchmark: Benchmark) -> int:
-        default = 0 if benchmark.completions_path else self.evaluation.gpus
+    def gpus_for(self, benchmark: BenchmarkBase) -> int:
+        default = self.evaluation.gpus if benchmark.runs_model else 0
         return next(n for n in (benchmark.gpus, default, min(self.workers.gpus, 1)) if n is not None)

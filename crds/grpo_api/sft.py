@@ -5,7 +5,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from grpo_api.base import ApiModel, Json, Rule, ShortText
-from grpo_api.run_spec import RunSpec
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.sft_args import SFTArgs
 from grpo_api.training import DataSource, Training
 
@@ -58,11 +58,11 @@ class SupervisedTraining(Training):
     learning_rate: float = Field(2e-5, ge=0, le=1, description="Peak learning rate.")
 
 
-class SFTRunSpec(RunSpec):
+class SFTRunSpec(LanguageRunSpec):
     """What to fine-tune, on what, and where."""
 
     kind: ClassVar = "SFTRun"
-    fixed_fields: ClassVar = (*RunSpec.fixed_fields, "sequences")
+    fixed_fields: ClassVar = (*LanguageRunSpec.fixed_fields, "sequences")
 
     dataset: Examples = Field(description="The text to imitate.")
     training: SupervisedTraining = Field(
@@ -75,7 +75,7 @@ class SFTRunSpec(RunSpec):
     )
 
     rules: ClassVar = (
-        *RunSpec.rules,
+        *LanguageRunSpec.rules,
         Rule(
             "!self.liger || self.workers.gpus > 0",
             "Liger's kernels need a GPU; remove this, or set workers.gpus",

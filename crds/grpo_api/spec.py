@@ -5,9 +5,9 @@ from typing import ClassVar
 from pydantic import ByteSize, Field, TypeAdapter
 
 from grpo_api.base import Json, Problem, Rule
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.rewards import Reward
 from grpo_api.rollout import Engine, Rollout
-from grpo_api.run_spec import RunSpec
 from grpo_api.trainer_args import TrainerArgs
 from grpo_api.training import Algorithm, Dataset, Update
 
@@ -29,12 +29,12 @@ def _label(reward: str) -> str:
     )
 
 
-class GRPORunSpec(RunSpec):
+class GRPORunSpec(LanguageRunSpec):
     """What to train, on what, and where."""
 
     kind: ClassVar = "GRPORun"
     fixed_fields: ClassVar = (
-        *RunSpec.fixed_fields,
+        *LanguageRunSpec.fixed_fields,
         "rewards",
         "algorithm",
         "rollout.engine",
@@ -56,7 +56,7 @@ class GRPORunSpec(RunSpec):
     )
 
     rules: ClassVar = (
-        *RunSpec.rules,
+        *LanguageRunSpec.rules,
         Rule(
             f"self.algorithm.generations < 2 || (self.workers.nodes * {_PROCESSES}"
             f" * self.training.perDeviceBatchSize * {_PASSES}) % self.algorithm.generations == 0",

@@ -24,36 +24,34 @@ Scheduler = Literal[
 Locator = Annotated[str, Field(max_length=1024, pattern=r"^[^-\s]")]
 
 
-class FromRun(ApiModel):
-    """An export of another run in the same namespace. This run waits until that one has succeeded."""
-
+class RunExport(ApiModel):
     name: ObjectName = Field(description="That run's name.")
-    kind: Literal["SFTRun", "GRPORun"] = Field("SFTRun", description="Its kind.")
+    kind: str
     export: Literal["Final", "Best"] = Field(
         "Final", description="The export of its last step, or the one with its highest score."
     )
 
 
-class Model(ApiModel):
-    """The model that training starts from."""
+class FromRun(RunExport):
+    """An export of another run in the same namespace. This run waits until that one has succeeded."""
+
+    kind: Literal["SFTRun", "GRPORun"] = Field("SFTRun", description="Its kind.")
+
+
+class ModelSource(ApiModel):
+    """Where a model comes from, whatever it does."""
 
     name: Locator | None = Field(
         None,
         examples=["Qwen/Qwen2.5-7B-Instruct"],
         description="A Hub id, or a folder that the pods can read.",
     )
-    from_run: FromRun | None = Field(None, description="Instead of `name`: an export of another run.")
+    from_run: RunExport | None = None
     revision: Locator = Field("main", description="Branch, tag or commit on the Hub.")
     dtype: Dtype | None = Field(
         None,
         description="Precision of the computation and the exports. Defaults to bfloat16 on GPUs and float32 "
         "on a CPU. On GPUs the optimiser always updates float32 weights.",
-    )
-    attention: Literal["flash_attention_2", "sdpa", "eager"] | None = Field(
-        None, description="Defaults to flash_attention_2 where it is installed and can run, otherwise sdpa."
-    )
-    chat_template: str | None = Field(
-        None, min_length=1, max_length=65536, description="A Jinja chat template that replaces the model's."
     )
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with the model.")
 
@@ -86,7 +84,19 @@ class Model(ApiModel):
         return f"{source.kind} {source.name} ({source.export.lower()} export)" if source else self.name or ""
 
 
-class DataSource(ApiModel):
+class Model(ModelSource):
+    """The model that training starts from."""
+
+    from_run: FromRun | None = Field(None, description="Instead of `name`: an export of another run.")
+    attention: Literal["flash_attention_2", "sdpa", "eager"] | None = Field(
+        None, description="Defaults to flash_attention_2 where it is installed and can run, otherwise sdpa."
+    )
+    chat_template: str | None = Field(
+        None, min_length=1, max_length=65536, description="A Jinja chat template that replaces the model's."
+    )
+
+
+class RowSource(ApiModel):
     """Where rows come from."""
 
     name: ShortText | None = Field(None, description="A data set on the Hub.")
@@ -94,9 +104,6 @@ class DataSource(ApiModel):
     split: ShortText | None = Field(None, description="Its split, or a slice of one. Defaults to `train`.")
     revision: ShortText | None = Field(None, description="Its branch, tag or commit.")
     path: PathText | None = Field(None, description="Instead of `name`: a JSONL, JSON, CSV or Parquet file.")
-    system_prompt: str | None = Field(
-        None, max_length=65536, description="A system message for each prompt that has none of its own."
-    )
 
     rules: ClassVar[tuple[Rule, ...]] = (
         Rule("has(self.name) != has(self.path)", "set exactly one of name (a Hub id) and path (a file)"),
@@ -115,6 +122,14 @@ class DataSource(ApiModel):
             (self.name is None) == (self.path is None),
             self.path is not None and bool(self.config or self.split or self.revision),
         )
+
+
+class DataSource(RowSource):
+    """Rows for a language model."""
+
+    system_prompt: str | None = Field(
+        None, max_length=65536, description="A system message for each prompt that has none of its own."
+    )
 
 
 class Dataset(DataSource):
@@ -193,7 +208,16 @@ class Lora(ApiModel):
     )
 
 
-class Training(ApiModel):
+class Steps(ApiModel):
+    """What the `training` of every kind of run has."""
+
+    learning_rate: float
+    per_device_batch_size: int
+    gradient_accumulation_steps: int
+    max_steps: int | None
+
+
+class Training(Steps):
     """The optimiser, the batch and the length of the run."""
 
     learning_rate: float = Field(1e-6, ge=0, le=1, description="Peak learning rate.")

@@ -14,7 +14,7 @@ from grpo_api.base import ApiModel, Json, Problem
 from grpo_api.errors import InputError
 from grpo_api.kinds import RESOURCES
 from grpo_api.managed_args import MANAGED_ARGS, MANAGED_SFT_ARGS
-from grpo_api.run import RUNS, GRPORun, Resource, Run, SFTRun
+from grpo_api.run import RUNS, GRPORun, Resource, RetrieverRun, Run, SFTRun
 from grpo_api.sft_args import SFTArgs
 from grpo_api.trainer_args import TrainerArgs
 
@@ -66,6 +66,7 @@ def _nearest(word: str, names: Iterable[str]) -> str | None:
 
 def _unknown_field(name: str, model: type[BaseModel], root: type[Resource]) -> str:
     managed, is_trl = MANAGED_SFT_ARGS if root is SFTRun else MANAGED_ARGS, model in (TrainerArgs, SFTArgs)
+    managed = {} if root is RetrieverRun else managed
     if is_trl and name in managed:
         return managed[name]
     nearest = _nearest(name, _fields(model))

@@ -3,7 +3,7 @@
 from grpo_api.base import Json
 from grpo_api.run import Run
 from grpo_api.status import Origin, Status
-from grpo_api.training import Model
+from grpo_api.training import ModelSource
 from grpo_operator.draft import Draft
 from grpo_operator.pod_state import Cause
 
@@ -12,7 +12,7 @@ def is_awaited(run: Run) -> bool:
     return run.spec.model.from_run is not None and run.origin is None
 
 
-def choose(model: Model, source: Json | None) -> Origin | Cause:
+def choose(model: ModelSource, source: Json | None) -> Origin | Cause:
     """The export, or why there is none yet."""
     wanted = model.from_run
     assert wanted is not None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Self, cast
 
-from grpo_api.benchmarks import Benchmark
+from grpo_api.benchmarks import BenchmarkBase
 from grpo_api.contract import step_revision
 from grpo_api.reports import PublishOrder, Result
 from grpo_api.run_spec import RunSpec
@@ -50,7 +50,7 @@ class Task:
         kind, step, index = text.split("/")
         return cls(cast(Kind, kind), int(step), int(index))
 
-    def benchmark(self, spec: RunSpec) -> Benchmark:
+    def benchmark(self, spec: RunSpec) -> BenchmarkBase:
         return spec.benchmarks[self.index]
 
     def describe(self, spec: RunSpec) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from grpo_api.contract import Env
 from grpo_api.errors import InputError
 from grpo_api.reports import Result
+from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.failures import Terminated, describe, write_result
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
@@ -29,12 +30,15 @@ def main() -> None:
             serve(reporter, pod.progress_address, pod.world_size)
         Watchdog(pod, reporter).start()
         # Imported late: it takes many seconds, during which the run should already report.
-        from grpo_trainer.train import train
+        if pod.run.kind == "RetrieverRun":
+            from grpo_trainer.retriever.train import train
+        else:
+            from grpo_trainer.train import train
 
         train(pod, reporter)
     except Exception as error:
         print(
-            error if isinstance(error, InputError | Terminated) else traceback.format_exc(),
+            error if isinstance(error, InputError | Outage | Terminated) else traceback.format_exc(),
             file=sys.stderr,
             flush=True,
         )

@@ -13,7 +13,7 @@ import psutil
 import torch
 from peft import PeftModel
 
-from grpo_api.run_spec import RunSpec
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_trainer.weights import gathered, size_in_bytes, snapshot, write_tensors, write_weights
 
 _MEMORY_MARGIN = 4
@@ -35,7 +35,7 @@ def _free_memory_bytes() -> int:
 
 @dataclass(frozen=True)
 class Exporter:
-    spec: RunSpec
+    spec: LanguageRunSpec
     source: Path
     """The starting model's folder."""
     tokenizer: Any

@@ -10,6 +10,7 @@ from pathlib import Path
 from grpo_api.errors import InputError
 from grpo_api.reports import Failure, Result
 from grpo_api.status import MAX_MESSAGE_CHARS
+from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.rewards.grader import RewardError
 
 _OUT_OF_MEMORY = (
@@ -48,6 +49,8 @@ def _cause(error: BaseException) -> tuple[str, str, bool]:
         return "Terminated", str(error), True
     if isinstance(error, RuntimeError) and _PEER_LOST.search(str(error)):
         return "PeerLost", f"Another rank has gone. {error}", True
+    if isinstance(error, Outage):
+        return "Outage", str(error), True
     if isinstance(error, SidecarError):
         return "SidecarFailed", str(error), True
     # By name, so that a failure to import torch can be reported too.

@@ -7,7 +7,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from transformers import AutoTokenizer
 
-from grpo_api.training import Model
+from grpo_api.training import Model, ModelSource
 from grpo_trainer.failures import RunFailure
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt"]
@@ -17,12 +17,12 @@ WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 """In order of preference."""
 
 
-def not_found(model: Model, cause: str) -> RunFailure:
+def not_found(model: ModelSource, cause: str) -> RunFailure:
     field = "fromRun" if model.from_run else "name"
     return RunFailure("ModelNotFound", f"spec.model.{field}: {model.location} {cause}")
 
 
-def _download(model: Model, revision: str, patterns: list[str]) -> Path:
+def _download(model: ModelSource, revision: str, patterns: list[str]) -> Path:
     try:
         return Path(
             snapshot_download(
@@ -40,7 +40,7 @@ def _download(model: Model, revision: str, patterns: list[str]) -> Path:
         ) from None
 
 
-def fetch_description(model: Model) -> Path:
+def fetch_description(model: ModelSource) -> Path:
     """The model's folder, with at least its configuration and tokenizer."""
     folder = (
         Path(model.location)
@@ -52,7 +52,7 @@ def fetch_description(model: Model) -> Path:
     return folder
 
 
-def fetch_weights(model: Model, folder: Path) -> None:
+def fetch_weights(model: ModelSource, folder: Path) -> None:
     """Adds the weights to that folder, from the same commit."""
     for pattern in WEIGHTS:
         if not Path(model.location).is_dir():
@@ -62,7 +62,7 @@ def fetch_weights(model: Model, folder: Path) -> None:
     raise not_found(model, "has no weights. Name a whole Transformers model.")
 
 
-def load_tokenizer(model: Model, folder: Path) -> Any:
+def load_tokenizer(model: ModelSource, folder: Path) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             folder, padding_side="left", trust_remote_code=model.trust_remote_code
@@ -71,6 +71,6 @@ def load_tokenizer(model: Model, folder: Path) -> Any:
         raise RunFailure(
             "InvalidSpec", f"spec.model: the tokenizer of {model.label} cannot load: {error}"
         ) from None
-    if model.chat_template:
+    if isinstance(model, Model) and model.chat_template:
         tokenizer.chat_template = model.chat_template
     return tokenizer

@@ -49,6 +49,7 @@ class Pod:
     reward_path: tuple[str, ...]
     sandbox_url: str | None
     sandbox_token: str | None = field(repr=False)
+    reader_key: str | None = field(default=None, repr=False)
 
     @classmethod
     def from_environment(cls, env: Mapping[str, str]) -> Self:
@@ -67,4 +68,5 @@ class Pod:
             reward_path=tuple(filter(None, env.get(Env.REWARD_PATH, "").split(":"))),
             sandbox_url=env.get(Env.SANDBOX_URL),
             sandbox_token=env.get(Env.SANDBOX_TOKEN),
+            reader_key=env.get(Env.READER_KEY),
         )

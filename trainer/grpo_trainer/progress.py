@@ -23,6 +23,8 @@ _HEADLINE_METRICS = (
     "kl",
     "entropy",
     "mean_token_accuracy",
+    "alpha",
+    "transitions_per_second",
     "reward_std",
     "frac_reward_zero_std",
     "completions/mean_length",

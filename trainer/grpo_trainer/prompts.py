@@ -11,7 +11,7 @@ import jinja2
 
 from grpo_api.errors import InputError
 from grpo_api.spec import GRPORunSpec
-from grpo_api.training import Dataset, DataSource
+from grpo_api.training import Dataset, RowSource
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.rewards.grader import required_columns
 from grpo_trainer.rows import Rows, require_column
@@ -129,7 +129,7 @@ def count_tokens(tokenizer: Any, texts: Iterable[str], *, add_special_tokens: bo
         yield from _count(tokenizer, batch, add_special_tokens)
 
 
-def require_rows(rows: Rows, dataset: DataSource) -> None:
+def require_rows(rows: Rows, dataset: RowSource) -> None:
     if not len(rows):
         source = dataset.name or dataset.path
         raise RunFailure("EmptyDataset", f"The data set {source} has no rows. Check spec.dataset.")

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from grpo_api.errors import InputError
 from grpo_api.text import open_text, read_text
-from grpo_api.training import DataSource
+from grpo_api.training import RowSource
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.jsonl import read_jsonl
 
@@ -185,7 +185,7 @@ def read_file(path: Path) -> Rows:
     )
 
 
-def load_rows(dataset: DataSource) -> Rows:
+def load_rows(dataset: RowSource) -> Rows:
     if dataset.path is not None:
         return read_file(Path(dataset.path))
     import datasets

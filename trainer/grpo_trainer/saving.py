@@ -4,16 +4,15 @@ import errno
 import logging
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from safetensors import SafetensorError
 
 from grpo_trainer.background import in_background
-from grpo_trainer.exports import Exporter
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
 from grpo_trainer.ranks import Ranks
@@ -26,9 +25,14 @@ logger = logging.getLogger(__name__)
 _FULL_BYTES = 2**20
 
 
+class ExportWriter(Protocol):
+    def write(self, model: Any, folder: Path | None) -> Callable[[], None] | None:
+        """Every rank calls this, and one passes a folder. Returns any rest of the work."""
+
+
 class Saver:
     def __init__(
-        self, pod: Pod, folder: RunFolder, exporter: Exporter, reporter: Reporter, ranks: Ranks
+        self, pod: Pod, folder: RunFolder, exporter: ExportWriter, reporter: Reporter, ranks: Ranks
     ) -> None:
         """Takes over the folder. Every rank then knows the checkpoint to resume from, as `resume_from`."""
         self._settings, self._folder, self._exporter = pod.run.spec.checkpoints, folder, exporter

@@ -71,7 +71,7 @@ def _benchmark(run: Run, task: Task, settings: Settings) -> Work:
             f"--gpus={gpus}",
         ],
         env={**runtime.download_env(run), **(sandbox.client_env(run) if benchmark.runs_code else {})},
-        rewards=[benchmark.reward] if benchmark.reward else [],
+        rewards=benchmark.rewards,
         gpus=gpus,
         deadline_seconds=None,
     )

@@ -2,6 +2,7 @@
 
 from grpo_api.base import Json
 from grpo_api.contract import Env
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.run import Run
 from grpo_api.sandbox import Sandbox
 from grpo_operator import naming
@@ -15,9 +16,14 @@ _DRAIN_SECONDS = 120
 _MEMORY_PER_WORKER_MIB = 1024
 
 
+def _settings(run: Run) -> Sandbox:
+    assert isinstance(run.spec, LanguageRunSpec), "no other run has code to run"
+    return run.spec.sandbox
+
+
 def is_managed(run: Run) -> bool:
     runs_code = run.spec.runs_code or any(benchmark.runs_code for benchmark in run.spec.benchmarks)
-    return runs_code and run.spec.sandbox.existing_router is None
+    return runs_code and _settings(run).existing_router is None
 
 
 def name(run: Run) -> str:
@@ -25,7 +31,7 @@ def name(run: Run) -> str:
 
 
 def client_env(run: Run) -> Variables:
-    existing = run.spec.sandbox.existing_router
+    existing = _settings(run).existing_router
     return {
         Env.SANDBOX_URL: literal(existing.url) if existing else f"http://{name(run)}:{_PORT}",
         Env.SANDBOX_TOKEN: from_secret(
@@ -69,7 +75,7 @@ def _resources(sandbox: Sandbox) -> Json:
 
 
 def _deployment(run: Run, settings: Settings) -> Json:
-    sandbox = run.spec.sandbox
+    sandbox = _settings(run)
     key = {"E2B_API_KEY": from_secret(sandbox.secret_name, "E2B_API_KEY")} if sandbox.secret_name else {}
     router = pods.container(
         CONTAINER,
@@ -112,7 +118,7 @@ def _deployment(run: Run, settings: Settings) -> Json:
 
 def _network_policy(run: Run) -> Json:
     """Only the run's own pods may call the router. It may call nothing, or with E2B only DNS and HTTPS."""
-    outside = [("UDP", 53), ("TCP", 53), ("TCP", 443)] if run.spec.sandbox.provider == "E2B" else []
+    outside = [("UDP", 53), ("TCP", 53), ("TCP", 443)] if _settings(run).provider == "E2B" else []
     own_pods = {"podSelector": {"matchLabels": {naming.UID_LABEL: run.metadata.uid}}}
     spec = {
         "podSelector": {"matchLabels": naming.selector(run, "sandbox")},

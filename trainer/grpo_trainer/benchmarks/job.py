@@ -5,7 +5,7 @@ from pathlib import Path
 
 from grpo_api.benchmarks import Benchmark, Score, results_path
 from grpo_api.contract import export_path
-from grpo_api.run_spec import RunSpec
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_trainer.benchmarks.evaluation import evaluate, with_gain
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder
 from grpo_trainer.benchmarks.generation import Subject
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def score_step(
-    spec: RunSpec, run_dir: Path, *, label: str, step: int, devices: tuple[str, ...], graders: Graders
+    spec: LanguageRunSpec, run_dir: Path, *, label: str, step: int, devices: tuple[str, ...], graders: Graders
 ) -> Score:
     """Safe to repeat. A finished folder needs no export, and only gains a comparison that it lacked."""
     benchmark = _benchmark(spec, label, step)
@@ -36,7 +36,7 @@ def score_step(
     return Score.model_validate(summary.to_json())
 
 
-def _benchmark(spec: RunSpec, label: str, step: int) -> Benchmark:
+def _benchmark(spec: LanguageRunSpec, label: str, step: int) -> Benchmark:
     benchmark = next((each for each in spec.benchmarks if each.label == label), None)
     if benchmark is None:
         raise RunFailure("InvalidSpec", f"spec.benchmarks has no benchmark {label}. Add it again.")
@@ -44,7 +44,7 @@ def _benchmark(spec: RunSpec, label: str, step: int) -> Benchmark:
     return with_defaults(benchmark.model_copy(update={"completions_path": path}), spec)
 
 
-def _subject(spec: RunSpec, run_dir: Path, step: int, devices: tuple[str, ...]) -> Subject:
+def _subject(spec: LanguageRunSpec, run_dir: Path, step: int, devices: tuple[str, ...]) -> Subject:
     model = spec.model
     if step:
         export = (run_dir / export_path(step)).absolute()

@@ -2,9 +2,9 @@
 
 from grpo_api.base import Json
 from grpo_api.benchmarks import Benchmark
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.rewards import Reward
 from grpo_api.rollout import Rollout
-from grpo_api.run_spec import RunSpec
 
 _SAMPLES = {"math_500": 4, "aime24": 64, "aime25": 64, "gpqa": 8, "lcb": 16, "lcb_v4": 16, "custom": 1}
 _MAX_COMPLETION_TOKENS = 32768
@@ -26,7 +26,7 @@ _DECISIVE = (
 )
 
 
-def with_defaults(benchmark: Benchmark, spec: RunSpec | None = None) -> Benchmark:
+def with_defaults(benchmark: Benchmark, spec: LanguageRunSpec | None = None) -> Benchmark:
     """The benchmark with every setting that applies to it filled in, and none about where it runs."""
     defaults: Json = {
         "samples": _SAMPLES[benchmark.name] if benchmark.temperature else 1,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from grpo_api.envelope import DEFAULT_STORAGE_SIZE
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.preflight import Check
 from grpo_api.run_spec import RunSpec
 from grpo_trainer.preflight.shape import Shape, number_bytes, optimiser_bytes, quantity_bytes
@@ -46,7 +47,9 @@ class Estimate:
         return self.least + self.other
 
 
-def estimate(spec: RunSpec, shape: Shape, saves: int, download_bytes: int, stored_tokens: int) -> Estimate:
+def estimate(
+    spec: LanguageRunSpec, shape: Shape, saves: int, download_bytes: int, stored_tokens: int
+) -> Estimate:
     width, held = number_bytes(spec), min(saves, spec.checkpoints.keep + 1)
     # Float32 weights and the optimiser's moments. ZeRO-2 also saves the weights that it computes with.
     per_parameter = 4 + optimiser_bytes(spec) + width * (spec.training.sharding == "ZeRO2")

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from grpo_api.base import ApiModel
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.preflight import Check
-from grpo_api.run_spec import RunSpec
 from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer import model_files
@@ -68,13 +68,13 @@ class Memo:
         return result
 
 
-def inspect(spec: RunSpec, surroundings: Surroundings, memo: Memo | None = None) -> list[Check]:
+def inspect(spec: LanguageRunSpec, surroundings: Surroundings, memo: Memo | None = None) -> list[Check]:
     """Gravest first. It writes nothing but the caches of the Hub's libraries."""
     return settle(_Inspection(spec, surroundings, memo or Memo()).run(), spec.preflight.warn_only)
 
 
 class _Inspection:
-    def __init__(self, spec: RunSpec, surroundings: Surroundings, memo: Memo) -> None:
+    def __init__(self, spec: LanguageRunSpec, surroundings: Surroundings, memo: Memo) -> None:
         self._spec, self._surroundings, self._once = spec, surroundings, memo.of
         source = spec.model
         self._model_key = [source.location, source.revision, source.trust_remote_code]
@@ -228,7 +228,7 @@ class _Inspection:
             found.append(self._once(partial(check_benchmark, benchmark), "benchmark", benchmark))
 
 
-def _longest_allowed(spec: RunSpec) -> int:
+def _longest_allowed(spec: LanguageRunSpec) -> int:
     assert isinstance(spec, GRPORunSpec | SFTRunSpec)
     return spec.max_sequence_tokens if isinstance(spec, GRPORunSpec) else spec.sequences.max_tokens
 

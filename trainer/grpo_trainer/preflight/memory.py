@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.preflight import Check
-from grpo_api.run_spec import RunSpec
 from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Lora, Update
@@ -41,12 +41,12 @@ class Estimate:
         return f"{size(self.total)} ({shown})" if shown else size(self.total)
 
 
-def _loaded_bytes(spec: RunSpec) -> int:
+def _loaded_bytes(spec: LanguageRunSpec) -> int:
     """Plain DDP loads float32, and computes under autocast."""
     return 4 if spec.training.sharding == "DDP" and spec.training.lora is None else number_bytes(spec)
 
 
-def _state(spec: RunSpec, shape: Shape) -> dict[str, float]:
+def _state(spec: LanguageRunSpec, shape: Shape) -> dict[str, float]:
     training, ranks, trained = spec.training, spec.workers.world_size, shape.trained_parameters(spec)
     weights = shape.parameters * _loaded_bytes(spec) / (ranks if training.sharding == "ZeRO3" else 1)
     weights *= training.offload != "OptimizerAndParameters"
@@ -65,7 +65,7 @@ def _state(spec: RunSpec, shape: Shape) -> dict[str, float]:
     }
 
 
-def _buffers(spec: RunSpec, shape: Shape) -> float:
+def _buffers(spec: LanguageRunSpec, shape: Shape) -> float:
     width, trained, ranks = number_bytes(spec), shape.trained_parameters(spec), spec.workers.world_size
     if spec.training.sharding == "DDP":
         cast_weights = width * shape.parameters * (_loaded_bytes(spec) != width)
@@ -75,13 +75,13 @@ def _buffers(spec: RunSpec, shape: Shape) -> float:
     return width * min(gathered, _ZERO_BUFFER_PARAMETERS) + float32_gradients
 
 
-def _tokens_in_a_pass(spec: RunSpec, length: int) -> int:
+def _tokens_in_a_pass(spec: LanguageRunSpec, length: int) -> int:
     if isinstance(spec, GRPORunSpec) and spec.update.packed:
         return max(spec.pass_tokens, length)
     return spec.training.per_device_batch_size * length
 
 
-def _activations(spec: RunSpec, shape: Shape, length: int) -> float:
+def _activations(spec: LanguageRunSpec, shape: Shape, length: int) -> float:
     width = number_bytes(spec)
     layer = width * (12 * shape.hidden + 4 * shape.intermediate)
     if spec.model.attention == "eager":
@@ -92,7 +92,7 @@ def _activations(spec: RunSpec, shape: Shape, length: int) -> float:
     return _tokens_in_a_pass(spec, length) * per_token
 
 
-def _logits(spec: RunSpec, shape: Shape, length: int) -> float:
+def _logits(spec: LanguageRunSpec, shape: Shape, length: int) -> float:
     width, tokens = number_bytes(spec), _tokens_in_a_pass(spec, length)
     if isinstance(spec, SFTRunSpec) and spec.trainer_args.label_smoothing_factor:
         return (width + 8) * tokens * shape.vocabulary
@@ -100,7 +100,7 @@ def _logits(spec: RunSpec, shape: Shape, length: int) -> float:
     return width * min(tokens, TILE_TOKENS) * TILE_WORDS + 4 * tokens * shape.hidden + head_gradient
 
 
-def _cache_per_token(spec: RunSpec, shape: Shape) -> int:
+def _cache_per_token(spec: LanguageRunSpec, shape: Shape) -> int:
     return 2 * shape.layers * shape.kv_heads * shape.head_size * number_bytes(spec)
 
 
@@ -108,7 +108,7 @@ def _vllm_share(spec: GRPORunSpec) -> float:
     return spec.rollout.gpu_memory_utilization or (0.9 if spec.has_sidecar else 0.3)
 
 
-def estimate(spec: RunSpec, shape: Shape, length: int, gpu_bytes: int) -> Estimate:
+def estimate(spec: LanguageRunSpec, shape: Shape, length: int, gpu_bytes: int) -> Estimate:
     """For one trainer process, with a batch of sequences that all have `length` tokens."""
     certain = _state(spec, shape)
     passing = {"activations": _activations(spec, shape, length), "logits": _logits(spec, shape, length)}
@@ -130,7 +130,7 @@ def estimate(spec: RunSpec, shape: Shape, length: int, gpu_bytes: int) -> Estima
     )
 
 
-def _remedies(spec: RunSpec) -> Iterator[dict[str, Any]]:
+def _remedies(spec: LanguageRunSpec) -> Iterator[dict[str, Any]]:
     """Changes to spec.training that build on each other, those that alter the learning least first."""
     training, changes = spec.training, dict[str, Any]()
     if not training.gradient_checkpointing:
@@ -153,7 +153,7 @@ def _remedies(spec: RunSpec) -> Iterator[dict[str, Any]]:
         yield from (changes | more | each for each in [{}, *smaller])
 
 
-def advice(spec: RunSpec, shape: Shape, length: int, room: int) -> str:
+def advice(spec: LanguageRunSpec, shape: Shape, length: int, room: int) -> str:
     if isinstance(spec, GRPORunSpec) and spec.update.packed and spec.pass_tokens > length:
         least = spec.model_copy(update={"update": Update(max_tokens=length)})
         if (total := estimate(least, shape, length, room).total) <= room:
@@ -173,7 +173,7 @@ def advice(spec: RunSpec, shape: Shape, length: int, room: int) -> str:
     return "Use more GPUs with ZeRO3, shorter sequences or a smaller model."
 
 
-def _check_trainer(spec: RunSpec, shape: Shape, length: int, room: int, against: str) -> Check:
+def _check_trainer(spec: LanguageRunSpec, shape: Shape, length: int, room: int, against: str) -> Check:
     needed = estimate(spec, shape, length, room)
     summary = f"Each trainer GPU needs about {needed}, {against}."
     if needed.total <= room:
@@ -201,7 +201,7 @@ def _check_vllm(spec: GRPORunSpec, shape: Shape, gpu_bytes: int, against: str) -
     return verdict("memory", "Error" if is_sure else "Warning", "OutOfMemory", f"{summary} {fix}")
 
 
-def _check_cpu(spec: RunSpec, shape: Shape, length: int) -> Check:
+def _check_cpu(spec: LanguageRunSpec, shape: Shape, length: int) -> Check:
     needed, resources = estimate(spec, shape, length, 0), spec.workers.resources
     summary = f"The trainer's tensors need about {needed}."
     if (
@@ -214,7 +214,7 @@ def _check_cpu(spec: RunSpec, shape: Shape, length: int) -> Check:
     return passed("memory", summary)
 
 
-def check_memory(spec: RunSpec, shape: Shape, length: int) -> list[Check]:
+def check_memory(spec: LanguageRunSpec, shape: Shape, length: int) -> list[Check]:
     if not spec.workers.gpus:
         return [_check_cpu(spec, shape, length)]
     given = spec.preflight.gpu_memory

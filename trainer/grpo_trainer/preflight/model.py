@@ -12,10 +12,10 @@ from huggingface_hub import HfApi, RepoFile, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.errors import RepositoryNotFoundError
 from safetensors import SafetensorError, safe_open
 
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.preflight import Check
-from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
-from grpo_api.training import Model
+from grpo_api.training import Model, ModelSource
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.model_files import OTHER_FORMATS, WEIGHTS, not_found
 from grpo_trainer.preflight.shape import Shape, is_target
@@ -51,7 +51,7 @@ def _missing_shards(folder: Path, files: dict[str, int]) -> list[str]:
     return sorted(set(json.loads(index.read_text())["weight_map"].values()) - set(files))
 
 
-def _on_the_hub(model: Model, commit: str) -> dict[str, int]:
+def _on_the_hub(model: ModelSource, commit: str) -> dict[str, int]:
     try:
         tree = HfApi().list_repo_tree(model.location, revision=commit)
         files = _chosen({entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)})
@@ -64,7 +64,7 @@ def _on_the_hub(model: Model, commit: str) -> dict[str, int]:
     return files
 
 
-def bytes_to_download(model: Model, folder: Path) -> int:
+def bytes_to_download(model: ModelSource, folder: Path) -> int:
     """Raises RunFailure unless the weights are whole, in the folder or on the Hub."""
     files = here = _chosen({path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()})
     if not Path(model.location).is_dir() and (not here or _missing_shards(folder, here)):
@@ -160,7 +160,7 @@ def _vllm_checks_context(spec: GRPORunSpec) -> bool:
     )
 
 
-def _check_context(spec: RunSpec, context: int, longest: int) -> list[Check]:
+def _check_context(spec: LanguageRunSpec, context: int, longest: int) -> list[Check]:
     is_refused, fix = False, "Lower spec.sequences.maxTokens."
     if isinstance(spec, GRPORunSpec):
         is_refused = spec.max_sequence_tokens > context and _vllm_checks_context(spec)
@@ -173,7 +173,7 @@ def _check_context(spec: RunSpec, context: int, longest: int) -> list[Check]:
     return [verdict("model", "Error" if is_refused else "Warning", "ContextTooShort", f"{message} {fix}")]
 
 
-def check_architecture(spec: RunSpec, architecture: Architecture, longest: int | None) -> list[Check]:
+def check_architecture(spec: LanguageRunSpec, architecture: Architecture, longest: int | None) -> list[Check]:
     """`longest` is the longest sequence that the data can give, if it could be read."""
     context, shape, lora = context_tokens(architecture.config), architecture.shape, spec.training.lora
     found = _check_context(spec, context, longest or 0) if context else []

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from grpo_api.run_spec import RunSpec
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.training import Lora
 
 _UNITS = {"": 1, "m": 1e-3, "k": 1e3} | {
@@ -31,7 +31,7 @@ class Shape:
     def adapter_parameters(self, lora: Lora) -> int:
         return lora.rank * sum(size for name, size in self.linear_layers.items() if is_target(name, lora))
 
-    def trained_parameters(self, spec: RunSpec) -> int:
+    def trained_parameters(self, spec: LanguageRunSpec) -> int:
         return self.adapter_parameters(lora) if (lora := spec.training.lora) else self.parameters
 
 
@@ -40,11 +40,11 @@ def is_target(module: str, lora: Lora) -> bool:
     return any(target == "all-linear" or f".{module}".endswith(f".{target}") for target in targets)
 
 
-def number_bytes(spec: RunSpec) -> int:
+def number_bytes(spec: LanguageRunSpec) -> int:
     return 4 if spec.dtype == "float32" else 2
 
 
-def optimiser_bytes(spec: RunSpec) -> int:
+def optimiser_bytes(spec: LanguageRunSpec) -> int:
     """For each trained parameter. An optimiser other than Adam is taken to need little."""
     name = getattr(getattr(spec, "trainer_args", None), "optim", None) or "adamw"
     if "8bit" in name or "4bit" in name:

@@ -5,7 +5,6 @@ from typing import Any, NoReturn
 
 from transformers import Trainer
 
-from grpo_trainer.failures import Terminated
 from grpo_trainer.trl_adapter.steps import Parts
 
 
@@ -40,6 +39,4 @@ class SavingTrainer(Trainer):  # type: ignore[misc]
         step = self.state.global_step
         if not self._parts.saver.has(step):
             self._save_state(self.model_wrapped, with_export=False)
-        self._parts.saver.wait()
-        self._parts.ranks.wait()  # the first rank to end takes the others with it
-        raise Terminated(f"Stopped by SIGTERM after step {step}, with no step lost.")
+        self._parts.stop(step)

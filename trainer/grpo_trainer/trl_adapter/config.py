@@ -7,7 +7,7 @@ from transformers.utils import is_flash_attn_2_available
 from trl import GRPOConfig, SFTConfig
 
 from grpo_api.base import Json
-from grpo_api.run_spec import RunSpec
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Lora
@@ -16,7 +16,7 @@ from grpo_trainer.failures import RunFailure
 _WEEK_SECONDS = 7 * 86400
 
 
-def deepspeed_config(spec: RunSpec) -> Json | None:
+def deepspeed_config(spec: LanguageRunSpec) -> Json | None:
     training, on_gpu = spec.training, spec.workers.gpus > 0
     if training.sharding == "DDP":
         return None
@@ -55,7 +55,7 @@ def lora_config(lora: Lora | None) -> LoraConfig | None:
     )
 
 
-def _model_arguments(spec: RunSpec, *, has_flash_attention: bool) -> Json:
+def _model_arguments(spec: LanguageRunSpec, *, has_flash_attention: bool) -> Json:
     # An update of 1e-6 vanishes when it is added to a 16-bit weight. DeepSpeed keeps float32 copies and PEFT
     # keeps adapters in float32; plain DDP has neither, so it loads float32 and computes under autocast.
     needs_master_weights = spec.training.sharding == "DDP" and spec.training.lora is None
@@ -112,7 +112,7 @@ def _sft_arguments(spec: SFTRunSpec) -> Json:
     }
 
 
-def trl_arguments(spec: RunSpec, name: str, run_dir: Path, *, has_flash_attention: bool) -> Json:
+def trl_arguments(spec: LanguageRunSpec, name: str, run_dir: Path, *, has_flash_attention: bool) -> Json:
     """The keywords of GRPOConfig or SFTConfig."""
     assert isinstance(spec, GRPORunSpec | SFTRunSpec)
     training, on_gpu = spec.training, spec.workers.gpus > 0
@@ -155,7 +155,7 @@ def trl_arguments(spec: RunSpec, name: str, run_dir: Path, *, has_flash_attentio
     }
 
 
-def trl_config(spec: RunSpec, name: str, run_dir: Path) -> GRPOConfig | SFTConfig:
+def trl_config(spec: LanguageRunSpec, name: str, run_dir: Path) -> GRPOConfig | SFTConfig:
     """Joins the other ranks, as a side effect of TRL's."""
     try:
         return (SFTConfig if isinstance(spec, SFTRunSpec) else GRPOConfig)(

@@ -1,41 +1,17 @@
 """What happens around each optimiser step: reporting, the diagnosis, and the decision to save or to stop."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
-from grpo_api.run_spec import RunSpec
-from grpo_trainer.failures import RunFailure
-from grpo_trainer.journal import Journal
-from grpo_trainer.progress import Reporter, is_finite
-from grpo_trainer.ranks import Ranks
-from grpo_trainer.saving import Saver
-from grpo_trainer.stopping import Stopper
+from grpo_api.language_spec import LanguageRunSpec
+from grpo_trainer.attempt import Attempt
 
-
-@dataclass(frozen=True)
-class Parts:
-    """What the trainer works with."""
-
-    spec: RunSpec
-    saver: Saver
-    reporter: Reporter
-    ranks: Ranks
-    stopper: Stopper
-    journal: Journal | None
-    """On rank 0."""
-
-
+Parts = Attempt[LanguageRunSpec]
 MakeTrainer = Callable[[Path, Any, Parts], Any]
 """Takes the model's folder and TRL's config."""
-
-
-def _has_finite_weights(model: Any) -> bool:
-    trained = (getattr(p, "ds_tensor", p) for p in model.parameters() if p.requires_grad)
-    return all(bool(tensor.isfinite().all()) for tensor in trained)
 
 
 def _adopt_learning_rate(scheduler: Any, rate: float) -> None:
@@ -55,19 +31,10 @@ class StepEvents(TrainerCallback):  # type: ignore[misc]
         self._parts, self._cycle_steps, self._is_between_batches = parts, cycle_steps, is_between_batches
 
     def on_train_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any, **_: Any) -> None:
-        parts, checkpoint = self._parts, self._parts.saver.resume_from
+        checkpoint = self._parts.saver.resume_from
         if checkpoint and checkpoint.is_foreign:
-            if state.global_step >= state.max_steps:
-                raise RunFailure(
-                    "InvalidSpec",
-                    f"spec.resumeFrom: the checkpoint is of step {state.global_step}, and this run ends at "
-                    f"{state.max_steps}. Steps count on from there: raise training.maxSteps or epochs.",
-                )
             _adopt_learning_rate(lr_scheduler, args.learning_rate)
-        parts.reporter.started(state.global_step, state.max_steps)
-        parts.reporter.now("updating")
-        parts.saver.record()
-        parts.stopper.listen()
+        self._parts.begin(state.global_step, state.max_steps)
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._parts.reporter.beat()
@@ -82,17 +49,6 @@ class StepEvents(TrainerCallback):  # type: ignore[misc]
         )
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], model: Any, **_: Any) -> None:
-        """Comes before the step's save, so diverged weights are not saved."""
         if "loss" not in logs:  # the closing summary has none
             return
-        parts, step = self._parts, state.global_step
-        is_suspect = control.should_save or not all(is_finite(logs.get(k, 0)) for k in ("loss", "grad_norm"))
-        is_broken = any(parts.ranks.gather([is_suspect and not _has_finite_weights(model)]))
-        row = logs | ({"nonfinite_weights": 1} if is_broken else {})
-        (finding,) = parts.ranks.gather(
-            [parts.journal.step(step, state.max_steps, row)] if parts.journal else []
-        )
-        if finding and (is_broken or parts.spec.health.on_divergence == "Stop"):
-            parts.saver.record()
-            parts.ranks.wait()  # the first rank to end would cut short a save that is under way
-            raise RunFailure("Diverged", finding.message)
+        self._parts.note_step(state.global_step, state.max_steps, logs, model, will_save=control.should_save)

@@ -1,0 +1,51 @@
+"""What the specs of the runs that train a language model share."""
+
+from typing import ClassVar
+
+from pydantic import Field
+
+from grpo_api.base import Json, Rule
+from grpo_api.benchmarks import MAX_BENCHMARKS, Benchmark
+from grpo_api.run_spec import RunSpec
+from grpo_api.sandbox import Sandbox
+from grpo_api.training import DataSource, Model, Training
+
+
+class LanguageRunSpec(RunSpec):
+    fixed_fields: ClassVar[tuple[str, ...]] = (*RunSpec.fixed_fields, "trainerArgs")
+
+    model: Model = Field(description="The model that training starts from.")
+    dataset: DataSource
+    training: Training = Field(Training(), description="The optimiser, the batch and the length of the run.")
+    benchmarks: list[Benchmark] = Field(
+        [], max_length=MAX_BENCHMARKS, description="Tests of the starting model and of every export."
+    )
+    sandbox: Sandbox = Field(Sandbox(), description="The router that runs programs for code rewards.")
+
+    rules: ClassVar[tuple[Rule, ...]] = (
+        *RunSpec.rules,
+        Rule(
+            "self.workers.gpus > 0 || !has(self.model.attention)"
+            " || self.model.attention != 'flash_attention_2'",
+            "flash_attention_2 needs a GPU; use sdpa, or set workers.gpus",
+            ".model.attention",
+        ),
+        Rule(
+            "self.workers.gpus > 0 || !has(self.model.dtype) || self.model.dtype != 'float16'",
+            "float16 needs a GPU; use float32, or set workers.gpus",
+            ".model.dtype",
+        ),
+    )
+
+    def _verdicts(self) -> tuple[bool, ...]:
+        on_gpu = self.workers.gpus > 0
+        return (
+            *super()._verdicts(),
+            not on_gpu and self.model.attention == "flash_attention_2",
+            not on_gpu and self.model.dtype == "float16",
+        )
+
+    @property
+    def held_out_defaults(self) -> Json:
+        """What a `custom` benchmark takes from training, by the name of the benchmark's attribute."""
+        return {}

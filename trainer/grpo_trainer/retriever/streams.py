@@ -1,0 +1,106 @@
+"""Plays episodes, one after the other in each stream, and hands out their transitions.
+
+An episode's question and draws follow from its number, and the weights stand still within a step. So all
+episodes that the step is sure to need are played side by side, with the outcome that one after the other has.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+import numpy as np
+
+from grpo_api.retriever import RetrieverRunSpec
+from grpo_trainer.retriever.feedback import Pay
+from grpo_trainer.retriever.model import State
+from grpo_trainer.retriever.questions import Question, Questions
+
+Policy = Callable[[Sequence[State], Sequence[np.random.Generator]], list[int]]
+
+# What a seed is for. It comes second, since NumPy takes seeds that differ only by trailing zeros as one.
+QUESTION, PLACES, PICK, DROPOUT = range(4)
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """Where a stream stands between two steps."""
+
+    episode: int = 0
+    chosen: tuple[int, ...] = ()
+    earned: float = 0.0
+
+
+@dataclass(frozen=True)
+class Transition:
+    state: State
+    pick: int
+    reward: float
+    is_last: bool
+    earned: float
+    """By the episode so far, with this reward."""
+
+
+@dataclass
+class _Episode:
+    key: tuple[int, int, int]
+    """Rank, stream and number."""
+    question: Question
+    state: State
+    earned: float
+    picks_left: int
+    transitions: list[Transition] = field(default_factory=list)
+
+
+class Streams:
+    def __init__(self, spec: RetrieverRunSpec, questions: Questions, pay: Pay, rank: int) -> None:
+        self._spec, self._questions, self._pay, self._rank = spec, questions, pay, rank
+        self._seed = spec.training.seed
+
+    def _opened(self, stream: int, cursor: Cursor) -> _Episode:
+        key = (self._rank, stream, cursor.episode)
+        draw = np.random.default_rng((self._seed, QUESTION, *key)).integers(len(self._questions))
+        question = self._questions[int(draw)]
+        picks = min(self._spec.retrieval.picks, len(question.passages))
+        if len(cursor.chosen) >= picks or max(cursor.chosen, default=0) >= len(question.passages):
+            cursor = Cursor(cursor.episode)  # the data has changed since the checkpoint
+        state = State(question.text, question.passages, cursor.chosen, (self._seed, PLACES, *key))
+        return _Episode(key, question, state, cursor.earned, picks - len(cursor.chosen))
+
+    def _due(self, stream: int, episodes: list[_Episode], room: int) -> Iterator[_Episode]:
+        """Those whose next pick falls within the step, however long the episodes before them turn out."""
+        for place in count():
+            if place == len(episodes):
+                episodes.append(self._opened(stream, Cursor(episodes[-1].key[2] + 1)))
+            episode = episodes[place]
+            if episode.picks_left and len(episode.transitions) < room:
+                yield episode
+            room -= len(episode.transitions) + episode.picks_left
+            if room <= 0:
+                return
+
+    def _advance(self, episodes: Sequence[_Episode], policy: Policy) -> None:
+        draws = [np.random.default_rng((self._seed, PICK, *e.key, len(e.state.chosen))) for e in episodes]
+        picks = policy([episode.state for episode in episodes], draws)
+        rewards = self._pay([(e.question, e.state.after(p)) for e, p in zip(episodes, picks, strict=True)])
+        for episode, pick, reward in zip(episodes, picks, rewards, strict=True):
+            is_done = reward > 0 and self._spec.feedback.stop_when_paid
+            episode.picks_left = 0 if is_done else episode.picks_left - 1
+            episode.earned += reward
+            transition = Transition(episode.state, pick, reward, not episode.picks_left, episode.earned)
+            episode.transitions.append(transition)
+            episode.state = episode.state.after(pick)
+
+    def play(
+        self, cursors: Sequence[Cursor], length: int, policy: Policy
+    ) -> tuple[list[list[Transition]], list[Cursor]]:
+        """The next `length` transitions of each stream, and where the streams then stand."""
+        streams = [[self._opened(stream, cursor)] for stream, cursor in enumerate(cursors)]
+        while due := [each for n, episodes in enumerate(streams) for each in self._due(n, episodes, length)]:
+            self._advance(due, policy)
+        ends = [
+            Cursor(last.key[2], last.state.chosen, last.earned)
+            if last.picks_left
+            else Cursor(last.key[2] + 1)
+            for *_, last in streams
+        ]
+        return [[step for episode in episodes for step in episode.transitions] for episodes in streams], ends

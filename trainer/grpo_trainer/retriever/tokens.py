@@ -1,0 +1,63 @@
+"""Turns passages and states into token ids."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from grpo_api.retrieval import Retrieval
+from grpo_trainer.failures import RunFailure
+
+Ids = tuple[int, ...]
+
+
+class Tokens:
+    def __init__(self, tokenizer: Any, retrieval: Retrieval) -> None:
+        self.tokenizer, self._retrieval = tokenizer, retrieval
+        tokenizer.truncation_side = "right"
+        probe = tokenizer("a", return_special_tokens_mask=True)
+        ids, is_added = probe["input_ids"], probe["special_tokens_mask"]
+        self._start = tuple(ids[: is_added.index(0)])
+        self._end = tuple(ids[len(ids) - is_added[::-1].index(0) :])
+        separators = (tokenizer.sep_token_id, tokenizer.eos_token_id)
+        if (separator := next((each for each in separators if each is not None), None)) is None:
+            raise RunFailure(
+                "InvalidSpec",
+                "spec.model: its tokenizer has no separator token. Name a text encoder, such as "
+                "intfloat/e5-small-v2.",
+            )
+        self._separator: int = separator
+        self._room = retrieval.max_passage_tokens - len(self._start) - len(self._end)
+        self._known: dict[str, Ids] = {}
+
+    @property
+    def longest_state(self) -> int:
+        """No pick follows the last, so that one is in no state."""
+        pieces = self._retrieval.picks
+        return len(self._start) + pieces * (self._retrieval.max_piece_tokens + 1) - 1 + len(self._end)
+
+    def __len__(self) -> int:
+        return len(self._known)
+
+    def read(self, texts: Iterable[str]) -> None:
+        """Comes before `passage` or `state` is asked for any of them."""
+        if new := [text for text in dict.fromkeys(texts) if text not in self._known]:
+            found = self.tokenizer(
+                new,
+                add_special_tokens=False,
+                split_special_tokens=True,  # "[SEP]" in a passage is text like any other
+                truncation=True,
+                max_length=max(self._room, self._retrieval.max_piece_tokens),
+            )
+            # A text of nothing but control characters has no tokens, and a mean over none is not a number.
+            ids = (tuple(each) or (self._separator,) for each in found["input_ids"])
+            self._known.update(zip(new, ids, strict=True))
+
+    def forget(self) -> None:
+        self._known.clear()
+
+    def passage(self, text: str) -> Ids:
+        return (*self._start, *self._known[text][: self._room], *self._end)
+
+    def state(self, pieces: Sequence[str]) -> Ids:
+        limit = self._retrieval.max_piece_tokens
+        joined = [token for piece in pieces for token in (self._separator, *self._known[piece][:limit])]
+        return (*self._start, *joined[1:], *self._end)
