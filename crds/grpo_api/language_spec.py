@@ -15,7 +15,7 @@ class LanguageRunSpec(RunSpec):
     fixed_fields: ClassVar[tuple[str, ...]] = (*RunSpec.fixed_fields, "trainerArgs")
 
     model: Model = Field(description="The model that training starts from.")
-    dataset: DataSource
+    dataset: DataSource | None
     training: Training = Field(Training(), description="The optimiser, the batch and the length of the run.")
     benchmarks: list[Benchmark] = Field(
         [], max_length=MAX_BENCHMARKS, description="Tests of the starting model and of every export."

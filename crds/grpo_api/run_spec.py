@@ -6,7 +6,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from grpo_api.base import ApiModel, Problem, Rule
-from grpo_api.benchmarks import BenchmarkBase
+from grpo_api.benchmarks import PLAYED, Benchmark, BenchmarkBase
 from grpo_api.envelope import AccessMode, Checkpoints, Logging, Restarts, Storage, Workers
 from grpo_api.evaluation import Evaluation
 from grpo_api.hub import Hub
@@ -32,7 +32,7 @@ class RunSpec(ApiModel):
     )
 
     model: ModelSource
-    dataset: RowSource
+    dataset: RowSource | None
     training: Steps
     workers: Workers = Field(Workers(), description="The training pods, and the trainer's container.")
     storage: Storage = Field(Storage(), description="The volume for checkpoints, exports and logs.")
@@ -126,6 +126,23 @@ class RunSpec(ApiModel):
     @property
     def total_gpus(self) -> int:
         return self.workers.nodes * (self.workers.gpus + self.sidecar_gpus)
+
+    @property
+    def config_maps(self) -> list[str]:
+        """Those with code that training runs."""
+        return [reward.config_map for reward in self.training_rewards if reward.config_map]
+
+    def config_maps_for(self, benchmark: BenchmarkBase) -> list[str]:
+        if not isinstance(benchmark, Benchmark):
+            return []
+        if benchmark.environment:
+            return benchmark.environment.config_maps
+        if benchmark.name in PLAYED:
+            return self.config_maps
+        return [benchmark.reward.config_map] if benchmark.reward and benchmark.reward.config_map else []
+
+    def runs_code_for(self, benchmark: BenchmarkBase) -> bool:
+        return benchmark.runs_code or (benchmark.name == "workflow" and self.runs_code)
 
     @property
     def dtype(self) -> Dtype:
