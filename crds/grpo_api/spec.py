@@ -9,9 +9,9 @@ from grpo_api import episode_rules
 from grpo_api.base import Json, Problem, Rule
 from grpo_api.environments import Environment
 from grpo_api.episodes import Episodes, Workflow
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.rewards import Reward
 from grpo_api.rollout import Engine, Rollout
-from grpo_api.run_spec import RunSpec
 from grpo_api.trainer_args import TrainerArgs
 from grpo_api.training import Algorithm, Dataset, Update
 
@@ -33,12 +33,12 @@ def _label(reward: str) -> str:
     )
 
 
-class GRPORunSpec(RunSpec):
+class GRPORunSpec(LanguageRunSpec):
     """What to train, on what, and where."""
 
     kind: ClassVar = "GRPORun"
     fixed_fields: ClassVar = (
-        *RunSpec.fixed_fields,
+        *LanguageRunSpec.fixed_fields,
         "rewards",
         "environment",
         "workflow",
@@ -72,7 +72,7 @@ class GRPORunSpec(RunSpec):
     )
 
     rules: ClassVar = (
-        *RunSpec.rules,
+        *LanguageRunSpec.rules,
         Rule(
             f"{episode_rules.PLAYS} || self.algorithm.generations < 2 || (self.workers.nodes * {_PROCESSES}"
             f" * self.training.perDeviceBatchSize * {_PASSES}) % self.algorithm.generations == 0",

@@ -10,6 +10,7 @@ from pathlib import Path
 from grpo_api.errors import InputError
 from grpo_api.reports import Failure, Result
 from grpo_api.status import MAX_MESSAGE_CHARS
+from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.rewards.grader import RewardError
 
 _OUT_OF_MEMORY = (
@@ -54,6 +55,8 @@ def _cause(error: BaseException) -> tuple[str, str, bool]:
         return "PeerLost", f"Another rank has gone. {error}", True
     if isinstance(error, EpisodesFailed):
         return "EpisodesFailed", str(error), True
+    if isinstance(error, Outage):
+        return "Outage", str(error), True
     if isinstance(error, SidecarError):
         return "SidecarFailed", str(error), True
     # By name, so that a failure to import torch can be reported too.
