@@ -118,6 +118,10 @@ spec:
                     type: string
                     description: Precision of the computation and the exports. Defaults to bfloat16 on GPUs and
                       float32 on a CPU. On GPUs the optimiser always updates float32 weights.
+                  trustRemoteCode:
+                    type: boolean
+                    description: Run the Python code that comes with the model.
+                    default: false
                   attention:
                     enum:
                     - flash_attention_2
@@ -130,10 +134,6 @@ spec:
                     minLength: 1
                     maxLength: 65536
                     description: A Jinja chat template that replaces the model's.
-                  trustRemoteCode:
-                    type: boolean
-                    description: Run the Python code that comes with the model.
-                    default: false
                 description: The model that training starts from.
                 x-kubernetes-validations:
                 - rule: has(self.name) != has(self.fromRun)
@@ -198,6 +198,23 @@ spec:
                     minimum: 0
                     description: Peak learning rate.
                     default: 1.0e-06
+                  perDeviceBatchSize:
+                    type: integer
+                    maximum: 4096
+                    minimum: 1
+                    description: Sequences in a micro-batch.
+                    default: 8
+                  gradientAccumulationSteps:
+                    type: integer
+                    maximum: 4096
+                    minimum: 1
+                    description: Micro-batches in one step.
+                    default: 1
+                  maxSteps:
+                    type: integer
+                    maximum: 999999999
+                    minimum: 1
+                    description: 'Instead of `epochs`: steps to take.'
                   scheduler:
                     enum:
                     - constant
@@ -241,29 +258,12 @@ spec:
                     minimum: 0
                     description: Gradients are clipped to this norm. 0 is off.
                     default: 1.0
-                  perDeviceBatchSize:
-                    type: integer
-                    maximum: 4096
-                    minimum: 1
-                    description: Sequences in a micro-batch.
-                    default: 8
-                  gradientAccumulationSteps:
-                    type: integer
-                    maximum: 4096
-                    minimum: 1
-                    description: Micro-batches in one step.
-                    default: 1
                   epochs:
                     type: number
                     maximum: 10000
                     exclusiveMinimum: true
                     description: Passes over the data. Defaults to 1.
                     minimum: 0
-                  maxSteps:
-                    type: integer
-                    maximum: 999999999
-                    minimum: 1
-                    description: 'Instead of `epochs`: steps to take.'
                   sharding:
                     enum:
                     - DDP
@@ -338,12 +338,12 @@ spec:
                   fieldPath: .offload
                 default:
                   learningRate: 1.0e-06
+                  perDeviceBatchSize: 8
+                  gradientAccumulationSteps: 1
                   scheduler: linear
                   warmupRatio: 0.0
                   weightDecay: 0.0
                   maxGradNorm: 1.0
-                  perDeviceBatchSize: 8
-                  gradientAccumulationSteps: 1
                   sharding: DDP
                   offload: None
                   gradientCheckpointing: true
@@ -403,7 +403,7 @@ spec:
                       description: An environment variable, as in a container.
                       x-kubernetes-validations:
                       - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                          ''WANDB_API_KEY''])'
+                          ''READER_API_KEY'', ''WANDB_API_KEY''])'
                         message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
                         fieldPath: .value
                     maxItems: 128
@@ -544,256 +544,6 @@ spec:
                   gpuResourceName: nvidia.com/gpu
                   sharedMemorySize: 8Gi
                   terminationGracePeriodSeconds: 300
-              sandbox:
-                type: object
-                properties:
-                  image:
-                    type: string
-                    minLength: 1
-                    maxLength: 512
-                    description: Container image. Defaults to the one that the chart names.
-                  resources:
-                    type: object
-                    properties:
-                      requests:
-                        type: object
-                        maxProperties: 16
-                        description: Resources reserved for it.
-                        default: {}
-                        additionalProperties:
-                          minimum: 0
-                          maxLength: 32
-                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
-                          x-kubernetes-int-or-string: true
-                      limits:
-                        type: object
-                        maxProperties: 16
-                        description: Resources that it may not pass.
-                        default: {}
-                        additionalProperties:
-                          minimum: 0
-                          maxLength: 32
-                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
-                          x-kubernetes-int-or-string: true
-                    description: CPU, memory and extra resources such as RDMA devices. GPUs are added for you.
-                  env:
-                    type: array
-                    items:
-                      type: object
-                      properties:
-                        name:
-                          type: string
-                          minLength: 1
-                          maxLength: 256
-                          description: Name of the variable.
-                        value:
-                          type: string
-                          maxLength: 32768
-                          description: Its value.
-                        valueFrom:
-                          type: object
-                          description: A Kubernetes EnvVarSource, such as `secretKeyRef`.
-                          x-kubernetes-preserve-unknown-fields: true
-                      required:
-                      - name
-                      description: An environment variable, as in a container.
-                      x-kubernetes-validations:
-                      - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                          ''WANDB_API_KEY''])'
-                        message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
-                        fieldPath: .value
-                    maxItems: 128
-                    description: Environment variables. They override the operator's own.
-                  envFrom:
-                    type: array
-                    items:
-                      type: object
-                      x-kubernetes-preserve-unknown-fields: true
-                    maxItems: 64
-                    description: Kubernetes EnvFromSources.
-                  volumeMounts:
-                    type: array
-                    items:
-                      type: object
-                      x-kubernetes-preserve-unknown-fields: true
-                    maxItems: 64
-                    description: Kubernetes VolumeMounts for the pod's `volumes`.
-                  securityContext:
-                    type: object
-                    description: A Kubernetes SecurityContext. Each key replaces that of the `restricted` default.
-                    x-kubernetes-preserve-unknown-fields: true
-                  imagePullPolicy:
-                    enum:
-                    - Always
-                    - IfNotPresent
-                    - Never
-                    type: string
-                    description: When the kubelet pulls the pod's images.
-                  imagePullSecrets:
-                    type: array
-                    items:
-                      type: object
-                      properties:
-                        name:
-                          type: string
-                          maxLength: 253
-                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                          description: Name of the Secret.
-                      required:
-                      - name
-                      description: A Secret in the run's namespace.
-                    maxItems: 16
-                    description: Secrets for private registries, beside those that the chart names.
-                  labels:
-                    type: object
-                    maxProperties: 64
-                    description: Labels of the pods.
-                    additionalProperties:
-                      type: string
-                      maxLength: 63
-                  annotations:
-                    type: object
-                    maxProperties: 64
-                    description: Annotations of the pods.
-                    additionalProperties:
-                      type: string
-                      maxLength: 32768
-                  volumes:
-                    type: array
-                    items:
-                      type: object
-                      x-kubernetes-preserve-unknown-fields: true
-                    maxItems: 64
-                    description: Kubernetes Volumes. Names that start with `grpo-` are taken.
-                  podSecurityContext:
-                    type: object
-                    description: A Kubernetes PodSecurityContext. Each key replaces that of the `restricted` default.
-                    x-kubernetes-preserve-unknown-fields: true
-                  nodeSelector:
-                    type: object
-                    maxProperties: 64
-                    description: Labels that the node must have.
-                    additionalProperties:
-                      type: string
-                      maxLength: 63
-                  affinity:
-                    type: object
-                    description: A Kubernetes Affinity.
-                    x-kubernetes-preserve-unknown-fields: true
-                  tolerations:
-                    type: array
-                    items:
-                      type: object
-                      x-kubernetes-preserve-unknown-fields: true
-                    maxItems: 64
-                    description: Kubernetes Tolerations.
-                  priorityClassName:
-                    type: string
-                    maxLength: 253
-                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                    description: PriorityClass of the pods.
-                  runtimeClassName:
-                    type: string
-                    maxLength: 253
-                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                    description: RuntimeClass of the pods.
-                  provider:
-                    enum:
-                    - Builtin
-                    - E2B
-                    type: string
-                    description: Where programs run.
-                    default: Builtin
-                  secretName:
-                    type: string
-                    maxLength: 253
-                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                    description: 'For E2B: a Secret whose key `E2B_API_KEY` holds the key. Only the router gets
-                      it.'
-                  e2b:
-                    type: object
-                    properties:
-                      concurrency:
-                        type: integer
-                        maximum: 10000
-                        minimum: 1
-                        description: Sandboxes that may exist at once.
-                        default: 20
-                      creationsPerSecond:
-                        type: number
-                        maximum: 1000
-                        exclusiveMinimum: true
-                        description: Sandboxes that may start a second.
-                        default: 1.0
-                        minimum: 0
-                      template:
-                        type: string
-                        minLength: 1
-                        maxLength: 256
-                        description: The sandbox template. Defaults to the SDK's.
-                    description: Limits of the E2B account.
-                    default:
-                      concurrency: 20
-                      creationsPerSecond: 1.0
-                  replicas:
-                    type: integer
-                    maximum: 256
-                    minimum: 1
-                    description: Number of router pods.
-                    default: 2
-                  workers:
-                    type: integer
-                    maximum: 256
-                    minimum: 1
-                    description: 'For Builtin: programs that each pod runs at once.'
-                    default: 2
-                  isolation:
-                    enum:
-                    - Landlock
-                    - Runtime
-                    type: string
-                    description: For Builtin. Runtime declares that `runtimeClassName` is a sandbox such as gVisor,
-                      so that the router may run without Landlock.
-                    default: Landlock
-                  existingRouter:
-                    type: object
-                    properties:
-                      url:
-                        type: string
-                        maxLength: 1024
-                        pattern: ^https?://[^@\s]+$
-                        description: Its address, with no credentials.
-                      secretName:
-                        type: string
-                        maxLength: 253
-                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                        description: A Secret whose key `GRPO_SANDBOX_TOKEN` holds its token.
-                    required:
-                    - url
-                    - secretName
-                    description: Use this router and start none.
-                description: The router that runs programs for code rewards.
-                x-kubernetes-validations:
-                - rule: (self.provider == 'E2B') == has(self.secretName)
-                  message: provider E2B and secretName (a Secret holding E2B_API_KEY) go together; set both or neither
-                  fieldPath: .secretName
-                - rule: self.isolation != 'Runtime' || has(self.runtimeClassName)
-                  message: isolation Runtime needs the name of a sandboxing RuntimeClass, such as gvisor
-                  fieldPath: .runtimeClassName
-                - rule: '!has(self.existingRouter) || self.provider == ''Builtin'''
-                  message: an existing router has its own provider; remove provider or existingRouter
-                  fieldPath: .existingRouter
-                - rule: self.provider != 'E2B' || self.replicas <= self.e2b.concurrency
-                  message: each replica needs at least one sandbox; lower replicas or raise e2b.concurrency
-                  fieldPath: .replicas
-                default:
-                  provider: Builtin
-                  e2b:
-                    concurrency: 20
-                    creationsPerSecond: 1.0
-                  replicas: 2
-                  workers: 2
-                  isolation: Landlock
               storage:
                 type: object
                 properties:
@@ -917,7 +667,7 @@ spec:
                       description: An environment variable, as in a container.
                       x-kubernetes-validations:
                       - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                          ''WANDB_API_KEY''])'
+                          ''READER_API_KEY'', ''WANDB_API_KEY''])'
                         message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
                         fieldPath: .value
                     maxItems: 128
@@ -1268,7 +1018,7 @@ spec:
                           description: An environment variable, as in a container.
                           x-kubernetes-validations:
                           - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                              ''WANDB_API_KEY''])'
+                              ''READER_API_KEY'', ''WANDB_API_KEY''])'
                             message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
                             fieldPath: .value
                         maxItems: 128
@@ -1410,6 +1160,35 @@ spec:
                       maxLength: 32
                       pattern: ^[a-z0-9][a-z0-9_-]*$
                       description: Name in the status and on the volume, to tell two uses of one benchmark apart.
+                    gpus:
+                      type: integer
+                      maximum: 72
+                      minimum: 0
+                      description: GPUs of each Job, which then generates with vLLM. 0 uses the CPU.
+                    resources:
+                      type: object
+                      properties:
+                        requests:
+                          type: object
+                          maxProperties: 16
+                          description: Resources reserved for it.
+                          default: {}
+                          additionalProperties:
+                            minimum: 0
+                            maxLength: 32
+                            pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                            x-kubernetes-int-or-string: true
+                        limits:
+                          type: object
+                          maxProperties: 16
+                          description: Resources that it may not pass.
+                          default: {}
+                          additionalProperties:
+                            minimum: 0
+                            maxLength: 32
+                            pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                            x-kubernetes-int-or-string: true
+                      description: CPU and memory of each Job. GPUs are added for you.
                     path:
                       type: string
                       minLength: 1
@@ -1952,35 +1731,6 @@ spec:
                       maxLength: 1024
                       description: Grade the completions in this file (columns `id` and `completion`) and generate
                         none. `{step}` in the path stands for the step's number.
-                    gpus:
-                      type: integer
-                      maximum: 72
-                      minimum: 0
-                      description: GPUs of each Job, which then generates with vLLM. 0 uses the CPU.
-                    resources:
-                      type: object
-                      properties:
-                        requests:
-                          type: object
-                          maxProperties: 16
-                          description: Resources reserved for it.
-                          default: {}
-                          additionalProperties:
-                            minimum: 0
-                            maxLength: 32
-                            pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
-                            x-kubernetes-int-or-string: true
-                        limits:
-                          type: object
-                          maxProperties: 16
-                          description: Resources that it may not pass.
-                          default: {}
-                          additionalProperties:
-                            minimum: 0
-                            maxLength: 32
-                            pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
-                            x-kubernetes-int-or-string: true
-                      description: CPU and memory of each Job. GPUs are added for you.
                   required:
                   - name
                   description: A test of the starting model and of every export.
@@ -2077,7 +1827,7 @@ spec:
                       description: An environment variable, as in a container.
                       x-kubernetes-validations:
                       - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                          ''WANDB_API_KEY''])'
+                          ''READER_API_KEY'', ''WANDB_API_KEY''])'
                         message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
                         fieldPath: .value
                     maxItems: 128
@@ -2246,6 +1996,256 @@ spec:
                 default:
                   tensorboard: true
                   completions: false
+              sandbox:
+                type: object
+                properties:
+                  image:
+                    type: string
+                    minLength: 1
+                    maxLength: 512
+                    description: Container image. Defaults to the one that the chart names.
+                  resources:
+                    type: object
+                    properties:
+                      requests:
+                        type: object
+                        maxProperties: 16
+                        description: Resources reserved for it.
+                        default: {}
+                        additionalProperties:
+                          minimum: 0
+                          maxLength: 32
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                      limits:
+                        type: object
+                        maxProperties: 16
+                        description: Resources that it may not pass.
+                        default: {}
+                        additionalProperties:
+                          minimum: 0
+                          maxLength: 32
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                    description: CPU, memory and extra resources such as RDMA devices. GPUs are added for you.
+                  env:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: Name of the variable.
+                        value:
+                          type: string
+                          maxLength: 32768
+                          description: Its value.
+                        valueFrom:
+                          type: object
+                          description: A Kubernetes EnvVarSource, such as `secretKeyRef`.
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      description: An environment variable, as in a container.
+                      x-kubernetes-validations:
+                      - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
+                          ''READER_API_KEY'', ''WANDB_API_KEY''])'
+                        message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
+                        fieldPath: .value
+                    maxItems: 128
+                    description: Environment variables. They override the operator's own.
+                  envFrom:
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 64
+                    description: Kubernetes EnvFromSources.
+                  volumeMounts:
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 64
+                    description: Kubernetes VolumeMounts for the pod's `volumes`.
+                  securityContext:
+                    type: object
+                    description: A Kubernetes SecurityContext. Each key replaces that of the `restricted` default.
+                    x-kubernetes-preserve-unknown-fields: true
+                  imagePullPolicy:
+                    enum:
+                    - Always
+                    - IfNotPresent
+                    - Never
+                    type: string
+                    description: When the kubelet pulls the pod's images.
+                  imagePullSecrets:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          description: Name of the Secret.
+                      required:
+                      - name
+                      description: A Secret in the run's namespace.
+                    maxItems: 16
+                    description: Secrets for private registries, beside those that the chart names.
+                  labels:
+                    type: object
+                    maxProperties: 64
+                    description: Labels of the pods.
+                    additionalProperties:
+                      type: string
+                      maxLength: 63
+                  annotations:
+                    type: object
+                    maxProperties: 64
+                    description: Annotations of the pods.
+                    additionalProperties:
+                      type: string
+                      maxLength: 32768
+                  volumes:
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 64
+                    description: Kubernetes Volumes. Names that start with `grpo-` are taken.
+                  podSecurityContext:
+                    type: object
+                    description: A Kubernetes PodSecurityContext. Each key replaces that of the `restricted` default.
+                    x-kubernetes-preserve-unknown-fields: true
+                  nodeSelector:
+                    type: object
+                    maxProperties: 64
+                    description: Labels that the node must have.
+                    additionalProperties:
+                      type: string
+                      maxLength: 63
+                  affinity:
+                    type: object
+                    description: A Kubernetes Affinity.
+                    x-kubernetes-preserve-unknown-fields: true
+                  tolerations:
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 64
+                    description: Kubernetes Tolerations.
+                  priorityClassName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    description: PriorityClass of the pods.
+                  runtimeClassName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    description: RuntimeClass of the pods.
+                  provider:
+                    enum:
+                    - Builtin
+                    - E2B
+                    type: string
+                    description: Where programs run.
+                    default: Builtin
+                  secretName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    description: 'For E2B: a Secret whose key `E2B_API_KEY` holds the key. Only the router gets
+                      it.'
+                  e2b:
+                    type: object
+                    properties:
+                      concurrency:
+                        type: integer
+                        maximum: 10000
+                        minimum: 1
+                        description: Sandboxes that may exist at once.
+                        default: 20
+                      creationsPerSecond:
+                        type: number
+                        maximum: 1000
+                        exclusiveMinimum: true
+                        description: Sandboxes that may start a second.
+                        default: 1.0
+                        minimum: 0
+                      template:
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                        description: The sandbox template. Defaults to the SDK's.
+                    description: Limits of the E2B account.
+                    default:
+                      concurrency: 20
+                      creationsPerSecond: 1.0
+                  replicas:
+                    type: integer
+                    maximum: 256
+                    minimum: 1
+                    description: Number of router pods.
+                    default: 2
+                  workers:
+                    type: integer
+                    maximum: 256
+                    minimum: 1
+                    description: 'For Builtin: programs that each pod runs at once.'
+                    default: 2
+                  isolation:
+                    enum:
+                    - Landlock
+                    - Runtime
+                    type: string
+                    description: For Builtin. Runtime declares that `runtimeClassName` is a sandbox such as gVisor,
+                      so that the router may run without Landlock.
+                    default: Landlock
+                  existingRouter:
+                    type: object
+                    properties:
+                      url:
+                        type: string
+                        maxLength: 1024
+                        pattern: ^https?://[^@\s]+$
+                        description: Its address, with no credentials.
+                      secretName:
+                        type: string
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        description: A Secret whose key `GRPO_SANDBOX_TOKEN` holds its token.
+                    required:
+                    - url
+                    - secretName
+                    description: Use this router and start none.
+                description: The router that runs programs for code rewards.
+                x-kubernetes-validations:
+                - rule: (self.provider == 'E2B') == has(self.secretName)
+                  message: provider E2B and secretName (a Secret holding E2B_API_KEY) go together; set both or neither
+                  fieldPath: .secretName
+                - rule: self.isolation != 'Runtime' || has(self.runtimeClassName)
+                  message: isolation Runtime needs the name of a sandboxing RuntimeClass, such as gvisor
+                  fieldPath: .runtimeClassName
+                - rule: '!has(self.existingRouter) || self.provider == ''Builtin'''
+                  message: an existing router has its own provider; remove provider or existingRouter
+                  fieldPath: .existingRouter
+                - rule: self.provider != 'E2B' || self.replicas <= self.e2b.concurrency
+                  message: each replica needs at least one sandbox; lower replicas or raise e2b.concurrency
+                  fieldPath: .replicas
+                default:
+                  provider: Builtin
+                  e2b:
+                    concurrency: 20
+                    creationsPerSecond: 1.0
+                  replicas: 2
+                  workers: 2
+                  isolation: Landlock
               rewards:
                 type: array
                 items:
@@ -3142,7 +3142,7 @@ spec:
                           description: An environment variable, as in a container.
                           x-kubernetes-validations:
                           - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                              ''WANDB_API_KEY''])'
+                              ''READER_API_KEY'', ''WANDB_API_KEY''])'
                             message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
                             fieldPath: .value
                         maxItems: 128
@@ -3612,12 +3612,6 @@ spec:
             - rule: self.workers.nodes == 1 || !has(self.storage.accessMode) || self.storage.accessMode == 'ReadWriteMany'
               message: several nodes share one volume, so it must be ReadWriteMany; use that, or one node
               fieldPath: .storage.accessMode
-            - rule: self.workers.gpus > 0 || !has(self.model.attention) || self.model.attention != 'flash_attention_2'
-              message: flash_attention_2 needs a GPU; use sdpa, or set workers.gpus
-              fieldPath: .model.attention
-            - rule: self.workers.gpus > 0 || !has(self.model.dtype) || self.model.dtype != 'float16'
-              message: float16 needs a GPU; use float32, or set workers.gpus
-              fieldPath: .model.dtype
             - rule: 'self.benchmarks.all(a, self.benchmarks.exists_one(b, (has(a.alias) ? a.alias : a.name) == (has(b.alias)
                 ? b.alias : b.name)))'
               message: two benchmarks have the same name; tell them apart with alias
@@ -3629,6 +3623,12 @@ spec:
             - rule: '!has(self.evaluation.patience) || size(self.benchmarks) > 0'
               message: stopping early needs scores; add a benchmark
               fieldPath: .evaluation.patience
+            - rule: self.workers.gpus > 0 || !has(self.model.attention) || self.model.attention != 'flash_attention_2'
+              message: flash_attention_2 needs a GPU; use sdpa, or set workers.gpus
+              fieldPath: .model.attention
+            - rule: self.workers.gpus > 0 || !has(self.model.dtype) || self.model.dtype != 'float16'
+              message: float16 needs a GPU; use float32, or set workers.gpus
+              fieldPath: .model.dtype
             - rule: '(has(self.environment) || has(self.workflow)) || self.algorithm.generations < 2 || (self.workers.nodes
                 * (self.workers.gpus > 0 ? self.workers.gpus : 1) * self.training.perDeviceBatchSize * (has(self.trainerArgs.steps_per_generation)
                 ? self.trainerArgs.steps_per_generation : self.training.gradientAccumulationSteps)) % self.algorithm.generations
@@ -4351,112 +4351,112 @@ spec:
           message: the name must start with a letter and hold only lower-case letters, digits and '-', as the names
             of its Services build on it
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.model) ? has(oldSelf.spec.model)
-            && self.spec.model == oldSelf.spec.model : !has(oldSelf.spec.model))'
+            && self.spec.model == oldSelf.spec.model : !(has(oldSelf.spec.model)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.model
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.dataset) ? has(oldSelf.spec.dataset)
-            && self.spec.dataset == oldSelf.spec.dataset : !has(oldSelf.spec.dataset))'
+            && self.spec.dataset == oldSelf.spec.dataset : !(has(oldSelf.spec.dataset)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.dataset
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.training) ? has(oldSelf.spec.training)
-            && self.spec.training == oldSelf.spec.training : !has(oldSelf.spec.training))'
+            && self.spec.training == oldSelf.spec.training : !(has(oldSelf.spec.training)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.training
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.trainerArgs) ? has(oldSelf.spec.trainerArgs)
-            && self.spec.trainerArgs == oldSelf.spec.trainerArgs : !has(oldSelf.spec.trainerArgs))'
-          message: cannot change once training has started; change it back, or start a new run
-          fieldPath: .spec.trainerArgs
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.storage) ? has(oldSelf.spec.storage)
-            && self.spec.storage == oldSelf.spec.storage : !has(oldSelf.spec.storage))'
+            && self.spec.storage == oldSelf.spec.storage : !(has(oldSelf.spec.storage)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.storage
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.resumeFrom) ? has(oldSelf.spec.resumeFrom)
-            && self.spec.resumeFrom == oldSelf.spec.resumeFrom : !has(oldSelf.spec.resumeFrom))'
+            && self.spec.resumeFrom == oldSelf.spec.resumeFrom : !(has(oldSelf.spec.resumeFrom)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.resumeFrom
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.benchmarks) ? has(oldSelf.spec.benchmarks)
-            && self.spec.benchmarks == oldSelf.spec.benchmarks : !has(oldSelf.spec.benchmarks))'
+            && self.spec.benchmarks == oldSelf.spec.benchmarks : !(has(oldSelf.spec.benchmarks)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.benchmarks
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.evaluation.bestBy) ? has(oldSelf.spec.evaluation.bestBy)
-            && self.spec.evaluation.bestBy == oldSelf.spec.evaluation.bestBy : !has(oldSelf.spec.evaluation.bestBy))'
+            && self.spec.evaluation.bestBy == oldSelf.spec.evaluation.bestBy : !(has(oldSelf.spec.evaluation.bestBy)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.evaluation.bestBy
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.workers.nodes) ? has(oldSelf.spec.workers.nodes)
-            && self.spec.workers.nodes == oldSelf.spec.workers.nodes : !has(oldSelf.spec.workers.nodes))'
+            && self.spec.workers.nodes == oldSelf.spec.workers.nodes : !(has(oldSelf.spec.workers.nodes)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.workers.nodes
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.workers.gpus) ? has(oldSelf.spec.workers.gpus)
-            && self.spec.workers.gpus == oldSelf.spec.workers.gpus : !has(oldSelf.spec.workers.gpus))'
+            && self.spec.workers.gpus == oldSelf.spec.workers.gpus : !(has(oldSelf.spec.workers.gpus)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.workers.gpus
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.trainerArgs) ? has(oldSelf.spec.trainerArgs)
+            && self.spec.trainerArgs == oldSelf.spec.trainerArgs : !(has(oldSelf.spec.trainerArgs)))'
+          message: cannot change once training has started; change it back, or start a new run
+          fieldPath: .spec.trainerArgs
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rewards) ? has(oldSelf.spec.rewards)
-            && self.spec.rewards == oldSelf.spec.rewards : !has(oldSelf.spec.rewards))'
+            && self.spec.rewards == oldSelf.spec.rewards : !(has(oldSelf.spec.rewards)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.rewards
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.environment) ? has(oldSelf.spec.environment)
-            && self.spec.environment == oldSelf.spec.environment : !has(oldSelf.spec.environment))'
+            && self.spec.environment == oldSelf.spec.environment : !(has(oldSelf.spec.environment)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.environment
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.workflow) ? has(oldSelf.spec.workflow)
-            && self.spec.workflow == oldSelf.spec.workflow : !has(oldSelf.spec.workflow))'
+            && self.spec.workflow == oldSelf.spec.workflow : !(has(oldSelf.spec.workflow)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.workflow
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.episodes.groups) ? has(oldSelf.spec.episodes.groups)
-            && self.spec.episodes.groups == oldSelf.spec.episodes.groups : !has(oldSelf.spec.episodes.groups))'
+            && self.spec.episodes.groups == oldSelf.spec.episodes.groups : !(has(oldSelf.spec.episodes.groups)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.episodes.groups
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.episodes.updates) ? has(oldSelf.spec.episodes.updates)
-            && self.spec.episodes.updates == oldSelf.spec.episodes.updates : !has(oldSelf.spec.episodes.updates))'
+            && self.spec.episodes.updates == oldSelf.spec.episodes.updates : !(has(oldSelf.spec.episodes.updates)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.episodes.updates
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.episodes.advantages) ?
             has(oldSelf.spec.episodes.advantages) && self.spec.episodes.advantages == oldSelf.spec.episodes.advantages
-            : !has(oldSelf.spec.episodes.advantages))'
+            : !(has(oldSelf.spec.episodes.advantages)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.episodes.advantages
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.episodes.filter) ? has(oldSelf.spec.episodes.filter)
-            && self.spec.episodes.filter == oldSelf.spec.episodes.filter : !has(oldSelf.spec.episodes.filter))'
+            && self.spec.episodes.filter == oldSelf.spec.episodes.filter : !(has(oldSelf.spec.episodes.filter)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.episodes.filter
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.episodes.maskEndings)
             ? has(oldSelf.spec.episodes.maskEndings) && self.spec.episodes.maskEndings == oldSelf.spec.episodes.maskEndings
-            : !has(oldSelf.spec.episodes.maskEndings))'
+            : !(has(oldSelf.spec.episodes.maskEndings)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.episodes.maskEndings
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.algorithm) ? has(oldSelf.spec.algorithm)
-            && self.spec.algorithm == oldSelf.spec.algorithm : !has(oldSelf.spec.algorithm))'
+            && self.spec.algorithm == oldSelf.spec.algorithm : !(has(oldSelf.spec.algorithm)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.algorithm
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rollout.engine) ? has(oldSelf.spec.rollout.engine)
-            && self.spec.rollout.engine == oldSelf.spec.rollout.engine : !has(oldSelf.spec.rollout.engine))'
+            && self.spec.rollout.engine == oldSelf.spec.rollout.engine : !(has(oldSelf.spec.rollout.engine)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.rollout.engine
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rollout.maxCompletionTokens)
             ? has(oldSelf.spec.rollout.maxCompletionTokens) && self.spec.rollout.maxCompletionTokens == oldSelf.spec.rollout.maxCompletionTokens
-            : !has(oldSelf.spec.rollout.maxCompletionTokens))'
+            : !(has(oldSelf.spec.rollout.maxCompletionTokens)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.rollout.maxCompletionTokens
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rollout.temperature) ?
             has(oldSelf.spec.rollout.temperature) && self.spec.rollout.temperature == oldSelf.spec.rollout.temperature
-            : !has(oldSelf.spec.rollout.temperature))'
+            : !(has(oldSelf.spec.rollout.temperature)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.rollout.temperature
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rollout.topP) ? has(oldSelf.spec.rollout.topP)
-            && self.spec.rollout.topP == oldSelf.spec.rollout.topP : !has(oldSelf.spec.rollout.topP))'
+            && self.spec.rollout.topP == oldSelf.spec.rollout.topP : !(has(oldSelf.spec.rollout.topP)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.rollout.topP
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rollout.topK) ? has(oldSelf.spec.rollout.topK)
-            && self.spec.rollout.topK == oldSelf.spec.rollout.topK : !has(oldSelf.spec.rollout.topK))'
+            && self.spec.rollout.topK == oldSelf.spec.rollout.topK : !(has(oldSelf.spec.rollout.topK)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.rollout.topK
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rollout.minP) ? has(oldSelf.spec.rollout.minP)
-            && self.spec.rollout.minP == oldSelf.spec.rollout.minP : !has(oldSelf.spec.rollout.minP))'
+            && self.spec.rollout.minP == oldSelf.spec.rollout.minP : !(has(oldSelf.spec.rollout.minP)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.rollout.minP
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rollout.repetitionPenalty)
             ? has(oldSelf.spec.rollout.repetitionPenalty) && self.spec.rollout.repetitionPenalty == oldSelf.spec.rollout.repetitionPenalty
-            : !has(oldSelf.spec.rollout.repetitionPenalty))'
+            : !(has(oldSelf.spec.rollout.repetitionPenalty)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.rollout.repetitionPenalty
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || has(self.spec.hub.repo) == has(oldSelf.spec.hub.repo)'

@@ -119,6 +119,10 @@ spec:
                             type: string
                             description: Precision of the computation and the exports. Defaults to bfloat16 on GPUs
                               and float32 on a CPU. On GPUs the optimiser always updates float32 weights.
+                          trustRemoteCode:
+                            type: boolean
+                            description: Run the Python code that comes with the model.
+                            default: false
                           attention:
                             enum:
                             - flash_attention_2
@@ -132,10 +136,6 @@ spec:
                             minLength: 1
                             maxLength: 65536
                             description: A Jinja chat template that replaces the model's.
-                          trustRemoteCode:
-                            type: boolean
-                            description: Run the Python code that comes with the model.
-                            default: false
                         description: The model that training starts from.
                         x-kubernetes-validations:
                         - rule: has(self.name) != has(self.fromRun)
@@ -200,6 +200,23 @@ spec:
                             minimum: 0
                             description: Peak learning rate.
                             default: 1.0e-06
+                          perDeviceBatchSize:
+                            type: integer
+                            maximum: 4096
+                            minimum: 1
+                            description: Sequences in a micro-batch.
+                            default: 8
+                          gradientAccumulationSteps:
+                            type: integer
+                            maximum: 4096
+                            minimum: 1
+                            description: Micro-batches in one step.
+                            default: 1
+                          maxSteps:
+                            type: integer
+                            maximum: 999999999
+                            minimum: 1
+                            description: 'Instead of `epochs`: steps to take.'
                           scheduler:
                             enum:
                             - constant
@@ -243,29 +260,12 @@ spec:
                             minimum: 0
                             description: Gradients are clipped to this norm. 0 is off.
                             default: 1.0
-                          perDeviceBatchSize:
-                            type: integer
-                            maximum: 4096
-                            minimum: 1
-                            description: Sequences in a micro-batch.
-                            default: 8
-                          gradientAccumulationSteps:
-                            type: integer
-                            maximum: 4096
-                            minimum: 1
-                            description: Micro-batches in one step.
-                            default: 1
                           epochs:
                             type: number
                             maximum: 10000
                             exclusiveMinimum: true
                             description: Passes over the data. Defaults to 1.
                             minimum: 0
-                          maxSteps:
-                            type: integer
-                            maximum: 999999999
-                            minimum: 1
-                            description: 'Instead of `epochs`: steps to take.'
                           sharding:
                             enum:
                             - DDP
@@ -340,12 +340,12 @@ spec:
                           fieldPath: .offload
                         default:
                           learningRate: 1.0e-06
+                          perDeviceBatchSize: 8
+                          gradientAccumulationSteps: 1
                           scheduler: linear
                           warmupRatio: 0.0
                           weightDecay: 0.0
                           maxGradNorm: 1.0
-                          perDeviceBatchSize: 8
-                          gradientAccumulationSteps: 1
                           sharding: DDP
                           offload: None
                           gradientCheckpointing: true
@@ -406,7 +406,7 @@ spec:
                               description: An environment variable, as in a container.
                               x-kubernetes-validations:
                               - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                                  ''WANDB_API_KEY''])'
+                                  ''READER_API_KEY'', ''WANDB_API_KEY''])'
                                 message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
                                 fieldPath: .value
                             maxItems: 128
@@ -550,260 +550,6 @@ spec:
                           gpuResourceName: nvidia.com/gpu
                           sharedMemorySize: 8Gi
                           terminationGracePeriodSeconds: 300
-                      sandbox:
-                        type: object
-                        properties:
-                          image:
-                            type: string
-                            minLength: 1
-                            maxLength: 512
-                            description: Container image. Defaults to the one that the chart names.
-                          resources:
-                            type: object
-                            properties:
-                              requests:
-                                type: object
-                                maxProperties: 16
-                                description: Resources reserved for it.
-                                default: {}
-                                additionalProperties:
-                                  minimum: 0
-                                  maxLength: 32
-                                  pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
-                                  x-kubernetes-int-or-string: true
-                              limits:
-                                type: object
-                                maxProperties: 16
-                                description: Resources that it may not pass.
-                                default: {}
-                                additionalProperties:
-                                  minimum: 0
-                                  maxLength: 32
-                                  pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
-                                  x-kubernetes-int-or-string: true
-                            description: CPU, memory and extra resources such as RDMA devices. GPUs are added for
-                              you.
-                          env:
-                            type: array
-                            items:
-                              type: object
-                              properties:
-                                name:
-                                  type: string
-                                  minLength: 1
-                                  maxLength: 256
-                                  description: Name of the variable.
-                                value:
-                                  type: string
-                                  maxLength: 32768
-                                  description: Its value.
-                                valueFrom:
-                                  type: object
-                                  description: A Kubernetes EnvVarSource, such as `secretKeyRef`.
-                                  x-kubernetes-preserve-unknown-fields: true
-                              required:
-                              - name
-                              description: An environment variable, as in a container.
-                              x-kubernetes-validations:
-                              - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                                  ''WANDB_API_KEY''])'
-                                message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
-                                fieldPath: .value
-                            maxItems: 128
-                            description: Environment variables. They override the operator's own.
-                          envFrom:
-                            type: array
-                            items:
-                              type: object
-                              x-kubernetes-preserve-unknown-fields: true
-                            maxItems: 64
-                            description: Kubernetes EnvFromSources.
-                          volumeMounts:
-                            type: array
-                            items:
-                              type: object
-                              x-kubernetes-preserve-unknown-fields: true
-                            maxItems: 64
-                            description: Kubernetes VolumeMounts for the pod's `volumes`.
-                          securityContext:
-                            type: object
-                            description: A Kubernetes SecurityContext. Each key replaces that of the `restricted`
-                              default.
-                            x-kubernetes-preserve-unknown-fields: true
-                          imagePullPolicy:
-                            enum:
-                            - Always
-                            - IfNotPresent
-                            - Never
-                            type: string
-                            description: When the kubelet pulls the pod's images.
-                          imagePullSecrets:
-                            type: array
-                            items:
-                              type: object
-                              properties:
-                                name:
-                                  type: string
-                                  maxLength: 253
-                                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                                  description: Name of the Secret.
-                              required:
-                              - name
-                              description: A Secret in the run's namespace.
-                            maxItems: 16
-                            description: Secrets for private registries, beside those that the chart names.
-                          labels:
-                            type: object
-                            maxProperties: 64
-                            description: Labels of the pods.
-                            additionalProperties:
-                              type: string
-                              maxLength: 63
-                          annotations:
-                            type: object
-                            maxProperties: 64
-                            description: Annotations of the pods.
-                            additionalProperties:
-                              type: string
-                              maxLength: 32768
-                          volumes:
-                            type: array
-                            items:
-                              type: object
-                              x-kubernetes-preserve-unknown-fields: true
-                            maxItems: 64
-                            description: Kubernetes Volumes. Names that start with `grpo-` are taken.
-                          podSecurityContext:
-                            type: object
-                            description: A Kubernetes PodSecurityContext. Each key replaces that of the `restricted`
-                              default.
-                            x-kubernetes-preserve-unknown-fields: true
-                          nodeSelector:
-                            type: object
-                            maxProperties: 64
-                            description: Labels that the node must have.
-                            additionalProperties:
-                              type: string
-                              maxLength: 63
-                          affinity:
-                            type: object
-                            description: A Kubernetes Affinity.
-                            x-kubernetes-preserve-unknown-fields: true
-                          tolerations:
-                            type: array
-                            items:
-                              type: object
-                              x-kubernetes-preserve-unknown-fields: true
-                            maxItems: 64
-                            description: Kubernetes Tolerations.
-                          priorityClassName:
-                            type: string
-                            maxLength: 253
-                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                            description: PriorityClass of the pods.
-                          runtimeClassName:
-                            type: string
-                            maxLength: 253
-                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                            description: RuntimeClass of the pods.
-                          provider:
-                            enum:
-                            - Builtin
-                            - E2B
-                            type: string
-                            description: Where programs run.
-                            default: Builtin
-                          secretName:
-                            type: string
-                            maxLength: 253
-                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                            description: 'For E2B: a Secret whose key `E2B_API_KEY` holds the key. Only the router
-                              gets it.'
-                          e2b:
-                            type: object
-                            properties:
-                              concurrency:
-                                type: integer
-                                maximum: 10000
-                                minimum: 1
-                                description: Sandboxes that may exist at once.
-                                default: 20
-                              creationsPerSecond:
-                                type: number
-                                maximum: 1000
-                                exclusiveMinimum: true
-                                description: Sandboxes that may start a second.
-                                default: 1.0
-                                minimum: 0
-                              template:
-                                type: string
-                                minLength: 1
-                                maxLength: 256
-                                description: The sandbox template. Defaults to the SDK's.
-                            description: Limits of the E2B account.
-                            default:
-                              concurrency: 20
-                              creationsPerSecond: 1.0
-                          replicas:
-                            type: integer
-                            maximum: 256
-                            minimum: 1
-                            description: Number of router pods.
-                            default: 2
-                          workers:
-                            type: integer
-                            maximum: 256
-                            minimum: 1
-                            description: 'For Builtin: programs that each pod runs at once.'
-                            default: 2
-                          isolation:
-                            enum:
-                            - Landlock
-                            - Runtime
-                            type: string
-                            description: For Builtin. Runtime declares that `runtimeClassName` is a sandbox such
-                              as gVisor, so that the router may run without Landlock.
-                            default: Landlock
-                          existingRouter:
-                            type: object
-                            properties:
-                              url:
-                                type: string
-                                maxLength: 1024
-                                pattern: ^https?://[^@\s]+$
-                                description: Its address, with no credentials.
-                              secretName:
-                                type: string
-                                maxLength: 253
-                                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                                description: A Secret whose key `GRPO_SANDBOX_TOKEN` holds its token.
-                            required:
-                            - url
-                            - secretName
-                            description: Use this router and start none.
-                        description: The router that runs programs for code rewards.
-                        x-kubernetes-validations:
-                        - rule: (self.provider == 'E2B') == has(self.secretName)
-                          message: provider E2B and secretName (a Secret holding E2B_API_KEY) go together; set both
-                            or neither
-                          fieldPath: .secretName
-                        - rule: self.isolation != 'Runtime' || has(self.runtimeClassName)
-                          message: isolation Runtime needs the name of a sandboxing RuntimeClass, such as gvisor
-                          fieldPath: .runtimeClassName
-                        - rule: '!has(self.existingRouter) || self.provider == ''Builtin'''
-                          message: an existing router has its own provider; remove provider or existingRouter
-                          fieldPath: .existingRouter
-                        - rule: self.provider != 'E2B' || self.replicas <= self.e2b.concurrency
-                          message: each replica needs at least one sandbox; lower replicas or raise e2b.concurrency
-                          fieldPath: .replicas
-                        default:
-                          provider: Builtin
-                          e2b:
-                            concurrency: 20
-                            creationsPerSecond: 1.0
-                          replicas: 2
-                          workers: 2
-                          isolation: Landlock
                       storage:
                         type: object
                         properties:
@@ -930,7 +676,7 @@ spec:
                               description: An environment variable, as in a container.
                               x-kubernetes-validations:
                               - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                                  ''WANDB_API_KEY''])'
+                                  ''READER_API_KEY'', ''WANDB_API_KEY''])'
                                 message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
                                 fieldPath: .value
                             maxItems: 128
@@ -1289,7 +1035,7 @@ spec:
                                   description: An environment variable, as in a container.
                                   x-kubernetes-validations:
                                   - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                                      ''WANDB_API_KEY''])'
+                                      ''READER_API_KEY'', ''WANDB_API_KEY''])'
                                     message: a token must not be written into the spec; put it in a Secret and use
                                       valueFrom.secretKeyRef
                                     fieldPath: .value
@@ -1434,6 +1180,35 @@ spec:
                               pattern: ^[a-z0-9][a-z0-9_-]*$
                               description: Name in the status and on the volume, to tell two uses of one benchmark
                                 apart.
+                            gpus:
+                              type: integer
+                              maximum: 72
+                              minimum: 0
+                              description: GPUs of each Job, which then generates with vLLM. 0 uses the CPU.
+                            resources:
+                              type: object
+                              properties:
+                                requests:
+                                  type: object
+                                  maxProperties: 16
+                                  description: Resources reserved for it.
+                                  default: {}
+                                  additionalProperties:
+                                    minimum: 0
+                                    maxLength: 32
+                                    pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                    x-kubernetes-int-or-string: true
+                                limits:
+                                  type: object
+                                  maxProperties: 16
+                                  description: Resources that it may not pass.
+                                  default: {}
+                                  additionalProperties:
+                                    minimum: 0
+                                    maxLength: 32
+                                    pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                    x-kubernetes-int-or-string: true
+                              description: CPU and memory of each Job. GPUs are added for you.
                             path:
                               type: string
                               minLength: 1
@@ -1987,35 +1762,6 @@ spec:
                               maxLength: 1024
                               description: Grade the completions in this file (columns `id` and `completion`) and
                                 generate none. `{step}` in the path stands for the step's number.
-                            gpus:
-                              type: integer
-                              maximum: 72
-                              minimum: 0
-                              description: GPUs of each Job, which then generates with vLLM. 0 uses the CPU.
-                            resources:
-                              type: object
-                              properties:
-                                requests:
-                                  type: object
-                                  maxProperties: 16
-                                  description: Resources reserved for it.
-                                  default: {}
-                                  additionalProperties:
-                                    minimum: 0
-                                    maxLength: 32
-                                    pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
-                                    x-kubernetes-int-or-string: true
-                                limits:
-                                  type: object
-                                  maxProperties: 16
-                                  description: Resources that it may not pass.
-                                  default: {}
-                                  additionalProperties:
-                                    minimum: 0
-                                    maxLength: 32
-                                    pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
-                                    x-kubernetes-int-or-string: true
-                              description: CPU and memory of each Job. GPUs are added for you.
                           required:
                           - name
                           description: A test of the starting model and of every export.
@@ -2116,7 +1862,7 @@ spec:
                               description: An environment variable, as in a container.
                               x-kubernetes-validations:
                               - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                                  ''WANDB_API_KEY''])'
+                                  ''READER_API_KEY'', ''WANDB_API_KEY''])'
                                 message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
                                 fieldPath: .value
                             maxItems: 128
@@ -2289,6 +2035,260 @@ spec:
                         default:
                           tensorboard: true
                           completions: false
+                      sandbox:
+                        type: object
+                        properties:
+                          image:
+                            type: string
+                            minLength: 1
+                            maxLength: 512
+                            description: Container image. Defaults to the one that the chart names.
+                          resources:
+                            type: object
+                            properties:
+                              requests:
+                                type: object
+                                maxProperties: 16
+                                description: Resources reserved for it.
+                                default: {}
+                                additionalProperties:
+                                  minimum: 0
+                                  maxLength: 32
+                                  pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                  x-kubernetes-int-or-string: true
+                              limits:
+                                type: object
+                                maxProperties: 16
+                                description: Resources that it may not pass.
+                                default: {}
+                                additionalProperties:
+                                  minimum: 0
+                                  maxLength: 32
+                                  pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                  x-kubernetes-int-or-string: true
+                            description: CPU, memory and extra resources such as RDMA devices. GPUs are added for
+                              you.
+                          env:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 256
+                                  description: Name of the variable.
+                                value:
+                                  type: string
+                                  maxLength: 32768
+                                  description: Its value.
+                                valueFrom:
+                                  type: object
+                                  description: A Kubernetes EnvVarSource, such as `secretKeyRef`.
+                                  x-kubernetes-preserve-unknown-fields: true
+                              required:
+                              - name
+                              description: An environment variable, as in a container.
+                              x-kubernetes-validations:
+                              - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
+                                  ''READER_API_KEY'', ''WANDB_API_KEY''])'
+                                message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
+                                fieldPath: .value
+                            maxItems: 128
+                            description: Environment variables. They override the operator's own.
+                          envFrom:
+                            type: array
+                            items:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            maxItems: 64
+                            description: Kubernetes EnvFromSources.
+                          volumeMounts:
+                            type: array
+                            items:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            maxItems: 64
+                            description: Kubernetes VolumeMounts for the pod's `volumes`.
+                          securityContext:
+                            type: object
+                            description: A Kubernetes SecurityContext. Each key replaces that of the `restricted`
+                              default.
+                            x-kubernetes-preserve-unknown-fields: true
+                          imagePullPolicy:
+                            enum:
+                            - Always
+                            - IfNotPresent
+                            - Never
+                            type: string
+                            description: When the kubelet pulls the pod's images.
+                          imagePullSecrets:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                  description: Name of the Secret.
+                              required:
+                              - name
+                              description: A Secret in the run's namespace.
+                            maxItems: 16
+                            description: Secrets for private registries, beside those that the chart names.
+                          labels:
+                            type: object
+                            maxProperties: 64
+                            description: Labels of the pods.
+                            additionalProperties:
+                              type: string
+                              maxLength: 63
+                          annotations:
+                            type: object
+                            maxProperties: 64
+                            description: Annotations of the pods.
+                            additionalProperties:
+                              type: string
+                              maxLength: 32768
+                          volumes:
+                            type: array
+                            items:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            maxItems: 64
+                            description: Kubernetes Volumes. Names that start with `grpo-` are taken.
+                          podSecurityContext:
+                            type: object
+                            description: A Kubernetes PodSecurityContext. Each key replaces that of the `restricted`
+                              default.
+                            x-kubernetes-preserve-unknown-fields: true
+                          nodeSelector:
+                            type: object
+                            maxProperties: 64
+                            description: Labels that the node must have.
+                            additionalProperties:
+                              type: string
+                              maxLength: 63
+                          affinity:
+                            type: object
+                            description: A Kubernetes Affinity.
+                            x-kubernetes-preserve-unknown-fields: true
+                          tolerations:
+                            type: array
+                            items:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            maxItems: 64
+                            description: Kubernetes Tolerations.
+                          priorityClassName:
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            description: PriorityClass of the pods.
+                          runtimeClassName:
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            description: RuntimeClass of the pods.
+                          provider:
+                            enum:
+                            - Builtin
+                            - E2B
+                            type: string
+                            description: Where programs run.
+                            default: Builtin
+                          secretName:
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            description: 'For E2B: a Secret whose key `E2B_API_KEY` holds the key. Only the router
+                              gets it.'
+                          e2b:
+                            type: object
+                            properties:
+                              concurrency:
+                                type: integer
+                                maximum: 10000
+                                minimum: 1
+                                description: Sandboxes that may exist at once.
+                                default: 20
+                              creationsPerSecond:
+                                type: number
+                                maximum: 1000
+                                exclusiveMinimum: true
+                                description: Sandboxes that may start a second.
+                                default: 1.0
+                                minimum: 0
+                              template:
+                                type: string
+                                minLength: 1
+                                maxLength: 256
+                                description: The sandbox template. Defaults to the SDK's.
+                            description: Limits of the E2B account.
+                            default:
+                              concurrency: 20
+                              creationsPerSecond: 1.0
+                          replicas:
+                            type: integer
+                            maximum: 256
+                            minimum: 1
+                            description: Number of router pods.
+                            default: 2
+                          workers:
+                            type: integer
+                            maximum: 256
+                            minimum: 1
+                            description: 'For Builtin: programs that each pod runs at once.'
+                            default: 2
+                          isolation:
+                            enum:
+                            - Landlock
+                            - Runtime
+                            type: string
+                            description: For Builtin. Runtime declares that `runtimeClassName` is a sandbox such
+                              as gVisor, so that the router may run without Landlock.
+                            default: Landlock
+                          existingRouter:
+                            type: object
+                            properties:
+                              url:
+                                type: string
+                                maxLength: 1024
+                                pattern: ^https?://[^@\s]+$
+                                description: Its address, with no credentials.
+                              secretName:
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                description: A Secret whose key `GRPO_SANDBOX_TOKEN` holds its token.
+                            required:
+                            - url
+                            - secretName
+                            description: Use this router and start none.
+                        description: The router that runs programs for code rewards.
+                        x-kubernetes-validations:
+                        - rule: (self.provider == 'E2B') == has(self.secretName)
+                          message: provider E2B and secretName (a Secret holding E2B_API_KEY) go together; set both
+                            or neither
+                          fieldPath: .secretName
+                        - rule: self.isolation != 'Runtime' || has(self.runtimeClassName)
+                          message: isolation Runtime needs the name of a sandboxing RuntimeClass, such as gvisor
+                          fieldPath: .runtimeClassName
+                        - rule: '!has(self.existingRouter) || self.provider == ''Builtin'''
+                          message: an existing router has its own provider; remove provider or existingRouter
+                          fieldPath: .existingRouter
+                        - rule: self.provider != 'E2B' || self.replicas <= self.e2b.concurrency
+                          message: each replica needs at least one sandbox; lower replicas or raise e2b.concurrency
+                          fieldPath: .replicas
+                        default:
+                          provider: Builtin
+                          e2b:
+                            concurrency: 20
+                            creationsPerSecond: 1.0
+                          replicas: 2
+                          workers: 2
+                          isolation: Landlock
                       rewards:
                         type: array
                         items:
@@ -3201,7 +3201,7 @@ spec:
                                   description: An environment variable, as in a container.
                                   x-kubernetes-validations:
                                   - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                                      ''WANDB_API_KEY''])'
+                                      ''READER_API_KEY'', ''WANDB_API_KEY''])'
                                     message: a token must not be written into the spec; put it in a Secret and use
                                       valueFrom.secretKeyRef
                                     fieldPath: .value
@@ -3674,12 +3674,6 @@ spec:
                         == 'ReadWriteMany'
                       message: several nodes share one volume, so it must be ReadWriteMany; use that, or one node
                       fieldPath: .storage.accessMode
-                    - rule: self.workers.gpus > 0 || !has(self.model.attention) || self.model.attention != 'flash_attention_2'
-                      message: flash_attention_2 needs a GPU; use sdpa, or set workers.gpus
-                      fieldPath: .model.attention
-                    - rule: self.workers.gpus > 0 || !has(self.model.dtype) || self.model.dtype != 'float16'
-                      message: float16 needs a GPU; use float32, or set workers.gpus
-                      fieldPath: .model.dtype
                     - rule: 'self.benchmarks.all(a, self.benchmarks.exists_one(b, (has(a.alias) ? a.alias : a.name)
                         == (has(b.alias) ? b.alias : b.name)))'
                       message: two benchmarks have the same name; tell them apart with alias
@@ -3691,6 +3685,12 @@ spec:
                     - rule: '!has(self.evaluation.patience) || size(self.benchmarks) > 0'
                       message: stopping early needs scores; add a benchmark
                       fieldPath: .evaluation.patience
+                    - rule: self.workers.gpus > 0 || !has(self.model.attention) || self.model.attention != 'flash_attention_2'
+                      message: flash_attention_2 needs a GPU; use sdpa, or set workers.gpus
+                      fieldPath: .model.attention
+                    - rule: self.workers.gpus > 0 || !has(self.model.dtype) || self.model.dtype != 'float16'
+                      message: float16 needs a GPU; use float32, or set workers.gpus
+                      fieldPath: .model.dtype
                     - rule: '(has(self.environment) || has(self.workflow)) || self.algorithm.generations < 2 ||
                         (self.workers.nodes * (self.workers.gpus > 0 ? self.workers.gpus : 1) * self.training.perDeviceBatchSize
                         * (has(self.trainerArgs.steps_per_generation) ? self.trainerArgs.steps_per_generation :
@@ -4070,18 +4070,18 @@ spec:
           message: the name must start with a letter and hold only lower-case letters, digits and '-', as the names
             of its Services build on it
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.template) ? has(oldSelf.spec.template)
-            && self.spec.template == oldSelf.spec.template : !has(oldSelf.spec.template))'
+            && self.spec.template == oldSelf.spec.template : !(has(oldSelf.spec.template)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.template
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.grid) ? has(oldSelf.spec.grid)
-            && self.spec.grid == oldSelf.spec.grid : !has(oldSelf.spec.grid))'
+            && self.spec.grid == oldSelf.spec.grid : !(has(oldSelf.spec.grid)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.grid
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.variants) ? has(oldSelf.spec.variants)
-            && self.spec.variants == oldSelf.spec.variants : !has(oldSelf.spec.variants))'
+            && self.spec.variants == oldSelf.spec.variants : !(has(oldSelf.spec.variants)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.variants
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.halving) ? has(oldSelf.spec.halving)
-            && self.spec.halving == oldSelf.spec.halving : !has(oldSelf.spec.halving))'
+            && self.spec.halving == oldSelf.spec.halving : !(has(oldSelf.spec.halving)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.halving

@@ -23,12 +23,13 @@ from grpo_api.errors import InputError
 from grpo_api.grading import TOKEN_VARIABLE
 from grpo_api.text import read_text
 from grpo_api.training import Model
+from grpo_api.validation import cross_field_problems
 from grpo_cli.score import local_router, parse_reward
 
 if TYPE_CHECKING:
     from grpo_trainer.benchmarks.folder import ProblemResult, Summary
-    from grpo_trainer.benchmarks.generation import Subject
     from grpo_trainer.benchmarks.marking import Graders
+    from grpo_trainer.benchmarks.subject import Subject
 
 _MAX_MATHS_WORKERS = 8
 # The library speaks of a manifest's fields.
@@ -54,6 +55,9 @@ _NOTES = {
     "no_code": "completions had no code block",
     "compile_errors": "programs did not compile",
     "code_timeouts": "programs ran out of time",
+    "repeated_puzzles": "puzzles repeat an earlier one, so the standard error is too small",
+    "error_episodes": "episodes raised an error, and are not in the score",
+    "timed_out_episodes": "episodes timed out, and are not in the score",
 }
 
 
@@ -84,10 +88,16 @@ def evaluate(
     limit: Annotated[int | None, _option("N", "Use only the first N problems.")] = None,
     samples: Annotated[int | None, _option("N", "Completions for each problem.")] = None,
     temperature: Annotated[float | None, _option("T", "Default 0.6; 0 is greedy.")] = None,
-    max_completion_tokens: Annotated[int | None, _option("N", "Default 32768; 1024 for custom.")] = None,
+    max_completion_tokens: Annotated[
+        int | None, _option("N", "Default 32768; 1024 for custom and environment.")
+    ] = None,
     system_prompt: Annotated[str | None, _option("TEXT", "A system message for each prompt.")] = None,
     reward: Annotated[str | None, _option("NAME", "custom: the reward, as `grpo score` takes it.")] = None,
     prompt_column: Annotated[str | None, _option("NAME", "custom: default `prompt`.")] = None,
+    environment: Annotated[
+        str | None,
+        _option("NAME", "environment: a built-in one, or `spec.environment` in braces."),
+    ] = None,
     completions: Annotated[
         str | None, _option("FILE", "Grade these (`id`, `completion`) and generate none.")
     ] = None,
@@ -122,6 +132,8 @@ def evaluate(
         "maxCompletionTokens": max_completion_tokens,
         "systemPrompt": system_prompt,
         "completionsPath": completions,
+        "environment": environment
+        and (_yaml(environment, "--environment") if "{" in environment else {"mix": [{"name": environment}]}),
     }
     for_custom = {"reward": reward and parse_reward(reward).to_json(), "promptColumn": prompt_column}
     benchmarks = _parse_benchmarks(benchmark, shared, for_custom)
@@ -167,7 +179,13 @@ def _parse_benchmarks(texts: Sequence[str], shared: Json, for_custom: Json) -> l
             elif examples := getattr(_field_called(first["loc"][0]), "examples", None):
                 cause = f"not in a known form; write it as {' or '.join(examples)}"
             raise InputError(f"--benchmark {text}: {'.'.join(map(str, first['loc']))}: {cause}.") from None
-        for problem in benchmark.problems() + (benchmark.reward.problems() if benchmark.reward else []):
+        if benchmark.name == "workflow":
+            raise InputError(
+                f"--benchmark {text}: only a run has a workflow. Add this to its spec.benchmarks."
+            )
+        if benchmark.name == "environment" and not benchmark.environment:
+            raise InputError(f"--benchmark {text}: say what to play, as in --environment sokoban.")
+        for problem in cross_field_problems(benchmark, ""):
             raise InputError(f"--benchmark {text}: {problem.message}.")
         if benchmark.label in (other.label for other in benchmarks):
             raise InputError(f"--benchmark {text}: two are called {benchmark.label}. Add ,alias=NAME to one.")
@@ -179,15 +197,19 @@ def _field_called(alias: str | int) -> Any:
     return next((field for field in Benchmark.model_fields.values() if field.alias == alias), None)
 
 
+def _yaml(text: str, option: str) -> Any:
+    try:
+        # By way of JSON, which turns YAML's dates back into text.
+        return json.loads(json.dumps(yaml.safe_load(text), default=str))
+    except (yaml.YAMLError, ValueError, TypeError) as error:
+        cause = getattr(error, "problem", error)
+        raise InputError(f"{option} {text}: not valid YAML ({cause}). Put text in quotes.") from None
+
+
 def _fields(text: str) -> Json:
     fields: Json
     if text.lstrip().startswith("{"):
-        try:
-            # By way of JSON, which turns YAML's dates back into text.
-            fields = json.loads(json.dumps(yaml.safe_load(text), default=str))
-        except (yaml.YAMLError, ValueError, TypeError) as error:
-            cause = getattr(error, "problem", error)
-            raise InputError(f"--benchmark {text}: not valid YAML ({cause}). Put text in quotes.") from None
+        fields = _yaml(text, "--benchmark")
     else:
         name, *parameters = re.split(r",\s*(?=\w+=)", text.strip())
         fields = {"name": name} | dict(parameter.split("=", 1) for parameter in parameters)
@@ -235,7 +257,7 @@ def _subject(described: Json, engine: Engine | None, gpus: int | None) -> "Subje
         )
     import torch
 
-    from grpo_trainer.benchmarks.generation import Subject, gpu_names
+    from grpo_trainer.benchmarks.subject import Subject, gpu_names
 
     found = 0 if engine is Engine.TRANSFORMERS else torch.cuda.device_count()
     if (gpus or 0) > found:
@@ -267,7 +289,7 @@ def _baseline(folder: Path, benchmark: Benchmark) -> list["ProblemResult"]:
 def _graders(benchmarks: Sequence[Benchmark], router: str | None) -> Iterator["Graders"]:
     from grpo_trainer.benchmarks.marking import Graders
 
-    if any(each.reward and each.reward.function for each in benchmarks):
+    if any(each.environment or (each.reward and each.reward.function) for each in benchmarks):
         sys.path.append(str(Path.cwd()))
     with contextlib.ExitStack() as stack:
         token = os.environ.get(TOKEN_VARIABLE)
@@ -328,6 +350,8 @@ def _for_people(summary: "Summary") -> str:
         )
     if len(summary.pass_at_k) > 1:
         lines.append(", ".join(f"pass@{k} {rate:.3f}" for k, rate in summary.pass_at_k.items()))
+    if summary.means:
+        lines.append(", ".join(f"{name} {value:.3g}" for name, value in summary.means.items()))
     lines += [
         f"{count} {_NOTES.get(event, event.replace('_', ' '))}" for event, count in summary.counts.items()
     ]

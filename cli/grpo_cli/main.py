@@ -17,11 +17,12 @@ from grpo_cli.report.command import report
 from grpo_cli.run import run
 from grpo_cli.score import score
 from grpo_cli.status import status
+from grpo_cli.traces import traces
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (run, validate, preflight, render, status, logs, score, doctor, report):
+for command in (run, validate, preflight, render, status, logs, traces, score, doctor, report):
     app.command()(command)
 app.command("eval")(evaluate)
 app.command("import")(import_)

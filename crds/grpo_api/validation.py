@@ -137,15 +137,15 @@ def _message(error: ErrorDetails, field: FieldInfo | None) -> str:
     return f"{text.replace('Input should', 'should', 1)}{got}{quoted}"
 
 
-def _cross_field_problems(value: Any, path: str) -> Iterator[Problem]:
+def cross_field_problems(value: Any, path: str) -> Iterator[Problem]:
     if isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _cross_field_problems(item, f"{path}[{index}]")
+            yield from cross_field_problems(item, f"{path}[{index}]")
     elif isinstance(value, ApiModel):
         for problem in value.problems():
             yield Problem(f"{path}.{problem.field}".strip("."), problem.message)
         for name, field in type(value).model_fields.items():
-            yield from _cross_field_problems(getattr(value, name), f"{path}.{field.alias or name}")
+            yield from cross_field_problems(getattr(value, name), f"{path}.{field.alias or name}")
 
 
 def _without_nulls(value: Any, model: type[BaseModel] | None) -> Any:
@@ -174,7 +174,7 @@ def parse(root: type[R], document: Json, source: str) -> R:
         for problem in (_explain(found, root) for found in error.errors()):
             first_of_each.setdefault(problem.field, problem)
         raise InvalidRun(source, list(first_of_each.values())) from None
-    if problems := list(_cross_field_problems(parsed, "")):
+    if problems := list(cross_field_problems(parsed, "")):
         raise InvalidRun(source, problems)
     return parsed
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from grpo_api.contract import Env
 from grpo_api.reports import Result
 from grpo_api.status import MAX_MESSAGE_CHARS
-from grpo_trainer.benchmarks.generation import gpu_names
 from grpo_trainer.benchmarks.job import score_step
 from grpo_trainer.benchmarks.marking import Graders
 from grpo_trainer.benchmarks.outage import Outage
+from grpo_trainer.benchmarks.subject import gpu_names
 from grpo_trainer.failures import describe, write_result
 from grpo_trainer.pod import read_run
 

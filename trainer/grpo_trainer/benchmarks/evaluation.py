@@ -8,30 +8,44 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from grpo_api import VERSION
-from grpo_api.benchmarks import Benchmark
+from grpo_api.benchmarks import PLAYED, Benchmark
+from grpo_api.run_spec import RunSpec
+from grpo_api.spec import GRPORunSpec
 from grpo_trainer.benchmarks.completions import Completion
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Settings, Summary
-from grpo_trainer.benchmarks.generation import Generation, Subject
+from grpo_trainer.benchmarks.generation import Generation
 from grpo_trainer.benchmarks.given import read_completions
 from grpo_trainer.benchmarks.marking import Graders, Marker
 from grpo_trainer.benchmarks.problems import ProblemSet
 from grpo_trainer.benchmarks.progress import logged
 from grpo_trainer.benchmarks.statistics import mean_and_stderr, paired_gain, pass_rates
+from grpo_trainer.benchmarks.subject import Subject
 from grpo_trainer.failures import RunFailure
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "vllm", "math-verify", "sympy")
 
 
 def evaluate(
-    benchmark: Benchmark, subject: Subject | None, folder: ResultsFolder, graders: Graders
+    benchmark: Benchmark,
+    subject: Subject | None,
+    folder: ResultsFolder,
+    graders: Graders,
+    spec: RunSpec | None = None,
 ) -> tuple[list[ProblemResult], Summary]:
     """Takes a benchmark `with_defaults` and a folder that is `held`. The caller writes the summary, last.
 
     Raises InputError or RewardError for what the user must mend, and Outage for what may pass.
     """
+    if benchmark.name in PLAYED:
+        from grpo_trainer.benchmarks import played  # it imports torch, which grading a file does without
+
+        assert subject
+        return played.evaluate(
+            benchmark, subject, folder, graders, spec if isinstance(spec, GRPORunSpec) else None
+        )
     with Marker(benchmark, graders) as marker:
         problems = ProblemSet(benchmark)
-        settings = Settings(benchmark=benchmark, data=list(map(str, problems.files)), versions=_versions())
+        settings = Settings(benchmark=benchmark, data=list(map(str, problems.files)), versions=versions())
         counts = Counter(empty_prompts=problems.empty)
         if benchmark.completions_path:
             completions = read_completions(benchmark, problems.problems)
@@ -105,9 +119,9 @@ def _summarize(
     )
 
 
-def _versions() -> dict[str, str]:
-    versions = {"grpo-operator": VERSION, "python": platform.python_version()}
+def versions() -> dict[str, str]:
+    found = {"grpo-operator": VERSION, "python": platform.python_version()}
     for library in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[library] = importlib.metadata.version(library)
-    return versions
+            found[library] = importlib.metadata.version(library)
+    return found

@@ -50,6 +50,8 @@ class Summary(Score):
     pass_at_k: dict[int, float]
     mean_tokens: float | None = None
     counts: dict[str, int]
+    means: dict[str, float] | None = None
+    """Of a retriever: every score that its picks and answers allow."""
 
 
 class ResultsFolder:
@@ -112,6 +114,9 @@ class ResultsFolder:
 
     def write_results(self, results: Iterable[ProblemResult]) -> None:
         self._replace(_RESULTS, map(_line, results))
+
+    def write_rows(self, name: str, rows: Iterable[Json]) -> None:
+        self._replace(name, map(json.dumps, rows))
 
     def write_summary(self, summary: Summary) -> None:
         self._replace(SUMMARY, [json.dumps(summary.to_json(), indent=2)])

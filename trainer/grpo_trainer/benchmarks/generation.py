@@ -1,76 +1,33 @@
 """Gets a model's completions for a benchmark, and makes none twice."""
 
 import contextlib
-import importlib.util
-import json
 import logging
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
 
 from grpo_api.base import Json
 from grpo_api.benchmarks import Benchmark
-from grpo_api.training import Model
 from grpo_trainer.benchmarks import parallel
 from grpo_trainer.benchmarks.completions import Completion
 from grpo_trainer.benchmarks.digests import digest
-from grpo_trainer.benchmarks.engine import Reply, Request, Setup
+from grpo_trainer.benchmarks.engine import Reply, Request
 from grpo_trainer.benchmarks.folder import ResultsFolder
-from grpo_trainer.benchmarks.outage import hub_outages
 from grpo_trainer.benchmarks.problems import Problem
 from grpo_trainer.benchmarks.progress import logged
+from grpo_trainer.benchmarks.subject import Subject, opened
 from grpo_trainer.failures import RunFailure
 
 logger = logging.getLogger(__name__)
-
-EngineName = Literal["vllm", "transformers"]
-
-
-@dataclass(frozen=True)
-class Subject:
-    """The model under test, and what it runs on."""
-
-    model: Model
-    engine: EngineName = "transformers"
-    devices: tuple[str, ...] = ()
-    """The GPUs, as CUDA_VISIBLE_DEVICES names them."""
-
-
-def gpu_names(count: int, visible: str | None) -> tuple[str, ...]:
-    """The first `count` GPUs, given the value of CUDA_VISIBLE_DEVICES."""
-    names = [name.strip() for name in visible.split(",")] if visible else map(str, range(count))
-    return tuple(names)[:count]
 
 
 class Generation:
     """Plans every completion from the tokenizer and the configuration. Weights load only for new ones."""
 
     def __init__(self, subject: Subject, benchmark: Benchmark, problems: Sequence[Problem]) -> None:
-        # Imported late: grading a file of completions needs neither Transformers nor torch.
-        from grpo_trainer.model_files import fetch_description, fetch_weights, load_tokenizer
-
         self._subject, self._benchmark, model = subject, benchmark, subject.model
-        if subject.engine == "vllm" and not importlib.util.find_spec("vllm"):
-            raise RunFailure(
-                "InvalidSpec",
-                "vLLM is not installed. Use the GPU image or `pip install 'grpo-operator[gpu]'`, or generate "
-                "with no GPU.",
-            )
-        with hub_outages(f"the model {model.location}"):
-            folder = fetch_description(model)
-            fetch_weights(model, folder)
-        self._tokenizer, config = load_tokenizer(model, folder), _config(model, folder)
-        self._setup = Setup(
-            folder=folder,
-            dtype=(model.dtype or "bfloat16") if subject.devices else "float32",
-            trust_remote_code=model.trust_remote_code,
-            temperature=benchmark.temperature,
-            top_p=benchmark.top_p,
-            top_k=benchmark.top_k,
-            stop_ids=_stop_ids(folder, config, self._tokenizer),
-            tensor_parallel=parallel.tensor_parallel_size(config, len(subject.devices)),
-        )
+        self._setup, self._tokenizer, config = opened(subject, benchmark)
+        folder = self._setup.folder
         self._groups = parallel.device_groups(subject.devices, self._setup.tensor_parallel)
         self._context: int | None = getattr(config, "max_position_embeddings", None)
         self._weights = _weights_digest(folder) if Path(model.location).is_dir() else folder.name
@@ -184,27 +141,6 @@ class Generation:
             tokens=len(ids),
             completion_ids=ids if self._benchmark.name == "custom" else [],
         )
-
-
-def _config(model: Model, folder: Path) -> Any:
-    from transformers import AutoConfig
-
-    try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code).get_text_config()
-    except ValueError as error:
-        raise RunFailure("InvalidSpec", f"spec.model: {model.location} cannot load: {error}") from None
-
-
-def _stop_ids(folder: Path, config: Any, tokenizer: Any) -> tuple[int, ...]:
-    """Chat models often end a turn with a token that only one of the three places names."""
-    file = folder / "generation_config.json"
-    named = [
-        tokenizer.eos_token_id,
-        getattr(config, "eos_token_id", None),
-        json.loads(file.read_bytes()).get("eos_token_id") if file.is_file() else None,
-    ]
-    ids = {each for value in named for each in (value if isinstance(value, list) else [value])}
-    return tuple(sorted(each for each in ids if each is not None))
 
 
 def _weights_digest(folder: Path) -> str:

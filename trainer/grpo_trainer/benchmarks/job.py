@@ -8,9 +8,9 @@ from grpo_api.contract import export_path
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_trainer.benchmarks.evaluation import evaluate, with_gain
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder
-from grpo_trainer.benchmarks.generation import Subject
 from grpo_trainer.benchmarks.marking import Graders
 from grpo_trainer.benchmarks.protocols import differences, with_defaults
+from grpo_trainer.benchmarks.subject import Subject
 from grpo_trainer.failures import RunFailure
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def score_step(
             _, results, summary = finished
         else:
             subject = None if benchmark.completions_path else _subject(spec, run_dir, step, devices)
-            results, summary = evaluate(benchmark, subject, folder, graders)
+            results, summary = evaluate(benchmark, subject, folder, graders, spec)
         if step and summary.gain is None:
             summary = with_gain(summary, results, _baseline(benchmark, run_dir))
         folder.write_summary(summary)

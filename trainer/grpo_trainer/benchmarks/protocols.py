@@ -1,12 +1,14 @@
 """What each benchmark asks for when its entry in the spec does not say."""
 
 from grpo_api.base import Json
-from grpo_api.benchmarks import Benchmark
+from grpo_api.benchmarks import PLAYED, Benchmark
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.rewards import Reward
 from grpo_api.rollout import Rollout
+from grpo_api.spec import GRPORunSpec
 
-_SAMPLES = {"math_500": 4, "aime24": 64, "aime25": 64, "gpqa": 8, "lcb": 16, "lcb_v4": 16, "custom": 1}
+_SAMPLES = {"math_500": 4, "aime24": 64, "aime25": 64, "gpqa": 8, "lcb": 16, "lcb_v4": 16}
+_PUZZLES = 128
 _MAX_COMPLETION_TOKENS = 32768
 _MATHS = Reward(name="accuracy", column="answer")
 _PROGRAMS = Reward(name="binary_code", comparison="LiveCodeBench", timeout_seconds=6)
@@ -22,6 +24,7 @@ _DECISIVE = (
     "systemPrompt",
     "chatTemplateArgs",
     "promptColumn",
+    "environment",
     "reward",
 )
 
@@ -29,14 +32,23 @@ _DECISIVE = (
 def with_defaults(benchmark: Benchmark, spec: LanguageRunSpec | None = None) -> Benchmark:
     """The benchmark with every setting that applies to it filled in, and none about where it runs."""
     defaults: Json = {
-        "samples": _SAMPLES[benchmark.name] if benchmark.temperature else 1,
+        "samples": _SAMPLES.get(benchmark.name, 1) if benchmark.temperature else 1,
         "max_completion_tokens": _MAX_COMPLETION_TOKENS,
-        "system_prompt": (spec and spec.dataset.system_prompt) or "",
+        "system_prompt": (spec and spec.dataset and spec.dataset.system_prompt) or "",
         "chat_template_args": {},
     }
-    if benchmark.name == "custom":
+    if benchmark.name in ("custom", *PLAYED):
         alone = {"max_completion_tokens": Rollout().max_completion_tokens, "prompt_column": "prompt"}
         defaults |= alone | (spec.held_out_defaults if spec else {})
+    if benchmark.name in PLAYED:
+        del defaults["prompt_column"]
+    if benchmark.name == "environment":
+        own = benchmark.environment
+        rules = own or (spec.environment if isinstance(spec, GRPORunSpec) else None)
+        assert rules, "the spec's rules and `grpo eval` see to that"
+        held_out = rules.model_copy(update={"first_seed": (own and own.first_seed) or 0})
+        benchmark = benchmark.model_copy(update={"environment": held_out})
+        defaults |= {"limit": _PUZZLES, "system_prompt": None}
     missing = {field: value for field, value in defaults.items() if getattr(benchmark, field) is None}
     return benchmark.model_copy(update=missing | {"gpus": None, "resources": None})
 

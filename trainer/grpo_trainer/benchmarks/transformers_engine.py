@@ -16,10 +16,14 @@ _CACHE_BYTES = 1 << 30
 _PROMPT_TOKENS_AT_ONCE = 4096
 
 
-def generate(setup: Setup, requests: Sequence[Request]) -> Generator[Reply, None, None]:
-    model = AutoModelForCausalLM.from_pretrained(
+def load(setup: Setup) -> Any:
+    return AutoModelForCausalLM.from_pretrained(
         setup.folder, dtype=getattr(torch, setup.dtype), trust_remote_code=setup.trust_remote_code
     ).eval()
+
+
+def generate(setup: Setup, requests: Sequence[Request]) -> Generator[Reply, None, None]:
+    model = load(setup)
     for batch in _batches(requests, _CACHE_BYTES // _cache_bytes_per_token(model)):
         yield from _decode(model, setup, batch)
 

@@ -1,7 +1,8 @@
 """Generates with vLLM's offline engine."""
 
+import contextlib
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from grpo_trainer.benchmarks.engine import Reply, Request, Setup
@@ -19,8 +20,7 @@ _VARIABLES = {
 
 def generate(setup: Setup, requests: Sequence[Request]) -> Generator[Reply, None, None]:
     """Steps the engine itself, since `LLM.generate` returns nothing until its last request has ended."""
-    engine = _start(setup, max(len(request.prompt_ids) + request.max_tokens for request in requests))
-    try:
+    with started(setup, max(len(request.prompt_ids) + request.max_tokens for request in requests)) as engine:
         _submit(engine, setup, requests)
         while engine.has_unfinished_requests():
             for output in engine.step():
@@ -30,19 +30,17 @@ def generate(setup: Setup, requests: Sequence[Request]) -> Generator[Reply, None
                 if sequence.finish_reason not in ("stop", "length"):
                     raise RuntimeError(f"vLLM ended a completion with {sequence.finish_reason!r}")
                 yield Reply(output.request_id, list(sequence.token_ids))
-    finally:
-        # Frees the GPUs for the next benchmark of this process.
-        engine.engine_core.shutdown()
 
 
-def _start(setup: Setup, max_model_len: int) -> Any:
+@contextlib.contextmanager
+def started(setup: Setup, max_model_len: int) -> Iterator[Any]:
     for name, value in _VARIABLES.items():
         os.environ.setdefault(name, value)
     from vllm import LLM
     from vllm.platforms import current_platform
 
     on_cpu = {"enforce_eager": True, "max_num_seqs": 32}
-    return LLM(
+    engine = LLM(
         model=str(setup.folder),
         dtype=setup.dtype,
         trust_remote_code=setup.trust_remote_code,
@@ -50,8 +48,14 @@ def _start(setup: Setup, max_model_len: int) -> Any:
         max_model_len=max_model_len,
         # Not the model's generation_config.json, which would cap or change the sampling in silence.
         generation_config="vllm",
+        logprobs_mode="processed_logprobs",
         **(on_cpu if current_platform.is_cpu() else {"gpu_memory_utilization": 0.8}),
     ).llm_engine
+    try:
+        yield engine
+    finally:
+        # Frees the GPUs for the next benchmark of this process.
+        engine.engine_core.shutdown()
 
 
 def _submit(engine: Any, setup: Setup, requests: Sequence[Request]) -> None:

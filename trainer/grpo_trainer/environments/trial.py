@@ -26,18 +26,13 @@ def try_out(rules: Environment, chat: Chat, where: str) -> dict[str, int]:
         except RunFailure:
             raise
         except (Exception, SystemExit) as error:
-            fix = " Its module must be in the image, in its configMap or on PYTHONPATH." * isinstance(
-                error, ImportError
-            )
-            raise RunFailure(
-                "EnvironmentFailed",
-                f"{where}.mix[{at}]: {game.label} cannot be played: {described(error)}.{fix}",
-            ) from error
-        if lengths[game.label] > rules.max_prompt_tokens:
-            raise RunFailure(
-                "InvalidSpec",
-                f"{where}.maxPromptTokens: the first prompt of {game.label} has {lengths[game.label]} tokens. Raise it.",
-            )
+            message = f"{where}.mix[{at}]: {game.label} cannot be played: {described(error)}."
+            if isinstance(error, ImportError):
+                message += " Its module must be in the image, in its configMap or on PYTHONPATH."
+            raise RunFailure("EnvironmentFailed", message) from error
+        if (count := lengths[game.label]) > rules.max_prompt_tokens:
+            message = f"the first prompt of {game.label} has {count} tokens. Raise it."
+            raise RunFailure("InvalidSpec", f"{where}.maxPromptTokens: {message}")
         number += game.weight
     if rules.max_turns > 1:
         chat.bridge([0], [{"role": "user", "content": "."}])

@@ -67,7 +67,7 @@ class EpisodeCollector:
             for at in range(start, end)
         ]
         with_entropy = bool(spec.episodes.filter and spec.episodes.filter.by.startswith("Entropy"))
-        pool = Pool(spec.episodes, with_entropy, self.stopper.check, self.reporter.waiting)
+        pool = Pool(spec.episodes, with_entropy, lambda _: self.stopper.check(), self.reporter.waiting)
         with self.engine.sampler(version) as sampler:
             return pool.play(orders, sampler, version)
 

@@ -30,18 +30,15 @@ class Order:
 class Pool:
     limits: Episodes
     with_entropy: bool = False
-    on_round: Callable[[], None] = lambda: None
-    """Called many times a second. What it raises ends all episodes."""
+    on_round: Callable[[int], None] = lambda ended: None
+    """Called many times a second, with the number that have ended. What it raises ends all episodes."""
     on_wait: Callable[[str | None], None] = lambda reason: None
     """Called with the reason while nothing asks for the model, and with None when that is over."""
 
     def play(self, orders: Sequence[Order], sampler: Sampler, policy_version: int) -> list[Episode]:
         """In order. What the sampler raises is no episode's fault, and ends them all."""
-        waiting, running, played = (
-            deque((at, 1) for at in range(len(orders))),
-            dict[int, tuple[Try, int]](),
-            {},
-        )
+        waiting = deque((at, 1) for at in range(len(orders)))
+        running, played = dict[int, tuple[Try, int]](), dict[int, Episode]()
         asked_at, is_waiting, errors = time.monotonic(), False, 0
         try:
             while waiting or running:
@@ -52,7 +49,7 @@ class Pool:
                         order.job, sampler, group=order.group, seed=seed, with_entropy=self.with_entropy
                     )
                     running[at] = attempt, number
-                self.on_round()
+                self.on_round(len(played))
                 if sampler.pump():
                     asked_at = time.monotonic()
                 if is_waiting != (is_waiting := time.monotonic() - asked_at > _QUIET_SECONDS):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import math
+from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from grpo_api.base import Json
 from grpo_api.contract import step_folder
 from grpo_api.errors import InputError
 from grpo_trainer.episodes.records import Episode
@@ -22,14 +24,25 @@ _LOWEST_LOGPROB = -9999.0  # as vLLM writes one that is not finite
 
 def _plain(value: Any) -> Any:
     if is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in fields(value)}
-    if value.typecode == "f":
+        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, array) and value.typecode == "f":
         return [round(number, 6) if math.isfinite(number) else _LOWEST_LOGPROB for number in value]
-    return value.tolist()
+    if isinstance(value, array):
+        return value.tolist()
+    return list(map(_plain, value)) if isinstance(value, list) else value
 
 
-def line(episode: Episode) -> str:
-    return json.dumps({"format_version": FORMAT_VERSION, **_plain(episode)}, default=_plain)
+def row(episode: Episode) -> Json:
+    return {"format_version": FORMAT_VERSION, "reward": episode.reward, **_plain(episode)}
+
+
+def _of_this_format(found: Any, where: str) -> Any:
+    if isinstance(found, dict) and (version := found.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InputError(
+            f"{where}: it has format {version!r:.20}, and this release reads {FORMAT_VERSION}. Upgrade "
+            "grpo-operator."
+        )
+    return found
 
 
 def read_episodes(path: Path) -> Iterator[Episode]:
@@ -38,14 +51,8 @@ def read_episodes(path: Path) -> Iterator[Episode]:
     try:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
             for number, text in enumerate(file, 1):
-                row = json.loads(text) if text.strip() else None
-                if isinstance(row, dict) and row.get("format_version", 0) not in (0, FORMAT_VERSION):
-                    raise InputError(
-                        f"{path}, line {number}: it has format {row['format_version']!r:.20}, and this release "
-                        f"reads {FORMAT_VERSION}. Upgrade grpo-operator."
-                    )
-                if row is not None:
-                    yield adapter.validate_python(row)
+                if text.strip():
+                    yield adapter.validate_python(_of_this_format(json.loads(text), f"{path}, line {number}"))
     except (OSError, EOFError, ValueError) as error:
         cause = "it is no episode" if isinstance(error, ValidationError) else error
         where = f"{path}, line {number}" if number else path
@@ -64,7 +71,7 @@ def keep(run_dir: Path, step: int, episodes: Iterable[Episode], *, newest: int) 
     path.parent.mkdir(exist_ok=True)
     draft = path.with_name(f".draft{_SUFFIX}")
     with gzip.open(draft, "wt", compresslevel=1) as file:
-        file.writelines(f"{line(episode)}\n" for episode in episodes)
+        file.writelines(f"{json.dumps(row(episode))}\n" for episode in episodes)
     draft.replace(path)
     files = by_step(run_dir)
     for number in files.keys() - set([number for number in files if number <= step][-newest:]):

@@ -55,7 +55,7 @@ def sample(positions: Sequence[int], size: int) -> list[int]:
 
 def check_columns(rows: Rows, spec: GRPORunSpec) -> list[Check]:
     found: list[Check] = []
-    for column, fix in needed_columns(spec).items():
+    for column, fix in needed_columns(spec, rows).items():
         with noting("data", found):
             require_column(rows, column, fix)
     return found

@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from grpo_api.base import ApiModel
+from grpo_api.benchmarks import PLAYED
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.preflight import Check
 from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer import model_files
 from grpo_trainer.benchmarks.protocols import with_defaults
+from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.examples import ExampleReader
-from grpo_trainer.preflight import data, disk, model, sft_data, steps, template
+from grpo_trainer.preflight import data, disk, episodes, model, sft_data, steps, template
 from grpo_trainer.preflight.answers import Questions
 from grpo_trainer.preflight.data import Lengths, Workload
 from grpo_trainer.preflight.memory import check_memory
@@ -25,7 +27,14 @@ from grpo_trainer.preflight.probes import Posed
 from grpo_trainer.preflight.rewards import check_rewards
 from grpo_trainer.preflight.shape import Shape
 from grpo_trainer.preflight.verdicts import noting, settle
-from grpo_trainer.prompts import Prompts, keep_prompts, measure_prompts, require_rows, to_messages
+from grpo_trainer.prompts import (
+    Prompts,
+    keep_prompts,
+    measure_prompts,
+    reads_prompts,
+    require_rows,
+    to_messages,
+)
 from grpo_trainer.rewards.grader import GradingContext
 from grpo_trainer.rows import Rows, load_rows
 
@@ -81,7 +90,7 @@ class _Inspection:
         self._text_key = [
             self._model_key,
             source.chat_template,
-            spec.dataset.model_dump(exclude={"max_prompt_tokens"}),
+            spec.dataset and spec.dataset.model_dump(exclude={"max_prompt_tokens"}),
         ]
         self._found: list[Check] = []
         self._folder: Path | None = None
@@ -95,14 +104,14 @@ class _Inspection:
         spec, found = self._spec, self._found
         if self._surroundings.has_model:
             self._read_model()
-        with noting("data", found):
-            rows = self._once(
-                lambda: load_rows(spec.dataset), "rows", spec.dataset.model_dump(include=_SOURCE)
-            )
-            require_rows(rows, spec.dataset)
-            self._rows = rows
+        if dataset := spec.dataset:
+            with noting("data", found):
+                rows = self._once(lambda: load_rows(dataset), "rows", dataset.model_dump(include=_SOURCE))
+                require_rows(rows, dataset)
+                self._rows = rows
         if isinstance(spec, GRPORunSpec):
             self._check_prompts(spec)
+            self._check_episodes(spec)
         elif isinstance(spec, SFTRunSpec):
             self._check_examples(spec)
         workload, total = self._workload, spec.training.max_steps
@@ -131,12 +140,12 @@ class _Inspection:
 
     def _measure_prompts(self, spec: GRPORunSpec, rows: Rows, key: object) -> Prompts:
         counts = self._once(lambda: measure_prompts(rows, spec, self._tokenizer), "counts", key)
-        limit, per_step = spec.dataset.max_prompt_tokens, spec.batch_size // spec.algorithm.generations
+        limit, per_step = spec.max_prompt_tokens, spec.batch_size // spec.algorithm.generations
         prompts = self._once(lambda: keep_prompts(rows, spec, counts), "prompts", key, limit, per_step)
         lengths = self._once(lambda: Lengths(counts), "lengths", key)
         self._found += data.check_prompts(prompts, lengths)
         longest = lengths.longest_within(limit) + spec.rollout.max_completion_tokens
-        self._workload = Workload(len(prompts.kept), longest)
+        self._workload = Workload(len(prompts.kept), spec.max_sequence_tokens if spec.workflow else longest)
         return prompts
 
     def _check_prompts(self, spec: GRPORunSpec) -> None:
@@ -144,9 +153,13 @@ class _Inspection:
         key, prompts, is_opened = [self._text_key, spec.trainer_args.chat_template_kwargs], None, False
         if rows:
             found += data.check_columns(rows, spec)
-        if rows and tokenizer is not None and spec.dataset.prompt_column in rows.columns:
+        if rows and tokenizer is not None and spec.data.prompt_column in rows.columns:
             with noting("data", found):
                 prompts = self._measure_prompts(spec, rows, key)
+        elif rows and not reads_prompts(spec, rows):
+            with noting("data", found):
+                kept = keep_prompts(rows, spec, measure_prompts(rows, spec, tokenizer)).kept
+                self._workload = Workload(len(kept), spec.max_sequence_tokens)
         if prompts:
             with noting("template", found):
                 chats = [prompts.messages(index) for index in data.sample(prompts.kept, _TEMPLATE_ROWS)]
@@ -161,6 +174,15 @@ class _Inspection:
                 [key, spec.dataset, prompts is None, spec.rewards, spec.workers.env, spec.workers.gpus],
                 [spec.algorithm.generations, context.max_completion_tokens],
             )
+
+    def _check_episodes(self, spec: GRPORunSpec) -> None:
+        with noting("episodes", self._found):
+            if spec.workflow:
+                self._found.append(episodes.check_workflow(spec))
+            elif spec.environment and self._tokenizer is not None:
+                self._workload = Workload(spec.batches * spec.episodes.groups, spec.max_sequence_tokens)
+                chat = Chat(self._tokenizer, spec.trainer_args.chat_template_kwargs)
+                self._found += episodes.check_environment(spec, chat)
 
     def _grading_context(self, spec: GRPORunSpec) -> GradingContext:
         here = self._surroundings
@@ -224,8 +246,12 @@ class _Inspection:
         if spec.resume_from and (folder := self._surroundings.resume_dir):
             with noting("resume", found):
                 found.append(check_resume(spec, folder, total_steps))
-        for benchmark in (with_defaults(each, spec) for each in spec.benchmarks if each.path):
-            found.append(self._once(partial(check_benchmark, benchmark), "benchmark", benchmark))
+        for benchmark in (with_defaults(each, spec) for each in spec.benchmarks):
+            if benchmark.name not in PLAYED and benchmark.path:
+                found.append(self._once(partial(check_benchmark, benchmark), "benchmark", benchmark))
+            elif benchmark.name in PLAYED and self._tokenizer is not None:
+                played = spec if isinstance(spec, GRPORunSpec) else None
+                found.append(episodes.check_played(benchmark, played, self._tokenizer))
 
 
 def _longest_allowed(spec: LanguageRunSpec) -> int:
@@ -238,7 +264,7 @@ def _questions(spec: GRPORunSpec, rows: Rows, prompts: Prompts | None, *, is_ope
 
     def pose(index: int) -> Posed:
         row = rows[index]
-        value = row[spec.dataset.prompt_column] if prompts else "What is the answer?"
-        return Posed(rows.place(index), row, to_messages(value, spec.dataset.system_prompt) or [], is_opened)
+        value = row[spec.data.prompt_column] if prompts else "What is the answer?"
+        return Posed(rows.place(index), row, to_messages(value, spec.data.system_prompt) or [], is_opened)
 
     return Questions(prompts.kept if prompts else range(len(rows)), pose)

@@ -164,7 +164,8 @@ def _check_context(spec: LanguageRunSpec, context: int, longest: int) -> list[Ch
     is_refused, fix = False, "Lower spec.sequences.maxTokens."
     if isinstance(spec, GRPORunSpec):
         is_refused = spec.max_sequence_tokens > context and _vllm_checks_context(spec)
-        fix = "Lower spec.rollout.maxCompletionTokens or spec.dataset.maxPromptTokens."
+        source = "environment" if spec.environment else "dataset"
+        fix = f"Lower spec.rollout.maxCompletionTokens or spec.{source}.maxPromptTokens."
         longest = spec.max_sequence_tokens if is_refused else longest
     if longest <= context:
         return []

@@ -33,7 +33,7 @@ def check_rewards(
     """The checks `answers` and `rewards`. With no `questions`, users' own rewards are still imported."""
     found: list[Check] = []
     usable: dict[str, dict[int, bool]] = {}
-    if not any(reward.weight for reward in spec.rewards):
+    if spec.rewards and not any(reward.weight for reward in spec.rewards):
         found.append(error("rewards", "NoReward", "Every reward has the weight 0. Give one a weight."))
     for reward in spec.rewards:
         if reward.name == "custom":

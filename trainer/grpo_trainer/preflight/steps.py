@@ -13,16 +13,10 @@ _WORTH_A_CHECKPOINT = 100
 _MANY_SAVES = 100
 
 
-def _passes_per_batch(spec: GRPORunSpec) -> int:
-    """Forward passes that one batch of completions feeds."""
-    per_generation = spec.trainer_args.steps_per_generation or spec.training.gradient_accumulation_steps
-    return per_generation * spec.algorithm.iterations
-
-
 def steps_per_epoch(spec: LanguageRunSpec, items: int) -> int:
     """`items` are prompts, or the sequences of an SFTRun."""
     if isinstance(spec, GRPORunSpec):
-        passes = items // (spec.batch_size // spec.algorithm.generations) * _passes_per_batch(spec)
+        passes = items // (spec.batch_size // spec.algorithm.generations) * spec.passes_per_batch
     else:
         assert isinstance(spec, SFTRunSpec)
         rounded = math.floor if spec.trainer_args.dataloader_drop_last else math.ceil
@@ -36,8 +30,7 @@ def total_steps(spec: LanguageRunSpec, items: int) -> int:
 
 def save_interval(spec: LanguageRunSpec, total: int) -> int:
     """Rounded up to the steps that end with all completions used up."""
-    per_step = spec.training.gradient_accumulation_steps
-    cycle = math.lcm(_passes_per_batch(spec), per_step) // per_step if isinstance(spec, GRPORunSpec) else 1
+    cycle = spec.cycle_steps if isinstance(spec, GRPORunSpec) else 1
     return math.ceil(spec.checkpoints.interval(total) / cycle) * cycle
 
 

@@ -32,8 +32,8 @@ def problem_of(row: Mapping[str, Any], index: int | None = None) -> tuple[list[F
         if isinstance(listed, list) and listed:
             return [Fraction(str(number)) for number in listed], Fraction(str(target))
     raise RewardError(
-        f"countdown needs a list of numbers in 'nums' and a number in 'target', such as [3, 4] and 7; the row "
-        f"has {numbers!r:.60} and {target!r:.60}.",
+        f"countdown needs a list of numbers in 'nums' and a number in 'target', such as [3, 4] and 7; the "
+        f"row has {numbers!r:.60} and {target!r:.60}.",
         index,
     )
 

@@ -63,7 +63,7 @@ class ScoringTrainer(GRPOTrainer):  # type: ignore[misc]
 
     def _try_layout(self, model: Any) -> None:
         """A model can mix tokens outside its attention function, and would get a wrong gradient."""
-        ids_BT = torch.arange(3, 51, device=self.accelerator.device).view(3, 16)
+        ids_BT = torch.arange(3, 51, device=self.accelerator.device).view(3, 16) % len(self._tokenizer)
         ids_BT[1, :8] = ids_BT[0, :8]
         was_training = model.training
         with torch.no_grad():

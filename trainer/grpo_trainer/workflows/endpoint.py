@@ -93,7 +93,7 @@ class Endpoint:
         return web.json_response({"object": "list", "data": [model]})
 
     def _prompt(self, line: Line, messages: list[Json], tools: list[Json] | None) -> list[int]:
-        """If the messages go on from the last reply as it was given, its tokens are used, and not its text."""
+        """If the messages go on from the last reply as it was given, its tokens stand for its text."""
         known, last = len(line.said), line.last
         following = messages[known:]
         is_continued = following and messages[:known] == line.said and tools == line.tools

@@ -42,8 +42,8 @@ def function_of(workflow: Workflow, system_prompt: str | None) -> Function:
     except (Exception, SystemExit) as error:
         raise RunFailure(
             "InvalidSpec",
-            f"{who} cannot be imported: {described(error)}. The module and all that it imports must be in the "
-            "image, in the workflow's configMap or on PYTHONPATH.",
+            f"{who} cannot be imported: {described(error)}. The module and all that it imports must be in "
+            "the image, in the workflow's configMap or on PYTHONPATH.",
         ) from error
     if not any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
         raise RunFailure(
@@ -54,7 +54,7 @@ def function_of(workflow: Workflow, system_prompt: str | None) -> Function:
     except TypeError as error:
         raise RunFailure(
             "InvalidSpec",
-            f"{who} cannot be called: {error}. It gets the task, and workflow.options as keywords.",
+            f"{who} cannot be called: {error}. It gets the task, and the keywords in options.",
         ) from None
     return lambda task: function(task, **copy.deepcopy(options))
 
@@ -89,7 +89,7 @@ def _verdict(result: Any, task: LiveTask, success_reward: float) -> Verdict:
         for caller, value in outcome.rewards.items():
             if not isinstance(caller, LiveCaller):
                 raise TypeError(
-                    f"rewards are keyed by the task or by a task.trajectory(role), not by {caller!r:.60}"
+                    f"rewards are keyed by the task or a task.trajectory(role), not by {caller!r:.60}"
                 )
             _reward(caller.line.trajectory, value)
     else:
@@ -98,10 +98,10 @@ def _verdict(result: Any, task: LiveTask, success_reward: float) -> Verdict:
     rewarded = [t for t in (line.trajectory for line in task.lines) if t.steps and t.reward is not None]
     if not rewarded:
         return Verdict("Done", error="The workflow rewarded no trajectory that had called the model.")
-    if outcome.ending not in (None, *get_args(RewardedEnding)) or len(outcome.metrics) > _MAX_METRICS:
-        raise ValueError(
-            f"an Outcome ends with {', '.join(get_args(RewardedEnding))}, and has up to {_MAX_METRICS} metrics"
-        )
+    if outcome.ending not in (None, *(endings := get_args(RewardedEnding))):
+        raise ValueError(f"the ending of an Outcome is one of {', '.join(endings)}")
+    if len(outcome.metrics) > _MAX_METRICS:
+        raise ValueError(f"an Outcome can have {_MAX_METRICS} metrics")
     is_cut = any(step.is_cut for trajectory in rewarded for step in trajectory.steps)
     return Verdict(
         outcome.ending or ("ReplyTooLong" if is_cut else "Done"),
@@ -127,7 +127,7 @@ class Player:
                 loop.call_soon_threadsafe(this.cancel)
 
         attempt.on_stop(cancel)
-        # No proxy may see the key, and loading certificates for plain HTTP would take most of a short episode.
+        # No proxy may see the key, and loading certificates would take most of a short episode.
         async with openai.DefaultAsyncHttpxClient(trust_env=False, verify=False) as http:
             task = LiveTask(self.services, attempt, prompts.rows[index], prompts.messages(index), http)
             try:

@@ -122,4 +122,5 @@ def as_events(whole: Json) -> str:
         {"tool_calls": [call | {"index": at} for at, call in enumerate(calls)]} if calls else {}
     )
     part = {"index": 0, "delta": delta, "finish_reason": choice["finish_reason"]}
-    return f"data: {json.dumps(whole | {'object': 'chat.completion.chunk', 'choices': [part]})}\n\ndata: [DONE]\n\n"
+    chunk = whole | {"object": "chat.completion.chunk", "choices": [part]}
+    return f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"

@@ -1,0 +1,66 @@
+"""`grpo traces`: the episodes that a run or a benchmark has kept."""
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from grpo_api.errors import InputError
+from grpo_trainer.episodes import traces as files
+from grpo_trainer.episodes.records import Episode
+
+
+def _file(source: Path, step: int | None) -> Path:
+    if not source.is_dir():
+        return source
+    if not (kept := files.by_step(source)):
+        raise InputError(
+            f"{source}: there are no traces in it. Give the folder of a run with an environment or a "
+            "workflow, or a benchmark's episodes.jsonl."
+        )
+    if not (earlier := [number for number in kept if step is None or number <= step]):
+        raise InputError(
+            f"--step {step}: the oldest traces that are kept are of step {min(kept)}. Ask for a later one."
+        )
+    return kept[earlier[-1]]
+
+
+def _lines(episode: Episode) -> Iterator[str]:
+    reward = "no reward" if episode.reward is None else f"reward {episode.reward:g}"
+    yield f"=== {episode.task}: {episode.ending}, {reward}" + ", a success" * episode.is_success
+    if episode.error:
+        yield episode.error
+    for trajectory in episode.trajectories:
+        for step in trajectory.steps:
+            yield from (f"--- {message['role']}\n{message['content']}" for message in step.messages)
+            earned = (
+                trajectory.reward if step.reward is None and step is trajectory.steps[-1] else step.reward
+            )
+            yield f"--- {trajectory.role}{'' if earned is None else f' (reward {earned:g})'}\n{step.reply}"
+
+
+def traces(
+    source: Annotated[
+        Path, typer.Argument(help="A run's folder, or a file of episodes.", show_default=False)
+    ],
+    step: Annotated[
+        int | None, typer.Option(help="The batch that this step trained on. Default: the last.")
+    ] = None,
+    failed: Annotated[bool, typer.Option("--failed", help="Only those that raised or timed out.")] = False,
+    limit: Annotated[int | None, typer.Option(min=1, help="Episodes to print. Default: all.")] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="One line each, with token ids and log-probabilities.")
+    ] = False,
+) -> None:
+    """Read the episodes of an environment or a workflow."""
+    episodes = (each for each in files.read_episodes(_file(source, step)) if each.error or not failed)
+    for episode in islice(episodes, limit):
+        if as_json:
+            print(json.dumps(files.row(episode)))
+        else:  # a model's text must not steer the terminal
+            print(
+                "".join(c for c in "\n".join(_lines(episode)) if c.isprintable() or c in "\n\t"), end="\n\n"
+            )
