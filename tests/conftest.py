@@ -26,3 +26,10 @@ def tiny_model(tmp_path_factory):
     from support.tiny_model import write_tiny_model
 
     return write_tiny_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture(scope="session")
+def player(tmp_path_factory):
+    from episodes.players import write_player
+
+    return write_player(tmp_path_factory.mktemp("player"))

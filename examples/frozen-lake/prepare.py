@@ -32,20 +32,41 @@ def example(rules: Environment, seed: int) -> dict[str, str]:
     with opened(game) as lake:
         start = turns.introduction(rules, game, lake.instruction, lake.actions)
         asked = turns.question(rules, game, 1, lake.reset(seed), chance.randint(1, game.action_budget))
-        return {"prompt": f"{start}\n\n{asked}", "completion": f"<answer>{chance.choice(lake.actions)}</answer>"}
+        return {
+            "prompt": f"{start}\n\n{asked}",
+            "completion": f"<answer>{chance.choice(lake.actions)}</answer>",
+        }
 
 
 def tokenizer_for(prompt: str) -> PreTrainedTokenizerFast:
     """A character is a token, and so is each text that never changes."""
-    start, _, left, end = re.fullmatch(r"(.*State:\n)(.*)(\nActions left: )\d+(.*)", prompt, re.DOTALL).groups()
-    words = [start, left, end, "<user>", "<assistant>", "<answer>", "</answer>", "Up", "Down", "Left", "Right"]
+    start, _, left, end = re.fullmatch(
+        r"(.*State:\n)(.*)(\nActions left: )\d+(.*)", prompt, re.DOTALL
+    ).groups()
+    words = [
+        start,
+        left,
+        end,
+        "<user>",
+        "<assistant>",
+        "<answer>",
+        "</answer>",
+        "Up",
+        "Down",
+        "Left",
+        "Right",
+    ]
     tokens = ["<pad>", "<end>", "<unk>", *words, *string.digits, *"\n_OGP"]
     backend = Tokenizer(models.WordLevel({token: at for at, token in enumerate(tokens)}, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Split(Regex("[\\s\\S]"), "isolated")
     backend.decoder = decoders.Fuse()
     backend.add_tokens(words)
     return PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token="<pad>", eos_token="<end>", unk_token="<unk>", chat_template=TEMPLATE
+        tokenizer_object=backend,
+        pad_token="<pad>",
+        eos_token="<end>",
+        unk_token="<unk>",
+        chat_template=TEMPLATE,
     )
 
 

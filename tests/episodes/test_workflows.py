@@ -1,0 +1,261 @@
+"""Workflows, with OpenAI's own client against the endpoint, and a policy that follows a script."""
+
+import asyncio
+import contextlib
+import json
+from dataclasses import replace
+from fractions import Fraction
+
+import openai
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from episodes.own import ask
+from episodes.players import Script, play_jobs, write_rows
+from grpo_api.rewards import Reward
+from grpo_trainer.episodes.chat import Chat
+from grpo_trainer.failures import RunFailure
+from grpo_trainer.prompts import select_prompts
+from grpo_trainer.rewards import countdown
+from grpo_trainer.rewards.grader import Grader, GradingContext, RewardError, Sample
+from grpo_trainer.rows import load_rows
+from grpo_trainer.workflows.playing import player_of
+from support.runs import make_spec
+
+HI = [{"role": "user", "content": "Hi"}]
+OWN = {"name": "custom", "function": "episodes.own:troubled"}
+PUZZLE = {"nums": [3, 5, 2], "target": 13}
+
+
+@pytest.fixture
+def play(tokenizer, tmp_path):
+    def played(workflow, reply=lambda _: "Yes", rows=({"prompt": "Hi"},), rewards=None, **limits):
+        dataset = {"path": write_rows(tmp_path / "rows.jsonl", rows), "maxPromptTokens": 400}
+        named = OWN if callable(workflow) else workflow
+        spec = make_spec(dataset=dataset, workflow=named, rewards=rewards, episodes={"groups": 1})
+        prompts, script = select_prompts(load_rows(spec.dataset), spec, tokenizer), Script(tokenizer, reply)
+        with player_of(spec, Chat(tokenizer, None), GradingContext(100), None) as player:
+            player = replace(player, function=workflow) if callable(workflow) else player
+            episodes = play_jobs(
+                [player.job(prompts, at) for at in prompts.kept], script, **{"tries": 1} | limits
+            )
+        return episodes, script.prompts
+
+    return played
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_right"),
+    [
+        ("3 + 5 * 2", True),
+        (" (2*5)\n+3 ", True),
+        ("3 - (-5) * 2", True),
+        ("(3 + 5) * 2", False),
+        ("3 + 5 + 5", False),
+        ("13", False),
+        ("3 + 5 * 2 = 13", False),
+        ("3 + 5 * 2 * 1", False),
+        ("3 + 5(2)", False),
+        ("3 / (5 - 5)", False),
+        ("...", False),
+        ("()", False),
+        ("(" * 240 + "3+5*2" + ")" * 240, False),
+        ("__import__('os')", False),
+        (None, False),
+    ],
+)
+def test_countdown_takes_each_number_once_and_only_the_four_operations(answer, is_right):
+    assert countdown.is_solution(answer, *countdown.problem_of(PUZZLE)) == is_right
+
+
+@pytest.mark.parametrize(("answer", "target"), [("2**3", 8), ("2//3", 0)])
+def test_countdown_has_no_powers_and_no_floor(answer, target):
+    assert not countdown.is_solution(answer, *countdown.problem_of({"nums": [2, 3], "target": target}))
+
+
+@settings(derandomize=True, max_examples=100)
+@given(
+    st.lists(st.tuples(st.sampled_from("+-*/"), st.integers(1, 99)), min_size=1, max_size=4),
+    st.integers(1, 99),
+)
+def test_countdown_agrees_with_exact_arithmetic(operations, first):
+    text, value = str(first), Fraction(first)
+    for sign, number in operations:
+        text = f"({text} {sign} {number})"
+        value = {"+": value + number, "-": value - number, "*": value * number, "/": value / number}[sign]
+    numbers = [first, *(number for _, number in operations)]
+    assert countdown.is_solution(text, numbers, value)
+    assert not countdown.is_solution(text, numbers, value + Fraction(1, 1000))
+    assert not countdown.is_solution(text, [*numbers, 1], value)
+
+
+def test_countdown_is_a_plain_reward_that_reads_the_answer_after_the_thinking():
+    texts = ["<think><answer>1</answer></think><answer>3+5*2</answer><answer>1</answer>", "3+5*2"]
+    with Grader([Reward(name="countdown")], GradingContext(10)) as grader:
+        rows = [PUZZLE, {"nums": "[3, 5, 2]", "target": "13"}]
+        grades = grader.grade([Sample(HI, text, [], row, 0) for row in rows for text in texts])
+        assert grader.settle(grades).values == [[1], [0], [1], [0]]
+        with pytest.raises(RewardError, match="list of numbers in 'nums'"):
+            grader.grade([Sample(HI, "", [], {"nums": "3 5", "target": 1}, 0)])
+
+
+@pytest.mark.parametrize(
+    ("verdict", "reward"), [("1", 1), (" 2 ", 0), ("0", 0), ("3", 0), ("-2", 0), ("one", 0)]
+)
+def test_judge_earns_what_its_choice_does_and_sees_no_reasoning(verdict, reward, play):
+    answers = iter(["secret <answer>3+5*2</answer>", "secret <answer>3+5+2</answer>"])
+
+    def reply(prompt):
+        if "These answers" not in prompt:
+            return next(answers)
+        is_swapped = "1. 3+5+2" in prompt  # the solvers call at the same time
+        return f"<answer>{ {'1': '2', ' 2 ': '1'}.get(verdict, verdict) if is_swapped else verdict }</answer>"
+
+    (episode,), prompts = play({"name": "solver_judge"}, reply, [PUZZLE])
+    earned = sorted((each.role, each.reward) for each in episode.trajectories)
+    assert (earned, episode.is_success) == ([("judge", reward), ("solver", 0), ("solver", 1)], reward == 1)
+    assert ("3, 5, 2" in prompts[0], "equals 13" in prompts[2], "secret" in prompts[2]) == (True, True, False)
+
+
+def test_multi_turn_tries_again_until_right_or_out_of_turns_or_room(play):
+    rows = [{"prompt": "easy"}, {"prompt": "hard"}, {"prompt": "hard" * 90}]
+
+    def reply(prompt):
+        return "yes" if "easy" in prompt and "Again" in prompt else "no"
+
+    workflow = {"name": "multi_turn", "maxTurns": 4, "feedback": "Again, please"}
+    episodes, _ = play(workflow, reply, rows, [{"name": "format", "pattern": "yes"}])
+    assert [(each.ending, len(each.steps), each.reward, each.metrics) for each in episodes] == [
+        ("Done", 2, 1, {"rewards/format": 1}),
+        ("MaxTurns", 4, 0, {"rewards/format": 0}),
+        ("PromptTooLong", 2, 0, {"rewards/format": 0}),
+    ]
+    assert [step.continues for step in episodes[1].steps] == [False, True, True, True]
+
+
+def test_conversation_goes_on_from_the_sampled_tokens_unless_it_is_edited(play, tokenizer):
+    async def flow(task):
+        messages = [*HI, {"role": "assistant", "content": await ask(task, HI)}, *HI]
+        await ask(task, messages)
+        await ask(task, [*HI, {"role": "assistant", "content": "edited"}, *HI])
+        return 1
+
+    # The text of a reply has lost its special tokens, so tokenising it again would give other ones.
+    (episode,), prompts = play(flow, lambda _: "a<unk>b")
+    assert prompts[1:] == ["u:Hi\na:a<unk>b<eos>\nu:Hi\na:", "u:Hi\na:edited\nu:Hi\na:"]
+    assert [(step.reply, step.continues) for step in episode.steps] == [
+        ("ab", False),
+        ("ab", True),
+        ("ab", False),
+    ]
+    assert [tokenizer.decode(ids) for ids in episode.trajectories[0].prompts()] == prompts
+
+
+def test_endpoint_is_on_loopback_and_takes_only_the_keys_of_living_episodes(play):
+    keys, refused = [], []
+
+    async def flow(task):
+        assert task.base_url.startswith("http://127.0.0.1:")
+        for key in ("guess", *keys):
+            for call in (
+                lambda c: c.chat.completions.create(model="m", messages=HI),
+                lambda c: c.models.list(),
+            ):
+                try:
+                    await call(task.client.with_options(api_key=key))
+                except openai.AuthenticationError:
+                    refused.append(key)
+        keys.append(task.api_key)
+        await ask(task, HI)
+        return len((await task.client.models.list()).data)
+
+    episodes, prompts = play(flow, rows=[{}, {"id": 1}], max_parallel=1)
+    assert ([each.reward for each in episodes], len(prompts)) == ([1, 1], 2)
+    assert refused == ["guess"] * 4 + [keys[0]] * 2
+
+
+def test_endpoint_serves_tools_streams_stops_and_limits(play):
+    call, seen = {"name": "add", "arguments": {"a": 1}}, {}
+    tools = [{"type": "function", "function": {"name": "add"}}]
+
+    async def flow(task):
+        create = task.client.chat.completions.create
+        first = (await create(model="m", messages=HI, tools=tools)).choices[0]
+        (wanted,) = first.message.tool_calls
+        seen["call"] = (
+            first.finish_reason,
+            first.message.content,
+            wanted.function.name,
+            wanted.function.arguments,
+        )
+        result = {"role": "tool", "tool_call_id": wanted.id, "content": [{"type": "text", "text": "2"}]}
+        chunks = await create(model="m", messages=[*HI, first.message, result], tools=tools, stream=True)
+        seen["stream"] = [chunk.choices[0].delta.content async for chunk in chunks]
+        seen["stop"] = await ask(task, HI, stop=["<tool", "me"], temperature=0)
+        cut = await create(model="m", messages=HI, max_tokens=2)
+        seen["cut"] = cut.choices[0].finish_reason, cut.usage.completion_tokens
+        for options in ({"n": 2}, {"response_format": {"type": "json_object"}}, {"tool_choice": "required"}):
+            with contextlib.suppress(openai.BadRequestError):
+                seen["accepted"] = await ask(task, HI, **options)
+        return 1
+
+    (episode,), _ = play(
+        flow, lambda p: "Done" if "t:2" in p else f"Let me. <tool_call>{json.dumps(call)}</tool_call>"
+    )
+    assert seen == {
+        "call": ("tool_calls", "Let me.", "add", '{"a": 1}'),
+        "stream": ["Done"],
+        "stop": "Let ",
+        "cut": ("length", 2),
+    }
+    assert (episode.steps[1].continues, episode.ending) == (True, "ReplyTooLong")
+
+
+def test_episode_that_raises_or_hangs_costs_itself_alone_and_is_counted(play):
+    troubles = ["block", "wait", "raise", "exit", "overflow", "text", "none", "fine"]
+    episodes, _ = play(OWN, rows=[{"trouble": each} for each in troubles], timeout_seconds=2, tries=2)
+    assert [(each.ending, each.tries, each.reward is not None) for each in episodes] == [
+        ("TimedOut", 1, False),
+        ("TimedOut", 1, False),
+        ("Error", 2, False),
+        ("Error", 2, False),
+        ("PromptTooLong", 1, False),
+        ("Error", 2, False),
+        ("Done", 1, False),
+        ("Done", 1, True),
+    ]
+    assert ("returned 'good'" in episodes[5].error, "maxPromptTokens is 400" in episodes[4].error) == (
+        True,
+        True,
+    )
+
+
+def test_no_more_episodes_run_at_once_than_allowed_and_a_slow_one_holds_none_back(play):
+    running, counts, ended = set(), [], []
+
+    async def flow(task):
+        running.add(task.row["id"])
+        counts.append(len(running))
+        while task.row["id"] == 0 and len(ended) < 5:
+            await asyncio.sleep(0.01)
+        await ask(task, HI)
+        running.remove(task.row["id"])
+        ended.append(task.row["id"])
+        return 1
+
+    play(flow, rows=[{"id": number} for number in range(6)], max_parallel=2, timeout_seconds=30)
+    assert (max(counts), ended) == (2, [1, 2, 3, 4, 5, 0])
+
+
+@pytest.mark.parametrize(
+    ("workflow", "said"),
+    [
+        ({"function": "nowhere:flow"}, "cannot be imported: ModuleNotFoundError"),
+        ({"function": "episodes.own:not_async"}, "is not an async function"),
+        ({"options": {"depth": 2}}, "unexpected keyword argument 'depth'"),
+    ],
+)
+def test_function_that_cannot_be_called_is_refused_at_the_start(workflow, said, play):
+    with pytest.raises(RunFailure, match=said):
+        play(OWN | workflow)
