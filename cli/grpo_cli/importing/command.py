@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -30,7 +31,17 @@ class TrlChoice(StrEnum):
     CURRENT = "current"
 
 
+def _episode_batch(spec: GRPORunSpec) -> str:
+    episodes, steps = spec.episodes, spec.passes_per_batch
+    groups = f"{spec.algorithm.generations} for each of {episodes.groups} tasks"
+    kept = f", filtered to {episodes.filter.share:.0%} of the tasks" if episodes.filter else ""
+    trained = f"trained on in {steps} optimiser step{'s' * (steps > 1)}"
+    return f"effective batch {spec.batch_size} episodes ({groups}){kept}, {trained}"
+
+
 def effective_batch(spec: RunSpec) -> str:
+    if isinstance(spec, GRPORunSpec) and spec.has_episodes:
+        return _episode_batch(spec)
     workers, per_pass = spec.workers, spec.training.per_device_batch_size
     size = spec.batch_size if isinstance(spec, GRPORunSpec) else spec.step_size
     devices = f"{workers.world_size} {'GPU' if workers.gpus else 'CPU'}{'s' * (workers.world_size > 1)}"
@@ -93,15 +104,20 @@ def converted(runs: Sequence[Imported], name: str | None, *, as_sweep: bool) -> 
 
 
 def import_(
-    files: Annotated[list[Path], typer.Argument(help="GRPO or SFT recipes of open-r1.", show_default=False)],
-    nodes: Annotated[int, typer.Option(min=1, max=512, help="Training nodes.")] = 1,
+    files: Annotated[
+        list[Path],
+        typer.Argument(help="Recipes of open-r1, or configs of RAGEN or rLLM.", show_default=False),
+    ],
+    nodes: Annotated[
+        int | None, typer.Option(min=1, max=512, help="Training nodes. Default: the config's, or 1.")
+    ] = None,
     gpus: Annotated[
         int | None,
         typer.Option(
             min=0,
             max=MOST_GPUS,
             help="Trainer GPUs on each node, without vLLM's. Defaults to what is left of 8, or the nearest "
-            "count that fits the batch. 0 trains on the CPU.",
+            "count that fits the batch; for RAGEN and rLLM, to the config's. 0 trains on the CPU.",
         ),
     ] = None,
     name: Annotated[
@@ -117,6 +133,19 @@ def import_(
     trl: Annotated[
         TrlChoice | None,
         typer.Option(help="The TRL whose defaults the recipe relied on. Default: the oldest with its keys."),
+    ] = None,
+    dataset: Annotated[
+        str | None, typer.Option(help="rLLM: a Hub id or a file. Default: the tutorial's countdown tasks.")
+    ] = None,
+    validation: Annotated[
+        str | None, typer.Option(help="rLLM: the held-out rows, as a split of the data set or a file.")
+    ] = None,
+    workflow: Annotated[
+        str | None,
+        typer.Option(help="rLLM: single_turn, multi_turn, solver_judge (the default), or module:function."),
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="RAGEN: batches to train on. Default: the config's, or 200.")
     ] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="Write one GRPOSweep of all the recipes.")] = False,
     set_: Annotated[
@@ -134,6 +163,7 @@ def import_(
         keys, fields = _assignments(set_ or ())
         config = Source.read(launcher) if launcher else None
         options = Options(nodes, gpus, config, hub_owner, trl.value if trl else None, fields)
+        options = replace(options, dataset=dataset, validation=validation, workflow=workflow, steps=steps)
         documents, told = converted(_import_all(files, keys, options), name, as_sweep=sweep)
     except InputError as error:
         raise InputError(redacted(str(error))) from None

@@ -5,7 +5,7 @@ from typing import Any
 
 # Not `eos_token` or `max_new_tokens`, which are about text.
 _KEY = re.compile(
-    r"^token$|(hub|hf|auth|access|api|wandb)_?token$|secret|passw(or)?d|api_?key|access_?key|credential",
+    r"^token$|(hub|hf|auth|admin|access|api|wandb)_?token$|secret|passw(or)?d|api_?key|access_?key|credential",
     re.IGNORECASE,
 )
 _VALUE = re.compile(r"\b(hf_|e2b_|ghp_|sk-)[A-Za-z0-9]{20,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")

@@ -114,7 +114,8 @@ class Draft:
 
     def leave_out(self, keys: Iterable[str], topic: Topic, reason: str) -> None:
         """Notes those of the keys that the recipe has and that nothing has taken."""
-        if left := [key for key in self.present(keys) if key in self.unclaimed]:
+        unclaimed = set(self.unclaimed if (present := self.present(keys)) else ())
+        if left := [key for key in present if key in unclaimed]:
             self.note(topic, left, reason)
 
     @property

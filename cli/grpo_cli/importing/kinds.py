@@ -5,10 +5,15 @@ from dataclasses import dataclass
 
 from grpo_api.errors import InputError
 from grpo_cli.importing.draft import Imported
+from grpo_cli.importing.layers import composed
 from grpo_cli.importing.open_r1.recipes import import_grpo, import_sft
+from grpo_cli.importing.ragen.config import import_ragen
+from grpo_cli.importing.rllm.config import import_rllm
 from grpo_cli.importing.source import Options, Source
 
-_ONLY_RECIPES = "`grpo import` reads the GRPO and SFT recipes of open-r1 and TRL"
+_ONLY_RECIPES = (
+    "`grpo import` reads the GRPO and SFT recipes of open-r1 and TRL, and RAGEN's and rLLM's configs"
+)
 _AS_LAUNCHER = "Name a recipe, and give this file with --accelerate"
 
 
@@ -19,6 +24,7 @@ class Kind:
     name: str
     importer: Callable[[Source, Options], Imported] | None = None
     advice: str = _ONLY_RECIPES
+    flags: str = "--accelerate --hub-owner --trl"
 
 
 # The first that matches holds.
@@ -26,9 +32,9 @@ KINDS = (
     Kind("apiVersion", "a Kubernetes manifest", advice="It needs no import; try `grpo validate`"),
     Kind("compute_environment distributed_type", "an accelerate config", advice=_AS_LAUNCHER),
     Kind("zero_optimization train_micro_batch_size_per_gpu", "a DeepSpeed config", advice=_AS_LAUNCHER),
-    Kind("es_manager agent_proxy", "a RAGEN config"),
-    Kind("rllm", "an rLLM config"),
-    Kind("actor_rollout_ref", "a verl config"),
+    Kind("es_manager agent_proxy", "a RAGEN config", import_ragen, flags="--steps"),
+    Kind("rllm", "an rLLM config", import_rllm, flags="--dataset --validation --workflow"),
+    Kind("actor_rollout_ref", "a verl config", advice="If it is for rLLM, add the line `rllm: {}`"),
     Kind("envs", "a Q-RAG config"),
     Kind("log_history", "a trainer's state", advice="`grpo doctor` reads it"),
     Kind("architectures model_type", "a model's config"),
@@ -59,9 +65,12 @@ KINDS = (
 
 
 def imported(source: Source, options: Options) -> Imported:
+    keys = composed(source)[0].values
     for kind in KINDS:
-        if mark := next((key for key in kind.marks.split() if key in source.values), None):
+        if mark := next((key for key in kind.marks.split() if key in keys), None):
             if kind.importer:
+                if flag := next((flag for flag in options.flags if flag not in kind.flags.split()), None):
+                    raise InputError(f"{source.path}: {flag}: does not apply to {kind.name}. Remove it.")
                 return kind.importer(source, options)
             raise InputError(f"{source.path}: {mark}: this is {kind.name}. {kind.advice}.")
     raise InputError(f"{source.path}: model_name_or_path: is missing, so this is no recipe. {_ONLY_RECIPES}.")

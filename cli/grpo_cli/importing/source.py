@@ -41,7 +41,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Options:
-    nodes: int = 1
+    nodes: int | None = None
     gpus: int | None = None
     launcher: Source | None = None
     """An accelerate or DeepSpeed config."""
@@ -49,3 +49,21 @@ class Options:
     trl: str | None = None
     fields: Mapping[str, object] = field(default_factory=dict)
     """Values by path in the spec, which have the last word."""
+    dataset: str | None = None
+    validation: str | None = None
+    workflow: str | None = None
+    steps: int | None = None
+
+    @property
+    def flags(self) -> list[str]:
+        """Those that are given, of the flags that only some kinds of file take."""
+        values = {
+            "--accelerate": self.launcher,
+            "--hub-owner": self.hub_owner,
+            "--trl": self.trl,
+            "--dataset": self.dataset,
+            "--validation": self.validation,
+            "--workflow": self.workflow,
+            "--steps": self.steps,
+        }
+        return [flag for flag, value in values.items() if value is not None]

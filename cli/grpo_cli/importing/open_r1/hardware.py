@@ -1,8 +1,6 @@
 """What a recipe leaves to its launch script: GPUs, sharding and disk."""
 
 import copy
-import math
-import re
 from dataclasses import dataclass
 
 from grpo_api.overrides import assign
@@ -14,6 +12,7 @@ from grpo_cli.importing.draft import Draft
 from grpo_cli.importing.launcher import Sharding
 from grpo_cli.importing.notes import Topic
 from grpo_cli.importing.source import Source
+from grpo_cli.importing.volumes import size_volumes
 
 NODE_GPUS = 8
 MOST_GPUS = 72
@@ -26,10 +25,6 @@ _NEED_A_GPU = (
     "liger",
     "trainerArgs.tf32",
 )
-_BILLIONS = re.compile(r"(?<![a-z\d.])(?:(\d{1,3})x)?(\d{1,4}(?:\.\d+)?)b(?![a-z\d])", re.IGNORECASE)
-_DEFAULT_STORAGE_GIB, _DEFAULT_WEIGHTS_GIB = 100, 32
-# Bytes for each parameter, and the margin for names that round down: Qwen's 7B has 7.6.
-_EXPORT_BYTES, _CHECKPOINT_BYTES, _MARGIN = 2, 12, 1.25
 
 
 def _without_batch_rules(draft: Draft) -> RunSpec:
@@ -80,7 +75,7 @@ def _grpo_gpus(draft: Draft, spec: GRPORunSpec) -> int:
     per_generation = spec.trainer_args.steps_per_generation
     shared = draft.get("vllm_tensor_parallel_size", int) if spec.engine == "Colocated" else None
     batch = _Batch(
-        draft.options.nodes,
+        draft.options.nodes or 1,
         spec.training.per_device_batch_size,
         per_generation or spec.training.gradient_accumulation_steps,
         draft.at("algorithm.generations") or Algorithm().generations,
@@ -147,20 +142,6 @@ def _sharding(draft: Draft, gpus: int) -> None:
         draft.note(Topic.ASSUMED, (), text)
 
 
-def _sizes(draft: Draft, spec: RunSpec) -> None:
-    """Our default volumes hold a small model only."""
-    sizes = _BILLIONS.findall((spec.model.name or "").rstrip("/").rpartition("/")[2])
-    billions = _MARGIN * max((int(experts or 1) * float(size) for experts, size in sizes), default=0)
-    save = _EXPORT_BYTES + (0 if spec.training.lora else _CHECKPOINT_BYTES)
-    disk = 50 * math.ceil(billions * (_EXPORT_BYTES + save * (spec.checkpoints.keep + 1)) / 50)
-    is_chosen = any(path.startswith(("storage.size", "storage.existing")) for path in draft.options.fields)
-    if disk > _DEFAULT_STORAGE_GIB and not is_chosen:
-        draft.put("storage.size", f"{disk}Gi")
-        draft.note(Topic.ASSUMED, (), "spec.storage.size is estimated from the size in the model's name")
-    if spec.has_sidecar and (weights := math.ceil(billions * _EXPORT_BYTES)) > _DEFAULT_WEIGHTS_GIB:
-        draft.put("rollout.sidecar.weightsSize", f"{weights}Gi")
-
-
 def carry_hardware(draft: Draft) -> None:
     """Needs the rest of the spec, and raises InvalidRun if that is wrong."""
     if draft.options.gpus == 0:
@@ -172,7 +153,7 @@ def carry_hardware(draft: Draft) -> None:
     elif gpus is None:
         gpus = NODE_GPUS
         draft.note(Topic.ASSUMED, (), f"{gpus} GPUs a node, as in open-r1. --gpus changes it, and the batch")
-    draft.put("workers.nodes", draft.options.nodes, "--nodes")
+    draft.put("workers.nodes", draft.options.nodes or 1, "--nodes")
     draft.put("workers.gpus", gpus, "--gpus")
     _sharding(draft, gpus)
-    _sizes(draft, spec)
+    size_volumes(draft, spec)

@@ -1,20 +1,18 @@
 """The keys that GRPO and SFT recipes share, and that are more than a field under another name."""
 
 from grpo_cli.importing.draft import Draft
+from grpo_cli.importing.locations import LOCAL, MOUNT, is_file, is_folder
 from grpo_cli.importing.notes import Topic
 from grpo_cli.importing.open_r1.keys import HUB_DATASET_FIELDS, LORA_FIELDS
 
-_FILES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
-_LOCAL = ("/", "./", "../", "~")
-_MOUNT = "the pods must see this path; mount it with spec.workers.volumes and volumeMounts"
 _DTYPES = {"bfloat16": "bfloat16", "float16": "float16", "float32": "float32", "auto": "bfloat16"}
 
 
 def carry_model(draft: Draft) -> None:
     if not (name := draft.get("model_name_or_path", str)):
         draft.refuse("model_name_or_path", "is missing; name a model on the Hub, or a folder")
-    elif name.startswith(_LOCAL) or name.count("/") > 1:
-        draft.note(Topic.TO_DO, ["model_name_or_path"], _MOUNT)
+    elif is_folder(name):
+        draft.note(Topic.TO_DO, ["model_name_or_path"], MOUNT)
     key = "dtype" if draft.has("dtype") else "torch_dtype"
     draft.leave_out({"torch_dtype"} - {key}, Topic.NO_EFFECT, "dtype replaces it")
     loaded = _DTYPES.get((draft.get(key, str) or "float32").removeprefix("torch."))
@@ -38,7 +36,7 @@ def carry_dataset(draft: Draft) -> None:
         draft.refuse("dataset_mixture", f"a run reads one data set; {fix}")
     elif not name:
         draft.refuse(key, "is missing; name a data set on the Hub, or a JSONL, JSON, CSV or Parquet file")
-    elif name.lower().endswith(_FILES):
+    elif is_file(name):
         draft.put("dataset.path", name, key)
         draft.leave_out(HUB_DATASET_FIELDS, Topic.NO_EFFECT, "a file has no subsets or splits")
     else:
@@ -47,8 +45,8 @@ def carry_dataset(draft: Draft) -> None:
             draft.copy(each, path)
         if draft.at("dataset.split") == "train":
             del draft.spec["dataset"]["split"]
-    if name and (name.startswith(_LOCAL) or draft.at("dataset.path")):
-        draft.note(Topic.TO_DO, [key], _MOUNT)
+    if name and (name.startswith(LOCAL) or draft.at("dataset.path")):
+        draft.note(Topic.TO_DO, [key], MOUNT)
 
 
 def carry_length(draft: Draft) -> None:

@@ -1,0 +1,1 @@
+"""Imports the configs of RAGEN."""

@@ -1,0 +1,19 @@
+"""Where metrics go."""
+
+from grpo_cli.importing.notes import Topic
+from grpo_cli.importing.verl.draft import ConfigDraft
+
+_LOGGER, _PROJECT = "trainer.logger", "trainer.project_name"
+
+
+def carry_loggers(draft: ConfigDraft) -> None:
+    """W&B is used only where the file asks for it, as it needs a Secret."""
+    names = {str(name).lower() for name in draft.take(_LOGGER, list) or ()}
+    if "wandb" in names:
+        draft.copy(_PROJECT, "logging.wandb.project")
+        draft.put("logging.wandb.secretName", "wandb", _LOGGER)
+        text = "for W&B, `kubectl create secret generic wandb --from-literal WANDB_API_KEY=...`"
+        draft.note(Topic.TO_DO, (), text)
+    draft.skip(_PROJECT, "trainer.logger does not name wandb")
+    if names - {"console", "tensorboard", "wandb"}:
+        draft.note(Topic.DIFFERS, [_LOGGER], "only the log, TensorBoard and W&B are written")

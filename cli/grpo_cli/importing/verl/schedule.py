@@ -1,0 +1,91 @@
+"""The optimiser, and all that verl counts in batches and we count in optimiser steps."""
+
+from grpo_cli.importing.notes import Topic
+from grpo_cli.importing.verl.draft import ConfigDraft
+from grpo_cli.importing.verl.keys import ACTOR, DEFAULTS, OPTIM, ROLLOUT
+
+BATCHES = "trainer.total_training_steps"
+_MOST_KEPT = 50
+
+
+def carry_updates(draft: ConfigDraft, sequences: int) -> int:
+    """Returns the optimiser steps of a batch that has so many sequences."""
+    size, epochs = f"{ACTOR}.ppo_mini_batch_size", f"{ACTOR}.ppo_epochs"
+    per_step = draft.number(size) * draft.number(f"{ROLLOUT}.n")
+    updates: int = max(-(-sequences // per_step), 1)
+    draft.put("episodes.updates", updates, size)
+    draft.put("algorithm.iterations", iterations := int(draft.number(epochs)), epochs)
+    if sequences % per_step:
+        text = f"steps of {per_step} do not divide a batch's {sequences} sequences, so each takes fewer"
+        draft.note(Topic.DIFFERS, [size, *draft.present([f"{ROLLOUT}.n"])], text)
+    return updates * iterations
+
+
+def _optimiser(draft: ConfigDraft) -> None:
+    draft.copy(f"{OPTIM}.lr", "training.learningRate")
+    draft.copy(f"{OPTIM}.weight_decay", "training.weightDecay")
+    draft.copy(f"{ACTOR}.grad_clip", "training.maxGradNorm")
+    key = f"{OPTIM}.betas"
+    if len(betas := draft.take(key, list) or []) != 2:
+        draft.refuse(key, "must be two numbers, such as [0.9, 0.999]")
+    elif betas != DEFAULTS[key]:
+        draft.put("trainerArgs.adam_beta1", betas[0], key)
+        draft.put("trainerArgs.adam_beta2", betas[1], key)
+
+
+def _learning_rates(draft: ConfigDraft, steps_a_batch: int) -> None:
+    steps, ratio = f"{OPTIM}.lr_warmup_steps", f"{OPTIM}.lr_warmup_steps_ratio"
+    if (batches := draft.number(steps, least=-1)) >= 0:
+        draft.put("training.warmupSteps", batches * steps_a_batch or None, steps)
+        draft.skip(ratio, "lr_warmup_steps overrides it")
+    else:
+        draft.copy(ratio, "training.warmupRatio")
+    warms_up = draft.at("training.warmupSteps") or draft.at("training.warmupRatio")
+    older, newer, floor = f"{OPTIM}.warmup_style", f"{OPTIM}.lr_scheduler_type", f"{OPTIM}.min_lr_ratio"
+    key = older if draft.has(older) else newer
+    name = draft.choice(key, {"constant": "constant" + "_with_warmup" * bool(warms_up), "cosine": "cosine"})
+    if name == "cosine" and (least := draft.number(floor, float, 0, 1)):
+        name = "cosine_with_min_lr"
+        draft.put("training.schedulerArgs", {"min_lr_rate": least}, floor)
+    draft.put("training.scheduler", name, key)
+    draft.skip(newer, "warmup_style overrides it")
+    draft.skip(floor, "the learning rate does not decay")
+
+
+def _checkpoints(draft: ConfigDraft, steps_a_batch: int) -> None:
+    keys = ["trainer.save_freq", *["trainer.test_freq"] * bool(draft.at("benchmarks"))]
+    intervals = {key: batches for key in keys if (batches := draft.number(key, least=-1)) > 0}
+    if not intervals:
+        draft.note(Topic.DIFFERS, keys, "the run saves at every 10% of its steps, as it resumes from saves")
+    else:
+        key = min(intervals, key=intervals.__getitem__)
+        draft.put("checkpoints.every", intervals[key] * steps_a_batch, key)
+        if {intervals.get(each) for each in keys} != {intervals[key]}:
+            text = f"each save is validated, so both happen every {intervals[key]} batches"
+            draft.note(Topic.DIFFERS, keys, f"{text}; spec.checkpoints.every counts optimiser steps")
+    key = "trainer.max_actor_ckpt_to_keep"
+    if 0 < (kept := draft.take(key, int) or 0) <= _MOST_KEPT:
+        draft.put("checkpoints.keep", kept, key)
+    else:
+        text = f"the newest 2 saves are kept, and not all; spec.checkpoints.keep goes up to {_MOST_KEPT}"
+        draft.note(Topic.DIFFERS, [key], text)
+
+
+def _length(draft: ConfigDraft, steps_a_batch: int) -> None:
+    if draft.options.steps:
+        draft.put("training.maxSteps", draft.options.steps * steps_a_batch, "--steps")
+        draft.skip(BATCHES, "--steps holds instead", Topic.DIFFERS)
+    elif draft.get(BATCHES, int) is not None:
+        draft.put("training.maxSteps", draft.number(BATCHES) * steps_a_batch, BATCHES)
+    else:
+        epochs = draft.number("trainer.total_epochs")
+        draft.put("training.epochs", None if epochs == 1 else epochs, "trainer.total_epochs")
+    draft.skip("trainer.total_epochs", "a number of batches ends the run instead")
+
+
+def carry_schedule(draft: ConfigDraft, steps_a_batch: int) -> None:
+    """Comes after the benchmark, as validation bears on the saves."""
+    _optimiser(draft)
+    _learning_rates(draft, steps_a_batch)
+    _length(draft, steps_a_batch)
+    _checkpoints(draft, steps_a_batch)
