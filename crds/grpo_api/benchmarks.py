@@ -23,19 +23,46 @@ Day = Annotated[str, Field(max_length=10, pattern=r"^20[0-9]{2}-(0[1-9]|1[0-2])-
 _RELEASE_RANGE = "^v[1-9]_v[1-9]$"
 
 
-class Benchmark(ApiModel):
-    """A test of the starting model and of every export."""
+class BenchmarkBase(ApiModel):
+    """What the operator reads of a benchmark, whatever kind of model it tests."""
 
-    name: BenchmarkName = Field(
-        description="Which benchmark. `custom` is a held-out file of your own, `environment` plays puzzles, "
-        "and `workflow` runs the run's workflow on held-out rows."
-    )
+    name: str
     alias: str | None = Field(
         None,
         max_length=32,
         pattern=r"^[a-z0-9][a-z0-9_-]*$",
         examples=["held-out", "lcb_2025"],
         description="Name in the status and on the volume, to tell two uses of one benchmark apart.",
+    )
+    gpus: int | None = Field(None, ge=0, le=72, description="GPUs of each Job. 0 uses the CPU.")
+    resources: Resources | None = Field(
+        None, description="CPU and memory of each Job. GPUs are added for you."
+    )
+
+    @property
+    def label(self) -> str:
+        """The name of this benchmark in the status and on the volume. It must be unique in a run."""
+        return self.alias or self.name
+
+    @property
+    def runs_code(self) -> bool:
+        return False
+
+    @property
+    def runs_model(self) -> bool:
+        return True
+
+    @property
+    def needs_reader(self) -> bool:
+        return False
+
+
+class Benchmark(BenchmarkBase):
+    """A test of the starting model and of every export."""
+
+    name: BenchmarkName = Field(
+        description="Which benchmark. `custom` is a held-out file of your own, `environment` plays puzzles, "
+        "and `workflow` runs the run's workflow on held-out rows."
     )
     path: PathText | None = Field(
         None,
@@ -109,9 +136,6 @@ class Benchmark(ApiModel):
     )
     gpus: int | None = Field(
         None, ge=0, le=72, description="GPUs of each Job, which then generates with vLLM. 0 uses the CPU."
-    )
-    resources: Resources | None = Field(
-        None, description="CPU and memory of each Job. GPUs are added for you."
     )
 
     rules: ClassVar = (
@@ -194,9 +218,8 @@ class Benchmark(ApiModel):
         )
 
     @property
-    def label(self) -> str:
-        """The name of this benchmark in the status and on the volume. It must be unique in a run."""
-        return self.alias or self.name
+    def runs_model(self) -> bool:
+        return not self.completions_path
 
     @property
     def runs_code(self) -> bool:

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from grpo_api.base import ApiModel, Json, Rule, ShortText
 from grpo_api.benchmarks import PLAYED
-from grpo_api.run_spec import RunSpec
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.sft_args import SFTArgs
 from grpo_api.training import DataSource, Training
 
@@ -59,11 +59,11 @@ class SupervisedTraining(Training):
     learning_rate: float = Field(2e-5, ge=0, le=1, description="Peak learning rate.")
 
 
-class SFTRunSpec(RunSpec):
+class SFTRunSpec(LanguageRunSpec):
     """What to fine-tune, on what, and where."""
 
     kind: ClassVar = "SFTRun"
-    fixed_fields: ClassVar = (*RunSpec.fixed_fields, "sequences")
+    fixed_fields: ClassVar = (*LanguageRunSpec.fixed_fields, "sequences")
 
     dataset: Examples = Field(description="The text to imitate.")
     training: SupervisedTraining = Field(
@@ -76,7 +76,7 @@ class SFTRunSpec(RunSpec):
     )
 
     rules: ClassVar = (
-        *RunSpec.rules,
+        *LanguageRunSpec.rules,
         Rule(
             "!self.liger || self.workers.gpus > 0",
             "Liger's kernels need a GPU; remove this, or set workers.gpus",

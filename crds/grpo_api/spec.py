@@ -1,5 +1,6 @@
 """The spec of a GRPORun, with the rules that span its parts."""
 
+import math
 from typing import ClassVar
 
 from pydantic import ByteSize, Field, TypeAdapter
@@ -8,9 +9,9 @@ from grpo_api import episode_rules
 from grpo_api.base import Json, Problem, Rule
 from grpo_api.environments import Environment
 from grpo_api.episodes import Episodes, Workflow
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.rewards import Reward
 from grpo_api.rollout import Engine, Rollout
-from grpo_api.run_spec import RunSpec
 from grpo_api.trainer_args import TrainerArgs
 from grpo_api.training import Algorithm, Dataset, Update
 
@@ -32,12 +33,12 @@ def _label(reward: str) -> str:
     )
 
 
-class GRPORunSpec(RunSpec):
+class GRPORunSpec(LanguageRunSpec):
     """What to train, on what, and where."""
 
     kind: ClassVar = "GRPORun"
     fixed_fields: ClassVar = (
-        *RunSpec.fixed_fields,
+        *LanguageRunSpec.fixed_fields,
         "rewards",
         "environment",
         "workflow",
@@ -71,7 +72,7 @@ class GRPORunSpec(RunSpec):
     )
 
     rules: ClassVar = (
-        *RunSpec.rules,
+        *LanguageRunSpec.rules,
         Rule(
             f"{episode_rules.PLAYS} || self.algorithm.generations < 2 || (self.workers.nodes * {_PROCESSES}"
             f" * self.training.perDeviceBatchSize * {_PASSES}) % self.algorithm.generations == 0",
@@ -181,6 +182,17 @@ class GRPORunSpec(RunSpec):
         """Micro-batches that one batch feeds. An update of episodes counts as one."""
         passes = self.episodes.updates if self.has_episodes else self._passes_per_generation
         return passes * self.algorithm.iterations
+
+    @property
+    def cycle_steps(self) -> int:
+        """The distance between the steps that end with their batch used up."""
+        per_step = self.training.gradient_accumulation_steps
+        return math.lcm(self.passes_per_batch, per_step) // per_step
+
+    @property
+    def batches(self) -> int:
+        """Of episodes, in the whole run. 0 where the data decides."""
+        return math.ceil((self.training.max_steps or 0) / self.passes_per_batch)
 
     @property
     def data(self) -> Dataset:

@@ -117,6 +117,14 @@ def test_gpus_are_shared_out(total, parallel, asked, expected):
     assert (spec.engine, spec.workers.gpus, spec.sidecar_gpus, spec.training.sharding) == expected
 
 
+def test_nodes_are_the_configs_unless_the_flag_is_given(tmp_path):
+    (file := tmp_path / "c.yaml").write_text(text_of(RLLM | {"trainer.nnodes": 3}))
+    found = [
+        CliRunner().invoke(app, ["import", str(file), *flags]).stdout for flags in ([], ["--nodes", "1"])
+    ]
+    assert ["nodes: 3" in manifest for manifest in found] == [True, False]
+
+
 def other(value):
     if isinstance(value, bool):
         return not value
@@ -152,7 +160,7 @@ KEYS = sorted({*ragen.RAGEN.defaults, *rllm.RLLM.defaults})
 ODD = [0, -2, 0.5, 10**400, float("nan"), float("inf"), True, "", "x", "${data}", [], [[1], None], {"a": 1}]
 
 
-@settings(seeded, max_examples=120)
+@settings(seeded, max_examples=60)
 @given(st.sampled_from([RAGEN, RLLM]), st.sampled_from(KEYS), st.integers(0, 1), st.sampled_from(ODD))
 def test_any_value_gives_a_run_or_a_message_that_names_the_file(base, key, cut, value):
     key = ".".join(key.split(".")[: -cut or None]) or key

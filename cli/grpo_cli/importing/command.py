@@ -162,8 +162,15 @@ def import_(
     try:
         keys, fields = _assignments(set_ or ())
         config = Source.read(launcher) if launcher else None
-        options = Options(nodes, gpus, config, hub_owner, trl.value if trl else None, fields)
-        options = replace(options, dataset=dataset, validation=validation, workflow=workflow, steps=steps)
+        options = Options(nodes or 1, gpus, config, hub_owner, trl.value if trl else None, fields)
+        options = replace(
+            options,
+            dataset=dataset,
+            validation=validation,
+            workflow=workflow,
+            steps=steps,
+            overrides_nodes=bool(nodes),
+        )
         documents, told = converted(_import_all(files, keys, options), name, as_sweep=sweep)
     except InputError as error:
         raise InputError(redacted(str(error))) from None

@@ -14,8 +14,20 @@ from grpo_api.yaml_files import parse_documents
 
 # From what is learned to where it runs. The models list the shared envelope first.
 _SECTIONS = (
-    *("model", "dataset", "environment", "workflow", "sequences", "rewards", "episodes"),
-    *("algorithm", "training", "rollout", "workers"),
+    "model",
+    "dataset",
+    "environment",
+    "workflow",
+    "sequences",
+    "retrieval",
+    "feedback",
+    "reader",
+    "rewards",
+    "episodes",
+    "algorithm",
+    "training",
+    "rollout",
+    "workers",
 )
 
 

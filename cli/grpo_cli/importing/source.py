@@ -41,7 +41,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Options:
-    nodes: int | None = None
+    nodes: int = 1
     gpus: int | None = None
     launcher: Source | None = None
     """An accelerate or DeepSpeed config."""
@@ -53,6 +53,8 @@ class Options:
     validation: str | None = None
     workflow: str | None = None
     steps: int | None = None
+    overrides_nodes: bool = False
+    """Whether `nodes` was given, and so holds over a config's own count."""
 
     @property
     def flags(self) -> list[str]:

@@ -3,6 +3,7 @@
 import math
 import re
 
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.run_spec import RunSpec
 from grpo_cli.importing.draft import Draft
 from grpo_cli.importing.notes import Topic
@@ -15,6 +16,7 @@ _EXPORT_BYTES, _CHECKPOINT_BYTES, _MARGIN = 2, 12, 1.25
 
 def size_volumes(draft: Draft, spec: RunSpec) -> None:
     """Our default volumes hold a small model only."""
+    assert isinstance(spec, LanguageRunSpec)
     sizes = _BILLIONS.findall((spec.model.name or "").rstrip("/").rpartition("/")[2])
     billions = _MARGIN * max((int(experts or 1) * float(size) for experts, size in sizes), default=0)
     save = _EXPORT_BYTES + (0 if spec.training.lora else _CHECKPOINT_BYTES)

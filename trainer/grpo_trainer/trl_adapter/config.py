@@ -1,5 +1,6 @@
 """Translates a spec into the settings of TRL, DeepSpeed and PEFT."""
 
+import math
 from pathlib import Path
 
 from peft import LoraConfig
@@ -7,7 +8,7 @@ from transformers.utils import is_flash_attn_2_available
 from trl import GRPOConfig, SFTConfig
 
 from grpo_api.base import Json
-from grpo_api.run_spec import RunSpec
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Lora
@@ -16,7 +17,7 @@ from grpo_trainer.failures import RunFailure
 _WEEK_SECONDS = 7 * 86400
 
 
-def deepspeed_config(spec: RunSpec) -> Json | None:
+def deepspeed_config(spec: LanguageRunSpec) -> Json | None:
     training, on_gpu = spec.training, spec.workers.gpus > 0
     if training.sharding == "DDP":
         return None
@@ -55,7 +56,7 @@ def lora_config(lora: Lora | None) -> LoraConfig | None:
     )
 
 
-def _model_arguments(spec: RunSpec, *, has_flash_attention: bool) -> Json:
+def _model_arguments(spec: LanguageRunSpec, *, has_flash_attention: bool) -> Json:
     # An update of 1e-6 vanishes when it is added to a 16-bit weight. DeepSpeed keeps float32 copies and PEFT
     # keeps adapters in float32; plain DDP has neither, so it loads float32 and computes under autocast.
     needs_master_weights = spec.training.sharding == "DDP" and spec.training.lora is None
@@ -72,7 +73,8 @@ def _grpo_arguments(spec: GRPORunSpec) -> Json:
     algorithm, rollout = spec.algorithm, spec.rollout
     # TRL's default weighs whole sequences. It refuses VESPO under that, and under older weights the product
     # of thousands of ratios would leave almost no long completion with any weight.
-    is_by_token = algorithm.loss == "vespo" or rollout.overlap
+    # An episode of many turns is as long.
+    is_by_token = algorithm.loss == "vespo" or rollout.overlap or spec.has_episodes
     return {
         "num_completions_to_print": 1,
         **({"vllm_importance_sampling_mode": "token_truncate"} if is_by_token else {}),
@@ -98,6 +100,18 @@ def _grpo_arguments(spec: GRPORunSpec) -> Json:
         "vllm_gpu_memory_utilization": rollout.gpu_memory_utilization or 0.3,
         "vllm_max_model_length": spec.max_sequence_tokens,
         "log_completions": spec.logging.completions,
+        **(_episode_arguments(spec) if spec.has_episodes else {}),
+    }
+
+
+def _episode_arguments(spec: GRPORunSpec) -> Json:
+    """TRL forms no batch of its own. It checks that it could, and lets a Colocated vLLM hold one."""
+    pairs = math.ceil(spec.episodes.max_parallel / spec.training.per_device_batch_size / 2)
+    return {
+        "num_generations": 2,
+        "steps_per_generation": 2 * pairs,
+        "reward_weights": None,
+        "router_aux_loss_coef": 0.0,
     }
 
 
@@ -112,7 +126,7 @@ def _sft_arguments(spec: SFTRunSpec) -> Json:
     }
 
 
-def trl_arguments(spec: RunSpec, name: str, run_dir: Path, *, has_flash_attention: bool) -> Json:
+def trl_arguments(spec: LanguageRunSpec, name: str, run_dir: Path, *, has_flash_attention: bool) -> Json:
     """The keywords of GRPOConfig or SFTConfig."""
     assert isinstance(spec, GRPORunSpec | SFTRunSpec)
     training, on_gpu = spec.training, spec.workers.gpus > 0
@@ -155,7 +169,7 @@ def trl_arguments(spec: RunSpec, name: str, run_dir: Path, *, has_flash_attentio
     }
 
 
-def trl_config(spec: RunSpec, name: str, run_dir: Path) -> GRPOConfig | SFTConfig:
+def trl_config(spec: LanguageRunSpec, name: str, run_dir: Path) -> GRPOConfig | SFTConfig:
     """Joins the other ranks, as a side effect of TRL's."""
     try:
         return (SFTConfig if isinstance(spec, SFTRunSpec) else GRPOConfig)(

@@ -3,8 +3,8 @@
 import copy
 from dataclasses import dataclass
 
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.overrides import assign
-from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Algorithm
 from grpo_cli.importing import launcher
@@ -27,7 +27,7 @@ _NEED_A_GPU = (
 )
 
 
-def _without_batch_rules(draft: Draft) -> RunSpec:
+def _without_batch_rules(draft: Draft) -> LanguageRunSpec:
     """The spec, checked but for the rules that depend on the number of GPUs."""
     spec = copy.deepcopy(draft.spec)
     assign(spec, "workers.gpus", 0 if draft.options.gpus == 0 else 1)
@@ -75,7 +75,7 @@ def _grpo_gpus(draft: Draft, spec: GRPORunSpec) -> int:
     per_generation = spec.trainer_args.steps_per_generation
     shared = draft.get("vllm_tensor_parallel_size", int) if spec.engine == "Colocated" else None
     batch = _Batch(
-        draft.options.nodes or 1,
+        draft.options.nodes,
         spec.training.per_device_batch_size,
         per_generation or spec.training.gradient_accumulation_steps,
         draft.at("algorithm.generations") or Algorithm().generations,
@@ -153,7 +153,7 @@ def carry_hardware(draft: Draft) -> None:
     elif gpus is None:
         gpus = NODE_GPUS
         draft.note(Topic.ASSUMED, (), f"{gpus} GPUs a node, as in open-r1. --gpus changes it, and the batch")
-    draft.put("workers.nodes", draft.options.nodes or 1, "--nodes")
+    draft.put("workers.nodes", draft.options.nodes, "--nodes")
     draft.put("workers.gpus", gpus, "--gpus")
     _sharding(draft, gpus)
     size_volumes(draft, spec)

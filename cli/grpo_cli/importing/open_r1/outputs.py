@@ -4,12 +4,12 @@ import math
 from pathlib import PurePosixPath
 from typing import get_args
 
-from grpo_api.benchmarks import BenchmarkName
+from grpo_api.benchmarks import PLAYED, BenchmarkName
 from grpo_cli.importing.draft import Draft
 from grpo_cli.importing.notes import Topic
 
 _CALLBACK = "push_to_hub_revision"
-_BENCHMARKS = [name for name in get_args(BenchmarkName) if name != "custom"]
+_BENCHMARKS = [name for name in get_args(BenchmarkName) if name not in ("custom", *PLAYED)]
 _MOST_KEPT = 50
 _PUBLISHES = ("push_to_hub", _CALLBACK, "callbacks")
 HUB_FIELDS = {

@@ -73,8 +73,8 @@ def _passes(draft: ConfigDraft) -> None:
 def carry_hardware(draft: ConfigDraft, gpus_a_node: int, key: str) -> int:
     """`key` is where the count comes from. Returns the number of ranks."""
     options = draft.options
-    nodes: int = options.nodes or draft.number("trainer.nnodes")
-    draft.put("workers.nodes", nodes, "--nodes" if options.nodes else "trainer.nnodes")
+    nodes: int = options.nodes if options.overrides_nodes else draft.number("trainer.nnodes")
+    draft.put("workers.nodes", nodes, "--nodes" if options.overrides_nodes else "trainer.nnodes")
     draft.skip("trainer.nnodes", "--nodes holds instead", Topic.DIFFERS)
     if options.gpus is not None and draft.has(key):
         draft.note(Topic.DIFFERS, [key], "--gpus holds instead")

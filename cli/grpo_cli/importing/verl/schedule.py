@@ -17,7 +17,7 @@ def carry_updates(draft: ConfigDraft, sequences: int) -> int:
     draft.put("algorithm.iterations", iterations := int(draft.number(epochs)), epochs)
     if sequences % per_step:
         text = f"steps of {per_step} do not divide a batch's {sequences} sequences, so each takes fewer"
-        draft.note(Topic.DIFFERS, [size, *draft.present([f"{ROLLOUT}.n"])], text)
+        draft.note(Topic.DIFFERS, draft.present([size, "ppo_mini_batch_size", f"{ROLLOUT}.n"]), text)
     return updates * iterations
 
 
