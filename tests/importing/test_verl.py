@@ -130,7 +130,7 @@ def other(value):
         return not value
     if isinstance(value, int | float):
         return value * 2 if value > 0 else 2
-    return [*value, "other"] if isinstance(value, list) else "other"
+    return [*value, "other"] if isinstance(value, list) else "0,1"
 
 
 @pytest.mark.parametrize("name", ["ragen-rubikscube-eval", "rllm-solver-judge"])

@@ -13,7 +13,7 @@ _NAMES = {"rubikscube": "rubiks_cube", "sokoban": "sokoban", "frozen_lake": "fro
 # RAGEN adds a legend to every instruction, while ours replaces the rules and the legend together.
 _LEGENDS = {
     "sokoban": "Symbols: # wall, _ floor, O target, X box, √ box on a target, P you, S you on a target.",
-    "frozen_lake": "Symbols: P you, _ ice, O hole, G goal, X you in a hole, √ you at the goal.",
+    "frozen_lake": "Symbols: P you, _ ice, O hole, G goal, X you in a hole, √ you on the goal.",
 }
 # What the classes take for a setting that an entry leaves out.
 _SCRAMBLES, _BOXES, _SIDE = 5, 3, 6
