@@ -59,6 +59,7 @@ def test_advantages_take_only_what_their_mode_reads(changes, expected):
         ),
         ({"rllm.rejection_sample.multiplier": 2}, {"episodes.groups": 12, "episodes.updates": 12}),
         ({"rllm.rejection_sample.multiplier": 1.5}, {"episodes.groups": 6}),
+        ({"rllm.rejection_sample.multiplier": "2.0"}, {"episodes.groups": 12}),
         ({f"{ARGS}.timeout": 90.5}, {"episodes.timeoutSeconds": 91}),
         ({"rllm.agent.trajectory_timeout": 60}, {"episodes.timeoutSeconds": 60}),
         ({"rllm.workflow.n_parallel_tasks": 4000}, {"episodes.maxParallel": 512}),

@@ -201,6 +201,16 @@ def test_set_reaches_keys_that_the_file_lacks_and_fields():
     assert (spec.algorithm.generations, spec.storage.size) == (3, "3850Gi")
 
 
+def test_set_reaches_an_item_of_a_list():
+    spec = run_of(RAGEN, fields={"es_manager.train.env_configs.tags.0": "rubikscube"}).spec
+    assert spec.environment.mix[0].name == "rubiks_cube"
+
+
+def test_an_override_that_is_pasted_into_the_file_is_refused():
+    with pytest.raises(InputError, match=r"trainer\.save_freq: a name with dots is no path"):
+        recipes.from_text(text_of(RLLM) + "trainer.save_freq: 5")
+
+
 def test_files_that_defaults_names_are_read_from_beside_the_config(tmp_path):
     envs = {"custom_envs.SimpleSokoban.env_config.num_boxes": 2, "custom_envs.Shop.env_type": "${gone}"}
     (tmp_path / "envs.yaml").write_text(text_of(envs))

@@ -3,7 +3,6 @@
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -162,9 +161,13 @@ def import_(
     try:
         keys, fields = _assignments(set_ or ())
         config = Source.read(launcher) if launcher else None
-        options = Options(nodes or 1, gpus, config, hub_owner, trl.value if trl else None, fields)
-        options = replace(
-            options,
+        options = Options(
+            nodes or 1,
+            gpus,
+            config,
+            hub_owner,
+            trl.value if trl else None,
+            fields,
             dataset=dataset,
             validation=validation,
             workflow=workflow,

@@ -53,7 +53,7 @@ class _Node:
 
 def _multiplied(arguments: tuple[Any, ...]) -> int:
     try:
-        first, second = map(int, arguments)
+        first, second = (int(float(each) if isinstance(each, str) else each) for each in arguments)
     except (TypeError, ValueError, OverflowError):
         raise _Unresolvable("mul takes two whole numbers, as in ${mul:8,${batch_size}}") from None
     if abs(first * second) >= _MAX_PRODUCT:

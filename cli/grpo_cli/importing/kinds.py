@@ -65,7 +65,8 @@ KINDS = (
 
 
 def imported(source: Source, options: Options) -> Imported:
-    keys = composed(source)[0].values
+    is_layered = isinstance(source.values.get("defaults"), list)
+    keys = composed(source)[0].values if is_layered else source.values
     for kind in KINDS:
         if mark := next((key for key in kind.marks.split() if key in keys), None):
             if kind.importer:

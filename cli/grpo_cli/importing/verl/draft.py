@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import accumulate
@@ -51,18 +51,27 @@ def _is_within(spec: Any, path: str) -> bool:
     return spec is not None
 
 
+def _dotted(values: Json, prefix: str = "") -> Iterator[str]:
+    """Keys with a dot in one name, which Hydra does not read as a path."""
+    for name, value in values.items():
+        if "." in name:
+            yield from (key for key, _ in leaves({name: value}, prefix))
+        elif isinstance(value, dict):
+            yield from _dotted(value, f"{prefix}{name}.")
+
+
 def _overridden(source: Source, options: Options, known: Iterable[str]) -> tuple[Source, Options]:
     """`--set` also reaches a key that the file leaves to its default."""
-    values, known = copy.deepcopy(source.values), set(known)
+    values, known, fields = copy.deepcopy(source.values), set(known), dict(options.fields)
     # Both a config and a spec have `algorithm`.
     sections = {key.partition(".")[0] for key in known} - {"algorithm"}
     for key in (key for key in options.fields if key in known or key.partition(".")[0] in sections):
         try:
-            assign(values, key, 0)
+            assign(values, key, fields.pop(key))
         except NoSuchPlace:
-            message = "its section is one value in the file; change it there"
+            message = "the file has no such place; change the key in the file"
             raise InputError(f"{source.path}: --set {key}: {message}.") from None
-    return with_overrides(replace(source, values=values), options)
+    return with_overrides(replace(source, values=values), replace(options, fields=fields))
 
 
 class ConfigDraft(Draft):
@@ -80,21 +89,19 @@ class ConfigDraft(Draft):
         self._aliases: set[str] = set()
         """Sections that are a reference to another."""
         self._note_layers(layers)
+        for key in (key for key in _dotted(source.values) if key in upstream.defaults):
+            self.refuse(key, "a name with dots is no path in a file; nest its parts, or use --set")
 
     def _note_layers(self, layers: Layers) -> None:
-        name = self.upstream.name
         self.account_for("defaults")
         if layers.read:
-            self.note(
-                Topic.ASSUMED, ["defaults"], f"also read, from beside the file: {', '.join(layers.read)}"
-            )
+            text = f"also read, from beside the file: {', '.join(layers.read)}"
+            self.note(Topic.ASSUMED, ["defaults"], text)
         if lost := [each for each in layers.missing if each not in (*VERL_LAYERS, *self.upstream.layers)]:
             self.refuse("defaults", f"{lost[0]}.yaml is not beside this file; put it there, or remove it")
         elif layers.missing:
-            text = (
-                f"{name}'s published defaults stand in for {', '.join(layers.missing)}; a fork's may differ"
-            )
-            self.note(Topic.ASSUMED, ["defaults"], text)
+            text = f"{self.upstream.name}'s published defaults stand in for {', '.join(layers.missing)}"
+            self.note(Topic.ASSUMED, ["defaults"], f"{text}; a fork's may differ")
         if layers.has_groups:
             text = "config groups and other folders are not read; import what Hydra prints with `--cfg job`"
             self.note(Topic.TO_DO, ["defaults"], text)
