@@ -3,8 +3,8 @@
 import copy
 from dataclasses import dataclass
 
-from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.overrides import assign
+from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Algorithm
 from grpo_cli.importing import launcher
@@ -27,7 +27,7 @@ _NEED_A_GPU = (
 )
 
 
-def _without_batch_rules(draft: Draft) -> LanguageRunSpec:
+def _without_batch_rules(draft: Draft) -> RunSpec:
     """The spec, checked but for the rules that depend on the number of GPUs."""
     spec = copy.deepcopy(draft.spec)
     assign(spec, "workers.gpus", 0 if draft.options.gpus == 0 else 1)
