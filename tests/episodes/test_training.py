@@ -63,7 +63,8 @@ def test_sequences_without_advantage_get_no_pass_and_still_count(player, tmp_pat
     assert oracle.difference(tmp_path, document) < 1e-4
 
 
-@pytest.mark.parametrize("sharding", [pytest.param("DDP", marks=pytest.mark.acceptance), "ZeRO3"])
+@pytest.mark.acceptance
+@pytest.mark.parametrize("sharding", ["DDP", "ZeRO3"])
 def test_two_ranks_share_a_batch_that_does_not_divide(sharding, player, tmp_path):
     spec = {"workers": {"nodes": 2}, "algorithm": {"generations": 3}, "episodes": {"groups": 3}}
     document = two_updates(lake_manifest(player, **spec, training={"sharding": sharding}))
@@ -103,6 +104,7 @@ def test_resumed_run_ends_with_the_same_weights_and_traces(kind, player, tmp_pat
     spec = {
         "algorithm": {"iterations": 2, "dynamicSampling": {"maxRounds": 1, "needs": "MixedSuccess"}},
         "episodes": {"keepTraces": 2},
+        "checkpoints": {"keep": 3},
         "training": {"maxSteps": 6, "lora": {"rank": 2}},
     }
     rows = {"path": write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Say {n}"} for n in range(5)])}
@@ -115,6 +117,7 @@ def test_resumed_run_ends_with_the_same_weights_and_traces(kind, player, tmp_pat
     shutil.copytree(first, second := tmp_path / "resumed")
     for lost in (*second.glob("checkpoints/step-*[46]"), *second.glob("exports/step-*[46]")):
         shutil.rmtree(lost)
+    (second / "exported.json").unlink()
     assert distance(train_manifest(second, document, attempt=2), whole) == 0
     tasks = [
         {step: [each.task for each in batch] for step, batch in batches_of(run).items()}
