@@ -34,7 +34,8 @@ class _Dumper(yaml.SafeDumper):
 
 def summary(spec: RunSpec) -> str:
     if not isinstance(spec, GRPORunSpec):
-        return f"Batch: {spec.step_size} sequences. GPUs: {spec.total_gpus}."
+        unit = "transitions" if spec.kind == "RetrieverRun" else "sequences"
+        return f"Batch: {spec.step_size} {unit}. GPUs: {spec.total_gpus}."
     generations, what = spec.algorithm.generations, "episodes" if spec.has_episodes else "completions"
     return (
         f"Batch: {spec.batch_size} {what} ({spec.batch_size // generations} x {generations}). "

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
@@ -18,19 +19,25 @@ import yaml
 from pydantic import ValidationError
 
 from grpo_api.base import Json
-from grpo_api.benchmarks import Benchmark, BenchmarkName, results_path
+from grpo_api.benchmarks import Benchmark, BenchmarkBase, BenchmarkName, results_path
 from grpo_api.errors import InputError
 from grpo_api.grading import TOKEN_VARIABLE
+from grpo_api.retrieval import RETRIEVAL_SCORES
 from grpo_api.text import read_text
 from grpo_api.training import Model
+from grpo_cli import evaluate_retriever
 from grpo_cli.score import local_router, parse_reward
 
 if TYPE_CHECKING:
     from grpo_trainer.benchmarks.folder import ProblemResult, Summary
     from grpo_trainer.benchmarks.generation import Subject
+    from grpo_trainer.benchmarks.job import Measure
     from grpo_trainer.benchmarks.marking import Graders
 
+Work = Sequence[tuple[BenchmarkBase, "Measure"]]
+
 _MAX_MATHS_WORKERS = 8
+_NAMES = (*get_args(BenchmarkName), *RETRIEVAL_SCORES)
 # The library speaks of a manifest's fields.
 _OPTIONS = {
     "spec.model.name": "MODEL",
@@ -39,6 +46,7 @@ _OPTIONS = {
     "spec.hub.readSecretName, or HF_TOKEN": "HF_TOKEN",
     "spec.hub.readSecretName": "HF_TOKEN",
     "spec.model": "MODEL",
+    "spec.reader.": "--reader's ",
     "set promptColumn": "set --prompt-column",
     "completionsPath": "--completions",
     "that the trainer can see": "on this machine",
@@ -71,7 +79,7 @@ def evaluate(
         list[str],
         _option(
             "NAME",
-            f"One of {', '.join(get_args(BenchmarkName))}. Fields of a manifest may follow, as in "
+            f"One of {', '.join(_NAMES)}. Fields of a manifest may follow, as in "
             "`lcb,release=v6,topP=0.9` or `{name: lcb, release: v6}`. Repeat it for several.",
             "--benchmark",
             "-b",
@@ -112,6 +120,13 @@ def evaluate(
     router: Annotated[
         str | None, _option("URL", f"Use this sandbox router, with the token in {TOKEN_VARIABLE}.")
     ] = None,
+    reader: Annotated[
+        str | None,
+        _option(
+            evaluate_retriever.READER_FORM,
+            "answer_em, answer_f1: the reader, with any more of its fields. Its key is in READER_API_KEY.",
+        ),
+    ] = None,
 ) -> None:
     """Benchmark a model, or grade its completions. Starts the built-in sandbox when it needs one."""
     shared = {
@@ -124,10 +139,6 @@ def evaluate(
         "completionsPath": completions,
     }
     for_custom = {"reward": reward and parse_reward(reward).to_json(), "promptColumn": prompt_column}
-    benchmarks = _parse_benchmarks(benchmark, shared, for_custom)
-    generates = any(each.completions_path is None for each in benchmarks)
-    if generates and model is None:
-        raise InputError("MODEL: there is nothing to score. Name a model, or give --completions.")
     described = {
         "name": model,
         "revision": revision,
@@ -137,14 +148,26 @@ def evaluate(
     }
     logging.basicConfig(format="%(message)s")
     logging.getLogger("grpo_trainer").setLevel(logging.INFO)
+    entries = [_fields(text) for text in benchmark]
     with _explained(), contextlib.ExitStack() as stack:
-        subject = _subject(described, engine, gpus) if generates else None
-        baselines = [_baseline(baseline, each) if baseline else [] for each in benchmarks]
-        graders = stack.enter_context(_graders(benchmarks, router))
+        if reader or any(entry["name"] in RETRIEVAL_SCORES for entry in entries):
+            others = {"engine": engine, "router": router}
+            tests = evaluate_retriever.parse_benchmarks(entries, shared | for_custom | others)
+            asked = _named_fields(reader, "model", "--reader") if reader else None
+            scorer = evaluate_retriever.RetrieverScorer(described, asked, gpus, tests)
+            work: Work = [(each, partial(scorer.measure, each)) for each in tests]
+        else:
+            benchmarks = _parse_benchmarks(benchmark, shared, for_custom)
+            generates = any(each.completions_path is None for each in benchmarks)
+            if generates and model is None:
+                raise InputError("MODEL: there is nothing to score. Name a model, or give --completions.")
+            subject = _subject(described, engine, gpus) if generates else None
+            work = _work(benchmarks, subject, stack.enter_context(_graders(benchmarks, router)))
+        baselines = [_baseline(baseline, each) if baseline else [] for each, _ in work]
         output = output or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        for each, before in zip(benchmarks, baselines, strict=True):
+        for (each, measure), before in zip(work, baselines, strict=True):
             with _stdout_to_stderr():
-                summary = _run(each, subject, output / each.label, graders, before)
+                summary = _run(each, measure, output / each.label, before)
             print(json.dumps(summary.to_json()) if as_json else _for_people(summary), flush=True)
 
 
@@ -179,7 +202,7 @@ def _field_called(alias: str | int) -> Any:
     return next((field for field in Benchmark.model_fields.values() if field.alias == alias), None)
 
 
-def _fields(text: str) -> Json:
+def _named_fields(text: str, first: str, option: str) -> Json:
     fields: Json
     if text.lstrip().startswith("{"):
         try:
@@ -187,14 +210,19 @@ def _fields(text: str) -> Json:
             fields = json.loads(json.dumps(yaml.safe_load(text), default=str))
         except (yaml.YAMLError, ValueError, TypeError) as error:
             cause = getattr(error, "problem", error)
-            raise InputError(f"--benchmark {text}: not valid YAML ({cause}). Put text in quotes.") from None
+            raise InputError(f"{option}: not valid YAML ({cause}). Put text in quotes.") from None
     else:
         name, *parameters = re.split(r",\s*(?=\w+=)", text.strip())
-        fields = {"name": name} | dict(parameter.split("=", 1) for parameter in parameters)
-    if fields.get("name") not in get_args(BenchmarkName):
+        fields = {first: name} | dict(parameter.split("=", 1) for parameter in parameters)
+    return fields
+
+
+def _fields(text: str) -> Json:
+    fields = _named_fields(text, "name", f"--benchmark {text}")
+    if fields.get("name") not in _NAMES:
         raise InputError(
             f"--benchmark {text}: there is no benchmark {fields.get('name')!r}. Give one --benchmark for "
-            f"each, from {', '.join(get_args(BenchmarkName))}."
+            f"each, from {', '.join(_NAMES)}."
         )
     if isinstance(fields.get("reward"), str):
         fields["reward"] = parse_reward(fields["reward"]).to_json()
@@ -244,14 +272,14 @@ def _subject(described: Json, engine: Engine | None, gpus: int | None) -> "Subje
     return Subject(model, "vllm" if devices or engine is Engine.VLLM else "transformers", devices)
 
 
-def _baseline(folder: Path, benchmark: Benchmark) -> list["ProblemResult"]:
+def _baseline(folder: Path, benchmark: BenchmarkBase) -> list["ProblemResult"]:
     from grpo_trainer.benchmarks.folder import SUMMARY, ResultsFolder
-    from grpo_trainer.benchmarks.protocols import differences, with_defaults
+    from grpo_trainer.benchmarks.protocols import differences
 
     for place in (folder / benchmark.label, folder / results_path(benchmark.label, 0), folder):
         if finished := ResultsFolder(place).finished():
             settings, results, _ = finished
-            if changed := differences(settings.benchmark, with_defaults(benchmark)):
+            if changed := differences(settings.benchmark, benchmark):
                 print(
                     f"{place} had another {', '.join(changed)}, so the gain is not the model's alone.",
                     file=sys.stderr,
@@ -291,20 +319,23 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
+def _work(benchmarks: Sequence[Benchmark], subject: "Subject | None", graders: "Graders") -> Work:
+    from grpo_trainer.benchmarks import evaluation
+    from grpo_trainer.benchmarks.protocols import with_defaults
+
+    filled = map(with_defaults, benchmarks)
+    return [(each, partial(evaluation.evaluate, each, subject, graders=graders)) for each in filled]
+
+
 def _run(
-    benchmark: Benchmark,
-    subject: "Subject | None",
-    path: Path,
-    graders: "Graders",
-    baseline: Sequence["ProblemResult"],
+    benchmark: BenchmarkBase, measure: "Measure", path: Path, baseline: Sequence["ProblemResult"]
 ) -> "Summary":
     from grpo_trainer.benchmarks import evaluation
     from grpo_trainer.benchmarks.folder import ResultsFolder
-    from grpo_trainer.benchmarks.protocols import with_defaults
 
     folder = ResultsFolder(path)
     with folder.held():
-        results, summary = evaluation.evaluate(with_defaults(benchmark), subject, folder, graders)
+        results, summary = measure(folder)
         summary = evaluation.with_gain(summary, results, baseline)
         folder.write_summary(summary)
     if baseline and summary.gain is None:
@@ -316,10 +347,12 @@ def _run(
 
 
 def _for_people(summary: "Summary") -> str:
+    counted = "questions" if summary.means else f"problems, {summary.completions} completions"
     lines = [
-        f"{summary.benchmark}: {summary.score:.3f} ± {summary.stderr:.3f} "
-        f"({summary.problem_count} problems, {summary.completions} completions)"
+        f"{summary.benchmark}: {summary.score:.3f} ± {summary.stderr:.3f} ({summary.problem_count} {counted})"
     ]
+    if summary.means:
+        lines.append(", ".join(f"{name} {mean:.3f}" for name, mean in summary.means.items()))
     if summary.gain is not None and summary.gain_low is not None and summary.gain_high is not None:
         verdict = "within noise" if summary.gain_low <= 0 <= summary.gain_high else "beyond noise"
         lines.append(

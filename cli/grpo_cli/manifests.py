@@ -94,7 +94,7 @@ def load(path: Path, assignments: Sequence[str] | None = None) -> Manifest:
     if not documents:
         found = ", ".join(sorted({str(obj.get("kind")) for obj in objects})) or "nothing"
         raise InputError(
-            f"{path}: kind: the file holds {found}, and no GRPORun, SFTRun or GRPOSweep. See "
+            f"{path}: kind: the file holds {found}, and no GRPORun, SFTRun, RetrieverRun or GRPOSweep. See "
             "examples/quickstart.yaml."
         )
     ours = []

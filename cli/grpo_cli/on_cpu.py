@@ -2,6 +2,7 @@
 
 from grpo_api.base import Json
 from grpo_api.overrides import assign, parts_of
+from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.run import Run
 from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
@@ -26,6 +27,8 @@ def _changes(spec: RunSpec) -> Json:
         "training.sharding": "DDP",
         "training.gradientAccumulationSteps": spec.training.gradient_accumulation_steps * processes,
     }
+    if isinstance(spec, RetrieverRunSpec):
+        changes |= {"training.sharding": None, "reader.sidecar.gpus": None, "reader.sidecar.dtype": None}
     if isinstance(spec, GRPORunSpec):
         per_generation = spec.trainer_args.steps_per_generation
         changes |= {

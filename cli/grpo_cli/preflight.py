@@ -16,8 +16,10 @@ from typing import Annotated
 import typer
 
 from grpo_api.base import Json
+from grpo_api.contract import Env
 from grpo_api.errors import InputError
 from grpo_api.preflight import Check
+from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.run import Run
 from grpo_cli import manifests
 from grpo_cli.manifests import FileArgument, Manifest, SetOption
@@ -115,6 +117,11 @@ class _Checker:
             return [warning("hub", "NotChecked", message)]
         return check_hub(self._identified(run), token) if hub.repo else []
 
+    def _reader_key(self, run: Run) -> str | None:
+        reader = run.spec.reader if isinstance(run.spec, RetrieverRunSpec) else None
+        secret = _files(self._manifest, "Secret", reader.secret_name if reader else None) or {}
+        return secret.get(Env.READER_KEY, b"").decode(errors="replace") or os.environ.get(Env.READER_KEY)
+
     def check(self, run: Run) -> list[Check]:
         from grpo_operator.local.folders import source_of
         from grpo_trainer.pod import with_model_in
@@ -148,6 +155,7 @@ class _Checker:
                 resume_dir=resume_dir,
                 sandbox_url=router if isinstance(router, str) else None,
                 sandbox_token=self._token,
+                reader_key=self._reader_key(run),
             )
             return settle([*found, *inspect(run.spec, here, self._memo)], run.spec.preflight.warn_only)
 

@@ -60,7 +60,7 @@ class ClusterRun:
         if not found:
             raise InputError(
                 f"{self.name}: there is no such run in the namespace {self.namespace}, and no such "
-                "folder here. `kubectl get grpo,sft,sweep -A` lists the cluster's runs."
+                "folder here. `kubectl get grpo,sft,retriever,sweep -A` lists the cluster's runs."
             )
         return found[0]
 

@@ -12,6 +12,7 @@ CheckName = Literal[
     "data",
     "answers",
     "rewards",
+    "reader",
     "template",
     "episodes",
     "hub",

@@ -88,6 +88,9 @@ class RetrievalBenchmark(BenchmarkBase):
         None, description="Instead of `path`: a split of spec.dataset on the Hub."
     )
     limit: int | None = Field(None, ge=1, le=1_000_000, description="Use only the first so many questions.")
+    gpus: int | None = Field(
+        None, ge=0, le=1, description="GPUs of each Job, without a reader's. 0 uses the CPU."
+    )
     min_value: float | None = Field(
         None,
         ge=-1e6,

@@ -30,8 +30,8 @@ class EncoderModel(ModelSource):
     )
     dtype: Literal["bfloat16", "float32"] | None = Field(
         None,
-        description="Precision of the computation. Defaults to bfloat16 on GPUs and float32 on a CPU. Weights "
-        "and exports are always float32.",
+        description="Precision of the computation. Defaults to bfloat16 on GPUs and float32 on a CPU. "
+        "Weights and exports are always float32.",
     )
     layers: int | None = Field(None, ge=1, le=1024, description="Keep only the first so many layers.")
 
@@ -138,7 +138,7 @@ class RetrieverRunSpec(RunSpec):
         ),
         Rule(
             f"!has(self.reader) || {_ASKS_READER}",
-            "nothing asks the reader; set feedback.source to Reader, add the benchmark answer_em, or remove it",
+            "nothing asks the reader; set feedback.source to Reader, benchmark answer_em, or remove it",
             ".reader",
         ),
         Rule(
@@ -157,6 +157,11 @@ class RetrieverRunSpec(RunSpec):
             ".benchmarks",
         ),
         Rule(
+            "!has(self.evaluation.gpus) || self.evaluation.gpus <= 1",
+            "a retriever's benchmark uses one GPU at most; set 1, and raise evaluation.maxConcurrent",
+            ".evaluation.gpus",
+        ),
+        Rule(
             "!self.logging.completions",
             "a RetrieverRun generates no completions; remove this",
             ".logging.completions",
@@ -172,12 +177,17 @@ class RetrieverRunSpec(RunSpec):
             self.trains_with_reader and self.feedback.penalize_extra_picks,
             self.training.per_device_batch_size % self.algorithm.streams != 0,
             self.dataset.name is None and any(each.split for each in self.benchmarks),
+            (self.evaluation.gpus or 0) > 1,
             self.logging.completions,
         )
 
     @property
     def trains_with_reader(self) -> bool:
         return self.feedback.source == "Reader"
+
+    @property
+    def reward_labels(self) -> list[str]:
+        return [self.feedback.source.lower()]
 
     @property
     def serves_reader(self) -> bool:

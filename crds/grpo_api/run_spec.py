@@ -112,6 +112,20 @@ class RunSpec(ApiModel):
         return []
 
     @property
+    def reward_labels(self) -> list[str]:
+        """Empty if training earns no reward."""
+        return [reward.label for reward in self.training_rewards]
+
+    @property
+    def trains_with_reader(self) -> bool:
+        return False
+
+    @property
+    def reader_gpus(self) -> int:
+        """Of the reader's sidecar, in each pod that has one."""
+        return 0
+
+    @property
     def runs_code(self) -> bool:
         return any(reward.runs_code for reward in self.training_rewards)
 

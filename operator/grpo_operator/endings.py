@@ -54,7 +54,10 @@ def _killed(pod: Json, container: str, ended: Json, reason: str, memory_field: s
         )
     log = ended.get("message", "").strip()[-_LOG_TAIL_CHARS:]
     if container == vllm.CONTAINER and _NO_GPU_MEMORY.search(log):
-        fix = "Give it more rollout.gpus with tensorParallel, or lower rollout.maxCompletionTokens."
+        fix = (
+            "Give it more rollout.gpus with tensorParallel, or lower rollout.maxCompletionTokens; for a "
+            "reader, see gpus and maxModelTokens in reader.sidecar."
+        )
         return Ended(Cause("OutOfMemory", f"vLLM does not fit its GPUs. {fix}\n{log}"), Cost.FATAL, time)
     return Ended(
         Cause(reason, f"{who} exited with status {ended.get('exitCode')}.\n{log}".strip()), Cost.RETRY, time
@@ -74,7 +77,15 @@ def of_pod(pod: Json, container: str, memory_field: str, *, is_ranked: bool = Tr
     # The kubelet also stops the sidecar, as it should, once the trainer has ended or the pod is deleted.
     stopped = None if ended or requested else sidecar.get("state", {}).get("terminated")
     if died := sidecar.get("lastState", {}).get("terminated") or stopped:
-        found.append(_killed(pod, vllm.CONTAINER, died, "SidecarFailed", "spec.rollout.sidecar.resources"))
+        found.append(
+            _killed(
+                pod,
+                vllm.CONTAINER,
+                died,
+                "SidecarFailed",
+                "the resources of spec.rollout.sidecar or spec.reader.sidecar",
+            )
+        )
 
     if result and (failure := result.failure):
         cause = Cause(

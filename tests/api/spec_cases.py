@@ -4,6 +4,7 @@ The same table checks the Python rules and the schema in a real API server.
 """
 
 from benchmarks.benchmark_cases import CASES as BENCHMARK_CASES
+from retriever.retriever_cases import CASES as RETRIEVER_CASES
 from rewards.reward_cases import CASES as REWARD_CASES
 from support.runs import manifest, sft_manifest, sweep_manifest
 
@@ -167,6 +168,7 @@ _RATES = {"training.learningRate": [1e-6, 1e-5]}
 _SCORED = manifest(benchmarks=[{"name": "aime24"}])
 # Whole objects of the other kinds.
 OBJECTS = [
+    *RETRIEVER_CASES,
     (sft_manifest(), None, None),
     (
         sft_manifest(liger=True, workers=GPU, sequences={"packing": True}, trainerArgs={"loss_type": "dft"}),

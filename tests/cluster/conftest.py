@@ -20,5 +20,5 @@ def team(operator, tmp_path, tiny_model, request):
     yield team
     if request.session.testsfailed > failures:
         print(team.describe())
-    team.kubectl("delete", "sweep,grpo,sft,pods", "--all", "--wait=false")
+    team.kubectl("delete", "sweep,grpo,sft,retriever,pods", "--all", "--wait=false")
     harness.kubectl("delete", "namespace", team.name, "--wait=false")

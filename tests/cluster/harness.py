@@ -203,7 +203,7 @@ class Team:
 
     def describe(self):
         """For the report of a failed test."""
-        looks = [("get", "sweep,grpo,sft,pods,jobs,pvc", "-owide"), ("get", "events")]
+        looks = [("get", "sweep,grpo,sft,retriever,pods,jobs,pvc", "-owide"), ("get", "events")]
         looks += [
             ("logs", pod["metadata"]["name"], "--all-containers", "--tail=40") for pod in self.get("pods")
         ]

@@ -128,7 +128,6 @@ def test_a_forks_recipe_imports(name):
         ("community/countdown.yaml", "reward_funcs"),
         ("community/custom-keys.yaml", "(?s)HF_USERNAME.*skywork-qwen3-8b"),
         ("community/placeholders.yaml", "<dataset-path>"),
-        ("other/qrag-*", "Q-RAG"),
         ("other/ragen-*", "RAGEN"),
         ("other/rllm-*", "rLLM"),
     ],

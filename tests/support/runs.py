@@ -7,6 +7,7 @@ from grpo_api.validation import parse_run
 
 ROOT = Path(__file__).parents[2]
 SUMS = ROOT / "examples/data/sums.jsonl"
+EMPLOYERS = ROOT / "examples/data/employers.jsonl"
 UID = "11111111-2222-3333-4444-555555555555"
 
 # A random model never answers a sum, so its tests reward something that it does half the time.
@@ -57,6 +58,22 @@ def sft_manifest(model_dir="org/model", name="warm", **spec):
         **{key: TINY[key] for key in ("checkpoints", "restarts", "preflight", "logging")},
     }
     return manifest(name) | {"kind": "SFTRun", "spec": merged(least, spec)}
+
+
+def retriever_manifest(model_dir="org/encoder", name="tiny", **spec):
+    least = {
+        "model": {"name": str(model_dir)},
+        "dataset": {"path": str(EMPLOYERS)},
+        "algorithm": {"randomTransitions": 0},
+        "training": {
+            "learningRate": 3e-3,
+            "maxSteps": 4,
+            "perDeviceBatchSize": 6,
+            "gradientAccumulationSteps": 2,
+        },
+        **{key: TINY[key] for key in ("checkpoints", "restarts", "preflight", "logging")},
+    }
+    return manifest(name) | {"kind": "RetrieverRun", "spec": merged(least, spec)}
 
 
 def sweep_manifest(run, name="tune", grid=None, **spec):

@@ -17,6 +17,11 @@ def train_here(folder, model_dir, attempt=1, **spec):
 
 
 def train_manifest(folder, document, attempt=1):
+    run_here(train, folder, document, attempt)
+    return weights_of(max(folder.glob("exports/step-*")))
+
+
+def run_here(train, folder, document, attempt):
     run = parse_run(document, "test")
     alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
     environment = {name: os.environ.get(name, value) for name, value in alone.items()}
@@ -38,4 +43,3 @@ def train_manifest(folder, document, attempt=1):
         train(Pod.from_environment(environment), Reporter(attempt))
     finally:
         signal.signal(signal.SIGTERM, handler)
-    return weights_of(max(folder.glob("exports/step-*")))

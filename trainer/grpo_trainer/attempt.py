@@ -7,6 +7,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 
 import torch.distributed as dist
 
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.run_spec import RunSpec
 from grpo_trainer.failures import RunFailure, Terminated
 from grpo_trainer.journal import Journal
@@ -60,10 +61,11 @@ class Attempt(Generic[Spec]):
     def begin(self, step: int, total_steps: int) -> None:
         checkpoint = self.saver.resume_from
         if checkpoint and checkpoint.is_foreign and step >= total_steps:
+            knobs = "training.maxSteps" + " or epochs" * isinstance(self.spec, LanguageRunSpec)
             raise RunFailure(
                 "InvalidSpec",
                 f"spec.resumeFrom: the checkpoint is of step {step}, and this run ends at "
-                f"{total_steps}. Steps count on from there: raise training.maxSteps or epochs.",
+                f"{total_steps}. Steps count on from there: raise {knobs}.",
             )
         self.reporter.started(step, total_steps)
         self.reporter.now("updating")

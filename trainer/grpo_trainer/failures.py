@@ -14,8 +14,8 @@ from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.rewards.grader import RewardError
 
 _OUT_OF_MEMORY = (
-    "Out of memory. Lower update.maxTokens, training.perDeviceBatchSize (and raise "
-    "gradientAccumulationSteps) or rollout.maxCompletionTokens, or set training.sharding to ZeRO3."
+    "Out of memory. Lower training.perDeviceBatchSize (and raise gradientAccumulationSteps). For a language "
+    "model, also lower update.maxTokens or rollout.maxCompletionTokens, or set training.sharding to ZeRO3."
 )
 
 # How gloo and NCCL say that the fault was elsewhere.

@@ -72,7 +72,7 @@ class Journal:
         """Keeps a few prompts with a completion and its rewards, from steps spread over the run."""
         if step >= self._next_sample:
             self._next_sample = step + total_steps / _SAMPLED_STEPS
-            labels = [reward.label for reward in self._spec.training_rewards]
+            labels = self._spec.reward_labels
             for prompt, completion, values in graded:
                 texts = {"prompt": _ends(prompt), "completion": _ends(completion)}
                 self._folder.append(

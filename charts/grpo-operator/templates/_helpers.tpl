@@ -28,7 +28,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{- define "grpo.rules" -}}
 - apiGroups: [grpo-operator.dev]
-  resources: [grporuns, sftruns]
+  resources: [grporuns, retrieverruns, sftruns]
   verbs: [get, list, watch, delete]  # delete is for spec.ttlSecondsAfterFinished
 - apiGroups: [grpo-operator.dev]
   resources: [grposweeps]
@@ -39,7 +39,8 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 # The finalizers subresource is what lets a child name the run as its owner.
 - apiGroups: [grpo-operator.dev]
   resources:
-    [grporuns/status, grporuns/finalizers, sftruns/status, sftruns/finalizers, grposweeps/status, grposweeps/finalizers]
+    [grporuns/status, grporuns/finalizers, sftruns/status, sftruns/finalizers,
+     retrieverruns/status, retrieverruns/finalizers, grposweeps/status, grposweeps/finalizers]
   verbs: [update]
 - apiGroups: [""]
   resources: [pods]

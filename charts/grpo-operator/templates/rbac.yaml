@@ -75,7 +75,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-{{ $role }}: "true"
 rules:
   - apiGroups: [grpo-operator.dev]
-    resources: [grporuns, grposweeps, sftruns]
+    resources: [grporuns, grposweeps, retrieverruns, sftruns]
     verbs: [{{ $verbs }}]
 {{- end }}
 {{- end }}

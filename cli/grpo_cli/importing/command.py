@@ -36,7 +36,8 @@ def effective_batch(spec: RunSpec) -> str:
     devices = f"{workers.world_size} {'GPU' if workers.gpus else 'CPU'}{'s' * (workers.world_size > 1)}"
     product = f"{devices} x {per_pass} a pass x {size // (workers.world_size * per_pass)} passes"
     if not isinstance(spec, GRPORunSpec):
-        return f"effective batch {size} sequences ({product})"
+        unit = "transitions" if spec.kind == "RetrieverRun" else "sequences"
+        return f"effective batch {size} {unit} ({product})"
     generations = spec.algorithm.generations
     groups = f"{generations} for each of {size // generations} prompts"
     return f"effective batch {size} completions ({product}), {groups}"

@@ -13,7 +13,19 @@ from grpo_api.errors import InputError
 from grpo_api.yaml_files import parse_documents
 
 # From what is learned to where it runs. The models list the shared envelope first.
-_SECTIONS = ("model", "dataset", "sequences", "rewards", "algorithm", "training", "rollout", "workers")
+_SECTIONS = (
+    "model",
+    "dataset",
+    "sequences",
+    "retrieval",
+    "feedback",
+    "reader",
+    "rewards",
+    "algorithm",
+    "training",
+    "rollout",
+    "workers",
+)
 
 
 def _choices(annotation: Any) -> Iterator[Any]:

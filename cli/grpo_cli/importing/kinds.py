@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from grpo_api.errors import InputError
 from grpo_cli.importing.draft import Imported
 from grpo_cli.importing.open_r1.recipes import import_grpo, import_sft
+from grpo_cli.importing.qrag.recipe import import_qrag
 from grpo_cli.importing.source import Options, Source
 
 _ONLY_RECIPES = "`grpo import` reads the GRPO and SFT recipes of open-r1 and TRL"
@@ -29,7 +30,7 @@ KINDS = (
     Kind("es_manager agent_proxy", "a RAGEN config"),
     Kind("rllm", "an rLLM config"),
     Kind("actor_rollout_ref", "a verl config"),
-    Kind("envs", "a Q-RAG config"),
+    Kind("envs", "a Q-RAG config", import_qrag),
     Kind("log_history", "a trainer's state", advice="`grpo doctor` reads it"),
     Kind("architectures model_type", "a model's config"),
     Kind("base_model", "an Axolotl config"),

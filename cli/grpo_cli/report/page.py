@@ -26,6 +26,9 @@ _METRICS = (
     Metric("kl", "KL from the reference", may_be_log=True),
     Metric("entropy", "Entropy"),
     Metric("learning_rate", "Learning rate"),
+    Metric("q_value", "Q value of the picks"),
+    Metric("alpha", "Temperature"),
+    Metric("transitions_per_second", "Transitions a second"),
     Metric(LOGP_GAP, "Log-probability gap to vLLM", may_be_log=True),
 )
 

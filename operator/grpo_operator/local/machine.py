@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from grpo_api.errors import InputError
+from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
 
@@ -49,7 +50,8 @@ def check(spec: RunSpec, shell: Mapping[str, str]) -> None:
             f"spec.workers.gpus: the run needs {needed} GPUs, and this machine has {found}. To try it on the "
             "CPU, add --cpu."
         )
-    if (most := max(map(spec.gpus_for, spec.benchmarks), default=0)) > found:
+    wanted = [spec.gpus_for(each) + spec.reader_gpus * each.needs_reader for each in spec.benchmarks]
+    if (most := max(wanted, default=0)) > found:
         raise InputError(
             f"spec.benchmarks: a benchmark needs {most} GPUs, and this machine has {found}. Lower its gpus, "
             "or add --cpu."
@@ -63,6 +65,11 @@ def check(spec: RunSpec, shell: Mapping[str, str]) -> None:
         raise InputError(
             f"spec.rollout.engine: {spec.engine} needs vLLM, which is not installed. Install the `gpu` "
             "extra, or add --set rollout.engine=Transformers."
+        )
+    if isinstance(spec, RetrieverRunSpec) and spec.serves_reader and shutil.which("vllm", path=path) is None:
+        raise InputError(
+            "spec.reader: with no url it needs vLLM, which is not installed. Install the `gpu` extra, or add "
+            "--set reader.url=ADDRESS."
         )
 
 

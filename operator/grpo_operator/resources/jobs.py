@@ -10,7 +10,7 @@ from grpo_api.pods import PodOptions, Resources
 from grpo_api.run import Run
 from grpo_api.status import Status
 from grpo_operator import naming, tasks
-from grpo_operator.resources import pods, runtime, sandbox
+from grpo_operator.resources import pods, reader, runtime, sandbox
 from grpo_operator.resources.pods import Variables, from_secret
 from grpo_operator.resources.scheduling import scheduled
 from grpo_operator.settings import Settings
@@ -46,6 +46,7 @@ class Work:
     """ConfigMaps for the Python path."""
     gpus: int = 0
     deadline_seconds: int | None = _DEADLINE_SECONDS
+    asks_reader: bool = False
 
 
 def name(run: Run, task: Task, tries: int) -> str:
@@ -73,10 +74,12 @@ def _benchmark(run: Run, task: Task, settings: Settings) -> Work:
         env={
             **runtime.download_env(run),
             **(sandbox.client_env(run) if spec.runs_code_for(benchmark) else {}),
+            **(reader.client_env(run) if benchmark.needs_reader else {}),
         },
         code=spec.config_maps_for(benchmark),
         gpus=gpus,
         deadline_seconds=None,
+        asks_reader=benchmark.needs_reader,
     )
 
 
@@ -166,8 +169,17 @@ def built(
         resources=pods.resources(options, run.spec.workers.gpu_resource_name, work.gpus),
     )
     volumes = [volume for inputs in given for volume in inputs.volumes]
+    sidecars = (
+        reader.sidecars(run, options, settings, f"logs/{job_name}/reader.log") if work.asks_reader else []
+    )
     template = pods.template(
-        options, settings, labels=labels, main=container, volumes=volumes, restartPolicy="Never"
+        options,
+        settings,
+        labels=labels,
+        main=container,
+        sidecars=sidecars,
+        volumes=volumes,
+        restartPolicy="Never",
     )
     deadline = {"activeDeadlineSeconds": work.deadline_seconds} if work.deadline_seconds else {}
     spec = {"backoffLimit": 0, "podReplacementPolicy": "Failed", **deadline, "template": template}

@@ -6,7 +6,7 @@ from typing import Literal
 from grpo_api.base import Json
 from grpo_api.pods import Resources
 from grpo_api.run import Run
-from grpo_operator.resources import jobs, runtime, sandbox, storage
+from grpo_operator.resources import jobs, reader, runtime, sandbox, storage
 from grpo_operator.settings import Settings
 
 Part = Literal["hub", "check"]
@@ -32,7 +32,11 @@ def job_objects(run: Run, part: Part, name: str, settings: Settings, unplaced: C
         jobs.inherit(run, jobs.WORKER_SETTINGS, spec.preflight, modest),
         settings.cpu_image,
         [_MODULE, *["--no-volume"] * (storage.claim_name(run) in unplaced)],
-        env={**runtime.download_env(run), **(sandbox.client_env(run) if spec.runs_code else {})},
+        env={
+            **runtime.download_env(run),
+            **(sandbox.client_env(run) if spec.runs_code else {}),
+            **reader.client_env(run),
+        },
         code=spec.config_maps,
         deadline_seconds=seconds,
     )

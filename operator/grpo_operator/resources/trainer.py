@@ -10,7 +10,7 @@ from grpo_api.run import Run
 from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_operator import naming
-from grpo_operator.resources import pods, runtime, sandbox, storage, vllm
+from grpo_operator.resources import pods, reader, runtime, sandbox, storage, vllm
 from grpo_operator.resources.pods import Variables, from_secret, literal, mount, volume
 from grpo_operator.settings import Settings
 
@@ -59,12 +59,13 @@ def _trainer(run: Run, attempt: int, image: str, mounts: list[Json], given_env: 
         Env.ATTEMPT: str(attempt),
         Env.PROGRESS_PORT: str(_PROGRESS_PORT),
         Env.LEADER_PORT: str(_PROGRESS_PORT),
-        **({Env.WEIGHTS_DIR: _WEIGHTS_PATH} if spec.has_sidecar else {}),
+        **({Env.WEIGHTS_DIR: _WEIGHTS_PATH} if isinstance(spec, GRPORunSpec) and spec.has_sidecar else {}),
         "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "[rank ${rank}] ",
         **_shared_env(run),
         **runtime.device_env(spec.workers, spec.workers.gpus),
         **_tracking_env(run),
         **(sandbox.client_env(run) if spec.runs_code else {}),
+        **(reader.client_env(run) if spec.trains_with_reader else {}),
     }
     torchrun = [
         f"--nproc-per-node={spec.workers.processes_per_node}",
@@ -85,6 +86,10 @@ def _trainer(run: Run, attempt: int, image: str, mounts: list[Json], given_env: 
     )
 
 
+def _sidecar_log(attempt: int) -> str:
+    return f"{log_path(attempt)}/vllm-$({Env.POD_IP}).log"
+
+
 def _sidecar(run: Run, spec: GRPORunSpec, attempt: int, image: str, shared_mounts: list[Json]) -> Json:
     # It has no probes. The trainer waits for it, since a pod that is slow to be ready fails a PyTorchJob.
     options, model = spec.rollout.sidecar, runtime.sources(run, with_checkpoint=False)
@@ -92,7 +97,7 @@ def _sidecar(run: Run, spec: GRPORunSpec, attempt: int, image: str, shared_mount
         vllm.CONTAINER,
         [spec.workers, options],
         image=image,
-        command=vllm.command(spec, f"$({Env.RUN_DIR})/{log_path(attempt)}/vllm-$({Env.POD_IP}).log"),
+        command=vllm.command(spec, f"$({Env.RUN_DIR})/{_sidecar_log(attempt)}"),
         env={
             Env.RUN_DIR: storage.run_dir(run),
             **model.env,
@@ -123,6 +128,8 @@ def pod_template(run: Run, attempt: int, settings: Settings, launch_env: Variabl
         )
         mounts.append(mount("weights", _WEIGHTS_PATH))
         sidecars.append(_sidecar(run, spec, attempt, image, mounts))
+    if spec.trains_with_reader:
+        sidecars += reader.sidecars(run, spec.workers, settings, _sidecar_log(attempt))
     return pods.template(
         spec.workers,
         settings,

@@ -5,17 +5,48 @@ import logging
 import os
 import sys
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 
+from grpo_api.benchmarks import Score
 from grpo_api.contract import Env
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.reports import Result
-from grpo_api.status import MAX_MESSAGE_CHARS
+from grpo_api.retriever import RetrieverRunSpec
 from grpo_trainer.benchmarks.generation import gpu_names
 from grpo_trainer.benchmarks.job import score_step
 from grpo_trainer.benchmarks.marking import Graders
-from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.failures import describe, write_result
 from grpo_trainer.pod import read_run
+
+
+def _score(arguments: argparse.Namespace, env: Mapping[str, str]) -> Score:
+    spec = read_run(env).spec
+    if isinstance(spec, RetrieverRunSpec):
+        from grpo_trainer.retriever import job
+
+        return job.score_step(
+            spec,
+            Path(env[Env.RUN_DIR]),
+            label=arguments.benchmark,
+            step=arguments.step,
+            on_gpu=arguments.gpus > 0,
+            sidecar_port=int(env[Env.SIDECAR_PORT]) if Env.SIDECAR_PORT in env else None,
+            reader_key=env.get(Env.READER_KEY),
+        )
+    assert isinstance(spec, LanguageRunSpec)
+    return score_step(
+        spec,
+        Path(env[Env.RUN_DIR]),
+        label=arguments.benchmark,
+        step=arguments.step,
+        devices=gpu_names(arguments.gpus, env.get("CUDA_VISIBLE_DEVICES")),
+        graders=Graders(
+            sandbox_url=env.get(Env.SANDBOX_URL),
+            sandbox_token=env.get(Env.SANDBOX_TOKEN),
+            max_wait_seconds=arguments.sandbox_wait_seconds,
+        ),
+    )
 
 
 def main() -> None:
@@ -32,24 +63,9 @@ def main() -> None:
     result_file = Path(env[Env.RESULT_FILE])
     try:
         sys.path.extend(filter(None, env.get(Env.REWARD_PATH, "").split(":")))
-        score = score_step(
-            read_run(env).spec,
-            Path(env[Env.RUN_DIR]),
-            label=arguments.benchmark,
-            step=arguments.step,
-            devices=gpu_names(arguments.gpus, env.get("CUDA_VISIBLE_DEVICES")),
-            graders=Graders(
-                sandbox_url=env.get(Env.SANDBOX_URL),
-                sandbox_token=env.get(Env.SANDBOX_TOKEN),
-                max_wait_seconds=arguments.sandbox_wait_seconds,
-            ),
-        )
+        score = _score(arguments, env)
     except Exception as error:
         failure = describe(error, 0)
-        if isinstance(error, Outage):
-            failure = failure.model_copy(
-                update={"reason": "Outage", "message": str(error)[:MAX_MESSAGE_CHARS]}
-            )
         print(traceback.format_exc() if failure.reason == "Crashed" else error, file=sys.stderr, flush=True)
         write_result(result_file, Result(failure=failure))
         sys.exit(1)

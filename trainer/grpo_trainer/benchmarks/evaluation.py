@@ -31,7 +31,7 @@ def evaluate(
     """
     with Marker(benchmark, graders) as marker:
         problems = ProblemSet(benchmark)
-        settings = Settings(benchmark=benchmark, data=list(map(str, problems.files)), versions=_versions())
+        settings = Settings(benchmark=benchmark, data=list(map(str, problems.files)), versions=versions())
         counts = Counter(empty_prompts=problems.empty)
         if benchmark.completions_path:
             completions = read_completions(benchmark, problems.problems)
@@ -105,9 +105,9 @@ def _summarize(
     )
 
 
-def _versions() -> dict[str, str]:
-    versions = {"grpo-operator": VERSION, "python": platform.python_version()}
+def versions() -> dict[str, str]:
+    found = {"grpo-operator": VERSION, "python": platform.python_version()}
     for library in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[library] = importlib.metadata.version(library)
-    return versions
+            found[library] = importlib.metadata.version(library)
+    return found

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from grpo_api.base import Document, Json
 from grpo_api.benchmarks import Benchmark, Score
 from grpo_api.errors import InputError
+from grpo_api.retrieval import RetrievalBenchmark
 from grpo_trainer.benchmarks.completions import Completion
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ class ProblemResult:
 
 
 class Settings(Document):
-    benchmark: Benchmark
+    benchmark: Benchmark | RetrievalBenchmark
     data: list[str]
     generation: Json | None = None
     versions: dict[str, str]
@@ -50,6 +51,8 @@ class Summary(Score):
     pass_at_k: dict[int, float]
     mean_tokens: float | None = None
     counts: dict[str, int]
+    means: dict[str, float] | None = None
+    """Of a retriever: every score that its picks and answers allow."""
 
 
 class ResultsFolder:
@@ -112,6 +115,9 @@ class ResultsFolder:
 
     def write_results(self, results: Iterable[ProblemResult]) -> None:
         self._replace(_RESULTS, map(_line, results))
+
+    def write_rows(self, name: str, rows: Iterable[Json]) -> None:
+        self._replace(name, map(json.dumps, rows))
 
     def write_summary(self, summary: Summary) -> None:
         self._replace(SUMMARY, [json.dumps(summary.to_json(), indent=2)])

@@ -1,7 +1,7 @@
 """What each benchmark asks for when its entry in the spec does not say."""
 
 from grpo_api.base import Json
-from grpo_api.benchmarks import Benchmark
+from grpo_api.benchmarks import Benchmark, BenchmarkBase
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.rewards import Reward
 from grpo_api.rollout import Rollout
@@ -23,6 +23,7 @@ _DECISIVE = (
     "chatTemplateArgs",
     "promptColumn",
     "reward",
+    "minValue",
 )
 
 
@@ -46,7 +47,7 @@ def reward_of(benchmark: Benchmark) -> Reward | None:
     return benchmark.reward or _REWARDS.get(benchmark.name)
 
 
-def differences(one: Benchmark, other: Benchmark) -> list[str]:
+def differences(one: BenchmarkBase, other: BenchmarkBase) -> list[str]:
     """The fields that keep two results from being compared as models."""
     first, second = one.to_json(), other.to_json()
     return [field for field in _DECISIVE if first.get(field) != second.get(field)]

@@ -19,7 +19,7 @@ EQUAL_BATCHES = "equal_batches"
 
 _KEPT = {
     *("reward", "reward_std", "loss", "grad_norm", "kl", "entropy", "mean_token_accuracy", "learning_rate"),
-    *("num_tokens", "step_time", "timestamp", "attempt"),
+    *("num_tokens", "step_time", "timestamp", "attempt", "alpha", "q_value", "transitions_per_second"),
     *(EQUAL_GROUPS, CUT_OFF, LENGTH, LOGP_GAP, BROKEN_WEIGHTS),
 }
 _OLD_NAMES = {

@@ -21,7 +21,7 @@ _TASK = re.compile("acc(ura|_|$)|correct|answer|code|test|exec|equation|exact|so
 
 
 def judge_progress(history: History) -> Finding | None:
-    if history.spec and not history.spec.training_rewards:
+    if history.spec and not history.spec.reward_labels:
         return None
     reward = history.curve("reward")
     if len(reward) < MIN_ROWS:

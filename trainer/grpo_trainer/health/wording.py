@@ -14,12 +14,21 @@ _FIELDS = {
     "save_steps": "checkpoints.every",
 }
 _OPTIONS = {option: option for option in _FIELDS}
+_FOR_RETRIEVERS = {
+    "Collapsed": "Go back to a checkpoint near the peak, and lower {learning_rate} or algorithm.alpha.",
+    "RewardHacking": "Picks get greedier as the temperature falls, and few questions are learned by heart. "
+    "Judge by the benchmark, and train on more questions.",
+    "NotImproving": "Check that retrieval.picks can cover the gold passages, and try a higher "
+    "{learning_rate} or a larger batch.",
+}
 
 
 def finding(
     history: History, reason: FindingReason, evidence: str, advice: str, since_step: int | None = None
 ) -> Finding:
     """`advice` names TRL's options in braces. If the message is too long, the evidence is cut."""
+    if history.spec and history.spec.kind == "RetrieverRun":
+        advice = _FOR_RETRIEVERS.get(reason, advice)
     advice = advice.format_map(_FIELDS if history.spec else _OPTIONS)
     room = MAX_FINDING_CHARS - len(advice) - 1
     # Names come from the log, and may hold control codes or halves of characters.

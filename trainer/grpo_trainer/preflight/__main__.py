@@ -29,6 +29,7 @@ def _check_run(env: Mapping[str, str], arguments: argparse.Namespace) -> list[Ch
         sandbox_url=env.get(Env.SANDBOX_URL),
         sandbox_token=env.get(Env.SANDBOX_TOKEN),
         sandbox_wait_seconds=arguments.sandbox_wait_seconds,
+        reader_key=env.get(Env.READER_KEY),
     )
     return inspect(read_run(env).spec, surroundings)
 

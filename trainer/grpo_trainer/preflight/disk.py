@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -50,16 +50,20 @@ class Estimate:
 def estimate(
     spec: LanguageRunSpec, shape: Shape, saves: int, download_bytes: int, stored_tokens: int
 ) -> Estimate:
-    width, held = number_bytes(spec), min(saves, spec.checkpoints.keep + 1)
+    width = number_bytes(spec)
     # Float32 weights and the optimiser's moments. ZeRO-2 also saves the weights that it computes with.
     per_parameter = 4 + optimiser_bytes(spec) + width * (spec.training.sharding == "ZeRO2")
-    export = shape.parameters * width
-    waiting = min(
-        saves - held, bool(spec.hub.repo) + 2 * bool(spec.benchmarks)
-    )  # for a side Job, or the best
+    checkpoint, export = shape.trained_parameters(spec) * per_parameter, shape.parameters * width
+    needed = for_saves(spec, saves, checkpoint=checkpoint, export=export, download_bytes=download_bytes)
+    return replace(needed, other=needed.other + stored_tokens * _BYTES_PER_STORED_TOKEN)
+
+
+def for_saves(spec: RunSpec, saves: int, *, checkpoint: int, export: int, download_bytes: int) -> Estimate:
+    held = min(saves, spec.checkpoints.keep + 1)
+    # For a side Job, or the best.
+    waiting = min(saves - held, bool(spec.hub.repo) + 2 * bool(spec.benchmarks))
     downloads = 0 if spec.storage.model_cache_claim else download_bytes
-    other = waiting * export + downloads + stored_tokens * _BYTES_PER_STORED_TOKEN
-    return Estimate(shape.trained_parameters(spec) * per_parameter, export, held, other)
+    return Estimate(checkpoint, export, held, waiting * export + downloads)
 
 
 def check_disk(spec: RunSpec, needed: Estimate, volume: Volume | None) -> Check:

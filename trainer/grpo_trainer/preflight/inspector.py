@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 from grpo_api.base import ApiModel
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.preflight import Check
+from grpo_api.retriever import RetrieverRunSpec
+from grpo_api.run_spec import RunSpec
 from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer import model_files
@@ -22,6 +24,7 @@ from grpo_trainer.preflight.memory import check_memory
 from grpo_trainer.preflight.other_inputs import check_benchmark, check_resume
 from grpo_trainer.preflight.parallelism import check_parallelism
 from grpo_trainer.preflight.probes import Posed
+from grpo_trainer.preflight.retriever import check_retriever
 from grpo_trainer.preflight.rewards import check_rewards
 from grpo_trainer.preflight.shape import Shape
 from grpo_trainer.preflight.verdicts import noting, settle
@@ -46,6 +49,7 @@ class Surroundings:
     sandbox_url: str | None = None
     sandbox_token: str | None = field(default=None, repr=False)
     sandbox_wait_seconds: float = 0
+    reader_key: str | None = field(default=None, repr=False)
 
 
 class Memo:
@@ -68,9 +72,21 @@ class Memo:
         return result
 
 
-def inspect(spec: LanguageRunSpec, surroundings: Surroundings, memo: Memo | None = None) -> list[Check]:
+def inspect(spec: RunSpec, surroundings: Surroundings, memo: Memo | None = None) -> list[Check]:
     """Gravest first. It writes nothing but the caches of the Hub's libraries."""
-    return settle(_Inspection(spec, surroundings, memo or Memo()).run(), spec.preflight.warn_only)
+    if isinstance(spec, RetrieverRunSpec):
+        here = surroundings
+        found = check_retriever(
+            spec,
+            has_model=here.has_model,
+            run_dir=here.run_dir,
+            resume_dir=here.resume_dir,
+            reader_key=here.reader_key,
+        )
+    else:
+        assert isinstance(spec, LanguageRunSpec)
+        found = _Inspection(spec, surroundings, memo or Memo()).run()
+    return settle(found, spec.preflight.warn_only)
 
 
 class _Inspection:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from grpo_api.language_spec import LanguageRunSpec
+from grpo_api.run_spec import RunSpec
 from grpo_api.training import Lora
 
 _UNITS = {"": 1, "m": 1e-3, "k": 1e3} | {
@@ -40,7 +41,7 @@ def is_target(module: str, lora: Lora) -> bool:
     return any(target == "all-linear" or f".{module}".endswith(f".{target}") for target in targets)
 
 
-def number_bytes(spec: LanguageRunSpec) -> int:
+def number_bytes(spec: RunSpec) -> int:
     return 4 if spec.dtype == "float32" else 2
 
 

@@ -4,6 +4,8 @@ import math
 
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.preflight import Check
+from grpo_api.retriever import RetrieverRunSpec
+from grpo_api.run_spec import RunSpec
 from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.preflight.verdicts import passed, warning
@@ -19,8 +21,10 @@ def _passes_per_batch(spec: GRPORunSpec) -> int:
     return per_generation * spec.algorithm.iterations
 
 
-def steps_per_epoch(spec: LanguageRunSpec, items: int) -> int:
-    """`items` are prompts, or the sequences of an SFTRun."""
+def steps_per_epoch(spec: RunSpec, items: int) -> int:
+    """`items` are prompts, questions, or the sequences of an SFTRun."""
+    if isinstance(spec, RetrieverRunSpec):
+        return math.ceil(items * spec.retrieval.picks / spec.step_size)
     if isinstance(spec, GRPORunSpec):
         passes = items // (spec.batch_size // spec.algorithm.generations) * _passes_per_batch(spec)
     else:
@@ -30,26 +34,27 @@ def steps_per_epoch(spec: LanguageRunSpec, items: int) -> int:
     return max(1, math.ceil(passes / spec.training.gradient_accumulation_steps))
 
 
-def total_steps(spec: LanguageRunSpec, items: int) -> int:
-    return spec.training.max_steps or math.ceil((spec.training.epochs or 1) * steps_per_epoch(spec, items))
+def total_steps(spec: RunSpec, items: int) -> int:
+    epochs = spec.training.epochs if isinstance(spec, LanguageRunSpec) else None
+    return spec.training.max_steps or math.ceil((epochs or 1) * steps_per_epoch(spec, items))
 
 
-def save_interval(spec: LanguageRunSpec, total: int) -> int:
+def save_interval(spec: RunSpec, total: int) -> int:
     """Rounded up to the steps that end with all completions used up."""
     per_step = spec.training.gradient_accumulation_steps
     cycle = math.lcm(_passes_per_batch(spec), per_step) // per_step if isinstance(spec, GRPORunSpec) else 1
     return math.ceil(spec.checkpoints.interval(total) / cycle) * cycle
 
 
-def is_saved(spec: LanguageRunSpec, step: int, total: int) -> bool:
+def is_saved(spec: RunSpec, step: int, total: int) -> bool:
     return 0 < step <= total and (step == total or step % save_interval(spec, total) == 0)
 
 
-def count_saves(spec: LanguageRunSpec, total: int) -> int:
+def count_saves(spec: RunSpec, total: int) -> int:
     return math.ceil(total / save_interval(spec, total))
 
 
-def check_steps(spec: LanguageRunSpec, items: int, *, is_exact: bool = True) -> list[Check]:
+def check_steps(spec: RunSpec, items: int, *, is_exact: bool = True) -> list[Check]:
     total, training, found = total_steps(spec, items), spec.training, []
     saves, interval = count_saves(spec, total), min(total, save_interval(spec, total))
     about = "" if is_exact or training.max_steps else "about "

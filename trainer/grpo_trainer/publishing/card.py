@@ -7,14 +7,16 @@ from typing import Any
 import yaml
 
 from grpo_api.hub import REPO
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.pods import PodOptions
 from grpo_api.reports import PublishOrder
 from grpo_api.run import Run
+from grpo_api.run_spec import RunSpec
 from grpo_api.status import BenchmarkResult
 
 # How a cluster runs the pods says nothing of the model, and it is where secrets and internal names turn up.
 _POD_FIELDS = {field.alias for field in PodOptions.model_fields.values()}
-_PRIVATE = {"hub", "storage", "logging", "sidecar", "existingRouter", "secretName", *_POD_FIELDS}
+_PRIVATE = {"hub", "storage", "logging", "sidecar", "existingRouter", "secretName", "url", *_POD_FIELDS}
 # Free-form arguments of libraries, such as `model_init_kwargs`, can take credentials.
 _CREDENTIAL = re.compile(r"(^|_)(token|secret|password|api_key)$")
 
@@ -58,25 +60,41 @@ def _scores(order: PublishOrder) -> list[str]:
     return parts
 
 
+def _usage(spec: RunSpec, order: PublishOrder) -> list[str]:
+    source = f'"{order.repo}", revision="{order.revision}"'
+    if not isinstance(spec, LanguageRunSpec):
+        return [
+            "A multi-step retriever, trained by grpo-operator with the Q-learning of Q-RAG. "
+            "`model.safetensors` encodes the question with the passages chosen so far, and "
+            "`model.action.safetensors` a candidate.",
+            "```python\nfrom grpo_trainer.retriever.model import Retriever\n\n"
+            f"retriever = Retriever.load({source})\npicks = retriever.retrieve(question, passages)\n```",
+        ]
+    adapter = " LoRA is merged into the weights; `adapter/` holds it apart." if spec.training.lora else ""
+    return [
+        f"Trained with {spec.kind.removesuffix('Run')} by grpo-operator.{adapter}",
+        f"```python\nfrom transformers import pipeline\n\n"
+        f'generate = pipeline("text-generation", {source})\n```',
+    ]
+
+
 def model_card(run: Run, order: PublishOrder, versions: Mapping[str, str]) -> str:
     spec, method = run.spec, run.kind.removesuffix("Run")
+    is_language = isinstance(spec, LanguageRunSpec)
     metadata: dict[str, Any] = {
         "library_name": "transformers",
-        "pipeline_tag": "text-generation",
-        "tags": [method.lower(), "trl", "grpo-operator"],
+        "pipeline_tag": "text-generation" if is_language else "text-ranking",
+        "tags": [method.lower(), "trl" if is_language else "q-rag", "grpo-operator"],
     }
     # The Hub refuses a card that names a base model or a data set in any other form.
     if re.fullmatch(REPO, spec.model.name or ""):
         metadata["base_model"] = spec.model.name
     if spec.dataset and re.fullmatch(REPO, spec.dataset.name or ""):
         metadata["datasets"] = [spec.dataset.name]
-    adapter = " LoRA is merged into the weights; `adapter/` holds it apart." if spec.training.lora else ""
     parts = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {run.metadata.name}, step {order.step}",
-        f"Trained with {method} by grpo-operator.{adapter}",
-        "```python\nfrom transformers import pipeline\n\n"
-        f'generate = pipeline("text-generation", "{order.repo}", revision="{order.revision}")\n```',
+        *_usage(spec, order),
         *_scores(order),
         "## Spec",
         _block(_public(spec.to_json())),

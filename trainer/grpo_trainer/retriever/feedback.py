@@ -8,8 +8,9 @@ from grpo_trainer.retriever.questions import Question
 from grpo_trainer.retriever.reader import ReaderClient
 from grpo_trainer.retriever.scores import answer_em
 
-Pay = Callable[[Sequence[tuple[Question, State]]], list[float]]
-"""Takes the states just after a pick."""
+Picked = Sequence[tuple[Question, State]]
+"""The states just after a pick."""
+Pay = Callable[[Picked], list[float]]
 
 
 def gold_payment(settings: Feedback, gold: frozenset[int], chosen: Sequence[int]) -> float:
@@ -24,7 +25,7 @@ def from_gold(settings: Feedback) -> Pay:
 
 
 def from_reader(spec: RetrieverRunSpec, reader: ReaderClient) -> Pay:
-    def pay(picked: Sequence[tuple[Question, State]]) -> list[float]:
+    def pay(picked: Picked) -> list[float]:
         replies = reader.answer([(state.question, state.evidence(spec.retrieval)) for _, state in picked])
         pairs = zip(replies, picked, strict=True)
         return [spec.feedback.scale * answer_em(reply, question.answers) for reply, (question, _) in pairs]

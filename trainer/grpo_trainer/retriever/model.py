@@ -130,7 +130,7 @@ class Retriever:
     def retrieve(
         self, question: str, passages: Sequence[str], *, min_value: float | None = None
     ) -> list[Pick]:
-        """Picks the best passage, again and again. It stops early at a value that is not above `min_value`."""
+        """Picks the best passage, again and again. It stops at a value that is not above `min_value`."""
         return self.retrieve_all([(question, passages)], min_value=min_value)[0]
 
     def retrieve_all(

@@ -53,7 +53,8 @@ def _pairs(value: Any, field: str, second: str, example: str) -> list[tuple[str,
 
 
 def _hotpot(row: Row, *, needs_gold: bool) -> tuple[list[str], set[int]]:
-    titles, passages = [], []
+    titles: list[str] = []
+    passages = []
     for title, sentences in _pairs(row["context"], "context", "sentences", '["Title", ["A sentence."]]'):
         field = f"context[{len(titles)}]"
         if not all(isinstance(each, str) for each in _items(sentences, f"{field}[1]", '["A sentence."]')):

@@ -8,7 +8,7 @@ import torch
 
 def heads(states_nd: torch.Tensor, actions_nd: torch.Tensor) -> torch.Tensor:
     """The dot product of each half, as n x 2. Q is their sum."""
-    return (states_nd * actions_nd).unflatten(-1, (2, -1)).sum(-1)
+    return torch.unflatten(states_nd * actions_nd, -1, (2, -1)).sum(-1)
 
 
 def soft_value(heads_n2: torch.Tensor, alpha: float, top_k: int) -> float:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.overrides import assign
+from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Algorithm
 from grpo_cli.importing import launcher
@@ -32,7 +33,7 @@ _DEFAULT_STORAGE_GIB, _DEFAULT_WEIGHTS_GIB = 100, 32
 _EXPORT_BYTES, _CHECKPOINT_BYTES, _MARGIN = 2, 12, 1.25
 
 
-def _without_batch_rules(draft: Draft) -> LanguageRunSpec:
+def _without_batch_rules(draft: Draft) -> RunSpec:
     """The spec, checked but for the rules that depend on the number of GPUs."""
     spec = copy.deepcopy(draft.spec)
     assign(spec, "workers.gpus", 0 if draft.options.gpus == 0 else 1)
@@ -147,7 +148,8 @@ def _sharding(draft: Draft, gpus: int) -> None:
         draft.note(Topic.ASSUMED, (), text)
 
 
-def _sizes(draft: Draft, spec: LanguageRunSpec) -> None:
+def _sizes(draft: Draft, spec: RunSpec) -> None:
+    assert isinstance(spec, LanguageRunSpec)
     """Our default volumes hold a small model only."""
     sizes = _BILLIONS.findall((spec.model.name or "").rstrip("/").rpartition("/")[2])
     billions = _MARGIN * max((int(experts or 1) * float(size) for experts, size in sizes), default=0)

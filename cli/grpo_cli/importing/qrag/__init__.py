@@ -1,0 +1,1 @@
+"""The Hydra configs of Q-RAG, which become RetrieverRuns."""

@@ -1,0 +1,61 @@
+import json
+
+import pytest
+
+from cluster.harness import NODE_IP
+from support.hub_standin import WRITE_TOKEN, contents, download, running_hub
+from support.local import eventually
+from support.reader_standin import KEY, running_reader
+from support.runs import merged, retriever_manifest
+
+pytestmark = pytest.mark.cluster
+
+
+def secret(name, **values):
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": values}
+
+
+def test_a_retriever_is_trained_scored_and_published(team, tiny_encoder, tmp_path):
+    team.share(tiny_encoder)
+    shared = {key: team.manifest()["spec"][key] for key in ("storage", "workers")}
+    with running_hub(NODE_IP) as hub, running_reader(NODE_IP, key=KEY) as endpoint:
+        variables = {"HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_XET": "1"}
+        env = [*shared["workers"].get("env", ()), *({"name": k, "value": v} for k, v in variables.items())]
+        run = retriever_manifest(
+            tiny_encoder,
+            **shared,
+            dataset={"path": "data/employers.jsonl"},
+            retrieval={"picks": 4},
+            feedback={"source": "Reader"},
+            reader={"model": "m", "url": endpoint.url, "secretName": "reader"},
+            checkpoints={"every": 4},
+            preflight={"enabled": True},
+            hub={
+                "repo": "team/tiny",
+                "revision": "v1",
+                "secretName": "hf",
+                "publisher": team.mounts | {"env": env},
+            },
+            benchmarks=[{"name": "answer_f1", "path": "data/employers-held-out.jsonl"}],
+        )
+        team.apply(secret("hf", HF_TOKEN=WRITE_TOKEN), secret("reader", READER_API_KEY=KEY), run)
+        eventually(lambda: team.get("retriever/tiny").get("status", {}).get("completionTime"), 600, pause=1)
+        status = team.get("retriever/tiny")["status"]
+        assert status["phase"] == "Succeeded", json.dumps(status)
+        files = download(hub, "team/tiny", "v1-step-000000004", tmp_path / "hub")
+    print(team.kubectl("get", "retriever").stdout, json.dumps(status["checkpoints"]))
+    start, last = status["checkpoints"]
+    assert (last["revision"], status["release"]["revision"]) == ("v1-step-000000004", "v1")
+    assert all(0 < entry["benchmarks"][0]["score"] < 1 for entry in (start, last))
+    export = contents(team.run_dir(status) / last["path"])
+    assert {"model.action.safetensors", "retriever.json"} <= export.keys()
+    assert {name: files[name] for name in export} == export
+    assert f"| `answer_f1` | {last['benchmarks'][0]['score']:.3f}" in files["README.md"].decode()
+
+    def change(**spec):
+        return team.kubectl(
+            "apply", "--dry-run=server", "-f-", objects=[merged(run, {"spec": spec})], check=False
+        )
+
+    assert "spec.reader.model: " in change(reader={"model": "other"}).stderr
+    assert change(reader={"concurrency": 4}).returncode == 0

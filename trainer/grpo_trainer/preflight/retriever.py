@@ -1,0 +1,156 @@
+"""The checks of a RetrieverRun, but for the Hub's."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+
+from grpo_api.preflight import Check
+from grpo_api.retrieval import RetrievalBenchmark
+from grpo_api.retriever import RetrieverRunSpec
+from grpo_api.training import Model
+from grpo_trainer import model_files
+from grpo_trainer.benchmarks.outage import Outage
+from grpo_trainer.failures import RunFailure, describe
+from grpo_trainer.preflight import disk, steps
+from grpo_trainer.preflight.memory import ASSUMED_GPU_BYTES
+from grpo_trainer.preflight.model import bytes_to_download
+from grpo_trainer.preflight.other_inputs import check_resume
+from grpo_trainer.preflight.shape import number_bytes, quantity_bytes
+from grpo_trainer.preflight.verdicts import GIB, noting, passed, size, verdict, warning
+from grpo_trainer.retriever.benchmark import benchmark_questions
+from grpo_trainer.retriever.model_folder import read_config
+from grpo_trainer.retriever.reader import ReaderClient
+from grpo_trainer.retriever.survey import survey, training_questions
+from grpo_trainer.retriever.tokens import Tokens
+
+# For each parameter of one encoder. There are two, in float32, and each has a target and AdamW's two moments.
+_EXPORT_BYTES, _CHECKPOINT_BYTES, _GRADIENT_BYTES = 8, 32, 8
+_READER_WAIT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    parameters: int
+    activation_bytes: int
+    """Of the longest micro-batch."""
+    download_bytes: int
+
+
+def _sizes(spec: RetrieverRunSpec) -> _Sizes:
+    model, folder = spec.model, model_files.fetch_description(spec.model)
+    tokens = Tokens(model_files.load_tokenizer(model, folder), spec.retrieval)
+    config = read_config(model, folder, spec.retrieval, tokens)
+    with torch.device("meta"):
+        skeleton = transformers.AutoModel.from_config(config, trust_remote_code=model.trust_remote_code)
+    width = 12 * config.hidden_size + 4 * getattr(config, "intermediate_size", 4 * config.hidden_size)
+    read = spec.training.per_device_batch_size * (spec.retrieval.max_passage_tokens + tokens.longest_state)
+    return _Sizes(
+        sum(parameter.numel() for parameter in skeleton.parameters()),
+        number_bytes(spec) * width * config.num_hidden_layers * read,
+        bytes_to_download(model, folder),
+    )
+
+
+def _check_memory(spec: RetrieverRunSpec, sizes: _Sizes) -> Check:
+    certain = sizes.parameters * (_CHECKPOINT_BYTES + _GRADIENT_BYTES)
+    cast = 2 * 2 * sizes.parameters * (spec.dtype != "float32")
+    total = certain + cast + sizes.activation_bytes + 2 * GIB * bool(spec.workers.gpus)
+    limits = spec.workers.resources.limits if spec.workers.resources else {}
+    given = spec.preflight.gpu_memory if spec.workers.gpus else limits.get("memory")
+    room = quantity_bytes(given) if given else ASSUMED_GPU_BYTES if spec.workers.gpus else math.inf
+    summary = f"Each trainer needs about {size(total)}, with {size(certain)} of weights and optimiser."
+    if total <= room:
+        return passed("memory", summary)
+    fix = "Lower spec.training.perDeviceBatchSize or spec.model.layers, or use a smaller model."
+    has = f"It has {size(room)}{'' if given else ' (assumed; set spec.preflight.gpuMemory)'}."
+    return verdict(
+        "memory", "Error" if given and certain > room else "Warning", "OutOfMemory", f"{summary} {has} {fix}"
+    )
+
+
+def _check_disk(spec: RetrieverRunSpec, sizes: _Sizes, run_dir: Path | None) -> Check:
+    needed = disk.for_saves(
+        spec,
+        steps.count_saves(spec, spec.training.max_steps),
+        checkpoint=sizes.parameters * _CHECKPOINT_BYTES,
+        export=sizes.parameters * _EXPORT_BYTES,
+        download_bytes=sizes.download_bytes,
+    )
+    return disk.check_disk(spec, needed, disk.Volume.holding(run_dir) if run_dir else None)
+
+
+def _check_reader(spec: RetrieverRunSpec, key: str | None) -> Check:
+    """A reader that is away only warns, since training waits for it."""
+    assert spec.reader
+    if spec.serves_reader:
+        if spec.reader.sidecar and spec.reader.sidecar.model_dump(
+            include={"args", "volume_mounts"}, exclude_none=True
+        ):
+            return warning(
+                "reader", "NotChecked", "The reader's own args or mounts may say where its model is."
+            )
+        try:
+            model = Model(name=spec.reader.model)
+            bytes_to_download(model, model_files.fetch_description(model))
+        except RunFailure as error:
+            raise RunFailure(
+                error.reason, str(error).replace("spec.model.name", "spec.reader.model")
+            ) from None
+        return passed("reader", f"The sidecar can load {spec.reader.model}.")
+    if spec.reader.secret_name and key is None:
+        return warning(
+            "reader", "NotChecked", "The key is in a Secret. To check it here, set READER_API_KEY."
+        )
+    patience = min(spec.reader.max_wait_seconds, _READER_WAIT_SECONDS)
+    client = ReaderClient(spec.reader.model_copy(update={"max_wait_seconds": patience}), key=key)
+    try:
+        (reply,) = client.answer([("In which city is the tower?", ["The tower is in Paris."])])
+    except Outage as error:
+        return warning("reader", "ReaderAway", str(error))
+    if not reply:
+        fix = "Raise spec.reader.maxTokens, or turn thinking off with spec.reader.chatTemplateArgs."
+        return warning("reader", "NoAnswer", f"The reader gave no answer to an easy question. {fix}")
+    return passed("reader", f"{spec.reader.model} answers.")
+
+
+def _check_benchmark(spec: RetrieverRunSpec, benchmark: RetrievalBenchmark) -> Check:
+    """Only ever warns, since spec.evaluation may give the benchmark's pods other volumes."""
+    try:
+        count = sum(1 for _ in benchmark_questions(benchmark, spec.dataset, spec.retrieval))
+    except Exception as cause:
+        return warning("benchmarks", describe(cause, 0).reason, str(cause))
+    return passed("benchmarks", f"{benchmark.label}: {count:,} questions can be read.")
+
+
+def check_retriever(
+    spec: RetrieverRunSpec,
+    *,
+    has_model: bool,
+    run_dir: Path | None,
+    resume_dir: Path | None,
+    reader_key: str | None,
+) -> list[Check]:
+    found: list[Check] = []
+    with noting("data", found):
+        data = survey(spec, training_questions(spec))
+        note = data.warning(spec)
+        summary = f"{data.questions:,} questions, with {data.passages:,} passages."
+        found.append(warning("data", "OutOfReach", note) if note else passed("data", summary))
+        found += steps.check_steps(spec, data.questions)
+    if has_model:
+        with noting("model", found):
+            sizes = _sizes(spec)
+            found.append(
+                passed("model", f"Each encoder of {spec.model.label} has {sizes.parameters:,} parameters.")
+            )
+            found += [_check_memory(spec, sizes), _check_disk(spec, sizes, run_dir)]
+    if spec.reader:
+        with noting("reader", found):
+            found.append(_check_reader(spec, reader_key))
+    if spec.resume_from and resume_dir:
+        with noting("resume", found):
+            found.append(check_resume(spec, resume_dir, spec.training.max_steps))
+    return found + [_check_benchmark(spec, benchmark) for benchmark in spec.benchmarks]

@@ -1,0 +1,43 @@
+"""The benchmark Job of a RetrieverRun."""
+
+from functools import partial
+from pathlib import Path
+
+from grpo_api.benchmarks import Score, results_path
+from grpo_api.retriever import RetrieverRunSpec
+from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Summary
+from grpo_trainer.benchmarks.job import model_of_step, named_benchmark, settled
+from grpo_trainer.retriever.benchmark import Subject, evaluate
+from grpo_trainer.retriever.reader import ReaderClient
+from grpo_trainer.retriever.tracking import tensorboard
+
+
+def score_step(
+    spec: RetrieverRunSpec,
+    run_dir: Path,
+    *,
+    label: str,
+    step: int,
+    on_gpu: bool,
+    sidecar_port: int | None = None,
+    reader_key: str | None = None,
+) -> Score:
+    """Safe to repeat. What another benchmark has retrieved or asked at this step is not done again."""
+    benchmark = named_benchmark(spec.benchmarks, label)
+
+    def measure(folder: ResultsFolder) -> tuple[list[ProblemResult], Summary]:
+        subject = Subject(
+            model_of_step(spec.model, run_dir, step),
+            spec.retrieval,
+            *(("cuda", spec.dtype) if on_gpu else ("cpu", "float32")),
+            spec.reader,
+            partial(ReaderClient, sidecar_port=sidecar_port, key=reader_key),
+        )
+        siblings = [run_dir / results_path(each.label, step) for each in spec.benchmarks]
+        results, summary = evaluate(benchmark, subject, folder, dataset=spec.dataset, siblings=siblings)
+        if spec.logging.tensorboard:
+            with tensorboard(run_dir / "tensorboard" / label, "eval") as log:
+                log(step, summary.means or {})
+        return results, summary
+
+    return settled(benchmark, run_dir, step, measure)

@@ -1,0 +1,44 @@
+"""Reads every question of a run once, before training draws from them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from grpo_api.retriever import RetrieverRunSpec
+from grpo_trainer.failures import RunFailure
+from grpo_trainer.prompts import require_rows
+from grpo_trainer.retriever.questions import Questions
+from grpo_trainer.rows import load_rows
+
+
+@dataclass(frozen=True)
+class Survey:
+    questions: int
+    passages: int
+    out_of_reach: int
+    """Questions that can never be paid, as they have more gold passages than there are picks."""
+
+    def warning(self, spec: RetrieverRunSpec) -> str | None:
+        if not self.out_of_reach:
+            return None
+        return (
+            f"{self.out_of_reach:,} of {self.questions:,} questions have more gold passages than "
+            f"spec.retrieval.picks ({spec.retrieval.picks}), so they are never paid. Raise it."
+        )
+
+
+def training_questions(spec: RetrieverRunSpec) -> Questions:
+    require_rows(rows := load_rows(spec.dataset), spec.dataset)
+    return Questions(rows, spec.retrieval, needs_answers=spec.trains_with_reader)
+
+
+def survey(spec: RetrieverRunSpec, questions: Questions, beat: Callable[[], None] = lambda: None) -> Survey:
+    """Raises InputError at the first bad row, and RunFailure if no question can ever be paid."""
+    passages = out_of_reach = 0
+    for question in questions:
+        passages += len(question.passages)
+        out_of_reach += not spec.trains_with_reader and len(question.gold) > spec.retrieval.picks
+        beat()
+    found = Survey(len(questions), passages, out_of_reach)
+    if out_of_reach == len(questions):
+        raise RunFailure("NoSignal", str(found.warning(spec)))
+    return found

@@ -1,0 +1,158 @@
+"""Trains one rank of a RetrieverRun, from its spec to its last checkpoint."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from datetime import timedelta
+from pathlib import Path
+from statistics import fmean
+
+import torch
+import torch.distributed as dist
+
+from grpo_api.retriever import RetrieverRunSpec
+from grpo_trainer import backend
+from grpo_trainer.attempt import Attempt
+from grpo_trainer.pod import Pod
+from grpo_trainer.progress import Reporter
+from grpo_trainer.retriever import feedback
+from grpo_trainer.retriever.learner import Experience, Learner
+from grpo_trainer.retriever.model import Retriever
+from grpo_trainer.retriever.questions import Questions
+from grpo_trainer.retriever.reader import EVENTS, ReaderClient
+from grpo_trainer.retriever.streams import Streams
+from grpo_trainer.retriever.survey import survey, training_questions
+from grpo_trainer.retriever.tracking import Log, open_trackers
+from grpo_trainer.stopping import Abandoned
+
+logger = logging.getLogger(__name__)
+
+_SAMPLES = 3
+# Ranks join after each has read the data. A real hang is a stall, and is ended as one.
+_PATIENCE = timedelta(days=7)
+
+
+class _Exporter:
+    def write(self, model: Retriever, folder: Path | None) -> None:
+        if folder:
+            model.save(folder)
+
+
+def _join(pod: Pod, spec: RetrieverRunSpec) -> str:
+    """Returns this rank's device."""
+    backend.prepare(spec, pod.world_size)
+    if spec.workers.gpus:
+        torch.cuda.set_device(pod.local_rank)
+    if pod.world_size > 1:
+        dist.init_process_group("nccl" if spec.workers.gpus else "gloo", timeout=_PATIENCE)
+    return f"cuda:{pod.local_rank}" if spec.workers.gpus else "cpu"
+
+
+class _Training:
+    def __init__(
+        self, pod: Pod, attempt: Attempt[RetrieverRunSpec], questions: Questions, device: str
+    ) -> None:
+        self._attempt, self._spec = attempt, attempt.spec
+        spec, self._reader, pay = attempt.spec, None, feedback.from_gold(attempt.spec.feedback)
+        if spec.reader and spec.trains_with_reader:
+            self._reader = ReaderClient(
+                spec.reader, sidecar_port=pod.sidecar_port, key=pod.reader_key, on_wait=self._on_wait
+            )
+            pay = self._noting_the_time(feedback.from_reader(spec, self._reader))
+        retriever = Retriever.of(spec.model, spec.retrieval, device=device, dtype=spec.dtype)
+        streams = Streams(spec, questions, pay, pod.rank)
+        self.learner = Learner(spec, retriever, streams, rank=pod.rank, on_batch=attempt.stopper.on_token)
+        if checkpoint := attempt.saver.resume_from:
+            self.learner.restore(checkpoint.path, is_foreign=checkpoint.is_foreign)
+
+    def _on_wait(self, outage: str | None) -> None:
+        self._attempt.reporter.waiting(outage)
+        self._attempt.stopper.on_token()
+
+    def _noting_the_time(self, pay: feedback.Pay) -> feedback.Pay:
+        def timed(picked: feedback.Picked) -> list[float]:
+            with self._attempt.reporter.doing("grading"):
+                return pay(picked)
+
+        return timed
+
+    def _explore(self) -> Experience | None:
+        """None if any rank has been asked to stop."""
+        stopper, reporter, experience = self._attempt.stopper, self._attempt.reporter, None
+        reporter.now("generating")
+        stopper.may_abandon = True
+        with suppress(Abandoned):
+            experience = self.learner.explore()
+        stopper.may_abandon = False
+        reporter.waiting(None)
+        return None if stopper.is_agreed() else experience
+
+    def _save(self, *, with_export: bool) -> None:
+        saver, ranks, learner = self._attempt.saver, self._attempt.ranks, self.learner
+        with saver.saving():
+            staged, cursors = saver.staging / f"checkpoint-{learner.step}", ranks.gather([learner.cursors])
+            if ranks.rank == 0:
+                learner.save(staged, cursors)
+            total = self._spec.training.max_steps
+            saver.finish(staged, learner.online if with_export else None, learner.step, total)
+
+    def _over_all_ranks(self, own: dict[str, float], experience: Experience) -> dict[str, float]:
+        counts = {"num_tokens": self.learner.tokens}
+        if self._reader:
+            counts |= {f"grading/{event}": self._reader.events.pop(event, 0) for event in EVENTS}
+        own_episodes = [(last.earned, len(last.state.chosen) + 1) for last in experience.endings]
+        shares = self._attempt.ranks.gather([(own, counts, own_episodes)])
+        logs = {name: fmean(means[name] for means, _, _ in shares) for name in own}
+        logs |= {name: sum(sums[name] for _, sums, _ in shares) for name in counts}
+        if ended := [episode for _, _, episodes in shares for episode in episodes]:
+            logs |= dict(zip(("reward", "picks"), map(fmean, zip(*ended, strict=True)), strict=True))
+        return logs
+
+    def _keep_samples(self, experience: Experience) -> None:
+        spec, ended = self._spec, experience.endings[:_SAMPLES]
+        if journal := self._attempt.journal:
+            states = [(last.state.after(last.pick), last.earned) for last in ended]
+            shown = [(s.question, "\n\n".join(s.evidence(spec.retrieval)), [earned]) for s, earned in states]
+            journal.sample(self.learner.step, spec.training.max_steps, shown)
+
+    def run(self, trackers: Sequence[Log]) -> None:
+        attempt, learner, total = self._attempt, self.learner, self._spec.training.max_steps
+        attempt.begin(learner.step, total)
+        while learner.step < total:
+            started = time.monotonic()
+            if (experience := self._explore()) is None:
+                if not attempt.saver.has(learner.step):
+                    self._save(with_export=False)
+                attempt.stop(learner.step)
+            attempt.reporter.now("updating")
+            logs = self._over_all_ranks(learner.update(experience), experience)
+            seconds = time.monotonic() - started
+            logs |= {"step_time": seconds, "transitions_per_second": self._spec.step_size / seconds}
+            attempt.saver.check()
+            is_due = attempt.saver.is_due(learner.step, total, cycle_steps=1, is_between_batches=True)
+            self._keep_samples(experience)
+            attempt.note_step(learner.step, total, logs, learner.online.weights, will_save=is_due)
+            for log in trackers:
+                log(learner.step, logs)
+            if is_due:
+                self._save(with_export=True)
+
+
+def train(pod: Pod, reporter: Reporter) -> None:
+    spec = pod.run.spec
+    assert isinstance(spec, RetrieverRunSpec)
+    # The data comes before the weights, so that a bad row is found in seconds.
+    questions = training_questions(spec)
+    if note := survey(spec, questions, reporter.beat).warning(spec):
+        logger.warning(note)
+    reporter.loaded(len(questions), 0)
+    device = _join(pod, spec)
+    attempt = Attempt.take_over(pod, spec, reporter, _Exporter())
+    if attempt.has_steps_left:
+        training = _Training(pod, attempt, questions, device)
+        with ExitStack() as stack:
+            stack.callback(attempt.saver.wait)  # whatever ends training, a save under way is worth finishing
+            first = training.learner.step + 1
+            training.run([] if pod.rank else open_trackers(pod.run, pod.run_dir, first, stack))
+    attempt.end()
