@@ -777,6 +777,7 @@ spec:
                       - data
                       - answers
                       - rewards
+                      - reader
                       - template
                       - episodes
                       - hub

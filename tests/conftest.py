@@ -33,3 +33,10 @@ def player(tmp_path_factory):
     from episodes.players import write_player
 
     return write_player(tmp_path_factory.mktemp("player"))
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    from support.tiny_encoder import write_tiny_encoder
+
+    return write_tiny_encoder(tmp_path_factory.mktemp("tiny-encoder"))

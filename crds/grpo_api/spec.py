@@ -238,6 +238,10 @@ class GRPORunSpec(LanguageRunSpec):
         return self.rewards
 
     @property
+    def reward_labels(self) -> list[str]:
+        return super().reward_labels or ["success"]
+
+    @property
     def config_maps(self) -> list[str]:
         own = [self.workflow.config_map] if self.workflow and self.workflow.config_map else []
         return [*super().config_maps, *own, *(self.environment.config_maps if self.environment else ())]

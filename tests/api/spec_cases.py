@@ -4,6 +4,8 @@ The same table checks the Python rules and the schema in a real API server.
 """
 
 from benchmarks.benchmark_cases import CASES as BENCHMARK_CASES
+from episodes.episode_cases import CASES as EPISODE_CASES
+from retriever.retriever_cases import CASES as RETRIEVER_CASES
 from rewards.reward_cases import CASES as REWARD_CASES
 from support.runs import manifest, sft_manifest, sweep_manifest
 
@@ -167,6 +169,8 @@ _RATES = {"training.learningRate": [1e-6, 1e-5]}
 _SCORED = manifest(benchmarks=[{"name": "aime24"}])
 # Whole objects of the other kinds.
 OBJECTS = [
+    *EPISODE_CASES,
+    *RETRIEVER_CASES,
     (sft_manifest(), None, None),
     (
         sft_manifest(liger=True, workers=GPU, sequences={"packing": True}, trainerArgs={"loss_type": "dft"}),

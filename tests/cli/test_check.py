@@ -9,7 +9,7 @@ from support.runs import ROOT, manifest
 
 
 def test_every_example_is_valid():
-    examples = sorted(ROOT.glob("examples/*.yaml"))
+    examples = sorted([*ROOT.glob("examples/*.yaml"), *ROOT.glob("examples/*/run.yaml")])
     done = grpo("validate", *examples)
     assert done.returncode == 0, done.stderr
     assert {line.split(": ")[0] for line in done.stdout.splitlines()} == set(map(str, examples))

@@ -7,7 +7,7 @@ import pytest
 
 from support.local import condition, distance, metrics_of, status_of, train, weights_of, write_manifest
 from support.runs import tiny_manifest
-from support.vllm import BIN, GAP, SYNCED, require_vllm, spied_sidecar, steps_out_of_sync
+from support.vllm import BIN, GAP, ON_CPU, SYNCED, require_vllm, spied_sidecar, steps_out_of_sync, untied
 
 pytestmark = pytest.mark.vllm
 
@@ -107,23 +107,11 @@ def test_one_long_generation_is_no_stall(tmp_path, tiny_model):
 @pytest.mark.acceptance
 def test_colocated_vllm_trains(tmp_path, tiny_model):
     require_vllm()
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    # vLLM's CPU back end never reloads a tied head, and only the sidecar has a remedy.
-    model = AutoModelForCausalLM.from_pretrained(tiny_model, tie_word_embeddings=False)
-    model.save_pretrained(untied := tmp_path / "model")
-    AutoTokenizer.from_pretrained(tiny_model).save_pretrained(untied)
-    file = write_manifest(tmp_path, tiny_manifest(untied, rollout={"engine": "Colocated"}))
+    model = untied(tiny_model, tmp_path / "model")
+    file = write_manifest(tmp_path, tiny_manifest(model, rollout={"engine": "Colocated"}))
     command = [BIN / "python", "-m", "grpo_cli", "run", file, "--dir", tmp_path / "run"]
-    on_cpu = {
-        "VLLM_CPU_KVCACHE_SPACE": "1",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "VLLM_HOST_IP": "127.0.0.1",
-        # Where oneDNN has 16-bit kernels, vLLM drops the weights that TRL would load into.
-        "ONEDNN_MAX_CPU_ISA": "AVX2",
-    }
-    done = subprocess.run(command, env=os.environ | on_cpu, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(command, env=os.environ | ON_CPU, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout
     # TRL lets vLLM choose 16 bits, whose rounding alone gives 6e-4. A lost sync gives 8e-2.
     assert steps_out_of_sync(metrics_of(tmp_path / "run"), limit=5e-3) == []
-    assert distance(weights_of(tmp_path / "run/exports/step-000000004"), weights_of(untied)) > 1e-3
+    assert distance(weights_of(tmp_path / "run/exports/step-000000004"), weights_of(model)) > 1e-3

@@ -7,12 +7,13 @@ from grpo_api.errors import InputError
 from grpo_cli.importing.draft import Imported
 from grpo_cli.importing.layers import composed
 from grpo_cli.importing.open_r1.recipes import import_grpo, import_sft
+from grpo_cli.importing.qrag.recipe import import_qrag
 from grpo_cli.importing.ragen.config import import_ragen
 from grpo_cli.importing.rllm.config import import_rllm
 from grpo_cli.importing.source import Options, Source
 
 _ONLY_RECIPES = (
-    "`grpo import` reads the GRPO and SFT recipes of open-r1 and TRL, and RAGEN's and rLLM's configs"
+    "`grpo import` reads the GRPO and SFT recipes of open-r1 and TRL, and configs of RAGEN, rLLM and Q-RAG"
 )
 _AS_LAUNCHER = "Name a recipe, and give this file with --accelerate"
 
@@ -35,7 +36,7 @@ KINDS = (
     Kind("es_manager agent_proxy", "a RAGEN config", import_ragen, flags="--steps"),
     Kind("rllm", "an rLLM config", import_rllm, flags="--dataset --validation --workflow"),
     Kind("actor_rollout_ref", "a verl config", advice="If it is for rLLM, add the line `rllm: {}`"),
-    Kind("envs", "a Q-RAG config"),
+    Kind("envs", "a Q-RAG config", import_qrag),
     Kind("log_history", "a trainer's state", advice="`grpo doctor` reads it"),
     Kind("architectures model_type", "a model's config"),
     Kind("base_model", "an Axolotl config"),

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from grpo_api.base import Document, Json
 from grpo_api.benchmarks import Benchmark, Score
 from grpo_api.errors import InputError
+from grpo_api.retrieval import RetrievalBenchmark
 from grpo_trainer.benchmarks.completions import Completion
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ class ProblemResult:
 
 
 class Settings(Document):
-    benchmark: Benchmark
+    benchmark: Benchmark | RetrievalBenchmark
     data: list[str]
     generation: Json | None = None
     versions: dict[str, str]
@@ -51,7 +52,7 @@ class Summary(Score):
     mean_tokens: float | None = None
     counts: dict[str, int]
     means: dict[str, float] | None = None
-    """Of a retriever: every score that its picks and answers allow."""
+    """Of a retriever, every score that its picks and answers allow. Of episodes, their figures."""
 
 
 class ResultsFolder:

@@ -790,6 +790,7 @@ spec:
                       - data
                       - answers
                       - rewards
+                      - reader
                       - template
                       - episodes
                       - hub

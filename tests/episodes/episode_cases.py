@@ -1,0 +1,80 @@
+"""Specs with environments and workflows, for the table that checks both Python and the API server."""
+
+from support.runs import manifest, sft_manifest
+
+_CUBE = {"mix": [{"name": "rubiks_cube"}]}
+_PLAYS = {"dataset": None, "rewards": None, "environment": _CUBE, "training": {"maxSteps": 5}}
+_FLOW = {"workflow": {"name": "multi_turn"}}
+_OWN = {"name": "custom", "function": "mine:flow"}
+_ON_HUB = {"dataset": {"path": None, "name": "org/data"}}
+
+
+def _plays(**changes):
+    return _PLAYS | changes
+
+
+def _game(**game):
+    return _plays(environment={"mix": [game]})
+
+
+_CHANGES = [
+    (_PLAYS, None, None),
+    (_plays(workers={"gpus": 7}, algorithm={"generations": 5}), None, None),
+    ({"dataset": None}, "spec.dataset", "is required"),
+    ({"rewards": None}, "spec.rewards", "at least one"),
+    (_plays(rewards=[{"name": "format"}]), "spec.environment", "its own puzzles"),
+    (_plays(training={}), "spec.training.maxSteps", "never runs out"),
+    (
+        _plays(training={"maxSteps": 5, "gradientAccumulationSteps": 2}),
+        "spec.training.gradientAcc",
+        "episodes.groups",
+    ),
+    (_plays(algorithm={"scaleRewards": "none"}), "spec.algorithm.scaleRewards", "episodes.advantages"),
+    (_plays(trainerArgs={"steps_per_generation": 2}), "spec.trainerArgs", "episodes take none of"),
+    (
+        _plays(workers={"gpus": 2}, rollout={"engine": "Colocated", "tensorParallel": 2}),
+        "spec.rollout.tensorParallel",
+        "their own pace",
+    ),
+    (_game(name="sokoban", scrambleDepth=2), "spec.environment.mix[0].scrambleDepth", "of rubiks_cube only"),
+    (_game(name="sokoban", boxes=3), "spec.environment.mix[0].size", "4 more than its boxes"),
+    (_game(name="gymnasium"), "spec.environment.mix[0].id", "needs id"),
+    (_game(name="custom"), "spec.environment.mix[0].factory", "needs factory"),
+    (_game(name="custom", factory="mine:Maze", options={"doors": [1, 2]}, configMap="mine"), None, None),
+    (_plays(environment={"mix": [{"name": "sokoban"}] * 2}), "spec.environment.mix", "same name"),
+    (_FLOW, None, None),
+    (_FLOW | {"rewards": None}, "spec.rewards", "at least one"),
+    (_FLOW | {"rewards": [{"name": "length"}]}, "spec.rewards", "graded alone"),
+    ({"workflow": _OWN, "rewards": None}, None, None),
+    ({"workflow": {"name": "solver_judge"}}, "spec.rewards", "built in"),
+    ({"workflow": {"name": "custom"}}, "spec.workflow.function", "needs function"),
+    ({"workflow": _OWN | {"name": "single_turn"}}, "spec.workflow.name", "belong to a custom"),
+    ({"workflow": _OWN | {"maxTurns": 2}}, "spec.workflow.name", "belong to multi_turn"),
+    ({"workflow": _OWN | {"solvers": 2}}, "spec.workflow.solvers", "belongs to solver_judge"),
+    ({"episodes": {"groups": 4}}, "spec.episodes", "an environment or a workflow"),
+    ({"episodes": {"advantages": {"method": "Mean"}}}, "spec.episodes", "an environment or a workflow"),
+    ({"episodes": {"filter": {}}}, "spec.episodes", "an environment or a workflow"),
+    (_FLOW | {"episodes": {"advantages": {"discount": 0.9}}}, "spec.episodes.advantages.credit", "PerStep"),
+    (
+        _FLOW | {"episodes": {"advantages": {"divideBySteps": True}}},
+        "spec.episodes.advantages.divide",
+        "Broadcast",
+    ),
+    (
+        {"algorithm": {"dynamicSampling": {"needs": "MixedSuccess"}}},
+        "spec.algorithm.dynamicSampling",
+        "succeed",
+    ),
+    ({"algorithm": {"kl": "abs"}}, "spec.algorithm.kl", "no KL term"),
+    (_plays(benchmarks=[{"name": "environment"}]), None, None),
+    ({"benchmarks": [{"name": "environment", "environment": _CUBE}]}, None, None),
+    ({"benchmarks": [{"name": "environment"}]}, "spec.benchmarks", "one of its own"),
+    ({"benchmarks": [{"name": "workflow", "path": "a.jsonl"}]}, "spec.benchmarks", "needs spec.workflow"),
+    (_FLOW | {"benchmarks": [{"name": "workflow", "split": "test"}]}, "spec.benchmarks", "on the Hub"),
+    (_FLOW | _ON_HUB | {"benchmarks": [{"name": "workflow", "split": "test"}]}, None, None),
+]
+CASES = [
+    *((manifest(**changes), field, reason) for changes, field, reason in _CHANGES),
+    (sft_manifest(benchmarks=[{"name": "environment", "environment": _CUBE}]), None, None),
+    (sft_manifest(benchmarks=[{"name": "environment"}]), "spec.benchmarks", "of its own"),
+]
