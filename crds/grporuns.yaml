@@ -3673,7 +3673,7 @@ spec:
               fieldPath: .environment
             - rule: size(self.rewards) > 0 || has(self.environment) || (has(self.workflow) && !(self.workflow.name
                 in ['single_turn', 'multi_turn']))
-              message: 'at least one is required, such as {name: accuracy}'
+              message: 'at least 1 is required, such as {name: accuracy}'
               fieldPath: .rewards
             - rule: size(self.rewards) == 0 || !has(self.workflow) || self.workflow.name != 'solver_judge'
               message: solver_judge has the countdown reward built in; remove these

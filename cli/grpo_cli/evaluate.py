@@ -369,7 +369,8 @@ def _run(
 
 
 def _for_people(summary: "Summary") -> str:
-    counted = "questions" if summary.means else f"problems, {summary.completions} completions"
+    is_retrieval = any(name in RETRIEVAL_SCORES for name in summary.means or ())
+    counted = "questions" if is_retrieval else f"problems, {summary.completions} completions"
     lines = [
         f"{summary.benchmark}: {summary.score:.3f} ± {summary.stderr:.3f} ({summary.problem_count} {counted})"
     ]
@@ -383,8 +384,6 @@ def _for_people(summary: "Summary") -> str:
         )
     if len(summary.pass_at_k) > 1:
         lines.append(", ".join(f"pass@{k} {rate:.3f}" for k, rate in summary.pass_at_k.items()))
-    if summary.means:
-        lines.append(", ".join(f"{name} {value:.3g}" for name, value in summary.means.items()))
     lines += [
         f"{count} {_NOTES.get(event, event.replace('_', ' '))}" for event, count in summary.counts.items()
     ]

@@ -35,7 +35,7 @@ RULES = (
     Rule(
         f"size(self.rewards) > 0 || has(self.environment)"
         f" || (has(self.workflow) && !(self.workflow.name in {list(_GRADED)}))",
-        "at least one is required, such as {name: accuracy}",
+        "at least 1 is required, such as {name: accuracy}",
         ".rewards",
     ),
     Rule(

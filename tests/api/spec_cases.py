@@ -5,6 +5,7 @@ The same table checks the Python rules and the schema in a real API server.
 
 from benchmarks.benchmark_cases import CASES as BENCHMARK_CASES
 from episodes.episode_cases import CASES as EPISODE_CASES
+from episodes.episode_cases import FLOW, PLAYS
 from retriever.retriever_cases import CASES as RETRIEVER_CASES
 from rewards.reward_cases import CASES as REWARD_CASES
 from support.runs import manifest, sft_manifest, sweep_manifest
@@ -145,6 +146,13 @@ FIXED = {
     "model": {"model": {"revision": "v2"}},
     "dataset": {"dataset": {"systemPrompt": "Be brief."}},
     "rewards": {"rewards": [{"name": "accuracy", "weight": 2}]},
+    "environment": PLAYS,
+    "workflow": FLOW,
+    "episodes.groups": FLOW | {"episodes": {"groups": 2}},
+    "episodes.updates": FLOW | {"episodes": {"updates": 2}},
+    "episodes.advantages": FLOW | {"episodes": {"advantages": {"over": "Batch"}}},
+    "episodes.filter": FLOW | {"episodes": {"filter": {}}},
+    "episodes.maskEndings": FLOW | {"episodes": {"maskEndings": ["MaxTurns"]}},
     "algorithm": {"algorithm": {"epsilonHigh": 0.28}},
     "training": {"training": {"lora": {}}},
     "trainerArgs": {"trainerArgs": {"generation_kwargs": {"stop": ["x"]}}},

@@ -5,11 +5,12 @@ The same table checks the Python rules and the CEL rules of a real API server.
 
 _CUSTOM = {"name": "custom", "path": "/data/held-out.jsonl", "reward": {"name": "accuracy"}}
 
+_ROOMS = {"mix": [{"name": "sokoban"}]}
 CASES = [
-    ({"name": "environment", "path": "a.jsonl"}, "takes no path"),
-    ({"name": "math_500", "environment": {"mix": [{"name": "sokoban"}]}}, "goes with the name environment"),
+    ({"name": "environment", "environment": _ROOMS, "path": "a.jsonl"}, "takes no path"),
+    ({"name": "math_500", "environment": _ROOMS}, "goes with the name environment"),
     ({"name": "math_500", "split": "test"}, "no other takes split"),
-    ({"name": "environment", "completionsPath": "a.jsonl"}, "episodes are played"),
+    ({"name": "environment", "environment": _ROOMS, "completionsPath": "a.jsonl"}, "episodes are played"),
     *(({"name": name}, None) for name in ("math_500", "aime24", "aime25", "gpqa", "lcb", "lcb_v4")),
     ({"name": "math_500", "alias": "math-50", "path": "/data/math.jsonl", "limit": 50, "samples": 2}, None),
     ({"name": "gpqa", "gpus": 2, "resources": {"requests": {"cpu": 4, "memory": "32Gi"}}}, None),

@@ -3,14 +3,14 @@
 from support.runs import manifest, sft_manifest
 
 _CUBE = {"mix": [{"name": "rubiks_cube"}]}
-_PLAYS = {"dataset": None, "rewards": None, "environment": _CUBE, "training": {"maxSteps": 5}}
-_FLOW = {"workflow": {"name": "multi_turn"}}
+PLAYS = {"dataset": None, "rewards": None, "environment": _CUBE, "training": {"maxSteps": 5}}
+FLOW = {"workflow": {"name": "multi_turn"}}
 _OWN = {"name": "custom", "function": "mine:flow"}
 _ON_HUB = {"dataset": {"path": None, "name": "org/data"}}
 
 
 def _plays(**changes):
-    return _PLAYS | changes
+    return PLAYS | changes
 
 
 def _game(**game):
@@ -18,10 +18,10 @@ def _game(**game):
 
 
 _CHANGES = [
-    (_PLAYS, None, None),
+    (PLAYS, None, None),
     (_plays(workers={"gpus": 7}, algorithm={"generations": 5}), None, None),
     ({"dataset": None}, "spec.dataset", "is required"),
-    ({"rewards": None}, "spec.rewards", "at least one"),
+    ({"rewards": None}, "spec.rewards", "at least 1"),
     (_plays(rewards=[{"name": "format"}]), "spec.environment", "its own puzzles"),
     (_plays(training={}), "spec.training.maxSteps", "never runs out"),
     (
@@ -42,9 +42,9 @@ _CHANGES = [
     (_game(name="custom"), "spec.environment.mix[0].factory", "needs factory"),
     (_game(name="custom", factory="mine:Maze", options={"doors": [1, 2]}, configMap="mine"), None, None),
     (_plays(environment={"mix": [{"name": "sokoban"}] * 2}), "spec.environment.mix", "same name"),
-    (_FLOW, None, None),
-    (_FLOW | {"rewards": None}, "spec.rewards", "at least one"),
-    (_FLOW | {"rewards": [{"name": "length"}]}, "spec.rewards", "graded alone"),
+    (FLOW, None, None),
+    (FLOW | {"rewards": None}, "spec.rewards", "at least 1"),
+    (FLOW | {"rewards": [{"name": "length"}]}, "spec.rewards", "graded alone"),
     ({"workflow": _OWN, "rewards": None}, None, None),
     ({"workflow": {"name": "solver_judge"}}, "spec.rewards", "built in"),
     ({"workflow": {"name": "custom"}}, "spec.workflow.function", "needs function"),
@@ -54,9 +54,9 @@ _CHANGES = [
     ({"episodes": {"groups": 4}}, "spec.episodes", "an environment or a workflow"),
     ({"episodes": {"advantages": {"method": "Mean"}}}, "spec.episodes", "an environment or a workflow"),
     ({"episodes": {"filter": {}}}, "spec.episodes", "an environment or a workflow"),
-    (_FLOW | {"episodes": {"advantages": {"discount": 0.9}}}, "spec.episodes.advantages.credit", "PerStep"),
+    (FLOW | {"episodes": {"advantages": {"discount": 0.9}}}, "spec.episodes.advantages.credit", "PerStep"),
     (
-        _FLOW | {"episodes": {"advantages": {"divideBySteps": True}}},
+        FLOW | {"episodes": {"advantages": {"divideBySteps": True}}},
         "spec.episodes.advantages.divide",
         "Broadcast",
     ),
@@ -70,8 +70,8 @@ _CHANGES = [
     ({"benchmarks": [{"name": "environment", "environment": _CUBE}]}, None, None),
     ({"benchmarks": [{"name": "environment"}]}, "spec.benchmarks", "one of its own"),
     ({"benchmarks": [{"name": "workflow", "path": "a.jsonl"}]}, "spec.benchmarks", "needs spec.workflow"),
-    (_FLOW | {"benchmarks": [{"name": "workflow", "split": "test"}]}, "spec.benchmarks", "on the Hub"),
-    (_FLOW | _ON_HUB | {"benchmarks": [{"name": "workflow", "split": "test"}]}, None, None),
+    (FLOW | {"benchmarks": [{"name": "workflow", "split": "test"}]}, "spec.benchmarks", "on the Hub"),
+    (FLOW | _ON_HUB | {"benchmarks": [{"name": "workflow", "split": "test"}]}, None, None),
 ]
 CASES = [
     *((manifest(**changes), field, reason) for changes, field, reason in _CHANGES),
