@@ -30,9 +30,14 @@ spec:
         contextTurns: 1
         maxPromptTokens: 64
         systemPrompt: ""
-      algorithm: {generations: 8}
-      episodes: {groups: 16, updates: 2, keepTraces: 2}
-      training: {learningRate: 2.0e-3, maxSteps: 200, gradientCheckpointing: false}
+      algorithm: {generations: 4}
+      episodes:
+        groups: 32
+        updates: 2
+        advantages: {credit: PerStep, discount: 0.7, over: Batch}
+        keepTraces: 2
+      training: {learningRate: 1.5e-3, maxSteps: 300, gradientCheckpointing: false}
+      trainerArgs: {entropy_coef: 0.05}
       rollout: {maxCompletionTokens: 3}
       update: {maxTokens: 2048}
       checkpoints: {every: 100%}

@@ -39,7 +39,7 @@ def started(setup: Setup, max_model_len: int) -> Iterator[Any]:
     from vllm import LLM
     from vllm.platforms import current_platform
 
-    on_cpu = {"enforce_eager": True, "max_num_seqs": 32}
+    on_cpu = {"enforce_eager": True, "max_num_seqs": 32, "enable_chunked_prefill": False}
     engine = LLM(
         model=str(setup.folder),
         dtype=setup.dtype,
