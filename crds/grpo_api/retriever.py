@@ -186,10 +186,6 @@ class RetrieverRunSpec(RunSpec):
         return self.feedback.source == "Reader"
 
     @property
-    def reward_labels(self) -> list[str]:
-        return [self.feedback.source.lower()]
-
-    @property
     def serves_reader(self) -> bool:
         """Whether each pod that asks the reader has it as a sidecar."""
         return self.reader is not None and self.reader.url is None

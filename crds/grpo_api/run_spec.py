@@ -112,11 +112,6 @@ class RunSpec(ApiModel):
         return []
 
     @property
-    def reward_labels(self) -> list[str]:
-        """Empty if training earns no reward."""
-        return [reward.label for reward in self.training_rewards]
-
-    @property
     def trains_with_reader(self) -> bool:
         return False
 

@@ -1,6 +1,7 @@
 """`grpo run`, with real processes."""
 
 import json
+import os
 import subprocess
 
 import psutil
@@ -12,7 +13,7 @@ from support.hub_standin import WRITE_TOKEN, Repo, running_hub
 from support.local import GRPO, distance, eventually, grpo, metrics_of, status_of, train, write_manifest
 from support.reader_standin import KEY, running_reader
 from support.runs import EMPLOYERS, retriever_manifest
-from support.vllm import spied_sidecar
+from support.vllm import BIN, spied_sidecar
 
 BY_READER = {"feedback": {"source": "Reader"}, "retrieval": {"picks": 4}}
 
@@ -80,5 +81,7 @@ def test_a_vllm_sidecar_is_the_reader(tmp_path, tiny_encoder, tiny_model):
         training={"maxSteps": 1},
         retrieval={"picks": 2},
     )
-    (row,) = metrics_of(train(tmp_path, document))
+    (row,) = metrics_of(
+        train(tmp_path, document, env={"PATH": os.pathsep.join([os.environ["PATH"], str(BIN)])})
+    )
     assert (row["grading/truncated"], row["grading/prompts_too_long"], row["reward"]) == (6, 6, 0)

@@ -13,9 +13,9 @@ from grpo_api.contract import Env
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.reports import Result
 from grpo_api.retriever import RetrieverRunSpec
-from grpo_trainer.benchmarks.generation import gpu_names
 from grpo_trainer.benchmarks.job import score_step
 from grpo_trainer.benchmarks.marking import Graders
+from grpo_trainer.benchmarks.subject import gpu_names
 from grpo_trainer.failures import describe, write_result
 from grpo_trainer.pod import read_run
 

@@ -11,9 +11,9 @@ from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.training import ModelSource
 from grpo_trainer.benchmarks.evaluation import evaluate, with_gain
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Summary
-from grpo_trainer.benchmarks.generation import Subject
 from grpo_trainer.benchmarks.marking import Graders
 from grpo_trainer.benchmarks.protocols import differences, with_defaults
+from grpo_trainer.benchmarks.subject import Subject
 from grpo_trainer.failures import RunFailure
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def score_step(
 
     def measure(folder: ResultsFolder) -> tuple[list[ProblemResult], Summary]:
         subject = None if benchmark.completions_path else _subject(spec, run_dir, step, devices)
-        return evaluate(benchmark, subject, folder, graders)
+        return evaluate(benchmark, subject, folder, graders, spec)
 
     return settled(benchmark, run_dir, step, measure)
 

@@ -113,7 +113,10 @@ class _Training:
         spec, ended = self._spec, experience.endings[:_SAMPLES]
         if journal := self._attempt.journal:
             states = [(last.state.after(last.pick), last.earned) for last in ended]
-            shown = [(s.question, "\n\n".join(s.evidence(spec.retrieval)), [earned]) for s, earned in states]
+            label = spec.feedback.source.lower()
+            shown = [
+                (s.question, "\n\n".join(s.evidence(spec.retrieval)), {label: earned}) for s, earned in states
+            ]
             journal.sample(self.learner.step, spec.training.max_steps, shown)
 
     def run(self, trackers: Sequence[Log]) -> None:

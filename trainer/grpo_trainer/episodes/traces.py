@@ -1,0 +1,78 @@
+"""Episodes as JSON Lines, one to a line, and the traces of a run's batches."""
+
+import gzip
+import json
+import math
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from grpo_api.base import Json
+from grpo_api.contract import step_folder
+from grpo_api.errors import InputError
+from grpo_trainer.episodes.records import Episode
+
+FORMAT_VERSION = 1
+TRACES = "traces"
+_SUFFIX = ".jsonl.gz"
+_LOWEST_LOGPROB = -9999.0  # as vLLM writes one that is not finite
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, array) and value.typecode == "f":
+        return [round(number, 6) if math.isfinite(number) else _LOWEST_LOGPROB for number in value]
+    if isinstance(value, array):
+        return value.tolist()
+    return list(map(_plain, value)) if isinstance(value, list) else value
+
+
+def row(episode: Episode) -> Json:
+    return {"format_version": FORMAT_VERSION, "reward": episode.reward, **_plain(episode)}
+
+
+def _of_this_format(found: Any, where: str) -> Any:
+    if isinstance(found, dict) and (version := found.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InputError(
+            f"{where}: it has format {version!r:.20}, and this release reads {FORMAT_VERSION}. Upgrade "
+            "grpo-operator."
+        )
+    return found
+
+
+def read_episodes(path: Path) -> Iterator[Episode]:
+    """From a file of traces, or from the `episodes.jsonl` of a benchmark."""
+    adapter, number = TypeAdapter(Episode), 0
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            for number, text in enumerate(file, 1):
+                if text.strip():
+                    yield adapter.validate_python(_of_this_format(json.loads(text), f"{path}, line {number}"))
+    except (OSError, EOFError, ValueError) as error:
+        cause = "it is no episode" if isinstance(error, ValidationError) else error
+        where = f"{path}, line {number}" if number else path
+        raise InputError(f"{where}: {cause}. Give a run's folder, or a file of its traces.") from None
+
+
+def by_step(run_dir: Path) -> dict[int, Path]:
+    """Each file, by the first step that trained on it."""
+    files = sorted((run_dir / TRACES).glob(f"step-{'[0-9]' * 9}{_SUFFIX}"))
+    return {int(file.name.removeprefix("step-").removesuffix(_SUFFIX)): file for file in files}
+
+
+def keep(run_dir: Path, step: int, episodes: Iterable[Episode], *, newest: int) -> None:
+    """Files of later steps are from an attempt whose steps were lost, and go too."""
+    path = run_dir / TRACES / f"{step_folder(step)}{_SUFFIX}"
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_name(f".draft{_SUFFIX}")
+    with gzip.open(draft, "wt", compresslevel=1) as file:
+        file.writelines(f"{json.dumps(row(episode))}\n" for episode in episodes)
+    draft.replace(path)
+    files = by_step(run_dir)
+    for number in files.keys() - set([number for number in files if number <= step][-newest:]):
+        files[number].unlink(missing_ok=True)
