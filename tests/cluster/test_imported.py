@@ -15,7 +15,12 @@ pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("operator")]
 
 @pytest.mark.parametrize(
     ("pattern", "options", "count"),
-    [("open-r1/*.yaml", [], 31), ("open-r1/*.yaml", ["--sweep"], 1), ("other/sft-*.yaml", [], 1)],
+    [
+        ("open-r1/*.yaml", [], 31),
+        ("open-r1/*.yaml", ["--sweep"], 1),
+        ("other/sft-*.yaml", [], 1),
+        ("other/qrag-*.yaml", [], 1),
+    ],
 )
 def test_imported_recipes_are_accepted(pattern, options, count, tmp_path):
     done = grpo("import", *public(pattern), "--hub-owner", "team", *options)

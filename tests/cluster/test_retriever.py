@@ -31,7 +31,7 @@ def test_a_retriever_is_trained_scored_and_published(team, tiny_encoder, tmp_pat
             checkpoints={"every": 4},
             preflight={"enabled": True},
             hub={
-                "repo": "team/tiny",
+                "repo": "tester/tiny",
                 "revision": "v1",
                 "secretName": "hf",
                 "publisher": team.mounts | {"env": env},
@@ -42,7 +42,7 @@ def test_a_retriever_is_trained_scored_and_published(team, tiny_encoder, tmp_pat
         eventually(lambda: team.get("retriever/tiny").get("status", {}).get("completionTime"), 600, pause=1)
         status = team.get("retriever/tiny")["status"]
         assert status["phase"] == "Succeeded", json.dumps(status)
-        files = download(hub, "team/tiny", "v1-step-000000004", tmp_path / "hub")
+        files = download(hub, "tester/tiny", "v1-step-000000004", tmp_path / "hub")
     print(team.kubectl("get", "retriever").stdout, json.dumps(status["checkpoints"]))
     start, last = status["checkpoints"]
     assert (last["revision"], status["release"]["revision"]) == ("v1-step-000000004", "v1")

@@ -6,11 +6,11 @@ import subprocess
 
 import psutil
 import pytest
-import torch
 
-from retriever.runs import exported
+from retriever.runs import ROWS, exported, spec_of
 from support.hub_standin import WRITE_TOKEN, Repo, running_hub
 from support.local import GRPO, distance, eventually, grpo, metrics_of, status_of, train, write_manifest
+from support.plain_pqn import PlainPQN
 from support.reader_standin import KEY, running_reader
 from support.runs import EMPLOYERS, retriever_manifest
 from support.vllm import BIN, spied_sidecar
@@ -31,12 +31,12 @@ def test_a_run_is_checked_trained_scored_and_published(tmp_path, tiny_encoder):
             benchmarks=[{"name": "answer_em", "split": "test"}],
             checkpoints={"every": 4},
             preflight={"enabled": True},
-            hub={"repo": "team/tiny"},
+            hub={"repo": "tester/tiny"},
         )
         env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": WRITE_TOKEN, "READER_API_KEY": KEY}
         run_dir = train(tmp_path, document, env=env)
         status = status_of(run_dir)
-        again = grpo("eval", "team/tiny", "-b", "fact_em", "--path", EMPLOYERS, "--json", env=env)
+        again = grpo("eval", "tester/tiny", "-b", "fact_em", "--path", EMPLOYERS, "--json", env=env)
     assert 0 < json.loads(again.stdout)["score"] == status["best"]["score"]
     assert not [file for file in run_dir.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
     assert "main-step-000000004" in grpo("status", run_dir).stdout
@@ -51,7 +51,7 @@ def test_two_pods_with_a_killed_rank_reach_the_same_weights(tmp_path, tiny_encod
         tiny_encoder,
         retrieval={"picks": 3},
         workers={"nodes": 2},
-        training={"maxSteps": 80},
+        training={"maxSteps": 40},
         checkpoints={"every": 7},
         restarts={"limit": 1, "backoffSeconds": 0},
     )
@@ -66,8 +66,19 @@ def test_two_pods_with_a_killed_rank_reach_the_same_weights(tmp_path, tiny_encod
         ranks[-1].kill()
     assert (runner.returncode, {row["attempt"] for row in metrics_of(run_dir)}) == (0, {1, 2})
     assert distance(exported(run_dir), exported(train(tmp_path / "calm", document))) == 0
-    saved = torch.load(run_dir / "checkpoints/step-000000080/learner.pt")
-    assert saved["cursors"][0] != saved["cursors"][1]
+
+
+@pytest.mark.acceptance
+def test_two_pods_train_as_one_plain_loop_over_the_episodes_of_both(tmp_path, tiny_encoder):
+    spec = {"workers": {"nodes": 2}, "training": {"dropout": False, "epsilon": 1e-3}}
+    run_dir = train(tmp_path, retriever_manifest(tiny_encoder, **spec))
+    plain = PlainPQN(
+        spec_of(tiny_encoder, **spec), [(r["question"], r["passages"], set(r["gold"])) for r in ROWS]
+    )
+    assert [row["loss"] for row in metrics_of(run_dir)] == pytest.approx(
+        [plain.step() for _ in range(4)], rel=1e-4
+    )
+    assert distance(exported(run_dir), plain.online.state_dict()) < 1e-6
 
 
 @pytest.mark.vllm

@@ -147,6 +147,7 @@ def test_the_export_retrieves_as_plain_transformers_would(tmp_path, tiny_encoder
     plain = PlainPQN(spec_of(export, **settings), [])
     plain.online["action"] = AutoModel.from_pretrained(export, variant="action")
     assert (len(picks), len(plain.online["action"].encoder.layer)) == (3, 1)
+    assert plain.tokenizer.padding_side == "right"
     for done, pick in enumerate(picks):
         chosen = [earlier.index for earlier in picks[:done]]
         q = (

@@ -1,11 +1,12 @@
 """PQN written out plainly: one transition and one text at a time, with nothing remembered.
 
 It shares with the trainer only the spec and the way that seeds are made. It knows feedback from gold
-passages, the positions None and Absolute, and no dropout.
+passages, the positions None and Absolute, and no dropout. It plays the streams of all ranks itself.
 """
 
 import copy
 import math
+from itertools import product
 
 import numpy as np
 import torch
@@ -30,7 +31,9 @@ class PlainPQN:
         )
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self._shape)
         self.alpha, self.collected = spec.algorithm.alpha, 0
-        self.episodes = [(0, [])] * spec.algorithm.streams
+        self.episodes = dict.fromkeys(
+            product(range(spec.workers.world_size), range(spec.algorithm.streams)), (0, [])
+        )
 
     def _shape(self, k):
         training = self.spec.training
@@ -66,7 +69,7 @@ class PlainPQN:
     @torch.no_grad()
     def _transition(self, stream, is_random):
         spec, (episode, chosen), top_k = self.spec, self.episodes[stream], self.spec.algorithm.top_k
-        seed, key = spec.training.seed, (0, stream, episode)
+        seed, key = spec.training.seed, (*stream, episode)
         question = self.questions[np.random.default_rng((seed, 0, *key)).integers(len(self.questions))]
         draw, gold = np.random.default_rng((seed, 2, *key, len(chosen))), question[2]
         free = [index for index in range(len(question[1])) if index not in chosen]
@@ -94,7 +97,7 @@ class PlainPQN:
         """Returns the mean loss."""
         training, algorithm, total = self.spec.training, self.spec.algorithm, 0.0
         is_random = self.collected < algorithm.random_transitions
-        for stream in [*range(algorithm.streams)] * training.gradient_accumulation_steps:
+        for stream in [*self.episodes] * training.gradient_accumulation_steps:
             share, later = training.per_device_batch_size // algorithm.streams, None
             for question, chosen, pick, reward, value in [
                 self._transition(stream, is_random) for _ in range(share)

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from grpo_api.preflight import Check
+from grpo_api.reader import Reader, ReaderSidecar
 from grpo_api.retrieval import RetrievalBenchmark
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.training import Model
@@ -82,30 +83,26 @@ def _check_disk(spec: RetrieverRunSpec, sizes: _Sizes, run_dir: Path | None) -> 
     return disk.check_disk(spec, needed, disk.Volume.holding(run_dir) if run_dir else None)
 
 
-def _check_reader(spec: RetrieverRunSpec, key: str | None) -> Check:
+def _check_served_reader(reader: Reader) -> Check:
+    own = reader.sidecar or ReaderSidecar()
+    if own.volume_mounts or any("revision" in argument for argument in own.args or ()):
+        return warning("reader", "NotChecked", "The sidecar's own mounts or args say where its model is.")
+    try:
+        model = Model(name=reader.model)
+        bytes_to_download(model, model_files.fetch_description(model))
+    except RunFailure as error:
+        raise RunFailure(error.reason, str(error).replace("spec.model.name", "spec.reader.model")) from None
+    return passed("reader", f"The sidecar can load {reader.model}.")
+
+
+def _check_endpoint(reader: Reader, key: str | None) -> Check:
     """A reader that is away only warns, since training waits for it."""
-    assert spec.reader
-    if spec.serves_reader:
-        if spec.reader.sidecar and spec.reader.sidecar.model_dump(
-            include={"args", "volume_mounts"}, exclude_none=True
-        ):
-            return warning(
-                "reader", "NotChecked", "The reader's own args or mounts may say where its model is."
-            )
-        try:
-            model = Model(name=spec.reader.model)
-            bytes_to_download(model, model_files.fetch_description(model))
-        except RunFailure as error:
-            raise RunFailure(
-                error.reason, str(error).replace("spec.model.name", "spec.reader.model")
-            ) from None
-        return passed("reader", f"The sidecar can load {spec.reader.model}.")
-    if spec.reader.secret_name and key is None:
+    if reader.secret_name and key is None:
         return warning(
             "reader", "NotChecked", "The key is in a Secret. To check it here, set READER_API_KEY."
         )
-    patience = min(spec.reader.max_wait_seconds, _READER_WAIT_SECONDS)
-    client = ReaderClient(spec.reader.model_copy(update={"max_wait_seconds": patience}), key=key)
+    patience = min(reader.max_wait_seconds, _READER_WAIT_SECONDS)
+    client = ReaderClient(reader.model_copy(update={"max_wait_seconds": patience}), key=key)
     try:
         (reply,) = client.answer([("In which city is the tower?", ["The tower is in Paris."])])
     except Outage as error:
@@ -113,7 +110,7 @@ def _check_reader(spec: RetrieverRunSpec, key: str | None) -> Check:
     if not reply:
         fix = "Raise spec.reader.maxTokens, or turn thinking off with spec.reader.chatTemplateArgs."
         return warning("reader", "NoAnswer", f"The reader gave no answer to an easy question. {fix}")
-    return passed("reader", f"{spec.reader.model} answers.")
+    return passed("reader", f"{reader.model} answers.")
 
 
 def _check_benchmark(spec: RetrieverRunSpec, benchmark: RetrievalBenchmark) -> Check:
@@ -149,7 +146,11 @@ def check_retriever(
             found += [_check_memory(spec, sizes), _check_disk(spec, sizes, run_dir)]
     if spec.reader:
         with noting("reader", found):
-            found.append(_check_reader(spec, reader_key))
+            found.append(
+                _check_endpoint(spec.reader, reader_key)
+                if spec.reader.url
+                else _check_served_reader(spec.reader)
+            )
     if spec.resume_from and resume_dir:
         with noting("resume", found):
             found.append(check_resume(spec, resume_dir, spec.training.max_steps))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
@@ -25,7 +24,7 @@ from grpo_trainer.retriever.reader import ReaderClient
 from grpo_trainer.rows import load_rows
 
 PICKS = "picks.jsonl"
-_QUESTIONS_AT_ONCE = 256
+_PASSAGES_AT_ONCE = 4096
 _READER_NOTES = ("prompts_too_long", "truncated")
 
 
@@ -77,6 +76,15 @@ def _known(folders: Sequence[Path]) -> dict[str, _Record]:
     return {each.key: each for each in sorted(records, key=lambda each: each.answer is not None)}
 
 
+def _in_chunks(questions: Questions) -> Iterator[list[Question]]:
+    chunk, passages = [], 0
+    for number, question in enumerate(questions, 1):
+        chunk.append(question)
+        if (passages := passages + len(question.passages)) >= _PASSAGES_AT_ONCE or number == len(questions):
+            yield chunk
+            chunk, passages = [], 0
+
+
 class _Recorder:
     """Loads the retriever, and asks the reader, only for what is not known yet."""
 
@@ -104,10 +112,8 @@ class _Recorder:
             self._known[key] = replace(self._known[key], answer=reply)
 
     def records(self, questions: Questions) -> Iterator[tuple[Question, _Record]]:
-        remaining = iter(questions)
-        while chunk := [
-            (digest(q.text, q.passages, self._min_value), q) for q in islice(remaining, _QUESTIONS_AT_ONCE)
-        ]:
+        for some in _in_chunks(questions):
+            chunk = [(digest(each.text, each.passages, self._min_value), each) for each in some]
             if new := {key: question for key, question in chunk if key not in self._known}:
                 self._retrieve(new)
             if self.client:

@@ -51,14 +51,14 @@ class Encoder:
         with torch.autocast(kind, self._dtype, enabled=self._dtype != torch.float32):
             return [text for batch in batches for text in batch], torch.cat(list(map(self._pooled, batches)))
 
-    def recall(self, texts: Sequence[Ids]) -> torch.Tensor:
+    def recall(self, texts: Sequence[Ids]) -> list[torch.Tensor]:
         """Vectors on the CPU, with no dropout and no gradient."""
         if new := [text for text in texts if text not in self._known]:
             self.model.eval()
             with torch.no_grad():
                 order, vectors_nd = self._vectors(new)
             self._known.update(zip(order, vectors_nd.cpu(), strict=True))
-        return torch.stack([self._known[text] for text in texts])
+        return [self._known[text] for text in texts]
 
     def trace(self, texts: Sequence[Ids], *, with_dropout: bool) -> torch.Tensor:
         """Vectors that carry a gradient."""

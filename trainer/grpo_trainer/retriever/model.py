@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Self
 
@@ -114,9 +115,13 @@ class Retriever:
             return []
         available = [state.available for state in states]
         state_ids, passage_ids, numbered = self._inputs(states, available)
-        states_sd = self.state_encoder.recall(state_ids)
-        actions_nd = rotated(self.action_encoder.recall(passage_ids), numbered)
-        return list(map(heads, states_sd, actions_nd.split(list(map(len, available)))))
+        actions, bounds = self.action_encoder.recall(passage_ids), accumulate(map(len, available), initial=0)
+        return [
+            heads(state_d, rotated(torch.stack(actions[start:end]), numbered[start:end]))
+            for state_d, (start, end) in zip(
+                self.state_encoder.recall(state_ids), pairwise(bounds), strict=True
+            )
+        ]
 
     def traced_values(
         self, states: Sequence[State], picks: Sequence[int], *, with_dropout: bool

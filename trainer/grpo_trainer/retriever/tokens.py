@@ -12,7 +12,8 @@ Ids = tuple[int, ...]
 class Tokens:
     def __init__(self, tokenizer: Any, retrieval: Retrieval) -> None:
         self.tokenizer, self._retrieval = tokenizer, retrieval
-        tokenizer.truncation_side = "right"
+        # It is loaded to pad on the left, for generation, and an export would keep that.
+        tokenizer.padding_side = tokenizer.truncation_side = "right"
         probe = tokenizer("a", return_special_tokens_mask=True)
         ids, is_added = probe["input_ids"], probe["special_tokens_mask"]
         self._start = tuple(ids[: is_added.index(0)])

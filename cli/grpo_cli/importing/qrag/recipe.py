@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from grpo_api.errors import InputError
 from grpo_cli.importing.draft import Imported
 from grpo_cli.importing.notes import Topic
 from grpo_cli.importing.qrag.components import Components
@@ -200,15 +199,11 @@ def _hardware(config: Components) -> None:
 
 
 def import_qrag(source: Source, options: Options) -> Imported:
-    for option, value in {
-        "--accelerate": options.launcher,
-        "--hub-owner": options.hub_owner,
-        "--trl": options.trl,
-    }.items():
-        if value:
-            raise InputError(f"{source.path}: {option} does not apply to a config of Q-RAG. Leave it out.")
     config = Components(source, options)
     draft, on_cpu = config.draft, config.get("device", str) == "cpu"
+    unused = {"--accelerate": options.launcher, "--hub-owner": options.hub_owner, "--trl": options.trl}
+    if given := [option for option, value in unused.items() if value]:
+        draft.note(Topic.NO_EFFECT, given, "a config of Q-RAG has no use for it")
     if options.gpus is None:
         draft.options = replace(draft.options, gpus=0 if on_cpu else 1)
     if all([config.expect(key, target) for key, target in _TARGETS.items()]):  # noqa: C419 (to name them all)
