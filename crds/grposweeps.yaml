@@ -788,6 +788,7 @@ spec:
                               - data
                               - answers
                               - rewards
+                              - reader
                               - template
                               - episodes
                               - hub

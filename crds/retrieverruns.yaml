@@ -691,6 +691,7 @@ spec:
                       - data
                       - answers
                       - rewards
+                      - reader
                       - template
                       - episodes
                       - hub
@@ -1071,9 +1072,9 @@ spec:
                       description: Name in the status and on the volume, to tell two uses of one benchmark apart.
                     gpus:
                       type: integer
-                      maximum: 72
+                      maximum: 1
                       minimum: 0
-                      description: GPUs of each Job. 0 uses the CPU.
+                      description: GPUs of each Job, without a reader's. 0 uses the CPU.
                     resources:
                       type: object
                       properties:
@@ -1718,8 +1719,7 @@ spec:
               fieldPath: .reader
             - rule: '!has(self.reader) || (self.feedback.source == ''Reader'' || self.benchmarks.exists(b, b.name
                 in [''answer_f1'', ''answer_em'']))'
-              message: nothing asks the reader; set feedback.source to Reader, add the benchmark answer_em, or remove
-                it
+              message: nothing asks the reader; set feedback.source to Reader, benchmark answer_em, or remove it
               fieldPath: .reader
             - rule: self.feedback.source == 'Gold' || !self.feedback.penalizeExtraPicks
               message: only feedback from gold passages knows which picks are extra; remove this
@@ -1730,6 +1730,9 @@ spec:
             - rule: has(self.dataset.name) || self.benchmarks.all(b, !has(b.split))
               message: split needs a data set on the Hub; give the benchmark a path, or set dataset.name
               fieldPath: .benchmarks
+            - rule: '!has(self.evaluation.gpus) || self.evaluation.gpus <= 1'
+              message: a retriever's benchmark uses one GPU at most; set 1, and raise evaluation.maxConcurrent
+              fieldPath: .evaluation.gpus
             - rule: '!self.logging.completions'
               message: a RetrieverRun generates no completions; remove this
               fieldPath: .logging.completions
@@ -1921,7 +1924,7 @@ spec:
                     description: Time left at the recent pace.
                   tokensPerSecond:
                     type: number
-                    description: Tokens generated a second over recent steps; in an SFTRun, trained on.
+                    description: Tokens generated a second over recent steps; in other kinds of run, read.
                   seconds:
                     type: object
                     maxProperties: 8

@@ -50,7 +50,7 @@ class Progress(Document):
     reward: float | None = Field(None, description="Mean weighted reward of the newest batch.")
     eta_seconds: Count | None = Field(None, description="Time left at the recent pace.")
     tokens_per_second: float | None = Field(
-        None, description="Tokens generated a second over recent steps; in an SFTRun, trained on."
+        None, description="Tokens generated a second over recent steps; in other kinds of run, read."
     )
     seconds: dict[Name, float] = Field(
         {}, max_length=8, description="Rank 0's time in each activity, over the steps that were not lost."

@@ -49,3 +49,23 @@ class Options:
     trl: str | None = None
     fields: Mapping[str, object] = field(default_factory=dict)
     """Values by path in the spec, which have the last word."""
+    dataset: str | None = None
+    validation: str | None = None
+    workflow: str | None = None
+    steps: int | None = None
+    overrides_nodes: bool = False
+    """Whether `nodes` was given, and so holds over a config's own count."""
+
+    @property
+    def flags(self) -> list[str]:
+        """Those that are given, of the flags that only some kinds of file take."""
+        values = {
+            "--accelerate": self.launcher,
+            "--hub-owner": self.hub_owner,
+            "--trl": self.trl,
+            "--dataset": self.dataset,
+            "--validation": self.validation,
+            "--workflow": self.workflow,
+            "--steps": self.steps,
+        }
+        return [flag for flag, value in values.items() if value is not None]

@@ -777,6 +777,7 @@ spec:
                       - data
                       - answers
                       - rewards
+                      - reader
                       - template
                       - episodes
                       - hub
@@ -3913,7 +3914,7 @@ spec:
                     description: Time left at the recent pace.
                   tokensPerSecond:
                     type: number
-                    description: Tokens generated a second over recent steps; in an SFTRun, trained on.
+                    description: Tokens generated a second over recent steps; in other kinds of run, read.
                   seconds:
                     type: object
                     maxProperties: 8

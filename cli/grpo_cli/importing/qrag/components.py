@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from grpo_cli.importing.credentials import is_secret_key
 from grpo_cli.importing.draft import Draft
 from grpo_cli.importing.hydra import Config, leaves, with_overrides
+from grpo_cli.importing.layers import composed
 from grpo_cli.importing.notes import Topic
 from grpo_cli.importing.source import Options, Source
 
@@ -16,7 +17,7 @@ class Components:
     """Keys lead through references. Messages name the key where the value is written."""
 
     def __init__(self, source: Source, options: Options) -> None:
-        source, options = with_overrides(source, options)
+        source, options = with_overrides(composed(source)[0], options)
         self._config, self._values = Config(source), dict(leaves(source.values))
         self.draft = Draft(Source(source.path, self._values, source.spellings), "RetrieverRun", options)
 

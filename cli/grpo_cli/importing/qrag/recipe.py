@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from grpo_cli.importing.draft import Imported
+from grpo_cli.importing.locations import MOUNT
 from grpo_cli.importing.notes import Topic
 from grpo_cli.importing.qrag.components import Components
 from grpo_cli.importing.qrag.feedback import import_feedback
@@ -63,7 +64,7 @@ _UNUSED = {
     "algo.model.predictor.max_seq_len": "rotations are computed, and need no table",
     "envs.task": "only a label",
     "logger": "logs and TensorBoard's events go to the run's folder",
-    "hydra": "settings of Hydra itself",
+    **dict.fromkeys(("hydra", "defaults"), "settings of Hydra itself"),
 }
 
 
@@ -90,11 +91,7 @@ def _data(config: Components) -> None:
     draft = config.draft
     if file := _data_file(config, _ENV):
         draft.put("dataset.path", *file)
-        draft.note(
-            Topic.TO_DO,
-            [file[1]],
-            "on a cluster, mount this folder with spec.workers.volumes and volumeMounts",
-        )
+        draft.note(Topic.TO_DO, [file[1]], MOUNT)
     if config.expect(_TEST, _TARGETS[_ENV]) and (file := _data_file(config, _TEST)):
         draft.put("benchmarks", [{"name": name, "path": file[0]} for name in ("fact_em", "fact_f1")], file[1])
         config.copy("", {"eval_episodes": "benchmarks.0.limit"})
@@ -201,9 +198,6 @@ def _hardware(config: Components) -> None:
 def import_qrag(source: Source, options: Options) -> Imported:
     config = Components(source, options)
     draft, on_cpu = config.draft, config.get("device", str) == "cpu"
-    unused = {"--accelerate": options.launcher, "--hub-owner": options.hub_owner, "--trl": options.trl}
-    if given := [option for option, value in unused.items() if value]:
-        draft.note(Topic.NO_EFFECT, given, "a config of Q-RAG has no use for it")
     if options.gpus is None:
         draft.options = replace(draft.options, gpus=0 if on_cpu else 1)
     if all([config.expect(key, target) for key, target in _TARGETS.items()]):  # noqa: C419 (to name them all)
