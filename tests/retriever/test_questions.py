@@ -81,8 +81,9 @@ def test_a_bad_row_is_reported_with_its_line(tmp_path, row, changes, message):
 def test_a_reader_needs_answers_and_no_gold(tmp_path):
     rows = [merged(PLAIN, {"gold": None, "answer": 1999})]
     assert read(write_rows(tmp_path, rows), needs_answers=True)[0].answers == ("1999",)
-    with pytest.raises(InputError, match=r"line 1 .*answer is missing"):
-        read(write_rows(tmp_path, [merged(PLAIN, {"answer": None})]), needs_answers=True)
+    for gap in (None, "", float("nan")):
+        with pytest.raises(InputError, match=r"line 1 .*answer is missing"):
+            read(write_rows(tmp_path, [PLAIN | {"answer": gap}]), needs_answers=True)
 
 
 def test_random_positions_need_room(tmp_path):

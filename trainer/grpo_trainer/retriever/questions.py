@@ -1,5 +1,6 @@
 """Questions with their passages, from rows in HotpotQA's forms or in the plain one."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ class Question:
     text: str
     passages: tuple[str, ...]
     gold: frozenset[int]
-    """Empty if the row names none."""
+    """Empty if the row names none, or some that it lacks."""
     answers: tuple[str, ...]
 
 
@@ -63,12 +64,12 @@ def _hotpot(row: Row, *, needs_gold: bool) -> tuple[list[str], set[int]]:
         passages.append(_text(" ".join(filter(None, map(str.strip, [title, *sentences]))), field))
     facts = _pairs(row.get("supporting_facts") or [], "supporting_facts", "sent_id", '["Title", 0]')
     wanted = {title for title, _ in facts}
-    if needs_gold and (missing := sorted(wanted - set(titles))):
+    if (missing := sorted(wanted - set(titles))) and needs_gold:
         raise _BadRow(
             f"supporting_facts names {missing[0][:80]!r}, which is no title in context. Add that paragraph; "
             "of HotpotQA, use the distractor setting"
         )
-    return passages, {index for index, title in enumerate(titles) if title in wanted}
+    return passages, {index for index, title in enumerate(titles) if title in wanted and not missing}
 
 
 def _passage(value: Any, field: str) -> str:
@@ -91,7 +92,9 @@ def _plain(row: Row) -> tuple[list[str], set[int]]:
 
 
 def _answers(value: Any) -> tuple[str, ...]:
-    given = value if isinstance(value, list) else [] if value in (None, "") else [value]
+    if value in (None, "") or (isinstance(value, float) and math.isnan(value)):  # as pandas writes a gap
+        return ()
+    given = value if isinstance(value, list) else [value]
     return tuple(_text(str(each) if type(each) in (int, float) else each, "answer") for each in given)
 
 

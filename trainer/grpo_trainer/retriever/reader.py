@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import re
 import time
 from collections import Counter
@@ -14,6 +15,8 @@ from grpo_api.contract import Env
 from grpo_api.reader import Reader
 from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.failures import RunFailure
+
+logger = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 0.5
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 10
@@ -127,6 +130,8 @@ class ReaderClient:
             raise _Away(f"it answered with status {response.status}")
         text = body.decode(errors="replace")
         if response.status == 400 and _TOO_LONG.search(text):
+            if not self.events["prompts_too_long"]:
+                logger.warning("A prompt does not fit the reader's context, and counts as unanswered.")
             self.events["prompts_too_long"] += 1
             return ""
         if response.status != 200:

@@ -23,7 +23,6 @@ _FIELDS = {
     "steps_count": "training.maxSteps",
     "batch_size": "training.perDeviceBatchSize",
     "envs_parallel": "algorithm.streams",
-    "eval_interval": "checkpoints.every",
     f"{_ENV}.max_steps": "retrieval.picks",
     f"{_ENV}.action_embed_length": "retrieval.maxPassageTokens",
     f"{_ENV}.max_action_length_in_memory": "retrieval.maxPieceTokens",
@@ -96,6 +95,7 @@ def _data(config: Components) -> None:
         draft.put("benchmarks", [{"name": name, "path": file[0]} for name in ("fact_em", "fact_f1")], file[1])
         config.copy("", {"eval_episodes": "benchmarks.0.limit"})
         config.copy("", {"eval_episodes": "benchmarks.1.limit"})
+    draft.put("checkpoints.every", config.get("eval_interval", int), config.key("eval_interval"))
     config.note(
         Topic.DIFFERS,
         ["eval_interval", "eval_episodes"],
