@@ -68,7 +68,7 @@ def main():
     rate = options.steps * spec.step_size / (time.process_time() - started)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(
-        f"{options.side}: {rate:.2f} transitions a second, {peak:.2f} GiB at the peak, losses {', '.join(losses)}"
+        f"{options.side}: {rate:.2f} transitions a second, {peak:.2f} GiB at most, losses {', '.join(losses)}"
     )
 
 

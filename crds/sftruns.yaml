@@ -2774,7 +2774,7 @@ spec:
                     description: Time left at the recent pace.
                   tokensPerSecond:
                     type: number
-                    description: Tokens generated a second over recent steps; in an SFTRun, trained on.
+                    description: Tokens generated a second over recent steps; in other kinds of run, read.
                   seconds:
                     type: object
                     maxProperties: 8

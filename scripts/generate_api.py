@@ -73,8 +73,8 @@ def _sections(path: str, node: Json, seen: dict[str, str], fixed_fields: tuple[s
 
 def reference() -> str:
     intro = (
-        "`kubectl explain grporun.spec` shows the same text on a cluster. A part that an SFTRun or a "
-        "GRPOSweep shares\nwith a GRPORun is listed only under GRPORun."
+        "`kubectl explain grporun.spec` shows the same text on a cluster. A part that another kind "
+        "shares\nwith a GRPORun is listed only under GRPORun."
     )
     parts, seen = [f"<!-- {NOTICE} -->\n# Fields\n\n{intro}\n"], dict[str, str]()
     for kind, model in RESOURCES.items():

@@ -240,7 +240,7 @@ def _environment(text: str) -> Json:
 
 
 def _fields(text: str) -> Json:
-    fields = _named_fields(text, "name", f"--benchmark {text}")
+    fields = _named_fields(text, "name", "--benchmark")
     if fields.get("name") not in _NAMES:
         raise InputError(
             f"--benchmark {text}: there is no benchmark {fields.get('name')!r}. Give one --benchmark for "

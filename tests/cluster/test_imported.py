@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("operator")]
     [
         ("open-r1/*.yaml", [], 31),
         ("open-r1/*.yaml", ["--sweep"], 1),
-        *((f"other/{name}-*.yaml", [], 1) for name in ("sft", "ragen", "rllm")),
+        *((f"other/{name}-*.yaml", [], 1) for name in ("sft", "ragen", "rllm", "qrag")),
     ],
 )
 def test_imported_recipes_are_accepted(pattern, options, count, tmp_path):

@@ -6,13 +6,21 @@ from cluster.harness import NODE_IP
 from support.hub_standin import WRITE_TOKEN, contents, download, running_hub
 from support.local import eventually
 from support.reader_standin import KEY, running_reader
-from support.runs import merged, retriever_manifest
+from support.runs import ROOT, merged, retriever_manifest
+from support.vllm import BIN, spied_sidecar
 
 pytestmark = pytest.mark.cluster
 
 
 def secret(name, **values):
     return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": values}
+
+
+def final_status(team):
+    eventually(lambda: team.get("retriever/tiny").get("status", {}).get("completionTime"), 600, pause=1)
+    status = team.get("retriever/tiny")["status"]
+    assert status["phase"] == "Succeeded", json.dumps(status)
+    return status
 
 
 def test_a_retriever_is_trained_scored_and_published(team, tiny_encoder, tmp_path):
@@ -31,7 +39,7 @@ def test_a_retriever_is_trained_scored_and_published(team, tiny_encoder, tmp_pat
             checkpoints={"every": 4},
             preflight={"enabled": True},
             hub={
-                "repo": "team/tiny",
+                "repo": "tester/tiny",
                 "revision": "v1",
                 "secretName": "hf",
                 "publisher": team.mounts | {"env": env},
@@ -39,10 +47,8 @@ def test_a_retriever_is_trained_scored_and_published(team, tiny_encoder, tmp_pat
             benchmarks=[{"name": "answer_f1", "path": "data/employers-held-out.jsonl"}],
         )
         team.apply(secret("hf", HF_TOKEN=WRITE_TOKEN), secret("reader", READER_API_KEY=KEY), run)
-        eventually(lambda: team.get("retriever/tiny").get("status", {}).get("completionTime"), 600, pause=1)
-        status = team.get("retriever/tiny")["status"]
-        assert status["phase"] == "Succeeded", json.dumps(status)
-        files = download(hub, "team/tiny", "v1-step-000000004", tmp_path / "hub")
+        status = final_status(team)
+        files = download(hub, "tester/tiny", "v1-step-000000004", tmp_path / "hub")
     print(team.kubectl("get", "retriever").stdout, json.dumps(status["checkpoints"]))
     start, last = status["checkpoints"]
     assert (last["revision"], status["release"]["revision"]) == ("v1-step-000000004", "v1")
@@ -59,3 +65,26 @@ def test_a_retriever_is_trained_scored_and_published(team, tiny_encoder, tmp_pat
 
     assert "spec.reader.model: " in change(reader={"model": "other"}).stderr
     assert change(reader={"concurrency": 4}).returncode == 0
+
+
+@pytest.mark.acceptance
+def test_a_benchmark_job_has_the_reader_as_its_sidecar(team, tiny_encoder, tiny_model):
+    sidecar = {"env": spied_sidecar()["sidecar"]["env"]}
+    team.share(tiny_encoder)
+    team.share(ROOT)
+    team.share(BIN.parent.resolve())
+    run = retriever_manifest(
+        tiny_encoder,
+        **{key: team.manifest()["spec"][key] for key in ("storage", "workers")},
+        dataset={"path": "data/employers.jsonl"},
+        reader={"model": str(tiny_model), "maxTokens": 4, "sidecar": sidecar},
+        checkpoints={"every": 4},
+        benchmarks=[{"name": "answer_em", "path": "data/employers-held-out.jsonl", "limit": 5}],
+    )
+    team.apply(run)
+    status = final_status(team)
+    assert [entry["benchmarks"][0].get("score") for entry in status["checkpoints"]] == [0, 0]
+    summary = json.loads(
+        (team.run_dir(status) / "benchmarks/answer_em/step-000000004/summary.json").read_text()
+    )
+    assert summary["counts"] == {"truncated": 5}

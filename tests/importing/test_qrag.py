@@ -223,7 +223,7 @@ def test_any_value_for_any_key_of_the_published_config(start):
     (file,) = public("other/qrag-hotpotqa.yaml")
     (values,) = read_documents(file)
     for key, _ in leaves(values):
-        for value in VALUES:
+        for value in (None, "x", -1, [1]):
             with contextlib.suppress(InputError):
                 run = imported(Source(file, values), Options(fields=start | {key: value}))
                 assert SECRET not in repr((run.written, run.notes))

@@ -106,7 +106,7 @@ def converted(runs: Sequence[Imported], name: str | None, *, as_sweep: bool) -> 
 def import_(
     files: Annotated[
         list[Path],
-        typer.Argument(help="Recipes of open-r1, or configs of RAGEN or rLLM.", show_default=False),
+        typer.Argument(help="Recipes of open-r1, or configs of RAGEN, rLLM or Q-RAG.", show_default=False),
     ],
     nodes: Annotated[
         int | None, typer.Option(min=1, max=512, help="Training nodes. Default: the config's, or 1.")
@@ -117,7 +117,7 @@ def import_(
             min=0,
             max=MOST_GPUS,
             help="Trainer GPUs on each node, without vLLM's. Defaults to what is left of 8, or the nearest "
-            "count that fits the batch; for RAGEN and rLLM, to the config's. 0 trains on the CPU.",
+            "count that fits the batch; for Hydra's configs, to the config's. 0 trains on the CPU.",
         ),
     ] = None,
     name: Annotated[

@@ -36,7 +36,7 @@ KINDS = (
     Kind("es_manager agent_proxy", "a RAGEN config", import_ragen, flags="--steps"),
     Kind("rllm", "an rLLM config", import_rllm, flags="--dataset --validation --workflow"),
     Kind("actor_rollout_ref", "a verl config", advice="If it is for rLLM, add the line `rllm: {}`"),
-    Kind("envs", "a Q-RAG config", import_qrag),
+    Kind("envs", "a Q-RAG config", import_qrag, flags=""),
     Kind("log_history", "a trainer's state", advice="`grpo doctor` reads it"),
     Kind("architectures model_type", "a model's config"),
     Kind("base_model", "an Axolotl config"),

@@ -48,6 +48,8 @@ def serve(
         "disable-uvicorn-access-log": True,
     }
     on_cpu = {"max-num-seqs": 32, "distributed-executor-backend": "uni", "enforce-eager": True}
+    # For a prompt that it reads in chunks, vLLM rewinds the request's generator, as only a GPU's can.
+    on_cpu["no-enable-chunked-prefill"] = True
     chosen = {**shared, **options, **({} if gpus else on_cpu)}
     flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in chosen.items()]
     server = ["vllm", "serve", model, *flags, *(sidecar.args or ())]

@@ -113,13 +113,9 @@ class _Training:
         spec, ended = self._spec, experience.endings[:_SAMPLES]
         if journal := self._attempt.journal:
             states = [(last.state.after(last.pick), last.earned) for last in ended]
+            label = spec.feedback.source.lower()
             shown = [
-                (
-                    s.question,
-                    "\n\n".join(s.evidence(spec.retrieval)),
-                    dict.fromkeys(spec.reward_labels, earned),
-                )
-                for s, earned in states
+                (s.question, "\n\n".join(s.evidence(spec.retrieval)), {label: earned}) for s, earned in states
             ]
             journal.sample(self.learner.step, spec.training.max_steps, shown)
 

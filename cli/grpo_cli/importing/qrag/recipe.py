@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from grpo_api.errors import InputError
 from grpo_cli.importing.draft import Imported
+from grpo_cli.importing.locations import MOUNT
 from grpo_cli.importing.notes import Topic
 from grpo_cli.importing.qrag.components import Components
 from grpo_cli.importing.qrag.feedback import import_feedback
@@ -23,7 +23,6 @@ _FIELDS = {
     "steps_count": "training.maxSteps",
     "batch_size": "training.perDeviceBatchSize",
     "envs_parallel": "algorithm.streams",
-    "eval_interval": "checkpoints.every",
     f"{_ENV}.max_steps": "retrieval.picks",
     f"{_ENV}.action_embed_length": "retrieval.maxPassageTokens",
     f"{_ENV}.max_action_length_in_memory": "retrieval.maxPieceTokens",
@@ -64,7 +63,7 @@ _UNUSED = {
     "algo.model.predictor.max_seq_len": "rotations are computed, and need no table",
     "envs.task": "only a label",
     "logger": "logs and TensorBoard's events go to the run's folder",
-    "hydra": "settings of Hydra itself",
+    **dict.fromkeys(("hydra", "defaults"), "settings of Hydra itself"),
 }
 
 
@@ -91,15 +90,12 @@ def _data(config: Components) -> None:
     draft = config.draft
     if file := _data_file(config, _ENV):
         draft.put("dataset.path", *file)
-        draft.note(
-            Topic.TO_DO,
-            [file[1]],
-            "on a cluster, mount this folder with spec.workers.volumes and volumeMounts",
-        )
+        draft.note(Topic.TO_DO, [file[1]], MOUNT)
     if config.expect(_TEST, _TARGETS[_ENV]) and (file := _data_file(config, _TEST)):
         draft.put("benchmarks", [{"name": name, "path": file[0]} for name in ("fact_em", "fact_f1")], file[1])
         config.copy("", {"eval_episodes": "benchmarks.0.limit"})
         config.copy("", {"eval_episodes": "benchmarks.1.limit"})
+    draft.put("checkpoints.every", config.get("eval_interval", int), config.key("eval_interval"))
     config.note(
         Topic.DIFFERS,
         ["eval_interval", "eval_episodes"],
@@ -200,13 +196,6 @@ def _hardware(config: Components) -> None:
 
 
 def import_qrag(source: Source, options: Options) -> Imported:
-    for option, value in {
-        "--accelerate": options.launcher,
-        "--hub-owner": options.hub_owner,
-        "--trl": options.trl,
-    }.items():
-        if value:
-            raise InputError(f"{source.path}: {option} does not apply to a config of Q-RAG. Leave it out.")
     config = Components(source, options)
     draft, on_cpu = config.draft, config.get("device", str) == "cpu"
     if options.gpus is None:
