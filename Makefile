@@ -39,7 +39,7 @@ test-cluster: .venv-vllm/installed
 
 acceptance: .venv-vllm/installed
 	rm -rf runs/acceptance && $(BIN)/grpo run examples/quickstart.yaml --dir runs/acceptance
-	$(BIN)/grpo status runs/acceptance --json | grep '"isBeyondNoise": true'
+	$(BIN)/grpo status runs/acceptance --json | grep '"beyondNoise": true'
 	$(PYTEST) -m 'acceptance and not cluster'
 	tests/cluster/bin/with-cluster.sh $(PYTEST) -m 'acceptance and cluster'
 

@@ -10,7 +10,7 @@ spec:
     name: open-r1/codeforces-cots
     config: solutions_py_decontaminated
   sequences: {maxTokens: 16384, packing: true}
-  liger: true
+  trainerArgs: {use_liger_kernel: true}
   training:
     learningRate: 2.0e-5
     scheduler: cosine

@@ -62,7 +62,7 @@ def _reader(fields: Json | None, *, is_needed: bool) -> Reader | None:
             f"--reader: answer_em and answer_f1 need it, as {READER_FORM}, and nothing else does."
         )
     has_key = Env.READER_KEY in os.environ
-    defaults = {"maxWaitSeconds": 60, "secretName": "shell" if has_key else None}
+    defaults = {"retrySeconds": 60, "secretName": "shell" if has_key else None}
     return None if fields is None else _parsed(Reader, defaults | fields, "--reader")
 
 

@@ -15,10 +15,7 @@ def _changes(spec: RunSpec) -> Json:
     # The batch of episodes does not depend on the processes.
     processes = 1 if isinstance(spec, GRPORunSpec) and spec.has_episodes else spec.workers.world_size
     unset = ["model.dtype", "model.attention", "training.offload", "evaluation.gpus"]
-    unset += ["trainerArgs.tf32"]
-    unset += (
-        ["trainerArgs.use_liger_kernel", "rollout.overlap"] if isinstance(spec, GRPORunSpec) else ["liger"]
-    )
+    unset += ["trainerArgs.tf32", "trainerArgs.use_liger_kernel", "rollout.overlap"]
     changes = dict.fromkeys(
         [*unset, *(f"benchmarks.{index}.gpus" for index in range(len(spec.benchmarks)))]
     ) | {

@@ -149,7 +149,7 @@ class Episodes(ApiModel):
     mask_endings: list[RewardedEnding] = Field(
         [], max_length=5, description="Episodes that end so count in their group, but are not trained on."
     )
-    max_parallel: int = Field(128, ge=1, le=512, description="Episodes that each rank plays at once.")
+    max_concurrent: int = Field(128, ge=1, le=512, description="Episodes that each rank plays at once.")
     timeout_seconds: int = Field(3600, ge=1, le=86400, description="Longest time for one try of an episode.")
     tries: int = Field(3, ge=1, le=16, description="Tries of an episode that raises. A time-out gets none.")
     keep_traces: int = Field(

@@ -8,6 +8,8 @@ from grpo_api.base import Json, Rule
 from grpo_api.benchmarks import MAX_BENCHMARKS, Benchmark
 from grpo_api.run_spec import RunSpec
 from grpo_api.sandbox import Sandbox
+from grpo_api.sft_args import SFTArgs
+from grpo_api.trainer_args import TrainerArgs
 from grpo_api.training import DataSource, Model, Training
 
 
@@ -21,6 +23,7 @@ class LanguageRunSpec(RunSpec):
         [], max_length=MAX_BENCHMARKS, description="Tests of the starting model and of every export."
     )
     sandbox: Sandbox = Field(Sandbox(), description="The router that runs programs for code rewards.")
+    trainer_args: TrainerArgs | SFTArgs
 
     rules: ClassVar[tuple[Rule, ...]] = (
         *RunSpec.rules,
@@ -35,6 +38,12 @@ class LanguageRunSpec(RunSpec):
             "float16 needs a GPU; use float32, or set workers.gpus",
             ".model.dtype",
         ),
+        Rule(
+            "self.workers.gpus > 0 || !has(self.trainerArgs.use_liger_kernel)"
+            " || !self.trainerArgs.use_liger_kernel",
+            "Liger's kernels need a GPU; remove this, or set workers.gpus",
+            ".trainerArgs.use_liger_kernel",
+        ),
     )
 
     def _verdicts(self) -> tuple[bool, ...]:
@@ -43,6 +52,7 @@ class LanguageRunSpec(RunSpec):
             *super()._verdicts(),
             not on_gpu and self.model.attention == "flash_attention_2",
             not on_gpu and self.model.dtype == "float16",
+            not on_gpu and bool(self.trainer_args.use_liger_kernel),
         )
 
     @property

@@ -72,7 +72,6 @@ _SFT_FIELDS = {
     "dataset_text_field": "dataset.textColumn",
     "max_length": "sequences.maxTokens",
     "packing": "sequences.packing",
-    "use_liger_kernel": "liger",
 }
 MANAGED_SFT_ARGS = (
     {

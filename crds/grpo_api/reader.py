@@ -56,12 +56,12 @@ class Reader(ApiModel):
     chat_template_args: Json | None = Field(
         None, description="Variables of the chat template, such as `enable_thinking`, as vLLM takes them."
     )
-    max_tokens: int = Field(32, ge=1, le=2**20, description="Longest answer.")
+    max_completion_tokens: int = Field(32, ge=1, le=2**20, description="Longest answer.")
     temperature: float = Field(0.0, ge=0, le=2, description="Sampling temperature. 0 is greedy.")
     top_p: float = Field(1.0, gt=0, le=1, description="Nucleus sampling. 1 is off.")
-    concurrency: int = Field(20, ge=1, le=512, description="Requests that one process has open at once.")
+    max_concurrent: int = Field(20, ge=1, le=512, description="Requests that one process has open at once.")
     timeout_seconds: int = Field(120, ge=1, le=86400, description="Longest wait for one reply.")
-    max_wait_seconds: int = Field(
+    retry_seconds: int = Field(
         1800,
         ge=0,
         le=7 * 86400,
@@ -87,4 +87,4 @@ class Reader(ApiModel):
 
 
 # What an answer depends on, beside its question and passages.
-ANSWERING_FIELDS = ("model", "systemPrompt", "chatTemplateArgs", "maxTokens", "temperature", "topP")
+ANSWERING_FIELDS = ("model", "systemPrompt", "chatTemplateArgs", "maxCompletionTokens", "temperature", "topP")

@@ -54,7 +54,7 @@ class Feedback(ApiModel):
 class QLearning(ApiModel):
     """Soft Q-learning with lambda returns, on-policy and with no replay buffer (PQN)."""
 
-    gamma: float = Field(0.99, ge=0, le=1, description="Discount of later rewards.")
+    discount: float = Field(0.99, ge=0, le=1, description="Discount of later rewards.")
     lambda_: float = Field(
         0.5, alias="lambda", ge=0, le=1, description="Weight of the later return, against the soft value."
     )
@@ -90,9 +90,9 @@ class EncoderTraining(Steps):
     final_ratio: float = Field(
         0.1, ge=0, le=1, description="Share of the peak that the rate then falls to, along a quarter cosine."
     )
-    beta1: float = Field(0.9, ge=0, lt=1, description="Decay of AdamW's mean.")
-    beta2: float = Field(0.98, ge=0, lt=1, description="Decay of its mean square.")
-    epsilon: float = Field(1e-6, gt=0, le=1, description="Added to its denominator.")
+    adam_beta1: float = Field(0.9, ge=0, lt=1, description="Decay of AdamW's mean.")
+    adam_beta2: float = Field(0.98, ge=0, lt=1, description="Decay of its mean square.")
+    adam_epsilon: float = Field(1e-6, gt=0, le=1, description="Added to its denominator.")
     weight_decay: float = Field(5e-4, ge=0, le=1, description="Its weight decay.")
     max_grad_norm: float = Field(
         2.0, ge=0, le=1e6, description="Gradients are clipped to this norm. 0 is off."

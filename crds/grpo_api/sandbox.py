@@ -11,7 +11,7 @@ from grpo_api.pods import PodOptions
 class E2B(ApiModel):
     """The limits of the E2B account. The router's replicas share them."""
 
-    concurrency: int = Field(20, ge=1, le=10000, description="Sandboxes that may exist at once.")
+    max_concurrent: int = Field(20, ge=1, le=10000, description="Sandboxes that may exist at once.")
     creations_per_second: float = Field(1.0, gt=0, le=1000, description="Sandboxes that may start a second.")
     template: ShortText | None = Field(None, description="The sandbox template. Defaults to the SDK's.")
 
@@ -62,8 +62,8 @@ class Sandbox(PodOptions):
             ".existingRouter",
         ),
         Rule(
-            "self.provider != 'E2B' || self.replicas <= self.e2b.concurrency",
-            "each replica needs at least one sandbox; lower replicas or raise e2b.concurrency",
+            "self.provider != 'E2B' || self.replicas <= self.e2b.maxConcurrent",
+            "each replica needs at least one sandbox; lower replicas or raise e2b.maxConcurrent",
             ".replicas",
         ),
     )
@@ -73,5 +73,5 @@ class Sandbox(PodOptions):
             (self.provider == "E2B") != (self.secret_name is not None),
             self.isolation == "Runtime" and self.runtime_class_name is None,
             self.existing_router is not None and self.provider != "Builtin",
-            self.provider == "E2B" and self.replicas > self.e2b.concurrency,
+            self.provider == "E2B" and self.replicas > self.e2b.max_concurrent,
         )

@@ -70,18 +70,12 @@ class SFTRunSpec(LanguageRunSpec):
         SupervisedTraining(), description="The optimiser, the batch and the length of the run."
     )
     sequences: Sequences = Field(Sequences(), description="How examples become sequences.")
-    liger: bool = Field(False, description="Use Liger's kernels in the model's layers, which saves memory.")
     trainer_args: SFTArgs = Field(
         SFTArgs(), description="Any other option of TRL's SFTConfig, under TRL's own name."
     )
 
     rules: ClassVar = (
         *LanguageRunSpec.rules,
-        Rule(
-            "!self.liger || self.workers.gpus > 0",
-            "Liger's kernels need a GPU; remove this, or set workers.gpus",
-            ".liger",
-        ),
         Rule(
             "!self.logging.completions",
             "an SFTRun generates no completions; remove this",
@@ -97,7 +91,6 @@ class SFTRunSpec(LanguageRunSpec):
     def _verdicts(self) -> tuple[bool, ...]:
         return (
             *super()._verdicts(),
-            self.liger and self.workers.gpus == 0,
             self.logging.completions,
             any(benchmark.name in PLAYED and not benchmark.environment for benchmark in self.benchmarks),
         )

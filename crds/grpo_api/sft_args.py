@@ -138,3 +138,4 @@ class SFTArgs(ApiModel):
         None, description="TRL's `truncation_mode`."
     )
     use_cache: bool | None = Field(None, description="TRL's `use_cache`.")
+    use_liger_kernel: bool | None = Field(None, description="TRL's `use_liger_kernel`.")

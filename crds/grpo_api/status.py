@@ -116,7 +116,9 @@ class Best(Document):
         description="Lower end of the gain's 95% interval, widened for having picked the best of several.",
     )
     gain_high: float | None = Field(None, description="Upper end of that interval.")
-    is_beyond_noise: bool = Field(False, description="Whether that interval lies above 0.")
+    is_beyond_noise: bool = Field(
+        False, alias="beyondNoise", description="Whether that interval lies above 0."
+    )
     compared: Count = Field(description="Checkpoints that it was picked from.")
     through_step: Count = Field(description="The last step among them.")
     since_record: Count = Field(description="Scores in a row that beat neither it nor step 0.")
@@ -152,7 +154,7 @@ class Attempt(Document):
     name: Name = Field(description="Name of its workload.")
     start_time: datetime | None = Field(None, description="When all its trainers were running.")
     heartbeat_time: datetime | None = Field(None, description="When any rank last did work, to about 30 s.")
-    silent_since: datetime | None = Field(None, description="Since when rank 0 has not answered.")
+    silence_start_time: datetime | None = Field(None, description="Since when rank 0 has not answered.")
 
 
 class Interruption(Document):
@@ -214,7 +216,9 @@ class Status(Document):
         [], max_length=MAX_EXPORTS, description="Step 0, the best and the newest saved models, oldest first."
     )
     exported: list[Series] = Field([], max_length=MAX_SERIES, description="Every step that was exported.")
-    is_export_list_final: bool | None = Field(None, description="Whether no more can come.")
+    is_export_list_final: bool | None = Field(
+        None, alias="exportListFinal", description="Whether no more can come."
+    )
     best: Best | None = Field(None, description="The best checkpoint so far.")
     release: Release | None = Field(None, description="The final model on the Hub.")
     pending_jobs: Count = Field(0, description="Uploads, benchmarks and tidyings that are due or running.")

@@ -20,12 +20,12 @@ def watch(draft: Draft, attempt: Attempt, report: ProgressReport | None) -> Caus
         beat, known = now - timedelta(seconds=round(idle)), attempt.heartbeat_time
         fields = {
             "heartbeat_time": known if known and beat - known < _RESOLUTION else beat,
-            "silent_since": None,
+            "silence_start_time": None,
         }
     else:
         # From the first poll that failed, and not from the last that worked: the operator may have been away.
-        since = attempt.silent_since or now
-        idle, fields = (now - since).total_seconds(), {"silent_since": since}
+        since = attempt.silence_start_time or now
+        idle, fields = (now - since).total_seconds(), {"silence_start_time": since}
     draft.set(attempt=attempt.model_copy(update=fields))
 
     activity = progress.activity if progress and (report or attempt.heartbeat_time) else "loading"

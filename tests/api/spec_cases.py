@@ -11,6 +11,7 @@ from rewards.reward_cases import CASES as REWARD_CASES
 from support.runs import manifest, sft_manifest, sweep_manifest
 
 GPU = {"gpus": 2}
+LIGER = {"use_liger_kernel": True}
 E2B = {"provider": "E2B", "secretName": "e2b"}
 ROUTER = {"url": "http://router:8000", "secretName": "router"}
 
@@ -113,7 +114,11 @@ CASES = [
     ({"sandbox": {"isolation": "Runtime"}}, "spec.sandbox.runtimeClassName", "RuntimeClass"),
     ({"sandbox": {"existingRouter": ROUTER}}, None, None),
     ({"sandbox": E2B | {"existingRouter": ROUTER}}, "spec.sandbox.existingRouter", "its own provider"),
-    ({"sandbox": E2B | {"replicas": 3, "e2b": {"concurrency": 2}}}, "spec.sandbox.replicas", "each replica"),
+    (
+        {"sandbox": E2B | {"replicas": 3, "e2b": {"maxConcurrent": 2}}},
+        "spec.sandbox.replicas",
+        "each replica",
+    ),
     ({"hub": {"repo": "my-org/qwen2.5", "revision": "v05.30", "secretName": "hf"}}, None, None),
     ({"hub": {"repo": "model"}}, None, None),
     ({"hub": {"repo": "a/b/c"}}, "spec.hub.repo", ""),
@@ -181,11 +186,12 @@ OBJECTS = [
     *RETRIEVER_CASES,
     (sft_manifest(), None, None),
     (
-        sft_manifest(liger=True, workers=GPU, sequences={"packing": True}, trainerArgs={"loss_type": "dft"}),
+        sft_manifest(workers=GPU, sequences={"packing": True}, trainerArgs=LIGER | {"loss_type": "dft"}),
         None,
         None,
     ),
-    (sft_manifest(liger=True), "spec.liger", "need a GPU"),
+    (sft_manifest(trainerArgs=LIGER), "spec.trainerArgs.use_liger_kernel", "need a GPU"),
+    (manifest(trainerArgs=LIGER), "spec.trainerArgs.use_liger_kernel", "need a GPU"),
     (sft_manifest(logging={"completions": True}), "spec.logging.completions", "generates no"),
     (sft_manifest(dataset={"completionColumn": None}), "spec.dataset", "go together"),
     (sft_manifest(dataset={"textColumn": "text"}), "spec.dataset", "only one of"),

@@ -23,7 +23,7 @@ def test_run_reads_data_from_the_hub_and_publishes_scores_and_tags_its_best(tmp_
             download(hub, "team/tiny", "main-best", tmp_path / "best"),
             run_dir / f"exports/step-{best['step']:09d}",
         )
-    assert (best["isBeyondNoise"], status["release"]["bestTag"]) == (True, "main-best")
+    assert (best["beyondNoise"], status["release"]["bestTag"]) == (True, "main-best")
     assert files["model.safetensors"] == contents(export)["model.safetensors"]
     assert [entry["step"] for entry in status["checkpoints"] if entry["benchmarks"]] == [0, 12]
     shown = grpo("status", run_dir).stdout

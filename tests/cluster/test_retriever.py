@@ -64,7 +64,7 @@ def test_a_retriever_is_trained_scored_and_published(team, tiny_encoder, tmp_pat
         )
 
     assert "spec.reader.model: " in change(reader={"model": "other"}).stderr
-    assert change(reader={"concurrency": 4}).returncode == 0
+    assert change(reader={"maxConcurrent": 4}).returncode == 0
 
 
 @pytest.mark.acceptance
@@ -77,7 +77,7 @@ def test_a_benchmark_job_has_the_reader_as_its_sidecar(team, tiny_encoder, tiny_
         tiny_encoder,
         **{key: team.manifest()["spec"][key] for key in ("storage", "workers")},
         dataset={"path": "data/employers.jsonl"},
-        reader={"model": str(tiny_model), "maxTokens": 4, "sidecar": sidecar},
+        reader={"model": str(tiny_model), "maxCompletionTokens": 4, "sidecar": sidecar},
         checkpoints={"every": 4},
         benchmarks=[{"name": "answer_em", "path": "data/employers-held-out.jsonl", "limit": 5}],
     )

@@ -85,4 +85,4 @@ def test_frozen_lake_example_learns(tmp_path):
     start, sweep = yaml.safe_load_all((folder / "run.yaml").read_text())
     spec = merged(sweep["spec"]["template"]["spec"], {"training": {"seed": 1}})
     run_dir = train(folder, start, sweep | {"kind": "GRPORun", "spec": spec})
-    assert status_of(run_dir / "lake")["best"]["isBeyondNoise"]
+    assert status_of(run_dir / "lake")["best"]["beyondNoise"]

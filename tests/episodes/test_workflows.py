@@ -170,7 +170,7 @@ def test_endpoint_is_on_loopback_and_takes_only_the_keys_of_living_episodes(play
         await ask(task, HI)
         return len((await task.client.models.list()).data)
 
-    episodes, prompts = play(flow, rows=[{}, {"id": 1}], max_parallel=1)
+    episodes, prompts = play(flow, rows=[{}, {"id": 1}], max_concurrent=1)
     assert ([each.reward for each in episodes], len(prompts)) == ([1, 1], 2)
     assert refused == ["guess"] * 4 + [keys[0]] * 2
 
@@ -244,7 +244,7 @@ def test_no_more_episodes_run_at_once_than_allowed_and_a_slow_one_holds_none_bac
         ended.append(task.row["id"])
         return 1
 
-    play(flow, rows=[{"id": number} for number in range(6)], max_parallel=2, timeout_seconds=30)
+    play(flow, rows=[{"id": number} for number in range(6)], max_concurrent=2, timeout_seconds=30)
     assert (max(counts), ended) == (2, [1, 2, 3, 4, 5, 0])
 
 

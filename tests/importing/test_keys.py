@@ -95,7 +95,7 @@ def test_grpo_key_becomes_field(changes, expected):
         ({}, {"sequences.maxTokens": 2048, "workers.gpus": 8, "trainerArgs.packing_strategy": None}),
         ({"packing": True}, {"trainerArgs.packing_strategy": "wrapped"}),
         ({"max_length": None, "max_seq_length": 64}, {"sequences.maxTokens": 64}),
-        ({"use_liger_kernel": True}, {"liger": True}),
+        ({"use_liger_kernel": True}, {"trainerArgs.use_liger_kernel": True}),
         ({"dataset_text_field": "text"}, {"dataset.textColumn": None}),
         ({"dataset_text_field": "body"}, {"dataset.textColumn": "body"}),
         (

@@ -59,7 +59,7 @@ def test_benchmarks_of_a_step_share_picks_and_answers_and_an_outage_gives_no_sco
         for name in ("fact_em", "answer_em", "answer_f1")
     ]
     with running_reader(is_down=True) as endpoint:
-        reader = {"model": "m", "url": endpoint.url, "maxWaitSeconds": 0}
+        reader = {"model": "m", "url": endpoint.url, "retrySeconds": 0}
         spec = spec_of(model, benchmarks=benchmarks, reader=reader, retrieval={"picks": 4})
 
         def score(label):
@@ -84,7 +84,7 @@ def test_eval_scores_an_export_against_its_start(tmp_path, trained, tiny_encoder
     export = folder / "exports/step-000000020"
     assert "beyond noise" in grpo_eval(export, "-b", "fact_f1", "--path", path, "--baseline", tmp_path)
     with running_reader() as endpoint:
-        reader = f"m,url={endpoint.url},maxTokens=5"
+        reader = f"m,url={endpoint.url},maxCompletionTokens=5"
         summary = json.loads(
             grpo_eval(export, "-b", "answer_em,limit=4", "--path", path, "--reader", reader, "--json")
         )

@@ -64,6 +64,6 @@ def test_trouble_is_found(tmp_path, tiny_encoder, rows, changes, expected):
 )
 def test_the_reader_is_asked_a_question(key, script, expected):
     with running_reader(key=KEY, script=list(script)) as endpoint:
-        reader = {"model": "m", "url": endpoint.url, "secretName": "s", "maxWaitSeconds": 0}
+        reader = {"model": "m", "url": endpoint.url, "secretName": "s", "retrySeconds": 0}
         spec = spec_of(feedback={"source": "Reader"}, reader=reader)
         assert troubles(inspect(spec, Surroundings(has_model=False, reader_key=key))) == expected

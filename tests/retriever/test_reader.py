@@ -27,7 +27,7 @@ def client(endpoint, key=None, **settings):
 
 def test_replies_keep_their_order_and_requests_their_bound(endpoint):
     endpoint.seconds = 0.05
-    replies = client(endpoint, concurrency=3).answer([ASKED, (ASKED[0], [])] * 5)
+    replies = client(endpoint, max_concurrent=3).answer([ASKED, (ASKED[0], [])] * 5)
     assert (replies, endpoint.most_open) == (["The RIGA.", "No idea"] * 5, 3)
 
 
@@ -39,7 +39,7 @@ def test_an_outage_is_waited_out_or_raised_and_is_never_an_answer(endpoint, trou
     assert client(endpoint).answer([ASKED]) == ["The RIGA."]
     endpoint.script = [trouble]
     with pytest.raises(Outage, match="is away") as caught:
-        client(endpoint, max_wait_seconds=0).answer([ASKED] * 3)
+        client(endpoint, retry_seconds=0).answer([ASKED] * 3)
     assert (describe(caught.value, 0).reason, describe(caught.value, 0).is_retryable) == ("Outage", True)
 
 

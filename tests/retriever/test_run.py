@@ -70,7 +70,7 @@ def test_two_pods_with_a_killed_rank_reach_the_same_weights(tmp_path, tiny_encod
 
 @pytest.mark.acceptance
 def test_two_pods_train_as_one_plain_loop_over_the_episodes_of_both(tmp_path, tiny_encoder):
-    spec = {"workers": {"nodes": 2}, "training": {"dropout": False, "epsilon": 1e-3}}
+    spec = {"workers": {"nodes": 2}, "training": {"dropout": False, "adamEpsilon": 1e-3}}
     run_dir = train(tmp_path, retriever_manifest(tiny_encoder, **spec))
     plain = PlainPQN(
         spec_of(tiny_encoder, **spec), [(r["question"], r["passages"], set(r["gold"])) for r in ROWS]
@@ -88,7 +88,7 @@ def test_a_vllm_sidecar_is_the_reader(tmp_path, tiny_encoder, tiny_model):
     document = retriever_manifest(
         tiny_encoder,
         feedback={"source": "Reader"},
-        reader={"model": str(tiny_model), "maxTokens": 4, "systemPrompt": "", "sidecar": sidecar},
+        reader={"model": str(tiny_model), "maxCompletionTokens": 4, "systemPrompt": "", "sidecar": sidecar},
         training={"maxSteps": 1},
         retrieval={"picks": 2},
     )

@@ -48,7 +48,7 @@ def test_training_equals_a_plain_loop(tmp_path, tiny_encoder, changes):
         {"question": "Ada?", "passages": ["Osaka.", "Ada works at Ember.", "Riga?"], "gold": [1]},
     ]
     settings = UNEVEN | changes | {"dataset": {"path": write_rows(tmp_path, rows)}}
-    settings["training"] = UNEVEN["training"] | {"dropout": False, "epsilon": 1e-3}
+    settings["training"] = UNEVEN["training"] | {"dropout": False, "adamEpsilon": 1e-3}
     trained = train_here(tmp_path / "run", tiny_encoder, **settings)
     questions = [(row["question"], row["passages"], set(row["gold"])) for row in rows]
     plain = PlainPQN(spec_of(tiny_encoder, **settings), questions)

@@ -25,8 +25,8 @@ class PlainPQN:
         self.optimizer = torch.optim.AdamW(
             self.online.parameters(),
             lr=training.learning_rate,
-            betas=(training.beta1, training.beta2),
-            eps=training.epsilon,
+            betas=(training.adam_beta1, training.adam_beta2),
+            eps=training.adam_epsilon,
             weight_decay=training.weight_decay,
         )
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self._shape)
@@ -105,9 +105,9 @@ class PlainPQN:
                 if value is None:
                     later = reward
                 elif later is None:
-                    later = reward + algorithm.gamma * value
+                    later = reward + algorithm.discount * value
                 else:
-                    later = reward + algorithm.gamma * (
+                    later = reward + algorithm.discount * (
                         (1 - algorithm.lambda_) * value + algorithm.lambda_ * later
                     )
                 q1, q2 = self.heads(self.online, question, chosen, [pick])[0]

@@ -59,7 +59,7 @@ def _command(sandbox: Sandbox) -> list[str]:
     else:
         options |= {
             "replicas": sandbox.replicas,
-            "e2b-concurrency": sandbox.e2b.concurrency,
+            "e2b-concurrency": sandbox.e2b.max_concurrent,
             "e2b-creations-per-second": sandbox.e2b.creations_per_second,
             **({"e2b-template": literal(sandbox.e2b.template)} if sandbox.e2b.template else {}),
         }

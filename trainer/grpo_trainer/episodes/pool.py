@@ -42,7 +42,7 @@ class Pool:
         asked_at, is_waiting, errors = time.monotonic(), False, 0
         try:
             while waiting or running:
-                while waiting and len(running) < self.limits.max_parallel:
+                while waiting and len(running) < self.limits.max_concurrent:
                     at, number = waiting.popleft()
                     order, seed = orders[at], seed_of(orders[at].seed, number)
                     attempt = Try(

@@ -115,7 +115,7 @@ def estimate(spec: LanguageRunSpec, shape: Shape, length: int, gpu_bytes: int) -
     generating: dict[str, float] = {}
     if isinstance(spec, GRPORunSpec) and spec.engine == "Transformers":
         sequences = spec.batch_size // spec.workers.world_size
-        sequences = min(sequences, spec.episodes.max_parallel) if spec.has_episodes else sequences
+        sequences = min(sequences, spec.episodes.max_concurrent) if spec.has_episodes else sequences
         gathers = (
             spec.training.sharding == "ZeRO3" and spec.trainer_args.ds3_gather_for_generation is not False
         )

@@ -101,14 +101,14 @@ def _check_endpoint(reader: Reader, key: str | None) -> Check:
         return warning(
             "reader", "NotChecked", "The key is in a Secret. To check it here, set READER_API_KEY."
         )
-    patience = min(reader.max_wait_seconds, _READER_WAIT_SECONDS)
-    client = ReaderClient(reader.model_copy(update={"max_wait_seconds": patience}), key=key)
+    patience = min(reader.retry_seconds, _READER_WAIT_SECONDS)
+    client = ReaderClient(reader.model_copy(update={"retry_seconds": patience}), key=key)
     try:
         (reply,) = client.answer([("In which city is the tower?", ["The tower is in Paris."])])
     except Outage as error:
         return warning("reader", "ReaderAway", str(error))
     if not reply:
-        fix = "Raise spec.reader.maxTokens, or turn thinking off with spec.reader.chatTemplateArgs."
+        fix = "Raise spec.reader.maxCompletionTokens, or turn thinking off with spec.reader.chatTemplateArgs."
         return warning("reader", "NoAnswer", f"The reader gave no answer to an easy question. {fix}")
     return passed("reader", f"{reader.model} answers.")
 

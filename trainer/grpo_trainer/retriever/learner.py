@@ -53,8 +53,8 @@ class Learner:
         training = spec.training
         self._optimizer = torch.optim.AdamW(
             retriever.weights.parameters(),
-            betas=(training.beta1, training.beta2),
-            eps=training.epsilon,
+            betas=(training.adam_beta1, training.adam_beta2),
+            eps=training.adam_epsilon,
             weight_decay=training.weight_decay,
             fused=True,
         )
@@ -94,7 +94,9 @@ class Learner:
             for number, batch in enumerate(batches):
                 part = stream[number * share : (number + 1) * share]
                 values = [None if transition.is_last else next(soft) for transition in part]
-                returns = lambda_returns([t.reward for t in part], values, algorithm.gamma, algorithm.lambda_)
+                returns = lambda_returns(
+                    [t.reward for t in part], values, algorithm.discount, algorithm.lambda_
+                )
                 batch += zip(part, returns, strict=True)
         return Experience(batches, cursors)
 

@@ -69,14 +69,14 @@ class ReaderClient:
         return {
             "model": reader.model,
             "messages": [{"role": role, "content": text} for role, text in roles.items() if text],
-            "max_tokens": reader.max_tokens,
+            "max_tokens": reader.max_completion_tokens,
             "temperature": reader.temperature,
             "top_p": reader.top_p,
             **({"chat_template_kwargs": reader.chat_template_args} if reader.chat_template_args else {}),
         }
 
     async def _answer_all(self, requests: Sequence[Json]) -> list[str]:
-        slots = asyncio.Semaphore(self._reader.concurrency)
+        slots = asyncio.Semaphore(self._reader.max_concurrent)
         async with aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=aiohttp.ClientTimeout(total=self._reader.timeout_seconds),
@@ -96,14 +96,14 @@ class ReaderClient:
     async def _insist(self, session: aiohttp.ClientSession, slots: asyncio.Semaphore, request: Json) -> str:
         # The slot is held through the pauses, so that a reader in trouble gets fewer requests and not more.
         async with slots:
-            deadline, pause = time.monotonic() + self._reader.max_wait_seconds, _FIRST_PAUSE_SECONDS
+            deadline, pause = time.monotonic() + self._reader.retry_seconds, _FIRST_PAUSE_SECONDS
             while True:
                 try:
                     reply = await self._ask(session, request)
                 except _Away as cause:
                     self._trouble = f"The reader at {self._url} is away: {cause}."
                     if time.monotonic() >= deadline:
-                        fix = "Check that it runs, or raise spec.reader.maxWaitSeconds."
+                        fix = "Check that it runs, or raise spec.reader.retrySeconds."
                         raise Outage(f"{self._trouble} {fix}") from None
                     self.events["retries"] += 1
                     await asyncio.sleep(pause)

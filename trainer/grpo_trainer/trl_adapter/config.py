@@ -106,7 +106,7 @@ def _grpo_arguments(spec: GRPORunSpec) -> Json:
 
 def _episode_arguments(spec: GRPORunSpec) -> Json:
     """TRL forms no batch of its own. It checks that it could, and lets a Colocated vLLM hold one."""
-    pairs = math.ceil(spec.episodes.max_parallel / spec.training.per_device_batch_size / 2)
+    pairs = math.ceil(spec.episodes.max_concurrent / spec.training.per_device_batch_size / 2)
     return {
         "num_generations": 2,
         "steps_per_generation": 2 * pairs,
@@ -122,7 +122,6 @@ def _sft_arguments(spec: SFTRunSpec) -> Json:
         **spec.trainer_args.to_json(),
         "max_length": spec.sequences.max_tokens,
         "packing": spec.sequences.packing,
-        "use_liger_kernel": spec.liger,
     }
 
 

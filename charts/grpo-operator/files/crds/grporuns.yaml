@@ -2166,7 +2166,7 @@ spec:
                   e2b:
                     type: object
                     properties:
-                      concurrency:
+                      maxConcurrent:
                         type: integer
                         maximum: 10000
                         minimum: 1
@@ -2186,7 +2186,7 @@ spec:
                         description: The sandbox template. Defaults to the SDK's.
                     description: Limits of the E2B account.
                     default:
-                      concurrency: 20
+                      maxConcurrent: 20
                       creationsPerSecond: 1.0
                   replicas:
                     type: integer
@@ -2236,17 +2236,396 @@ spec:
                 - rule: '!has(self.existingRouter) || self.provider == ''Builtin'''
                   message: an existing router has its own provider; remove provider or existingRouter
                   fieldPath: .existingRouter
-                - rule: self.provider != 'E2B' || self.replicas <= self.e2b.concurrency
-                  message: each replica needs at least one sandbox; lower replicas or raise e2b.concurrency
+                - rule: self.provider != 'E2B' || self.replicas <= self.e2b.maxConcurrent
+                  message: each replica needs at least one sandbox; lower replicas or raise e2b.maxConcurrent
                   fieldPath: .replicas
                 default:
                   provider: Builtin
                   e2b:
-                    concurrency: 20
+                    maxConcurrent: 20
                     creationsPerSecond: 1.0
                   replicas: 2
                   workers: 2
                   isolation: Landlock
+              trainerArgs:
+                type: object
+                properties:
+                  accelerator_config:
+                    type: object
+                    description: TRL's `accelerator_config`.
+                    x-kubernetes-preserve-unknown-fields: true
+                  adam_beta1:
+                    type: number
+                    description: TRL's `adam_beta1`.
+                  adam_beta2:
+                    type: number
+                    description: TRL's `adam_beta2`.
+                  adam_epsilon:
+                    type: number
+                    description: TRL's `adam_epsilon`.
+                  average_tokens_across_devices:
+                    type: boolean
+                    description: TRL's `average_tokens_across_devices`.
+                  cache_implementation:
+                    type: string
+                    maxLength: 4096
+                    description: TRL's `cache_implementation`.
+                  cast_lm_head_to_fp32:
+                    type: boolean
+                    description: TRL's `cast_lm_head_to_fp32`.
+                  chat_template_kwargs:
+                    type: object
+                    description: TRL's `chat_template_kwargs`.
+                    x-kubernetes-preserve-unknown-fields: true
+                  data_seed:
+                    type: integer
+                    description: TRL's `data_seed`.
+                  dataloader_drop_last:
+                    type: boolean
+                    description: TRL's `dataloader_drop_last`.
+                  dataloader_in_order:
+                    type: boolean
+                    description: TRL's `dataloader_in_order`.
+                  dataloader_multiprocessing_context:
+                    enum:
+                    - fork
+                    - spawn
+                    - forkserver
+                    type: string
+                    description: TRL's `dataloader_multiprocessing_context`.
+                  dataloader_num_workers:
+                    type: integer
+                    description: TRL's `dataloader_num_workers`.
+                  dataloader_persistent_workers:
+                    type: boolean
+                    description: TRL's `dataloader_persistent_workers`.
+                  dataloader_pin_memory:
+                    type: boolean
+                    description: TRL's `dataloader_pin_memory`.
+                  dataloader_prefetch_factor:
+                    type: integer
+                    description: TRL's `dataloader_prefetch_factor`.
+                  ddp_broadcast_buffers:
+                    type: boolean
+                    description: TRL's `ddp_broadcast_buffers`.
+                  ddp_bucket_cap_mb:
+                    type: integer
+                    description: TRL's `ddp_bucket_cap_mb`.
+                  ddp_find_unused_parameters:
+                    type: boolean
+                    description: TRL's `ddp_find_unused_parameters`.
+                  ddp_static_graph:
+                    type: boolean
+                    description: TRL's `ddp_static_graph`.
+                  ddp_timeout:
+                    type: integer
+                    description: TRL's `ddp_timeout`.
+                  debug:
+                    type: array
+                    items:
+                      type: string
+                      minLength: 1
+                      maxLength: 256
+                    maxItems: 64
+                    description: TRL's `debug`.
+                  delta:
+                    type: number
+                    description: TRL's `delta`.
+                  disable_dropout:
+                    type: boolean
+                    description: TRL's `disable_dropout`.
+                  ds3_gather_for_generation:
+                    type: boolean
+                    description: TRL's `ds3_gather_for_generation`.
+                  entropy_coef:
+                    type: number
+                    description: TRL's `entropy_coef`.
+                  entropy_coef_delta:
+                    type: number
+                    description: TRL's `entropy_coef_delta`.
+                  entropy_coef_max:
+                    type: number
+                    description: TRL's `entropy_coef_max`.
+                  entropy_coef_min:
+                    type: number
+                    description: TRL's `entropy_coef_min`.
+                  entropy_target:
+                    type: number
+                    description: TRL's `entropy_target`.
+                  full_determinism:
+                    type: boolean
+                    description: TRL's `full_determinism`.
+                  generation_kwargs:
+                    type: object
+                    description: TRL's `generation_kwargs`.
+                    x-kubernetes-preserve-unknown-fields: true
+                  gradient_checkpointing_kwargs:
+                    type: object
+                    description: TRL's `gradient_checkpointing_kwargs`.
+                    x-kubernetes-preserve-unknown-fields: true
+                  ignore_data_skip:
+                    type: boolean
+                    description: TRL's `ignore_data_skip`.
+                  importance_sampling_level:
+                    enum:
+                    - token
+                    - sequence
+                    type: string
+                    description: TRL's `importance_sampling_level`.
+                  include_num_input_tokens_seen:
+                    type: boolean
+                    description: TRL's `include_num_input_tokens_seen`.
+                  label_names:
+                    type: array
+                    items:
+                      type: string
+                      minLength: 1
+                      maxLength: 256
+                    maxItems: 64
+                    description: TRL's `label_names`.
+                  label_smoothing_factor:
+                    type: number
+                    description: TRL's `label_smoothing_factor`.
+                  liger_kernel_config:
+                    type: object
+                    description: TRL's `liger_kernel_config`.
+                    x-kubernetes-preserve-unknown-fields: true
+                  log_level:
+                    enum:
+                    - detail
+                    - debug
+                    - info
+                    - warning
+                    - error
+                    - critical
+                    - passive
+                    type: string
+                    description: TRL's `log_level`.
+                  log_level_replica:
+                    enum:
+                    - detail
+                    - debug
+                    - info
+                    - warning
+                    - error
+                    - critical
+                    - passive
+                    type: string
+                    description: TRL's `log_level_replica`.
+                  log_multimodal:
+                    type: boolean
+                    description: TRL's `log_multimodal`.
+                  log_on_each_node:
+                    type: boolean
+                    description: TRL's `log_on_each_node`.
+                  log_unique_prompts:
+                    type: boolean
+                    description: TRL's `log_unique_prompts`.
+                  max_tool_calling_iterations:
+                    type: integer
+                    description: TRL's `max_tool_calling_iterations`.
+                  model_init_kwargs:
+                    type: object
+                    description: TRL's `model_init_kwargs`.
+                    x-kubernetes-preserve-unknown-fields: true
+                  multi_objective_aggregation:
+                    enum:
+                    - sum_then_normalize
+                    - normalize_then_sum
+                    type: string
+                    description: TRL's `multi_objective_aggregation`.
+                  neftune_noise_alpha:
+                    type: number
+                    description: TRL's `neftune_noise_alpha`.
+                  num_completions_to_print:
+                    type: integer
+                    description: TRL's `num_completions_to_print`.
+                  off_policy_mask_threshold:
+                    type: number
+                    description: TRL's `off_policy_mask_threshold`.
+                  optim:
+                    enum:
+                    - adamw_torch
+                    - adamw_torch_fused
+                    - adamw_torch_xla
+                    - adamw_torch_npu_fused
+                    - adafactor
+                    - adamw_anyprecision
+                    - adamw_torch_4bit
+                    - adamw_torch_8bit
+                    - ademamix
+                    - sgd
+                    - adagrad
+                    - adamw_bnb_8bit
+                    - adamw_8bit
+                    - ademamix_8bit
+                    - lion_8bit
+                    - lion_32bit
+                    - paged_adamw_32bit
+                    - paged_adamw_8bit
+                    - paged_ademamix_32bit
+                    - paged_ademamix_8bit
+                    - paged_lion_32bit
+                    - paged_lion_8bit
+                    - rmsprop
+                    - rmsprop_bnb
+                    - rmsprop_bnb_8bit
+                    - rmsprop_bnb_32bit
+                    - galore_adamw
+                    - galore_adamw_8bit
+                    - galore_adafactor
+                    - galore_adamw_layerwise
+                    - galore_adamw_8bit_layerwise
+                    - galore_adafactor_layerwise
+                    - lomo
+                    - adalomo
+                    - grokadamw
+                    - schedule_free_radam
+                    - schedule_free_adamw
+                    - schedule_free_sgd
+                    - apollo_adamw
+                    - apollo_adamw_layerwise
+                    - stable_adamw
+                    type: string
+                    description: TRL's `optim`.
+                  optim_args:
+                    type: string
+                    maxLength: 4096
+                    description: TRL's `optim_args`.
+                  optim_target_modules:
+                    type: array
+                    items:
+                      type: string
+                      minLength: 1
+                      maxLength: 256
+                    maxItems: 64
+                    description: TRL's `optim_target_modules`.
+                  pad_to_multiple_of:
+                    type: integer
+                    description: TRL's `pad_to_multiple_of`.
+                  ref_model_mixup_alpha:
+                    type: number
+                    description: TRL's `ref_model_mixup_alpha`.
+                  ref_model_sync_steps:
+                    type: integer
+                    description: TRL's `ref_model_sync_steps`.
+                  restore_callback_states_from_checkpoint:
+                    type: boolean
+                    description: TRL's `restore_callback_states_from_checkpoint`.
+                  router_aux_loss_coef:
+                    type: number
+                    description: TRL's `router_aux_loss_coef`.
+                  run_name:
+                    type: string
+                    maxLength: 4096
+                    description: TRL's `run_name`.
+                  sapo_temperature_neg:
+                    type: number
+                    description: TRL's `sapo_temperature_neg`.
+                  sapo_temperature_pos:
+                    type: number
+                    description: TRL's `sapo_temperature_pos`.
+                  shuffle_dataset:
+                    type: boolean
+                    description: TRL's `shuffle_dataset`.
+                  skip_memory_metrics:
+                    type: boolean
+                    description: TRL's `skip_memory_metrics`.
+                  steps_per_generation:
+                    type: integer
+                    maximum: 65536
+                    minimum: 1
+                    description: TRL's `steps_per_generation`.
+                  sync_ref_model:
+                    type: boolean
+                    description: TRL's `sync_ref_model`.
+                  tf32:
+                    type: boolean
+                    description: TRL's `tf32`.
+                  top_entropy_quantile:
+                    type: number
+                    description: TRL's `top_entropy_quantile`.
+                  torch_compile:
+                    type: boolean
+                    description: TRL's `torch_compile`.
+                  torch_compile_backend:
+                    type: string
+                    maxLength: 4096
+                    description: TRL's `torch_compile_backend`.
+                  torch_compile_mode:
+                    type: string
+                    maxLength: 4096
+                    description: TRL's `torch_compile_mode`.
+                  torch_empty_cache_steps:
+                    type: integer
+                    description: TRL's `torch_empty_cache_steps`.
+                  transformers_continuous_batching_config:
+                    type: object
+                    description: TRL's `transformers_continuous_batching_config`.
+                    x-kubernetes-preserve-unknown-fields: true
+                  use_adaptive_entropy:
+                    type: boolean
+                    description: TRL's `use_adaptive_entropy`.
+                  use_bias_correction_kl:
+                    type: boolean
+                    description: TRL's `use_bias_correction_kl`.
+                  use_cache:
+                    type: boolean
+                    description: TRL's `use_cache`.
+                  use_liger_kernel:
+                    type: boolean
+                    description: TRL's `use_liger_kernel`.
+                  use_transformers_continuous_batching:
+                    type: boolean
+                    description: TRL's `use_transformers_continuous_batching`.
+                  use_transformers_paged:
+                    type: boolean
+                    description: TRL's `use_transformers_paged`.
+                  vespo_k_neg:
+                    type: number
+                    description: TRL's `vespo_k_neg`.
+                  vespo_k_pos:
+                    type: number
+                    description: TRL's `vespo_k_pos`.
+                  vespo_lambda_neg:
+                    type: number
+                    description: TRL's `vespo_lambda_neg`.
+                  vespo_lambda_pos:
+                    type: number
+                    description: TRL's `vespo_lambda_pos`.
+                  vllm_enable_sleep_mode:
+                    type: boolean
+                    description: TRL's `vllm_enable_sleep_mode`.
+                  vllm_importance_sampling_cap:
+                    type: number
+                    description: TRL's `vllm_importance_sampling_cap`.
+                  vllm_importance_sampling_clip_max:
+                    type: number
+                    description: TRL's `vllm_importance_sampling_clip_max`.
+                  vllm_importance_sampling_clip_min:
+                    type: number
+                    description: TRL's `vllm_importance_sampling_clip_min`.
+                  vllm_importance_sampling_correction:
+                    type: boolean
+                    description: TRL's `vllm_importance_sampling_correction`.
+                  vllm_importance_sampling_mode:
+                    enum:
+                    - token_truncate
+                    - token_mask
+                    - sequence_truncate
+                    - sequence_mask
+                    type: string
+                    description: TRL's `vllm_importance_sampling_mode`.
+                  vllm_model_impl:
+                    type: string
+                    maxLength: 4096
+                    description: TRL's `vllm_model_impl`.
+                  vllm_structured_outputs_regex:
+                    type: string
+                    maxLength: 4096
+                    description: TRL's `vllm_structured_outputs_regex`.
+                description: Any other option of TRL's GRPOConfig, under TRL's own name.
+                default: {}
               rewards:
                 type: array
                 items:
@@ -2876,7 +3255,7 @@ spec:
                     maxItems: 5
                     description: Episodes that end so count in their group, but are not trained on.
                     default: []
-                  maxParallel:
+                  maxConcurrent:
                     type: integer
                     maximum: 512
                     minimum: 1
@@ -2912,7 +3291,7 @@ spec:
                     bonus: 0.0
                     divideBySteps: false
                   maskEndings: []
-                  maxParallel: 128
+                  maxConcurrent: 128
                   timeoutSeconds: 3600
                   tries: 3
                   keepTraces: 100
@@ -3227,385 +3606,6 @@ spec:
                 description: How the gradient is computed.
                 default:
                   packed: true
-              trainerArgs:
-                type: object
-                properties:
-                  accelerator_config:
-                    type: object
-                    description: TRL's `accelerator_config`.
-                    x-kubernetes-preserve-unknown-fields: true
-                  adam_beta1:
-                    type: number
-                    description: TRL's `adam_beta1`.
-                  adam_beta2:
-                    type: number
-                    description: TRL's `adam_beta2`.
-                  adam_epsilon:
-                    type: number
-                    description: TRL's `adam_epsilon`.
-                  average_tokens_across_devices:
-                    type: boolean
-                    description: TRL's `average_tokens_across_devices`.
-                  cache_implementation:
-                    type: string
-                    maxLength: 4096
-                    description: TRL's `cache_implementation`.
-                  cast_lm_head_to_fp32:
-                    type: boolean
-                    description: TRL's `cast_lm_head_to_fp32`.
-                  chat_template_kwargs:
-                    type: object
-                    description: TRL's `chat_template_kwargs`.
-                    x-kubernetes-preserve-unknown-fields: true
-                  data_seed:
-                    type: integer
-                    description: TRL's `data_seed`.
-                  dataloader_drop_last:
-                    type: boolean
-                    description: TRL's `dataloader_drop_last`.
-                  dataloader_in_order:
-                    type: boolean
-                    description: TRL's `dataloader_in_order`.
-                  dataloader_multiprocessing_context:
-                    enum:
-                    - fork
-                    - spawn
-                    - forkserver
-                    type: string
-                    description: TRL's `dataloader_multiprocessing_context`.
-                  dataloader_num_workers:
-                    type: integer
-                    description: TRL's `dataloader_num_workers`.
-                  dataloader_persistent_workers:
-                    type: boolean
-                    description: TRL's `dataloader_persistent_workers`.
-                  dataloader_pin_memory:
-                    type: boolean
-                    description: TRL's `dataloader_pin_memory`.
-                  dataloader_prefetch_factor:
-                    type: integer
-                    description: TRL's `dataloader_prefetch_factor`.
-                  ddp_broadcast_buffers:
-                    type: boolean
-                    description: TRL's `ddp_broadcast_buffers`.
-                  ddp_bucket_cap_mb:
-                    type: integer
-                    description: TRL's `ddp_bucket_cap_mb`.
-                  ddp_find_unused_parameters:
-                    type: boolean
-                    description: TRL's `ddp_find_unused_parameters`.
-                  ddp_static_graph:
-                    type: boolean
-                    description: TRL's `ddp_static_graph`.
-                  ddp_timeout:
-                    type: integer
-                    description: TRL's `ddp_timeout`.
-                  debug:
-                    type: array
-                    items:
-                      type: string
-                      minLength: 1
-                      maxLength: 256
-                    maxItems: 64
-                    description: TRL's `debug`.
-                  delta:
-                    type: number
-                    description: TRL's `delta`.
-                  disable_dropout:
-                    type: boolean
-                    description: TRL's `disable_dropout`.
-                  ds3_gather_for_generation:
-                    type: boolean
-                    description: TRL's `ds3_gather_for_generation`.
-                  entropy_coef:
-                    type: number
-                    description: TRL's `entropy_coef`.
-                  entropy_coef_delta:
-                    type: number
-                    description: TRL's `entropy_coef_delta`.
-                  entropy_coef_max:
-                    type: number
-                    description: TRL's `entropy_coef_max`.
-                  entropy_coef_min:
-                    type: number
-                    description: TRL's `entropy_coef_min`.
-                  entropy_target:
-                    type: number
-                    description: TRL's `entropy_target`.
-                  full_determinism:
-                    type: boolean
-                    description: TRL's `full_determinism`.
-                  generation_kwargs:
-                    type: object
-                    description: TRL's `generation_kwargs`.
-                    x-kubernetes-preserve-unknown-fields: true
-                  gradient_checkpointing_kwargs:
-                    type: object
-                    description: TRL's `gradient_checkpointing_kwargs`.
-                    x-kubernetes-preserve-unknown-fields: true
-                  ignore_data_skip:
-                    type: boolean
-                    description: TRL's `ignore_data_skip`.
-                  importance_sampling_level:
-                    enum:
-                    - token
-                    - sequence
-                    type: string
-                    description: TRL's `importance_sampling_level`.
-                  include_num_input_tokens_seen:
-                    type: boolean
-                    description: TRL's `include_num_input_tokens_seen`.
-                  label_names:
-                    type: array
-                    items:
-                      type: string
-                      minLength: 1
-                      maxLength: 256
-                    maxItems: 64
-                    description: TRL's `label_names`.
-                  label_smoothing_factor:
-                    type: number
-                    description: TRL's `label_smoothing_factor`.
-                  liger_kernel_config:
-                    type: object
-                    description: TRL's `liger_kernel_config`.
-                    x-kubernetes-preserve-unknown-fields: true
-                  log_level:
-                    enum:
-                    - detail
-                    - debug
-                    - info
-                    - warning
-                    - error
-                    - critical
-                    - passive
-                    type: string
-                    description: TRL's `log_level`.
-                  log_level_replica:
-                    enum:
-                    - detail
-                    - debug
-                    - info
-                    - warning
-                    - error
-                    - critical
-                    - passive
-                    type: string
-                    description: TRL's `log_level_replica`.
-                  log_multimodal:
-                    type: boolean
-                    description: TRL's `log_multimodal`.
-                  log_on_each_node:
-                    type: boolean
-                    description: TRL's `log_on_each_node`.
-                  log_unique_prompts:
-                    type: boolean
-                    description: TRL's `log_unique_prompts`.
-                  max_tool_calling_iterations:
-                    type: integer
-                    description: TRL's `max_tool_calling_iterations`.
-                  model_init_kwargs:
-                    type: object
-                    description: TRL's `model_init_kwargs`.
-                    x-kubernetes-preserve-unknown-fields: true
-                  multi_objective_aggregation:
-                    enum:
-                    - sum_then_normalize
-                    - normalize_then_sum
-                    type: string
-                    description: TRL's `multi_objective_aggregation`.
-                  neftune_noise_alpha:
-                    type: number
-                    description: TRL's `neftune_noise_alpha`.
-                  num_completions_to_print:
-                    type: integer
-                    description: TRL's `num_completions_to_print`.
-                  off_policy_mask_threshold:
-                    type: number
-                    description: TRL's `off_policy_mask_threshold`.
-                  optim:
-                    enum:
-                    - adamw_torch
-                    - adamw_torch_fused
-                    - adamw_torch_xla
-                    - adamw_torch_npu_fused
-                    - adafactor
-                    - adamw_anyprecision
-                    - adamw_torch_4bit
-                    - adamw_torch_8bit
-                    - ademamix
-                    - sgd
-                    - adagrad
-                    - adamw_bnb_8bit
-                    - adamw_8bit
-                    - ademamix_8bit
-                    - lion_8bit
-                    - lion_32bit
-                    - paged_adamw_32bit
-                    - paged_adamw_8bit
-                    - paged_ademamix_32bit
-                    - paged_ademamix_8bit
-                    - paged_lion_32bit
-                    - paged_lion_8bit
-                    - rmsprop
-                    - rmsprop_bnb
-                    - rmsprop_bnb_8bit
-                    - rmsprop_bnb_32bit
-                    - galore_adamw
-                    - galore_adamw_8bit
-                    - galore_adafactor
-                    - galore_adamw_layerwise
-                    - galore_adamw_8bit_layerwise
-                    - galore_adafactor_layerwise
-                    - lomo
-                    - adalomo
-                    - grokadamw
-                    - schedule_free_radam
-                    - schedule_free_adamw
-                    - schedule_free_sgd
-                    - apollo_adamw
-                    - apollo_adamw_layerwise
-                    - stable_adamw
-                    type: string
-                    description: TRL's `optim`.
-                  optim_args:
-                    type: string
-                    maxLength: 4096
-                    description: TRL's `optim_args`.
-                  optim_target_modules:
-                    type: array
-                    items:
-                      type: string
-                      minLength: 1
-                      maxLength: 256
-                    maxItems: 64
-                    description: TRL's `optim_target_modules`.
-                  pad_to_multiple_of:
-                    type: integer
-                    description: TRL's `pad_to_multiple_of`.
-                  ref_model_mixup_alpha:
-                    type: number
-                    description: TRL's `ref_model_mixup_alpha`.
-                  ref_model_sync_steps:
-                    type: integer
-                    description: TRL's `ref_model_sync_steps`.
-                  restore_callback_states_from_checkpoint:
-                    type: boolean
-                    description: TRL's `restore_callback_states_from_checkpoint`.
-                  router_aux_loss_coef:
-                    type: number
-                    description: TRL's `router_aux_loss_coef`.
-                  run_name:
-                    type: string
-                    maxLength: 4096
-                    description: TRL's `run_name`.
-                  sapo_temperature_neg:
-                    type: number
-                    description: TRL's `sapo_temperature_neg`.
-                  sapo_temperature_pos:
-                    type: number
-                    description: TRL's `sapo_temperature_pos`.
-                  shuffle_dataset:
-                    type: boolean
-                    description: TRL's `shuffle_dataset`.
-                  skip_memory_metrics:
-                    type: boolean
-                    description: TRL's `skip_memory_metrics`.
-                  steps_per_generation:
-                    type: integer
-                    maximum: 65536
-                    minimum: 1
-                    description: TRL's `steps_per_generation`.
-                  sync_ref_model:
-                    type: boolean
-                    description: TRL's `sync_ref_model`.
-                  tf32:
-                    type: boolean
-                    description: TRL's `tf32`.
-                  top_entropy_quantile:
-                    type: number
-                    description: TRL's `top_entropy_quantile`.
-                  torch_compile:
-                    type: boolean
-                    description: TRL's `torch_compile`.
-                  torch_compile_backend:
-                    type: string
-                    maxLength: 4096
-                    description: TRL's `torch_compile_backend`.
-                  torch_compile_mode:
-                    type: string
-                    maxLength: 4096
-                    description: TRL's `torch_compile_mode`.
-                  torch_empty_cache_steps:
-                    type: integer
-                    description: TRL's `torch_empty_cache_steps`.
-                  transformers_continuous_batching_config:
-                    type: object
-                    description: TRL's `transformers_continuous_batching_config`.
-                    x-kubernetes-preserve-unknown-fields: true
-                  use_adaptive_entropy:
-                    type: boolean
-                    description: TRL's `use_adaptive_entropy`.
-                  use_bias_correction_kl:
-                    type: boolean
-                    description: TRL's `use_bias_correction_kl`.
-                  use_cache:
-                    type: boolean
-                    description: TRL's `use_cache`.
-                  use_liger_kernel:
-                    type: boolean
-                    description: TRL's `use_liger_kernel`.
-                  use_transformers_continuous_batching:
-                    type: boolean
-                    description: TRL's `use_transformers_continuous_batching`.
-                  use_transformers_paged:
-                    type: boolean
-                    description: TRL's `use_transformers_paged`.
-                  vespo_k_neg:
-                    type: number
-                    description: TRL's `vespo_k_neg`.
-                  vespo_k_pos:
-                    type: number
-                    description: TRL's `vespo_k_pos`.
-                  vespo_lambda_neg:
-                    type: number
-                    description: TRL's `vespo_lambda_neg`.
-                  vespo_lambda_pos:
-                    type: number
-                    description: TRL's `vespo_lambda_pos`.
-                  vllm_enable_sleep_mode:
-                    type: boolean
-                    description: TRL's `vllm_enable_sleep_mode`.
-                  vllm_importance_sampling_cap:
-                    type: number
-                    description: TRL's `vllm_importance_sampling_cap`.
-                  vllm_importance_sampling_clip_max:
-                    type: number
-                    description: TRL's `vllm_importance_sampling_clip_max`.
-                  vllm_importance_sampling_clip_min:
-                    type: number
-                    description: TRL's `vllm_importance_sampling_clip_min`.
-                  vllm_importance_sampling_correction:
-                    type: boolean
-                    description: TRL's `vllm_importance_sampling_correction`.
-                  vllm_importance_sampling_mode:
-                    enum:
-                    - token_truncate
-                    - token_mask
-                    - sequence_truncate
-                    - sequence_mask
-                    type: string
-                    description: TRL's `vllm_importance_sampling_mode`.
-                  vllm_model_impl:
-                    type: string
-                    maxLength: 4096
-                    description: TRL's `vllm_model_impl`.
-                  vllm_structured_outputs_regex:
-                    type: string
-                    maxLength: 4096
-                    description: TRL's `vllm_structured_outputs_regex`.
-                description: Any other option of TRL's GRPOConfig, under TRL's own name.
-                default: {}
             required:
             - model
             description: What to train, on what, and where.
@@ -3630,6 +3630,9 @@ spec:
             - rule: self.workers.gpus > 0 || !has(self.model.dtype) || self.model.dtype != 'float16'
               message: float16 needs a GPU; use float32, or set workers.gpus
               fieldPath: .model.dtype
+            - rule: self.workers.gpus > 0 || !has(self.trainerArgs.use_liger_kernel) || !self.trainerArgs.use_liger_kernel
+              message: Liger's kernels need a GPU; remove this, or set workers.gpus
+              fieldPath: .trainerArgs.use_liger_kernel
             - rule: '(has(self.environment) || has(self.workflow)) || self.algorithm.generations < 2 || (self.workers.nodes
                 * (self.workers.gpus > 0 ? self.workers.gpus : 1) * self.training.perDeviceBatchSize * (has(self.trainerArgs.steps_per_generation)
                 ? self.trainerArgs.steps_per_generation : self.training.gradientAccumulationSteps)) % self.algorithm.generations
@@ -3688,7 +3691,7 @@ spec:
                 == 8 && self.episodes.updates == 1 && self.episodes.advantages.credit == "Trajectory" && self.episodes.advantages.over
                 == "Group" && self.episodes.advantages.method == "MeanStd" && self.episodes.advantages.discount
                 == 0.0 && self.episodes.advantages.bonus == 0.0 && self.episodes.advantages.divideBySteps == false
-                && size(self.episodes.maskEndings) == 0 && self.episodes.maxParallel == 128 && self.episodes.timeoutSeconds
+                && size(self.episodes.maskEndings) == 0 && self.episodes.maxConcurrent == 128 && self.episodes.timeoutSeconds
                 == 3600 && self.episodes.tries == 3 && self.episodes.keepTraces == 100)
               message: belongs to a run with an environment or a workflow; remove it
               fieldPath: .episodes
@@ -4060,7 +4063,7 @@ spec:
                   description: Evenly spaced steps.
                 maxItems: 24
                 description: Every step that was exported.
-              isExportListFinal:
+              exportListFinal:
                 type: boolean
                 description: Whether no more can come.
               best:
@@ -4087,7 +4090,7 @@ spec:
                   gainHigh:
                     type: number
                     description: Upper end of that interval.
-                  isBeyondNoise:
+                  beyondNoise:
                     type: boolean
                     description: Whether that interval lies above 0.
                   compared:
@@ -4239,7 +4242,7 @@ spec:
                     type: string
                     format: date-time
                     description: When any rank last did work, to about 30 s.
-                  silentSince:
+                  silenceStartTime:
                     type: string
                     format: date-time
                     description: Since when rank 0 has not answered.

@@ -204,21 +204,21 @@ spec:
                     minimum: 0
                     description: Share of the peak that the rate then falls to, along a quarter cosine.
                     default: 0.1
-                  beta1:
+                  adamBeta1:
                     type: number
                     minimum: 0
                     exclusiveMaximum: true
                     description: Decay of AdamW's mean.
                     default: 0.9
                     maximum: 1
-                  beta2:
+                  adamBeta2:
                     type: number
                     minimum: 0
                     exclusiveMaximum: true
                     description: Decay of its mean square.
                     default: 0.98
                     maximum: 1
-                  epsilon:
+                  adamEpsilon:
                     type: number
                     maximum: 1
                     exclusiveMinimum: true
@@ -255,9 +255,9 @@ spec:
                   maxSteps: 1000
                   warmupSteps: 0
                   finalRatio: 0.1
-                  beta1: 0.9
-                  beta2: 0.98
-                  epsilon: 1.0e-06
+                  adamBeta1: 0.9
+                  adamBeta2: 0.98
+                  adamEpsilon: 1.0e-06
                   weightDecay: 0.0005
                   maxGradNorm: 2.0
                   dropout: true
@@ -1463,7 +1463,7 @@ spec:
               algorithm:
                 type: object
                 properties:
-                  gamma:
+                  discount:
                     type: number
                     maximum: 1
                     minimum: 0
@@ -1508,7 +1508,7 @@ spec:
                     default: 1
                 description: Soft Q-learning with lambda returns.
                 default:
-                  gamma: 0.99
+                  discount: 0.99
                   lambda: 0.5
                   alpha: 0.05
                   tau: 0.02
@@ -1646,7 +1646,7 @@ spec:
                     type: object
                     description: Variables of the chat template, such as `enable_thinking`, as vLLM takes them.
                     x-kubernetes-preserve-unknown-fields: true
-                  maxTokens:
+                  maxCompletionTokens:
                     type: integer
                     maximum: 1048576
                     minimum: 1
@@ -1665,7 +1665,7 @@ spec:
                     description: Nucleus sampling. 1 is off.
                     default: 1.0
                     minimum: 0
-                  concurrency:
+                  maxConcurrent:
                     type: integer
                     maximum: 512
                     minimum: 1
@@ -1677,7 +1677,7 @@ spec:
                     minimum: 1
                     description: Longest wait for one reply.
                     default: 120
-                  maxWaitSeconds:
+                  retrySeconds:
                     type: integer
                     maximum: 604800
                     minimum: 0
@@ -2070,7 +2070,7 @@ spec:
                   description: Evenly spaced steps.
                 maxItems: 24
                 description: Every step that was exported.
-              isExportListFinal:
+              exportListFinal:
                 type: boolean
                 description: Whether no more can come.
               best:
@@ -2097,7 +2097,7 @@ spec:
                   gainHigh:
                     type: number
                     description: Upper end of that interval.
-                  isBeyondNoise:
+                  beyondNoise:
                     type: boolean
                     description: Whether that interval lies above 0.
                   compared:
@@ -2249,7 +2249,7 @@ spec:
                     type: string
                     format: date-time
                     description: When any rank last did work, to about 30 s.
-                  silentSince:
+                  silenceStartTime:
                     type: string
                     format: date-time
                     description: Since when rank 0 has not answered.
@@ -2424,11 +2424,11 @@ spec:
             == oldSelf.spec.reader.chatTemplateArgs : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.chatTemplateArgs)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.reader.chatTemplateArgs
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.reader) && has(self.spec.reader.maxTokens)
-            ? has(oldSelf.spec.reader) && has(oldSelf.spec.reader.maxTokens) && self.spec.reader.maxTokens == oldSelf.spec.reader.maxTokens
-            : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.maxTokens)))'
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.reader) && has(self.spec.reader.maxCompletionTokens)
+            ? has(oldSelf.spec.reader) && has(oldSelf.spec.reader.maxCompletionTokens) && self.spec.reader.maxCompletionTokens
+            == oldSelf.spec.reader.maxCompletionTokens : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.maxCompletionTokens)))'
           message: cannot change once training has started; change it back, or start a new run
-          fieldPath: .spec.reader.maxTokens
+          fieldPath: .spec.reader.maxCompletionTokens
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.reader) && has(self.spec.reader.temperature)
             ? has(oldSelf.spec.reader) && has(oldSelf.spec.reader.temperature) && self.spec.reader.temperature ==
             oldSelf.spec.reader.temperature : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.temperature)))'

@@ -2179,7 +2179,7 @@ spec:
                   e2b:
                     type: object
                     properties:
-                      concurrency:
+                      maxConcurrent:
                         type: integer
                         maximum: 10000
                         minimum: 1
@@ -2199,7 +2199,7 @@ spec:
                         description: The sandbox template. Defaults to the SDK's.
                     description: Limits of the E2B account.
                     default:
-                      concurrency: 20
+                      maxConcurrent: 20
                       creationsPerSecond: 1.0
                   replicas:
                     type: integer
@@ -2249,38 +2249,17 @@ spec:
                 - rule: '!has(self.existingRouter) || self.provider == ''Builtin'''
                   message: an existing router has its own provider; remove provider or existingRouter
                   fieldPath: .existingRouter
-                - rule: self.provider != 'E2B' || self.replicas <= self.e2b.concurrency
-                  message: each replica needs at least one sandbox; lower replicas or raise e2b.concurrency
+                - rule: self.provider != 'E2B' || self.replicas <= self.e2b.maxConcurrent
+                  message: each replica needs at least one sandbox; lower replicas or raise e2b.maxConcurrent
                   fieldPath: .replicas
                 default:
                   provider: Builtin
                   e2b:
-                    concurrency: 20
+                    maxConcurrent: 20
                     creationsPerSecond: 1.0
                   replicas: 2
                   workers: 2
                   isolation: Landlock
-              sequences:
-                type: object
-                properties:
-                  maxTokens:
-                    type: integer
-                    maximum: 1048576
-                    minimum: 2
-                    description: Longest sequence. Longer examples are cut.
-                    default: 1024
-                  packing:
-                    type: boolean
-                    description: Fill each sequence with several examples, which do not attend to each other.
-                    default: false
-                description: How examples become sequences.
-                default:
-                  maxTokens: 1024
-                  packing: false
-              liger:
-                type: boolean
-                description: Use Liger's kernels in the model's layers, which saves memory.
-                default: false
               trainerArgs:
                 type: object
                 properties:
@@ -2550,8 +2529,28 @@ spec:
                   use_cache:
                     type: boolean
                     description: TRL's `use_cache`.
+                  use_liger_kernel:
+                    type: boolean
+                    description: TRL's `use_liger_kernel`.
                 description: Any other option of TRL's SFTConfig, under TRL's own name.
                 default: {}
+              sequences:
+                type: object
+                properties:
+                  maxTokens:
+                    type: integer
+                    maximum: 1048576
+                    minimum: 2
+                    description: Longest sequence. Longer examples are cut.
+                    default: 1024
+                  packing:
+                    type: boolean
+                    description: Fill each sequence with several examples, which do not attend to each other.
+                    default: false
+                description: How examples become sequences.
+                default:
+                  maxTokens: 1024
+                  packing: false
             required:
             - model
             - dataset
@@ -2577,9 +2576,9 @@ spec:
             - rule: self.workers.gpus > 0 || !has(self.model.dtype) || self.model.dtype != 'float16'
               message: float16 needs a GPU; use float32, or set workers.gpus
               fieldPath: .model.dtype
-            - rule: '!self.liger || self.workers.gpus > 0'
+            - rule: self.workers.gpus > 0 || !has(self.trainerArgs.use_liger_kernel) || !self.trainerArgs.use_liger_kernel
               message: Liger's kernels need a GPU; remove this, or set workers.gpus
-              fieldPath: .liger
+              fieldPath: .trainerArgs.use_liger_kernel
             - rule: '!self.logging.completions'
               message: an SFTRun generates no completions; remove this
               fieldPath: .logging.completions
@@ -2920,7 +2919,7 @@ spec:
                   description: Evenly spaced steps.
                 maxItems: 24
                 description: Every step that was exported.
-              isExportListFinal:
+              exportListFinal:
                 type: boolean
                 description: Whether no more can come.
               best:
@@ -2947,7 +2946,7 @@ spec:
                   gainHigh:
                     type: number
                     description: Upper end of that interval.
-                  isBeyondNoise:
+                  beyondNoise:
                     type: boolean
                     description: Whether that interval lies above 0.
                   compared:
@@ -3099,7 +3098,7 @@ spec:
                     type: string
                     format: date-time
                     description: When any rank last did work, to about 30 s.
-                  silentSince:
+                  silenceStartTime:
                     type: string
                     format: date-time
                     description: Since when rank 0 has not answered.

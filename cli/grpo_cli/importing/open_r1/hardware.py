@@ -22,7 +22,7 @@ _NEED_A_GPU = (
     "rollout.gpuMemoryUtilization",
     "rollout.tensorParallel",
     "rollout.gpus",
-    "liger",
+    "trainerArgs.use_liger_kernel",
     "trainerArgs.tf32",
 )
 

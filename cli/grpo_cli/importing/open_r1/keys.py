@@ -44,8 +44,8 @@ SFT_FIELDS = {
     "max_length": "sequences.maxTokens",
     "max_seq_length": "sequences.maxTokens",
     "packing": "sequences.packing",
-    "use_liger_kernel": "liger",
-    "use_liger": "liger",
+    "use_liger_kernel": "trainerArgs.use_liger_kernel",
+    "use_liger": "trainerArgs.use_liger_kernel",
     "dataset_text_field": "dataset.textColumn",
 }
 HUB_DATASET_FIELDS = {"dataset_config": "dataset.config", "dataset_train_split": "dataset.split"}

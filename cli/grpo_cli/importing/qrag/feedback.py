@@ -46,8 +46,8 @@ def _reader(config: Components) -> None:
         f"{_GENERATOR}.",
         {
             "model_name": "reader.model",
-            "max_at_same_time": "reader.concurrency",
-            "sampling_params.max_tokens": "reader.maxTokens",
+            "max_at_same_time": "reader.maxConcurrent",
+            "sampling_params.max_tokens": "reader.maxCompletionTokens",
             "sampling_params.temperature": "reader.temperature",
             "sampling_params.top_p": "reader.topP",
         },
@@ -57,7 +57,7 @@ def _reader(config: Components) -> None:
     if config.get(thinking, bool):
         draft.put("reader.chatTemplateArgs", {"enable_thinking": False}, thinking)
     else:
-        fix = "set spec.reader.chatTemplateArgs to {enable_thinking: false}, or raise spec.reader.maxTokens"
+        fix = "set spec.reader.chatTemplateArgs to {enable_thinking: false}, or raise its maxCompletionTokens"
         draft.note(
             Topic.TO_DO, [thinking], f"a reader that thinks can use up its tokens and not answer; {fix}"
         )

@@ -29,14 +29,14 @@ _FIELDS = {
     f"{_STATE}.bert.pretrained_model_name_or_path": "model.name",
     f"{_STATE}.bert.revision": "model.revision",
     f"{_STATE}.num_hidden_layers": "model.layers",
-    f"{_PQN}.hyperparams.gamma": "algorithm.gamma",
+    f"{_PQN}.hyperparams.gamma": "algorithm.discount",
     f"{_PQN}.hyperparams.alpha": "algorithm.alpha",
     f"{_PQN}.hyperparams.Lambda": "algorithm.lambda",
     f"{_PQN}.hyperparams.tau": "algorithm.tau",
     f"{_PQN}.hyperparams.max_grad_norm": "training.maxGradNorm",
     f"{_PQN}.hyperparams.accumulate_grads": "training.gradientAccumulationSteps",
     f"{_PQN}.optimizer.lr": "training.learningRate",
-    f"{_PQN}.optimizer.eps": "training.epsilon",
+    f"{_PQN}.optimizer.eps": "training.adamEpsilon",
     f"{_PQN}.optimizer.weight_decay": "training.weightDecay",
     f"{_PQN}.scheduler.ratio": "training.finalRatio",
     f"{_PQN}.scheduler.warmup": "training.warmupSteps",
@@ -165,7 +165,7 @@ def _learning(config: Components) -> None:
     if len(pair) != 2:
         draft.refuse(config.key(betas), "must be two numbers, such as [0.9, 0.98]")
     for number, beta in enumerate(pair[:2], 1):
-        draft.put(f"training.beta{number}", beta, config.key(betas))
+        draft.put(f"training.adamBeta{number}", beta, config.key(betas))
     if (start := config.get("learning_start", int)) is not None:
         draft.put("algorithm.randomTransitions", 2 * start, config.key("learning_start"))
     if not config.are_alike(f"{_PQN}.scheduler.total", "steps_count"):

@@ -85,9 +85,11 @@ def _capped(draft: ConfigDraft, name: str, value: int, most: int, key: str) -> N
 
 def _limits(draft: ConfigDraft, ranks: int) -> None:
     key = "rllm.workflow.n_parallel_tasks"
-    _capped(draft, "maxParallel", -(-draft.number(key) // ranks), _MOST_PARALLEL, key)
+    _capped(draft, "maxConcurrent", -(-draft.number(key) // ranks), _MOST_PARALLEL, key)
     if ranks > 1:
-        draft.note(Topic.DIFFERS, [key], f"shared out among the {ranks} ranks, as maxParallel holds for each")
+        draft.note(
+            Topic.DIFFERS, [key], f"shared out among the {ranks} ranks, as maxConcurrent holds for each"
+        )
     _capped(draft, "tries", draft.number(key := "rllm.workflow.retry_limit"), _MOST_TRIES, key)
     keys = [f"{ARGS}.timeout", *filter(draft.has, ["rllm.agent.trajectory_timeout"])]
     seconds, key = min((draft.number(key, float), key) for key in keys)
