@@ -140,6 +140,9 @@ spec:
                         x-kubernetes-validations:
                         - rule: has(self.name) != has(self.fromRun)
                           message: set exactly one of name (a Hub id or a folder) and fromRun (another run's export)
+                        - rule: (self.revision == "main") || (has(self.name))
+                          message: has no effect without a Hub id in name; remove it
+                          fieldPath: .revision
                       dataset:
                         type: object
                         properties:
@@ -1137,8 +1140,8 @@ spec:
                                 maxLength: 253
                                 pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                                 description: RuntimeClass of the pods.
-                            description: The pods of publish Jobs. From `workers` they take only pull settings,
-                              labels, security contexts, tolerations and priority.
+                            description: The pods of the Jobs that publish exports or remove them. From `workers`
+                              they take only pull settings, labels, security contexts, tolerations and priority.
                             default: {}
                         description: Publishing to the Hugging Face Hub, and reading from it.
                         x-kubernetes-validations:
@@ -1150,6 +1153,18 @@ spec:
                           message: this would give the write token to pods that run your code; name a Secret with
                             a read token
                           fieldPath: .readSecretName
+                        - rule: (self.revision == "main") || (has(self.repo))
+                          message: has no effect without hub.repo; remove it
+                          fieldPath: .revision
+                        - rule: (self.private == true) || (has(self.repo))
+                          message: has no effect without hub.repo; remove it
+                          fieldPath: .private
+                        - rule: (self.overwrite == false) || (has(self.repo))
+                          message: has no effect without hub.repo; remove it
+                          fieldPath: .overwrite
+                        - rule: (self.retrySeconds == 86400) || (has(self.repo))
+                          message: has no effect without hub.repo; remove it
+                          fieldPath: .retrySeconds
                         default:
                           revision: main
                           private: true
@@ -1804,6 +1819,21 @@ spec:
                           - rule: '!(self.name in [''environment'', ''workflow''] && has(self.completionsPath))'
                             message: episodes are played, so they cannot come from a file; remove this
                             fieldPath: .completionsPath
+                          - rule: (!has(self.samples)) || (!has(self.completionsPath))
+                            message: has no effect without sampling, which completionsPath replaces; remove it
+                            fieldPath: .samples
+                          - rule: (self.temperature == 0.6) || (!has(self.completionsPath))
+                            message: has no effect without sampling, which completionsPath replaces; remove it
+                            fieldPath: .temperature
+                          - rule: (self.topP == 0.95) || (!has(self.completionsPath))
+                            message: has no effect without sampling, which completionsPath replaces; remove it
+                            fieldPath: .topP
+                          - rule: (self.topK == 0) || (!has(self.completionsPath))
+                            message: has no effect without sampling, which completionsPath replaces; remove it
+                            fieldPath: .topK
+                          - rule: (!has(self.chatTemplateArgs)) || (!has(self.completionsPath))
+                            message: has no effect without sampling, which completionsPath replaces; remove it
+                            fieldPath: .chatTemplateArgs
                         maxItems: 8
                         description: Tests of the starting model and of every export.
                         default: []
@@ -2282,6 +2312,96 @@ spec:
                         - rule: self.provider != 'E2B' || self.replicas <= self.e2b.maxConcurrent
                           message: each replica needs at least one sandbox; lower replicas or raise e2b.maxConcurrent
                           fieldPath: .replicas
+                        - rule: (self.e2b.maxConcurrent == 20 && self.e2b.creationsPerSecond == 1.0 && !has(self.e2b.template))
+                            || (self.provider == 'E2B')
+                          message: has no effect without provider E2B; remove it
+                          fieldPath: .e2b
+                        - rule: (self.workers == 2) || (self.provider == 'Builtin')
+                          message: has no effect without provider Builtin; remove it
+                          fieldPath: .workers
+                        - rule: (self.isolation == "Landlock") || (self.provider == 'Builtin')
+                          message: has no effect without provider Builtin; remove it
+                          fieldPath: .isolation
+                        - rule: (self.replicas == 2) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .replicas
+                        - rule: (self.workers == 2) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .workers
+                        - rule: (self.isolation == "Landlock") || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .isolation
+                        - rule: (!has(self.image)) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .image
+                        - rule: (!has(self.resources)) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .resources
+                        - rule: (!has(self.env)) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .env
+                        - rule: (!has(self.envFrom)) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .envFrom
+                        - rule: (!has(self.volumeMounts)) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .volumeMounts
+                        - rule: (!has(self.securityContext)) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .securityContext
+                        - rule: (!has(self.imagePullPolicy)) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .imagePullPolicy
+                        - rule: (!has(self.imagePullSecrets)) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .imagePullSecrets
+                        - rule: (!has(self.labels)) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .labels
+                        - rule: (!has(self.annotations)) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .annotations
+                        - rule: (!has(self.volumes)) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .volumes
+                        - rule: (!has(self.podSecurityContext)) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .podSecurityContext
+                        - rule: (!has(self.nodeSelector)) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .nodeSelector
+                        - rule: (!has(self.affinity)) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .affinity
+                        - rule: (!has(self.tolerations)) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .tolerations
+                        - rule: (!has(self.priorityClassName)) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .priorityClassName
+                        - rule: (!has(self.runtimeClassName)) || (!has(self.existingRouter))
+                          message: has no effect without a router of the run's own, which existingRouter replaces;
+                            remove it
+                          fieldPath: .runtimeClassName
                         default:
                           provider: Builtin
                           e2b:
@@ -2295,74 +2415,52 @@ spec:
                         properties:
                           accelerator_config:
                             type: object
-                            description: TRL's `accelerator_config`.
+                            description: Configuration for the internal Accelerate integration.
                             x-kubernetes-preserve-unknown-fields: true
                           adam_beta1:
                             type: number
-                            description: TRL's `adam_beta1`.
+                            description: The exponential decay rate for the first moment estimates (momentum) in
+                              Adam-based optimizers.
                           adam_beta2:
                             type: number
-                            description: TRL's `adam_beta2`.
+                            description: The exponential decay rate for the second moment estimates (variance) in
+                              Adam-based optimizers.
                           adam_epsilon:
                             type: number
-                            description: TRL's `adam_epsilon`.
-                          average_tokens_across_devices:
-                            type: boolean
-                            description: TRL's `average_tokens_across_devices`.
+                            description: Epsilon value for numerical stability in Adam-based optimizers.
                           cache_implementation:
                             type: string
                             maxLength: 4096
-                            description: TRL's `cache_implementation`.
+                            description: Implementation of the cache method for faster generation when use_vllm
+                              is set to False.
                           cast_lm_head_to_fp32:
                             type: boolean
-                            description: TRL's `cast_lm_head_to_fp32`.
+                            description: Whether to cast the language modeling head of the policy and reference
+                              models to float32.
                           chat_template_kwargs:
                             type: object
-                            description: TRL's `chat_template_kwargs`.
+                            description: Additional keyword arguments to pass to the `apply_chat_template` function
+                              when generating completions.
                             x-kubernetes-preserve-unknown-fields: true
-                          data_seed:
-                            type: integer
-                            description: TRL's `data_seed`.
-                          dataloader_drop_last:
-                            type: boolean
-                            description: TRL's `dataloader_drop_last`.
-                          dataloader_in_order:
-                            type: boolean
-                            description: TRL's `dataloader_in_order`.
-                          dataloader_multiprocessing_context:
-                            enum:
-                            - fork
-                            - spawn
-                            - forkserver
-                            type: string
-                            description: TRL's `dataloader_multiprocessing_context`.
-                          dataloader_num_workers:
-                            type: integer
-                            description: TRL's `dataloader_num_workers`.
-                          dataloader_persistent_workers:
-                            type: boolean
-                            description: TRL's `dataloader_persistent_workers`.
-                          dataloader_pin_memory:
-                            type: boolean
-                            description: TRL's `dataloader_pin_memory`.
-                          dataloader_prefetch_factor:
-                            type: integer
-                            description: TRL's `dataloader_prefetch_factor`.
                           ddp_broadcast_buffers:
                             type: boolean
-                            description: TRL's `ddp_broadcast_buffers`.
+                            description: When using distributed training, the value of the flag `broadcast_buffers`
+                              passed to `DistributedDataParallel`.
                           ddp_bucket_cap_mb:
                             type: integer
-                            description: TRL's `ddp_bucket_cap_mb`.
+                            description: When using distributed training, the value of the flag `bucket_cap_mb`
+                              passed to `DistributedDataParallel`.
                           ddp_find_unused_parameters:
                             type: boolean
-                            description: TRL's `ddp_find_unused_parameters`.
+                            description: When using distributed training, the value of the flag `find_unused_parameters`
+                              passed to `DistributedDataParallel`.
                           ddp_static_graph:
                             type: boolean
-                            description: TRL's `ddp_static_graph`.
+                            description: When using distributed training, the value of the flag `static_graph` passed
+                              to `DistributedDataParallel`.
                           ddp_timeout:
                             type: integer
-                            description: TRL's `ddp_timeout`.
+                            description: The timeout for `torch.distributed.init_process_group` calls (in seconds).
                           debug:
                             type: array
                             items:
@@ -2370,68 +2468,59 @@ spec:
                               minLength: 1
                               maxLength: 256
                             maxItems: 64
-                            description: TRL's `debug`.
+                            description: Enable one or more debug features.
                           delta:
                             type: number
-                            description: TRL's `delta`.
+                            description: Enables the upper clipping bound in two-sided GRPO loss when set to a float.
                           disable_dropout:
                             type: boolean
-                            description: TRL's `disable_dropout`.
+                            description: Whether to disable dropout in the model.
                           ds3_gather_for_generation:
                             type: boolean
-                            description: TRL's `ds3_gather_for_generation`.
+                            description: This setting applies to DeepSpeed ZeRO-3.
                           entropy_coef:
                             type: number
-                            description: TRL's `entropy_coef`.
+                            description: Coefficient of the entropy regularization term in the loss.
                           entropy_coef_delta:
                             type: number
-                            description: TRL's `entropy_coef_delta`.
+                            description: Step size for adjusting the entropy coefficient during adaptive entropy
+                              control.
                           entropy_coef_max:
                             type: number
-                            description: TRL's `entropy_coef_max`.
+                            description: Upper bound for the entropy coefficient when using adaptive entropy control.
                           entropy_coef_min:
                             type: number
-                            description: TRL's `entropy_coef_min`.
+                            description: Lower bound for the entropy coefficient when using adaptive entropy control.
                           entropy_target:
                             type: number
-                            description: TRL's `entropy_target`.
+                            description: Target mean per-token entropy (nats) for adaptive entropy control.
                           full_determinism:
                             type: boolean
-                            description: TRL's `full_determinism`.
+                            description: Whether to call enable_full_determinism instead of set_seed for reproducibility
+                              in distributed training.
                           generation_kwargs:
                             type: object
-                            description: TRL's `generation_kwargs`.
+                            description: Additional keyword arguments to pass to `GenerationConfig` (if using transformers)
+                              or `SamplingParams` (if using vLLM) when sampling completions.
                             x-kubernetes-preserve-unknown-fields: true
                           gradient_checkpointing_kwargs:
                             type: object
-                            description: TRL's `gradient_checkpointing_kwargs`.
+                            description: Keyword arguments passed to `gradient_checkpointing_enable()`.
                             x-kubernetes-preserve-unknown-fields: true
                           ignore_data_skip:
                             type: boolean
-                            description: TRL's `ignore_data_skip`.
+                            description: When resuming training, skip fast-forwarding through the dataset to reach
+                              the previous state.
                           importance_sampling_level:
                             enum:
                             - token
                             - sequence
                             type: string
-                            description: TRL's `importance_sampling_level`.
-                          include_num_input_tokens_seen:
-                            type: boolean
-                            description: TRL's `include_num_input_tokens_seen`.
-                          label_names:
-                            type: array
-                            items:
-                              type: string
-                              minLength: 1
-                              maxLength: 256
-                            maxItems: 64
-                            description: TRL's `label_names`.
-                          label_smoothing_factor:
-                            type: number
-                            description: TRL's `label_smoothing_factor`.
+                            description: Controls whether importance sampling ratios are computed at the `'token'`
+                              or `'sequence'` level.
                           liger_kernel_config:
                             type: object
-                            description: TRL's `liger_kernel_config`.
+                            description: Configuration for Liger Kernel.
                             x-kubernetes-preserve-unknown-fields: true
                           log_level:
                             enum:
@@ -2443,7 +2532,7 @@ spec:
                             - critical
                             - passive
                             type: string
-                            description: TRL's `log_level`.
+                            description: Logging level for the main process.
                           log_level_replica:
                             enum:
                             - detail
@@ -2454,38 +2543,34 @@ spec:
                             - critical
                             - passive
                             type: string
-                            description: TRL's `log_level_replica`.
-                          log_multimodal:
-                            type: boolean
-                            description: TRL's `log_multimodal`.
+                            description: Logging level for replica processes in distributed training.
                           log_on_each_node:
                             type: boolean
-                            description: TRL's `log_on_each_node`.
+                            description: When doing a multinode distributed training, whether to log once per node
+                              or just once on the main node.
                           log_unique_prompts:
                             type: boolean
-                            description: TRL's `log_unique_prompts`.
-                          max_tool_calling_iterations:
-                            type: integer
-                            description: TRL's `max_tool_calling_iterations`.
+                            description: Whether to log unique prompts.
                           model_init_kwargs:
                             type: object
-                            description: TRL's `model_init_kwargs`.
+                            description: Keyword arguments for `transformers.AutoModelForCausalLM.from_pretrained`,
+                              used when the `model` argument of the `GRPOTrainer` is provided as a string.
                             x-kubernetes-preserve-unknown-fields: true
                           multi_objective_aggregation:
                             enum:
                             - sum_then_normalize
                             - normalize_then_sum
                             type: string
-                            description: TRL's `multi_objective_aggregation`.
+                            description: Method to aggregate multiple reward functions.
                           neftune_noise_alpha:
                             type: number
-                            description: TRL's `neftune_noise_alpha`.
+                            description: If not None, activates NEFTune noise embeddings.
                           num_completions_to_print:
                             type: integer
-                            description: TRL's `num_completions_to_print`.
+                            description: Number of completions to print with `rich`.
                           off_policy_mask_threshold:
                             type: number
-                            description: TRL's `off_policy_mask_threshold`.
+                            description: Threshold for off-policy sequence masking.
                           optim:
                             enum:
                             - adamw_torch
@@ -2530,11 +2615,12 @@ spec:
                             - apollo_adamw_layerwise
                             - stable_adamw
                             type: string
-                            description: TRL's `optim`.
+                            description: The optimizer to use.
                           optim_args:
                             type: string
                             maxLength: 4096
-                            description: TRL's `optim_args`.
+                            description: Optional arguments supplied to optimizers such as AnyPrecisionAdamW, AdEMAMix,
+                              and GaLore.
                           optim_target_modules:
                             type: array
                             items:
@@ -2542,115 +2628,126 @@ spec:
                               minLength: 1
                               maxLength: 256
                             maxItems: 64
-                            description: TRL's `optim_target_modules`.
+                            description: The target modules to optimize.
                           pad_to_multiple_of:
                             type: integer
-                            description: TRL's `pad_to_multiple_of`.
+                            description: If set, the prompts ids and completions ids will be padded to a multiple
+                              of this value.
                           ref_model_mixup_alpha:
                             type: number
-                            description: TRL's `ref_model_mixup_alpha`.
+                            description: "\u03B1 parameter from the TR-DPO paper, which controls the mix between\
+                              \ the current policy and the previous reference policy during updates."
                           ref_model_sync_steps:
                             type: integer
-                            description: TRL's `ref_model_sync_steps`.
+                            description: "\u03C4 parameter from the TR-DPO paper, which determines how frequently\
+                              \ the current policy is synchronized with the reference policy."
                           restore_callback_states_from_checkpoint:
                             type: boolean
-                            description: TRL's `restore_callback_states_from_checkpoint`.
+                            description: Whether to restore the callback states from the checkpoint.
                           router_aux_loss_coef:
                             type: number
-                            description: TRL's `router_aux_loss_coef`.
+                            description: Coefficient of the load-balancing auxiliary loss for Mixture-of-Experts
+                              (MoE) models, added to the training loss with this weight.
                           run_name:
                             type: string
                             maxLength: 4096
-                            description: TRL's `run_name`.
+                            description: An optional descriptor for the run.
                           sapo_temperature_neg:
                             type: number
-                            description: TRL's `sapo_temperature_neg`.
+                            description: Temperature for tokens with non-positive advantage scores used in the `sapo`
+                              loss function.
                           sapo_temperature_pos:
                             type: number
-                            description: TRL's `sapo_temperature_pos`.
+                            description: Temperature for tokens with positive advantage scores used in the `sapo`
+                              loss function.
                           shuffle_dataset:
                             type: boolean
-                            description: TRL's `shuffle_dataset`.
+                            description: Whether to shuffle the training dataset.
                           skip_memory_metrics:
                             type: boolean
-                            description: TRL's `skip_memory_metrics`.
+                            description: Whether to skip adding memory profiler reports to metrics.
                           steps_per_generation:
                             type: integer
                             maximum: 65536
                             minimum: 1
-                            description: TRL's `steps_per_generation`.
+                            description: Number of steps per generation.
                           sync_ref_model:
                             type: boolean
-                            description: TRL's `sync_ref_model`.
+                            description: Whether to synchronize the reference model with the active model every
+                              `ref_model_sync_steps` steps, using the `ref_model_mixup_alpha` parameter.
                           tf32:
                             type: boolean
-                            description: TRL's `tf32`.
+                            description: Enable TF32 mode on Ampere and newer GPUs.
                           top_entropy_quantile:
                             type: number
-                            description: TRL's `top_entropy_quantile`.
+                            description: "\u03C1 parameter from Beyond the 80/20 Rule."
                           torch_compile:
                             type: boolean
-                            description: TRL's `torch_compile`.
+                            description: Compile the model using `torch.compile()` for faster training.
                           torch_compile_backend:
                             type: string
                             maxLength: 4096
-                            description: TRL's `torch_compile_backend`.
+                            description: Backend for `torch.compile()`.
                           torch_compile_mode:
                             type: string
                             maxLength: 4096
-                            description: TRL's `torch_compile_mode`.
+                            description: Compilation mode for `torch.compile()`.
                           torch_empty_cache_steps:
                             type: integer
-                            description: TRL's `torch_empty_cache_steps`.
+                            description: Number of steps to wait before calling `torch.<device>.empty_cache()`.
                           transformers_continuous_batching_config:
                             type: object
-                            description: TRL's `transformers_continuous_batching_config`.
+                            description: Keyword arguments for `transformers.generation.ContinuousBatchingConfig`.
                             x-kubernetes-preserve-unknown-fields: true
                           use_adaptive_entropy:
                             type: boolean
-                            description: TRL's `use_adaptive_entropy`.
+                            description: Whether to use adaptive entropy control, introduced in Skywork-OR1 (https://huggingface.co/papers/2505.22312).
                           use_bias_correction_kl:
                             type: boolean
-                            description: TRL's `use_bias_correction_kl`.
+                            description: Whether to multiply the KL term by the importance sampling ratio, so that
+                              the KL gradient becomes the unbiased reverse-KL gradient, as described in the [DeepSeek-V3.2
+                              paper](https://huggingface.co/papers/2512.02556).
                           use_cache:
                             type: boolean
-                            description: TRL's `use_cache`.
+                            description: Whether or not to use cache for the model For training, this is usually
+                              not needed apart from some PEFT methods that uses `past_key_values`.
                           use_liger_kernel:
                             type: boolean
-                            description: TRL's `use_liger_kernel`.
+                            description: 'Enable Liger Kernel optimizations: transformers patches the model''s layers
+                              with Liger''s Triton kernels.'
                           use_transformers_continuous_batching:
                             type: boolean
-                            description: TRL's `use_transformers_continuous_batching`.
-                          use_transformers_paged:
-                            type: boolean
-                            description: TRL's `use_transformers_paged`.
+                            description: Whether to use transformers' continuous batching engine for generating
+                              completions.
                           vespo_k_neg:
                             type: number
-                            description: TRL's `vespo_k_neg`.
+                            description: k parameter for negative advantages, it is the power exponent in the VESPO
+                              loss.
                           vespo_k_pos:
                             type: number
-                            description: TRL's `vespo_k_pos`.
+                            description: k parameter for positive advantages, it is the power exponent in the VESPO
+                              loss.
                           vespo_lambda_neg:
                             type: number
-                            description: TRL's `vespo_lambda_neg`.
+                            description: lambda parameter for negative advantages, it is the exponential decay factor
+                              in the VESPO loss.
                           vespo_lambda_pos:
                             type: number
-                            description: TRL's `vespo_lambda_pos`.
+                            description: lambda parameter for positive advantages, it is the decay factor in the
+                              VESPO loss.
                           vllm_enable_sleep_mode:
                             type: boolean
-                            description: TRL's `vllm_enable_sleep_mode`.
-                          vllm_importance_sampling_cap:
-                            type: number
-                            description: TRL's `vllm_importance_sampling_cap`.
+                            description: Enable vLLM sleep mode to offload weights/cache during the optimizer step.
                           vllm_importance_sampling_clip_max:
                             type: number
-                            description: TRL's `vllm_importance_sampling_clip_max`.
+                            description: Importance sampling upper bound C_max used by `vllm_importance_sampling_mode`.
                           vllm_importance_sampling_clip_min:
                             type: number
-                            description: TRL's `vllm_importance_sampling_clip_min`.
+                            description: Importance sampling lower bound C_min used by `vllm_importance_sampling_mode`.
                           vllm_importance_sampling_correction:
                             type: boolean
-                            description: TRL's `vllm_importance_sampling_correction`.
+                            description: Whether to apply Importance Sampling (IS) to correct for the mismatch between
+                              vLLM completion logprobs and recomputed training logprobs.
                           vllm_importance_sampling_mode:
                             enum:
                             - token_truncate
@@ -2658,15 +2755,15 @@ spec:
                             - sequence_truncate
                             - sequence_mask
                             type: string
-                            description: TRL's `vllm_importance_sampling_mode`.
+                            description: Specifies how Importance Sampling (IS) is performed when vllm_importance_sampling_correction=True.
                           vllm_model_impl:
                             type: string
                             maxLength: 4096
-                            description: TRL's `vllm_model_impl`.
+                            description: Model implementation to use for vLLM.
                           vllm_structured_outputs_regex:
                             type: string
                             maxLength: 4096
-                            description: TRL's `vllm_structured_outputs_regex`.
+                            description: Regex for vLLM structured outputs.
                         description: Any other option of TRL's GRPOConfig, under TRL's own name.
                         default: {}
                       rewards:
@@ -3752,15 +3849,6 @@ spec:
                     - rule: '!has(self.environment) || has(self.training.maxSteps)'
                       message: an environment never runs out of puzzles, so the run needs this to end
                       fieldPath: .training.maxSteps
-                    - rule: (has(self.environment) || has(self.workflow)) || (!has(self.episodes.filter) && self.episodes.groups
-                        == 8 && self.episodes.updates == 1 && self.episodes.advantages.credit == "Trajectory" &&
-                        self.episodes.advantages.over == "Group" && self.episodes.advantages.method == "MeanStd"
-                        && self.episodes.advantages.discount == 0.0 && self.episodes.advantages.bonus == 0.0 &&
-                        self.episodes.advantages.divideBySteps == false && size(self.episodes.maskEndings) == 0
-                        && self.episodes.maxConcurrent == 128 && self.episodes.timeoutSeconds == 3600 && self.episodes.tries
-                        == 3 && self.episodes.keepTraces == 100)
-                      message: belongs to a run with an environment or a workflow; remove it
-                      fieldPath: .episodes
                     - rule: (has(self.environment) || has(self.workflow)) || !has(self.algorithm.dynamicSampling)
                         || self.algorithm.dynamicSampling.needs == 'UnequalRewards'
                       message: only the episodes of an environment or a workflow succeed or fail; remove needs
@@ -3775,13 +3863,13 @@ spec:
                       fieldPath: .algorithm.scaleRewards
                     - rule: '!(has(self.environment) || has(self.workflow)) || !(has(self.trainerArgs.cache_implementation)
                         || has(self.trainerArgs.ds3_gather_for_generation) || has(self.trainerArgs.generation_kwargs)
-                        || has(self.trainerArgs.multi_objective_aggregation) || has(self.trainerArgs.router_aux_loss_coef)
-                        || has(self.trainerArgs.steps_per_generation) || has(self.trainerArgs.top_entropy_quantile)
-                        || has(self.trainerArgs.use_adaptive_entropy) || has(self.trainerArgs.use_transformers_continuous_batching)
-                        || has(self.trainerArgs.use_transformers_paged) || has(self.trainerArgs.vllm_structured_outputs_regex))'
+                        || has(self.trainerArgs.multi_objective_aggregation) || has(self.trainerArgs.pad_to_multiple_of)
+                        || has(self.trainerArgs.router_aux_loss_coef) || has(self.trainerArgs.steps_per_generation)
+                        || has(self.trainerArgs.top_entropy_quantile) || has(self.trainerArgs.use_adaptive_entropy)
+                        || has(self.trainerArgs.use_transformers_continuous_batching) || has(self.trainerArgs.vllm_structured_outputs_regex))'
                       message: episodes take none of cache_implementation, ds3_gather_for_generation, generation_kwargs,
-                        multi_objective_aggregation, router_aux_loss_coef, steps_per_generation, top_entropy_quantile,
-                        use_adaptive_entropy, use_transformers_continuous_batching, use_transformers_paged, vllm_structured_outputs_regex;
+                        multi_objective_aggregation, pad_to_multiple_of, router_aux_loss_coef, steps_per_generation,
+                        top_entropy_quantile, use_adaptive_entropy, use_transformers_continuous_batching, vllm_structured_outputs_regex;
                         remove them
                       fieldPath: .trainerArgs
                     - rule: '!(has(self.environment) || has(self.workflow)) || !has(self.rollout.engine) || self.rollout.engine
@@ -3797,6 +3885,212 @@ spec:
                       message: the benchmark workflow needs spec.workflow, and its split needs a data set on the
                         Hub
                       fieldPath: .benchmarks
+                    - rule: (!has(self.evaluation.image) && !has(self.evaluation.resources) && !has(self.evaluation.env)
+                        && !has(self.evaluation.envFrom) && !has(self.evaluation.volumeMounts) && !has(self.evaluation.securityContext)
+                        && !has(self.evaluation.imagePullPolicy) && !has(self.evaluation.imagePullSecrets) && !has(self.evaluation.labels)
+                        && !has(self.evaluation.annotations) && !has(self.evaluation.volumes) && !has(self.evaluation.podSecurityContext)
+                        && !has(self.evaluation.nodeSelector) && !has(self.evaluation.affinity) && !has(self.evaluation.tolerations)
+                        && !has(self.evaluation.priorityClassName) && !has(self.evaluation.runtimeClassName) &&
+                        !has(self.evaluation.gpus) && self.evaluation.maxConcurrent == 1 && !has(self.evaluation.bestBy)
+                        && !has(self.evaluation.patience) && self.evaluation.startTimeoutSeconds == 86400) || (size(self.benchmarks)
+                        > 0)
+                      message: has no effect without a benchmark; remove it
+                      fieldPath: .evaluation
+                    - rule: (!has(self.hub.publisher.image) && !has(self.hub.publisher.resources) && !has(self.hub.publisher.env)
+                        && !has(self.hub.publisher.envFrom) && !has(self.hub.publisher.volumeMounts) && !has(self.hub.publisher.securityContext)
+                        && !has(self.hub.publisher.imagePullPolicy) && !has(self.hub.publisher.imagePullSecrets)
+                        && !has(self.hub.publisher.labels) && !has(self.hub.publisher.annotations) && !has(self.hub.publisher.volumes)
+                        && !has(self.hub.publisher.podSecurityContext) && !has(self.hub.publisher.nodeSelector)
+                        && !has(self.hub.publisher.affinity) && !has(self.hub.publisher.tolerations) && !has(self.hub.publisher.priorityClassName)
+                        && !has(self.hub.publisher.runtimeClassName)) || (has(self.hub.repo) || size(self.benchmarks)
+                        > 0)
+                      message: has no effect without hub.repo or a benchmark; remove it
+                      fieldPath: .hub.publisher
+                    - rule: (!has(self.trainerArgs.ddp_broadcast_buffers)) || (self.training.sharding == 'DDP')
+                      message: has no effect without training.sharding DDP; remove it
+                      fieldPath: .trainerArgs.ddp_broadcast_buffers
+                    - rule: (!has(self.trainerArgs.ddp_bucket_cap_mb)) || (self.training.sharding == 'DDP')
+                      message: has no effect without training.sharding DDP; remove it
+                      fieldPath: .trainerArgs.ddp_bucket_cap_mb
+                    - rule: (!has(self.trainerArgs.ddp_find_unused_parameters)) || (self.training.sharding == 'DDP')
+                      message: has no effect without training.sharding DDP; remove it
+                      fieldPath: .trainerArgs.ddp_find_unused_parameters
+                    - rule: (!has(self.trainerArgs.ddp_static_graph)) || (self.training.sharding == 'DDP')
+                      message: has no effect without training.sharding DDP; remove it
+                      fieldPath: .trainerArgs.ddp_static_graph
+                    - rule: (!has(self.trainerArgs.gradient_checkpointing_kwargs)) || (self.training.gradientCheckpointing)
+                      message: has no effect without training.gradientCheckpointing; remove it
+                      fieldPath: .trainerArgs.gradient_checkpointing_kwargs
+                    - rule: (!has(self.trainerArgs.optim_target_modules)) || (has(self.trainerArgs.optim) && (self.trainerArgs.optim.startsWith('galore')
+                        || self.trainerArgs.optim.startsWith('apollo')))
+                      message: has no effect without a galore or apollo optimiser in trainerArgs.optim; remove it
+                      fieldPath: .trainerArgs.optim_target_modules
+                    - rule: (!has(self.trainerArgs.liger_kernel_config)) || (has(self.trainerArgs.use_liger_kernel)
+                        && self.trainerArgs.use_liger_kernel)
+                      message: has no effect without trainerArgs.use_liger_kernel; remove it
+                      fieldPath: .trainerArgs.liger_kernel_config
+                    - rule: (self.episodes.groups == 8 && self.episodes.updates == 1 && self.episodes.advantages.credit
+                        == "Trajectory" && self.episodes.advantages.over == "Group" && self.episodes.advantages.method
+                        == "MeanStd" && self.episodes.advantages.discount == 0.0 && self.episodes.advantages.bonus
+                        == 0.0 && self.episodes.advantages.divideBySteps == false && !has(self.episodes.filter)
+                        && size(self.episodes.maskEndings) == 0 && self.episodes.maxConcurrent == 128 && self.episodes.timeoutSeconds
+                        == 3600 && self.episodes.tries == 3 && self.episodes.keepTraces == 100) || ((has(self.environment)
+                        || has(self.workflow)))
+                      message: has no effect without an environment or a workflow; remove it
+                      fieldPath: .episodes
+                    - rule: (!has(self.trainerArgs.shuffle_dataset)) || (has(self.dataset))
+                      message: has no effect without a dataset; remove it
+                      fieldPath: .trainerArgs.shuffle_dataset
+                    - rule: (!has(self.update.maxTokens)) || (self.update.packed || (has(self.environment) || has(self.workflow)))
+                      message: has no effect without update.packed; remove it
+                      fieldPath: .update.maxTokens
+                    - rule: '(!has(self.rollout.sidecar.image) && !has(self.rollout.sidecar.resources) && !has(self.rollout.sidecar.env)
+                        && !has(self.rollout.sidecar.envFrom) && !has(self.rollout.sidecar.volumeMounts) && !has(self.rollout.sidecar.securityContext)
+                        && !has(self.rollout.sidecar.args) && !has(self.rollout.sidecar.weightsSize) && self.rollout.sidecar.weightsMedium
+                        == "Memory" && self.rollout.sidecar.timeoutSeconds == 7200) || ((has(self.rollout.engine)
+                        ? self.rollout.engine : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Sidecar''])'
+                      message: has no effect without rollout.engine Sidecar; remove it
+                      fieldPath: .rollout.sidecar
+                    - rule: '(!has(self.trainerArgs.vllm_enable_sleep_mode)) || ((has(self.rollout.engine) ? self.rollout.engine
+                        : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Colocated''])'
+                      message: has no effect without rollout.engine Colocated; remove it
+                      fieldPath: .trainerArgs.vllm_enable_sleep_mode
+                    - rule: '(!has(self.trainerArgs.vllm_importance_sampling_correction)) || ((has(self.rollout.engine)
+                        ? self.rollout.engine : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Sidecar'',
+                        ''Colocated''])'
+                      message: has no effect without rollout.engine Sidecar or Colocated; remove it
+                      fieldPath: .trainerArgs.vllm_importance_sampling_correction
+                    - rule: '(!has(self.trainerArgs.vllm_model_impl)) || ((has(self.rollout.engine) ? self.rollout.engine
+                        : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Sidecar'', ''Colocated''])'
+                      message: has no effect without rollout.engine Sidecar or Colocated; remove it
+                      fieldPath: .trainerArgs.vllm_model_impl
+                    - rule: '(!has(self.trainerArgs.vllm_structured_outputs_regex)) || ((has(self.rollout.engine)
+                        ? self.rollout.engine : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Sidecar'',
+                        ''Colocated''])'
+                      message: has no effect without rollout.engine Sidecar or Colocated; remove it
+                      fieldPath: .trainerArgs.vllm_structured_outputs_regex
+                    - rule: '(!has(self.trainerArgs.cache_implementation)) || ((has(self.rollout.engine) ? self.rollout.engine
+                        : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Transformers''])'
+                      message: has no effect without rollout.engine Transformers; remove it
+                      fieldPath: .trainerArgs.cache_implementation
+                    - rule: '(!has(self.trainerArgs.use_transformers_continuous_batching)) || ((has(self.rollout.engine)
+                        ? self.rollout.engine : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Transformers''])'
+                      message: has no effect without rollout.engine Transformers; remove it
+                      fieldPath: .trainerArgs.use_transformers_continuous_batching
+                    - rule: '(!has(self.rollout.gpuMemoryUtilization)) || ((has(self.rollout.engine) ? self.rollout.engine
+                        : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') == ''Colocated'' || ((has(self.rollout.engine)
+                        ? self.rollout.engine : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') == ''Sidecar''
+                        && (has(self.rollout.gpus) ? self.rollout.gpus : self.workers.gpus) > 0))'
+                      message: has no effect without a Colocated vLLM, or a sidecar with GPUs; remove it
+                      fieldPath: .rollout.gpuMemoryUtilization
+                    - rule: '(!has(self.trainerArgs.vllm_importance_sampling_mode)) || ((has(self.rollout.engine)
+                        ? self.rollout.engine : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') != ''Transformers''
+                        && (!has(self.trainerArgs.vllm_importance_sampling_correction) || self.trainerArgs.vllm_importance_sampling_correction))'
+                      message: has no effect without vLLM and its importance sampling correction; remove it
+                      fieldPath: .trainerArgs.vllm_importance_sampling_mode
+                    - rule: '(!has(self.trainerArgs.vllm_importance_sampling_clip_min)) || ((has(self.rollout.engine)
+                        ? self.rollout.engine : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') != ''Transformers''
+                        && (!has(self.trainerArgs.vllm_importance_sampling_correction) || self.trainerArgs.vllm_importance_sampling_correction))'
+                      message: has no effect without vLLM and its importance sampling correction; remove it
+                      fieldPath: .trainerArgs.vllm_importance_sampling_clip_min
+                    - rule: '(!has(self.trainerArgs.vllm_importance_sampling_clip_max)) || ((has(self.rollout.engine)
+                        ? self.rollout.engine : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') != ''Transformers''
+                        && (!has(self.trainerArgs.vllm_importance_sampling_correction) || self.trainerArgs.vllm_importance_sampling_correction))'
+                      message: has no effect without vLLM and its importance sampling correction; remove it
+                      fieldPath: .trainerArgs.vllm_importance_sampling_clip_max
+                    - rule: '(!has(self.trainerArgs.ds3_gather_for_generation)) || (self.training.sharding == ''ZeRO3''
+                        && (has(self.rollout.engine) ? self.rollout.engine : self.workers.gpus > 0 ? ''Sidecar''
+                        : ''Transformers'') == ''Transformers'')'
+                      message: has no effect without training.sharding ZeRO3 and rollout.engine Transformers; remove
+                        it
+                      fieldPath: .trainerArgs.ds3_gather_for_generation
+                    - rule: (self.algorithm.epsilon == 0.2) || (self.algorithm.loss in ['grpo', 'bnpo', 'dr_grpo',
+                        'dapo', 'luspo', 'cispo'])
+                      message: has no effect without algorithm.loss grpo, bnpo, dr_grpo, dapo, luspo or cispo; remove
+                        it
+                      fieldPath: .algorithm.epsilon
+                    - rule: (!has(self.algorithm.epsilonHigh)) || (self.algorithm.loss in ['grpo', 'bnpo', 'dr_grpo',
+                        'dapo', 'luspo', 'cispo'])
+                      message: has no effect without algorithm.loss grpo, bnpo, dr_grpo, dapo, luspo or cispo; remove
+                        it
+                      fieldPath: .algorithm.epsilonHigh
+                    - rule: (!has(self.trainerArgs.delta)) || (self.algorithm.loss in ['grpo', 'bnpo', 'dr_grpo',
+                        'dapo', 'luspo'])
+                      message: has no effect without algorithm.loss grpo, bnpo, dr_grpo, dapo or luspo; remove it
+                      fieldPath: .trainerArgs.delta
+                    - rule: (!has(self.trainerArgs.sapo_temperature_neg)) || (self.algorithm.loss in ['sapo'])
+                      message: has no effect without algorithm.loss sapo; remove it
+                      fieldPath: .trainerArgs.sapo_temperature_neg
+                    - rule: (!has(self.trainerArgs.sapo_temperature_pos)) || (self.algorithm.loss in ['sapo'])
+                      message: has no effect without algorithm.loss sapo; remove it
+                      fieldPath: .trainerArgs.sapo_temperature_pos
+                    - rule: (!has(self.trainerArgs.vespo_k_neg)) || (self.algorithm.loss in ['vespo'])
+                      message: has no effect without algorithm.loss vespo; remove it
+                      fieldPath: .trainerArgs.vespo_k_neg
+                    - rule: (!has(self.trainerArgs.vespo_k_pos)) || (self.algorithm.loss in ['vespo'])
+                      message: has no effect without algorithm.loss vespo; remove it
+                      fieldPath: .trainerArgs.vespo_k_pos
+                    - rule: (!has(self.trainerArgs.vespo_lambda_neg)) || (self.algorithm.loss in ['vespo'])
+                      message: has no effect without algorithm.loss vespo; remove it
+                      fieldPath: .trainerArgs.vespo_lambda_neg
+                    - rule: (!has(self.trainerArgs.vespo_lambda_pos)) || (self.algorithm.loss in ['vespo'])
+                      message: has no effect without algorithm.loss vespo; remove it
+                      fieldPath: .trainerArgs.vespo_lambda_pos
+                    - rule: (!has(self.trainerArgs.sync_ref_model)) || (self.algorithm.beta > 0.0)
+                      message: has no effect without algorithm.beta; remove it
+                      fieldPath: .trainerArgs.sync_ref_model
+                    - rule: (!has(self.trainerArgs.use_bias_correction_kl)) || (self.algorithm.beta > 0.0 && !has(self.algorithm.kl))
+                      message: has no effect without TRL's KL term, which needs algorithm.beta and no algorithm.kl;
+                        remove it
+                      fieldPath: .trainerArgs.use_bias_correction_kl
+                    - rule: (!has(self.trainerArgs.log_unique_prompts)) || (self.logging.completions)
+                      message: has no effect without logging.completions; remove it
+                      fieldPath: .trainerArgs.log_unique_prompts
+                    - rule: (!has(self.trainerArgs.num_completions_to_print)) || (self.logging.completions)
+                      message: has no effect without logging.completions; remove it
+                      fieldPath: .trainerArgs.num_completions_to_print
+                    - rule: (!has(self.trainerArgs.ref_model_mixup_alpha)) || (has(self.trainerArgs.sync_ref_model)
+                        && self.trainerArgs.sync_ref_model)
+                      message: has no effect without trainerArgs.sync_ref_model; remove it
+                      fieldPath: .trainerArgs.ref_model_mixup_alpha
+                    - rule: (!has(self.trainerArgs.ref_model_sync_steps)) || (has(self.trainerArgs.sync_ref_model)
+                        && self.trainerArgs.sync_ref_model)
+                      message: has no effect without trainerArgs.sync_ref_model; remove it
+                      fieldPath: .trainerArgs.ref_model_sync_steps
+                    - rule: (!has(self.trainerArgs.entropy_coef_delta)) || (has(self.trainerArgs.use_adaptive_entropy)
+                        && self.trainerArgs.use_adaptive_entropy)
+                      message: has no effect without trainerArgs.use_adaptive_entropy; remove it
+                      fieldPath: .trainerArgs.entropy_coef_delta
+                    - rule: (!has(self.trainerArgs.entropy_coef_max)) || (has(self.trainerArgs.use_adaptive_entropy)
+                        && self.trainerArgs.use_adaptive_entropy)
+                      message: has no effect without trainerArgs.use_adaptive_entropy; remove it
+                      fieldPath: .trainerArgs.entropy_coef_max
+                    - rule: (!has(self.trainerArgs.entropy_coef_min)) || (has(self.trainerArgs.use_adaptive_entropy)
+                        && self.trainerArgs.use_adaptive_entropy)
+                      message: has no effect without trainerArgs.use_adaptive_entropy; remove it
+                      fieldPath: .trainerArgs.entropy_coef_min
+                    - rule: (!has(self.trainerArgs.entropy_target)) || (has(self.trainerArgs.use_adaptive_entropy)
+                        && self.trainerArgs.use_adaptive_entropy)
+                      message: has no effect without trainerArgs.use_adaptive_entropy; remove it
+                      fieldPath: .trainerArgs.entropy_target
+                    - rule: (!has(self.trainerArgs.transformers_continuous_batching_config)) || (has(self.trainerArgs.use_transformers_continuous_batching)
+                        && self.trainerArgs.use_transformers_continuous_batching)
+                      message: has no effect without trainerArgs.use_transformers_continuous_batching; remove it
+                      fieldPath: .trainerArgs.transformers_continuous_batching_config
+                    - rule: (!has(self.sandbox.image) && !has(self.sandbox.resources) && !has(self.sandbox.env)
+                        && !has(self.sandbox.envFrom) && !has(self.sandbox.volumeMounts) && !has(self.sandbox.securityContext)
+                        && !has(self.sandbox.imagePullPolicy) && !has(self.sandbox.imagePullSecrets) && !has(self.sandbox.labels)
+                        && !has(self.sandbox.annotations) && !has(self.sandbox.volumes) && !has(self.sandbox.podSecurityContext)
+                        && !has(self.sandbox.nodeSelector) && !has(self.sandbox.affinity) && !has(self.sandbox.tolerations)
+                        && !has(self.sandbox.priorityClassName) && !has(self.sandbox.runtimeClassName) && self.sandbox.provider
+                        == "Builtin" && !has(self.sandbox.secretName) && self.sandbox.e2b.maxConcurrent == 20 &&
+                        self.sandbox.e2b.creationsPerSecond == 1.0 && !has(self.sandbox.e2b.template) && self.sandbox.replicas
+                        == 2 && self.sandbox.workers == 2 && self.sandbox.isolation == "Landlock" && !has(self.sandbox.existingRouter))
+                        || (self.rewards.exists(r, r.name in ['code', 'binary_code', 'weighted_binary_code_reward',
+                        'cf_code', 'ioi_code']) || self.benchmarks.exists(b, b.name in ['lcb', 'lcb_v4'] || (has(b.reward)
+                        && b.reward.name in ['code', 'binary_code', 'weighted_binary_code_reward', 'cf_code', 'ioi_code'])))
+                      message: has no effect without a reward or a benchmark that runs code; remove it
+                      fieldPath: .sandbox
                 required:
                 - spec
                 description: The run that each variant starts from.

@@ -129,6 +129,9 @@ spec:
                 x-kubernetes-validations:
                 - rule: has(self.name) != has(self.fromRun)
                   message: set exactly one of name (a Hub id or a folder) and fromRun (another run's export)
+                - rule: (self.revision == "main") || (has(self.name))
+                  message: has no effect without a Hub id in name; remove it
+                  fieldPath: .revision
               dataset:
                 type: object
                 properties:
@@ -1032,8 +1035,8 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                         description: RuntimeClass of the pods.
-                    description: The pods of publish Jobs. From `workers` they take only pull settings, labels,
-                      security contexts, tolerations and priority.
+                    description: The pods of the Jobs that publish exports or remove them. From `workers` they take
+                      only pull settings, labels, security contexts, tolerations and priority.
                     default: {}
                 description: Publishing to the Hugging Face Hub, and reading from it.
                 x-kubernetes-validations:
@@ -1045,6 +1048,18 @@ spec:
                   message: this would give the write token to pods that run your code; name a Secret with a read
                     token
                   fieldPath: .readSecretName
+                - rule: (self.revision == "main") || (has(self.repo))
+                  message: has no effect without hub.repo; remove it
+                  fieldPath: .revision
+                - rule: (self.private == true) || (has(self.repo))
+                  message: has no effect without hub.repo; remove it
+                  fieldPath: .private
+                - rule: (self.overwrite == false) || (has(self.repo))
+                  message: has no effect without hub.repo; remove it
+                  fieldPath: .overwrite
+                - rule: (self.retrySeconds == 86400) || (has(self.repo))
+                  message: has no effect without hub.repo; remove it
+                  fieldPath: .retrySeconds
                 default:
                   revision: main
                   private: true
@@ -1736,6 +1751,25 @@ spec:
             - rule: '!self.logging.completions'
               message: a RetrieverRun generates no completions; remove this
               fieldPath: .logging.completions
+            - rule: (!has(self.evaluation.image) && !has(self.evaluation.resources) && !has(self.evaluation.env)
+                && !has(self.evaluation.envFrom) && !has(self.evaluation.volumeMounts) && !has(self.evaluation.securityContext)
+                && !has(self.evaluation.imagePullPolicy) && !has(self.evaluation.imagePullSecrets) && !has(self.evaluation.labels)
+                && !has(self.evaluation.annotations) && !has(self.evaluation.volumes) && !has(self.evaluation.podSecurityContext)
+                && !has(self.evaluation.nodeSelector) && !has(self.evaluation.affinity) && !has(self.evaluation.tolerations)
+                && !has(self.evaluation.priorityClassName) && !has(self.evaluation.runtimeClassName) && !has(self.evaluation.gpus)
+                && self.evaluation.maxConcurrent == 1 && !has(self.evaluation.bestBy) && !has(self.evaluation.patience)
+                && self.evaluation.startTimeoutSeconds == 86400) || (size(self.benchmarks) > 0)
+              message: has no effect without a benchmark; remove it
+              fieldPath: .evaluation
+            - rule: (!has(self.hub.publisher.image) && !has(self.hub.publisher.resources) && !has(self.hub.publisher.env)
+                && !has(self.hub.publisher.envFrom) && !has(self.hub.publisher.volumeMounts) && !has(self.hub.publisher.securityContext)
+                && !has(self.hub.publisher.imagePullPolicy) && !has(self.hub.publisher.imagePullSecrets) && !has(self.hub.publisher.labels)
+                && !has(self.hub.publisher.annotations) && !has(self.hub.publisher.volumes) && !has(self.hub.publisher.podSecurityContext)
+                && !has(self.hub.publisher.nodeSelector) && !has(self.hub.publisher.affinity) && !has(self.hub.publisher.tolerations)
+                && !has(self.hub.publisher.priorityClassName) && !has(self.hub.publisher.runtimeClassName)) || (has(self.hub.repo)
+                || size(self.benchmarks) > 0)
+              message: has no effect without hub.repo or a benchmark; remove it
+              fieldPath: .hub.publisher
           status:
             type: object
             properties:

@@ -138,6 +138,9 @@ spec:
                 x-kubernetes-validations:
                 - rule: has(self.name) != has(self.fromRun)
                   message: set exactly one of name (a Hub id or a folder) and fromRun (another run's export)
+                - rule: (self.revision == "main") || (has(self.name))
+                  message: has no effect without a Hub id in name; remove it
+                  fieldPath: .revision
               dataset:
                 type: object
                 properties:
@@ -1131,8 +1134,8 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                         description: RuntimeClass of the pods.
-                    description: The pods of publish Jobs. From `workers` they take only pull settings, labels,
-                      security contexts, tolerations and priority.
+                    description: The pods of the Jobs that publish exports or remove them. From `workers` they take
+                      only pull settings, labels, security contexts, tolerations and priority.
                     default: {}
                 description: Publishing to the Hugging Face Hub, and reading from it.
                 x-kubernetes-validations:
@@ -1144,6 +1147,18 @@ spec:
                   message: this would give the write token to pods that run your code; name a Secret with a read
                     token
                   fieldPath: .readSecretName
+                - rule: (self.revision == "main") || (has(self.repo))
+                  message: has no effect without hub.repo; remove it
+                  fieldPath: .revision
+                - rule: (self.private == true) || (has(self.repo))
+                  message: has no effect without hub.repo; remove it
+                  fieldPath: .private
+                - rule: (self.overwrite == false) || (has(self.repo))
+                  message: has no effect without hub.repo; remove it
+                  fieldPath: .overwrite
+                - rule: (self.retrySeconds == 86400) || (has(self.repo))
+                  message: has no effect without hub.repo; remove it
+                  fieldPath: .retrySeconds
                 default:
                   revision: main
                   private: true
@@ -1783,6 +1798,21 @@ spec:
                   - rule: '!(self.name in [''environment'', ''workflow''] && has(self.completionsPath))'
                     message: episodes are played, so they cannot come from a file; remove this
                     fieldPath: .completionsPath
+                  - rule: (!has(self.samples)) || (!has(self.completionsPath))
+                    message: has no effect without sampling, which completionsPath replaces; remove it
+                    fieldPath: .samples
+                  - rule: (self.temperature == 0.6) || (!has(self.completionsPath))
+                    message: has no effect without sampling, which completionsPath replaces; remove it
+                    fieldPath: .temperature
+                  - rule: (self.topP == 0.95) || (!has(self.completionsPath))
+                    message: has no effect without sampling, which completionsPath replaces; remove it
+                    fieldPath: .topP
+                  - rule: (self.topK == 0) || (!has(self.completionsPath))
+                    message: has no effect without sampling, which completionsPath replaces; remove it
+                    fieldPath: .topK
+                  - rule: (!has(self.chatTemplateArgs)) || (!has(self.completionsPath))
+                    message: has no effect without sampling, which completionsPath replaces; remove it
+                    fieldPath: .chatTemplateArgs
                 maxItems: 8
                 description: Tests of the starting model and of every export.
                 default: []
@@ -2252,6 +2282,96 @@ spec:
                 - rule: self.provider != 'E2B' || self.replicas <= self.e2b.maxConcurrent
                   message: each replica needs at least one sandbox; lower replicas or raise e2b.maxConcurrent
                   fieldPath: .replicas
+                - rule: (self.e2b.maxConcurrent == 20 && self.e2b.creationsPerSecond == 1.0 && !has(self.e2b.template))
+                    || (self.provider == 'E2B')
+                  message: has no effect without provider E2B; remove it
+                  fieldPath: .e2b
+                - rule: (self.workers == 2) || (self.provider == 'Builtin')
+                  message: has no effect without provider Builtin; remove it
+                  fieldPath: .workers
+                - rule: (self.isolation == "Landlock") || (self.provider == 'Builtin')
+                  message: has no effect without provider Builtin; remove it
+                  fieldPath: .isolation
+                - rule: (self.replicas == 2) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .replicas
+                - rule: (self.workers == 2) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .workers
+                - rule: (self.isolation == "Landlock") || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .isolation
+                - rule: (!has(self.image)) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .image
+                - rule: (!has(self.resources)) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .resources
+                - rule: (!has(self.env)) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .env
+                - rule: (!has(self.envFrom)) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .envFrom
+                - rule: (!has(self.volumeMounts)) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .volumeMounts
+                - rule: (!has(self.securityContext)) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .securityContext
+                - rule: (!has(self.imagePullPolicy)) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .imagePullPolicy
+                - rule: (!has(self.imagePullSecrets)) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .imagePullSecrets
+                - rule: (!has(self.labels)) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .labels
+                - rule: (!has(self.annotations)) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .annotations
+                - rule: (!has(self.volumes)) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .volumes
+                - rule: (!has(self.podSecurityContext)) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .podSecurityContext
+                - rule: (!has(self.nodeSelector)) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .nodeSelector
+                - rule: (!has(self.affinity)) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .affinity
+                - rule: (!has(self.tolerations)) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .tolerations
+                - rule: (!has(self.priorityClassName)) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .priorityClassName
+                - rule: (!has(self.runtimeClassName)) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .runtimeClassName
                 default:
                   provider: Builtin
                   e2b:
@@ -2265,75 +2385,85 @@ spec:
                 properties:
                   accelerator_config:
                     type: object
-                    description: TRL's `accelerator_config`.
+                    description: Configuration for the internal Accelerate integration.
                     x-kubernetes-preserve-unknown-fields: true
                   activation_offloading:
                     type: boolean
-                    description: TRL's `activation_offloading`.
+                    description: Whether to offload the activations to the CPU.
                   adam_beta1:
                     type: number
-                    description: TRL's `adam_beta1`.
+                    description: The exponential decay rate for the first moment estimates (momentum) in Adam-based
+                      optimizers.
                   adam_beta2:
                     type: number
-                    description: TRL's `adam_beta2`.
+                    description: The exponential decay rate for the second moment estimates (variance) in Adam-based
+                      optimizers.
                   adam_epsilon:
                     type: number
-                    description: TRL's `adam_epsilon`.
+                    description: Epsilon value for numerical stability in Adam-based optimizers.
                   assistant_only_loss:
                     type: boolean
-                    description: TRL's `assistant_only_loss`.
+                    description: Whether to compute loss only on the assistant part of the sequence.
                   average_tokens_across_devices:
                     type: boolean
-                    description: TRL's `average_tokens_across_devices`.
+                    description: Whether or not to average tokens across devices.
                   completion_only_loss:
                     type: boolean
-                    description: TRL's `completion_only_loss`.
+                    description: Whether to compute loss only on the completion part of the sequence.
                   data_seed:
                     type: integer
-                    description: TRL's `data_seed`.
+                    description: Random seed to be used with data samplers.
                   dataloader_drop_last:
                     type: boolean
-                    description: TRL's `dataloader_drop_last`.
+                    description: Drop the last incomplete batch if it is not divisible by the batch size.
                   dataloader_in_order:
                     type: boolean
-                    description: TRL's `dataloader_in_order`.
+                    description: If True (default), the data loader yields batches in the order workers were dispatched.
                   dataloader_multiprocessing_context:
                     enum:
                     - fork
                     - spawn
                     - forkserver
                     type: string
-                    description: TRL's `dataloader_multiprocessing_context`.
+                    description: The multiprocessing start method to use for data loading workers ('fork', 'spawn',
+                      or 'forkserver').
                   dataloader_num_workers:
                     type: integer
-                    description: TRL's `dataloader_num_workers`.
+                    description: Number of subprocesses to use for data loading (PyTorch only). 0 means that the
+                      data will be loaded in the main process.
                   dataloader_persistent_workers:
                     type: boolean
-                    description: TRL's `dataloader_persistent_workers`.
+                    description: If True, the data loader will not shut down the worker processes after a dataset
+                      has been consumed once.
                   dataloader_pin_memory:
                     type: boolean
-                    description: TRL's `dataloader_pin_memory`.
+                    description: Whether or not to pin memory for DataLoader.
                   dataloader_prefetch_factor:
                     type: integer
-                    description: TRL's `dataloader_prefetch_factor`.
+                    description: Number of batches loaded in advance by each worker. 2 means there will be a total
+                      of 2 * num_workers batches prefetched across all workers.
                   dataset_num_proc:
                     type: integer
-                    description: TRL's `dataset_num_proc`.
+                    description: Number of processes to use for processing the dataset.
                   ddp_broadcast_buffers:
                     type: boolean
-                    description: TRL's `ddp_broadcast_buffers`.
+                    description: When using distributed training, the value of the flag `broadcast_buffers` passed
+                      to `DistributedDataParallel`.
                   ddp_bucket_cap_mb:
                     type: integer
-                    description: TRL's `ddp_bucket_cap_mb`.
+                    description: When using distributed training, the value of the flag `bucket_cap_mb` passed to
+                      `DistributedDataParallel`.
                   ddp_find_unused_parameters:
                     type: boolean
-                    description: TRL's `ddp_find_unused_parameters`.
+                    description: When using distributed training, the value of the flag `find_unused_parameters`
+                      passed to `DistributedDataParallel`.
                   ddp_static_graph:
                     type: boolean
-                    description: TRL's `ddp_static_graph`.
+                    description: When using distributed training, the value of the flag `static_graph` passed to
+                      `DistributedDataParallel`.
                   ddp_timeout:
                     type: integer
-                    description: TRL's `ddp_timeout`.
+                    description: The timeout for `torch.distributed.init_process_group` calls (in seconds).
                   debug:
                     type: array
                     items:
@@ -2341,24 +2471,26 @@ spec:
                       minLength: 1
                       maxLength: 256
                     maxItems: 64
-                    description: TRL's `debug`.
+                    description: Enable one or more debug features.
                   eos_token:
                     type: string
                     maxLength: 4096
-                    description: TRL's `eos_token`.
+                    description: Token used to indicate the end of a turn or sequence.
                   full_determinism:
                     type: boolean
-                    description: TRL's `full_determinism`.
+                    description: Whether to call enable_full_determinism instead of set_seed for reproducibility
+                      in distributed training.
                   gradient_checkpointing_kwargs:
                     type: object
-                    description: TRL's `gradient_checkpointing_kwargs`.
+                    description: Keyword arguments passed to `gradient_checkpointing_enable()`.
                     x-kubernetes-preserve-unknown-fields: true
                   ignore_data_skip:
                     type: boolean
-                    description: TRL's `ignore_data_skip`.
+                    description: When resuming training, skip fast-forwarding through the dataset to reach the previous
+                      state.
                   include_num_input_tokens_seen:
                     type: boolean
-                    description: TRL's `include_num_input_tokens_seen`.
+                    description: Whether to track the number of input tokens seen.
                   label_names:
                     type: array
                     items:
@@ -2366,13 +2498,13 @@ spec:
                       minLength: 1
                       maxLength: 256
                     maxItems: 64
-                    description: TRL's `label_names`.
+                    description: The list of keys in your dictionary of inputs that correspond to the labels.
                   label_smoothing_factor:
                     type: number
-                    description: TRL's `label_smoothing_factor`.
+                    description: Label smoothing factor to prevent overconfidence.
                   liger_kernel_config:
                     type: object
-                    description: TRL's `liger_kernel_config`.
+                    description: Configuration for Liger Kernel.
                     x-kubernetes-preserve-unknown-fields: true
                   log_level:
                     enum:
@@ -2384,7 +2516,7 @@ spec:
                     - critical
                     - passive
                     type: string
-                    description: TRL's `log_level`.
+                    description: Logging level for the main process.
                   log_level_replica:
                     enum:
                     - detail
@@ -2395,24 +2527,26 @@ spec:
                     - critical
                     - passive
                     type: string
-                    description: TRL's `log_level_replica`.
+                    description: Logging level for replica processes in distributed training.
                   log_on_each_node:
                     type: boolean
-                    description: TRL's `log_on_each_node`.
+                    description: When doing a multinode distributed training, whether to log once per node or just
+                      once on the main node.
                   loss_type:
                     enum:
                     - nll
                     - dft
                     - chunked_nll
                     type: string
-                    description: TRL's `loss_type`.
+                    description: Type of loss to use.
                   model_init_kwargs:
                     type: object
-                    description: TRL's `model_init_kwargs`.
+                    description: Keyword arguments for `AutoModelForCausalLM.from_pretrained`, used when the `model`
+                      argument of the `SFTTrainer` is provided as a string.
                     x-kubernetes-preserve-unknown-fields: true
                   neftune_noise_alpha:
                     type: number
-                    description: TRL's `neftune_noise_alpha`.
+                    description: If not None, activates NEFTune noise embeddings.
                   optim:
                     enum:
                     - adamw_torch
@@ -2457,11 +2591,12 @@ spec:
                     - apollo_adamw_layerwise
                     - stable_adamw
                     type: string
-                    description: TRL's `optim`.
+                    description: The optimizer to use.
                   optim_args:
                     type: string
                     maxLength: 4096
-                    description: TRL's `optim_args`.
+                    description: Optional arguments supplied to optimizers such as AnyPrecisionAdamW, AdEMAMix,
+                      and GaLore.
                   optim_target_modules:
                     type: array
                     items:
@@ -2469,69 +2604,73 @@ spec:
                       minLength: 1
                       maxLength: 256
                     maxItems: 64
-                    description: TRL's `optim_target_modules`.
+                    description: The target modules to optimize.
                   packing_strategy:
                     enum:
                     - bfd
                     - bfd_split
                     - wrapped
                     type: string
-                    description: TRL's `packing_strategy`.
+                    description: Strategy for packing sequences.
                   pad_to_multiple_of:
                     type: integer
-                    description: TRL's `pad_to_multiple_of`.
+                    description: If set, the sequences will be padded to a multiple of this value.
                   pad_token:
                     type: string
                     maxLength: 4096
-                    description: TRL's `pad_token`.
+                    description: Deprecated.
                   padding_free:
                     type: boolean
-                    description: TRL's `padding_free`.
+                    description: Whether to perform forward passes without padding by flattening all sequences in
+                      the batch into a single continuous sequence.
                   restore_callback_states_from_checkpoint:
                     type: boolean
-                    description: TRL's `restore_callback_states_from_checkpoint`.
+                    description: Whether to restore the callback states from the checkpoint.
                   router_aux_loss_coef:
                     type: number
-                    description: TRL's `router_aux_loss_coef`.
+                    description: Coefficient of the load-balancing auxiliary loss for Mixture-of-Experts (MoE) models,
+                      added to the training loss with this weight.
                   run_name:
                     type: string
                     maxLength: 4096
-                    description: TRL's `run_name`.
+                    description: An optional descriptor for the run.
                   shuffle_dataset:
                     type: boolean
-                    description: TRL's `shuffle_dataset`.
+                    description: Whether to shuffle the dataset.
                   skip_memory_metrics:
                     type: boolean
-                    description: TRL's `skip_memory_metrics`.
+                    description: Whether to skip adding memory profiler reports to metrics.
                   tf32:
                     type: boolean
-                    description: TRL's `tf32`.
+                    description: Enable TF32 mode on Ampere and newer GPUs.
                   torch_compile:
                     type: boolean
-                    description: TRL's `torch_compile`.
+                    description: Compile the model using `torch.compile()` for faster training.
                   torch_compile_backend:
                     type: string
                     maxLength: 4096
-                    description: TRL's `torch_compile_backend`.
+                    description: Backend for `torch.compile()`.
                   torch_compile_mode:
                     type: string
                     maxLength: 4096
-                    description: TRL's `torch_compile_mode`.
+                    description: Compilation mode for `torch.compile()`.
                   torch_empty_cache_steps:
                     type: integer
-                    description: TRL's `torch_empty_cache_steps`.
+                    description: Number of steps to wait before calling `torch.<device>.empty_cache()`.
                   truncation_mode:
                     enum:
                     - keep_end
                     - keep_start
                     type: string
-                    description: TRL's `truncation_mode`.
+                    description: Truncation mode to use when the sequence exceeds `max_length`.
                   use_cache:
                     type: boolean
-                    description: TRL's `use_cache`.
+                    description: Whether or not to use cache for the model For training, this is usually not needed
+                      apart from some PEFT methods that uses `past_key_values`.
                   use_liger_kernel:
                     type: boolean
-                    description: TRL's `use_liger_kernel`.
+                    description: 'Enable Liger Kernel optimizations: transformers patches the model''s layers with
+                      Liger''s Triton kernels.'
                 description: Any other option of TRL's SFTConfig, under TRL's own name.
                 default: {}
               sequences:
@@ -2585,6 +2724,63 @@ spec:
             - rule: self.benchmarks.all(b, b.name != 'workflow' && (b.name != 'environment' || has(b.environment)))
               message: an SFTRun has no workflow and no environment; give the benchmark an environment of its own
               fieldPath: .benchmarks
+            - rule: (!has(self.evaluation.image) && !has(self.evaluation.resources) && !has(self.evaluation.env)
+                && !has(self.evaluation.envFrom) && !has(self.evaluation.volumeMounts) && !has(self.evaluation.securityContext)
+                && !has(self.evaluation.imagePullPolicy) && !has(self.evaluation.imagePullSecrets) && !has(self.evaluation.labels)
+                && !has(self.evaluation.annotations) && !has(self.evaluation.volumes) && !has(self.evaluation.podSecurityContext)
+                && !has(self.evaluation.nodeSelector) && !has(self.evaluation.affinity) && !has(self.evaluation.tolerations)
+                && !has(self.evaluation.priorityClassName) && !has(self.evaluation.runtimeClassName) && !has(self.evaluation.gpus)
+                && self.evaluation.maxConcurrent == 1 && !has(self.evaluation.bestBy) && !has(self.evaluation.patience)
+                && self.evaluation.startTimeoutSeconds == 86400) || (size(self.benchmarks) > 0)
+              message: has no effect without a benchmark; remove it
+              fieldPath: .evaluation
+            - rule: (!has(self.hub.publisher.image) && !has(self.hub.publisher.resources) && !has(self.hub.publisher.env)
+                && !has(self.hub.publisher.envFrom) && !has(self.hub.publisher.volumeMounts) && !has(self.hub.publisher.securityContext)
+                && !has(self.hub.publisher.imagePullPolicy) && !has(self.hub.publisher.imagePullSecrets) && !has(self.hub.publisher.labels)
+                && !has(self.hub.publisher.annotations) && !has(self.hub.publisher.volumes) && !has(self.hub.publisher.podSecurityContext)
+                && !has(self.hub.publisher.nodeSelector) && !has(self.hub.publisher.affinity) && !has(self.hub.publisher.tolerations)
+                && !has(self.hub.publisher.priorityClassName) && !has(self.hub.publisher.runtimeClassName)) || (has(self.hub.repo)
+                || size(self.benchmarks) > 0)
+              message: has no effect without hub.repo or a benchmark; remove it
+              fieldPath: .hub.publisher
+            - rule: (!has(self.trainerArgs.ddp_broadcast_buffers)) || (self.training.sharding == 'DDP')
+              message: has no effect without training.sharding DDP; remove it
+              fieldPath: .trainerArgs.ddp_broadcast_buffers
+            - rule: (!has(self.trainerArgs.ddp_bucket_cap_mb)) || (self.training.sharding == 'DDP')
+              message: has no effect without training.sharding DDP; remove it
+              fieldPath: .trainerArgs.ddp_bucket_cap_mb
+            - rule: (!has(self.trainerArgs.ddp_find_unused_parameters)) || (self.training.sharding == 'DDP')
+              message: has no effect without training.sharding DDP; remove it
+              fieldPath: .trainerArgs.ddp_find_unused_parameters
+            - rule: (!has(self.trainerArgs.ddp_static_graph)) || (self.training.sharding == 'DDP')
+              message: has no effect without training.sharding DDP; remove it
+              fieldPath: .trainerArgs.ddp_static_graph
+            - rule: (!has(self.trainerArgs.gradient_checkpointing_kwargs)) || (self.training.gradientCheckpointing)
+              message: has no effect without training.gradientCheckpointing; remove it
+              fieldPath: .trainerArgs.gradient_checkpointing_kwargs
+            - rule: (!has(self.trainerArgs.optim_target_modules)) || (has(self.trainerArgs.optim) && (self.trainerArgs.optim.startsWith('galore')
+                || self.trainerArgs.optim.startsWith('apollo')))
+              message: has no effect without a galore or apollo optimiser in trainerArgs.optim; remove it
+              fieldPath: .trainerArgs.optim_target_modules
+            - rule: (!has(self.trainerArgs.liger_kernel_config)) || (has(self.trainerArgs.use_liger_kernel) && self.trainerArgs.use_liger_kernel)
+              message: has no effect without trainerArgs.use_liger_kernel; remove it
+              fieldPath: .trainerArgs.liger_kernel_config
+            - rule: (!has(self.sandbox.image) && !has(self.sandbox.resources) && !has(self.sandbox.env) && !has(self.sandbox.envFrom)
+                && !has(self.sandbox.volumeMounts) && !has(self.sandbox.securityContext) && !has(self.sandbox.imagePullPolicy)
+                && !has(self.sandbox.imagePullSecrets) && !has(self.sandbox.labels) && !has(self.sandbox.annotations)
+                && !has(self.sandbox.volumes) && !has(self.sandbox.podSecurityContext) && !has(self.sandbox.nodeSelector)
+                && !has(self.sandbox.affinity) && !has(self.sandbox.tolerations) && !has(self.sandbox.priorityClassName)
+                && !has(self.sandbox.runtimeClassName) && self.sandbox.provider == "Builtin" && !has(self.sandbox.secretName)
+                && self.sandbox.e2b.maxConcurrent == 20 && self.sandbox.e2b.creationsPerSecond == 1.0 && !has(self.sandbox.e2b.template)
+                && self.sandbox.replicas == 2 && self.sandbox.workers == 2 && self.sandbox.isolation == "Landlock"
+                && !has(self.sandbox.existingRouter)) || (self.benchmarks.exists(b, b.name in ['lcb', 'lcb_v4']
+                || (has(b.reward) && b.reward.name in ['code', 'binary_code', 'weighted_binary_code_reward', 'cf_code',
+                'ioi_code'])))
+              message: has no effect without a reward or a benchmark that runs code; remove it
+              fieldPath: .sandbox
+            - rule: (!has(self.trainerArgs.packing_strategy)) || (self.sequences.packing)
+              message: has no effect without sequences.packing; remove it
+              fieldPath: .trainerArgs.packing_strategy
           status:
             type: object
             properties:

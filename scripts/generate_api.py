@@ -65,7 +65,8 @@ def _sections(path: str, node: Json, seen: dict[str, str], fixed_fields: tuple[s
         fixed = (
             " Fixed once training starts." if f"{path}.{name}".removeprefix("spec.") in fixed_fields else ""
         )
-        rows.append(f"| `{name}` | {_type(child)} | {shown} | {child.get('description', '')}{fixed} |")
+        meaning = child["description"].replace("|", "\\|")
+        rows.append(f"| `{name}` | {_type(child)} | {shown} | {meaning}{fixed} |")
     yield f"### `{path}`\n\n" + "\n".join(rows) + "\n"
     for name, child in node["properties"].items():
         yield from _sections(f"{path}.{name}", child, seen, fixed_fields)
@@ -74,7 +75,8 @@ def _sections(path: str, node: Json, seen: dict[str, str], fixed_fields: tuple[s
 def reference() -> str:
     intro = (
         "`kubectl explain grporun.spec` shows the same text on a cluster. A part that another kind "
-        "shares\nwith a GRPORun is listed only under GRPORun."
+        "shares\nwith a GRPORun is listed only under GRPORun. A field that the rest of the spec leaves without "
+        "effect,\nsuch as `rollout.sidecar` with another engine, is refused unless it holds its default."
     )
     parts, seen = [f"<!-- {NOTICE} -->\n# Fields\n\n{intro}\n"], dict[str, str]()
     for kind, model in RESOURCES.items():

@@ -3,7 +3,9 @@
 import dataclasses
 import enum
 import json
+import re
 import sys
+import textwrap
 import typing
 from typing import Any
 
@@ -59,6 +61,17 @@ def annotation(field: dataclasses.Field[Any]) -> tuple[str, str]:
     raise TypeError(f"{field.name}: no manifest type for {field.type}; add it to MANAGED_ARGS or here")
 
 
+def described(field: dataclasses.Field[Any]) -> str:
+    """The first sentence of TRL's help, as source text that fits the lines."""
+    help_ = " ".join(field.metadata["help"].replace("%%", "%").split())
+    help_ = help_.replace("\N{GREEK SMALL LETTER ALPHA}", "alpha").replace(
+        "\N{GREEK SMALL LETTER RHO}", "rho"
+    )
+    first = re.split(r"(?<!e\.g\.)(?<!i\.e\.)(?<=\.) (?=[A-Z`'])", help_)[0].rstrip(".") + "."
+    lines = textwrap.wrap(first, 84, drop_whitespace=False, break_on_hyphens=False)
+    return " ".join(json.dumps(line, ensure_ascii=False) for line in lines)
+
+
 def options(config: str) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in dataclasses.fields(getattr(trl, config)) if field.init}
 
@@ -68,7 +81,7 @@ def module(config: str, model: str, managed: dict[str, str]) -> str:
     for name, field in sorted(options(config).items()):
         if name not in managed:
             kind, bounds = annotation(field)
-            lines.append(f'    {name}: {kind} | None = Field(None, {bounds}description="TRL\'s `{name}`.")')
+            lines.append(f"    {name}: {kind} | None = Field(None, {bounds}description={described(field)})")
     return "\n".join(lines) + "\n"
 
 

@@ -1,6 +1,7 @@
 """`grpo run --cpu`: the changes that put a run in one process on the CPU, with the same batch."""
 
 from grpo_api.base import Json
+from grpo_api.modes import unread_fields
 from grpo_api.overrides import assign, parts_of
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.run import Run
@@ -37,9 +38,17 @@ def _changes(spec: RunSpec) -> Json:
     return changes
 
 
+def _all_changes(spec: RunSpec) -> Json:
+    """With the removal of the fields that nothing reads any more, such as the sidecar's."""
+    changes, moved = _changes(spec), spec.to_json()
+    for path, value in changes.items():
+        assign(moved, path, value)
+    return changes | dict.fromkeys(found.field for found in unread_fields(type(spec).model_validate(moved)))
+
+
 def _moved(run: Run, source: str) -> Run:
     document = run.to_json()
-    for path, value in _changes(run.spec).items():
+    for path, value in _all_changes(run.spec).items():
         assign(document["spec"], path, value)
     return parse_run(document, source)
 
@@ -47,7 +56,7 @@ def _moved(run: Run, source: str) -> Run:
 def on_cpu(obj: Run | GRPOSweep, source: str) -> Run | GRPOSweep:
     if isinstance(obj, Run):
         return _moved(obj, source)
-    document, shared, variants = obj.to_json(), _changes(obj.spec.template.spec), []
+    document, shared, variants = obj.to_json(), _all_changes(obj.spec.template.spec), []
     for path, value in shared.items():
         assign(document["spec"]["template"]["spec"], path, value)
     # Each run becomes a variant, with those of its changes that the template's do not already make.
@@ -55,7 +64,7 @@ def on_cpu(obj: Run | GRPOSweep, source: str) -> Run | GRPOSweep:
         replaced = tuple(".".join(parts_of(path)) + "." for path, _ in own)
         further = {
             path: value
-            for path, value in _changes(member.run.spec).items()
+            for path, value in _all_changes(member.run.spec).items()
             if shared.get(path) != value or f"{path}.".startswith(replaced)
         }
         variants.append({"name": name, "set": dict(own) | further})

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from grpo_api import formats
 from grpo_api.errors import InputError
 from grpo_trainer.episodes import traces as files
 from grpo_trainer.episodes.records import Episode
@@ -16,6 +17,7 @@ from grpo_trainer.episodes.records import Episode
 def _file(source: Path, step: int | None) -> Path:
     if not source.is_dir():
         return source
+    formats.RUN_FOLDER.check_folder(source)
     if not (kept := files.by_step(source)):
         raise InputError(
             f"{source}: there are no traces in it. Give the folder of a run with an environment or a "

@@ -8,6 +8,7 @@ from pydantic_core import core_schema
 from grpo_api import API_VERSION, GROUP
 from grpo_api.base import Json, Rule
 from grpo_api.kinds import RESOURCES, plural
+from grpo_api.modes import rules_of
 
 _PHASE = ("Phase", "string", ".status.phase", 0)
 _STEP = ("Step", "string", ".status.display.step", 0)
@@ -38,7 +39,7 @@ def _validation(rule: Rule) -> Json:
 class _SchemaWithRules(GenerateJsonSchema):
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         result = super().model_schema(schema)
-        if rules := getattr(schema["cls"], "rules", ()):
+        if rules := [*getattr(schema["cls"], "rules", ()), *rules_of(schema["cls"])]:
             result["x-kubernetes-validations"] = [_validation(rule) for rule in rules]
         return result
 

@@ -1,25 +1,15 @@
 """The rules that tie a GRPORun's data, rewards, environment and workflow to the rest of its spec."""
 
-import json
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from grpo_api.base import Rule
-from grpo_api.episodes import NOT_FOR_EPISODES, Episodes
+from grpo_api.episodes import NOT_FOR_EPISODES
 
 if TYPE_CHECKING:
     from grpo_api.spec import GRPORunSpec
 
 PLAYS = "(has(self.environment) || has(self.workflow))"
 _GRADED = ("single_turn", "multi_turn")
-_USUAL = Episodes()
-
-
-def _is_at(path: str, value: Any) -> str:
-    """In CEL, which cannot write an object."""
-    if isinstance(value, dict):
-        return " && ".join(_is_at(f"{path}.{name}", part) for name, part in value.items())
-    return f"size({path}) == 0" if value == [] else f"{path} == {json.dumps(value)}"
-
 
 RULES = (
     Rule(
@@ -52,11 +42,6 @@ RULES = (
         "!has(self.environment) || has(self.training.maxSteps)",
         "an environment never runs out of puzzles, so the run needs this to end",
         ".training.maxSteps",
-    ),
-    Rule(
-        f"{PLAYS} || (!has(self.episodes.filter) && {_is_at('self.episodes', _USUAL.to_json())})",
-        "belongs to a run with an environment or a workflow; remove it",
-        ".episodes",
     ),
     Rule(
         f"{PLAYS} || !has(self.algorithm.dynamicSampling)"
@@ -111,7 +96,6 @@ def verdicts(spec: "GRPORunSpec") -> tuple[bool, ...]:
         bool(spec.rewards) and flow == "solver_judge",
         bool(workflow) and any(reward.name == "length" for reward in spec.rewards),
         bool(environment) and spec.training.max_steps is None,
-        not plays and spec.episodes != _USUAL,
         not plays and dynamic is not None and dynamic.needs != "UnequalRewards",
         plays and spec.training.gradient_accumulation_steps != 1,
         plays and spec.algorithm.scale_rewards != "group",

@@ -15,12 +15,12 @@ NOT_FOR_EPISODES = (
     "ds3_gather_for_generation",
     "generation_kwargs",
     "multi_objective_aggregation",
+    "pad_to_multiple_of",
     "router_aux_loss_coef",
     "steps_per_generation",
     "top_entropy_quantile",
     "use_adaptive_entropy",
     "use_transformers_continuous_batching",
-    "use_transformers_paged",
     "vllm_structured_outputs_regex",
 )
 

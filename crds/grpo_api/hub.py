@@ -5,6 +5,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from grpo_api.base import ApiModel, ObjectName, Problem, Rule
+from grpo_api.modes import Mode
 from grpo_api.pods import PodOptions
 
 _WORD = "[A-Za-z0-9_]+([-.][A-Za-z0-9_]+)*"
@@ -46,8 +47,8 @@ class Hub(ApiModel):
     )
     publisher: PodOptions = Field(
         PodOptions(),
-        description="The pods of publish Jobs. From `workers` they take only pull settings, labels, security "
-        "contexts, tolerations and priority.",
+        description="The pods of the Jobs that publish exports or remove them. From `workers` they take only "
+        "pull settings, labels, security contexts, tolerations and priority.",
     )
 
     rules: ClassVar = (
@@ -62,6 +63,9 @@ class Hub(ApiModel):
             "this would give the write token to pods that run your code; name a Secret with a read token",
             ".readSecretName",
         ),
+    )
+    modes: ClassVar = (
+        Mode("revision private overwrite retrySeconds", "hub.repo", "has(self.repo)", lambda hub: hub.repo),
     )
 
     def problems(self) -> list[Problem]:

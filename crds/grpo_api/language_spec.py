@@ -5,12 +5,28 @@ from typing import ClassVar
 from pydantic import Field
 
 from grpo_api.base import Json, Rule
-from grpo_api.benchmarks import MAX_BENCHMARKS, Benchmark
+from grpo_api.benchmarks import LIVECODEBENCH, MAX_BENCHMARKS, Benchmark
+from grpo_api.modes import Mode, options, switched_on
+from grpo_api.rewards import CODE_REWARDS
 from grpo_api.run_spec import RunSpec
 from grpo_api.sandbox import Sandbox
 from grpo_api.sft_args import SFTArgs
 from grpo_api.trainer_args import TrainerArgs
 from grpo_api.training import DataSource, Model, Training
+
+
+def sandbox_mode(*trains_on_code: str) -> Mode:
+    """Takes, in CEL, how training comes to run code."""
+    tests_code = (
+        f"self.benchmarks.exists(b, b.name in {list(LIVECODEBENCH)}"
+        f" || (has(b.reward) && b.reward.name in {list(CODE_REWARDS)}))"
+    )
+    return Mode(
+        "sandbox",
+        "a reward or a benchmark that runs code",
+        " || ".join((*trains_on_code, tests_code)),
+        lambda spec: spec.runs_code or any(benchmark.runs_code for benchmark in spec.benchmarks),
+    )
 
 
 class LanguageRunSpec(RunSpec):
@@ -44,6 +60,29 @@ class LanguageRunSpec(RunSpec):
             "Liger's kernels need a GPU; remove this, or set workers.gpus",
             ".trainerArgs.use_liger_kernel",
         ),
+    )
+    modes: ClassVar[tuple[Mode, ...]] = (
+        *RunSpec.modes,
+        Mode(
+            options("ddp_broadcast_buffers ddp_bucket_cap_mb ddp_find_unused_parameters ddp_static_graph"),
+            "training.sharding DDP",
+            "self.training.sharding == 'DDP'",
+            lambda spec: spec.training.sharding == "DDP",
+        ),
+        Mode(
+            options("gradient_checkpointing_kwargs"),
+            "training.gradientCheckpointing",
+            "self.training.gradientCheckpointing",
+            lambda spec: spec.training.gradient_checkpointing,
+        ),
+        Mode(
+            options("optim_target_modules"),
+            "a galore or apollo optimiser in trainerArgs.optim",
+            "has(self.trainerArgs.optim) && (self.trainerArgs.optim.startsWith('galore')"
+            " || self.trainerArgs.optim.startsWith('apollo'))",
+            lambda spec: (spec.trainer_args.optim or "").startswith(("galore", "apollo")),
+        ),
+        switched_on("use_liger_kernel", "liger_kernel_config"),
     )
 
     def _verdicts(self) -> tuple[bool, ...]:

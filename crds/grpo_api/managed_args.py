@@ -36,6 +36,8 @@ _FIELDS = {
     "trust_remote_code": "model.trustRemoteCode",
     "use_cpu": "workers.gpus",
     "use_vllm": "rollout.engine",
+    "use_transformers_paged": "trainerArgs.use_transformers_continuous_batching",
+    "vllm_importance_sampling_cap": "trainerArgs.vllm_importance_sampling_clip_max",
     "vllm_gpu_memory_utilization": "rollout.gpuMemoryUtilization",
     "vllm_max_model_length": "dataset.maxPromptTokens",
     "vllm_mode": "rollout.engine",
@@ -61,9 +63,23 @@ _REASONS = {
     "the trainer cannot use it; remove it": "auto_find_batch_size length_column_name remove_unused_columns "
     "train_sampling_strategy",
 }
+# An SFTRun takes those of them that SFTConfig has.
+UNREAD_BY_GRPO = {
+    "a GRPORun orders and reads its prompts by itself, from training.seed": "data_seed dataloader_drop_last "
+    "dataloader_in_order dataloader_multiprocessing_context dataloader_num_workers "
+    "dataloader_persistent_workers dataloader_pin_memory dataloader_prefetch_factor",
+    "GRPO's loss has no labels, and counts its tokens by itself": "average_tokens_across_devices "
+    "include_num_input_tokens_seen label_names label_smoothing_factor",
+    "TRL is given no tools and no images": "log_multimodal max_tool_calling_iterations",
+}
 
-MANAGED_ARGS = {name: f"set spec.{field} instead" for name, field in _FIELDS.items()} | {
+_SHARED = {name: f"set spec.{field} instead" for name, field in _FIELDS.items()} | {
     name: reason for reason, names in _REASONS.items() for name in names.split()
+}
+MANAGED_ARGS = _SHARED | {
+    name: f"has no effect, since {reason}; remove it"
+    for reason, names in UNREAD_BY_GRPO.items()
+    for name in names.split()
 }
 
 _SFT_FIELDS = {
@@ -76,7 +92,7 @@ _SFT_FIELDS = {
 MANAGED_SFT_ARGS = (
     {
         name: advice
-        for name, advice in MANAGED_ARGS.items()
+        for name, advice in _SHARED.items()
         if not _FIELDS.get(name, "").startswith(("algorithm", "rollout", "rewards", "dataset", "trainerArgs"))
     }
     | {name: f"set spec.{field} instead" for name, field in _SFT_FIELDS.items()}

@@ -1,10 +1,11 @@
 """What a training pod tells the operator: progress while it runs, and a result when it ends."""
 
-from datetime import datetime
-from typing import Literal
+from datetime import UTC, datetime
+from typing import Self
 
 from pydantic import Field
 
+from grpo_api import formats
 from grpo_api.base import Document
 from grpo_api.benchmarks import Score
 from grpo_api.findings import Finding
@@ -12,6 +13,7 @@ from grpo_api.preflight import Check
 from grpo_api.series import MAX_SERIES, Series
 from grpo_api.status import (
     MAX_EXPORTS,
+    MAX_MESSAGE_CHARS,
     Activity,
     BenchmarkResult,
     Best,
@@ -41,7 +43,7 @@ class Pulse(Document):
 class ProgressReport(Document):
     """Served by rank 0, and kept in the run's folder."""
 
-    format_version: Literal[1] = 1
+    format_version: int = formats.PROGRESS.version
     attempt: int
     idle_seconds: float = Field(0, ge=0, le=1e9, description="Time since any rank did work.")
     silent_ranks: list[Count] = Field([], max_length=16, description="Ranks whose pulse has stopped.")
@@ -94,7 +96,7 @@ class Failure(Document):
 class Result(Document):
     """A termination message. With no failure, it says that the pod's work is complete."""
 
-    format_version: Literal[1] = 1
+    format_version: int = formats.POD_RESULT.version
     failure: Failure | None = None
     report: ProgressReport | None = None
     score: Score | None = None
@@ -102,6 +104,13 @@ class Result(Document):
     inventory: Inventory | None = None
     checks: list[Check] | None = None
     """Of a preflight Job, gravest first."""
+
+    @classmethod
+    def refusing(cls, error: formats.NewerFormat) -> Self:
+        message, now = str(error)[-MAX_MESSAGE_CHARS:], datetime.now(UTC)
+        return cls(
+            failure=Failure(reason=error.reason, message=message, is_retryable=False, rank=0, time=now)
+        )
 
     def encode(self) -> bytes:
         """JSON that fits a termination message: metrics go first, then advice, then the failure's start."""

@@ -11,6 +11,7 @@ from grpo_api.envelope import AccessMode, Checkpoints, Logging, Restarts, Storag
 from grpo_api.evaluation import Evaluation
 from grpo_api.hub import Hub
 from grpo_api.lifecycle import Health, ResumeFrom, Scheduling, Stalls
+from grpo_api.modes import Mode
 from grpo_api.preflight import Preflight
 from grpo_api.rewards import Reward
 from grpo_api.training import Dtype, ModelSource, RowSource, Steps
@@ -86,6 +87,15 @@ class RunSpec(ApiModel):
             "!has(self.evaluation.patience) || size(self.benchmarks) > 0",
             "stopping early needs scores; add a benchmark",
             ".evaluation.patience",
+        ),
+    )
+    modes: ClassVar[tuple[Mode, ...]] = (
+        Mode("evaluation", "a benchmark", "size(self.benchmarks) > 0", lambda spec: spec.benchmarks),
+        Mode(
+            "hub.publisher",  # the Jobs that tidy the volume take its settings too
+            "hub.repo or a benchmark",
+            "has(self.hub.repo) || size(self.benchmarks) > 0",
+            lambda spec: spec.has_side_jobs,
         ),
     )
 

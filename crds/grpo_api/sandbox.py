@@ -3,8 +3,10 @@
 from typing import ClassVar, Literal
 
 from pydantic import Field
+from pydantic.alias_generators import to_camel
 
 from grpo_api.base import ApiModel, ObjectName, Problem, Rule, ShortText
+from grpo_api.modes import Mode
 from grpo_api.pods import PodOptions
 
 
@@ -65,6 +67,21 @@ class Sandbox(PodOptions):
             "self.provider != 'E2B' || self.replicas <= self.e2b.maxConcurrent",
             "each replica needs at least one sandbox; lower replicas or raise e2b.maxConcurrent",
             ".replicas",
+        ),
+    )
+    modes: ClassVar = (
+        Mode("e2b", "provider E2B", "self.provider == 'E2B'", lambda own: own.provider == "E2B"),
+        Mode(
+            "workers isolation",
+            "provider Builtin",
+            "self.provider == 'Builtin'",
+            lambda own: own.provider == "Builtin",
+        ),
+        Mode(
+            " ".join(["replicas", "workers", "isolation", *map(to_camel, PodOptions.model_fields)]),
+            "a router of the run's own, which existingRouter replaces",
+            "!has(self.existingRouter)",
+            lambda own: own.existing_router is None,
         ),
     )
 

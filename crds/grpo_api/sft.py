@@ -6,7 +6,8 @@ from pydantic import Field
 
 from grpo_api.base import ApiModel, Json, Rule, ShortText
 from grpo_api.benchmarks import PLAYED
-from grpo_api.language_spec import LanguageRunSpec
+from grpo_api.language_spec import LanguageRunSpec, sandbox_mode
+from grpo_api.modes import Mode, options
 from grpo_api.sft_args import SFTArgs
 from grpo_api.training import DataSource, Training
 
@@ -85,6 +86,16 @@ class SFTRunSpec(LanguageRunSpec):
             "self.benchmarks.all(b, b.name != 'workflow' && (b.name != 'environment' || has(b.environment)))",
             "an SFTRun has no workflow and no environment; give the benchmark an environment of its own",
             ".benchmarks",
+        ),
+    )
+    modes: ClassVar = (
+        *LanguageRunSpec.modes,
+        sandbox_mode(),
+        Mode(
+            options("packing_strategy"),
+            "sequences.packing",
+            "self.sequences.packing",
+            lambda spec: spec.sequences.packing,
         ),
     )
 

@@ -13,57 +13,142 @@ class SFTArgs(ApiModel):
 
     model_config = ConfigDict(alias_generator=None, protected_namespaces=())
 
-    accelerator_config: Json | None = Field(None, description="TRL's `accelerator_config`.")
-    activation_offloading: bool | None = Field(None, description="TRL's `activation_offloading`.")
-    adam_beta1: float | None = Field(None, description="TRL's `adam_beta1`.")
-    adam_beta2: float | None = Field(None, description="TRL's `adam_beta2`.")
-    adam_epsilon: float | None = Field(None, description="TRL's `adam_epsilon`.")
-    assistant_only_loss: bool | None = Field(None, description="TRL's `assistant_only_loss`.")
+    accelerator_config: Json | None = Field(
+        None, description="Configuration for the internal Accelerate integration."
+    )
+    activation_offloading: bool | None = Field(
+        None, description="Whether to offload the activations to the CPU."
+    )
+    adam_beta1: float | None = Field(
+        None,
+        description="The exponential decay rate for the first moment estimates (momentum) in Adam-based "
+        "optimizers.",
+    )
+    adam_beta2: float | None = Field(
+        None,
+        description="The exponential decay rate for the second moment estimates (variance) in Adam-based "
+        "optimizers.",
+    )
+    adam_epsilon: float | None = Field(
+        None, description="Epsilon value for numerical stability in Adam-based optimizers."
+    )
+    assistant_only_loss: bool | None = Field(
+        None, description="Whether to compute loss only on the assistant part of the sequence."
+    )
     average_tokens_across_devices: bool | None = Field(
-        None, description="TRL's `average_tokens_across_devices`."
+        None, description="Whether or not to average tokens across devices."
     )
-    completion_only_loss: bool | None = Field(None, description="TRL's `completion_only_loss`.")
-    data_seed: int | None = Field(None, description="TRL's `data_seed`.")
-    dataloader_drop_last: bool | None = Field(None, description="TRL's `dataloader_drop_last`.")
-    dataloader_in_order: bool | None = Field(None, description="TRL's `dataloader_in_order`.")
+    completion_only_loss: bool | None = Field(
+        None, description="Whether to compute loss only on the completion part of the sequence."
+    )
+    data_seed: int | None = Field(None, description="Random seed to be used with data samplers.")
+    dataloader_drop_last: bool | None = Field(
+        None, description="Drop the last incomplete batch if it is not divisible by the batch size."
+    )
+    dataloader_in_order: bool | None = Field(
+        None,
+        description="If True (default), the data loader yields batches in the order workers were dispatched.",
+    )
     dataloader_multiprocessing_context: Literal["fork", "spawn", "forkserver"] | None = Field(
-        None, description="TRL's `dataloader_multiprocessing_context`."
+        None,
+        description="The multiprocessing start method to use for data loading workers ('fork', 'spawn', "
+        "or 'forkserver').",
     )
-    dataloader_num_workers: int | None = Field(None, description="TRL's `dataloader_num_workers`.")
+    dataloader_num_workers: int | None = Field(
+        None,
+        description="Number of subprocesses to use for data loading (PyTorch only). 0 means that the data"
+        " will be loaded in the main process.",
+    )
     dataloader_persistent_workers: bool | None = Field(
-        None, description="TRL's `dataloader_persistent_workers`."
+        None,
+        description="If True, the data loader will not shut down the worker processes after a dataset has"
+        " been consumed once.",
     )
-    dataloader_pin_memory: bool | None = Field(None, description="TRL's `dataloader_pin_memory`.")
-    dataloader_prefetch_factor: int | None = Field(None, description="TRL's `dataloader_prefetch_factor`.")
-    dataset_num_proc: int | None = Field(None, description="TRL's `dataset_num_proc`.")
-    ddp_broadcast_buffers: bool | None = Field(None, description="TRL's `ddp_broadcast_buffers`.")
-    ddp_bucket_cap_mb: int | None = Field(None, description="TRL's `ddp_bucket_cap_mb`.")
-    ddp_find_unused_parameters: bool | None = Field(None, description="TRL's `ddp_find_unused_parameters`.")
-    ddp_static_graph: bool | None = Field(None, description="TRL's `ddp_static_graph`.")
-    ddp_timeout: int | None = Field(None, description="TRL's `ddp_timeout`.")
-    debug: list[ShortText] | None = Field(None, max_length=64, description="TRL's `debug`.")
-    eos_token: str | None = Field(None, max_length=4096, description="TRL's `eos_token`.")
-    full_determinism: bool | None = Field(None, description="TRL's `full_determinism`.")
+    dataloader_pin_memory: bool | None = Field(
+        None, description="Whether or not to pin memory for DataLoader."
+    )
+    dataloader_prefetch_factor: int | None = Field(
+        None,
+        description="Number of batches loaded in advance by each worker. 2 means there will be a total of"
+        " 2 * num_workers batches prefetched across all workers.",
+    )
+    dataset_num_proc: int | None = Field(
+        None, description="Number of processes to use for processing the dataset."
+    )
+    ddp_broadcast_buffers: bool | None = Field(
+        None,
+        description="When using distributed training, the value of the flag `broadcast_buffers` passed to"
+        " `DistributedDataParallel`.",
+    )
+    ddp_bucket_cap_mb: int | None = Field(
+        None,
+        description="When using distributed training, the value of the flag `bucket_cap_mb` passed to "
+        "`DistributedDataParallel`.",
+    )
+    ddp_find_unused_parameters: bool | None = Field(
+        None,
+        description="When using distributed training, the value of the flag `find_unused_parameters` "
+        "passed to `DistributedDataParallel`.",
+    )
+    ddp_static_graph: bool | None = Field(
+        None,
+        description="When using distributed training, the value of the flag `static_graph` passed to "
+        "`DistributedDataParallel`.",
+    )
+    ddp_timeout: int | None = Field(
+        None, description="The timeout for `torch.distributed.init_process_group` calls (in seconds)."
+    )
+    debug: list[ShortText] | None = Field(
+        None, max_length=64, description="Enable one or more debug features."
+    )
+    eos_token: str | None = Field(
+        None, max_length=4096, description="Token used to indicate the end of a turn or sequence."
+    )
+    full_determinism: bool | None = Field(
+        None,
+        description="Whether to call enable_full_determinism instead of set_seed for reproducibility in "
+        "distributed training.",
+    )
     gradient_checkpointing_kwargs: Json | None = Field(
-        None, description="TRL's `gradient_checkpointing_kwargs`."
+        None, description="Keyword arguments passed to `gradient_checkpointing_enable()`."
     )
-    ignore_data_skip: bool | None = Field(None, description="TRL's `ignore_data_skip`.")
+    ignore_data_skip: bool | None = Field(
+        None,
+        description="When resuming training, skip fast-forwarding through the dataset to reach the "
+        "previous state.",
+    )
     include_num_input_tokens_seen: bool | None = Field(
-        None, description="TRL's `include_num_input_tokens_seen`."
+        None, description="Whether to track the number of input tokens seen."
     )
-    label_names: list[ShortText] | None = Field(None, max_length=64, description="TRL's `label_names`.")
-    label_smoothing_factor: float | None = Field(None, description="TRL's `label_smoothing_factor`.")
-    liger_kernel_config: Json | None = Field(None, description="TRL's `liger_kernel_config`.")
+    label_names: list[ShortText] | None = Field(
+        None,
+        max_length=64,
+        description="The list of keys in your dictionary of inputs that correspond to the labels.",
+    )
+    label_smoothing_factor: float | None = Field(
+        None, description="Label smoothing factor to prevent overconfidence."
+    )
+    liger_kernel_config: Json | None = Field(None, description="Configuration for Liger Kernel.")
     log_level: Literal["detail", "debug", "info", "warning", "error", "critical", "passive"] | None = Field(
-        None, description="TRL's `log_level`."
+        None, description="Logging level for the main process."
     )
     log_level_replica: (
         Literal["detail", "debug", "info", "warning", "error", "critical", "passive"] | None
-    ) = Field(None, description="TRL's `log_level_replica`.")
-    log_on_each_node: bool | None = Field(None, description="TRL's `log_on_each_node`.")
-    loss_type: Literal["nll", "dft", "chunked_nll"] | None = Field(None, description="TRL's `loss_type`.")
-    model_init_kwargs: Json | None = Field(None, description="TRL's `model_init_kwargs`.")
-    neftune_noise_alpha: float | None = Field(None, description="TRL's `neftune_noise_alpha`.")
+    ) = Field(None, description="Logging level for replica processes in distributed training.")
+    log_on_each_node: bool | None = Field(
+        None,
+        description="When doing a multinode distributed training, whether to log once per node or just "
+        "once on the main node.",
+    )
+    loss_type: Literal["nll", "dft", "chunked_nll"] | None = Field(None, description="Type of loss to use.")
+    model_init_kwargs: Json | None = Field(
+        None,
+        description="Keyword arguments for `AutoModelForCausalLM.from_pretrained`, used when the `model` "
+        "argument of the `SFTTrainer` is provided as a string.",
+    )
+    neftune_noise_alpha: float | None = Field(
+        None, description="If not None, activates NEFTune noise embeddings."
+    )
     optim: (
         Literal[
             "adamw_torch",
@@ -109,33 +194,64 @@ class SFTArgs(ApiModel):
             "stable_adamw",
         ]
         | None
-    ) = Field(None, description="TRL's `optim`.")
-    optim_args: str | None = Field(None, max_length=4096, description="TRL's `optim_args`.")
+    ) = Field(None, description="The optimizer to use.")
+    optim_args: str | None = Field(
+        None,
+        max_length=4096,
+        description="Optional arguments supplied to optimizers such as AnyPrecisionAdamW, AdEMAMix, and "
+        "GaLore.",
+    )
     optim_target_modules: list[ShortText] | None = Field(
-        None, max_length=64, description="TRL's `optim_target_modules`."
+        None, max_length=64, description="The target modules to optimize."
     )
     packing_strategy: Literal["bfd", "bfd_split", "wrapped"] | None = Field(
-        None, description="TRL's `packing_strategy`."
+        None, description="Strategy for packing sequences."
     )
-    pad_to_multiple_of: int | None = Field(None, description="TRL's `pad_to_multiple_of`.")
-    pad_token: str | None = Field(None, max_length=4096, description="TRL's `pad_token`.")
-    padding_free: bool | None = Field(None, description="TRL's `padding_free`.")
+    pad_to_multiple_of: int | None = Field(
+        None, description="If set, the sequences will be padded to a multiple of this value."
+    )
+    pad_token: str | None = Field(None, max_length=4096, description="Deprecated.")
+    padding_free: bool | None = Field(
+        None,
+        description="Whether to perform forward passes without padding by flattening all sequences in the"
+        " batch into a single continuous sequence.",
+    )
     restore_callback_states_from_checkpoint: bool | None = Field(
-        None, description="TRL's `restore_callback_states_from_checkpoint`."
+        None, description="Whether to restore the callback states from the checkpoint."
     )
-    router_aux_loss_coef: float | None = Field(None, description="TRL's `router_aux_loss_coef`.")
-    run_name: str | None = Field(None, max_length=4096, description="TRL's `run_name`.")
-    shuffle_dataset: bool | None = Field(None, description="TRL's `shuffle_dataset`.")
-    skip_memory_metrics: bool | None = Field(None, description="TRL's `skip_memory_metrics`.")
-    tf32: bool | None = Field(None, description="TRL's `tf32`.")
-    torch_compile: bool | None = Field(None, description="TRL's `torch_compile`.")
+    router_aux_loss_coef: float | None = Field(
+        None,
+        description="Coefficient of the load-balancing auxiliary loss for Mixture-of-Experts (MoE) "
+        "models, added to the training loss with this weight.",
+    )
+    run_name: str | None = Field(None, max_length=4096, description="An optional descriptor for the run.")
+    shuffle_dataset: bool | None = Field(None, description="Whether to shuffle the dataset.")
+    skip_memory_metrics: bool | None = Field(
+        None, description="Whether to skip adding memory profiler reports to metrics."
+    )
+    tf32: bool | None = Field(None, description="Enable TF32 mode on Ampere and newer GPUs.")
+    torch_compile: bool | None = Field(
+        None, description="Compile the model using `torch.compile()` for faster training."
+    )
     torch_compile_backend: str | None = Field(
-        None, max_length=4096, description="TRL's `torch_compile_backend`."
+        None, max_length=4096, description="Backend for `torch.compile()`."
     )
-    torch_compile_mode: str | None = Field(None, max_length=4096, description="TRL's `torch_compile_mode`.")
-    torch_empty_cache_steps: int | None = Field(None, description="TRL's `torch_empty_cache_steps`.")
+    torch_compile_mode: str | None = Field(
+        None, max_length=4096, description="Compilation mode for `torch.compile()`."
+    )
+    torch_empty_cache_steps: int | None = Field(
+        None, description="Number of steps to wait before calling `torch.<device>.empty_cache()`."
+    )
     truncation_mode: Literal["keep_end", "keep_start"] | None = Field(
-        None, description="TRL's `truncation_mode`."
+        None, description="Truncation mode to use when the sequence exceeds `max_length`."
     )
-    use_cache: bool | None = Field(None, description="TRL's `use_cache`.")
-    use_liger_kernel: bool | None = Field(None, description="TRL's `use_liger_kernel`.")
+    use_cache: bool | None = Field(
+        None,
+        description="Whether or not to use cache for the model For training, this is usually not needed "
+        "apart from some PEFT methods that uses `past_key_values`.",
+    )
+    use_liger_kernel: bool | None = Field(
+        None,
+        description="Enable Liger Kernel optimizations: transformers patches the model's layers with "
+        "Liger's Triton kernels.",
+    )

@@ -5,12 +5,12 @@ from typing import ClassVar
 
 from pydantic import ByteSize, Field, TypeAdapter
 
-from grpo_api import episode_rules
+from grpo_api import episode_rules, grpo_modes
 from grpo_api.base import Json, Problem, Rule
 from grpo_api.environments import Environment
 from grpo_api.episodes import Episodes, Workflow
-from grpo_api.language_spec import LanguageRunSpec
-from grpo_api.rewards import Reward
+from grpo_api.language_spec import LanguageRunSpec, sandbox_mode
+from grpo_api.rewards import CODE_REWARDS, Reward
 from grpo_api.rollout import Engine, Rollout
 from grpo_api.trainer_args import TrainerArgs
 from grpo_api.training import Algorithm, Dataset, Update
@@ -115,6 +115,11 @@ class GRPORunSpec(LanguageRunSpec):
             ".rollout.overlap",
         ),
         *episode_rules.RULES,
+    )
+    modes: ClassVar = (
+        *LanguageRunSpec.modes,
+        *grpo_modes.MODES,
+        sandbox_mode(f"self.rewards.exists(r, r.name in {list(CODE_REWARDS)})"),
     )
 
     def problems(self) -> list[Problem]:

@@ -13,76 +13,138 @@ class TrainerArgs(ApiModel):
 
     model_config = ConfigDict(alias_generator=None, protected_namespaces=())
 
-    accelerator_config: Json | None = Field(None, description="TRL's `accelerator_config`.")
-    adam_beta1: float | None = Field(None, description="TRL's `adam_beta1`.")
-    adam_beta2: float | None = Field(None, description="TRL's `adam_beta2`.")
-    adam_epsilon: float | None = Field(None, description="TRL's `adam_epsilon`.")
-    average_tokens_across_devices: bool | None = Field(
-        None, description="TRL's `average_tokens_across_devices`."
+    accelerator_config: Json | None = Field(
+        None, description="Configuration for the internal Accelerate integration."
+    )
+    adam_beta1: float | None = Field(
+        None,
+        description="The exponential decay rate for the first moment estimates (momentum) in Adam-based "
+        "optimizers.",
+    )
+    adam_beta2: float | None = Field(
+        None,
+        description="The exponential decay rate for the second moment estimates (variance) in Adam-based "
+        "optimizers.",
+    )
+    adam_epsilon: float | None = Field(
+        None, description="Epsilon value for numerical stability in Adam-based optimizers."
     )
     cache_implementation: str | None = Field(
-        None, max_length=4096, description="TRL's `cache_implementation`."
+        None,
+        max_length=4096,
+        description="Implementation of the cache method for faster generation when use_vllm is set to False.",
     )
-    cast_lm_head_to_fp32: bool | None = Field(None, description="TRL's `cast_lm_head_to_fp32`.")
-    chat_template_kwargs: Json | None = Field(None, description="TRL's `chat_template_kwargs`.")
-    data_seed: int | None = Field(None, description="TRL's `data_seed`.")
-    dataloader_drop_last: bool | None = Field(None, description="TRL's `dataloader_drop_last`.")
-    dataloader_in_order: bool | None = Field(None, description="TRL's `dataloader_in_order`.")
-    dataloader_multiprocessing_context: Literal["fork", "spawn", "forkserver"] | None = Field(
-        None, description="TRL's `dataloader_multiprocessing_context`."
+    cast_lm_head_to_fp32: bool | None = Field(
+        None,
+        description="Whether to cast the language modeling head of the policy and reference models to "
+        "float32.",
     )
-    dataloader_num_workers: int | None = Field(None, description="TRL's `dataloader_num_workers`.")
-    dataloader_persistent_workers: bool | None = Field(
-        None, description="TRL's `dataloader_persistent_workers`."
+    chat_template_kwargs: Json | None = Field(
+        None,
+        description="Additional keyword arguments to pass to the `apply_chat_template` function when "
+        "generating completions.",
     )
-    dataloader_pin_memory: bool | None = Field(None, description="TRL's `dataloader_pin_memory`.")
-    dataloader_prefetch_factor: int | None = Field(None, description="TRL's `dataloader_prefetch_factor`.")
-    ddp_broadcast_buffers: bool | None = Field(None, description="TRL's `ddp_broadcast_buffers`.")
-    ddp_bucket_cap_mb: int | None = Field(None, description="TRL's `ddp_bucket_cap_mb`.")
-    ddp_find_unused_parameters: bool | None = Field(None, description="TRL's `ddp_find_unused_parameters`.")
-    ddp_static_graph: bool | None = Field(None, description="TRL's `ddp_static_graph`.")
-    ddp_timeout: int | None = Field(None, description="TRL's `ddp_timeout`.")
-    debug: list[ShortText] | None = Field(None, max_length=64, description="TRL's `debug`.")
-    delta: float | None = Field(None, description="TRL's `delta`.")
-    disable_dropout: bool | None = Field(None, description="TRL's `disable_dropout`.")
-    ds3_gather_for_generation: bool | None = Field(None, description="TRL's `ds3_gather_for_generation`.")
-    entropy_coef: float | None = Field(None, description="TRL's `entropy_coef`.")
-    entropy_coef_delta: float | None = Field(None, description="TRL's `entropy_coef_delta`.")
-    entropy_coef_max: float | None = Field(None, description="TRL's `entropy_coef_max`.")
-    entropy_coef_min: float | None = Field(None, description="TRL's `entropy_coef_min`.")
-    entropy_target: float | None = Field(None, description="TRL's `entropy_target`.")
-    full_determinism: bool | None = Field(None, description="TRL's `full_determinism`.")
-    generation_kwargs: Json | None = Field(None, description="TRL's `generation_kwargs`.")
+    ddp_broadcast_buffers: bool | None = Field(
+        None,
+        description="When using distributed training, the value of the flag `broadcast_buffers` passed to"
+        " `DistributedDataParallel`.",
+    )
+    ddp_bucket_cap_mb: int | None = Field(
+        None,
+        description="When using distributed training, the value of the flag `bucket_cap_mb` passed to "
+        "`DistributedDataParallel`.",
+    )
+    ddp_find_unused_parameters: bool | None = Field(
+        None,
+        description="When using distributed training, the value of the flag `find_unused_parameters` "
+        "passed to `DistributedDataParallel`.",
+    )
+    ddp_static_graph: bool | None = Field(
+        None,
+        description="When using distributed training, the value of the flag `static_graph` passed to "
+        "`DistributedDataParallel`.",
+    )
+    ddp_timeout: int | None = Field(
+        None, description="The timeout for `torch.distributed.init_process_group` calls (in seconds)."
+    )
+    debug: list[ShortText] | None = Field(
+        None, max_length=64, description="Enable one or more debug features."
+    )
+    delta: float | None = Field(
+        None, description="Enables the upper clipping bound in two-sided GRPO loss when set to a float."
+    )
+    disable_dropout: bool | None = Field(None, description="Whether to disable dropout in the model.")
+    ds3_gather_for_generation: bool | None = Field(
+        None, description="This setting applies to DeepSpeed ZeRO-3."
+    )
+    entropy_coef: float | None = Field(
+        None, description="Coefficient of the entropy regularization term in the loss."
+    )
+    entropy_coef_delta: float | None = Field(
+        None, description="Step size for adjusting the entropy coefficient during adaptive entropy control."
+    )
+    entropy_coef_max: float | None = Field(
+        None, description="Upper bound for the entropy coefficient when using adaptive entropy control."
+    )
+    entropy_coef_min: float | None = Field(
+        None, description="Lower bound for the entropy coefficient when using adaptive entropy control."
+    )
+    entropy_target: float | None = Field(
+        None, description="Target mean per-token entropy (nats) for adaptive entropy control."
+    )
+    full_determinism: bool | None = Field(
+        None,
+        description="Whether to call enable_full_determinism instead of set_seed for reproducibility in "
+        "distributed training.",
+    )
+    generation_kwargs: Json | None = Field(
+        None,
+        description="Additional keyword arguments to pass to `GenerationConfig` (if using transformers) "
+        "or `SamplingParams` (if using vLLM) when sampling completions.",
+    )
     gradient_checkpointing_kwargs: Json | None = Field(
-        None, description="TRL's `gradient_checkpointing_kwargs`."
+        None, description="Keyword arguments passed to `gradient_checkpointing_enable()`."
     )
-    ignore_data_skip: bool | None = Field(None, description="TRL's `ignore_data_skip`.")
+    ignore_data_skip: bool | None = Field(
+        None,
+        description="When resuming training, skip fast-forwarding through the dataset to reach the "
+        "previous state.",
+    )
     importance_sampling_level: Literal["token", "sequence"] | None = Field(
-        None, description="TRL's `importance_sampling_level`."
+        None,
+        description="Controls whether importance sampling ratios are computed at the `'token'` or "
+        "`'sequence'` level.",
     )
-    include_num_input_tokens_seen: bool | None = Field(
-        None, description="TRL's `include_num_input_tokens_seen`."
-    )
-    label_names: list[ShortText] | None = Field(None, max_length=64, description="TRL's `label_names`.")
-    label_smoothing_factor: float | None = Field(None, description="TRL's `label_smoothing_factor`.")
-    liger_kernel_config: Json | None = Field(None, description="TRL's `liger_kernel_config`.")
+    liger_kernel_config: Json | None = Field(None, description="Configuration for Liger Kernel.")
     log_level: Literal["detail", "debug", "info", "warning", "error", "critical", "passive"] | None = Field(
-        None, description="TRL's `log_level`."
+        None, description="Logging level for the main process."
     )
     log_level_replica: (
         Literal["detail", "debug", "info", "warning", "error", "critical", "passive"] | None
-    ) = Field(None, description="TRL's `log_level_replica`.")
-    log_multimodal: bool | None = Field(None, description="TRL's `log_multimodal`.")
-    log_on_each_node: bool | None = Field(None, description="TRL's `log_on_each_node`.")
-    log_unique_prompts: bool | None = Field(None, description="TRL's `log_unique_prompts`.")
-    max_tool_calling_iterations: int | None = Field(None, description="TRL's `max_tool_calling_iterations`.")
-    model_init_kwargs: Json | None = Field(None, description="TRL's `model_init_kwargs`.")
-    multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] | None = Field(
-        None, description="TRL's `multi_objective_aggregation`."
+    ) = Field(None, description="Logging level for replica processes in distributed training.")
+    log_on_each_node: bool | None = Field(
+        None,
+        description="When doing a multinode distributed training, whether to log once per node or just "
+        "once on the main node.",
     )
-    neftune_noise_alpha: float | None = Field(None, description="TRL's `neftune_noise_alpha`.")
-    num_completions_to_print: int | None = Field(None, description="TRL's `num_completions_to_print`.")
-    off_policy_mask_threshold: float | None = Field(None, description="TRL's `off_policy_mask_threshold`.")
+    log_unique_prompts: bool | None = Field(None, description="Whether to log unique prompts.")
+    model_init_kwargs: Json | None = Field(
+        None,
+        description="Keyword arguments for `transformers.AutoModelForCausalLM.from_pretrained`, used when"
+        " the `model` argument of the `GRPOTrainer` is provided as a string.",
+    )
+    multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] | None = Field(
+        None, description="Method to aggregate multiple reward functions."
+    )
+    neftune_noise_alpha: float | None = Field(
+        None, description="If not None, activates NEFTune noise embeddings."
+    )
+    num_completions_to_print: int | None = Field(
+        None, description="Number of completions to print with `rich`."
+    )
+    off_policy_mask_threshold: float | None = Field(
+        None, description="Threshold for off-policy sequence masking."
+    )
     optim: (
         Literal[
             "adamw_torch",
@@ -128,67 +190,141 @@ class TrainerArgs(ApiModel):
             "stable_adamw",
         ]
         | None
-    ) = Field(None, description="TRL's `optim`.")
-    optim_args: str | None = Field(None, max_length=4096, description="TRL's `optim_args`.")
+    ) = Field(None, description="The optimizer to use.")
+    optim_args: str | None = Field(
+        None,
+        max_length=4096,
+        description="Optional arguments supplied to optimizers such as AnyPrecisionAdamW, AdEMAMix, and "
+        "GaLore.",
+    )
     optim_target_modules: list[ShortText] | None = Field(
-        None, max_length=64, description="TRL's `optim_target_modules`."
+        None, max_length=64, description="The target modules to optimize."
     )
-    pad_to_multiple_of: int | None = Field(None, description="TRL's `pad_to_multiple_of`.")
-    ref_model_mixup_alpha: float | None = Field(None, description="TRL's `ref_model_mixup_alpha`.")
-    ref_model_sync_steps: int | None = Field(None, description="TRL's `ref_model_sync_steps`.")
+    pad_to_multiple_of: int | None = Field(
+        None,
+        description="If set, the prompts ids and completions ids will be padded to a multiple of this value.",
+    )
+    ref_model_mixup_alpha: float | None = Field(
+        None,
+        description="α parameter from the TR-DPO paper, which controls the mix between the current policy"
+        " and the previous reference policy during updates.",
+    )
+    ref_model_sync_steps: int | None = Field(
+        None,
+        description="τ parameter from the TR-DPO paper, which determines how frequently the current "
+        "policy is synchronized with the reference policy.",
+    )
     restore_callback_states_from_checkpoint: bool | None = Field(
-        None, description="TRL's `restore_callback_states_from_checkpoint`."
+        None, description="Whether to restore the callback states from the checkpoint."
     )
-    router_aux_loss_coef: float | None = Field(None, description="TRL's `router_aux_loss_coef`.")
-    run_name: str | None = Field(None, max_length=4096, description="TRL's `run_name`.")
-    sapo_temperature_neg: float | None = Field(None, description="TRL's `sapo_temperature_neg`.")
-    sapo_temperature_pos: float | None = Field(None, description="TRL's `sapo_temperature_pos`.")
-    shuffle_dataset: bool | None = Field(None, description="TRL's `shuffle_dataset`.")
-    skip_memory_metrics: bool | None = Field(None, description="TRL's `skip_memory_metrics`.")
+    router_aux_loss_coef: float | None = Field(
+        None,
+        description="Coefficient of the load-balancing auxiliary loss for Mixture-of-Experts (MoE) "
+        "models, added to the training loss with this weight.",
+    )
+    run_name: str | None = Field(None, max_length=4096, description="An optional descriptor for the run.")
+    sapo_temperature_neg: float | None = Field(
+        None,
+        description="Temperature for tokens with non-positive advantage scores used in the `sapo` loss "
+        "function.",
+    )
+    sapo_temperature_pos: float | None = Field(
+        None,
+        description="Temperature for tokens with positive advantage scores used in the `sapo` loss function.",
+    )
+    shuffle_dataset: bool | None = Field(None, description="Whether to shuffle the training dataset.")
+    skip_memory_metrics: bool | None = Field(
+        None, description="Whether to skip adding memory profiler reports to metrics."
+    )
     steps_per_generation: int | None = Field(
-        None, ge=1, le=65536, description="TRL's `steps_per_generation`."
+        None, ge=1, le=65536, description="Number of steps per generation."
     )
-    sync_ref_model: bool | None = Field(None, description="TRL's `sync_ref_model`.")
-    tf32: bool | None = Field(None, description="TRL's `tf32`.")
-    top_entropy_quantile: float | None = Field(None, description="TRL's `top_entropy_quantile`.")
-    torch_compile: bool | None = Field(None, description="TRL's `torch_compile`.")
+    sync_ref_model: bool | None = Field(
+        None,
+        description="Whether to synchronize the reference model with the active model every "
+        "`ref_model_sync_steps` steps, using the `ref_model_mixup_alpha` parameter.",
+    )
+    tf32: bool | None = Field(None, description="Enable TF32 mode on Ampere and newer GPUs.")
+    top_entropy_quantile: float | None = Field(None, description="ρ parameter from Beyond the 80/20 Rule.")
+    torch_compile: bool | None = Field(
+        None, description="Compile the model using `torch.compile()` for faster training."
+    )
     torch_compile_backend: str | None = Field(
-        None, max_length=4096, description="TRL's `torch_compile_backend`."
+        None, max_length=4096, description="Backend for `torch.compile()`."
     )
-    torch_compile_mode: str | None = Field(None, max_length=4096, description="TRL's `torch_compile_mode`.")
-    torch_empty_cache_steps: int | None = Field(None, description="TRL's `torch_empty_cache_steps`.")
+    torch_compile_mode: str | None = Field(
+        None, max_length=4096, description="Compilation mode for `torch.compile()`."
+    )
+    torch_empty_cache_steps: int | None = Field(
+        None, description="Number of steps to wait before calling `torch.<device>.empty_cache()`."
+    )
     transformers_continuous_batching_config: Json | None = Field(
-        None, description="TRL's `transformers_continuous_batching_config`."
+        None, description="Keyword arguments for `transformers.generation.ContinuousBatchingConfig`."
     )
-    use_adaptive_entropy: bool | None = Field(None, description="TRL's `use_adaptive_entropy`.")
-    use_bias_correction_kl: bool | None = Field(None, description="TRL's `use_bias_correction_kl`.")
-    use_cache: bool | None = Field(None, description="TRL's `use_cache`.")
-    use_liger_kernel: bool | None = Field(None, description="TRL's `use_liger_kernel`.")
+    use_adaptive_entropy: bool | None = Field(
+        None,
+        description="Whether to use adaptive entropy control, introduced in Skywork-OR1 "
+        "(https://huggingface.co/papers/2505.22312).",
+    )
+    use_bias_correction_kl: bool | None = Field(
+        None,
+        description="Whether to multiply the KL term by the importance sampling ratio, so that the KL "
+        "gradient becomes the unbiased reverse-KL gradient, as described in the "
+        "[DeepSeek-V3.2 paper](https://huggingface.co/papers/2512.02556).",
+    )
+    use_cache: bool | None = Field(
+        None,
+        description="Whether or not to use cache for the model For training, this is usually not needed "
+        "apart from some PEFT methods that uses `past_key_values`.",
+    )
+    use_liger_kernel: bool | None = Field(
+        None,
+        description="Enable Liger Kernel optimizations: transformers patches the model's layers with "
+        "Liger's Triton kernels.",
+    )
     use_transformers_continuous_batching: bool | None = Field(
-        None, description="TRL's `use_transformers_continuous_batching`."
+        None,
+        description="Whether to use transformers' continuous batching engine for generating completions.",
     )
-    use_transformers_paged: bool | None = Field(None, description="TRL's `use_transformers_paged`.")
-    vespo_k_neg: float | None = Field(None, description="TRL's `vespo_k_neg`.")
-    vespo_k_pos: float | None = Field(None, description="TRL's `vespo_k_pos`.")
-    vespo_lambda_neg: float | None = Field(None, description="TRL's `vespo_lambda_neg`.")
-    vespo_lambda_pos: float | None = Field(None, description="TRL's `vespo_lambda_pos`.")
-    vllm_enable_sleep_mode: bool | None = Field(None, description="TRL's `vllm_enable_sleep_mode`.")
-    vllm_importance_sampling_cap: float | None = Field(
-        None, description="TRL's `vllm_importance_sampling_cap`."
+    vespo_k_neg: float | None = Field(
+        None, description="k parameter for negative advantages, it is the power exponent in the VESPO loss."
+    )
+    vespo_k_pos: float | None = Field(
+        None, description="k parameter for positive advantages, it is the power exponent in the VESPO loss."
+    )
+    vespo_lambda_neg: float | None = Field(
+        None,
+        description="lambda parameter for negative advantages, it is the exponential decay factor in the "
+        "VESPO loss.",
+    )
+    vespo_lambda_pos: float | None = Field(
+        None,
+        description="lambda parameter for positive advantages, it is the decay factor in the VESPO loss.",
+    )
+    vllm_enable_sleep_mode: bool | None = Field(
+        None, description="Enable vLLM sleep mode to offload weights/cache during the optimizer step."
     )
     vllm_importance_sampling_clip_max: float | None = Field(
-        None, description="TRL's `vllm_importance_sampling_clip_max`."
+        None, description="Importance sampling upper bound C_max used by `vllm_importance_sampling_mode`."
     )
     vllm_importance_sampling_clip_min: float | None = Field(
-        None, description="TRL's `vllm_importance_sampling_clip_min`."
+        None, description="Importance sampling lower bound C_min used by `vllm_importance_sampling_mode`."
     )
     vllm_importance_sampling_correction: bool | None = Field(
-        None, description="TRL's `vllm_importance_sampling_correction`."
+        None,
+        description="Whether to apply Importance Sampling (IS) to correct for the mismatch between vLLM "
+        "completion logprobs and recomputed training logprobs.",
     )
     vllm_importance_sampling_mode: (
         Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] | None
-    ) = Field(None, description="TRL's `vllm_importance_sampling_mode`.")
-    vllm_model_impl: str | None = Field(None, max_length=4096, description="TRL's `vllm_model_impl`.")
+    ) = Field(
+        None,
+        description="Specifies how Importance Sampling (IS) is performed when "
+        "vllm_importance_sampling_correction=True.",
+    )
+    vllm_model_impl: str | None = Field(
+        None, max_length=4096, description="Model implementation to use for vLLM."
+    )
     vllm_structured_outputs_regex: str | None = Field(
-        None, max_length=4096, description="TRL's `vllm_structured_outputs_regex`."
+        None, max_length=4096, description="Regex for vLLM structured outputs."
     )

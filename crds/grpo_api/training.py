@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, PrivateAttr
 
 from grpo_api.base import ApiModel, Json, ObjectName, PathText, Problem, Rule, ShortText
+from grpo_api.modes import Mode
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 Loss = Literal["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"]
@@ -63,6 +64,7 @@ class ModelSource(ApiModel):
             "set exactly one of name (a Hub id or a folder) and fromRun (another run's export)",
         ),
     )
+    modes: ClassVar = (Mode("revision", "a Hub id in name", "has(self.name)", lambda model: model.name),)
 
     def problems(self) -> list[Problem]:
         return self.broken((self.name is None) == (self.from_run is None))

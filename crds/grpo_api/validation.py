@@ -14,6 +14,7 @@ from grpo_api.base import ApiModel, Json, Problem
 from grpo_api.errors import InputError
 from grpo_api.kinds import RESOURCES
 from grpo_api.managed_args import MANAGED_ARGS, MANAGED_SFT_ARGS
+from grpo_api.modes import unread_fields
 from grpo_api.run import RUNS, GRPORun, Resource, RetrieverRun, Run, SFTRun
 from grpo_api.sft_args import SFTArgs
 from grpo_api.trainer_args import TrainerArgs
@@ -142,7 +143,7 @@ def cross_field_problems(value: Any, path: str) -> Iterator[Problem]:
         for index, item in enumerate(value):
             yield from cross_field_problems(item, f"{path}[{index}]")
     elif isinstance(value, ApiModel):
-        for problem in value.problems():
+        for problem in [*value.problems(), *unread_fields(value)]:
             yield Problem(f"{path}.{problem.field}".strip("."), problem.message)
         for name, field in type(value).model_fields.items():
             yield from cross_field_problems(getattr(value, name), f"{path}.{field.alias or name}")

@@ -7,6 +7,7 @@ from enum import Enum, auto
 
 from pydantic import ValidationError
 
+from grpo_api import formats
 from grpo_api.base import Json
 from grpo_api.reports import Result
 from grpo_operator import pod_state
@@ -39,8 +40,14 @@ class Ended:
 
 def result_of(pod: Json, container: str) -> Result | None:
     ended = pod_state.state(pod, container, "terminated") or {}
+    where = f"Pod {pod['metadata']['name']}"
     try:
-        return Result.model_validate_json(ended.get("message", ""))
+        formats.POD_RESULT.check(message := ended.get("message", ""), where)
+        result = Result.model_validate_json(message)
+        formats.PROGRESS.check(result.report and result.report.to_json(), where)
+        return result
+    except formats.NewerFormat as error:
+        return Result.refusing(error)
     except ValidationError:
         return None
 

@@ -16,6 +16,8 @@ class Observed:
     """Those of the user's own claims in the spec that exist."""
     serves_pytorchjob: bool = False
     report: ProgressReport | None = None
+    newer_report: str | None = None
+    """The refusal of a report whose format is newer than this operator."""
     source: Json | None = None
     """The run that spec.model.fromRun names, until its export has been chosen."""
     rejection: str | None = None

@@ -6,6 +6,7 @@ import aiohttp
 from pydantic import ValidationError
 from yarl import URL
 
+from grpo_api import formats
 from grpo_api.base import Json
 from grpo_api.reports import MAX_PROGRESS_BYTES, PROGRESS_PATH, ProgressReport
 from grpo_operator import pod_state
@@ -30,7 +31,10 @@ def _address(pod: Json) -> URL | None:
 
 
 async def fetch_report(session: aiohttp.ClientSession, pod: Json) -> ProgressReport | None:
-    """None when there is no valid answer. The pod runs users' code, so its answer is not trusted."""
+    """None when there is no valid answer. The pod runs users' code, so its answer is not trusted.
+
+    Raises NewerFormat if the pod's image is too new for this operator.
+    """
     if (url := _address(pod)) is None:
         return None
     body = b""
@@ -41,6 +45,7 @@ async def fetch_report(session: aiohttp.ClientSession, pod: Json) -> ProgressRep
             async for chunk in response.content.iter_any():
                 if len(body := body + chunk) > MAX_PROGRESS_BYTES:
                     return None
+        formats.PROGRESS.check(body, f"Pod {pod['metadata']['name']}")
         return ProgressReport.model_validate_json(body)
     except (aiohttp.ClientError, TimeoutError, ValidationError) as error:
         logger.debug("No progress from %s: %s", pod["metadata"]["name"], error)

@@ -11,6 +11,7 @@ from functools import partial
 import aiohttp
 
 from grpo_api.base import Json
+from grpo_api.formats import NewerFormat
 from grpo_api.reports import ProgressReport
 from grpo_api.run import Run
 from grpo_api.status import Status
@@ -69,11 +70,15 @@ class Reconciler:
 
     async def reconcile(self, key: Key) -> float | None:
         """Returns the seconds until the next pass is due, if one is even when nothing changes."""
-        report = await self._poll(key)  # a slow pod must hold none of the places that other runs wait for
+        report, newer = None, None
+        try:
+            report = await self._poll(key)  # a slow pod must hold none of the places that other runs wait for
+        except NewerFormat as error:
+            newer = str(error)
         async with self._passes:
-            return await self._pass(key, report)
+            return await self._pass(key, report, newer)
 
-    async def _pass(self, key: Key, report: ProgressReport | None) -> float | None:
+    async def _pass(self, key: Key, report: ProgressReport | None, newer: str | None) -> float | None:
         for fresh in (False, True):
             raw = await self.cluster.get_run(key, fresh=fresh) or {}
             if not raw:
@@ -83,7 +88,9 @@ class Reconciler:
             except InvalidRun as error:
                 await self._refuse(raw, error)
                 return None
-            observed = replace(await self.cluster.observe(run, fresh=fresh), report=report)
+            observed = replace(
+                await self.cluster.observe(run, fresh=fresh), report=report, newer_report=newer
+            )
             planned = plan(run, observed, self.settings, now=self.clock())
             if fresh or _is_harmless(run.status or Status(), planned):
                 break

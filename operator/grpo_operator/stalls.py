@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from grpo_api.contract import stacks_path
+from grpo_api.formats import NewerFormat
 from grpo_api.reports import ProgressReport
 from grpo_api.status import Attempt
 from grpo_operator.draft import Draft
@@ -15,6 +16,10 @@ _RESOLUTION = timedelta(seconds=30)
 def watch(draft: Draft, attempt: Attempt, report: ProgressReport | None) -> Cause | None:
     """Keeps the heartbeat and the Stalled condition of a running attempt. Returns any stall."""
     now, progress = draft.now, draft.status.progress
+    if refusal := draft.observed.newer_report:  # it answers, and a restart would change nothing
+        draft.set(attempt=attempt.model_copy(update={"silence_start_time": None}))
+        draft.condition("Stalled", None, Cause(NewerFormat.reason, refusal))
+        return None
     if report:
         idle = report.idle_seconds
         beat, known = now - timedelta(seconds=round(idle)), attempt.heartbeat_time

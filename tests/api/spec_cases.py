@@ -3,6 +3,7 @@
 The same table checks the Python rules and the schema in a real API server.
 """
 
+from api.mode_cases import CASES as MODE_CASES
 from benchmarks.benchmark_cases import CASES as BENCHMARK_CASES
 from episodes.episode_cases import CASES as EPISODE_CASES
 from episodes.episode_cases import FLOW, PLAYS
@@ -12,6 +13,7 @@ from support.runs import manifest, sft_manifest, sweep_manifest
 
 GPU = {"gpus": 2}
 LIGER = {"use_liger_kernel": True}
+CODE = {"rewards": [{"name": "code"}]}
 E2B = {"provider": "E2B", "secretName": "e2b"}
 ROUTER = {"url": "http://router:8000", "secretName": "router"}
 
@@ -109,13 +111,13 @@ CASES = [
     ),
     ({"trainerArgs": {"adam_beta2": 0.99, "generation_kwargs": {"stop": ["x"]}}}, None, None),
     ({"trainerArgs": {"adam_beta2": "high"}}, "spec.trainerArgs.adam_beta2", "number"),
-    ({"sandbox": E2B}, None, None),
-    ({"sandbox": {"provider": "E2B"}}, "spec.sandbox.secretName", "go together"),
-    ({"sandbox": {"isolation": "Runtime"}}, "spec.sandbox.runtimeClassName", "RuntimeClass"),
-    ({"sandbox": {"existingRouter": ROUTER}}, None, None),
-    ({"sandbox": E2B | {"existingRouter": ROUTER}}, "spec.sandbox.existingRouter", "its own provider"),
+    (CODE | {"sandbox": E2B}, None, None),
+    (CODE | {"sandbox": {"provider": "E2B"}}, "spec.sandbox.secretName", "go together"),
+    (CODE | {"sandbox": {"isolation": "Runtime"}}, "spec.sandbox.runtimeClassName", "RuntimeClass"),
+    (CODE | {"sandbox": {"existingRouter": ROUTER}}, None, None),
+    (CODE | {"sandbox": E2B | {"existingRouter": ROUTER}}, "spec.sandbox.existingRouter", "its own provider"),
     (
-        {"sandbox": E2B | {"replicas": 3, "e2b": {"maxConcurrent": 2}}},
+        CODE | {"sandbox": E2B | {"replicas": 3, "e2b": {"maxConcurrent": 2}}},
         "spec.sandbox.replicas",
         "each replica",
     ),
@@ -182,6 +184,7 @@ _RATES = {"training.learningRate": [1e-6, 1e-5]}
 _SCORED = manifest(benchmarks=[{"name": "aime24"}])
 # Whole objects of the other kinds.
 OBJECTS = [
+    *MODE_CASES,
     *EPISODE_CASES,
     *RETRIEVER_CASES,
     (sft_manifest(), None, None),

@@ -51,6 +51,7 @@ def test_bad_name_is_refused_with_one_that_works(name, reason):
         ({"rewards": [{"name": "binarycode"}]}, "did you mean binary_code?"),
         ({"trainerArgs": {"num_generations": 8}}, "set spec.algorithm.generations instead"),
         ({"trainerArgs": {"adam_beta": 0.9}}, "did you mean adam_beta"),
+        ({"trainerArgs": {"dataloader_num_workers": 2}}, "has no effect, since a GRPORun orders"),
         ({"model": {"revision": 5.3}}, "put it in quotes"),
         ({"workers": {"nodes": "2"}}, "remove the quotes"),
     ],

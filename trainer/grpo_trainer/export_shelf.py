@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from grpo_api import formats
 from grpo_api.contract import export_path
 from grpo_trainer.disk import by_step, remove, replace_text, sync
 
@@ -18,6 +19,12 @@ class ExportShelf:
     def __init__(self, root: Path) -> None:
         self._root, self._folder = root, root / "exports"
         self._record, self._versions = root / "exported.json", root / "versions.json"
+
+    def check_formats(self) -> None:
+        """Of the run's folder and of each export."""
+        formats.RUN_FOLDER.check_folder(self._root)
+        for path in by_step(self._folder).values():
+            formats.EXPORT.check_folder(path)
 
     def present(self) -> list[int]:
         return list(by_step(self._folder))

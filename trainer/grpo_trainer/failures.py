@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from grpo_api.errors import InputError
+from grpo_api.formats import NewerFormat
 from grpo_api.reports import Failure, Result
 from grpo_api.status import MAX_MESSAGE_CHARS
 from grpo_trainer.benchmarks.outage import Outage
@@ -43,7 +44,7 @@ class Terminated(Exception):
 
 
 def _cause(error: BaseException) -> tuple[str, str, bool]:
-    if isinstance(error, RunFailure):
+    if isinstance(error, RunFailure | NewerFormat):
         return error.reason, str(error), False
     if isinstance(error, RewardError):
         return "RewardFailed", str(error), False

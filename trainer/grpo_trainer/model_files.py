@@ -7,6 +7,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from transformers import AutoTokenizer
 
+from grpo_api import formats
 from grpo_api.training import Model, ModelSource
 from grpo_trainer.failures import RunFailure
 
@@ -47,6 +48,7 @@ def fetch_description(model: ModelSource) -> Path:
         if Path(model.location).is_dir()
         else _download(model, model.revision, _SMALL_FILES)
     )
+    formats.EXPORT.check_folder(folder)
     if not (folder / "config.json").is_file():
         raise not_found(model, "has no config.json. Name a whole Transformers model.")
     return folder

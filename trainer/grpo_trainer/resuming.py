@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from grpo_api import formats
 from grpo_api.run import differing_fields
 from grpo_api.run_spec import RunSpec
 from grpo_trainer.disk import by_step
@@ -25,6 +26,7 @@ _MUST_MATCH = (
 
 
 def foreign_checkpoint(folder: Path, spec: RunSpec) -> Checkpoint:
+    formats.RUN_FOLDER.check_folder(folder)
     step, saved = spec.resume_from and spec.resume_from.step, by_step(folder / "checkpoints")
     for path in (path for number, path in reversed(saved.items()) if step in (None, number)):
         if marker := whole_marker(path):

@@ -7,23 +7,25 @@ import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import ValidationError
 
+from grpo_api import formats
 from grpo_api.base import Document, Json
 from grpo_api.contract import step_folder
 from grpo_api.reports import ProgressReport
 from grpo_api.run import changed_fixed_fields
 from grpo_api.run_spec import RunSpec
 from grpo_trainer.disk import by_step, remove, replace_text, sync
+from grpo_trainer.episodes import traces
 from grpo_trainer.export_shelf import ExportShelf
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.progress import is_finite
 
 logger = logging.getLogger(__name__)
 
-_MARKER = "complete.json"
+(_MARKER,) = formats.CHECKPOINT.files
 _METRICS = "metrics.jsonl"
 STAGED_EXPORT = "export"
 
@@ -35,7 +37,7 @@ class Superseded(Exception):
 class Marker(Document):
     """Written last into a checkpoint."""
 
-    format_version: Literal[1] = 1
+    format_version: int = formats.CHECKPOINT.version
     step: int
     total_steps: int
     sizes: dict[str, int]
@@ -57,7 +59,8 @@ class Checkpoint:
 
 
 def whole_marker(checkpoint: Path) -> Marker | None:
-    """None if the checkpoint is damaged."""
+    """None if the checkpoint is damaged. One of a newer format is refused."""
+    formats.CHECKPOINT.check_folder(checkpoint)
     try:
         marker = Marker.model_validate_json((checkpoint / _MARKER).read_bytes(), extra="ignore")
         is_whole = all((checkpoint / name).stat().st_size == size for name, size in marker.sizes.items())
@@ -79,6 +82,7 @@ class RunFolder:
 
     def take_over(self) -> Checkpoint | None:
         """Shuts out older attempts, clears what they left half done, and finds where to resume."""
+        self._check_formats()
         self._checkpoints.mkdir(parents=True, exist_ok=True)
         self._check_ownership()
         try:
@@ -87,11 +91,21 @@ class RunFolder:
             self._clear_leftovers()
             replace_text(self.root / "attempt", str(self.attempt))
         self._clear_leftovers()
+        formats.RUN_FOLDER.mark(self.root)
         checkpoint = self._newest_whole()
         if checkpoint:
             self.exports.add(checkpoint.path / STAGED_EXPORT, checkpoint.step)
         self._forget_steps_after(checkpoint.step if checkpoint else 0)
         return checkpoint
+
+    def _check_formats(self) -> None:
+        """Of all that an attempt would resume from, replace or prune."""
+        formats.PROGRESS.check_folder(self.root)
+        self.exports.check_formats()
+        for path in by_step(self._checkpoints).values():
+            formats.CHECKPOINT.check_folder(path)
+        for file in traces.by_step(self.root).values():
+            traces.check_format(file)
 
     def _clear_leftovers(self) -> None:
         for leftover in self._checkpoints.glob(".*"):
@@ -121,6 +135,8 @@ class RunFolder:
 
     def commit(self, staged: Path, step: int, total_steps: int) -> None:
         """Makes a finished save, with any export inside it, the newest checkpoint. Then prunes."""
+        if (staged / STAGED_EXPORT).exists():
+            formats.EXPORT.mark(staged / STAGED_EXPORT)
         files = [path for path in staged.rglob("*") if path.is_file()]
         own = [path for path in files if not path.is_relative_to(staged / STAGED_EXPORT)]
         sizes = {str(path.relative_to(staged)): path.stat().st_size for path in own}

@@ -8,6 +8,7 @@ from typing import Any
 
 from grpo_api import API_VERSION
 from grpo_api.base import Json, Problem
+from grpo_api.modes import NO_EFFECT
 from grpo_api.overrides import NoSuchPlace, assign, parts_of
 from grpo_api.run import SPECS
 from grpo_api.run_spec import RunSpec
@@ -156,7 +157,23 @@ class Draft:
         try:
             return parse_run(document(self.kind, "draft", spec), source).spec
         except InvalidRun as error:
-            raise InvalidRun(source, list(map(self._in_recipe_terms, error.problems))) from None
+            problems = error.problems
+        if not any(self._leave_out_unread(spec, problem) for problem in problems):
+            raise InvalidRun(source, list(map(self._in_recipe_terms, problems)))
+        return self.checked(spec)
+
+    def _leave_out_unread(self, spec: Json, problem: Problem) -> bool:
+        """A recipe may hold keys that its own trainer ignored too. What --set asks for is refused instead."""
+        path = ".".join(parts_of(problem.field))
+        is_asked_for = any(f"{own}.".startswith(f"{path}.") for own in self.options.fields)
+        if is_asked_for or not problem.message.startswith(NO_EFFECT) or self.at(path) is None:
+            return False
+        reason = f"spec.{path} {problem.message.partition(';')[0]}"
+        for own in [own for own in self._origins if own.startswith(f"{path}.")]:
+            self.drop(own, Topic.NO_EFFECT, reason)
+        self.drop(path, Topic.NO_EFFECT, reason)
+        assign(spec, path, None)
+        return True
 
     def finish(self) -> Imported:
         for path, value in self.options.fields.items():

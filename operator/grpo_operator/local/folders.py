@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
+from grpo_api import formats
 from grpo_api.base import Json
 from grpo_api.errors import InputError
 from grpo_api.run import Resource, Run
@@ -23,9 +24,12 @@ def save_run(run_dir: Path, run: Json) -> None:
     draft = run_dir / f".{RUN_FILE}.new"
     draft.write_text(json.dumps(run, indent=2) + "\n")
     draft.replace(run_dir / RUN_FILE)
+    if not (run_dir / formats.RUN_FOLDER.files[0]).exists():
+        formats.RUN_FOLDER.mark(run_dir)
 
 
 def load_object(run_dir: Path) -> Resource:
+    formats.RUN_FOLDER.check_folder(run_dir)
     file = run_dir / RUN_FILE
     if not file.is_file():
         raise InputError(f"{run_dir}: this is not a run's folder, as it has no {RUN_FILE}.")
@@ -78,6 +82,7 @@ def source_of(run: Run, shelf: Path) -> tuple[Json, Path] | None:
 
 @contextlib.contextmanager
 def taken(run_dir: Path) -> Iterator[int]:
+    formats.RUN_FOLDER.check_folder(run_dir)
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
         if not (run_dir / RUN_FILE).exists() and any(not p.name.startswith(".") for p in run_dir.iterdir()):

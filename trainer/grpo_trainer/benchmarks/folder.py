@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from grpo_api import formats
 from grpo_api.base import Document, Json
 from grpo_api.benchmarks import Benchmark, Score
 from grpo_api.errors import InputError
@@ -19,8 +20,7 @@ from grpo_trainer.benchmarks.completions import Completion
 
 logger = logging.getLogger(__name__)
 
-SUMMARY = "summary.json"
-_SETTINGS = "settings.json"
+_SETTINGS, SUMMARY = formats.BENCHMARK_RESULTS.files
 _RESULTS = "results.jsonl"
 _COMPLETIONS = "completions.jsonl"
 _SET_ASIDE = "set-aside.jsonl"
@@ -38,6 +38,7 @@ class ProblemResult:
 
 
 class Settings(Document):
+    format_version: int = formats.BENCHMARK_RESULTS.version
     benchmark: Benchmark | RetrievalBenchmark
     data: list[str]
     generation: Json | None = None
@@ -45,6 +46,7 @@ class Settings(Document):
 
 
 class Summary(Score):
+    format_version: int = formats.BENCHMARK_RESULTS.version
     benchmark: str
     completions: int
     paired_problems: int | None = None
@@ -79,14 +81,16 @@ class ResultsFolder:
                 fcntl.flock(lock, fcntl.LOCK_EX)
             except OSError as error:
                 logger.warning("%s cannot be locked (%s); going on without.", self.path, error.strerror)
+            formats.BENCHMARK_RESULTS.check_folder(self.path)
             yield
 
     def finished(self) -> tuple[Settings, list[ProblemResult], Summary] | None:
-        """None unless the folder is complete and can be read."""
+        """None unless the folder is complete and can be read. One of a newer format is refused."""
+        formats.BENCHMARK_RESULTS.check_folder(self.path)
         result = TypeAdapter(ProblemResult)
         try:
             summary = Summary.model_validate_json((self.path / SUMMARY).read_bytes())
-            settings = Settings.model_validate_json((self.path / _SETTINGS).read_bytes())
+            settings = Settings.model_validate_json((self.path / _SETTINGS).read_bytes(), extra="ignore")
             lines = (self.path / _RESULTS).read_bytes().splitlines()
             return settings, [result.validate_python(json.loads(line)) for line in lines], summary
         except (FileNotFoundError, NotADirectoryError, ValidationError, ValueError):

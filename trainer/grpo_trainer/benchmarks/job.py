@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from grpo_api import formats
 from grpo_api.benchmarks import Benchmark, BenchmarkBase, Score, results_path
 from grpo_api.contract import export_path
 from grpo_api.language_spec import LanguageRunSpec
@@ -38,6 +39,7 @@ def score_step(
 
 def settled(benchmark: BenchmarkBase, run_dir: Path, step: int, measure: Measure) -> Score:
     """Safe to repeat. A finished folder needs no export, and only gains a comparison that it lacked."""
+    formats.RUN_FOLDER.check_folder(run_dir)
     folder = ResultsFolder(run_dir / results_path(benchmark.label, step))
     with folder.held():
         finished = folder.finished()

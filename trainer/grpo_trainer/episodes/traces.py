@@ -1,8 +1,10 @@
 """Episodes as JSON Lines, one to a line, and the traces of a run's batches."""
 
+import contextlib
 import gzip
 import json
 import math
+import zlib
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import fields, is_dataclass
@@ -11,12 +13,12 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from grpo_api import formats
 from grpo_api.base import Json
 from grpo_api.contract import step_folder
 from grpo_api.errors import InputError
 from grpo_trainer.episodes.records import Episode
 
-FORMAT_VERSION = 1
 TRACES = "traces"
 _SUFFIX = ".jsonl.gz"
 _LOWEST_LOGPROB = -9999.0  # as vLLM writes one that is not finite
@@ -33,16 +35,13 @@ def _plain(value: Any) -> Any:
 
 
 def row(episode: Episode) -> Json:
-    return {"format_version": FORMAT_VERSION, "reward": episode.reward, **_plain(episode)}
+    return {"format_version": formats.TRACE.version, "reward": episode.reward, **_plain(episode)}
 
 
-def _of_this_format(found: Any, where: str) -> Any:
-    if isinstance(found, dict) and (version := found.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise InputError(
-            f"{where}: it has format {version!r:.20}, and this release reads {FORMAT_VERSION}. Upgrade "
-            "grpo-operator."
-        )
-    return found
+def check_format(path: Path) -> None:
+    """Of a file of a run's traces, by its first line."""
+    with contextlib.suppress(OSError, EOFError, zlib.error), gzip.open(path) as file:
+        formats.TRACE.check(file.readline(), path)
 
 
 def read_episodes(path: Path) -> Iterator[Episode]:
@@ -52,7 +51,8 @@ def read_episodes(path: Path) -> Iterator[Episode]:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
             for number, text in enumerate(file, 1):
                 if text.strip():
-                    yield adapter.validate_python(_of_this_format(json.loads(text), f"{path}, line {number}"))
+                    formats.TRACE.check(found := json.loads(text), f"{path}, line {number}")
+                    yield adapter.validate_python(found)
     except (OSError, EOFError, ValueError) as error:
         cause = "it is no episode" if isinstance(error, ValidationError) else error
         where = f"{path}, line {number}" if number else path

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from grpo_api import formats
 from grpo_api.base import Json
 from grpo_api.benchmarks import Score
 from grpo_api.errors import InputError
@@ -66,6 +67,8 @@ class ScoreReader:
         self._root = folder / "benchmarks"
         self._done: dict[str, set[str]] = {}
         self._scores: dict[str, dict[int, Score]] = {}
+        self.refusal: formats.NewerFormat | None = None
+        """Of a summary that was left out. It is no reason to end training."""
 
     def read(self) -> Scores:
         for label in _names(self._root):
@@ -74,7 +77,11 @@ class ScoreReader:
                 if (step := name.removeprefix("step-")).isdecimal():
                     with contextlib.suppress(OSError, ValidationError):
                         summary = (self._root / label / name / "summary.json").read_bytes()
-                        new[int(step)] = Score.model_validate_json(summary)
+                        try:
+                            formats.BENCHMARK_RESULTS.check(summary, self._root / label / name)
+                            new[int(step)] = Score.model_validate_json(summary)
+                        except formats.NewerFormat as error:
+                            self.refusal = error
                         done.add(name)
             if new:
                 self._scores[label] = dict(sorted((self._scores.get(label, {}) | new).items()))

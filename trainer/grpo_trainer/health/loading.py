@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from grpo_api import formats
 from grpo_api.base import Json
 from grpo_api.errors import InputError
 from grpo_api.run_spec import RunSpec
@@ -26,11 +27,15 @@ def load_history(path: Path) -> History:
     source = find_source(path)
     if not source.is_dir():
         return _from_state(source)
+    formats.RUN_FOLDER.check_folder(source)
+    formats.PROGRESS.check_folder(source)
     history = folder_history(source, read_spec(source))
     # A new run has no rows, or one that is torn. Whole lines with no step among them are something else.
     if not history.step and (file := source / _METRICS).exists() and read_text(file).count("\n") > 1:
         raise InputError(f"{file}: no line is UTF-8 JSON with a step and a loss or reward. {_WHAT_TO_GIVE}")
-    history.scores = ScoreReader(source).read()
+    history.scores = (reader := ScoreReader(source)).read()
+    if reader.refusal:
+        raise reader.refusal
     return history
 
 

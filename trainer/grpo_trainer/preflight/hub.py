@@ -7,6 +7,7 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import RepositoryNotFoundError
 
 from grpo_api.contract import step_revision
+from grpo_api.formats import NewerFormat
 from grpo_api.preflight import Check
 from grpo_api.run import Run
 from grpo_trainer.failures import RunFailure
@@ -31,7 +32,7 @@ def check_hub(run: Run, token: str | None) -> list[Check]:
         with explained(repo):
             found = _check(run, repo, connect(token, _TIMEOUT_SECONDS))
     except Exception as problem:
-        if isinstance(problem, RunFailure) and problem.reason != "HubUnavailable":
+        if isinstance(problem, RunFailure | NewerFormat) and problem.reason != "HubUnavailable":
             found = error("hub", problem.reason, scrubbed(problem))
         else:
             later = "Access was not checked. Training goes ahead, and uploads are retried."

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
+from grpo_api import formats
 from grpo_api.contract import export_path
 from grpo_api.reports import Publication, PublishOrder
 from grpo_api.run import Run
@@ -35,6 +36,8 @@ def _export_files(run_dir: Path, step: int) -> dict[str, Path]:
     # Users' code can write to the volume, and a link to /proc/self/environ would publish the token.
     if link := next((p for p in (run_dir, export.parent, export, *paths) if p.is_symlink()), None):
         raise RunFailure("InvalidExport", f"{link} is a link, which no export holds. Remove it.")
+    formats.RUN_FOLDER.check_folder(run_dir)
+    formats.EXPORT.check_folder(export)
     return {path.relative_to(export).as_posix(): path for path in paths if path.is_file()}
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import httpx
 from huggingface_hub import HfApi, get_session
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
 from pydantic import ValidationError
 
+from grpo_api import formats
 from grpo_api.base import Document
 from grpo_trainer.failures import RunFailure
 
@@ -23,7 +23,7 @@ NO_MODEL = {".gitattributes", CARD, "LICENSE"}
 class Stamp(Document):
     """Says which run wrote a revision. It is committed together with the weights."""
 
-    format_version: Literal[1] = 1
+    format_version: int = formats.HUB_STAMP.version
     run: str
     uid: str
     step: int
@@ -80,7 +80,8 @@ def look(api: HfApi, repo: str, revision: str) -> Branch | None:
     if STAMP in files:
         with tempfile.TemporaryDirectory() as folder, suppress(ValidationError):
             file = api.hf_hub_download(repo, STAMP, revision=info.sha, cache_dir=folder)
-            stamp = Stamp.model_validate_json(Path(file).read_bytes())
+            formats.HUB_STAMP.check(text := Path(file).read_bytes(), f"{repo} at {revision}")
+            stamp = Stamp.model_validate_json(text)
     return Branch(str(info.sha), files, stamp)
 
 

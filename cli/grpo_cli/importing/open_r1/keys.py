@@ -1,5 +1,6 @@
 """Where each key of a recipe goes, or why it goes nowhere."""
 
+from grpo_api.managed_args import UNREAD_BY_GRPO
 from grpo_cli.importing.notes import Topic
 
 SHARED_FIELDS = {
@@ -38,6 +39,8 @@ GRPO_FIELDS = {
     "repetition_penalty": "rollout.repetitionPenalty",
     "log_completions": "logging.completions",
     "vllm_guided_decoding_regex": "trainerArgs.vllm_structured_outputs_regex",
+    "use_transformers_paged": "trainerArgs.use_transformers_continuous_batching",
+    "vllm_importance_sampling_cap": "trainerArgs.vllm_importance_sampling_clip_max",
     "wandb_log_unique_prompts": "trainerArgs.log_unique_prompts",
 }
 SFT_FIELDS = {
@@ -68,6 +71,7 @@ LACKING = {
     "dataset_kwargs chat_template_path": "data is prepared as spec.dataset and spec.model.chatTemplate say",
 }
 LEFT_OUT = {
+    **{(Topic.NO_EFFECT, reason): names for reason, names in UNREAD_BY_GRPO.items()},
     (Topic.TO_DO, "variables are not copied, as they may be secrets; put them in spec.workers.env"): "env",
     (Topic.DIFFERS, "--gpus sets the processes"): "num_processes use_cpu no_cuda",
     (Topic.DIFFERS, "open-r1 reads only dataset_config; use that to choose a subset"): "dataset_configs",

@@ -1,0 +1,98 @@
+"""The fields of a GRPORun that depend on its engine, its loss, or what it trains on."""
+
+from grpo_api.episode_rules import PLAYS
+from grpo_api.modes import Mode, options, switched_on
+
+ENGINE = (
+    "(has(self.rollout.engine) ? self.rollout.engine : self.workers.gpus > 0 ? 'Sidecar' : 'Transformers')"
+)
+_CORRECTION = "self.trainerArgs.vllm_importance_sampling_correction"
+_CLIPPING = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
+
+
+def _either(names: tuple[str, ...]) -> str:
+    return " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def _engine(fields: str, *engines: str) -> Mode:
+    cel = f"{ENGINE} in {list(engines)}"
+    return Mode(fields, f"rollout.engine {_either(engines)}", cel, lambda spec: spec.engine in engines)
+
+
+def _loss(fields: str, *losses: str) -> Mode:
+    cel = f"self.algorithm.loss in {list(losses)}"
+    return Mode(fields, f"algorithm.loss {_either(losses)}", cel, lambda spec: spec.algorithm.loss in losses)
+
+
+MODES = (
+    Mode("episodes", "an environment or a workflow", PLAYS, lambda spec: spec.has_episodes),
+    Mode(
+        options("shuffle_dataset"),
+        "a dataset",
+        "has(self.dataset)",
+        lambda spec: spec.dataset,
+    ),
+    Mode(
+        "update.maxTokens",
+        "update.packed",
+        f"self.update.packed || {PLAYS}",
+        lambda spec: spec.update.packed or spec.has_episodes,
+    ),
+    _engine("rollout.sidecar", "Sidecar"),
+    _engine(options("vllm_enable_sleep_mode"), "Colocated"),
+    _engine(
+        options("vllm_importance_sampling_correction vllm_model_impl vllm_structured_outputs_regex"),
+        "Sidecar",
+        "Colocated",
+    ),
+    _engine(options("cache_implementation use_transformers_continuous_batching"), "Transformers"),
+    Mode(
+        "rollout.gpuMemoryUtilization",
+        "a Colocated vLLM, or a sidecar with GPUs",
+        f"{ENGINE} == 'Colocated' || ({ENGINE} == 'Sidecar'"
+        " && (has(self.rollout.gpus) ? self.rollout.gpus : self.workers.gpus) > 0)",
+        lambda spec: spec.engine == "Colocated" or spec.sidecar_gpus,
+    ),
+    Mode(
+        options(" ".join(f"vllm_importance_sampling_{end}" for end in ("mode", "clip_min", "clip_max"))),
+        "vLLM and its importance sampling correction",
+        f"{ENGINE} != 'Transformers' && (!has({_CORRECTION}) || {_CORRECTION})",
+        lambda spec: (
+            spec.engine != "Transformers"
+            and spec.trainer_args.vllm_importance_sampling_correction is not False
+        ),
+    ),
+    Mode(
+        options("ds3_gather_for_generation"),
+        "training.sharding ZeRO3 and rollout.engine Transformers",
+        f"self.training.sharding == 'ZeRO3' && {ENGINE} == 'Transformers'",
+        lambda spec: spec.training.sharding == "ZeRO3" and spec.engine == "Transformers",
+    ),
+    _loss("algorithm.epsilon algorithm.epsilonHigh", *_CLIPPING, "cispo"),
+    _loss(options("delta"), *_CLIPPING),
+    _loss(options("sapo_temperature_neg sapo_temperature_pos"), "sapo"),
+    _loss(options("vespo_k_neg vespo_k_pos vespo_lambda_neg vespo_lambda_pos"), "vespo"),
+    Mode(
+        options("sync_ref_model"),
+        "algorithm.beta",
+        "self.algorithm.beta > 0.0",
+        lambda spec: spec.algorithm.beta,
+    ),
+    Mode(
+        options("use_bias_correction_kl"),
+        "TRL's KL term, which needs algorithm.beta and no algorithm.kl",
+        "self.algorithm.beta > 0.0 && !has(self.algorithm.kl)",
+        lambda spec: spec.algorithm.beta and not spec.algorithm.kl,
+    ),
+    Mode(
+        options("log_unique_prompts num_completions_to_print"),
+        "logging.completions",
+        "self.logging.completions",
+        lambda spec: spec.logging.completions,
+    ),
+    switched_on("sync_ref_model", "ref_model_mixup_alpha ref_model_sync_steps"),
+    switched_on(
+        "use_adaptive_entropy", "entropy_coef_delta entropy_coef_max entropy_coef_min entropy_target"
+    ),
+    switched_on("use_transformers_continuous_batching", "transformers_continuous_batching_config"),
+)

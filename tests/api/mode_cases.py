@@ -1,0 +1,117 @@
+"""Fields that only some modes read, for the table that checks both Python and the API server."""
+
+from support.runs import manifest, merged, retriever_manifest, sft_manifest
+
+GPU = {"workers": {"gpus": 1}}
+CODE = {"rewards": [{"name": "code"}]}
+E2B = {"sandbox": {"provider": "E2B", "secretName": "e2b"}}
+ROUTER = {"sandbox": {"existingRouter": {"url": "http://router:8000", "secretName": "router"}}}
+KL = {"algorithm": {"beta": 0.1}}
+SCORED = {"benchmarks": [{"name": "aime24"}]}
+REPO = {"hub": {"repo": "org/model"}}
+ZERO3 = {"training": {"sharding": "ZeRO3"}}
+PLAYS = {
+    "dataset": None,
+    "rewards": None,
+    "environment": {"mix": [{"name": "sokoban"}]},
+    "training": {"maxSteps": 5},
+}
+_HELD_OUT_CODE = {"name": "custom", "path": "held-out.jsonl", "reward": {"name": "code"}}
+
+
+def engine(name):
+    return {"rollout": {"engine": name}}
+
+
+def loss(name):
+    return {"algorithm": {"loss": name}}
+
+
+def trl(**options):
+    return {"trainerArgs": options}
+
+
+def _nested(path, value):
+    first, _, rest = path.partition(".")
+    return {first: _nested(rest, value) if rest else value}
+
+
+# A field, a value, a spec in which that has an effect, and one in which it has none.
+_OF_GRPO = [
+    ("episodes", {"tries": 1}, PLAYS, {}),
+    ("trainerArgs.shuffle_dataset", False, {}, PLAYS),
+    ("update.maxTokens", 64, PLAYS | {"update": {"packed": False}}, {"update": {"packed": False}}),
+    ("rollout.sidecar", {"args": ["--enforce-eager"]}, GPU, {}),
+    ("rollout.sidecar", {"weightsMedium": "Disk"}, engine("Sidecar"), GPU | engine("Colocated")),
+    ("rollout.gpuMemoryUtilization", 0.5, GPU, engine("Sidecar")),
+    ("rollout.gpuMemoryUtilization", 0.5, engine("Colocated"), GPU | engine("Transformers")),
+    ("trainerArgs.vllm_enable_sleep_mode", True, engine("Colocated"), GPU),
+    ("trainerArgs.vllm_model_impl", "transformers", GPU, {}),
+    ("trainerArgs.cache_implementation", "static", {}, GPU),
+    ("trainerArgs.vllm_importance_sampling_clip_max", 2, GPU, {}),
+    (
+        "trainerArgs.vllm_importance_sampling_mode",
+        "token_mask",
+        GPU | trl(vllm_importance_sampling_correction=True),
+        GPU | trl(vllm_importance_sampling_correction=False),
+    ),
+    ("trainerArgs.ds3_gather_for_generation", False, ZERO3, ZERO3 | GPU),
+    ("algorithm.epsilon", 0.1, loss("cispo"), loss("sapo")),
+    ("trainerArgs.delta", 3, {}, loss("cispo")),
+    ("trainerArgs.sapo_temperature_pos", 2, loss("sapo"), {}),
+    ("trainerArgs.vespo_k_neg", 2, loss("vespo"), {}),
+    ("trainerArgs.sync_ref_model", True, KL, {}),
+    ("trainerArgs.use_bias_correction_kl", False, KL, {"algorithm": {"beta": 0.1, "kl": "abs"}}),
+    ("trainerArgs.log_unique_prompts", True, {"logging": {"completions": True}}, {}),
+    ("trainerArgs.ref_model_sync_steps", 5, KL | trl(sync_ref_model=True), KL | trl(sync_ref_model=False)),
+    ("trainerArgs.entropy_target", 1, trl(use_adaptive_entropy=True), {}),
+    (
+        "trainerArgs.transformers_continuous_batching_config",
+        {"max_memory_percent": 0.4},
+        trl(use_transformers_continuous_batching=True),
+        {},
+    ),
+    ("trainerArgs.ddp_static_graph", True, {}, ZERO3),
+    (
+        "trainerArgs.gradient_checkpointing_kwargs",
+        {"use_reentrant": True},
+        {},
+        {"training": {"gradientCheckpointing": False}},
+    ),
+    ("trainerArgs.optim_target_modules", ["attn"], trl(optim="galore_adamw"), trl(optim="sgd")),
+    ("trainerArgs.liger_kernel_config", {"rope": False}, GPU | trl(use_liger_kernel=True), GPU),
+    ("sandbox", {"replicas": 3}, CODE, SCORED),
+    ("sandbox", {"image": "mine"}, {"benchmarks": [_HELD_OUT_CODE]}, {}),
+    ("sandbox.e2b", {"template": "mine"}, CODE | E2B, CODE),
+    ("sandbox.workers", 4, CODE, CODE | E2B),
+    ("sandbox.nodeSelector", {"pool": "cpu"}, CODE, CODE | ROUTER),
+    ("evaluation", {"maxConcurrent": 2}, SCORED, {}),
+    ("hub.publisher", {"image": "mine"}, SCORED, {}),
+    ("hub.revision", "v1", REPO, {}),
+    ("hub.private", False, REPO, {}),
+    ("model.revision", "v1", {}, {"model": {"name": None, "fromRun": {"name": "warm"}}}),
+]
+_OF_SFT = [
+    ("sandbox", {"replicas": 3}, {"benchmarks": [{"name": "lcb"}]}, SCORED),
+    ("trainerArgs.packing_strategy", "wrapped", {"sequences": {"packing": True}}, {}),
+]
+_OF_RETRIEVER = [("evaluation", {"gpus": 1}, {"benchmarks": [{"name": "fact_f1", "path": "a.jsonl"}]}, {})]
+
+
+def _cases(make, rows):
+    for path, value, read, unread in rows:
+        change = {"spec": _nested(path, value)}
+        yield merged(make(**read), change), None, None
+        yield merged(make(**unread), change), f"spec.{path}", "has no effect"
+
+
+_GIVEN = {"name": "aime24", "completionsPath": "answers.jsonl"}
+CASES = [
+    *_cases(manifest, _OF_GRPO),
+    *_cases(sft_manifest, _OF_SFT),
+    *_cases(retriever_manifest, _OF_RETRIEVER),
+    (manifest(benchmarks=[_GIVEN | {"temperature": 0.6}]), None, None),
+    (manifest(benchmarks=[_GIVEN | {"temperature": 1}]), "spec.benchmarks[0].temperature", "has no effect"),
+    (manifest(**PLAYS, **trl(pad_to_multiple_of=8)), "spec.trainerArgs", "episodes take none of"),
+    (sft_manifest(**trl(dataloader_num_workers=2, label_smoothing_factor=0.1)), None, None),
+]

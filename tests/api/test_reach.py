@@ -1,0 +1,310 @@
+"""No field of a spec is accepted and then ignored.
+
+Each field of each schema is changed, and something that follows from the spec must change with it. A field
+that only a running pod reads is in `READ_BY`, and the code named there must read it.
+"""
+
+import ast
+import copy
+import functools
+import itertools
+import re
+from fnmatch import fnmatchcase
+
+import pytest
+from transformers import AutoTokenizer
+
+from api import effects
+from api.mode_cases import CODE, E2B, GPU, KL, PLAYS, REPO, ROUTER, ZERO3, engine, loss, trl
+from api.schema_walk import SCHEMAS, fields, is_leaf
+from grpo_api.overrides import NoSuchPlace, assign
+from grpo_api.validation import InvalidRun, parse_object
+from support.runs import ROOT, manifest, merged, retriever_manifest, sft_manifest, sweep_manifest
+
+# By kind and parent: the fields, and the module or package of the trainer that reads them.
+_REWARD = "timeoutSeconds pattern language memoryMib comparison floatTolerance scoringMode testsPath"
+READ_BY = [
+    ("*.dataset", "name config split revision path", "rows.py"),
+    ("GRPORun.dataset", "systemPrompt promptColumn", "prompts.py"),
+    ("SFTRun.dataset", "systemPrompt messagesColumn promptColumn completionColumn textColumn", "examples.py"),
+    ("*.model", "chatTemplate", "model_files.py"),
+    ("SFTRun.model", "name revision", "model_files.py"),
+    ("RetrieverRun.model", "name revision", "model_files.py"),
+    ("*.checkpoints", "keep", "run_folder.py"),
+    ("*.health", "onDivergence", "attempt.py"),
+    ("*.resumeFrom", "step", "resuming.py"),
+    ("*.preflight", "warnOnly gpuMemory", "preflight"),
+    ("*.hub", "private overwrite", "publishing"),
+    ("*.rewards.0", f"{_REWARD} function", "rewards"),
+    ("*.benchmarks.0.reward", f"{_REWARD} function", "rewards"),
+    ("*.benchmarks.0.reward", "weight", "benchmarks"),
+    ("RetrieverRun.benchmarks.0", "path split limit minValue", "retriever"),
+    (
+        "*.benchmarks.0",
+        "path split limit samples temperature topP topK maxCompletionTokens seed systemPrompt "
+        "chatTemplateArgs release startDate endDate promptColumn",
+        "benchmarks",
+    ),
+    ("*.benchmarks.0", "completionsPath", "benchmarks"),
+    ("*.mix.0", "factory", "environments/catalogue.py"),
+    ("*.workflow", "name successReward function options", "workflows"),
+    ("*.episodes", "groups updates keepTraces", "."),
+    ("*.episodes", "maskEndings timeoutSeconds tries", "episodes"),
+    ("*.episodes.advantages", "credit over method discount bonus divideBySteps", "episodes/advantages.py"),
+    ("*.episodes.filter", "share by keep", "episodes/selection.py"),
+    ("*.algorithm.dynamicSampling", "maxRounds needs", "episodes"),
+    ("GRPORun.algorithm", "kl", "trl_adapter"),
+    ("*.update", "packed", "trl_adapter"),
+    ("*.rollout.sidecar", "timeoutSeconds", "engines"),
+    ("RetrieverRun.model", "dtype trustRemoteCode layers", "retriever"),
+    (
+        "RetrieverRun.training",
+        "learningRate warmupSteps finalRatio adamBeta1 adamBeta2 adamEpsilon weightDecay maxGradNorm "
+        "perDeviceBatchSize gradientAccumulationSteps maxSteps dropout seed",
+        "retriever",
+    ),
+    ("RetrieverRun.algorithm", "discount lambda alpha tau topK randomTransitions streams", "retriever"),
+    ("RetrieverRun.logging", "tensorboard", "retriever"),
+    ("*.retrieval", "picks maxPassageTokens maxPieceTokens order", "retriever"),
+    ("*.retrieval.positions", "scheme interpolation stride", "retriever"),
+    ("*.feedback", "scale penalizeExtraPicks stopWhenPaid", "retriever"),
+    (
+        "*.reader",
+        "url systemPrompt chatTemplateArgs maxCompletionTokens temperature topP maxConcurrent timeoutSeconds "
+        "retrySeconds",
+        "retriever/reader.py",
+    ),
+]
+
+_ON_HUB = {"dataset": {"path": None, "name": "org/data"}}
+_REWARDS = [
+    *({"name": name} for name in ("cosine", "repetition_penalty", "soft_overlong_punishment")),
+    {"name": "custom", "function": "mine:reward"},
+]
+_GAMES = [
+    *({"name": name} for name in ("frozen_lake", "sokoban", "rubiks_cube")),
+    {
+        "name": "gymnasium",
+        "id": "FrozenLake-v1",
+        "actions": ["Left", "Down", "Right", "Up"],
+        "options": {"is_slippery": False},
+    },
+]
+_RULES = {"think": False, "maxTurns": 3, "maxActionsPerTurn": 2}
+_ENVIRONMENTS = [
+    *(_RULES | {"mix": [game | {"instruction": "Go."}]} for game in _GAMES),
+    _RULES | {"mix": _GAMES[:2]},
+]
+_ANSWERS = {"benchmarks": [{"name": "answer_em", "path": "a.jsonl"}]}
+
+# By the start of a field's path: specs in which it may have an effect, as changes to the smallest.
+CONTEXTS = {
+    "": [{}, GPU],
+    "model.fromRun": [{"model": {"name": None, "fromRun": {"name": "other"}}}],
+    "training": [ZERO3, {"training": {"maxSteps": None}}],
+    "rewards": [{"rewards": [reward]} for reward in _REWARDS],
+    "benchmarks": [{"benchmarks": [{"name": "aime24"}]}, _ANSWERS | {"reader": {"model": "m"}}],
+    "benchmarks.0.reward": [{"benchmarks": [{"name": "custom", "path": "a", "reward": r}]} for r in _REWARDS],
+    "benchmarks.0.environment": [
+        {"benchmarks": [{"name": "environment", "environment": rules}]} for rules in _ENVIRONMENTS
+    ],
+    "environment": [PLAYS | {"environment": rules} for rules in _ENVIRONMENTS],
+    "evaluation": [
+        {"benchmarks": [one, one | {"alias": "second"}], "storage": {"accessMode": "ReadWriteMany"}}
+        for one in ({"name": "aime24"}, {"name": "fact_f1", "path": "a.jsonl"})
+    ],
+    "retrieval": [{"retrieval": {"positions": {"scheme": "Random"}}}],
+    "feedback": [_ANSWERS | {"reader": {"model": "m"}}],
+    "episodes": [PLAYS],
+    "workflow": [
+        {"workflow": {"name": "multi_turn"}},
+        {"workflow": {"name": "solver_judge"}, "rewards": None},
+    ],
+    "hub": [REPO],
+    "preflight": [{"preflight": {"enabled": True}}],
+    "halving": [{"halving": {"firstStep": 10}}],
+    "scheduling": [{"scheduling": {"schedulerName": "volcano"}}],
+    "resumeFrom": [{"resumeFrom": {"folder": "old"}}],
+    "logging.wandb": [{"logging": {"wandb": {"project": "mine"}}}],
+    "rollout": [GPU | {"rollout": {"gpus": 2}}],
+    "reader": [
+        _ANSWERS | {"reader": {"model": "m"}},
+        _ANSWERS | {"reader": {"model": "m", "url": "http://r"}},
+    ],
+    "restarts": [{"restarts": {"limit": 1}}],
+    "sandbox": [
+        merged(code, more)
+        for code in (CODE, {"benchmarks": [{"name": "lcb"}]})
+        for more in ({}, E2B, ROUTER, {"sandbox": {"runtimeClassName": "gvisor"}})
+    ],
+    "trainerArgs": [
+        GPU,
+        engine("Colocated"),
+        loss("sapo"),
+        loss("vespo"),
+        ZERO3,
+        KL | trl(sync_ref_model=True),
+        {"logging": {"completions": True}},
+        {"sequences": {"packing": True}},
+        GPU | trl(use_liger_kernel=True, optim="galore_adamw"),
+        trl(use_adaptive_entropy=True, use_transformers_continuous_batching=True),
+    ],
+}
+# Where the schema does not say what a value looks like.
+VALUES = {
+    "*.env.0.name": ["OTHER"],
+    "*.volumeMounts": [[{"name": "mine", "mountPath": "/mine"}]],
+    "*.url": ["http://other"],
+    "*[sS]ize": ["3Gi", 5, 7, 16],
+    "*.requests": [{"cpu": 3}],
+    "*.limits": [{"cpu": 3}],
+    "*.actions": [["Up", "Left", "Down", "Right"]],
+    "*.successReward": [-1],
+    "*.fromRun.name": ["another"],
+    "restarts.limit": [0],
+    "*.mix.0.options": [{"map_name": "8x8"}],
+    "*.mix.0.id": ["FrozenLake8x8-v1"],
+    "*environment.maxPromptTokens": [250],
+    "*.bestBy": ["second"],
+    "model.name": ["org/other"],
+    "halving.standardErrors": [3],
+    "grid.0.field": ["rollout.topK"],
+    "grid.0.values": [[5, 6]],
+    "variants.0.set": [{"rollout.topK": 3}],
+    "variants.0.unset": [["algorithm.beta"]],
+    "variants.0.name": ["7"],
+}
+# They have one valid value, so nothing else is accepted.
+CONSTANTS = (
+    "SFTRun.logging.completions",
+    "RetrieverRun.logging.completions",
+    "RetrieverRun.model.fromRun.kind",
+)
+# Changes that are valid only together.
+WITH = {"sandbox.provider": {"sandbox.secretName": "e2b"}}
+# A list needs an item before the item's fields can change.
+_ITEMS = {"env": {"name": "MINE"}, "imagePullSecrets": {"name": "mine"}, "variants": {}}
+
+_UNCHECKED = {"preflight": {"enabled": False}}
+SMALLEST = {
+    "GRPORun": manifest(**_UNCHECKED),
+    "SFTRun": sft_manifest(),
+    "RetrieverRun": retriever_manifest(),
+    "GRPOSweep": sweep_manifest(
+        manifest(benchmarks=[{"name": "aime24"}], **KL), grid={"training.seed": [1, 2]}, maxConcurrent=2
+    ),
+}
+
+
+def _first(table, path):
+    return next((value for pattern, value in table.items() if fnmatchcase(path, pattern)), None)
+
+
+def _values(path, node):
+    if given := _first(VALUES, path):
+        return given
+    if "enum" in node:
+        return node["enum"]
+    match node.get("type"):
+        case "boolean":
+            return [True, False]
+        case "integer":
+            return [2, 1, 16, 0, 5000]
+        case "number":
+            return [0.5, -0.25, 0, 3]
+        case "array":
+            return [[value] for value in _values(f"{path}.0", node["items"])]
+        case "object":
+            return [{"mine": "other"}]
+    return ["other", 7]
+
+
+def _parsed(document):
+    try:
+        return parse_object(document, "")
+    except InvalidRun:
+        return None
+
+
+def _changed(document, changes):
+    document = copy.deepcopy(document)
+    try:
+        for path, value in changes.items():
+            assign(document["spec"], path, value)
+    except NoSuchPlace:
+        return None
+    return document
+
+
+@functools.cache
+def _starts(kind, start, items):
+    """The valid objects among the contexts. `items` is the path of a list that must have one."""
+    item = {items: [_ITEMS[items.rpartition(".")[2]]]} if items else {}
+    known = (each for each in CONTEXTS[start] if each.keys() <= SCHEMAS[kind]["spec"]["properties"].keys())
+    documents = (_changed(merged(SMALLEST[kind], {"spec": each}), item) for each in known)
+    return [(document, parsed) for document in documents if document and (parsed := _parsed(document))]
+
+
+def _pairs(kind, path, node):
+    """Valid objects that differ in this field."""
+    items = re.match(rf"(.*\b(?:{'|'.join(_ITEMS)}))\.0\.", path)
+    for start in sorted(filter(path.startswith, CONTEXTS), key=len, reverse=True):
+        for document, before in _starts(kind, start, items and items[1]):
+            others = (_changed(document, {path: v} | WITH.get(path, {})) for v in _values(path, node))
+            parsed = map(_parsed, filter(None, others))
+            # Two, as the first may be what an unset field stands for.
+            for after in itertools.islice((each for each in parsed if each and each != before), 2):
+                yield before, after
+
+
+@pytest.fixture(scope="module")
+def has_effect(tiny_model):
+    tokenizer, known = AutoTokenizer.from_pretrained(tiny_model), {}
+
+    def differs(effect, before, after):
+        if (key := (effect, id(before))) not in known:
+            known[key] = effect(before, tokenizer)
+            assert known[key] == effect(before, tokenizer), f"{effect.__name__} differs by itself"
+        return known[key] != effect(after, tokenizer)
+
+    def has_effect(kind, path, node):
+        places = _first(effects.PLACES, f"{kind}.{path}")
+        return any(differs(effect, *pair) for pair in _pairs(kind, path, node) for effect in places)
+
+    return has_effect
+
+
+@functools.cache
+def attributes_read_by(place):
+    root = ROOT / "trainer/grpo_trainer" / place
+    trees = [ast.parse(file.read_text()) for file in (root.rglob("*.py") if root.is_dir() else [root])]
+    read = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    return {node.attr.replace("_", "") for node in read}
+
+
+def leaves(kind):
+    """A sweep's template is a GRPORun's spec, which its runs get whole."""
+    found = fields(SCHEMAS[kind]["spec"], "")
+    return [(path, node) for path, node in found if is_leaf(node) and not path.startswith("template.spec.")]
+
+
+@pytest.mark.parametrize("kind", SCHEMAS)
+def test_every_field_reaches_something(kind, has_effect):
+    def reaches(path, node):
+        if f"{kind}.{path}" in CONSTANTS:
+            return not any(_pairs(kind, path, node))
+        parent, _, name = f"{kind}.{path}".rpartition(".")
+        for pattern, names, place in READ_BY:
+            if fnmatchcase(parent, pattern) and name in names.split():
+                return name.lower() in attributes_read_by(place)
+        return has_effect(kind, path, node)
+
+    ignored = [path for path, node in leaves(kind) if not reaches(path, node)]
+    assert not ignored, " ".join(ignored)
+
+
+def test_field_that_nothing_reads_is_found(has_effect):
+    """A retriever's seed changes no object and no plan, so only its entry in READ_BY lets it pass."""
+    node = dict(leaves("RetrieverRun"))["training.seed"]
+    assert any(_pairs("RetrieverRun", "training.seed", node))
+    assert not has_effect("RetrieverRun", "training.seed", node)

@@ -1,0 +1,151 @@
+"""What earlier releases stored still opens."""
+
+import gzip
+import json
+import re
+import shutil
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from api.schema_walk import all_fields
+from grpo_api import VERSION
+from grpo_api.kinds import RESOURCES, SWEEP
+from grpo_api.reports import ProgressReport, Result
+from grpo_api.validation import parse_object
+from grpo_api.variants import members_of
+from grpo_cli.report.runs import read_runs
+from grpo_operator.local.folders import load_run
+from grpo_operator.observed import Observed
+from grpo_operator.plan import plan
+from grpo_operator.settings import Settings
+from grpo_trainer import train
+from grpo_trainer.benchmarks.folder import ResultsFolder
+from grpo_trainer.benchmarks.job import score_step
+from grpo_trainer.benchmarks.marking import Graders
+from grpo_trainer.episodes import traces
+from grpo_trainer.publishing.revisions import STAMP, Stamp
+from grpo_trainer.retriever import job as retriever_job
+from grpo_trainer.retriever import train as retriever_train
+from support.local import metrics_of
+from trainer.in_process import run_here
+
+HERE = Path(__file__).parent
+
+
+def is_within(old, new):
+    """Whether all of `old` is still there. A later release may add fields."""
+    if isinstance(old, dict):
+        return isinstance(new, dict) and all(key in new and is_within(old[key], new[key]) for key in old)
+    if isinstance(old, list):
+        return isinstance(new, list) and len(old) == len(new) and all(map(is_within, old, new))
+    return old == new
+
+
+def stored(path):
+    return json.loads(Path(path).read_text())
+
+
+def test_this_release_has_samples():
+    assert (HERE / VERSION / "objects.yaml").exists(), "write them as write_samples.py says"
+
+
+def test_no_field_is_gone_or_has_another_type_or_fewer_choices(samples):
+    today = {(kind, path): node for kind in RESOURCES for path, node in all_fields(kind)}
+    for kind, path, type_, *choices in map(str.split, Path("fields.txt").read_text().splitlines()):
+        node = today[kind, path]
+        assert node.get("type", "any") == type_, path
+        assert set(choices) <= set(node.get("enum", choices)), path
+
+
+def test_objects_of_every_kind_lose_nothing_and_can_be_planned(samples):
+    documents = list(yaml.safe_load_all(Path("objects.yaml").read_text()))
+    assert {document["kind"] for document in documents} >= {"GRPORun", "SFTRun", "RetrieverRun", SWEEP}
+    for document in documents:
+        obj = parse_object(document, "objects.yaml")
+        assert document["status"]["conditions"]
+        assert is_within(document, obj.to_json())
+        if obj.kind == SWEEP:
+            names = {member.run.metadata.name for member in members_of(obj, "")}
+            assert names == {entry.run for entry in obj.status.leaderboard}
+        else:
+            status = plan(obj, Observed(), Settings(), now=datetime.now(UTC)).status
+            assert (status.storage, status.checkpoints) == (obj.status.storage, obj.status.checkpoints)
+
+
+@pytest.mark.parametrize(
+    ("model", "file"),
+    [(ProgressReport, "grpo/progress.json"), (Result, "termination-message.json"), (Stamp, STAMP)],
+)
+def test_documents_lose_nothing(samples, model, file):
+    assert is_within(stored(file), model.model_validate(stored(file)).to_json())
+
+
+def optimiser_steps(state):
+    """Every count of steps in a saved state, wherever the trainer keeps its optimiser."""
+    if not isinstance(state, dict):
+        return set()
+    return {int(state["step"])} if "exp_avg" in state else set().union(*map(optimiser_steps, state.values()))
+
+
+@pytest.mark.parametrize(("name", "trainer"), [("grpo", train), ("retriever", retriever_train)])
+def test_checkpoint_resumes_with_its_optimiser(samples, name, trainer):
+    before = metrics_of(folder := Path(name))
+    run_here(trainer.train, folder, load_run(folder).to_json(), 2)
+    rows = metrics_of(folder)
+    assert (rows[:2], [row["attempt"] for row in rows]) == (before[:2], [1, 1, 2, 2])
+    states = (torch.load(file, weights_only=False) for file in folder.glob("checkpoints/step-*4/*.pt"))
+    assert set().union(*map(optimiser_steps, states)) == {4}
+    assert stored(folder / "exported.json") == [2, 4]
+
+
+def score(name):
+    spec, folder = load_run(Path(name)).spec, Path(name)
+    if name == "retriever":
+        return retriever_job.score_step(spec, folder, label="fact_f1", step=2, on_gpu=False)
+    return score_step(spec, folder, label="custom", step=2, devices=(), graders=Graders(None, None))
+
+
+@pytest.mark.parametrize("name", ["grpo", "retriever"])
+def test_results_are_taken_as_they_are(samples, name):
+    (folder,) = Path(name).glob("benchmarks/*/step-*2")
+    files = [stored(folder / "settings.json"), stored(folder / "summary.json")]
+    settings, results, summary = ResultsFolder(folder).finished()
+    assert is_within(files, [settings.to_json(), summary.to_json()])
+    assert len(results) == summary.problem_count == 3
+    shutil.rmtree(f"{name}/exports")  # so that nothing can be scored again
+    assert score(name).score == summary.score
+
+
+def test_stored_completions_are_read(samples):
+    folder = Path("grpo/benchmarks/custom/step-000000002")
+    rows = list(map(json.loads, (folder / "completions.jsonl").read_text().splitlines()))
+    assert len(ResultsFolder(folder).resume({row["key"] for row in rows})) == len(rows) == 6
+
+
+@pytest.mark.parametrize("name", ["grpo", "retriever"])
+def test_export_loads_and_can_be_scored(samples, name):
+    shutil.rmtree(f"{name}/benchmarks")
+    assert score(name).problem_count == 3
+
+
+def test_run_folder_is_reported(samples):
+    (run,) = read_runs([Path("grpo")])
+    assert (run.name, run.history.step, list(run.history.scores["custom"])) == ("tiny", 4, [0, 2])
+    assert (len(run.starts), sorted(run.samples)) == (1, [1, 2, 3, 4])
+
+
+def test_traces_lose_nothing(samples):
+    (file,) = traces.by_step(Path("lake")).values()
+    rows = list(map(json.loads, gzip.decompress(file.read_bytes()).splitlines()))
+    assert len(rows) == 4
+    assert is_within(rows, json.loads(json.dumps(list(map(traces.row, traces.read_episodes(file))))))
+
+
+def test_samples_name_no_folder_of_the_machine_that_wrote_them(samples):
+    for file in filter(Path.is_file, samples.rglob("*")):
+        data = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+        assert not re.search(rb"/(tmp|home|root|work|usr|Users)/", data), file
