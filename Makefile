@@ -8,7 +8,7 @@ IMAGES ?= operator trainer-gpu trainer-cpu sandbox
 TAG ?= $(VERSION)
 BUILDER ?= docker
 
-.PHONY: install quickstart test test-cluster test-vllm acceptance lint generate constraints images
+.PHONY: install quickstart test test-cluster test-vllm acceptance lint generate constraints images chart version
 
 install: .venv/installed
 
@@ -38,8 +38,7 @@ test-cluster: .venv-vllm/installed
 	tests/cluster/bin/with-cluster.sh $(PYTEST) -m 'cluster and not acceptance'
 
 acceptance: .venv-vllm/installed
-	rm -rf runs/acceptance && $(BIN)/grpo run examples/quickstart.yaml --dir runs/acceptance
-	$(BIN)/grpo status runs/acceptance --json | grep '"isBeyondNoise": true'
+	PYTHON=$(PYTHON) scripts/check_package.sh
 	$(PYTEST) -m 'acceptance and not cluster'
 	tests/cluster/bin/with-cluster.sh $(PYTEST) -m 'acceptance and cluster'
 
@@ -66,3 +65,9 @@ images:
 		$(BUILDER) build $(BUILD_ARGS) -f images/$$image.Dockerfile -t $(REGISTRY)/grpo-$$image:$(TAG) .; \
 		$(BUILDER) push $(REGISTRY)/grpo-$$image:$(TAG); \
 	done
+
+chart:
+	scripts/package_chart.sh dist $(REGISTRY)
+
+version:
+	@echo $(VERSION)

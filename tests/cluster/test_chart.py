@@ -2,9 +2,11 @@ import shutil
 
 import pytest
 
-from cluster.harness import CHART, SYSTEM, call, install, kubectl
+from cluster import gate
+from cluster.harness import CHART, SYSTEM, call, install, kubectl, leader
+from grpo_api import VERSION
 from support.local import eventually
-from support.runs import manifest
+from support.runs import ROOT, manifest
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("operator")]
 
@@ -13,6 +15,10 @@ ACCOUNT = f"system:serviceaccount:{SYSTEM}:grpo-operator"
 
 def may(*action):
     return kubectl("auth", "can-i", *action, f"--as={ACCOUNT}", check=False).stdout.strip() == "yes"
+
+
+def uninstall():
+    call("helm", "uninstall", "grpo-operator", "-n", SYSTEM, "--wait")
 
 
 def test_operator_runs_under_its_own_account_with_no_torch():
@@ -44,6 +50,31 @@ def test_schema_refuses_a_mistyped_value():
     assert "namespace" in call("helm", "template", CHART, "--set", "namespace=a", check=False).stderr
 
 
+@pytest.mark.acceptance
+def test_packaged_chart_is_installed_upgraded_and_removed_without_harm_to_a_run(team, tmp_path):
+    call(ROOT / "scripts/package_chart.sh", tmp_path, "registry.example.com/team")
+    (package,) = tmp_path.glob("*.tgz")
+    assert f"registry.example.com/team/grpo-operator:{VERSION}" in call("helm", "template", package).stdout
+    holds = [gate.hold(team.volume, step) for step in (1, 3)]
+    try:
+        uninstall()
+        install(chart=package)
+        team.apply(gate.CONFIG_MAP, team.manifest(rewards=[gate.REWARD]))
+        team.until(gate.at_step(1))
+        pod, first_leader = team.trainer_pod(0), leader()
+        install("logLevel=DEBUG", chart=package)
+        eventually(lambda: leader() not in ("", first_leader))
+        holds[0].unlink()
+        team.until(gate.at_step(3))
+        uninstall()
+        holds[1].unlink()
+        team.kubectl("wait", f"pod/{pod}", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=300s")
+    finally:
+        install()
+    status = team.until_phase("Succeeded")
+    assert (status["attempt"]["number"], status["checkpoints"][-1]["step"]) == (1, 4)
+
+
 def test_upgrade_changes_the_crd_and_can_narrow_the_namespaces(team, tmp_path):
     chart = shutil.copytree(CHART, tmp_path / "chart")
     crd = chart / "files/crds/grporuns.yaml"
@@ -57,7 +88,7 @@ def test_upgrade_changes_the_crd_and_can_narrow_the_namespaces(team, tmp_path):
         assert "LEFT" in team.kubectl("get", "grpo").stdout
         assert (may("list", "grporuns", "-n", team.name), may("list", "grporuns")) == (True, False)
         assert not kubectl("get", "grpo/tiny", "-ojsonpath={.status}").stdout
-        call("helm", "uninstall", "grpo-operator", "-n", SYSTEM, "--wait")
+        uninstall()
         assert team.status()["phase"] == "Pending"
     finally:
         install()

@@ -1,0 +1,23 @@
+#!/bin/bash
+# Installs the committed source outside the checkout, from a wheel and then from a git URL, and runs the
+# quickstart with each.
+set -euo pipefail
+root=$(realpath "$(dirname "$0")/..")
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
+
+git clone -q "$root" clone
+"${PYTHON:-python3}" -m venv venv
+venv/bin/pip wheel --quiet --no-deps --wheel-dir dist ./clone
+mv clone/examples clone/constraints.txt .
+rm -rf clone
+
+for source in "file://$work/$(echo dist/*.whl)" "git+file://$root"; do
+  venv/bin/pip install --quiet --no-compile -c constraints.txt "grpo-operator[trainer,sandbox] @ $source"
+  venv/bin/grpo run examples/quickstart.yaml --dir run
+  venv/bin/grpo status run --json | grep '"isBeyondNoise": true'
+  venv/bin/pip uninstall --quiet --yes grpo-operator
+  rm -rf run
+done
