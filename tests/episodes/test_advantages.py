@@ -7,6 +7,7 @@ import pytest
 from episodes.players import LAKE
 from grpo_api.episodes import Advantages, GroupFilter
 from grpo_trainer.episodes.advantages import credit, normalized, returns
+from grpo_trainer.episodes.metrics import of_batch
 from grpo_trainer.episodes.records import Episode, Step, Trajectory
 from grpo_trainer.episodes.selection import filtered, grouped, training_sequences
 from support.runs import make_spec
@@ -58,6 +59,12 @@ def test_rewards_are_compared_by_group_tag_or_batch(over, expected):
     rewards = [0, 2, 4, 6, 6, 12]
     batch = [episode(trajectory(r), group=at // 2, tag="aab"[at // 2]) for at, r in enumerate(rewards)]
     assert flat(batch, over=over, method="Mean") == expected
+
+
+@pytest.mark.parametrize(("over", "share"), [("Group", 0.5), ("Batch", 0)])
+def test_group_counts_as_without_signal_only_if_it_has_no_advantage(over, share):
+    batch = [episode(trajectory(reward), group=at // 2) for at, reward in enumerate([0, 0, 0, 1])]
+    assert of_batch(batch, batch, Advantages(over=over))["frac_reward_zero_std"] == share
 
 
 def test_bonus_is_of_raw_rewards_and_comes_before_the_discount():

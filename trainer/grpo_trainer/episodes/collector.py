@@ -125,4 +125,6 @@ class EpisodeCollector:
         if self.spec.rollout.overlap and not is_last:
             self._ahead = number + 1, in_background("play", self._round(number + 1, 0, version)).result
         used = [episode for group in groups for episode in group]
-        return PlayedBatch(used, sampled, metrics.of_batch(sampled, used) | found)
+        return PlayedBatch(
+            used, sampled, metrics.of_batch(sampled, used, self.spec.episodes.advantages) | found
+        )

@@ -7,9 +7,10 @@ from typing import get_args
 
 from pydantic.alias_generators import to_snake
 
-from grpo_api.episodes import Ending
+from grpo_api.episodes import Advantages, Ending
+from grpo_trainer.episodes.advantages import credit
 from grpo_trainer.episodes.records import Episode
-from grpo_trainer.episodes.selection import grouped, has_unequal_rewards, successes
+from grpo_trainer.episodes.selection import grouped, successes
 
 
 def _tokens(episode: Episode) -> int:
@@ -43,7 +44,7 @@ def means(episodes: Sequence[Episode]) -> dict[str, float]:
     return {name: fmean(each) for name, each in values.items()}
 
 
-def of_batch(sampled: Sequence[Episode], used: Sequence[Episode]) -> dict[str, float]:
+def of_batch(sampled: Sequence[Episode], used: Sequence[Episode], settings: Advantages) -> dict[str, float]:
     """Under TRL's names where it has one. Dynamic sampling chooses the `used` from the `sampled`."""
     found = {f"episodes/{name}": value for name, value in means(sampled).items() if "rewards/" not in name}
     found |= {f"{name}/mean": value for name, value in means(sampled).items() if name.startswith("rewards/")}
@@ -58,12 +59,16 @@ def of_batch(sampled: Sequence[Episode], used: Sequence[Episode]) -> dict[str, f
     if steps := [step for episode in sampled for step in episode.steps]:
         found["completions/clipped_ratio"] = fmean(step.is_cut for step in steps)
     endings, outcomes = Counter(e.ending for e in sampled), [successes(group) for group in grouped(sampled)]
+    # Compared over a batch or step by step, a group with equal rewards can still teach.
+    teaching = {
+        e.group for e, values in zip(used, credit(used, settings), strict=True) if any(map(any, values))
+    }
     return found | {
         **{f"endings/{to_snake(ending)}": endings[ending] / len(sampled) for ending in get_args(Ending)},
         "groups/all_succeed": fmean(each == {True} for each in outcomes),
         "groups/none_succeeds": fmean(each == {False} for each in outcomes),
         "completions/mean_length": fmean(map(_tokens, sampled)),
-        "frac_reward_zero_std": fmean(not has_unequal_rewards(group) for group in grouped(used)),
+        "frac_reward_zero_std": 1 - len(teaching) / len(grouped(used)),
         "grading/failed_episodes": endings["Error"],
         "grading/timed_out_episodes": endings["TimedOut"],
         "grading/retries": sum(episode.tries - 1 for episode in sampled),
