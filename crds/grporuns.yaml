@@ -2591,8 +2591,8 @@ spec:
                       value.
                   ref_model_mixup_alpha:
                     type: number
-                    description: "\u03B1 parameter from the TR-DPO paper, which controls the mix between the current\
-                      \ policy and the previous reference policy during updates."
+                    description: alpha parameter from the TR-DPO paper, which controls the mix between the current
+                      policy and the previous reference policy during updates.
                   ref_model_sync_steps:
                     type: integer
                     description: "\u03C4 parameter from the TR-DPO paper, which determines how frequently the current\
@@ -2635,7 +2635,7 @@ spec:
                     description: Enable TF32 mode on Ampere and newer GPUs.
                   top_entropy_quantile:
                     type: number
-                    description: "\u03C1 parameter from Beyond the 80/20 Rule."
+                    description: rho parameter from Beyond the 80/20 Rule.
                   torch_compile:
                     type: boolean
                     description: Compile the model using `torch.compile()` for faster training.

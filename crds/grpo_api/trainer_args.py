@@ -206,8 +206,8 @@ class TrainerArgs(ApiModel):
     )
     ref_model_mixup_alpha: float | None = Field(
         None,
-        description="α parameter from the TR-DPO paper, which controls the mix between the current policy"
-        " and the previous reference policy during updates.",
+        description="alpha parameter from the TR-DPO paper, which controls the mix between the current "
+        "policy and the previous reference policy during updates.",
     )
     ref_model_sync_steps: int | None = Field(
         None,
@@ -245,7 +245,7 @@ class TrainerArgs(ApiModel):
         "`ref_model_sync_steps` steps, using the `ref_model_mixup_alpha` parameter.",
     )
     tf32: bool | None = Field(None, description="Enable TF32 mode on Ampere and newer GPUs.")
-    top_entropy_quantile: float | None = Field(None, description="ρ parameter from Beyond the 80/20 Rule.")
+    top_entropy_quantile: float | None = Field(None, description="rho parameter from Beyond the 80/20 Rule.")
     torch_compile: bool | None = Field(
         None, description="Compile the model using `torch.compile()` for faster training."
     )

@@ -98,7 +98,8 @@ def chosen_export(run, _):
 
 
 def built_in_workflow(run, _):
-    return function_of(run.spec.workflow, None).keywords
+    workflow = run.spec.workflow
+    return workflow.name != "custom" and function_of(workflow, None).keywords
 
 
 def sizes(run, _):

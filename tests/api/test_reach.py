@@ -118,6 +118,7 @@ CONTEXTS = {
     "episodes": [PLAYS],
     "workflow": [
         {"workflow": {"name": "multi_turn"}},
+        {"workflow": {"name": "custom", "function": "mine:flow"}},
         {"workflow": {"name": "solver_judge"}, "rewards": None},
     ],
     "hub": [REPO],
