@@ -1798,21 +1798,6 @@ spec:
                   - rule: '!(self.name in [''environment'', ''workflow''] && has(self.completionsPath))'
                     message: episodes are played, so they cannot come from a file; remove this
                     fieldPath: .completionsPath
-                  - rule: (!has(self.samples)) || (!has(self.completionsPath))
-                    message: has no effect without sampling, which completionsPath replaces; remove it
-                    fieldPath: .samples
-                  - rule: (self.temperature == 0.6) || (!has(self.completionsPath))
-                    message: has no effect without sampling, which completionsPath replaces; remove it
-                    fieldPath: .temperature
-                  - rule: (self.topP == 0.95) || (!has(self.completionsPath))
-                    message: has no effect without sampling, which completionsPath replaces; remove it
-                    fieldPath: .topP
-                  - rule: (self.topK == 0) || (!has(self.completionsPath))
-                    message: has no effect without sampling, which completionsPath replaces; remove it
-                    fieldPath: .topK
-                  - rule: (!has(self.chatTemplateArgs)) || (!has(self.completionsPath))
-                    message: has no effect without sampling, which completionsPath replaces; remove it
-                    fieldPath: .chatTemplateArgs
                 maxItems: 8
                 description: Tests of the starting model and of every export.
                 default: []

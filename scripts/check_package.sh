@@ -17,7 +17,7 @@ rm -rf clone
 for source in "file://$work/$(echo dist/*.whl)" "git+file://$root"; do
   venv/bin/pip install --quiet --no-compile -c constraints.txt "grpo-operator[trainer,sandbox] @ $source"
   venv/bin/grpo run examples/quickstart.yaml --dir run
-  venv/bin/grpo status run --json | grep '"isBeyondNoise": true'
+  venv/bin/grpo status run --json | grep '"beyondNoise": true'
   venv/bin/pip uninstall --quiet --yes grpo-operator
   rm -rf run
 done

@@ -76,7 +76,8 @@ def reference() -> str:
     intro = (
         "`kubectl explain grporun.spec` shows the same text on a cluster. A part that another kind "
         "shares\nwith a GRPORun is listed only under GRPORun. A field that the rest of the spec leaves "
-        "without effect,\nsuch as `rollout.sidecar` with another engine, is refused unless it holds its default."
+        "without effect,\nsuch as `rollout.sidecar` with another engine, is refused "
+        "unless it holds its default."
     )
     parts, seen = [f"<!-- {NOTICE} -->\n# Fields\n\n{intro}\n"], dict[str, str]()
     for kind, model in RESOURCES.items():

@@ -208,7 +208,7 @@ def _parse_benchmarks(texts: Sequence[str], shared: Json, for_custom: Json) -> l
         if benchmark.name == "environment" and not benchmark.environment:
             raise InputError(f"--benchmark {text}: say what to play, as in --environment sokoban.")
         for problem in cross_field_problems(benchmark, ""):
-            raise InputError(f"--benchmark {text}: {problem.field}: {problem.message}.")
+            raise InputError(f"--benchmark {text}: {problem.message}.")
         if benchmark.label in (other.label for other in benchmarks):
             raise InputError(f"--benchmark {text}: two are called {benchmark.label}. Add ,alias=NAME to one.")
         benchmarks.append(benchmark)

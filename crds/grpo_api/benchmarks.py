@@ -9,7 +9,6 @@ from pydantic import Field, field_validator
 from grpo_api.base import ApiModel, Document, Json, PathText, Problem, Rule, ShortText
 from grpo_api.contract import step_folder
 from grpo_api.environments import Environment
-from grpo_api.modes import Mode
 from grpo_api.pods import Resources
 from grpo_api.rewards import Reward
 
@@ -192,14 +191,6 @@ class Benchmark(BenchmarkBase):
             f"!(self.name in {list(PLAYED)} && has(self.completionsPath))",
             "episodes are played, so they cannot come from a file; remove this",
             ".completionsPath",
-        ),
-    )
-    modes: ClassVar = (
-        Mode(
-            "samples temperature topP topK chatTemplateArgs",
-            "sampling, which completionsPath replaces",
-            "!has(self.completionsPath)",
-            lambda benchmark: benchmark.runs_model,
         ),
     )
 

@@ -16,14 +16,14 @@ class Observed:
     """Those of the user's own claims in the spec that exist."""
     serves_pytorchjob: bool = False
     report: ProgressReport | None = None
-    newer_report: str | None = None
-    """The refusal of a report whose format is newer than this operator."""
     source: Json | None = None
     """The run that spec.model.fromRun names, until its export has been chosen."""
     rejection: str | None = None
     """Why the API server has just refused one of the children."""
     refused_jobs: Mapping[str, str] = field(default_factory=dict)
     """The same for side Jobs, by name."""
+    newer_report: str | None = None
+    """The refusal of a report whose format is newer than this operator."""
 
     def find(self, kind: str, name: str) -> Json | None:
         return next((c for c in self.children if c["kind"] == kind and c["metadata"]["name"] == name), None)

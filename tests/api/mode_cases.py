@@ -105,13 +105,10 @@ def _cases(make, rows):
         yield merged(make(**unread), change), f"spec.{path}", "has no effect"
 
 
-_GIVEN = {"name": "aime24", "completionsPath": "answers.jsonl"}
 CASES = [
     *_cases(manifest, _OF_GRPO),
     *_cases(sft_manifest, _OF_SFT),
     *_cases(retriever_manifest, _OF_RETRIEVER),
-    (manifest(benchmarks=[_GIVEN | {"temperature": 0.6}]), None, None),
-    (manifest(benchmarks=[_GIVEN | {"temperature": 1}]), "spec.benchmarks[0].temperature", "has no effect"),
     (manifest(**PLAYS, **trl(pad_to_multiple_of=8)), "spec.trainerArgs", "episodes take none of"),
     (sft_manifest(**trl(dataloader_num_workers=2, label_smoothing_factor=0.1)), None, None),
 ]

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
+from grpo_api import formats
 from grpo_api.reader import ANSWERING_FIELDS, Reader
 from grpo_api.retrieval import Retrieval, RetrievalBenchmark
 from grpo_api.retriever import EncoderModel
@@ -144,6 +145,8 @@ def evaluate(
     questions = benchmark_questions(benchmark, dataset, subject.retrieval)
     for _ in questions:  # a bad row at the end is not worth an hour of retrieval
         pass
+    for sibling in siblings:
+        formats.BENCHMARK_RESULTS.check_folder(sibling)
     recorder = _Recorder(benchmark, subject, _known(siblings))
     reader = subject.reader.to_json() if subject.reader and recorder.client else {}
     how = {
