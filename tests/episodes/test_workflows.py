@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import threading
 from dataclasses import replace
 from fractions import Fraction
 
@@ -259,3 +260,22 @@ def test_no_more_episodes_run_at_once_than_allowed_and_a_slow_one_holds_none_bac
 def test_function_that_cannot_be_called_is_refused_at_the_start(workflow, said, play):
     with pytest.raises(RunFailure, match=said):
         play(OWN | workflow)
+
+
+def test_tool_that_the_workflow_has_given_up_on_holds_neither_its_episode_nor_the_process(play):
+    release, tools = threading.Event(), []
+
+    def tool():
+        tools.append(threading.current_thread())
+        release.wait(60)
+
+    async def flow(task):
+        await ask(task, HI)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.to_thread(tool), 0.5)
+        return 1
+
+    (episode,), _ = play(flow, timeout_seconds=15)
+    release.set()
+    # The interpreter waits for every thread but a daemon before it exits.
+    assert (episode.ending, episode.reward, tools[0].daemon) == ("Done", 1, True)

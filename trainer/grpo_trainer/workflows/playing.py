@@ -15,6 +15,7 @@ import openai
 
 from grpo_api.episodes import RewardedEnding, Workflow
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.background import BackgroundExecutor
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.records import Trajectory, Verdict
 from grpo_trainer.episodes.tries import Job, Try, described
@@ -121,6 +122,7 @@ class Player:
     async def _play(self, prompts: Prompts, index: int, attempt: Try) -> Verdict:
         loop, this = asyncio.get_running_loop(), asyncio.current_task()
         assert this
+        loop.set_default_executor(BackgroundExecutor())
 
         def cancel() -> None:
             with contextlib.suppress(RuntimeError):  # it has ended

@@ -10,7 +10,6 @@ from typing import Any
 import openai
 
 from grpo_api.rewards import Reward
-from grpo_trainer.background import in_background
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.records import DEFAULT_ROLE
 from grpo_trainer.episodes.tries import Try
@@ -88,8 +87,7 @@ class LiveTask(LiveCaller):
         )
         is_opened = last is not None and self._services.chat.opens_thinking(last.prompt_ids)
         sample = Sample(self._messages, reply, last.completion_ids if last else (), self.row, 0, is_opened)
-        grading = in_background("grade", lambda: grader.settle(grader.grade([sample], NO_TRAINER)))
-        (values,) = (await asyncio.shield(asyncio.wrap_future(grading))).values
+        (values,) = grader.settle(await asyncio.to_thread(grader.grade, [sample], NO_TRAINER)).values
         known = [(reward, value) for reward, value in zip(rewards, values, strict=True) if value is not None]
         self.graded = {f"rewards/{reward.label}": value for reward, value in known}
         return sum(reward.weight * value for reward, value in known) if known else None
