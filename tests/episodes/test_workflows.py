@@ -16,6 +16,9 @@ from episodes.own import ask
 from episodes.players import Script, play_jobs, write_rows
 from grpo_api.rewards import Reward
 from grpo_trainer.episodes.chat import Chat
+from grpo_trainer.episodes.records import Verdict
+from grpo_trainer.episodes.selection import training_sequences
+from grpo_trainer.episodes.tries import Job
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.prompts import select_prompts
 from grpo_trainer.rewards import countdown
@@ -279,3 +282,16 @@ def test_tool_that_the_workflow_has_given_up_on_holds_neither_its_episode_nor_th
     release.set()
     # The interpreter waits for every thread but a daemon before it exits.
     assert (episode.ending, episode.reward, tools[0].daemon) == ("Done", 1, True)
+
+
+def test_call_that_ends_after_the_steps_were_rewarded_is_no_step(tokenizer):
+    def rewarded_too_soon(attempt):
+        trajectory = attempt.trajectory("agent")
+        for reward in (1, None):
+            trajectory.add(HI, attempt.sample(trajectory, [5]).result(), "").reward = reward
+        trajectory.reward = 1
+        return Verdict("Done")
+
+    batch = play_jobs([Job("task", "tag", rewarded_too_soon)], Script(tokenizer, lambda _: "Yes"))
+    spec = make_spec(workflow=OWN, episodes={"advantages": {"credit": "PerStep"}})
+    assert [set(row.advantages) for row in training_sequences(batch, spec)] == [{1}]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from grpo_api.episodes import Episodes
-from grpo_trainer.episodes.records import Episode, Verdict
+from grpo_trainer.episodes.records import Episode, Trajectory, Verdict
 from grpo_trainer.episodes.tries import Job, Try
 from grpo_trainer.rollout import Sampler, seed_of
 
@@ -83,13 +83,17 @@ class Pool:
         return Verdict("TimedOut", error=f"It did not end in {limit} s (spec.episodes.timeoutSeconds).")
 
 
+def _settled(trajectory: Trajectory, verdict: Verdict) -> Trajectory:
+    """A copy, since the thread of an episode that has timed out may still write."""
+    steps = list(trajectory.steps)
+    if verdict.error:
+        return replace(trajectory, steps=steps, reward=None)
+    # A call that nothing waited for can end after each step has been given its reward.
+    return replace(trajectory, steps=[step for step in steps if step.reward is not None] or steps)
+
+
 def _episode(order: Order, attempt: Try, verdict: Verdict, tries: int, policy_version: int) -> Episode:
-    # Copies, since the thread of one that has timed out may still write.
-    trajectories = [
-        replace(each, steps=list(each.steps), reward=None if verdict.error else each.reward)
-        for each in list(attempt.trajectories)
-        if each.steps
-    ]
+    trajectories = [_settled(each, verdict) for each in list(attempt.trajectories) if each.steps]
     return Episode(
         order.job.task,
         order.job.tag,
