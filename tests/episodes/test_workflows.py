@@ -295,3 +295,23 @@ def test_call_that_ends_after_the_steps_were_rewarded_is_no_step(tokenizer):
     batch = play_jobs([Job("task", "tag", rewarded_too_soon)], Script(tokenizer, lambda _: "Yes"))
     spec = make_spec(workflow=OWN, episodes={"advantages": {"credit": "PerStep"}})
     assert [set(row.advantages) for row in training_sequences(batch, spec)] == [{1}]
+
+
+def test_step_keeps_the_messages_that_it_adds_even_if_there_are_none(play, tokenizer, monkeypatch):
+    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<eos>{% endfor %}a:"
+    monkeypatch.setattr(tokenizer, "chat_template", template)
+    added = [*HI, {"role": "assistant", "content": "Not the model's"}, *HI]
+
+    async def flow(task):
+        messages = HI
+        for following in ([], added, []):
+            messages = [*messages, {"role": "assistant", "content": await ask(task, messages)}, *following]
+        return 1
+
+    (episode,), _ = play(flow)
+    assert episode.transcript() == ("Hi", "[agent] Yes\n\n[agent] Yes\n\nHi\n\n[agent] Yes")
+    assert [(step.continues, step.messages) for step in episode.steps] == [
+        (False, HI),
+        (True, []),
+        (True, added),
+    ]

@@ -42,21 +42,16 @@ class Trajectory:
             yield ids
             ids = [*ids, *step.completion_ids]
 
-    def tokens(self) -> list[int]:
-        """The prompt and the completion of the last step."""
+    def _last_sequence(self) -> list[Step]:
         start = max((at for at, step in enumerate(self.steps) if not step.continues), default=0)
-        return [
-            token
-            for step in self.steps[start:]
-            for part in (step.prompt_ids, step.completion_ids)
-            for token in part
-        ]
+        return self.steps[start:]
 
     def add(self, messages: Sequence[Json], rollout: Rollout, reply: str) -> Step:
         """Takes all the prompt's messages."""
-        before, prompt = self.tokens(), list(rollout.prompt_ids)
+        earlier, prompt = self._last_sequence(), list(rollout.prompt_ids)
+        before = [token for step in earlier for token in (*step.prompt_ids, *step.completion_ids)]
         continues = 0 < len(before) < len(prompt) and prompt[: len(before)] == before
-        answered = max((at + 1 for at, m in enumerate(messages) if m["role"] == "assistant"), default=0)
+        answered = sum(len(step.messages) + 1 for step in earlier)
         step = Step(
             list(messages[answered * continues :]),
             array("i", prompt[len(before) * continues :]),
@@ -121,6 +116,9 @@ class Episode:
             part
             for trajectory in self.trajectories
             for step in trajectory.steps
-            for part in (str(step.messages[-1].get("content")), f"[{trajectory.role}] {step.reply}")
+            for part in (
+                *(str(message.get("content")) for message in step.messages[-1:]),
+                f"[{trajectory.role}] {step.reply}",
+            )
         ]
         return "".join(parts[:1]), "\n\n".join(parts[1:])
