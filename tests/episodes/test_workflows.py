@@ -315,3 +315,13 @@ def test_step_keeps_the_messages_that_it_adds_even_if_there_are_none(play, token
         (True, []),
         (True, added),
     ]
+
+
+def test_earlier_reply_is_graded_with_its_own_tokens(play):
+    async def flow(task):
+        replies = [await ask(task, [{"role": "user", "content": text}]) for text in ("long", "short")]
+        return {task: [await task.grade(reply) for reply in replies]}
+
+    rewards = [{"name": "soft_overlong_punishment", "maxTokens": 20, "rampTokens": 10}]
+    (episode,), _ = play(flow, lambda prompt: "x" * (14 if "long" in prompt else 1), rewards=rewards)
+    assert [step.reward for step in episode.steps] == [-0.5, 0]

@@ -37,6 +37,8 @@ class Line:
     said: Sequence[Json] = ()
     """The messages of the `last` call, and its reply."""
     tools: list[Json] | None = None
+    replies: dict[str, Rollout] = field(default_factory=dict)
+    """By the text that the caller got."""
 
 
 def _refusal(kind: type[web.HTTPError], code: str, message: str) -> web.HTTPError:
@@ -140,6 +142,7 @@ class Endpoint:
         reply = wire.message_of(text, call, identity)
         line.last, line.tools = rollout, call.tools
         line.said = [*messages, wire.Message.model_validate(reply).for_template()]
+        line.replies[reply["content"] or ""] = rollout
         whole = wire.completion(reply, rollout, identity)
         if call.stream:
             return web.Response(text=wire.as_events(whole), content_type="text/event-stream")

@@ -82,11 +82,9 @@ class LiveTask(LiveCaller):
             raise RewardError(
                 "task.grade needs spec.rewards. Add one, or work the reward out in the workflow."
             )
-        last = next(
-            (line.last for line in self.lines if line.said and line.said[-1]["content"] == reply), None
-        )
-        is_opened = last is not None and self._services.chat.opens_thinking(last.prompt_ids)
-        sample = Sample(self._messages, reply, last.completion_ids if last else (), self.row, 0, is_opened)
+        call = next((line.replies[reply] for line in self.lines if reply in line.replies), None)
+        is_opened = call is not None and self._services.chat.opens_thinking(call.prompt_ids)
+        sample = Sample(self._messages, reply, call.completion_ids if call else (), self.row, 0, is_opened)
         (values,) = grader.settle(await asyncio.to_thread(grader.grade, [sample], NO_TRAINER)).values
         known = [(reward, value) for reward, value in zip(rewards, values, strict=True) if value is not None]
         self.graded = {f"rewards/{reward.label}": value for reward, value in known}
