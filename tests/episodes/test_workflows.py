@@ -325,3 +325,17 @@ def test_earlier_reply_is_graded_with_its_own_tokens(play):
     rewards = [{"name": "soft_overlong_punishment", "maxTokens": 20, "rampTokens": 10}]
     (episode,), _ = play(flow, lambda prompt: "x" * (14 if "long" in prompt else 1), rewards=rewards)
     assert [step.reward for step in episode.steps] == [-0.5, 0]
+
+
+def test_reply_that_cannot_be_judged_is_not_trained_on_and_is_no_failure(play):
+    async def flow(task):
+        writer, editor = task.trajectory("writer"), task.trajectory("editor")
+        await ask(writer, HI)
+        await ask(editor, HI)
+        return {writer: None, editor: task.row["reward"]}
+
+    episodes, _ = play(flow, rows=[{"reward": 1}, {"reward": None}], tries=2)
+    assert [(each.ending, each.tries, [t.role for t in each.rewarded]) for each in episodes] == [
+        ("Done", 1, ["editor"]),
+        ("Done", 1, []),
+    ]

@@ -47,7 +47,7 @@ class Task(Caller, Protocol):
         """The weighted sum of the run's `rewards`. None if none of them can judge it."""
 
 
-Rewards = float | Mapping[Caller, float | Sequence[float]]
+Rewards = float | Mapping[Caller, float | Sequence[float] | None]
 """One number for all trajectories; or for each that is to be trained on a number, or one for each step."""
 
 

@@ -68,6 +68,8 @@ def _number(value: Any) -> float:
 
 
 def _reward(trajectory: Trajectory, value: Any) -> None:
+    if value is None:
+        return
     if not isinstance(value, list | tuple):
         trajectory.reward = _number(value)
         return
