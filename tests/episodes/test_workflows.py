@@ -339,3 +339,14 @@ def test_reply_that_cannot_be_judged_is_not_trained_on_and_is_no_failure(play):
         ("Done", 1, ["editor"]),
         ("Done", 1, []),
     ]
+
+
+def test_error_after_a_long_prompt_was_shortened_is_an_error(play):
+    async def flow(task):
+        with contextlib.suppress(openai.BadRequestError):
+            await ask(task, [{"role": "user", "content": "x" * 1000}])
+        await ask(task, HI)
+        raise KeyError("no such tool")
+
+    (episode,), _ = play(flow, tries=2)
+    assert (episode.ending, episode.tries) == ("Error", 2)

@@ -33,6 +33,7 @@ class Line:
     trajectory: Trajectory
     key: str = field(default_factory=secrets.token_urlsafe, repr=False)
     has_overflowed: bool = False
+    """Its latest prompt was too long."""
     last: Rollout | None = None
     said: Sequence[Json] = ()
     """The messages of the `last` call, and its reply."""
@@ -123,8 +124,8 @@ class Endpoint:
             raise _refusal(web.HTTPBadRequest, "invalid_request", message) from None
         messages = [message.for_template() for message in call.messages]
         ids = self._prompt(line, messages, call.tools)
-        if len(ids) > self._max_prompt:
-            line.has_overflowed = True
+        line.has_overflowed = len(ids) > self._max_prompt
+        if line.has_overflowed:
             message = (
                 f"The prompt has {len(ids)} tokens, and spec.dataset.maxPromptTokens is {self._max_prompt}."
             )
