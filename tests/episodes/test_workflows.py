@@ -24,6 +24,7 @@ from grpo_trainer.prompts import select_prompts
 from grpo_trainer.rewards import countdown
 from grpo_trainer.rewards.grader import Grader, GradingContext, RewardError, Sample
 from grpo_trainer.rows import load_rows
+from grpo_trainer.workflows import Outcome
 from grpo_trainer.workflows.playing import player_of
 from support.runs import make_spec
 
@@ -350,3 +351,13 @@ def test_error_after_a_long_prompt_was_shortened_is_an_error(play):
 
     (episode,), _ = play(flow, tries=2)
     assert (episode.ending, episode.tries) == ("Error", 2)
+
+
+@pytest.mark.parametrize("name", ["reward", "success", "steps"])
+def test_metric_of_a_workflow_cannot_mix_with_one_of_ours(name, play):
+    async def flow(task):
+        await ask(task, HI)
+        return Outcome(1, metrics={name: 100})
+
+    (episode,), _ = play(flow)
+    assert f"the metric {name} is reported for every episode" in episode.error

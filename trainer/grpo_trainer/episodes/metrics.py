@@ -11,6 +11,9 @@ from grpo_api.episodes import Ending
 from grpo_trainer.episodes.records import Episode
 from grpo_trainer.episodes.selection import grouped, has_unequal_rewards, successes
 
+OWN_NAMES = frozenset({"success", "any_success", "steps", "tokens", "reward", "entropy", "sequences"})
+"""No metric of an episode may have one of these."""
+
 
 def _tokens(episode: Episode) -> int:
     return sum(len(step.completion_ids) for step in episode.steps)

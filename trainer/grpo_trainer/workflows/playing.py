@@ -17,6 +17,7 @@ from grpo_api.episodes import RewardedEnding, Workflow
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.background import BackgroundExecutor
 from grpo_trainer.episodes.chat import Chat
+from grpo_trainer.episodes.metrics import OWN_NAMES
 from grpo_trainer.episodes.records import Trajectory, Verdict
 from grpo_trainer.episodes.tries import Job, Try, described
 from grpo_trainer.failures import RunFailure
@@ -105,6 +106,8 @@ def _verdict(result: Any, task: LiveTask, success_reward: float) -> Verdict:
         raise ValueError(f"the ending of an Outcome is one of {', '.join(endings)}")
     if len(outcome.metrics) > _MAX_METRICS:
         raise ValueError(f"an Outcome can have {_MAX_METRICS} metrics")
+    if taken := min(OWN_NAMES.intersection(outcome.metrics), default=None):
+        raise ValueError(f"the metric {taken} is reported for every episode; give yours another name")
     is_cut = any(step.is_cut for trajectory in rewarded for step in trajectory.steps)
     return Verdict(
         outcome.ending or ("ReplyTooLong" if is_cut else "Done"),
