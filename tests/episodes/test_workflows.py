@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from episodes.own import ask
 from episodes.players import Script, play_jobs, write_rows
 from grpo_api.rewards import Reward
+from grpo_trainer.episodes import metrics
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.records import Verdict
 from grpo_trainer.episodes.selection import training_sequences
@@ -361,3 +362,10 @@ def test_metric_of_a_workflow_cannot_mix_with_one_of_ours(name, play):
 
     (episode,), _ = play(flow)
     assert f"the metric {name} is reported for every episode" in episode.error
+
+
+def test_outgrowing_the_context_is_a_failure_in_the_means_and_an_error_is_none(play):
+    episodes, _ = play(
+        OWN | {"successReward": 0}, rows=[{"trouble": t} for t in ("overflow", "raise", "fine")]
+    )
+    assert metrics.means(episodes)["success"] == 0.5

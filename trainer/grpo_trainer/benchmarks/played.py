@@ -121,10 +121,7 @@ def _play(benchmark: Benchmark, jobs: Sequence[Job], limits: Episodes, steps: St
 
 
 def _result(group: Sequence[Episode], problem_digest: str) -> ProblemResult:
-    """One that raised or timed out says nothing of the model. One that outgrew its context has failed."""
-    values = [
-        None if each.error and each.ending != "PromptTooLong" else float(each.is_success) for each in group
-    ]
+    values = [float(each.is_success) if each.is_judged else None for each in group]
     judged = [value for value in values if value is not None]
     events = [f"{to_snake(each.ending)}_episodes" if each.error else None for each in group]
     return ProblemResult(

@@ -32,8 +32,8 @@ def _of_one(episode: Episode) -> Iterator[tuple[str, float]]:
 
 
 def means(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Over those that did not fail, and for each tag if there are several."""
-    judged = [episode for episode in episodes if episode.reward is not None or not episode.error]
+    """Over those that were judged, and for each tag if there are several."""
+    judged = [episode for episode in episodes if episode.is_judged]
     tags = sorted({episode.tag for episode in episodes})
     parts = {"": judged} | {f"{tag}/": [e for e in judged if e.tag == tag] for tag in tags if len(tags) > 1}
     values = defaultdict(list)

@@ -101,6 +101,11 @@ class Episode:
         return self.rewarded[-1].reward if self.rewarded else None
 
     @property
+    def is_judged(self) -> bool:
+        """One that raised or timed out says nothing of the model. One that outgrew its context has failed."""
+        return not self.error or self.ending == "PromptTooLong"
+
+    @property
     def steps(self) -> list[Step]:
         return [step for trajectory in self.trajectories for step in trajectory.steps]
 
