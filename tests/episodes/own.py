@@ -95,3 +95,9 @@ async def troubled(task):
 
 def not_async(task):
     return 1
+
+
+class Briefed(Corridor):
+    def reset(self, seed):
+        self.instruction = f"Walk corridor {seed}."
+        return super().reset(seed)

@@ -130,3 +130,10 @@ def test_episode_that_raises_blocks_or_spins_costs_itself_alone(tokenizer):
     )
     assert "must be finite" in played[4].error
     eventually(lambda: not any(thread.name == "episode" for thread in threading.enumerate()), seconds=30)
+
+
+def test_instruction_is_that_of_the_puzzle(tokenizer):
+    _, prompts = walk(
+        tokenizer, "Right", mix=[Game(name="custom", factory="episodes.own:Briefed")], first_seed=7
+    )
+    assert "Walk corridor 7." in prompts[0]

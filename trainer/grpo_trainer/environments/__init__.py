@@ -25,7 +25,7 @@ class TextEnvironment(Protocol):
 
     @property
     def instruction(self) -> str:
-        """The rules, and what the symbols mean."""
+        """The rules, and what the symbols mean. `reset` may change them."""
 
     @property
     def actions(self) -> Sequence[str] | None:

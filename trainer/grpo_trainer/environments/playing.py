@@ -91,10 +91,8 @@ def play(rules: Environment, game: Game, seed: int, chat: Chat, attempt: Try) ->
     last, left, counts = None, game.action_budget, Counter[str]()
     trajectory = attempt.trajectory(DEFAULT_ROLE)
     with opened(game) as environment:
-        history, observation = (
-            History(rules, game, environment, chat),
-            checked_observation(environment.reset(seed)),
-        )
+        observation = checked_observation(environment.reset(seed))
+        history = History(rules, game, environment, chat)
         for _ in range(rules.max_turns):
             history.turns.append(turn := Turn(observation, left))
             messages, ids = history.prompt()

@@ -10,8 +10,9 @@ from grpo_trainer.failures import RunFailure
 
 def _first_prompt(rules: Environment, game: Game, seed: int, chat: Chat) -> int:
     with opened(game) as environment:
+        observation = checked_observation(environment.reset(seed))
         history = History(rules, game, environment, chat)
-        history.turns.append(Turn(checked_observation(environment.reset(seed)), game.action_budget))
+        history.turns.append(Turn(observation, game.action_budget))
         if environment.actions:
             checked(environment.step(environment.actions[0]))
         return len(history.prompt()[1])
