@@ -137,3 +137,9 @@ def test_instruction_is_that_of_the_puzzle(tokenizer):
         tokenizer, "Right", mix=[Game(name="custom", factory="episodes.own:Briefed")], first_seed=7
     )
     assert "Walk corridor 7." in prompts[0]
+
+
+def test_turn_ends_once_where_the_template_puts_a_space_before_the_end_token(tokenizer, monkeypatch):
+    monkeypatch.setattr(tokenizer, "chat_template", CHATML.replace("<eos>", " <eos>"))
+    _, prompts = walk(tokenizer, "Right", "Right")
+    assert "Right</answer><eos>\n<user>Reward" in prompts[1]

@@ -45,7 +45,8 @@ class Chat:
                     "turns. Give another in spec.model.chatTemplate.",
                 )
             if not self.text([last_token]):  # a special token: the model has ended its turn itself
-                text = text.removeprefix(self.text([last_token], with_special=True))
+                end = self.text([last_token], with_special=True)
+                text = text.lstrip().removeprefix(end) if end and text.lstrip().startswith(end) else text
         if prefill and text.rstrip().endswith(_THINK):
             prefill = "" if prefill == _THINK else f"\n</think>\n\n{prefill}"
         with self._lock:
