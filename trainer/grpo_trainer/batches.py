@@ -1,6 +1,5 @@
 """Gets each batch of graded completions: generated now or during the last update, and refilled if asked."""
 
-import contextlib
 import time
 from array import array
 from collections.abc import Callable, Mapping, Sequence
@@ -11,13 +10,12 @@ from typing import Any
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.background import in_background
 from grpo_trainer.grading import BatchGrader
-from grpo_trainer.progress import Reporter
 from grpo_trainer.prompt_order import PromptOrder
 from grpo_trainer.prompts import Prompts
 from grpo_trainer.ranks import Ranks
 from grpo_trainer.rewards.grader import Grader
-from grpo_trainer.rollout import Engine, Request, Rollout, seed_of
-from grpo_trainer.stopping import Abandoned, Stopper
+from grpo_trainer.rollout import Request, Rollout, seed_of
+from grpo_trainer.rounds import Rounds
 
 Values = Sequence[float | None]
 """The rewards of one completion."""
@@ -61,14 +59,9 @@ class Collector:
     prompts: Prompts
     order: PromptOrder
     tokenizer: Any
-    engine: Engine
+    rounds: Rounds
     grader: Grader
     ranks: Ranks
-    reporter: Reporter
-    stopper: Stopper
-    stop_if_asked: Callable[[], None]
-    """Also where ranks wait for each other, with no time-out."""
-    _synced: int | None = None
     _ahead: tuple[int, _Round] | None = None
     _ahead_seconds: float = 0
 
@@ -76,14 +69,8 @@ class Collector:
         size = len(whole) // self.ranks.size
         return list(whole[self.ranks.rank * size : (self.ranks.rank + 1) * size])
 
-    def _sync(self, version: int) -> None:
-        if version != self._synced:
-            with self.reporter.doing("syncing"):
-                self.engine.sync(version)
-            self._synced = version
-
     def _round(self, number: int, round_: int, version: int) -> _Round:
-        self._sync(version)
+        self.rounds.sync(version)
         size, seed = self.spec.algorithm.generations, self.spec.training.seed
         chosen = self.order.replacements(number, round_) if round_ else self.order.of_batch(number)
         places = self._share(range(len(chosen) * size))
@@ -100,7 +87,7 @@ class Collector:
             for place, row in zip(places, rows, strict=True)
         ]
         grader = BatchGrader(self.grader, self.prompts, self.tokenizer, rows)
-        return _Round(rows, grader, partial(self.engine.generate, requests, version, grader.on_done))
+        return _Round(rows, grader, partial(self.rounds.engine.generate, requests, version, grader.on_done))
 
     def _timed(self, generate: Callable[[], list[Rollout]]) -> list[Rollout]:
         began, rollouts = time.monotonic(), generate()
@@ -108,15 +95,10 @@ class Collector:
         return rollouts
 
     def _finish(self, round_: _Round, extra: Mapping[str, Any], *, may_abandon: bool) -> GradedBatch:
-        with self.reporter.doing("generating"):
-            self.stopper.may_abandon = may_abandon
-            with contextlib.suppress(Abandoned):
-                rollouts = round_.rollouts()
-            self.stopper.may_abandon = False
-            self.stop_if_asked()
-        with self.reporter.doing("grading"):
+        rollouts = self.rounds.finish(round_.rollouts, may_abandon=may_abandon)
+        with self.rounds.reporter.doing("grading"):
             scores = self.grader.settle(self.ranks.gather(round_.grader.grades(rollouts, extra)))
-        self.stop_if_asked()
+        self.rounds.stop_if_asked()
         counts = {f"grading/{name}": count for name, count in scores.counts.items()}
         return GradedBatch(round_.rows, rollouts, scores.values, scores.values, counts)
 

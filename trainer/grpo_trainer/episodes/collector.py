@@ -1,6 +1,5 @@
 """Gets each batch of episodes from all ranks: played now or during the last update, and refilled if asked."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,10 +12,9 @@ from grpo_trainer.episodes.records import Episode
 from grpo_trainer.episodes.selection import Group, grouped, has_unequal_rewards, successes
 from grpo_trainer.episodes.tries import Job
 from grpo_trainer.failures import EpisodesFailed
-from grpo_trainer.progress import Reporter
 from grpo_trainer.ranks import Ranks
-from grpo_trainer.rollout import Engine, seed_of
-from grpo_trainer.stopping import Abandoned, Stopper
+from grpo_trainer.rollout import seed_of
+from grpo_trainer.rounds import Rounds
 
 # One batch can fail for the sake of its tasks.
 _LOST_BATCHES = 3
@@ -43,12 +41,8 @@ class EpisodeCollector:
 
     spec: GRPORunSpec
     tasks: Tasks
-    engine: Engine
+    rounds: Rounds
     ranks: Ranks
-    reporter: Reporter
-    stopper: Stopper
-    stop_if_asked: Callable[[], None]
-    _synced: int | None = None
     _ahead: tuple[int, Callable[[], list[Episode]]] | None = None
     _lost: int = 0
 
@@ -67,24 +61,18 @@ class EpisodeCollector:
             for at in range(start, end)
         ]
         with_entropy = bool(spec.episodes.filter and spec.episodes.filter.by.startswith("Entropy"))
-        pool = Pool(spec.episodes, with_entropy, lambda _: self.stopper.check(), self.reporter.waiting)
-        with self.engine.sampler(version) as sampler:
+        rounds = self.rounds
+        pool = Pool(spec.episodes, with_entropy, lambda _: rounds.stopper.check(), rounds.reporter.waiting)
+        with rounds.engine.sampler(version) as sampler:
             return pool.play(orders, sampler, version)
 
     def _round(self, number: int, round_: int, version: int) -> Callable[[], list[Episode]]:
-        if version != self._synced:
-            with self.reporter.doing("syncing"):
-                self.engine.sync(version)
-            self._synced = version
+        self.rounds.sync(version)
         return partial(self._play, number, round_, version)
 
     def _finish(self, play: Callable[[], list[Episode]], *, may_abandon: bool) -> list[Episode]:
-        with self.reporter.doing("generating"):
-            self.stopper.may_abandon = may_abandon
-            with contextlib.suppress(Abandoned):
-                own = play()
-            self.stopper.may_abandon = False
-            self.stop_if_asked()
+        own = self.rounds.finish(play, may_abandon=may_abandon)
+        with self.rounds.reporter.doing("generating"):
             return self.ranks.gather(own)
 
     def _is_useful(self, group: Group) -> bool:

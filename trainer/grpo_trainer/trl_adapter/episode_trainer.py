@@ -20,7 +20,6 @@ from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.collector import EpisodeCollector, PlayedBatch, Tasks
 from grpo_trainer.episodes.selection import training_sequences
 from grpo_trainer.rollout import Rollout, seed_of
-from grpo_trainer.trl_adapter.engine import OwnEngine
 from grpo_trainer.trl_adapter.policy import PolicyTrainer
 from grpo_trainer.trl_adapter.rows import Row
 from grpo_trainer.trl_adapter.steps import Parts
@@ -56,14 +55,12 @@ class EpisodeTrainer(PolicyTrainer):
             parts,
             labels=["episode"],
             batches_per_epoch=tasks.batches_per_epoch,
+            text=chat.text,
         )
         self.args.steps_per_generation = 1  # it has sized a Colocated vLLM, and would now scale the loss
         self.entropy_bonus, self._entropy_bonus_enabled = self.entropy_coef, False
         self.pack(parts.ranks, spec.pass_tokens, spec.max_sequence_tokens, may_lay_out=spec.update.packed)
-        engine = OwnEngine(self, spec, chat.text)
-        self._collector = EpisodeCollector(
-            spec, tasks, engine, parts.ranks, parts.reporter, parts.stopper, self._stop_if_asked
-        )
+        self._collector = EpisodeCollector(spec, tasks, self._rounds, parts.ranks)
         self._updates: list[list[Row]] = []
 
     @property

@@ -12,9 +12,11 @@ from trl import GRPOConfig
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.rollout import Engine
+from grpo_trainer.rounds import Rounds
 from grpo_trainer.stopping import RandomState
 from grpo_trainer.trl_adapter.checkpoints import SavingTrainer
 from grpo_trainer.trl_adapter.config import lora_config
+from grpo_trainer.trl_adapter.engine import OwnEngine
 from grpo_trainer.trl_adapter.steps import Parts, StepEvents
 from grpo_trainer.trl_adapter.terms import TermsTrainer
 
@@ -43,8 +45,6 @@ def _named(label: str) -> Callable[..., None]:
 
 
 class PolicyTrainer(SavingTrainer, TermsTrainer):
-    _collector: Any
-
     def __init__(
         self,
         model_dir: Path,
@@ -55,6 +55,7 @@ class PolicyTrainer(SavingTrainer, TermsTrainer):
         *,
         labels: Sequence[str],
         batches_per_epoch: int,
+        text: Callable[[Sequence[int]], str],
     ) -> None:
         self._spec, self._parts, self._batches_per_epoch = spec, parts, batches_per_epoch
         self._state_at_start: RandomState | None = None
@@ -73,6 +74,7 @@ class PolicyTrainer(SavingTrainer, TermsTrainer):
             raise RunFailure("InvalidSpec", f"The trainer cannot be set up: {error}") from error
         self.remove_callback(PrinterCallback)
         self._report_tokens()
+        self._rounds = Rounds(OwnEngine(self, spec, text), parts.reporter, parts.stopper, self._stop_if_asked)
 
     def _report_tokens(self) -> None:
         stopper = self._parts.stopper
@@ -89,7 +91,7 @@ class PolicyTrainer(SavingTrainer, TermsTrainer):
 
     def sample_with(self, engine: Engine) -> None:
         """Uses a vLLM that TRL did not start."""
-        self._collector.engine = engine
+        self._rounds.engine = engine
         self.use_vllm = True  # turns on the correction for the gap between vLLM's probabilities and ours
 
     def _generates_in_lockstep(self) -> bool:

@@ -14,7 +14,6 @@ from grpo_trainer.batches import Collector, GradedBatch, Values, equal_groups
 from grpo_trainer.prompt_order import PromptOrder
 from grpo_trainer.prompts import Prompts
 from grpo_trainer.rewards.grader import Grader
-from grpo_trainer.trl_adapter.engine import OwnEngine
 from grpo_trainer.trl_adapter.policy import PolicyTrainer
 from grpo_trainer.trl_adapter.steps import Parts
 
@@ -41,22 +40,12 @@ class RunTrainer(PolicyTrainer):
             parts,
             labels=labels,
             batches_per_epoch=order.batches_per_epoch,
+            text=tokenizer.decode,
         )
         self._prompts = prompts
         if spec.update.packed:
             self.pack(parts.ranks, spec.pass_tokens, spec.max_sequence_tokens)
-        self._collector = Collector(
-            spec,
-            prompts,
-            order,
-            tokenizer,
-            OwnEngine(self, spec, tokenizer.decode),
-            grader,
-            parts.ranks,
-            parts.reporter,
-            parts.stopper,
-            self._stop_if_asked,
-        )
+        self._collector = Collector(spec, prompts, order, tokenizer, self._rounds, grader, parts.ranks)
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         """The batch is graded before TRL sees it, so that no pass is spent on what teaches nothing."""
