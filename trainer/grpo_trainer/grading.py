@@ -5,6 +5,7 @@ from typing import Any
 
 from grpo_trainer.prompts import Prompts
 from grpo_trainer.rewards.grader import Grade, Grader, RewardError, Sample
+from grpo_trainer.rewards.thinking import tokens_open_thinking
 from grpo_trainer.rollout import Rollout
 
 
@@ -26,7 +27,7 @@ class BatchGrader:
                 completion_ids=rollout.completion_ids,
                 row=row,
                 group=rollout.group,
-                think_opened=self._tokenizer.decode(rollout.prompt_ids[-16:]).rstrip().endswith("<think>"),
+                think_opened=tokens_open_thinking(rollout.prompt_ids, self._tokenizer),
             )
         return self._samples[at]
 

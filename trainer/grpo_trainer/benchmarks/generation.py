@@ -17,6 +17,7 @@ from grpo_trainer.benchmarks.problems import Problem
 from grpo_trainer.benchmarks.progress import logged
 from grpo_trainer.benchmarks.subject import Subject, opened
 from grpo_trainer.failures import RunFailure
+from grpo_trainer.rewards.thinking import tokens_open_thinking
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +87,7 @@ class Generation:
             limit = min(limit, self._context - len(ids))
         sampling = (setup.dtype, setup.temperature, setup.top_p, setup.top_k, setup.stop_ids)
         origin = digest(self._weights, self._subject.engine, sampling, ids, limit, benchmark.name == "custom")
-        think_opened = self._tokenizer.decode(ids[-16:]).rstrip().endswith("<think>")
+        think_opened = tokens_open_thinking(ids, self._tokenizer)
         planned = []
         for sample in range(benchmark.samples or 1):
             seed = int(digest(benchmark.seed, problem.id, sample), 16) >> 1

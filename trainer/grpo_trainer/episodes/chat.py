@@ -9,6 +9,7 @@ from typing import Any
 from grpo_api.base import Json
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.prompts import render
+from grpo_trainer.rewards.thinking import opens_thinking, tokens_open_thinking
 
 _REPLY = "\ue000reply\ue001"
 _THINK = "<think>"
@@ -29,7 +30,8 @@ class Chat:
             return str(self._tokenizer.decode(list(ids), skip_special_tokens=not with_special))
 
     def opens_thinking(self, prompt_ids: Sequence[int]) -> bool:
-        return self.text(prompt_ids[-16:], with_special=True).rstrip().endswith(_THINK)
+        with self._lock:
+            return tokens_open_thinking(prompt_ids, self._tokenizer)
 
     def _encode(self, request: str, prefill: str, last_token: int | None) -> tuple[int, ...]:
         messages, tools = json.loads(request)
@@ -47,7 +49,7 @@ class Chat:
             if not self.text([last_token]):  # a special token: the model has ended its turn itself
                 end = self.text([last_token], with_special=True)
                 text = text.lstrip().removeprefix(end) if end and text.lstrip().startswith(end) else text
-        if prefill and text.rstrip().endswith(_THINK):
+        if prefill and opens_thinking(text):
             prefill = "" if prefill == _THINK else f"\n</think>\n\n{prefill}"
         with self._lock:
             return tuple(

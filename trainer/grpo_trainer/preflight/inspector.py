@@ -39,6 +39,7 @@ from grpo_trainer.prompts import (
     to_messages,
 )
 from grpo_trainer.rewards.grader import GradingContext
+from grpo_trainer.rewards.thinking import opens_thinking
 from grpo_trainer.rows import Rows, load_rows
 
 T = TypeVar("T")
@@ -179,7 +180,7 @@ class _Inspection:
         if prompts:
             with noting("template", found):
                 chats = [prompts.messages(index) for index in data.sample(prompts.kept, _TEMPLATE_ROWS)]
-                is_opened = template.opens_thinking(template.rendered(spec, tokenizer, chats[:1])[0])
+                is_opened = opens_thinking(template.rendered(spec, tokenizer, chats[:1])[0])
                 found += template.check_template(spec, tokenizer, chats)
         questions = _questions(spec, rows, prompts, is_opened=is_opened) if rows else None
         context = self._grading_context(spec)

@@ -13,6 +13,7 @@ from grpo_trainer.preflight.answers import has_answers
 from grpo_trainer.preflight.verdicts import passed, verdict, warning
 from grpo_trainer.prompts import Messages, render
 from grpo_trainer.rewards.layout import PATTERN_SECONDS, TAGS
+from grpo_trainer.rewards.thinking import opens_thinking
 
 _TAG = re.compile(r"(?<!\?P)(?<!\?)</?[A-Za-z_]\w*>")  # not the name of a group
 _SHAPING = ("repetition_penalty", "soft_overlong_punishment")
@@ -21,10 +22,6 @@ _SHAPING = ("repetition_penalty", "soft_overlong_punishment")
 def rendered(spec: GRPORunSpec, tokenizer: Any, chats: Sequence[Messages]) -> list[str]:
     arguments = {**(spec.trainer_args.chat_template_kwargs or {}), "add_generation_prompt": True}
     return render(tokenizer, chats, **arguments)
-
-
-def opens_thinking(prompt: str) -> bool:
-    return prompt.rstrip().endswith("<think>")
 
 
 def _tags(reward: Reward) -> Sequence[str]:
