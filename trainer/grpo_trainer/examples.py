@@ -8,8 +8,8 @@ from typing import Any, Self
 from grpo_api.base import Json
 from grpo_api.errors import InputError
 from grpo_api.sft import Examples
-from grpo_trainer.failures import RunFailure
-from grpo_trainer.rows import Row, Rows, require_column
+from grpo_trainer.failures import NoChatTemplate, RunFailure
+from grpo_trainer.rows import Row, Rows, is_empty, require_column, require_rows
 
 _USUAL: tuple[dict[str, str], ...] = (
     {"messages": "messages"},
@@ -18,10 +18,6 @@ _USUAL: tuple[dict[str, str], ...] = (
     {"text": "text"},
 )
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-
-
-def _is_empty(value: Any) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 
 def _turn(turn: Any) -> Json:
@@ -59,9 +55,7 @@ class ExampleReader:
 
     @classmethod
     def of(cls, rows: Rows, dataset: Examples, *, has_template: bool) -> Self:
-        if not len(rows):
-            source = dataset.name or dataset.path
-            raise RunFailure("EmptyDataset", f"The data set {source} has no rows. Check spec.dataset.")
+        require_rows(rows, dataset)
         chosen = {
             "messages": dataset.messages_column,
             "prompt": dataset.prompt_column,
@@ -75,9 +69,7 @@ class ExampleReader:
         if not columns:
             require_column(rows, "messages", "Set spec.dataset.messagesColumn, textColumn or promptColumn")
         if "messages" in columns and not has_template:
-            raise RunFailure(
-                "InvalidSpec", "The model has no chat template. Give one in spec.model.chatTemplate."
-            )
+            raise NoChatTemplate
         if dataset.system_prompt and ("text" in columns or not has_template):
             raise RunFailure(
                 "InvalidSpec",
@@ -107,7 +99,7 @@ class ExampleReader:
     def example(self, index: int) -> Json | None:
         """None for a row with nothing to learn from."""
         row: Row = self.rows[index]
-        if any(_is_empty(row[column]) for column in self.columns.values()):
+        if any(is_empty(row[column]) for column in self.columns.values()):
             return None
         example = {}
         for key, column in self.columns.items():

@@ -30,6 +30,13 @@ class RunFailure(InputError):
         self.reason = reason
 
 
+class NoChatTemplate(RunFailure):
+    def __init__(self) -> None:
+        super().__init__(
+            "InvalidSpec", "The model has no chat template. Give one in spec.model.chatTemplate."
+        )
+
+
 class SidecarError(Exception):
     """The sidecar is gone, stuck or has lost its weights. The next attempt gets a new one."""
 

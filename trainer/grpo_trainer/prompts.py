@@ -11,11 +11,11 @@ import jinja2
 
 from grpo_api.errors import InputError
 from grpo_api.spec import GRPORunSpec
-from grpo_api.training import Dataset, RowSource
-from grpo_trainer.failures import RunFailure
+from grpo_api.training import Dataset
+from grpo_trainer.failures import NoChatTemplate, RunFailure
 from grpo_trainer.rewards.countdown import COLUMNS
 from grpo_trainer.rewards.grader import required_columns
-from grpo_trainer.rows import Rows, require_column
+from grpo_trainer.rows import Rows, is_empty, require_column, require_rows
 
 Messages = list[dict[str, str]]
 # The tokenizer holds about a hundred bytes for each token of a batch.
@@ -41,7 +41,7 @@ def _parsed_chat(text: str) -> Any:
 def to_messages(value: Any, system_prompt: str | None) -> Messages | None:
     """None for an empty prompt. Raises TypeError for a value that is no prompt."""
     value = _parsed_chat(value) if isinstance(value, str) else value
-    if value is None or value == [] or (isinstance(value, str) and not value.strip()):
+    if is_empty(value):
         return None
     if isinstance(value, str | int | float):
         messages = [{"role": "user", "content": str(value)}]
@@ -100,9 +100,7 @@ def _chats(rows: Rows, dataset: Dataset) -> Iterator[tuple[int, Messages]]:
 
 def render(tokenizer: Any, chats: Sequence[Any], **template_args: Any) -> list[str]:
     if not tokenizer.chat_template:
-        raise RunFailure(
-            "InvalidSpec", "The model has no chat template. Give one in spec.model.chatTemplate."
-        )
+        raise NoChatTemplate
     try:
         return list(tokenizer.apply_chat_template(chats, tokenize=False, **template_args))
     except (jinja2.TemplateError, TypeError) as error:
@@ -136,12 +134,6 @@ def count_tokens(tokenizer: Any, texts: Iterable[str], *, add_special_tokens: bo
             batch, characters = [], 0
     if batch:
         yield from _count(tokenizer, batch, add_special_tokens)
-
-
-def require_rows(rows: Rows, dataset: RowSource) -> None:
-    if not len(rows):
-        source = dataset.name or dataset.path
-        raise RunFailure("EmptyDataset", f"The data set {source} has no rows. Check spec.dataset.")
 
 
 def measure_prompts(rows: Rows, spec: GRPORunSpec, tokenizer: Any) -> Sequence[int]:

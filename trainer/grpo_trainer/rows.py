@@ -36,6 +36,16 @@ class Rows(Protocol):
         """Where a person finds this row."""
 
 
+def is_empty(value: Any) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+
+
+def require_rows(rows: Rows, dataset: RowSource) -> None:
+    if not len(rows):
+        source = dataset.name or dataset.path
+        raise RunFailure("EmptyDataset", f"The data set {source} has no rows. Check spec.dataset.")
+
+
 def require_column(rows: Rows, column: str, fix: str) -> None:
     """`fix` is the start of a sentence that ends with a column to use."""
     if column not in rows.columns:

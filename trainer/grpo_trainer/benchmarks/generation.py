@@ -16,7 +16,7 @@ from grpo_trainer.benchmarks.folder import ResultsFolder
 from grpo_trainer.benchmarks.problems import Problem
 from grpo_trainer.benchmarks.progress import logged
 from grpo_trainer.benchmarks.subject import Subject, opened
-from grpo_trainer.failures import RunFailure
+from grpo_trainer.failures import NoChatTemplate, RunFailure
 from grpo_trainer.rewards.thinking import tokens_open_thinking
 
 logger = logging.getLogger(__name__)
@@ -100,9 +100,7 @@ class Generation:
         import jinja2
 
         if not self._tokenizer.chat_template:
-            raise RunFailure(
-                "InvalidSpec", "The model has no chat template. Give one in spec.model.chatTemplate."
-            )
+            raise NoChatTemplate
         try:
             text = self._tokenizer.apply_chat_template(
                 problem.messages,

@@ -35,12 +35,11 @@ from grpo_trainer.prompts import (
     keep_prompts,
     measure_prompts,
     reads_prompts,
-    require_rows,
     to_messages,
 )
 from grpo_trainer.rewards.grader import GradingContext
 from grpo_trainer.rewards.thinking import opens_thinking
-from grpo_trainer.rows import Rows, load_rows
+from grpo_trainer.rows import Rows, load_rows, require_rows
 
 T = TypeVar("T")
 _TEMPLATE_ROWS = 50
