@@ -14,6 +14,7 @@ import torch
 from peft import PeftModel
 
 from grpo_api.language_spec import LanguageRunSpec
+from grpo_trainer.model_files import token_ids
 from grpo_trainer.weights import gathered, size_in_bytes, snapshot, write_tensors, write_weights
 
 _MEMORY_MARGIN = 4
@@ -72,8 +73,7 @@ class Exporter:
         """An SFTRun can teach a base model another end token, at which it must then be stopped."""
         if file.exists() and (token := self.tokenizer.eos_token_id) is not None:
             config = json.loads(file.read_text())
-            known = config.get("eos_token_id")
-            known = [] if known is None else known if isinstance(known, list) else [known]
+            known = token_ids(config.get("eos_token_id"))
             if token not in known:
                 file.write_text(json.dumps(config | {"eos_token_id": [token, *known]}, indent=2))
 

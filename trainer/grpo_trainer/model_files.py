@@ -1,11 +1,12 @@
 """Finds the starting model's files, on disk or on the Hub."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from grpo_api.training import Model, ModelSource
 from grpo_trainer.failures import RunFailure
@@ -74,3 +75,24 @@ def load_tokenizer(model: ModelSource, folder: Path) -> Any:
     if isinstance(model, Model) and model.chat_template:
         tokenizer.chat_template = model.chat_template
     return tokenizer
+
+
+def load_config(model: ModelSource, folder: Path) -> Any:
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+    except (ValueError, OSError) as cause:
+        fix = "A model with code of its own needs spec.model.trustRemoteCode."
+        raise RunFailure(
+            "InvalidSpec", f"spec.model: the config.json of {model.label} cannot load: {cause} {fix}"
+        ) from None
+
+
+def token_ids(named: Any) -> list[int]:
+    """Transformers' settings name one token, a list of them, or none."""
+    return [each for each in (named if isinstance(named, list) else [named]) if each is not None]
+
+
+def end_tokens(folder: Path) -> list[int]:
+    """Those at which the model's generation_config.json stops."""
+    file = folder / "generation_config.json"
+    return token_ids(json.loads(file.read_bytes()).get("eos_token_id")) if file.is_file() else []

@@ -1,7 +1,6 @@
 """The model under test: its files, its tokenizer, and how its GPUs are shared."""
 
 import importlib.util
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -43,14 +42,10 @@ def _config(model: Model, folder: Path) -> Any:
 
 def _stop_ids(folder: Path, config: Any, tokenizer: Any) -> tuple[int, ...]:
     """Chat models often end a turn with a token that only one of the three places names."""
-    file = folder / "generation_config.json"
-    named = [
-        tokenizer.eos_token_id,
-        getattr(config, "eos_token_id", None),
-        json.loads(file.read_bytes()).get("eos_token_id") if file.is_file() else None,
-    ]
-    ids = {each for value in named for each in (value if isinstance(value, list) else [value])}
-    return tuple(sorted(each for each in ids if each is not None))
+    from grpo_trainer.model_files import end_tokens, token_ids
+
+    of_config = token_ids(getattr(config, "eos_token_id", None))
+    return tuple(sorted({*token_ids(tokenizer.eos_token_id), *of_config, *end_tokens(folder)}))
 
 
 def opened(subject: Subject, benchmark: Benchmark) -> tuple[Setup, Any, Any]:

@@ -17,7 +17,7 @@ from grpo_api.preflight import Check
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Model, ModelSource
 from grpo_trainer.failures import RunFailure
-from grpo_trainer.model_files import OTHER_FORMATS, WEIGHTS, not_found
+from grpo_trainer.model_files import OTHER_FORMATS, WEIGHTS, load_config, not_found
 from grpo_trainer.preflight.shape import Shape, is_target
 from grpo_trainer.preflight.verdicts import error, passed, verdict, warning
 
@@ -115,13 +115,7 @@ def _shape(skeleton: Any, config: Any) -> Shape:
 
 
 def read_architecture(model: Model, folder: Path) -> Architecture:
-    try:
-        whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
-    except (ValueError, OSError) as cause:
-        fix = "A model with code of its own needs spec.model.trustRemoteCode."
-        raise RunFailure(
-            "InvalidSpec", f"spec.model: the config.json of {model.label} cannot load: {cause} {fix}"
-        ) from None
+    whole = load_config(model, folder)
     config = whole.get_text_config()
     try:
         skeleton = _skeleton(whole, model)

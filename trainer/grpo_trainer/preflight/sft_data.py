@@ -13,6 +13,7 @@ from grpo_api.preflight import Check
 from grpo_api.sft import SFTRunSpec
 from grpo_trainer.examples import ExampleReader
 from grpo_trainer.failures import RunFailure
+from grpo_trainer.model_files import end_tokens
 from grpo_trainer.preflight.data import NOTABLE_SHARE, Lengths, Workload, sample
 from grpo_trainer.preflight.verdicts import error, passed, share, warning
 from grpo_trainer.prompts import count_tokens, render
@@ -138,14 +139,6 @@ def check_examples(spec: SFTRunSpec, measured: Measured) -> list[Check]:
     return found or [passed("data", f"{share(measured.examples, measured.rows)} rows are used. {summary}")]
 
 
-def _stop_tokens(tokenizer: Any, folder: Path) -> list[str]:
-    file = folder / "generation_config.json"
-    ids = json.loads(file.read_text()).get("eos_token_id") if file.is_file() else None
-    return [
-        tokenizer.decode([each]) for each in (ids if isinstance(ids, list) else [ids]) if each is not None
-    ]
-
-
 def check_ending(spec: SFTRunSpec, measured: Measured | None, tokenizer: Any, folder: Path) -> list[Check]:
     chosen = spec.trainer_args.eos_token
     if chosen is not None and chosen not in tokenizer.get_vocab():
@@ -153,9 +146,8 @@ def check_ending(spec: SFTRunSpec, measured: Measured | None, tokenizer: Any, fo
         return [error("template", "InvalidSpec", message)]
     if measured is None or measured.ending is None:
         return []
-    stops = list(
-        dict.fromkeys(filter(None, [chosen or tokenizer.eos_token, *_stop_tokens(tokenizer, folder)]))
-    )
+    of_the_model = (tokenizer.decode([each]) for each in end_tokens(folder))
+    stops = list(dict.fromkeys(filter(None, [chosen or tokenizer.eos_token, *of_the_model])))
     if any(stop in measured.ending for stop in stops):
         return [passed("template", "The chat template ends an answer with a token that stops generation.")]
     message = (

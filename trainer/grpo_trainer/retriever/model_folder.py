@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from grpo_api.retrieval import Retrieval
 from grpo_api.retriever import EncoderModel
 from grpo_trainer.failures import RunFailure
+from grpo_trainer.model_files import load_config
 from grpo_trainer.retriever.tokens import Tokens
 
 SETTINGS = "retriever.json"
@@ -36,11 +37,7 @@ def saved_retrieval(folder: Path) -> Retrieval | None:
 
 def read_config(model: EncoderModel, folder: Path, retrieval: Retrieval, tokens: Tokens) -> Any:
     """The configuration of both encoders. Raises RunFailure if they cannot do what the spec asks."""
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
-    except (ValueError, OSError) as cause:
-        fix = "A model with code of its own needs spec.model.trustRemoteCode."
-        raise _refused(f"spec.model: the config.json of {model.label} cannot load: {cause} {fix}") from None
+    config = load_config(model, folder)
     if config.is_encoder_decoder or not hasattr(config, "hidden_size") or config.hidden_size % 4:
         raise _refused(
             f"spec.model: {model.label} is no plain text encoder whose width divides by 4. Name one, such as "
