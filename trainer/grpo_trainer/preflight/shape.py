@@ -1,18 +1,13 @@
 """The sizes of a model and of its numbers, from which memory and disk are estimated."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+from kubernetes.utils.quantity import parse_quantity
 
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.run_spec import RunSpec
 from grpo_api.training import Lora
-
-_UNITS = {"": 1, "m": 1e-3, "k": 1e3} | {
-    f"{letter}{binary}": base**power
-    for power, letter in enumerate("KMGTPE", 1)
-    for binary, base in (("", 1000), ("i", 1024))
-}
 
 
 @dataclass(frozen=True)
@@ -55,6 +50,4 @@ def optimiser_bytes(spec: LanguageRunSpec) -> int:
 
 def quantity_bytes(quantity: str | int) -> int:
     """Of a quantity as Kubernetes writes it."""
-    found = re.fullmatch(r"([\d.]+(?:[eE]\d+)?)([A-Za-z]*)", str(quantity))
-    assert found
-    return int(float(found[1]) * _UNITS[found[2]])
+    return int(parse_quantity(quantity))
