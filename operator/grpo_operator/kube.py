@@ -5,7 +5,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 import aiohttp
@@ -56,6 +56,17 @@ def _explaining_refusal(obj: Json) -> Iterator[None]:
         # Server-side apply reports an unknown field as 500.
         if error.status in (400, 403, 413, 422) or "failed to create typed patch" in str(error):
             raise Rejected(f"Kubernetes refuses {obj['kind']} {obj['metadata']['name']}: {error}") from None
+        raise
+
+
+@contextmanager
+def _noticing_change() -> Iterator[None]:
+    """The object is gone, or is no longer the one that the request was made for."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status in (404, 409):
+            raise Outdated from None
         raise
 
 
@@ -188,42 +199,30 @@ class KubeCluster:
 
     async def patch(self, obj: Json, changes: Json) -> None:
         body = changes | {"metadata": changes["metadata"] | {"uid": obj["metadata"]["uid"]}}
-        try:
-            with _explaining_refusal(obj):
-                await self._api.call(
-                    "PATCH",
-                    _path(obj),
-                    query=_WRITE_OPTIONS,
-                    body=body,
-                    content_type="application/merge-patch+json",
-                )
-        except ApiError as error:
-            if error.status in (404, 409):
-                raise Outdated from None
-            raise
+        with _noticing_change(), _explaining_refusal(obj):
+            await self._api.call(
+                "PATCH",
+                _path(obj),
+                query=_WRITE_OPTIONS,
+                body=body,
+                content_type="application/merge-patch+json",
+            )
         logger.info("Patched %s", _path(obj))
 
     async def delete(self, obj: Json, grace_seconds: int | None = None) -> None:
         # A Job's pods are orphaned, and keep their GPUs, unless a policy is given.
         options: Json = {"propagationPolicy": "Background", "preconditions": {"uid": obj["metadata"]["uid"]}}
         grace = {} if grace_seconds is None else {"gracePeriodSeconds": grace_seconds}
-        try:
+        with suppress(Outdated), _noticing_change():
             await self._api.call("DELETE", _path(obj), body=options | grace)
-        except ApiError as error:
-            if error.status not in (404, 409):
-                raise
         logger.info("Deleted %s", _path(obj))
 
     async def write_status(self, run: Json, status: Document) -> None:
-        try:
-            body = run | {"status": status.to_json()}
+        body = run | {"status": status.to_json()}
+        with _noticing_change():
             stored = await self._api.call(
                 "PUT", f"{_path(run)}/status", query={"fieldManager": _MANAGER}, body=body
             )
-        except ApiError as error:
-            if error.status in (404, 409):
-                raise Outdated from None
-            raise
         if key := self._keys.get(run["metadata"]["uid"]):
             self._keep_newer(key, _slim(stored))
 
