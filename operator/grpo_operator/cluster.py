@@ -9,6 +9,8 @@ from grpo_api.sweep import GRPOSweep
 from grpo_operator.observed import Observed
 from grpo_operator.status import Event
 
+REJECTED_RETRY_SECONDS = 15.0
+
 
 @dataclass(frozen=True)
 class Key:

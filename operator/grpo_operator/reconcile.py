@@ -16,18 +16,16 @@ from grpo_api.run import Run
 from grpo_api.status import Status
 from grpo_api.validation import InvalidRun, parse_run
 from grpo_operator import attempts
-from grpo_operator.cluster import Cluster, Key, Rejected
+from grpo_operator.cluster import REJECTED_RETRY_SECONDS, Cluster, Key, Rejected
 from grpo_operator.draft import Plan
 from grpo_operator.plan import plan
-from grpo_operator.pod_state import Cause
 from grpo_operator.polling import fetch_report
 from grpo_operator.resources import sandbox
 from grpo_operator.settings import Settings
-from grpo_operator.status import changed, events, with_condition
+from grpo_operator.status import changed, events, refused
 
 logger = logging.getLogger(__name__)
 
-_REJECTED_RETRY_SECONDS = 15.0
 _PASSES_AT_ONCE = 32
 POLLS_AT_ONCE = 512
 _NOW = partial(datetime.now, UTC)
@@ -96,7 +94,7 @@ class Reconciler:
         if rejection or refused_jobs:
             observed = replace(observed, rejection=rejection, refused_jobs=refused_jobs)
             planned = plan(run, observed, self.settings, now=self.clock())
-            planned.wake_after_seconds = min(planned.wake_after_seconds or 1e9, _REJECTED_RETRY_SECONDS)
+            planned.wake_after_seconds = min(planned.wake_after_seconds or 1e9, REJECTED_RETRY_SECONDS)
         await self._write(raw, run.status, planned.status)
         return planned.wake_after_seconds
 
@@ -135,8 +133,5 @@ class Reconciler:
         old = Status.model_validate(raw["status"]) if raw.get("status") else None
         if old and old.is_final:
             return
-        generation, now = raw["metadata"]["generation"], self.clock().replace(microsecond=0)
-        status = with_condition(
-            old or Status(), "Running", False, Cause("InvalidSpec", str(error)), generation, now
-        )
-        await self._write(raw, old, changed(status, observed_generation=generation))
+        status = refused(old or Status(), str(error), raw["metadata"]["generation"], self.clock())
+        await self._write(raw, old, status)

@@ -57,6 +57,13 @@ def with_condition(
     return changed(status, conditions=conditions)
 
 
+def refused(status: S, message: str, generation: int, now: datetime) -> S:
+    """Of a run or a sweep whose spec has a mistake that the schema cannot see."""
+    cause, time = Cause("InvalidSpec", message), now.replace(microsecond=0)
+    status = with_condition(status, "Running", False, cause, generation, time)
+    return changed(status, observed_generation=generation)
+
+
 def duration(seconds: int) -> str:
     """Two units at most, as `kubectl get` shows an age."""
     for size, unit, small_size, small_unit in (

@@ -10,14 +10,12 @@ from grpo_api.base import Json
 from grpo_api.sweep import GRPOSweep, SweepStatus
 from grpo_api.validation import InvalidRun, parse
 from grpo_api.variants import Member, members_of
-from grpo_operator.cluster import Key, Rejected, SweepCluster
-from grpo_operator.pod_state import Cause
-from grpo_operator.status import Event, changed, with_condition
+from grpo_operator.cluster import REJECTED_RETRY_SECONDS, Key, Rejected, SweepCluster
+from grpo_operator.status import Event, refused
 from grpo_operator.sweeps.plan import SweepPlan, plan
 
 logger = logging.getLogger(__name__)
 
-_REJECTED_RETRY_SECONDS = 15.0
 _NOW = partial(datetime.now, UTC)
 _TOLD = ("Pending", "Succeeded", "Failed", "Halted", "Deleted")
 
@@ -58,11 +56,9 @@ class SweepReconciler:
                 sweep = parse(GRPOSweep, raw, key.name)
                 members = self._members_of(key, sweep)
             except InvalidRun as error:
-                generation, now = raw["metadata"]["generation"], self.clock().replace(microsecond=0)
-                refused = with_condition(
-                    old, "Running", False, Cause("InvalidSpec", str(error)), generation, now
+                await self._write(
+                    raw, old, refused(old, str(error), raw["metadata"]["generation"], self.clock())
                 )
-                await self._write(raw, old, changed(refused, observed_generation=generation))
                 return None
             runs = await self.cluster.runs_of(sweep, fresh=fresh)
             planned = plan(sweep, members, runs, now=self.clock())
@@ -77,7 +73,7 @@ class SweepReconciler:
         else:
             self._members.pop(key, None)
         await self._write(raw, old, planned.status)
-        return _REJECTED_RETRY_SECONDS if rejection else None
+        return REJECTED_RETRY_SECONDS if rejection else None
 
     def _members_of(self, key: Key, sweep: GRPOSweep) -> list[Member]:
         version, members = self._members.get(key, (None, []))
