@@ -1,6 +1,5 @@
 """`grpo preflight`: the checks that precede training, on this machine."""
 
-import base64
 import contextlib
 import functools
 import importlib.util
@@ -30,19 +29,15 @@ _SHELF = "runs"
 
 def _files(manifest: Manifest, kind: str, name: str | None) -> dict[str, bytes] | None:
     """Of a ConfigMap or Secret of the manifest."""
+    from grpo_operator.local.node import files_of
+
     found: Json | None = next(
         (obj for obj in manifest.companions if (obj["kind"], obj["metadata"]["name"]) == (kind, name)), None
     )
-    if found is None:
-        return None
-    encoded, plain = ("data", "stringData") if kind == "Secret" else ("binaryData", "data")
     try:
-        files = {key: base64.b64decode(value) for key, value in (found.get(encoded) or {}).items()}
-    except (ValueError, TypeError):
-        raise InputError(
-            f"{manifest.path}: {kind} {name}: {encoded} must be base64. Or use {plain}."
-        ) from None
-    return files | {key: str(value).encode() for key, value in (found.get(plain) or {}).items()}
+        return None if found is None else files_of(found)
+    except InputError as error:
+        raise InputError(f"{manifest.path}: {error}") from None
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from grpo_api.base import Json
 from grpo_api.contract import Env, log_path
+from grpo_api.errors import InputError
 from grpo_api.run import Run
 from grpo_operator import naming
 from grpo_operator.local import machine
@@ -23,12 +24,15 @@ Objects = Mapping[tuple[str, str], Json]
 """By kind and name."""
 
 
-def _contents(obj: Json) -> dict[str, bytes]:
-    encoded = obj.get("data" if obj["kind"] == "Secret" else "binaryData") or {}
-    plain = obj.get("stringData" if obj["kind"] == "Secret" else "data") or {}
-    return {k: base64.b64decode(v) for k, v in encoded.items()} | {
-        k: str(v).encode() for k, v in plain.items()
-    }
+def files_of(obj: Json) -> dict[str, bytes]:
+    """Of a ConfigMap or a Secret."""
+    encoded, plain = ("data", "stringData") if obj["kind"] == "Secret" else ("binaryData", "data")
+    try:
+        files = {key: base64.b64decode(value) for key, value in (obj.get(encoded) or {}).items()}
+    except (ValueError, TypeError):
+        who = f"{obj['kind']} {obj['metadata']['name']}"
+        raise InputError(f"{who}: {encoded} must be base64. Or use {plain}.") from None
+    return files | {key: str(value).encode() for key, value in (obj.get(plain) or {}).items()}
 
 
 @dataclass
@@ -108,7 +112,7 @@ class Node:
         def look_up(source: Json) -> str | None:
             for key, kind in (("secretKeyRef", "Secret"), ("configMapKeyRef", "ConfigMap")):
                 if key in source and (found := objects.get((kind, source[key].get("name")))):
-                    return _contents(found).get(source[key].get("key"), b"").decode()
+                    return files_of(found).get(source[key].get("key"), b"").decode()
             return None
 
         def start(container: Json) -> Process:
@@ -152,6 +156,6 @@ class Node:
         if "configMap" in volume:
             if (found := objects.get(("ConfigMap", volume["configMap"]["name"]))) is None:
                 return self.work_dir
-            for name, content in _contents(found).items():
+            for name, content in files_of(found).items():
                 (folder / Path(name).name).write_bytes(content)
         return folder
