@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-import yaml
 
 from grpo_api.errors import InputError
 from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_api.status import Origin, Status
+from grpo_api.yaml_files import dump_documents
 from grpo_cli import manifests
 from grpo_cli.manifests import FileArgument, SetOption
 
@@ -22,14 +22,6 @@ _PLACEHOLDER_UID = "00000000-0000-0000-0000-000000000000"
 class BackendChoice(StrEnum):
     PyTorchJob = "PyTorchJob"
     Job = "Job"
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
-        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 
 
 def summary(spec: RunSpec) -> str:
@@ -81,9 +73,9 @@ def render(
             status = Status(origin=unknown)
         placed = run.model_copy(update={"metadata": metadata, "status": status})
         objects = first_objects(placed, chosen, Settings.from_environment(os.environ))
-        if (
-            not run.metadata.uid
-        ):  # the garbage collector would delete whatever names an owner that is not there
+        # The garbage collector would delete whatever names an owner that is not there.
+        if not run.metadata.uid:
             for obj in objects:
                 obj["metadata"].pop("ownerReferences", None)
-        yaml.dump_all(objects, sys.stdout, Dumper=_Dumper, sort_keys=False, explicit_start=True)
+        # A manifest is UTF-8 whatever the terminal's encoding is.
+        sys.stdout.buffer.write(f"---\n{dump_documents(objects)}".encode())

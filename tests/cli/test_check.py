@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -33,6 +34,12 @@ def test_render_prints_the_first_attempt(tmp_path, backend, kinds):
     objects = list(yaml.safe_load_all(done.stdout))
     assert [obj["kind"] for obj in objects] == ["PersistentVolumeClaim", "ConfigMap", *kinds]
     assert objects[0]["spec"]["accessModes"] == ["ReadWriteMany"]
+
+
+def test_render_quotes_text_that_kubectl_would_read_as_a_number(tmp_path):
+    document = manifest(workers={"env": [{"name": "LIMIT", "value": "1e5"}]})
+    (file := tmp_path / "run.json").write_text(json.dumps(document))
+    assert 'value: "1e5"' in grpo("render", file).stdout
 
 
 def test_validate_and_render_load_no_torch():
