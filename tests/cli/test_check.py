@@ -42,11 +42,11 @@ def test_render_quotes_text_that_kubectl_would_read_as_a_number(tmp_path):
     assert 'value: "1e5"' in grpo("render", file).stdout
 
 
-def test_validate_and_render_load_no_torch():
+def test_validate_and_render_load_no_torch_and_no_importer():
     script = (
         "import sys; from grpo_cli.main import app\n"
         "for command in ('validate', 'render'): app([command, sys.argv[1]], standalone_mode=False)\n"
-        "sys.exit('torch' in sys.modules)"
+        "sys.exit('torch' in sys.modules or 'omegaconf' in sys.modules)"
     )
     command = [sys.executable, "-c", script, ROOT / "examples/quickstart.yaml"]
     assert subprocess.run(command, capture_output=True).returncode == 0

@@ -16,7 +16,7 @@ from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_api.validation import parse_run
 from grpo_api.yaml_files import dump_documents, parse_documents
-from grpo_cli.importing import kinds, names, sweeps
+from grpo_cli.importing import names, sweeps
 from grpo_cli.importing.credentials import holds_secret, redacted
 from grpo_cli.importing.draft import Imported, document
 from grpo_cli.importing.notes import Note, Topic, laid_out
@@ -70,6 +70,8 @@ def _assignments(assignments: Sequence[str]) -> tuple[dict[str, str], Json]:
 
 
 def _import_all(files: Sequence[Path], keys: dict[str, str], options: Options) -> list[Imported]:
+    from grpo_cli.importing import kinds  # no other command needs the importers, or OmegaConf
+
     runs = []
     errors: dict[str, None] = {}
     for file in files:
