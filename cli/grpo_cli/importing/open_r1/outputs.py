@@ -7,10 +7,10 @@ from typing import get_args
 from grpo_api.benchmarks import PLAYED, BenchmarkName
 from grpo_cli.importing.draft import Draft
 from grpo_cli.importing.notes import Topic
+from grpo_cli.importing.outputs import keep_saves, use_wandb
 
 _CALLBACK = "push_to_hub_revision"
 _BENCHMARKS = [name for name in get_args(BenchmarkName) if name not in ("custom", *PLAYED)]
-_MOST_KEPT = 50
 _PUBLISHES = ("push_to_hub", _CALLBACK, "callbacks")
 HUB_FIELDS = {
     "hub_revision": "hub.revision",
@@ -50,12 +50,7 @@ def _interval(draft: Draft) -> None:
 
 def carry_checkpoints(draft: Draft) -> None:
     _interval(draft)
-    limit = draft.get("save_total_limit", int)
-    if limit is not None and 0 < limit <= _MOST_KEPT:
-        draft.put("checkpoints.keep", limit, "save_total_limit")
-    else:
-        text = f"the newest 2 saves are kept, and not all; spec.checkpoints.keep goes up to {_MOST_KEPT}"
-        draft.note(Topic.DIFFERS, ["save_total_limit"], text)
+    keep_saves(draft, draft.get("save_total_limit", int), "save_total_limit")
 
 
 def _repository(draft: Draft) -> str | None:
@@ -113,11 +108,9 @@ def carry_logging(draft: Draft) -> None:
     draft.put("logging.tensorboard", bool(trackers & {"tensorboard", "all"}), "report_to")
     if trackers & {"wandb", "all"}:
         draft.defaults["wandb_project"] = "huggingface"
-        draft.put("logging.wandb.secretName", "wandb", "report_to")
+        use_wandb(draft, "report_to")
         for key, path in WANDB_FIELDS.items():
             draft.copy(key, path)
-        text = "for W&B, `kubectl create secret generic wandb --from-literal WANDB_API_KEY=...`"
-        draft.note(Topic.TO_DO, (), text)
     draft.leave_out(WANDB_FIELDS, Topic.NO_EFFECT, "report_to does not name wandb")
     if others := sorted(name[:80] for name in trackers - {"tensorboard", "wandb", "all", "none"}):
         text = f"only TensorBoard and W&B are written, not {', '.join(others)}"

@@ -1,6 +1,7 @@
 """Where metrics go."""
 
 from grpo_cli.importing.notes import Topic
+from grpo_cli.importing.outputs import use_wandb
 from grpo_cli.importing.verl.draft import ConfigDraft
 
 _LOGGER, _PROJECT = "trainer.logger", "trainer.project_name"
@@ -11,9 +12,7 @@ def carry_loggers(draft: ConfigDraft) -> None:
     names = {str(name).lower() for name in draft.take(_LOGGER, list) or ()}
     if "wandb" in names:
         draft.copy(_PROJECT, "logging.wandb.project")
-        draft.put("logging.wandb.secretName", "wandb", _LOGGER)
-        text = "for W&B, `kubectl create secret generic wandb --from-literal WANDB_API_KEY=...`"
-        draft.note(Topic.TO_DO, (), text)
+        use_wandb(draft, _LOGGER)
     draft.skip(_PROJECT, "trainer.logger does not name wandb")
     if names - {"console", "tensorboard", "wandb"}:
         draft.note(Topic.DIFFERS, [_LOGGER], "only the log, TensorBoard and W&B are written")

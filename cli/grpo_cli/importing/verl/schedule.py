@@ -1,11 +1,11 @@
 """The optimiser, and all that verl counts in batches and we count in optimiser steps."""
 
 from grpo_cli.importing.notes import Topic
+from grpo_cli.importing.outputs import keep_saves
 from grpo_cli.importing.verl.draft import ConfigDraft
 from grpo_cli.importing.verl.keys import ACTOR, DEFAULTS, OPTIM, ROLLOUT
 
 BATCHES = "trainer.total_training_steps"
-_MOST_KEPT = 50
 
 
 def carry_updates(draft: ConfigDraft, sequences: int) -> int:
@@ -64,11 +64,7 @@ def _checkpoints(draft: ConfigDraft, steps_a_batch: int) -> None:
             text = f"each save is validated, so both happen every {intervals[key]} batches"
             draft.note(Topic.DIFFERS, keys, f"{text}; spec.checkpoints.every counts optimiser steps")
     key = "trainer.max_actor_ckpt_to_keep"
-    if 0 < (kept := draft.take(key, int) or 0) <= _MOST_KEPT:
-        draft.put("checkpoints.keep", kept, key)
-    else:
-        text = f"the newest 2 saves are kept, and not all; spec.checkpoints.keep goes up to {_MOST_KEPT}"
-        draft.note(Topic.DIFFERS, [key], text)
+    keep_saves(draft, draft.take(key, int), key)
 
 
 def _length(draft: ConfigDraft, steps_a_batch: int) -> None:
