@@ -5,29 +5,35 @@ import json
 import logging
 import os
 import re
-import secrets
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-import yaml
 from pydantic import ValidationError
 
 from grpo_api.base import Json
-from grpo_api.benchmarks import Benchmark, BenchmarkBase, BenchmarkName, results_path
+from grpo_api.benchmarks import Benchmark, BenchmarkBase, results_path
 from grpo_api.errors import InputError
 from grpo_api.grading import TOKEN_VARIABLE
 from grpo_api.retrieval import RETRIEVAL_SCORES
 from grpo_api.text import read_text
 from grpo_api.training import Model
-from grpo_api.validation import cross_field_problems
 from grpo_cli import evaluate_retriever
-from grpo_cli.score import local_router, parse_reward
+from grpo_cli.entries import (
+    BENCHMARK_NAMES,
+    benchmark_fields,
+    environment_fields,
+    named_fields,
+    parse_benchmarks,
+    parse_reward,
+)
+from grpo_cli.graders import chosen_router, maths_workers
+from grpo_cli.summary_display import for_people
 
 if TYPE_CHECKING:
     from grpo_trainer.benchmarks.folder import ProblemResult, Summary
@@ -37,8 +43,6 @@ if TYPE_CHECKING:
 
 Work = Sequence[tuple[BenchmarkBase, "Measure"]]
 
-_MAX_MATHS_WORKERS = 8
-_NAMES = (*get_args(BenchmarkName), *RETRIEVAL_SCORES)
 # The library speaks of a manifest's fields.
 _OPTIONS = {
     "spec.model.name": "MODEL",
@@ -52,20 +56,6 @@ _OPTIONS = {
     "completionsPath": "--completions",
     "that the trainer can see": "on this machine",
     "; on a cluster, the benchmark's pod must mount the file": "",
-}
-_NOTES = {
-    "empty_prompts": "rows had no prompt, and were passed over",
-    "unjudged_problems": "problems could not be judged, and are not in the score",
-    "prompts_too_long": "prompts did not fit the model's context, and count as unanswered",
-    "clamped": "completions had their limit lowered to fit the model's context",
-    "truncated": "completions were cut off at their limit",
-    "no_answer": "completions gave no final answer that can be read",
-    "no_code": "completions had no code block",
-    "compile_errors": "programs did not compile",
-    "code_timeouts": "programs ran out of time",
-    "repeated_puzzles": "puzzles repeat an earlier one, so the standard error is too small",
-    "error_episodes": "episodes raised an error, and are not in the score",
-    "timed_out_episodes": "episodes timed out, and are not in the score",
 }
 
 
@@ -83,7 +73,7 @@ def evaluate(
         list[str],
         _option(
             "NAME",
-            f"One of {', '.join(_NAMES)}. Fields of a manifest may follow, as in "
+            f"One of {', '.join(BENCHMARK_NAMES)}. Fields of a manifest may follow, as in "
             "`lcb,release=v6,topP=0.9` or `{name: lcb, release: v6}`. Repeat it for several.",
             "--benchmark",
             "-b",
@@ -147,7 +137,7 @@ def evaluate(
         "maxCompletionTokens": max_completion_tokens,
         "systemPrompt": system_prompt,
         "completionsPath": completions,
-        "environment": environment and _environment(environment),
+        "environment": environment and environment_fields(environment),
     }
     for_custom = {"reward": reward and parse_reward(reward).to_json(), "promptColumn": prompt_column}
     described = {
@@ -159,16 +149,16 @@ def evaluate(
     }
     logging.basicConfig(format="%(message)s")
     logging.getLogger("grpo_trainer").setLevel(logging.INFO)
-    entries = [_fields(text) for text in benchmark]
+    entries = [benchmark_fields(text) for text in benchmark]
     with _explained(), contextlib.ExitStack() as stack:
         if reader or any(entry["name"] in RETRIEVAL_SCORES for entry in entries):
             others = {"engine": engine, "router": router}
             tests = evaluate_retriever.parse_benchmarks(entries, shared | for_custom | others)
-            asked = _named_fields(reader, "model", "--reader") if reader else None
+            asked = named_fields(reader, "model", "--reader") if reader else None
             scorer = evaluate_retriever.RetrieverScorer(described, asked, gpus, tests)
             work: Work = [(each, partial(scorer.measure, each)) for each in tests]
         else:
-            benchmarks = _parse_benchmarks(benchmark, shared, for_custom)
+            benchmarks = parse_benchmarks(benchmark, shared, for_custom)
             generates = any(each.completions_path is None for each in benchmarks)
             if generates and model is None:
                 raise InputError("MODEL: there is nothing to score. Name a model, or give --completions.")
@@ -179,76 +169,7 @@ def evaluate(
         for (each, measure), before in zip(work, baselines, strict=True):
             with _stdout_to_stderr():
                 summary = _run(each, measure, output / each.label, before)
-            print(json.dumps(summary.to_json()) if as_json else _for_people(summary), flush=True)
-
-
-def _parse_benchmarks(texts: Sequence[str], shared: Json, for_custom: Json) -> list[Benchmark]:
-    """Options apply to every benchmark that does not set the same field itself."""
-    entries = [_fields(text) for text in texts]
-    has_custom = any(entry["name"] == "custom" for entry in entries)
-    benchmarks: list[Benchmark] = []
-    for text, entry in zip(texts, entries, strict=True):
-        options = shared | (for_custom if entry["name"] == "custom" or not has_custom else {})
-        fields = {name: value for name, value in options.items() if value is not None} | entry
-        try:
-            benchmark = Benchmark.model_validate(fields)
-        except ValidationError as error:
-            first = error.errors()[0]
-            known = ", ".join(str(field.alias) for field in Benchmark.model_fields.values())
-            cause = first["msg"]
-            if len(first["loc"]) == 1 and first["type"] == "extra_forbidden":
-                cause = f"unknown; the fields are {known}"
-            elif examples := getattr(_field_called(first["loc"][0]), "examples", None):
-                cause = f"not in a known form; write it as {' or '.join(examples)}"
-            raise InputError(f"--benchmark {text}: {'.'.join(map(str, first['loc']))}: {cause}.") from None
-        if benchmark.name == "workflow":
-            raise InputError(
-                f"--benchmark {text}: only a run has a workflow. Add this to its spec.benchmarks."
-            )
-        if benchmark.name == "environment" and not benchmark.environment:
-            raise InputError(f"--benchmark {text}: say what to play, as in --environment sokoban.")
-        for problem in cross_field_problems(benchmark, ""):
-            raise InputError(f"--benchmark {text}: {problem.message}.")
-        if benchmark.label in (other.label for other in benchmarks):
-            raise InputError(f"--benchmark {text}: two are called {benchmark.label}. Add ,alias=NAME to one.")
-        benchmarks.append(benchmark)
-    return benchmarks
-
-
-def _field_called(alias: str | int) -> Any:
-    return next((field for field in Benchmark.model_fields.values() if field.alias == alias), None)
-
-
-def _named_fields(text: str, first: str, option: str) -> Json:
-    fields: Json
-    if text.lstrip().startswith("{"):
-        try:
-            # By way of JSON, which turns YAML's dates back into text.
-            fields = json.loads(json.dumps(yaml.safe_load(text), default=str))
-        except (yaml.YAMLError, ValueError, TypeError) as error:
-            cause = getattr(error, "problem", error)
-            raise InputError(f"{option}: not valid YAML ({cause}). Put text in quotes.") from None
-    else:
-        name, *parameters = re.split(r",\s*(?=\w+=)", text.strip())
-        fields = {first: name} | dict(parameter.split("=", 1) for parameter in parameters)
-    return fields
-
-
-def _environment(text: str) -> Json:
-    fields = _named_fields(text, "name", f"--environment {text}")
-    return fields if "mix" in fields else {"mix": [fields]}
-
-
-def _fields(text: str) -> Json:
-    fields = _named_fields(text, "name", "--benchmark")
-    if fields.get("name") not in _NAMES:
-        raise InputError(
-            f"--benchmark {text}: there is no benchmark {fields.get('name')!r}. Give one --benchmark for "
-            f"each, from {', '.join(_NAMES)}."
-        )
-    if isinstance(fields.get("reward"), str):
-        fields["reward"] = parse_reward(fields["reward"]).to_json()
-    return fields
+            print(json.dumps(summary.to_json()) if as_json else for_people(summary), flush=True)
 
 
 @contextlib.contextmanager
@@ -319,12 +240,8 @@ def _graders(benchmarks: Sequence[Benchmark], router: str | None) -> Iterator["G
 
     if any(each.environment or (each.reward and each.reward.function) for each in benchmarks):
         sys.path.append(str(Path.cwd()))
-    with contextlib.ExitStack() as stack:
-        token = os.environ.get(TOKEN_VARIABLE)
-        if router is None and any(each.runs_code for each in benchmarks):
-            token = secrets.token_urlsafe()
-            router = stack.enter_context(local_router(token))
-        yield Graders(router, token, maths_workers=min(os.cpu_count() or 1, _MAX_MATHS_WORKERS))
+    with chosen_router(router, runs_code=any(each.runs_code for each in benchmarks)) as (url, token):
+        yield Graders(url, token, maths_workers=maths_workers())
 
 
 @contextlib.contextmanager
@@ -366,25 +283,3 @@ def _run(
             "Score both on the same file."
         )
     return summary
-
-
-def _for_people(summary: "Summary") -> str:
-    is_retrieval = any(name in RETRIEVAL_SCORES for name in summary.means or ())
-    counted = "questions" if is_retrieval else f"problems, {summary.completions} completions"
-    lines = [
-        f"{summary.benchmark}: {summary.score:.3f} ± {summary.stderr:.3f} ({summary.problem_count} {counted})"
-    ]
-    if summary.means:
-        lines.append(", ".join(f"{name} {mean:.3f}" for name, mean in summary.means.items()))
-    if summary.gain is not None and summary.gain_low is not None and summary.gain_high is not None:
-        verdict = "within noise" if summary.gain_low <= 0 <= summary.gain_high else "beyond noise"
-        lines.append(
-            f"gain {summary.gain:+.3f} on {summary.paired_problems} problems, 95% interval "
-            f"{summary.gain_low:+.3f} to {summary.gain_high:+.3f}: {verdict}"
-        )
-    if len(summary.pass_at_k) > 1:
-        lines.append(", ".join(f"pass@{k} {rate:.3f}" for k, rate in summary.pass_at_k.items()))
-    lines += [
-        f"{count} {_NOTES.get(event, event.replace('_', ' '))}" for event, count in summary.counts.items()
-    ]
-    return "\n  ".join(lines)

@@ -21,8 +21,8 @@ from grpo_api.preflight import Check
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.run import Run
 from grpo_cli import manifests
+from grpo_cli.graders import local_router
 from grpo_cli.manifests import FileArgument, Manifest, SetOption
-from grpo_cli.score import local_router
 
 _SHELF = "runs"
 

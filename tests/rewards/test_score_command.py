@@ -12,7 +12,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from grpo_api.errors import InputError
 from grpo_api.rewards import Reward
-from grpo_cli.score import parse_reward, score
+from grpo_cli.entries import parse_reward
+from grpo_cli.score import score
 from rewards.harness import ADD, GRPO, SUMS, TOKEN, closed_port, fenced, run_score, tagged, write_rows
 from support.router import need_jail
 

@@ -1,12 +1,10 @@
 """A container as a process."""
 
 import contextlib
-import ctypes
 import math
 import os
 import signal
 import subprocess
-import sys
 import time
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,15 +14,9 @@ import psutil
 from grpo_api.base import Json
 from grpo_api.reports import MAX_RESULT_BYTES
 from grpo_operator.local.containers import Launch
+from grpo_operator.local.orphans import end_with_parent
 
-_PR_SET_PDEATHSIG = 1
 _LOG_TAIL_BYTES = 2048  # as much as the kubelet takes
-_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
-
-
-def _end_with_parent() -> None:
-    if _prctl:
-        _prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
 
 
 class Process:
@@ -46,7 +38,7 @@ class Process:
                     stderr=output,
                     pass_fds=[lock],
                     start_new_session=True,
-                    preexec_fn=_end_with_parent,
+                    preexec_fn=end_with_parent,
                 )
             except OSError as error:
                 output.write(f"Cannot start {launch.command[0]}: {error.strerror}\n".encode())

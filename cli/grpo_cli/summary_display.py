@@ -1,0 +1,45 @@
+"""Shows a benchmark's summary in a terminal."""
+
+from typing import TYPE_CHECKING
+
+from grpo_api.retrieval import RETRIEVAL_SCORES
+
+if TYPE_CHECKING:
+    from grpo_trainer.benchmarks.folder import Summary
+
+_NOTES = {
+    "empty_prompts": "rows had no prompt, and were passed over",
+    "unjudged_problems": "problems could not be judged, and are not in the score",
+    "prompts_too_long": "prompts did not fit the model's context, and count as unanswered",
+    "clamped": "completions had their limit lowered to fit the model's context",
+    "truncated": "completions were cut off at their limit",
+    "no_answer": "completions gave no final answer that can be read",
+    "no_code": "completions had no code block",
+    "compile_errors": "programs did not compile",
+    "code_timeouts": "programs ran out of time",
+    "repeated_puzzles": "puzzles repeat an earlier one, so the standard error is too small",
+    "error_episodes": "episodes raised an error, and are not in the score",
+    "timed_out_episodes": "episodes timed out, and are not in the score",
+}
+
+
+def for_people(summary: "Summary") -> str:
+    is_retrieval = any(name in RETRIEVAL_SCORES for name in summary.means or ())
+    counted = "questions" if is_retrieval else f"problems, {summary.completions} completions"
+    lines = [
+        f"{summary.benchmark}: {summary.score:.3f} ± {summary.stderr:.3f} ({summary.problem_count} {counted})"
+    ]
+    if summary.means:
+        lines.append(", ".join(f"{name} {mean:.3f}" for name, mean in summary.means.items()))
+    if summary.gain is not None and summary.gain_low is not None and summary.gain_high is not None:
+        verdict = "within noise" if summary.gain_low <= 0 <= summary.gain_high else "beyond noise"
+        lines.append(
+            f"gain {summary.gain:+.3f} on {summary.paired_problems} problems, 95% interval "
+            f"{summary.gain_low:+.3f} to {summary.gain_high:+.3f}: {verdict}"
+        )
+    if len(summary.pass_at_k) > 1:
+        lines.append(", ".join(f"pass@{k} {rate:.3f}" for k, rate in summary.pass_at_k.items()))
+    lines += [
+        f"{count} {_NOTES.get(event, event.replace('_', ' '))}" for event, count in summary.counts.items()
+    ]
+    return "\n  ".join(lines)
