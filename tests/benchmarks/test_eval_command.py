@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 from benchmarks.bench import grpo_eval, lcb_row, summary_of, sums
 from grpo_api.errors import InputError
 from grpo_cli.main import app
-from rewards.harness import ADD, closed_port, fenced, read_rows, write_rows
+from rewards.harness import ADD, closed_port, fenced, read_rows
+from support.runs import write_rows
 from support.vllm import BIN, require_vllm
 
 pytestmark = pytest.mark.xdist_group("benchmarks")

@@ -13,7 +13,8 @@ from grpo_api.training import Model
 from grpo_trainer.benchmarks import parallel
 from grpo_trainer.benchmarks.engine import Reply, Request, Setup
 from grpo_trainer.benchmarks.subject import Subject, gpu_names
-from rewards.harness import read_rows, write_rows
+from rewards.harness import read_rows
+from support.runs import write_rows
 
 pytestmark = pytest.mark.xdist_group("benchmarks")
 

@@ -11,7 +11,8 @@ from grpo_api.contract import Env, export_path
 from grpo_trainer.benchmarks.job import score_step
 from grpo_trainer.benchmarks.marking import Graders
 from grpo_trainer.failures import RunFailure
-from rewards.harness import ADD, closed_port, fenced, read_rows, write_rows
+from rewards.harness import ADD, closed_port, fenced, read_rows
+from support.runs import write_rows
 
 pytestmark = pytest.mark.xdist_group("benchmarks")
 

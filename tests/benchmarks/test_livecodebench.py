@@ -9,7 +9,8 @@ from grpo_api.errors import InputError
 from grpo_trainer.benchmarks.livecodebench import release_files
 from grpo_trainer.benchmarks.marking import Graders
 from grpo_trainer.benchmarks.outage import Outage
-from rewards.harness import ADD, closed_port, fenced, http_reply, service, write_rows
+from rewards.harness import ADD, closed_port, fenced, http_reply, service
+from support.runs import write_rows
 
 pytestmark = pytest.mark.xdist_group("benchmarks")
 

@@ -9,7 +9,7 @@ from benchmarks.bench import LETTER, problems_of, run, sums
 from grpo_api.errors import InputError
 from grpo_trainer.benchmarks.gpqa import chosen_letter
 from grpo_trainer.rewards.grader import RewardError
-from rewards.harness import write_rows
+from support.runs import write_rows
 
 
 def gpqa_rows(count):

@@ -8,7 +8,8 @@ import pytest
 from benchmarks.bench import grpo_eval, lcb_row, make_run, run_job, summary_of
 from grpo_api.benchmarks import results_path
 from grpo_api.contract import Env
-from rewards.harness import read_rows, shared_data, write_rows
+from rewards.harness import read_rows, shared_data
+from support.runs import write_rows
 
 pytestmark = pytest.mark.acceptance
 

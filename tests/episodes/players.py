@@ -1,7 +1,6 @@
 """Models and policies that can play, and manifests for them."""
 
 import contextlib
-import json
 
 from grpo_api.environments import Environment
 from grpo_api.episodes import Episodes
@@ -11,7 +10,7 @@ from grpo_trainer.episodes import traces
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.pool import Order, Pool
 from grpo_trainer.rollout import Rollout
-from support.runs import merged, tiny_manifest
+from support.runs import merged, rows_file, tiny_manifest
 from support.tiny_model import write_tiny_model
 
 # Each is a token, several times over, so that a random model often writes a whole answer.
@@ -25,11 +24,6 @@ COUNTDOWN = [{"nums": [1, 2], "target": 3, "id": number} for number in range(8)]
 
 def write_player(folder):
     return write_tiny_model(folder, list(dict.fromkeys(" " * n + a for n in range(20) for a in _ANSWERS)))
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(path)
 
 
 def lake_manifest(model_dir, **spec):
@@ -50,7 +44,7 @@ def workflow_manifest(model_dir, workflow, **spec):
 
 def solver_judge_manifest(model_dir, folder, **spec):
     own = {
-        "dataset": {"path": write_rows(folder / "countdown.jsonl", COUNTDOWN)},
+        "dataset": {"path": rows_file(folder, COUNTDOWN, "countdown.jsonl")},
         "rollout": {"maxCompletionTokens": 3},
     }
     return merged(

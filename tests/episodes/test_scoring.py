@@ -12,7 +12,6 @@ from episodes.players import (
     lake_manifest,
     solver_judge_manifest,
     workflow_manifest,
-    write_rows,
 )
 from grpo_api.errors import InputError
 from grpo_api.validation import parse_run
@@ -24,6 +23,7 @@ from grpo_trainer.benchmarks.marking import Graders
 from grpo_trainer.episodes import traces
 from grpo_trainer.preflight.inspector import Surroundings, inspect
 from preflight.checking import said, troubles
+from support.runs import rows_file
 
 SHORT = LAKE | {"maxPromptTokens": 1024}
 
@@ -71,7 +71,7 @@ def test_environment_benchmark_reports_what_its_saved_episodes_show(player, tmp_
 
 
 def test_workflow_benchmark_plays_held_out_rows_and_counts_those_that_fail(player, tmp_path):
-    rows = write_rows(tmp_path / "held-out.jsonl", [*COUNTDOWN[:5], {"nums": "none", "target": 3}])
+    rows = rows_file(tmp_path, [*COUNTDOWN[:5], {"nums": "none", "target": 3}], "held-out.jsonl")
     benchmarks = [{"name": "workflow", "path": rows, "samples": 4, "temperature": 1}]
     summary, episodes = scored(solver_judge_manifest(player, tmp_path, benchmarks=benchmarks), tmp_path)
     assert (summary["problems"], summary["counts"]["error_episodes"]) == (5, 4)

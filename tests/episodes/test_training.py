@@ -8,11 +8,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from episodes import oracle
-from episodes.players import batches_of, lake_manifest, solver_judge_manifest, workflow_manifest, write_rows
+from episodes.players import batches_of, lake_manifest, solver_judge_manifest, workflow_manifest
 from grpo_api.validation import parse_run
 from grpo_trainer.episodes.selection import training_sequences
 from grpo_trainer.failures import EpisodesFailed
 from support.local import distance, metrics_of, train
+from support.runs import rows_file
 from trainer.in_process import train_manifest
 
 CHAT = {"name": "custom", "function": "episodes.own:chat"}
@@ -107,7 +108,7 @@ def test_resumed_run_ends_with_the_same_weights_and_traces(kind, player, tmp_pat
         "checkpoints": {"keep": 3},
         "training": {"maxSteps": 6, "lora": {"rank": 2}},
     }
-    rows = {"path": write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Say {n}"} for n in range(5)])}
+    rows = {"path": rows_file(tmp_path, [{"prompt": f"Say {n}"} for n in range(5)])}
     document = (
         lake_manifest(player, **spec)
         if kind == "environment"
@@ -141,7 +142,7 @@ def test_rejection_sampling_replaces_groups_that_all_succeed_or_all_fail(player,
 
 def test_failed_episodes_are_counted_and_only_batch_after_batch_of_them_ends_the_attempt(player, tmp_path):
     def document(*troubles):
-        rows = {"path": write_rows(tmp_path / "rows.jsonl", [{"trouble": each} for each in troubles])}
+        rows = {"path": rows_file(tmp_path, [{"trouble": each} for each in troubles])}
         own = {"dataset": rows, "training": {"maxSteps": 3}, "logging": {"completions": True}}
         return workflow_manifest(player, {"name": "custom", "function": "episodes.own:troubled"}, **own)
 

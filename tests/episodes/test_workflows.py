@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from episodes.own import ask
-from episodes.players import Script, play_jobs, write_rows
+from episodes.players import Script, play_jobs
 from grpo_api.rewards import Reward
 from grpo_trainer.episodes import metrics
 from grpo_trainer.episodes.chat import Chat
@@ -27,7 +27,7 @@ from grpo_trainer.rewards.grader import Grader, GradingContext, RewardError, Sam
 from grpo_trainer.rows import load_rows
 from grpo_trainer.workflows import Outcome
 from grpo_trainer.workflows.playing import player_of
-from support.runs import make_spec
+from support.runs import make_spec, rows_file
 
 HI = [{"role": "user", "content": "Hi"}]
 OWN = {"name": "custom", "function": "episodes.own:troubled"}
@@ -37,7 +37,7 @@ PUZZLE = {"nums": [3, 5, 2], "target": 13}
 @pytest.fixture
 def play(tokenizer, tmp_path):
     def played(workflow, reply=lambda _: "Yes", rows=({"prompt": "Hi"},), rewards=None, **limits):
-        dataset = {"path": write_rows(tmp_path / "rows.jsonl", rows), "maxPromptTokens": 400}
+        dataset = {"path": rows_file(tmp_path, rows), "maxPromptTokens": 400}
         named = OWN if callable(workflow) else workflow
         spec = make_spec(dataset=dataset, workflow=named, rewards=rewards, episodes={"groups": 1})
         prompts, script = select_prompts(load_rows(spec.dataset), spec, tokenizer), Script(tokenizer, reply)

@@ -1,18 +1,11 @@
 """Runs the checks in the test's own process."""
 
-import json
-
 from grpo_api.validation import parse_run
 from grpo_trainer.preflight.inspector import Surroundings, inspect
-from support.runs import merged, tiny_manifest
+from support.runs import merged, rows_file, tiny_manifest
 
 SUMS = [{"prompt": f"What is {n} + 1?", "solution": str(n + 1)} for n in range(40)]
 ACCURACY = [{"name": "accuracy"}]
-
-
-def write_rows(folder, rows):
-    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(folder / "rows.jsonl")
 
 
 def spec_of(document):
@@ -20,7 +13,7 @@ def spec_of(document):
 
 
 def check(folder, model_dir, rows=SUMS, here=None, make=tiny_manifest, **spec):
-    dataset = {"dataset": {"path": write_rows(folder, rows)}}
+    dataset = {"dataset": {"path": rows_file(folder, rows)}}
     document = make(model_dir)
     document["spec"] = merged(merged(document["spec"], dataset), spec)
     return inspect(spec_of(document), here or Surroundings())

@@ -7,11 +7,11 @@ import pytest
 from typer.testing import CliRunner
 
 from grpo_cli.main import app
-from preflight.checking import SUMS, write_rows
+from preflight.checking import SUMS
 from support.hub_standin import WRITE_TOKEN, running_hub
 from support.local import condition, grpo, status_of, train, write_manifest
 from support.router import need_jail
-from support.runs import tiny_manifest
+from support.runs import rows_file, tiny_manifest
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def config_map(name, source):
 
 def test_sweep_for_gpus_is_checked_with_its_config_maps_and_a_sandbox(preflight, tmp_path, tiny_model):
     need_jail()
-    write_rows(
+    rows_file(
         tmp_path / "project", [row | {"verification_info": [{"input": "", "output": "1"}]} for row in SUMS]
     )
     rewards = [{"name": "custom", "function": "mine:f", "configMap": "good"}, {"name": "code"}]

@@ -13,9 +13,9 @@ from grpo_trainer.preflight.inspector import Surroundings, inspect
 from grpo_trainer.preflight.parallelism import check_parallelism
 from grpo_trainer.preflight.shape import Shape, quantity_bytes
 from grpo_trainer.preflight.verdicts import GIB
-from preflight.checking import SUMS, said, spec_of, troubles, write_rows
+from preflight.checking import SUMS, said, spec_of, troubles
 from support.local import metrics_of
-from support.runs import make_spec, sft_manifest, tiny_manifest
+from support.runs import make_spec, rows_file, sft_manifest, tiny_manifest
 from trainer.in_process import train_manifest
 
 # Qwen2.5-7B
@@ -54,7 +54,7 @@ BY_EPOCHS = {"maxSteps": None, "perDeviceBatchSize": 4}
     ids=["grpo", "sft", "packed"],
 )
 def test_steps_saves_and_disk_are_the_real_trainers(tmp_path, tiny_model, make, spec):
-    dataset, checkpoints = {"path": write_rows(tmp_path, SUMS[:19])}, {"every": "30%", "keep": 50}
+    dataset, checkpoints = {"path": rows_file(tmp_path, SUMS[:19])}, {"every": "30%", "keep": 50}
     document = make(tiny_model, dataset=dataset, checkpoints=checkpoints, **spec)
     checks = inspect(spec_of(document), Surroundings())
     train_manifest(tmp_path / "run", document)

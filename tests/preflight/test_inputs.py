@@ -9,9 +9,9 @@ from transformers import AutoTokenizer
 from grpo_trainer.preflight.__main__ import outcome
 from grpo_trainer.preflight.inspector import Memo, Surroundings, inspect
 from grpo_trainer.prompts import count_tokens
-from preflight.checking import ACCURACY, SUMS, said, spec_of, troubles, write_rows
+from preflight.checking import ACCURACY, SUMS, said, spec_of, troubles
 from support.hub_standin import Repo, contents
-from support.runs import sft_manifest, tiny_manifest
+from support.runs import rows_file, sft_manifest, tiny_manifest
 from support.tiny_model import CHAT_TEMPLATE
 
 OPENS = CHAT_TEMPLATE.replace("a:{%", "a:<think>\n{%")
@@ -137,7 +137,7 @@ def test_counts_are_the_tokenizers_own_even_if_it_was_saved_with_truncation(tiny
 
 
 def test_runs_that_share_a_memo_read_their_data_once(tmp_path, tiny_model):
-    memo, path = Memo(), write_rows(tmp_path, SUMS)
+    memo, path = Memo(), rows_file(tmp_path, SUMS)
     inspect(spec_of(tiny_manifest(tiny_model, dataset={"path": path})), Surroundings(), memo)
     (tmp_path / "rows.jsonl").unlink()
     other = spec_of(tiny_manifest(tiny_model, dataset={"path": path, "maxPromptTokens": 19}))

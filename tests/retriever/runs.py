@@ -26,8 +26,3 @@ def exported(run_dir):
 def train_here(folder, model_dir, attempt=1, **spec):
     run_here(train, folder, retriever_manifest(model_dir, **spec), attempt)
     return exported(folder)
-
-
-def write_rows(folder, rows, name="rows.jsonl"):
-    (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(folder / name)

@@ -10,8 +10,9 @@ from grpo_api.errors import InputError
 from grpo_cli.main import app
 from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.retriever.job import score_step
-from retriever.runs import ROWS, spec_of, train_here, write_rows
+from retriever.runs import ROWS, spec_of, train_here
 from support.reader_standin import running_reader
+from support.runs import rows_file
 
 # The gold passages are those that end in a question mark, which even a tiny encoder learns in a few steps.
 MARKED = [
@@ -33,9 +34,9 @@ def lines(file):
 def trained(tmp_path_factory, tiny_encoder):
     folder = tmp_path_factory.mktemp("marked")
     training = {"maxSteps": 20, "perDeviceBatchSize": 48, "gradientAccumulationSteps": 1}
-    data = {"path": write_rows(folder, MARKED[:96])}
+    data = {"path": rows_file(folder, MARKED[:96])}
     train_here(folder, tiny_encoder, dataset=data, training=training, checkpoints={"every": 20})
-    return folder, write_rows(folder, MARKED[96:], "held-out.jsonl")
+    return folder, rows_file(folder, MARKED[96:], "held-out.jsonl")
 
 
 def test_training_raises_fact_f1_on_other_questions(trained, tiny_encoder):
@@ -55,7 +56,7 @@ def test_training_raises_fact_f1_on_other_questions(trained, tiny_encoder):
 def test_benchmarks_of_a_step_share_picks_and_answers_and_an_outage_gives_no_score(tmp_path, tiny_encoder):
     model = shutil.copytree(tiny_encoder, tmp_path / "model")
     benchmarks = [
-        {"name": name, "path": write_rows(tmp_path, ROWS[:20])}
+        {"name": name, "path": rows_file(tmp_path, ROWS[:20])}
         for name in ("fact_em", "answer_em", "answer_f1")
     ]
     with running_reader(is_down=True) as endpoint:

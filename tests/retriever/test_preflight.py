@@ -2,9 +2,9 @@ import pytest
 
 from grpo_trainer.preflight.inspector import Surroundings, inspect
 from preflight.checking import said, troubles
-from retriever.runs import ROWS, spec_of, train_here, write_rows
+from retriever.runs import ROWS, spec_of, train_here
 from support.reader_standin import KEY, completion, running_reader
-from support.runs import EMPLOYERS
+from support.runs import EMPLOYERS, rows_file
 
 THREE_HOPS = ROWS[0] | {"gold": [0, 1, 2]}
 
@@ -48,7 +48,7 @@ def test_a_sound_run_passes_and_the_estimate_of_a_save_holds(tmp_path, tiny_enco
     ],
 )
 def test_trouble_is_found(tmp_path, tiny_encoder, rows, changes, expected):
-    spec = spec_of(tiny_encoder, dataset={"path": write_rows(tmp_path, rows)}, **changes)
+    spec = spec_of(tiny_encoder, dataset={"path": rows_file(tmp_path, rows)}, **changes)
     assert troubles(inspect(spec, Surroundings())) == [expected]
 
 

@@ -9,8 +9,7 @@ from grpo_api.errors import InputError
 from grpo_api.retrieval import Positions, Retrieval
 from grpo_trainer.retriever.questions import Question, Questions
 from grpo_trainer.rows import read_file
-from retriever.runs import write_rows
-from support.runs import ROOT, merged
+from support.runs import ROOT, merged, rows_file
 
 OFFICIAL = {
     "_id": "q",
@@ -46,7 +45,7 @@ def test_every_form_gives_the_same_question(tmp_path):
     files = [
         tmp_path / "official.json",
         tmp_path / "hub.parquet",
-        write_rows(tmp_path, [OFFICIAL, ON_THE_HUB, PLAIN]),
+        rows_file(tmp_path, [OFFICIAL, ON_THE_HUB, PLAIN]),
     ]
     expected = Question("q", "Who?", ("A One.", "B Two. Three."), frozenset({1}), ("Ada",))
     assert [question for file in files for question in read(file)] == [expected] * 5
@@ -75,20 +74,20 @@ def test_every_form_gives_the_same_question(tmp_path):
 )
 def test_a_bad_row_is_reported_with_its_line(tmp_path, row, changes, message):
     with pytest.raises(InputError, match=rf"rows.jsonl, line 2 \(id 'q'\): .*{message}"):
-        read(write_rows(tmp_path, [row, merged(row, changes)]))
+        read(rows_file(tmp_path, [row, merged(row, changes)]))
 
 
 def test_a_reader_needs_answers_and_no_gold(tmp_path):
     rows = [merged(PLAIN, {"gold": None, "answer": 1999})]
-    assert read(write_rows(tmp_path, rows), needs_answers=True)[0].answers == ("1999",)
+    assert read(rows_file(tmp_path, rows), needs_answers=True)[0].answers == ("1999",)
     for gap in (None, "", float("nan")):
         with pytest.raises(InputError, match=r"line 1 .*answer is missing"):
-            read(write_rows(tmp_path, [PLAIN | {"answer": gap}]), needs_answers=True)
+            read(rows_file(tmp_path, [PLAIN | {"answer": gap}]), needs_answers=True)
 
 
 def test_random_positions_need_room(tmp_path):
     with pytest.raises(InputError, match=r"2 passages. Raise spec.retrieval.positions.span"):
-        read(write_rows(tmp_path, [PLAIN]), scheme="Random", span=1)
+        read(rows_file(tmp_path, [PLAIN]), scheme="Random", span=1)
 
 
 def test_hotpotqa_has_two_gold_paragraphs_for_each_question():

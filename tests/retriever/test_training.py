@@ -12,9 +12,10 @@ from grpo_api.errors import InputError
 from grpo_trainer.failures import RunFailure, Terminated
 from grpo_trainer.retriever.encoder import batches_by_length
 from grpo_trainer.retriever.model import Retriever
-from retriever.runs import ROWS, spec_of, train_here, write_rows
+from retriever.runs import ROWS, spec_of, train_here
 from support.local import distance, metrics_of
 from support.plain_pqn import PlainPQN
+from support.runs import rows_file
 
 # Episodes have 2 to 4 picks, so they cross the ends of micro-batches and of steps.
 UNEVEN = {
@@ -47,7 +48,7 @@ def test_training_equals_a_plain_loop(tmp_path, tiny_encoder, changes):
         *ROWS[:5],
         {"question": "Ada?", "passages": ["Osaka.", "Ada works at Ember.", "Riga?"], "gold": [1]},
     ]
-    settings = UNEVEN | changes | {"dataset": {"path": write_rows(tmp_path, rows)}}
+    settings = UNEVEN | changes | {"dataset": {"path": rows_file(tmp_path, rows)}}
     settings["training"] = UNEVEN["training"] | {"dropout": False, "epsilon": 1e-3}
     trained = train_here(tmp_path / "run", tiny_encoder, **settings)
     questions = [(row["question"], row["passages"], set(row["gold"])) for row in rows]

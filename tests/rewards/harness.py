@@ -16,6 +16,7 @@ import pytest
 from grpo_api.rewards import CODE_REWARDS, Reward
 from grpo_trainer.rewards.grader import Grader, GradingContext, Sample
 from support.router import need_jail
+from support.runs import write_rows
 
 TOKEN = "token-of-the-reward-tests"
 GRPO = [str(Path(sys.executable).with_name("grpo"))]
@@ -33,11 +34,6 @@ def shared_data(name):
 def read_rows(path):
     with path.open(encoding="utf-8") as file:
         return [json.loads(line) for line in file]
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 def run_score(folder, rows, *options):

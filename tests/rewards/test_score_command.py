@@ -14,8 +14,9 @@ from grpo_api.errors import InputError
 from grpo_api.rewards import Reward
 from grpo_cli.entries import parse_reward
 from grpo_cli.score import score
-from rewards.harness import ADD, GRPO, SUMS, TOKEN, closed_port, fenced, run_score, tagged, write_rows
+from rewards.harness import ADD, GRPO, SUMS, TOKEN, closed_port, fenced, run_score, tagged
 from support.router import need_jail
+from support.runs import write_rows
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Manifests and runs for tests."""
 
 import copy
+import json
 from pathlib import Path
 
 from grpo_api.validation import parse_run
@@ -90,3 +91,13 @@ def make_run(name="demo", uid=UID, **spec):
 
 def make_spec(**spec):
     return make_run(**spec).spec
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def rows_file(folder, rows, name="rows.jsonl"):
+    """The path as text, for a manifest."""
+    return str(write_rows(folder / name, rows))
