@@ -28,6 +28,11 @@ def read_run(env: Mapping[str, str]) -> Run:
     return with_model_in(run, env[Env.MODEL_DIR]) if Env.MODEL_DIR in env else run
 
 
+def code_path(env: Mapping[str, str]) -> tuple[str, ...]:
+    """The folders with users' rewards, environments and workflows."""
+    return tuple(filter(None, env.get(Env.REWARD_PATH, "").split(":")))
+
+
 def with_model_in(run: Run, folder: str) -> Run:
     spec = run.spec.model_copy(update={"model": run.spec.model.found_in(folder)})
     return run.model_copy(update={"spec": spec})
@@ -65,7 +70,7 @@ class Pod:
             resume_dir=Path(env[Env.RESUME_DIR]) if Env.RESUME_DIR in env else None,
             sidecar_port=int(env[Env.SIDECAR_PORT]) if Env.SIDECAR_PORT in env else None,
             weights_dir=Path(env[Env.WEIGHTS_DIR]) if Env.WEIGHTS_DIR in env else None,
-            reward_path=tuple(filter(None, env.get(Env.REWARD_PATH, "").split(":"))),
+            reward_path=code_path(env),
             sandbox_url=env.get(Env.SANDBOX_URL),
             sandbox_token=env.get(Env.SANDBOX_TOKEN),
             reader_key=env.get(Env.READER_KEY),

@@ -17,7 +17,7 @@ from grpo_trainer.benchmarks.job import score_step
 from grpo_trainer.benchmarks.marking import Graders
 from grpo_trainer.benchmarks.subject import gpu_names
 from grpo_trainer.failures import describe, write_result
-from grpo_trainer.pod import read_run
+from grpo_trainer.pod import code_path, read_run
 
 
 def _score(arguments: argparse.Namespace, env: Mapping[str, str]) -> Score:
@@ -62,7 +62,7 @@ def main() -> None:
     logging.getLogger("grpo_trainer").setLevel(logging.INFO)
     result_file = Path(env[Env.RESULT_FILE])
     try:
-        sys.path.extend(filter(None, env.get(Env.REWARD_PATH, "").split(":")))
+        sys.path.extend(code_path(env))
         score = _score(arguments, env)
     except Exception as error:
         failure = describe(error, 0)

@@ -13,7 +13,7 @@ from grpo_api.contract import Env
 from grpo_api.preflight import Check
 from grpo_api.reports import Failure, Result
 from grpo_trainer.failures import write_result
-from grpo_trainer.pod import read_run
+from grpo_trainer.pod import code_path, read_run
 from grpo_trainer.preflight.hub import check_hub
 from grpo_trainer.preflight.verdicts import is_passing, line
 
@@ -22,7 +22,7 @@ def _check_run(env: Mapping[str, str], arguments: argparse.Namespace) -> list[Ch
     # It imports Transformers, and with it torch, which takes seconds that the Hub's Job need not spend.
     from grpo_trainer.preflight.inspector import Surroundings, inspect
 
-    sys.path.extend(filter(None, env.get(Env.REWARD_PATH, "").split(":")))
+    sys.path.extend(code_path(env))
     surroundings = Surroundings(
         run_dir=None if arguments.no_volume else Path(env[Env.RUN_DIR]),
         resume_dir=Path(env[Env.RESUME_DIR]) if env.get(Env.RESUME_DIR) else None,
