@@ -13,6 +13,7 @@ from rich.text import Text
 
 from grpo_api.status import BenchmarkResult, Progress, Status
 from grpo_operator.status import Event
+from grpo_trainer.health.folder import whole_rows
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 48
@@ -27,6 +28,10 @@ def printable(text: str) -> str:
 
 def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style=style)
+
+
+def logged_rewards(folder: Path) -> list[float]:
+    return [row["reward"] for row in whole_rows(folder / "metrics.jsonl") if row.get("reward") is not None]
 
 
 def sparkline(values: Sequence[float]) -> str:

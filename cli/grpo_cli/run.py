@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib.util
-import json
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -24,15 +23,8 @@ if TYPE_CHECKING:
 _INTERRUPTED = 130
 
 
-def logged_rewards(folder: Path) -> list[float]:
-    file = folder / "metrics.jsonl"
-    lines = file.read_text().splitlines() if file.exists() else []
-    rows = [json.loads(line) for line in lines if line.endswith("}")]
-    return [row["reward"] for row in rows if row.get("reward") is not None]
-
-
 async def _train(run: Run, place: "Place", console: Console) -> Status:
-    from grpo_cli.display import LiveView, overview
+    from grpo_cli.display import LiveView, logged_rewards, overview
     from grpo_operator.local.runner import run_here, signalled
 
     name, folder = run.metadata.name, place.run_dir

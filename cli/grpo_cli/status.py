@@ -13,7 +13,6 @@ from grpo_api.base import Json
 from grpo_api.kinds import SWEEP
 from grpo_api.status import Status
 from grpo_api.sweep import SweepStatus
-from grpo_cli.run import logged_rewards
 from grpo_cli.targets import ContextOption, NamespaceOption, TargetArgument, local_folder, on_cluster
 
 _WATCH_SECONDS = 1
@@ -47,7 +46,7 @@ def status(
 async def _show(
     read: Callable[[], Awaitable[Json]], folder: Path | None, watch: bool, as_json: bool
 ) -> Status | SweepStatus:
-    from grpo_cli.display import LiveView, overview
+    from grpo_cli.display import LiveView, logged_rewards, overview
 
     def status_of(run: Json) -> Status:
         return Status.model_validate(run.get("status", {}))
