@@ -115,7 +115,7 @@ def play(rules: Environment, game: Game, seed: int, chat: Chat, attempt: Try) ->
         return Verdict(ending)
     trajectory.reward = math.fsum(step.reward or 0 for step in trajectory.steps)
     metrics = {
-        "actions": game.action_budget - left,
+        "actions": float(game.action_budget - left),
         "valid_actions": counts["valid"] / len(trajectory.steps),
         "effective_actions": counts["effective"] / len(trajectory.steps),
     }
