@@ -101,3 +101,8 @@ class Briefed(Corridor):
     def reset(self, seed):
         self.instruction = f"Walk corridor {seed}."
         return super().reset(seed)
+
+
+async def programming(task):
+    await ask(task, task.messages)
+    return await task.grade(task.row["reply"])

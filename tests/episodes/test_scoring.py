@@ -20,9 +20,11 @@ from grpo_operator.plan import first_objects
 from grpo_operator.settings import Settings
 from grpo_trainer.benchmarks.job import score_step
 from grpo_trainer.benchmarks.marking import Graders
+from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.episodes import traces
 from grpo_trainer.preflight.inspector import Surroundings, inspect
 from preflight.checking import said, troubles
+from rewards.harness import ADD, SUMS, closed_port, fenced
 from support.runs import rows_file
 
 SHORT = LAKE | {"maxPromptTokens": 1024}
@@ -77,6 +79,20 @@ def test_workflow_benchmark_plays_held_out_rows_and_counts_those_that_fail(playe
     assert (summary["problems"], summary["counts"]["error_episodes"]) == (5, 4)
     assert summary["score"] == pytest.approx(sum(each.reward or 0 for each in episodes) / 20)
     assert [each.role for each in episodes[0].trajectories] == ["solver", "solver", "judge"]
+
+
+def test_workflow_benchmark_gives_no_score_while_the_sandbox_is_away(player, tmp_path):
+    rows = [{"prompt": "Add.", "verification_info": SUMS, "reply": each} for each in (fenced(ADD), "No.")]
+    document = workflow_manifest(
+        player,
+        {"name": "custom", "function": "episodes.own:programming"},
+        rewards=[{"name": "code"}],
+        episodes={"timeoutSeconds": 20},
+        benchmarks=[{"name": "workflow", "path": rows_file(tmp_path, rows)}],
+    )
+    spec = parse_run(document, "").spec
+    with closed_port() as url, pytest.raises(Outage, match="No score, as the sandbox router"):
+        score_step(spec, tmp_path, label="workflow", step=0, devices=(), graders=Graders(url))
 
 
 def test_eval_plays_an_environment_alone_and_traces_prints_its_episodes(player, tmp_path):

@@ -37,12 +37,34 @@ class Graders:
     retry_seconds: float = 0.1
 
 
+class Patience:
+    """Ends a wait for the sandbox that has lasted too long."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._waiting_since: float | None = None
+        self._outage: Outage | None = None
+
+    def on_wait(self, reason: str | None) -> None:
+        if reason is None:
+            self._waiting_since = None
+            return
+        self._waiting_since = self._waiting_since or time.monotonic()
+        if time.monotonic() - self._waiting_since >= self._seconds:
+            self._outage = Outage(f"No score, as {reason}. Check the router and its log, then try again.")
+            raise self._outage
+
+    def check(self) -> None:
+        """Raises the Outage again, for a thread other than the one that met it."""
+        if self._outage:
+            raise Outage(*self._outage.args)
+
+
 class Marker:
     """Made before generation, so that a reward that cannot load costs no GPU time."""
 
     def __init__(self, benchmark: Benchmark, graders: Graders) -> None:
-        self._benchmark, self._graders = benchmark, graders
-        self._waiting_since: float | None = None
+        self._benchmark = benchmark
         reward = reward_of(benchmark)
         self._weight = reward.weight if reward else 1.0
         context = GradingContext(
@@ -50,7 +72,7 @@ class Marker:
             sandbox_url=graders.sandbox_url,
             sandbox_token=graders.sandbox_token,
             workers=graders.maths_workers,
-            on_wait=self._on_wait,
+            on_wait=Patience(graders.max_wait_seconds).on_wait,
             max_outage_share=0,
             retry_seconds=graders.retry_seconds,
         )
@@ -114,11 +136,3 @@ class Marker:
             f"The grader failed {_TRIES} times on {scores.counts['outages']} completions, through no fault "
             "of theirs. Check the sandbox's log and the memory of this process, then try again."
         )
-
-    def _on_wait(self, reason: str | None) -> None:
-        if reason is None:
-            self._waiting_since = None
-            return
-        self._waiting_since = self._waiting_since or time.monotonic()
-        if time.monotonic() - self._waiting_since >= self._graders.max_wait_seconds:
-            raise Outage(f"No score, as {reason}. Check the router and its log, then try again.")

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pydantic.alias_generators import to_snake
@@ -18,7 +18,7 @@ from grpo_trainer.benchmarks.digests import digest
 from grpo_trainer.benchmarks.engine import Setup
 from grpo_trainer.benchmarks.evaluation import versions
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Settings, Summary
-from grpo_trainer.benchmarks.marking import Graders
+from grpo_trainer.benchmarks.marking import Graders, Patience
 from grpo_trainer.benchmarks.outage import hub_outages
 from grpo_trainer.benchmarks.statistics import mean_and_stderr, pass_rates
 from grpo_trainer.benchmarks.subject import Subject, opened
@@ -52,6 +52,8 @@ class _Problems:
     max_prompt_tokens: int
     counts: dict[str, int] = field(default_factory=dict)
     is_seen: Sequence[bool] = ()
+    check_graders: Callable[[], None] = lambda: None
+    """Raises Outage. Leaving out the episodes that met one would keep only those with nothing to run."""
 
 
 def _puzzles(benchmark: Benchmark, spec: GRPORunSpec | None, chat: Chat) -> _Problems:
@@ -78,11 +80,14 @@ def _rows(
 
     with hub_outages(f"the data of {benchmark.label}"):
         prompts = held_out_prompts(benchmark, spec, tokenizer)
+    patience = Patience(graders.max_wait_seconds)
     context = GradingContext(
         benchmark.max_completion_tokens or 0,
         graders.sandbox_url,
         graders.sandbox_token,
         graders.maths_workers,
+        on_wait=patience.on_wait,
+        retry_seconds=graders.retry_seconds,
     )
     kept, counts = (
         prompts.kept[: benchmark.limit],
@@ -90,7 +95,8 @@ def _rows(
     )
     with player_of(spec, chat, context, benchmark.system_prompt) as player:
         jobs = [player.job(prompts, index) for index in kept]
-        yield _Problems(jobs, [digest(prompts.rows[index]) for index in kept], spec.max_prompt_tokens, counts)
+        digests = [digest(prompts.rows[index]) for index in kept]
+        yield _Problems(jobs, digests, spec.max_prompt_tokens, counts, check_graders=patience.check)
 
 
 @contextlib.contextmanager
@@ -102,22 +108,25 @@ def _steps(subject: Subject, setup: Setup, sampling: Sampling, chat: Chat, longe
         yield VllmSteps(engine, sampling, setup.stop_ids, 0)
 
 
-def _play(benchmark: Benchmark, jobs: Sequence[Job], limits: Episodes, steps: Steps) -> list[Episode]:
+def _play(benchmark: Benchmark, problems: _Problems, limits: Episodes, steps: Steps) -> list[Episode]:
     orders = [
         Order(job, group, seed_of(benchmark.seed, group, sample))
-        for group, job in enumerate(jobs)
+        for group, job in enumerate(problems.jobs)
         for sample in range(benchmark.samples or 1)
     ]
     logged_at = time.monotonic()
 
-    def log(ended: int) -> None:
+    def on_round(ended: int) -> None:
         nonlocal logged_at
+        problems.check_graders()
         if time.monotonic() - logged_at >= _LOG_SECONDS:
             logger.info("%d of %d episodes played.", ended, len(orders))
             logged_at = time.monotonic()
 
     with contextlib.closing(SteppedSampler(steps)) as sampler:
-        return Pool(limits, with_entropy=True, on_round=log).play(orders, sampler, 0)
+        episodes = Pool(limits, with_entropy=True, on_round=on_round).play(orders, sampler, 0)
+    problems.check_graders()
+    return episodes
 
 
 def _result(group: Sequence[Episode], problem_digest: str) -> ProblemResult:
@@ -192,7 +201,7 @@ def evaluate(
         data = [source for source in (benchmark.path, benchmark.split) if source]
         folder.begin(Settings(benchmark=benchmark, data=data, generation=generation, versions=versions()))
         steps = stack.enter_context(_steps(subject, setup, sampling, chat, longest))
-        episodes = _play(benchmark, problems.jobs, spec.episodes if spec else Episodes(), steps)
+        episodes = _play(benchmark, problems, spec.episodes if spec else Episodes(), steps)
     folder.write_rows(EPISODES, map(traces.row, episodes))
     results = [_result(*pair) for pair in zip(grouped(episodes), problems.digests, strict=True)]
     folder.write_results(results)
