@@ -12,6 +12,9 @@ from grpo_trainer.episodes.advantages import credit
 from grpo_trainer.episodes.records import Episode
 from grpo_trainer.episodes.selection import grouped, successes
 
+OWN_NAMES = frozenset({"success", "any_success", "steps", "tokens", "reward", "entropy", "sequences"})
+"""No metric of an episode may have one of these."""
+
 
 def _tokens(episode: Episode) -> int:
     return sum(len(step.completion_ids) for step in episode.steps)
@@ -30,8 +33,8 @@ def _of_one(episode: Episode) -> Iterator[tuple[str, float]]:
 
 
 def means(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Over those that did not fail, and for each tag if there are several."""
-    judged = [episode for episode in episodes if episode.reward is not None or not episode.error]
+    """Over those that were judged, and for each tag if there are several."""
+    judged = [episode for episode in episodes if episode.is_judged]
     tags = sorted({episode.tag for episode in episodes})
     parts = {"": judged} | {f"{tag}/": [e for e in judged if e.tag == tag] for tag in tags if len(tags) > 1}
     values = defaultdict(list)
