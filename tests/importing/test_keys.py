@@ -128,6 +128,8 @@ def test_values_are_read_as_people_write_them():
         ({"benchmarks": ["mmlu"]}, "benchmarks", "mmlu"),
         ({"callbacks": ["mine"]}, "callbacks", "mine"),
         ({"use_liger_kernel": True}, "use_liger_kernel", "deprecated"),
+        ({"sapo_temperature_neg": 2.0}, "sapo_temperature_neg", "no effect without algorithm.loss sapo"),
+        ({"dataloader_num_workers": 4}, "dataloader_num_workers", "reads its prompts by itself"),
         ({"max_prompt_length": 9}, "max_prompt_length", "dropped"),
     ],
 )
