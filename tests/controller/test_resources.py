@@ -35,6 +35,12 @@ def test_trainer_and_sidecar_have_gpus_of_their_own():
     assert spec["automountServiceAccountToken"] is False
 
 
+@pytest.mark.parametrize(("gpus", "cpu", "threads"), [(8, "64", "8"), (8, "4", "1"), (0, "2500m", "2")])
+def test_ranks_share_the_cores_that_their_pod_asks_for(gpus, cpu, threads):
+    (trainer,) = pod(workers={"gpus": gpus, "resources": {"requests": {"cpu": cpu}}})["containers"]
+    assert env(trainer)["OMP_NUM_THREADS"] == threads
+
+
 def test_weights_volume_is_counted_in_the_trainers_memory():
     resources = {"requests": {"memory": "1Gi"}, "limits": {"memory": "2Gi"}}
     spec = pod(

@@ -110,8 +110,13 @@ def device_env(options: ContainerOptions, gpus: int) -> dict[str, str]:
     if gpus:
         return {}
     # NVIDIA's runtime shows every GPU of the node to a CUDA image that asked for none.
-    env = {"NVIDIA_VISIBLE_DEVICES": "void"}
+    return {"NVIDIA_VISIBLE_DEVICES": "void", **thread_env(options)}
+
+
+def thread_env(options: ContainerOptions, processes: int = 1) -> dict[str, str]:
+    """torch would start a thread for each core of the node. torchrun would leave each of several ranks a
+    single thread, also for an offloaded optimiser."""
     amounts = options.resources and (options.resources.requests | options.resources.limits)
-    if amounts and "cpu" in amounts:  # torch would start a thread for each core of the node
-        env["OMP_NUM_THREADS"] = str(max(1, math.floor(parse_quantity(amounts["cpu"]))))
-    return env
+    if not amounts or "cpu" not in amounts:
+        return {}
+    return {"OMP_NUM_THREADS": str(max(1, math.floor(parse_quantity(amounts["cpu"]) / processes)))}

@@ -63,6 +63,7 @@ def _trainer(run: Run, attempt: int, image: str, mounts: list[Json], given_env: 
         "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "[rank ${rank}] ",
         **_shared_env(run),
         **runtime.device_env(spec.workers, spec.workers.gpus),
+        **runtime.thread_env(spec.workers, spec.workers.processes_per_node),
         **_tracking_env(run),
         **(sandbox.client_env(run) if spec.runs_code else {}),
         **(reader.client_env(run) if spec.trains_with_reader else {}),
