@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -127,6 +129,20 @@ def test_pytorchjob_has_one_master_and_retries_nothing(nodes, replicas):
     roles = objects("PyTorchJob", workers={"nodes": nodes})["PyTorchJob"]["spec"]["pytorchReplicaSpecs"]
     assert {role: spec["replicas"] for role, spec in roles.items()} == replicas
     assert {spec["restartPolicy"] for spec in roles.values()} == {"Never"}
+
+
+def test_pytorchjob_worker_waits_an_hour_for_its_master_while_its_sidecar_starts():
+    workers = {"resources": {"limits": {"cpu": "8", "rdma/ib": 1}}} | GPU_RUN["workers"]
+    job = objects("PyTorchJob", workers=workers)["PyTorchJob"]
+    master, worker = (role["template"]["spec"] for role in job["spec"]["pytorchReplicaSpecs"].values())
+    *sidecars, wait = worker["initContainers"]
+    assert (sidecars, wait["resources"]["limits"]) == (master["initContainers"], {"cpu": "8"})
+    assert wait["securityContext"] == worker["containers"][0]["securityContext"]
+    _, *program, name, seconds = wait["command"]
+    assert (name, seconds) == (f"{job['metadata']['name']}-master-0", "3600")
+    # An empty name is refused without asking any name server.
+    ends = [subprocess.run([sys.executable, *program, host, "0"]).returncode for host in ("127.0.0.1", "")]
+    assert ends == [0, 1]
 
 
 def test_pods_read_the_same_spec_back():

@@ -19,7 +19,7 @@ PROGRESS_PORT_NAME = "progress"
 _PROGRESS_PORT = 8090
 _WEIGHTS_PATH = "/grpo/weights"
 # Peers may still be pulling a large image, or waiting for a node.
-_RENDEZVOUS_SECONDS = 3600
+RENDEZVOUS_SECONDS = 3600
 
 
 def _shared_env(run: Run) -> Variables:
@@ -70,7 +70,7 @@ def _trainer(run: Run, attempt: int, image: str, mounts: list[Json], given_env: 
     }
     torchrun = [
         f"--nproc-per-node={spec.workers.processes_per_node}",
-        f"--rdzv-conf=timeout={_RENDEZVOUS_SECONDS}",
+        f"--rdzv-conf=timeout={RENDEZVOUS_SECONDS}",
         f"--log-dir=$({Env.RUN_DIR})/{log_path(attempt, '$(PET_NODE_RANK)')}",
         "--tee=3",
         f"--shutdown-timeout={spec.workers.termination_grace_period_seconds}",

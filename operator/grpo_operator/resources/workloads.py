@@ -14,6 +14,20 @@ from grpo_operator.settings import Settings
 
 MASTER_PORT = 23456
 JOB_INDEX = "batch.kubernetes.io/job-completion-index"
+# As a container's first process, it would ignore SIGTERM without a handler.
+_AWAIT_NAME = """\
+import signal, socket, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+name, deadline = sys.argv[1], time.monotonic() + int(sys.argv[2])
+while True:
+    try:
+        socket.getaddrinfo(name, None)
+        break
+    except OSError as error:
+        if time.monotonic() >= deadline:
+            sys.exit(f"The pod {name} has not started: {error}")
+        time.sleep(2)
+"""
 
 
 class Workload(Protocol):
@@ -59,6 +73,26 @@ class IndexedJob:
         return int(naming.annotation_of(pod, JOB_INDEX) or 0)
 
 
+def _awaiting(master: str, template: Json) -> Json:
+    """The controller's own wait comes after this one, and fails a worker in 200 s, long before a master has
+    pulled the GPU image."""
+    worker = copy.deepcopy(template)
+    main = template["spec"]["containers"][0]
+    wait = {
+        "name": "await-master",
+        **{key: main[key] for key in ("image", "imagePullPolicy", "securityContext") if key in main},
+        "command": ["python", "-c", _AWAIT_NAME, master, str(trainer.RENDEZVOUS_SECONDS)],
+        "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
+        # The trainer's, which satisfy any quota that it does, and add nothing to the pod's request.
+        "resources": {
+            kind: {name: amounts[name] for name in ("cpu", "memory") if name in amounts}
+            for kind, amounts in main.get("resources", {}).items()
+        },
+    }
+    worker["spec"].setdefault("initContainers", []).append(copy.deepcopy(wait))
+    return worker
+
+
 class PyTorchJob:
     def build(self, run: Run, attempt: int, settings: Settings) -> list[Json]:
         template = trainer.pod_template(run, attempt, settings, {})
@@ -66,12 +100,14 @@ class PyTorchJob:
             {"name": "pytorchjob-port", "containerPort": MASTER_PORT}
         )
         counts = {"Master": 1, "Worker": run.spec.workers.nodes - 1}
+        master = f"{naming.attempt_name(run, attempt)}-master-0"
+        templates = {"Master": template, "Worker": _awaiting(master, template)}
         spec = {
             "nprocPerNode": str(run.spec.workers.processes_per_node),
             # No backoffLimit: past it the controller deletes failed pods, and their cause with them.
             "runPolicy": {"cleanPodPolicy": "None"},
             "pytorchReplicaSpecs": {
-                role: {"replicas": count, "restartPolicy": "Never", "template": copy.deepcopy(template)}
+                role: {"replicas": count, "restartPolicy": "Never", "template": templates[role]}
                 for role, count in counts.items()
                 if count
             },
