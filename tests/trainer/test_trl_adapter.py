@@ -51,6 +51,13 @@ def test_deepspeed_accepts_the_settings_for_gpus():
     assert (zero.stage, zero.offload_param.device, zero.offload_optimizer.device) == (3, "cpu", "cpu")
 
 
+@pytest.mark.parametrize(("optimiser", "is_replaced"), [(None, True), ("adamw_torch", True), ("sgd", False)])
+def test_only_adamw_gives_way_to_deepspeeds_when_offloaded(optimiser, is_replaced):
+    training = {"sharding": "ZeRO2", "offload": "Optimizer"}
+    spec = make_spec(workers={"gpus": 8}, training=training, trainerArgs={"optim": optimiser})
+    assert deepspeed_config(spec)["zero_force_ds_cpu_optimizer"] == is_replaced
+
+
 def first_has_no_value(completions, **_):
     return [None, *[1.0] * (len(completions) - 1)]
 

@@ -34,6 +34,9 @@ def deepspeed_config(spec: LanguageRunSpec) -> Json | None:
         zero["offload_optimizer"] = to_cpu
     if training.offload == "OptimizerAndParameters":
         zero["offload_param"] = dict(to_cpu)
+    # Accelerate puts DeepSpeed's CPU Adam in the place of an offloaded optimiser, even of SGD or Adafactor.
+    assert isinstance(spec, GRPORunSpec | SFTRunSpec)
+    is_adamw = spec.trainer_args.optim in (None, "adamw_torch", "adamw_torch_fused")
     from_trainer = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     return {
         "zero_optimization": zero,
@@ -41,7 +44,7 @@ def deepspeed_config(spec: LanguageRunSpec) -> Json | None:
         "fp16": {"enabled": spec.dtype == "float16"},
         "gradient_clipping": "auto",
         # DeepSpeed's own CPU Adam is compiled on first use, and only the GPU image has a compiler.
-        "zero_force_ds_cpu_optimizer": on_gpu,
+        "zero_force_ds_cpu_optimizer": on_gpu and is_adamw,
         **dict.fromkeys(from_trainer, "auto"),
     }
 
