@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+import torch
 from peft import LoraConfig
 from transformers.utils import is_flash_attn_2_available
 from trl import GRPOConfig, SFTConfig
@@ -172,11 +173,16 @@ def trl_arguments(spec: LanguageRunSpec, name: str, run_dir: Path, *, has_flash_
     }
 
 
+def _has_flash_attention() -> bool:
+    """Transformers checks only that it is installed. Its kernels refuse a GPU older than Ampere."""
+    return is_flash_attn_2_available() and torch.cuda.get_device_capability() >= (8, 0)
+
+
 def trl_config(spec: LanguageRunSpec, name: str, run_dir: Path) -> GRPOConfig | SFTConfig:
     """Joins the other ranks, as a side effect of TRL's."""
     try:
         return (SFTConfig if isinstance(spec, SFTRunSpec) else GRPOConfig)(
-            **trl_arguments(spec, name, run_dir, has_flash_attention=is_flash_attn_2_available())
+            **trl_arguments(spec, name, run_dir, has_flash_attention=_has_flash_attention())
         )
     except (TypeError, ValueError) as error:
         raise RunFailure("InvalidSpec", f"TRL refuses the settings: {error}") from error
