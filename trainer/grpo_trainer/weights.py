@@ -45,7 +45,7 @@ def size_in_bytes(model: Any, dtype: torch.dtype) -> int:
 
 
 def _merged(
-    model: Any, dtype: torch.dtype, *, is_wanted: bool, with_adapters: bool = True
+    model: Any, dtype: torch.dtype, *, is_wanted: bool, with_adapters: bool = True, on_host: bool = True
 ) -> Iterator[tuple[str, torch.Tensor]]:
     # Adapters are added to a copy. Merging in place and unmerging would round the frozen weights each step.
     adapters = defaultdict(list)
@@ -64,8 +64,13 @@ def _merged(
             for layer in layers:
                 value = value.float() + layer.get_delta_weight(_ADAPTER).float()
             kept_type = dtype if isinstance(tensor, torch.nn.Parameter) else value.dtype
-            copy = value.to("cpu", kept_type, copy=True).contiguous()
+            copy = value.to("cpu" if on_host else value.device, kept_type, copy=True).contiguous()
         yield name, copy
+
+
+def on_device(model: Any, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+    """A whole copy of one tensor at a time, with its adapters added. Every rank runs through it."""
+    return _merged(model, dtype, is_wanted=True, on_host=False)
 
 
 def snapshot(model: Any, dtype: torch.dtype) -> list[tuple[str, torch.Tensor]]:

@@ -2,8 +2,10 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from trl import GRPOTrainer
 from trl.models import unwrap_model_for_generation
 
@@ -13,11 +15,17 @@ from grpo_trainer.engines.own_model import sample
 from grpo_trainer.engines.stepped import SteppedSampler, Steps
 from grpo_trainer.engines.vllm_steps import VllmSteps
 from grpo_trainer.rollout import OnDone, Request, Rollout
+from grpo_trainer.weights import on_device
 
 
 class OwnEngine:
     def __init__(self, trainer: GRPOTrainer, spec: GRPORunSpec, text: Callable[[Sequence[int]], str]) -> None:
         self._trainer, self._spec, self._text = trainer, spec, text
+        if trainer.use_vllm and spec.training.lora:
+            # TRL would merge the adapters in place and unmerge them, which rounds the frozen weights at each
+            # step, and for that would gather all of a ZeRO-3 model on each GPU.
+            dtype = getattr(torch, spec.dtype)
+            trainer.vllm_generation._iter_named_params = partial(on_device, trainer.model, dtype)
 
     @property
     def _needs_trl(self) -> bool:
