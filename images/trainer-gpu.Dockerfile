@@ -13,10 +13,11 @@ ENV PATH=/opt/venv/bin:${PATH} PYTHONUNBUFFERED=1
 COPY pyproject.toml constraints.txt images/install-dependencies.sh /src/
 RUN /src/install-dependencies.sh gpu
 
-# The build takes hours for all four architectures, and each job needs several GB of memory.
+# The build takes hours for all four architectures, and each job needs about 9 GB of memory.
+# Its setup.py imports wheel.bdist_wheel, which wheel is going to remove.
 ARG FLASH_ATTN_CUDA_ARCHS="80;90;100;120"
 ARG MAX_JOBS=4
-RUN pip install --no-cache-dir -c /src/constraints.txt wheel \
+RUN pip install --no-cache-dir -c /src/constraints.txt wheel==0.48.0 \
     && FLASH_ATTENTION_FORCE_BUILD=TRUE \
         pip install --no-cache-dir --no-build-isolation -c /src/constraints.txt flash-attn
 
