@@ -8,7 +8,7 @@ IMAGES ?= operator trainer-gpu trainer-cpu sandbox
 TAG ?= $(VERSION)
 BUILDER ?= docker
 
-.PHONY: install quickstart test test-cluster test-vllm acceptance lint generate constraints images chart version
+.PHONY: install quickstart test test-cluster test-vllm test-gpu acceptance lint generate constraints images chart version
 
 install: .venv/installed
 
@@ -29,13 +29,30 @@ quickstart: install
 	$(BIN)/grpo run examples/quickstart.yaml --dir runs/quickstart
 
 test: install
-	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not cluster and not vllm and not acceptance'
+	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not cluster and not vllm and not gpu and not acceptance'
 
 test-vllm: .venv-vllm/installed
 	$(PYTEST) -m 'vllm and not cluster and not acceptance'
 
 test-cluster: .venv-vllm/installed
 	tests/cluster/bin/with-cluster.sh $(PYTEST) -m 'cluster and not acceptance'
+
+# FLASH_ATTN=1 also builds flash-attn. DEVICE=cpu runs the same tests with the CPU standing in.
+test-gpu:
+ifeq ($(DEVICE),cpu)
+	$(MAKE) .venv-vllm/installed
+	GRPO_TEST_DEVICE=cpu $(PYTEST) -m gpu tests/gpu
+else ifeq ($(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),)
+	@echo "nvidia-smi finds no GPU, so the GPU tests are skipped. DEVICE=cpu runs them on the CPU."
+else
+	$(MAKE) install
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,gpu]' wheel==0.48.0
+	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and \
+		f"torch {torch.__version__} cannot use the GPU. It needs its CUDA build, and a driver for CUDA 13.")'
+	$(if $(FLASH_ATTN),PATH="$(CURDIR)/$(BIN):$$PATH" FLASH_ATTENTION_FORCE_BUILD=TRUE \
+		$(BIN)/pip install --no-build-isolation -c constraints.txt flash-attn)
+	$(PYTEST) -m gpu tests/gpu
+endif
 
 acceptance: .venv-vllm/installed
 	PYTHON=$(PYTHON) scripts/check_package.sh

@@ -23,8 +23,9 @@ LAKE = {"mix": [{"name": "frozen_lake", "size": 2, "instruction": "Go."}], "maxT
 COUNTDOWN = [{"nums": [1, 2], "target": 3, "id": number} for number in range(8)]
 
 
-def write_player(folder):
-    return write_tiny_model(folder, list(dict.fromkeys(" " * n + a for n in range(20) for a in _ANSWERS)))
+def write_player(folder, **shape):
+    phrases = dict.fromkeys(" " * n + a for n in range(20) for a in _ANSWERS)
+    return write_tiny_model(folder, list(phrases), **shape)
 
 
 def write_rows(path, rows):

@@ -10,7 +10,7 @@ CHAT_TEMPLATE = (
 )
 
 
-def write_tiny_model(folder: Path, phrases=()) -> Path:
+def write_tiny_model(folder: Path, phrases=(), **shape) -> Path:
     """Each of `phrases` is one more token, which lets a random model write a whole answer."""
     import torch
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
@@ -32,16 +32,14 @@ def write_tiny_model(folder: Path, phrases=()) -> Path:
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=len(tokens),
-        hidden_size=64,
         intermediate_size=128,
         num_hidden_layers=2,
         num_attention_heads=2,
-        num_key_value_heads=2,
         max_position_embeddings=2048,
-        tie_word_embeddings=True,
         bos_token_id=None,
         eos_token_id=1,
         pad_token_id=0,
+        **{"hidden_size": 64, "num_key_value_heads": 2, "tie_word_embeddings": True} | shape,
     )
     LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
