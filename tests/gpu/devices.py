@@ -34,7 +34,8 @@ def on_devices(document, ranks=1, sidecar_gpus=0):
     need_gpus(ranks + sidecar_gpus, or_cpu=sidecar_gpus < 2)
     spec = {"model": {"dtype": "bfloat16"}, "workers": {"nodes" if IS_CPU else "gpus": ranks}}
     if sidecar_gpus and not IS_CPU:
-        spec["rollout"] = {"gpus": sidecar_gpus}
+        # The tests' own process may hold some of the same GPU.
+        spec["rollout"] = {"gpus": sidecar_gpus, "gpuMemoryUtilization": 0.5}
     return merged(document, {"spec": spec})
 
 

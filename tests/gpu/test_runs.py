@@ -192,10 +192,11 @@ def test_retriever_trains_and_is_benchmarked(tmp_path, tiny_encoder, ranks):
 
 def test_retriever_asks_a_reader_on_a_gpu_of_its_own(tmp_path, tiny_encoder, model):
     need_gpus(2)
+    sidecar = {"maxModelTokens": 1024, "args": [] if IS_CPU else ["--gpu-memory-utilization=0.5"]}
     document = retriever_manifest(
         tiny_encoder,
         feedback={"source": "Reader"},
-        reader={"model": str(model), "maxTokens": 4, "sidecar": {"maxModelTokens": 1024}},
+        reader={"model": str(model), "maxTokens": 4, "sidecar": sidecar},
         training={"maxSteps": 1},
     )
     (row,) = metrics_of(train(tmp_path, on_devices(document)))
