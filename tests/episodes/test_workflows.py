@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import threading
 from dataclasses import replace
 from fractions import Fraction
 
@@ -12,16 +13,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from episodes.own import ask
-from episodes.players import Script, play_jobs, write_rows
+from episodes.players import Script, play_jobs
 from grpo_api.rewards import Reward
+from grpo_trainer.episodes import metrics
 from grpo_trainer.episodes.chat import Chat
+from grpo_trainer.episodes.records import Verdict
+from grpo_trainer.episodes.selection import training_sequences
+from grpo_trainer.episodes.tries import Job
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.prompts import select_prompts
 from grpo_trainer.rewards import countdown
 from grpo_trainer.rewards.grader import Grader, GradingContext, RewardError, Sample
 from grpo_trainer.rows import load_rows
+from grpo_trainer.workflows import Outcome
 from grpo_trainer.workflows.playing import player_of
-from support.runs import make_spec
+from support.runs import make_spec, rows_file
 
 HI = [{"role": "user", "content": "Hi"}]
 OWN = {"name": "custom", "function": "episodes.own:troubled"}
@@ -31,7 +37,7 @@ PUZZLE = {"nums": [3, 5, 2], "target": 13}
 @pytest.fixture
 def play(tokenizer, tmp_path):
     def played(workflow, reply=lambda _: "Yes", rows=({"prompt": "Hi"},), rewards=None, **limits):
-        dataset = {"path": write_rows(tmp_path / "rows.jsonl", rows), "maxPromptTokens": 400}
+        dataset = {"path": rows_file(tmp_path, rows), "maxPromptTokens": 400}
         named = OWN if callable(workflow) else workflow
         spec = make_spec(dataset=dataset, workflow=named, rewards=rewards, episodes={"groups": 1})
         prompts, script = select_prompts(load_rows(spec.dataset), spec, tokenizer), Script(tokenizer, reply)
@@ -259,3 +265,102 @@ def test_no_more_episodes_run_at_once_than_allowed_and_a_slow_one_holds_none_bac
 def test_function_that_cannot_be_called_is_refused_at_the_start(workflow, said, play):
     with pytest.raises(RunFailure, match=said):
         play(OWN | workflow)
+
+
+def test_tool_that_the_workflow_has_given_up_on_does_not_hold_its_episode(play):
+    release = threading.Event()
+
+    async def flow(task):
+        await ask(task, HI)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.to_thread(release.wait, 60), 0.1)
+        return 1
+
+    (episode,), _ = play(flow, timeout_seconds=15)
+    release.set()
+    assert (episode.ending, episode.reward) == ("Done", 1)
+
+
+def test_call_that_ends_after_the_steps_were_rewarded_is_no_step(tokenizer):
+    def rewarded_too_soon(attempt):
+        trajectory = attempt.trajectory("agent")
+        for reward in (1, None):
+            trajectory.add(HI, attempt.sample(trajectory, [5]).result(), "").reward = reward
+        trajectory.reward = 1
+        return Verdict("Done")
+
+    batch = play_jobs([Job("task", "tag", rewarded_too_soon)], Script(tokenizer, lambda _: "Yes"))
+    spec = make_spec(workflow=OWN, episodes={"advantages": {"credit": "PerStep"}})
+    assert [set(row.advantages) for row in training_sequences(batch, spec)] == [{1}]
+
+
+def test_step_keeps_the_messages_that_it_adds_even_if_there_are_none(play, tokenizer, monkeypatch):
+    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<eos>{% endfor %}a:"
+    monkeypatch.setattr(tokenizer, "chat_template", template)
+    added = [*HI, {"role": "assistant", "content": "Not the model's"}, *HI]
+
+    async def flow(task):
+        messages = HI
+        for following in ([], added, []):
+            messages = [*messages, {"role": "assistant", "content": await ask(task, messages)}, *following]
+        return 1
+
+    (episode,), _ = play(flow)
+    assert episode.transcript() == ("Hi", "[agent] Yes\n\n[agent] Yes\n\nHi\n\n[agent] Yes")
+    assert [(step.continues, step.messages) for step in episode.steps] == [
+        (False, HI),
+        (True, []),
+        (True, added),
+    ]
+
+
+def test_earlier_reply_is_graded_with_its_own_tokens(play):
+    async def flow(task):
+        replies = [await ask(task, [{"role": "user", "content": text}]) for text in ("long", "short")]
+        return {task: [await task.grade(reply) for reply in replies]}
+
+    rewards = [{"name": "soft_overlong_punishment", "maxTokens": 20, "rampTokens": 10}]
+    (episode,), _ = play(flow, lambda prompt: "x" * (14 if "long" in prompt else 1), rewards=rewards)
+    assert [step.reward for step in episode.steps] == [-0.5, 0]
+
+
+def test_reply_that_cannot_be_judged_is_not_trained_on_and_is_no_failure(play):
+    async def flow(task):
+        writer, editor = task.trajectory("writer"), task.trajectory("editor")
+        await ask(writer, HI)
+        await ask(editor, HI)
+        return {writer: None, editor: task.row["reward"]}
+
+    episodes, _ = play(flow, rows=[{"reward": 1}, {"reward": None}], tries=2)
+    assert [(each.ending, each.tries, [t.role for t in each.rewarded]) for each in episodes] == [
+        ("Done", 1, ["editor"]),
+        ("Done", 1, []),
+    ]
+
+
+def test_error_after_a_long_prompt_was_shortened_is_an_error(play):
+    async def flow(task):
+        with contextlib.suppress(openai.BadRequestError):
+            await ask(task, [{"role": "user", "content": "x" * 1000}])
+        await ask(task, HI)
+        raise KeyError("no such tool")
+
+    (episode,), _ = play(flow, tries=2)
+    assert (episode.ending, episode.tries) == ("Error", 2)
+
+
+@pytest.mark.parametrize("name", ["reward", "success", "steps"])
+def test_metric_of_a_workflow_cannot_mix_with_one_of_ours(name, play):
+    async def flow(task):
+        await ask(task, HI)
+        return Outcome(1, metrics={name: 100})
+
+    (episode,), _ = play(flow)
+    assert f"the metric {name} is reported for every episode" in episode.error
+
+
+def test_outgrowing_the_context_is_a_failure_in_the_means_and_an_error_is_none(play):
+    episodes, _ = play(
+        OWN | {"successReward": 0}, rows=[{"trouble": t} for t in ("overflow", "raise", "fine")]
+    )
+    assert metrics.means(episodes)["success"] == 0.5
