@@ -165,16 +165,16 @@ def test_benchmark_on_vllm_plays_as_transformers_does(tmp_path, player, gpus):
     need_gpus(gpus, or_cpu=gpus == 1)
     options = ["-b", "environment", "--limit", 4, "--temperature", 0, "--max-completion-tokens", 1]
     options += ["--environment", json.dumps(LAKE | {"maxPromptTokens": 1024})]
-    entropies = []
+    logprobs = []
     for engine, count in (("vllm", 0 if IS_CPU else gpus), ("transformers", 0)):
         done = grpo(
             "eval", player, *options, "--engine", engine, "--gpus", count, "--output", tmp_path / engine
         )
         assert done.returncode == 0, done.stdout + done.stderr
         episodes = read_episodes(tmp_path / engine / "environment/episodes.jsonl")
-        entropies.append([episode.steps[0].entropy for episode in episodes])
+        logprobs.append([episode.steps[0].logprobs[0] for episode in episodes])
     # Not the tokens: a random model's two likeliest can be closer than bfloat16 tells apart.
-    assert (len(entropies[0]), entropies[0]) == (4, pytest.approx(entropies[1], rel=0.01))
+    assert (len(logprobs[0]), logprobs[0]) == (4, pytest.approx(logprobs[1], abs=ROUNDING))
 
 
 @pytest.mark.parametrize("ranks", [1, 2], ids=["1 rank", "2 ranks"])
