@@ -6,7 +6,8 @@ from pydantic import Field
 
 from grpo_api.base import ApiModel, Json, Rule, ShortText
 from grpo_api.benchmarks import PLAYED
-from grpo_api.language_spec import LanguageRunSpec
+from grpo_api.language_spec import LanguageRunSpec, sandbox_mode
+from grpo_api.modes import Mode, options
 from grpo_api.sft_args import SFTArgs
 from grpo_api.training import DataSource, Training
 
@@ -70,18 +71,12 @@ class SFTRunSpec(LanguageRunSpec):
         SupervisedTraining(), description="The optimiser, the batch and the length of the run."
     )
     sequences: Sequences = Field(Sequences(), description="How examples become sequences.")
-    liger: bool = Field(False, description="Use Liger's kernels in the model's layers, which saves memory.")
     trainer_args: SFTArgs = Field(
         SFTArgs(), description="Any other option of TRL's SFTConfig, under TRL's own name."
     )
 
     rules: ClassVar = (
         *LanguageRunSpec.rules,
-        Rule(
-            "!self.liger || self.workers.gpus > 0",
-            "Liger's kernels need a GPU; remove this, or set workers.gpus",
-            ".liger",
-        ),
         Rule(
             "!self.logging.completions",
             "an SFTRun generates no completions; remove this",
@@ -93,11 +88,20 @@ class SFTRunSpec(LanguageRunSpec):
             ".benchmarks",
         ),
     )
+    modes: ClassVar = (
+        *LanguageRunSpec.modes,
+        sandbox_mode(),
+        Mode(
+            options("packing_strategy"),
+            "sequences.packing",
+            "self.sequences.packing",
+            lambda spec: spec.sequences.packing,
+        ),
+    )
 
     def _verdicts(self) -> tuple[bool, ...]:
         return (
             *super()._verdicts(),
-            self.liger and self.workers.gpus == 0,
             self.logging.completions,
             any(benchmark.name in PLAYED and not benchmark.environment for benchmark in self.benchmarks),
         )

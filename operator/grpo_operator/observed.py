@@ -22,6 +22,8 @@ class Observed:
     """Why the API server has just refused one of the children."""
     refused_jobs: Mapping[str, str] = field(default_factory=dict)
     """The same for side Jobs, by name."""
+    newer_report: str | None = None
+    """The refusal of a report whose format is newer than this operator."""
 
     def find(self, kind: str, name: str) -> Json | None:
         return next((c for c in self.children if c["kind"] == kind and c["metadata"]["name"] == name), None)

@@ -95,7 +95,7 @@ def test_grpo_key_becomes_field(changes, expected):
         ({}, {"sequences.maxTokens": 2048, "workers.gpus": 8, "trainerArgs.packing_strategy": None}),
         ({"packing": True}, {"trainerArgs.packing_strategy": "wrapped"}),
         ({"max_length": None, "max_seq_length": 64}, {"sequences.maxTokens": 64}),
-        ({"use_liger_kernel": True}, {"liger": True}),
+        ({"use_liger_kernel": True}, {"trainerArgs.use_liger_kernel": True}),
         ({"dataset_text_field": "text"}, {"dataset.textColumn": None}),
         ({"dataset_text_field": "body"}, {"dataset.textColumn": "body"}),
         (
@@ -128,6 +128,8 @@ def test_values_are_read_as_people_write_them():
         ({"benchmarks": ["mmlu"]}, "benchmarks", "mmlu"),
         ({"callbacks": ["mine"]}, "callbacks", "mine"),
         ({"use_liger_kernel": True}, "use_liger_kernel", "deprecated"),
+        ({"sapo_temperature_neg": 2.0}, "sapo_temperature_neg", "no effect without algorithm.loss sapo"),
+        ({"dataloader_num_workers": 4}, "dataloader_num_workers", "reads its prompts by itself"),
         ({"max_prompt_length": 9}, "max_prompt_length", "dropped"),
     ],
 )

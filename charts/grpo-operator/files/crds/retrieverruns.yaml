@@ -129,6 +129,9 @@ spec:
                 x-kubernetes-validations:
                 - rule: has(self.name) != has(self.fromRun)
                   message: set exactly one of name (a Hub id or a folder) and fromRun (another run's export)
+                - rule: (self.revision == "main") || (has(self.name))
+                  message: has no effect without a Hub id in name; remove it
+                  fieldPath: .revision
               dataset:
                 type: object
                 properties:
@@ -204,21 +207,21 @@ spec:
                     minimum: 0
                     description: Share of the peak that the rate then falls to, along a quarter cosine.
                     default: 0.1
-                  beta1:
+                  adamBeta1:
                     type: number
                     minimum: 0
                     exclusiveMaximum: true
                     description: Decay of AdamW's mean.
                     default: 0.9
                     maximum: 1
-                  beta2:
+                  adamBeta2:
                     type: number
                     minimum: 0
                     exclusiveMaximum: true
                     description: Decay of its mean square.
                     default: 0.98
                     maximum: 1
-                  epsilon:
+                  adamEpsilon:
                     type: number
                     maximum: 1
                     exclusiveMinimum: true
@@ -255,9 +258,9 @@ spec:
                   maxSteps: 1000
                   warmupSteps: 0
                   finalRatio: 0.1
-                  beta1: 0.9
-                  beta2: 0.98
-                  epsilon: 1.0e-06
+                  adamBeta1: 0.9
+                  adamBeta2: 0.98
+                  adamEpsilon: 1.0e-06
                   weightDecay: 0.0005
                   maxGradNorm: 2.0
                   dropout: true
@@ -1032,8 +1035,8 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                         description: RuntimeClass of the pods.
-                    description: The pods of publish Jobs. From `workers` they take only pull settings, labels,
-                      security contexts, tolerations and priority.
+                    description: The pods of the Jobs that publish exports or remove them. From `workers` they take
+                      only pull settings, labels, security contexts, tolerations and priority.
                     default: {}
                 description: Publishing to the Hugging Face Hub, and reading from it.
                 x-kubernetes-validations:
@@ -1045,6 +1048,18 @@ spec:
                   message: this would give the write token to pods that run your code; name a Secret with a read
                     token
                   fieldPath: .readSecretName
+                - rule: (self.revision == "main") || (has(self.repo))
+                  message: has no effect without hub.repo; remove it
+                  fieldPath: .revision
+                - rule: (self.private == true) || (has(self.repo))
+                  message: has no effect without hub.repo; remove it
+                  fieldPath: .private
+                - rule: (self.overwrite == false) || (has(self.repo))
+                  message: has no effect without hub.repo; remove it
+                  fieldPath: .overwrite
+                - rule: (self.retrySeconds == 86400) || (has(self.repo))
+                  message: has no effect without hub.repo; remove it
+                  fieldPath: .retrySeconds
                 default:
                   revision: main
                   private: true
@@ -1463,7 +1478,7 @@ spec:
               algorithm:
                 type: object
                 properties:
-                  gamma:
+                  discount:
                     type: number
                     maximum: 1
                     minimum: 0
@@ -1508,7 +1523,7 @@ spec:
                     default: 1
                 description: Soft Q-learning with lambda returns.
                 default:
-                  gamma: 0.99
+                  discount: 0.99
                   lambda: 0.5
                   alpha: 0.05
                   tau: 0.02
@@ -1646,7 +1661,7 @@ spec:
                     type: object
                     description: Variables of the chat template, such as `enable_thinking`, as vLLM takes them.
                     x-kubernetes-preserve-unknown-fields: true
-                  maxTokens:
+                  maxCompletionTokens:
                     type: integer
                     maximum: 1048576
                     minimum: 1
@@ -1665,7 +1680,7 @@ spec:
                     description: Nucleus sampling. 1 is off.
                     default: 1.0
                     minimum: 0
-                  concurrency:
+                  maxConcurrent:
                     type: integer
                     maximum: 512
                     minimum: 1
@@ -1677,7 +1692,7 @@ spec:
                     minimum: 1
                     description: Longest wait for one reply.
                     default: 120
-                  maxWaitSeconds:
+                  retrySeconds:
                     type: integer
                     maximum: 604800
                     minimum: 0
@@ -1736,6 +1751,25 @@ spec:
             - rule: '!self.logging.completions'
               message: a RetrieverRun generates no completions; remove this
               fieldPath: .logging.completions
+            - rule: (!has(self.evaluation.image) && !has(self.evaluation.resources) && !has(self.evaluation.env)
+                && !has(self.evaluation.envFrom) && !has(self.evaluation.volumeMounts) && !has(self.evaluation.securityContext)
+                && !has(self.evaluation.imagePullPolicy) && !has(self.evaluation.imagePullSecrets) && !has(self.evaluation.labels)
+                && !has(self.evaluation.annotations) && !has(self.evaluation.volumes) && !has(self.evaluation.podSecurityContext)
+                && !has(self.evaluation.nodeSelector) && !has(self.evaluation.affinity) && !has(self.evaluation.tolerations)
+                && !has(self.evaluation.priorityClassName) && !has(self.evaluation.runtimeClassName) && !has(self.evaluation.gpus)
+                && self.evaluation.maxConcurrent == 1 && !has(self.evaluation.bestBy) && !has(self.evaluation.patience)
+                && self.evaluation.startTimeoutSeconds == 86400) || (size(self.benchmarks) > 0)
+              message: has no effect without a benchmark; remove it
+              fieldPath: .evaluation
+            - rule: (!has(self.hub.publisher.image) && !has(self.hub.publisher.resources) && !has(self.hub.publisher.env)
+                && !has(self.hub.publisher.envFrom) && !has(self.hub.publisher.volumeMounts) && !has(self.hub.publisher.securityContext)
+                && !has(self.hub.publisher.imagePullPolicy) && !has(self.hub.publisher.imagePullSecrets) && !has(self.hub.publisher.labels)
+                && !has(self.hub.publisher.annotations) && !has(self.hub.publisher.volumes) && !has(self.hub.publisher.podSecurityContext)
+                && !has(self.hub.publisher.nodeSelector) && !has(self.hub.publisher.affinity) && !has(self.hub.publisher.tolerations)
+                && !has(self.hub.publisher.priorityClassName) && !has(self.hub.publisher.runtimeClassName)) || (has(self.hub.repo)
+                || size(self.benchmarks) > 0)
+              message: has no effect without hub.repo or a benchmark; remove it
+              fieldPath: .hub.publisher
           status:
             type: object
             properties:
@@ -2070,7 +2104,7 @@ spec:
                   description: Evenly spaced steps.
                 maxItems: 24
                 description: Every step that was exported.
-              isExportListFinal:
+              exportListFinal:
                 type: boolean
                 description: Whether no more can come.
               best:
@@ -2097,7 +2131,7 @@ spec:
                   gainHigh:
                     type: number
                     description: Upper end of that interval.
-                  isBeyondNoise:
+                  beyondNoise:
                     type: boolean
                     description: Whether that interval lies above 0.
                   compared:
@@ -2249,7 +2283,7 @@ spec:
                     type: string
                     format: date-time
                     description: When any rank last did work, to about 30 s.
-                  silentSince:
+                  silenceStartTime:
                     type: string
                     format: date-time
                     description: Since when rank 0 has not answered.
@@ -2424,11 +2458,11 @@ spec:
             == oldSelf.spec.reader.chatTemplateArgs : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.chatTemplateArgs)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.reader.chatTemplateArgs
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.reader) && has(self.spec.reader.maxTokens)
-            ? has(oldSelf.spec.reader) && has(oldSelf.spec.reader.maxTokens) && self.spec.reader.maxTokens == oldSelf.spec.reader.maxTokens
-            : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.maxTokens)))'
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.reader) && has(self.spec.reader.maxCompletionTokens)
+            ? has(oldSelf.spec.reader) && has(oldSelf.spec.reader.maxCompletionTokens) && self.spec.reader.maxCompletionTokens
+            == oldSelf.spec.reader.maxCompletionTokens : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.maxCompletionTokens)))'
           message: cannot change once training has started; change it back, or start a new run
-          fieldPath: .spec.reader.maxTokens
+          fieldPath: .spec.reader.maxCompletionTokens
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.reader) && has(self.spec.reader.temperature)
             ? has(oldSelf.spec.reader) && has(oldSelf.spec.reader.temperature) && self.spec.reader.temperature ==
             oldSelf.spec.reader.temperature : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.temperature)))'
