@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -33,6 +35,12 @@ def test_trainer_and_sidecar_have_gpus_of_their_own():
     assert {"--host=127.0.0.1", "--data-parallel-size=2"} <= set(sidecar["command"])
     assert "--nproc-per-node=6" in trainer["command"]
     assert spec["automountServiceAccountToken"] is False
+
+
+@pytest.mark.parametrize(("gpus", "cpu", "threads"), [(8, "64", "8"), (8, "4", "1"), (0, "2500m", "2")])
+def test_ranks_share_the_cores_that_their_pod_asks_for(gpus, cpu, threads):
+    (trainer,) = pod(workers={"gpus": gpus, "resources": {"requests": {"cpu": cpu}}})["containers"]
+    assert env(trainer)["OMP_NUM_THREADS"] == threads
 
 
 def test_weights_volume_is_counted_in_the_trainers_memory():
@@ -121,6 +129,20 @@ def test_pytorchjob_has_one_master_and_retries_nothing(nodes, replicas):
     roles = objects("PyTorchJob", workers={"nodes": nodes})["PyTorchJob"]["spec"]["pytorchReplicaSpecs"]
     assert {role: spec["replicas"] for role, spec in roles.items()} == replicas
     assert {spec["restartPolicy"] for spec in roles.values()} == {"Never"}
+
+
+def test_pytorchjob_worker_waits_an_hour_for_its_master_while_its_sidecar_starts():
+    workers = {"resources": {"limits": {"cpu": "8", "rdma/ib": 1}}} | GPU_RUN["workers"]
+    job = objects("PyTorchJob", workers=workers)["PyTorchJob"]
+    master, worker = (role["template"]["spec"] for role in job["spec"]["pytorchReplicaSpecs"].values())
+    *sidecars, wait = worker["initContainers"]
+    assert (sidecars, wait["resources"]["limits"]) == (master["initContainers"], {"cpu": "8"})
+    assert wait["securityContext"] == worker["containers"][0]["securityContext"]
+    _, *program, name, seconds = wait["command"]
+    assert (name, seconds) == (f"{job['metadata']['name']}-master-0", "3600")
+    # An empty name is refused without asking any name server.
+    ends = [subprocess.run([sys.executable, *program, host, "0"]).returncode for host in ("127.0.0.1", "")]
+    assert ends == [0, 1]
 
 
 def test_pods_read_the_same_spec_back():

@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+import torch
 from peft import LoraConfig
 from transformers.utils import is_flash_attn_2_available
 from trl import GRPOConfig, SFTConfig
@@ -34,6 +35,9 @@ def deepspeed_config(spec: LanguageRunSpec) -> Json | None:
         zero["offload_optimizer"] = to_cpu
     if training.offload == "OptimizerAndParameters":
         zero["offload_param"] = dict(to_cpu)
+    # Accelerate puts DeepSpeed's CPU Adam in the place of an offloaded optimiser, even of SGD or Adafactor.
+    assert isinstance(spec, GRPORunSpec | SFTRunSpec)
+    is_adamw = spec.trainer_args.optim in (None, "adamw_torch", "adamw_torch_fused")
     from_trainer = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     return {
         "zero_optimization": zero,
@@ -41,7 +45,7 @@ def deepspeed_config(spec: LanguageRunSpec) -> Json | None:
         "fp16": {"enabled": spec.dtype == "float16"},
         "gradient_clipping": "auto",
         # DeepSpeed's own CPU Adam is compiled on first use, and only the GPU image has a compiler.
-        "zero_force_ds_cpu_optimizer": on_gpu,
+        "zero_force_ds_cpu_optimizer": on_gpu and is_adamw,
         **dict.fromkeys(from_trainer, "auto"),
     }
 
@@ -168,11 +172,16 @@ def trl_arguments(spec: LanguageRunSpec, name: str, run_dir: Path, *, has_flash_
     }
 
 
+def _has_flash_attention() -> bool:
+    """Transformers checks only that it is installed. Its kernels refuse a GPU older than Ampere."""
+    return is_flash_attn_2_available() and torch.cuda.get_device_capability() >= (8, 0)
+
+
 def trl_config(spec: LanguageRunSpec, name: str, run_dir: Path) -> GRPOConfig | SFTConfig:
     """Joins the other ranks, as a side effect of TRL's."""
     try:
         return (SFTConfig if isinstance(spec, SFTRunSpec) else GRPOConfig)(
-            **trl_arguments(spec, name, run_dir, has_flash_attention=is_flash_attn_2_available())
+            **trl_arguments(spec, name, run_dir, has_flash_attention=_has_flash_attention())
         )
     except (TypeError, ValueError) as error:
         raise RunFailure("InvalidSpec", f"TRL refuses the settings: {error}") from error
