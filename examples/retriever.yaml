@@ -10,7 +10,7 @@ spec:
   training:
     learningRate: 1.0e-4
     warmupSteps: 3
-    maxSteps: 40
+    maxSteps: 20
     perDeviceBatchSize: 32
     gradientAccumulationSteps: 1
     dropout: false
