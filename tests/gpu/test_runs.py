@@ -150,7 +150,7 @@ def test_sft_lowers_its_loss_and_is_benchmarked(tmp_path, model, with_liger):
     document = sft_manifest(
         model,
         training={"sharding": "ZeRO2", "maxSteps": 8},
-        liger=with_liger,
+        trainerArgs={"use_liger_kernel": with_liger},
         checkpoints={"every": 8},
         benchmarks=[benchmark | {"reward": {"name": "accuracy"}}],
     )
@@ -196,7 +196,7 @@ def test_retriever_asks_a_reader_on_a_gpu_of_its_own(tmp_path, tiny_encoder, mod
     document = retriever_manifest(
         tiny_encoder,
         feedback={"source": "Reader"},
-        reader={"model": str(model), "maxTokens": 4, "sidecar": sidecar},
+        reader={"model": str(model), "maxCompletionTokens": 4, "sidecar": sidecar},
         training={"maxSteps": 1},
     )
     (row,) = metrics_of(train(tmp_path, on_devices(document)))
