@@ -69,7 +69,8 @@ def test_a_retriever_is_trained_scored_and_published(team, tiny_encoder, tmp_pat
 
 @pytest.mark.acceptance
 def test_a_benchmark_job_has_the_reader_as_its_sidecar(team, tiny_encoder, tiny_model):
-    sidecar = {"env": spied_sidecar()["sidecar"]["env"]}
+    source = {"name": "PYTHONPATH", "value": f"{ROOT}/crds:{ROOT}/trainer"}
+    sidecar = {"env": [*spied_sidecar()["sidecar"]["env"], source]}
     team.share(tiny_encoder)
     team.share(ROOT)
     team.share(BIN.parent.resolve())
