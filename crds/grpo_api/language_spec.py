@@ -5,10 +5,28 @@ from typing import ClassVar
 from pydantic import Field
 
 from grpo_api.base import Json, Rule
-from grpo_api.benchmarks import MAX_BENCHMARKS, Benchmark
+from grpo_api.benchmarks import LIVECODEBENCH, MAX_BENCHMARKS, Benchmark
+from grpo_api.modes import Mode, options, switched_on
+from grpo_api.rewards import CODE_REWARDS
 from grpo_api.run_spec import RunSpec
 from grpo_api.sandbox import Sandbox
+from grpo_api.sft_args import SFTArgs
+from grpo_api.trainer_args import TrainerArgs
 from grpo_api.training import DataSource, Model, Training
+
+
+def sandbox_mode(*trains_on_code: str) -> Mode:
+    """Takes, in CEL, how training comes to run code."""
+    tests_code = (
+        f"self.benchmarks.exists(b, b.name in {list(LIVECODEBENCH)}"
+        f" || (has(b.reward) && b.reward.name in {list(CODE_REWARDS)}))"
+    )
+    return Mode(
+        "sandbox",
+        "a reward or a benchmark that runs code",
+        " || ".join((*trains_on_code, tests_code)),
+        lambda spec: spec.runs_code or any(benchmark.runs_code for benchmark in spec.benchmarks),
+    )
 
 
 class LanguageRunSpec(RunSpec):
@@ -21,6 +39,7 @@ class LanguageRunSpec(RunSpec):
         [], max_length=MAX_BENCHMARKS, description="Tests of the starting model and of every export."
     )
     sandbox: Sandbox = Field(Sandbox(), description="The router that runs programs for code rewards.")
+    trainer_args: TrainerArgs | SFTArgs
 
     rules: ClassVar[tuple[Rule, ...]] = (
         *RunSpec.rules,
@@ -35,6 +54,35 @@ class LanguageRunSpec(RunSpec):
             "float16 needs a GPU; use float32, or set workers.gpus",
             ".model.dtype",
         ),
+        Rule(
+            "self.workers.gpus > 0 || !has(self.trainerArgs.use_liger_kernel)"
+            " || !self.trainerArgs.use_liger_kernel",
+            "Liger's kernels need a GPU; remove this, or set workers.gpus",
+            ".trainerArgs.use_liger_kernel",
+        ),
+    )
+    modes: ClassVar[tuple[Mode, ...]] = (
+        *RunSpec.modes,
+        Mode(
+            options("ddp_broadcast_buffers ddp_bucket_cap_mb ddp_find_unused_parameters ddp_static_graph"),
+            "training.sharding DDP",
+            "self.training.sharding == 'DDP'",
+            lambda spec: spec.training.sharding == "DDP",
+        ),
+        Mode(
+            options("gradient_checkpointing_kwargs"),
+            "training.gradientCheckpointing",
+            "self.training.gradientCheckpointing",
+            lambda spec: spec.training.gradient_checkpointing,
+        ),
+        Mode(
+            options("optim_target_modules"),
+            "a galore or apollo optimiser in trainerArgs.optim",
+            "has(self.trainerArgs.optim) && (self.trainerArgs.optim.startsWith('galore')"
+            " || self.trainerArgs.optim.startsWith('apollo'))",
+            lambda spec: (spec.trainer_args.optim or "").startswith(("galore", "apollo")),
+        ),
+        switched_on("use_liger_kernel", "liger_kernel_config"),
     )
 
     def _verdicts(self) -> tuple[bool, ...]:
@@ -43,6 +91,7 @@ class LanguageRunSpec(RunSpec):
             *super()._verdicts(),
             not on_gpu and self.model.attention == "flash_attention_2",
             not on_gpu and self.model.dtype == "float16",
+            not on_gpu and bool(self.trainer_args.use_liger_kernel),
         )
 
     @property

@@ -3,15 +3,17 @@
 from typing import ClassVar, Literal
 
 from pydantic import Field
+from pydantic.alias_generators import to_camel
 
 from grpo_api.base import ApiModel, ObjectName, Problem, Rule, ShortText
+from grpo_api.modes import Mode
 from grpo_api.pods import PodOptions
 
 
 class E2B(ApiModel):
     """The limits of the E2B account. The router's replicas share them."""
 
-    concurrency: int = Field(20, ge=1, le=10000, description="Sandboxes that may exist at once.")
+    max_concurrent: int = Field(20, ge=1, le=10000, description="Sandboxes that may exist at once.")
     creations_per_second: float = Field(1.0, gt=0, le=1000, description="Sandboxes that may start a second.")
     template: ShortText | None = Field(None, description="The sandbox template. Defaults to the SDK's.")
 
@@ -62,9 +64,24 @@ class Sandbox(PodOptions):
             ".existingRouter",
         ),
         Rule(
-            "self.provider != 'E2B' || self.replicas <= self.e2b.concurrency",
-            "each replica needs at least one sandbox; lower replicas or raise e2b.concurrency",
+            "self.provider != 'E2B' || self.replicas <= self.e2b.maxConcurrent",
+            "each replica needs at least one sandbox; lower replicas or raise e2b.maxConcurrent",
             ".replicas",
+        ),
+    )
+    modes: ClassVar = (
+        Mode("e2b", "provider E2B", "self.provider == 'E2B'", lambda own: own.provider == "E2B"),
+        Mode(
+            "workers isolation",
+            "provider Builtin",
+            "self.provider == 'Builtin'",
+            lambda own: own.provider == "Builtin",
+        ),
+        Mode(
+            " ".join(["replicas", "workers", "isolation", *map(to_camel, PodOptions.model_fields)]),
+            "a router of the run's own, which existingRouter replaces",
+            "!has(self.existingRouter)",
+            lambda own: own.existing_router is None,
         ),
     )
 
@@ -73,5 +90,5 @@ class Sandbox(PodOptions):
             (self.provider == "E2B") != (self.secret_name is not None),
             self.isolation == "Runtime" and self.runtime_class_name is None,
             self.existing_router is not None and self.provider != "Builtin",
-            self.provider == "E2B" and self.replicas > self.e2b.concurrency,
+            self.provider == "E2B" and self.replicas > self.e2b.max_concurrent,
         )

@@ -11,23 +11,22 @@ from functools import partial
 import aiohttp
 
 from grpo_api.base import Json
+from grpo_api.formats import NewerFormat
 from grpo_api.reports import ProgressReport
 from grpo_api.run import Run
 from grpo_api.status import Status
 from grpo_api.validation import InvalidRun, parse_run
 from grpo_operator import attempts
-from grpo_operator.cluster import Cluster, Key, Rejected
+from grpo_operator.cluster import REJECTED_RETRY_SECONDS, Cluster, Key, Rejected
 from grpo_operator.draft import Plan
 from grpo_operator.plan import plan
-from grpo_operator.pod_state import Cause
 from grpo_operator.polling import fetch_report
 from grpo_operator.resources import sandbox
 from grpo_operator.settings import Settings
-from grpo_operator.status import changed, events, with_condition
+from grpo_operator.status import changed, events, refused
 
 logger = logging.getLogger(__name__)
 
-_REJECTED_RETRY_SECONDS = 15.0
 _PASSES_AT_ONCE = 32
 POLLS_AT_ONCE = 512
 _NOW = partial(datetime.now, UTC)
@@ -69,11 +68,15 @@ class Reconciler:
 
     async def reconcile(self, key: Key) -> float | None:
         """Returns the seconds until the next pass is due, if one is even when nothing changes."""
-        report = await self._poll(key)  # a slow pod must hold none of the places that other runs wait for
+        report, newer = None, None
+        try:
+            report = await self._poll(key)  # a slow pod must hold none of the places that other runs wait for
+        except NewerFormat as error:
+            newer = str(error)
         async with self._passes:
-            return await self._pass(key, report)
+            return await self._pass(key, report, newer)
 
-    async def _pass(self, key: Key, report: ProgressReport | None) -> float | None:
+    async def _pass(self, key: Key, report: ProgressReport | None, newer: str | None) -> float | None:
         for fresh in (False, True):
             raw = await self.cluster.get_run(key, fresh=fresh) or {}
             if not raw:
@@ -83,7 +86,9 @@ class Reconciler:
             except InvalidRun as error:
                 await self._refuse(raw, error)
                 return None
-            observed = replace(await self.cluster.observe(run, fresh=fresh), report=report)
+            observed = replace(
+                await self.cluster.observe(run, fresh=fresh), report=report, newer_report=newer
+            )
             planned = plan(run, observed, self.settings, now=self.clock())
             if fresh or _is_harmless(run.status or Status(), planned):
                 break
@@ -96,7 +101,7 @@ class Reconciler:
         if rejection or refused_jobs:
             observed = replace(observed, rejection=rejection, refused_jobs=refused_jobs)
             planned = plan(run, observed, self.settings, now=self.clock())
-            planned.wake_after_seconds = min(planned.wake_after_seconds or 1e9, _REJECTED_RETRY_SECONDS)
+            planned.wake_after_seconds = min(planned.wake_after_seconds or 1e9, REJECTED_RETRY_SECONDS)
         await self._write(raw, run.status, planned.status)
         return planned.wake_after_seconds
 
@@ -135,8 +140,5 @@ class Reconciler:
         old = Status.model_validate(raw["status"]) if raw.get("status") else None
         if old and old.is_final:
             return
-        generation, now = raw["metadata"]["generation"], self.clock().replace(microsecond=0)
-        status = with_condition(
-            old or Status(), "Running", False, Cause("InvalidSpec", str(error)), generation, now
-        )
-        await self._write(raw, old, changed(status, observed_generation=generation))
+        status = refused(old or Status(), str(error), raw["metadata"]["generation"], self.clock())
+        await self._write(raw, old, status)

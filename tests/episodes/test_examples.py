@@ -8,10 +8,10 @@ import sys
 import pytest
 import yaml
 
-from episodes.players import batches_of, write_rows
+from episodes.players import batches_of
 from importing.recipes import public
 from support.local import grpo, metrics_of, status_of, train
-from support.runs import ROOT, merged
+from support.runs import ROOT, merged, write_rows
 from trainer.in_process import train_manifest
 
 SMALL = {"training": {"maxSteps": 1}, "logging": {"tensorboard": False}}
@@ -85,4 +85,4 @@ def test_frozen_lake_example_learns(tmp_path):
     start, sweep = yaml.safe_load_all((folder / "run.yaml").read_text())
     spec = merged(sweep["spec"]["template"]["spec"], {"training": {"seed": 1}})
     run_dir = train(folder, start, sweep | {"kind": "GRPORun", "spec": spec})
-    assert status_of(run_dir / "lake")["best"]["isBeyondNoise"]
+    assert status_of(run_dir / "lake")["best"]["beyondNoise"]

@@ -2,9 +2,9 @@ import pytest
 
 from grpo_trainer.preflight.inspector import Surroundings, inspect
 from preflight.checking import said, troubles
-from retriever.runs import ROWS, spec_of, train_here, write_rows
+from retriever.runs import ROWS, spec_of, train_here
 from support.reader_standin import KEY, completion, running_reader
-from support.runs import EMPLOYERS
+from support.runs import EMPLOYERS, rows_file
 
 THREE_HOPS = ROWS[0] | {"gold": [0, 1, 2]}
 
@@ -48,7 +48,7 @@ def test_a_sound_run_passes_and_the_estimate_of_a_save_holds(tmp_path, tiny_enco
     ],
 )
 def test_trouble_is_found(tmp_path, tiny_encoder, rows, changes, expected):
-    spec = spec_of(tiny_encoder, dataset={"path": write_rows(tmp_path, rows)}, **changes)
+    spec = spec_of(tiny_encoder, dataset={"path": rows_file(tmp_path, rows)}, **changes)
     assert troubles(inspect(spec, Surroundings())) == [expected]
 
 
@@ -64,6 +64,6 @@ def test_trouble_is_found(tmp_path, tiny_encoder, rows, changes, expected):
 )
 def test_the_reader_is_asked_a_question(key, script, expected):
     with running_reader(key=KEY, script=list(script)) as endpoint:
-        reader = {"model": "m", "url": endpoint.url, "secretName": "s", "maxWaitSeconds": 0}
+        reader = {"model": "m", "url": endpoint.url, "secretName": "s", "retrySeconds": 0}
         spec = spec_of(feedback={"source": "Reader"}, reader=reader)
         assert troubles(inspect(spec, Surroundings(has_model=False, reader_key=key))) == expected

@@ -33,10 +33,13 @@ class Line:
     trajectory: Trajectory
     key: str = field(default_factory=secrets.token_urlsafe, repr=False)
     has_overflowed: bool = False
+    """Its latest prompt was too long."""
     last: Rollout | None = None
     said: Sequence[Json] = ()
     """The messages of the `last` call, and its reply."""
     tools: list[Json] | None = None
+    replies: dict[str, Rollout] = field(default_factory=dict)
+    """By the text that the caller got."""
 
 
 def _refusal(kind: type[web.HTTPError], code: str, message: str) -> web.HTTPError:
@@ -121,8 +124,8 @@ class Endpoint:
             raise _refusal(web.HTTPBadRequest, "invalid_request", message) from None
         messages = [message.for_template() for message in call.messages]
         ids = self._prompt(line, messages, call.tools)
-        if len(ids) > self._max_prompt:
-            line.has_overflowed = True
+        line.has_overflowed = len(ids) > self._max_prompt
+        if line.has_overflowed:
             message = (
                 f"The prompt has {len(ids)} tokens, and spec.dataset.maxPromptTokens is {self._max_prompt}."
             )
@@ -140,6 +143,7 @@ class Endpoint:
         reply = wire.message_of(text, call, identity)
         line.last, line.tools = rollout, call.tools
         line.said = [*messages, wire.Message.model_validate(reply).for_template()]
+        line.replies[reply["content"] or ""] = rollout
         whole = wire.completion(reply, rollout, identity)
         if call.stream:
             return web.Response(text=wire.as_events(whole), content_type="text/event-stream")
