@@ -12,17 +12,20 @@ from support.local import grpo
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("operator")]
 
+OWNER = ["--hub-owner", "team"]
+
 
 @pytest.mark.parametrize(
     ("pattern", "options", "count"),
     [
-        ("open-r1/*.yaml", [], 31),
-        ("open-r1/*.yaml", ["--sweep"], 1),
-        *((f"other/{name}-*.yaml", [], 1) for name in ("sft", "ragen", "rllm", "qrag")),
+        ("open-r1/*.yaml", OWNER, 31),
+        ("open-r1/*.yaml", [*OWNER, "--sweep"], 1),
+        ("other/sft-*.yaml", OWNER, 1),
+        *((f"other/{name}-*.yaml", [], 1) for name in ("ragen", "rllm", "qrag")),
     ],
 )
 def test_imported_recipes_are_accepted(pattern, options, count, tmp_path):
-    done = grpo("import", *public(pattern), "--hub-owner", "team", *options)
+    done = grpo("import", *public(pattern), *options)
     assert done.returncode == 0, done.stderr
     file = tmp_path / "imported.yaml"
     file.write_text(done.stdout)
