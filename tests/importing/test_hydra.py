@@ -40,8 +40,10 @@ def test_only_what_is_read_is_resolved():
     assert (lazy.get("it.other"), lazy.unread()) == (None, ["table.a.m", "table.b"])
 
 
-def doubling(pair, first):
-    return {f"k{n}": pair(f"${{k{n - 1}}}") if n else first for n in range(40)} | {"a": "${k39}"}
+def doubling(pair, first, times=39):
+    return {f"k{n}": pair(f"${{k{n - 1}}}") if n else first for n in range(times + 1)} | {
+        "a": f"${{k{times}}}"
+    }
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,7 @@ def doubling(pair, first):
         ({"a": "x${b}", "b": [1]}, "cannot be part of a text"),
         (doubling(lambda one: one * 2, "xx"), "65,536 characters"),
         (doubling(lambda one: [one, one], 0), "200,000 values"),
-        (doubling(lambda one: f"${{mul:{one},{one}}}", 2), "too large"),
+        (doubling(lambda one: f"${{mul:{one},{one}}}", 2, times=8), "too large"),
         ({f"k{n}": f"${{k{n + 1}}}" for n in range(2000)} | {"a": "${k0}"}, "too many keys"),
     ],
 )

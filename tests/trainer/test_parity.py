@@ -73,7 +73,7 @@ OPTIONS = {
     "entropy quantile": passed_on(top_entropy_quantile=0.5),
     "entropy bonus": passed_on(entropy_coef=0.1),
     "eager attention": ({"model": {"attention": "eager"}}, {}),
-    "not packed": ({"update": {"packed": False}}, {}),
+    "not packed": ({"update": {"packed": False, "maxTokens": None}}, {}),
 }
 
 
