@@ -14,7 +14,8 @@ venv/bin/pip wheel --quiet --no-deps --wheel-dir dist ./clone
 mv clone/examples clone/constraints.txt .
 rm -rf clone
 
-for source in "file://$work/$(echo dist/*.whl)" "git+file://$root"; do
+# Older versions of pip take no git URL without a host.
+for source in "file://$work/$(echo dist/*.whl)" "git+file://localhost$root"; do
   venv/bin/pip install --quiet --no-compile -c constraints.txt "grpo-operator[trainer,sandbox] @ $source"
   venv/bin/grpo run examples/quickstart.yaml --dir run
   venv/bin/grpo status run --json | grep '"beyondNoise": true'

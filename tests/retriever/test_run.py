@@ -37,7 +37,8 @@ def test_a_run_is_checked_trained_scored_and_published(tmp_path, tiny_encoder):
         run_dir = train(tmp_path, document, env=env)
         status = status_of(run_dir)
         again = grpo("eval", "tester/tiny", "-b", "fact_em", "--path", EMPLOYERS, "--json", env=env)
-    assert 0 < json.loads(again.stdout)["score"] == status["best"]["score"]
+    # The status keeps six digits.
+    assert 0 < float(f"{json.loads(again.stdout)['score']:.6g}") == status["best"]["score"]
     assert not [file for file in run_dir.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
     assert "main-step-000000004" in grpo("status", run_dir).stdout
     assert "TooEarly" in grpo("doctor", run_dir).stdout
