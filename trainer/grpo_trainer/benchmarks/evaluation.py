@@ -18,7 +18,7 @@ from grpo_trainer.benchmarks.given import read_completions
 from grpo_trainer.benchmarks.marking import Graders, Marker
 from grpo_trainer.benchmarks.problems import ProblemSet
 from grpo_trainer.benchmarks.progress import logged
-from grpo_trainer.benchmarks.statistics import mean_and_stderr, paired_gain, pass_rates
+from grpo_trainer.benchmarks.statistics import Values, mean_and_stderr, paired_gain, pass_rates
 from grpo_trainer.benchmarks.subject import Subject
 from grpo_trainer.failures import RunFailure
 
@@ -105,8 +105,18 @@ def _summarize(
         prompts_too_long=len({each.id for each in completions if each.finish == "prompt_too_long"}),
         truncated=sum(each.finish == "length" for each in completions),
     )
-    score, stderr = mean_and_stderr(values)
     lengths = [each.tokens for each in completions if each.tokens is not None]
+    return summary_of(benchmark, values, fmean(lengths) if lengths else None, counts + mishaps + events)
+
+
+def summary_of(
+    benchmark: Benchmark,
+    values: Values,
+    mean_tokens: float | None,
+    counts: Counter[str],
+    means: dict[str, float] | None = None,
+) -> Summary:
+    score, stderr = mean_and_stderr(values)
     return Summary(
         benchmark=benchmark.label,
         score=score,
@@ -114,8 +124,9 @@ def _summarize(
         problem_count=len(values),
         completions=sum(map(len, values)),
         pass_at_k=pass_rates(values),
-        mean_tokens=fmean(lengths) if lengths else None,
-        counts=dict(counts + mishaps + events),
+        mean_tokens=mean_tokens,
+        counts=dict(counts),
+        means=means,
     )
 
 

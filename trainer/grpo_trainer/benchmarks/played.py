@@ -16,11 +16,10 @@ from grpo_api.spec import GRPORunSpec
 from grpo_trainer.benchmarks import transformers_engine, vllm_engine
 from grpo_trainer.benchmarks.digests import digest
 from grpo_trainer.benchmarks.engine import Setup
-from grpo_trainer.benchmarks.evaluation import versions
+from grpo_trainer.benchmarks.evaluation import summary_of, versions
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Settings, Summary
 from grpo_trainer.benchmarks.marking import Graders, Patience
 from grpo_trainer.benchmarks.outage import hub_outages
-from grpo_trainer.benchmarks.statistics import mean_and_stderr, pass_rates
 from grpo_trainer.benchmarks.subject import Subject, opened
 from grpo_trainer.engines.model_steps import ModelSteps
 from grpo_trainer.engines.stepped import SteppedSampler, Steps
@@ -146,7 +145,7 @@ def _summary(
         raise RunFailure(
             "NothingToScore", f"benchmark {benchmark.label}: every episode failed. {episodes[-1].error}"
         )
-    means, (score, stderr) = metrics.means(episodes), mean_and_stderr(values)
+    means = metrics.means(episodes)
     unseen = [
         r.score
         for r, is_seen in zip(results, problems.is_seen, strict=False)
@@ -159,17 +158,7 @@ def _summary(
         unjudged_problems=len(results) - len(values),
         truncated=sum(step.is_cut for each in episodes for step in each.steps),
     )
-    return Summary(
-        benchmark=benchmark.label,
-        score=score,
-        stderr=stderr,
-        problem_count=len(values),
-        completions=sum(map(len, values)),
-        pass_at_k=pass_rates(values),
-        mean_tokens=means.get("tokens"),
-        counts=dict(counts),
-        means=means,
-    )
+    return summary_of(benchmark, values, means.get("tokens"), counts, means)
 
 
 def evaluate(

@@ -49,8 +49,9 @@ def means(episodes: Sequence[Episode]) -> dict[str, float]:
 
 def of_batch(sampled: Sequence[Episode], used: Sequence[Episode], settings: Advantages) -> dict[str, float]:
     """Under TRL's names where it has one. Dynamic sampling chooses the `used` from the `sampled`."""
-    found = {f"episodes/{name}": value for name, value in means(sampled).items() if "rewards/" not in name}
-    found |= {f"{name}/mean": value for name, value in means(sampled).items() if name.startswith("rewards/")}
+    figures = means(sampled)
+    found = {f"episodes/{name}": value for name, value in figures.items() if "rewards/" not in name}
+    found |= {f"{name}/mean": value for name, value in figures.items() if name.startswith("rewards/")}
     by_role = defaultdict(list)
     for trajectory in (each for episode in sampled for each in episode.rewarded):
         by_role[trajectory.role].append(trajectory.reward or 0)
