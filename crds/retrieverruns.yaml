@@ -684,7 +684,7 @@ spec:
                     description: RuntimeClass of the pods.
                   enabled:
                     type: boolean
-                    description: Whether the checks run.
+                    description: Whether the checks run before the first attempt. `grpo preflight` runs them anyway.
                     default: true
                   warnOnly:
                     type: array
@@ -719,6 +719,58 @@ spec:
                     description: Longest time for one try.
                     default: 7200
                 description: The checks before the first attempt.
+                x-kubernetes-validations:
+                - rule: (self.timeoutSeconds == 7200) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .timeoutSeconds
+                - rule: (!has(self.image)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .image
+                - rule: (!has(self.resources)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .resources
+                - rule: (!has(self.envFrom)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .envFrom
+                - rule: (!has(self.volumeMounts)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .volumeMounts
+                - rule: (!has(self.securityContext)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .securityContext
+                - rule: (!has(self.imagePullPolicy)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .imagePullPolicy
+                - rule: (!has(self.imagePullSecrets)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .imagePullSecrets
+                - rule: (!has(self.labels)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .labels
+                - rule: (!has(self.annotations)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .annotations
+                - rule: (!has(self.volumes)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .volumes
+                - rule: (!has(self.podSecurityContext)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .podSecurityContext
+                - rule: (!has(self.nodeSelector)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .nodeSelector
+                - rule: (!has(self.affinity)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .affinity
+                - rule: (!has(self.tolerations)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .tolerations
+                - rule: (!has(self.priorityClassName)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .priorityClassName
+                - rule: (!has(self.runtimeClassName)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .runtimeClassName
                 default:
                   enabled: true
                   timeoutSeconds: 7200
@@ -1709,6 +1761,9 @@ spec:
                 - rule: has(self.url) || !has(self.secretName)
                   message: secretName is the key for url, and a sidecar needs none; set url, or remove this
                   fieldPath: .secretName
+                - rule: (self.topP == 1.0) || (self.temperature > 0.0)
+                  message: has no effect without a temperature above 0; remove it
+                  fieldPath: .topP
             required:
             - model
             - dataset

@@ -30,14 +30,14 @@ def _type(node: Json) -> str:
     if "type" not in node:
         return "value"
     if node["type"] == "array":
-        return f"list of {_type(node['items'])}s"
+        return f"list of {_type(node['items'])}{'' if 'enum' in node['items'] else 's'}"
     low = (
-        f"{'above' if node.get('exclusiveMinimum') else 'from'} {node['minimum']:g}"
+        f"{'above' if node.get('exclusiveMinimum') else 'from'} {node['minimum']:.10g}"
         if "minimum" in node
         else ""
     )
     high = (
-        f"{'below' if node.get('exclusiveMaximum') else 'up to'} {node['maximum']:g}"
+        f"{'below' if node.get('exclusiveMaximum') else 'up to'} {node['maximum']:.10g}"
         if "maximum" in node
         else ""
     )
@@ -65,8 +65,8 @@ def _sections(path: str, node: Json, seen: dict[str, str], fixed_fields: tuple[s
         fixed = (
             " Fixed once training starts." if f"{path}.{name}".removeprefix("spec.") in fixed_fields else ""
         )
-        meaning = child["description"].replace("|", "\\|")
-        rows.append(f"| `{name}` | {_type(child)} | {shown} | {meaning}{fixed} |")
+        cells = (f"`{name}`", _type(child), shown, child["description"] + fixed)
+        rows.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
     yield f"### `{path}`\n\n" + "\n".join(rows) + "\n"
     for name, child in node["properties"].items():
         yield from _sections(f"{path}.{name}", child, seen, fixed_fields)

@@ -9,6 +9,7 @@ from pydantic import Field, field_validator
 from grpo_api.base import ApiModel, Document, Json, PathText, Problem, Rule, ShortText
 from grpo_api.contract import step_folder
 from grpo_api.environments import Environment
+from grpo_api.modes import Mode
 from grpo_api.pods import Resources
 from grpo_api.rewards import Reward
 
@@ -21,6 +22,7 @@ MAX_BENCHMARKS = 8
 
 Day = Annotated[str, Field(max_length=10, pattern=r"^20[0-9]{2}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])$")]
 _RELEASE_RANGE = "^v[1-9]_v[1-9]$"
+_GENERATING = "a model that generates, as completionsPath takes its place"
 
 
 class BenchmarkBase(ApiModel):
@@ -106,8 +108,8 @@ class Benchmark(BenchmarkBase):
     )
     chat_template_args: Json | None = Field(
         None,
-        description="Variables of the chat template, such as `enable_thinking`. Default: none; for custom, "
-        "environment and workflow, trainerArgs.chat_template_kwargs.",
+        description="Variables of the chat template, such as `enable_thinking`. Default: "
+        "model.chatTemplateArgs.",
     )
     release: str | None = Field(
         None,
@@ -132,7 +134,8 @@ class Benchmark(BenchmarkBase):
     completions_path: PathText | None = Field(
         None,
         description="Grade the completions in this file (columns `id` and `completion`) and generate none. "
-        "`{step}` in the path stands for the step's number.",
+        "`{step}` in the path stands for the step's number. The fields of the prompt and of sampling then "
+        "say how they were made: results record them, and are compared only where they agree.",
     )
     gpus: int | None = Field(
         None, ge=0, le=72, description="GPUs of each Job, which then generates with vLLM. 0 uses the CPU."
@@ -191,6 +194,16 @@ class Benchmark(BenchmarkBase):
             f"!(self.name in {list(PLAYED)} && has(self.completionsPath))",
             "episodes are played, so they cannot come from a file; remove this",
             ".completionsPath",
+        ),
+    )
+    modes: ClassVar = (
+        Mode("topP topK seed", "a temperature above 0", "self.temperature > 0.0", lambda it: it.temperature),
+        Mode("samples seed", _GENERATING, "!has(self.completionsPath)", lambda it: it.runs_model),
+        Mode(
+            "gpus",
+            _GENERATING,
+            "!has(self.completionsPath) || self.gpus == 0",
+            lambda it: it.runs_model or not it.gpus,
         ),
     )
 

@@ -38,6 +38,12 @@ MODES = (
         f"self.update.packed || {PLAYS}",
         lambda spec: spec.update.packed or spec.has_episodes,
     ),
+    Mode(
+        options("pad_to_multiple_of"),
+        "update.packed set to false",
+        f"!self.update.packed || {PLAYS}",  # episodes refuse it in their own words
+        lambda spec: not spec.update.packed or spec.has_episodes,
+    ),
     _engine("rollout.sidecar", "Sidecar"),
     _engine(options("vllm_enable_sleep_mode"), "Colocated"),
     _engine(

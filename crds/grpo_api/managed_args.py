@@ -3,6 +3,7 @@
 _FIELDS = {
     "beta": "algorithm.beta",
     "bf16": "model.dtype",
+    "chat_template_kwargs": "model.chatTemplateArgs",
     "deepspeed": "training.sharding",
     "epsilon": "algorithm.epsilon",
     "epsilon_high": "algorithm.epsilonHigh",
@@ -97,4 +98,5 @@ MANAGED_SFT_ARGS = (
     }
     | {name: f"set spec.{field} instead" for name, field in _SFT_FIELDS.items()}
     | {"eval_packing": MANAGED_ARGS["do_eval"]}
+    | {"pad_token": "TRL is removing it, and pads with the tokenizer's pad token or end token; remove it"}
 )

@@ -1,10 +1,12 @@
 """The checks before the first attempt: their settings, and what each one says."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
+from pydantic.alias_generators import to_camel
 
 from grpo_api.base import Document
+from grpo_api.modes import Mode
 from grpo_api.pods import PodOptions, Size
 
 CheckName = Literal[
@@ -25,13 +27,19 @@ CheckName = Literal[
 ]
 MAX_CHECKS = 32
 MAX_CHECK_CHARS = 600
+_OF_THE_JOB = " ".join(
+    ["timeoutSeconds", *(to_camel(name) for name in PodOptions.model_fields if name != "env")]
+)
 
 
 class Preflight(PodOptions):
     """The checks before the first attempt. Unset pod settings are those of `workers`, except resources and
     annotations."""
 
-    enabled: bool = Field(True, description="Whether the checks run.")
+    enabled: bool = Field(
+        True,
+        description="Whether the checks run before the first attempt. `grpo preflight` runs them anyway.",
+    )
     warn_only: list[CheckName] | None = Field(
         None, max_length=16, description="Checks whose errors are taken as warnings, and stop nothing."
     )
@@ -40,6 +48,9 @@ class Preflight(PodOptions):
         description="Memory of one GPU. Without it the estimate is held against 80Gi, and can only warn.",
     )
     timeout_seconds: int = Field(7200, ge=1, le=7 * 86400, description="Longest time for one try.")
+
+    # `grpo preflight` reads the others, whether a Job runs or not.
+    modes: ClassVar = (Mode(_OF_THE_JOB, "preflight.enabled", "self.enabled", lambda it: it.enabled),)
 
 
 class Check(Document):

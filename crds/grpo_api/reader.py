@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from grpo_api.base import ApiModel, Json, ObjectName, Problem, Rule
+from grpo_api.modes import Mode
 from grpo_api.pods import ContainerOptions
 from grpo_api.training import Dtype, Locator
 
@@ -80,6 +81,9 @@ class Reader(ApiModel):
             "secretName is the key for url, and a sidecar needs none; set url, or remove this",
             ".secretName",
         ),
+    )
+    modes: ClassVar = (
+        Mode("topP", "a temperature above 0", "self.temperature > 0.0", lambda it: it.temperature),
     )
 
     def problems(self) -> list[Problem]:

@@ -97,6 +97,12 @@ class SFTRunSpec(LanguageRunSpec):
             "self.sequences.packing",
             lambda spec: spec.sequences.packing,
         ),
+        Mode(
+            options("truncation_mode"),
+            "sequences.packing set to false",
+            "!self.sequences.packing",
+            lambda spec: not spec.sequences.packing,
+        ),
     )
 
     def _verdicts(self) -> tuple[bool, ...]:

@@ -210,7 +210,6 @@ class SFTArgs(ApiModel):
     pad_to_multiple_of: int | None = Field(
         None, description="If set, the sequences will be padded to a multiple of this value."
     )
-    pad_token: str | None = Field(None, max_length=4096, description="Deprecated.")
     padding_free: bool | None = Field(
         None,
         description="Whether to perform forward passes without padding by flattening all sequences in the"

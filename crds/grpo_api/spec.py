@@ -252,5 +252,4 @@ class GRPORunSpec(LanguageRunSpec):
         return {
             "max_completion_tokens": self.rollout.max_completion_tokens,
             "prompt_column": self.dataset.prompt_column if self.dataset else "prompt",
-            "chat_template_args": self.trainer_args.chat_template_kwargs or {},
         }

@@ -39,11 +39,6 @@ class TrainerArgs(ApiModel):
         description="Whether to cast the language modeling head of the policy and reference models to "
         "float32.",
     )
-    chat_template_kwargs: Json | None = Field(
-        None,
-        description="Additional keyword arguments to pass to the `apply_chat_template` function when "
-        "generating completions.",
-    )
     ddp_broadcast_buffers: bool | None = Field(
         None,
         description="When using distributed training, the value of the flag `broadcast_buffers` passed to"

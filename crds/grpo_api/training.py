@@ -96,6 +96,9 @@ class Model(ModelSource):
     chat_template: str | None = Field(
         None, min_length=1, max_length=65536, description="A Jinja chat template that replaces the model's."
     )
+    chat_template_args: Json | None = Field(
+        None, description="Variables of the chat template, such as `enable_thinking`."
+    )
 
 
 class RowSource(ApiModel):

@@ -102,11 +102,12 @@ def built_in_workflow(run, _):
     return workflow.name != "custom" and function_of(workflow, None).keywords
 
 
-def sizes(run, _):
+def derived(run, _):
     """What the API works out for the trainer."""
     spec = run.spec
     passages = isinstance(spec, RetrieverRunSpec) and spec.retrieval.positions.most_passages
-    return spec.checkpoints.interval(1000), getattr(spec, "pass_tokens", None), passages
+    interval = spec.checkpoints.interval(1000)
+    return interval, getattr(spec, "pass_tokens", None), passages, spec.model.location, spec.dtype
 
 
 def _outcome(world):
@@ -173,5 +174,5 @@ PLACES = {
     "*.preflight.*": [side_jobs, plans],
     "*.reader.*": [side_jobs],
     "*.sandbox.*": [training_objects, side_jobs],
-    "*": [trl_settings, training_objects, sizes, plans],
+    "*": [trl_settings, training_objects, derived, plans],
 }

@@ -9,6 +9,7 @@ ROUTER = {"sandbox": {"existingRouter": {"url": "http://router:8000", "secretNam
 KL = {"algorithm": {"beta": 0.1}}
 SCORED = {"benchmarks": [{"name": "aime24"}]}
 REPO = {"hub": {"repo": "org/model"}}
+CHECKED, UNCHECKED = ({"preflight": {"enabled": is_on}} for is_on in (True, False))
 ZERO3 = {"training": {"sharding": "ZeRO3"}}
 PLAYS = {
     "dataset": None,
@@ -87,6 +88,9 @@ _OF_GRPO = [
     ("sandbox.nodeSelector", {"pool": "cpu"}, CODE, CODE | ROUTER),
     ("evaluation", {"maxConcurrent": 2}, SCORED, {}),
     ("hub.publisher", {"image": "mine"}, SCORED, {}),
+    ("preflight.resources", {"limits": {"cpu": 2}}, CHECKED, UNCHECKED),
+    ("preflight.timeoutSeconds", 60, CHECKED, UNCHECKED),
+    ("trainerArgs.pad_to_multiple_of", 8, {"update": {"packed": False}}, {}),
     ("hub.revision", "v1", REPO, {}),
     ("hub.private", False, REPO, {}),
     ("model.revision", "v1", {}, {"model": {"name": None, "fromRun": {"name": "warm"}}}),
@@ -94,8 +98,28 @@ _OF_GRPO = [
 _OF_SFT = [
     ("sandbox", {"replicas": 3}, {"benchmarks": [{"name": "lcb"}]}, SCORED),
     ("trainerArgs.packing_strategy", "wrapped", {"sequences": {"packing": True}}, {}),
+    ("trainerArgs.truncation_mode", "keep_end", {}, {"sequences": {"packing": True}}),
 ]
-_OF_RETRIEVER = [("evaluation", {"gpus": 1}, {"benchmarks": [{"name": "fact_f1", "path": "a.jsonl"}]}, {})]
+_READS = {"feedback": {"source": "Reader"}}
+_OF_RETRIEVER = [
+    ("evaluation", {"gpus": 1}, {"benchmarks": [{"name": "fact_f1", "path": "a.jsonl"}]}, {}),
+    (
+        "reader.topP",
+        0.5,
+        _READS | {"reader": {"model": "m", "temperature": 1}},
+        _READS | {"reader": {"model": "m"}},
+    ),
+]
+_GIVEN = {"completionsPath": "a.jsonl"}
+# A benchmark's field, a value, and what leaves that without effect.
+_OF_BENCHMARK = [
+    ("topP", 0.5, {"temperature": 0}),
+    ("topK", 5, {"temperature": 0}),
+    ("seed", 1, {"temperature": 0}),
+    ("seed", 1, _GIVEN),
+    ("samples", 2, _GIVEN),
+    ("gpus", 1, _GIVEN),
+]
 
 
 def _cases(make, rows):
@@ -105,7 +129,17 @@ def _cases(make, rows):
         yield merged(make(**unread), change), f"spec.{path}", "has no effect"
 
 
+def _benchmark_cases():
+    for name, value, unread in _OF_BENCHMARK:
+        entry = {"name": "aime24", name: value}
+        yield manifest(benchmarks=[entry]), None, None
+        yield manifest(benchmarks=[entry | unread]), f"spec.benchmarks[0].{name}", "has no effect"
+
+
 CASES = [
+    *_benchmark_cases(),
+    (manifest(benchmarks=[{"name": "aime24", "gpus": 0, "topP": 0.5} | _GIVEN]), None, None),
+    (manifest(preflight={"enabled": False, "warnOnly": ["data"], "gpuMemory": "40Gi"}), None, None),
     *_cases(manifest, _OF_GRPO),
     *_cases(sft_manifest, _OF_SFT),
     *_cases(retriever_manifest, _OF_RETRIEVER),

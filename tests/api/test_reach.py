@@ -1,25 +1,28 @@
 """No field of a spec is accepted and then ignored.
 
 Each field of each schema is changed, and something that follows from the spec must change with it. A field
-that only a running pod reads is in `READ_BY`, and the code named there must read it.
+that only a running pod reads is in `READ_BY`, and the code named there must read it from that model.
 """
 
-import ast
 import copy
 import functools
 import itertools
 import re
 from fnmatch import fnmatchcase
+from typing import get_args
 
 import pytest
+from pydantic import BaseModel
 from transformers import AutoTokenizer
 
 from api import effects
 from api.mode_cases import CODE, E2B, GPU, KL, PLAYS, REPO, ROUTER, ZERO3, engine, loss, trl
+from api.readers import is_read
 from api.schema_walk import SCHEMAS, fields, is_leaf
+from grpo_api.kinds import RESOURCES
 from grpo_api.overrides import NoSuchPlace, assign
 from grpo_api.validation import InvalidRun, parse_object
-from support.runs import ROOT, manifest, merged, retriever_manifest, sft_manifest, sweep_manifest
+from support.runs import manifest, merged, retriever_manifest, sft_manifest, sweep_manifest
 
 # By kind and parent: the fields, and the module or package of the trainer that reads them.
 _REWARD = "timeoutSeconds pattern language memoryMib comparison floatTolerance scoringMode testsPath"
@@ -28,8 +31,9 @@ READ_BY = [
     ("GRPORun.dataset", "systemPrompt promptColumn", "prompts.py"),
     ("SFTRun.dataset", "systemPrompt messagesColumn promptColumn completionColumn textColumn", "examples.py"),
     ("*.model", "chatTemplate", "model_files.py"),
-    ("SFTRun.model", "name revision", "model_files.py"),
-    ("RetrieverRun.model", "name revision", "model_files.py"),
+    ("SFTRun.model", "chatTemplateArgs", "sft_setup.py"),
+    ("SFTRun.model", "revision", "model_files.py"),
+    ("RetrieverRun.model", "revision", "model_files.py"),
     ("*.checkpoints", "keep", "run_folder.py"),
     ("*.health", "onDivergence", "attempt.py"),
     ("*.resumeFrom", "step", "resuming.py"),
@@ -56,7 +60,7 @@ READ_BY = [
     ("GRPORun.algorithm", "kl", "trl_adapter"),
     ("*.update", "packed", "trl_adapter"),
     ("*.rollout.sidecar", "timeoutSeconds", "engines"),
-    ("RetrieverRun.model", "dtype trustRemoteCode layers", "retriever"),
+    ("RetrieverRun.model", "trustRemoteCode layers", "retriever"),
     (
         "RetrieverRun.training",
         "learningRate warmupSteps finalRatio adamBeta1 adamBeta2 adamEpsilon weightDecay maxGradNorm "
@@ -146,6 +150,7 @@ CONTEXTS = {
         ZERO3,
         KL | trl(sync_ref_model=True),
         {"logging": {"completions": True}},
+        {"update": {"packed": False}},
         {"sequences": {"packing": True}},
         GPU | trl(use_liger_kernel=True, optim="galore_adamw"),
         trl(use_adaptive_entropy=True, use_transformers_continuous_batching=True),
@@ -275,12 +280,22 @@ def has_effect(tiny_model):
     return has_effect
 
 
-@functools.cache
-def attributes_read_by(place):
-    root = ROOT / "trainer/grpo_trainer" / place
-    trees = [ast.parse(file.read_text()) for file in (root.rglob("*.py") if root.is_dir() else [root])]
-    read = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute))
-    return {node.attr.replace("_", "") for node in read}
+def is_read_by(place, kind, path):
+    *parents, name = path.split(".")
+    model = RESOURCES[kind]
+    for part in ("spec", *(part for part in parents if part != "0")):
+        model = _model_in(model.model_fields[_attribute(model, part)].annotation)
+    return is_read(model, _attribute(model, name), place)
+
+
+def _attribute(model, alias):
+    return next(name for name, field in model.model_fields.items() if (field.alias or name) == alias)
+
+
+def _model_in(annotation):
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_model_in, get_args(annotation))), None)
 
 
 def leaves(kind):
@@ -297,7 +312,7 @@ def test_every_field_reaches_something(kind, has_effect):
         parent, _, name = f"{kind}.{path}".rpartition(".")
         for pattern, names, place in READ_BY:
             if fnmatchcase(parent, pattern) and name in names.split():
-                return name.lower() in attributes_read_by(place)
+                return is_read_by(place, kind, path)
         return has_effect(kind, path, node)
 
     ignored = [path for path, node in leaves(kind) if not reaches(path, node)]
@@ -309,3 +324,8 @@ def test_field_that_nothing_reads_is_found(has_effect):
     node = dict(leaves("RetrieverRun"))["training.seed"]
     assert any(_pairs("RetrieverRun", "training.seed", node))
     assert not has_effect("RetrieverRun", "training.seed", node)
+
+
+def test_a_field_of_the_same_name_in_another_model_does_not_count():
+    assert is_read_by("retriever/reader.py", "RetrieverRun", "reader.temperature")
+    assert not is_read_by("retriever/reader.py", "GRPORun", "rollout.temperature")

@@ -60,11 +60,12 @@ def test_named_benchmarks_follow_open_r1_and_a_custom_one_follows_the_run():
         {"name": "gpqa", "systemPrompt": "", "temperature": 0},
         dataset={"path": "train.jsonl", "promptColumn": "task", "systemPrompt": "Think."},
         rollout={"maxCompletionTokens": 77},
-        trainerArgs={"chat_template_kwargs": {"enable_thinking": False}},
     ).spec
+    model = spec.model.model_copy(update={"chat_template_args": {"enable_thinking": False}})
+    spec = spec.model_copy(update={"model": model})
     aime, custom, greedy = (with_defaults(each, spec) for each in spec.benchmarks)
     assert (aime.samples, aime.temperature, aime.top_p, aime.max_completion_tokens) == (64, 0.6, 0.95, 32768)
-    assert (aime.system_prompt, aime.chat_template_args) == ("Think.", {})
+    assert (aime.system_prompt, aime.chat_template_args) == ("Think.", {"enable_thinking": False})
     assert (custom.prompt_column, custom.system_prompt, custom.max_completion_tokens) == (
         "task",
         "Think.",

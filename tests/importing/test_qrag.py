@@ -165,8 +165,9 @@ def test_the_published_config_gives_its_values():
         ),
         (
             READER,
-            {"reader.url": "http://localhost:10001/v1", "reader.secretName": "reader", "reader.topP": 0.95},
+            {"reader.url": "http://localhost:10001/v1", "reader.secretName": "reader", "reader.topP": 1},
         ),
+        (READER | {"feedback.sampling_params.temperature": 0.5}, {"reader.topP": 0.95}),
         (READER | {"feedback.api_key": "${oc.env:KEY}"}, {"reader.secretName": "reader"}),
         (
             READER | {"feedback.use_api": False},

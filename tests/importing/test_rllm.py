@@ -64,7 +64,7 @@ def test_advantages_take_only_what_their_mode_reads(changes, expected):
         ({"rllm.agent.trajectory_timeout": 60}, {"episodes.timeoutSeconds": 60}),
         ({"rllm.workflow.n_parallel_tasks": 4000}, {"episodes.maxConcurrent": 512}),
         ({"rllm.workflow.n_parallel_tasks": 100, "trainer.nnodes": 3}, {"episodes.maxConcurrent": 34}),
-        ({"rllm.disable_thinking": True}, {"trainerArgs.chat_template_kwargs": None}),
+        ({"rllm.disable_thinking": True}, {"model.chatTemplateArgs": None}),
         ({f"{ROLLOUT}.val_kwargs": {"temperature": 1, "do_sample": False}}, {"benchmarks.0.temperature": 0}),
         ({f"{ROLLOUT}.val_kwargs": {"temperature": 1, "n": 4}}, {"benchmarks.0.samples": 4}),
         ({"trainer.test_freq": -1, "trainer.val_before_train": False}, {"benchmarks": []}),
@@ -94,7 +94,7 @@ def test_keys_become_fields(changes, expected):
             {
                 "workflow.maxTurns": 4,
                 "rewards.0.name": "accuracy",
-                "trainerArgs.chat_template_kwargs": {"enable_thinking": False},
+                "model.chatTemplateArgs": {"enable_thinking": False},
             },
         ),
         ({"fields": {"workflow.solvers": 4}}, {"workflow.solvers": 4, "episodes.updates": 10}),

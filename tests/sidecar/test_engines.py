@@ -112,6 +112,6 @@ def test_colocated_vllm_trains(tmp_path, tiny_model):
     command = [BIN / "python", "-m", "grpo_cli", "run", file, "--dir", tmp_path / "run"]
     done = subprocess.run(command, env=os.environ | ON_CPU, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout
-    # TRL lets vLLM choose 16 bits, whose rounding alone gives 6e-4. A lost sync gives 8e-2.
-    assert steps_out_of_sync(metrics_of(tmp_path / "run"), limit=5e-3) == []
+    # In 16 bits, which vLLM would choose by itself, rounding alone gives 6e-4. A lost sync gives 8e-2.
+    assert steps_out_of_sync(metrics_of(tmp_path / "run"), limit=5e-5) == []
     assert distance(weights_of(tmp_path / "run/exports/step-000000004"), weights_of(model)) > 1e-3

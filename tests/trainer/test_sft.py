@@ -65,6 +65,20 @@ def test_weights_equal_those_of_stock_trl(tmp_path, tiny_model, rows, packing):
     assert not (tmp_path / "run/.examples").exists()
 
 
+def test_template_gets_its_variables(tmp_path, tiny_model):
+    def tokens(name, **variables):
+        template = "{% for m in messages %}{{ m.content }}{{ ' 7' * (pad or 0) }}{% endfor %}"
+        model = {"chatTemplate": template, "chatTemplateArgs": variables or None}
+        training = {"maxSteps": 1, "perDeviceBatchSize": 2}
+        train_manifest(tmp_path / name, on(tmp_path, tiny_model, CHATS[:2], model=model, training=training))
+        return metrics_of(tmp_path / name)[0]["num_tokens"]
+
+    assert tokens("given", pad=3) >= tokens("plain") + 2 * 2 * 3
+    rows = read_file(file_of(tmp_path, TEXTS))
+    with pytest.raises(RunFailure, match="chatTemplateArgs: plain text"):
+        ExampleReader.of(rows, Examples(path="rows"), has_template=True, template_args={"pad": 3})
+
+
 def test_packed_examples_do_not_attend_to_each_other(tmp_path, tiny_model):
     def first_step(packing):
         sequences, training = (

@@ -75,7 +75,7 @@ class Collector:
         chosen = self.order.replacements(number, round_) if round_ else self.order.of_batch(number)
         places = self._share(range(len(chosen) * size))
         rows = [self.prompts.kept[chosen[place // size]] for place in places]
-        options = self.spec.trainer_args.chat_template_kwargs or {}
+        options = self.spec.model.chat_template_args or {}
         ids = {
             row: self.tokenizer.apply_chat_template(
                 self.prompts.messages(row), add_generation_prompt=True, return_dict=False, **options

@@ -52,9 +52,12 @@ class ExampleReader:
     """By TRL's name for each."""
     system_prompt: str | None
     has_template: bool
+    template_args: Json | None
 
     @classmethod
-    def of(cls, rows: Rows, dataset: Examples, *, has_template: bool) -> Self:
+    def of(
+        cls, rows: Rows, dataset: Examples, *, has_template: bool, template_args: Json | None = None
+    ) -> Self:
         require_rows(rows, dataset)
         chosen = {
             "messages": dataset.messages_column,
@@ -70,13 +73,15 @@ class ExampleReader:
             require_column(rows, "messages", "Set spec.dataset.messagesColumn, textColumn or promptColumn")
         if "messages" in columns and not has_template:
             raise NoChatTemplate
-        if dataset.system_prompt and ("text" in columns or not has_template):
-            raise RunFailure(
-                "InvalidSpec",
-                "spec.dataset.systemPrompt: plain text has no system message. Remove it, or train on "
-                "messages or prompts with a chat template.",
-            )
-        return cls(rows, columns, dataset.system_prompt, has_template)
+        for_chats = {
+            "spec.dataset.systemPrompt: plain text has no system message": dataset.system_prompt,
+            "spec.model.chatTemplateArgs: plain text gets no chat template": template_args,
+        }
+        for cause, is_set in for_chats.items():
+            if is_set and ("text" in columns or not has_template):
+                fix = "Remove it, or train on messages or prompts with a chat template"
+                raise RunFailure("InvalidSpec", f"{cause}. {fix}.")
+        return cls(rows, columns, dataset.system_prompt, has_template, template_args)
 
     @property
     def is_chat(self) -> bool:
@@ -110,7 +115,7 @@ class ExampleReader:
         if self.has_tools:
             tools = row["tools"]
             example["tools"] = tools if isinstance(tools, str) and tools else json.dumps(tools or None)
-        return example
+        return example | ({"chat_template_kwargs": self.template_args} if self.template_args else {})
 
     def __iter__(self) -> Iterator[Json]:
         return filter(None, map(self.example, range(len(self.rows))))

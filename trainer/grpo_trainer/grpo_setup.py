@@ -65,7 +65,7 @@ def set_up(pod: Pod, spec: GRPORunSpec, reporter: Reporter, tokenizer: Any) -> I
 
     with ExitStack() as stack:
         if spec.has_episodes:
-            chat = Chat(tokenizer, spec.trainer_args.chat_template_kwargs)
+            chat = Chat(tokenizer, spec.model.chat_template_args)
             tasks = stack.enter_context(tasks_of(spec, prompts, chat, context))
             make = partial(EpisodeTrainer, tasks=tasks, chat=chat)
         else:

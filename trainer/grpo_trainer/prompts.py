@@ -142,7 +142,7 @@ def measure_prompts(rows: Rows, spec: GRPORunSpec, tokenizer: Any) -> Sequence[i
     if not reads_prompts(spec, rows):
         return array("I", [1]) * len(rows)
     lengths, chats = array("I", [0]) * len(rows), _chats(rows, spec.data)
-    template_args = {"add_generation_prompt": True, **(spec.trainer_args.chat_template_kwargs or {})}
+    template_args = {"add_generation_prompt": True, **(spec.model.chat_template_args or {})}
     while chunk := dict(islice(chats, 1024)):
         texts = render(tokenizer, list(chunk.values()), **template_args)
         for index, length in zip(chunk, count_tokens(tokenizer, texts), strict=True):

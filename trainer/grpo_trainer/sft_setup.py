@@ -25,7 +25,9 @@ logger = logging.getLogger(__name__)
 def _write(reader: ExampleReader, file: Path, reporter: Reporter) -> None:
     text = datasets.Value("large_string")
     features = dict.fromkeys(reader.columns, datasets.List(datasets.Json()) if reader.is_chat else text)
-    schema = datasets.Features(features | ({"tools": text} if reader.has_tools else {}))
+    features |= {"tools": text} if reader.has_tools else {}
+    features |= {"chat_template_kwargs": datasets.Json()} if reader.template_args else {}
+    schema = datasets.Features(features)
     shutil.rmtree(file.parent, ignore_errors=True)
     file.parent.mkdir(parents=True)
     draft = file.with_suffix(".new")
@@ -44,7 +46,10 @@ def _write(reader: ExampleReader, file: Path, reporter: Reporter) -> None:
 @contextmanager
 def set_up(pod: Pod, spec: SFTRunSpec, reporter: Reporter, tokenizer: Any) -> Iterator[MakeTrainer]:
     reader = ExampleReader.of(
-        load_rows(spec.dataset), spec.dataset, has_template=bool(tokenizer.chat_template)
+        load_rows(spec.dataset),
+        spec.dataset,
+        has_template=bool(tokenizer.chat_template),
+        template_args=spec.model.chat_template_args,
     )
     # TRL keeps each stage of its work beside this file, so other ranks and later attempts tokenise nothing.
     file = pod.run_dir / ".examples/examples.arrow"

@@ -76,7 +76,8 @@ class Draft:
     def at(self, path: str) -> Any:
         node: Any = self.spec
         for part in parts_of(path):
-            node = node.get(part) if isinstance(node, dict) else None
+            items = {str(at): item for at, item in enumerate(node)} if isinstance(node, list) else node
+            node = items.get(part) if isinstance(items, dict) else None
         return node
 
     def put(self, path: str, value: Any, *keys: str) -> None:

@@ -36,7 +36,7 @@ def with_defaults(benchmark: Benchmark, spec: LanguageRunSpec | None = None) -> 
         "samples": _SAMPLES.get(benchmark.name, 1) if benchmark.temperature else 1,
         "max_completion_tokens": _MAX_COMPLETION_TOKENS,
         "system_prompt": (spec and spec.dataset and spec.dataset.system_prompt) or "",
-        "chat_template_args": {},
+        "chat_template_args": (spec and spec.model.chat_template_args) or {},
     }
     if benchmark.name in ("custom", *PLAYED):
         alone = {"max_completion_tokens": Rollout().max_completion_tokens, "prompt_column": "prompt"}

@@ -106,6 +106,7 @@ class _Inspection:
         self._text_key = [
             self._model_key,
             source.chat_template,
+            source.chat_template_args,
             spec.dataset and spec.dataset.model_dump(exclude={"max_prompt_tokens"}),
         ]
         self._found: list[Check] = []
@@ -166,7 +167,7 @@ class _Inspection:
 
     def _check_prompts(self, spec: GRPORunSpec) -> None:
         rows, tokenizer, found = self._rows, self._tokenizer, self._found
-        key, prompts, is_opened = [self._text_key, spec.trainer_args.chat_template_kwargs], None, False
+        key, prompts, is_opened = self._text_key, None, False
         if rows:
             found += data.check_columns(rows, spec)
         if rows and tokenizer is not None and spec.data.prompt_column in rows.columns:
@@ -197,7 +198,7 @@ class _Inspection:
                 self._found.append(episodes.check_workflow(spec))
             elif spec.environment and self._tokenizer is not None:
                 self._workload = Workload(spec.batches * spec.episodes.groups, spec.max_sequence_tokens)
-                chat = Chat(self._tokenizer, spec.trainer_args.chat_template_kwargs)
+                chat = Chat(self._tokenizer, spec.model.chat_template_args)
                 self._found += episodes.check_environment(spec, chat)
 
     def _grading_context(self, spec: GRPORunSpec) -> GradingContext:
@@ -215,10 +216,10 @@ class _Inspection:
         if rows:
             with noting("data", found):
                 has_template = tokenizer is None or bool(tokenizer.chat_template)
-                dataset = spec.dataset
-                if tokenizer is None:  # whether a system prompt fits depends on the model
-                    dataset = dataset.model_copy(update={"system_prompt": None})
-                reader = ExampleReader.of(rows, dataset, has_template=has_template)
+                dataset, variables = spec.dataset, spec.model.chat_template_args
+                if tokenizer is None:  # whether these fit depends on the model
+                    dataset, variables = dataset.model_copy(update={"system_prompt": None}), None
+                reader = ExampleReader.of(rows, dataset, has_template=has_template, template_args=variables)
                 if tokenizer is not None:
                     end = spec.trainer_args.eos_token or tokenizer.eos_token or ""
                     measured = self._once(

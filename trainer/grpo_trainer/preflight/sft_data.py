@@ -43,9 +43,9 @@ def _texts(example: Json, tokenizer: Any, end: str) -> tuple[str, str]:
     whole = prompt + whole if prompt else whole
     if isinstance(whole, str):
         return prompt or "", whole.removesuffix(end) + end
-    tools = json.loads(example.get("tools", "null"))
-    start = render(tokenizer, [prompt], tools=tools, add_generation_prompt=True)[0] if prompt else ""
-    return start, render(tokenizer, [whole], tools=tools)[0]
+    given = {"tools": json.loads(example.get("tools", "null")), **example.get("chat_template_kwargs", {})}
+    start = render(tokenizer, [prompt], **given | {"add_generation_prompt": True})[0] if prompt else ""
+    return start, render(tokenizer, [whole], **given)[0]
 
 
 def measure_examples(reader: ExampleReader, tokenizer: Any, end: str) -> Measured:

@@ -20,7 +20,7 @@ _SHAPING = ("repetition_penalty", "soft_overlong_punishment")
 
 
 def rendered(spec: GRPORunSpec, tokenizer: Any, chats: Sequence[Messages]) -> list[str]:
-    arguments = {**(spec.trainer_args.chat_template_kwargs or {}), "add_generation_prompt": True}
+    arguments = {**(spec.model.chat_template_args or {}), "add_generation_prompt": True}
     return render(tokenizer, chats, **arguments)
 
 
@@ -80,7 +80,7 @@ def _check_asking(spec: GRPORunSpec, rewards: Sequence[Reward], prompts: Sequenc
     if thinkers and all(re.search(r"<think>\s*</think>\s*\Z", prompt) for prompt in prompts):
         message = (
             f"The chat template closes the thinking before the model starts, but {_labels(thinkers)} wants "
-            "<think> in the completion. Check enable_thinking in spec.trainerArgs.chat_template_kwargs."
+            "<think> in the completion. Check enable_thinking in spec.model.chatTemplateArgs."
         )
         return [warning("template", "ThinkingClosed", message)]
     if spec.model.from_run:  # that run may have taught the format

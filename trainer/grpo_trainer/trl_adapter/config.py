@@ -83,6 +83,7 @@ def _grpo_arguments(spec: GRPORunSpec) -> Json:
         "num_completions_to_print": 1,
         **({"vllm_importance_sampling_mode": "token_truncate"} if is_by_token else {}),
         **spec.trainer_args.to_json(),
+        "chat_template_kwargs": spec.model.chat_template_args,
         "num_generations": algorithm.generations,
         "num_iterations": algorithm.iterations,
         "loss_type": algorithm.loss,

@@ -16,7 +16,7 @@ from grpo_trainer.rounds import Rounds
 from grpo_trainer.stopping import RandomState
 from grpo_trainer.trl_adapter.checkpoints import SavingTrainer
 from grpo_trainer.trl_adapter.config import lora_config
-from grpo_trainer.trl_adapter.engine import OwnEngine
+from grpo_trainer.trl_adapter.engine import OwnEngine, vllm_in
 from grpo_trainer.trl_adapter.steps import Parts, StepEvents
 from grpo_trainer.trl_adapter.terms import TermsTrainer
 
@@ -61,15 +61,16 @@ class PolicyTrainer(SavingTrainer, TermsTrainer):
         self._state_at_start: RandomState | None = None
         self._cycle, self.kl_estimator = spec.passes_per_batch, spec.algorithm.kl
         try:
-            super().__init__(
-                model=str(model_dir),
-                reward_funcs=list(map(_named, labels)),
-                args=config,
-                train_dataset=datasets.Dataset.from_dict({"batch": range(batches_per_epoch)}),
-                processing_class=tokenizer,
-                peft_config=lora_config(spec.training.lora),
-                callbacks=[StepEvents(parts, spec.cycle_steps, self._is_between_batches)],
-            )
+            with vllm_in(spec.dtype):
+                super().__init__(
+                    model=str(model_dir),
+                    reward_funcs=list(map(_named, labels)),
+                    args=config,
+                    train_dataset=datasets.Dataset.from_dict({"batch": range(batches_per_epoch)}),
+                    processing_class=tokenizer,
+                    peft_config=lora_config(spec.training.lora),
+                    callbacks=[StepEvents(parts, spec.cycle_steps, self._is_between_batches)],
+                )
         except (ValueError, ImportError, NotImplementedError) as error:
             raise RunFailure("InvalidSpec", f"The trainer cannot be set up: {error}") from error
         self.remove_callback(PrinterCallback)

@@ -136,6 +136,10 @@ spec:
                             minLength: 1
                             maxLength: 65536
                             description: A Jinja chat template that replaces the model's.
+                          chatTemplateArgs:
+                            type: object
+                            description: Variables of the chat template, such as `enable_thinking`.
+                            x-kubernetes-preserve-unknown-fields: true
                         description: The model that training starts from.
                         x-kubernetes-validations:
                         - rule: has(self.name) != has(self.fromRun)
@@ -781,7 +785,8 @@ spec:
                             description: RuntimeClass of the pods.
                           enabled:
                             type: boolean
-                            description: Whether the checks run.
+                            description: Whether the checks run before the first attempt. `grpo preflight` runs
+                              them anyway.
                             default: true
                           warnOnly:
                             type: array
@@ -817,6 +822,58 @@ spec:
                             description: Longest time for one try.
                             default: 7200
                         description: The checks before the first attempt.
+                        x-kubernetes-validations:
+                        - rule: (self.timeoutSeconds == 7200) || (self.enabled)
+                          message: has no effect without preflight.enabled; remove it
+                          fieldPath: .timeoutSeconds
+                        - rule: (!has(self.image)) || (self.enabled)
+                          message: has no effect without preflight.enabled; remove it
+                          fieldPath: .image
+                        - rule: (!has(self.resources)) || (self.enabled)
+                          message: has no effect without preflight.enabled; remove it
+                          fieldPath: .resources
+                        - rule: (!has(self.envFrom)) || (self.enabled)
+                          message: has no effect without preflight.enabled; remove it
+                          fieldPath: .envFrom
+                        - rule: (!has(self.volumeMounts)) || (self.enabled)
+                          message: has no effect without preflight.enabled; remove it
+                          fieldPath: .volumeMounts
+                        - rule: (!has(self.securityContext)) || (self.enabled)
+                          message: has no effect without preflight.enabled; remove it
+                          fieldPath: .securityContext
+                        - rule: (!has(self.imagePullPolicy)) || (self.enabled)
+                          message: has no effect without preflight.enabled; remove it
+                          fieldPath: .imagePullPolicy
+                        - rule: (!has(self.imagePullSecrets)) || (self.enabled)
+                          message: has no effect without preflight.enabled; remove it
+                          fieldPath: .imagePullSecrets
+                        - rule: (!has(self.labels)) || (self.enabled)
+                          message: has no effect without preflight.enabled; remove it
+                          fieldPath: .labels
+                        - rule: (!has(self.annotations)) || (self.enabled)
+                          message: has no effect without preflight.enabled; remove it
+                          fieldPath: .annotations
+                        - rule: (!has(self.volumes)) || (self.enabled)
+                          message: has no effect without preflight.enabled; remove it
+                          fieldPath: .volumes
+                        - rule: (!has(self.podSecurityContext)) || (self.enabled)
+                          message: has no effect without preflight.enabled; remove it
+                          fieldPath: .podSecurityContext
+                        - rule: (!has(self.nodeSelector)) || (self.enabled)
+                          message: has no effect without preflight.enabled; remove it
+                          fieldPath: .nodeSelector
+                        - rule: (!has(self.affinity)) || (self.enabled)
+                          message: has no effect without preflight.enabled; remove it
+                          fieldPath: .affinity
+                        - rule: (!has(self.tolerations)) || (self.enabled)
+                          message: has no effect without preflight.enabled; remove it
+                          fieldPath: .tolerations
+                        - rule: (!has(self.priorityClassName)) || (self.enabled)
+                          message: has no effect without preflight.enabled; remove it
+                          fieldPath: .priorityClassName
+                        - rule: (!has(self.runtimeClassName)) || (self.enabled)
+                          message: has no effect without preflight.enabled; remove it
+                          fieldPath: .runtimeClassName
                         default:
                           enabled: true
                           timeoutSeconds: 7200
@@ -1512,7 +1569,7 @@ spec:
                             chatTemplateArgs:
                               type: object
                               description: 'Variables of the chat template, such as `enable_thinking`. Default:
-                                none; for custom, environment and workflow, trainerArgs.chat_template_kwargs.'
+                                model.chatTemplateArgs.'
                               x-kubernetes-preserve-unknown-fields: true
                             release:
                               type: string
@@ -1776,8 +1833,10 @@ spec:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: Grade the completions in this file (columns `id` and `completion`) and
-                                generate none. `{step}` in the path stands for the step's number.
+                              description: 'Grade the completions in this file (columns `id` and `completion`) and
+                                generate none. `{step}` in the path stands for the step''s number. The fields of
+                                the prompt and of sampling then say how they were made: results record them, and
+                                are compared only where they agree.'
                           required:
                           - name
                           description: A test of the starting model and of every export.
@@ -1819,6 +1878,27 @@ spec:
                           - rule: '!(self.name in [''environment'', ''workflow''] && has(self.completionsPath))'
                             message: episodes are played, so they cannot come from a file; remove this
                             fieldPath: .completionsPath
+                          - rule: (self.topP == 0.95) || (self.temperature > 0.0)
+                            message: has no effect without a temperature above 0; remove it
+                            fieldPath: .topP
+                          - rule: (self.topK == 0) || (self.temperature > 0.0)
+                            message: has no effect without a temperature above 0; remove it
+                            fieldPath: .topK
+                          - rule: (self.seed == 0) || (self.temperature > 0.0)
+                            message: has no effect without a temperature above 0; remove it
+                            fieldPath: .seed
+                          - rule: (!has(self.samples)) || (!has(self.completionsPath))
+                            message: has no effect without a model that generates, as completionsPath takes its
+                              place; remove it
+                            fieldPath: .samples
+                          - rule: (self.seed == 0) || (!has(self.completionsPath))
+                            message: has no effect without a model that generates, as completionsPath takes its
+                              place; remove it
+                            fieldPath: .seed
+                          - rule: (!has(self.gpus)) || (!has(self.completionsPath) || self.gpus == 0)
+                            message: has no effect without a model that generates, as completionsPath takes its
+                              place; remove it
+                            fieldPath: .gpus
                         maxItems: 8
                         description: Tests of the starting model and of every export.
                         default: []
@@ -2422,11 +2502,6 @@ spec:
                             type: boolean
                             description: Whether to cast the language modeling head of the policy and reference
                               models to float32.
-                          chat_template_kwargs:
-                            type: object
-                            description: Additional keyword arguments to pass to the `apply_chat_template` function
-                              when generating completions.
-                            x-kubernetes-preserve-unknown-fields: true
                           ddp_broadcast_buffers:
                             type: boolean
                             description: When using distributed training, the value of the flag `broadcast_buffers`
@@ -3929,6 +4004,10 @@ spec:
                     - rule: (!has(self.update.maxTokens)) || (self.update.packed || (has(self.environment) || has(self.workflow)))
                       message: has no effect without update.packed; remove it
                       fieldPath: .update.maxTokens
+                    - rule: (!has(self.trainerArgs.pad_to_multiple_of)) || (!self.update.packed || (has(self.environment)
+                        || has(self.workflow)))
+                      message: has no effect without update.packed set to false; remove it
+                      fieldPath: .trainerArgs.pad_to_multiple_of
                     - rule: '(!has(self.rollout.sidecar.image) && !has(self.rollout.sidecar.resources) && !has(self.rollout.sidecar.env)
                         && !has(self.rollout.sidecar.envFrom) && !has(self.rollout.sidecar.volumeMounts) && !has(self.rollout.sidecar.securityContext)
                         && !has(self.rollout.sidecar.args) && !has(self.rollout.sidecar.weightsSize) && self.rollout.sidecar.weightsMedium

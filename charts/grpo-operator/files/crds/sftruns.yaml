@@ -134,6 +134,10 @@ spec:
                     minLength: 1
                     maxLength: 65536
                     description: A Jinja chat template that replaces the model's.
+                  chatTemplateArgs:
+                    type: object
+                    description: Variables of the chat template, such as `enable_thinking`.
+                    x-kubernetes-preserve-unknown-fields: true
                 description: The model that training starts from.
                 x-kubernetes-validations:
                 - rule: has(self.name) != has(self.fromRun)
@@ -783,7 +787,7 @@ spec:
                     description: RuntimeClass of the pods.
                   enabled:
                     type: boolean
-                    description: Whether the checks run.
+                    description: Whether the checks run before the first attempt. `grpo preflight` runs them anyway.
                     default: true
                   warnOnly:
                     type: array
@@ -818,6 +822,58 @@ spec:
                     description: Longest time for one try.
                     default: 7200
                 description: The checks before the first attempt.
+                x-kubernetes-validations:
+                - rule: (self.timeoutSeconds == 7200) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .timeoutSeconds
+                - rule: (!has(self.image)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .image
+                - rule: (!has(self.resources)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .resources
+                - rule: (!has(self.envFrom)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .envFrom
+                - rule: (!has(self.volumeMounts)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .volumeMounts
+                - rule: (!has(self.securityContext)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .securityContext
+                - rule: (!has(self.imagePullPolicy)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .imagePullPolicy
+                - rule: (!has(self.imagePullSecrets)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .imagePullSecrets
+                - rule: (!has(self.labels)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .labels
+                - rule: (!has(self.annotations)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .annotations
+                - rule: (!has(self.volumes)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .volumes
+                - rule: (!has(self.podSecurityContext)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .podSecurityContext
+                - rule: (!has(self.nodeSelector)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .nodeSelector
+                - rule: (!has(self.affinity)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .affinity
+                - rule: (!has(self.tolerations)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .tolerations
+                - rule: (!has(self.priorityClassName)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .priorityClassName
+                - rule: (!has(self.runtimeClassName)) || (self.enabled)
+                  message: has no effect without preflight.enabled; remove it
+                  fieldPath: .runtimeClassName
                 default:
                   enabled: true
                   timeoutSeconds: 7200
@@ -1497,8 +1553,7 @@ spec:
                         An empty text means none.'
                     chatTemplateArgs:
                       type: object
-                      description: 'Variables of the chat template, such as `enable_thinking`. Default: none; for
-                        custom, environment and workflow, trainerArgs.chat_template_kwargs.'
+                      description: 'Variables of the chat template, such as `enable_thinking`. Default: model.chatTemplateArgs.'
                       x-kubernetes-preserve-unknown-fields: true
                     release:
                       type: string
@@ -1758,8 +1813,10 @@ spec:
                       type: string
                       minLength: 1
                       maxLength: 1024
-                      description: Grade the completions in this file (columns `id` and `completion`) and generate
-                        none. `{step}` in the path stands for the step's number.
+                      description: 'Grade the completions in this file (columns `id` and `completion`) and generate
+                        none. `{step}` in the path stands for the step''s number. The fields of the prompt and of
+                        sampling then say how they were made: results record them, and are compared only where they
+                        agree.'
                   required:
                   - name
                   description: A test of the starting model and of every export.
@@ -1798,6 +1855,27 @@ spec:
                   - rule: '!(self.name in [''environment'', ''workflow''] && has(self.completionsPath))'
                     message: episodes are played, so they cannot come from a file; remove this
                     fieldPath: .completionsPath
+                  - rule: (self.topP == 0.95) || (self.temperature > 0.0)
+                    message: has no effect without a temperature above 0; remove it
+                    fieldPath: .topP
+                  - rule: (self.topK == 0) || (self.temperature > 0.0)
+                    message: has no effect without a temperature above 0; remove it
+                    fieldPath: .topK
+                  - rule: (self.seed == 0) || (self.temperature > 0.0)
+                    message: has no effect without a temperature above 0; remove it
+                    fieldPath: .seed
+                  - rule: (!has(self.samples)) || (!has(self.completionsPath))
+                    message: has no effect without a model that generates, as completionsPath takes its place; remove
+                      it
+                    fieldPath: .samples
+                  - rule: (self.seed == 0) || (!has(self.completionsPath))
+                    message: has no effect without a model that generates, as completionsPath takes its place; remove
+                      it
+                    fieldPath: .seed
+                  - rule: (!has(self.gpus)) || (!has(self.completionsPath) || self.gpus == 0)
+                    message: has no effect without a model that generates, as completionsPath takes its place; remove
+                      it
+                    fieldPath: .gpus
                 maxItems: 8
                 description: Tests of the starting model and of every export.
                 default: []
@@ -2600,10 +2678,6 @@ spec:
                   pad_to_multiple_of:
                     type: integer
                     description: If set, the sequences will be padded to a multiple of this value.
-                  pad_token:
-                    type: string
-                    maxLength: 4096
-                    description: Deprecated.
                   padding_free:
                     type: boolean
                     description: Whether to perform forward passes without padding by flattening all sequences in
@@ -2766,6 +2840,9 @@ spec:
             - rule: (!has(self.trainerArgs.packing_strategy)) || (self.sequences.packing)
               message: has no effect without sequences.packing; remove it
               fieldPath: .trainerArgs.packing_strategy
+            - rule: (!has(self.trainerArgs.truncation_mode)) || (!self.sequences.packing)
+              message: has no effect without sequences.packing set to false; remove it
+              fieldPath: .trainerArgs.truncation_mode
           status:
             type: object
             properties:

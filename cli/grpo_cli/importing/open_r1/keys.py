@@ -21,6 +21,7 @@ SHARED_FIELDS = {
     "seed": "training.seed",
 }
 GRPO_FIELDS = {
+    "chat_template_kwargs": "model.chatTemplateArgs",
     "system_prompt": "dataset.systemPrompt",
     "dataset_prompt_column": "dataset.promptColumn",
     "max_prompt_length": "dataset.maxPromptTokens",

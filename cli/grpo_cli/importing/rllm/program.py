@@ -22,7 +22,7 @@ def _graded(draft: ConfigDraft, name: str) -> None:
     if is_countdown:
         draft.note(Topic.TO_DO, (), f"{name} needs prompts, which the countdown rows lack; use --dataset")
     if draft.take(_THINKING, bool):
-        draft.put("trainerArgs.chat_template_kwargs", {"enable_thinking": False}, _THINKING)
+        draft.put("model.chatTemplateArgs", {"enable_thinking": False}, _THINKING)
     if name == "multi_turn":
         turns = f"{ARGS}.max_steps"
         draft.copy(turns if draft.has(turns) else "rllm.agent.max_steps", "workflow.maxTurns")
@@ -43,7 +43,7 @@ def carry_workflow(draft: ConfigDraft) -> int:
         draft.refuse("--workflow", f"must be {', '.join(_GRADED)}, solver_judge, or yours as module:function")
     if name in _GRADED:
         _graded(draft, name)
-    text = "rLLM's SDK bypasses it too; to stop thinking, use spec.trainerArgs.chat_template_kwargs"
+    text = "rLLM's SDK bypasses it too; to stop thinking, use spec.model.chatTemplateArgs"
     draft.skip(_THINKING, text)
     if name == "solver_judge":
         solvers = draft.options.fields.get("workflow.solvers")
