@@ -1,12 +1,11 @@
 import pytest
 
 from episodes.players import write_player
-from gpu.devices import IS_CPU, need_gpus
+from gpu.devices import need_gpus
 from support.tiny_model import write_tiny_model
 
-# Heads of 64 are the narrowest that all of vLLM's attention kernels take. Its CPU back end never reloads a
-# tied head.
-_SHAPE = {"hidden_size": 128, "num_key_value_heads": 1, "tie_word_embeddings": not IS_CPU}
+# Heads of 64 are the narrowest that all of vLLM's attention kernels take.
+_SHAPE = {"hidden_size": 128, "num_key_value_heads": 1}
 
 
 @pytest.fixture(scope="session", autouse=True)

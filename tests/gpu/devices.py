@@ -10,7 +10,7 @@ import pytest
 from grpo_operator.local.machine import gpus
 from support.local import write_manifest
 from support.runs import ROOT, merged
-from support.vllm import BIN, ON_CPU, require_vllm
+from support.vllm import BIN, require_vllm
 
 IS_CPU = os.environ.get("GRPO_TEST_DEVICE") == "cpu"
 DEVICE = "cpu" if IS_CPU else "cuda"
@@ -45,7 +45,7 @@ def grpo(*arguments):
     if IS_CPU:
         require_vllm()
         packages = [str(ROOT / name) for name in ("cli", "crds", "operator", "sandbox", "trainer")]
-        python, env = BIN / "python", env | ON_CPU | {"PYTHONPATH": os.pathsep.join(packages)}
+        python, env = BIN / "python", env | {"PYTHONPATH": os.pathsep.join(packages)}
     command = [python, "-m", "grpo_cli", *map(str, arguments)]
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=1800)
 

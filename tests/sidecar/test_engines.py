@@ -7,7 +7,7 @@ import pytest
 
 from support.local import condition, distance, metrics_of, status_of, train, weights_of, write_manifest
 from support.runs import tiny_manifest
-from support.vllm import BIN, GAP, ON_CPU, SYNCED, require_vllm, spied_sidecar, steps_out_of_sync, untied
+from support.vllm import BIN, GAP, SYNCED, require_vllm, spied_sidecar, steps_out_of_sync
 
 pytestmark = pytest.mark.vllm
 
@@ -107,11 +107,10 @@ def test_one_long_generation_is_no_stall(tmp_path, tiny_model):
 @pytest.mark.acceptance
 def test_colocated_vllm_trains(tmp_path, tiny_model):
     require_vllm()
-    model = untied(tiny_model, tmp_path / "model")
-    file = write_manifest(tmp_path, tiny_manifest(model, rollout={"engine": "Colocated"}))
+    file = write_manifest(tmp_path, tiny_manifest(tiny_model, rollout={"engine": "Colocated"}))
     command = [BIN / "python", "-m", "grpo_cli", "run", file, "--dir", tmp_path / "run"]
-    done = subprocess.run(command, env=os.environ | ON_CPU, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout
     # In 16 bits, which vLLM would choose by itself, rounding alone gives 6e-4. A lost sync gives 8e-2.
     assert steps_out_of_sync(metrics_of(tmp_path / "run"), limit=5e-5) == []
-    assert distance(weights_of(tmp_path / "run/exports/step-000000004"), weights_of(model)) > 1e-3
+    assert distance(weights_of(tmp_path / "run/exports/step-000000004"), weights_of(tiny_model)) > 1e-3

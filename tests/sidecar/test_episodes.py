@@ -9,7 +9,7 @@ import pytest
 from episodes.players import LAKE, batches_of, lake_manifest, solver_judge_manifest
 from grpo_trainer.episodes.traces import read_episodes
 from support.local import metrics_of, train, write_manifest
-from support.vllm import BIN, ON_CPU, require_vllm, spied_sidecar, steps_out_of_sync, untied
+from support.vllm import BIN, require_vllm, spied_sidecar, steps_out_of_sync
 
 pytestmark = pytest.mark.vllm
 
@@ -39,15 +39,15 @@ def test_workflow_is_played_through_a_sidecar_during_the_update(tmp_path, player
 def with_vllm(*arguments):
     require_vllm()
     command = [BIN / "python", "-m", "grpo_cli", *map(str, arguments)]
-    done = subprocess.run(command, env=os.environ | ON_CPU, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.acceptance
 def test_colocated_vllm_plays(tmp_path, player):
-    document = lake_manifest(untied(player, tmp_path / "model"), rollout={"engine": "Colocated"})
+    document = lake_manifest(player, rollout={"engine": "Colocated"})
     with_vllm("run", write_manifest(tmp_path, document), "--dir", tmp_path / "run")
-    assert steps_out_of_sync(metrics_of(tmp_path / "run"), limit=5e-3) == []
+    assert steps_out_of_sync(metrics_of(tmp_path / "run"), limit=5e-5) == []
 
 
 @pytest.mark.acceptance

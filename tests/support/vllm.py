@@ -11,22 +11,6 @@ GAP = "sampling/sampling_logp_difference/mean"
 # In float32 the gap is rounding, about 1e-6. One step of training opens it to 1e-2 or more.
 SYNCED = 1e-4
 # For a vLLM inside the trainer's process.
-ON_CPU = {
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_HOST_IP": "127.0.0.1",
-    # Where oneDNN has 16-bit kernels, vLLM drops the weights that TRL would load into.
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
-}
-
-
-def untied(model_dir, folder):
-    """vLLM's CPU back end never reloads a tied head, and only the sidecar has a remedy."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    AutoModelForCausalLM.from_pretrained(model_dir, tie_word_embeddings=False).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(model_dir).save_pretrained(folder)
-    return folder
 
 
 def require_vllm():

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from trl import GRPOTrainer
-from trl.generation import vllm_generation
 from trl.models import unwrap_model_for_generation
 
 from grpo_api.spec import GRPORunSpec
@@ -17,20 +16,6 @@ from grpo_trainer.engines.stepped import SteppedSampler, Steps
 from grpo_trainer.engines.vllm_steps import VllmSteps
 from grpo_trainer.rollout import OnDone, Request, Rollout
 from grpo_trainer.weights import on_device
-
-
-@contextlib.contextmanager
-def vllm_in(dtype: str) -> Iterator[None]:
-    """TRL starts vLLM with no precision, and vLLM then takes 16 bits of the model's kind."""
-    plain = getattr(vllm_generation, "LLM", None)
-    if plain is None:  # vLLM is not installed
-        yield
-        return
-    vllm_generation.LLM = partial(plain, dtype=dtype)
-    try:
-        yield
-    finally:
-        vllm_generation.LLM = plain
 
 
 class OwnEngine:

@@ -15,8 +15,9 @@ from grpo_trainer.rollout import Engine
 from grpo_trainer.rounds import Rounds
 from grpo_trainer.stopping import RandomState
 from grpo_trainer.trl_adapter.checkpoints import SavingTrainer
+from grpo_trainer.trl_adapter.colocated import starting_vllm
 from grpo_trainer.trl_adapter.config import lora_config
-from grpo_trainer.trl_adapter.engine import OwnEngine, vllm_in
+from grpo_trainer.trl_adapter.engine import OwnEngine
 from grpo_trainer.trl_adapter.steps import Parts, StepEvents
 from grpo_trainer.trl_adapter.terms import TermsTrainer
 
@@ -61,7 +62,7 @@ class PolicyTrainer(SavingTrainer, TermsTrainer):
         self._state_at_start: RandomState | None = None
         self._cycle, self.kl_estimator = spec.passes_per_batch, spec.algorithm.kl
         try:
-            with vllm_in(spec.dtype):
+            with starting_vllm(spec):
                 super().__init__(
                     model=str(model_dir),
                     reward_funcs=list(map(_named, labels)),
