@@ -46,6 +46,11 @@ def test_there_may_be_no_program(reply):
     assert find_program(reply, "python") is None
 
 
+def test_an_indented_comment_does_not_set_the_programs_indent():
+    program = f"    # Prints one.\n{PROGRAM}"
+    assert find_program(fenced(program), "python") == program + "\n"
+
+
 @pytest.mark.parametrize("name", ["cpp", "c++", "C++17", "cc"])
 def test_spellings_of_cpp(name):
     assert find_program(fenced("int x;", name), "cpp") == "int x;\n"

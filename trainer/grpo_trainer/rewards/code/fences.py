@@ -68,7 +68,7 @@ def blocks(text: str) -> Iterator[Block]:
 
 def _outdent(code: str) -> str:
     """Removes the indent of a block inside a list item, and touches no other block."""
-    indent = re.match(r"(?:[ \t\r]*+\n)*+([ \t]*)", code)
+    indent = re.match(r"(?:[ \t\r]*+(?:#[^\n]*+)?\n)*+([ \t]*)", code)
     return re.sub(f"(?m)^{indent[1]}", "", code) if indent and indent[1] else code
 
 
