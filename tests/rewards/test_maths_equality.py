@@ -110,6 +110,38 @@ SAME = pairs(r"""
     C ¦ \textbf{(C) } 12
     12 ¦ \textbf{(C)}\ 12
     4:30 \text{ p.m.} ¦ 4:30 PM
+    \lceil n/2 \rceil ¦ \lfloor (n+1)/2 \rfloor
+    \lfloor n^2/4 \rfloor ¦ \lfloor n/2 \rfloor \lceil n/2 \rceil
+    \lfloor x \rfloor + 1 ¦ \lfloor x + 1 \rfloor
+    (-1)^n ¦ (-1)^{-n}
+    (1,2) ¦ y = 2, x = 1
+    (2,0) ¦ r = 2, \phi = 0
+    x = 1, y = 2 ¦ \begin{cases} x = 1 \\ y = 2 \end{cases}
+    x = 1, y = 2 ¦ \begin{aligned} x &= 1, \\ y &= 2 \end{aligned}
+    (1,\infty) ¦ \left\{ x \in \mathbb{R} \,\middle|\, x > 1 \right\}
+    (0,1) \cup (2,3) ¦ (0,1) U (2,3)
+    \emptyset ¦ \text{no real solutions}
+    f(x) = x ¦ f(x) = x \text{ for all } x \in \mathbb{R}
+    f(x) = 0 ¦ f(x) \equiv 0 \quad \forall x
+    \log_2 3 ¦ \log_23
+    \frac13 ¦ 0.\dot{3}
+    \frac12 ¦ {1 \over 2}
+    42 ¦ \hspace{2mm} \texttt{42}
+    42 ¦ ₹\mathsf{42}
+    12 ¦ 12 \text{ meters squared}
+    12 ¦ 12 \text{ (apples)}
+    B ¦ \text{B: 5}
+    5 ¦ 5 km/min
+    5 ¦ max = 5
+    6 ¦ \gcd(12, 18)
+    36 ¦ \operatorname{lcm}(12, 18)
+    \max(a, b) ¦ \max\{b, a\}
+    2 ¦ \min(3, 2, \pi)
+    3 ¦ 3 \pmod{7}
+    3 ¦ x \equiv 3 \pmod 7
+    3 \pmod{7} ¦ 3
+    x \equiv 3 \pmod{7} ¦ x ≡ -4 (mod 7)
+    n \equiv 1, 3 \pmod{6} ¦ n \equiv 3 \mod 6 \text{ or } n \equiv 1 \mod 6
 """)
 
 DIFFERENT = pairs(r"""
@@ -176,6 +208,26 @@ DIFFERENT = pairs(r"""
     \text{(C)} ¦ \text{(B)}
     \text{(C)} ¦ B, C
     4:30 ¦ 2:15
+    \lceil n/2 \rceil ¦ \lfloor n/2 \rfloor + 1
+    \lfloor n^2/4 \rfloor ¦ \lceil n^2/4 \rceil - 1
+    \lfloor n/100 \rfloor ¦ \lfloor n/200 \rfloor
+    \lceil x \rceil ¦ \lfloor x \rfloor + 1
+    \lfloor x \rfloor ¦ x
+    (-1)^n ¦ 1
+    (1,2) ¦ y = 1, x = 2
+    (1,2) ¦ x = 1 \text{ or } y = 2
+    5 ¦ 5 \text{ (or more)}
+    5 ¦ 5 \text{ (million)}
+    f(x) = x ¦ f(x) = x \text{ for all } x > 0
+    A ¦ A : B
+    \max(a, b) ¦ \min(a, b)
+    \max(x, 5000) ¦ 5000
+    3 ¦ 10 \bmod 7
+    n \equiv 3 \pmod{7} ¦ 3
+    x \equiv 3 \pmod{7} ¦ x \equiv 3 \pmod{5}
+    x \equiv 3 \pmod{7} ¦ x \equiv 3, 4 \pmod{7}
+    x \equiv 1, 2 \pmod{3} ¦ x \equiv 1, y \equiv 2 \pmod{3}
+    n ¦ n \bmod 2
     4:30 \text{ p.m.} ¦ 4:30 \text{ a.m.}
 """)
 

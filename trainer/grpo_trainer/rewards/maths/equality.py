@@ -1,7 +1,7 @@
 """Decides whether an answer says the same as the gold one."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import sympy
 from sympy.core.function import AppliedUndef
@@ -10,6 +10,7 @@ from grpo_trainer.rewards.maths import numeric
 from grpo_trainer.rewards.maths.values import (
     Choice,
     Combined,
+    Congruence,
     Expr,
     Ordered,
     Quantity,
@@ -24,6 +25,8 @@ _SIGNIFICANT_DIGITS = 6
 _PLACES = 4
 
 _FLIPPED = {"<": ">", ">": "<", "<=": ">=", ">=": "<=", "=": "=", "!=": "!="}
+# Unknowns that have their place in a point, in whatever order they are given.
+_COORDINATES = (set("xyz"), set("abcd"))
 _SET_OPERATORS = {r"\cup": sympy.Union, r"\cap": sympy.Intersection, r"\setminus": sympy.Complement}
 
 
@@ -36,6 +39,14 @@ def equal(gold: Value, answer: Value) -> bool:
             return gold.letter == answer.letter
         case (Choice(letter, value), other) | (other, Choice(letter, value)):
             return letter == other or equal(value, other)
+        case Congruence(), Congruence():
+            return (gold.modulus, gold.reduced) == (answer.modulus, answer.reduced)
+        case Congruence(), _:
+            # `n ≡ 3 (mod 7)` stands for many numbers, and 3 is only one of them.
+            return not gold.has_unknown and equal(_listed(gold.reduced), answer)
+        case _, Congruence():
+            # Not reduced: `100 mod 7` is the question still.
+            return equal(gold, _listed(answer.residues))
         case Quantity(), Quantity():
             return _equal_quantities(gold, answer)
         case (Words(text), Quantity(expr)) | (Quantity(expr), Words(text)):
@@ -55,7 +66,9 @@ def equal(gold: Value, answer: Value) -> bool:
                 return True
         case (Unordered() as names, Ordered() as point) | (Ordered() as point, Unordered() as names):
             if _names_several(names):
-                return point.brackets == "()" and _in_order(names.items, point.items)
+                return (
+                    point.brackets == "()" and not names.either and _in_order(_as_point(names), point.items)
+                )
         case Unordered(), Unordered():
             # Against `x = 1, y = 2`, only the order of `1, 2` tells which is which.
             by_position = _names_several(gold) != _names_several(answer) and _names_several(gold)
@@ -71,6 +84,16 @@ def _single(value: Value) -> Value:
         if not others or (value.either and all(equal(first, other) for other in others)):
             return _single(first)
     return value
+
+
+def _listed(numbers: Iterable[int]) -> Unordered:
+    return Unordered(tuple(Quantity(sympy.Integer(number)) for number in numbers))
+
+
+def _as_point(names: Unordered) -> Sequence[Value]:
+    named = {str(unknown): item for item in names.items for unknown in _unknowns(item)}
+    has_places = len(named) == len(names.items) and any(named.keys() <= known for known in _COORDINATES)
+    return [named[name] for name in sorted(named)] if has_places else names.items
 
 
 def _in_order(gold: Sequence[Value], answer: Sequence[Value]) -> bool:

@@ -10,6 +10,13 @@ _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![A-Za-z])\s*")
 _ONLY_SEPARATORS = re.compile(
     r"(?:[\s,;$*/{}]|\\[()\[\],; ]|\\q?quad|\\text|\b(?:and|or)\b|\b[A-Za-z](?:_\{?\w\}?)?\s*=)*+"
 )
+_EMPTY_BOX = re.compile(r"\s*(?:(?:\\text\{)?(?:your |final )*answer\}?\s*)?", re.IGNORECASE)
+# Notation for what was asked, which need not be read for the value after it to be.
+_ASKED_FOR = re.compile(
+    r"\s*(?:\\displaystyle\s*)?"
+    r"(?:\\(?:sum|prod|i*int|lim|max|min|sup|inf|det|Pr)(?![A-Za-z])|(?:[A-Za-z]|\\mathbb\{[EP]\})[(\[])"
+)
+_NOT_ONE_THING = re.compile(r"[<>!;]|(?<!\\),|\\(?:[lgn]eq?|text)(?![A-Za-z])|\b(?:and|or)\b")
 _JOINS = re.compile(r"\b(?:and|or)\b|;")
 _MOVES_ON = re.compile(
     r"[.!?]\s|\n|\b(?:but|so|then|thus|hence|therefore|which|wait|actually)\b", re.IGNORECASE
@@ -144,8 +151,8 @@ def _boxed(text: str) -> tuple[Value | None, int]:
         content, end = _box_content(text, box.end())
         if content is None:
             return None, len(text)
-        if content.strip():
-            boxes.append((box.start(), end, content))
+        if not _EMPTY_BOX.fullmatch(content):
+            boxes.append((box.start(), end, prose.unemphasised(content)))
     if not boxes:
         return None, 0
     start, end, listed = boxes.pop()
@@ -154,7 +161,20 @@ def _boxed(text: str) -> tuple[Value | None, int]:
         listed = f"{content} or {listed}"
     if re.match(r"\s*\\text\w*\{\s*[A-Za-z]{2,}(?: [A-Za-z]|:)", listed) and read(listed) is None:
         return _conclusion(re.sub(r"\\text\w*\{([^{}]*)\}", r"\1", listed) + ".", marked=False), end
-    return read(listed), end
+    return read(listed) or _value_of_asked(listed), end
+
+
+def _value_of_asked(text: str) -> Value | None:
+    """What follows the equals sign of `P(X = 3) = 1/2`, or of a sum, an integral or a limit."""
+    if not _ASKED_FOR.match(text):
+        return None
+    depth, outside = 0, ""
+    for at, character in enumerate(text):
+        if character == "=" and not depth:
+            return None if _NOT_ONE_THING.search(outside) else read(text[at + 1 :])
+        depth += (character in "([{") - (character in ")]}")
+        outside += "" if depth else character
+    return None
 
 
 def _joins(between: str) -> bool:

@@ -1,12 +1,13 @@
 """Reads arithmetic and algebra into exact sympy expressions. No text ever reaches `eval`."""
 
+import math
 import re
 from abc import ABC, abstractmethod
 from fractions import Fraction
 
 import sympy
 
-from grpo_trainer.rewards.maths.tokens import FUNCTIONS, Cursor
+from grpo_trainer.rewards.maths.tokens import FUNCTIONS, LIST_FUNCTIONS, Cursor
 from grpo_trainer.rewards.maths.values import Expr, UnreadableError
 
 # A number past these sizes stays as it was written, and equals only the same spelling.
@@ -60,7 +61,7 @@ class FormulaParser(Cursor, ABC):
                 return result
 
     def _at_function(self) -> bool:
-        return self.peek().text.startswith("\\") and self.peek().text[1:] in FUNCTIONS
+        return self.peek().text.startswith("\\") and self.peek().text[1:] in FUNCTIONS | LIST_FUNCTIONS
 
     def _at_factor(self) -> bool:
         token = self.peek()
@@ -68,6 +69,8 @@ class FormulaParser(Cursor, ABC):
             # `n 2^n` and `(n+1) 2` are products; `3 4` and `x2` are not maths.
             before = self.peek(-1)
             return before.kind != "number" and (before.text == ")" or self.peek(1).text == "^")
+        if token.text == "(" and self.peek(1).kind == "word":
+            return False
         if token.text == "|":
             return not self._in_bars
         return token.kind == "letter" or token.text in _FACTOR_SIGNS or token.text in _ACCENTS
@@ -106,6 +109,8 @@ class FormulaParser(Cursor, ABC):
             inner = self.sum()
             if sign == "{" and self.take(r"\choose"):
                 inner = _binomial(inner, self.sum())
+            elif sign == "{" and self.take(r"\over"):
+                inner /= self.sum()
             self.expect({"(": ")", "[": "]", "{": "}"}[sign])
             return inner
         if sign in _ENCLOSING:
@@ -161,6 +166,8 @@ class FormulaParser(Cursor, ABC):
         return "".join(parts)
 
     def _function(self, name: str) -> Expr:
+        if name in LIST_FUNCTIONS:
+            return _of_list(name, self._arguments())
         base = self._argument() if name == "log" and self.take("_") else sympy.Integer(10)
         exponent = self._exponent() if self.take("^") else sympy.S.One
         outer, self._in_angle = self._in_angle, name in _CIRCULAR
@@ -175,6 +182,14 @@ class FormulaParser(Cursor, ABC):
             name, exponent = "arc" + name, sympy.S.One
         result = getattr(sympy, _SYMPY_NAMES.get(name, name.replace("arc", "a")))(argument)
         return _raise(result / sympy.log(base) if name in ("log", "lg") else result, exponent)
+
+    def _arguments(self) -> list[Expr]:
+        closing = {"(": ")", r"\{": r"\}"}[self.expect("(", r"\{")]
+        arguments = [self.sum()]
+        while self.take(","):
+            arguments.append(self.sum())
+        self.expect(closing)
+        return arguments
 
     def _matrix(self) -> Expr:
         rows = []
@@ -205,6 +220,15 @@ def _raise(base: Expr, exponent: Expr) -> Expr:
         # The cube root of -8 is -2, where sympy would choose a complex root.
         return (-1) ** (exponent.p % 2) * (-base) ** exponent
     return base**exponent
+
+
+def _of_list(name: str, arguments: list[Expr]) -> Expr:
+    """Worked out for numbers. With variables, it equals only the same function of the same arguments."""
+    if name in ("gcd", "lcm") and all(argument.is_Integer for argument in arguments):
+        return sympy.Integer(getattr(math, name)(*map(int, arguments)))
+    if name in ("max", "min") and all(argument.is_number for argument in arguments):
+        return getattr(sympy, name.title())(*arguments)
+    return sympy.Function(name)(*sympy.ordered(arguments))
 
 
 def _factorial(number: Expr, *, double: bool) -> Expr:

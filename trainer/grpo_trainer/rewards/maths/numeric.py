@@ -13,6 +13,9 @@ _MAX_DIGITS = 3000
 _GUARD_DIGITS = 20
 # Where variables are tried: below and above 1, far out, and on both sides of 0.
 _RANGES = ((0, 1), (1, 4), (0, 9), (20, 90), (-1, 0), (-9, -1), (-5, 5), (-5, 5))
+# Formulas that move in steps may differ only at whole numbers, or only far out.
+_WHOLE_NUMBERS = (*range(1, 13), 97, 360, 1001)
+_COUNTS = ("k", "m", "n", "N")
 
 
 def same(left: Expr, right: Expr) -> bool:
@@ -58,11 +61,25 @@ def _without_unknown_functions(left: Expr, right: Expr) -> tuple[Expr, Expr]:
 def _points(left: Expr, right: Expr) -> Iterator[dict[Expr, Expr]]:
     symbols = sorted(left.free_symbols | right.free_symbols, key=str)
     generator = random.Random(0)
+    has_steps = bool(symbols) and (_has_steps(left) or _has_steps(right))
+
+    def draw(symbol: Expr, low: int, high: int) -> Expr:
+        # The ceiling of n/2 is the floor of (n + 1)/2, since n counts something.
+        if has_steps and symbol.name in _COUNTS:
+            return sympy.Integer(generator.choice(_WHOLE_NUMBERS))
+        return sympy.Rational(generator.randrange(low * 1009 + 1, high * 1009), 1009)
+
     for low, high in _RANGES if symbols else _RANGES[:1]:
-        yield {
-            symbol: sympy.Rational(generator.randrange(low * 1009 + 1, high * 1009), 1009)
-            for symbol in symbols
-        }
+        yield {symbol: draw(symbol, low, high) for symbol in symbols}
+    if has_steps:
+        columns = [generator.sample(_WHOLE_NUMBERS, len(_WHOLE_NUMBERS)) for _ in symbols]
+        for row in zip(*columns, strict=True):
+            yield dict(zip(symbols, map(sympy.Integer, row), strict=True))
+
+
+def _has_steps(formula: Expr) -> bool:
+    alternates = any(power.base.is_negative and power.exp.free_symbols for power in formula.atoms(sympy.Pow))
+    return alternates or bool(formula.has(sympy.floor, sympy.ceiling))
 
 
 def _is_outside_domain(formulas: tuple[Expr, Expr], point: dict[Expr, Expr]) -> bool:

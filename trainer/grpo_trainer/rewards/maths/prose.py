@@ -10,6 +10,7 @@ from grpo_trainer.rewards.maths.values import Quantity, Relation, Unordered, Val
 
 # A final answer is near the end of the text, or near its announcement. This bounds the search.
 _REACH = 2000
+_CLAUSE = 200
 _ANNOUNCEMENTS = 8
 _SENTENCES_AFTER_BOLD = 2
 
@@ -23,6 +24,7 @@ _NOT_THE_FINAL_ANSWER = re.compile(
     r"\b(?:if|whether|check|checking|verify|verifying|wrong|incorrect)(?: the| this| our| my| that the)? \Z",
     re.IGNORECASE,
 )
+_SUPPOSES = re.compile(r"\b(?:if|otherwise|without)\b[^.!?\n]*\Z", re.IGNORECASE)
 _REMARKS = re.compile(r"(?:indeed |also )?(?:correct|right|unique|valid|consistent|reasonable|confirmed)\b")
 _STATES = re.compile(
     r"(?:\b(?:is|are|was|were|be|equals?|equal to|gets?|gives?(?: us)?|makes?|yields|obtain|it.s"
@@ -71,7 +73,8 @@ def announced(text: str) -> Iterator[Value | None]:
         rest = text[found.end() : found.end() + _REACH]
         sentences = sentences_of(rest)
         is_aside = _NOT_THE_FINAL_ANSWER.search(text, max(0, found.start() - 30), found.start())
-        if not sentences or is_aside or _REMARKS.match(rest):
+        is_supposed = "would" in found[0] and _SUPPOSES.search(text[: found.start()][-_CLAUSE:])
+        if not sentences or is_aside or is_supposed or _REMARKS.match(rest):
             continue
         sentence = sentences[0].replace("**", "") if sentences[0].count("**") % 2 else sentences[0]
         spans = spans_of(sentence)

@@ -12,6 +12,7 @@ from grpo_trainer.rewards.maths.tokens import Token, tokenize
 from grpo_trainer.rewards.maths.values import (
     Choice,
     Combined,
+    Congruence,
     Ordered,
     Quantity,
     Relation,
@@ -28,10 +29,13 @@ _RELATIONS = ("=", "≈", "<", "<=", ">", ">=", "!=", r"\in")
 _SEPARATORS = (",", ";", "and", "or")
 _OPENING = ("(", "[", "{", r"\{", r"\langle")
 _CLOSING = (")", "]", "}", r"\}", r"\rangle")
+_MODULUS = re.compile(r" (?:\( mod (\d+) \)|mod \{ (\d+) \}|mod (\d+))(?= (?:,|;|and|or) |$)")
 _PHRASES = {
     "all real numbers": r"\mathbb{R}",
     "no solution": r"\emptyset",
     "no solutions": r"\emptyset",
+    "no real solution": r"\emptyset",
+    "no real solutions": r"\emptyset",
     "empty set": r"\emptyset",
 } | {word: str(number) for number, word in enumerate(vocabulary.NUMBERS)}
 
@@ -55,14 +59,33 @@ def _read_tokens(tokens: list[Token]) -> Value:
     spelled = " ".join(token.text for token in tokens)
     if option := re.fullmatch(r"(?:(?:[Oo]ption|[Cc]hoice) )?(?:\( )?([A-E]|(?<=\( )[a-e])(?: \))?", spelled):
         return Words(option[1].lower())
-    if option := re.match(r"\( ([A-E]) \) |([A-E]) [).] ", spelled):
+    if option := re.match(r"\( ([A-E]) \) |([A-E]) (?:[).]|:(?! [A-Za-z](?:$| [:=]))) ", spelled):
         rest = tokens[len(option[0].split()) :]
         return Choice(Words((option[1] or option[2]).lower()), _read_tokens(rest))
+    if _MODULUS.search(spelled):
+        return _congruence(spelled)
     parser = _AnswerParser(tokens)
     listed = parser.items()
     if parser.position < len(tokens):
         raise UnreadableError(f"{parser.peek().text} is left over")
     return listed.items[0] if len(listed.items) == 1 else listed
+
+
+def _congruence(spelled: str) -> Congruence:
+    moduli = {int("".join(groups)) for groups in _MODULUS.findall(spelled)}
+    listed = _read_tokens(tokenize(_MODULUS.sub("", spelled)))
+    residues, unknowns = [], set()
+    for item in listed.items if isinstance(listed, Unordered) else (listed,):
+        *left, residue = (
+            item.sides if isinstance(item, Relation) and set(item.operators) == {"="} else (item,)
+        )
+        if not (isinstance(residue, Quantity) and residue.expr.is_Integer):
+            raise UnreadableError("a residue is not a whole number")
+        residues.append(int(residue.expr))
+        unknowns.update(left[:1])
+    if len(moduli) > 1 or 0 in moduli or len(unknowns) > 1:
+        raise UnreadableError("it is not one congruence")
+    return Congruence(tuple(residues), moduli.pop(), has_unknown=bool(unknowns))
 
 
 class _AnswerParser(FormulaParser):
@@ -197,13 +220,14 @@ class _AnswerParser(FormulaParser):
 
     def _unit(self) -> tuple[int, str | None]:
         """Reads the words after a number, as in `3 million square feet`: their factor and their unit."""
-        scale, units = 1, []
+        scale = 1
+        units: list[str | None] = []
+        is_bracketed = self.peek(1).kind == "word" and self.take("(")
         while self.peek().kind == "word" or self.peek().text == "%":
             word = self.advance().text.lower()
             is_last = self.peek().kind != "word"
-            if word in vocabulary.NUMBERS or (
-                word in vocabulary.QUALIFIERS and not (word == "times" and is_last)
-            ):
+            is_unit = (word == "times" and is_last) or (word in ("squared", "cubed") and any(units))
+            if word in vocabulary.NUMBERS or (word in vocabulary.QUALIFIERS and not is_unit):
                 raise UnreadableError(f"{word} changes the number")
             scale *= vocabulary.SCALES.get(word.removesuffix("s"), 1)
             units.append(vocabulary.unit(word))
@@ -211,4 +235,6 @@ class _AnswerParser(FormulaParser):
                 self._exponent()
             if self.peek().text in ("/", "*", ".", "-") and vocabulary.is_part_of_unit(self.peek(1).text):
                 self.position += 1 + (self.peek(1).kind == "letter")
+        if is_bracketed:
+            self.expect(")")
         return scale, next(filter(None, units), None)

@@ -19,6 +19,7 @@ FUNCTIONS = frozenset(
     {"sin", "cos", "tan", "cot", "sec", "csc", "sinh", "cosh", "tanh", "coth", "ln", "log", "lg", "exp"}
     | {"arcsin", "arccos", "arctan", "arccot", "abs", "floor", "ceil"}
 )
+LIST_FUNCTIONS = frozenset({"max", "min", "gcd", "lcm"})
 _GREEK = frozenset(
     {"alpha", "beta", "gamma", "delta", "epsilon", "zeta", "eta", "theta", "kappa", "lambda", "mu", "nu"}
     | {"xi", "rho", "sigma", "tau", "phi", "chi", "psi", "omega", "ell"}
@@ -33,12 +34,14 @@ _SPELLINGS = {
     "<=": r"\le \leq \leqslant ≤ ⩽",
     ">=": r"\ge \geq \geqslant ≥ ⩾",
     "!=": r"\ne \neq ≠",
+    "=": r"\equiv ≡",
     "≈": r"\approx",
     "±": r"\pm +/-",
     "∓": r"\mp",
     "%": r"\%",
     "°": r"\degree",
     "|": r"\vert \lvert \rvert \mid",
+    "mod": r"\pmod \bmod \mod mod modulo",
     "or": r"\lor \vee",
     "and": r"\land \wedge",
     r"\{": r"\lbrace",
@@ -64,10 +67,17 @@ _SIGNS = {
 }
 
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_REALS = r"(?:\\mathbb\s*(?:\{R\}|R)|\N{DOUBLE-STRUCK CAPITAL R})"
+_FOR_ALL = r"\\forall|\\text\{\s*for all\s*\}"
+_SYSTEM = re.compile(r"\\begin\{(cases|aligned|gathered)\}(.*?)(?:\\\\\s*)?\\end\{\1\}", re.DOTALL)
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"\\mathbb\s*(?:\{R\}|R)|\N{DOUBLE-STRUCK CAPITAL R}", r"(-\\infty, \\infty)"),
+        # A formula holds for all numbers anyway, and a set's members are real.
+        (rf"(?:,|\\q?quad|\\[ ,;]|\s)*+(?:{_FOR_ALL})\s*[a-z](?:\s*\\in\s*{_REALS})?[\s.]*\Z", ""),
+        (rf"(?<=[a-z])\s*\\in\s*{_REALS}(?=(?:\s|\\[ ,;])*+(?:[|:]|\\mid))", ""),
+        (r"(?<=[)\]])\s*U\s*(?=[(\[])", r"\\cup "),
+        (_REALS, r"(-\\infty, \\infty)"),
         (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,)(?=\d{3}(?!\d))", ""),
         (r"(?<=\d)\{,\}(?=\d)", "."),
         (r"\^\s*(?:\\circ|\{\s*\\circ\s*\})", "°"),
@@ -76,7 +86,8 @@ _REWRITES = [
         (r"(?i)\b([ap])\.m\b\.?", r"\1m"),
         (r"\\([dt]?frac|[dt]?binom)\s*(\d)\s*(\d)", r"\\\1{\2}{\3}"),
         (r"(?<![\d.^/])(\d+) +(\d+)/(\d+)(?![\d.])", r"\1\\frac{\2}{\3}"),
-        (r"\\(?:text)?color\s*\{\w+\}", ""),
+        (r"\\log_(\d)(?=\d)", r"\\log_{\1}"),
+        (r"\\(?:(?:text)?color|hspace)\s*\{[\w.]+\}", ""),
         (r"\\operatorname\s*\{(\w+)\}", r"\\\1 "),
         (r"\\mathrm\s*\{([ei])\}", r" \1 "),
         (r"\\(?:left|right)\.", ""),
@@ -88,12 +99,12 @@ _REWRITES = [
 _TOKEN = re.compile(
     r"""
       (?P<row>\\\\(?:\[[^\]]*\])?)
-    | (?P<blank>[\s~$€£¥]+|\\[\s,;:!$()\[\]]
-        |\\(?:left|right|[bB]igg?[lr]?|displaystyle|textstyle|q?quad|rm|bf|boldsymbol|math(?:bf|it)|boxed
-            |underline|[lL]arge|LARGE|[hH]uge|bm)
+    | (?P<blank>[\s~$€£¥₹]+|\\[\s,;:!$()\[\]]
+        |\\(?:left|right|[bB]igg?[lr]?|displaystyle|textstyle|q?quad|rm|bf|boldsymbol|math(?:bf|it|sf|tt)
+            |boxed|middle|underline|[lL]arge|LARGE|[hH]uge|bm)
          (?![A-Za-z]))
-    | \\(?:text(?:bf|it|rm|normal)?|mbox|mathrm)\s*\{(?P<text>[^{}]*)\}
-    | (?P<number>(?:[0-9]*\.[0-9]*\\(?:overline|bar)(?:\{[0-9]+\}|\s?[0-9]))
+    | \\(?:text(?:bf|it|rm|sf|tt|normal)?|mbox|mathrm)\s*\{(?P<text>[^{}]*)\}
+    | (?P<number>(?:[0-9]*\.[0-9]*\\(?:overline|bar|dot)(?:\{[0-9]+\}|\s?[0-9]))
         |(?:[0-9]+\.[0-9]+|\.[0-9]+|[0-9]+)(?:[eE][-+]?[0-9]+)?)
     | (?P<letters>[A-Za-z]+)
     | (?P<sign>\\[A-Za-z]+|\\[{}%]|\*\*|\+/-|[<>]=|.)
@@ -107,6 +118,7 @@ def tokenize(text: str) -> list[Token]:
     text = re.sub(r"^\s*an? (?=[a-z]{4})", "", text)
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda run: f"^{{{run[0].translate(_SUPERSCRIPTS)}}}", text)
     text = re.sub("[¼-¾⅐-⅞]", lambda fraction: _as_latex(fraction[0]), text)
+    text = _SYSTEM.sub(lambda system: _as_list(system[2]), text)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     return _scan(unicodedata.normalize("NFKC", text), in_text=False)
@@ -115,6 +127,10 @@ def tokenize(text: str) -> list[Token]:
 def _as_latex(fraction: str) -> str:
     top, bottom = unicodedata.normalize("NFKC", fraction).split("\N{FRACTION SLASH}")
     return rf"\frac{{{top}}}{{{bottom}}}"
+
+
+def _as_list(rows: str) -> str:
+    return re.sub(r",?\s*\\\\", ", ", re.sub(r"&\s*=|=\s*&", "=", rows))
 
 
 def _scan(text: str, *, in_text: bool) -> list[Token]:
@@ -152,7 +168,7 @@ def _letters(run: str, before: str, after: str, previous: Token | None, *, in_te
     is_apart = len(run) > 1 and follows_value and (before.isspace() or run in vocabulary.GLUED_UNITS)
     if vocabulary.unit(run) and (in_text or is_apart):
         return [Token("word", run)]
-    if run in FUNCTIONS:
+    if run in FUNCTIONS or (run in LIST_FUNCTIONS and after.startswith("(")):
         return [Token("sign", "\\" + run)]
     if in_text:
         is_word = len(run) > 1 or run.isupper() or bool(before or after)

@@ -72,4 +72,17 @@ class Relation:
     operators: tuple[str, ...]
 
 
-Value: TypeAlias = Quantity | Words | Choice | Ordered | Unordered | Combined | Relation
+@dataclass(frozen=True)
+class Congruence:
+    """Whole numbers with a modulus, as in `3 (mod 7)` or `n ≡ 1, 3 (mod 6)`. The residues are as written."""
+
+    residues: tuple[int, ...]
+    modulus: int
+    has_unknown: bool
+
+    @property
+    def reduced(self) -> frozenset[int]:
+        return frozenset(residue % self.modulus for residue in self.residues)
+
+
+Value: TypeAlias = Quantity | Words | Choice | Ordered | Unordered | Combined | Relation | Congruence
