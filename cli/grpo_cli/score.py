@@ -29,7 +29,7 @@ _NOTES = {
     "math_undecided": "could not be evaluated, and count as wrong",
     "pattern_timeouts": "took too long to match the pattern, and count as not matching",
     "no_tests": "had no tests that can be run, and got no reward",
-    "broken_tests": "met a broken checker, and got no reward",
+    "broken_tests": "had tests that the sandbox could not run, and got no reward",
     "no_code": "had no code block in the right language after the thinking",
     "compile_errors": "did not compile",
     "code_timeouts": "ran out of time in a test",
@@ -81,9 +81,11 @@ def score(
             )
         if each.name == "custom" and str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))
+    runs_code = any(each.runs_code for each in rewards)
+    if router is not None and not runs_code:
+        raise InputError("--router: none of the rewards runs code. Remove it, or add a code reward.")
     rows = read_rows(file, rewards, think_opened=think_opened, tokenizer=tokenizer)
     with contextlib.ExitStack() as stack:
-        runs_code = any(each.runs_code for each in rewards)
         router, token = stack.enter_context(chosen_router(router, runs_code=runs_code))
         context = GradingContext(
             max_completion_tokens=0,

@@ -92,6 +92,8 @@ def test_an_existing_router_is_used_and_its_outage_is_no_score(scored, router, m
     assert scored(rows, "code", router=router.url) == [{"code": 1}]
     with closed_port() as url, pytest.raises(InputError, match="no connection could be made"):
         scored(rows, "code", router=url)
+    with pytest.raises(InputError, match="--router: none of the rewards runs code"):
+        scored(rows, "format", router=router.url)
 
 
 def test_the_router_ends_with_a_command_that_is_killed(tmp_path):
