@@ -8,8 +8,9 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from aiohttp import web
 
@@ -25,6 +26,8 @@ from grpo_sandbox.server import Admission, Server
 
 logger = logging.getLogger("grpo_sandbox")
 
+_E2B_DEFAULT_CONNECTIONS = 200
+
 
 class _SetupError(Exception):
     """The flags or the environment must change before the router can run."""
@@ -39,38 +42,55 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     return positive_number
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m grpo_sandbox",
         description=f"Grades programs in a sandbox. Clients must send the token in ${TOKEN_VARIABLE}.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+        allow_abbrev=False,
     )
     count, amount = _positive(int), _positive(float)
-    add = parser.add_argument
+    add: Callable[..., object] = parser.add_argument
     add("--host", default="127.0.0.1", help="address to listen on; all but loopback need a token")
     add("--port", type=int, default=8000, help="0 picks a free one")
     add("--provider", choices=["Builtin", "E2B"], default="Builtin", help="where programs run")
     add("--queue-programs", type=count, default=1024, help="ungraded programs at which requests get 429")
     add("--queue-mib", type=count, default=128, help="size of requests in progress at which more get 429")
     add("--drain-seconds", type=amount, default=60, help="how long requests may go on after SIGTERM")
-    add = parser.add_argument_group("Builtin").add_argument
+    owners: dict[str, str] = {}
+
+    def group(provider: str, description: str | None = None) -> Callable[..., None]:
+        own = parser.add_argument_group(provider, description)
+
+        def add_own(flag: str, **options: Any) -> None:
+            owners[flag] = provider
+            own.add_argument(flag, **options)
+
+        return add_own
+
+    add = group("Builtin")
     add("--workers", type=count, default=capacity.cores(), help="programs that run at once")
     add("--memory-mib", type=count, help="for all running programs; else what the container's limit leaves")
     add(
         "--isolation",
-        choices=["landlock", "runtime"],
-        default="landlock",
-        help="runtime declares a sandboxing runtime such as gVisor, which may lack Landlock",
+        type=str.capitalize,
+        choices=["Landlock", "Runtime"],
+        default="Landlock",
+        help="Runtime declares a sandboxing runtime such as gVisor, which may lack Landlock",
     )
     add("--max-landlock-abi", type=int, default=99, help="use no later ABI, as an older kernel would")
-    add = parser.add_argument_group("E2B", "The key is read from $E2B_API_KEY.").add_argument
+    add = group("E2B", "The key is read from $E2B_API_KEY.")
     add("--replicas", type=count, default=1, help="routers that share the account's limits")
     add("--e2b-concurrency", type=count, default=20, help="sandboxes at once, for all replicas")
     add("--e2b-creations-per-second", type=amount, default=1, help="for all replicas")
     add("--e2b-template", default="code-interpreter-v1", help="needs Python 3.11 or later, and g++ for C++")
     add("--e2b-idle-seconds", type=amount, default=60, help="after which an unused sandbox is killed")
     add("--e2b-request-seconds", type=amount, default=30, help="time-out of a call to E2B's API")
-    return parser
+    flags = parser.parse_args(arguments)
+    for flag in (argument.partition("=")[0] for argument in arguments):
+        if owners.get(flag, flags.provider) != flags.provider:
+            parser.error(f"{flag} is for the provider {owners[flag]}, and {flags.provider} would ignore it")
+    return flags
 
 
 def _take_secret(name: str) -> str | None:
@@ -88,7 +108,7 @@ def _is_loopback(host: str) -> bool:
 
 def _provider(flags: argparse.Namespace, e2b_key: str | None) -> Provider:
     if flags.provider == "Builtin":
-        isolation = Isolation(flags.isolation == "landlock", max(0, flags.max_landlock_abi))
+        isolation = Isolation(flags.isolation == "Landlock", max(0, flags.max_landlock_abi))
         memory = flags.memory_mib * MIB if flags.memory_mib else capacity.memory_for_programs(flags.workers)
         return Builtin(isolation, flags.workers, memory)
     if e2b_key is None:
@@ -97,13 +117,16 @@ def _provider(flags: argparse.Namespace, e2b_key: str | None) -> Provider:
         raise _SetupError(
             f"{flags.replicas} replicas cannot share {flags.e2b_concurrency} sandboxes: use fewer replicas"
         )
+    share = flags.e2b_concurrency // flags.replicas
+    # Each job holds a connection, and past this many they would wait. The SDK reads it when it is imported.
+    os.environ.setdefault("E2B_MAX_CONNECTIONS", str(max(share, _E2B_DEFAULT_CONNECTIONS)))
     # The SDK takes most of a second to import.
     from grpo_sandbox.providers.e2b import E2B
     from grpo_sandbox.providers.e2b_account import Account
 
     rate = flags.e2b_creations_per_second
     account = Account(e2b_key, flags.e2b_template, rate, flags.replicas, flags.e2b_request_seconds)
-    return E2B(account, flags.e2b_concurrency // flags.replicas, flags.e2b_idle_seconds)
+    return E2B(account, share, flags.e2b_idle_seconds)
 
 
 async def _listen(server: Server, flags: argparse.Namespace, stack: contextlib.AsyncExitStack) -> None:
@@ -140,7 +163,7 @@ async def _serve(flags: argparse.Namespace, token: str | None, e2b_key: str | No
 
 
 def main() -> int:
-    flags = _parser().parse_args()
+    flags = _parse(sys.argv[1:])
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.INFO)
     token, e2b_key = _take_secret(TOKEN_VARIABLE), _take_secret("E2B_API_KEY")
@@ -148,9 +171,7 @@ def main() -> int:
         linux.hide_memory()
     try:
         asyncio.run(_serve(flags, token, e2b_key))
-    except CannotIsolateError as error:
-        message = f"The sandbox router cannot isolate programs, so it will not run them: {error}"
-    except _SetupError as error:
+    except (CannotIsolateError, _SetupError) as error:
         message = f"The sandbox router cannot start: {error}"
     else:
         return 0

@@ -5,10 +5,11 @@ import os
 from pathlib import Path
 
 from grpo_sandbox.jail.job import MIB
+from grpo_sandbox.jail.usage import machine_memory
 
 CGROUP = Path("/sys/fs/cgroup")
 
-# The router with a full queue, and each worker's interpreters and buffers.
+# The router with a full queue, or E2B's notebook server, and each worker's interpreters and buffers.
 ROUTER_BYTES = 512 * MIB
 WORKER_BYTES = 128 * MIB
 
@@ -30,5 +31,8 @@ def cores(cgroup: Path = CGROUP) -> int:
 
 def memory_for_programs(workers: int, cgroup: Path = CGROUP) -> int:
     limits = _numbers(cgroup, "memory.max") or _numbers(cgroup, "memory/memory.limit_in_bytes")
-    total = min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+    return share_of_programs(min([machine_memory(), *limits]), workers)
+
+
+def share_of_programs(total: int, workers: int) -> int:
     return max(total - ROUTER_BYTES - workers * WORKER_BYTES, total // 2)

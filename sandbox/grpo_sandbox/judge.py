@@ -148,9 +148,8 @@ class Judge:
                 "correct_output.txt": case.output,
                 "solution_output.txt": answer,
             }
-            return (await self._run([tool._replace(args=list(files), files=[*tool.files, *files.items()])]))[
-                0
-            ]
+            job = tool._replace(args=list(files), files=[*tool.files, *files.items()])
+            return (await self._run([job]))[0]
 
         outcome = await consult(output)
         if (score := _printed_score(outcome, checker.convention)) is not None:

@@ -7,13 +7,15 @@ from grpo_api.grading import Verdict
 _SECONDS = (0.005, 0.025, 0.1, 0.5, 1, 2.5, 5, 15, 60, 300)
 
 REQUESTS = Counter("grpo_sandbox_requests", "Requests, by route and HTTP status.", ["route", "status"])
-PROGRAMS = Counter("grpo_sandbox_programs", "Programs that were run, by how they ended.", ["result"])
+PROGRAMS = Counter(
+    "grpo_sandbox_programs", "Programs whose grade was not reused, by how they ended.", ["result"]
+)
 TESTS = Counter("grpo_sandbox_tests", "Tests of those programs, by verdict.", ["verdict"])
 REUSED = Counter("grpo_sandbox_reused_grades", "Programs answered with the grade of identical work.")
 RETRIES = Counter("grpo_sandbox_retries", "Jobs that were run again after the provider failed.")
 CPU_SECONDS = Counter("grpo_sandbox_test_cpu_seconds", "CPU time that programs used in tests.")
 QUEUED = Gauge("grpo_sandbox_queued_programs", "Programs that wait for a worker.")
-QUEUED_BYTES = Gauge("grpo_sandbox_request_bytes", "Size of the requests in progress.")
+REQUEST_BYTES = Gauge("grpo_sandbox_request_bytes", "Size of the requests in progress.")
 BUSY = Gauge("grpo_sandbox_busy_workers", "Programs that are being run.")
 WORKERS = Gauge("grpo_sandbox_workers", "Programs that can run at once.")
 LANDLOCK_ABI = Gauge("grpo_sandbox_landlock_abi", "The Landlock ABI around programs; 0 without Landlock.")

@@ -20,10 +20,11 @@ _LONGEST_TEXT = 64 << 10
 
 
 class ScriptBatch(BaseModel):
+    """open-r1 also sends `request_timeout`, which is for the calls of its own router to E2B."""
+
     scripts: list[str] = Field(max_length=MAX_SCRIPTS)
     languages: list[str]
     timeout: int = Field(gt=0)
-    request_timeout: int
 
     @model_validator(mode="after")
     def _one_language_each(self) -> Self:

@@ -51,7 +51,7 @@ class Server:
         self._request_bytes = 0
         self._draining = False
         self._quiet = asyncio.Event()
-        metrics.QUEUED_BYTES.set_function(lambda: self._request_bytes)
+        metrics.REQUEST_BYTES.set_function(lambda: self._request_bytes)
         self.app = web.Application(middlewares=[_refuse_and_count])
         self.app.add_routes(
             [

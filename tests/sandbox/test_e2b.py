@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from grpo_api.grading import Limits
 from grpo_sandbox.jail import remote
 from support.e2b_standin import API_KEY, e2b_standin
 from support.router import refusal, request_for, running_router, suite, verdicts, wait_until
@@ -50,7 +51,18 @@ def test_a_sandbox_is_reused_keeps_nothing_and_never_sees_answers_or_the_key(sin
     assert ("terces" in sent, "secret" in sent, API_KEY in sent) == (True, False, False)
     settings = e2b.creations[0][1]
     assert (settings["allow_internet_access"], settings["timeout"]) == (False, 900)
+    assert settings["network"] == {"allowPublicTraffic": False}
     assert API_KEY not in repr(settings)
+
+
+def test_memory_that_the_template_lacks_is_not_the_programs_fault(single):
+    e2b, router = single
+    source = "data = b'x' * (160 << 20)"
+    assert verdicts(router.grade(suite(limits=Limits(memory_mib=64)), source)) == ["MemoryLimit"]
+    created = len(e2b.creations)
+    failure = router.grade(suite(), source).failure
+    assert (failure.reason, "only 128" in failure.message) == ("BadSuite", True)
+    assert len(e2b.creations) == created
 
 
 @pytest.mark.parametrize("fault", [429, 502, "empty", "cut"])
@@ -112,6 +124,7 @@ def test_it_starts_unready_while_rate_limited_and_recovers_by_itself(e2b):
         assert (reply.status_code, "RateLimit" in reply.text) == (503, True)
         wait_until(lambda: router.get("/readyz").status_code == 200)
         assert len(e2b.creations) == 2
+        assert router.metric("e2b_calls_total", call="create", result="RateLimited") == 1
 
 
 def test_stopping_kills_sandboxes_that_are_busy_or_still_being_created(e2b):
@@ -128,6 +141,15 @@ def test_stopping_kills_sandboxes_that_are_busy_or_still_being_created(e2b):
 
 def test_a_wrong_key_stops_the_router(e2b):
     assert "Authentication" in refusal(*FLAGS, **{**e2b.variables, "E2B_API_KEY": "e2b_wrong"})
+
+
+def test_an_unknown_template_stops_the_router(e2b):
+    assert "template 'typo'" in refusal(*FLAGS, "--e2b-template", "typo", **e2b.variables)
+
+
+def test_a_flag_of_the_other_provider_is_refused(e2b):
+    assert "--workers is for the provider Builtin" in refusal(*FLAGS, "--workers=3", **e2b.variables)
+    assert "--replicas is for the provider E2B" in refusal("--replicas", "1")
 
 
 def test_impossible_settings_stop_the_router(e2b):

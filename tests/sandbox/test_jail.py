@@ -27,7 +27,7 @@ TOKEN = uuid.uuid4().hex
 KERNELS = {
     "landlock": [],
     "first-abi": ["--max-landlock-abi", "1"],
-    "no-landlock": ["--max-landlock-abi", "0", "--isolation", "runtime"],
+    "no-landlock": ["--max-landlock-abi", "0", "--isolation", "Runtime"],
 }
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 

@@ -228,7 +228,7 @@ def test_it_refuses_to_serve_a_network_without_a_token():
 
 
 def test_a_runtime_without_landlock_runs_one_program_at_a_time_and_refuses_what_needs_files():
-    with running_router("--workers", "4", "--isolation", "runtime", "--max-landlock-abi", "0") as router:
+    with running_router("--workers", "4", "--isolation", "Runtime", "--max-landlock-abi", "0") as router:
         assert router.metric("workers") == 1
         assert "need Landlock" in router.grade(suite(file_io=True), "").failure.message
 

@@ -17,9 +17,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
 API_KEY = "e2b_key_of_the_tests"
+TEMPLATE = "code-interpreter-v1"
+MEMORY_MIB = 256
+"""What a sandbox sees as its memory. It is small, so that a test can fill it quickly."""
+
+_TRAFFIC_TOKEN = "traffic"
 
 _KERNEL = """
-import contextlib, io, json, sys
+import contextlib, io, json, os, sys
+real = os.sysconf
+os.sysconf = lambda name: int(sys.argv[1]) // real("SC_PAGE_SIZE") if name == "SC_PHYS_PAGES" else real(name)
 namespace = {}
 for line in sys.stdin:
     events = []
@@ -40,7 +47,7 @@ class _Sandbox:
         self.request = request
         self._folder = tempfile.TemporaryDirectory()
         self._kernel = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _KERNEL],
+            [sys.executable, "-I", "-S", "-c", _KERNEL, str(MEMORY_MIB << 20)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={"TMPDIR": self._folder.name},
@@ -114,15 +121,21 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.path == "/execute":
+        if self.path != "/execute":
+            if self._has_key():
+                self._create(body)
+        elif self.headers["E2B-Traffic-Access-Token"] == _TRAFFIC_TOKEN:
             self._execute(body["code"])
-        elif self._has_key():
-            self._create(body)
+        else:
+            self._reply(403)
 
     def _create(self, body):
         self.server.creations.append((time.monotonic(), body))
         if isinstance(fault := self.server.fault("create"), int):
             self._reply(fault)
+            return
+        if body["templateID"] != TEMPLATE:
+            self._reply(404)
             return
         name = uuid.uuid4().hex
         self.server.alive[name] = _Sandbox(body)
@@ -132,7 +145,8 @@ class _Handler(BaseHTTPRequestHandler):
             return
         if fault == "slow":
             self.server.release.wait(30)
-        self._reply(201, {**_description(name, body), "envdAccessToken": "access"})
+        tokens = {"envdAccessToken": "access", "trafficAccessToken": _TRAFFIC_TOKEN}
+        self._reply(201, {**_description(name, body), **tokens})
 
     def _execute(self, code):
         self.server.cells.append(code)
@@ -184,7 +198,7 @@ def _description(name, request):
         "expiresAt": None,
         "pausedRetentionSeconds": None,
         "cpuCount": 2,
-        "memoryMB": 2048,
+        "memoryMB": MEMORY_MIB,
         "diskSizeMB": 1024,
     }
 

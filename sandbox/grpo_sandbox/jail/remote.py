@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from . import linux, probe
+from . import linux, probe, usage
 from .job import CannotIsolateError, JailError, Job, Outcome
 from .warden import Isolation, Warden
 
@@ -44,14 +44,14 @@ def read_reply(stdout: str) -> Any:
 
 
 def start() -> None:
-    """Prints the Landlock ABI in use."""
+    """Prints the Landlock ABI in use, and the machine's memory in bytes."""
     try:
         linux.hide_memory()
         probe.verify(_warden)
     except CannotIsolateError as error:
         _reply(error=str(error), lasting=True)
     else:
-        _reply(value=_warden.landlock_abi)
+        _reply(value=(_warden.landlock_abi, usage.machine_memory()))
 
 
 def run(packed_jobs: str) -> None:

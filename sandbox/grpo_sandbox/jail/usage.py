@@ -1,4 +1,4 @@
-"""What a group of processes uses now, read from /proc."""
+"""What a group of processes uses now, read from /proc, and what the machine has."""
 
 import os
 from collections.abc import Callable
@@ -76,3 +76,7 @@ def own_address_space() -> int:
     if process is None:
         raise OSError("/proc is not mounted")
     return int(process[_ADDRESS_SPACE])
+
+
+def machine_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * _PAGE_BYTES

@@ -49,11 +49,10 @@ _ENVIRONMENT = {
 
 
 class Isolation(NamedTuple):
-    """What the jail insists on. The last two make it behave as it does on a kernel that offers less."""
+    """What the jail insists on. The second field makes it behave as it does on a kernel that offers less."""
 
     needs_landlock: bool = True
     max_landlock_abi: int = 99
-    may_ask: bool = True
 
 
 def patience_seconds(jobs: Sequence[Job]) -> float:

@@ -26,7 +26,7 @@ _ROOM_FOR_DESCRIPTORS = _socket.CMSG_SPACE(4 * _PER_JOB * MAX_JOBS)
 _NO_LANDLOCK = (
     "this kernel offers no Landlock. It needs Linux 5.13 or later with landlock among its security modules, "
     "and a seccomp profile that allows the landlock system calls. Use such a node, or a sandboxing runtime "
-    "class such as gVisor (--isolation runtime), or the E2B provider"
+    "class such as gVisor (isolation Runtime), or the E2B provider"
 )
 _NO_LISTENER = (
     "seccomp user notification is not available, most likely because the container runtime already uses it "
@@ -67,7 +67,7 @@ class Zygote:
         with contextlib.suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_SIGPENDING, (256, 256))
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
-        asks = settings["may_ask"] and seccomp.can_ask()
+        asks = seccomp.can_ask()
         if self.abi and not asks:
             raise JailError(_NO_LISTENER)
         self._child_signals = linux.signal_descriptor(signal.SIGCHLD)

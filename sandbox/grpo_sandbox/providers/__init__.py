@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from grpo_sandbox.jail.job import Job, Outcome
+from grpo_sandbox.jail.job import MIB, Job, Outcome
 
 
 class BadSuiteError(Exception):
@@ -31,3 +31,21 @@ def require_writing(jobs: Sequence[Job], landlock_abi: int) -> None:
     """Refuses jobs that would fail, through no fault of theirs, where programs cannot write."""
     if not landlock_abi and any(job.pipes or (job.collect and job.kind != "compiler") for job in jobs):
         raise BadSuiteError("file input and output, and managers, need Landlock, which this sandbox lacks")
+
+
+def fit(jobs: Sequence[Job], memory_bytes: int) -> Sequence[Job]:
+    """Lowers limits that the machine cannot honour, so that the jail ends a job before the kernel does."""
+    if sum(job.memory_bytes for job in jobs) <= memory_bytes:
+        return jobs
+    return [job._replace(memory_bytes=min(job.memory_bytes, memory_bytes // len(jobs))) for job in jobs]
+
+
+def require_memory(jobs: Sequence[Job], fitted: Sequence[Job], outcomes: Sequence[Outcome]) -> None:
+    """Refuses the outcome of a job that ran into a limit that `fit` had lowered."""
+    for job, given, outcome in zip(jobs, fitted, outcomes, strict=True):
+        if outcome.exceeded == "memory" and given.memory_bytes < job.memory_bytes:
+            raise BadSuiteError(
+                f"a program may use {job.memory_bytes // MIB} MiB, but could be given only "
+                f"{given.memory_bytes // MIB}: give the router or its E2B template more memory, or lower "
+                "the limit"
+            )

@@ -12,7 +12,7 @@ from grpo_sandbox.jail import probe
 from grpo_sandbox.jail.job import MIB, CannotIsolateError, JailError, Job, Outcome
 from grpo_sandbox.jail.syscalls import SUPPORTED
 from grpo_sandbox.jail.warden import Isolation, Warden, patience_seconds
-from grpo_sandbox.providers import BadSuiteError, require_writing
+from grpo_sandbox.providers import fit, require_memory, require_writing
 
 logger = logging.getLogger(__name__)
 
@@ -73,18 +73,10 @@ class Builtin:
 
     async def run(self, jobs: Sequence[Job]) -> list[Outcome]:
         require_writing(jobs, self._landlock_abi)
-        fitted = jobs
-        if sum(job.memory_bytes for job in jobs) > self._memory.total:
-            share = self._memory.total // len(jobs)
-            fitted = [job._replace(memory_bytes=min(job.memory_bytes, share)) for job in jobs]
+        fitted = fit(jobs, self._memory.total)
         async with self._memory.hold(sum(job.memory_bytes for job in fitted)):
             outcomes = await self._run(fitted)
-        for job, given, outcome in zip(jobs, fitted, outcomes, strict=True):
-            if outcome.exceeded == "memory" and given.memory_bytes < job.memory_bytes:
-                raise BadSuiteError(
-                    f"a program may use {job.memory_bytes // MIB} MiB, but this router could give it only "
-                    f"{given.memory_bytes // MIB}: give the router more memory, or lower the limit"
-                )
+        require_memory(jobs, fitted, outcomes)
         return outcomes
 
     async def _run(self, jobs: Sequence[Job]) -> list[Outcome]:

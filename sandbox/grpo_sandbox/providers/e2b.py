@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from grpo_sandbox.jail import probe, remote
 from grpo_sandbox.jail.job import CannotIsolateError, JailError, Job, Outcome
 from grpo_sandbox.jail.warden import patience_seconds
-from grpo_sandbox.providers import require_writing
+from grpo_sandbox.providers import fit, require_memory, require_writing
 from grpo_sandbox.providers.e2b_account import Account
 from grpo_sandbox.providers.e2b_pool import Pool
 
@@ -43,12 +43,14 @@ class E2B:
         try:
             async with self._pool.lease(seconds) as sandbox:
                 require_writing(jobs, sandbox.landlock_abi)
-                cell = f"remote.run('{await asyncio.to_thread(remote.pack, jobs)}')"
+                fitted = fit(jobs, sandbox.memory_bytes)
+                cell = f"remote.run('{await asyncio.to_thread(remote.pack, fitted)}')"
                 outcomes = [Outcome(*fields) for fields in await sandbox.execute(cell, seconds)]
         except JailError as error:
             self._failure = str(error)
             raise
         self._failure = None
+        require_memory(jobs, fitted, outcomes)
         return outcomes
 
     async def check(self) -> None:

@@ -1,4 +1,4 @@
-"""Every call to the E2B SDK. Whatever goes wrong in one is an outage."""
+"""Every call to the E2B SDK. A failed one is an outage, unless E2B refuses the key or the template."""
 
 import asyncio
 import contextlib
@@ -10,10 +10,10 @@ import uuid
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from e2b import AuthenticationException, RateLimitException, SandboxQuery
+from e2b import AuthenticationException, RateLimitException, SandboxException, SandboxQuery, TemplateException
 from e2b_code_interpreter import AsyncSandbox
 
-from grpo_sandbox import jail, metrics
+from grpo_sandbox import capacity, jail, metrics
 from grpo_sandbox.jail import remote
 from grpo_sandbox.jail.job import CannotIsolateError, JailError
 
@@ -24,6 +24,8 @@ LIFE_SECONDS = 900
 
 _OWNER_KEY = "grpo-sandbox-router"
 _INSTALL_SECONDS = 120
+# What E2B answers to a creation that it will refuse again. The SDK has no class for these.
+_REFUSALS = (400, 403, 404, 422)
 
 _INSTALL = """
 import base64, json, pathlib, sys, tempfile, zlib
@@ -38,16 +40,25 @@ remote.start()
 """
 
 
+def _is_refusal(error: Exception) -> bool:
+    """Whether a creation failed because of the key or the template."""
+    if isinstance(error, AuthenticationException | TemplateException):
+        return True
+    return isinstance(error, SandboxException) and error.status_code in _REFUSALS
+
+
 @contextlib.contextmanager
-def _calling(call: str) -> Iterator[None]:
+def _calling(call: str, subject: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         # The SDK lets the errors of its HTTP libraries through, and they share no base class.
-        metrics.E2B_CALLS.labels(call, type(error).__name__).inc()
-        kind = CannotIsolateError if isinstance(error, AuthenticationException) else JailError
-        raise kind(f"E2B failed to {call}: {type(error).__name__}: {error}") from error
-    metrics.E2B_CALLS.labels(call, "ok").inc()
+        metrics.E2B_CALLS.labels(
+            call, "RateLimited" if isinstance(error, RateLimitException) else "Failed"
+        ).inc()
+        kind = CannotIsolateError if call == "create" and _is_refusal(error) else JailError
+        raise kind(f"E2B failed to {call} {subject}: {type(error).__name__}: {error}") from error
+    metrics.E2B_CALLS.labels(call, "Succeeded").inc()
 
 
 class Sandbox:
@@ -55,6 +66,7 @@ class Sandbox:
         self.id = handle.sandbox_id
         self.ends_at = ends_at
         self.landlock_abi = 0
+        self.memory_bytes = 0
         self.bytes_sent = 0
         self._handle = handle
         self._request_seconds = request_seconds
@@ -62,14 +74,15 @@ class Sandbox:
     async def install(self) -> None:
         files = importlib.resources.files(jail).iterdir()
         sources = {file.name: file.read_text() for file in files if file.name.endswith(".py")}
-        self.landlock_abi = await self.execute(
+        self.landlock_abi, memory = await self.execute(
             _INSTALL.format(sources=remote.pack(sources)), _INSTALL_SECONDS
         )
+        self.memory_bytes = capacity.share_of_programs(memory, workers=1)
         metrics.LANDLOCK_ABI.set(self.landlock_abi)
 
     async def execute(self, cell: str, seconds: float) -> Any:
         self.bytes_sent += len(cell)
-        with _calling("execute"):
+        with _calling("execute", f"a job in the sandbox {self.id}"):
             execution = await self._handle.run_code(
                 cell, timeout=seconds, request_timeout=self._request_seconds
             )
@@ -99,7 +112,7 @@ class Account:
     async def create(self) -> Sandbox:
         began = time.monotonic()
         self._next_creation = began + self._interval
-        with _calling("create"):
+        with _calling("create", f"a sandbox from the template {self._template!r}"):
             try:
                 # The SDK's own retries would not keep to the rate.
                 handle = await AsyncSandbox.create(
@@ -107,6 +120,8 @@ class Account:
                     timeout=LIFE_SECONDS,
                     metadata=self._owner,
                     allow_internet_access=False,
+                    # By default, anyone who knows a sandbox's id can reach its ports.
+                    network={"allow_public_traffic": False},
                     api_key=self._api_key,
                     request_timeout=self._request_seconds,
                     retries=0,
@@ -114,22 +129,20 @@ class Account:
             except RateLimitException:
                 self._next_creation = time.monotonic() + max(2 * self._interval, 1)
                 raise
-            except AuthenticationException:
-                raise
-            except Exception:
+            except Exception as error:
                 # The sandbox may exist although its id never arrived.
-                self.may_have_strays = True
+                self.may_have_strays |= not _is_refusal(error)
                 raise
         return Sandbox(handle, began + LIFE_SECONDS, self._request_seconds)
 
     async def kill(self, sandbox_id: str) -> None:
-        with _calling("kill"):
+        with _calling("kill", f"the sandbox {sandbox_id}"):
             await AsyncSandbox.kill(sandbox_id, api_key=self._api_key, request_timeout=self._request_seconds)
 
     async def kill_strays(self, known: Collection[str]) -> None:
         """Kills this replica's sandboxes that are not `known`. Must not run during a creation."""
         strays = []
-        with _calling("list"):
+        with _calling("list", "sandboxes"):
             pages = AsyncSandbox.list(
                 SandboxQuery(metadata=self._owner),
                 api_key=self._api_key,

@@ -13,8 +13,8 @@ from grpo_sandbox.providers.e2b_account import Account, Sandbox
 
 logger = logging.getLogger(__name__)
 
-# A notebook kernel keeps the text of every cell.
-_MAX_BYTES_SENT = 256 * MIB
+# A notebook kernel keeps several copies of every cell, in the memory that is set aside for it.
+_MAX_BYTES_SENT = 64 * MIB
 _KILL_AGAIN_SECONDS = 2
 # A sandbox whose creation timed out may appear after the first search for it.
 _SWEEP_AGAIN_SECONDS = 30
