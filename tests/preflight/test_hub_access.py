@@ -1,10 +1,16 @@
 """The check of the Hub, with the real client and a stand-in."""
 
+import asyncio
 import json
 
 import pytest
+from aiohttp import web
+from huggingface_hub import close_session
 
+from grpo_trainer.failures import RunFailure
 from grpo_trainer.preflight.hub import check_hub, may_create
+from grpo_trainer.publishing.client import connect, explained
+from grpo_trainer.publishing.revisions import look
 from support.hub_standin import READ_TOKEN, WRITE_TOKEN, Commit, Repo
 from support.runs import UID, make_run
 
@@ -63,3 +69,26 @@ def test_revision_of_another_run_is_a_clash(hub, branch, uid, spec, level):
 def test_hub_that_is_down_only_warns(hub):
     hub.is_down = True
     assert verdict(hub) == ("Warning", "HubUnavailable")
+
+
+@pytest.mark.parametrize("method", ["model_info", "list_repo_commits", "list_repo_refs"])
+def test_hub_that_never_answers_is_given_up_on(hub, method):
+    hub.hooks["/api/"] = asyncio.Event().wait
+    api = connect(WRITE_TOKEN, 0.05)
+    close_session()  # as the client does after a failed connection
+    with pytest.raises(RunFailure, match="Timeout"), explained(REPO):
+        getattr(api, method)(REPO)
+
+
+def test_stamp_that_cannot_be_fetched_is_an_outage(hub):
+    async def refuse():
+        return web.Response(status=404)
+
+    with_model_at(hub, "v1", UID)
+    hub.hooks["/resolve/"] = refuse
+    with pytest.raises(RunFailure, match="The Hub"), explained(REPO):
+        look(connect(WRITE_TOKEN, 30), REPO, "v1")
+
+
+def test_name_that_the_hub_would_refuse_is_an_error_and_no_outage(hub):
+    assert verdict(hub, options={"repo": "org/model.git"}) == ("Error", "InvalidSpec")

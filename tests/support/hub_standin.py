@@ -43,12 +43,15 @@ class Repo:
 
 
 class Hub:
-    """`is_down` refuses everything. `lose_replies` commits, and then answers as a broken gateway does."""
+    """`is_down` refuses everything. `lose_replies` commits, and then answers as a broken gateway does.
+
+    `hooks` has a coroutine function for each part of a path. What it returns, unless None, is the answer.
+    """
 
     def __init__(self):
         self.repos, self.url, self._blobs = {}, None, {}
         self.is_down, self.lose_replies, self.refused = False, 0, 0
-        self.requests = []
+        self.requests, self.hooks = [], {}
 
     def app(self):
         @web.middleware
@@ -57,6 +60,9 @@ class Hub:
             if self.is_down:
                 self.refused += 1
                 return web.json_response({"error": "down for maintenance"}, status=503)
+            for part, hook in self.hooks.items():
+                if part in request.path and (answer := await hook()) is not None:
+                    return answer
             is_open = request.method in ("GET", "HEAD") or request.path.startswith("/blobs/")
             if not (is_open or _is_allowed(request)):
                 return web.json_response({"error": "Invalid credentials"}, status=401)

@@ -6,11 +6,13 @@ import subprocess
 import sys
 
 import pytest
+from aiohttp import web
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from grpo_api.reports import PublishOrder, Result
-from support.hub_standin import WRITE_TOKEN, Repo, contents, download, running_hub
+from grpo_trainer.publishing.card import model_card
+from support.hub_standin import WRITE_TOKEN, Commit, Repo, contents, download, running_hub
 from support.runs import make_run
 
 REPO, BRANCH = "org/model", "v1-step-000000005"
@@ -34,11 +36,12 @@ def export(tmp_path):
 
 @pytest.fixture
 def publish(hub, export, tmp_path):
-    def publish(uid="first", token=WRITE_TOKEN, spec=None, options=None, **order):
+    def publish(uid="first", token=WRITE_TOKEN, spec=None, options=None, variables=None, **order):
         run = make_run(uid=uid, hub={"repo": REPO, "revision": "v1"} | (options or {}), **spec or {})
         order = PublishOrder(**{"step": 5, "repo": REPO, "revision": BRANCH} | order)
         files = {"RUN": json.dumps(run.to_json()), "ORDER": order.model_dump_json(), "RESULT": ""}
         env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": token, "GRPO_RUN_DIR": str(tmp_path / "run")}
+        env |= variables or {}
         for name, text in files.items():
             (tmp_path / name).write_text(text)
             env[f"GRPO_{name}_FILE"] = str(tmp_path / name)
@@ -128,3 +131,49 @@ def test_link_in_an_export_is_not_followed(hub, export, publish, tmp_path):
 def test_repository_with_no_owner_is_the_tokens_users(publish, hub):
     assert publish(repo="model").repo == "tester/model"
     assert list(hub.repos) == ["tester/model"]
+
+
+def test_model_that_arrives_between_the_check_and_the_commit_is_kept(hub, publish):
+    async def another_run_is_quicker():
+        repo = hub.repos[REPO]
+        repo.branches[BRANCH] = Commit(repo.branches["main"], "Add", {"model.safetensors": b"theirs"})
+
+    hub.hooks["/branch/"] = another_run_is_quicker
+    outcome = publish()
+    assert hub.repos[REPO].branches[BRANCH].files == {"model.safetensors": b"theirs"}
+    assert outcome.reason == "RevisionTaken"
+
+
+FULL = "Private repository storage limit reached, please upgrade your plan"
+
+
+@pytest.mark.parametrize(
+    ("part", "status", "body", "reason", "hint"),
+    [
+        ("/validate-yaml", 503, "<h1>Service Unavailable</h1>", "HubUnavailable", "not JSON"),
+        ("/validate-yaml", 400, '{"errors": [{"message": "bad tag"}]}', "HubDenied", "bad tag"),
+        ("/commit/", 403, json.dumps({"error": FULL}), "HubDenied", "Delete revisions"),
+        ("/xet-write-token/", 403, "{}", "HubDenied", "spec.hub.secretName"),
+    ],
+)
+def test_refusal_of_the_hub_is_explained(hub, publish, part, status, body, reason, hint):
+    async def refuse():
+        return web.Response(status=status, text=body, content_type="application/json")
+
+    hub.hooks[part] = refuse
+    failure = publish(variables={"HF_HUB_DISABLE_XET": str(int("xet" not in part))})
+    assert (failure.reason, hint in failure.message) == (reason, True), failure.message
+
+
+def test_card_has_no_credential_and_no_name_of_the_clusters():
+    options = {"API_KEY": "hunter2", "headers": {"X-Judge": "hunter2"}}
+    arguments = {"accessToken": "hunter2", "proxy": "http://me:hunter2@proxy", "eos_token": "<end>"}
+    run = make_run(
+        rewards=None,
+        workflow={"name": "custom", "function": "mine:flow", "options": options},
+        trainerArgs={"chat_template_kwargs": arguments},
+        scheduling={"queueName": "hunter2"},
+        resumeFrom={"claimName": "hunter2", "folder": "old"},
+    )
+    card = model_card(run, PublishOrder(step=5, repo=REPO, revision=BRANCH), {})
+    assert ("hunter2" in card, "mine:flow" in card, "<end>" in card) == (False, True, True)

@@ -17,11 +17,11 @@ from grpo_api.spec import GRPORunSpec
 from grpo_api.validation import parse_run
 from grpo_api.yaml_files import dump_documents, parse_documents
 from grpo_cli.importing import names, sweeps
-from grpo_cli.importing.credentials import holds_secret, redacted
 from grpo_cli.importing.draft import Imported, document
 from grpo_cli.importing.notes import Note, Topic, laid_out
 from grpo_cli.importing.open_r1.hardware import MOST_GPUS
 from grpo_cli.importing.source import Options, Source
+from grpo_trainer.publishing.credentials import holds_secret, redacted
 
 
 class TrlChoice(StrEnum):

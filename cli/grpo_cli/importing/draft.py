@@ -13,10 +13,10 @@ from grpo_api.overrides import NoSuchPlace, assign, parts_of
 from grpo_api.run import SPECS
 from grpo_api.run_spec import RunSpec
 from grpo_api.validation import InvalidRun, parse_run
-from grpo_cli.importing import credentials
 from grpo_cli.importing.fields import coerced, shortened, types_at
 from grpo_cli.importing.notes import Note, Topic
 from grpo_cli.importing.source import Options, Source
+from grpo_trainer.publishing import credentials
 
 _PLACEHOLDER = re.compile(
     r"<[^<>]*>|\$\{[^{}]*\}|\$[A-Za-z_]\w*|\{\{[^{}]*\}\}|^\?\?\?$|(^|/)path/to/|^(TODO|CHANGE_?ME)$"

@@ -13,7 +13,8 @@ from grpo_api.run import Run
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.preflight.steps import is_saved
 from grpo_trainer.preflight.verdicts import error, passed, settle, warning
-from grpo_trainer.publishing.revisions import connect, explained, is_taken, look, taken, with_owner
+from grpo_trainer.publishing.client import connect, explained, with_owner, without_token
+from grpo_trainer.publishing.revisions import is_taken, look, taken
 
 _TIMEOUT_SECONDS = 30
 _BRANCHES_READ = 20
@@ -24,19 +25,16 @@ def check_hub(run: Run, token: str | None) -> list[Check]:
     """Nothing for a run that does not publish. No message holds the token."""
     if (repo := run.spec.hub.repo) is None:
         return []
-
-    def scrubbed(problem: Exception) -> str:
-        return str(problem).replace(token, "(the token)") if token else str(problem)
-
     try:
         with explained(repo):
             found = _check(run, repo, connect(token, _TIMEOUT_SECONDS))
     except Exception as problem:
+        said = without_token(str(problem), token)
         if isinstance(problem, RunFailure | NewerFormat) and problem.reason != "HubUnavailable":
-            found = error("hub", problem.reason, scrubbed(problem))
+            found = error("hub", problem.reason, said)
         else:
             later = "Access was not checked. Training goes ahead, and uploads are retried."
-            found = warning("hub", "HubUnavailable", f"{scrubbed(problem).rstrip('.')}. {later}")
+            found = warning("hub", "HubUnavailable", f"{said.rstrip('.')}. {later}")
     return settle([found], run.spec.preflight.warn_only)
 
 
@@ -47,7 +45,7 @@ def _check(run: Run, repo: str, api: HfApi) -> Check:
     except RepositoryNotFoundError:  # which is also how the client reads a refusal
         if api.repo_exists(repo):
             return error("hub", "HubDenied", f"The token may read {repo}, but not write to it. {_NEW_TOKEN}")
-        return may_create(api.whoami(), repo)
+        return may_create(api.whoami(cache=True), repo)
     if run.spec.hub.overwrite:
         return passed("hub", f"The token may write to {repo}. Revisions that are there will be replaced.")
     return _check_revisions(run, repo, api)
@@ -64,7 +62,7 @@ def may_create(account: dict[str, Any], repo: str) -> Check:
         return error("hub", "HubDenied", f"{absent}, and the token may only read. {_NEW_TOKEN}")
     if role != "write":
         fix = "Create the repository, and give the token write access to it."
-        doubt = f"{absent}. Whether a fine-grained token may create it cannot be told. {fix}"
+        doubt = f"{absent}. Whether a token of this kind may create it cannot be told. {fix}"
         return warning("hub", "NotChecked", doubt)
     if not is_member:
         return error("hub", "HubDenied", f"{absent}, who may not create any under {owner}. {_NEW_TOKEN}")

@@ -37,12 +37,14 @@ from grpo_trainer.prompts import (
     reads_prompts,
     to_messages,
 )
+from grpo_trainer.publishing.client import limit_waits
 from grpo_trainer.rewards.grader import GradingContext
 from grpo_trainer.rewards.thinking import opens_thinking
 from grpo_trainer.rows import Rows, load_rows, require_rows
 
 T = TypeVar("T")
 _TEMPLATE_ROWS = 50
+_HUB_WAIT_SECONDS = 60
 _SOURCE = {"name", "config", "split", "revision", "path"}
 
 
@@ -83,6 +85,7 @@ class Memo:
 
 def inspect(spec: RunSpec, surroundings: Surroundings, memo: Memo | None = None) -> list[Check]:
     """Gravest first. It writes nothing but the caches of the Hub's libraries."""
+    limit_waits(_HUB_WAIT_SECONDS)
     if isinstance(spec, RetrieverRunSpec):
         here = surroundings
         found = check_retriever(

@@ -10,6 +10,7 @@ from grpo_api.contract import Env
 from grpo_api.reports import PublishOrder, Result
 from grpo_trainer.failures import describe, write_result
 from grpo_trainer.pod import read_run
+from grpo_trainer.publishing.client import without_token
 from grpo_trainer.publishing.publisher import publish
 
 
@@ -20,7 +21,7 @@ def main() -> None:
         publication = publish(read_run(env), Path(env[Env.RUN_DIR]), order, token)
     except Exception as error:
         failure = describe(error, 0)
-        message = failure.message.replace(token, "(the token)") if token else failure.message
+        message = without_token(failure.message, token)
         print(message, file=sys.stderr)
         write_result(
             Path(env[Env.RESULT_FILE]), Result(failure=failure.model_copy(update={"message": message}))

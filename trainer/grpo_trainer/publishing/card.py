@@ -13,17 +13,26 @@ from grpo_api.reports import PublishOrder
 from grpo_api.run import Run
 from grpo_api.run_spec import RunSpec
 from grpo_api.status import BenchmarkResult
+from grpo_trainer.publishing.credentials import is_secret_key, redacted
 
 # How a cluster runs the pods says nothing of the model, and it is where secrets and internal names turn up.
 _POD_FIELDS = {field.alias for field in PodOptions.model_fields.values()}
-_PRIVATE = {"hub", "storage", "logging", "sidecar", "existingRouter", "secretName", "url", *_POD_FIELDS}
-# Free-form arguments of libraries, such as `model_init_kwargs`, can take credentials.
-_CREDENTIAL = re.compile(r"(^|_)(token|secret|password|api_key)$")
+_OF_THE_CLUSTER = ("hub", "storage", "logging", "scheduling", "sidecar", "existingRouter", "claimName", "url")
+# Users' own code takes `options`, and only they know which of those are secret.
+_PRIVATE = {"options", *_OF_THE_CLUSTER, *_POD_FIELDS}
+_TEXT_TOKENS = ("bos_token", "eos_token", "pad_token")
+
+
+def _is_credential(key: str) -> bool:
+    return is_secret_key(key) or (key.lower().endswith("_token") and key not in _TEXT_TOKENS)
 
 
 def _public(value: Any) -> Any:
+    """Free-form arguments of libraries, such as `model_init_kwargs`, can take credentials too."""
+    if isinstance(value, str):
+        return redacted(value)
     if isinstance(value, dict):
-        return {k: _public(v) for k, v in value.items() if k not in _PRIVATE and not _CREDENTIAL.search(k)}
+        return {k: _public(v) for k, v in value.items() if k not in _PRIVATE and not _is_credential(k)}
     return [_public(item) for item in value] if isinstance(value, list) else value
 
 

@@ -11,19 +11,8 @@ from grpo_api.run import Run
 from grpo_trainer.export_shelf import ExportShelf
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.publishing.card import model_card
-from grpo_trainer.publishing.revisions import (
-    CARD,
-    NO_MODEL,
-    STAMP,
-    Branch,
-    Stamp,
-    connect,
-    explained,
-    is_taken,
-    look,
-    taken,
-    with_owner,
-)
+from grpo_trainer.publishing.client import connect, explained, with_owner
+from grpo_trainer.publishing.revisions import CARD, NO_MODEL, STAMP, Branch, Stamp, is_taken, look, taken
 
 _TIMEOUT_SECONDS = 600
 
@@ -73,17 +62,19 @@ class _Publisher:
             self._api.create_repo(self._repo, private=self._hub.private, exist_ok=True)
         root = self._api.list_repo_commits(self._repo)[-1].commit_id
         # The final revision is checked with each step, so that a clash shows long before training ends.
-        for revision in dict.fromkeys((self._order.revision, self._hub.revision)):
-            self._refuse_if_taken(revision, root)
+        if (revision := self._order.revision) != (final := self._hub.revision):
+            self._refuse_if_taken(self._look(final), final, root)
         if branch is None:
             # From the first commit, so that the branch's history holds no other model.
-            self._api.create_branch(self._repo, branch=self._order.revision, revision=root, exist_ok=True)
-        if (branch := self._look(self._order.revision)) is None:
-            raise RunFailure("HubUnavailable", f"{self._repo} does not show the new branch yet.")
+            self._api.create_branch(self._repo, branch=revision, revision=root, exist_ok=True)
+            if (branch := self._look(revision)) is None:
+                raise RunFailure("HubUnavailable", f"{self._repo} does not show the new branch yet.")
+        # The head that is checked is the commit's parent, so the Hub refuses the commit if it has moved.
+        self._refuse_if_taken(branch, revision, root)
         return branch
 
-    def _refuse_if_taken(self, revision: str, root: str) -> None:
-        if not self._hub.overwrite and is_taken(self._look(revision), revision, root, self._run.metadata.uid):
+    def _refuse_if_taken(self, branch: Branch | None, revision: str, root: str) -> None:
+        if not self._hub.overwrite and is_taken(branch, revision, root, self._run.metadata.uid):
             raise taken(self._repo, revision)
 
     def _commit(self, branch: Branch, files: dict[str, Path], verb: str) -> str:
@@ -113,7 +104,7 @@ class _Publisher:
         tag, wanted = f"{self._order.revision}-best", self._order.best_commit
         found = self._look(tag)
         if found and found.head != wanted:
-            self._refuse_if_taken(tag, root="")
+            self._refuse_if_taken(found, tag, root="")
             self._api.delete_tag(self._repo, tag=tag)
         if wanted and not (found and found.head == wanted):
             self._api.create_tag(self._repo, tag=tag, revision=wanted)

@@ -1,14 +1,12 @@
 """Reads the revisions of a repository on the Hub, and tells whose each is."""
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import httpx
-from huggingface_hub import HfApi, get_session
-from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub import HfApi
+from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 from pydantic import ValidationError
 
 from grpo_api import formats
@@ -35,40 +33,6 @@ class Branch:
     head: str
     files: frozenset[str]
     stamp: Stamp | None
-
-
-@contextmanager
-def explained(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except HfHubHTTPError as error:
-        status, said = error.response.status_code, (error.server_message or "")[:200]
-        if status in (401, 403):
-            raise RunFailure(
-                "HubDenied",
-                f"The Hub refuses the token for {repo} ({status} {said}). Put a token that may write there "
-                "in the Secret that spec.hub.secretName names.",
-            ) from None
-        raise RunFailure("HubUnavailable", f"The Hub answered {status} for {repo}: {said}") from None
-    except (httpx.HTTPError, ConnectionError) as error:
-        raise RunFailure("HubUnavailable", f"The Hub cannot be reached: {error!r}") from None
-    except RuntimeError as error:  # how the client reports a failed upload of one file
-        raise RunFailure("HubUnavailable", f"The upload to {repo} broke off: {error}") from None
-
-
-def connect(token: str | None, timeout_seconds: float) -> HfApi:
-    if not token:
-        raise RunFailure(
-            "HubDenied",
-            "There is no token to publish with. On a cluster, set spec.hub.secretName; with `grpo run`, set "
-            "HF_TOKEN or run `hf auth login`.",
-        )
-    get_session().timeout = httpx.Timeout(timeout_seconds, connect=30)  # the default is to wait for ever
-    return HfApi(token=token)
-
-
-def with_owner(api: HfApi, repo: str) -> str:
-    return repo if "/" in repo else f"{api.whoami()['name']}/{repo}"
 
 
 def look(api: HfApi, repo: str, revision: str) -> Branch | None:

@@ -4,13 +4,13 @@ import json
 
 from grpo_api.sft_args import SFTArgs
 from grpo_api.trainer_args import TrainerArgs
-from grpo_cli.importing.credentials import is_secret_key
 from grpo_cli.importing.draft import Draft, Imported
 from grpo_cli.importing.notes import Topic
 from grpo_cli.importing.open_r1 import keys, outputs, training, versions
 from grpo_cli.importing.open_r1.hardware import carry_hardware
 from grpo_cli.importing.open_r1.rewards import PARAMETERS, carry_rewards
 from grpo_cli.importing.source import Options, Source
+from grpo_trainer.publishing.credentials import is_secret_key
 
 _VLLM_FIELDS = {
     "vllm_gpu_memory_utilization": "rollout.gpuMemoryUtilization",

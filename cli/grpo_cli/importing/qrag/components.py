@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from grpo_cli.importing.credentials import is_secret_key
 from grpo_cli.importing.draft import Draft
 from grpo_cli.importing.hydra import Config, leaves, with_overrides
 from grpo_cli.importing.layers import composed
 from grpo_cli.importing.notes import Topic
 from grpo_cli.importing.source import Options, Source
+from grpo_trainer.publishing.credentials import is_secret_key
 
 T = TypeVar("T")
 

@@ -11,13 +11,13 @@ from typing import Any
 from grpo_api.base import Json
 from grpo_api.errors import InputError
 from grpo_api.overrides import NoSuchPlace, assign
-from grpo_cli.importing.credentials import is_secret_key
 from grpo_cli.importing.draft import Draft, Imported
 from grpo_cli.importing.hydra import Config, leaves, with_overrides
 from grpo_cli.importing.layers import VERL_LAYERS, Layers, composed, overlaid
 from grpo_cli.importing.notes import Note, Topic
 from grpo_cli.importing.source import Options, Source
 from grpo_cli.importing.volumes import size_volumes
+from grpo_trainer.publishing.credentials import is_secret_key
 
 _LARGEST = 2**53
 

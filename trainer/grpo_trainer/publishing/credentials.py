@@ -1,14 +1,18 @@
-"""Keeps tokens out of manifests and messages, which end up in repositories and logs."""
+"""Keeps tokens out of model cards, imported manifests and messages, which others get to read."""
 
 import re
 from typing import Any
 
 # Not `eos_token` or `max_new_tokens`, which are about text.
 _KEY = re.compile(
-    r"^token$|(hub|hf|auth|admin|access|api|wandb)_?token$|secret|passw(or)?d|api_?key|access_?key|credential",
+    r"^token$|(hub|hf|auth|admin|access|api|bearer|refresh|session|github|wandb)[-_]?token$|secret"
+    r"|passw(or)?d|(api|access|private)[-_]?key|credential|authorization",
     re.IGNORECASE,
 )
-_VALUE = re.compile(r"\b(hf_|e2b_|ghp_|sk-)[A-Za-z0-9]{20,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
+_VALUE = re.compile(
+    r"\b(hf_|e2b_|ghp_|sk-)[A-Za-z0-9]{20,}|\b(sk-(proj|ant)-|github_pat_)[\w-]{20,}"
+    r"|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"
+)
 
 
 def is_secret_key(key: str) -> bool:
