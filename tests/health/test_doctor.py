@@ -9,6 +9,7 @@ from grpo_api.errors import InputError
 from grpo_trainer.health import load_history
 from health.histories import append_rows, changed, flat, noisy_rows, reasons, write_folder, write_state
 from support.local import grpo
+from support.runs import manifest, sweep_manifest
 
 HEALTHY = noisy_rows()
 
@@ -108,3 +109,24 @@ def test_metrics_of_another_tool_are_not_taken_for_a_new_run(tmp_path):
     append_rows(tmp_path / "metrics.jsonl", [{"iteration": n, "train/return": 0.5} for n in range(9)])
     with pytest.raises(InputError, match="no line is UTF-8 JSON with a step"):
         load_history(tmp_path)
+
+
+def test_folder_of_a_sweep_is_not_taken_for_a_run_with_no_steps(tmp_path):
+    (tmp_path / "run.json").write_text(json.dumps(sweep_manifest(manifest())))
+    with pytest.raises(InputError, match="Name one of the runs"):
+        load_history(tmp_path)
+
+
+def test_run_that_saves_by_epoch_is_not_said_to_have_no_checkpoints(tmp_path):
+    settings = {"max_steps": 200, "save_steps": 500}
+    write_state(tmp_path / "checkpoint-200/trainer_state.json", HEALTHY, **settings)
+    assert reasons(load_history(tmp_path)) == ["NoCheckpoints"]
+    write_state(tmp_path / "checkpoint-100/trainer_state.json", HEALTHY[:100], **settings)
+    assert reasons(load_history(tmp_path)) == []
+
+
+@pytest.mark.parametrize("name", ["percentage_correct", "information_accuracy"])
+def test_main_reward_is_not_taken_for_one_of_form_by_part_of_a_word(tmp_path, name):
+    rows = noisy_rows(200, flat, form=lambda fraction: fraction)
+    rows = [{key.replace("accuracy", name): value for key, value in row.items()} for row in rows]
+    assert reasons(load_history(write_state(tmp_path / "state.json", rows))) == ["RewardHacking"]

@@ -10,6 +10,7 @@ from typing import Any
 from grpo_api import formats
 from grpo_api.base import Json
 from grpo_api.errors import InputError
+from grpo_api.kinds import SWEEP
 from grpo_api.run_spec import RunSpec
 from grpo_api.text import read_text
 from grpo_trainer.health.folder import ScoreReader, part_of, read_spec, whole_rows
@@ -29,6 +30,8 @@ def load_history(path: Path) -> History:
         return _from_state(source)
     formats.RUN_FOLDER.check_folder(source)
     formats.PROGRESS.check_folder(source)
+    if part_of(source / "run.json").get("kind") == SWEEP:
+        raise InputError(f"{source}: this is a sweep's folder. Name one of the runs inside it.")
     history = folder_history(source, read_spec(source))
     # A new run has no rows, or one that is torn. Whole lines with no step among them are something else.
     if not history.step and (file := source / _METRICS).exists() and read_text(file).count("\n") > 1:
@@ -55,9 +58,13 @@ def find_source(path: Path) -> Path:
     def step(state: Path) -> int:
         if state.parent == path:
             return _count(part_of(state).get("global_step")) or 0
-        return int(re.sub("[^0-9]", "", state.parent.name) or 0)
+        return _saved_step(state.parent)
 
     return max(states, key=step)
+
+
+def _saved_step(checkpoint: Path) -> int:
+    return int(re.sub("[^0-9]", "", checkpoint.name) or 0)
 
 
 def _count(value: Any) -> int | None:
@@ -122,12 +129,20 @@ def _read_state(file: Path) -> Json:
     return state
 
 
+def _save_steps(file: Path, state: Json) -> int | None:
+    """TRL records save_steps even when it saves by epoch, which an earlier checkpoint gives away."""
+    folder, every = file.absolute().parent, _count(state.get("save_steps"))
+    output = folder.parent if folder.name.startswith("checkpoint-") else folder
+    saved = map(_saved_step, output.glob("checkpoint-*"))
+    return None if any(0 < step < (_count(state.get("max_steps")) or 0) for step in saved) else every
+
+
 def _from_state(file: Path) -> History:
     state = _read_state(file)
     rows = _final_rows(state["log_history"])
     # Some set-ups log null for what they do not measure, such as the KL with no reference model.
     measured = {"loss"}.union(key for _, row in rows for key, value in row.items() if value is not None)
-    history = History(None, _count(state.get("max_steps")), _count(state.get("save_steps")))
+    history = History(None, _count(state.get("max_steps")), _save_steps(file, state))
     for step, row in rows:
         history.add(step, {key: value for key, value in row.items() if key in measured})
     return history

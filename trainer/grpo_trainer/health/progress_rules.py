@@ -16,7 +16,7 @@ _RISING_Z = 2
 _CLEAR_Z = 4
 _Z_95 = 1.96
 _SHAPING = re.compile(
-    "format|tag|xml|len(gth)?(_|$)|repetition|overlong|reasoning_steps|cosine|penalty", re.I
+    "(?<!in)format|tag(?!e)|xml|len(gth)?(_|$)|repetition|overlong|reasoning_steps|cosine|penalty", re.I
 )
 _TASK = re.compile("acc(ura|_|$)|correct|answer|code|test|exec|equation|exact|solv|verif", re.I)
 
