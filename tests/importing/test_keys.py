@@ -245,3 +245,10 @@ def test_every_option_of_trl_changes_the_spec_or_is_in_a_note():
                 break
         lost += [key] * (outcomes == {unchanged})
     assert lost == []
+
+
+def test_owner_that_no_repository_takes_is_noted():
+    owner = {"hub_owner": "me"}
+    assert notes_on(run_of(options=owner), "--hub-owner")
+    assert notes_on(run_of(options=owner, push_to_hub=True, hub_model_id="org/m"), "--hub-owner")
+    assert not notes_on(run_of(options=owner, push_to_hub=True, hub_model_id="m"), "--hub-owner")

@@ -85,6 +85,8 @@ def carry_hub(draft: Draft) -> None:
             draft.copy(key, path)
         text = "to publish, `kubectl create secret generic hf --from-literal HF_TOKEN=...` with a write token"
         draft.note(Topic.TO_DO, (), text)
+    if (owner := draft.options.hub_owner) and not (draft.at("hub.repo") or "").startswith(f"{owner}/"):
+        draft.note(Topic.NO_EFFECT, ["--hub-owner"], "the recipe names another owner, or publishes nothing")
 
 
 def carry_benchmarks(draft: Draft) -> None:
