@@ -23,6 +23,7 @@ from grpo_api.run import Run
 from grpo_cli import manifests
 from grpo_cli.graders import local_router
 from grpo_cli.manifests import FileArgument, Manifest, SetOption
+from grpo_cli.streams import stdout_to_stderr
 
 _SHELF = "runs"
 
@@ -56,8 +57,7 @@ def _as_in_its_pod(manifest: Manifest, run: Run) -> Iterator[None]:
             for file, content in (_files(manifest, "ConfigMap", name) or {}).items():
                 (folder / Path(file).name).write_bytes(content)
         stack.enter_context(contextlib.chdir(folders[0]))
-        # What a user's function prints must not get into the JSON.
-        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        stack.enter_context(stdout_to_stderr())
         sys.path += folders
         os.environ.update(variables)
         try:
@@ -75,7 +75,7 @@ def _as_in_its_pod(manifest: Manifest, run: Run) -> Iterator[None]:
 
 class _Checker:
     def __init__(self, manifest: Manifest, stack: contextlib.ExitStack) -> None:
-        from grpo_trainer.preflight.inspector import Memo
+        from grpo_trainer.preflight.memo import Memo
 
         self._manifest, self._stack, self._memo = manifest, stack, Memo()
         self._shelf, self._token = Path(_SHELF).absolute(), secrets.token_urlsafe()
@@ -120,7 +120,8 @@ class _Checker:
     def check(self, run: Run) -> list[Check]:
         from grpo_operator.local.folders import source_of
         from grpo_trainer.pod import with_model_in
-        from grpo_trainer.preflight.inspector import Surroundings, inspect
+        from grpo_trainer.preflight.inspector import inspect
+        from grpo_trainer.preflight.surroundings import Surroundings
         from grpo_trainer.preflight.verdicts import settle, warning
 
         found, has_model, router = self._check_hub(run), True, None
@@ -172,7 +173,7 @@ def preflight(
     set_: SetOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON for each run.")] = False,
 ) -> None:
-    """Check the model, the data, the rewards and the sizes of each run in a manifest. It needs no GPU."""
+    """Check each run's model, data, rewards and sizes. It needs no GPU, and exits 1 if a check fails."""
     manifest, has_errors = manifests.load(file, set_), False
     if importlib.util.find_spec("transformers") is None:
         raise InputError(

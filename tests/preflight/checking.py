@@ -1,7 +1,8 @@
 """Runs the checks in the test's own process."""
 
 from grpo_api.validation import parse_run
-from grpo_trainer.preflight.inspector import Surroundings, inspect
+from grpo_trainer.preflight.inspector import inspect
+from grpo_trainer.preflight.surroundings import Surroundings
 from support.runs import merged, rows_file, tiny_manifest
 
 SUMS = [{"prompt": f"What is {n} + 1?", "solution": str(n + 1)} for n in range(40)]

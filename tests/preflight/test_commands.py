@@ -99,3 +99,11 @@ def test_wrong_column_starts_no_attempt_and_the_mended_run_passes_both_jobs(pref
     )
     assert (done.exit_code, reasons(done)) == (0, [[]])
     assert "(final export) has" in done.stdout
+
+
+def test_what_a_rewards_own_process_prints_stays_out_of_the_json(preflight, tiny_model, capfd):
+    source = "import os\ndef f(completions, **_):\n os.system('echo noise')\n return [1] * len(completions)"
+    rewards = [{"name": "custom", "function": "mine:f", "configMap": "loud"}]
+    assert reasons(preflight(tiny_manifest(tiny_model, rewards=rewards), config_map("loud", source))) == [[]]
+    printed = capfd.readouterr()
+    assert ("noise" in printed.out, "noise" in printed.err) == (False, True)

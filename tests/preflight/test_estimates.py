@@ -9,9 +9,10 @@ from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE
 
 from grpo_api.yaml_files import parse_documents
 from grpo_trainer.preflight import disk, memory, steps
-from grpo_trainer.preflight.inspector import Surroundings, inspect
+from grpo_trainer.preflight.inspector import inspect
 from grpo_trainer.preflight.parallelism import check_parallelism
 from grpo_trainer.preflight.shape import Shape, quantity_bytes
+from grpo_trainer.preflight.surroundings import Surroundings
 from grpo_trainer.preflight.verdicts import GIB
 from preflight.checking import SUMS, said, spec_of, troubles
 from support.local import metrics_of

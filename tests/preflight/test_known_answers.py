@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from grpo_trainer.preflight.__main__ import outcome
-from grpo_trainer.preflight.inspector import Surroundings
+from grpo_trainer.preflight.surroundings import Surroundings
 from preflight.checking import ACCURACY, SUMS, said, troubles
 from rewards.harness import closed_port
 from support.router import TOKEN, needs_compiler, running_router

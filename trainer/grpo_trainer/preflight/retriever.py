@@ -20,6 +20,7 @@ from grpo_trainer.preflight.memory import ASSUMED_GPU_BYTES
 from grpo_trainer.preflight.model import bytes_to_download
 from grpo_trainer.preflight.other_inputs import check_resume
 from grpo_trainer.preflight.shape import number_bytes, quantity_bytes
+from grpo_trainer.preflight.surroundings import Surroundings
 from grpo_trainer.preflight.verdicts import GIB, noting, passed, size, verdict, warning
 from grpo_trainer.retriever.benchmark import benchmark_questions
 from grpo_trainer.retriever.model_folder import read_config
@@ -122,14 +123,7 @@ def _check_benchmark(spec: RetrieverRunSpec, benchmark: RetrievalBenchmark) -> C
     return passed("benchmarks", f"{benchmark.label}: {count:,} questions can be read.")
 
 
-def check_retriever(
-    spec: RetrieverRunSpec,
-    *,
-    has_model: bool,
-    run_dir: Path | None,
-    resume_dir: Path | None,
-    reader_key: str | None,
-) -> list[Check]:
+def check_retriever(spec: RetrieverRunSpec, here: Surroundings) -> list[Check]:
     found: list[Check] = []
     with noting("data", found):
         data = survey(spec, training_questions(spec))
@@ -137,21 +131,21 @@ def check_retriever(
         summary = f"{data.questions:,} questions, with {data.passages:,} passages."
         found.append(warning("data", "OutOfReach", note) if note else passed("data", summary))
         found += steps.check_steps(spec, data.questions)
-    if has_model:
+    if here.has_model:
         with noting("model", found):
             sizes = _sizes(spec)
             found.append(
                 passed("model", f"Each encoder of {spec.model.label} has {sizes.parameters:,} parameters.")
             )
-            found += [_check_memory(spec, sizes), _check_disk(spec, sizes, run_dir)]
+            found += [_check_memory(spec, sizes), _check_disk(spec, sizes, here.run_dir)]
     if spec.reader:
         with noting("reader", found):
             found.append(
-                _check_endpoint(spec.reader, reader_key)
+                _check_endpoint(spec.reader, here.reader_key)
                 if spec.reader.url
                 else _check_served_reader(spec.reader)
             )
-    if spec.resume_from and resume_dir:
+    if spec.resume_from and here.resume_dir:
         with noting("resume", found):
-            found.append(check_resume(spec, resume_dir, spec.training.max_steps))
+            found.append(check_resume(spec, here.resume_dir, spec.training.max_steps))
     return found + [_check_benchmark(spec, benchmark) for benchmark in spec.benchmarks]

@@ -1,0 +1,232 @@
+"""The checks of a GRPORun or an SFTRun, each as far as what it depends on could be read."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from grpo_api.benchmarks import PLAYED
+from grpo_api.language_spec import LanguageRunSpec
+from grpo_api.preflight import Check
+from grpo_api.sft import SFTRunSpec
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer import model_files
+from grpo_trainer.benchmarks.protocols import with_defaults
+from grpo_trainer.episodes.chat import Chat
+from grpo_trainer.examples import ExampleReader
+from grpo_trainer.preflight import data, disk, episodes, model, sft_data, steps, template
+from grpo_trainer.preflight.answers import Questions
+from grpo_trainer.preflight.data import Lengths, Workload
+from grpo_trainer.preflight.memo import Memo
+from grpo_trainer.preflight.memory import check_memory
+from grpo_trainer.preflight.other_inputs import check_benchmark, check_resume
+from grpo_trainer.preflight.parallelism import check_parallelism
+from grpo_trainer.preflight.probes import Posed
+from grpo_trainer.preflight.rewards import check_rewards
+from grpo_trainer.preflight.shape import Shape
+from grpo_trainer.preflight.surroundings import Surroundings
+from grpo_trainer.preflight.verdicts import noting
+from grpo_trainer.prompts import (
+    Prompts,
+    keep_prompts,
+    measure_prompts,
+    reads_prompts,
+    to_messages,
+)
+from grpo_trainer.rewards.grader import GradingContext
+from grpo_trainer.rewards.thinking import opens_thinking
+from grpo_trainer.rows import Rows, load_rows, require_rows
+
+_TEMPLATE_ROWS = 50
+_SOURCE = {"name", "config", "split", "revision", "path"}
+
+
+def check_language(spec: LanguageRunSpec, surroundings: Surroundings, memo: Memo) -> list[Check]:
+    return _Inspection(spec, surroundings, memo).run()
+
+
+class _Inspection:
+    def __init__(self, spec: LanguageRunSpec, surroundings: Surroundings, memo: Memo) -> None:
+        self._spec, self._surroundings, self._once = spec, surroundings, memo.of
+        source = spec.model
+        self._model_key = [source.location, source.revision, source.trust_remote_code]
+        self._text_key = [
+            self._model_key,
+            source.chat_template,
+            spec.dataset and spec.dataset.model_dump(exclude={"max_prompt_tokens"}),
+        ]
+        self._found: list[Check] = []
+        self._folder: Path | None = None
+        self._tokenizer: Any = None
+        self._architecture: model.Architecture | None = None
+        self._download_bytes = 0
+        self._rows: Rows | None = None
+        self._workload: Workload | None = None
+
+    def run(self) -> list[Check]:
+        spec, found = self._spec, self._found
+        if self._surroundings.has_model:
+            self._read_model()
+        if dataset := spec.dataset:
+            with noting("data", found):
+                rows = self._once(lambda: load_rows(dataset), "rows", dataset.model_dump(include=_SOURCE))
+                require_rows(rows, dataset)
+                self._rows = rows
+        if isinstance(spec, GRPORunSpec):
+            self._check_prompts(spec)
+            self._check_episodes(spec)
+        elif isinstance(spec, SFTRunSpec):
+            self._check_examples(spec)
+        workload, total = self._workload, spec.training.max_steps
+        if workload and workload.items:
+            total = steps.total_steps(spec, workload.items)
+            found += steps.check_steps(spec, workload.items, is_exact=workload.is_exact)
+        if self._architecture:
+            self._check_model(self._architecture, total)
+        self._check_other_inputs(total)
+        return found
+
+    def _read_model(self) -> None:
+        source, key, found = self._spec.model, self._model_key, self._found
+        with noting("model", found):
+            self._folder = self._once(lambda: model_files.fetch_description(source), "folder", key)
+        if (folder := self._folder) is None:
+            return
+        with noting("model", found):
+            self._download_bytes = self._once(lambda: model.bytes_to_download(source, folder), "weights", key)
+        with noting("model", found):
+            self._architecture = self._once(lambda: model.read_architecture(source, folder), "shape", key)
+        with noting("model", found):
+            self._tokenizer = self._once(
+                lambda: model_files.load_tokenizer(source, folder), "tokenizer", key, source.chat_template
+            )
+
+    def _measure_prompts(self, spec: GRPORunSpec, rows: Rows, key: object) -> Prompts:
+        counts = self._once(lambda: measure_prompts(rows, spec, self._tokenizer), "counts", key)
+        limit, per_step = spec.max_prompt_tokens, spec.batch_size // spec.algorithm.generations
+        prompts = self._once(lambda: keep_prompts(rows, spec, counts), "prompts", key, limit, per_step)
+        lengths = self._once(lambda: Lengths(counts), "lengths", key)
+        self._found += data.check_prompts(prompts, lengths)
+        longest = lengths.longest_within(limit) + spec.rollout.max_completion_tokens
+        self._workload = Workload(len(prompts.kept), spec.max_sequence_tokens if spec.workflow else longest)
+        return prompts
+
+    def _check_prompts(self, spec: GRPORunSpec) -> None:
+        rows, tokenizer, found = self._rows, self._tokenizer, self._found
+        key, prompts, is_opened = [self._text_key, spec.trainer_args.chat_template_kwargs], None, False
+        if rows:
+            found += data.check_columns(rows, spec)
+        if rows and tokenizer is not None and spec.data.prompt_column in rows.columns:
+            with noting("data", found):
+                prompts = self._measure_prompts(spec, rows, key)
+        elif rows and not reads_prompts(spec, rows):
+            with noting("data", found):
+                kept = keep_prompts(rows, spec, measure_prompts(rows, spec, tokenizer)).kept
+                self._workload = Workload(len(kept), spec.max_sequence_tokens)
+        if prompts:
+            with noting("template", found):
+                chats = [prompts.messages(index) for index in data.sample(prompts.kept, _TEMPLATE_ROWS)]
+                is_opened = opens_thinking(template.rendered(spec, tokenizer, chats[:1])[0])
+                found += template.check_template(spec, tokenizer, chats)
+        questions = _questions(spec, rows, prompts, is_opened=is_opened) if rows else None
+        context = self._grading_context(spec)
+        with noting("rewards", found):
+            found += self._once(
+                lambda: check_rewards(spec, context, questions, rows.columns if rows else (), tokenizer),
+                "rewards",
+                [key, spec.dataset, prompts is None, spec.rewards, spec.workers.env, spec.workers.gpus],
+                [spec.algorithm.generations, context.max_completion_tokens],
+            )
+
+    def _check_episodes(self, spec: GRPORunSpec) -> None:
+        with noting("episodes", self._found):
+            if spec.workflow:
+                self._found.append(episodes.check_workflow(spec))
+            elif spec.environment and self._tokenizer is not None:
+                self._workload = Workload(spec.batches * spec.episodes.groups, spec.max_sequence_tokens)
+                chat = Chat(self._tokenizer, spec.trainer_args.chat_template_kwargs)
+                self._found += episodes.check_environment(spec, chat)
+
+    def _grading_context(self, spec: GRPORunSpec) -> GradingContext:
+        here = self._surroundings
+        return GradingContext(
+            max_completion_tokens=spec.rollout.max_completion_tokens,
+            sandbox_url=here.sandbox_url,
+            sandbox_token=here.sandbox_token,
+            max_wait_seconds=here.sandbox_wait_seconds,
+            retry_seconds=0.5 if here.sandbox_wait_seconds else 0.02,
+        )
+
+    def _check_examples(self, spec: SFTRunSpec) -> None:
+        rows, tokenizer, found, measured = self._rows, self._tokenizer, self._found, None
+        if rows:
+            with noting("data", found):
+                has_template = tokenizer is None or bool(tokenizer.chat_template)
+                dataset = spec.dataset
+                if tokenizer is None:  # whether a system prompt fits depends on the model
+                    dataset = dataset.model_copy(update={"system_prompt": None})
+                reader = ExampleReader.of(rows, dataset, has_template=has_template)
+                if tokenizer is not None:
+                    end = spec.trainer_args.eos_token or tokenizer.eos_token or ""
+                    measured = self._once(
+                        lambda: sft_data.measure_examples(reader, tokenizer, end),
+                        "examples",
+                        self._text_key,
+                        end,
+                    )
+                    found += sft_data.check_examples(spec, measured)
+                    self._workload = sft_data.workload(spec, measured)
+        if self._folder and tokenizer is not None:
+            with noting("template", found):
+                found += sft_data.check_ending(spec, measured, tokenizer, self._folder)
+
+    def _check_model(self, architecture: model.Architecture, total_steps: int | None) -> None:
+        spec, found, workload = self._spec, self._found, self._workload
+        is_readable = not any(check.name == "model" for check in found)
+        with noting("model", found):
+            verdicts = model.check_architecture(spec, architecture, workload.longest if workload else None)
+            found += [check for check in verdicts if is_readable or check.level != "Passed"]
+        if architecture.shape:
+            self._check_sizes(architecture.shape, total_steps)
+
+    def _check_sizes(self, shape: Shape, total_steps: int | None) -> None:
+        spec, found, workload = self._spec, self._found, self._workload
+        if isinstance(spec, GRPORunSpec):
+            found += check_parallelism(spec, shape)
+        with noting("memory", found):
+            found += check_memory(spec, shape, workload.longest if workload else _longest_allowed(spec))
+        with noting("disk", found):
+            saves = steps.count_saves(spec, total_steps) if total_steps else 1
+            stored = workload.stored_tokens if workload else 0
+            needed, folder = (
+                disk.estimate(spec, shape, saves, self._download_bytes, stored),
+                self._surroundings.run_dir,
+            )
+            found.append(disk.check_disk(spec, needed, disk.Volume.holding(folder) if folder else None))
+
+    def _check_other_inputs(self, total_steps: int | None) -> None:
+        spec, found = self._spec, self._found
+        if spec.resume_from and (folder := self._surroundings.resume_dir):
+            with noting("resume", found):
+                found.append(check_resume(spec, folder, total_steps))
+        for benchmark in (with_defaults(each, spec) for each in spec.benchmarks):
+            if benchmark.name not in PLAYED and benchmark.path:
+                found.append(self._once(partial(check_benchmark, benchmark), "benchmark", benchmark))
+            elif benchmark.name in PLAYED and self._tokenizer is not None:
+                played = spec if isinstance(spec, GRPORunSpec) else None
+                found.append(episodes.check_played(benchmark, played, self._tokenizer))
+
+
+def _longest_allowed(spec: LanguageRunSpec) -> int:
+    assert isinstance(spec, GRPORunSpec | SFTRunSpec)
+    return spec.max_sequence_tokens if isinstance(spec, GRPORunSpec) else spec.sequences.max_tokens
+
+
+def _questions(spec: GRPORunSpec, rows: Rows, prompts: Prompts | None, *, is_opened: bool) -> Questions:
+    """Where the prompts could not be read, the rewards are still tried, on any row and a made-up prompt."""
+
+    def pose(index: int) -> Posed:
+        row = rows[index]
+        value = row[spec.data.prompt_column] if prompts else "What is the answer?"
+        return Posed(rows.place(index), row, to_messages(value, spec.data.system_prompt) or [], is_opened)
+
+    return Questions(prompts.kept if prompts else range(len(rows)), pose)

@@ -1,0 +1,19 @@
+"""Where the checks run: in a Job on the cluster, or on a user's machine."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the checks can reach from where they run."""
+
+    has_model: bool = True
+    """False while the run that spec.model.fromRun names has no export."""
+    run_dir: Path | None = None
+    """None unless it is on the run's own volume."""
+    resume_dir: Path | None = None
+    sandbox_url: str | None = None
+    sandbox_token: str | None = field(default=None, repr=False)
+    sandbox_wait_seconds: float = 0
+    reader_key: str | None = field(default=None, repr=False)
