@@ -36,10 +36,10 @@ def summary(spec: RunSpec) -> str:
 
 
 def validate(
-    files: Annotated[list[Path], typer.Argument(help="Manifests.", show_default=False)],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE", help="Manifests.", show_default=False)],
     set_: SetOption = None,
 ) -> None:
-    """Check manifests as the API server would, and say how to mend them."""
+    """Check manifests as the API server would. It needs no data and no cluster."""
     errors = []
     for file in files:
         try:
@@ -54,7 +54,7 @@ def validate(
 def render(
     file: FileArgument,
     backend: Annotated[
-        BackendChoice | None, typer.Option(help="The workload. Defaults to the spec's, or PyTorchJob.")
+        BackendChoice | None, typer.Option(help="The workload. Default: the spec's, or PyTorchJob.")
     ] = None,
     set_: SetOption = None,
 ) -> None:

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from grpo_api.status import BenchmarkResult, Progress, Status
 from grpo_operator.status import Event
-from grpo_trainer.health.folder import whole_rows
+from grpo_trainer.health.loading import folder_history
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 48
@@ -31,7 +31,7 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def logged_rewards(folder: Path) -> list[float]:
-    return [row["reward"] for row in whole_rows(folder / "metrics.jsonl") if row.get("reward") is not None]
+    return list(folder_history(folder, None).curve("reward").values)
 
 
 def sparkline(values: Sequence[float]) -> str:

@@ -19,7 +19,7 @@ def doctor(
             metavar="FILE", help="A trainer_state.json, a folder of TRL's with one, or a run's folder."
         ),
     ],
-    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as one line of JSON.")] = False,
 ) -> None:
     """Say whether a run learns, and what to try. Exits 0 whatever it finds."""
     from grpo_trainer.health import diagnose, load_history
@@ -27,7 +27,7 @@ def doctor(
     history = load_history(path)
     findings = diagnose(history)
     if as_json:
-        print(json.dumps({"findings": [finding.to_json() for finding in findings]}, indent=2))
+        print(json.dumps({"findings": [finding.to_json() for finding in findings]}))
         return
     table = Table.grid(padding=(1, 2))
     table.add_column(no_wrap=True)

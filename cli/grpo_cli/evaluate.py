@@ -8,21 +8,17 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from pydantic import ValidationError
 
-from grpo_api.base import Json
-from grpo_api.benchmarks import Benchmark, BenchmarkBase, results_path
+from grpo_api.benchmarks import BenchmarkBase, results_path
 from grpo_api.errors import InputError
 from grpo_api.grading import TOKEN_VARIABLE
 from grpo_api.retrieval import RETRIEVAL_SCORES
 from grpo_api.text import read_text
-from grpo_api.training import Model
 from grpo_cli import evaluate_retriever
 from grpo_cli.entries import (
     BENCHMARK_NAMES,
@@ -32,16 +28,15 @@ from grpo_cli.entries import (
     parse_benchmarks,
     parse_reward,
 )
-from grpo_cli.graders import chosen_router, maths_workers
+from grpo_cli.evaluate_language import Engine, Work, prepared
+from grpo_cli.streams import stdout_to_stderr
 from grpo_cli.summary_display import for_people
 
 if TYPE_CHECKING:
     from grpo_trainer.benchmarks.folder import ProblemResult, Summary
     from grpo_trainer.benchmarks.job import Measure
-    from grpo_trainer.benchmarks.marking import Graders
-    from grpo_trainer.benchmarks.subject import Subject
 
-Work = Sequence[tuple[BenchmarkBase, "Measure"]]
+_NAMES = ", ".join(name for name in BENCHMARK_NAMES if name != "workflow")  # only a run has one
 
 # The library speaks of a manifest's fields.
 _OPTIONS = {
@@ -59,11 +54,6 @@ _OPTIONS = {
 }
 
 
-class Engine(StrEnum):
-    VLLM = "vllm"
-    TRANSFORMERS = "transformers"
-
-
 def _option(metavar: str, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, show_default=False)
 
@@ -73,25 +63,31 @@ def evaluate(
         list[str],
         _option(
             "NAME",
-            f"One of {', '.join(BENCHMARK_NAMES)}. Fields of a manifest may follow, as in "
+            f"One of {_NAMES}. Fields of a manifest may follow, as in "
             "`lcb,release=v6,topP=0.9` or `{name: lcb, release: v6}`. Repeat it for several.",
             "--benchmark",
             "-b",
         ),
     ],
     model: Annotated[
-        str | None, typer.Argument(help="A Hub id or a folder. Leave it out with --completions.")
+        str | None,
+        typer.Argument(metavar="MODEL", help="A Hub id or a folder. Leave it out with --completions."),
     ] = None,
     path: Annotated[str | None, _option("FILE", "The problems, instead of the Hub's.", "--path")] = None,
     limit: Annotated[int | None, _option("N", "Use only the first N problems.")] = None,
     samples: Annotated[int | None, _option("N", "Completions for each problem.")] = None,
-    temperature: Annotated[float | None, _option("T", "Default 0.6; 0 is greedy.")] = None,
+    temperature: Annotated[float | None, _option("T", "Of sampling; 0 is greedy. Default: 0.6.")] = None,
     max_completion_tokens: Annotated[
-        int | None, _option("N", "Default 32768; 1024 for custom and environment.")
+        int | None,
+        _option("N", "The longest completion. Default: 32768, or 1024 for custom and environment."),
     ] = None,
     system_prompt: Annotated[str | None, _option("TEXT", "A system message for each prompt.")] = None,
-    reward: Annotated[str | None, _option("NAME", "custom: the reward, as `grpo score` takes it.")] = None,
-    prompt_column: Annotated[str | None, _option("NAME", "custom: default `prompt`.")] = None,
+    reward: Annotated[
+        str | None, _option("NAME", "custom: the reward, as `grpo score` takes it.", "--reward", "-r")
+    ] = None,
+    prompt_column: Annotated[
+        str | None, _option("NAME", "custom: the column of prompts. Default: prompt.")
+    ] = None,
     environment: Annotated[
         str | None,
         _option("NAME", "environment: one, as in `sokoban,boxes=2`, or all `spec.environment` in braces."),
@@ -100,7 +96,10 @@ def evaluate(
         str | None, _option("FILE", "Grade these (`id`, `completion`) and generate none.")
     ] = None,
     output: Annotated[
-        Path | None, _option("DIR", "Keep the results in DIR/<benchmark>. The same command again resumes.")
+        Path | None,
+        _option(
+            "DIR", "Keep the results in DIR/<benchmark>. The same command again resumes.", "--output", "-o"
+        ),
     ] = None,
     baseline: Annotated[
         Path | None,
@@ -109,10 +108,16 @@ def evaluate(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print one line of JSON for each benchmark.")
     ] = False,
-    engine: Annotated[Engine | None, typer.Option(help="Default: vllm with GPUs, else transformers.")] = None,
-    gpus: Annotated[int | None, typer.Option(min=0, help="GPUs for vLLM. Default: all.")] = None,
-    dtype: Annotated[str | None, _option("TYPE", "Precision on GPUs. Default bfloat16.")] = None,
-    revision: Annotated[str, _option("REF", "The model's branch, tag or commit on the Hub.")] = "main",
+    engine: Annotated[
+        Engine | None, typer.Option(help="What generates. Default: vllm with GPUs, else transformers.")
+    ] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="GPUs for vLLM, or for a retriever. Default: all.")
+    ] = None,
+    dtype: Annotated[str | None, _option("TYPE", "Precision on GPUs. Default: bfloat16.")] = None,
+    revision: Annotated[
+        str | None, _option("REF", "The model's branch, tag or commit on the Hub. Default: main.")
+    ] = None,
     chat_template: Annotated[Path | None, _option("FILE", "A Jinja template to replace the model's.")] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the model.")
@@ -145,8 +150,10 @@ def evaluate(
         "revision": revision,
         "dtype": dtype,
         "chatTemplate": chat_template and read_text(chat_template),
-        "trustRemoteCode": trust_remote_code,
+        "trustRemoteCode": trust_remote_code or None,
     }
+    if revision is not None and model and os.path.isdir(model):  # noqa: PTH112 (false for too long a name)
+        raise InputError(f"--revision: {model} is a folder, which has no revisions. Remove it.")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("grpo_trainer").setLevel(logging.INFO)
     entries = [benchmark_fields(text) for text in benchmark]
@@ -159,15 +166,11 @@ def evaluate(
             work: Work = [(each, partial(scorer.measure, each)) for each in tests]
         else:
             benchmarks = parse_benchmarks(benchmark, shared, for_custom)
-            generates = any(each.completions_path is None for each in benchmarks)
-            if generates and model is None:
-                raise InputError("MODEL: there is nothing to score. Name a model, or give --completions.")
-            subject = _subject(described, engine, gpus) if generates else None
-            work = _work(benchmarks, subject, stack.enter_context(_graders(benchmarks, router)))
+            work = stack.enter_context(prepared(benchmarks, described, engine, gpus, router))
         baselines = [_baseline(baseline, each) if baseline else [] for each, _ in work]
         output = output or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for (each, measure), before in zip(work, baselines, strict=True):
-            with _stdout_to_stderr():
+            with stdout_to_stderr():
                 summary = _run(each, measure, output / each.label, before)
             print(json.dumps(summary.to_json()) if as_json else for_people(summary), flush=True)
 
@@ -193,28 +196,6 @@ def _explained() -> Iterator[None]:
         ) from None
 
 
-def _subject(described: Json, engine: Engine | None, gpus: int | None) -> "Subject":
-    try:
-        model = Model.model_validate(described)
-    except ValidationError as error:
-        first = error.errors()[0]
-        option = {"name": "MODEL", "chatTemplate": "--chat-template"}.get(field := str(first["loc"][0]))
-        raise InputError(f"{option or f'--{field}'}: {first['msg']}.") from None
-    if engine is Engine.TRANSFORMERS and gpus:
-        raise InputError(
-            "--gpus: the transformers engine runs on the CPU. Remove --gpus, or use --engine vllm."
-        )
-    import torch
-
-    from grpo_trainer.benchmarks.subject import Subject, gpu_names
-
-    found = 0 if engine is Engine.TRANSFORMERS else torch.cuda.device_count()
-    if (gpus or 0) > found:
-        raise InputError(f"--gpus {gpus}: this machine has {found}. Ask for fewer.")
-    devices = gpu_names(found if gpus is None else gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
-    return Subject(model, "vllm" if devices or engine is Engine.VLLM else "transformers", devices)
-
-
 def _baseline(folder: Path, benchmark: BenchmarkBase) -> list["ProblemResult"]:
     from grpo_trainer.benchmarks.folder import SUMMARY, ResultsFolder
     from grpo_trainer.benchmarks.protocols import differences
@@ -232,38 +213,6 @@ def _baseline(folder: Path, benchmark: BenchmarkBase) -> list["ProblemResult"]:
         f"--baseline {folder}: there is no {benchmark.label}/{SUMMARY} in it. Give the --output of a "
         "finished `grpo eval`, or the folder of a run with this benchmark."
     )
-
-
-@contextlib.contextmanager
-def _graders(benchmarks: Sequence[Benchmark], router: str | None) -> Iterator["Graders"]:
-    from grpo_trainer.benchmarks.marking import Graders
-
-    if any(each.environment or (each.reward and each.reward.function) for each in benchmarks):
-        sys.path.append(str(Path.cwd()))
-    with chosen_router(router, runs_code=any(each.runs_code for each in benchmarks)) as (url, token):
-        yield Graders(url, token, maths_workers=maths_workers())
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """vLLM's processes and users' rewards print, and that must not get into the JSON."""
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
-
-
-def _work(benchmarks: Sequence[Benchmark], subject: "Subject | None", graders: "Graders") -> Work:
-    from grpo_trainer.benchmarks import evaluation
-    from grpo_trainer.benchmarks.protocols import with_defaults
-
-    filled = map(with_defaults, benchmarks)
-    return [(each, partial(evaluation.evaluate, each, subject, graders=graders)) for each in filled]
 
 
 def _run(

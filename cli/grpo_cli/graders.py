@@ -60,6 +60,8 @@ def local_router(token: str) -> Iterator[str]:
 @contextlib.contextmanager
 def chosen_router(url: str | None, *, runs_code: bool) -> Iterator[tuple[str | None, str | None]]:
     """The address and the token: of the router that --router names, or of the built-in one if code is run."""
+    if url is not None and not runs_code:
+        raise InputError("--router: nothing here runs code, so no sandbox is used. Remove it.")
     if url is not None or not runs_code:
         yield url, os.environ.get(TOKEN_VARIABLE)
         return

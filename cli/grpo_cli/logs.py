@@ -56,7 +56,7 @@ def logs(
     namespace: NamespaceOption = None,
     context: ContextOption = None,
     part: Annotated[Part, typer.Option("--container", "-c", help="Whose output.")] = Part.trainer,
-    pod: Annotated[int, typer.Option(min=0, help="Which pod, from 0.")] = 0,
+    pod: Annotated[int, typer.Option(min=0, metavar="N", help="Which pod, from 0.")] = 0,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Keep printing until the attempt ends.")
     ] = False,
@@ -79,8 +79,13 @@ def _from_folder(folder: Path, part: Part, pod: int, follow: bool) -> None:
     def status() -> Status:
         return load_run(folder).status or Status()
 
-    attempt = status().attempt
-    parent = "logs" if part is Part.sandbox or attempt is None else log_path(attempt.number, pod)
+    def number(found: Status) -> int | None:
+        return found.attempt.number if found.attempt else None
+
+    if pod and part in (Part.sandbox, Part.preflight):
+        raise InputError(f"--pod: a run on this machine has one {part} log. Remove it.")
+    attempt = number(status())
+    parent = "logs" if part is Part.sandbox or attempt is None else log_path(attempt, pod)
     file = folder / parent / f"{_container(part)}.log"
     if part is Part.preflight:
         found = [log for name in ("hub", "check") for log in folder.glob(f"logs/*-{name}-*/{file.name}")]
@@ -93,7 +98,7 @@ def _from_folder(folder: Path, part: Part, pod: int, follow: bool) -> None:
             now = status()
             while chunk := log.read(2**16):
                 write(chunk)
-            if not (follow and now.phase == "Running" and now.attempt == attempt):
+            if not (follow and now.phase == "Running" and number(now) == attempt):
                 return
             time.sleep(0.5)
 

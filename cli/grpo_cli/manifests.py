@@ -18,7 +18,9 @@ from grpo_api.validation import parse_object
 from grpo_api.variants import members_of
 from grpo_api.yaml_files import parse_documents, read_documents
 
-FileArgument = Annotated[Path, typer.Argument(help="A manifest with runs or sweeps.", show_default=False)]
+FileArgument = Annotated[
+    Path, typer.Argument(metavar="FILE", help="A manifest with runs or sweeps.", show_default=False)
+]
 SetOption = Annotated[
     list[str] | None,
     typer.Option(

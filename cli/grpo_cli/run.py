@@ -65,7 +65,8 @@ def run(
         Path | None,
         typer.Option(
             "--dir",
-            help="The run's folder, or with several runs the folder of theirs. Defaults to runs/NAME.",
+            metavar="DIR",
+            help="The run's folder, or with several runs the folder of theirs. Default: runs/NAME.",
             show_default=False,
         ),
     ] = None,

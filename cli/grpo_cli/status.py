@@ -23,9 +23,9 @@ def status(
     namespace: NamespaceOption = None,
     context: ContextOption = None,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep showing it until it ends.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the status as JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the status as one line of JSON.")] = False,
 ) -> None:
-    """Show a run's progress and saved models, or a sweep's leaderboard. Exits 1 if it has failed."""
+    """Show a run's progress, or a sweep's leaderboard. Exits 1 if it has failed."""
 
     async def show() -> Status | SweepStatus:
         from grpo_operator.local.folders import load_object
@@ -65,7 +65,7 @@ async def _show(
                 await asyncio.sleep(_WATCH_SECONDS)
                 run = await read()
     if as_json:
-        print(json.dumps(run.get("status", {}), indent=2))
+        print(json.dumps(run.get("status", {})))
     else:
         Console(highlight=False).print(overview(name, status_of(run), rewards(), folder))
     return status_of(run)
@@ -81,7 +81,7 @@ async def _show_sweep(
             view.show(found)
             await asyncio.sleep(_WATCH_SECONDS)
     if as_json:
-        print(json.dumps(found.to_json(), indent=2))
+        print(json.dumps(found.to_json()))
     else:
         Console(highlight=False).print(leaderboard(name, found))
     return found

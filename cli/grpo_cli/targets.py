@@ -20,9 +20,12 @@ TargetArgument = Annotated[
     str, typer.Argument(metavar="RUN", help="A folder, or a name on the cluster, such as NAME or sft/NAME.")
 ]
 NamespaceOption = Annotated[
-    str | None, typer.Option("--namespace", "-n", help="Defaults to that of the kubeconfig's context.")
+    str | None,
+    typer.Option("--namespace", "-n", metavar="NAME", help="The run's namespace. Default: the context's."),
 ]
-ContextOption = Annotated[str | None, typer.Option(help="A context of the kubeconfig.")]
+ContextOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A context of the kubeconfig. Default: the current one.")
+]
 
 
 def _kinds(prefix: str) -> list[str]:
@@ -80,4 +83,4 @@ async def on_cluster(name: str, namespace: str | None, context: str | None) -> A
             f"{name}: this is no run's folder, and there is no kubeconfig to ask: {error}"
         ) from None
     except (ApiError, aiohttp.ClientError, TimeoutError) as error:
-        raise InputError(f"{name}: the cluster did not answer for it: {error or 'timed out'}") from None
+        raise InputError(f"{name}: the cluster did not answer for it: {str(error) or 'timed out'}") from None

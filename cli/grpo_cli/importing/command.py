@@ -108,46 +108,68 @@ def converted(runs: Sequence[Imported], name: str | None, *, as_sweep: bool) -> 
 def import_(
     files: Annotated[
         list[Path],
-        typer.Argument(help="Recipes of open-r1, or configs of RAGEN, rLLM or Q-RAG.", show_default=False),
+        typer.Argument(
+            metavar="FILE", help="Recipes of open-r1, or configs of RAGEN, rLLM or Q-RAG.", show_default=False
+        ),
     ],
     nodes: Annotated[
-        int | None, typer.Option(min=1, max=512, help="Training nodes. Default: the config's, or 1.")
+        int | None,
+        typer.Option(min=1, max=512, metavar="N", help="Training nodes. Default: the config's, or 1."),
     ] = None,
     gpus: Annotated[
         int | None,
         typer.Option(
             min=0,
             max=MOST_GPUS,
-            help="Trainer GPUs on each node, without vLLM's. Defaults to what is left of 8, or the nearest "
-            "count that fits the batch; for Hydra's configs, to the config's. 0 trains on the CPU.",
+            metavar="N",
+            help="Trainer GPUs on each node, without vLLM's. Default: what is left of 8, or the nearest "
+            "count that fits the batch; for Hydra's configs, the config's. 0 trains on the CPU.",
         ),
     ] = None,
     name: Annotated[
-        str | None, typer.Option(help="The name of the run or sweep, or the start of several runs' names.")
+        str | None,
+        typer.Option(
+            "--name",
+            metavar="NAME",
+            help="The name of the run or sweep, or the start of several runs' names.",
+        ),
     ] = None,
     launcher: Annotated[
         Path | None,
-        typer.Option("--accelerate", "--deepspeed", help="A config of either, for sharding and offload."),
+        typer.Option(
+            "--accelerate",
+            "--deepspeed",
+            metavar="FILE",
+            help="A config of either, for sharding and offload.",
+        ),
     ] = None,
     hub_owner: Annotated[
-        str | None, typer.Option(help="The user or organisation of a Hub id that names none.")
+        str | None, typer.Option(metavar="NAME", help="The user or organisation of a Hub id that names none.")
     ] = None,
     trl: Annotated[
         TrlChoice | None,
         typer.Option(help="The TRL whose defaults the recipe relied on. Default: the oldest with its keys."),
     ] = None,
     dataset: Annotated[
-        str | None, typer.Option(help="rLLM: a Hub id or a file. Default: the tutorial's countdown tasks.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="rLLM: a Hub id or a file. Default: the tutorial's countdown tasks."
+        ),
     ] = None,
     validation: Annotated[
-        str | None, typer.Option(help="rLLM: the held-out rows, as a split of the data set or a file.")
+        str | None,
+        typer.Option(metavar="ROWS", help="rLLM: the held-out rows, as a split of the data set or a file."),
     ] = None,
     workflow: Annotated[
         str | None,
-        typer.Option(help="rLLM: single_turn, multi_turn, solver_judge (the default), or module:function."),
+        typer.Option(
+            metavar="NAME",
+            help="rLLM: single_turn, multi_turn, solver_judge (the default), or module:function.",
+        ),
     ] = None,
     steps: Annotated[
-        int | None, typer.Option(min=1, help="RAGEN: batches to train on. Default: the config's, or 200.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="RAGEN: batches to train on. Default: the config's, or 200."),
     ] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="Write one GRPOSweep of all the recipes.")] = False,
     set_: Annotated[

@@ -11,11 +11,13 @@ from grpo_api.errors import InputError
 def report(
     paths: Annotated[
         list[Path],
-        typer.Argument(metavar="RUN...", help="Folders of runs or sweeps, or trainer_state.json files."),
+        typer.Argument(metavar="RUN", help="Folders of runs or sweeps, or trainer_state.json files."),
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")] = Path(
+        "report.html"
+    ),
 ) -> None:
-    """Write one HTML page with the curves, findings, scores and completions of one run or several."""
+    """Chart one run or several on an HTML page. It has their findings, scores and completions too."""
     from grpo_cli.report.page import page
     from grpo_cli.report.runs import read_runs, read_sweeps
 
