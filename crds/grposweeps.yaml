@@ -1210,6 +1210,10 @@ spec:
                           message: this would give the write token to pods that run your code; name a Secret with
                             a read token
                           fieldPath: .readSecretName
+                        - rule: '!has(self.repo) || !self.repo.matches(''[.]git$|[^/]{97}'')'
+                          message: the Hub takes no name that ends in .git or has more than 96 characters; choose
+                            another
+                          fieldPath: .repo
                         - rule: (self.revision == "main") || (has(self.repo))
                           message: has no effect without hub.repo; remove it
                           fieldPath: .revision

@@ -11,6 +11,8 @@ from pydantic import ValidationError
 from grpo_api.base import Json
 from grpo_api.benchmarks import Benchmark, BenchmarkName
 from grpo_api.errors import InputError
+from grpo_api.field_types import fields_of
+from grpo_api.modes import NO_EFFECT
 from grpo_api.retrieval import RETRIEVAL_SCORES
 from grpo_api.rewards import Reward, RewardName
 from grpo_api.validation import cross_field_problems
@@ -67,11 +69,11 @@ def parse_benchmarks(texts: Sequence[str], shared: Json, for_custom: Json) -> li
             benchmark = Benchmark.model_validate(fields)
         except ValidationError as error:
             first = error.errors()[0]
-            known = ", ".join(str(field.alias) for field in Benchmark.model_fields.values())
+            known = ", ".join(fields_of(Benchmark))
             cause = first["msg"]
             if len(first["loc"]) == 1 and first["type"] == "extra_forbidden":
                 cause = f"unknown; the fields are {known}"
-            elif examples := getattr(_field_called(first["loc"][0]), "examples", None):
+            elif examples := getattr(fields_of(Benchmark).get(str(first["loc"][0])), "examples", None):
                 cause = f"not in a known form; write it as {' or '.join(examples)}"
             raise InputError(f"--benchmark {text}: {'.'.join(map(str, first['loc']))}: {cause}.") from None
         if benchmark.name == "workflow":
@@ -81,15 +83,12 @@ def parse_benchmarks(texts: Sequence[str], shared: Json, for_custom: Json) -> li
         if benchmark.name == "environment" and not benchmark.environment:
             raise InputError(f"--benchmark {text}: say what to play, as in --environment sokoban.")
         for problem in cross_field_problems(benchmark, ""):
-            raise InputError(f"--benchmark {text}: {problem.message}.")
+            subject = f"{problem.field} " * problem.message.startswith(NO_EFFECT)
+            raise InputError(f"--benchmark {text}: {subject}{problem.message}.")
         if benchmark.label in (other.label for other in benchmarks):
             raise InputError(f"--benchmark {text}: two are called {benchmark.label}. Add ,alias=NAME to one.")
         benchmarks.append(benchmark)
     return benchmarks
-
-
-def _field_called(alias: str | int) -> Any:
-    return next((field for field in Benchmark.model_fields.values() if field.alias == alias), None)
 
 
 def named_fields(text: str, first: str, option: str) -> Json:

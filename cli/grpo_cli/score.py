@@ -14,6 +14,7 @@ from grpo_api.grading import TOKEN_VARIABLE
 from grpo_api.rewards import Reward
 from grpo_cli.entries import parse_reward
 from grpo_cli.graders import chosen_router, maths_workers
+from grpo_cli.streams import stdout_to_stderr
 
 if TYPE_CHECKING:
     from grpo_trainer.rewards.grader import GradingContext, Scores
@@ -38,7 +39,10 @@ _NOTES = {
 
 
 def score(
-    file: Annotated[Path, typer.Argument(help="JSON Lines: `id`, `completion` and the data set's columns.")],
+    file: Annotated[
+        Path,
+        typer.Argument(metavar="FILE", help="JSON Lines: `id`, `completion` and the data set's columns."),
+    ],
     reward: Annotated[
         list[str],
         typer.Option(
@@ -82,8 +86,6 @@ def score(
         if each.name == "custom" and str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))
     runs_code = any(each.runs_code for each in rewards)
-    if router is not None and not runs_code:
-        raise InputError("--router: none of the rewards runs code. Remove it, or add a code reward.")
     rows = read_rows(file, rewards, think_opened=think_opened, tokenizer=tokenizer)
     with contextlib.ExitStack() as stack:
         router, token = stack.enter_context(chosen_router(router, runs_code=runs_code))
@@ -96,8 +98,7 @@ def score(
             # A person is waiting, and no replica is about to be replaced.
             retry_seconds=0.1,
         )
-        # What a user's function prints must not get into the JSON.
-        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        stack.enter_context(stdout_to_stderr())
         scores = _grade(file, rows, rewards, context)
     (_print_json if as_json else _print_table)(rows, rewards, scores)
     for event, count in scores.counts.items():

@@ -97,7 +97,6 @@ class Comparison(ApiModel):
     """
 
     mode: Literal["Lines", "Tokens", "LiveCodeBench"] = "Lines"
-    ignore_case: bool = False
     float_tolerance: float = Field(
         0.0, ge=0, le=1, description="Absolute or relative error allowed where a non-integer is expected."
     )
@@ -234,10 +233,6 @@ class Grade(Document):
     @property
     def passed(self) -> bool:
         return bool(self.results) and all(result.verdict is Verdict.PASSED for result in self.results)
-
-    @property
-    def compiled(self) -> bool:
-        return all(result.verdict is not Verdict.COMPILE_ERROR for result in self.results)
 
 
 class GradeReply(Document):

@@ -1,5 +1,6 @@
 """The part of a spec that says where models are read from and published to."""
 
+import re
 from typing import ClassVar
 
 from pydantic import Field
@@ -10,6 +11,7 @@ from grpo_api.pods import PodOptions
 
 _WORD = "[A-Za-z0-9_]+([-.][A-Za-z0-9_]+)*"
 REPO = f"^{_WORD}/{_WORD}$"
+_REFUSED_NAME = "[.]git$|[^/]{97}"
 
 
 class Hub(ApiModel):
@@ -63,6 +65,11 @@ class Hub(ApiModel):
             "this would give the write token to pods that run your code; name a Secret with a read token",
             ".readSecretName",
         ),
+        Rule(
+            f"!has(self.repo) || !self.repo.matches('{_REFUSED_NAME}')",
+            "the Hub takes no name that ends in .git or has more than 96 characters; choose another",
+            ".repo",
+        ),
     )
     modes: ClassVar = (
         Mode("revision private overwrite retrySeconds", "hub.repo", "has(self.repo)", lambda hub: hub.repo),
@@ -72,4 +79,5 @@ class Hub(ApiModel):
         return self.broken(
             self.repo is None and self.secret_name is not None,
             self.secret_name is not None and self.secret_name == self.read_secret_name,
+            bool(re.search(_REFUSED_NAME, self.repo or "")),
         )

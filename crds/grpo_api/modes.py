@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from grpo_api.base import Problem, Rule
+from grpo_api.field_types import attribute_of, fields_of
 
 NO_EFFECT = "has no effect"
 
@@ -28,25 +29,21 @@ class Mode:
         return f"{NO_EFFECT} without {self.needs}; remove it"
 
 
-def _names(model: type[BaseModel]) -> dict[str, str]:
-    return {field.alias or name: name for name, field in model.model_fields.items()}
-
-
 def _at(value: Any, path: str) -> Any:
     for part in filter(None, path.split(".")):
-        value = getattr(value, _names(type(value))[part])
+        value = getattr(value, attribute_of(type(value), part))
     return value
 
 
 def _default(model: type[BaseModel], path: str) -> Any:
     first, _, rest = path.partition(".")
-    return _at(model.model_fields[_names(model)[first]].default, rest)
+    return _at(fields_of(model)[first].default, rest)
 
 
 def _is_at(path: str, value: Any) -> str:
     """In CEL, which cannot write an object."""
     if isinstance(value, BaseModel):
-        return " && ".join(_is_at(f"{path}.{name}", _at(value, name)) for name in _names(type(value)))
+        return " && ".join(_is_at(f"{path}.{name}", _at(value, name)) for name in fields_of(type(value)))
     if value is None:
         return f"!has({path})"
     return f"size({path}) == 0" if value == [] else f"{path} == {json.dumps(value)}"

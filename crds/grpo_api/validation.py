@@ -2,9 +2,8 @@
 
 import difflib
 import json
-import types
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
@@ -12,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from grpo_api.base import ApiModel, Json, Problem
 from grpo_api.errors import InputError
+from grpo_api.field_types import choices, fields_of, model_in
 from grpo_api.kinds import RESOURCES
 from grpo_api.managed_args import MANAGED_ARGS, MANAGED_SFT_ARGS
 from grpo_api.modes import unread_fields
@@ -28,30 +28,10 @@ class InvalidRun(InputError):
         super().__init__("\n".join(f"{source}: {p.field}: {p.message}" for p in problems))
 
 
-def _leaves(annotation: Any) -> Iterator[Any]:
-    """The types inside optionals, unions and containers."""
-    origin = get_origin(annotation)
-    if origin is Annotated:
-        yield from _leaves(get_args(annotation)[0])
-    elif origin in (Union, types.UnionType, list):
-        for member in get_args(annotation):
-            yield from _leaves(member)
-    else:
-        yield annotation
-
-
-def _model_in(annotation: Any) -> type[BaseModel] | None:
-    return next((t for t in _leaves(annotation) if isinstance(t, type) and issubclass(t, BaseModel)), None)
-
-
-def _fields(model: type[BaseModel]) -> dict[str, FieldInfo]:
-    return {field.alias or name: field for name, field in model.model_fields.items()}
-
-
 def _paths(model: Any, prefix: str) -> Iterator[str]:
-    for name, field in _fields(model).items():
+    for name, field in fields_of(model).items():
         yield f"{prefix}.{name}"
-        if nested := _model_in(field.annotation):
+        if nested := model_in(field.annotation):
             yield from _paths(nested, f"{prefix}.{name}")
 
 
@@ -70,7 +50,7 @@ def _unknown_field(name: str, model: type[BaseModel], root: type[Resource]) -> s
     managed = {} if root is RetrieverRun else managed
     if is_trl and name in managed:
         return managed[name]
-    nearest = _nearest(name, _fields(model))
+    nearest = _nearest(name, fields_of(model))
     if nearest is None or _fold(nearest) != _fold(name):
         elsewhere = [
             p
@@ -85,17 +65,17 @@ def _unknown_field(name: str, model: type[BaseModel], root: type[Resource]) -> s
         return f"unknown field; did you mean {nearest}?"
     if is_trl:
         return "the pinned TRL has no such option; remove it"
-    return f"unknown field; the fields here are {', '.join(_fields(model))}"
+    return f"unknown field; the fields here are {', '.join(fields_of(model))}"
 
 
 def unknown_part(root: type[Resource], parts: Iterable[str]) -> str | None:
     """What is wrong with a path below the spec, if it names no field."""
-    model = _model_in(root.model_fields["spec"].annotation)
+    model = model_in(root.model_fields["spec"].annotation)
     for part in parts:
         if model and not part.isdecimal():
-            if part not in _fields(model):
+            if part not in fields_of(model):
                 return _unknown_field(part, model, root)
-            model = _model_in(_fields(model)[part].annotation)
+            model = model_in(fields_of(model)[part].annotation)
     return None
 
 
@@ -107,8 +87,8 @@ def _explain(error: ErrorDetails, root: type[Resource]) -> Problem:
         if isinstance(part, int):
             path += f"[{part}]"
         elif model is not None:
-            owner, field = model, _fields(model).get(part)
-            model = _model_in(field.annotation) if field else None
+            owner, field = model, fields_of(model).get(part)
+            model = model_in(field.annotation) if field else None
             path += f".{part}"
         elif not part.startswith("constrained-"):  # pydantic names each member of a union
             path += f".{part}"
@@ -122,10 +102,15 @@ def _message(error: ErrorDetails, field: FieldInfo | None) -> str:
     if kind == "missing":
         return f"is required. {field.description or '' if field else ''}".strip()
     if kind == "literal_error" and field:
-        choices = [str(c) for t in _leaves(field.annotation) if get_origin(t) is Literal for c in get_args(t)]
-        nearest = _nearest(str(value), choices)
+        known = [
+            str(c)
+            for t in choices(field.annotation, in_lists=True)
+            if get_origin(t) is Literal
+            for c in get_args(t)
+        ]
+        nearest = _nearest(str(value), known)
         hint = f"did you mean {nearest}? " if nearest else ""
-        return f"{str(value)[:80]!r} is not known; {hint}The choices are {', '.join(choices)}"
+        return f"{str(value)[:80]!r} is not known; {hint}The choices are {', '.join(known)}"
     if kind == "string_type" and isinstance(value, int | float):
         return f"must be text, but YAML reads this as {json.dumps(value)}; put it in quotes"
     is_malformed = kind == "string_pattern_mismatch" or str(error["loc"][-1]).startswith("constrained-")
@@ -157,9 +142,9 @@ def _without_nulls(value: Any, model: type[BaseModel] | None) -> Any:
         return [_without_nulls(item, model) for item in value]
     if not isinstance(value, dict):
         return value
-    fields = _fields(model)
+    fields = fields_of(model)
     return {
-        key: _without_nulls(item, _model_in(fields[key].annotation) if key in fields else None)
+        key: _without_nulls(item, model_in(fields[key].annotation) if key in fields else None)
         for key, item in value.items()
         if item is not None
     }

@@ -81,7 +81,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--max-landlock-abi", type=int, default=99, help="use no later ABI, as an older kernel would")
     add = group("E2B", "The key is read from $E2B_API_KEY.")
     add("--replicas", type=count, default=1, help="routers that share the account's limits")
-    add("--e2b-concurrency", type=count, default=20, help="sandboxes at once, for all replicas")
+    add("--e2b-max-concurrent", type=count, default=20, help="sandboxes at once, for all replicas")
     add("--e2b-creations-per-second", type=amount, default=1, help="for all replicas")
     add("--e2b-template", default="code-interpreter-v1", help="needs Python 3.11 or later, and g++ for C++")
     add("--e2b-idle-seconds", type=amount, default=60, help="after which an unused sandbox is killed")
@@ -113,11 +113,11 @@ def _provider(flags: argparse.Namespace, e2b_key: str | None) -> Provider:
         return Builtin(isolation, flags.workers, memory)
     if e2b_key is None:
         raise _SetupError("the E2B provider needs a key in E2B_API_KEY")
-    if flags.e2b_concurrency < flags.replicas:
+    if flags.e2b_max_concurrent < flags.replicas:
         raise _SetupError(
-            f"{flags.replicas} replicas cannot share {flags.e2b_concurrency} sandboxes: use fewer replicas"
+            f"{flags.replicas} replicas cannot share {flags.e2b_max_concurrent} sandboxes: use fewer replicas"
         )
-    share = flags.e2b_concurrency // flags.replicas
+    share = flags.e2b_max_concurrent // flags.replicas
     # Each job holds a connection, and past this many they would wait. The SDK reads it when it is imported.
     os.environ.setdefault("E2B_MAX_CONNECTIONS", str(max(share, _E2B_DEFAULT_CONNECTIONS)))
     # The SDK takes most of a second to import.

@@ -17,8 +17,6 @@ _INTEGER = re.compile(rb"[-+]?\d++")
 def output_matches(actual: bytes, expected: bytes, how: Comparison) -> bool:
     if actual == expected:
         return True
-    if how.ignore_case:
-        actual, expected = actual.lower(), expected.lower()
     if how.mode == "Tokens":
         return _words_match(actual, expected, how)
     trim = bytes.strip if how.mode == "LiveCodeBench" else bytes.rstrip
@@ -108,8 +106,6 @@ def value_matches(actual: bytes, expected: bytes, how: Comparison) -> bool:
 def _scalar_matches(value: object, goal: object, how: Comparison) -> bool:
     if isinstance(value, bool) != isinstance(goal, bool) and how.mode != "LiveCodeBench":
         return False
-    if isinstance(goal, str) and isinstance(value, str) and how.ignore_case:
-        return value.lower() == goal.lower()
     if value == goal:
         return True
     if isinstance(goal, float) and isinstance(value, float | Decimal):

@@ -127,6 +127,8 @@ CASES = [
     ({"training": {"warmupSteps": 5, "warmupRatio": 0.1}}, "spec.training.warmupSteps", "not both"),
     ({"hub": {"repo": "a/b", "revision": "a..b"}}, "spec.hub.revision", ""),
     ({"hub": {"secretName": "hf"}}, "spec.hub.secretName", "set repo too"),
+    ({"hub": {"repo": "org/model.git"}}, "spec.hub.repo", "the Hub takes no name"),
+    ({"hub": {"repo": "org/" + "m" * 97}}, "spec.hub.repo", "the Hub takes no name"),
     (
         {"hub": {"repo": "a/b", "secretName": "hf", "readSecretName": "hf"}},
         "spec.hub.readSecretName",

@@ -9,16 +9,15 @@ import functools
 import itertools
 import re
 from fnmatch import fnmatchcase
-from typing import get_args
 
 import pytest
-from pydantic import BaseModel
 from transformers import AutoTokenizer
 
 from api import effects
 from api.mode_cases import CODE, E2B, GPU, KL, PLAYS, REPO, ROUTER, ZERO3, engine, loss, trl
 from api.readers import is_read
 from api.schema_walk import SCHEMAS, fields, is_leaf
+from grpo_api.field_types import attribute_of, fields_of, model_in
 from grpo_api.kinds import RESOURCES
 from grpo_api.overrides import NoSuchPlace, assign
 from grpo_api.validation import InvalidRun, parse_object
@@ -284,18 +283,8 @@ def is_read_by(place, kind, path):
     *parents, name = path.split(".")
     model = RESOURCES[kind]
     for part in ("spec", *(part for part in parents if part != "0")):
-        model = _model_in(model.model_fields[_attribute(model, part)].annotation)
-    return is_read(model, _attribute(model, name), place)
-
-
-def _attribute(model, alias):
-    return next(name for name, field in model.model_fields.items() if (field.alias or name) == alias)
-
-
-def _model_in(annotation):
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation
-    return next(filter(None, map(_model_in, get_args(annotation))), None)
+        model = model_in(fields_of(model)[part].annotation)
+    return is_read(model, attribute_of(model, name), place)
 
 
 def leaves(kind):

@@ -49,7 +49,7 @@ def test_a_model_takes_several_benchmarks_and_its_completions_can_be_graded_agai
     sampled, greedy = map(json.loads, invoke(model, *HELD_OUT, "-b", second, *options).stdout.splitlines())
     assert (sampled["completions"], greedy["benchmark"], greedy["completions"]) == (24, "greedy", 12)
     assert json.loads(Path("out/custom/summary.json").read_text()) == sampled
-    again = invoke(*HELD_OUT, "--completions", "out/custom/completions.jsonl", *options)
+    again = invoke(*HELD_OUT, "--completions", "out/custom/completions.jsonl", *options[2:])
     assert json.loads(again.stdout)["score"] == sampled["score"] > 0
 
 
@@ -60,6 +60,7 @@ def test_a_model_takes_several_benchmarks_and_its_completions_can_be_graded_agai
         (["m", "-b", "lcb,relase=v6"], "relase: unknown; the fields are .*release"),
         (["m", "-b", "lcb,startDate=1/8/2024"], "startDate: .*write it as 2024-08-01"),
         (["m", "-b", "{name: lcb, startDate: 2024-08-02, endDate: 2024-08-01}"], "must not be before"),
+        (["m", "-b", "aime24,topK=5", "--temperature", 0], "topK has no effect without a temperature"),
         (["m", "-b", "{name: lcb"], "not valid YAML"),
         (["m", "-b", "gpqa", "--limit", 0], "limit: .*greater than or equal to 1"),
         (["m", "-b", "gpqa", "--reward", "accuracy"], "belong to a custom benchmark"),

@@ -66,10 +66,6 @@ def test_tolerance_applies_only_where_a_fraction_is_expected(actual, expected, m
     assert output_matches(actual, expected, CLOSE) is matches
 
 
-def test_case_can_be_ignored():
-    assert output_matches(b"yEs", b"YES\n", Comparison(ignore_case=True))
-
-
 @seeded
 @given(tables, modes, st.data())
 def test_line_ends_and_trailing_blanks_never_matter(lines, how, data):

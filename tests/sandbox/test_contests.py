@@ -68,7 +68,7 @@ def test_each_way_for_a_compiled_program_to_end_has_its_verdict(router):
 @needs_compiler
 def test_a_compile_error_is_told_apart_and_explained(router):
     grade = router.grade(suite(language="cpp"), "int main() { return missing; }")
-    assert (verdicts(grade), grade.compiled) == (["CompileError"], False)
+    assert verdicts(grade) == ["CompileError"]
     assert "missing" in grade.detail
 
 

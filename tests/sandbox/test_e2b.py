@@ -34,7 +34,10 @@ def e2b():
 
 @pytest.fixture(scope="module")
 def single():
-    with e2b_standin() as e2b, routed(e2b, "--e2b-concurrency", "1", "--e2b-request-seconds", "3") as router:
+    with (
+        e2b_standin() as e2b,
+        routed(e2b, "--e2b-max-concurrent", "1", "--e2b-request-seconds", "3") as router,
+    ):
         yield e2b, router
         assert e2b.most_alive == 1
 
@@ -105,7 +108,7 @@ def test_a_sandbox_keeps_its_place_until_a_kill_succeeds(single):
 
 
 def test_a_replica_keeps_to_its_share_of_the_account_and_gives_back_idle_sandboxes(e2b):
-    share = ("--replicas", "2", "--e2b-concurrency", "7", "--e2b-creations-per-second", "8")
+    share = ("--replicas", "2", "--e2b-max-concurrent", "7", "--e2b-creations-per-second", "8")
     with routed(e2b, *share, "--e2b-idle-seconds", "0.3") as router:
         sources = [f"import time; time.sleep(0.3)  # {n}" for n in range(10)]
         sent = time.monotonic()
@@ -154,4 +157,6 @@ def test_a_flag_of_the_other_provider_is_refused(e2b):
 
 def test_impossible_settings_stop_the_router(e2b):
     assert "E2B_API_KEY" in refusal(*FLAGS, **{**e2b.variables, "E2B_API_KEY": ""})
-    assert "fewer replicas" in refusal(*FLAGS, "--replicas", "3", "--e2b-concurrency", "2", **e2b.variables)
+    assert "fewer replicas" in refusal(
+        *FLAGS, "--replicas", "3", "--e2b-max-concurrent", "2", **e2b.variables
+    )

@@ -11,6 +11,7 @@ from grpo_api.errors import InputError
 from grpo_api.reports import Result
 from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.failures import Terminated, describe, write_result
+from grpo_trainer.hub_waits import limit_waits
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
 from grpo_trainer.progress_server import serve
@@ -35,6 +36,7 @@ def main() -> None:
         else:
             from grpo_trainer.train import train
 
+        limit_waits()
         train(pod, reporter)
     except Exception as error:
         print(

@@ -6,14 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_api import API_VERSION
+from grpo_api import API_VERSION, credentials
 from grpo_api.base import Json, Problem
 from grpo_api.modes import NO_EFFECT
 from grpo_api.overrides import NoSuchPlace, assign, parts_of
 from grpo_api.run import SPECS
 from grpo_api.run_spec import RunSpec
 from grpo_api.validation import InvalidRun, parse_run
-from grpo_cli.importing import credentials
 from grpo_cli.importing.fields import coerced, shortened, types_at
 from grpo_cli.importing.notes import Note, Topic
 from grpo_cli.importing.source import Options, Source

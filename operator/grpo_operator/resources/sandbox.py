@@ -55,11 +55,11 @@ def _command(sandbox: Sandbox) -> list[str]:
         "provider": sandbox.provider,
     }
     if sandbox.provider == "Builtin":
-        options |= {"workers": sandbox.workers, "isolation": sandbox.isolation.lower()}
+        options |= {"workers": sandbox.workers, "isolation": sandbox.isolation}
     else:
         options |= {
             "replicas": sandbox.replicas,
-            "e2b-concurrency": sandbox.e2b.max_concurrent,
+            "e2b-max-concurrent": sandbox.e2b.max_concurrent,
             "e2b-creations-per-second": sandbox.e2b.creations_per_second,
             **({"e2b-template": literal(sandbox.e2b.template)} if sandbox.e2b.template else {}),
         }

@@ -14,6 +14,9 @@ def hub_outages(subject: str) -> Iterator[None]:
     import httpx
     from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
 
+    from grpo_trainer.hub_waits import limit_waits
+
+    limit_waits()
     try:
         yield
     except (httpx.HTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled) as error:

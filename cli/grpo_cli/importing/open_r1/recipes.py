@@ -2,9 +2,9 @@
 
 import json
 
+from grpo_api.credentials import is_secret_key
 from grpo_api.sft_args import SFTArgs
 from grpo_api.trainer_args import TrainerArgs
-from grpo_cli.importing.credentials import is_secret_key
 from grpo_cli.importing.draft import Draft, Imported
 from grpo_cli.importing.notes import Topic
 from grpo_cli.importing.open_r1 import keys, outputs, training, versions

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from grpo_cli.importing.credentials import is_secret_key
+from grpo_api.credentials import is_secret_key
 from grpo_cli.importing.draft import Draft
 from grpo_cli.importing.hydra import Config, leaves, with_overrides
 from grpo_cli.importing.layers import composed

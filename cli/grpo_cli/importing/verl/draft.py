@@ -9,9 +9,9 @@ from itertools import accumulate
 from typing import Any
 
 from grpo_api.base import Json
+from grpo_api.credentials import is_secret_key
 from grpo_api.errors import InputError
 from grpo_api.overrides import NoSuchPlace, assign
-from grpo_cli.importing.credentials import is_secret_key
 from grpo_cli.importing.draft import Draft, Imported
 from grpo_cli.importing.hydra import Config, leaves, with_overrides
 from grpo_cli.importing.layers import VERL_LAYERS, Layers, composed, overlaid
