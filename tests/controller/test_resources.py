@@ -84,6 +84,15 @@ def test_users_settings_reach_the_pod_and_cannot_hide_it():
         assert {"name": "data", "mountPath": "/data"} in container["volumeMounts"]
 
 
+@pytest.mark.parametrize("is_read_only", [True, False])
+def test_root_file_system_is_read_only_unless_asked_and_home_is_a_volume(is_read_only):
+    own = {} if is_read_only else {"securityContext": {"readOnlyRootFilesystem": False}}
+    spec = pod(workers=own, rollout={"engine": "Sidecar"})
+    for container in (*spec["containers"], *spec["initContainers"]):
+        assert container["securityContext"]["readOnlyRootFilesystem"] is is_read_only
+        assert env(container)["HOME"] in [mount["mountPath"] for mount in container["volumeMounts"]]
+
+
 def test_model_cache_and_read_token_reach_both_containers():
     spec = pod(**GPU_RUN, storage={"modelCacheClaim": "models"}, hub={"readSecretName": "hf"})
     assert {"name": "grpo-cache", "persistentVolumeClaim": {"claimName": "models"}} in spec["volumes"]

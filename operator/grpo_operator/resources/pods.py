@@ -17,12 +17,16 @@ _POD_SECURITY = {
     "fsGroupChangePolicy": "OnRootMismatch",
     "seccompProfile": {"type": "RuntimeDefault"},
 }
-_CONTAINER_SECURITY = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+_CONTAINER_SECURITY = {
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "readOnlyRootFilesystem": True,
+}
 
 Variables = Mapping[str, str | Json]
 """A value, or an EnvVarSource."""
 
-# The user has no passwd entry and no home, and many libraries want both.
+# The user has no passwd entry and no home, and many libraries want both. Their caches follow HOME.
 IDENTITY = {"HOME": "/tmp", "USER": "grpo"}
 
 

@@ -97,7 +97,6 @@ def _deployment(run: Run, settings: Settings) -> Json:
             "failureThreshold": 12,
         },
     )
-    router["securityContext"].setdefault("readOnlyRootFilesystem", True)
     template = pods.template(
         sandbox,
         settings,
