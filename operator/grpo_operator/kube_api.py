@@ -23,6 +23,9 @@ class ApiError(Exception):
         self.status = status
 
 
+REQUEST_ERRORS = (ApiError, aiohttp.ClientError, TimeoutError)
+
+
 class KubeApi:
     def __init__(self, api_client: Any) -> None:
         self._client = api_client

@@ -7,17 +7,14 @@ import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 
-import aiohttp
-
 from grpo_api.base import Json
 from grpo_operator.kinds import Kind
-from grpo_operator.kube_api import ApiError, KubeApi
+from grpo_operator.kube_api import REQUEST_ERRORS, KubeApi
 
 logger = logging.getLogger(__name__)
 
 _KIND = Kind("coordination.k8s.io/v1", "leases")
 _DURATION_SECONDS, _RENEW_WITHIN_SECONDS, _PAUSE_SECONDS = 15, 10, 1
-_TROUBLE = (ApiError, aiohttp.ClientError, TimeoutError)
 
 
 class Lease:
@@ -52,7 +49,7 @@ class Lease:
             try:
                 if await self._write(self._identity):
                     return
-            except _TROUBLE as error:
+            except REQUEST_ERRORS as error:
                 logger.warning("Lease %s: %r", self._name, error)
             await asyncio.sleep(_PAUSE_SECONDS)
 
@@ -70,5 +67,5 @@ class Lease:
         finally:
             task.cancel()
             await asyncio.wait([task])
-            with contextlib.suppress(*_TROUBLE):
+            with contextlib.suppress(*REQUEST_ERRORS):
                 await asyncio.wait_for(self._write(""), 3)

@@ -45,6 +45,9 @@ class LocalCluster:
         self._router_is_ready = False
         self.router_failure: str | None = None
 
+    def _all_pods(self) -> list[LocalPod]:
+        return [pod for group in (*self._pods.values(), self._leaving) for pod in group]
+
     async def get_run(self, key: Key, *, fresh: bool) -> Json | None:
         return self.run
 
@@ -55,7 +58,7 @@ class LocalCluster:
             for obj in self._objects.values()
             if obj["kind"] != "Secret" and naming.label_of(obj, naming.UID_LABEL)
         ]
-        pods = [pod.as_object() for group in (*self._pods.values(), self._leaving) for pod in group]
+        pods = [pod.as_object() for pod in self._all_pods()]
         # The run's folder stands in for every claim.
         claim = {"metadata": {}, "spec": {"accessModes": ["ReadWriteMany"]}, **_BOUND}
         claims = dict.fromkeys(storage.foreign_claims(run).values(), claim)
@@ -107,8 +110,7 @@ class LocalCluster:
 
     async def delete(self, obj: Json, grace_seconds: int | None = None) -> None:
         if grace_seconds is not None:
-            everyone = (pod for group in (self._leaving, *self._pods.values()) for pod in group)
-            for pod in (pod for pod in everyone if pod.name == obj["metadata"]["name"]):
+            for pod in (pod for pod in self._all_pods() if pod.name == obj["metadata"]["name"]):
                 pod.stop(grace_seconds)
         self._objects.pop(_identity(obj), None)
         for pod in self._pods.pop(_identity(obj), ()):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from grpo_api.base import Json
 from grpo_api.contract import Env
+from grpo_operator.local.machine import search_path
 from grpo_operator.resources import pods, storage
 
 # These suit a pod. Here the user's own home, caches and logins serve better.
@@ -61,7 +62,6 @@ def launch(
         if value is not None:
             own[name] = value
     env = {name: value for name, value in shell.items() if name not in _WITHHELD} | own
-    # The programs that were installed beside `grpo` are there even when its environment is not active.
-    env["PATH"] = os.pathsep.join([env.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+    env["PATH"] = search_path(env)
     program, *arguments = (expand(part, own) for part in container["command"])
     return Launch([sys.executable if program == "python" else program, *arguments], env)

@@ -42,6 +42,11 @@ def gpus(shell: Mapping[str, str]) -> list[str]:
     return listed.stdout.split() if listed.returncode == 0 else []
 
 
+def search_path(env: Mapping[str, str]) -> str:
+    """The programs that were installed beside `grpo` are there even when its environment is not active."""
+    return os.pathsep.join([env.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+
+
 def check(spec: RunSpec, shell: Mapping[str, str]) -> None:
     """Refuses a run that this machine cannot hold."""
     needed, found = spec.total_gpus, len(gpus(shell))
@@ -56,17 +61,14 @@ def check(spec: RunSpec, shell: Mapping[str, str]) -> None:
             f"spec.benchmarks: a benchmark needs {most} GPUs, and this machine has {found}. Lower its gpus, "
             "or add --cpu."
         )
-    path = os.pathsep.join([shell.get("PATH", os.defpath), str(Path(sys.executable).parent)])
-    if (
-        isinstance(spec, GRPORunSpec)
-        and spec.engine != "Transformers"
-        and shutil.which("vllm", path=path) is None
-    ):
+    if shutil.which("vllm", path=search_path(shell)):
+        return
+    if isinstance(spec, GRPORunSpec) and spec.engine != "Transformers":
         raise InputError(
             f"spec.rollout.engine: {spec.engine} needs vLLM, which is not installed. Install the `gpu` "
             "extra, or add --set rollout.engine=Transformers."
         )
-    if isinstance(spec, RetrieverRunSpec) and spec.serves_reader and shutil.which("vllm", path=path) is None:
+    if isinstance(spec, RetrieverRunSpec) and spec.serves_reader:
         raise InputError(
             "spec.reader: with no url it needs vLLM, which is not installed. Install the `gpu` extra, or add "
             "--set reader.url=ADDRESS."

@@ -26,7 +26,7 @@ from grpo_operator.reconcile import Reconciler
 from grpo_operator.settings import Settings
 from grpo_operator.status import Event, changed, with_condition, without_eta
 
-_PASS_SECONDS = 0.25
+PASS_SECONDS = 0.25
 
 
 def _stopped(run: Run, status: Status, cause: Cause) -> Status:
@@ -154,4 +154,4 @@ async def _drive(
                 f"spec.sandbox: the router cannot start on this machine: {cluster.router_failure}"
             )
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(stop.wait(), _PASS_SECONDS)
+            await asyncio.wait_for(stop.wait(), PASS_SECONDS)

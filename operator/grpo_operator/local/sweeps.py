@@ -2,25 +2,24 @@
 
 import asyncio
 import contextlib
-import json
 from collections.abc import Callable
 from dataclasses import replace
 
 from grpo_api.base import Document, Json
 from grpo_api.errors import InputError
 from grpo_api.kinds import SWEEP
+from grpo_api.run import differing_fields
 from grpo_api.status import Status
 from grpo_api.sweep import GRPOSweep, SweepStatus
 from grpo_api.validation import parse_run
 from grpo_api.variants import members_of
 from grpo_operator.cluster import Key
 from grpo_operator.local import folders, machine
-from grpo_operator.local.runner import Place, run_here
+from grpo_operator.local.runner import PASS_SECONDS, Place, run_here
 from grpo_operator.status import Event
 from grpo_operator.sweeps.plan import HALTED
 from grpo_operator.sweeps.reconcile import SweepReconciler
 
-_PASS_SECONDS = 0.25
 _OVER = ("Succeeded", "Halted")
 
 
@@ -90,8 +89,7 @@ def _admit(sweep: GRPOSweep, place: Place) -> GRPOSweep:
     old, status = folders.earlier(place.run_dir, sweep), SweepStatus()
     assert old is None or isinstance(old, GRPOSweep)
     if old and old.status:
-        before, after = (json.loads(each.spec.model_dump_json()) for each in (old, sweep))
-        changed = [f"spec.{field}" for field in sweep.spec.fixed_fields if before[field] != after[field]]
+        changed = differing_fields(old.spec, sweep.spec, sweep.spec.fixed_fields)  # type: ignore[arg-type]
         if changed and any(place.run_dir.glob("*/checkpoints/step-*")):
             raise InputError(
                 f"{place.run_dir}: {', '.join(changed)} cannot change once a run has saved; change it back, "
@@ -133,7 +131,7 @@ async def sweep_here(
             if not runs.is_busy and (is_stopping or status.is_final):
                 return status
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), _PASS_SECONDS)
+                await asyncio.wait_for(stop.wait(), PASS_SECONDS)
                 stop.clear()
                 runs.stop.set()
                 is_stopping = True
