@@ -13,7 +13,7 @@ from grpo_operator.endings import Cost, Ended
 from grpo_operator.observed import Observed
 from grpo_operator.pod_state import Cause
 from grpo_operator.resources import trainer
-from grpo_operator.resources.scheduling import is_suspended
+from grpo_operator.resources.scheduling import is_suspended, queued
 from grpo_operator.resources.workloads import WORKLOADS
 
 # torchrun gives the other ranks of a pod 30 s to end.
@@ -100,9 +100,7 @@ def judge(run: Run, attempt: Attempt, observed: Observed, now: datetime) -> Verd
     workload, pods = observed.find(attempt.kind, attempt.name), pods_of(attempt, observed)
     what, nodes = f"{attempt.kind} {attempt.name}", run.spec.workers.nodes
     is_up = sum(pod_state.has_started(pod, trainer.CONTAINER) for pod in pods) >= nodes
-    is_outdated = workload and naming.annotation_of(workload, naming.GENERATION_ANNOTATION) != str(
-        run.metadata.generation
-    )
+    is_outdated = workload and not naming.is_current(run, workload)
     changed = Ended(Cause("SpecChanged", "The spec changed before the pods had started."), Cost.FREE)
     # Until the status has a start time, any field may have changed.
     if is_outdated and not (run.status and run.status.start_time):
@@ -114,12 +112,10 @@ def judge(run: Run, attempt: Attempt, observed: Observed, now: datetime) -> Verd
     if workload is None or naming.is_deleting(workload):
         return Ended(Cause("WorkloadDeleted", f"{what} was deleted."), Cost.FREE)
     if is_suspended(workload):
-        if pods or attempt.start_time:
+        # One that was never up stays: a new one would escape Kueue's backoff, and its limit on requeuing.
+        if attempt.start_time or pod_state.finishing_condition(workload):
             return Ended(Cause("Preempted", f"The queue has suspended {what}."), Cost.FREE)
-        queue = run.spec.scheduling.queue_name or "its queue"
-        return (
-            changed if is_outdated else Starting(Cause("Queued", f"{what} waits for admission to {queue}."))
-        )
+        return changed if is_outdated else Starting(queued(workload))
     gone = Ended(Cause("PodDeleted", f"A pod of {what} is gone."), Cost.FREE)
     if found := _endings(run, attempt, pods):
         first = endings.first_cause(found)

@@ -22,6 +22,14 @@ class Key:
 class Rejected(Exception):
     """An object was refused for what it says, so that sending it again will not help soon."""
 
+    reason = "Rejected"
+
+
+class WebhookUnavailable(Rejected):
+    """An admission webhook did not answer, which is no fault of the object."""
+
+    reason = "WebhookUnavailable"
+
 
 class Outdated(Exception):
     """The run changed during the pass."""

@@ -78,10 +78,6 @@ class Draft:
             self.wake_after(max((time - self.now).total_seconds(), 1.0))
         return time <= self.now
 
-    def is_current(self, obj: Json) -> bool:
-        """Whether it was built from the spec as it is now."""
-        return naming.annotation_of(obj, naming.GENERATION_ANNOTATION) == str(self.run.metadata.generation)
-
     def missing(self, objects: Iterable[Json]) -> list[Json]:
         return [obj for obj in objects if not self.observed.find(obj["kind"], obj["metadata"]["name"])]
 

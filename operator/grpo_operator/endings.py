@@ -13,6 +13,7 @@ from grpo_api.reports import Result
 from grpo_operator import pod_state
 from grpo_operator.pod_state import Cause
 from grpo_operator.resources import vllm
+from grpo_operator.resources.scheduling import is_suspended
 
 _LOG_TAIL_CHARS = 1500
 _NO_GPU_MEMORY = re.compile("CUDA out of memory|No available memory for the cache|available KV cache memory")
@@ -141,6 +142,8 @@ def of_job(job: Json, pod: Json | None, container: str, memory_field: str) -> Re
     # Its controller then deletes the pod, which must not pass for an eviction.
     if ending and ending.get("reason") == "DeadlineExceeded":
         return Ended(Cause("TimedOut", f"Job {name} took too long."), Cost.RETRY)
+    if is_suspended(job) and not ending:  # its queue will start it again
+        return None
     if pod and (found := of_pod(pod, container, memory_field, is_ranked=False)):
         return first_cause(found)
     if pod and pod_state.is_over(pod):

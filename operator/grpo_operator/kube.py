@@ -8,16 +8,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
-import aiohttp
-
 from grpo_api.base import Document, Json
 from grpo_api.kinds import RESOURCES
 from grpo_api.run import RUNS, Run
 from grpo_api.sweep import GRPOSweep
 from grpo_operator import naming, origin
-from grpo_operator.cluster import Key, Outdated, Rejected
+from grpo_operator.cluster import Key, Outdated, Rejected, WebhookUnavailable
 from grpo_operator.kinds import KINDS, OBSERVED_KINDS
-from grpo_operator.kube_api import ApiError, KubeApi
+from grpo_operator.kube_api import REQUEST_ERRORS, ApiError, KubeApi
 from grpo_operator.observed import Observed
 from grpo_operator.resources import storage
 from grpo_operator.resources.scheduling import is_suspended
@@ -53,9 +51,12 @@ def _explaining_refusal(obj: Json) -> Iterator[None]:
     try:
         yield
     except ApiError as error:
+        message = f"Kubernetes refuses {obj['kind']} {obj['metadata']['name']}: {error}"
+        if error.status == 500 and "failed calling webhook" in str(error):
+            raise WebhookUnavailable(message) from None
         # Server-side apply reports an unknown field as 500.
         if error.status in (400, 403, 413, 422) or "failed to create typed patch" in str(error):
-            raise Rejected(f"Kubernetes refuses {obj['kind']} {obj['metadata']['name']}: {error}") from None
+            raise Rejected(message) from None
         raise
 
 
@@ -242,6 +243,6 @@ class KubeCluster:
         }
         try:
             await self._api.call("POST", KINDS["Event"].path(metadata["namespace"]), body=body)
-        except (ApiError, aiohttp.ClientError, TimeoutError) as error:
+        except REQUEST_ERRORS as error:
             # The status already says the same, so a lost Event is not worth another pass.
             logger.warning("No Event %s for %s: %s", event.reason, metadata["name"], error)

@@ -77,6 +77,11 @@ def stamped(run: Run, obj: Json) -> Json:
     return annotated(obj, GENERATION_ANNOTATION, str(run.metadata.generation))
 
 
+def is_current(run: Run, obj: Json) -> bool:
+    """Whether it was built from the spec as it is now."""
+    return annotation_of(obj, GENERATION_ANNOTATION) == str(run.metadata.generation)
+
+
 def is_owned_by(obj: Json, owner: Json) -> bool:
     return any(ref["uid"] == owner["metadata"]["uid"] for ref in obj["metadata"].get("ownerReferences", ()))
 

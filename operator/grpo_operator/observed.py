@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from grpo_api.base import Json
 from grpo_api.reports import ProgressReport
 from grpo_operator.naming import COMPONENT_LABEL, Component, is_owned_by, label_of
+from grpo_operator.pod_state import Cause
 
 
 @dataclass(frozen=True)
@@ -18,9 +19,9 @@ class Observed:
     report: ProgressReport | None = None
     source: Json | None = None
     """The run that spec.model.fromRun names, until its export has been chosen."""
-    rejection: str | None = None
+    rejection: Cause | None = None
     """Why the API server has just refused one of the children."""
-    refused_jobs: Mapping[str, str] = field(default_factory=dict)
+    refused_jobs: Mapping[str, Cause] = field(default_factory=dict)
     """The same for side Jobs, by name."""
     newer_report: str | None = None
     """The refusal of a report whose format is newer than this operator."""

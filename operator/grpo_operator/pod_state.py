@@ -60,6 +60,8 @@ def obstacle(pod: Json) -> Cause | None:
     """What keeps a pod from starting, other than the time that it takes."""
     name = pod["metadata"]["name"]
     if unplaced := condition(pod, "PodScheduled", "False"):
+        if unplaced.get("reason") == "SchedulingGated":
+            return Cause("Queued", f"Pod {name} waits at a scheduling gate, such as Kueue's.")
         return Cause(
             "Unschedulable", f"Pod {name} has no node: {unplaced.get('message', unplaced.get('reason'))}"
         )

@@ -13,7 +13,7 @@ from grpo_operator.endings import Cost, Ended
 from grpo_operator.pod_state import Cause
 from grpo_operator.resources import jobs, storage
 from grpo_operator.resources.preflight import Part, job_objects
-from grpo_operator.resources.scheduling import is_suspended
+from grpo_operator.resources.scheduling import is_suspended, queued
 
 _MAX_BACKOFF_SECONDS = 600
 _UNCHECKED = {"suspend", "active_deadline_seconds", "ttl_seconds_after_finished"}
@@ -77,7 +77,7 @@ def _follow(draft: Draft, state: Inspection, part: Part, job: Json) -> Cause | N
         outcome = Ended(Cause("TimedOut", "It took longer than spec.preflight.timeoutSeconds."), Cost.RETRY)
     if outcome is None:
         if is_suspended(job):
-            return Cause("Queued", f"Job {job['metadata']['name']}, the preflight, waits for its queue.")
+            return queued(job)
         return (pod and pod_state.obstacle(pod)) or _CHECKING
     if isinstance(outcome, Result) and outcome.checks is not None:
         found = [*state.checks, *(check for check in outcome.checks if check.level != "Passed")]

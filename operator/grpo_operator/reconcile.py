@@ -20,6 +20,7 @@ from grpo_operator import attempts
 from grpo_operator.cluster import REJECTED_RETRY_SECONDS, Cluster, Key, Rejected
 from grpo_operator.draft import Plan
 from grpo_operator.plan import plan
+from grpo_operator.pod_state import Cause
 from grpo_operator.polling import fetch_report
 from grpo_operator.resources import sandbox
 from grpo_operator.settings import Settings
@@ -48,12 +49,12 @@ def _is_harmless(old: Status, planned: Plan) -> bool:
     return not (has_ended or is_retried or planned.delete or planned.kill or planned.needs_token)
 
 
-async def _refusal(work: Awaitable[None]) -> str | None:
+async def _refusal(work: Awaitable[None]) -> Cause | None:
     try:
         await work
     except Rejected as error:
         logger.warning("%s", error)
-        return str(error)
+        return Cause(error.reason, str(error))
     return None
 
 

@@ -7,11 +7,12 @@ from grpo_api.base import Json
 from grpo_api.reports import Result
 from grpo_api.status import MAX_RETRIES, Retry, Status
 from grpo_operator import endings, ledger, naming, pod_state, readiness, tasks, training
+from grpo_operator.cluster import WebhookUnavailable
 from grpo_operator.draft import Draft
 from grpo_operator.endings import Cost, Ended
 from grpo_operator.pod_state import Cause
 from grpo_operator.resources import jobs
-from grpo_operator.resources.scheduling import is_suspended
+from grpo_operator.resources.scheduling import is_suspended, queued
 from grpo_operator.status import changed
 from grpo_operator.tasks import Lane, Task
 
@@ -93,7 +94,7 @@ class _SideJobs:
             None if is_started else self._obstructed(job, pod, task)
         )
         if outcome is None:
-            if self._must_yield(task.lane) or not (is_started or draft.is_current(job)):
+            if self._must_yield(task.lane) or not (is_started or naming.is_current(draft.run, job)):
                 draft.delete([job])
             return
         before = draft.status
@@ -111,12 +112,13 @@ class _SideJobs:
     def _obstructed(self, job: Json, pod: Json | None, task: Task) -> Ended | None:
         """Notes why a Job has not started. Once training is over, it cannot wait for ever."""
         draft, created = self._draft, _admission_time(job)
-        if is_suspended(job):  # time in a queue is not held against it
-            return None
-        cause = pod_state.obstacle(pod) if pod else None
+        # The condition stands from admission until the Job's controller has set the start time.
+        is_queued = is_suspended(job) or pod_state.condition(job, "Suspended")
+        cause = queued(job) if is_queued else pod_state.obstacle(pod) if pod else None
         if cause:
             self._obstacles[task] = cause
-        if (ended := draft.status.training_end_time) is None:
+        ended = draft.status.training_end_time
+        if ended is None or (cause and cause.reason == "Queued"):  # time in a queue is not held against it
             return None
         seconds = {
             "publish": max(self._spec.hub.retry_seconds, _TIDY_START_SECONDS * (cause is None)),
@@ -132,7 +134,8 @@ class _SideJobs:
         if task not in tasks.due(draft.status, self._spec):
             return
         failures = (last.failures if last else 0) + counts
-        is_last = ended.cost is Cost.FATAL or (counts and failures > self._spec.restarts.limit)
+        is_limited = counts and ended.cause.reason != WebhookUnavailable.reason
+        is_last = ended.cost is Cost.FATAL or (is_limited and failures > self._spec.restarts.limit)
         if is_last and (status := tasks.abandoned(draft.status, task, ended.cause, self._spec)):
             draft.plan.status = _without_retry(status, task)
             return
@@ -179,7 +182,7 @@ class _SideJobs:
             name = jobs.name(draft.run, task, _tries(status, task))
             left = draft.observed.find("ConfigMap", name)
             if refusal := draft.observed.refused_jobs.get(name):
-                self._note_failure(task, Ended(Cause("Rejected", refusal), Cost.RETRY))
+                self._note_failure(task, Ended(refusal, Cost.RETRY))
             elif left is None:  # otherwise it may hold an older order, and goes first
                 self._names.add(name)
                 draft.plan.jobs.append(

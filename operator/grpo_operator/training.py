@@ -49,9 +49,7 @@ def _wait(draft: Draft, cause: Cause) -> None:
     if draft.spec.suspend:
         draft.enter("Suspended", _SUSPENDED)
         return
-    if draft.observed.rejection:
-        cause = Cause("Rejected", draft.observed.rejection)
-    draft.enter("Restarting" if draft.status.start_time else "Pending", cause)
+    draft.enter("Restarting" if draft.status.start_time else "Pending", draft.observed.rejection or cause)
 
 
 def _follow(draft: Draft, attempt: Attempt) -> None:
@@ -131,7 +129,9 @@ def _start_next(draft: Draft, number: int, blocker: Cause | None) -> None:
     observed, last = draft.observed, draft.status.last_interruption
     # A ConfigMap of this attempt is left over if its workload was refused and the spec then mended.
     stale = [
-        obj for obj in observed.of("trainer") if naming.attempt_of(obj) < number or not draft.is_current(obj)
+        obj
+        for obj in observed.of("trainer")
+        if naming.attempt_of(obj) < number or not naming.is_current(draft.run, obj)
     ]
     draft.delete(stale)
     is_saving = _clear_pods(draft, last.reason if last else "")

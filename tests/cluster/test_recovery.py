@@ -126,6 +126,38 @@ def test_queued_run_is_admitted_sent_back_and_deleted_after_its_time_to_live(tea
     assert (team.run_dir(status) / "exports/step-000000004").is_dir()
 
 
+def test_job_that_is_sent_back_before_its_pod_has_started_is_the_one_admitted_again(team):
+    absent = {"image": "localhost/absent:dev", "imagePullPolicy": "Never"}
+    team.apply(team.manifest(scheduling={"queueName": "team"}, workers=absent))
+    name = team.until_reason("Queued")["attempt"]["name"]
+    for is_suspended, reason in ((False, "ImagePullFailed"), (True, "Queued"), (False, "ImagePullFailed")):
+        eventually(lambda: bool(team.get("pods")) == is_suspended)  # noqa: B023
+        team.kubectl("patch", f"job/{name}", "-p", json.dumps({"spec": {"suspend": is_suspended}}))
+        status = team.until_reason(reason)
+    assert (status["attempt"]["name"], "lastInterruption" in status) == (name, False)
+
+
+def test_admission_webhook_that_is_down_shows_in_the_status(team):
+    webhook = {
+        "name": "absent.example.com",
+        "clientConfig": {"service": {"namespace": team.name, "name": "absent"}},
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": team.name}},
+        "rules": [
+            {"apiGroups": ["batch"], "apiVersions": ["v1"], "resources": ["jobs"], "operations": ["*"]}
+        ],
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+    }
+    kind = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "MutatingWebhookConfiguration"}
+    team.apply(kind | {"metadata": {"name": team.name}, "webhooks": [webhook]})
+    probe = ("create", "job", "probe", "--image=absent", "--dry-run=server")
+    eventually(lambda: team.kubectl(*probe, check=False).returncode)
+    team.apply(team.manifest(scheduling={"queueName": "team"}))
+    assert "absent.example.com" in condition(team.until_reason("WebhookUnavailable"), "Running")["message"]
+    kubectl("delete", "mutatingwebhookconfiguration", team.name)
+    team.until_reason("Queued")
+
+
 def test_other_replica_takes_over_and_a_malformed_run_blocks_nobody(team):
     held = {"storage": {"existingClaim": "absent"}}
     # No schema can see that this is not a regular expression.
