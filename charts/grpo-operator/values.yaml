@@ -13,7 +13,8 @@ images:
   trainerCpu: ""
   sandbox: ""
 
-# Names of Secrets, for the operator's pod and every run's. Each must exist in each of those namespaces.
+# As in a pod, such as [{name: registry}], for the operator's pod and every run's.
+# Each must exist in each of those namespaces.
 imagePullSecrets: []
 
 # The namespaces whose runs are served. The operator gets rights in these alone. Empty: the whole cluster.

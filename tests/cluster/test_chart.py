@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+import yaml
 
 from cluster import gate
 from cluster.harness import CHART, SYSTEM, call, install, kubectl, leader
@@ -48,6 +49,14 @@ def test_operator_can_read_no_secret_and_make_no_pod():
 
 def test_schema_refuses_a_mistyped_value():
     assert "namespace" in call("helm", "template", CHART, "--set", "namespace=a", check=False).stderr
+
+
+def test_pull_secrets_are_written_as_in_a_pod_and_reach_the_runs():
+    secrets = "--set=imagePullSecrets[0].name=a,imagePullSecrets[1].name=b"
+    rendered = call("helm", "template", CHART, secrets, "--show-only=templates/deployment.yaml").stdout
+    pod = yaml.safe_load(rendered)["spec"]["template"]["spec"]
+    assert pod["imagePullSecrets"] == [{"name": "a"}, {"name": "b"}]
+    assert {"name": "GRPO_IMAGE_PULL_SECRETS", "value": "a,b"} in pod["containers"][0]["env"]
 
 
 @pytest.mark.acceptance

@@ -16,13 +16,7 @@ spec:
       serviceAccountName: {{ include "grpo.name" . }}
       enableServiceLinks: false
       securityContext: {{- toYaml .Values.podSecurityContext | nindent 8 }}
-      {{- with .Values.imagePullSecrets }}
-      imagePullSecrets:
-        {{- range . }}
-        - name: {{ . | quote }}
-        {{- end }}
-      {{- end }}
-      {{- range $key := list "nodeSelector" "affinity" "tolerations" "priorityClassName" }}
+      {{- range $key := list "imagePullSecrets" "nodeSelector" "affinity" "tolerations" "priorityClassName" }}
       {{- with get $.Values $key }}
       {{ $key }}: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -54,7 +48,7 @@ spec:
             - name: GRPO_SANDBOX_IMAGE
               value: {{ include "grpo.image" (list . "sandbox" "grpo-sandbox") }}
             - name: GRPO_IMAGE_PULL_SECRETS
-              value: {{ join "," .Values.imagePullSecrets | quote }}
+              value: "{{ range $index, $secret := .Values.imagePullSecrets }}{{ if $index }},{{ end }}{{ $secret.name }}{{ end }}"
             - name: GRPO_NAMESPACES
               value: {{ join "," .Values.namespaces | quote }}
             - name: GRPO_POLL_SECONDS
