@@ -71,7 +71,7 @@ async def operate(settings: Settings) -> None:
             # Only the leader exports the runs, so that no series is there twice.
             prometheus_client.REGISTRY.register(metrics.RunCollector(cluster.runs))
             metrics.LEADER.set(1)
-            metrics.QUEUED.set_function(queue.length)
+            metrics.PENDING.set_function(queue.length)
             await queue.run(_WORKERS)
 
         prometheus_client.start_http_server(_METRICS_PORT)

@@ -14,9 +14,11 @@ from grpo_api.findings import FindingReason
 from grpo_api.status import Phase, Progress, Status
 
 LEADER = Gauge("grpo_operator_leader", "1 in the replica that holds the Lease.")
-RECONCILES = Counter("grpo_operator_reconciles", "Passes over a run, by how they ended.", ["result"])
+RECONCILES = Counter(
+    "grpo_operator_reconciles", "Passes over a run or a sweep, by how they ended.", ["result"]
+)
 RECONCILE_SECONDS = Histogram("grpo_operator_reconcile_seconds", "Duration of a pass.")
-QUEUED = Gauge("grpo_operator_queued_runs", "Runs that wait for a pass, or are in one.")
+PENDING = Gauge("grpo_operator_pending_reconciles", "Runs and sweeps that wait for a pass, or are in one.")
 for _result in ("ok", "conflict", "error"):
     RECONCILES.labels(_result)
 
@@ -24,7 +26,7 @@ for _result in ("ok", "conflict", "error"):
 FAMILIES = {
     "phase": ("phase", "1 for the run's phase."),
     "step": (None, "Optimiser steps done."),
-    "planned_steps": (None, "Steps in all."),
+    "total_steps": (None, "Steps in all."),
     "last_progress_timestamp_seconds": (None, "When any rank last did work."),
     "stalled": (None, "1 from a stall until training moves again."),
     "activity_seconds": ("activity", "Rank 0's time in each activity, over the steps that were not lost."),
@@ -59,7 +61,7 @@ def goodput(status: Status, now: datetime) -> float | None:
 
 def _of_progress(progress: Progress, *, is_running: bool) -> Iterator[Sample]:
     yield "step", None, progress.step
-    yield "planned_steps", None, progress.total_steps
+    yield "total_steps", None, progress.total_steps
     yield "reward", None, progress.reward
     yield "tokens_per_second", None, progress.tokens_per_second if is_running else 0
     yield "waiting_for_grader", None, progress.waiting is not None

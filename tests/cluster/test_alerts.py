@@ -18,11 +18,11 @@ from support.local import condition, eventually
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("operator")]
 
 RULES = CHART / "files/alerts.yaml"
-RUN = 'namespace="team",run="a"'
 
 
 def of_run(metric, values, **labels):
-    selector = ",".join([RUN, *(f'{name}="{value}"' for name, value in labels.items())])
+    labels = {"namespace": "team", "kind": "GRPORun", "run": "a"} | labels
+    selector = ",".join(f'{name}="{value}"' for name, value in labels.items())
     return {f"grpo_run_{metric}{{{selector}}}": values}
 
 
@@ -53,6 +53,13 @@ CASES = [
     (
         "GRPORunNotLearning",
         of_run("finding", "1x60", reason="TooEarly") | of_run("phase", "1x60", phase="Running"),
+        [],
+        [50],
+    ),
+    (
+        "GRPORunNotLearning",
+        of_run("finding", "1x60", reason="NotImproving", kind="SFTRun")
+        | of_run("phase", "1x60", phase="Running"),
         [],
         [50],
     ),

@@ -3,52 +3,52 @@ groups:
   - name: grpo-operator
     rules:
       - alert: GRPORunStalled
-        expr: max by (namespace, run) (grpo_run_stalled) == 1
+        expr: max by (namespace, kind, run) (grpo_run_stalled) == 1
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.namespace }}/{{ $labels.run }} has stopped doing work."
+          summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} has stopped doing work."
           runbook: docs/monitoring.md#grporunstalled
       - alert: GRPORunRestartingOften
-        expr: delta((max by (namespace, run) (grpo_run_restarts_total))[1h:1m]) > 2.5
+        expr: delta((max by (namespace, kind, run) (grpo_run_restarts_total))[1h:1m]) > 2.5
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.namespace }}/{{ $labels.run }} has restarted 3 times or more in an hour."
+          summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} has restarted 3 times or more in an hour."
           runbook: docs/monitoring.md#grporunrestartingoften
       - alert: GRPORunFailed
-        expr: max by (namespace, run) (grpo_run_phase{phase="Failed"}) == 1
+        expr: max by (namespace, kind, run) (grpo_run_phase{phase="Failed"}) == 1
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.namespace }}/{{ $labels.run }} has failed."
+          summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} has failed."
           runbook: docs/monitoring.md#grporunfailed
       - alert: GRPORunDiverged
-        expr: max by (namespace, run) (grpo_run_finding{reason="Diverged"}) == 1
+        expr: max by (namespace, kind, run) (grpo_run_finding{reason="Diverged"}) == 1
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.namespace }}/{{ $labels.run }} has diverged."
+          summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} has diverged."
           runbook: docs/monitoring.md#grporundiverged
       - alert: GRPORunNotLearning
         expr: >-
-          max by (namespace, run, reason)
+          max by (namespace, kind, run, reason)
           (grpo_run_finding{reason=~"Diverged|Collapsed|NoSignal|NotImproving|RewardHacking"}) == 1
-          and on (namespace, run) grpo_run_phase{phase="Running"} == 1
+          and on (namespace, kind, run) grpo_run_phase{phase="Running"} == 1
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.namespace }}/{{ $labels.run }} is not learning: {{ $labels.reason }}."
+          summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} is not learning: {{ $labels.reason }}."
           runbook: docs/monitoring.md#grporunnotlearning
       - alert: GRPOSandboxErrors
-        expr: max by (namespace, run) (grpo_run_waiting_for_grader + grpo_run_grading_outages) > 0
+        expr: max by (namespace, kind, run) (grpo_run_waiting_for_grader + grpo_run_grading_outages) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "The sandbox of {{ $labels.namespace }}/{{ $labels.run }} fails to grade programs."
+          summary: "The sandbox of {{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} fails to grade programs."
           runbook: docs/monitoring.md#grposandboxerrors
       - alert: GRPOUploadsFailing
-        expr: max by (namespace, run) (grpo_run_upload_failing) == 1
+        expr: max by (namespace, kind, run) (grpo_run_upload_failing) == 1
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.namespace }}/{{ $labels.run }} cannot publish, and its exports pile up."
+          summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} cannot publish, and its exports pile up."
           runbook: docs/monitoring.md#grpouploadsfailing
       - alert: GRPOOperatorAbsent
         expr: absent(grpo_operator_leader == 1)
