@@ -1,11 +1,17 @@
+import asyncio
+
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from controller.world import NOON
+from grpo_api.errors import InputError
 from grpo_api.sweep import GRPOSweep
 from grpo_api.validation import parse
 from grpo_api.variants import members_of
+from grpo_operator.local.folders import save_run
+from grpo_operator.local.runner import Place
+from grpo_operator.local.sweeps import sweep_here
 from grpo_operator.sweeps.plan import plan
 from support.runs import manifest, merged, sweep_manifest
 
@@ -144,3 +150,13 @@ def test_run_that_is_halted_as_it_ends_gets_its_last_benchmarks():
     board.runs[2]["status"]["phase"] = "Finishing"
     board.step()
     assert not board.runs[2]["spec"]["suspend"]
+
+
+def test_local_sweep_that_has_saved_refuses_another_grid(tmp_path):
+    old, new = Board(2), parse(GRPOSweep, Board(3).document, "")
+    old.step()
+    save_run(tmp_path, old.document)
+    (tmp_path / "tune-1/checkpoints/step-000000001").mkdir(parents=True)
+    place = Place(tmp_path, tmp_path, tmp_path, {"CUDA_VISIBLE_DEVICES": ""}, ())
+    with pytest.raises(InputError, match=r": spec\.grid cannot change"):
+        asyncio.run(sweep_here(new, place, asyncio.Event(), on_status=print, on_event=print))
