@@ -24,6 +24,9 @@ RUN pip install --no-cache-dir -c /src/constraints.txt wheel==0.48.0 \
 COPY . /src
 RUN pip install --no-cache-dir --no-deps /src
 
+# Otherwise NCCL logs none of its warnings. Set here, it yields to a run's `env` and `envFrom`.
+ENV NCCL_DEBUG=WARN
+
 # Relative paths in a spec start here, so the examples find their data.
 WORKDIR /src/examples
 USER 65532:65532
