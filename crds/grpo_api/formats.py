@@ -29,7 +29,7 @@ class Format:
                 document = json.loads(document)
         if not isinstance(document, dict):
             return
-        found = document.get("formatVersion", document.get("format_version"))
+        found = document.get("formatVersion")
         if isinstance(found, int) and found > self.version:
             raise NewerFormat(
                 f"{where}: this {self.name} has format {found!r:.20}, and this release reads {self.version}. "

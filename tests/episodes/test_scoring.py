@@ -124,7 +124,7 @@ def test_eval_says_what_is_wrong(arguments, words, player):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (gzip.compress(b'{"format_version": 2}\n', mtime=0), "format 2, and this release reads 1"),
+        (gzip.compress(b'{"formatVersion": 2}\n', mtime=0), "format 2, and this release reads 1"),
         (gzip.compress(b'\n{"task": "x"}\n', mtime=0), "line 2: it is no episode"),
         (gzip.compress(b"{}" * 100, mtime=0)[:-12], "ended before"),
         (None, "no traces in it"),

@@ -34,6 +34,7 @@ from grpo_trainer.model_files import fetch_description
 from grpo_trainer.publishing.publisher import publish
 from grpo_trainer.publishing.revisions import STAMP
 from grpo_trainer.resuming import foreign_checkpoint
+from grpo_trainer.retriever import job as retriever_job
 from grpo_trainer.run_folder import RunFolder
 from support.hub_standin import WRITE_TOKEN, Commit, Repo, running_hub
 from support.runs import make_run, make_spec
@@ -52,8 +53,8 @@ ADVICE = r"has format 99, and this release reads \d+\. Upgrade grpo-operator"
 
 
 def make_newer(file):
-    assert re.search(rb"format_?[vV]ersion", (gzip.open if file == TRACE else open)(file, "rb").read())
-    file.write_bytes(gzip.compress(b'{"format_version": 99}\n') if file == TRACE else NEWER.encode())
+    assert b'"formatVersion"' in (gzip.open if file == TRACE else open)(file, "rb").read()
+    file.write_bytes(gzip.compress(NEWER.encode()) if file == TRACE else NEWER.encode())
 
 
 def contents(root):
@@ -131,6 +132,18 @@ def test_newer_file_is_refused_and_nothing_changes(samples, file, read):
     failure = describe(caught.value, 0)
     assert (failure.reason, failure.is_retryable, contents(samples)) == ("NewerFormat", False, before)
     assert str(file.parent) in failure.message
+
+
+@pytest.mark.parametrize("name", formats.BENCHMARK_RESULTS.files)
+def test_retriever_reuses_no_picks_of_a_newer_benchmark(samples, name):
+    spec, sibling = load_run(folder := Path("retriever")).spec, folder / "benchmarks/fact_f1/step-000000002"
+    other = spec.benchmarks[0].model_copy(update={"name": "fact_em"})
+    spec = spec.model_copy(update={"benchmarks": [*spec.benchmarks, other]})
+    make_newer(sibling / name)
+    before = contents(samples)
+    with pytest.raises(NewerFormat, match=f"{sibling / name}.*{ADVICE}"):
+        retriever_job.score_step(spec, folder, label="fact_em", step=2, on_gpu=False)
+    assert contents(samples) == before
 
 
 def test_what_a_save_writes_states_its_version(tmp_path):

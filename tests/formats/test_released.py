@@ -12,6 +12,7 @@ import torch
 import yaml
 
 from api.schema_walk import all_fields
+from formats.field_list import default_of, parsed
 from grpo_api import VERSION
 from grpo_api.kinds import RESOURCES, SWEEP
 from grpo_api.reports import ProgressReport, Result
@@ -30,7 +31,7 @@ from grpo_trainer.episodes import traces
 from grpo_trainer.publishing.revisions import STAMP, Stamp
 from grpo_trainer.retriever import job as retriever_job
 from grpo_trainer.retriever import train as retriever_train
-from support.local import metrics_of
+from support.local import distance, grpo, metrics_of, weights_of, write_manifest
 from trainer.in_process import run_here
 
 HERE = Path(__file__).parent
@@ -53,12 +54,13 @@ def test_this_release_has_samples():
     assert (HERE / VERSION / "objects.yaml").exists(), "write them as write_samples.py says"
 
 
-def test_no_field_is_gone_or_has_another_type_or_fewer_choices(samples):
+def test_no_field_is_gone_or_has_another_type_or_default_or_fewer_choices(samples):
     today = {(kind, path): node for kind in RESOURCES for path, node in all_fields(kind)}
-    for kind, path, type_, *choices in map(str.split, Path("fields.txt").read_text().splitlines()):
+    for kind, path, type_, choices, default in map(parsed, Path("fields.txt").read_text().splitlines()):
         node = today[kind, path]
         assert node.get("type", "any") == type_, path
         assert set(choices) <= set(node.get("enum", choices)), path
+        assert default_of(node) == default, path
 
 
 def test_objects_of_every_kind_lose_nothing_and_can_be_planned(samples):
@@ -91,15 +93,39 @@ def optimiser_steps(state):
     return {int(state["step"])} if "exp_avg" in state else set().union(*map(optimiser_steps, state.values()))
 
 
-@pytest.mark.parametrize(("name", "trainer"), [("grpo", train), ("retriever", retriever_train)])
-def test_checkpoint_resumes_with_its_optimiser(samples, name, trainer):
-    before = metrics_of(folder := Path(name))
-    run_here(trainer.train, folder, load_run(folder).to_json(), 2)
+def assert_resumed(folder, metrics_before):
     rows = metrics_of(folder)
-    assert (rows[:2], [row["attempt"] for row in rows]) == (before[:2], [1, 1, 2, 2])
-    states = (torch.load(file, weights_only=False) for file in folder.glob("checkpoints/step-*4/*.pt"))
+    assert (rows[:2], [row["attempt"] for row in rows]) == (metrics_before[:2], [1, 1, 2, 2])
+    states = (torch.load(file, weights_only=False) for file in folder.glob("checkpoints/step-*4/**/*.pt"))
     assert set().union(*map(optimiser_steps, states)) == {4}
     assert stored(folder / "exported.json") == [2, 4]
+
+
+def assert_weights_went_on_from_step_2(folder):
+    """The rate falls, so the last two steps go less far than the first two."""
+    saved, last = (weights_of(folder / f"exports/step-00000000{step}") for step in (2, 4))
+    assert 0 < distance(last, saved) < distance(last, weights_of("model"))
+
+
+@pytest.mark.parametrize("name", ["grpo", "sft", "lora", "retriever"])
+def test_checkpoint_resumes_with_its_optimiser(samples, name):
+    before, trainer = metrics_of(folder := Path(name)), retriever_train if name == "retriever" else train
+    run_here(trainer.train, folder, load_run(folder).to_json(), 2)
+    assert_resumed(folder, before)
+    if trainer is train:
+        assert_weights_went_on_from_step_2(folder)
+
+
+@pytest.mark.acceptance
+def test_sharded_checkpoint_resumes_on_two_pods(samples):
+    before = metrics_of(folder := Path("sharded"))
+    document = stored(folder / "run.json") | {"metadata": {"name": "tiny"}}
+    del document["status"]
+    done = grpo("run", write_manifest(samples, document), "--dir", folder, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert len(list(folder.glob("checkpoints/step-*4/*/*optim_states.pt"))) == 2
+    assert_resumed(folder, before)
+    assert_weights_went_on_from_step_2(folder)
 
 
 def score(name):
@@ -136,6 +162,12 @@ def test_run_folder_is_reported(samples):
     (run,) = read_runs([Path("grpo")])
     assert (run.name, run.history.step, list(run.history.scores["custom"])) == ("tiny", 4, [0, 2])
     assert (len(run.starts), sorted(run.samples)) == (1, [1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("name", ["sft", "lora", "sharded", "retriever"])
+def test_folder_of_another_shape_is_reported(samples, name):
+    (run,) = read_runs([Path(name)])
+    assert (run.history.step, len(run.starts)) == (4, 1)
 
 
 def test_traces_lose_nothing(samples):

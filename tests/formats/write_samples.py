@@ -3,8 +3,10 @@
 PYTHONPATH=tests .venv/bin/python -m formats.write_samples tests/formats/VERSION
 """
 
+import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,12 +14,11 @@ import torch
 import transformers
 import yaml
 
-from api.schema_walk import all_fields
 from controller.test_side_jobs import HUB, MATH, Busy
 from controller.test_sweeps import Board
 from controller.world import World
 from episodes.players import lake_manifest
-from grpo_api.kinds import RESOURCES
+from formats import field_list
 from grpo_api.reports import ProgressReport, Result
 from grpo_api.validation import parse_object, parse_run
 from grpo_operator.local.folders import save_run
@@ -27,7 +28,7 @@ from grpo_trainer.benchmarks.marking import Graders
 from grpo_trainer.publishing.revisions import STAMP, Stamp
 from grpo_trainer.retriever import job as retriever_job
 from grpo_trainer.retriever import train as retriever_train
-from support.runs import EMPLOYERS, SUMS, UID, manifest, retriever_manifest, sft_manifest, tiny_manifest
+from support.runs import EMPLOYERS, ROOT, SUMS, UID, manifest, retriever_manifest, sft_manifest, tiny_manifest
 from support.tiny_encoder import write_tiny_encoder
 from support.tiny_model import write_tiny_model
 from trainer.in_process import run_here
@@ -47,13 +48,27 @@ def _write_inputs():
         Path(source.name).write_text("".join(source.read_text().splitlines(keepends=True)[:8]))
 
 
+def _world_of(document):
+    world = World()
+    document["metadata"] |= {"namespace": "team", "uid": UID}
+    world.run = parse_run(document, "")
+    return world
+
+
 def _train_to_step_2(trainer, name, document):
+    run_here(trainer.train, Path(name), document, 1)
+    return _cut_to_step_2(name, document)
+
+
+def _cut_to_step_2(name, document):
     """Leaves a run of 4 steps as a kill before its last save would."""
-    run_here(trainer.train, folder := Path(name), document, 1)
+    folder = Path(name)
     for part in ("checkpoints", "exports"):
         shutil.rmtree(folder / part / "step-000000004")
     (folder / "exported.json").write_text("[2]")
-    save_run(folder, (run := parse_run(document, name)).to_json())
+    (world := _world_of(document)).start()
+    world.progress(2, 4, exports=[2])
+    save_run(folder, (run := world.settle().run).to_json())
     return run.spec
 
 
@@ -78,10 +93,27 @@ def _write_runs():
         shutil.rmtree(Path("lake", part))
 
 
+def _write_other_checkpoints():
+    data = {"path": SUMS.name}
+    _train_to_step_2(train, "sft", sft_manifest("model", dataset=data))
+    _train_to_step_2(train, "lora", tiny_manifest("model", dataset=data, training={"lora": {"rank": 2}}))
+    document = tiny_manifest("model", dataset=data, workers={"nodes": 2}, training={"sharding": "ZeRO3"})
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*launcher, "--nproc-per-node=2", "-m", "formats.sharded_rank", "sharded", json.dumps(document)]
+    env = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run(command, env=env, check=True, timeout=900)
+    _cut_to_step_2("sharded", document)
+    # DeepSpeed copies scripts of its own into each checkpoint. Resuming does not use them.
+    checkpoint = Path("sharded/checkpoints/step-000000002")
+    marker = json.loads((checkpoint / "complete.json").read_text())
+    for script in list(checkpoint.glob("*.py")):
+        script.unlink()
+        del marker["sizes"][script.name]
+    (checkpoint / "complete.json").write_text(json.dumps(marker))
+
+
 def _running(document):
-    world = World()
-    document["metadata"] |= {"namespace": "team", "uid": UID}
-    world.run = parse_run(document, "")
+    world = _world_of(document)
     world.fail(world.start()[0])
     world.settle().wait(3600).start()
     world.progress(2, 4, exports=[2], metrics={"loss": 0.5})
@@ -106,20 +138,14 @@ def _write_objects():
     Path("objects.yaml").write_text(yaml.safe_dump_all([each.to_json() for each in objects], sort_keys=False))
 
 
-def field_lines(kind):
-    """A sweep's template is a GRPORun's spec."""
-    for path, node in all_fields(kind):
-        if not path.startswith("spec.template.spec."):
-            yield " ".join([kind, path, node.get("type", "any"), *node.get("enum", ())])
-
-
 def main():
     (root := Path(sys.argv[1]).absolute()).mkdir()
     os.chdir(root)
     _write_objects()
-    Path("fields.txt").write_text("".join(f"{line}\n" for kind in RESOURCES for line in field_lines(kind)))
+    Path("fields.txt").write_text("".join(f"{line}\n" for line in field_list.lines()))
     _write_inputs()
     _write_runs()
+    _write_other_checkpoints()
     report = ProgressReport.model_validate_json(Path("grpo/progress.json").read_bytes())
     Path("termination-message.json").write_bytes(Result(report=report).encode())
     Path(STAMP).write_text(Stamp(run="tiny", uid=UID, step=2, has_scores=True).model_dump_json())

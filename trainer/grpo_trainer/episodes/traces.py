@@ -11,7 +11,8 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic.alias_generators import to_camel
 
 from grpo_api import formats
 from grpo_api.base import Json
@@ -26,7 +27,7 @@ _LOWEST_LOGPROB = -9999.0  # as vLLM writes one that is not finite
 
 def _plain(value: Any) -> Any:
     if is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+        return {to_camel(field.name): _plain(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, array) and value.typecode == "f":
         return [round(number, 6) if math.isfinite(number) else _LOWEST_LOGPROB for number in value]
     if isinstance(value, array):
@@ -35,7 +36,7 @@ def _plain(value: Any) -> Any:
 
 
 def row(episode: Episode) -> Json:
-    return {"format_version": formats.TRACE.version, "reward": episode.reward, **_plain(episode)}
+    return {"formatVersion": formats.TRACE.version, "reward": episode.reward, **_plain(episode)}
 
 
 def check_format(path: Path) -> None:
@@ -46,13 +47,14 @@ def check_format(path: Path) -> None:
 
 def read_episodes(path: Path) -> Iterator[Episode]:
     """From a file of traces, or from the `episodes.jsonl` of a benchmark."""
-    adapter, number = TypeAdapter(Episode), 0
+    # A dataclass takes settings only from a type around it.
+    adapter, number = TypeAdapter(list[Episode], config=ConfigDict(alias_generator=to_camel)), 0
     try:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
             for number, text in enumerate(file, 1):
                 if text.strip():
                     formats.TRACE.check(found := json.loads(text), f"{path}, line {number}")
-                    yield adapter.validate_python(found)
+                    yield from adapter.validate_python([found])
     except (OSError, EOFError, ValueError) as error:
         cause = "it is no episode" if isinstance(error, ValidationError) else error
         where = f"{path}, line {number}" if number else path
