@@ -6,9 +6,8 @@ import random
 import torch
 from transformers import AutoModelForCausalLM
 
-from episodes.players import batches_of
+from episodes.players import batches_of, sequences_of
 from grpo_api.validation import parse_run
-from grpo_trainer.episodes.selection import training_sequences
 from grpo_trainer.rollout import seed_of
 from support.local import weights_of
 from support.runs import merged
@@ -59,7 +58,7 @@ def difference(run_dir, document):
     spec = parse_run(document, "").spec
     start = AutoModelForCausalLM.from_pretrained(spec.model.name)
     model, (batch,) = copy.deepcopy(start), batches_of(run_dir).values()
-    optimiser, rows = torch.optim.SGD(model.parameters(), RATE), training_sequences(batch, spec)
+    optimiser, rows = torch.optim.SGD(model.parameters(), RATE), sequences_of(batch, spec)
     random.Random(seed_of(spec.training.seed, 0)).shuffle(rows)
     for step in range(spec.training.max_steps):
         share = rows[step % spec.episodes.updates :: spec.episodes.updates]

@@ -7,8 +7,10 @@ from grpo_api.episodes import Episodes
 from grpo_trainer.engines.stepped import SteppedSampler
 from grpo_trainer.environments.playing import puzzle_job
 from grpo_trainer.episodes import traces
+from grpo_trainer.episodes.advantages import credit
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.pool import Order, Pool
+from grpo_trainer.episodes.selection import training_sequences
 from grpo_trainer.rollout import Rollout
 from support.runs import merged, rows_file, tiny_manifest
 from support.tiny_model import write_tiny_model
@@ -55,6 +57,10 @@ def solver_judge_manifest(model_dir, folder, **spec):
 
 def batches_of(run_dir):
     return {step: list(traces.read_episodes(file)) for step, file in traces.by_step(run_dir).items()}
+
+
+def sequences_of(batch, spec):
+    return training_sequences(batch, credit(batch, spec.episodes.advantages), spec)
 
 
 class Script:

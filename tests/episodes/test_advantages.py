@@ -4,12 +4,13 @@ import math
 
 import pytest
 
-from episodes.players import LAKE
+from episodes.players import LAKE, sequences_of
 from grpo_api.episodes import Advantages, GroupFilter
 from grpo_trainer.episodes.advantages import credit, normalized, returns
 from grpo_trainer.episodes.metrics import of_batch
 from grpo_trainer.episodes.records import Episode, Step, Trajectory
-from grpo_trainer.episodes.selection import filtered, grouped, training_sequences
+from grpo_trainer.episodes.selection import filtered, grouped
+from grpo_trainer.rounds import Refill
 from support.runs import make_spec
 
 
@@ -32,7 +33,7 @@ def flat(episodes, **settings):
 
 def sequences(batch, **settings):
     spec = make_spec(**{"workflow": {"name": "single_turn"}} | settings)
-    return training_sequences(batch, spec)
+    return sequences_of(batch, spec)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,7 @@ def test_rewards_are_compared_by_group_tag_or_batch(over, expected):
 @pytest.mark.parametrize(("over", "share"), [("Group", 0.5), ("Batch", 0)])
 def test_group_counts_as_without_signal_only_if_it_has_no_advantage(over, share):
     batch = [episode(trajectory(reward), group=at // 2) for at, reward in enumerate([0, 0, 0, 1])]
-    assert of_batch(batch, batch, Advantages(over=over))["frac_reward_zero_std"] == share
+    assert of_batch(batch, batch, credit(batch, Advantages(over=over)))["frac_reward_zero_std"] == share
 
 
 def test_bonus_is_of_raw_rewards_and_comes_before_the_discount():
@@ -162,3 +163,10 @@ def test_turn_scores_weigh_each_turn_within_one_sequence():
         [1, 1, 0, 1, 1],
     )
     assert (first.advantages, first.logprobs) == ([4, 4, 0, 3, 3], [-1, -2, 0, -1, -2])
+
+
+def test_further_rounds_fill_the_gaps_in_order_until_none_is_left_or_allowed():
+    refill, spares = Refill(5, [True, False, True]), [[True] * 3, [True, False, True], [False] * 3]
+    assert [refill.fill(spares[number - 1]) for number in refill.rounds()] == [{}, {1: 0}, {0: 2}]
+    assert refill.metrics == {"sampling/extra_rounds": 3, "sampling/equal_groups": 7 / 12}
+    assert list(Refill(2, [True]).rounds()) == [1, 2]

@@ -8,9 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from episodes import oracle
-from episodes.players import batches_of, lake_manifest, solver_judge_manifest, workflow_manifest
+from episodes.players import batches_of, lake_manifest, sequences_of, solver_judge_manifest, workflow_manifest
 from grpo_api.validation import parse_run
-from grpo_trainer.episodes.selection import training_sequences
 from grpo_trainer.failures import EpisodesFailed
 from support.local import distance, metrics_of, train
 from support.runs import rows_file
@@ -81,7 +80,7 @@ def test_loss_mask_marks_exactly_the_tokens_that_were_sampled(kind, player, tmp_
     train_manifest(tmp_path, document)
     (batch,), model = batches_of(tmp_path).values(), AutoModelForCausalLM.from_pretrained(player)
     rows, tokenizer = (
-        training_sequences(batch, parse_run(document, "").spec),
+        sequences_of(batch, parse_run(document, "").spec),
         AutoTokenizer.from_pretrained(player),
     )
     for episode, row in zip(batch, rows, strict=True):

@@ -13,12 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from episodes.own import ask
-from episodes.players import Script, play_jobs
+from episodes.players import Script, play_jobs, sequences_of
 from grpo_api.rewards import Reward
 from grpo_trainer.episodes import metrics
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.records import Verdict
-from grpo_trainer.episodes.selection import training_sequences
 from grpo_trainer.episodes.tries import Job
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.prompts import select_prompts
@@ -291,7 +290,7 @@ def test_call_that_ends_after_the_steps_were_rewarded_is_no_step(tokenizer):
 
     batch = play_jobs([Job("task", "tag", rewarded_too_soon)], Script(tokenizer, lambda _: "Yes"))
     spec = make_spec(workflow=OWN, episodes={"advantages": {"credit": "PerStep"}})
-    assert [set(row.advantages) for row in training_sequences(batch, spec)] == [{1}]
+    assert [set(row.advantages) for row in sequences_of(batch, spec)] == [{1}]
 
 
 def test_step_keeps_the_messages_that_it_adds_even_if_there_are_none(play, tokenizer, monkeypatch):

@@ -15,7 +15,7 @@ from grpo_trainer.prompts import Prompts
 from grpo_trainer.ranks import Ranks
 from grpo_trainer.rewards.grader import Grader
 from grpo_trainer.rollout import Request, Rollout, seed_of
-from grpo_trainer.rounds import Rounds
+from grpo_trainer.rounds import Refill, Rounds
 
 Values = Sequence[float | None]
 """The rewards of one completion."""
@@ -102,14 +102,12 @@ class Collector:
         counts = {f"grading/{name}": count for name, count in scores.counts.items()}
         return GradedBatch(round_.rows, rollouts, scores.values, scores.values, counts)
 
-    def _refilled(self, batch: GradedBatch, spare: GradedBatch) -> GradedBatch:
-        """The spare's useful groups take the places of the batch's equal ones."""
+    def _refilled(self, batch: GradedBatch, spare: GradedBatch, moves: Mapping[int, int]) -> GradedBatch:
+        """`moves` has, for some groups of the spare, the group of the batch whose place each takes."""
         size = self.spec.algorithm.generations
-        gaps = (group for group, is_equal in enumerate(equal_groups(batch.values, size)) if is_equal)
-        useful = (group for group, is_equal in enumerate(equal_groups(spare.values, size)) if not is_equal)
         targets = {
             group * size + member: gap * size + member
-            for gap, group in zip(gaps, useful, strict=False)
+            for group, gap in moves.items()
             for member in range(size)
         }
         places, values = self._share(range(len(batch.values))), list(batch.values)
@@ -146,15 +144,13 @@ class Collector:
             metrics["sampling/staleness"] = float(version - batch.rollouts[0].policy_version)
             metrics["sampling/overlapped_seconds"] = self._ahead_seconds
         if dynamic := self.spec.algorithm.dynamic_sampling:
-            rounds = 0
-            while rounds < dynamic.max_rounds and any(equal_groups(batch.values, size)):
-                rounds += 1
-                # What users' rewards log is one value for each completion, and fits only the first round.
-                unlogged = {**extra, "log_extra": lambda *_, **__: None}
-                spare = self._finish(self._round(number, rounds, version), unlogged, may_abandon=may_abandon)
-                batch = self._refilled(batch, spare)
-            sampled = equal_groups(batch.sampled_values, size)
-            metrics |= {"sampling/extra_rounds": rounds, "sampling/equal_groups": sum(sampled) / len(sampled)}
+            refill = Refill(dynamic.max_rounds, equal_groups(batch.values, size))
+            # What users' rewards log is one value for each completion, and fits only the first round.
+            unlogged = {**extra, "log_extra": lambda *_, **__: None}
+            for round_ in refill.rounds():
+                spare = self._finish(self._round(number, round_, version), unlogged, may_abandon=may_abandon)
+                batch = self._refilled(batch, spare, refill.fill(equal_groups(spare.values, size)))
+            metrics |= refill.metrics
         if self.spec.rollout.overlap and not is_last:
             following = self._round(number + 1, 0, version)
             future = in_background("generate", partial(self._timed, following.rollouts))

@@ -7,14 +7,15 @@ from functools import partial
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.background import in_background
 from grpo_trainer.episodes import metrics
+from grpo_trainer.episodes.advantages import Credit, credit
 from grpo_trainer.episodes.pool import Order, Pool
 from grpo_trainer.episodes.records import Episode
-from grpo_trainer.episodes.selection import Group, grouped, has_unequal_rewards, successes
+from grpo_trainer.episodes.selection import grouped, is_useless
 from grpo_trainer.episodes.tries import Job
 from grpo_trainer.failures import EpisodesFailed
 from grpo_trainer.ranks import Ranks
 from grpo_trainer.rollout import seed_of
-from grpo_trainer.rounds import Rounds
+from grpo_trainer.rounds import Refill, Rounds
 
 # One batch can fail for the sake of its tasks.
 _LOST_BATCHES = 3
@@ -30,6 +31,8 @@ class Tasks:
 @dataclass(frozen=True)
 class PlayedBatch:
     used: list[Episode]
+    advantages: list[Credit]
+    """For each of the `used`."""
     sampled: list[Episode]
     """With those that dynamic sampling has replaced."""
     metrics: dict[str, float]
@@ -75,14 +78,6 @@ class EpisodeCollector:
         with self.rounds.reporter.doing("generating"):
             return self.ranks.gather(own)
 
-    def _is_useful(self, group: Group) -> bool:
-        dynamic = self.spec.algorithm.dynamic_sampling
-        return (
-            len(successes(group)) > 1
-            if dynamic and dynamic.needs == "MixedSuccess"
-            else has_unequal_rewards(group)
-        )
-
     def _check_losses(self, episodes: Sequence[Episode]) -> None:
         self._lost = self._lost + 1 if all(episode.reward is None for episode in episodes) else 0
         if self._lost >= min(_LOST_BATCHES, self.spec.batches or _LOST_BATCHES):
@@ -101,18 +96,16 @@ class EpisodeCollector:
         if self.spec.rollout.overlap:
             found["sampling/staleness"] = version - sampled[0].policy_version
         if dynamic := self.spec.algorithm.dynamic_sampling:
-            rounds = 0
-            while rounds < dynamic.max_rounds and not all(map(self._is_useful, groups)):
-                rounds += 1
-                spare = self._finish(self._round(number, rounds, version), may_abandon=may_abandon)
-                sampled, useful = sampled + spare, filter(self._is_useful, grouped(spare))
-                groups = [group if self._is_useful(group) else next(useful, group) for group in groups]
-            drawn = [not self._is_useful(group) for group in grouped(sampled)]
-            found |= {"sampling/extra_rounds": rounds, "sampling/equal_groups": sum(drawn) / len(drawn)}
+            refill = Refill(dynamic.max_rounds, [is_useless(group, dynamic) for group in groups])
+            for round_ in refill.rounds():
+                more = self._finish(self._round(number, round_, version), may_abandon=may_abandon)
+                sampled, spare = sampled + more, grouped(more)
+                for at, gap in refill.fill([is_useless(group, dynamic) for group in spare]).items():
+                    groups[gap] = spare[at]
+            found |= refill.metrics
         self._check_losses(sampled)
         if self.spec.rollout.overlap and not is_last:
             self._ahead = number + 1, in_background("play", self._round(number + 1, 0, version)).result
         used = [episode for group in groups for episode in group]
-        return PlayedBatch(
-            used, sampled, metrics.of_batch(sampled, used, self.spec.episodes.advantages) | found
-        )
+        advantages = credit(used, self.spec.episodes.advantages)
+        return PlayedBatch(used, advantages, sampled, metrics.of_batch(sampled, used, advantages) | found)

@@ -7,8 +7,8 @@ from typing import get_args
 
 from pydantic.alias_generators import to_snake
 
-from grpo_api.episodes import Advantages, Ending
-from grpo_trainer.episodes.advantages import credit
+from grpo_api.episodes import Ending
+from grpo_trainer.episodes.advantages import Credit
 from grpo_trainer.episodes.records import Episode
 from grpo_trainer.episodes.selection import grouped, successes
 
@@ -47,7 +47,9 @@ def means(episodes: Sequence[Episode]) -> dict[str, float]:
     return {name: fmean(each) for name, each in values.items()}
 
 
-def of_batch(sampled: Sequence[Episode], used: Sequence[Episode], settings: Advantages) -> dict[str, float]:
+def of_batch(
+    sampled: Sequence[Episode], used: Sequence[Episode], credits: Sequence[Credit]
+) -> dict[str, float]:
     """Under TRL's names where it has one. Dynamic sampling chooses the `used` from the `sampled`."""
     figures = means(sampled)
     found = {f"episodes/{name}": value for name, value in figures.items() if "rewards/" not in name}
@@ -64,9 +66,7 @@ def of_batch(sampled: Sequence[Episode], used: Sequence[Episode], settings: Adva
         found["completions/clipped_ratio"] = fmean(step.is_cut for step in steps)
     endings, outcomes = Counter(e.ending for e in sampled), [successes(group) for group in grouped(sampled)]
     # Compared over a batch or step by step, a group with equal rewards can still teach.
-    teaching = {
-        e.group for e, values in zip(used, credit(used, settings), strict=True) if any(map(any, values))
-    }
+    teaching = {e.group for e, values in zip(used, credits, strict=True) if any(map(any, values))}
     return found | {
         **{f"endings/{to_snake(ending)}": endings[ending] / len(sampled) for ending in get_args(Ending)},
         "groups/all_succeed": fmean(each == {True} for each in outcomes),

@@ -7,7 +7,8 @@ from statistics import fmean, pstdev
 
 from grpo_api.episodes import GroupFilter
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer.episodes.advantages import credit, sequences
+from grpo_api.training import DynamicSampling
+from grpo_trainer.episodes.advantages import Credit, sequences
 from grpo_trainer.episodes.records import Episode
 from grpo_trainer.rollout import Rollout
 
@@ -31,6 +32,10 @@ def successes(group: Group) -> set[bool]:
     return {episode.is_success for episode in group if episode.reward is not None}
 
 
+def is_useless(group: Group, settings: DynamicSampling) -> bool:
+    return len(successes(group)) < 2 if settings.needs == "MixedSuccess" else not has_unequal_rewards(group)
+
+
 def _rank(group: Group, by: str) -> float | None:
     judged = (episode for episode in group if episode.reward is not None)
     found = (episode.reward if by.startswith("Reward") else episode.entropy for episode in judged)
@@ -46,7 +51,9 @@ def filtered(groups: Sequence[Group], settings: GroupFilter) -> set[int]:
     return {number for _, number in ranked[: max(1, math.floor(settings.share * len(groups) + 1e-9))]}
 
 
-def training_sequences(episodes: Sequence[Episode], spec: GRPORunSpec) -> list[Rollout]:
+def training_sequences(
+    episodes: Sequence[Episode], credits: Sequence[Credit], spec: GRPORunSpec
+) -> list[Rollout]:
     """Advantages come first, so what is left out has still counted in its group."""
     settings, how = spec.episodes, spec.episodes.advantages.credit
     kept = filtered(grouped(episodes), settings.filter) if settings.filter else None
@@ -54,7 +61,7 @@ def training_sequences(episodes: Sequence[Episode], spec: GRPORunSpec) -> list[R
     joins_steps = how == "Trajectory" or (how == "PerStep" and spec.environment is not None)
     return [
         sequence
-        for episode, advantages in zip(episodes, credit(episodes, settings.advantages), strict=True)
+        for episode, advantages in zip(episodes, credits, strict=True)
         if episode.ending not in settings.mask_endings and (kept is None or episode.group in kept)
         for sequence in sequences(episode, advantages, joins_steps=joins_steps)
         if not (spec.algorithm.mask_truncated and sequence.is_cut)

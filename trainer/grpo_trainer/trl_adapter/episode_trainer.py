@@ -123,10 +123,8 @@ class EpisodeTrainer(PolicyTrainer):
     def _next_batch(self, inputs: Any) -> None:
         number, options = self._begin_batch(inputs)
         batch = self._collector.collect(number, self.state.global_step, **options)
-        rows, count = (
-            list(map(self._row, training_sequences(batch.used, self._spec))),
-            self._spec.episodes.updates,
-        )
+        rows = list(map(self._row, training_sequences(batch.used, batch.advantages, self._spec)))
+        count = self._spec.episodes.updates
         self._score(list(filter(self._needs_pass, rows)))
         random.Random(seed_of(self.args.seed, number)).shuffle(rows)
         self._updates = [rows[start::count] for start in range(count)]
