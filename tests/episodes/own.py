@@ -106,3 +106,16 @@ class Briefed(Corridor):
 async def programming(task):
     await ask(task, task.messages)
     return await task.grade(task.row["reply"])
+
+
+class Cased(Corridor):
+    actions = ("Right", "RIGHT")
+
+
+class Locked(Corridor):
+    """Every third puzzle cannot start."""
+
+    def reset(self, seed):
+        if seed % 3 == 1:
+            raise KeyError("the door is locked")
+        return super().reset(seed)

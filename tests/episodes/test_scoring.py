@@ -72,6 +72,31 @@ def test_environment_benchmark_reports_what_its_saved_episodes_show(player, tmp_
     assert (6 <= summary["counts"]["puzzles_in_training"] < 12, "success_on_unseen" in means) == (True, True)
 
 
+def scored_on_own(player, folder, name):
+    benchmarks = [{"name": "environment", "limit": 3}]
+    environment = custom(f"episodes.own:{name}") | {"maxTurns": 1, "firstSeed": 999}
+    return scored(lake_manifest(player, environment=environment, benchmarks=benchmarks), folder)[0]
+
+
+def test_puzzles_differ_if_only_their_instructions_do(player, tmp_path):
+    counts = scored_on_own(player, tmp_path, "Briefed")["counts"]
+    assert not {"repeated_puzzles", "puzzles_in_training"} & set(counts)
+
+
+def test_puzzle_that_cannot_start_costs_a_benchmark_only_itself(player, tmp_path):
+    summary = scored_on_own(player, tmp_path, "Locked")
+    assert (summary["problems"], summary["counts"]["error_episodes"]) == (2, 1)
+    assert (summary["counts"]["repeated_puzzles"], summary["counts"]["puzzles_in_training"]) == (1, 2)
+
+
+def test_workflow_benchmark_counts_episodes_that_cannot_be_judged(player, tmp_path):
+    rows = rows_file(tmp_path, [{"trouble": "none"}, {"trouble": "fine"}])
+    workflow = {"name": "custom", "function": "episodes.own:troubled"}
+    document = workflow_manifest(player, workflow, benchmarks=[{"name": "workflow", "path": rows}])
+    counts = scored(document, tmp_path)[0]["counts"]
+    assert {name: count for name, count in counts.items() if "episodes" in name} == {"unjudged_episodes": 1}
+
+
 def test_workflow_benchmark_plays_held_out_rows_and_counts_those_that_fail(player, tmp_path):
     rows = rows_file(tmp_path, [*COUNTDOWN[:5], {"nums": "none", "target": 3}], "held-out.jsonl")
     benchmarks = [{"name": "workflow", "path": rows, "samples": 4, "temperature": 1}]
@@ -127,6 +152,7 @@ def test_eval_says_what_is_wrong(arguments, words, player):
         (gzip.compress(b'{"formatVersion": 2}\n', mtime=0), "format 2, and this release reads 1"),
         (gzip.compress(b'\n{"task": "x"}\n', mtime=0), "line 2: it is no episode"),
         (gzip.compress(b"{}" * 100, mtime=0)[:-12], "ended before"),
+        (gzip.compress(b"", mtime=0)[:10] + b"\xff" * 20, "invalid block type"),
         (None, "no traces in it"),
     ],
 )

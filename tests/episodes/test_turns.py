@@ -132,6 +132,11 @@ def test_episode_that_raises_blocks_or_spins_costs_itself_alone(tokenizer):
     eventually(lambda: not any(thread.name == "episode" for thread in threading.enumerate()), seconds=30)
 
 
+def test_actions_that_differ_only_in_case_stay_apart(tokenizer):
+    episode, _ = walk(tokenizer, "Right", "RIGHT", mix=[Game(name="custom", factory="episodes.own:Cased")])
+    assert [step.reward for step in episode.steps] == [1, 0]
+
+
 def test_instruction_is_that_of_the_puzzle(tokenizer):
     _, prompts = walk(
         tokenizer, "Right", mix=[Game(name="custom", factory="episodes.own:Briefed")], first_seed=7

@@ -7,6 +7,7 @@ import threading
 from dataclasses import replace
 from fractions import Fraction
 
+import numpy as np
 import openai
 import pytest
 from hypothesis import given, settings
@@ -26,6 +27,7 @@ from grpo_trainer.rewards.grader import Grader, GradingContext, RewardError, Sam
 from grpo_trainer.rows import load_rows
 from grpo_trainer.workflows import Outcome
 from grpo_trainer.workflows.playing import player_of
+from rewards.harness import ADD, SUMS, TOKEN, RunningRouter, closed_port, fenced, service
 from support.runs import make_spec, rows_file
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -35,12 +37,15 @@ PUZZLE = {"nums": [3, 5, 2], "target": 13}
 
 @pytest.fixture
 def play(tokenizer, tmp_path):
-    def played(workflow, reply=lambda _: "Yes", rows=({"prompt": "Hi"},), rewards=None, **limits):
+    def played(
+        workflow, reply=lambda _: "Yes", rows=({"prompt": "Hi"},), rewards=None, url=None, share=0.1, **limits
+    ):
         dataset = {"path": rows_file(tmp_path, rows), "maxPromptTokens": 400}
         named = OWN if callable(workflow) else workflow
         spec = make_spec(dataset=dataset, workflow=named, rewards=rewards, episodes={"groups": 1})
         prompts, script = select_prompts(load_rows(spec.dataset), spec, tokenizer), Script(tokenizer, reply)
-        with player_of(spec, Chat(tokenizer, None), GradingContext(100), None) as player:
+        context = GradingContext(100, url, TOKEN, max_outage_share=share, retry_seconds=0.01)
+        with player_of(spec, Chat(tokenizer, None), context, None) as player:
             player = replace(player, function=workflow) if callable(workflow) else player
             episodes = play_jobs(
                 [player.job(prompts, at) for at in prompts.kept], script, **{"tries": 1} | limits
@@ -234,6 +239,52 @@ def test_episode_that_raises_or_hangs_costs_itself_alone_and_is_counted(play):
         True,
         True,
     )
+
+
+def test_episode_waits_out_an_outage_of_the_sandbox_while_one_that_hangs_times_out(play):
+    is_back = threading.Event()
+
+    async def flow(task):
+        await ask(task, HI)
+        if task.row["reply"]:
+            return await task.grade(task.row["reply"])
+        try:
+            await asyncio.sleep(1000)
+        finally:  # it started last, so the outage is longer than the others' time too
+            is_back.set()
+
+    rows = [{"verification_info": SUMS, "reply": reply} for reply in (fenced(ADD), "No code.", "")]
+    rewards = [{"name": "binary_code"}, {"name": "format", "pattern": "No.*", "weight": 0.25}]
+    with (
+        contextlib.closing(RunningRouter()) as router,
+        service(lambda _: router.port if is_back.is_set() else b"") as url,
+    ):
+        episodes, _ = play(flow, rows=rows, rewards=rewards, url=url, timeout_seconds=2)
+    assert [(each.ending, each.reward) for each in episodes] == [
+        ("Done", 1),
+        ("Done", 0.25),
+        ("TimedOut", None),
+    ]
+    assert episodes[0].metrics == {"rewards/binary_code": 1, "rewards/format": 0}
+
+
+def test_reply_that_the_sandbox_cannot_run_loses_its_other_rewards_too(play):
+    rows = [{"prompt": "Add.", "verification_info": SUMS, "reply": fenced(ADD)}]
+    workflow = {"name": "custom", "function": "episodes.own:programming"}
+    with closed_port() as url:
+        (episode,), _ = play(
+            workflow, rows=rows, rewards=[{"name": "code"}, {"name": "format"}], url=url, share=1
+        )
+    assert (episode.ending, episode.reward) == ("Done", None)
+
+
+def test_seed_of_a_task_fits_numpy(play):
+    async def flow(task):
+        await ask(task, HI)
+        return np.random.RandomState(task.seed).rand()
+
+    (episode,), _ = play(flow)
+    assert episode.error is None
 
 
 def test_no_more_episodes_run_at_once_than_allowed_and_a_slow_one_holds_none_back(play):

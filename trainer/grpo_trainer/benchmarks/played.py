@@ -59,7 +59,7 @@ def _puzzles(benchmark: Benchmark, spec: GRPORunSpec | None, chat: Chat) -> _Pro
     rules, numbers = benchmark.environment, range(benchmark.limit or 0)
     assert rules
     try_out(rules, chat, f"benchmark {benchmark.label}: environment")
-    looks = [overlap.first_look(rules, number) for number in numbers]
+    looks = [overlap.look_or_name(rules, number) for number in numbers]
     counts, is_seen = {"repeated_puzzles": len(looks) - len(set(looks))}, list[bool]()
     if spec and spec.environment:
         # A benchmark with environments of its own is not given the ConfigMaps of training's.
@@ -128,10 +128,14 @@ def _play(benchmark: Benchmark, problems: _Problems, limits: Episodes, steps: St
     return episodes
 
 
+def _event(episode: Episode) -> str:
+    return "unjudged_episodes" if episode.ending == "Done" else f"{to_snake(episode.ending)}_episodes"
+
+
 def _result(group: Sequence[Episode], problem_digest: str) -> ProblemResult:
     values = [float(each.is_success) if each.is_judged else None for each in group]
     judged = [value for value in values if value is not None]
-    events = [f"{to_snake(each.ending)}_episodes" if each.error else None for each in group]
+    events = [_event(each) if each.error else None for each in group]
     return ProblemResult(
         group[0].task, problem_digest, sum(judged) / len(judged) if judged else None, values, events
     )

@@ -14,7 +14,21 @@ _MOST_PUZZLES, _MOST_SECONDS = 20_000, 60
 def first_look(rules: Environment, number: int) -> str:
     game, seed = rules.puzzle(number)
     with opened(game) as environment:
-        return f"{game.factory or game.id or game.name}\n{environment.reset(seed)}"
+        usual, observation = environment.instruction, environment.reset(seed)
+        # An instruction that `reset` has written is a part of the puzzle, unless the spec's replaces it.
+        own = f"{environment.instruction}\n" * (environment.instruction != usual and not game.instruction)
+        return f"{game.factory or game.id or game.name}\n{own}{observation}"
+
+
+def look_or_name(rules: Environment, number: int) -> str:
+    """A puzzle that cannot start costs only its own episodes, which report why."""
+    try:
+        return first_look(rules, number)
+    except ImportError:  # then none can
+        raise
+    except (Exception, SystemExit):
+        game, seed = rules.puzzle(number)
+        return f"{game.label}/{seed}"
 
 
 @dataclass(frozen=True)
@@ -39,6 +53,6 @@ def with_training(looks: Sequence[str], spec: GRPORunSpec) -> Overlap:
     planned = spec.batches * spec.episodes.groups * (1 + (dynamic.max_rounds if dynamic else 0))
     unseen, deadline, number = set(looks), time.monotonic() + _MOST_SECONDS, 0
     while unseen and number < min(planned, _MOST_PUZZLES) and time.monotonic() < deadline:
-        unseen.discard(first_look(spec.environment, number))
+        unseen.discard(look_or_name(spec.environment, number))
         number += 1
     return Overlap([look not in unseen for look in looks], number if unseen else planned, planned)

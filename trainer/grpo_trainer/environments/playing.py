@@ -74,8 +74,10 @@ def checked(transition: object) -> Transition:
 
 def _act(environment: TextEnvironment, asked: Sequence[str], most: int) -> tuple[list[Transition], bool]:
     """What the known actions did, and whether the turn earns the format penalty."""
-    names = {name.casefold(): name for name in environment.actions or ()}
-    known = [names[a.casefold()] for a in asked if a.casefold() in names] if names else list(asked)
+    exact = list(environment.actions or ())
+    names = {name.casefold(): name for name in exact}
+    matched = [a if a in exact else names[a.casefold()] for a in asked if a.casefold() in names]
+    known = matched if names else list(asked)
     done: list[Transition] = []
     for action in known[:most]:
         done.append(checked(environment.step(action)))

@@ -50,7 +50,8 @@ class Pool:
                     )
                     running[at] = attempt, number
                 self.on_round(len(played))
-                if sampler.pump():
+                # A wait for the sandbox has a reason of its own, which the grader gives.
+                if sampler.pump() or all(attempt.stopwatch.is_paused for attempt, _ in running.values()):
                     asked_at = time.monotonic()
                 if is_waiting != (is_waiting := time.monotonic() - asked_at > _QUIET_SECONDS):
                     self.on_wait(self._reason() if is_waiting else None)
@@ -78,7 +79,7 @@ class Pool:
         )
 
     def _lateness(self, attempt: Try) -> Verdict | None:
-        if time.monotonic() - attempt.started <= (limit := self.limits.timeout_seconds):
+        if attempt.stopwatch.seconds <= (limit := self.limits.timeout_seconds):
             return None
         return Verdict("TimedOut", error=f"It did not end in {limit} s (spec.episodes.timeoutSeconds).")
 

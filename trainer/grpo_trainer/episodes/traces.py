@@ -55,7 +55,7 @@ def read_episodes(path: Path) -> Iterator[Episode]:
                 if text.strip():
                     formats.TRACE.check(found := json.loads(text), f"{path}, line {number}")
                     yield from adapter.validate_python([found])
-    except (OSError, EOFError, ValueError) as error:
+    except (OSError, EOFError, ValueError, zlib.error) as error:
         cause = "it is no episode" if isinstance(error, ValidationError) else error
         where = f"{path}, line {number}" if number else path
         raise InputError(f"{where}: {cause}. Give a run's folder, or a file of its traces.") from None

@@ -6,8 +6,9 @@ import time
 import traceback
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,10 +37,41 @@ def described(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"[:_ERROR_CHARS] + where
 
 
+class Stopwatch:
+    """The time that counts towards a time-out. Any thread may use it, and pauses may overlap."""
+
+    def __init__(self) -> None:
+        self._lock, self._pauses = threading.Lock(), 0
+        self._counted, self._read_at = 0.0, time.monotonic()
+
+    def _read(self, more_pauses: int) -> float:
+        with self._lock:
+            before, self._read_at = self._read_at, time.monotonic()
+            self._counted += 0 if self._pauses else self._read_at - before
+            self._pauses += more_pauses
+            return self._counted
+
+    @property
+    def seconds(self) -> float:
+        return self._read(0)
+
+    @property
+    def is_paused(self) -> bool:
+        return self._pauses > 0
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._read(1)
+        try:
+            yield
+        finally:
+            self._read(-1)
+
+
 class Try:
     def __init__(self, job: Job, sampler: Sampler, *, group: int, seed: int, with_entropy: bool) -> None:
         self._sampler, self._group, self._with_entropy = sampler, group, with_entropy
-        self.seed, self.started = seed, time.monotonic()
+        self.seed, self.started, self.stopwatch = seed, time.monotonic(), Stopwatch()
         self.trajectories: list[Trajectory] = []
         self.verdict: Verdict | None = None
         """Set when it ends by itself."""

@@ -38,7 +38,7 @@ class Task(Caller, Protocol):
 
     @property
     def seed(self) -> int:
-        """For whatever is random in the episode, so that a resumed run repeats it."""
+        """For whatever is random in the episode, so that a resumed run repeats it. Below 2**32."""
 
     def trajectory(self, role: str) -> Caller:
         """A further trajectory. It is compared with those of the same role in the task's group."""

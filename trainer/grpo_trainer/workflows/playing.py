@@ -25,7 +25,7 @@ from grpo_trainer.prompts import Prompts
 from grpo_trainer.rewards.grader import Grader, GradingContext
 from grpo_trainer.workflows import Outcome, Task, built_in
 from grpo_trainer.workflows.endpoint import Endpoint
-from grpo_trainer.workflows.tasks import LiveCaller, LiveTask, Services
+from grpo_trainer.workflows.tasks import Grading, LiveCaller, LiveTask, Services
 
 Function = Callable[[Task], Awaitable[Any]]
 _MAX_METRICS = 32
@@ -158,8 +158,12 @@ def player_of(
 ) -> Iterator[Player]:
     assert spec.workflow
     function = function_of(spec.workflow, system_prompt)
+    local = [reward for reward in spec.rewards if not reward.runs_code]
+    sandboxed = [reward for reward in spec.rewards if reward.runs_code]
     with (
-        Grader(spec.rewards, context) as grader,
+        Grader(local, context) as here,
+        Grader(sandboxed, context) as there,
         Endpoint(chat, spec.max_prompt_tokens, context.max_completion_tokens) as endpoint,
     ):
-        yield Player(spec.workflow, function, Services(endpoint, chat, grader, spec.rewards))
+        services = Services(endpoint, chat, Grading(local, here), Grading(sandboxed, there))
+        yield Player(spec.workflow, function, services)

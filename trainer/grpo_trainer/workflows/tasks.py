@@ -20,13 +20,33 @@ MAX_TRAJECTORIES = 1024
 
 
 @dataclass(frozen=True)
+class Grading:
+    """Some of a run's rewards, with their grader."""
+
+    rewards: Sequence[Reward]
+    grader: Grader
+
+    async def values(self, sample: Sample) -> list[tuple[Reward, float]] | None:
+        """Of those that can judge it. None if it has met an outage."""
+        if not self.rewards:
+            return []
+        (grade,) = await asyncio.to_thread(self.grader.grade, [sample], NO_TRAINER)
+        (values,) = self.grader.settle([grade]).values
+        pairs = zip(self.rewards, values, strict=True)
+        return (
+            None if grade.leaves_group else [(reward, value) for reward, value in pairs if value is not None]
+        )
+
+
+@dataclass(frozen=True)
 class Services:
     """What the episodes of a process share."""
 
     endpoint: Endpoint
     chat: Chat
-    grader: Grader
-    rewards: Sequence[Reward]
+    local: Grading
+    sandboxed: Grading
+    """Apart, since only these can be made to wait by an outage, and only the others can hang."""
 
 
 class LiveCaller:
@@ -55,7 +75,8 @@ class LiveTask(LiveCaller):
     ) -> None:
         super().__init__(lambda: self._open(DEFAULT_ROLE), services.endpoint.base_url, http)
         self._services, self._attempt = services, attempt
-        self.row, self._messages, self.seed = row, messages, attempt.seed
+        self.row, self._messages = row, messages
+        self.seed = attempt.seed % 2**32  # NumPy takes no larger one
         self.lines: list[Line] = []
         self.graded: dict[str, float] = {}
         """Each reward's value for the reply that was graded last."""
@@ -77,15 +98,18 @@ class LiveTask(LiveCaller):
         return LiveCaller(lambda: line, self.base_url, self._http)
 
     async def grade(self, reply: str) -> float | None:
-        grader, rewards = self._services.grader, self._services.rewards
-        if not rewards:
+        local, sandboxed = self._services.local, self._services.sandboxed
+        if not (local.rewards or sandboxed.rewards):
             raise RewardError(
                 "task.grade needs spec.rewards. Add one, or work the reward out in the workflow."
             )
         call = next((line.replies[reply] for line in self.lines if reply in line.replies), None)
         is_opened = call is not None and self._services.chat.opens_thinking(call.prompt_ids)
         sample = Sample(self._messages, reply, call.completion_ids if call else (), self.row, 0, is_opened)
-        (values,) = grader.settle(await asyncio.to_thread(grader.grade, [sample], NO_TRAINER)).values
-        known = [(reward, value) for reward, value in zip(rewards, values, strict=True) if value is not None]
+        here = await local.values(sample)
+        # A time-out would take the replies that have code out of their groups, and leave those with none.
+        with self._attempt.stopwatch.paused():
+            there = await sandboxed.values(sample)
+        known = [] if here is None or there is None else here + there
         self.graded = {f"rewards/{reward.label}": value for reward, value in known}
         return sum(reward.weight * value for reward, value in known) if known else None
