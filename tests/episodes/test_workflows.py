@@ -7,18 +7,18 @@ import threading
 from dataclasses import replace
 from fractions import Fraction
 
+import numpy as np
 import openai
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from episodes.own import ask
-from episodes.players import Script, play_jobs
+from episodes.players import Script, play_jobs, sequences_of
 from grpo_api.rewards import Reward
 from grpo_trainer.episodes import metrics
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.records import Verdict
-from grpo_trainer.episodes.selection import training_sequences
 from grpo_trainer.episodes.tries import Job
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.prompts import select_prompts
@@ -27,6 +27,7 @@ from grpo_trainer.rewards.grader import Grader, GradingContext, RewardError, Sam
 from grpo_trainer.rows import load_rows
 from grpo_trainer.workflows import Outcome
 from grpo_trainer.workflows.playing import player_of
+from rewards.harness import ADD, SUMS, TOKEN, RunningRouter, closed_port, fenced, service
 from support.runs import make_spec, rows_file
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -36,12 +37,15 @@ PUZZLE = {"nums": [3, 5, 2], "target": 13}
 
 @pytest.fixture
 def play(tokenizer, tmp_path):
-    def played(workflow, reply=lambda _: "Yes", rows=({"prompt": "Hi"},), rewards=None, **limits):
+    def played(
+        workflow, reply=lambda _: "Yes", rows=({"prompt": "Hi"},), rewards=None, url=None, share=0.1, **limits
+    ):
         dataset = {"path": rows_file(tmp_path, rows), "maxPromptTokens": 400}
         named = OWN if callable(workflow) else workflow
         spec = make_spec(dataset=dataset, workflow=named, rewards=rewards, episodes={"groups": 1})
         prompts, script = select_prompts(load_rows(spec.dataset), spec, tokenizer), Script(tokenizer, reply)
-        with player_of(spec, Chat(tokenizer, None), GradingContext(100), None) as player:
+        context = GradingContext(100, url, TOKEN, max_outage_share=share, retry_seconds=0.01)
+        with player_of(spec, Chat(tokenizer, None), context, None) as player:
             player = replace(player, function=workflow) if callable(workflow) else player
             episodes = play_jobs(
                 [player.job(prompts, at) for at in prompts.kept], script, **{"tries": 1} | limits
@@ -237,6 +241,52 @@ def test_episode_that_raises_or_hangs_costs_itself_alone_and_is_counted(play):
     )
 
 
+def test_episode_waits_out_an_outage_of_the_sandbox_while_one_that_hangs_times_out(play):
+    is_back = threading.Event()
+
+    async def flow(task):
+        await ask(task, HI)
+        if task.row["reply"]:
+            return await task.grade(task.row["reply"])
+        try:
+            await asyncio.sleep(1000)
+        finally:  # it started last, so the outage is longer than the others' time too
+            is_back.set()
+
+    rows = [{"verification_info": SUMS, "reply": reply} for reply in (fenced(ADD), "No code.", "")]
+    rewards = [{"name": "binary_code"}, {"name": "format", "pattern": "No.*", "weight": 0.25}]
+    with (
+        contextlib.closing(RunningRouter()) as router,
+        service(lambda _: router.port if is_back.is_set() else b"") as url,
+    ):
+        episodes, _ = play(flow, rows=rows, rewards=rewards, url=url, timeout_seconds=2)
+    assert [(each.ending, each.reward) for each in episodes] == [
+        ("Done", 1),
+        ("Done", 0.25),
+        ("TimedOut", None),
+    ]
+    assert episodes[0].metrics == {"rewards/binary_code": 1, "rewards/format": 0}
+
+
+def test_reply_that_the_sandbox_cannot_run_loses_its_other_rewards_too(play):
+    rows = [{"prompt": "Add.", "verification_info": SUMS, "reply": fenced(ADD)}]
+    workflow = {"name": "custom", "function": "episodes.own:programming"}
+    with closed_port() as url:
+        (episode,), _ = play(
+            workflow, rows=rows, rewards=[{"name": "code"}, {"name": "format"}], url=url, share=1
+        )
+    assert (episode.ending, episode.reward) == ("Done", None)
+
+
+def test_seed_of_a_task_fits_numpy(play):
+    async def flow(task):
+        await ask(task, HI)
+        return np.random.RandomState(task.seed).rand()
+
+    (episode,), _ = play(flow)
+    assert episode.error is None
+
+
 def test_no_more_episodes_run_at_once_than_allowed_and_a_slow_one_holds_none_back(play):
     running, counts, ended = set(), [], []
 
@@ -291,7 +341,7 @@ def test_call_that_ends_after_the_steps_were_rewarded_is_no_step(tokenizer):
 
     batch = play_jobs([Job("task", "tag", rewarded_too_soon)], Script(tokenizer, lambda _: "Yes"))
     spec = make_spec(workflow=OWN, episodes={"advantages": {"credit": "PerStep"}})
-    assert [set(row.advantages) for row in training_sequences(batch, spec)] == [{1}]
+    assert [set(row.advantages) for row in sequences_of(batch, spec)] == [{1}]
 
 
 def test_step_keeps_the_messages_that_it_adds_even_if_there_are_none(play, tokenizer, monkeypatch):
