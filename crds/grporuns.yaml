@@ -3359,6 +3359,9 @@ spec:
                     - rule: self.credit == 'Broadcast' || !self.divideBySteps
                       message: belongs to Broadcast; set credit to Broadcast, or remove this
                       fieldPath: .divideBySteps
+                    - rule: (self.over == "Group") || (self.method != 'Identity')
+                      message: has no effect without a method that compares rewards; remove it
+                      fieldPath: .over
                     default:
                       credit: Trajectory
                       over: Group

@@ -46,13 +46,15 @@ def _lines(episode: Episode) -> Iterator[str]:
 
 def traces(
     source: Annotated[
-        Path, typer.Argument(help="A run's folder, or a file of episodes.", show_default=False)
+        Path, typer.Argument(metavar="RUN", help="A run's folder, or a file of episodes.", show_default=False)
     ],
     step: Annotated[
-        int | None, typer.Option(help="The batch that this step trained on. Default: the last.")
+        int | None, typer.Option(metavar="N", help="The batch that this step trained on. Default: the last.")
     ] = None,
     failed: Annotated[bool, typer.Option("--failed", help="Only those that raised or timed out.")] = False,
-    limit: Annotated[int | None, typer.Option(min=1, help="Episodes to print. Default: all.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Episodes to print. Default: all.")
+    ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="One line each, with token ids and log-probabilities.")
     ] = False,

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from grpo_api.base import ApiModel, Importable, Json, ObjectName, Problem, Rule
+from grpo_api.modes import Mode
 
 RewardedEnding = Literal["Done", "MaxTurns", "MaxActions", "PromptTooLong", "ReplyTooLong"]
 Ending = Literal[RewardedEnding, "TimedOut", "Error"]
@@ -115,6 +116,14 @@ class Advantages(ApiModel):
             "self.credit == 'Broadcast' || !self.divideBySteps",
             "belongs to Broadcast; set credit to Broadcast, or remove this",
             ".divideBySteps",
+        ),
+    )
+    modes: ClassVar = (
+        Mode(
+            "over",
+            "a method that compares rewards",
+            "self.method != 'Identity'",
+            lambda advantages: advantages.method != "Identity",
         ),
     )
 

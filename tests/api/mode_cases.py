@@ -40,6 +40,12 @@ def _nested(path, value):
 # A field, a value, a spec in which that has an effect, and one in which it has none.
 _OF_GRPO = [
     ("episodes", {"tries": 1}, PLAYS, {}),
+    (
+        "episodes.advantages.over",
+        "Batch",
+        PLAYS,
+        PLAYS | {"episodes": {"advantages": {"method": "Identity"}}},
+    ),
     ("trainerArgs.shuffle_dataset", False, {}, PLAYS),
     ("update.maxTokens", 64, PLAYS | {"update": {"packed": False}}, {"update": {"packed": False}}),
     ("rollout.sidecar", {"args": ["--enforce-eager"]}, GPU, {}),

@@ -171,7 +171,7 @@ def test_card_has_no_credential_and_no_name_of_the_clusters():
     run = make_run(
         rewards=None,
         workflow={"name": "custom", "function": "mine:flow", "options": options},
-        trainerArgs={"chat_template_kwargs": arguments},
+        model={"chatTemplateArgs": arguments},
         scheduling={"queueName": "hunter2"},
         resumeFrom={"claimName": "hunter2", "folder": "old"},
     )
