@@ -8,7 +8,7 @@ IMAGES ?= operator trainer-gpu trainer-cpu sandbox
 TAG ?= $(VERSION)
 BUILDER ?= docker
 
-.PHONY: install quickstart test test-cluster test-vllm test-gpu acceptance lint generate constraints images chart version
+.PHONY: install quickstart test test-slow test-cluster test-vllm test-gpu acceptance lint generate constraints images chart version
 
 install: .venv/installed
 
@@ -29,7 +29,10 @@ quickstart: install
 	$(BIN)/grpo run examples/quickstart.yaml --dir runs/quickstart
 
 test: install
-	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not cluster and not vllm and not gpu and not acceptance'
+	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not (slow or cluster or vllm or gpu or acceptance)'
+
+test-slow: install
+	$(PYTEST) --numprocesses 2 --dist loadgroup -m slow
 
 test-vllm: .venv-vllm/installed
 	$(PYTEST) -m 'vllm and not cluster and not acceptance'

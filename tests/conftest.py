@@ -3,6 +3,8 @@ import tempfile
 
 import pytest
 
+from grpo_trainer.lasting import lasting_objects
+
 # Set before libraries are imported. A test that needs the Hub starts a stand-in; the rest find a closed port.
 _HOME = tempfile.TemporaryDirectory(prefix="grpo-tests-")
 os.environ.update(
@@ -19,6 +21,13 @@ os.environ.update(
 )
 for _name in ("HF_TOKEN", "HF_HUB_CACHE", "E2B_API_KEY", "WANDB_API_KEY"):
     os.environ.pop(_name, None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Accelerate collects garbage for each trainer, which takes up to a second among all these modules."""
+    with lasting_objects():
+        return (yield)
 
 
 @pytest.fixture(scope="session")

@@ -89,6 +89,7 @@ def test_finished_run_is_not_run_again_and_cannot_be_changed(finished):
     assert status_of(finished) == before
 
 
+@pytest.mark.slow
 def test_stopped_run_resumes_to_the_same_weights(finished, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("HOLD", str(hold := tmp_path / "hold"))
     hold.touch()

@@ -1,8 +1,11 @@
+import pytest
+
 from support.hub_standin import WRITE_TOKEN, Repo, contents, download, running_hub
 from support.local import grpo, status_of, train
 from support.runs import ROOT, SUMS, tiny_manifest
 
 
+@pytest.mark.slow
 def test_run_reads_data_from_the_hub_and_publishes_scores_and_tags_its_best(tmp_path, tiny_model):
     letters = {"name": "format", "pattern": "[a-zA-Z].*"}
     held_out = {"name": "custom", "path": str(ROOT / "examples/data/sums-held-out.jsonl"), "reward": letters}

@@ -1,5 +1,6 @@
 """Trains with us and then with stock TRL, on the same completions. As a script, it is a rank of torchrun."""
 
+import gc
 import json
 import os
 import sys
@@ -113,6 +114,7 @@ def _whole(parameter):
 
 def main(folder, model_dir, cases):
     torch.distributed.destroy_process_group = lambda: None  # the next case needs it
+    gc.freeze()  # Accelerate collects garbage for each trainer
     found = []
     for number, (spec, arguments, useful) in enumerate(json.loads(cases)):
         rows = [row | {"useful": n in useful} for n, row in enumerate(ROWS)] if useful else ROWS

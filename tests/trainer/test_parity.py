@@ -147,6 +147,7 @@ SPARSE = (
 )
 
 
+@pytest.mark.slow
 def test_two_sharded_ranks_and_a_rank_with_nothing_to_train_on(tmp_path, tiny_model):
     cases = [SPARSE, (*case("bnpo", 0.1, 1), None)]
     assert on_two_ranks(tmp_path, tiny_model, {"sharding": "ZeRO3"}, cases)[0] == [1 / 8, 0]

@@ -12,6 +12,7 @@ from grpo_api.reports import Result
 from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.failures import Terminated, describe, write_result
 from grpo_trainer.hub_waits import limit_waits
+from grpo_trainer.lasting import lasting_objects
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
 from grpo_trainer.progress_server import serve
@@ -31,10 +32,11 @@ def main() -> None:
             serve(reporter, pod.progress_address, pod.world_size)
         Watchdog(pod, reporter).start()
         # Imported late: it takes many seconds, during which the run should already report.
-        if pod.run.kind == "RetrieverRun":
-            from grpo_trainer.retriever.train import train
-        else:
-            from grpo_trainer.train import train
+        with lasting_objects():
+            if pod.run.kind == "RetrieverRun":
+                from grpo_trainer.retriever.train import train
+            else:
+                from grpo_trainer.train import train
 
         limit_waits()
         train(pod, reporter)

@@ -13,6 +13,7 @@ from grpo_api.contract import Env
 from grpo_api.preflight import Check
 from grpo_api.reports import Failure, Result
 from grpo_trainer.failures import write_result
+from grpo_trainer.lasting import lasting_objects
 from grpo_trainer.pod import code_path, read_run
 from grpo_trainer.preflight.hub import check_hub
 from grpo_trainer.preflight.surroundings import Surroundings
@@ -21,7 +22,8 @@ from grpo_trainer.preflight.verdicts import is_passing, line
 
 def _check_run(env: Mapping[str, str], arguments: argparse.Namespace) -> list[Check]:
     # It imports Transformers, and with it torch, which takes seconds that the Hub's Job need not spend.
-    from grpo_trainer.preflight.inspector import inspect
+    with lasting_objects():
+        from grpo_trainer.preflight.inspector import inspect
 
     sys.path.extend(code_path(env))
     surroundings = Surroundings(
