@@ -177,9 +177,8 @@ def evaluate(
 
 @contextlib.contextmanager
 def _explained() -> Iterator[None]:
-    """Bad input leaves as InputError, in the words of this command. An outage exits with 1."""
+    """Bad input leaves as InputError, in the words of this command."""
     try:
-        from grpo_trainer.benchmarks.outage import Outage
         from grpo_trainer.rewards.grader import RewardError
 
         try:
@@ -187,9 +186,6 @@ def _explained() -> Iterator[None]:
         except (InputError, RewardError) as error:
             pattern = "|".join(map(re.escape, _OPTIONS))
             raise InputError(re.sub(pattern, lambda found: _OPTIONS[found[0]], str(error))) from None
-        except Outage as error:
-            print(error, file=sys.stderr)
-            raise typer.Exit(1) from None
     except ModuleNotFoundError as error:
         raise InputError(
             f"grpo eval needs {error.name}: pip install 'grpo-operator[trainer,sandbox]'."

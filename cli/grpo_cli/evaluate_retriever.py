@@ -81,7 +81,7 @@ class RetrieverScorer:
         import torch
 
         from grpo_trainer import model_files
-        from grpo_trainer.benchmarks.outage import hub_outages
+        from grpo_trainer.hub_outages import hub_outages
         from grpo_trainer.retriever.benchmark import Subject
         from grpo_trainer.retriever.model_folder import saved_retrieval
         from grpo_trainer.retriever.reader import ReaderClient

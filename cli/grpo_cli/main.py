@@ -1,4 +1,4 @@
-"""The `grpo` command. Exit status: 0 done, 1 the run failed, 2 bad input."""
+"""The `grpo` command. Exit status: 0 done, 1 the run failed, 2 bad input, 3 a service is away."""
 
 import sys
 from typing import Annotated
@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from grpo_api import VERSION
-from grpo_api.errors import InputError
+from grpo_api.errors import InputError, Outage
 from grpo_cli.check import render, validate
 from grpo_cli.doctor import doctor
 from grpo_cli.evaluate import evaluate
@@ -46,6 +46,6 @@ def options(
 def main() -> None:
     try:
         app()
-    except InputError as error:
+    except (InputError, Outage) as error:
         print(error, file=sys.stderr)
-        sys.exit(2)
+        sys.exit(3 if isinstance(error, Outage) else 2)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from grpo_api.errors import InputError
+from grpo_api.errors import InputError, Outage
 from grpo_api.grading import TOKEN_VARIABLE
 from grpo_api.rewards import Reward
 from grpo_cli.entries import parse_reward
@@ -110,6 +110,7 @@ def _grade(
     file: Path, rows: Sequence["Row"], rewards: Sequence[Reward], context: "GradingContext"
 ) -> "Scores":
     from grpo_trainer.rewards.grader import NO_TRAINER, Grade, Grader, RewardError
+    from grpo_trainer.rewards.samples import SandboxAway
 
     grades: list[Grade] = []
     try:
@@ -119,6 +120,8 @@ def _grade(
                     [row.sample for row in rows[start : start + _ROWS_AT_ONCE]], NO_TRAINER
                 )
             return grader.settle(grades)
+    except SandboxAway as error:
+        raise Outage(f"{file}: {error}") from None
     except RewardError as error:
         where = "" if error.sample is None else f", line {rows[len(grades) + error.sample].line}"
         raise InputError(f"{file}{where}: {error}") from None

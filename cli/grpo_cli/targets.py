@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from grpo_api.base import Json
-from grpo_api.errors import InputError
+from grpo_api.errors import InputError, Outage
 from grpo_api.kinds import RESOURCES, plural
 
 if TYPE_CHECKING:
@@ -83,4 +83,6 @@ async def on_cluster(name: str, namespace: str | None, context: str | None) -> A
             f"{name}: this is no run's folder, and there is no kubeconfig to ask: {error}"
         ) from None
     except (ApiError, aiohttp.ClientError, TimeoutError) as error:
-        raise InputError(f"{name}: the cluster did not answer for it: {str(error) or 'timed out'}") from None
+        if isinstance(error, ApiError) and error.status < 500 and error.status != 429:
+            raise InputError(f"{name}: the cluster refuses to show it: {error}") from None
+        raise Outage(f"{name}: the cluster did not answer for it: {str(error) or 'timed out'}") from None

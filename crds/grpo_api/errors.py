@@ -1,5 +1,9 @@
-"""The error for anything that the user can mend."""
+"""The errors that need a message and no traceback."""
 
 
 class InputError(Exception):
-    """Bad input. The message names the file or field, the cause and the fix, and needs no traceback."""
+    """Bad input. The message names the file or field, the cause and the fix."""
+
+
+class Outage(Exception):
+    """A service is away, such as the Hub, a grader or the cluster. It is worth another try."""

@@ -87,7 +87,7 @@ def test_the_command_starts_a_sandbox_and_its_status_tells_an_outage_from_bad_in
     command = ["-b", "lcb", "--path", "lcb.jsonl", "--json", "--completions"]
     assert summary_of(grpo_eval(tmp_path, *command, "given.jsonl"))["score"] == 1
     with closed_port() as url:
-        for file, status in (("given.jsonl", 1), ("after.jsonl", 2)):
+        for file, status in (("given.jsonl", 3), ("after.jsonl", 2)):
             ran = grpo_eval(tmp_path, *command, file, "--router", url)
             assert (ran.returncode, ran.stdout, ran.stderr.count("\n")) == (status, "", 1), ran.stderr
 

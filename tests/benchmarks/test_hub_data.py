@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants
 
 from benchmarks.bench import lcb_row, problems_of
-from grpo_trainer.benchmarks.outage import Outage
+from grpo_api.errors import Outage
 from grpo_trainer.failures import RunFailure
 
 pytestmark = pytest.mark.xdist_group("benchmarks")

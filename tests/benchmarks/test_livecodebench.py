@@ -5,10 +5,9 @@ import os
 import pytest
 
 from benchmarks.bench import benchmark, lcb_row, packed, problems_of, run
-from grpo_api.errors import InputError
+from grpo_api.errors import InputError, Outage
 from grpo_trainer.benchmarks.livecodebench import release_files
 from grpo_trainer.benchmarks.marking import Graders
-from grpo_trainer.benchmarks.outage import Outage
 from rewards.harness import ADD, closed_port, fenced, http_reply, service
 from support.runs import write_rows
 

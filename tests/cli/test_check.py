@@ -5,6 +5,7 @@ import sys
 import pytest
 import yaml
 
+from rewards.harness import closed_port, http_reply, service
 from support.local import grpo, write_manifest
 from support.runs import ROOT, manifest
 
@@ -56,3 +57,17 @@ def test_status_of_nothing_says_where_it_looked(tmp_path):
     assert "has no run.json" in grpo("status", tmp_path).stderr
     done = grpo("status", "absent", cwd=tmp_path)
     assert (done.returncode, "no kubeconfig" in done.stderr) == (2, True), done.stderr
+
+
+@pytest.mark.parametrize(("answer", "status"), [(None, 3), (503, 3), (403, 2)])
+def test_status_tells_a_cluster_that_is_away_from_one_that_refuses(tmp_path, answer, status):
+    with service(lambda _: http_reply(answer, "{}")) if answer else closed_port() as url:
+        config = {
+            "current-context": "own",
+            "contexts": [{"name": "own", "context": {"cluster": "own", "user": "own"}}],
+            "clusters": [{"name": "own", "cluster": {"server": url}}],
+            "users": [{"name": "own", "user": {"token": "none"}}],
+        }
+        (file := tmp_path / "kubeconfig").write_text(json.dumps(config))
+        done = grpo("status", "grpo/demo", cwd=tmp_path, env={"KUBECONFIG": str(file)})
+    assert (done.returncode, done.stderr.count("\n")) == (status, 1), done.stderr

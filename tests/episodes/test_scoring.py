@@ -13,14 +13,13 @@ from episodes.players import (
     solver_judge_manifest,
     workflow_manifest,
 )
-from grpo_api.errors import InputError
+from grpo_api.errors import InputError, Outage
 from grpo_api.validation import parse_run
 from grpo_cli.main import app
 from grpo_operator.plan import first_objects
 from grpo_operator.settings import Settings
 from grpo_trainer.benchmarks.job import score_step
 from grpo_trainer.benchmarks.marking import Graders
-from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.episodes import traces
 from grpo_trainer.preflight.inspector import Surroundings, inspect
 from preflight.checking import said, troubles

@@ -6,9 +6,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from typer.testing import CliRunner
 
-from grpo_api.errors import InputError
+from grpo_api.errors import InputError, Outage
 from grpo_cli.main import app
-from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.retriever.job import score_step
 from retriever.runs import ROWS, spec_of, train_here
 from support.reader_standin import running_reader

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
+from grpo_api.errors import Outage
 from grpo_api.reader import Reader
-from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.failures import RunFailure, Terminated, describe
 from grpo_trainer.retriever.reader import ReaderClient
 from retriever.runs import train_here

@@ -112,9 +112,9 @@ def service(choose):
     class Handler(socketserver.StreamRequestHandler):
         def handle(self):
             head = b"".join(iter(self.rfile.readline, b"\r\n"))
-            body = self.rfile.read(int(head.lower().partition(b"content-length:")[2].split()[0]))
+            body = self.rfile.read(int((head.lower().partition(b"content-length:")[2].split() or [0])[0]))
             with lock:
-                choice = choose(json.loads(body))
+                choice = choose(json.loads(body or "null"))
             with contextlib.suppress(ConnectionError):
                 if isinstance(choice, bytes):
                     self.wfile.write(choice)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from grpo_api.errors import InputError
+from grpo_api.errors import InputError, Outage
 from grpo_api.rewards import Reward
 from grpo_cli.entries import parse_reward
 from grpo_cli.score import score
@@ -90,7 +90,7 @@ def test_an_existing_router_is_used_and_its_outage_is_no_score(scored, router, m
     monkeypatch.setenv("GRPO_SANDBOX_TOKEN", TOKEN)
     rows = [{"completion": fenced(ADD), "verification_info": SUMS}]
     assert scored(rows, "code", router=router.url) == [{"code": 1}]
-    with closed_port() as url, pytest.raises(InputError, match="no connection could be made"):
+    with closed_port() as url, pytest.raises(Outage, match="no connection could be made"):
         scored(rows, "code", router=url)
     with pytest.raises(InputError, match="--router: nothing here runs code"):
         scored(rows, "format", router=router.url)

@@ -7,9 +7,8 @@ import traceback
 from pathlib import Path
 
 from grpo_api.contract import Env
-from grpo_api.errors import InputError
+from grpo_api.errors import InputError, Outage
 from grpo_api.reports import Result
-from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.failures import Terminated, describe, write_result
 from grpo_trainer.hub_waits import limit_waits
 from grpo_trainer.lasting import lasting_objects

@@ -7,11 +7,10 @@ import traceback
 from datetime import UTC, datetime
 from pathlib import Path
 
-from grpo_api.errors import InputError
+from grpo_api.errors import InputError, Outage
 from grpo_api.formats import NewerFormat
 from grpo_api.reports import Failure, Result
 from grpo_api.status import MAX_MESSAGE_CHARS
-from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.rewards.grader import RewardError
 
 _OUT_OF_MEMORY = (

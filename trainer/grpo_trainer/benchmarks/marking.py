@@ -8,10 +8,10 @@ from statistics import fmean
 from typing import Self
 
 from grpo_api.benchmarks import Benchmark
+from grpo_api.errors import Outage
 from grpo_trainer.benchmarks import gpqa
 from grpo_trainer.benchmarks.completions import Completion
 from grpo_trainer.benchmarks.folder import ProblemResult
-from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.benchmarks.problems import Problem, ProblemSet
 from grpo_trainer.benchmarks.protocols import reward_of
 from grpo_trainer.rewards.grader import NO_TRAINER, Grader, GradingContext, RewardError, Sample

@@ -19,7 +19,6 @@ from grpo_trainer.benchmarks.engine import Setup
 from grpo_trainer.benchmarks.evaluation import summary_of, versions
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Settings, Summary
 from grpo_trainer.benchmarks.marking import Graders, Patience
-from grpo_trainer.benchmarks.outage import hub_outages
 from grpo_trainer.benchmarks.subject import Subject, opened
 from grpo_trainer.engines.model_steps import ModelSteps
 from grpo_trainer.engines.stepped import SteppedSampler, Steps
@@ -35,6 +34,7 @@ from grpo_trainer.episodes.selection import grouped
 from grpo_trainer.episodes.tries import Job
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.held_out import held_out_prompts
+from grpo_trainer.hub_outages import hub_outages
 from grpo_trainer.rewards.grader import GradingContext
 from grpo_trainer.rollout import seed_of
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from grpo_api.benchmarks import LIVECODEBENCH, Benchmark
 from grpo_trainer.benchmarks import livecodebench
-from grpo_trainer.benchmarks.outage import hub_outages
 from grpo_trainer.failures import RunFailure
+from grpo_trainer.hub_outages import hub_outages
 
 # Files rather than `load_dataset`, which no longer runs the script that LiveCodeBench is published with.
 _ON_THE_HUB = {

@@ -9,8 +9,8 @@ from grpo_api.benchmarks import Benchmark
 from grpo_api.training import Model
 from grpo_trainer.benchmarks import parallel
 from grpo_trainer.benchmarks.engine import Setup
-from grpo_trainer.benchmarks.outage import hub_outages
 from grpo_trainer.failures import RunFailure
+from grpo_trainer.hub_outages import hub_outages
 
 EngineName = Literal["vllm", "transformers"]
 

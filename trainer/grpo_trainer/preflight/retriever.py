@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 import transformers
 
+from grpo_api.errors import Outage
 from grpo_api.preflight import Check
 from grpo_api.reader import Reader, ReaderSidecar
 from grpo_api.retrieval import RetrievalBenchmark
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.training import Model
 from grpo_trainer import model_files
-from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.failures import RunFailure, describe
 from grpo_trainer.preflight import disk, steps
 from grpo_trainer.preflight.memory import ASSUMED_GPU_BYTES

@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
 
+from grpo_api.errors import Outage
 from grpo_api.preflight import Check
 from grpo_api.rewards import Reward
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.preflight import probes
 from grpo_trainer.preflight.answers import Questions, check_answers, has_answers, source_of, usable_rows
 from grpo_trainer.preflight.probes import Posed, Probe

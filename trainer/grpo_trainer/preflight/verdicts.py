@@ -9,8 +9,8 @@ from typing import Literal, get_args
 import httpx
 from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
 
+from grpo_api.errors import Outage
 from grpo_api.preflight import MAX_CHECK_CHARS, Check, CheckName
-from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.failures import RunFailure, describe
 from grpo_trainer.rewards.samples import SandboxAway
 

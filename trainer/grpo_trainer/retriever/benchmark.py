@@ -13,11 +13,11 @@ from grpo_api.training import RowSource
 from grpo_trainer.benchmarks.digests import digest
 from grpo_trainer.benchmarks.evaluation import versions
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Settings, Summary
-from grpo_trainer.benchmarks.outage import hub_outages
 from grpo_trainer.benchmarks.progress import logged
 from grpo_trainer.benchmarks.statistics import mean_and_stderr
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.health.folder import whole_rows
+from grpo_trainer.hub_outages import hub_outages
 from grpo_trainer.retriever import scores
 from grpo_trainer.retriever.model import Retriever, State
 from grpo_trainer.retriever.questions import Question, Questions

@@ -12,8 +12,8 @@ import aiohttp
 
 from grpo_api.base import Json
 from grpo_api.contract import Env
+from grpo_api.errors import Outage
 from grpo_api.reader import Reader
-from grpo_trainer.benchmarks.outage import Outage
 from grpo_trainer.failures import RunFailure
 
 logger = logging.getLogger(__name__)

@@ -1,11 +1,9 @@
-"""Trouble with a service, which says nothing about the model and is worth another try."""
+"""Tells a Hub that is away from one that refuses."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-
-class Outage(Exception):
-    """The Hub or a grader is away. No score is given, and the completions are kept."""
+from grpo_api.errors import Outage
 
 
 @contextmanager
