@@ -1,6 +1,7 @@
 """The E2B provider, with the real SDK, against a stand-in on loopback."""
 
 import contextlib
+import random
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -120,6 +121,17 @@ def test_a_replica_keeps_to_its_share_of_the_account_and_gives_back_idle_sandbox
         assert e2b.most_alive == 3
 
 
+@pytest.mark.acceptance
+def test_a_sandbox_is_replaced_before_its_kernel_fills_with_old_cells(e2b):
+    noise = random.Random(0).randbytes(8 << 20).hex()  # compressed, a cell of some 14 MiB
+    with routed(e2b, "--e2b-max-concurrent", "1") as router:
+        created = []
+        for number in range(7):
+            assert router.grade(suite((noise, "")), f"'{number}'").passed
+            created.append(len(e2b.creations))
+    assert (created[:3], created[-1]) == ([1, 1, 1], 2)
+
+
 def test_it_starts_unready_while_rate_limited_and_recovers_by_itself(e2b):
     e2b.faults["create"].append(429)
     with routed(e2b) as router:
@@ -153,6 +165,10 @@ def test_an_unknown_template_stops_the_router(e2b):
 def test_a_flag_of_the_other_provider_is_refused(e2b):
     assert "--workers is for the provider Builtin" in refusal(*FLAGS, "--workers=3", **e2b.variables)
     assert "--replicas is for the provider E2B" in refusal("--replicas", "1")
+
+
+def test_an_abbreviated_flag_is_refused_since_a_later_one_could_change_its_meaning():
+    assert "unrecognized arguments: --work" in refusal("--work", "1")
 
 
 def test_impossible_settings_stop_the_router(e2b):
