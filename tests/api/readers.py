@@ -1,8 +1,10 @@
 """Where the trainer's code reads the fields of the API's models, by the types that mypy infers."""
 
 import functools
+import multiprocessing
 import os
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 
 from mypy import build, nodes, types
 from mypy.find_sources import create_source_list
@@ -23,9 +25,7 @@ def _classes(kind):
     return []
 
 
-@functools.cache
-def _reads():
-    """By class and attribute: the files that read it."""
+def _find_reads():
     options = Options()
     options.export_types = options.preserve_asts = options.ignore_missing_imports = True
     options.incremental, options.cache_dir = False, os.devnull
@@ -39,6 +39,14 @@ def _reads():
                     for name in _classes(built.types.get(read.expr)):
                         found[name, read.name].add(tree.path)
     return found
+
+
+@functools.cache
+def _reads():
+    """By class and attribute: the files that read it."""
+    # mypy leaves over a million objects behind, which every later garbage collection would walk.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_find_reads).result()
 
 
 def is_read(model, attribute, place):
