@@ -89,7 +89,16 @@ def test_finished_run_is_not_run_again_and_cannot_be_changed(finished):
     assert status_of(finished) == before
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background job ignores SIGINT, and `grpo run` would inherit that from pytest."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("interruptible")
 def test_stopped_run_resumes_to_the_same_weights(finished, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("HOLD", str(hold := tmp_path / "hold"))
     hold.touch()
