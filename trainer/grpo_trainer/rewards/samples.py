@@ -64,9 +64,16 @@ class Mark:
     """A key of `Scores.counts` that this completion adds one to."""
     leaves_group: bool = False
     """The completion cannot be compared with the others of its group, so all its rewards are None."""
+    detail: str | None = None
+    """What went wrong, for a person to read."""
 
 
 OUTAGE = Mark(None, "outages", leaves_group=True)
+
+
+def bad_row(cause: str) -> Mark:
+    """The mark of a completion whose row the reward cannot use. `cause` names the column and the fix."""
+    return Mark(None, "bad_rows", leaves_group=True, detail=cause)
 
 
 @dataclass(frozen=True)
