@@ -1618,15 +1618,18 @@ spec:
                           type: string
                           minLength: 1
                           maxLength: 256
-                          description: Data column with the gold answer (accuracy, length, cosine; default `solution`)
-                            or the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`).
+                          description: Data column with the gold answer (accuracy, length, cosine; default `solution`),
+                            the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`),
+                            or the `ground_truth` of a custom function with verl's signature. A dot reaches into
+                            a nested column.
                         timeoutSeconds:
                           type: number
-                          maximum: 60
+                          maximum: 3600
                           minimum: 0.1
-                          description: Time for judging one maths answer (default 5) or running one test (default
-                            10, or the problem's own limit for cf_code and ioi_code). Past it, the answer or the
-                            test is wrong.
+                          description: Time for a custom function's work on one completion (60 unless set; only
+                            it may have more), for judging one maths answer (default 5) or for running one test
+                            (default 10, or the problem's own limit for cf_code and ioi_code). Past it, the answer
+                            or the test is wrong.
                         pattern:
                           type: string
                           minLength: 1
@@ -1725,8 +1728,16 @@ spec:
                           type: string
                           maxLength: 256
                           pattern: ^[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*$
-                          description: 'custom: the function, as `module:attribute`, with the signature of a TRL
-                            reward.'
+                          description: 'custom: the function, as `module:attribute`, with the signature of a reward
+                            of TRL or of verl.'
+                        input:
+                          enum:
+                          - Messages
+                          - Text
+                          type: string
+                          description: 'custom: whether the function gets its prompts and completions as chat messages
+                            or as strings. Default: messages, or strings if the prompts are strings and it does
+                            not read messages.'
                         configMap:
                           type: string
                           maxLength: 253
@@ -1738,14 +1749,15 @@ spec:
                       description: 'custom: what scores a completion. The score is its value times its weight.'
                       x-kubernetes-validations:
                       - rule: '!has(self.column) || self.name in [''accuracy'', ''length'', ''cosine'', ''code'',
-                          ''binary_code'', ''weighted_binary_code_reward'']'
-                        message: column is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward
-                          only
+                          ''binary_code'', ''weighted_binary_code_reward'', ''custom'']'
+                        message: column is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
+                          custom only
                         fieldPath: .column
                       - rule: '!has(self.timeoutSeconds) || self.name in [''accuracy'', ''length'', ''cosine'',
-                          ''code'', ''binary_code'', ''weighted_binary_code_reward'', ''cf_code'', ''ioi_code'']'
+                          ''code'', ''binary_code'', ''weighted_binary_code_reward'', ''cf_code'', ''ioi_code'',
+                          ''custom'']'
                         message: timeoutSeconds is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
-                          cf_code, ioi_code only
+                          cf_code, ioi_code, custom only
                         fieldPath: .timeoutSeconds
                       - rule: '!has(self.pattern) || self.name in [''format'']'
                         message: pattern is a parameter of format only
@@ -1803,6 +1815,9 @@ spec:
                       - rule: '!has(self.__function__) || self.name in [''custom'']'
                         message: function is a parameter of custom only
                         fieldPath: .function
+                      - rule: '!has(self.input) || self.name in [''custom'']'
+                        message: input is a parameter of custom only
+                        fieldPath: .input
                       - rule: '!has(self.configMap) || self.name in [''custom'']'
                         message: configMap is a parameter of custom only
                         fieldPath: .configMap
@@ -1812,6 +1827,9 @@ spec:
                       - rule: '!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens'
                         message: rampTokens must not exceed maxTokens
                         fieldPath: .rampTokens
+                      - rule: self.name == 'custom' || !has(self.timeoutSeconds) || self.timeoutSeconds <= 60.0
+                        message: timeoutSeconds of a built-in reward must not exceed 60
+                        fieldPath: .timeoutSeconds
                     completionsPath:
                       type: string
                       minLength: 1

@@ -34,6 +34,8 @@ _NOTES = {
     "no_code": "had no code block in the right language after the thinking",
     "compile_errors": "did not compile",
     "code_timeouts": "ran out of time in a test",
+    "reward_errors": "made your function fail; in training they get the worst value of their group",
+    "reward_timeouts": "took your function too long; in training they get the worst value of their group",
     "outages": "could not be graded, through no fault of theirs",
 }
 
@@ -110,6 +112,7 @@ def _grade(
     file: Path, rows: Sequence["Row"], rewards: Sequence[Reward], context: "GradingContext"
 ) -> "Scores":
     from grpo_trainer.rewards.grader import NO_TRAINER, Grade, Grader, RewardError
+    from grpo_trainer.rewards.mishaps import is_function_failure, require_a_success
     from grpo_trainer.rewards.samples import SandboxAway
 
     grades: list[Grade] = []
@@ -119,12 +122,20 @@ def _grade(
                 grades += grader.grade(
                     [row.sample for row in rows[start : start + _ROWS_AT_ONCE]], NO_TRAINER
                 )
-            return grader.settle(grades)
+            scores = grader.settle(grades)
+            require_a_success(grader.take_tallies())
     except SandboxAway as error:
         raise Outage(f"{file}: {error}") from None
     except RewardError as error:
         where = "" if error.sample is None else f", line {rows[len(grades) + error.sample].line}"
         raise InputError(f"{file}{where}: {error}") from None
+    for row, grade, values in zip(rows, grades, scores.values, strict=True):
+        for index, mark in enumerate(grade.marks):
+            if mark.event == "bad_rows":
+                raise InputError(f"{file}, line {row.line}: {mark.detail}")
+            if is_function_failure(mark):
+                values[index] = None
+    return scores
 
 
 def _print_json(rows: Sequence["Row"], rewards: Sequence[Reward], scores: "Scores") -> None:

@@ -34,11 +34,13 @@ CODE_REWARDS = TEST_CASE_REWARDS + CONTEST_REWARDS
 
 # Twice open-r1's limit: accepted Python solutions take over 6 s on an ordinary cloud core.
 DEFAULT_TEST_SECONDS = 10
+DEFAULT_FUNCTION_SECONDS = 60
+_MAX_BUILT_IN_SECONDS = 60
 
 # Each parameter, and the rewards that read it. Any other reward would ignore it in silence, so it is refused.
 PARAMETERS: dict[str, tuple[str, ...]] = {
-    "column": MATHS_REWARDS + TEST_CASE_REWARDS,
-    "timeout_seconds": MATHS_REWARDS + CODE_REWARDS,
+    "column": (*MATHS_REWARDS, *TEST_CASE_REWARDS, "custom"),
+    "timeout_seconds": (*MATHS_REWARDS, *CODE_REWARDS, "custom"),
     "pattern": ("format",),
     "min_value_wrong": ("cosine",),
     "max_value_wrong": ("cosine",),
@@ -56,11 +58,13 @@ PARAMETERS: dict[str, tuple[str, ...]] = {
     "scoring_mode": ("cf_code",),
     "tests_path": CONTEST_REWARDS,
     "function": ("custom",),
+    "input": ("custom",),
     "config_map": ("custom",),
 }
 
 _NEEDS_FUNCTION = "a custom reward needs function, as module:attribute"
 _RAMP_TOO_LONG = "rampTokens must not exceed maxTokens"
+_TIMEOUT_TOO_LONG = f"timeoutSeconds of a built-in reward must not exceed {_MAX_BUILT_IN_SECONDS}"
 
 
 def _misplaced(parameter: str) -> str:
@@ -90,14 +94,16 @@ class Reward(ApiModel):
     )
     column: ShortText | None = Field(
         None,
-        description="Data column with the gold answer (accuracy, length, cosine; default `solution`) or the "
-        "tests (code, binary_code, weighted_binary_code_reward; default `verification_info`).",
+        description="Data column with the gold answer (accuracy, length, cosine; default `solution`), the "
+        "tests (code, binary_code, weighted_binary_code_reward; default `verification_info`), or the "
+        "`ground_truth` of a custom function with verl's signature. A dot reaches into a nested column.",
     )
     timeout_seconds: float | None = Field(
         None,
         ge=0.1,
-        le=60,
-        description="Time for judging one maths answer (default 5) or running one test (default 10, or the "
+        le=3600,
+        description="Time for a custom function's work on one completion (60 unless set; only it may have "
+        "more), for judging one maths answer (default 5) or for running one test (default 10, or the "
         "problem's own limit for cf_code and ioi_code). Past it, the answer or the test is wrong.",
     )
     pattern: PathText | None = Field(
@@ -177,7 +183,13 @@ class Reward(ApiModel):
     )
     function: Importable | None = Field(
         None,
-        description="custom: the function, as `module:attribute`, with the signature of a TRL reward.",
+        description="custom: the function, as `module:attribute`, with the signature of a reward of TRL or "
+        "of verl.",
+    )
+    input: Literal["Messages", "Text"] | None = Field(
+        None,
+        description="custom: whether the function gets its prompts and completions as chat messages or as "
+        "strings. Default: messages, or strings if the prompts are strings and it does not read messages.",
     )
     config_map: ObjectName | None = Field(
         None, description="custom: a ConfigMap whose files are put on the Python path. Default: the image's."
@@ -190,6 +202,12 @@ class Reward(ApiModel):
             "!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens",
             _RAMP_TOO_LONG,
             "rampTokens",
+        ),
+        Rule(
+            "self.name == 'custom' || !has(self.timeoutSeconds) || "
+            f"self.timeoutSeconds <= {_MAX_BUILT_IN_SECONDS}.0",
+            _TIMEOUT_TOO_LONG,
+            "timeoutSeconds",
         ),
     )
 
@@ -213,6 +231,8 @@ class Reward(ApiModel):
             found.append(Problem("function", f"{_NEEDS_FUNCTION}, such as my_rewards:brevity"))
         if self.max_tokens is not None and (self.ramp_tokens or 0) > self.max_tokens:
             found.append(Problem("rampTokens", f"{_RAMP_TOO_LONG} ({self.max_tokens})"))
+        if self.name != "custom" and (self.timeout_seconds or 0) > _MAX_BUILT_IN_SECONDS:
+            found.append(Problem("timeoutSeconds", _TIMEOUT_TOO_LONG))
         return found
 
     def takes(self) -> str:
@@ -239,4 +259,4 @@ class Reward(ApiModel):
             return self.column or "solution"
         if self.name in TEST_CASE_REWARDS:
             return self.column or "verification_info"
-        return None
+        return self.column

@@ -38,8 +38,8 @@ READ_BY = [
     ("*.resumeFrom", "step", "resuming.py"),
     ("*.preflight", "warnOnly gpuMemory", "preflight"),
     ("*.hub", "private overwrite", "publishing"),
-    ("*.rewards.0", f"{_REWARD} function", "rewards"),
-    ("*.benchmarks.0.reward", f"{_REWARD} function", "rewards"),
+    ("*.rewards.0", f"{_REWARD} function input", "rewards"),
+    ("*.benchmarks.0.reward", f"{_REWARD} function input", "rewards"),
     ("*.benchmarks.0.reward", "weight", "benchmarks"),
     ("RetrieverRun.benchmarks.0", "path split limit minValue", "retriever"),
     (

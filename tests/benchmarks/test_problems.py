@@ -166,5 +166,7 @@ def test_problems_that_a_reward_cannot_judge_are_left_out_and_counted(tmp_path, 
     assert json.loads((tmp_path / "out/results.jsonl").read_text().splitlines()[1])["score"] is None
     with pytest.raises(InputError, match="none of the 2 problems can be judged"):
         told(None, None)
-    with pytest.raises(RewardError, match=r"held-out\.jsonl, line 2: reward told"):
-        told(1, "high")
+    summary = told(1, "high")
+    assert (summary.score, summary.counts) == (0.5, {"reward_errors": 1})
+    with pytest.raises(RewardError, match=r"failed on every completion: reward told .* returned 'high'"):
+        told("high", "high")

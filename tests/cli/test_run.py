@@ -41,7 +41,10 @@ def documents(model, **changes):
     }
     run = tiny_manifest(
         model,
-        rewards=[{"name": "custom", "function": "mine:letters", "configMap": "mine"}, {"name": "accuracy"}],
+        rewards=[
+            {"name": "custom", "function": "mine:letters", "configMap": "mine", "timeoutSeconds": 900},
+            {"name": "accuracy"},
+        ],
         algorithm={"iterations": 2},
         training={"maxSteps": 12, "perDeviceBatchSize": 32},
         checkpoints={"every": 3, "keep": 2},

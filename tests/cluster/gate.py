@@ -3,32 +3,39 @@
 from support.local import eventually
 
 _SOURCE = """
-import os, pathlib, time, torch
-
-volume = pathlib.Path(os.environ["GRPO_RUN_DIR"]).parent
+import os, pathlib, time
 
 def wait_at(name):
+    volume = pathlib.Path(os.environ["GRPO_RUN_DIR"]).parent
     while (volume / f"hold-{name}").exists():
         (volume / f"reached-{name}").touch()
         time.sleep(0.1)
-
-def save_and_wait(*arguments, save=torch.save, **options):
-    save(*arguments, **options)
-    wait_at("save")
-
-torch.save = save_and_wait
 
 def gate(completions, trainer_state, **_):
     wait_at(trainer_state.global_step)
     return [float(turns[0]["content"][:1].isalpha()) for turns in completions]
 """
-CONFIG_MAP = {
-    "apiVersion": "v1",
-    "kind": "ConfigMap",
-    "metadata": {"name": "gate"},
-    "data": {"gate.py": _SOURCE},
-}
-REWARD = {"name": "custom", "function": "gate:gate", "configMap": "gate"}
+_HOLD_SAVES = """
+import gate, torch
+
+def save_and_wait(*arguments, save=torch.save, **options):
+    save(*arguments, **options)
+    gate.wait_at("save")
+
+torch.save = save_and_wait
+"""
+MOUNTS = "/grpo/rewards"
+
+
+def config_map(in_trainer, name):
+    """If its folder under MOUNTS is on the workers' PYTHONPATH, each rank starts by running `in_trainer`."""
+    start_up = f"import sys\nif sys.orig_argv[-2:] == ['-m', 'grpo_trainer']:\n    exec({in_trainer!r})"
+    data = {"gate.py": _SOURCE, "sitecustomize.py": start_up}
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": data}
+
+
+CONFIG_MAP = config_map(_HOLD_SAVES, "gate")
+REWARD = {"name": "custom", "function": "gate:gate", "configMap": "gate", "timeoutSeconds": 3600}
 
 
 def hold(volume, after_step):

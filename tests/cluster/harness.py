@@ -154,15 +154,15 @@ class Team:
             ],
         }
 
-    def manifest(self, name="tiny", **spec):
+    def manifest(self, name="tiny", python_path=(), **spec):
         own = {
             "dataset": {"path": "data/sums.jsonl"},
             "storage": {"className": self.name},
             "workers": self.mounts | {"resources": {"requests": {"cpu": "100m"}}},
         }
-        if IS_SOURCE_MOUNTED:
-            source = ":".join(str(ROOT / folder) for folder in ("crds", "trainer"))
-            own["workers"]["env"] = [{"name": "PYTHONPATH", "value": source}]
+        source = [str(ROOT / folder) for folder in ("crds", "trainer")] if IS_SOURCE_MOUNTED else []
+        if path := [*source, *python_path]:
+            own["workers"]["env"] = [{"name": "PYTHONPATH", "value": ":".join(path)}]
         return tiny_manifest(self._model_dir, name, **merged(own, spec))
 
     def status(self, name="tiny"):

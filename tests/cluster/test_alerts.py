@@ -162,9 +162,6 @@ def slow_down(module, inputs):
         time.sleep(1)
 
 torch.nn.modules.module.register_module_forward_pre_hook(slow_down)
-
-def reward(completions, **_):
-    return [float(turns[0]["content"][:1].isalpha()) for turns in completions]
 """
 
 
@@ -177,7 +174,8 @@ def test_frozen_rank_fires_the_alert_until_the_run_has_restarted_and_a_slow_run_
     # At a second for each token, its one generation takes three times as long as a stall.
     slow = team.manifest(
         "slow",
-        rewards=[{"name": "custom", "function": "slow:reward", "configMap": "slow"}],
+        python_path=[f"{gate.MOUNTS}/slow"],
+        rewards=[gate.REWARD | {"configMap": "slow"}],
         rollout={"maxCompletionTokens": 45},
         training={"maxSteps": 1},
         stalls=stalls,
@@ -188,7 +186,7 @@ def test_frozen_rank_fires_the_alert_until_the_run_has_restarted_and_a_slow_run_
         team.signal(1, signal.SIGSTOP)
         held.unlink()
         team.add_volume()
-        team.apply(gate.CONFIG_MAP | {"metadata": {"name": "slow"}, "data": {"slow.py": SLOW}}, slow)
+        team.apply(gate.config_map(SLOW, "slow"), slow)
 
         alerts = f'ALERTS{{namespace="{team.name}", alertstate="firing"}}'
         (alert,) = eventually(lambda: query(alerts))

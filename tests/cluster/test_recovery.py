@@ -40,7 +40,7 @@ def test_run_survives_one_fault_after_another(team, engine):
         "restarts": {"limit": 3, "backoffSeconds": 0},
     }
     holds = {step: gate.hold(team.volume, step) for step in (4, 12, 20, 28, 36)}
-    team.apply(gate.CONFIG_MAP, team.manifest(**spec))
+    team.apply(gate.CONFIG_MAP, team.manifest(python_path=[f"{gate.MOUNTS}/gate"], **spec))
     last_pod, reasons = spec["workers"]["nodes"] - 1, []
 
     def note_interruption():

@@ -45,7 +45,7 @@ def test_sweep_for_gpus_is_checked_with_its_config_maps_and_a_sandbox(preflight,
     grid = [{"field": "rewards.0.configMap", "values": ["good", "bad"]}]
     done = preflight(
         run | {"kind": "GRPOSweep", "spec": {"template": {"spec": run["spec"]}, "grid": grid}},
-        config_map("good", "def f(completions, **_):\n print('noise')\n return [1] * len(completions)"),
+        config_map("good", "def f(completions, **_):\n print('noise')\n return list(map(len, completions))"),
         config_map("bad", "def f(**_): return 1"),
     )
     assert (done.exit_code, reasons(done)) == (1, [[], ["RewardFailed"]])

@@ -1,7 +1,5 @@
 """Gold answers, and answers of known worth through the rewards and the real sandbox."""
 
-import sys
-
 import pytest
 
 from grpo_trainer.preflight.__main__ import outcome
@@ -23,6 +21,14 @@ def silent(completions, **_):
     return [None] * len(completions)
 def remote(**_):
     raise ConnectionRefusedError("the judge is away")
+def constant(completions, **_):
+    return [0.5] * len(completions)
+def by_row(solution, **_):
+    return list(map(float, solution))
+def tagged(completions, solution, **_):
+    return [float(f"<answer>{gold}</answer>" in text) for text, gold in zip(completions, solution)]
+def for_verl(data_source, solution_str, ground_truth, extra_info=None):
+    return float(solution_str.endswith(f"#### {ground_truth}"))
 def on_gpu(**_):
     raise AssertionError("Torch not compiled with CUDA enabled")
 """
@@ -110,6 +116,10 @@ def test_absent_sandbox_is_retried_and_a_refused_token_is_not(check, sandbox):
         ("picky", 0, [("Warning", "RewardFailed")]),
         ("broken", 1, [("Error", "RewardFailed")]),
         ("silent", 0, [("Warning", "RewardIndifferent")]),
+        ("constant", 0, [("Warning", "RewardIndifferent")]),
+        ("by_row", 0, [("Warning", "RewardIndifferent")]),
+        ("tagged", 0, []),
+        ("for_verl", 0, []),
         ("remote", 0, [("Error", "Outage")]),
         ("on_gpu", 1, [("Warning", "NotChecked")]),
         ("on_gpu", 0, [("Error", "RewardFailed")]),
@@ -120,5 +130,33 @@ def test_users_own_reward(check, tmp_path, monkeypatch, function, gpus, expected
     monkeypatch.syspath_prepend(tmp_path)
     rewards = [{"name": "custom", "function": f"checked_rewards:{function}"}]
     checks = check(SUMS, rewards=rewards, workers={"gpus": gpus})
-    del sys.modules["checked_rewards"]
     assert troubles(checks) == [("rewards", *each) for each in expected]
+
+
+ONE_LINE = "<think> your working </think><answer> the result </answer>"
+OWN_LINES = "<think>\n...\n</think>\n<answer>\n...\n</answer>"
+
+
+@pytest.mark.parametrize(
+    ("reward", "prompt", "is_warned"),
+    [
+        ({"name": "format"}, f"Use <think> </think> and <answer> </answer> tags, i.e., {ONE_LINE}", True),
+        ({"name": "format"}, OWN_LINES.replace("\n", "\\n"), True),
+        ({"name": "tag_count"}, ONE_LINE, True),
+        ({"name": "code_format"}, ONE_LINE, True),
+        ({"name": "format", "pattern": "<think>.*</think><answer>.*</answer>"}, OWN_LINES, True),
+        ({"name": "custom", "function": "checked_layouts:strict_format"}, ONE_LINE, True),
+        ({"name": "custom", "function": "checked_layouts:strict_format"}, OWN_LINES, False),
+        ({"name": "format"}, f"Not {ONE_LINE}, but\n{OWN_LINES}", False),
+        ({"name": "format"}, "Use <think> </think> and <answer> </answer> tags.", False),
+        ({"name": "format", "pattern": r"<think>.*</think><answer>\d+</answer>"}, ONE_LINE, False),
+    ],
+)
+def test_a_layout_that_the_prompt_shows_must_earn_the_format_reward(
+    check, tmp_path, monkeypatch, reward, prompt, is_warned
+):
+    source = "def strict_format(completions, **_):\n return ['<think>\\n' in text for text in completions]"
+    (tmp_path / "checked_layouts.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    checks = check(SUMS, rewards=[reward], dataset={"systemPrompt": prompt, "maxPromptTokens": 400})
+    assert troubles(checks) == [("rewards", "Warning", "LayoutNotRewarded")] * is_warned

@@ -20,6 +20,7 @@ from support.runs import write_rows
 
 TOKEN = "token-of-the-reward-tests"
 GRPO = [str(Path(sys.executable).with_name("grpo"))]
+MINE = {"name": "custom", "function": "my_rewards:mine"}
 ADD = "a, b = map(int, input().split())\nprint(a + b)"
 SUMS = {"language": "python", "test_cases": [{"input": f"{a} 2\n", "output": f"{a + 2}\n"} for a in range(4)]}
 

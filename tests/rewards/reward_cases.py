@@ -33,6 +33,10 @@ CASES = [
     *(({"name": other, key: value}, f"{key} is a parameter of") for key, value, _, other in _PARAMETERS),
     ({"name": "custom", "function": "pkg.rewards:judge.score", "configMap": "my-rewards"}, None),
     ({"name": "accuracy", "configMap": "my-rewards"}, "configMap is a parameter of custom only"),
+    ({"name": "custom", "function": "a:b", "input": "Text", "column": "gold", "timeoutSeconds": 600}, None),
+    ({"name": "accuracy", "input": "Text"}, "input is a parameter of custom only"),
+    ({"name": "code", "timeoutSeconds": 60}, None),
+    ({"name": "code", "timeoutSeconds": 60.5}, "of a built-in reward must not exceed 60"),
     ({"name": "custom"}, "a custom reward needs function"),
     ({"name": "soft_overlong_punishment", "maxTokens": 100, "rampTokens": 100}, None),
     (

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from grpo_api.rewards import Reward
 from grpo_trainer.rewards import countdown
-from grpo_trainer.rewards.grader import Grader, GradingContext, RewardError, Sample
+from grpo_trainer.rewards.grader import Grader, GradingContext, Sample
 
 HI = [{"role": "user", "content": "Hi"}]
 PUZZLE = {"nums": [3, 5, 2], "target": 13}
@@ -65,5 +65,5 @@ def test_countdown_is_a_plain_reward_that_reads_the_answer_after_the_thinking():
         rows = [PUZZLE, {"nums": "[3, 5, 2]", "target": "13"}]
         grades = grader.grade([Sample(HI, text, [], row, 0) for row in rows for text in texts])
         assert grader.settle(grades).values == [[1], [0], [1], [0]]
-        with pytest.raises(RewardError, match="list of numbers in 'nums'"):
-            grader.grade([Sample(HI, "", [], {"nums": "3 5", "target": 1}, 0)])
+        (bad,) = grader.grade([Sample(HI, "", [], {"nums": "3 5", "target": 1}, 0)])[0].marks
+        assert (bad.value, bad.event, "list of numbers in 'nums'" in bad.detail) == (None, "bad_rows", True)

@@ -19,31 +19,22 @@ from grpo_trainer.weights import gathered
 from support.local import metrics_of, weights_of
 from support.runs import merged, tiny_manifest
 from trainer.in_process import train_manifest
+from trainer.own_rewards import letters
 
 # Of unlike lengths. The rewards of a group that is not `useful` are equal.
 ROWS = [{"prompt": "Say " + "more " * (n % 7) + str(n), "useful": n % 3 > 0} for n in range(48)]
-SEEN = []
-
-
-def score(completions, useful, **_):
-    return [
-        sum(map(str.isalpha, c[0]["content"])) / 10 * u + 0.1
-        for c, u in zip(completions, useful, strict=True)
-    ]
-
-
-def recording(completion_ids, prompts, **columns):
-    SEEN.append((prompts, [list(ids) for ids in completion_ids]))
-    return score(**columns)
 
 
 class Replaying(GRPOTrainer):
+    seen: list
+    """The prompts and the completions of each of our batches."""
+
     def _generate(self, prompts):
-        assert prompts == SEEN[0][0]
+        assert prompts == self.seen[0][0]
         return super()._generate(prompts)
 
     def _generate_single_turn(self, *_):
-        return SEEN.pop(0)[1], None
+        return self.seen.pop(0)[1], None
 
 
 def compare(folder, model_dir, spec, arguments, rows=ROWS):
@@ -54,11 +45,14 @@ def compare(folder, model_dir, spec, arguments, rows=ROWS):
     folder.mkdir(exist_ok=True)
     data = folder / f"rows-{os.environ.get('RANK')}" / "rows.jsonl"
     data.parent.mkdir()
-    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    record = data.with_name("seen.jsonl")
+    data.write_text("".join(json.dumps(row | {"record": str(record)}) + "\n" for row in rows))
     iterations = spec.get("algorithm", {}).get("iterations", 1)
     own = {
         "dataset": {"path": str(data)},
-        "rewards": [{"name": "custom", "function": "trainer.parity:recording", "alias": "score"}],
+        "rewards": [
+            {"name": "custom", "function": "trainer.own_rewards:recording_letters", "alias": "letters"}
+        ],
         "training": {
             "maxSteps": iterations,
             "gradientAccumulationSteps": 2,
@@ -71,7 +65,6 @@ def compare(folder, model_dir, spec, arguments, rows=ROWS):
         "trainerArgs": {"optim": "sgd"},
     }
     document = tiny_manifest(model_dir, **merged(own, spec))
-    SEEN.clear()
     train_manifest(folder / "ours", document)
     parsed, export = parse_run(document, "").spec, max(folder.glob("ours/exports/step-*"))
     settings = {
@@ -90,12 +83,13 @@ def compare(folder, model_dir, spec, arguments, rows=ROWS):
     chats = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
     trainer = Replaying(
         str(model_dir),
-        score,
+        letters,
         config,
         datasets.Dataset.from_list(chats),
         processing_class=AutoTokenizer.from_pretrained(model_dir, padding_side="left"),
         peft_config=lora_config(parsed.training.lora),
     )
+    trainer.seen = [json.loads(line) for line in record.read_text().splitlines()]
     trainer.train()
     model = trainer.model.merge_and_unload() if isinstance(trainer.model, PeftModel) else trainer.model
     stock = {name: _whole(value) for name, value in model.named_parameters()}
@@ -125,6 +119,4 @@ def main(folder, model_dir, cases):
 
 
 if __name__ == "__main__":
-    from trainer.parity import main as imported  # the module whose SEEN the reward fills
-
-    imported(*sys.argv[1:])
+    main(*sys.argv[1:])

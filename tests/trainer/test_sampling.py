@@ -11,7 +11,6 @@ from grpo_trainer.engines.own_model import sample
 from grpo_trainer.prompt_order import PromptOrder
 from grpo_trainer.rollout import Request
 from support.local import distance, metrics_of
-from trainer.counting import GRADED
 from trainer.in_process import train_here
 from trainer.parity import ROWS
 
@@ -78,8 +77,7 @@ def train_on(folder, model_dir, useful, attempt=1, **spec):
     folder.mkdir(exist_ok=True)
     rows = [row | {"useful": useful(n)} for n, row in enumerate(ROWS)]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    GRADED.clear()
-    rewards = [{"name": "custom", "function": "trainer.counting:by_row"}]
+    rewards = [{"name": "custom", "function": "trainer.own_rewards:by_row"}]
     own = {
         "dataset": {"path": str(folder / "rows.jsonl")},
         "rewards": rewards,
@@ -93,7 +91,7 @@ def test_dynamic_sampling_fills_the_batch_and_reports_the_reward_of_all_that_it_
     final = train_on(tmp_path, tiny_model, lambda n: n % 3 == 0, **spec)
     rows = metrics_of(tmp_path / "run")
     assert {(row["frac_reward_zero_std"], row["update/trained_share"]) for row in rows} == {(0, 1)}
-    assert [row["sampling/extra_rounds"] + 1 for row in rows] == list(GRADED.values())
+    assert [row["sampling/extra_rounds"] + 1 for row in rows] == [row["batches"] for row in rows]
     for row in rows:
         assert row["reward"] == pytest.approx(0.5 * (1 - row["sampling/equal_groups"]))
     assert min(row["reward"] for row in rows) < 0.4
@@ -106,5 +104,5 @@ def test_dynamic_sampling_fills_the_batch_and_reports_the_reward_of_all_that_it_
 
 def test_dynamic_sampling_gives_up_after_its_rounds(tmp_path, tiny_model):
     train_on(tmp_path, tiny_model, lambda n: False, algorithm={"dynamicSampling": {"maxRounds": 2}})
-    assert list(GRADED.values()) == [3] * 4
+    assert [row["batches"] for row in metrics_of(tmp_path / "run")] == [3] * 4
     assert {row["frac_reward_zero_std"] for row in metrics_of(tmp_path / "run")} == {1}

@@ -58,11 +58,7 @@ def test_only_adamw_gives_way_to_deepspeeds_when_offloaded(optimiser, is_replace
     assert deepspeed_config(spec)["zero_force_ds_cpu_optimizer"] == is_replaced
 
 
-def first_has_no_value(completions, **_):
-    return [None, *[1.0] * (len(completions) - 1)]
-
-
 def test_completion_with_no_reward_leaves_its_group(tmp_path, tiny_model):
     # Were it counted as 0, the others of its group would have an advantage.
-    rewards = [{"name": "custom", "function": "trainer.test_trl_adapter:first_has_no_value"}]
+    rewards = [{"name": "custom", "function": "trainer.own_rewards:first_has_no_value"}]
     assert distance(train_here(tmp_path, tiny_model, rewards=rewards), weights_of(tiny_model)) == 0

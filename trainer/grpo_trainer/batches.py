@@ -14,6 +14,7 @@ from grpo_trainer.prompt_order import PromptOrder
 from grpo_trainer.prompts import Prompts
 from grpo_trainer.ranks import Ranks
 from grpo_trainer.rewards.grader import Grader
+from grpo_trainer.rewards.mishaps import FailureWatch
 from grpo_trainer.rollout import Request, Rollout, seed_of
 from grpo_trainer.rounds import Refill, Rounds
 
@@ -64,6 +65,9 @@ class Collector:
     ranks: Ranks
     _ahead: tuple[int, _Round] | None = None
     _ahead_seconds: float = 0
+
+    def __post_init__(self) -> None:
+        self._failures = FailureWatch(self.spec.batches)
 
     def _share(self, whole: Sequence[Any]) -> list[Any]:
         size = len(whole) // self.ranks.size
@@ -151,6 +155,7 @@ class Collector:
                 spare = self._finish(self._round(number, round_, version), unlogged, may_abandon=may_abandon)
                 batch = self._refilled(batch, spare, refill.fill(equal_groups(spare.values, size)))
             metrics |= refill.metrics
+        self._failures.note_batch(self.ranks.gather(self.grader.take_tallies()))
         if self.spec.rollout.overlap and not is_last:
             following = self._round(number + 1, 0, version)
             future = in_background("generate", partial(self._timed, following.rollouts))

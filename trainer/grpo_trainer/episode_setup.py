@@ -45,4 +45,4 @@ def tasks_of(
             chosen = order.replacements(number, round_) if round_ else order.of_batch(number)
             return [player.job(prompts, prompts.kept[at]) for at in chosen]
 
-        yield Tasks(order.batches_per_epoch, jobs)
+        yield Tasks(order.batches_per_epoch, jobs, player.services.take_tallies)

@@ -28,6 +28,7 @@ class BatchGrader:
                 row=row,
                 group=rollout.group,
                 think_opened=tokens_open_thinking(rollout.prompt_ids, self._tokenizer),
+                place=self._prompts.rows.place(self._rows[at]),
             )
         return self._samples[at]
 

@@ -15,6 +15,7 @@ from grpo_trainer.benchmarks.folder import ProblemResult
 from grpo_trainer.benchmarks.problems import Problem, ProblemSet
 from grpo_trainer.benchmarks.protocols import reward_of
 from grpo_trainer.rewards.grader import NO_TRAINER, Grader, GradingContext, RewardError, Sample
+from grpo_trainer.rewards.mishaps import require_a_success
 from grpo_trainer.rewards.thinking import reply
 
 _SAMPLES_AT_ONCE = 256
@@ -95,6 +96,8 @@ class Marker:
                 judged = [value for value in values if value is not None]
                 score = fmean(judged) if judged else None
                 yield ProblemResult(problem.id, problem.digest, score, values, [event for _, event in own])
+        if self._grader:
+            require_a_success(self._grader.take_tallies())
 
     def _batches(self, problems: ProblemSet, completions: Sequence[Completion]) -> Iterator[_Batch]:
         by_problem = defaultdict(list)
@@ -134,5 +137,5 @@ class Marker:
                 ]
         raise Outage(
             f"The grader failed {_TRIES} times on {scores.counts['outages']} completions, through no fault "
-            "of theirs. Check the sandbox's log and the memory of this process, then try again."
+            "of theirs. Check this log, the sandbox's log and the memory of this process, then try again."
         )

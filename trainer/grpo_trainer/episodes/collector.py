@@ -14,11 +14,13 @@ from grpo_trainer.episodes.selection import grouped, is_useless
 from grpo_trainer.episodes.tries import Job
 from grpo_trainer.failures import EpisodesFailed
 from grpo_trainer.ranks import Ranks
+from grpo_trainer.rewards.mishaps import FailureWatch, Tally
 from grpo_trainer.rollout import seed_of
 from grpo_trainer.rounds import Refill, Rounds
 
 # One batch can fail for the sake of its tasks.
 _LOST_BATCHES = 3
+_COUNTED = ("reward_errors", "reward_timeouts", "bad_rows")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Tasks:
     batches_per_epoch: int
     jobs: Callable[[int, int], Sequence[Job]]
     """Takes the number of a batch, and the round of dynamic sampling."""
+    take_tallies: Callable[[], list[Tally]] = list
+    """How a workflow's rewards have fared on this rank since the last call."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,9 @@ class EpisodeCollector:
     ranks: Ranks
     _ahead: tuple[int, Callable[[], list[Episode]]] | None = None
     _lost: int = 0
+
+    def __post_init__(self) -> None:
+        self._failures = FailureWatch(self.spec.batches)
 
     def _play(self, number: int, round_: int, version: int) -> list[Episode]:
         """This rank's share. With a sidecar it makes no collective call."""
@@ -103,6 +110,9 @@ class EpisodeCollector:
                 for at, gap in refill.fill([is_useless(group, dynamic) for group in spare]).items():
                     groups[gap] = spare[at]
             found |= refill.metrics
+        if tallies := self.ranks.gather(self.tasks.take_tallies()):
+            self._failures.note_batch(tallies)
+            found |= {f"grading/{event}": sum(each.events[event] for each in tallies) for event in _COUNTED}
         self._check_losses(sampled)
         if self.spec.rollout.overlap and not is_last:
             self._ahead = number + 1, in_background("play", self._round(number + 1, 0, version)).result

@@ -228,6 +228,12 @@ def _questions(spec: GRPORunSpec, rows: Rows, prompts: Prompts | None, *, is_ope
     def pose(index: int) -> Posed:
         row = rows[index]
         value = row[spec.data.prompt_column] if prompts else "What is the answer?"
-        return Posed(rows.place(index), row, to_messages(value, spec.data.system_prompt) or [], is_opened)
+        return Posed(
+            rows.place(index),
+            row,
+            to_messages(value, spec.data.system_prompt) or [],
+            is_opened,
+            value if isinstance(value, str) else None,
+        )
 
     return Questions(prompts.kept if prompts else range(len(rows)), pose)

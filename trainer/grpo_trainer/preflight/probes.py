@@ -52,6 +52,7 @@ class Posed:
     row: Row
     messages: Messages
     think_opened: bool
+    prompt_text: str | None = None
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,9 @@ class Probe:
 
 
 def completed(posed: Posed, text: str, tokens: int = 1) -> Sample:
-    return Sample(posed.messages, text, [0] * tokens, posed.row, 0, posed.think_opened)
+    return Sample(
+        posed.messages, text, [0] * tokens, posed.row, 0, posed.think_opened, posed.prompt_text, posed.place
+    )
 
 
 def answered(posed: Posed, answer: str) -> Sample:

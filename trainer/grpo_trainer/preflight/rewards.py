@@ -1,9 +1,7 @@
 """Sends answers of known worth through each reward, with the grader and the sandbox that training uses."""
 
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import cycle, islice
+from itertools import islice
 from typing import Any
 
 from grpo_api.errors import Outage
@@ -12,15 +10,17 @@ from grpo_api.rewards import Reward
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.preflight import probes
 from grpo_trainer.preflight.answers import Questions, check_answers, has_answers, source_of, usable_rows
+from grpo_trainer.preflight.layouts import check_layout
+from grpo_trainer.preflight.own_rewards import check_own_reward
 from grpo_trainer.preflight.probes import Posed, Probe
-from grpo_trainer.preflight.verdicts import error, failed, is_outage, noting, passed, warning
+from grpo_trainer.preflight.verdicts import error, noting, passed, warning
 from grpo_trainer.rewards.code.rewards import problem_of
-from grpo_trainer.rewards.grader import Grader, GradingContext, RewardError, required_columns
+from grpo_trainer.rewards.grader import Grader, GradingContext, required_columns
 from grpo_trainer.rewards.samples import Mark
 
 _ROWS_TRIED = 3
 _ROWS_SEARCHED = 20
-_NEEDS_GPU = re.compile(r"\b(?:cuda|nvidia|gpus?|vllm|flash_attn|triton)\b", re.IGNORECASE)
+_LAYOUT_REWARDS = ("format", "tag_count", "code_format")
 
 
 def check_rewards(
@@ -38,12 +38,14 @@ def check_rewards(
     for reward in spec.rewards:
         if reward.name == "custom":
             with noting("rewards", found):
-                found += _check_own(reward, spec, context, questions, tokenizer)
+                found += check_own_reward(reward, spec, context, questions, tokenizer)
         elif questions and set(required_columns([reward])) <= set(columns):
             # Reading tests needs no sandbox, so they are read even where there is none.
             runs_here = bool(context.sandbox_url) or not reward.runs_code
             with Grader([reward] * runs_here, context) as grader:
                 positions = questions.sample(1)
+                if reward.name in _LAYOUT_REWARDS and reward.weight > 0:
+                    found += check_layout(reward, list(map(questions.pose, questions.sample(_ROWS_SEARCHED))))
                 if has_answers(reward):
                     if (source := source_of(reward)) not in usable:
                         usable[source] = {}
@@ -96,61 +98,3 @@ def _check_built_in(reward: Reward, grader: Grader, tried: list[Probe]) -> Check
             return passed("rewards", summary)
     fix = "Check its parameters and limits, and try it with `grpo score`."
     return warning("rewards", "RewardIndifferent", f"{summary} {fix}")
-
-
-def _call_own(
-    grader: Grader, spec: GRPORunSpec, posed: Posed, texts: list[str], tokenizer: Any
-) -> list[Mark]:
-    """With a whole group, as in training, since a function may compare its completions."""
-    from transformers import TrainerState
-
-    def ids(text: str) -> list[int]:
-        return list(tokenizer.encode(text, add_special_tokens=False)) if tokenizer else [0]
-
-    group = islice(cycle(texts), spec.algorithm.generations)
-    samples = [replace(probes.completed(posed, text), completion_ids=ids(text)) for text in group]
-    state = TrainerState(epoch=0, max_steps=spec.training.max_steps or 1, num_train_epochs=1)
-    extra = {"trainer_state": state, "log_metric": lambda *_, **__: None, "log_extra": lambda *_, **__: None}
-    return [grade.marks[0] for grade in grader.grade(samples, extra)]
-
-
-def _try_own(
-    reward: Reward, grader: Grader, spec: GRPORunSpec, questions: Questions, tokenizer: Any
-) -> Check:
-    rows = [questions.pose(position) for position in questions.sample(_ROWS_TRIED)]
-    texts = [probes.answered(rows[0], "\\boxed{42}").completion, probes.NO_ANSWER, "42"]
-    try:
-        for posed in rows:
-            marks = _call_own(grader, spec, posed, texts, tokenizer)
-            if values := [mark.value for mark in marks if mark.value is not None]:
-                span = " to ".join(f"{value:.3g}" for value in sorted({min(values), max(values)}))
-                return passed("rewards", f"{reward.label} runs, and gives made-up answers {span}.")
-    except RewardError as cause:
-        if is_outage(cause):
-            raise
-        # The model may never write these, so only a function that takes none of them is sure to fail.
-        for text in texts:
-            try:
-                _call_own(grader, spec, posed, [text], tokenizer)
-            except RewardError:
-                continue
-            return warning("rewards", "RewardFailed", f"Some completions would end the run: {cause}")
-        raise RewardError(f"{posed.place}: {cause}") from cause
-    message = f"{reward.label} returned None for made-up answers to {len(rows)} rows."
-    return warning("rewards", "RewardIndifferent", f"{message} Check that it returns numbers for real ones.")
-
-
-def _check_own(
-    reward: Reward, spec: GRPORunSpec, context: GradingContext, questions: Questions | None, tokenizer: Any
-) -> list[Check]:
-    try:
-        with Grader([reward], context) as grader:
-            return [_try_own(reward, grader, spec, questions, tokenizer)] if questions else []
-    except RewardError as cause:
-        if spec.workers.gpus and _NEEDS_GPU.search(str(_root(cause))):
-            return [warning("rewards", "NotChecked", f"There is no GPU here, which it may need: {cause}")]
-        return [failed("rewards", cause)]
-
-
-def _root(raised: BaseException) -> BaseException:
-    return _root(raised.__cause__) if raised.__cause__ else raised

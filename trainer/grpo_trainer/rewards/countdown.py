@@ -24,7 +24,7 @@ _OPERATIONS: dict[type, Callable[..., Fraction]] = {
 }
 
 
-def problem_of(row: Mapping[str, Any], index: int | None = None) -> tuple[list[Fraction], Fraction]:
+def problem_of(row: Mapping[str, Any]) -> tuple[list[Fraction], Fraction]:
     """A CSV cell holds the numbers as text."""
     numbers, target = row.get("nums"), row.get("target")
     with contextlib.suppress(ValueError, TypeError, ZeroDivisionError):
@@ -33,8 +33,7 @@ def problem_of(row: Mapping[str, Any], index: int | None = None) -> tuple[list[F
             return [Fraction(str(number)) for number in listed], Fraction(str(target))
     raise RewardError(
         f"countdown needs a list of numbers in 'nums' and a number in 'target', such as [3, 4] and 7; the "
-        f"row has {numbers!r:.60} and {target!r:.60}.",
-        index,
+        f"row has {numbers!r:.60} and {target!r:.60}."
     )
 
 

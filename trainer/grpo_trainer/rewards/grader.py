@@ -10,12 +10,14 @@ from typing import Any, Self
 from grpo_api.rewards import MATHS_REWARDS, Reward
 from grpo_trainer.rewards import countdown, layout, shaping
 from grpo_trainer.rewards.code.rewards import code_format, mark_code
-from grpo_trainer.rewards.custom import CustomReward
+from grpo_trainer.rewards.custom import reward as custom
+from grpo_trainer.rewards.custom.process import FunctionProcess
 from grpo_trainer.rewards.early import EarlyMarks, Marks
 from grpo_trainer.rewards.loop import BackgroundLoop
 from grpo_trainer.rewards.maths.pool import MathsPool
 from grpo_trainer.rewards.maths.rewards import mark_maths
-from grpo_trainer.rewards.samples import Grade, GradingContext, Mark, RewardError, Sample, Scores
+from grpo_trainer.rewards.mishaps import Mishaps, Tally, is_function_failure
+from grpo_trainer.rewards.samples import Grade, GradingContext, Mark, RewardError, Sample, Scores, bad_row
 from grpo_trainer.rewards.thinking import reply, with_opening_tag
 
 __all__ = [
@@ -38,8 +40,8 @@ _FIXED_COLUMNS = {
     "ioi_code": ("id", "grader_files"),
     "countdown": countdown.COLUMNS,
 }
-_MATHS_EVENTS = ("unreadable_gold", "no_answer", "math_timeouts", "math_undecided")
-_CODE_EVENTS = ("no_tests", "broken_tests", "no_code", "compile_errors", "code_timeouts")
+_MATHS_EVENTS = ("unreadable_gold", "no_answer", "math_timeouts", "math_undecided", "bad_rows")
+_CODE_EVENTS = ("no_tests", "broken_tests", "no_code", "compile_errors", "code_timeouts", "bad_rows")
 
 
 def required_columns(rewards: Sequence[Reward]) -> dict[str, str]:
@@ -57,7 +59,26 @@ def _events(reward: Reward) -> tuple[str, ...]:
         return _MATHS_EVENTS
     if reward.runs_code:
         return _CODE_EVENTS
+    if reward.name == "custom":
+        return custom.EVENTS
+    if reward.name == "countdown":
+        return ("bad_rows",)
     return ("pattern_timeouts",) if reward.pattern else ()
+
+
+def _value(reward: Reward, index: int, grade: Grade, group: Sequence[Grade]) -> float | None:
+    """The final value of the reward at `index`, for one grade of `group`."""
+    mark = grade.marks[index]
+    if grade.leaves_group:
+        return None
+    if reward.name == "length" and mark.value is not None:
+        lengths = [each.characters for each in group]
+        return shaping.length(grade.characters, min(lengths), max(lengths), correct=bool(mark.value))
+    if is_function_failure(mark):
+        # The worst of its group, or a model would learn to break a function that would have punished it.
+        worst = max if reward.weight < 0 else min
+        return worst([0.0, *(each.marks[index].value or 0.0 for each in group)])
+    return mark.value
 
 
 class Grader:
@@ -72,14 +93,23 @@ class Grader:
                 raise RewardError(f"reward {reward.label} runs code, but no sandbox router was given.")
         self._rewards = tuple(rewards)
         self._context = context
-        self._custom = {
-            reward.label: CustomReward(reward, lambda work: self._loop.wait(work))
-            for reward in rewards
-            if reward.name == "custom"
-        }
         self._pool = MathsPool(context.workers, context.on_progress)
         self._loop = BackgroundLoop()
         self._closed = False
+        self._mishaps = Mishaps([reward.label for reward in rewards])
+        own = [reward for reward in rewards if reward.name == "custom"]
+        self._process = FunctionProcess([reward.function or "" for reward in own], context.import_seconds)
+        try:
+            loaded = self._loop.wait(self._process.load()) if own else {}
+            self._custom = {
+                reward.label: custom.CustomReward(
+                    reward, loaded[reward.function or ""], self._process, context.on_progress
+                )
+                for reward in own
+            }
+        except BaseException:
+            self.close()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -91,6 +121,7 @@ class Grader:
         if not self._closed:
             self._closed = True
             self._loop.wait(self._pool.close())
+            self._loop.wait(self._process.close())
             self._loop.close()
 
     def begin(self) -> EarlyMarks:
@@ -109,7 +140,7 @@ class Grader:
             return []
         self._check_columns(samples)
         marks = self._marks(samples, extra, early)
-        return [
+        grades = [
             Grade(
                 tuple(marks[reward.label][index] for reward in self._rewards),
                 sample.group,
@@ -117,31 +148,28 @@ class Grader:
             )
             for index, sample in enumerate(samples)
         ]
+        self._mishaps.note(samples, grades)
+        return grades
 
     def settle(self, grades: Sequence[Grade]) -> Scores:
         """Final values from the grades of all ranks. A completion that met an outage gets only None."""
-        lengths = defaultdict(list)
+        groups = defaultdict(list)
         for grade in grades:
             if not grade.leaves_group:
-                lengths[grade.group].append(grade.characters)
-
-        def value(reward: Reward, mark: Mark, grade: Grade) -> float | None:
-            if grade.leaves_group:
-                return None
-            if reward.name == "length" and mark.value is not None:
-                group = lengths[grade.group]
-                return shaping.length(grade.characters, min(group), max(group), correct=bool(mark.value))
-            return mark.value
-
+                groups[grade.group].append(grade)
         counts = {"outages": 0} | {event: 0 for reward in self._rewards for event in _events(reward)}
         for grade in grades:
             for event in {mark.event for mark in grade.marks if mark.event}:
                 counts[event] += 1
         values = [
-            [value(reward, mark, grade) for reward, mark in zip(self._rewards, grade.marks, strict=True)]
+            [_value(reward, index, grade, groups[grade.group]) for index, reward in enumerate(self._rewards)]
             for grade in grades
         ]
         return Scores(values, counts)
+
+    def take_tallies(self) -> list[Tally]:
+        """How each reward has fared on this rank since the last call."""
+        return self._mishaps.take_tallies()
 
     def _check_columns(self, samples: Sequence[Sample]) -> None:
         for reward in self._rewards:
@@ -182,9 +210,9 @@ class Grader:
         try:
             for reward in self._rewards:
                 if reward.name == "custom":
-                    marks[reward.label] = self._custom[reward.label].mark(samples, extra)
+                    marks[reward.label] = self._loop.wait(self._custom[reward.label].mark(samples, extra))
                 elif reward.name not in MATHS_REWARDS and not reward.runs_code:
-                    marks[reward.label] = [self._mark_text(reward, *each) for each in enumerate(samples)]
+                    marks[reward.label] = [self._mark_text(reward, sample) for sample in samples]
             try:
                 late = elsewhere.result()
             except RewardError as error:
@@ -197,7 +225,7 @@ class Grader:
             marks[label] = [known[at][label] if at in known else next(rest) for at in range(len(samples))]
         return marks
 
-    def _mark_text(self, reward: Reward, index: int, sample: Sample) -> Mark:
+    def _mark_text(self, reward: Reward, sample: Sample) -> Mark:
         match reward.name:
             case "format" if reward.pattern:
                 return layout.matches(reward.pattern, with_opening_tag(sample))
@@ -206,7 +234,10 @@ class Grader:
             case "code_format":
                 return Mark(code_format(reward, sample))
             case "countdown":
-                problem = countdown.problem_of(sample.row, index)
+                try:
+                    problem = countdown.problem_of(sample.row)
+                except RewardError as error:
+                    return bad_row(str(error))
                 return Mark(float(countdown.is_solution(countdown.answer_in(reply(sample)), *problem)))
             case "tag_count":
                 return Mark(layout.tag_count(with_opening_tag(sample)))

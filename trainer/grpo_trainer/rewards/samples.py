@@ -6,7 +6,7 @@ from typing import Any
 
 
 class RewardError(Exception):
-    """Bad data, a broken user function or an outage past its limit. It ends the run.
+    """A reward that cannot work, or an outage past its limit. It ends the run.
 
     `sample` is the position, in the graded batch, of the row at fault, when one row is.
     """
@@ -32,6 +32,10 @@ class Sample:
     """Shared by the completions of one prompt, which may be on several ranks."""
     think_opened: bool = False
     """The rendered prompt ends with an open <think>."""
+    prompt_text: str | None = None
+    """The row's prompt as it is written, if that is text and not messages."""
+    place: str = ""
+    """Where a person finds the row."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ class GradingContext:
     """The first pause before an ungraded program is sent again. It doubles four times."""
     on_progress: Callable[[], None] = lambda: None
     """Called, from any thread, whenever a slow grade is finished: a sign of life in a long step."""
+    import_seconds: float = 1800
+    """How long the modules of users' functions may take to import. They may load a model."""
 
 
 @dataclass(frozen=True)

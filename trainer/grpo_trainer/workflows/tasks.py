@@ -14,6 +14,7 @@ from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.records import DEFAULT_ROLE
 from grpo_trainer.episodes.tries import Try
 from grpo_trainer.rewards.grader import NO_TRAINER, Grader, RewardError, Sample
+from grpo_trainer.rewards.mishaps import Tally
 from grpo_trainer.workflows.endpoint import Endpoint, Line
 
 MAX_TRAJECTORIES = 1024
@@ -47,6 +48,9 @@ class Services:
     local: Grading
     sandboxed: Grading
     """Apart, since only these can be made to wait by an outage, and only the others can hang."""
+
+    def take_tallies(self) -> list[Tally]:
+        return [*self.local.grader.take_tallies(), *self.sandboxed.grader.take_tallies()]
 
 
 class LiveCaller:

@@ -1,0 +1,1 @@
+"""Users' own reward functions, run in a process that can be stopped."""

@@ -1,0 +1,45 @@
+"""Describes what a user's function raised."""
+
+import sysconfig
+import traceback
+from pathlib import Path
+
+from grpo_trainer.rewards.custom.protocol import Failure
+
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+_MAX_SUMMARY_CHARS, _MAX_TRACEBACK_CHARS = 500, 4000
+# By name, since which clients are installed is up to the user: Python's own, httpx, openai, requests,
+# aiohttp, urllib and huggingface_hub.
+_NETWORK_ERRORS = {
+    *("ConnectionError", "gaierror", "TransportError", "APIConnectionError", "Timeout"),
+    *("ClientConnectionError", "URLError", "LocalEntryNotFoundError", "OfflineModeIsEnabled"),
+}
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    response = getattr(error, "response", None)
+    status = getattr(response, "status_code", None) or getattr(error, "status", None)
+    if isinstance(status, int):
+        return status == 429 or status >= 500
+    if any(kind.__name__ in _NETWORK_ERRORS for kind in type(error).__mro__):
+        return True
+    return _is_outage(error.__cause__)
+
+
+def _is_shown(frame: traceback.FrameSummary) -> bool:
+    is_ours = Path(frame.filename).parent == Path(__file__).parent
+    is_importing = frame.filename.startswith("<frozen") or frame.name in ("resolve_name", "import_module")
+    return not is_ours and not is_importing
+
+
+def failure_of(error: BaseException, verb: str = "raised") -> Failure:
+    """Its summary names the innermost line of the user's own, or else of a library."""
+    described = traceback.TracebackException.from_exception(error)
+    described.stack[:] = frames = list(filter(_is_shown, described.stack))
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+    where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    summary = f"{verb} {type(error).__name__}: {described!s:.{_MAX_SUMMARY_CHARS}}{where}"
+    text = "".join(described.format()).rstrip()[-_MAX_TRACEBACK_CHARS:]
+    return Failure("outage" if _is_outage(error) else "error", summary, text)
