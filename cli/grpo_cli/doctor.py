@@ -16,7 +16,8 @@ def doctor(
     path: Annotated[
         Path,
         typer.Argument(
-            metavar="FILE", help="A trainer_state.json, a folder of TRL's with one, or a run's folder."
+            metavar="FILE",
+            help="A run's folder, a trainer_state.json or a folder with one, or a log of metrics.",
         ),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as one line of JSON.")] = False,
@@ -38,6 +39,8 @@ def doctor(
     total = f" of {history.total_steps}" if history.total_steps else ""
     count = {0: "no findings", 1: "1 finding"}.get(len(findings), f"{len(findings)} findings")
     print(f"Step {history.step}{total}: {count}.")
+    if not history.has_steps:
+        print("The log names no steps, so each of its rows counts as one.")
     # Sampling from broken weights can crash a run before it has logged enough for a finding.
     if (stretch := history.stability.stretch) and not history.stability.divergence():
         print(f"At step {stretch.last_step}, {stretch.evidence}. If the run crashed there, it has diverged.")

@@ -18,6 +18,8 @@ FindingReason = Literal[
     "StaleWeights",
     "NoCheckpoints",
     "TooEarly",
+    "NoUpdates",
+    "GradingErrors",
 ]
 
 # The other reasons are risks: a run that has them may still learn.
@@ -27,6 +29,7 @@ NOT_LEARNING: tuple[FindingReason, ...] = (
     "NoSignal",
     "NotImproving",
     "RewardHacking",
+    "NoUpdates",
 )
 
 
@@ -39,5 +42,6 @@ class Finding(Document):
         None,
         ge=0,
         le=2**53,
-        description="Diverged: the first step of the bad stretch. Collapsed: the last step of the peak.",
+        description="Diverged, NoUpdates: the first step of the bad stretch. Collapsed: the last step of "
+        "the peak. RewardHacking: the step by which the main reward had fallen to 0, if it has.",
     )

@@ -61,6 +61,18 @@ def noisy_rows(steps=200, accuracy=rising, *, form=flat, seed=0, groups=8, itera
     return rows
 
 
+def sparse_rows(steps=400, *, seed=0, every=10, equal_share=0.8):
+    """One group a step, whose rewards are mostly equal. A row has the last gradient and the mean rewards."""
+    chance, rows = random.Random(seed), []
+    for step in range(every, steps + 1, every):
+        equal = [chance.random() < equal_share for _ in range(every)]
+        share = sum(equal) / every
+        gradient = 0.0 if equal[-1] else chance.uniform(0.1, 1)
+        row = {"reward": chance.gauss(rising(step / steps), 0.03), "reward_std": 0.4 * (1 - share)}
+        rows.append(row | {"step": step, "loss": 0.0, "grad_norm": gradient, "frac_reward_zero_std": share})
+    return rows
+
+
 def changed(rows, steps, changes):
     return [row | changes if row["step"] in steps else row for row in rows]
 

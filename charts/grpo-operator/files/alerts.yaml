@@ -29,7 +29,7 @@ groups:
       - alert: GRPORunNotLearning
         expr: >-
           max by (namespace, kind, run, reason)
-          (grpo_run_finding{reason=~"Diverged|Collapsed|NoSignal|NotImproving|RewardHacking"}) == 1
+          (grpo_run_finding{reason=~"Diverged|Collapsed|NoSignal|NotImproving|RewardHacking|NoUpdates"}) == 1
           and on (namespace, kind, run) grpo_run_phase{phase="Running"} == 1
         for: 30m
         labels: {severity: warning}

@@ -47,6 +47,9 @@ class Curve:
     def mean(self) -> float:
         return (sum(self._sums) + self._open_sum) / len(self)
 
+    def sum_after(self, step: int) -> float:
+        return sum(self.values[bisect_right(self.steps, step) :])
+
     def recent(self, steps: int, *, min_rows: int) -> Sequence[float]:
         """The values of the last so many steps, or more if those are too few."""
         first = bisect_right(self.steps, self.steps[-1] - steps)

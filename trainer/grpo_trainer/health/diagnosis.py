@@ -7,8 +7,15 @@ from grpo_api.findings import Finding
 from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.health.curve import Curve
-from grpo_trainer.health.history import CUT_OFF, EQUAL_BATCHES, EQUAL_GROUPS, LOGP_GAP, History
-from grpo_trainer.health.progress_rules import judge_progress
+from grpo_trainer.health.history import (
+    CUT_OFF,
+    EQUAL_BATCHES,
+    EQUAL_GROUPS,
+    GRADING_ERRORS,
+    LOGP_GAP,
+    History,
+)
+from grpo_trainer.health.progress_rules import abandoned_task, judge_progress
 from grpo_trainer.health.wording import finding
 
 _RECENT_STEPS = 50
@@ -18,16 +25,22 @@ _STALE_ROWS = 3
 
 def diagnose(history: History) -> list[Finding]:
     """What holds at the history's last step, gravest first. Each reason appears at most once."""
-    diverged, progress = _diverged(history), judge_progress(history)
+    diverged, no_updates, abandoned = _diverged(history), _no_updates(history), abandoned_task(history)
+    progress = judge_progress(history)
+    if abandoned and progress and progress.reason == abandoned.reason:
+        progress = None
     too_early = progress if progress and progress.reason == "TooEarly" else None
     found = [
         diverged,
+        no_updates,
+        abandoned,
+        _grading_errors(history),
         _stale_weights(history),
         _no_signal(history),
         _truncated(history),
         None if too_early else progress,
         _no_checkpoints(history),
-        None if diverged else too_early,
+        None if diverged or no_updates or abandoned else too_early,
     ]
     return [each for each in found if each]
 
@@ -40,9 +53,37 @@ def _diverged(history: History) -> Finding | None:
         "Diverged",
         f"No update has been sound since step {stretch.first_step}. At step {stretch.last_step}, "
         f"{stretch.evidence}.",
-        "Go back to a checkpoint from before that. Lower {learning_rate}, keep {max_grad_norm} on, and "
-        "prefer bfloat16 to float16.",
+        ("Start again." if stretch.first_step == 1 else "Go back to a checkpoint from before that.")
+        + " Lower {learning_rate}, keep {max_grad_norm} on, and prefer bfloat16 to float16.",
         stretch.first_step,
+    )
+
+
+def _no_updates(history: History) -> Finding | None:
+    if (stretch := history.updates.standstill()) is None:
+        return None
+    return finding(
+        history,
+        "NoUpdates",
+        f"Nothing is updated: the gradient is exactly 0 in steps {stretch.first_step} to "
+        f"{stretch.last_step}, though rewards differ.",
+        "Likely causes: frozen weights or adapters; every token masked, by {mask_truncated_completions} or "
+        "by the correction for vLLM's probabilities; sampling so cold that each token is certain; or, with "
+        "{scale_rewards} batch, rewards that differ only between groups.",
+        stretch.first_step,
+    )
+
+
+def _grading_errors(history: History) -> Finding | None:
+    before = max(history.step - _RECENT_STEPS, 0)
+    counts = {cause: history.curve(name).sum_after(before) for name, cause in GRADING_ERRORS.items()}
+    if not (causes := [f"{cause} for {count:,.0f}" for cause, count in counts.items() if count > 0]):
+        return None
+    return finding(
+        history,
+        "GradingErrors",
+        f"Of the completions in steps {before + 1} to {history.step}, {', and '.join(causes)}.",
+        "The trainer's log (`grpo logs`) has the traceback or the row. Mend the function or the data.",
     )
 
 

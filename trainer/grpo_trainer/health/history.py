@@ -7,8 +7,10 @@ from typing import Any
 
 from grpo_api.benchmarks import Score
 from grpo_api.run_spec import RunSpec
+from grpo_api.spec import GRPORunSpec
 from grpo_trainer.health.curve import Curve
 from grpo_trainer.health.divergence import BROKEN_WEIGHTS, Stability
+from grpo_trainer.health.updates import Updates
 
 EQUAL_GROUPS = "frac_reward_zero_std"
 CUT_OFF = "completions/clipped_ratio"
@@ -16,11 +18,16 @@ LENGTH = "completions/mean_length"
 LOGP_GAP = "sampling/sampling_logp_difference/mean"
 # Logs from before EQUAL_GROUPS show only the batches in which every group had equal rewards.
 EQUAL_BATCHES = "equal_batches"
+GRADING_ERRORS = {
+    "grading/reward_errors": "a reward function raised",
+    "grading/reward_timeouts": "a reward function ran out of time",
+    "grading/bad_rows": "the row of data was unusable",
+}
 
 _KEPT = {
     *("reward", "reward_std", "loss", "grad_norm", "kl", "entropy", "mean_token_accuracy", "learning_rate"),
     *("num_tokens", "step_time", "timestamp", "attempt", "alpha", "q_value", "transitions_per_second"),
-    *(EQUAL_GROUPS, CUT_OFF, LENGTH, LOGP_GAP, BROKEN_WEIGHTS),
+    *(EQUAL_GROUPS, CUT_OFF, LENGTH, LOGP_GAP, BROKEN_WEIGHTS, *GRADING_ERRORS),
 }
 _OLD_NAMES = {
     "completion_length": LENGTH,
@@ -47,18 +54,48 @@ def number(value: Any) -> float:
         return math.nan
 
 
+def _is_mean_loss(spec: RunSpec | None) -> bool:
+    """LUSPO's loss grows with the length of a completion, and a retriever's is a squared error."""
+    if isinstance(spec, GRPORunSpec):
+        return spec.algorithm.loss != "luspo"
+    return spec is None or spec.kind != "RetrieverRun"
+
+
+def _loss_grows_with(spec: RunSpec | None) -> tuple[str, ...]:
+    if not isinstance(spec, GRPORunSpec):
+        return ("reward_std",)
+    if spec.has_episodes:  # whose advantage may be the reward itself
+        return ("reward", "reward_std")
+    return ("reward_std",) if spec.algorithm.scale_rewards == "none" else ()
+
+
 class History:
     """Grows a row at a time. `spec` is None for a run that TRL made by itself."""
 
     def __init__(
-        self, spec: RunSpec | None = None, total_steps: int | None = None, save_steps: int | None = None
+        self,
+        spec: RunSpec | None = None,
+        total_steps: int | None = None,
+        save_steps: int | None = None,
+        *,
+        has_steps: bool = True,
+        is_summed_loss: bool = False,
     ) -> None:
+        self.has_steps = has_steps
+        """If not, the log names no steps, and its rows are counted in their place."""
         self.spec = spec
         self.total_steps = total_steps
         self.step = 0
         self.curves: dict[str, Curve] = {}
         self.scores: Scores = {}
-        self.stability = Stability(is_float16=spec is not None and spec.dtype == "float16")
+        is_float16 = spec is not None and spec.dtype == "float16"
+        self.stability = Stability(
+            is_float16=is_float16,
+            is_mean_loss=_is_mean_loss(spec) and not is_summed_loss,
+            loss_grows_with=_loss_grows_with(spec),
+        )
+        self.updates = Updates(is_float16=is_float16)
+        self._rewarded_step = 0
         self._save_steps = save_steps
 
     def add(self, step: int, logs: Mapping[str, Any]) -> None:
@@ -68,6 +105,9 @@ class History:
             row[EQUAL_BATCHES] = float(row["reward_std"] == 0)
         self.step = step
         self.stability.add(step, row)
+        self.updates.add(step, row, is_one_step=self.has_steps and step == self._rewarded_step + 1)
+        if "reward" in row:
+            self._rewarded_step = step
         for name, value in row.items():
             if math.isfinite(value):
                 if name not in self.curves:

@@ -1,24 +1,38 @@
 """The findings about where the reward is going: Collapsed, RewardHacking, NotImproving and TooEarly."""
 
 import math
-import re
 from collections.abc import Mapping
 
 from grpo_api.benchmarks import Score
 from grpo_api.findings import Finding
 from grpo_api.sft import SFTRunSpec
+from grpo_trainer.health.falls import fall_to_zero
 from grpo_trainer.health.history import History
-from grpo_trainer.health.trend import MIN_ROWS, Trend, collapse, trend
+from grpo_trainer.health.reward_roles import main_reward, rival_rewards
+from grpo_trainer.health.trend import CLEAR_Z, MIN_ROWS, Trend, collapse, rise, trend
 from grpo_trainer.health.wording import finding
 
 _HINT_Z = 1
 _RISING_Z = 2
-_CLEAR_Z = 4
 _Z_95 = 1.96
-_SHAPING = re.compile(
-    "(?<!in)format|tag(?!e)|xml|len(gth)?(_|$)|repetition|overlong|reasoning_steps|cosine|penalty", re.I
-)
-_TASK = re.compile("acc(ura|_|$)|correct|answer|code|test|exec|equation|exact|solv|verif", re.I)
+
+
+def abandoned_task(history: History) -> Finding | None:
+    """The main reward has fallen to 0 as another rose. Their sum may hide it, and it needs no warm-up."""
+    rewards = history.rewards
+    for main, other in rival_rewards(history):
+        if (fall := fall_to_zero(rewards[main])) and (risen := rise(rewards[other])):
+            start, end = risen
+            return finding(
+                history,
+                "RewardHacking",
+                f"The main reward, {main}, fell from {fall.before:.2g} to {fall.end:.2g} by step "
+                f"{fall.since_step}, while {other} rose from {start:.2g} to {end:.2g}.",
+                "Read recent completions: the main reward may not find the answer in the new layout. Mend "
+                "that, or lower the other's weight, and go back to a checkpoint from before the fall.",
+                fall.since_step,
+            )
+    return None
 
 
 def judge_progress(history: History) -> Finding | None:
@@ -38,7 +52,7 @@ def judge_progress(history: History) -> Finding | None:
         )
     total = trend(reward)
     is_due = history.step >= _steps_needed(history)
-    if total.z >= _CLEAR_Z:
+    if total.z >= CLEAR_Z:
         evidence = _flat_held_out(history) or (_flat_main_reward(history, total) if is_due else None)
         if evidence is None:
             return None
@@ -55,7 +69,7 @@ def judge_progress(history: History) -> Finding | None:
     if total.z >= _RISING_Z:
         return None
     # A slow rise passes through here on its way to being proved, so a hint of one earns more time.
-    deadline = min(2 * _steps_needed(history), history.total_steps or 0)
+    deadline = _deadline(history)
     if total.z >= _HINT_Z and history.step < deadline:
         evidence = f"The reward went from {total.start:.3g} to {total.end:.3g}, which may yet be noise."
         return finding(history, "TooEarly", evidence, f"Look again at step {deadline}.")
@@ -75,6 +89,10 @@ def _steps_needed(history: History) -> int:
     return max(100, min(total // 2, 200), min(total // 10, 500))
 
 
+def _deadline(history: History) -> int:
+    return min(2 * _steps_needed(history), history.total_steps or 0)
+
+
 def _too_early(history: History) -> Finding:
     rows, needed = len(history.curve("reward")), _steps_needed(history)
     if history.step < needed:
@@ -89,29 +107,16 @@ def _too_early(history: History) -> Finding:
     return finding(history, "TooEarly", evidence, advice)
 
 
-def _main_reward(history: History) -> tuple[str, float] | None:
-    """The heaviest reward that judges the task and not the form, with its weight."""
-    if history.spec:
-        found = [
-            (each.label, each.weight)
-            for each in history.spec.training_rewards
-            if not _SHAPING.search(each.name)
-        ] or [("success", 1.0)]  # of episodes
-    else:
-        found = [(name, 1.0) for name in history.rewards if _TASK.search(name)]
-    found = [(name, weight) for name, weight in found if weight > 0 and not _SHAPING.search(name)]
-    return max(found, key=lambda pair: pair[1], default=None)
-
-
 def _flat_main_reward(history: History, total: Trend) -> str | None:
-    name, weight = _main_reward(history) or ("", 0)
+    name, weight = main_reward(history) or ("", 0)
     curve = history.rewards.get(name)
     if curve is None or len(curve) < MIN_ROWS:
         return None
     main = trend(curve)
     # No proof of a rise is not enough: even at its best, it must explain less than half of the gain.
     most = weight * (main.gain + _Z_95 * main.error)
-    if main.z >= _RISING_Z or most >= total.gain / 2:
+    needed_z = _HINT_Z if history.step < _deadline(history) else _RISING_Z
+    if main.z >= needed_z or most >= total.gain / 2:
         return None
     return f"the main reward, {name}, shows no rise ({main.start:.3g} to {main.end:.3g})"
 

@@ -11,6 +11,8 @@ from grpo_trainer.health.curve import Curve
 MIN_ROWS = 20
 _OPENINGS = (5, 10, 20, 40, 80, 160)
 _PEAK_ERRORS = 5.5
+CLEAR_Z = 4
+LEAST_ROWS = 5
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def _noise(values: Sequence[float]) -> float:
     return math.sqrt(sum(squares) / len(squares) / 2)
 
 
-def _rank_z(values: Sequence[float]) -> float:
+def rank_z(values: Sequence[float]) -> float:
     """Spearman's correlation with time, in standard errors."""
     ordered, count = sorted(values), len(values)
     ranks = [bisect_left(ordered, value) + bisect_right(ordered, value) - count for value in values]
@@ -78,7 +80,7 @@ def trend(curve: Curve) -> Trend:
     )
     error = noise * math.sqrt(1 / width + 1 / late_rows)
     start, end = ends(curve)
-    return Trend(start, end, late - start, error, max(_rank_z(blocks), opening_z))
+    return Trend(start, end, late - start, error, max(rank_z(blocks), opening_z))
 
 
 def collapse(curve: Curve) -> Collapse | None:
@@ -94,7 +96,19 @@ def collapse(curve: Curve) -> Collapse | None:
     noise = max(_noise(blocks) * math.sqrt(size), _noise(curve.values[-max(width, MIN_ROWS) :]))
     margin = _PEAK_ERRORS * noise * math.sqrt(1 / width + 1 / (span * size))
     # A quick rise is over before the first window is. Fewer values show it, at twice the margin.
-    has_risen = peak - start > margin or peak - _level(curve.values[:5]) > 2 * margin
-    if fall <= margin or not has_risen:
+    rose = peak - start > margin or peak - _level(curve.values[:5]) > 2 * margin
+    if fall <= margin or not rose:
         return None
     return Collapse(start, peak, end, curve.steps[(first + span) * size - 1])
+
+
+def rise(curve: Curve) -> tuple[float, float] | None:
+    """Its start and end, if it ends clearly higher. Unlike `trend`, it judges a curve of a few values too."""
+    if len(curve) < LEAST_ROWS:
+        return None
+    start, end = ends(curve)
+    start = min(start, curve.values[0])  # a format can be learned within a row or two
+    if end - start <= max(abs(start), abs(end)) / 20:
+        return None
+    is_clear = len(curve) >= MIN_ROWS and trend(curve).z >= CLEAR_Z
+    return (start, end) if is_clear or end - start > 3 * _noise(curve.values[:200]) else None

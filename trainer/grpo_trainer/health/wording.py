@@ -9,6 +9,7 @@ _FIELDS = {
     "beta": "algorithm.beta",
     "num_generations": "algorithm.generations",
     "mask_truncated_completions": "algorithm.maskTruncated",
+    "scale_rewards": "algorithm.scaleRewards",
     "temperature": "rollout.temperature",
     "max_completion_length": "rollout.maxCompletionTokens",
     "save_steps": "checkpoints.every",
