@@ -83,6 +83,9 @@ MANAGED_ARGS = _SHARED | {
     for name in names.split()
 }
 
+# Options of earlier versions of TRL, whose nearest name today means something else.
+RETIRED_ARGS = {"max_prompt_length": "set spec.dataset.maxPromptTokens instead"}
+
 _SFT_FIELDS = {
     "chat_template_path": "model.chatTemplate",
     "dataset_kwargs": "dataset",

@@ -13,13 +13,16 @@ from grpo_api.base import ApiModel, Json, Problem
 from grpo_api.errors import InputError
 from grpo_api.field_types import choices, fields_of, model_in
 from grpo_api.kinds import RESOURCES
-from grpo_api.managed_args import MANAGED_ARGS, MANAGED_SFT_ARGS
+from grpo_api.managed_args import MANAGED_ARGS, MANAGED_SFT_ARGS, RETIRED_ARGS
 from grpo_api.modes import unread_fields
 from grpo_api.run import RUNS, GRPORun, Resource, RetrieverRun, Run, SFTRun
 from grpo_api.sft_args import SFTArgs
 from grpo_api.trainer_args import TrainerArgs
 
 R = TypeVar("R", bound=Resource)
+_SECTIONS_OF_OPTIONS = tuple(
+    f"spec.{name}." for name in ("model", "dataset", "sequences", "algorithm", "training", "rollout")
+)
 
 
 class InvalidRun(InputError):
@@ -39,18 +42,38 @@ def _fold(name: str) -> str:
     return name.replace("_", "").replace("-", "").lower()
 
 
-def _nearest(word: str, names: Iterable[str]) -> str | None:
+def nearest_name(word: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
     folded = {_fold(name): name for name in names}
-    matches = difflib.get_close_matches(_fold(word[:100]), folded, n=1, cutoff=0.6)
+    matches = difflib.get_close_matches(_fold(word[:100]), folded, n=1, cutoff=cutoff)
     return folded[matches[0]] if matches else None
 
 
-def _unknown_field(name: str, model: type[BaseModel], root: type[Resource]) -> str:
-    managed, is_trl = MANAGED_SFT_ARGS if root is SFTRun else MANAGED_ARGS, model in (TrainerArgs, SFTArgs)
-    managed = {} if root is RetrieverRun else managed
-    if is_trl and name in managed:
+def _unknown_option(name: str, model: type[BaseModel]) -> str:
+    """The nearest name may be an option of TRL, one that a field of ours stands for, or such a field."""
+    managed = MANAGED_SFT_ARGS if model is SFTArgs else MANAGED_ARGS | RETIRED_ARGS
+    if name in managed:
         return managed[name]
-    nearest = _nearest(name, fields_of(model))
+    spec = (SFTRun if model is SFTArgs else GRPORun).model_fields["spec"].annotation
+    ours = {
+        path.rpartition(".")[2]: f"did you mean {path}?"
+        for path in _paths(spec, "spec")
+        if path.startswith(_SECTIONS_OF_OPTIONS) and path.count(".") == 2
+    }
+    # Of names that are spelt alike, the last holds.
+    hints = (
+        ours
+        | {option: f"did you mean {option}? If so: {advice}" for option, advice in managed.items()}
+        | {option: f"did you mean {option}?" for option in fields_of(model)}
+    )
+    nearest = nearest_name(name, hints, cutoff=0.7)
+    return f"unknown field; {hints[nearest]}" if nearest else "the pinned TRL has no such option; remove it"
+
+
+def _unknown_field(name: str, model: type[BaseModel], root: type[Resource]) -> str:
+    if model in (TrainerArgs, SFTArgs):
+        return _unknown_option(name, model)
+    managed = MANAGED_SFT_ARGS if root is SFTRun else {} if root is RetrieverRun else MANAGED_ARGS
+    nearest = nearest_name(name, fields_of(model))
     if nearest is None or _fold(nearest) != _fold(name):
         elsewhere = [
             p
@@ -63,8 +86,6 @@ def _unknown_field(name: str, model: type[BaseModel], root: type[Resource]) -> s
             return f"unknown field; {managed[name]}"
     if nearest:
         return f"unknown field; did you mean {nearest}?"
-    if is_trl:
-        return "the pinned TRL has no such option; remove it"
     return f"unknown field; the fields here are {', '.join(fields_of(model))}"
 
 
@@ -108,7 +129,7 @@ def _message(error: ErrorDetails, field: FieldInfo | None) -> str:
             if get_origin(t) is Literal
             for c in get_args(t)
         ]
-        nearest = _nearest(str(value), known)
+        nearest = nearest_name(str(value), known)
         hint = f"did you mean {nearest}? " if nearest else ""
         return f"{str(value)[:80]!r} is not known; {hint}The choices are {', '.join(known)}"
     if kind == "string_type" and isinstance(value, int | float):
@@ -173,7 +194,7 @@ def parse_object(document: Json, source: str) -> Resource:
     """A run or a sweep, by its kind."""
     kind = str(document.get("kind"))
     if kind not in RESOURCES:
-        hint = f"did you mean {nearest}? " if (nearest := _nearest(kind, RESOURCES)) else ""
+        hint = f"did you mean {nearest}? " if (nearest := nearest_name(kind, RESOURCES)) else ""
         message = f"{kind[:80]!r} is not known; {hint}The choices are {', '.join(RESOURCES)}"
         raise InvalidRun(source, [Problem("kind", message)])
     return parse(RESOURCES[kind], document, source)

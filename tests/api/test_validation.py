@@ -5,11 +5,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from api.spec_cases import CASES, FIXED, FREE, NAMES, OBJECTS
+from grpo_api.managed_args import MANAGED_ARGS, MANAGED_SFT_ARGS
 from grpo_api.reports import MAX_RESULT_BYTES, Failure, ProgressReport, Result
 from grpo_api.run import changed_fixed_fields
+from grpo_api.sft_args import SFTArgs
 from grpo_api.status import Progress
+from grpo_api.trainer_args import TrainerArgs
 from grpo_api.validation import InvalidRun, parse_object
-from support.runs import make_spec, manifest
+from grpo_api.variants import members_of
+from support.runs import make_spec, manifest, sft_manifest, sweep_manifest
 
 
 def refusal(document):
@@ -58,6 +62,55 @@ def test_bad_name_is_refused_with_one_that_works(name, reason):
 )
 def test_slip_gets_its_fix(changes, hint):
     assert hint in refusal(manifest(**changes))
+
+
+@pytest.mark.parametrize(
+    ("make", "key", "hint"),
+    [
+        (manifest, "weight_dekay", "did you mean weight_decay? If so: set spec.training.weightDecay"),
+        (sft_manifest, "weight_dekay", "did you mean weight_decay? If so: set spec.training.weightDecay"),
+        (manifest, "weightDecay", "spec.training.weightDecay"),
+        (manifest, "Learning-Rate", "spec.training.learningRate"),
+        (manifest, "num_generatoins", "did you mean num_generations?"),
+        (manifest, "temprature", "spec.rollout.temperature"),
+        (manifest, "warmup_ratoi", "did you mean spec.training.warmupRatio?"),
+        (manifest, "max_prompt_length", "set spec.dataset.maxPromptTokens instead"),
+        (manifest, "save_step", "did you mean save_steps? If so: the run saves"),
+        (manifest, "entropy_coeff", "did you mean entropy_coef?"),
+        (manifest, "lr", "has no such option"),
+        (manifest, "zzz", "has no such option"),
+        (sft_manifest, "max_lenght", "spec.sequences.maxTokens"),
+        (sft_manifest, "packing_stratgy", "did you mean packing_strategy?"),
+    ],
+)
+def test_misspelt_option_of_trl_gets_the_nearest_name(make, key, hint):
+    assert hint in refusal(make(trainerArgs={key: 1}))
+
+
+@pytest.mark.parametrize(
+    ("make", "names"),
+    [
+        (manifest, [*TrainerArgs.model_fields, *MANAGED_ARGS]),
+        (sft_manifest, [*SFTArgs.model_fields, *MANAGED_SFT_ARGS]),
+    ],
+)
+def test_every_option_is_found_with_a_letter_doubled(make, names):
+    lines = refusal(make(trainerArgs={name[0] + name: 1 for name in names})).splitlines()
+    hints = dict(re.search(r"trainerArgs\.\w(\w+): .*did you mean (\S+)\?", line).groups() for line in lines)
+    assert hints == {name: name for name in names}
+
+
+@pytest.mark.parametrize(
+    "sweep",
+    [
+        sweep_manifest(manifest(trainerArgs={"weight_dekay": 0.1})),
+        sweep_manifest(manifest(), variants=[{"name": "a", "set": {"trainerArgs.weight_dekay": 0.1}}]),
+        sweep_manifest(manifest(), variants=[{"name": "a", "unset": ["trainerArgs.weight_dekay"]}]),
+    ],
+)
+def test_misspelt_option_in_a_sweep_gets_the_nearest_name(sweep):
+    with pytest.raises(InvalidRun, match="did you mean weight_decay"):
+        members_of(parse_object(sweep, "sweep.yaml"), "sweep.yaml")
 
 
 def test_refused_secret_is_not_repeated():
