@@ -7,7 +7,7 @@ import pytest
 
 from grpo_api.errors import InputError
 from grpo_cli.importing.source import Source
-from importing.recipes import notes_on, refusal, run_of
+from importing.recipes import GRPO, SFT, notes_on, refusal, run_of
 
 FOUR = {"per_device_train_batch_size": 4}
 
@@ -88,3 +88,63 @@ def test_bad_launcher_config(text, words):
 def test_a_recipes_deepspeed_file_is_found_from_a_folder_above(tmp_path):
     (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2}}')
     assert run_of(deepspeed="ds.json", file=tmp_path / "recipes/a.yaml").spec.training.sharding == "ZeRO2"
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"num_processes": 3}, (1, 3, "ZeRO3")),
+        ({"num_processes": "2", "multi_gpu": True}, (1, 2, "DDP")),
+        ({"num_processes": 16, "num_machines": 2}, (2, 8, "ZeRO3")),
+        ({"num_processes": 16, "num_machines": 2, "options": {"nodes": 4}}, (4, 4, "ZeRO3")),
+        ({"num_processes": 16, "num_machines": 2, "options": {"gpus": 1}}, (2, 1, "ZeRO3")),
+        ({"accelerate_config": "zero2"}, (1, 8, "ZeRO2")),
+        ({"accelerate_config": "single_gpu"}, (1, 1, "DDP")),
+        ({"accelerate_config": "fsdp2", "num_processes": 4}, (1, 4, "ZeRO3")),
+        ({"use_deepspeed": True, "zero_stage": 2, "num_processes": 4}, (1, 4, "ZeRO2")),
+    ],
+)
+@pytest.mark.parametrize("base", [GRPO, SFT])
+def test_a_recipes_own_launch_is_kept_unless_a_flag_says_otherwise(base, changes, expected):
+    spec = run_of(base, **changes).spec
+    assert (spec.workers.nodes, spec.workers.gpus, spec.training.sharding) == expected
+
+
+def test_a_recipes_processes_hold_over_any_config(tmp_path):
+    (tmp_path / "own.yaml").write_text(accelerate(zero_stage=2))
+    own = {"accelerate_config": "own.yaml", "file": tmp_path / "recipe.yaml"}
+    assert [run_of(**own, num_processes=count).spec.workers.gpus for count in (None, 3)] == [2, 3]
+    given = Source.parse(accelerate(zero_stage=3), Path("given.yaml"))
+    spec = run_of(**own, num_processes=3, options={"launcher": given}).spec
+    assert (spec.workers.gpus, spec.training.sharding) == (3, "ZeRO3")
+
+
+def test_a_recipe_that_splits_a_group_keeps_its_processes_and_gets_the_nearest_batch():
+    run = run_of(**FOUR, num_processes=1, num_generations=6, gradient_accumulation_steps=8)
+    assert (run.spec.workers.gpus, run.spec.batch_size) == (1, 36)
+    assert "9 and not 8, as a batch of 32" in notes_on(run, "gradient_accumulation_steps")
+
+
+def test_processes_that_leave_vllm_no_gpu_are_noted():
+    assert "a node needs 9 GPUs" in notes_on(run_of(num_processes=8, use_vllm=True), "num_processes")
+    assert not notes_on(run_of(num_processes=7, use_vllm=True), "num_processes")
+
+
+def test_the_launchers_precision_holds_where_the_recipe_has_no_other():
+    assert run_of(bf16=None, mixed_precision="fp16").spec.dtype == "float16"
+    assert run_of(bf16=None, mixed_precision="bf16").spec.dtype == "bfloat16"
+    assert run_of(bf16=True, mixed_precision="fp16").spec.dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"num_processes": 0}, "num_processes: must be a whole number"),
+        ({"num_processes": "auto"}, "num_processes: must be a whole number"),
+        ({"num_processes": 7, "num_machines": 2}, "do not go evenly"),
+        (FOUR | {"num_processes": 3}, "num_processes 3 does not fit"),
+        ({"accelerate_config": "absent.yaml"}, "Give that file with --accelerate"),
+    ],
+)
+def test_a_launch_that_cannot_be_kept(changes, words):
+    assert words in refusal(**changes)

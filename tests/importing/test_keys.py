@@ -252,3 +252,24 @@ def test_owner_that_no_repository_takes_is_noted():
     assert notes_on(run_of(options=owner), "--hub-owner")
     assert notes_on(run_of(options=owner, push_to_hub=True, hub_model_id="org/m"), "--hub-owner")
     assert not notes_on(run_of(options=owner, push_to_hub=True, hub_model_id="m"), "--hub-owner")
+
+
+@pytest.mark.parametrize(
+    ("base", "slip", "meant"),
+    [
+        (GRPO, "weight_dekay", "weight_decay"),
+        (GRPO, "sead", "seed"),
+        (GRPO, "Num_Processes", "num_processes"),
+        (SFT, "weight_dekay", "weight_decay"),
+        (SFT, "packing_stratgy", "packing_strategy"),
+    ],
+)
+def test_a_misspelt_key_gets_the_nearest_name(base, slip, meant):
+    assert f"did you mean {meant}?" in notes_on(run_of(base, **{slip: 1}), slip)
+
+
+@pytest.mark.parametrize("base", [GRPO, SFT])
+def test_a_misspelt_option_in_set_gets_the_nearest_name(base):
+    assert "did you mean weight_decay?" in refusal(
+        base, options={"fields": {"trainerArgs.weight_dekay": 0.1}}
+    )

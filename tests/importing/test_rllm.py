@@ -90,7 +90,7 @@ def test_keys_become_fields(changes, expected):
         ),
         ({"workflow": "flows.mine:run"}, {"workflow.function": "flows.mine:run", "episodes.updates": 2}),
         (
-            {"workflow": "multi_turn", "dataset": "org/data"},
+            {"workflow": "multi_turn", "dataset": "org/data", "fields": {"rewards.0.name": "accuracy"}},
             {
                 "workflow.maxTurns": 4,
                 "rewards.0.name": "accuracy",

@@ -20,7 +20,7 @@ from grpo_api.yaml_files import dump_documents, parse_documents
 from grpo_cli.importing import names, sweeps
 from grpo_cli.importing.draft import Imported, document
 from grpo_cli.importing.notes import Note, Topic, laid_out
-from grpo_cli.importing.open_r1.hardware import MOST_GPUS
+from grpo_cli.importing.open_r1.launch import MOST_GPUS
 from grpo_cli.importing.source import Options, Source
 
 
@@ -122,8 +122,8 @@ def import_(
             min=0,
             max=MOST_GPUS,
             metavar="N",
-            help="Trainer GPUs on each node, without vLLM's. Default: what is left of 8, or the nearest "
-            "count that fits the batch; for Hydra's configs, the config's. 0 trains on the CPU.",
+            help="Trainer GPUs on each node, without vLLM's. Default: the file's, or what is left of 8, "
+            "or the nearest count that fits the batch. 0 trains on the CPU.",
         ),
     ] = None,
     name: Annotated[

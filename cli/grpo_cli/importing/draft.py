@@ -1,6 +1,5 @@
 """A spec in the making, which knows the key of the recipe behind each field."""
 
-import difflib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from grpo_api.modes import NO_EFFECT
 from grpo_api.overrides import NoSuchPlace, assign, parts_of
 from grpo_api.run import SPECS
 from grpo_api.run_spec import RunSpec
-from grpo_api.validation import InvalidRun, parse_run
+from grpo_api.validation import InvalidRun, nearest_name, parse_run
 from grpo_cli.importing.fields import coerced, shortened, types_at
 from grpo_cli.importing.notes import Note, Topic
 from grpo_cli.importing.source import Options, Source
@@ -135,8 +134,9 @@ class Draft:
         """The last step, so that no key is lost in silence."""
         names = sorted(known)
         for key in self.unclaimed:
-            near = [name for name in difflib.get_close_matches(key[:100], names, 1, 0.88) if name != key]
-            hint = f"; did you mean {near[0]}?" if near else ""
+            # The long start that dotted keys share makes any two of them look alike.
+            near = nearest_name(key, names, cutoff=0.88 if "." in key else 0.75)
+            hint = f"; did you mean {near}?" if near not in (None, key) else ""
             reason = f"unknown here, and left out; what a fork's code does with it will not happen{hint}"
             self.note(Topic.DIFFERS, [key], reason)
 

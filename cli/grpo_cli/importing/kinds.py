@@ -42,7 +42,8 @@ KINDS = (
     Kind("base_model", "an Axolotl config"),
     Kind("finetuning_type", "a LLaMA-Factory config"),
     Kind(
-        "reward_funcs reward_weights num_generations num_iterations use_vllm scale_rewards",
+        "reward_funcs reward_weights num_generations num_iterations use_vllm scale_rewards "
+        "reward_model_name_or_path reward_model_path reward_model",
         "a GRPO recipe",
         import_grpo,
     ),

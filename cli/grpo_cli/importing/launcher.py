@@ -22,7 +22,7 @@ _FSDP = {
 _UNREAD = {
     ("num_processes", "num_machines"): (
         Topic.DIFFERS,
-        "not read, as launch scripts override them; --nodes and --gpus set the GPUs",
+        "not read from this file, as launch scripts override them; the recipe's own, --nodes and --gpus are",
     ),
     ("optimizer", "scheduler"): (Topic.DIFFERS, "DeepSpeed's own is not used; the recipe's settings hold"),
     (
@@ -141,7 +141,8 @@ def linked(source: Source, key: str, name: str) -> Source:
     except OSError:
         found = None
     if not found:
-        raise InputError(f"{source.path}: {key}: {name[:200]} is not there. Give that file with --deepspeed.")
+        flag = "--deepspeed" if "deepspeed" in key else "--accelerate"
+        raise InputError(f"{source.path}: {key}: {name[:200]} is not there. Give that file with {flag}.")
     return Source.read(found)
 
 

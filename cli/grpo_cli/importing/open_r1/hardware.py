@@ -1,7 +1,7 @@
 """What a recipe leaves to its launch script: GPUs, sharding and disk."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from grpo_api.overrides import assign
 from grpo_api.run_spec import RunSpec
@@ -11,11 +11,10 @@ from grpo_cli.importing import launcher
 from grpo_cli.importing.draft import Draft
 from grpo_cli.importing.launcher import Sharding
 from grpo_cli.importing.notes import Topic
+from grpo_cli.importing.open_r1.launch import MOST_GPUS, NODE_GPUS, Launch, read_launch
 from grpo_cli.importing.source import Source
 from grpo_cli.importing.volumes import size_volumes
 
-NODE_GPUS = 8
-MOST_GPUS = 72
 _NEED_A_GPU = (
     "model.dtype",
     "model.attention",
@@ -71,18 +70,34 @@ class _Batch:
         return rule + ", and the GPUs by vllm_tensor_parallel_size" * (self.tensor_parallel > 1)
 
 
-def _grpo_gpus(draft: Draft, spec: GRPORunSpec) -> int:
+def _with_whole_groups(draft: Draft, batch: _Batch, gpus: int) -> _Batch:
+    """Some forks split a group between steps. The nearest batch that does not is taken, if it is close."""
+    counts = range(batch.passes - batch.passes // 4, batch.passes + batch.passes // 4 + 1)
+    fitting = (count for count in counts if replace(batch, passes=count).fits(gpus))
+    passes = min(fitting, key=lambda count: abs(count - batch.passes), default=batch.passes)
+    if passes != batch.passes:
+        key = "gradient_accumulation_steps"
+        draft.put("training.gradientAccumulationSteps", passes, key)
+        size = batch.per_pass(gpus) * batch.passes
+        cause = f"a batch of {size} does not hold whole groups of {batch.generations}"
+        draft.note(Topic.DIFFERS, [key], f"{passes} and not {batch.passes}, as {cause}")
+    return replace(batch, passes=passes)
+
+
+def _grpo_gpus(draft: Draft, spec: GRPORunSpec, launch: Launch) -> int:
     per_generation = spec.trainer_args.steps_per_generation
     shared = draft.get("vllm_tensor_parallel_size", int) if spec.engine == "Colocated" else None
     batch = _Batch(
-        draft.options.nodes,
+        launch.nodes,
         spec.training.per_device_batch_size,
         per_generation or spec.training.gradient_accumulation_steps,
         draft.at("algorithm.generations") or Algorithm().generations,
         draft.get("generation_batch_size", int),
         max(shared or 1, 1),
     )
-    fitting, asked = list(filter(batch.fits, range(1, MOST_GPUS + 1))), draft.options.gpus
+    if launch.gpus and draft.options.gpus is None and not per_generation:
+        batch = _with_whole_groups(draft, batch, launch.gpus)
+    fitting, asked = list(filter(batch.fits, range(1, MOST_GPUS + 1))), launch.gpus
     usual = max(NODE_GPUS - spec.sidecar_gpus, 1)
     # More than the usual count would not fit on the node, so fewer come first.
     nearest = min(fitting, key=lambda count: (count > usual, abs(count - usual)), default=usual)
@@ -90,7 +105,7 @@ def _grpo_gpus(draft: Draft, spec: GRPORunSpec) -> int:
     if not batch.fits(gpus):
         counts = [count for count in fitting if count <= NODE_GPUS] or fitting[:3]
         fix = f"use --gpus {' or '.join(map(str, counts))}" if counts else "no count does, so change one"
-        start = "" if asked is None else f"--gpus {asked} does not fit: "
+        start = "" if asked is None else f"{launch.origin} does not fit: "
         rule = batch.rule("steps_per_generation" if per_generation else "gradient_accumulation_steps")
         draft.refuse("num_generations", f"{start}{rule}; {fix}")
     elif asked is None:
@@ -98,6 +113,9 @@ def _grpo_gpus(draft: Draft, spec: GRPORunSpec) -> int:
         why = "as in open-r1" if gpus == usual else f"as {usual} would not give whole groups"
         text = f"{gpus} trainer GPUs{vllm} a node, {why}. --gpus changes it, and the batch"
         draft.note(Topic.ASSUMED, (), text)
+    elif draft.options.gpus is None and usual < gpus <= NODE_GPUS:
+        text = f"with vLLM, a node needs {gpus + spec.sidecar_gpus} GPUs; --set vllm_mode=colocate shares the"
+        draft.note(Topic.TO_DO, ["num_processes"], f"{text} trainer's, and --nodes spreads them")
     if batch.fixed is not None:
         if per_generation:
             draft.refuse("generation_batch_size", "steps_per_generation says the same; keep one of them")
@@ -106,7 +124,7 @@ def _grpo_gpus(draft: Draft, spec: GRPORunSpec) -> int:
     return gpus
 
 
-def _own_sharding(draft: Draft) -> tuple[str, Sharding] | None:
+def _own_sharding(draft: Draft, launch: Launch) -> tuple[str, Sharding] | None:
     source = draft.source
     if config := source.values.get("deepspeed"):
         is_inline = isinstance(config, dict)
@@ -120,16 +138,23 @@ def _own_sharding(draft: Draft) -> tuple[str, Sharding] | None:
         return "fsdp", launcher.from_fsdp(
             source.path, "fsdp", strategy, offloads="offload" in words, notes=[]
         )
+    if launch.config:
+        key, config = launch.config
+        counts = ("num_processes", "num_machines")  # read_launch has taken these
+        rest = {name: value for name, value in config.values.items() if name not in counts}
+        return key, launcher.sharding_of(Source(config.path, rest))
     return None
 
 
-def _sharding(draft: Draft, gpus: int) -> None:
+def _sharding(draft: Draft, gpus: int, launch: Launch) -> None:
     if draft.options.launcher:
         draft.leave_out(["deepspeed", "fsdp"], Topic.DIFFERS, "the config on the command line holds instead")
         found: tuple[str, Sharding] | None = ("--accelerate", launcher.sharding_of(draft.options.launcher))
     else:
-        found = _own_sharding(draft)
+        found = _own_sharding(draft, launch)
         draft.account_for("deepspeed", "fsdp")
+        if launch.config:
+            draft.account_for(launch.config[0])
     if found:
         key, chosen = found
         draft.put("training.sharding", chosen.sharding, key)
@@ -147,13 +172,16 @@ def carry_hardware(draft: Draft) -> None:
     if draft.options.gpus == 0:
         for path in _NEED_A_GPU:
             draft.drop(path, Topic.DIFFERS, "left out, as --gpus 0 trains in float32 on the CPU")
-    spec, gpus = _without_batch_rules(draft), draft.options.gpus
+    launch = read_launch(draft)
+    spec, gpus = _without_batch_rules(draft), launch.gpus
     if isinstance(spec, GRPORunSpec):
-        gpus = _grpo_gpus(draft, spec)
+        gpus = _grpo_gpus(draft, spec, launch)
     elif gpus is None:
         gpus = NODE_GPUS
         draft.note(Topic.ASSUMED, (), f"{gpus} GPUs a node, as in open-r1. --gpus changes it, and the batch")
-    draft.put("workers.nodes", draft.options.nodes, "--nodes")
+    draft.put(
+        "workers.nodes", launch.nodes, "--nodes" if launch.nodes == draft.options.nodes else "num_machines"
+    )
     draft.put("workers.gpus", gpus, "--gpus")
-    _sharding(draft, gpus)
+    _sharding(draft, gpus, launch)
     size_volumes(draft, spec)

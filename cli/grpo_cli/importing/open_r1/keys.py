@@ -74,7 +74,7 @@ LACKING = {
 LEFT_OUT = {
     **{(Topic.NO_EFFECT, reason): names for reason, names in UNREAD_BY_GRPO.items()},
     (Topic.TO_DO, "variables are not copied, as they may be secrets; put them in spec.workers.env"): "env",
-    (Topic.DIFFERS, "--gpus sets the processes"): "num_processes use_cpu no_cuda",
+    (Topic.DIFFERS, "--gpus sets the processes"): "use_cpu no_cuda cpu",
     (Topic.DIFFERS, "open-r1 reads only dataset_config; use that to choose a subset"): "dataset_configs",
     (Topic.NO_EFFECT, "the run has a folder of its own on its volume, and resumes from it"): "output_dir "
     "overwrite_output_dir logging_dir save_only_model save_on_each_node save_safetensors "
@@ -93,7 +93,9 @@ LEFT_OUT = {
     "vllm_server_port vllm_server_timeout vllm_server_base_url vllm_group_port",
     (Topic.NO_EFFECT, "options of vLLM go in spec.rollout.sidecar.args"): "vllm_enforce_eager",
     (Topic.NO_EFFECT, "the operator sets up the processes"): "do_train local_rank ddp_backend "
-    "ignore_bias_buffers parallelism_config fsdp_config",
+    "ignore_bias_buffers parallelism_config fsdp_config machine_rank main_process_ip main_process_port "
+    "gpu_ids rdzv_backend same_network zero3_init_flag zero3_save_16bit_model use_deepspeed "
+    "use_fsdp multi_gpu",
     (Topic.NO_EFFECT, "the trainer prepares the data in its own way"): "remove_unused_columns "
     "dataset_num_proc dataset_batch_size num_of_sequences chars_per_token preprocessing_num_workers "
     "length_column_name",

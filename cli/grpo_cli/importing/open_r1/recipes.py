@@ -3,6 +3,7 @@
 import json
 
 from grpo_api.credentials import is_secret_key
+from grpo_api.managed_args import MANAGED_ARGS, MANAGED_SFT_ARGS
 from grpo_api.sft_args import SFTArgs
 from grpo_api.trainer_args import TrainerArgs
 from grpo_cli.importing.draft import Draft, Imported
@@ -35,10 +36,10 @@ _KNOWN = {
     *outputs.HUB_FIELDS,
     *outputs.WANDB_FIELDS,
     *PARAMETERS,
-    *TrainerArgs.model_fields,
     *("num_train_epochs", "max_steps", "warmup_steps", "save_steps", "save_strategy", "save_total_limit"),
     *("reward_funcs", "reward_weights", "scale_rewards", "torch_dtype", "use_vllm", "use_peft", "report_to"),
     *("hub_model_id", "push_to_hub", "benchmarks", "callbacks", "dataset_name"),
+    *("num_processes", "num_machines", "accelerate_config", "mixed_precision"),
 }
 
 
@@ -87,7 +88,11 @@ def _leave_out_the_rest(draft: Draft) -> None:
         draft.leave_out(names.split(), topic, reason)
     draft.leave_out(" ".join(keys.LACKING).split(), Topic.NO_EFFECT, "switched off")
     draft.leave_out([key for key in values if not draft.has(key)], Topic.NO_EFFECT, "no value is given")
-    draft.note_unknown(_KNOWN)
+    is_sft = draft.kind == "SFTRun"
+    options = (
+        [*SFTArgs.model_fields, *MANAGED_SFT_ARGS] if is_sft else [*TrainerArgs.model_fields, *MANAGED_ARGS]
+    )
+    draft.note_unknown([*_KNOWN, *options])
 
 
 def _engine(draft: Draft) -> None:
@@ -115,7 +120,7 @@ def _engine(draft: Draft) -> None:
 def _prompts(draft: Draft) -> None:
     if not draft.has("dataset_prompt_column"):
         column = draft.at("dataset.promptColumn") or "prompt"
-        text = f"not set, so `{column}`, as open-r1 read it then; --set dataset_prompt_column=NAME changes it"
+        text = f"not set, so `{column}`, as its script read it; --set dataset_prompt_column=NAME changes it"
         draft.note(Topic.ASSUMED, ["dataset_prompt_column"], text)
     text = "longer prompts are dropped and counted, where TRL cut off their start; preflight shows how many"
     draft.note(Topic.DIFFERS, ["max_prompt_length"], text)

@@ -1,15 +1,15 @@
 """A recipe's rewards, with their parameters and their sandbox."""
 
-import difflib
-from typing import get_args
+import re
+from collections import Counter
 
-from grpo_api.rewards import CODE_REWARDS, DEFAULT_TEST_SECONDS, TEST_CASE_REWARDS, RewardName
+from grpo_api.rewards import CODE_REWARDS, DEFAULT_TEST_SECONDS, TEST_CASE_REWARDS
 from grpo_cli.importing.draft import Draft
 from grpo_cli.importing.fields import coerced
 from grpo_cli.importing.notes import Topic
+from grpo_cli.importing.open_r1.reward_names import OPEN_R1, named_rewards
+from grpo_cli.importing.open_r1.versions import other_script
 
-_BUILT_IN = [name for name in get_args(RewardName) if name != "custom"]
-_USUAL = ["accuracy", "format", "tag_count"]
 # Each key: its reward, our parameter, open-r1's default, and ours where that is a constant.
 PARAMETERS: dict[str, tuple[str, str, object, object]] = {
     "cosine_min_value_wrong": ("cosine", "minValueWrong", 0, -1),
@@ -27,28 +27,6 @@ PARAMETERS: dict[str, tuple[str, str, object, object]] = {
 _ROUTERS = ("e2b_router_url", "morph_router_url")
 _PROVIDERS = ("code_provider", "ioi_provider")
 _PACING = ("parallel_code_exec_per_proc", "code_eval_test_batch_size")
-
-
-def _names(draft: Draft) -> list[str]:
-    if not draft.has("reward_funcs"):
-        if draft.has("dataset_id_or_path"):
-            draft.refuse(
-                "reward_funcs",
-                "is missing, and dataset_id_or_path shows a script other than open-r1's, with rewards in its "
-                "code; name them, your own as module:function, as in --set 'reward_funcs=[my_rewards:score]'",
-            )
-        draft.note(Topic.ASSUMED, ["reward_funcs"], f"not set, so open-r1's {', '.join(_USUAL)}")
-        return _USUAL
-    names = [str(name) for name in draft.get("reward_funcs", list) or ()]
-    if unknown := [name[:80] for name in names if name not in _BUILT_IN and ":" not in name]:
-        near = difflib.get_close_matches(unknown[0], _BUILT_IN, 1, 0.8)
-        draft.refuse(
-            "reward_funcs",
-            f"{', '.join(unknown)}: not a reward of open-r1{f' (did you mean {near[0]}?)' if near else ''}. "
-            "Write a fork's own as module:function, and bring its code as docs/rewards.md says. The built-in "
-            f"ones are {', '.join(_BUILT_IN)}",
-        )
-    return names
 
 
 def _parameters(draft: Draft, names: list[str]) -> None:
@@ -85,11 +63,14 @@ def _sandbox(draft: Draft, names: list[str]) -> None:
 
 
 def carry_rewards(draft: Draft) -> None:
-    names = _names(draft)
-    rewards = [{"name": "custom", "function": name} if ":" in name else {"name": name} for name in names]
-    for index, reward in enumerate(rewards):
-        if earlier := names[:index].count(names[index]):
-            reward["alias"] = f"{names[index].replace('.', ':').rpartition(':')[2]}_{earlier + 1}"
+    named = named_rewards(draft, other_script(draft))
+    names, rewards = [name for name, _ in named], [reward for _, reward in named]
+    uses: Counter[str] = Counter()
+    for reward in rewards:
+        label = reward.get("alias") or re.split("[.:]", reward.get("function") or reward["name"])[-1]
+        uses[label] += 1
+        if uses[label] > 1:
+            reward["alias"] = f"{label}_{uses[label]}"
     draft.put("rewards", rewards, "reward_funcs")
     if (weights := draft.get("reward_weights", list)) is not None and len(weights) != len(names):
         draft.refuse("reward_weights", f"has {len(weights)} weights for {len(names)} rewards; give one each")
@@ -99,9 +80,10 @@ def carry_rewards(draft: Draft) -> None:
         draft.put(f"rewards.{index}.weight", coerced(weight, {float}), "reward_weights")
     _parameters(draft, names)
     _sandbox(draft, names)
-    if any(":" in name for name in names):
+    if any(not reward.get("function", "trl.").startswith("trl.") for reward in rewards):
         text = "put your own rewards' modules in the image, or in a ConfigMap that their configMap names"
         draft.note(Topic.TO_DO, ["reward_funcs"], text)
-    if set(names) & set(_BUILT_IN):
-        text = "the rewards close loopholes of open-r1's, so some values differ; docs/rewards.md lists how"
+    if any(reward["name"] != "custom" for reward in rewards):
+        theirs = "TRL's" if set(names).isdisjoint(OPEN_R1) else "open-r1's"
+        text = f"the rewards close loopholes of {theirs}, so some values differ; docs/rewards.md lists how"
         draft.note(Topic.DIFFERS, (), text)

@@ -19,6 +19,12 @@ def carry_model(draft: Draft) -> None:
     if not loaded:
         draft.refuse(key, f"must be one of {', '.join(_DTYPES)}")
     bf16, fp16 = draft.get("bf16", bool), draft.get("fp16", bool)
+    if not (draft.has("bf16") or draft.has("fp16")) and draft.has("mixed_precision"):
+        precision = draft.get("mixed_precision", str)
+        bf16, fp16 = precision == "bf16" or bf16, precision == "fp16"
+        if bf16 or fp16:
+            draft.account_for("mixed_precision")
+    draft.leave_out(["mixed_precision"], Topic.NO_EFFECT, "bf16, fp16 and the dtype decide the precision")
     if bf16 and fp16:
         draft.refuse("fp16", "bf16 is on too; keep one of them")
     # Mixed precision decides what is computed in, whatever is loaded. Today's TRL has bf16 on by default.
@@ -31,9 +37,9 @@ def carry_model(draft: Draft) -> None:
 def carry_dataset(draft: Draft) -> None:
     key = next(filter(draft.has, ("dataset_name", "dataset_id_or_path")), "dataset_name")
     name = draft.get(key, str)
-    if draft.has("dataset_mixture"):
+    if mixture := next(filter(draft.has, ("dataset_mixture", "datasets")), None):
         fix = "mix them into one, name that in dataset_name, and remove this"
-        draft.refuse("dataset_mixture", f"a run reads one data set; {fix}")
+        draft.refuse(mixture, f"a run reads one data set; {fix}")
     elif not name:
         draft.refuse(key, "is missing; name a data set on the Hub, or a JSONL, JSON, CSV or Parquet file")
     elif is_file(name):

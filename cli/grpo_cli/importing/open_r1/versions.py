@@ -3,6 +3,7 @@
 from grpo_api.base import Json
 from grpo_cli.importing.draft import Draft
 from grpo_cli.importing.notes import Topic
+from grpo_cli.importing.open_r1.reward_names import is_for_trl_script
 
 CURRENT = "current"
 
@@ -43,12 +44,24 @@ CHANGED = frozenset({"algorithm.loss", "algorithm.beta", "rollout.topK", "rollou
 def version_of(draft: Draft) -> str:
     if draft.options.trl:
         return draft.options.trl
+    if is_for_trl_script(draft):
+        text = f"reward_funcs shows that the recipe is for {label(CURRENT)}; --trl chooses another"
+        draft.note(Topic.ASSUMED, (), text)
+        return CURRENT
     for version, keys in _MARKS.items():
         if marks := draft.present(keys.split()):
             text = f"{marks[0]} shows that the recipe is for {label(version)}; --trl chooses another"
             draft.note(Topic.ASSUMED, (), text)
             return version
     return "0.17"
+
+
+def other_script(draft: Draft) -> str | None:
+    """What shows that a recipe is not for open-r1's script, which stayed with TRL 0.18."""
+    if draft.options.trl == CURRENT:
+        return f"--trl {CURRENT}"
+    later = [] if draft.options.trl else _MARKS[CURRENT].split()
+    return next(iter(draft.present(["dataset_id_or_path", "accelerate_config", *later])), None)
 
 
 def label(version: str) -> str:

@@ -7,7 +7,7 @@ from grpo_cli.importing.notes import Topic
 from grpo_cli.importing.ragen.games import carry_mix
 from grpo_cli.importing.ragen.keys import RAGEN
 from grpo_cli.importing.source import Options, Source
-from grpo_cli.importing.verl import hardware, policy, schedule
+from grpo_cli.importing.verl import hardware, policy, rewards, schedule
 from grpo_cli.importing.verl.draft import ConfigDraft
 from grpo_cli.importing.verl.keys import ROLLOUT
 from grpo_cli.importing.verl.loggers import carry_loggers
@@ -112,6 +112,9 @@ def import_ragen(source: Source, options: Options) -> Imported:
     draft = ConfigDraft(source, options, RAGEN)
     policy.carry_policy(draft)
     draft.copy(_REPLY, "rollout.maxCompletionTokens")
+    rewards.refuse_lacking_rewards(draft)
+    if key := rewards.function_key(draft):
+        draft.refuse(key, "an environment gives its own rewards; remove it, and use a custom environment")
     _environments(draft)
     _advantages(draft)
     schedule.carry_schedule(draft, schedule.carry_updates(draft, _batch(draft)))

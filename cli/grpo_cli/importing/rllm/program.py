@@ -3,6 +3,7 @@
 from grpo_cli.importing.locations import LOCAL, MOUNT, is_file
 from grpo_cli.importing.notes import Topic
 from grpo_cli.importing.rllm.keys import ARGS
+from grpo_cli.importing.verl import rewards
 from grpo_cli.importing.verl.draft import ConfigDraft
 from grpo_cli.importing.verl.keys import VALIDATION
 from grpo_cli.importing.verl.policy import carry_validation
@@ -13,13 +14,29 @@ _SOLVERS = 2
 _THINKING = "rllm.disable_thinking"
 
 
+def _rewards(draft: ConfigDraft, flow: str) -> None:
+    rewards.refuse_lacking_rewards(draft)
+    if key := rewards.function_key(draft):
+        if flow == "solver_judge":
+            fix = f"choose a flow that uses yours, with --workflow {' or '.join(_GRADED)}"
+            draft.refuse(key, f"solver_judge has rewards of its own; {fix}")
+        draft.put("rewards", [rewards.custom_reward(draft, key)], key)
+    elif flow in _GRADED:
+        is_countdown = draft.at("dataset.name") == _COUNTDOWN
+        draft.put("rewards", [{"name": "countdown" if is_countdown else None}], "--workflow")
+        if is_countdown:
+            text = "the tutorial's reward is countdown; --set rewards.0.name=NAME changes it"
+            draft.note(Topic.ASSUMED, (), text)
+        elif draft.options.fields.keys().isdisjoint({"rewards", "rewards.0", "rewards.0.name"}):
+            draft.refuse(
+                "--workflow",
+                f"{flow} needs a reward, which rLLM has in its program and not in its config; name it, as in "
+                "--set rewards.0.name=accuracy, or --set custom_reward_function.path=my_reward.py",
+            )
+
+
 def _graded(draft: ConfigDraft, name: str) -> None:
-    is_countdown = draft.at("dataset.name") == _COUNTDOWN
-    draft.put("rewards", [{"name": (reward := "countdown" if is_countdown else "accuracy")}], "--workflow")
-    if not any(path.startswith("rewards") for path in draft.options.fields):
-        text = f"the config names no reward, so it is {reward}; --set rewards.0.name=NAME changes it"
-        draft.note(Topic.ASSUMED, (), text)
-    if is_countdown:
+    if draft.at("dataset.name") == _COUNTDOWN:
         draft.note(Topic.TO_DO, (), f"{name} needs prompts, which the countdown rows lack; use --dataset")
     if draft.take(_THINKING, bool):
         draft.put("model.chatTemplateArgs", {"enable_thinking": False}, _THINKING)
@@ -41,6 +58,7 @@ def carry_workflow(draft: ConfigDraft) -> int:
         draft.put("workflow", {"name": name}, "--workflow")
     else:
         draft.refuse("--workflow", f"must be {', '.join(_GRADED)}, solver_judge, or yours as module:function")
+    _rewards(draft, name)
     if name in _GRADED:
         _graded(draft, name)
     text = "rLLM's SDK bypasses it too; to stop thinking, use spec.model.chatTemplateArgs"

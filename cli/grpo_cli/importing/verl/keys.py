@@ -36,6 +36,8 @@ DEFAULTS = {
     **below("trainer", nnodes=1, n_gpus_per_node=8, total_epochs=30, total_training_steps=None),
     **below("trainer", save_freq=-1, test_freq=-1, val_before_train=True, max_actor_ckpt_to_keep=None),
     **below("trainer", logger=None, project_name="verl_examples"),
+    **below("custom_reward_function", path=None, name=None),
+    "reward_model.enable": False,
 }
 
 LACKING: dict[str, tuple[Any, str]] = {
@@ -47,8 +49,6 @@ LACKING: dict[str, tuple[Any, str]] = {
         False,
         "rewards have no KL term; spec.algorithm.beta puts one in the loss",
     ),
-    "reward_model.enable": (False, "there is no reward model; call yours from a custom reward or workflow"),
-    "custom_reward_function.path": (None, "bring this code as a custom reward, or within a workflow"),
     "trainer.critic_warmup": (0, "there is no critic, so the policy learns from the first batch"),
     "trainer.resume_from_path": (None, "the run starts from the model; name an exported one as the model"),
     "trainer.val_only": (False, "the manifest trains too; `grpo eval` runs a benchmark alone"),
@@ -57,6 +57,8 @@ LACKING: dict[str, tuple[Any, str]] = {
 LEFT_OUT = {
     (Topic.NO_EFFECT, "settings of Hydra and Ray, which are not used"): "hydra.* ray_kwargs.* ray_init.* "
     "*._target_",
+    (Topic.NO_EFFECT, "these belong to rewards that are not used"): "reward_model.* custom_reward_function.* "
+    "reward.reward_model.* reward.custom_reward_function.*",
     (Topic.NO_EFFECT, "there is no critic"): "critic.* algorithm.gamma algorithm.lam",
     (Topic.NO_EFFECT, "rewards have no KL term"): "algorithm.kl_penalty algorithm.kl_ctrl.*",
     (Topic.NO_EFFECT, "a reference model is loaded only for a KL term, and is placed for you"): ""
