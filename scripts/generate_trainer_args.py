@@ -3,12 +3,11 @@
 import dataclasses
 import enum
 import json
-import re
 import sys
-import textwrap
 import typing
 from typing import Any
 
+import transformers
 import trl
 
 from grpo_api.managed_args import MANAGED_ARGS, MANAGED_SFT_ARGS
@@ -34,6 +33,11 @@ CHOICES = {
     "importance_sampling_level": ["token", "sequence"],
     "multi_objective_aggregation": ["sum_then_normalize", "normalize_then_sum"],
     "vllm_importance_sampling_mode": ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"],
+}
+PAGES = {
+    "GRPOConfig": "https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
+    "SFTConfig": "https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig",
+    "TrainingArguments": "https://huggingface.co/docs/transformers/main_classes/trainer",
 }
 BOUNDS = {"steps_per_generation": "ge=1, le=65536, "}
 
@@ -61,15 +65,14 @@ def annotation(field: dataclasses.Field[Any]) -> tuple[str, str]:
     raise TypeError(f"{field.name}: no manifest type for {field.type}; add it to MANAGED_ARGS or here")
 
 
-def described(field: dataclasses.Field[Any]) -> str:
-    """The first sentence of TRL's help, as source text that fits the lines."""
-    help_ = " ".join(field.metadata["help"].replace("%%", "%").split())
-    help_ = help_.replace("\N{GREEK SMALL LETTER ALPHA}", "alpha").replace(
-        "\N{GREEK SMALL LETTER RHO}", "rho"
-    )
-    first = re.split(r"(?<!e\.g\.)(?<!i\.e\.)(?<=\.) (?=[A-Z`'])", help_)[0].rstrip(".") + "."
-    lines = textwrap.wrap(first, 84, drop_whitespace=False, break_on_hyphens=False)
-    return " ".join(json.dumps(line, ensure_ascii=False) for line in lines)
+def described(field: dataclasses.Field[Any], config: str) -> str:
+    """TRL's default, and a link to the class that explains the option, as source text that fits the lines."""
+    default = field.default.value if isinstance(field.default, enum.Enum) else field.default
+    is_inherited = field.name in {each.name for each in dataclasses.fields(transformers.TrainingArguments)}
+    parts = [f"See {PAGES['TrainingArguments' if is_inherited else config]}"]
+    if default not in (None, "", dataclasses.MISSING):
+        parts.insert(0, f"TRL's default is `{json.dumps(default).strip(chr(34))}`. ")
+    return " ".join(map(json.dumps, parts))
 
 
 def options(config: str) -> dict[str, dataclasses.Field[Any]]:
@@ -81,7 +84,9 @@ def module(config: str, model: str, managed: dict[str, str]) -> str:
     for name, field in sorted(options(config).items()):
         if name not in managed:
             kind, bounds = annotation(field)
-            lines.append(f"    {name}: {kind} | None = Field(None, {bounds}description={described(field)})")
+            lines.append(
+                f"    {name}: {kind} | None = Field(None, {bounds}description={described(field, config)})"
+            )
     return "\n".join(lines) + "\n"
 
 

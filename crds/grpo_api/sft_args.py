@@ -14,140 +14,153 @@ class SFTArgs(ApiModel):
     model_config = ConfigDict(alias_generator=None, protected_namespaces=())
 
     accelerator_config: Json | None = Field(
-        None, description="Configuration for the internal Accelerate integration."
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     activation_offloading: bool | None = Field(
-        None, description="Whether to offload the activations to the CPU."
+        None,
+        description="TRL's default is `false`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig",
     )
     adam_beta1: float | None = Field(
         None,
-        description="The exponential decay rate for the first moment estimates (momentum) in Adam-based "
-        "optimizers.",
+        description="TRL's default is `0.9`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     adam_beta2: float | None = Field(
         None,
-        description="The exponential decay rate for the second moment estimates (variance) in Adam-based "
-        "optimizers.",
+        description="TRL's default is `0.999`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     adam_epsilon: float | None = Field(
-        None, description="Epsilon value for numerical stability in Adam-based optimizers."
+        None,
+        description="TRL's default is `1e-08`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     assistant_only_loss: bool | None = Field(
-        None, description="Whether to compute loss only on the assistant part of the sequence."
+        None,
+        description="TRL's default is `false`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig",
     )
     average_tokens_across_devices: bool | None = Field(
-        None, description="Whether or not to average tokens across devices."
+        None,
+        description="TRL's default is `true`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     completion_only_loss: bool | None = Field(
-        None, description="Whether to compute loss only on the completion part of the sequence."
+        None, description="See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig"
     )
-    data_seed: int | None = Field(None, description="Random seed to be used with data samplers.")
+    data_seed: int | None = Field(
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
+    )
     dataloader_drop_last: bool | None = Field(
-        None, description="Drop the last incomplete batch if it is not divisible by the batch size."
+        None,
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     dataloader_in_order: bool | None = Field(
         None,
-        description="If True (default), the data loader yields batches in the order workers were dispatched.",
+        description="TRL's default is `true`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     dataloader_multiprocessing_context: Literal["fork", "spawn", "forkserver"] | None = Field(
-        None,
-        description="The multiprocessing start method to use for data loading workers ('fork', 'spawn', "
-        "or 'forkserver').",
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     dataloader_num_workers: int | None = Field(
         None,
-        description="Number of subprocesses to use for data loading (PyTorch only). 0 means that the data"
-        " will be loaded in the main process.",
+        description="TRL's default is `0`. See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     dataloader_persistent_workers: bool | None = Field(
         None,
-        description="If True, the data loader will not shut down the worker processes after a dataset has"
-        " been consumed once.",
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     dataloader_pin_memory: bool | None = Field(
-        None, description="Whether or not to pin memory for DataLoader."
+        None,
+        description="TRL's default is `true`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     dataloader_prefetch_factor: int | None = Field(
-        None,
-        description="Number of batches loaded in advance by each worker. 2 means there will be a total of"
-        " 2 * num_workers batches prefetched across all workers.",
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     dataset_num_proc: int | None = Field(
-        None, description="Number of processes to use for processing the dataset."
+        None, description="See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig"
     )
     ddp_broadcast_buffers: bool | None = Field(
-        None,
-        description="When using distributed training, the value of the flag `broadcast_buffers` passed to"
-        " `DistributedDataParallel`.",
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     ddp_bucket_cap_mb: int | None = Field(
-        None,
-        description="When using distributed training, the value of the flag `bucket_cap_mb` passed to "
-        "`DistributedDataParallel`.",
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     ddp_find_unused_parameters: bool | None = Field(
-        None,
-        description="When using distributed training, the value of the flag `find_unused_parameters` "
-        "passed to `DistributedDataParallel`.",
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     ddp_static_graph: bool | None = Field(
-        None,
-        description="When using distributed training, the value of the flag `static_graph` passed to "
-        "`DistributedDataParallel`.",
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     ddp_timeout: int | None = Field(
-        None, description="The timeout for `torch.distributed.init_process_group` calls (in seconds)."
+        None,
+        description="TRL's default is `1800`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     debug: list[ShortText] | None = Field(
-        None, max_length=64, description="Enable one or more debug features."
+        None, max_length=64, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     eos_token: str | None = Field(
-        None, max_length=4096, description="Token used to indicate the end of a turn or sequence."
+        None, max_length=4096, description="See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig"
     )
     full_determinism: bool | None = Field(
         None,
-        description="Whether to call enable_full_determinism instead of set_seed for reproducibility in "
-        "distributed training.",
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     gradient_checkpointing_kwargs: Json | None = Field(
-        None, description="Keyword arguments passed to `gradient_checkpointing_enable()`."
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     ignore_data_skip: bool | None = Field(
         None,
-        description="When resuming training, skip fast-forwarding through the dataset to reach the "
-        "previous state.",
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     include_num_input_tokens_seen: bool | None = Field(
-        None, description="Whether to track the number of input tokens seen."
+        None,
+        description="TRL's default is `no`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     label_names: list[ShortText] | None = Field(
-        None,
-        max_length=64,
-        description="The list of keys in your dictionary of inputs that correspond to the labels.",
+        None, max_length=64, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     label_smoothing_factor: float | None = Field(
-        None, description="Label smoothing factor to prevent overconfidence."
+        None,
+        description="TRL's default is `0.0`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
-    liger_kernel_config: Json | None = Field(None, description="Configuration for Liger Kernel.")
+    liger_kernel_config: Json | None = Field(
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
+    )
     log_level: Literal["detail", "debug", "info", "warning", "error", "critical", "passive"] | None = Field(
-        None, description="Logging level for the main process."
+        None,
+        description="TRL's default is `passive`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     log_level_replica: (
         Literal["detail", "debug", "info", "warning", "error", "critical", "passive"] | None
-    ) = Field(None, description="Logging level for replica processes in distributed training.")
+    ) = Field(
+        None,
+        description="TRL's default is `warning`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
+    )
     log_on_each_node: bool | None = Field(
         None,
-        description="When doing a multinode distributed training, whether to log once per node or just "
-        "once on the main node.",
+        description="TRL's default is `true`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
-    loss_type: Literal["nll", "dft", "chunked_nll"] | None = Field(None, description="Type of loss to use.")
-    model_init_kwargs: Json | None = Field(
+    loss_type: Literal["nll", "dft", "chunked_nll"] | None = Field(
         None,
-        description="Keyword arguments for `AutoModelForCausalLM.from_pretrained`, used when the `model` "
-        "argument of the `SFTTrainer` is provided as a string.",
+        description="TRL's default is `nll`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig",
+    )
+    model_init_kwargs: Json | None = Field(
+        None, description="See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig"
     )
     neftune_noise_alpha: float | None = Field(
-        None, description="If not None, activates NEFTune noise embeddings."
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     optim: (
         Literal[
@@ -194,63 +207,78 @@ class SFTArgs(ApiModel):
             "stable_adamw",
         ]
         | None
-    ) = Field(None, description="The optimizer to use.")
-    optim_args: str | None = Field(
+    ) = Field(
         None,
-        max_length=4096,
-        description="Optional arguments supplied to optimizers such as AnyPrecisionAdamW, AdEMAMix, and "
-        "GaLore.",
+        description="TRL's default is `adamw_torch_fused`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
+    )
+    optim_args: str | None = Field(
+        None, max_length=4096, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     optim_target_modules: list[ShortText] | None = Field(
-        None, max_length=64, description="The target modules to optimize."
+        None, max_length=64, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     packing_strategy: Literal["bfd", "bfd_split", "wrapped"] | None = Field(
-        None, description="Strategy for packing sequences."
+        None,
+        description="TRL's default is `bfd`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig",
     )
     pad_to_multiple_of: int | None = Field(
-        None, description="If set, the sequences will be padded to a multiple of this value."
+        None,
+        description="TRL's default is `auto`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig",
     )
     padding_free: bool | None = Field(
         None,
-        description="Whether to perform forward passes without padding by flattening all sequences in the"
-        " batch into a single continuous sequence.",
+        description="TRL's default is `false`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig",
     )
     restore_callback_states_from_checkpoint: bool | None = Field(
-        None, description="Whether to restore the callback states from the checkpoint."
+        None,
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     router_aux_loss_coef: float | None = Field(
+        None, description="See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig"
+    )
+    run_name: str | None = Field(
+        None, max_length=4096, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
+    )
+    shuffle_dataset: bool | None = Field(
         None,
-        description="Coefficient of the load-balancing auxiliary loss for Mixture-of-Experts (MoE) "
-        "models, added to the training loss with this weight.",
+        description="TRL's default is `false`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig",
     )
-    run_name: str | None = Field(None, max_length=4096, description="An optional descriptor for the run.")
-    shuffle_dataset: bool | None = Field(None, description="Whether to shuffle the dataset.")
     skip_memory_metrics: bool | None = Field(
-        None, description="Whether to skip adding memory profiler reports to metrics."
+        None,
+        description="TRL's default is `true`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
-    tf32: bool | None = Field(None, description="Enable TF32 mode on Ampere and newer GPUs.")
+    tf32: bool | None = Field(
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
+    )
     torch_compile: bool | None = Field(
-        None, description="Compile the model using `torch.compile()` for faster training."
+        None,
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     torch_compile_backend: str | None = Field(
-        None, max_length=4096, description="Backend for `torch.compile()`."
+        None, max_length=4096, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     torch_compile_mode: str | None = Field(
-        None, max_length=4096, description="Compilation mode for `torch.compile()`."
+        None, max_length=4096, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     torch_empty_cache_steps: int | None = Field(
-        None, description="Number of steps to wait before calling `torch.<device>.empty_cache()`."
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     truncation_mode: Literal["keep_end", "keep_start"] | None = Field(
-        None, description="Truncation mode to use when the sequence exceeds `max_length`."
+        None,
+        description="TRL's default is `keep_start`. "
+        "See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig",
     )
     use_cache: bool | None = Field(
         None,
-        description="Whether or not to use cache for the model For training, this is usually not needed "
-        "apart from some PEFT methods that uses `past_key_values`.",
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     use_liger_kernel: bool | None = Field(
         None,
-        description="Enable Liger Kernel optimizations: transformers patches the model's layers with "
-        "Liger's Triton kernels.",
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )

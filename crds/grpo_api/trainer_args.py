@@ -14,131 +14,147 @@ class TrainerArgs(ApiModel):
     model_config = ConfigDict(alias_generator=None, protected_namespaces=())
 
     accelerator_config: Json | None = Field(
-        None, description="Configuration for the internal Accelerate integration."
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     adam_beta1: float | None = Field(
         None,
-        description="The exponential decay rate for the first moment estimates (momentum) in Adam-based "
-        "optimizers.",
+        description="TRL's default is `0.9`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     adam_beta2: float | None = Field(
         None,
-        description="The exponential decay rate for the second moment estimates (variance) in Adam-based "
-        "optimizers.",
+        description="TRL's default is `0.999`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     adam_epsilon: float | None = Field(
-        None, description="Epsilon value for numerical stability in Adam-based optimizers."
+        None,
+        description="TRL's default is `1e-08`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     cache_implementation: str | None = Field(
-        None,
-        max_length=4096,
-        description="Implementation of the cache method for faster generation when use_vllm is set to False.",
+        None, max_length=4096, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
     )
     cast_lm_head_to_fp32: bool | None = Field(
         None,
-        description="Whether to cast the language modeling head of the policy and reference models to "
-        "float32.",
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     ddp_broadcast_buffers: bool | None = Field(
-        None,
-        description="When using distributed training, the value of the flag `broadcast_buffers` passed to"
-        " `DistributedDataParallel`.",
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     ddp_bucket_cap_mb: int | None = Field(
-        None,
-        description="When using distributed training, the value of the flag `bucket_cap_mb` passed to "
-        "`DistributedDataParallel`.",
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     ddp_find_unused_parameters: bool | None = Field(
-        None,
-        description="When using distributed training, the value of the flag `find_unused_parameters` "
-        "passed to `DistributedDataParallel`.",
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     ddp_static_graph: bool | None = Field(
-        None,
-        description="When using distributed training, the value of the flag `static_graph` passed to "
-        "`DistributedDataParallel`.",
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     ddp_timeout: int | None = Field(
-        None, description="The timeout for `torch.distributed.init_process_group` calls (in seconds)."
+        None,
+        description="TRL's default is `1800`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     debug: list[ShortText] | None = Field(
-        None, max_length=64, description="Enable one or more debug features."
+        None, max_length=64, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     delta: float | None = Field(
-        None, description="Enables the upper clipping bound in two-sided GRPO loss when set to a float."
+        None, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
     )
-    disable_dropout: bool | None = Field(None, description="Whether to disable dropout in the model.")
+    disable_dropout: bool | None = Field(
+        None,
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
+    )
     ds3_gather_for_generation: bool | None = Field(
-        None, description="This setting applies to DeepSpeed ZeRO-3."
+        None,
+        description="TRL's default is `true`. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     entropy_coef: float | None = Field(
-        None, description="Coefficient of the entropy regularization term in the loss."
+        None,
+        description="TRL's default is `0.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     entropy_coef_delta: float | None = Field(
-        None, description="Step size for adjusting the entropy coefficient during adaptive entropy control."
+        None,
+        description="TRL's default is `0.005`. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     entropy_coef_max: float | None = Field(
-        None, description="Upper bound for the entropy coefficient when using adaptive entropy control."
+        None,
+        description="TRL's default is `1.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     entropy_coef_min: float | None = Field(
-        None, description="Lower bound for the entropy coefficient when using adaptive entropy control."
+        None,
+        description="TRL's default is `0.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     entropy_target: float | None = Field(
-        None, description="Target mean per-token entropy (nats) for adaptive entropy control."
+        None,
+        description="TRL's default is `0.2`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     full_determinism: bool | None = Field(
         None,
-        description="Whether to call enable_full_determinism instead of set_seed for reproducibility in "
-        "distributed training.",
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     generation_kwargs: Json | None = Field(
-        None,
-        description="Additional keyword arguments to pass to `GenerationConfig` (if using transformers) "
-        "or `SamplingParams` (if using vLLM) when sampling completions.",
+        None, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
     )
     gradient_checkpointing_kwargs: Json | None = Field(
-        None, description="Keyword arguments passed to `gradient_checkpointing_enable()`."
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     ignore_data_skip: bool | None = Field(
         None,
-        description="When resuming training, skip fast-forwarding through the dataset to reach the "
-        "previous state.",
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     importance_sampling_level: Literal["token", "sequence"] | None = Field(
         None,
-        description="Controls whether importance sampling ratios are computed at the `'token'` or "
-        "`'sequence'` level.",
+        description="TRL's default is `token`. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
-    liger_kernel_config: Json | None = Field(None, description="Configuration for Liger Kernel.")
+    liger_kernel_config: Json | None = Field(
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
+    )
     log_level: Literal["detail", "debug", "info", "warning", "error", "critical", "passive"] | None = Field(
-        None, description="Logging level for the main process."
+        None,
+        description="TRL's default is `passive`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     log_level_replica: (
         Literal["detail", "debug", "info", "warning", "error", "critical", "passive"] | None
-    ) = Field(None, description="Logging level for replica processes in distributed training.")
+    ) = Field(
+        None,
+        description="TRL's default is `warning`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
+    )
     log_on_each_node: bool | None = Field(
         None,
-        description="When doing a multinode distributed training, whether to log once per node or just "
-        "once on the main node.",
+        description="TRL's default is `true`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
-    log_unique_prompts: bool | None = Field(None, description="Whether to log unique prompts.")
-    model_init_kwargs: Json | None = Field(
+    log_unique_prompts: bool | None = Field(
         None,
-        description="Keyword arguments for `transformers.AutoModelForCausalLM.from_pretrained`, used when"
-        " the `model` argument of the `GRPOTrainer` is provided as a string.",
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
+    )
+    model_init_kwargs: Json | None = Field(
+        None, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
     )
     multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] | None = Field(
-        None, description="Method to aggregate multiple reward functions."
+        None,
+        description="TRL's default is `sum_then_normalize`. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     neftune_noise_alpha: float | None = Field(
-        None, description="If not None, activates NEFTune noise embeddings."
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     num_completions_to_print: int | None = Field(
-        None, description="Number of completions to print with `rich`."
+        None, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
     )
     off_policy_mask_threshold: float | None = Field(
-        None, description="Threshold for off-policy sequence masking."
+        None, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
     )
     optim: (
         Literal[
@@ -185,141 +201,163 @@ class TrainerArgs(ApiModel):
             "stable_adamw",
         ]
         | None
-    ) = Field(None, description="The optimizer to use.")
-    optim_args: str | None = Field(
+    ) = Field(
         None,
-        max_length=4096,
-        description="Optional arguments supplied to optimizers such as AnyPrecisionAdamW, AdEMAMix, and "
-        "GaLore.",
+        description="TRL's default is `adamw_torch_fused`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
+    )
+    optim_args: str | None = Field(
+        None, max_length=4096, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     optim_target_modules: list[ShortText] | None = Field(
-        None, max_length=64, description="The target modules to optimize."
+        None, max_length=64, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     pad_to_multiple_of: int | None = Field(
         None,
-        description="If set, the prompts ids and completions ids will be padded to a multiple of this value.",
+        description="TRL's default is `auto`. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     ref_model_mixup_alpha: float | None = Field(
         None,
-        description="alpha parameter from the TR-DPO paper, which controls the mix between the current "
-        "policy and the previous reference policy during updates.",
+        description="TRL's default is `0.6`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     ref_model_sync_steps: int | None = Field(
         None,
-        description="τ parameter from the TR-DPO paper, which determines how frequently the current "
-        "policy is synchronized with the reference policy.",
+        description="TRL's default is `512`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     restore_callback_states_from_checkpoint: bool | None = Field(
-        None, description="Whether to restore the callback states from the checkpoint."
+        None,
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     router_aux_loss_coef: float | None = Field(
-        None,
-        description="Coefficient of the load-balancing auxiliary loss for Mixture-of-Experts (MoE) "
-        "models, added to the training loss with this weight.",
+        None, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
     )
-    run_name: str | None = Field(None, max_length=4096, description="An optional descriptor for the run.")
+    run_name: str | None = Field(
+        None, max_length=4096, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
+    )
     sapo_temperature_neg: float | None = Field(
         None,
-        description="Temperature for tokens with non-positive advantage scores used in the `sapo` loss "
-        "function.",
+        description="TRL's default is `1.05`. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     sapo_temperature_pos: float | None = Field(
         None,
-        description="Temperature for tokens with positive advantage scores used in the `sapo` loss function.",
+        description="TRL's default is `1.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
-    shuffle_dataset: bool | None = Field(None, description="Whether to shuffle the training dataset.")
+    shuffle_dataset: bool | None = Field(
+        None,
+        description="TRL's default is `true`. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
+    )
     skip_memory_metrics: bool | None = Field(
-        None, description="Whether to skip adding memory profiler reports to metrics."
+        None,
+        description="TRL's default is `true`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     steps_per_generation: int | None = Field(
-        None, ge=1, le=65536, description="Number of steps per generation."
+        None, ge=1, le=65536, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
     )
     sync_ref_model: bool | None = Field(
         None,
-        description="Whether to synchronize the reference model with the active model every "
-        "`ref_model_sync_steps` steps, using the `ref_model_mixup_alpha` parameter.",
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
-    tf32: bool | None = Field(None, description="Enable TF32 mode on Ampere and newer GPUs.")
-    top_entropy_quantile: float | None = Field(None, description="rho parameter from Beyond the 80/20 Rule.")
+    tf32: bool | None = Field(
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
+    )
+    top_entropy_quantile: float | None = Field(
+        None,
+        description="TRL's default is `1.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
+    )
     torch_compile: bool | None = Field(
-        None, description="Compile the model using `torch.compile()` for faster training."
+        None,
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     torch_compile_backend: str | None = Field(
-        None, max_length=4096, description="Backend for `torch.compile()`."
+        None, max_length=4096, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     torch_compile_mode: str | None = Field(
-        None, max_length=4096, description="Compilation mode for `torch.compile()`."
+        None, max_length=4096, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     torch_empty_cache_steps: int | None = Field(
-        None, description="Number of steps to wait before calling `torch.<device>.empty_cache()`."
+        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     transformers_continuous_batching_config: Json | None = Field(
-        None, description="Keyword arguments for `transformers.generation.ContinuousBatchingConfig`."
+        None, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
     )
     use_adaptive_entropy: bool | None = Field(
         None,
-        description="Whether to use adaptive entropy control, introduced in Skywork-OR1 "
-        "(https://huggingface.co/papers/2505.22312).",
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     use_bias_correction_kl: bool | None = Field(
         None,
-        description="Whether to multiply the KL term by the importance sampling ratio, so that the KL "
-        "gradient becomes the unbiased reverse-KL gradient, as described in the "
-        "[DeepSeek-V3.2 paper](https://huggingface.co/papers/2512.02556).",
+        description="TRL's default is `true`. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     use_cache: bool | None = Field(
         None,
-        description="Whether or not to use cache for the model For training, this is usually not needed "
-        "apart from some PEFT methods that uses `past_key_values`.",
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     use_liger_kernel: bool | None = Field(
         None,
-        description="Enable Liger Kernel optimizations: transformers patches the model's layers with "
-        "Liger's Triton kernels.",
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     use_transformers_continuous_batching: bool | None = Field(
         None,
-        description="Whether to use transformers' continuous batching engine for generating completions.",
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     vespo_k_neg: float | None = Field(
-        None, description="k parameter for negative advantages, it is the power exponent in the VESPO loss."
+        None,
+        description="TRL's default is `3.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     vespo_k_pos: float | None = Field(
-        None, description="k parameter for positive advantages, it is the power exponent in the VESPO loss."
+        None,
+        description="TRL's default is `2.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     vespo_lambda_neg: float | None = Field(
         None,
-        description="lambda parameter for negative advantages, it is the exponential decay factor in the "
-        "VESPO loss.",
+        description="TRL's default is `2.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     vespo_lambda_pos: float | None = Field(
         None,
-        description="lambda parameter for positive advantages, it is the decay factor in the VESPO loss.",
+        description="TRL's default is `3.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     vllm_enable_sleep_mode: bool | None = Field(
-        None, description="Enable vLLM sleep mode to offload weights/cache during the optimizer step."
+        None,
+        description="TRL's default is `false`. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     vllm_importance_sampling_clip_max: float | None = Field(
-        None, description="Importance sampling upper bound C_max used by `vllm_importance_sampling_mode`."
+        None,
+        description="TRL's default is `3.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     vllm_importance_sampling_clip_min: float | None = Field(
-        None, description="Importance sampling lower bound C_min used by `vllm_importance_sampling_mode`."
+        None, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
     )
     vllm_importance_sampling_correction: bool | None = Field(
         None,
-        description="Whether to apply Importance Sampling (IS) to correct for the mismatch between vLLM "
-        "completion logprobs and recomputed training logprobs.",
+        description="TRL's default is `true`. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     vllm_importance_sampling_mode: (
         Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] | None
     ) = Field(
         None,
-        description="Specifies how Importance Sampling (IS) is performed when "
-        "vllm_importance_sampling_correction=True.",
+        description="TRL's default is `sequence_mask`. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     vllm_model_impl: str | None = Field(
-        None, max_length=4096, description="Model implementation to use for vLLM."
+        None,
+        max_length=4096,
+        description="TRL's default is `vllm`. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     vllm_structured_outputs_regex: str | None = Field(
-        None, max_length=4096, description="Regex for vLLM structured outputs."
+        None, max_length=4096, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
     )
