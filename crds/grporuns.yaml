@@ -2456,47 +2456,39 @@ spec:
                 properties:
                   accelerator_config:
                     type: object
-                    description: Configuration for the internal Accelerate integration.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                     x-kubernetes-preserve-unknown-fields: true
                   adam_beta1:
                     type: number
-                    description: The exponential decay rate for the first moment estimates (momentum) in Adam-based
-                      optimizers.
+                    description: TRL's default is `0.9`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   adam_beta2:
                     type: number
-                    description: The exponential decay rate for the second moment estimates (variance) in Adam-based
-                      optimizers.
+                    description: TRL's default is `0.999`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   adam_epsilon:
                     type: number
-                    description: Epsilon value for numerical stability in Adam-based optimizers.
+                    description: TRL's default is `1e-08`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   cache_implementation:
                     type: string
                     maxLength: 4096
-                    description: Implementation of the cache method for faster generation when use_vllm is set to
-                      False.
+                    description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   cast_lm_head_to_fp32:
                     type: boolean
-                    description: Whether to cast the language modeling head of the policy and reference models to
-                      float32.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   ddp_broadcast_buffers:
                     type: boolean
-                    description: When using distributed training, the value of the flag `broadcast_buffers` passed
-                      to `DistributedDataParallel`.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   ddp_bucket_cap_mb:
                     type: integer
-                    description: When using distributed training, the value of the flag `bucket_cap_mb` passed to
-                      `DistributedDataParallel`.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   ddp_find_unused_parameters:
                     type: boolean
-                    description: When using distributed training, the value of the flag `find_unused_parameters`
-                      passed to `DistributedDataParallel`.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   ddp_static_graph:
                     type: boolean
-                    description: When using distributed training, the value of the flag `static_graph` passed to
-                      `DistributedDataParallel`.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   ddp_timeout:
                     type: integer
-                    description: The timeout for `torch.distributed.init_process_group` calls (in seconds).
+                    description: TRL's default is `1800`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   debug:
                     type: array
                     items:
@@ -2504,58 +2496,54 @@ spec:
                       minLength: 1
                       maxLength: 256
                     maxItems: 64
-                    description: Enable one or more debug features.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   delta:
                     type: number
-                    description: Enables the upper clipping bound in two-sided GRPO loss when set to a float.
+                    description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   disable_dropout:
                     type: boolean
-                    description: Whether to disable dropout in the model.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   ds3_gather_for_generation:
                     type: boolean
-                    description: This setting applies to DeepSpeed ZeRO-3.
+                    description: TRL's default is `true`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   entropy_coef:
                     type: number
-                    description: Coefficient of the entropy regularization term in the loss.
+                    description: TRL's default is `0.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   entropy_coef_delta:
                     type: number
-                    description: Step size for adjusting the entropy coefficient during adaptive entropy control.
+                    description: TRL's default is `0.005`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   entropy_coef_max:
                     type: number
-                    description: Upper bound for the entropy coefficient when using adaptive entropy control.
+                    description: TRL's default is `1.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   entropy_coef_min:
                     type: number
-                    description: Lower bound for the entropy coefficient when using adaptive entropy control.
+                    description: TRL's default is `0.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   entropy_target:
                     type: number
-                    description: Target mean per-token entropy (nats) for adaptive entropy control.
+                    description: TRL's default is `0.2`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   full_determinism:
                     type: boolean
-                    description: Whether to call enable_full_determinism instead of set_seed for reproducibility
-                      in distributed training.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   generation_kwargs:
                     type: object
-                    description: Additional keyword arguments to pass to `GenerationConfig` (if using transformers)
-                      or `SamplingParams` (if using vLLM) when sampling completions.
+                    description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                     x-kubernetes-preserve-unknown-fields: true
                   gradient_checkpointing_kwargs:
                     type: object
-                    description: Keyword arguments passed to `gradient_checkpointing_enable()`.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                     x-kubernetes-preserve-unknown-fields: true
                   ignore_data_skip:
                     type: boolean
-                    description: When resuming training, skip fast-forwarding through the dataset to reach the previous
-                      state.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   importance_sampling_level:
                     enum:
                     - token
                     - sequence
                     type: string
-                    description: Controls whether importance sampling ratios are computed at the `'token'` or `'sequence'`
-                      level.
+                    description: TRL's default is `token`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   liger_kernel_config:
                     type: object
-                    description: Configuration for Liger Kernel.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                     x-kubernetes-preserve-unknown-fields: true
                   log_level:
                     enum:
@@ -2567,7 +2555,7 @@ spec:
                     - critical
                     - passive
                     type: string
-                    description: Logging level for the main process.
+                    description: TRL's default is `passive`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   log_level_replica:
                     enum:
                     - detail
@@ -2578,34 +2566,32 @@ spec:
                     - critical
                     - passive
                     type: string
-                    description: Logging level for replica processes in distributed training.
+                    description: TRL's default is `warning`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   log_on_each_node:
                     type: boolean
-                    description: When doing a multinode distributed training, whether to log once per node or just
-                      once on the main node.
+                    description: TRL's default is `true`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   log_unique_prompts:
                     type: boolean
-                    description: Whether to log unique prompts.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   model_init_kwargs:
                     type: object
-                    description: Keyword arguments for `transformers.AutoModelForCausalLM.from_pretrained`, used
-                      when the `model` argument of the `GRPOTrainer` is provided as a string.
+                    description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                     x-kubernetes-preserve-unknown-fields: true
                   multi_objective_aggregation:
                     enum:
                     - sum_then_normalize
                     - normalize_then_sum
                     type: string
-                    description: Method to aggregate multiple reward functions.
+                    description: TRL's default is `sum_then_normalize`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   neftune_noise_alpha:
                     type: number
-                    description: If not None, activates NEFTune noise embeddings.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   num_completions_to_print:
                     type: integer
-                    description: Number of completions to print with `rich`.
+                    description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   off_policy_mask_threshold:
                     type: number
-                    description: Threshold for off-policy sequence masking.
+                    description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   optim:
                     enum:
                     - adamw_torch
@@ -2650,12 +2636,11 @@ spec:
                     - apollo_adamw_layerwise
                     - stable_adamw
                     type: string
-                    description: The optimizer to use.
+                    description: TRL's default is `adamw_torch_fused`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   optim_args:
                     type: string
                     maxLength: 4096
-                    description: Optional arguments supplied to optimizers such as AnyPrecisionAdamW, AdEMAMix,
-                      and GaLore.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   optim_target_modules:
                     type: array
                     items:
@@ -2663,120 +2648,109 @@ spec:
                       minLength: 1
                       maxLength: 256
                     maxItems: 64
-                    description: The target modules to optimize.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   pad_to_multiple_of:
                     type: integer
-                    description: If set, the prompts ids and completions ids will be padded to a multiple of this
-                      value.
+                    description: TRL's default is `auto`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   ref_model_mixup_alpha:
                     type: number
-                    description: alpha parameter from the TR-DPO paper, which controls the mix between the current
-                      policy and the previous reference policy during updates.
+                    description: TRL's default is `0.6`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   ref_model_sync_steps:
                     type: integer
-                    description: "\u03C4 parameter from the TR-DPO paper, which determines how frequently the current\
-                      \ policy is synchronized with the reference policy."
+                    description: TRL's default is `512`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   restore_callback_states_from_checkpoint:
                     type: boolean
-                    description: Whether to restore the callback states from the checkpoint.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   router_aux_loss_coef:
                     type: number
-                    description: Coefficient of the load-balancing auxiliary loss for Mixture-of-Experts (MoE) models,
-                      added to the training loss with this weight.
+                    description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   run_name:
                     type: string
                     maxLength: 4096
-                    description: An optional descriptor for the run.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   sapo_temperature_neg:
                     type: number
-                    description: Temperature for tokens with non-positive advantage scores used in the `sapo` loss
-                      function.
+                    description: TRL's default is `1.05`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   sapo_temperature_pos:
                     type: number
-                    description: Temperature for tokens with positive advantage scores used in the `sapo` loss function.
+                    description: TRL's default is `1.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   shuffle_dataset:
                     type: boolean
-                    description: Whether to shuffle the training dataset.
+                    description: TRL's default is `true`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   skip_memory_metrics:
                     type: boolean
-                    description: Whether to skip adding memory profiler reports to metrics.
+                    description: TRL's default is `true`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   steps_per_generation:
                     type: integer
                     maximum: 65536
                     minimum: 1
-                    description: Number of steps per generation.
+                    description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   sync_ref_model:
                     type: boolean
-                    description: Whether to synchronize the reference model with the active model every `ref_model_sync_steps`
-                      steps, using the `ref_model_mixup_alpha` parameter.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   tf32:
                     type: boolean
-                    description: Enable TF32 mode on Ampere and newer GPUs.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   top_entropy_quantile:
                     type: number
-                    description: rho parameter from Beyond the 80/20 Rule.
+                    description: TRL's default is `1.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   torch_compile:
                     type: boolean
-                    description: Compile the model using `torch.compile()` for faster training.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   torch_compile_backend:
                     type: string
                     maxLength: 4096
-                    description: Backend for `torch.compile()`.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   torch_compile_mode:
                     type: string
                     maxLength: 4096
-                    description: Compilation mode for `torch.compile()`.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   torch_empty_cache_steps:
                     type: integer
-                    description: Number of steps to wait before calling `torch.<device>.empty_cache()`.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   transformers_continuous_batching_config:
                     type: object
-                    description: Keyword arguments for `transformers.generation.ContinuousBatchingConfig`.
+                    description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                     x-kubernetes-preserve-unknown-fields: true
                   use_adaptive_entropy:
                     type: boolean
-                    description: Whether to use adaptive entropy control, introduced in Skywork-OR1 (https://huggingface.co/papers/2505.22312).
+                    description: TRL's default is `false`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   use_bias_correction_kl:
                     type: boolean
-                    description: Whether to multiply the KL term by the importance sampling ratio, so that the KL
-                      gradient becomes the unbiased reverse-KL gradient, as described in the [DeepSeek-V3.2 paper](https://huggingface.co/papers/2512.02556).
+                    description: TRL's default is `true`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   use_cache:
                     type: boolean
-                    description: Whether or not to use cache for the model For training, this is usually not needed
-                      apart from some PEFT methods that uses `past_key_values`.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   use_liger_kernel:
                     type: boolean
-                    description: 'Enable Liger Kernel optimizations: transformers patches the model''s layers with
-                      Liger''s Triton kernels.'
+                    description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   use_transformers_continuous_batching:
                     type: boolean
-                    description: Whether to use transformers' continuous batching engine for generating completions.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   vespo_k_neg:
                     type: number
-                    description: k parameter for negative advantages, it is the power exponent in the VESPO loss.
+                    description: TRL's default is `3.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   vespo_k_pos:
                     type: number
-                    description: k parameter for positive advantages, it is the power exponent in the VESPO loss.
+                    description: TRL's default is `2.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   vespo_lambda_neg:
                     type: number
-                    description: lambda parameter for negative advantages, it is the exponential decay factor in
-                      the VESPO loss.
+                    description: TRL's default is `2.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   vespo_lambda_pos:
                     type: number
-                    description: lambda parameter for positive advantages, it is the decay factor in the VESPO loss.
+                    description: TRL's default is `3.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   vllm_enable_sleep_mode:
                     type: boolean
-                    description: Enable vLLM sleep mode to offload weights/cache during the optimizer step.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   vllm_importance_sampling_clip_max:
                     type: number
-                    description: Importance sampling upper bound C_max used by `vllm_importance_sampling_mode`.
+                    description: TRL's default is `3.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   vllm_importance_sampling_clip_min:
                     type: number
-                    description: Importance sampling lower bound C_min used by `vllm_importance_sampling_mode`.
+                    description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   vllm_importance_sampling_correction:
                     type: boolean
-                    description: Whether to apply Importance Sampling (IS) to correct for the mismatch between vLLM
-                      completion logprobs and recomputed training logprobs.
+                    description: TRL's default is `true`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   vllm_importance_sampling_mode:
                     enum:
                     - token_truncate
@@ -2784,15 +2758,15 @@ spec:
                     - sequence_truncate
                     - sequence_mask
                     type: string
-                    description: Specifies how Importance Sampling (IS) is performed when vllm_importance_sampling_correction=True.
+                    description: TRL's default is `sequence_mask`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   vllm_model_impl:
                     type: string
                     maxLength: 4096
-                    description: Model implementation to use for vLLM.
+                    description: TRL's default is `vllm`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   vllm_structured_outputs_regex:
                     type: string
                     maxLength: 4096
-                    description: Regex for vLLM structured outputs.
+                    description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                 description: Any other option of TRL's GRPOConfig, under TRL's own name.
                 default: {}
               rewards:
@@ -4663,6 +4637,8 @@ spec:
                       - StaleWeights
                       - NoCheckpoints
                       - TooEarly
+                      - NoUpdates
+                      - GradingErrors
                       type: string
                       description: What was found, for programs.
                     message:
@@ -4673,8 +4649,9 @@ spec:
                       type: integer
                       maximum: 9007199254740992
                       minimum: 0
-                      description: 'Diverged: the first step of the bad stretch. Collapsed: the last step of the
-                        peak.'
+                      description: 'Diverged, NoUpdates: the first step of the bad stretch. Collapsed: the last
+                        step of the peak. RewardHacking: the step by which the main reward had fallen to 0, if it
+                        has.'
                   required:
                   - reason
                   - message

@@ -2381,6 +2381,8 @@ spec:
                       - StaleWeights
                       - NoCheckpoints
                       - TooEarly
+                      - NoUpdates
+                      - GradingErrors
                       type: string
                       description: What was found, for programs.
                     message:
@@ -2391,8 +2393,9 @@ spec:
                       type: integer
                       maximum: 9007199254740992
                       minimum: 0
-                      description: 'Diverged: the first step of the bad stretch. Collapsed: the last step of the
-                        peak.'
+                      description: 'Diverged, NoUpdates: the first step of the bad stretch. Collapsed: the last
+                        step of the peak. RewardHacking: the step by which the main reward had fallen to 0, if it
+                        has.'
                   required:
                   - reason
                   - message

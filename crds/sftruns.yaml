@@ -2469,85 +2469,75 @@ spec:
                 properties:
                   accelerator_config:
                     type: object
-                    description: Configuration for the internal Accelerate integration.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                     x-kubernetes-preserve-unknown-fields: true
                   activation_offloading:
                     type: boolean
-                    description: Whether to offload the activations to the CPU.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
                   adam_beta1:
                     type: number
-                    description: The exponential decay rate for the first moment estimates (momentum) in Adam-based
-                      optimizers.
+                    description: TRL's default is `0.9`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   adam_beta2:
                     type: number
-                    description: The exponential decay rate for the second moment estimates (variance) in Adam-based
-                      optimizers.
+                    description: TRL's default is `0.999`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   adam_epsilon:
                     type: number
-                    description: Epsilon value for numerical stability in Adam-based optimizers.
+                    description: TRL's default is `1e-08`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   assistant_only_loss:
                     type: boolean
-                    description: Whether to compute loss only on the assistant part of the sequence.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
                   average_tokens_across_devices:
                     type: boolean
-                    description: Whether or not to average tokens across devices.
+                    description: TRL's default is `true`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   completion_only_loss:
                     type: boolean
-                    description: Whether to compute loss only on the completion part of the sequence.
+                    description: See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
                   data_seed:
                     type: integer
-                    description: Random seed to be used with data samplers.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   dataloader_drop_last:
                     type: boolean
-                    description: Drop the last incomplete batch if it is not divisible by the batch size.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   dataloader_in_order:
                     type: boolean
-                    description: If True (default), the data loader yields batches in the order workers were dispatched.
+                    description: TRL's default is `true`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   dataloader_multiprocessing_context:
                     enum:
                     - fork
                     - spawn
                     - forkserver
                     type: string
-                    description: The multiprocessing start method to use for data loading workers ('fork', 'spawn',
-                      or 'forkserver').
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   dataloader_num_workers:
                     type: integer
-                    description: Number of subprocesses to use for data loading (PyTorch only). 0 means that the
-                      data will be loaded in the main process.
+                    description: TRL's default is `0`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   dataloader_persistent_workers:
                     type: boolean
-                    description: If True, the data loader will not shut down the worker processes after a dataset
-                      has been consumed once.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   dataloader_pin_memory:
                     type: boolean
-                    description: Whether or not to pin memory for DataLoader.
+                    description: TRL's default is `true`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   dataloader_prefetch_factor:
                     type: integer
-                    description: Number of batches loaded in advance by each worker. 2 means there will be a total
-                      of 2 * num_workers batches prefetched across all workers.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   dataset_num_proc:
                     type: integer
-                    description: Number of processes to use for processing the dataset.
+                    description: See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
                   ddp_broadcast_buffers:
                     type: boolean
-                    description: When using distributed training, the value of the flag `broadcast_buffers` passed
-                      to `DistributedDataParallel`.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   ddp_bucket_cap_mb:
                     type: integer
-                    description: When using distributed training, the value of the flag `bucket_cap_mb` passed to
-                      `DistributedDataParallel`.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   ddp_find_unused_parameters:
                     type: boolean
-                    description: When using distributed training, the value of the flag `find_unused_parameters`
-                      passed to `DistributedDataParallel`.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   ddp_static_graph:
                     type: boolean
-                    description: When using distributed training, the value of the flag `static_graph` passed to
-                      `DistributedDataParallel`.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   ddp_timeout:
                     type: integer
-                    description: The timeout for `torch.distributed.init_process_group` calls (in seconds).
+                    description: TRL's default is `1800`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   debug:
                     type: array
                     items:
@@ -2555,26 +2545,24 @@ spec:
                       minLength: 1
                       maxLength: 256
                     maxItems: 64
-                    description: Enable one or more debug features.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   eos_token:
                     type: string
                     maxLength: 4096
-                    description: Token used to indicate the end of a turn or sequence.
+                    description: See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
                   full_determinism:
                     type: boolean
-                    description: Whether to call enable_full_determinism instead of set_seed for reproducibility
-                      in distributed training.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   gradient_checkpointing_kwargs:
                     type: object
-                    description: Keyword arguments passed to `gradient_checkpointing_enable()`.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                     x-kubernetes-preserve-unknown-fields: true
                   ignore_data_skip:
                     type: boolean
-                    description: When resuming training, skip fast-forwarding through the dataset to reach the previous
-                      state.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   include_num_input_tokens_seen:
                     type: boolean
-                    description: Whether to track the number of input tokens seen.
+                    description: TRL's default is `no`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   label_names:
                     type: array
                     items:
@@ -2582,13 +2570,13 @@ spec:
                       minLength: 1
                       maxLength: 256
                     maxItems: 64
-                    description: The list of keys in your dictionary of inputs that correspond to the labels.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   label_smoothing_factor:
                     type: number
-                    description: Label smoothing factor to prevent overconfidence.
+                    description: TRL's default is `0.0`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   liger_kernel_config:
                     type: object
-                    description: Configuration for Liger Kernel.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                     x-kubernetes-preserve-unknown-fields: true
                   log_level:
                     enum:
@@ -2600,7 +2588,7 @@ spec:
                     - critical
                     - passive
                     type: string
-                    description: Logging level for the main process.
+                    description: TRL's default is `passive`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   log_level_replica:
                     enum:
                     - detail
@@ -2611,26 +2599,24 @@ spec:
                     - critical
                     - passive
                     type: string
-                    description: Logging level for replica processes in distributed training.
+                    description: TRL's default is `warning`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   log_on_each_node:
                     type: boolean
-                    description: When doing a multinode distributed training, whether to log once per node or just
-                      once on the main node.
+                    description: TRL's default is `true`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   loss_type:
                     enum:
                     - nll
                     - dft
                     - chunked_nll
                     type: string
-                    description: Type of loss to use.
+                    description: TRL's default is `nll`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
                   model_init_kwargs:
                     type: object
-                    description: Keyword arguments for `AutoModelForCausalLM.from_pretrained`, used when the `model`
-                      argument of the `SFTTrainer` is provided as a string.
+                    description: See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
                     x-kubernetes-preserve-unknown-fields: true
                   neftune_noise_alpha:
                     type: number
-                    description: If not None, activates NEFTune noise embeddings.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   optim:
                     enum:
                     - adamw_torch
@@ -2675,12 +2661,11 @@ spec:
                     - apollo_adamw_layerwise
                     - stable_adamw
                     type: string
-                    description: The optimizer to use.
+                    description: TRL's default is `adamw_torch_fused`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   optim_args:
                     type: string
                     maxLength: 4096
-                    description: Optional arguments supplied to optimizers such as AnyPrecisionAdamW, AdEMAMix,
-                      and GaLore.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   optim_target_modules:
                     type: array
                     items:
@@ -2688,69 +2673,65 @@ spec:
                       minLength: 1
                       maxLength: 256
                     maxItems: 64
-                    description: The target modules to optimize.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   packing_strategy:
                     enum:
                     - bfd
                     - bfd_split
                     - wrapped
                     type: string
-                    description: Strategy for packing sequences.
+                    description: TRL's default is `bfd`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
                   pad_to_multiple_of:
                     type: integer
-                    description: If set, the sequences will be padded to a multiple of this value.
+                    description: TRL's default is `auto`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
                   padding_free:
                     type: boolean
-                    description: Whether to perform forward passes without padding by flattening all sequences in
-                      the batch into a single continuous sequence.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
                   restore_callback_states_from_checkpoint:
                     type: boolean
-                    description: Whether to restore the callback states from the checkpoint.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   router_aux_loss_coef:
                     type: number
-                    description: Coefficient of the load-balancing auxiliary loss for Mixture-of-Experts (MoE) models,
-                      added to the training loss with this weight.
+                    description: See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
                   run_name:
                     type: string
                     maxLength: 4096
-                    description: An optional descriptor for the run.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   shuffle_dataset:
                     type: boolean
-                    description: Whether to shuffle the dataset.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
                   skip_memory_metrics:
                     type: boolean
-                    description: Whether to skip adding memory profiler reports to metrics.
+                    description: TRL's default is `true`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   tf32:
                     type: boolean
-                    description: Enable TF32 mode on Ampere and newer GPUs.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   torch_compile:
                     type: boolean
-                    description: Compile the model using `torch.compile()` for faster training.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   torch_compile_backend:
                     type: string
                     maxLength: 4096
-                    description: Backend for `torch.compile()`.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   torch_compile_mode:
                     type: string
                     maxLength: 4096
-                    description: Compilation mode for `torch.compile()`.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   torch_empty_cache_steps:
                     type: integer
-                    description: Number of steps to wait before calling `torch.<device>.empty_cache()`.
+                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   truncation_mode:
                     enum:
                     - keep_end
                     - keep_start
                     type: string
-                    description: Truncation mode to use when the sequence exceeds `max_length`.
+                    description: TRL's default is `keep_start`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
                   use_cache:
                     type: boolean
-                    description: Whether or not to use cache for the model For training, this is usually not needed
-                      apart from some PEFT methods that uses `past_key_values`.
+                    description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   use_liger_kernel:
                     type: boolean
-                    description: 'Enable Liger Kernel optimizations: transformers patches the model''s layers with
-                      Liger''s Triton kernels.'
+                    description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                 description: Any other option of TRL's SFTConfig, under TRL's own name.
                 default: {}
               sequences:
@@ -3417,6 +3398,8 @@ spec:
                       - StaleWeights
                       - NoCheckpoints
                       - TooEarly
+                      - NoUpdates
+                      - GradingErrors
                       type: string
                       description: What was found, for programs.
                     message:
@@ -3427,8 +3410,9 @@ spec:
                       type: integer
                       maximum: 9007199254740992
                       minimum: 0
-                      description: 'Diverged: the first step of the bad stretch. Collapsed: the last step of the
-                        peak.'
+                      description: 'Diverged, NoUpdates: the first step of the bad stretch. Collapsed: the last
+                        step of the peak. RewardHacking: the step by which the main reward had fallen to 0, if it
+                        has.'
                   required:
                   - reason
                   - message
