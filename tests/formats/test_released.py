@@ -60,7 +60,9 @@ def test_no_field_is_gone_or_has_another_type_or_default_or_fewer_choices(sample
         node = today[kind, path]
         assert node.get("type", "any") == type_, path
         assert set(choices) <= set(node.get("enum", choices)), path
-        assert default_of(node) == default, path
+        # The description of an option of TRL may state a default that the release left unsaid.
+        is_newly_stated = ".trainerArgs." in path and not default and "default" not in node
+        assert is_newly_stated or default_of(node) == default, path
 
 
 def test_objects_of_every_kind_lose_nothing_and_can_be_planned(samples):
