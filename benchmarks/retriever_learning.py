@@ -19,9 +19,9 @@ from transformers import AutoModel, AutoTokenizer
 from grpo_api.benchmarks import results_path
 from grpo_api.retrieval import Retrieval
 from grpo_trainer.benchmarks.statistics import mean_and_stderr, paired_gain
+from grpo_trainer.data.rows import read_file
 from grpo_trainer.retriever.questions import Questions
 from grpo_trainer.retriever.scores import fact_f1
-from grpo_trainer.rows import read_file
 
 MODEL, STEPS, PASSAGE_TOKENS = "intfloat/e5-small-v2", 70, 96
 

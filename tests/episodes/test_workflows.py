@@ -12,14 +12,14 @@ import pytest
 
 from episodes.own import ask
 from episodes.players import Script, play_jobs, sequences_of
+from grpo_trainer.data.prompts import select_prompts
+from grpo_trainer.data.rows import load_rows
 from grpo_trainer.episodes import metrics
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.records import Verdict
 from grpo_trainer.episodes.tries import Job
 from grpo_trainer.failures import RunFailure
-from grpo_trainer.prompts import select_prompts
 from grpo_trainer.rewards.grader import GradingContext
-from grpo_trainer.rows import load_rows
 from grpo_trainer.workflows import Outcome
 from grpo_trainer.workflows.playing import player_of
 from rewards.harness import ADD, SUMS, TOKEN, RunningRouter, closed_port, fenced, service

@@ -6,11 +6,11 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
+from grpo_trainer.data.prompts import count_tokens
 from grpo_trainer.preflight.__main__ import outcome
 from grpo_trainer.preflight.inspector import inspect
 from grpo_trainer.preflight.memo import Memo
 from grpo_trainer.preflight.surroundings import Surroundings
-from grpo_trainer.prompts import count_tokens
 from preflight.checking import ACCURACY, SUMS, said, spec_of, troubles
 from support.hub_standin import Repo, contents
 from support.runs import rows_file, sft_manifest, tiny_manifest

@@ -7,8 +7,8 @@ import pytest
 
 from grpo_api.errors import InputError
 from grpo_api.retrieval import Positions, Retrieval
+from grpo_trainer.data.rows import read_file
 from grpo_trainer.retriever.questions import Question, Questions
-from grpo_trainer.rows import read_file
 from support.runs import ROOT, merged, rows_file
 
 OFFICIAL = {

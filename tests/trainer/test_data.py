@@ -6,10 +6,10 @@ import pyarrow.parquet
 import pytest
 
 from grpo_api.errors import InputError
+from grpo_trainer.data.prompts import select_prompts
+from grpo_trainer.data.rows import read_file
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.model_files import load_tokenizer
-from grpo_trainer.prompts import select_prompts
-from grpo_trainer.rows import read_file
 from support.runs import make_spec
 
 ROWS = [{"prompt": 'Say "hi",\nthen 1; é', "solution": "025"}, {"prompt": "Two", "solution": "1/2"}]

@@ -14,10 +14,10 @@ from grpo_api.errors import InputError
 from grpo_api.managed_args import MANAGED_SFT_ARGS
 from grpo_api.sft import Examples
 from grpo_api.sft_args import SFTArgs
-from grpo_trainer.examples import ExampleReader
+from grpo_trainer.data.examples import ExampleReader
+from grpo_trainer.data.rows import read_file
 from grpo_trainer.failures import RunFailure, Terminated
 from grpo_trainer.health import diagnose, load_history
-from grpo_trainer.rows import read_file
 from support.local import distance, metrics_of, weights_of
 from support.runs import SUMS, sft_manifest
 from trainer.in_process import train_here, train_manifest

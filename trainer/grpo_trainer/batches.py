@@ -9,9 +9,9 @@ from typing import Any
 
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.background import in_background
+from grpo_trainer.data.prompts import Prompts
 from grpo_trainer.grading import BatchGrader
 from grpo_trainer.prompt_order import PromptOrder
-from grpo_trainer.prompts import Prompts
 from grpo_trainer.ranks import Ranks
 from grpo_trainer.rewards.grader import Grader
 from grpo_trainer.rewards.mishaps import FailureWatch

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.data.prompts import Prompts
 from grpo_trainer.environments.playing import puzzle_job
 from grpo_trainer.environments.trial import try_out
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.collector import Tasks
 from grpo_trainer.episodes.tries import Job
 from grpo_trainer.prompt_order import PromptOrder
-from grpo_trainer.prompts import Prompts
 from grpo_trainer.rewards.grader import GradingContext
 
 

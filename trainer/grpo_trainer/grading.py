@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from grpo_trainer.prompts import Prompts
+from grpo_trainer.data.prompts import Prompts
 from grpo_trainer.rewards.grader import Grade, Grader, RewardError, Sample
 from grpo_trainer.rewards.thinking import tokens_open_thinking
 from grpo_trainer.rollout import Rollout

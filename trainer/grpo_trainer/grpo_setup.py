@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.data.prompts import Prompts, select_prompts
+from grpo_trainer.data.rows import load_rows
 from grpo_trainer.engines.sidecar import SidecarEngine
 from grpo_trainer.episode_setup import tasks_of
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
-from grpo_trainer.prompts import Prompts, select_prompts
 from grpo_trainer.rewards.grader import Grader, GradingContext
-from grpo_trainer.rows import load_rows
 from grpo_trainer.trl_adapter.episode_trainer import EpisodeTrainer
 from grpo_trainer.trl_adapter.policy import PolicyTrainer
 from grpo_trainer.trl_adapter.steps import MakeTrainer, Parts

@@ -4,8 +4,8 @@ from typing import Any
 
 from grpo_api.benchmarks import Benchmark
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer.prompts import Prompts, select_prompts
-from grpo_trainer.rows import load_rows
+from grpo_trainer.data.prompts import Prompts, select_prompts
+from grpo_trainer.data.rows import load_rows
 
 
 def held_out_prompts(benchmark: Benchmark, spec: GRPORunSpec, tokenizer: Any) -> Prompts:

@@ -11,11 +11,11 @@ import datasets
 from datasets.arrow_writer import ArrowWriter
 
 from grpo_api.sft import SFTRunSpec
-from grpo_trainer.examples import ExampleReader
+from grpo_trainer.data.examples import ExampleReader
+from grpo_trainer.data.rows import load_rows
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
-from grpo_trainer.rows import load_rows
 from grpo_trainer.trl_adapter.sft_trainer import SupervisedTrainer
 from grpo_trainer.trl_adapter.steps import MakeTrainer, Parts
 

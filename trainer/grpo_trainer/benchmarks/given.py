@@ -10,8 +10,8 @@ from grpo_api.errors import InputError
 from grpo_trainer.benchmarks.completions import Completion
 from grpo_trainer.benchmarks.problems import ID_COLUMNS, Problem, id_of
 from grpo_trainer.benchmarks.sources import existing_file
+from grpo_trainer.data.rows import Row, read_file
 from grpo_trainer.rewards.code.problems import BadRowError, structured
-from grpo_trainer.rows import Row, read_file
 
 
 def read_completions(benchmark: Benchmark, problems: list[Problem]) -> list[Completion]:

@@ -13,12 +13,12 @@ from grpo_api.errors import InputError
 from grpo_trainer.benchmarks import gpqa, livecodebench
 from grpo_trainer.benchmarks.digests import digest
 from grpo_trainer.benchmarks.sources import data_files
+from grpo_trainer.data.jsonl import read_jsonl
+from grpo_trainer.data.prompts import Messages, to_messages
+from grpo_trainer.data.rows import Row, read_file
 from grpo_trainer.failures import RunFailure
-from grpo_trainer.jsonl import read_jsonl
-from grpo_trainer.prompts import Messages, to_messages
 from grpo_trainer.rewards.code.problems import BadRowError
 from grpo_trainer.rewards.grader import required_columns
-from grpo_trainer.rows import Row, read_file
 
 ID_COLUMNS = ("id", "unique_id", "question_id", "Record ID")
 

@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 from grpo_api.base import Json
+from grpo_trainer.data.prompts import render
 from grpo_trainer.failures import RunFailure
-from grpo_trainer.prompts import render
 from grpo_trainer.rewards.thinking import opens_thinking, tokens_open_thinking
 
 _REPLY = "\ue000reply\ue001"

@@ -9,9 +9,9 @@ from itertools import accumulate
 
 from grpo_api.preflight import Check
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.data.prompts import Prompts, needed_columns
+from grpo_trainer.data.rows import Rows, require_column
 from grpo_trainer.preflight.verdicts import noting, passed, share, warning
-from grpo_trainer.prompts import Prompts, needed_columns
-from grpo_trainer.rows import Rows, require_column
 
 NOTABLE_SHARE = 0.05
 

@@ -11,8 +11,16 @@ from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer import model_files
 from grpo_trainer.benchmarks.protocols import with_defaults
+from grpo_trainer.data.examples import ExampleReader
+from grpo_trainer.data.prompts import (
+    Prompts,
+    keep_prompts,
+    measure_prompts,
+    reads_prompts,
+    to_messages,
+)
+from grpo_trainer.data.rows import Rows, load_rows, require_rows
 from grpo_trainer.episodes.chat import Chat
-from grpo_trainer.examples import ExampleReader
 from grpo_trainer.preflight import data, disk, episodes, model, sft_data, steps, template
 from grpo_trainer.preflight.answers import Questions
 from grpo_trainer.preflight.data import Lengths, Workload
@@ -25,16 +33,8 @@ from grpo_trainer.preflight.rewards import check_rewards
 from grpo_trainer.preflight.shape import Shape
 from grpo_trainer.preflight.surroundings import Surroundings
 from grpo_trainer.preflight.verdicts import noting
-from grpo_trainer.prompts import (
-    Prompts,
-    keep_prompts,
-    measure_prompts,
-    reads_prompts,
-    to_messages,
-)
 from grpo_trainer.rewards.grader import GradingContext
 from grpo_trainer.rewards.thinking import opens_thinking
-from grpo_trainer.rows import Rows, load_rows, require_rows
 
 _TEMPLATE_ROWS = 50
 _SOURCE = {"name", "config", "split", "revision", "path"}

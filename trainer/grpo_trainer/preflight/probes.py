@@ -8,10 +8,10 @@ from typing import Any
 
 from grpo_api.grading import Case
 from grpo_api.rewards import MATHS_REWARDS, Reward
-from grpo_trainer.prompts import Messages
+from grpo_trainer.data.prompts import Messages
+from grpo_trainer.data.rows import Row
 from grpo_trainer.rewards.code.problems import BadRowError, Problem, row_language, structured
 from grpo_trainer.rewards.samples import Sample
-from grpo_trainer.rows import Row
 
 NO_ANSWER = "I do not know."
 _WRONG_NUMBER = "\\boxed{-987654321.125}"

@@ -11,12 +11,12 @@ from typing import Any
 from grpo_api.base import Json
 from grpo_api.preflight import Check
 from grpo_api.sft import SFTRunSpec
-from grpo_trainer.examples import ExampleReader
+from grpo_trainer.data.examples import ExampleReader
+from grpo_trainer.data.prompts import count_tokens, render
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.model_files import end_tokens
 from grpo_trainer.preflight.data import NOTABLE_SHARE, Lengths, Workload, sample
 from grpo_trainer.preflight.verdicts import error, passed, share, warning
-from grpo_trainer.prompts import count_tokens, render
 
 # Examples are long, and tokenising all of them could take hours.
 SAMPLE_ROWS = 5000

@@ -9,9 +9,9 @@ import regex
 from grpo_api.preflight import Check
 from grpo_api.rewards import Reward
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.data.prompts import Messages, render
 from grpo_trainer.preflight.answers import has_answers
 from grpo_trainer.preflight.verdicts import passed, verdict, warning
-from grpo_trainer.prompts import Messages, render
 from grpo_trainer.rewards.layout import PATTERN_SECONDS, TAGS
 from grpo_trainer.rewards.thinking import opens_thinking
 

@@ -15,6 +15,7 @@ from grpo_trainer.benchmarks.evaluation import versions
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Settings, Summary
 from grpo_trainer.benchmarks.progress import logged
 from grpo_trainer.benchmarks.statistics import mean_and_stderr
+from grpo_trainer.data.rows import load_rows
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.health.folder import whole_rows
 from grpo_trainer.hub_outages import hub_outages
@@ -22,7 +23,6 @@ from grpo_trainer.retriever import scores
 from grpo_trainer.retriever.model import Retriever, State
 from grpo_trainer.retriever.questions import Question, Questions
 from grpo_trainer.retriever.reader import ReaderClient
-from grpo_trainer.rows import load_rows
 
 PICKS = "picks.jsonl"
 _PASSAGES_AT_ONCE = 4096

@@ -7,7 +7,7 @@ from typing import Any
 
 from grpo_api.errors import InputError
 from grpo_api.retrieval import Retrieval
-from grpo_trainer.rows import Row, Rows
+from grpo_trainer.data.rows import Row, Rows
 
 MAX_PASSAGES = 10_000
 _PLAIN_FORM = '{"question": "...", "passages": ["...", "..."], "gold": [0], "answer": "..."}'

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from grpo_api.retriever import RetrieverRunSpec
+from grpo_trainer.data.rows import load_rows, require_rows
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.retriever.questions import Questions
-from grpo_trainer.rows import load_rows, require_rows
 
 
 @dataclass(frozen=True)

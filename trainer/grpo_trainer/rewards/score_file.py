@@ -10,7 +10,7 @@ from typing import Any
 
 from grpo_api.errors import InputError
 from grpo_api.rewards import Reward
-from grpo_trainer.jsonl import read_jsonl
+from grpo_trainer.data.jsonl import read_jsonl
 from grpo_trainer.rewards.samples import Sample
 
 _PROMPT_COLUMNS = ("prompt", "problem", "question")

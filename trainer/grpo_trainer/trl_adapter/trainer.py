@@ -11,8 +11,8 @@ from trl import GRPOConfig
 
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.batches import Collector, GradedBatch, Values, equal_groups
+from grpo_trainer.data.prompts import Prompts
 from grpo_trainer.prompt_order import PromptOrder
-from grpo_trainer.prompts import Prompts
 from grpo_trainer.rewards.grader import Grader
 from grpo_trainer.trl_adapter.policy import PolicyTrainer
 from grpo_trainer.trl_adapter.steps import Parts

@@ -8,8 +8,8 @@ from typing import Any, Self
 from grpo_api.base import Json
 from grpo_api.errors import InputError
 from grpo_api.sft import Examples
+from grpo_trainer.data.rows import Row, Rows, is_empty, require_column, require_rows
 from grpo_trainer.failures import NoChatTemplate, RunFailure
-from grpo_trainer.rows import Row, Rows, is_empty, require_column, require_rows
 
 _USUAL: tuple[dict[str, str], ...] = (
     {"messages": "messages"},

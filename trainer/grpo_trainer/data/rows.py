@@ -15,8 +15,8 @@ from typing import Any, Protocol
 from grpo_api.errors import InputError
 from grpo_api.text import open_text, read_text
 from grpo_api.training import RowSource
+from grpo_trainer.data.jsonl import read_jsonl
 from grpo_trainer.failures import RunFailure
-from grpo_trainer.jsonl import read_jsonl
 
 Row = dict[str, Any]
 _DELIMITERS = ",;\t|"

@@ -12,10 +12,10 @@ import jinja2
 from grpo_api.errors import InputError
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Dataset
+from grpo_trainer.data.rows import Rows, is_empty, require_column, require_rows
 from grpo_trainer.failures import NoChatTemplate, RunFailure
 from grpo_trainer.rewards.countdown import COLUMNS
 from grpo_trainer.rewards.grader import required_columns
-from grpo_trainer.rows import Rows, is_empty, require_column, require_rows
 
 Messages = list[dict[str, str]]
 # The tokenizer holds about a hundred bytes for each token of a batch.

@@ -1,0 +1,1 @@
+"""Rows, messages and prompts, read in one way for every kind of run."""
