@@ -7,9 +7,9 @@ from typing import Any
 import yaml
 
 from grpo_api.errors import InputError
-from grpo_api.text import open_text
+from grpo_api.text import read_text
 
-MAX_FILE_CHARS = 3 * 2**20  # the API server's limit on a request
+MAX_FILE_BYTES = 3 * 2**20  # the API server's limit on a request
 MAX_VALUES = 200_000  # after anchors are expanded
 
 
@@ -114,11 +114,12 @@ def spellings(text: str) -> dict[str, str]:
 
 
 def read_source(path: Path) -> str:
-    with open_text(path) as file:
-        text = file.read(MAX_FILE_CHARS + 1)
-    if len(text) > MAX_FILE_CHARS:
-        raise InputError(f"{path}: larger than 3 MiB, the most that Kubernetes takes. Is it a manifest?")
-    return text
+    try:
+        return read_text(path, MAX_FILE_BYTES)
+    except OverflowError:
+        raise InputError(
+            f"{path}: larger than 3 MiB, the most that Kubernetes takes. Is it a manifest?"
+        ) from None
 
 
 def read_documents(path: Path) -> list[Any]:

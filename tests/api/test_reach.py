@@ -26,9 +26,13 @@ from support.runs import manifest, merged, retriever_manifest, sft_manifest, swe
 # By kind and parent: the fields, and the module or package of the trainer that reads them.
 _REWARD = "timeoutSeconds pattern language memoryMib comparison floatTolerance scoringMode testsPath"
 READ_BY = [
-    ("*.dataset", "name config split revision path", "rows.py"),
-    ("GRPORun.dataset", "systemPrompt promptColumn", "prompts.py"),
-    ("SFTRun.dataset", "systemPrompt messagesColumn promptColumn completionColumn textColumn", "examples.py"),
+    ("*.dataset", "name config split revision path", "data/rows.py"),
+    ("GRPORun.dataset", "systemPrompt promptColumn", "data/prompts.py"),
+    (
+        "SFTRun.dataset",
+        "systemPrompt messagesColumn promptColumn completionColumn textColumn",
+        "data/examples.py",
+    ),
     ("*.model", "chatTemplate", "model_files.py"),
     ("SFTRun.model", "chatTemplateArgs", "sft_setup.py"),
     ("SFTRun.model", "revision", "model_files.py"),

@@ -57,7 +57,7 @@ def test_a_window_includes_both_its_days_across_the_files_of_a_folder(tmp_path):
 
 def test_the_prompt_has_the_starter_code_or_asks_for_standard_input(tmp_path):
     found = problems_of("lcb", path=write_rows(tmp_path / "lcb.jsonl", [SUM, ENDS]))
-    stdin, call = (problem.messages[0]["content"] for problem in found.problems)
+    stdin, call = (problem.prompt.messages[0]["content"] for problem in found.problems)
     assert "Question: Solve sum.\n\nRead the inputs from stdin" in stdin
     assert call.endswith(f"```python\n{ENDS['starter_code']}\n```\n\n")
 

@@ -28,9 +28,10 @@ def test_maths_is_asked_in_the_protocols_words_and_leading_zeros_are_read(tmp_pa
         "id,problem,answer\n7,Find $\\frac{50}{2}$.,025\n8.0,Find 4.,004\n"
     )
     first, _ = problems_of("aime24", path=path, systemPrompt="Think.").problems
-    assert [message["role"] for message in first.messages] == ["system", "user"]
+    assert [message["role"] for message in first.prompt.messages] == ["system", "user"]
     assert re.fullmatch(
-        r"Solve the .*\\boxed\{ANSWER\}.*\n\nFind \$\\frac\{50\}\{2\}\$\.", first.messages[1]["content"]
+        r"Solve the .*\\boxed\{ANSWER\}.*\n\nFind \$\\frac\{50\}\{2\}\$\.",
+        first.prompt.messages[1]["content"],
     )
     closing = "Therefore, the final answer is: $\\boxed{25}$. I hope it is correct"
     answers = write_rows(tmp_path / "answers.jsonl", [{"id": n, "completion": closing} for n in (7, 8.0)])
@@ -42,7 +43,9 @@ def test_gpqa_spreads_the_right_option_the_same_way_every_time(tmp_path):
     path = write_rows(tmp_path / "gpqa.jsonl", gpqa_rows(40))
     problems = problems_of("gpqa", path=path).problems
     assert problems == problems_of("gpqa", path=path, seed=5).problems
-    letters = [re.search(r"^([A-D])\) right$", each.messages[0]["content"], re.M)[1] for each in problems]
+    letters = [
+        re.search(r"^([A-D])\) right$", each.prompt.messages[0]["content"], re.M)[1] for each in problems
+    ]
     assert set(letters) == set("ABCD")
     right = write_rows(tmp_path / "right.jsonl", [{"completion": f"Answer: {letter}"} for letter in letters])
     always = write_rows(tmp_path / "always.jsonl", [{"completion": "Answer: B"}] * 40)
@@ -89,9 +92,9 @@ def test_problems_without_distinct_ids_are_numbered_and_empty_prompts_are_counte
     [
         (
             "custom",
-            [{"Prompt": "a"}],
+            [{"prompts": "a"}],
             {"reward": LETTER},
-            "line 1.*no column 'prompt'.*'Prompt', or set promptColumn",
+            "line 1.*no column 'prompt'.*'prompts', or set promptColumn",
         ),
         (
             "custom",
@@ -143,8 +146,8 @@ def test_completions_for_problems_beyond_the_limit_are_passed_over(tmp_path):
         ([{"id": "sum-9", "completion": "a"}], "line 1: no problem has the id 'sum-9'"),
         ([{"completion": "a"}], "1 rows for 3 problems, and no column 'id'"),
         ([{"id": "sum-0", "output": "a"}], "no column 'completion', only 'id', 'output'"),
-        ([{"id": "sum-0", "completion": None}], "line 1: completion is null"),
-        ([{"id": "sum-0", "completion": ["a", "b"]}], "one text in each row"),
+        ([{"id": "sum-0", "completion": None}], "line 1: `completion` is null"),
+        ([{"id": "sum-0", "completion": ["a", "b"]}], "Give one text"),
     ],
 )
 def test_a_file_of_completions_that_cannot_be_used_is_explained(tmp_path, completions, message):

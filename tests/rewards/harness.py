@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from grpo_api.rewards import CODE_REWARDS, Reward
+from grpo_trainer.data.cells import Row
 from grpo_trainer.rewards.grader import Grader, GradingContext, Sample
 from support.router import need_jail
 from support.runs import write_rows
@@ -46,7 +47,7 @@ def run_score(folder, rows, *options):
 
 def sample(completion, *, group=0, think_opened=False, tokens=0, **row):
     return Sample(
-        [{"role": "user", "content": "Question"}], completion, [1] * tokens, row, group, think_opened
+        [{"role": "user", "content": "Question"}], completion, [1] * tokens, Row(row), group, think_opened
     )
 
 

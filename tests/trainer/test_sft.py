@@ -76,7 +76,7 @@ def test_template_gets_its_variables(tmp_path, tiny_model):
     assert tokens("given", pad=3) >= tokens("plain") + 2 * 2 * 3
     rows = read_file(file_of(tmp_path, TEXTS))
     with pytest.raises(RunFailure, match="chatTemplateArgs: plain text"):
-        ExampleReader.of(rows, Examples(path="rows"), has_template=True, template_args={"pad": 3})
+        ExampleReader.of(rows, Examples(path="rows"), AutoTokenizer.from_pretrained(tiny_model), {"pad": 3})
 
 
 def test_packed_examples_do_not_attend_to_each_other(tmp_path, tiny_model):
@@ -118,11 +118,19 @@ def test_grpo_does_not_go_on_from_its_checkpoint(tmp_path, tiny_model):
     assert AutoTokenizer.from_pretrained(tiny_model).decode(stops["eos_token_id"]) == "\n<eos>"
 
 
-def read(folder, rows, has_template=True, **dataset):
-    file = file_of(folder, rows)
-    return list(
-        ExampleReader.of(read_file(file), Examples(path=str(file), **dataset), has_template=has_template)
-    )
+@pytest.fixture
+def reader_of(tmp_path, tiny_model):
+    def reader_of(rows, has_template=True, **dataset):
+        file, tokenizer = file_of(tmp_path, rows), AutoTokenizer.from_pretrained(tiny_model)
+        tokenizer.chat_template = tokenizer.chat_template if has_template else None
+        return ExampleReader.of(read_file(file), Examples(path=str(file), **dataset), tokenizer)
+
+    return reader_of
+
+
+@pytest.fixture
+def read(reader_of):
+    return lambda rows, **options: [example.fields for example in reader_of(rows, **options)]
 
 
 CHAT = [turn("user", "1+1"), turn("assistant", "2")]
@@ -134,20 +142,19 @@ CHAT = [turn("user", "1+1"), turn("assistant", "2")]
         {"messages": CHAT, "prompt": "a column that many data sets also have"},
         {"messages": json.dumps(CHAT)},
         {"messages": [each | {"name": None} for each in CHAT]},
+        {"Messages": [each | {"content": [{"type": "text", "text": each["content"]}]} for each in CHAT]},
         {"conversations": [{"from": "human", "value": "1+1"}, {"from": "gpt", "value": "2"}]},
     ],
 )
-def test_usual_forms_of_a_conversation(tmp_path, row):
-    assert read(tmp_path, [row, dict.fromkeys(row)]) == [{"messages": CHAT}]
+def test_usual_forms_of_a_conversation(read, row):
+    assert read([row, dict.fromkeys(row)]) == [{"messages": CHAT}]
 
 
-def test_pairs_get_the_template_if_there_is_one(tmp_path):
+def test_pairs_get_the_template_if_there_is_one(read):
     rows = [{"prompt": "[1, 2]", "completion": 3}]
     prompt = [turn("system", "Add."), turn("user", "[1, 2]")]
-    assert read(tmp_path, rows, system_prompt="Add.") == [
-        {"prompt": prompt, "completion": [turn("assistant", 3)]}
-    ]
-    assert read(tmp_path, rows, has_template=False) == [{"prompt": "[1, 2]", "completion": "3"}]
+    assert read(rows, system_prompt="Add.") == [{"prompt": prompt, "completion": [turn("assistant", 3)]}]
+    assert read(rows, has_template=False) == [{"prompt": "[1, 2]", "completion": "3"}]
 
 
 @pytest.mark.parametrize(
@@ -155,18 +162,32 @@ def test_pairs_get_the_template_if_there_is_one(tmp_path):
     [
         ([{"message": CHAT}], {}, "no column 'messages'.*messagesColumn.*'message'"),
         ([{"text": "a"}], {"text_column": "txt"}, "textColumn to 'text'"),
-        ([{"messages": CHAT}, {"messages": "hello"}], {}, "line 2: 'messages' is no example"),
+        ([{"messages": None}, {"messages": "hello"}], {}, "line 2: 'messages' is no example"),
         ([{"messages": [{"role": "user", "content": [{"type": "image"}]}]}], {}, "must be text"),
         ([{"text": "a"}], {"system_prompt": "Add."}, "no system message"),
     ],
 )
-def test_bad_data_is_explained(tmp_path, rows, dataset, message):
+def test_bad_data_is_explained(read, rows, dataset, message):
     with pytest.raises(InputError, match=message):
-        read(tmp_path, rows, **dataset)
+        read(rows, **dataset)
+
+
+def test_bad_row_among_good_ones_is_dropped_and_counted(reader_of):
+    reader = reader_of([{"messages": "hello"}, {"messages": CHAT}, {"messages": float("nan")}])
+    assert ([example.index for example in reader], reader.bad.count) == ([1], 1)
+
+
+def test_rendered_prompt_is_not_wrapped_again_and_a_prefill_joins_its_completion(reader_of):
+    (rendered,) = reader_of([{"prompt": "u:1+1\na:", "completion": "2"}])
+    (prefilled,) = reader_of([{"prompt": [CHAT[0], turn("assistant", "It is ")], "completion": "2"}])
+    assert (rendered.whole, prefilled.whole) == ("u:1+1\na:2", "u:1+1\na:It is 2\n")
 
 
 def test_tool_calls_reach_the_template(tmp_path, tiny_model):
-    call = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 1}}}]}
+    call = {
+        "role": "assistant",
+        "tool_calls": [{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}],
+    }
     rows = [{"messages": [CHAT[0], call], "tools": [{"name": "add"}]}, {"messages": CHAT}]
     template = "{{ tools }}{% for m in messages %}{{ m.content }}{{ m.tool_calls }}{% endfor %}"
     training = {"maxSteps": 1, "perDeviceBatchSize": 2}

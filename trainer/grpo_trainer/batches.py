@@ -4,12 +4,13 @@ import time
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.background import in_background
 from grpo_trainer.data.prompts import Prompts
+from grpo_trainer.data.template import Template
 from grpo_trainer.grading import BatchGrader
 from grpo_trainer.prompt_order import PromptOrder
 from grpo_trainer.ranks import Ranks
@@ -69,6 +70,10 @@ class Collector:
     def __post_init__(self) -> None:
         self._failures = FailureWatch(self.spec.batches)
 
+    @cached_property
+    def _template(self) -> Template:
+        return Template(self.tokenizer, self.spec.model.chat_template_args)
+
     def _share(self, whole: Sequence[Any]) -> list[Any]:
         size = len(whole) // self.ranks.size
         return list(whole[self.ranks.rank * size : (self.ranks.rank + 1) * size])
@@ -79,18 +84,13 @@ class Collector:
         chosen = self.order.replacements(number, round_) if round_ else self.order.of_batch(number)
         places = self._share(range(len(chosen) * size))
         rows = [self.prompts.kept[chosen[place // size]] for place in places]
-        options = self.spec.model.chat_template_args or {}
-        ids = {
-            row: self.tokenizer.apply_chat_template(
-                self.prompts.messages(row), add_generation_prompt=True, return_dict=False, **options
-            )
-            for row in set(rows)
-        }
+        prompts = {row: self.prompts.prompt(row) for row in set(rows)}
+        ids = {row: self._template.ids(prompt.messages, prompt.tools) for row, prompt in prompts.items()}
         requests = [
             Request(ids[row], place // size, seed_of(seed, number, round_, place))
             for place, row in zip(places, rows, strict=True)
         ]
-        grader = BatchGrader(self.grader, self.prompts, self.tokenizer, rows)
+        grader = BatchGrader(self.grader, self.prompts, self._template, rows)
         return _Round(rows, grader, partial(self.rounds.engine.generate, requests, version, grader.on_done))
 
     def _timed(self, generate: Callable[[], list[Rollout]]) -> list[Rollout]:

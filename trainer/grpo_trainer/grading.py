@@ -4,31 +4,38 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from grpo_trainer.data.prompts import Prompts
+from grpo_trainer.data.template import ReplyStart, Template
 from grpo_trainer.rewards.grader import Grade, Grader, RewardError, Sample
-from grpo_trainer.rewards.thinking import tokens_open_thinking
 from grpo_trainer.rollout import Rollout
 
 
 class BatchGrader:
-    def __init__(self, grader: Grader, prompts: Prompts, tokenizer: Any, rows: Sequence[int]) -> None:
+    def __init__(self, grader: Grader, prompts: Prompts, template: Template, rows: Sequence[int]) -> None:
         """`rows` has the position of each completion's row."""
-        self._grader, self._prompts, self._tokenizer, self._rows = grader, prompts, tokenizer, rows
+        self._grader, self._prompts, self._template, self._rows = grader, prompts, template, rows
         # A row can hold megabytes of tests, so the completions of a prompt share one copy.
-        self._loaded = {row: (prompts.messages(row), prompts.rows[row]) for row in set(rows)}
+        self._loaded = {row: (prompts.prompt(row), prompts.rows[row]) for row in set(rows)}
+        self._starts: dict[int, ReplyStart] = {}
         self._early = grader.begin()
         self._samples: dict[int, Sample] = {}
 
     def _sample(self, at: int, rollout: Rollout) -> Sample:
         if at not in self._samples:
-            prompt, row = self._loaded[self._rows[at]]
+            index = self._rows[at]
+            prompt, row = self._loaded[index]
+            if index not in self._starts:
+                self._starts[index] = self._template.reply_start(rollout.prompt_ids)
+            start = self._starts[index]
+            text = self._template.tokenizer.decode(rollout.completion_ids, skip_special_tokens=True)
             self._samples[at] = Sample(
-                prompt=prompt,
-                completion=self._tokenizer.decode(rollout.completion_ids, skip_special_tokens=True),
+                prompt=prompt.messages,
+                completion=start.unclosed + text,
                 completion_ids=rollout.completion_ids,
                 row=row,
                 group=rollout.group,
-                think_opened=tokens_open_thinking(rollout.prompt_ids, self._tokenizer),
-                place=self._prompts.rows.place(self._rows[at]),
+                think_opened=start.opens_thinking,
+                prompt_text=prompt.text,
+                place=self._prompts.rows.place(index),
             )
         return self._samples[at]
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer.data.prompts import Prompts, select_prompts
-from grpo_trainer.data.rows import load_rows
+from grpo_trainer.data.prompts import Prompts, load_prompts
 from grpo_trainer.engines.sidecar import SidecarEngine
 from grpo_trainer.episode_setup import tasks_of
 from grpo_trainer.episodes.chat import Chat
@@ -27,11 +26,13 @@ _MATHS_WORKERS_PER_GPU = 2
 
 
 def _prompts(spec: GRPORunSpec, reporter: Reporter, tokenizer: Any) -> Prompts:
-    prompts = select_prompts(load_rows(spec.data), spec, tokenizer)
-    reporter.loaded(len(prompts.kept), prompts.too_long + prompts.empty)
+    prompts = load_prompts(spec, tokenizer)
+    reporter.loaded(len(prompts.kept), prompts.dropped)
     logger.info(
         "%d prompts; %d dropped as too long, %d as empty", len(prompts.kept), prompts.too_long, prompts.empty
     )
+    if prompts.bad.count:
+        logger.warning("%d rows dropped, as they cannot be read. %s", prompts.bad.count, prompts.bad)
     return prompts
 
 

@@ -4,8 +4,7 @@ from typing import Any
 
 from grpo_api.benchmarks import Benchmark
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer.data.prompts import Prompts, select_prompts
-from grpo_trainer.data.rows import load_rows
+from grpo_trainer.data.prompts import Prompts, load_prompts
 
 
 def held_out_prompts(benchmark: Benchmark, spec: GRPORunSpec, tokenizer: Any) -> Prompts:
@@ -19,4 +18,4 @@ def held_out_prompts(benchmark: Benchmark, spec: GRPORunSpec, tokenizer: Any) ->
     alone = spec.model_copy(
         update={"dataset": dataset, "episodes": spec.episodes.model_copy(update={"groups": 1})}
     )
-    return select_prompts(load_rows(dataset), alone, tokenizer)
+    return load_prompts(alone, tokenizer)

@@ -11,9 +11,8 @@ import datasets
 from datasets.arrow_writer import ArrowWriter
 
 from grpo_api.sft import SFTRunSpec
-from grpo_trainer.data.examples import ExampleReader
+from grpo_trainer.data.examples import ExampleReader, example_columns
 from grpo_trainer.data.rows import load_rows
-from grpo_trainer.failures import RunFailure
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
 from grpo_trainer.trl_adapter.sft_trainer import SupervisedTrainer
@@ -26,31 +25,25 @@ def _write(reader: ExampleReader, file: Path, reporter: Reporter) -> None:
     text = datasets.Value("large_string")
     features = dict.fromkeys(reader.columns, datasets.List(datasets.Json()) if reader.is_chat else text)
     features |= {"tools": text} if reader.has_tools else {}
-    features |= {"chat_template_kwargs": datasets.Json()} if reader.template_args else {}
+    features |= {"chat_template_kwargs": datasets.Json()} if reader.is_chat and reader.template_args else {}
     schema = datasets.Features(features)
     shutil.rmtree(file.parent, ignore_errors=True)
     file.parent.mkdir(parents=True)
     draft = file.with_suffix(".new")
     with ArrowWriter(path=str(draft), features=schema) as writer:
         for example in reader:
-            writer.write(schema.encode_example(example))
+            writer.write(schema.encode_example(example.fields))
             reporter.beat()
-        count, _ = writer.finalize()
-    if not count:
-        raise RunFailure(
-            "EmptyDataset", "Every row of the data set is empty. Check the columns of spec.dataset."
-        )
+        writer.finalize()
+    if reader.bad.count:
+        logger.warning("%d rows dropped, as they cannot be read. %s", reader.bad.count, reader.bad)
     draft.rename(file)
 
 
 @contextmanager
 def set_up(pod: Pod, spec: SFTRunSpec, reporter: Reporter, tokenizer: Any) -> Iterator[MakeTrainer]:
-    reader = ExampleReader.of(
-        load_rows(spec.dataset),
-        spec.dataset,
-        has_template=bool(tokenizer.chat_template),
-        template_args=spec.model.chat_template_args,
-    )
+    rows = load_rows(spec.dataset, example_columns(spec.dataset))
+    reader = ExampleReader.of(rows, spec.dataset, tokenizer, spec.model.chat_template_args)
     # TRL keeps each stage of its work beside this file, so other ranks and later attempts tokenise nothing.
     file = pod.run_dir / ".examples/examples.arrow"
     datasets.disable_progress_bars()
@@ -61,7 +54,7 @@ def set_up(pod: Pod, spec: SFTRunSpec, reporter: Reporter, tokenizer: Any) -> It
         parts.ranks.wait()
         examples = datasets.Dataset.from_file(str(file))
         reporter.loaded(len(examples), len(reader.rows) - len(examples))
-        logger.info("%d examples; %d dropped as empty", len(examples), len(reader.rows) - len(examples))
+        logger.info("%d examples; %d rows dropped", len(examples), len(reader.rows) - len(examples))
         return SupervisedTrainer(model_dir, tokenizer, config, parts, examples)
 
     yield make_trainer

@@ -16,8 +16,8 @@ from grpo_trainer.benchmarks.folder import ResultsFolder
 from grpo_trainer.benchmarks.problems import Problem
 from grpo_trainer.benchmarks.progress import logged
 from grpo_trainer.benchmarks.subject import Subject, opened
-from grpo_trainer.failures import NoChatTemplate, RunFailure
-from grpo_trainer.rewards.thinking import tokens_open_thinking
+from grpo_trainer.data.template import Template, TemplateFailure
+from grpo_trainer.failures import RunFailure
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +28,9 @@ class Generation:
     def __init__(self, subject: Subject, benchmark: Benchmark, problems: Sequence[Problem]) -> None:
         self._subject, self._benchmark, model = subject, benchmark, subject.model
         self._setup, self._tokenizer, config = opened(subject, benchmark)
+        self._template = Template(self._tokenizer, benchmark.chat_template_args)
+        self._unclosed: dict[str, str] = {}
+        """By problem, what its prompt has begun of the answer."""
         folder = self._setup.folder
         self._groups = parallel.device_groups(subject.devices, self._setup.tensor_parallel)
         self._context: int | None = getattr(config, "max_position_embeddings", None)
@@ -87,32 +90,23 @@ class Generation:
             limit = min(limit, self._context - len(ids))
         sampling = (setup.dtype, setup.temperature, setup.top_p, setup.top_k, setup.stop_ids)
         origin = digest(self._weights, self._subject.engine, sampling, ids, limit, benchmark.name == "custom")
-        think_opened = tokens_open_thinking(ids, self._tokenizer)
+        start = self._template.reply_start(ids)
+        self._unclosed[problem.id] = start.unclosed
         planned = []
         for sample in range(benchmark.samples or 1):
             seed = int(digest(benchmark.seed, problem.id, sample), 16) >> 1
             key = digest(origin, seed)
-            blank = Completion(problem.id, sample, "", "prompt_too_long", None, think_opened, key)
+            blank = Completion(problem.id, sample, "", "prompt_too_long", None, start.opens_thinking, key)
             planned.append((Request(key, ids, limit, seed), blank))
         return planned
 
     def _encode(self, problem: Problem) -> tuple[int, ...]:
-        import jinja2
-
-        if not self._tokenizer.chat_template:
-            raise NoChatTemplate
         try:
-            text = self._tokenizer.apply_chat_template(
-                problem.messages,
-                add_generation_prompt=True,
-                tokenize=False,
-                **self._benchmark.chat_template_args or {},
-            )
-            if ids := self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]:
+            if ids := self._template.ids(problem.prompt.messages, problem.prompt.tools):
                 return tuple(ids)
             cause = "it gives no text"
-        except (jinja2.TemplateError, TypeError) as error:
-            cause = str(error)
+        except TemplateFailure as error:
+            cause = str(error.cause)
         raise RunFailure(
             "InvalidSpec",
             f"{problem.place}: the chat template fails on this prompt: {cause}. Check "
@@ -133,9 +127,10 @@ class Generation:
     def _filled(self, blank: Completion, reply: Reply) -> Completion:
         ids = reply.token_ids
         has_stopped = not ids or ids[-1] in self._setup.stop_ids
+        text = self._tokenizer.decode(ids[:-1] if has_stopped else ids, skip_special_tokens=True)
         return replace(
             blank,
-            completion=self._tokenizer.decode(ids[:-1] if has_stopped else ids, skip_special_tokens=True),
+            completion=self._unclosed[blank.id] + text,
             finish="stop" if has_stopped else "length",
             tokens=len(ids),
             completion_ids=ids if self._benchmark.name == "custom" else [],

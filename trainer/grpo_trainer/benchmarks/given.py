@@ -1,15 +1,16 @@
 """Reads completions that were made elsewhere, to grade them in place of a model's."""
 
-import json
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from grpo_api.benchmarks import Benchmark
 from grpo_api.errors import InputError
 from grpo_trainer.benchmarks.completions import Completion
 from grpo_trainer.benchmarks.problems import ID_COLUMNS, Problem, id_of
 from grpo_trainer.benchmarks.sources import existing_file
+from grpo_trainer.data.cells import BadCell
+from grpo_trainer.data.files import TABLES, format_of
+from grpo_trainer.data.messages import completion_text
 from grpo_trainer.data.rows import Row, read_file
 from grpo_trainer.rewards.code.problems import BadRowError, structured
 
@@ -17,11 +18,11 @@ from grpo_trainer.rewards.code.problems import BadRowError, structured
 def read_completions(benchmark: Benchmark, problems: list[Problem]) -> list[Completion]:
     """Rows with one id are samples of one problem. Every problem needs one, or the score would flatter."""
     path = existing_file(Path(benchmark.completions_path or ""), benchmark, "completionsPath")
-    rows = read_file(path)
-    if "completion" not in rows.columns:
+    rows = read_file(path, ["completion"])
+    if not rows.has("completion"):
         has = f"only {', '.join(map(repr, rows.columns[:30]))}" if rows.columns else "and no rows"
         raise InputError(f"{path}: there is no column 'completion', {has}. Put the model's text under it.")
-    has_ids = any(column in rows.columns for column in ID_COLUMNS)
+    has_ids = any(map(rows.has, ID_COLUMNS))
     if not has_ids and len(rows) != len(problems):
         raise InputError(
             f"{path}: it has {len(rows)} rows for {len(problems)} problems, and no column 'id'. Add each "
@@ -41,7 +42,7 @@ def read_completions(benchmark: Benchmark, problems: list[Problem]) -> list[Comp
                 samples[name] += 1
             elif name is None or not is_part:
                 raise BadRowError(f"no problem has the id {name!r}. Give ids such as {problems[0].id!r}")
-        except BadRowError as error:
+        except (BadRowError, BadCell) as error:
             raise InputError(f"{rows.place(index)}: {error}.") from None
     if missing := [problem for problem in problems if problem.id not in samples]:
         raise InputError(
@@ -56,23 +57,12 @@ def _completion(row: Row, name: str, sample: int, benchmark: Benchmark, path: Pa
     counts_tokens = benchmark.reward and benchmark.reward.name == "soft_overlong_punishment"
     if not isinstance(ids, list) and (counts_tokens or ids is not None):
         raise BadRowError("completion_ids must be a list of token ids. Store the ids of the completion")
-    is_empty_cell = row["completion"] is None and path.suffix.lower() in (".csv", ".tsv")
+    is_empty_cell = row["completion"] is None and format_of(path) in TABLES
     return Completion(
         id=name,
         sample=sample,
-        completion="" if is_empty_cell else _text(row["completion"]),
+        completion="" if is_empty_cell else completion_text(row["completion"]),
         finish="given",
         think_opened=str(row.get("think_opened")).lower() in ("true", "1"),
         completion_ids=ids or [],
     )
-
-
-def _text(value: Any) -> str:
-    is_chat = isinstance(value, list) and value and isinstance(value[-1], dict)
-    text = value[-1].get("content") if is_chat else value
-    if isinstance(text, bool) or not isinstance(text, str | int | float):
-        raise BadRowError(
-            f"completion is {json.dumps(value, default=str):.60}. Give one text in each row, empty where the "
-            "model gave no answer"
-        )
-    return str(text)

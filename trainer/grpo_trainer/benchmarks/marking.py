@@ -107,7 +107,16 @@ class Marker:
         batch: _Batch = []
         for group, (problem, row) in enumerate(problems.with_columns()):
             samples = [
-                Sample(problem.messages, each.completion, each.completion_ids, row, group, each.think_opened)
+                Sample(
+                    problem.prompt.messages,
+                    each.completion,
+                    each.completion_ids,
+                    row,
+                    group,
+                    each.think_opened,
+                    problem.prompt.text,
+                    problem.place,
+                )
                 for each in by_problem[problem.id]
             ]
             batch.append((problem, samples))

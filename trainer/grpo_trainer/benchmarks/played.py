@@ -90,7 +90,7 @@ def _rows(
     )
     kept, counts = (
         prompts.kept[: benchmark.limit],
-        {"empty_prompts": prompts.empty, "dropped_prompts": prompts.too_long},
+        {"empty_prompts": prompts.empty, "dropped_prompts": prompts.too_long + prompts.bad.count},
     )
     with player_of(spec, chat, context, benchmark.system_prompt) as player:
         jobs = [player.job(prompts, index) for index in kept]

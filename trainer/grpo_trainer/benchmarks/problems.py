@@ -1,6 +1,7 @@
 """A benchmark's problems, each as a prompt and what its grader needs."""
 
 import difflib
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,12 +14,15 @@ from grpo_api.errors import InputError
 from grpo_trainer.benchmarks import gpqa, livecodebench
 from grpo_trainer.benchmarks.digests import digest
 from grpo_trainer.benchmarks.sources import data_files
-from grpo_trainer.data.jsonl import read_jsonl
-from grpo_trainer.data.prompts import Messages, to_messages
-from grpo_trainer.data.rows import Row, read_file
+from grpo_trainer.data.cells import BadCell, spellings
+from grpo_trainer.data.files import open_rows
+from grpo_trainer.data.prompts import Prompt, read_prompt
+from grpo_trainer.data.rows import BadRows, Row, read_file
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.rewards.code.problems import BadRowError
 from grpo_trainer.rewards.grader import required_columns
+
+logger = logging.getLogger(__name__)
 
 ID_COLUMNS = ("id", "unique_id", "question_id", "Record ID")
 
@@ -36,7 +40,7 @@ class Problem:
     id: str
     digest: str
     """Of the row. Two results are of the same problem only if both `id` and this agree."""
-    messages: Messages
+    prompt: Prompt
     place: str
 
 
@@ -44,7 +48,7 @@ class Problem:
 class _Posed:
     place: str
     source: Row
-    messages: Messages
+    prompt: Prompt
     columns: Row
 
 
@@ -55,23 +59,30 @@ class ProblemSet:
         self._benchmark = benchmark
         self.files: list[Path] = []
         self.empty = 0
-        """Rows that were passed over for having no prompt."""
+        """Rows that were passed over for having no prompt, or one that cannot be read."""
+        self._bad = BadRows()
         found = [
-            (id_of(posed.source), digest(posed.source), posed.messages, posed.place)
+            (id_of(posed.source), digest(posed.source), posed.prompt, posed.place)
             for posed in islice(self._first_reading(), benchmark.limit)
         ]
+        if not found and self._bad.count:
+            raise InputError(f"benchmark {benchmark.label}: no row can be used. {self._bad}")
         if not found:
             files = ", ".join(map(str, self.files))
             raise RunFailure("EmptyDataset", f"benchmark {benchmark.label}: {files} {self._why_empty()}.")
+        if self._bad.count:
+            logger.warning(
+                "benchmark %s passes over rows that cannot be read. %s", benchmark.label, self._bad
+            )
         has_ids = len({name for name, *_ in found} - {None}) == len(found)
         self.problems = [
-            Problem(str(name if has_ids else number), content, messages, place)
-            for number, (name, content, messages, place) in enumerate(found, 1)
+            Problem(str(name if has_ids else number), content, prompt, place)
+            for number, (name, content, prompt, place) in enumerate(found, 1)
         ]
 
     def with_columns(self) -> Iterator[tuple[Problem, Row]]:
         """Each problem with the row that its grader reads."""
-        again = (posed for file in self.files for posed in _posed(file, self._benchmark) if posed)
+        again = (posed for file in self.files for posed in _posed(file, self._benchmark, BadRows()) if posed)
         for problem in self.problems:
             posed = next(again, None)
             if posed is None or digest(posed.source) != problem.digest:
@@ -88,7 +99,7 @@ class ProblemSet:
     def _first_reading(self) -> Iterator[_Posed]:
         for file in data_files(self._benchmark):
             self.files.append(file)
-            for posed in _posed(file, self._benchmark):
+            for posed in _posed(file, self._benchmark, self._bad):
                 if posed:
                     yield posed
                 else:
@@ -101,40 +112,50 @@ def id_of(row: Mapping[str, Any]) -> str | None:
     return None if value is None else re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())
 
 
+def _wanted(benchmark: Benchmark) -> Sequence[str]:
+    if benchmark.reward:
+        return [benchmark.prompt_column or "", *required_columns([benchmark.reward])]
+    if benchmark.name in LIVECODEBENCH:
+        return ["question_content"]
+    return gpqa.COLUMNS if benchmark.name == "gpqa" else ["problem", "question", "answer", "solution"]
+
+
 def _rows(file: Path, benchmark: Benchmark) -> Iterator[tuple[str, Row]]:
     if benchmark.name in LIVECODEBENCH and file.suffix == ".jsonl":
         # `read_file` would copy gigabytes to a scratch file first.
-        return ((f"{file}, line {number}", row) for number, row in read_jsonl(file))
-    rows = read_file(file)
-    return ((rows.place(index), rows[index]) for index in range(len(rows)))
+        with open_rows(file) as numbered:
+            yield from ((f"{file}, {numbered.unit} {number}", Row(row)) for number, row in numbered.rows)
+    else:
+        rows = read_file(file, _wanted(benchmark))
+        yield from ((rows.place(index), rows[index]) for index in range(len(rows)))
 
 
-def _posed(file: Path, benchmark: Benchmark) -> Iterator[_Posed | None]:
-    """None for a row with no prompt."""
+def _posed(file: Path, benchmark: Benchmark, bad: BadRows) -> Iterator[_Posed | None]:
+    """None for a row with no prompt. One whose prompt cannot be read is also added to `bad`."""
     for place, row in _rows(file, benchmark):
         try:
             if livecodebench.is_in_window(row, benchmark):
                 prompt, columns = _pose(row, benchmark)
-                messages = _messages(prompt, benchmark)
-                yield _Posed(place, row, messages, columns) if messages else None
+                yield _Posed(place, row, prompt, columns) if prompt.messages else None
+        except BadCell as error:
+            bad.add(f"{place}: {benchmark.prompt_column or 'problem'!r} is no prompt: {error}.")
+            yield None
         except BadRowError as error:
             raise InputError(f"{place}: benchmark {benchmark.label}: {error}.") from None
 
 
-def _messages(prompt: Any, benchmark: Benchmark) -> Messages | None:
-    try:
-        return to_messages(prompt, benchmark.system_prompt)
-    except TypeError as error:
-        raise BadRowError(f"{benchmark.prompt_column!r} is no prompt: {error}") from None
-
-
-def _pose(row: Row, benchmark: Benchmark) -> tuple[Any, Row]:
+def _pose(row: Row, benchmark: Benchmark) -> tuple[Prompt, Row]:
     """The prompt, and the columns for the grader."""
-    if benchmark.reward:
-        column = _column(row, [benchmark.prompt_column or ""], "set promptColumn")
-        for needed in required_columns([benchmark.reward]):
-            _column(row, [needed], "set the reward's column" if benchmark.reward.data_column else "")
-        return row[column], row
+    if not benchmark.reward:
+        text, columns = _pose_built_in(row, benchmark)
+        return read_prompt(Row({"prompt": text}), "prompt", benchmark.system_prompt), Row(columns)
+    column = _column(row, [benchmark.prompt_column or ""], "set promptColumn")
+    for needed in required_columns([benchmark.reward]):
+        _column(row, [needed], "set the reward's column" if benchmark.reward.data_column else "")
+    return read_prompt(row, column, benchmark.system_prompt), row
+
+
+def _pose_built_in(row: Row, benchmark: Benchmark) -> tuple[str, Mapping[str, Any]]:
     if benchmark.name == "gpqa":
         for column in gpqa.COLUMNS:
             _value(row, [column])
@@ -152,6 +173,10 @@ def _column(row: Row, names: Sequence[str], other_fix: str = "") -> str:
     for name in names:
         if name in row:
             return name
+    if len(alike := spellings(names[0], row)) > 1:
+        raise BadRowError(
+            f"the columns {' and '.join(map(repr, alike))} differ only in letter case. Rename one"
+        )
     near = difflib.get_close_matches(names[0], list(row), n=1)
     fix = f"Rename {repr(near[0]) if near else 'one of them'}{f', or {other_fix} to it' * bool(other_fix)}"
     present = ", ".join(map(repr, list(row)[:30]))

@@ -2,13 +2,25 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
 from typing import Any, Self
 
 from grpo_api.base import Json
-from grpo_api.errors import InputError
 from grpo_api.sft import Examples
-from grpo_trainer.data.rows import Row, Rows, is_empty, require_column, require_rows
+from grpo_trainer.data.cells import BadCell, Row, is_empty, spellings
+from grpo_trainer.data.messages import (
+    TOOLS_COLUMN,
+    Messages,
+    plain_text,
+    read_messages,
+    read_tools,
+    says_something,
+    with_system_prompt,
+)
+from grpo_trainer.data.rows import BadRows, Rows, require_column, require_rows
+from grpo_trainer.data.template import Template, TemplateFailure, prefill_of
 from grpo_trainer.failures import NoChatTemplate, RunFailure
 
 _USUAL: tuple[dict[str, str], ...] = (
@@ -17,105 +29,174 @@ _USUAL: tuple[dict[str, str], ...] = (
     {"prompt": "prompt", "completion": "completion"},
     {"text": "text"},
 )
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = {"prompt": "user", "completion": "assistant"}
+_ROWS_PROBED = 1000
 
 
-def _turn(turn: Any) -> Json:
-    if isinstance(turn, dict) and "role" not in turn and "from" in turn:
-        turn = {"role": _SHAREGPT_ROLES.get(str(turn["from"]), turn["from"]), "content": turn.get("value")}
-    if not (isinstance(turn, dict) and isinstance(turn.get("role"), str)):
-        raise TypeError("each message needs a role and a content")
-    if not (isinstance(turn.get("content"), str) or turn.get("tool_calls")):
-        raise TypeError("the content of each message must be text")
-    # Arrow gives every message the keys of all, and a template asks whether a key is there.
-    return {"content": ""} | {key: value for key, value in turn.items() if value is not None}
+def _named_columns(dataset: Examples) -> dict[str, str]:
+    chosen = {
+        "messages": dataset.messages_column,
+        "prompt": dataset.prompt_column,
+        "completion": dataset.completion_column,
+        "text": dataset.text_column,
+    }
+    return {key: column for key, column in chosen.items() if column}
 
 
-def _messages(value: Any, role: str | None) -> list[Json]:
-    """Text becomes one message of `role`, if there is one."""
-    if isinstance(value, str) and value.lstrip().startswith("["):  # as a CSV cell holds messages
-        try:
-            return _messages(json.loads(value), None) or _messages(None, None)
-        except (ValueError, TypeError):
-            pass
-    if role and isinstance(value, str | int | float):
-        return [{"role": role, "content": str(value)}]
-    if not isinstance(value, list):
-        raise TypeError(f"it must be {'text, or ' if role else ''}a list of messages")
-    return list(map(_turn, value))
+def example_columns(dataset: Examples) -> list[str]:
+    """The columns that the run may read, for `load_rows`."""
+    return [*_named_columns(dataset).values()] or [column for form in _USUAL for column in form.values()]
+
+
+def columns_of(rows: Rows, dataset: Examples) -> dict[str, str]:
+    """The columns that hold the examples, by TRL's name for each."""
+    require_rows(rows, dataset)
+    usual = (form for form in _USUAL if all(spellings(column, rows.columns) for column in form.values()))
+    columns = _named_columns(dataset) or next(usual, {})
+    for key, column in columns.items():
+        require_column(rows, column, f"Set spec.dataset.{key}Column")
+    if not columns:
+        require_column(rows, "messages", "Set spec.dataset.messagesColumn, textColumn or promptColumn")
+    return columns
 
 
 @dataclass(frozen=True)
+class Example:
+    index: int
+    """The position of its row."""
+    fields: Json
+    """For TRL."""
+    prompt: str
+    """As the tokenizer gets it. Empty if the whole counts in the loss."""
+    whole: str
+
+
+@dataclass
 class ExampleReader:
     rows: Rows
     columns: dict[str, str]
     """By TRL's name for each."""
     system_prompt: str | None
-    has_template: bool
+    template: Template
     template_args: Json | None
+    bad: BadRows = field(default_factory=BadRows)
+    """Those that the last iteration has passed over."""
 
     @classmethod
-    def of(
-        cls, rows: Rows, dataset: Examples, *, has_template: bool, template_args: Json | None = None
-    ) -> Self:
-        require_rows(rows, dataset)
-        chosen = {
-            "messages": dataset.messages_column,
-            "prompt": dataset.prompt_column,
-            "completion": dataset.completion_column,
-            "text": dataset.text_column,
-        }
-        columns = {key: column for key, column in chosen.items() if column}
-        for key, column in columns.items():
-            require_column(rows, column, f"Set spec.dataset.{key}Column")
-        columns = columns or next((form for form in _USUAL if {*form.values()} <= {*rows.columns}), {})
-        if not columns:
-            require_column(rows, "messages", "Set spec.dataset.messagesColumn, textColumn or promptColumn")
-        if "messages" in columns and not has_template:
+    def of(cls, rows: Rows, dataset: Examples, tokenizer: Any, template_args: Json | None = None) -> Self:
+        columns = columns_of(rows, dataset)
+        if "messages" in columns and not tokenizer.chat_template:
             raise NoChatTemplate
         for_chats = {
             "spec.dataset.systemPrompt: plain text has no system message": dataset.system_prompt,
             "spec.model.chatTemplateArgs: plain text gets no chat template": template_args,
         }
         for cause, is_set in for_chats.items():
-            if is_set and ("text" in columns or not has_template):
+            if is_set and ("text" in columns or not tokenizer.chat_template):
                 fix = "Remove it, or train on messages or prompts with a chat template"
                 raise RunFailure("InvalidSpec", f"{cause}. {fix}.")
-        return cls(rows, columns, dataset.system_prompt, has_template, template_args)
+        return cls(rows, columns, dataset.system_prompt, Template(tokenizer, template_args), template_args)
+
+    @property
+    def _uses_template(self) -> bool:
+        return bool(self.template.tokenizer.chat_template) and "text" not in self.columns
+
+    @cached_property
+    def _has_rendered_prompts(self) -> bool:
+        """TRL takes either messages or text, so one such prompt makes text of all."""
+        column = self.columns.get("prompt")
+        for row in islice(self.rows.select(column), _ROWS_PROBED) if column else ():
+            try:
+                messages = read_messages(row.get(column or ""), "user")
+                if messages and self.template.rendered_question(messages):
+                    return True
+            except (BadCell, TemplateFailure):
+                continue
+        return False
 
     @property
     def is_chat(self) -> bool:
-        return self.has_template and "text" not in self.columns
+        """Whether TRL gets messages, and not text."""
+        return self._uses_template and not self._has_rendered_prompts
 
     @property
     def has_tools(self) -> bool:
-        return self.is_chat and "tools" in self.rows.columns
+        return self.is_chat and self.rows.has(TOOLS_COLUMN)
 
-    def _value(self, key: str, value: Any) -> Any:
-        if not self.is_chat:
-            if not isinstance(value, str | int | float):
-                raise TypeError("it must be text, as there is no chat template to apply")
-            return str(value)
-        messages = _messages(value, {"prompt": "user", "completion": "assistant"}.get(key))
-        if key != "completion" and self.system_prompt and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self.system_prompt})
-        return messages
+    def _cell(self, key: str, row: Row) -> Any:
+        column = self.columns[key]
+        value = row.get(column)
+        try:
+            if self._uses_template:
+                return read_messages(value, _ROLES.get(key))
+            if not (is_empty(value) or isinstance(value, str | int | float)):
+                raise BadCell("it must be text, as there is no chat template to apply")
+            return "" if is_empty(value) else plain_text(value)
+        except BadCell as error:
+            raise BadCell(f"{column!r} is no example: {error}") from None
 
-    def example(self, index: int) -> Json | None:
+    def _chat(self, index: int, cells: dict[str, Messages], tools: Any) -> Example:
+        prompt, completion = cells.get("prompt", []), cells.get("completion") or cells["messages"]
+        if prompt and self.template.rendered_question(prompt):
+            raise BadCell(
+                f"its prompt is already in the chat template's form, unlike the first {_ROWS_PROBED:,}. "
+                "Write all prompts in one form"
+            )
+        if prompt and (prefill := prefill_of(prompt)) is not None and completion[0]["role"] == "assistant":
+            first = completion[0] | {"content": prefill + completion[0]["content"]}
+            prompt, completion = prompt[:-1], [first, *completion[1:]]
+        fields: Json = {"prompt": prompt, "completion": completion} if prompt else {"messages": completion}
+        fields |= {"tools": json.dumps(tools)} if self.has_tools else {}
+        fields |= {"chat_template_kwargs": self.template_args} if self.template_args else {}
+        whole = self.template.render(prompt + completion, tools, for_generation=False)
+        return Example(index, fields, self.template.render(prompt, tools) if prompt else "", whole)
+
+    @cached_property
+    def _added_bos(self) -> str:
+        """The token that TRL's call of the tokenizer puts before text."""
+        tokenizer = self.template.tokenizer
+        return str(tokenizer.bos_token) if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id else ""
+
+    def _rendered(self, index: int, cells: dict[str, Messages], tools: Any) -> Example:
+        answer, *others = cells["completion"]
+        if others or answer.get("tool_calls"):
+            raise BadCell("a prompt in the chat template's form needs one text as its completion")
+        prompt = self.template.text(cells["prompt"], tools).removeprefix(self._added_bos)
+        end = self.template.markers.answer_end.strip()
+        completion = answer["content"].rstrip().removesuffix(end) + end
+        return Example(index, {"prompt": prompt, "completion": completion}, prompt, prompt + completion)
+
+    def _example(self, index: int, row: Row) -> Example | None:
         """None for a row with nothing to learn from."""
-        row: Row = self.rows[index]
-        if any(is_empty(row[column]) for column in self.columns.values()):
+        cells = {key: self._cell(key, row) for key in self.columns}
+        if not all(cells.values()):
             return None
-        example = {}
-        for key, column in self.columns.items():
-            try:
-                example[key] = self._value(key, row[column])
-            except TypeError as error:
-                raise InputError(f"{self.rows.place(index)}: {column!r} is no example: {error}.") from None
-        if self.has_tools:
-            tools = row["tools"]
-            example["tools"] = tools if isinstance(tools, str) and tools else json.dumps(tools or None)
-        return example | ({"chat_template_kwargs": self.template_args} if self.template_args else {})
+        if not self._uses_template:
+            return Example(index, cells, cells.get("prompt", ""), "".join(cells.values()))
+        answers = [each for each in cells.get("messages", ()) if each["role"] == "assistant"]
+        if answers and not any(map(says_something, answers)):
+            return None
+        first = "prompt" if "prompt" in cells else "messages"
+        cells[first] = with_system_prompt(cells[first], self.system_prompt)
+        make = self._chat if self.is_chat else self._rendered
+        return make(index, cells, read_tools(row.get(TOOLS_COLUMN)))
 
-    def __iter__(self) -> Iterator[Json]:
-        return filter(None, map(self.example, range(len(self.rows))))
+    def __iter__(self) -> Iterator[Example]:
+        """Passes over empty rows and bad ones. Raises RunFailure if that leaves none."""
+        self.bad, reason, count = BadRows(), "InvalidData", 0
+        for index, row in enumerate(self.rows.select(*self.columns.values(), TOOLS_COLUMN)):
+            try:
+                if example := self._example(index, row):
+                    count += 1
+                    yield example
+            except BadCell as error:
+                self.bad.add(f"{self.rows.place(index)}: {error}.")
+            except TemplateFailure as error:
+                self.bad.add(f"{self.rows.place(index)}: the chat template fails on it: {error.cause}.")
+                reason = error.reason
+        if not count and self.bad.count:
+            raise RunFailure(reason, f"No row of the data set can be used. {self.bad}")
+        if not count:
+            raise RunFailure(
+                "EmptyDataset", "Every row of the data set is empty. Check the columns of spec.dataset."
+            )

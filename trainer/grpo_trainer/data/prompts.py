@@ -1,59 +1,67 @@
 """Turns rows into chat prompts, and leaves out those that cannot be trained on."""
 
-import json
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import tee
 from typing import Any
 
-import jinja2
-
-from grpo_api.errors import InputError
+from grpo_api.base import Json
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Dataset
-from grpo_trainer.data.rows import Rows, is_empty, require_column, require_rows
-from grpo_trainer.failures import NoChatTemplate, RunFailure
+from grpo_trainer.data.cells import BadCell, Row, spellings
+from grpo_trainer.data.messages import (
+    TOOLS_COLUMN,
+    Messages,
+    holds_messages,
+    read_messages,
+    read_tools,
+    with_system_prompt,
+)
+from grpo_trainer.data.rows import BadRows, Rows, load_rows, require_column, require_rows
+from grpo_trainer.data.template import Template, TemplateFailure, count_tokens
+from grpo_trainer.failures import RunFailure
 from grpo_trainer.rewards.countdown import COLUMNS
 from grpo_trainer.rewards.grader import required_columns
 
-Messages = list[dict[str, str]]
-# The tokenizer holds about a hundred bytes for each token of a batch.
-_CHARACTERS_AT_ONCE = 2**20
+__all__ = [
+    "Measured",
+    "Messages",
+    "Prompt",
+    "Prompts",
+    "keep_prompts",
+    "load_prompts",
+    "measure_prompts",
+    "needed_columns",
+    "read_prompt",
+    "reads_prompts",
+    "select_prompts",
+    "wanted_columns",
+]
 
 
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(turn, dict) and isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str)
-        for turn in value
-    )
+@dataclass(frozen=True)
+class Prompt:
+    """What a row asks of the model."""
+
+    messages: Messages
+    """With the system prompt. There are none in an empty row."""
+    tools: list[Json] | None = None
+    text: str | None = None
+    """The cell as it is written, if it holds text and not messages."""
 
 
-def _parsed_chat(text: str) -> Any:
-    """A CSV cell can hold messages only as JSON text."""
-    try:
-        value = json.loads(text) if text.startswith("[{") else None
-    except ValueError:
-        return text
-    return value if _is_chat(value) else text
-
-
-def to_messages(value: Any, system_prompt: str | None) -> Messages | None:
-    """None for an empty prompt. Raises TypeError for a value that is no prompt."""
-    value = _parsed_chat(value) if isinstance(value, str) else value
-    if is_empty(value):
-        return None
-    if isinstance(value, str | int | float):
-        messages = [{"role": "user", "content": str(value)}]
-    elif _is_chat(value):
-        messages = [{"role": turn["role"], "content": turn["content"]} for turn in value]
-    else:
-        raise TypeError("it must be text, or a list of messages that each have a role and a text content")
-    if messages[-1]["role"] == "assistant":
-        raise TypeError("it ends with the assistant's answer; remove that message, as the model writes it")
-    if system_prompt and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system_prompt})
-    return messages
+def read_prompt(row: Row, column: str, system_prompt: str | None) -> Prompt:
+    """Raises BadCell for a row that holds something else than a prompt."""
+    value = row.get(column)
+    if not (messages := read_messages(value, "user")):
+        return Prompt([])
+    if messages[-1].get("tool_calls"):
+        raise BadCell("it ends with a tool call. Add the tool's result, or remove the call")
+    if all(message["role"] == "assistant" for message in messages):
+        raise BadCell("it has only the assistant's words. Add the user's message")
+    text = None if holds_messages(value) else str(value)
+    return Prompt(with_system_prompt(messages, system_prompt), read_tools(row.get(TOOLS_COLUMN)), text)
 
 
 @dataclass(frozen=True)
@@ -65,110 +73,104 @@ class Prompts:
     kept: Sequence[int]
     too_long: int
     empty: int
+    bad: BadRows = field(default_factory=BadRows)
+
+    @property
+    def dropped(self) -> int:
+        return len(self.rows) - len(self.kept)
+
+    def prompt(self, index: int) -> Prompt:
+        return read_prompt(self.rows[index], self.dataset.prompt_column, self.dataset.system_prompt)
 
     def messages(self, index: int) -> Messages:
-        return to_messages(self.rows[index].get(self.dataset.prompt_column), self.dataset.system_prompt) or []
+        return self.prompt(index).messages
 
 
 def reads_prompts(spec: GRPORunSpec, rows: Rows) -> bool:
     """Some workflows can write their own prompts, so for them the usual column may be missing."""
     writes_own = spec.workflow is not None and spec.workflow.name in ("solver_judge", "custom")
-    return not writes_own or spec.data.prompt_column in rows.columns or spec.data.prompt_column != "prompt"
+    return not writes_own or spec.data.prompt_column != "prompt" or bool(spellings("prompt", rows.columns))
 
 
-def needed_columns(spec: GRPORunSpec, rows: Rows) -> dict[str, str]:
-    """Each with the `fix` for `require_column`."""
-    fixes = {spec.data.prompt_column: "Set spec.dataset.promptColumn"} if reads_prompts(spec, rows) else {}
+def _other_columns(spec: GRPORunSpec) -> dict[str, str]:
+    fixes = {}
     if spec.workflow and spec.workflow.name == "solver_judge":
-        fixes |= dict.fromkeys(COLUMNS, "solver_judge reads it. Give that name")
+        fixes = dict.fromkeys(COLUMNS, "solver_judge reads it. Give that name")
     for column, label in required_columns(spec.rewards).items():
         fixes.setdefault(column, f"The reward {label} reads it. Add it, or set that reward's column")
     return fixes
 
 
-def _chats(rows: Rows, dataset: Dataset) -> Iterator[tuple[int, Messages]]:
-    for index, value in enumerate(rows.column(dataset.prompt_column)):
+def wanted_columns(spec: GRPORunSpec) -> list[str]:
+    """The columns that the run names, for `load_rows`."""
+    return [spec.data.prompt_column, *_other_columns(spec)]
+
+
+def needed_columns(spec: GRPORunSpec, rows: Rows) -> dict[str, str]:
+    """Each with the `fix` for `require_column`."""
+    fixes = {spec.data.prompt_column: "Set spec.dataset.promptColumn"} if reads_prompts(spec, rows) else {}
+    return fixes | {column: fix for column, fix in _other_columns(spec).items() if column not in fixes}
+
+
+@dataclass(frozen=True)
+class Measured:
+    lengths: Sequence[int]
+    """The tokens of each row's prompt. An empty or bad one has 0, and one that a workflow will write 1."""
+    bad: BadRows
+
+
+def _texts(rows: Rows, dataset: Dataset, template: Template, bad: BadRows) -> Iterator[tuple[int, str]]:
+    """Adds the rows that cannot be rendered to `bad`. If the template fails on all, the fault is its own."""
+    column, rendered = dataset.prompt_column, 0
+    failure: RunFailure | None = None
+    for index, row in enumerate(rows.select(column, TOOLS_COLUMN)):
         try:
-            messages = to_messages(value, dataset.system_prompt)
-        except TypeError as error:
-            raise InputError(
-                f"{rows.place(index)}: {dataset.prompt_column!r} is no prompt: {error}."
-            ) from None
-        if messages:
-            yield index, messages
+            prompt = read_prompt(row, column, dataset.system_prompt)
+            if prompt.messages:
+                yield index, template.text(prompt.messages, prompt.tools)
+                rendered += 1
+        except BadCell as error:
+            bad.add(f"{rows.place(index)}: {column!r} is no prompt: {error}.")
+        except TemplateFailure as error:
+            bad.add(f"{rows.place(index)}: the chat template fails on {column!r}: {error.cause}.")
+            failure = failure or RunFailure(error.reason, f"{rows.place(index)}: {error}")
+    if failure and not rendered:
+        raise failure
 
 
-def render(tokenizer: Any, chats: Sequence[Any], **template_args: Any) -> list[str]:
-    if not tokenizer.chat_template:
-        raise NoChatTemplate
-    try:
-        return list(tokenizer.apply_chat_template(chats, tokenize=False, **template_args))
-    except (jinja2.TemplateError, TypeError) as error:
-        raise RunFailure(
-            "InvalidSpec",
-            f"The chat template fails on the prompts: {error}. Check spec.model.chatTemplate and "
-            "spec.dataset.systemPrompt.",
-        ) from None
-
-
-def _count(tokenizer: Any, texts: list[str], special: bool) -> list[int]:
-    def ordinary(some: list[str]) -> list[int]:
-        return list(map(len, tokenizer(some, add_special_tokens=special, verbose=False)["input_ids"]))
-
-    # The ordinary call also turns off the backend's padding and truncation. The backend alone is faster, as
-    # it can leave out offsets, but a tokenizer's class may do more than call it.
-    first = ordinary(texts[:1])
-    if backend := getattr(tokenizer, "backend_tokenizer", None):
-        counts = list(map(len, backend.encode_batch_fast(texts, add_special_tokens=special)))
-        if counts[:1] == first:
-            return counts
-    return ordinary(texts)
-
-
-def count_tokens(tokenizer: Any, texts: Iterable[str], *, add_special_tokens: bool = False) -> Iterator[int]:
-    batch, characters = [], 0
-    for text in texts:
-        batch.append(text)
-        if (characters := characters + len(text)) >= _CHARACTERS_AT_ONCE:
-            yield from _count(tokenizer, batch, add_special_tokens)
-            batch, characters = [], 0
-    if batch:
-        yield from _count(tokenizer, batch, add_special_tokens)
-
-
-def measure_prompts(rows: Rows, spec: GRPORunSpec, tokenizer: Any) -> Sequence[int]:
-    """The tokens of each row's prompt, as the trainer will render it. An empty prompt has 0, and one that
-    a workflow will write 1."""
+def measure_prompts(rows: Rows, spec: GRPORunSpec, tokenizer: Any) -> Measured:
+    bad = BadRows()
     if not reads_prompts(spec, rows):
-        return array("I", [1]) * len(rows)
-    lengths, chats = array("I", [0]) * len(rows), _chats(rows, spec.data)
-    template_args = {"add_generation_prompt": True, **(spec.model.chat_template_args or {})}
-    while chunk := dict(islice(chats, 1024)):
-        texts = render(tokenizer, list(chunk.values()), **template_args)
-        for index, length in zip(chunk, count_tokens(tokenizer, texts), strict=True):
-            lengths[index] = length
-    return lengths
+        return Measured(array("I", [1]) * len(rows), bad)
+    lengths = array("I", [0]) * len(rows)
+    places, texts = tee(_texts(rows, spec.data, Template(tokenizer, spec.model.chat_template_args), bad))
+    for (index, _), length in zip(places, count_tokens(tokenizer, (text for _, text in texts)), strict=True):
+        lengths[index] = length
+    return Measured(lengths, bad)
 
 
-def keep_prompts(rows: Rows, spec: GRPORunSpec, lengths: Sequence[int]) -> Prompts:
+def keep_prompts(rows: Rows, spec: GRPORunSpec, measured: Measured) -> Prompts:
     """Raises RunFailure unless a whole batch is left."""
-    source, limit = spec.data.name or spec.data.path, spec.max_prompt_tokens
+    lengths, bad, limit = measured.lengths, measured.bad, spec.max_prompt_tokens
     kept = array("Q", (index for index, length in enumerate(lengths) if 0 < length <= limit))
-    empty = lengths.count(0)
-    too_long = len(rows) - len(kept) - empty
+    empty = lengths.count(0) - bad.count
+    too_long = len(rows) - len(kept) - empty - bad.count
 
     needed = spec.batch_size // spec.algorithm.generations
-    if len(kept) < needed:
-        shortest = min(filter(None, lengths), default=None)
-        fixes = [f"raise spec.dataset.maxPromptTokens (the shortest prompt has {shortest})"] * bool(too_long)
-        fixes += ["add rows", "make the batch smaller"] if kept else ["check spec.dataset.promptColumn"]
-        raise RunFailure(
-            "TooFewPrompts" if kept else "EmptyDataset",
-            f"A step needs {needed} prompts, but {len(kept)} of the {len(rows)} rows of {source} can be "
-            f"used: {too_long} have more than {limit} tokens and {empty} are empty. "
-            f"To go on, {', or '.join(fixes)}.",
-        )
-    return Prompts(rows, spec.data, kept, too_long, empty)
+    if len(kept) >= needed:
+        return Prompts(rows, spec.data, kept, too_long, empty, bad)
+    fixes = ["mend those rows"] if bad.count else []
+    if too_long:
+        shortest = min(filter(None, lengths))
+        fixes.append(f"raise spec.dataset.maxPromptTokens (the shortest prompt has {shortest})")
+    fixes += ["add rows", "make the batch smaller"] if kept else ["check spec.dataset.promptColumn"]
+    unreadable = f" Another {bad.count} cannot be read: {bad}" if bad.count else ""
+    raise RunFailure(
+        "TooFewPrompts" if kept else "InvalidData" if bad.count else "EmptyDataset",
+        f"A step needs {needed} prompts, but {len(kept)} of the {len(rows)} rows of "
+        f"{spec.data.name or spec.data.path} can be used: {too_long} have more than {limit} tokens and "
+        f"{empty} are empty.{unreadable} To go on, {', or '.join(fixes)}.",
+    )
 
 
 def select_prompts(rows: Rows, spec: GRPORunSpec, tokenizer: Any) -> Prompts:
@@ -177,3 +179,7 @@ def select_prompts(rows: Rows, spec: GRPORunSpec, tokenizer: Any) -> Prompts:
     for column, fix in needed_columns(spec, rows).items():
         require_column(rows, column, fix)
     return keep_prompts(rows, spec, measure_prompts(rows, spec, tokenizer))
+
+
+def load_prompts(spec: GRPORunSpec, tokenizer: Any) -> Prompts:
+    return select_prompts(load_rows(spec.data, wanted_columns(spec)), spec, tokenizer)

@@ -1,43 +1,137 @@
 """The rows of a data set, from the Hub or from a file, kept on disk and read by position."""
 
-import csv
 import difflib
 import glob
 import json
 import os
-import sys
 import tempfile
+from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+from grpo_api.base import Json
 from grpo_api.errors import InputError
-from grpo_api.text import open_text, read_text
 from grpo_api.training import RowSource
-from grpo_trainer.data.jsonl import read_jsonl
+from grpo_trainer.data.cells import Row, spellings, unpacked, without_nan
+from grpo_trainer.data.files import FORMATS, NumberedRows, format_of, open_rows, parquet_file
 from grpo_trainer.failures import RunFailure
 
-Row = dict[str, Any]
-_DELIMITERS = ",;\t|"
+__all__ = ["BadRows", "Row", "Rows", "load_rows", "read_file", "require_column", "require_rows"]
+
+_CAUSES_KEPT = 3
 
 
-class Rows(Protocol):
-    @property
-    def columns(self) -> list[str]: ...
+class Rows(ABC):
+    """A table. Every row has every column, with None where the file has nothing."""
 
+    def __init__(self, columns: list[str], wanted: Collection[str]) -> None:
+        self.columns = columns
+        """As they are written. `has` also knows the other names that find a cell."""
+        self._nested: list[str] = []
+        self._nested = [name for name in wanted if "." in name and self.has(name)]
+
+    @abstractmethod
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> Row: ...
+    @abstractmethod
+    def _cells(self, index: int) -> Json: ...
 
-    def column(self, name: str) -> Iterable[Any]: ...
+    @abstractmethod
+    def _cells_of(self, columns: list[str]) -> Iterable[Json]:
+        """Of every row. They include at least these columns."""
 
+    @abstractmethod
     def place(self, index: int) -> str:
         """Where a person finds this row."""
 
+    def __getitem__(self, index: int) -> Row:
+        return Row(self._cells(index), self._nested)
 
-def is_empty(value: Any) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+    def _holders(self, name: str) -> list[str]:
+        """The columns that this name may mean, or lead into."""
+        return [each for each in self.columns if f"{name}.".casefold().startswith(f"{each}.".casefold())]
+
+    def select(self, *names: str) -> Iterator[Row]:
+        """Every row, with at least the cells that these names find. Others may hold megabytes of tests."""
+        columns = list(dict.fromkeys(column for name in names for column in self._holders(name)))
+        return (Row(cells, self._nested) for cells in self._cells_of(columns or self.columns[:1]))
+
+    def has(self, name: str) -> bool:
+        if name in Row(dict.fromkeys(self.columns), self._nested):
+            return True
+        return "." in name and bool(self._holders(name)) and any(name in row for row in self.select(name))
+
+
+class _TextRows(Rows):
+    """Values stay as they were written. Arrow would refuse a column of mixed types, and turn 025 into 25."""
+
+    def __init__(self, path: Path, numbered: NumberedRows, wanted: Collection[str]) -> None:
+        self._where = f"{path}, {numbered.unit}"
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._ends, self._numbers = array("Q", [0]), array("Q")
+        columns: dict[str, None] = {}
+        for number, row in numbered.rows:
+            columns |= dict.fromkeys(row)
+            self._ends.append(self._ends[-1] + self._file.write(json.dumps(row).encode()))
+            self._numbers.append(number)
+        self._file.flush()
+        super().__init__(list(columns), wanted)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def _cells(self, index: int) -> Json:
+        start, end = self._ends[index], self._ends[index + 1]
+        cells: Json = json.loads(os.pread(self._file.fileno(), end - start, start))
+        return dict.fromkeys(self.columns) | cells
+
+    def _cells_of(self, columns: list[str]) -> Iterable[Json]:
+        return map(self._cells, range(len(self)))
+
+    def place(self, index: int) -> str:
+        return f"{self._where} {self._numbers[index]}"
+
+
+class _ArrowRows(Rows):
+    def __init__(self, source: str, table: Any, wanted: Collection[str]) -> None:
+        self._source, self._table = source, table
+        super().__init__(table.column_names, wanted)
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def _cells(self, index: int) -> Json:
+        return {name: without_nan(value) for name, value in self._table[index].items()}
+
+    def _cells_of(self, columns: list[str]) -> Iterable[Json]:
+        for batch in self._table.select_columns(columns).iter(1024):
+            for values in zip(*batch.values(), strict=True):
+                yield dict(zip(batch, map(without_nan, values), strict=True))
+
+    def place(self, index: int) -> str:
+        return f"{self._source}, row {index + 1}"
+
+
+@dataclass
+class BadRows:
+    """The rows that were dropped because they cannot be read."""
+
+    count: int = 0
+    first: list[str] = field(default_factory=list)
+    """The place and the cause of the first few."""
+
+    def add(self, description: str) -> None:
+        self.count += 1
+        if len(self.first) < _CAUSES_KEPT:
+            self.first.append(description)
+
+    def __str__(self) -> str:
+        more = self.count - len(self.first)
+        return " ".join([*self.first, f"There are {more:,} more."] if more else self.first)
 
 
 def require_rows(rows: Rows, dataset: RowSource) -> None:
@@ -46,158 +140,64 @@ def require_rows(rows: Rows, dataset: RowSource) -> None:
         raise RunFailure("EmptyDataset", f"The data set {source} has no rows. Check spec.dataset.")
 
 
+def _nested_names(rows: Rows) -> Iterator[str]:
+    """The names that lead one level into the objects of the first row."""
+    for column, value in rows[0].items() if len(rows) else ():
+        if isinstance(inner := unpacked(value), dict):
+            yield from (f"{column}.{key}" for key in islice(inner, 10))
+
+
 def require_column(rows: Rows, column: str, fix: str) -> None:
     """`fix` is the start of a sentence that ends with a column to use."""
-    if column not in rows.columns:
-        near = difflib.get_close_matches(column, rows.columns, n=1)
+    if rows.has(column):
+        return
+    names = [*rows.columns, *_nested_names(rows)]
+    if len(alike := spellings(column, names)) > 1:
         raise RunFailure(
             "MissingColumn",
-            f"The data set has no column {column!r}; it has {', '.join(map(repr, rows.columns[:30]))}. "
-            f"{fix} to {repr(near[0]) if near else 'one of them'}.",
+            f"The column {column!r} is ambiguous: the data set has {' and '.join(map(repr, alike))}, which "
+            f"differ only in letter case. {fix} to one of them.",
         )
+    near = difflib.get_close_matches(column, names, n=1)
+    listed = ", ".join(f"{name!r:.80}" for name in names[:30])
+    raise RunFailure(
+        "MissingColumn",
+        f"The data set has no column {column!r}; it has {listed}. "
+        f"{fix} to {repr(near[0]) if near else 'one of them'}.",
+    )
 
 
-class _TextRows:
-    """Values stay as they were written. Arrow would refuse a column of mixed types, and turn 025 into 25."""
-
-    def __init__(self, path: Path, unit: str, numbered: Iterable[tuple[int, Row]]) -> None:
-        self._where = f"{path}, {unit}"
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._ends, self._numbers = array("Q", [0]), array("Q")
-        columns: dict[str, None] = {}
-        for number, row in numbered:
-            columns |= dict.fromkeys(row)
-            self._ends.append(self._ends[-1] + self._file.write(json.dumps(row).encode()))
-            self._numbers.append(number)
-        self._file.flush()
-        self.columns = list(columns)
-
-    def __len__(self) -> int:
-        return len(self._numbers)
-
-    def __getitem__(self, index: int) -> Row:
-        start, end = self._ends[index], self._ends[index + 1]
-        row: Row = json.loads(os.pread(self._file.fileno(), end - start, start))
-        return dict.fromkeys(self.columns) | row
-
-    def column(self, name: str) -> Iterable[Any]:
-        return (self[index][name] for index in range(len(self)))
-
-    def place(self, index: int) -> str:
-        return f"{self._where} {self._numbers[index]}"
-
-
-class _ArrowRows:
-    def __init__(self, source: str, table: Any) -> None:
-        self._source, self._table = source, table
-        self.columns: list[str] = table.column_names
-
-    def __len__(self) -> int:
-        return len(self._table)
-
-    def __getitem__(self, index: int) -> Row:
-        return dict(self._table[index])
-
-    def column(self, name: str) -> Iterable[Any]:
-        return (value for batch in self._table.select_columns([name]).iter(1024) for value in batch[name])
-
-    def place(self, index: int) -> str:
-        return f"{self._source}, row {index + 1}"
-
-
-def _is_array(path: Path) -> bool:
-    with open_text(path) as file:
-        return file.read(1024).lstrip().startswith("[")
-
-
-def _json_rows(path: Path) -> Rows:
-    try:
-        document = json.loads(read_text(path).strip() or "[]", strict=False)
-    except json.JSONDecodeError as error:
-        if error.msg == "Extra data":  # JSON Lines under another name
-            return _TextRows(path, "line", read_jsonl(path))
-        raise InputError(
-            f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend it there."
-        ) from None
-    if isinstance(document, dict):
-        tables = [value for value in document.values() if isinstance(value, list)]
-        is_wrapper = len(document) == len(tables) == 1
-        document = tables[0] if is_wrapper else [document]
-    if not isinstance(document, list) or not all(isinstance(row, dict) for row in document):
-        raise InputError(f"{path}: not a list of objects. Write one JSON object for each row.")
-    return _TextRows(path, "row", enumerate(document, 1))
-
-
-def _csv_rows(path: Path) -> Iterator[tuple[int, Row]]:
-    csv.field_size_limit(sys.maxsize)
-    with open_text(path) as file:
-        number, first = next(
-            ((n, line) for n, line in enumerate(file, 1) if line.strip(_DELIMITERS + " \n")), (0, "")
-        )
-        delimiter = max(_DELIMITERS, key=first.count)
-        if first.lower().startswith("sep=") and len(first.strip("\n")) == 5:  # Excel's hint
-            delimiter, number, first = first[4], number + 1, file.readline()
-        header = [
-            name.strip() for name in next(csv.reader([first], delimiter=delimiter, skipinitialspace=True), [])
-        ]
-        named = list(filter(None, header))
-        if len(set(named)) < len(named):
-            raise InputError(f"{path}, line {number}: two columns have the same name. Rename one.")
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-        try:
-            for cells in reader:
-                if any(cell.strip() for cell in cells[len(header) :]):
-                    raise csv.Error(f"{len(cells)} cells, but the header on line {number} has {len(header)}")
-                if any(cell.strip() for cell in cells):
-                    padded = [*cells, *[""] * len(header)]
-                    yield (
-                        number + reader.line_num,
-                        {n: c or None for n, c in zip(header, padded, strict=False) if n},
-                    )
-        except csv.Error as error:
-            raise InputError(
-                f"{path}, line {number + reader.line_num}: {error}. The first line must name the columns, "
-                f"and a cell that holds {delimiter!r} or a quote must be in quotes."
-            ) from None
-
-
-def _parquet_rows(path: Path) -> Rows:
+def _parquet_rows(path: Path, wanted: Collection[str]) -> Rows:
+    with parquet_file(path, path) as file:
+        if file.metadata.num_rows == 0:
+            return _TextRows(path, NumberedRows("row", []), wanted)
     import datasets
-    import pyarrow
-    import pyarrow.parquet
 
-    try:
-        if pyarrow.parquet.read_metadata(path).num_rows == 0:
-            return _TextRows(path, "row", [])
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path}: not a Parquet file ({error}). Write it again.") from None
-    return _ArrowRows(str(path), datasets.Dataset.from_parquet(glob.escape(str(path))))
+    return _ArrowRows(str(path), datasets.Dataset.from_parquet(glob.escape(str(path))), wanted)
 
 
-def read_file(path: Path) -> Rows:
+def read_file(path: Path, wanted: Collection[str] = ()) -> Rows:
+    """`wanted` are the columns that will be read. See `open_rows`."""
     if not path.is_file():
         raise RunFailure(
             "DatasetNotFound",
             f"spec.dataset.path: there is no file {path.absolute()}. Check the path; on a cluster, mount the "
             "file with spec.workers.volumes and volumeMounts.",
         )
-    match path.suffix.lower():
-        case ".jsonl" | ".ndjson" if not _is_array(path):
-            return _TextRows(path, "line", read_jsonl(path))
-        case ".json" | ".jsonl" | ".ndjson":
-            return _json_rows(path)
-        case ".csv" | ".tsv":
-            return _TextRows(path, "line", _csv_rows(path))
-        case ".parquet":
-            return _parquet_rows(path)
-    raise InputError(
-        f"{path}: the name must end in .jsonl, .json, .csv, .tsv or .parquet. Rename or convert it."
-    )
+    if format_of(path) not in FORMATS:
+        raise InputError(
+            f"{path}: the name must end in .jsonl, .json, .csv, .tsv, .xlsx or .parquet, or for compressed "
+            "text in one such as .jsonl.gz. Rename or convert it."
+        )
+    if format_of(path) == ".parquet":
+        return _parquet_rows(path, wanted)
+    with open_rows(path, wanted) as numbered:
+        return _TextRows(path, numbered, wanted)
 
 
-def load_rows(dataset: RowSource) -> Rows:
+def load_rows(dataset: RowSource, wanted: Collection[str] = ()) -> Rows:
     if dataset.path is not None:
-        return read_file(Path(dataset.path))
+        return read_file(Path(dataset.path), wanted)
     import datasets
     from huggingface_hub.errors import LocalEntryNotFoundError
 
@@ -214,4 +214,4 @@ def load_rows(dataset: RowSource) -> Rows:
             f"spec.dataset: {dataset.name} cannot be loaded: {error} Check name, config, split and revision; "
             "private or gated data needs spec.hub.readSecretName.",
         ) from None
-    return _ArrowRows(str(dataset.name), table)
+    return _ArrowRows(str(dataset.name), table, wanted)

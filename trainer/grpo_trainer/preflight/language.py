@@ -11,15 +11,17 @@ from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer import model_files
 from grpo_trainer.benchmarks.protocols import with_defaults
-from grpo_trainer.data.examples import ExampleReader
+from grpo_trainer.data.examples import ExampleReader, columns_of, example_columns
 from grpo_trainer.data.prompts import (
     Prompts,
     keep_prompts,
     measure_prompts,
+    read_prompt,
     reads_prompts,
-    to_messages,
+    wanted_columns,
 )
-from grpo_trainer.data.rows import Rows, load_rows, require_rows
+from grpo_trainer.data.rows import Row, Rows, load_rows, require_rows
+from grpo_trainer.data.template import Template
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.preflight import data, disk, episodes, model, sft_data, steps, template
 from grpo_trainer.preflight.answers import Questions
@@ -33,8 +35,7 @@ from grpo_trainer.preflight.rewards import check_rewards
 from grpo_trainer.preflight.shape import Shape
 from grpo_trainer.preflight.surroundings import Surroundings
 from grpo_trainer.preflight.verdicts import noting
-from grpo_trainer.rewards.grader import GradingContext
-from grpo_trainer.rewards.thinking import opens_thinking
+from grpo_trainer.rewards.grader import GradingContext, required_columns
 
 _TEMPLATE_ROWS = 50
 _SOURCE = {"name", "config", "split", "revision", "path"}
@@ -69,7 +70,8 @@ class _Inspection:
             self._read_model()
         if dataset := spec.dataset:
             with noting("data", found):
-                rows = self._once(lambda: load_rows(dataset), "rows", dataset.model_dump(include=_SOURCE))
+                wanted, source = _wanted_columns(spec), dataset.model_dump(include=_SOURCE)
+                rows = self._once(lambda: load_rows(dataset, wanted), "rows", source, wanted)
                 require_rows(rows, dataset)
                 self._rows = rows
         if isinstance(spec, GRPORunSpec):
@@ -104,35 +106,39 @@ class _Inspection:
     def _measure_prompts(self, spec: GRPORunSpec, rows: Rows, key: object) -> Prompts:
         counts = self._once(lambda: measure_prompts(rows, spec, self._tokenizer), "counts", key)
         limit, per_step = spec.max_prompt_tokens, spec.batch_size // spec.algorithm.generations
-        prompts = self._once(lambda: keep_prompts(rows, spec, counts), "prompts", key, limit, per_step)
-        lengths = self._once(lambda: Lengths(counts), "lengths", key)
+        prompts = self._once(
+            lambda: keep_prompts(rows, spec, counts), "prompts", key, limit, per_step, wanted_columns(spec)
+        )
+        lengths = self._once(lambda: Lengths(counts.lengths), "lengths", key)
         self._found += data.check_prompts(prompts, lengths)
+        self._found += data.check_prefills(prompts, spec)
         longest = lengths.longest_within(limit) + spec.rollout.max_completion_tokens
         self._workload = Workload(len(prompts.kept), spec.max_sequence_tokens if spec.workflow else longest)
         return prompts
 
     def _check_prompts(self, spec: GRPORunSpec) -> None:
         rows, tokenizer, found = self._rows, self._tokenizer, self._found
-        key, prompts, is_opened = self._text_key, None, False
+        key, prompts = self._text_key, None
+        form = Template(tokenizer, spec.model.chat_template_args)
         if rows:
             found += data.check_columns(rows, spec)
-        if rows and tokenizer is not None and spec.data.prompt_column in rows.columns:
+        if rows and tokenizer is not None and rows.has(spec.data.prompt_column):
             with noting("data", found):
                 prompts = self._measure_prompts(spec, rows, key)
         elif rows and not reads_prompts(spec, rows):
             with noting("data", found):
                 kept = keep_prompts(rows, spec, measure_prompts(rows, spec, tokenizer)).kept
                 self._workload = Workload(len(kept), spec.max_sequence_tokens)
-        if prompts:
+        if prompts and self._folder:
             with noting("template", found):
-                chats = [prompts.messages(index) for index in data.sample(prompts.kept, _TEMPLATE_ROWS)]
-                is_opened = opens_thinking(template.rendered(spec, tokenizer, chats[:1])[0])
-                found += template.check_template(spec, tokenizer, chats)
-        questions = _questions(spec, rows, prompts, is_opened=is_opened) if rows else None
+                some = [prompts.prompt(index) for index in data.sample(prompts.kept, _TEMPLATE_ROWS)]
+                found += template.check_template(spec, form, some, self._folder)
+        questions = _questions(spec, rows, prompts, form) if rows else None
+        columns = [*rows.columns, *filter(rows.has, required_columns(spec.rewards))] if rows else []
         context = self._grading_context(spec)
         with noting("rewards", found):
             found += self._once(
-                lambda: check_rewards(spec, context, questions, rows.columns if rows else (), tokenizer),
+                lambda: check_rewards(spec, context, questions, columns, tokenizer),
                 "rewards",
                 [key, spec.dataset, prompts is None, spec.rewards, spec.workers.env, spec.workers.gpus],
                 [spec.algorithm.generations, context.max_completion_tokens],
@@ -161,12 +167,10 @@ class _Inspection:
         rows, tokenizer, found, measured = self._rows, self._tokenizer, self._found, None
         if rows:
             with noting("data", found):
-                has_template = tokenizer is None or bool(tokenizer.chat_template)
-                dataset, variables = spec.dataset, spec.model.chat_template_args
-                if tokenizer is None:  # whether these fit depends on the model
-                    dataset, variables = dataset.model_copy(update={"system_prompt": None}), None
-                reader = ExampleReader.of(rows, dataset, has_template=has_template, template_args=variables)
-                if tokenizer is not None:
+                if tokenizer is None:  # all else depends on the model
+                    columns_of(rows, spec.dataset)
+                else:
+                    reader = ExampleReader.of(rows, spec.dataset, tokenizer, spec.model.chat_template_args)
                     end = spec.trainer_args.eos_token or tokenizer.eos_token or ""
                     measured = self._once(
                         lambda: sft_data.measure_examples(reader, tokenizer, end),
@@ -222,18 +226,18 @@ def _longest_allowed(spec: LanguageRunSpec) -> int:
     return spec.max_sequence_tokens if isinstance(spec, GRPORunSpec) else spec.sequences.max_tokens
 
 
-def _questions(spec: GRPORunSpec, rows: Rows, prompts: Prompts | None, *, is_opened: bool) -> Questions:
+def _wanted_columns(spec: LanguageRunSpec) -> list[str]:
+    assert isinstance(spec, GRPORunSpec | SFTRunSpec)
+    return wanted_columns(spec) if isinstance(spec, GRPORunSpec) else example_columns(spec.dataset)
+
+
+def _questions(spec: GRPORunSpec, rows: Rows, prompts: Prompts | None, form: Template) -> Questions:
     """Where the prompts could not be read, the rewards are still tried, on any row and a made-up prompt."""
+    made_up = read_prompt(Row({"prompt": "What is the answer?"}), "prompt", spec.data.system_prompt)
 
     def pose(index: int) -> Posed:
-        row = rows[index]
-        value = row[spec.data.prompt_column] if prompts else "What is the answer?"
-        return Posed(
-            rows.place(index),
-            row,
-            to_messages(value, spec.data.system_prompt) or [],
-            is_opened,
-            value if isinstance(value, str) else None,
-        )
+        prompt = prompts.prompt(index) if prompts else made_up
+        is_opened = prompts is not None and template.opens_thinking(form, prompt)
+        return Posed(rows.place(index), rows[index], prompt.messages, is_opened, prompt.text)
 
     return Questions(prompts.kept if prompts else range(len(rows)), pose)

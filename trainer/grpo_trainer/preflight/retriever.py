@@ -130,6 +130,8 @@ def check_retriever(spec: RetrieverRunSpec, here: Surroundings) -> list[Check]:
         note = data.warning(spec)
         summary = f"{data.questions:,} questions, with {data.passages:,} passages."
         found.append(warning("data", "OutOfReach", note) if note else passed("data", summary))
+        if data.dropped:
+            found.append(warning("data", "BadRows", data.dropped))
         found += steps.check_steps(spec, data.questions)
     if here.has_model:
         with noting("model", found):

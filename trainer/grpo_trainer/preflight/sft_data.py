@@ -1,6 +1,5 @@
 """Measures the examples of an SFTRun as TRL will prepare them."""
 
-import json
 import math
 from bisect import bisect_left, insort
 from collections.abc import Sequence
@@ -8,14 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grpo_api.base import Json
 from grpo_api.preflight import Check
 from grpo_api.sft import SFTRunSpec
 from grpo_trainer.data.examples import ExampleReader
-from grpo_trainer.data.prompts import count_tokens, render
-from grpo_trainer.failures import RunFailure
-from grpo_trainer.model_files import end_tokens
-from grpo_trainer.preflight.data import NOTABLE_SHARE, Lengths, Workload, sample
+from grpo_trainer.data.rows import BadRows
+from grpo_trainer.data.template import count_tokens
+from grpo_trainer.preflight.data import NOTABLE_SHARE, Lengths, Workload, check_bad_rows, sample
+from grpo_trainer.preflight.template import stop_tokens
 from grpo_trainer.preflight.verdicts import error, passed, share, warning
 
 # Examples are long, and tokenising all of them could take hours.
@@ -34,45 +32,26 @@ class Measured:
     """Of the same examples; 0 for one that has no prompt."""
     ending: str | None
     """How the template ends an answer, if there is one."""
-
-
-def _texts(example: Json, tokenizer: Any, end: str) -> tuple[str, str]:
-    """The prompt, and the whole."""
-    prompt = example.get("prompt")
-    whole = example["completion"] if prompt else example.get("messages") or example["text"]
-    whole = prompt + whole if prompt else whole
-    if isinstance(whole, str):
-        return prompt or "", whole.removesuffix(end) + end
-    given = {"tools": json.loads(example.get("tools", "null")), **example.get("chat_template_kwargs", {})}
-    start = render(tokenizer, [prompt], **given | {"add_generation_prompt": True})[0] if prompt else ""
-    return start, render(tokenizer, [whole], **given)[0]
+    bad: BadRows
 
 
 def measure_examples(reader: ExampleReader, tokenizer: Any, end: str) -> Measured:
-    """Reads and renders every row, since one bad row ends the run. Tokenises a sample."""
+    """Reads and renders every row, as training does. Tokenises a sample."""
     chosen, count = {0, *sample(range(1, len(reader.rows)), SAMPLE_ROWS - 1)}, 0
     lengths: list[int] = []
     prompt_lengths, ending = [], None
-    for index in range(len(reader.rows)):
-        if (example := reader.example(index)) is None:
-            continue
-        try:
-            prompt, whole = _texts(example, tokenizer, end)
-        except RunFailure as failure:
-            raise RunFailure(failure.reason, f"{reader.rows.place(index)}: {failure}") from None
+    for example in reader:
+        prompt = example.prompt
+        whole = example.whole if reader.is_chat else example.whole.removesuffix(end) + end
         count += 1
-        if index in chosen or not lengths:
+        if example.index in chosen or not lengths:
             counts = list(count_tokens(tokenizer, [whole, prompt], add_special_tokens=not reader.is_chat))
             lengths.append(counts[0])
             prompt_lengths.append(counts[1] if prompt else 0)
-        turns = example.get("completion") or example.get("messages")
+        turns = example.fields.get("completion") or example.fields.get("messages")
         if ending is None and reader.is_chat and turns and turns[-1]["role"] == "assistant":
             ending = whole[-_LAST_CHARACTERS:].rpartition(turns[-1]["content"].strip()[-20:] or "\0")[2]
-    if not count:
-        raise RunFailure(
-            "EmptyDataset", "Every row of the data set is empty. Check the columns of spec.dataset."
-        )
-    return Measured(len(reader.rows), count, lengths, prompt_lengths, ending)
+    return Measured(len(reader.rows), count, lengths, prompt_lengths, ending, reader.bad)
 
 
 def _best_fit(lengths: Sequence[int], limit: int) -> int:
@@ -123,7 +102,8 @@ def workload(spec: SFTRunSpec, measured: Measured) -> Workload:
 def check_examples(spec: SFTRunSpec, measured: Measured) -> list[Check]:
     limit, lengths, size = spec.sequences.max_tokens, Lengths(measured.lengths), len(measured.lengths)
     cut = sum(length > limit for length in measured.lengths) if _cuts(spec) else 0
-    lost, empty, found = _unanswered(spec, measured), measured.rows - measured.examples, []
+    lost, empty = _unanswered(spec, measured), measured.rows - measured.examples - measured.bad.count
+    found = check_bad_rows(measured.bad, measured.rows)
     which = "examples" if size == measured.examples else "sampled examples"
     summary = f"{share(cut, size)} {which} are cut at {limit:,} tokens ({lengths})."
     fix = f"To keep 99% whole, set spec.sequences.maxTokens to {lengths.percentile(99)}."
@@ -146,8 +126,7 @@ def check_ending(spec: SFTRunSpec, measured: Measured | None, tokenizer: Any, fo
         return [error("template", "InvalidSpec", message)]
     if measured is None or measured.ending is None:
         return []
-    of_the_model = (tokenizer.decode([each]) for each in end_tokens(folder))
-    stops = list(dict.fromkeys(filter(None, [chosen or tokenizer.eos_token, *of_the_model])))
+    stops = stop_tokens(chosen or tokenizer.eos_token, tokenizer, folder)
     if any(stop in measured.ending for stop in stops):
         return [passed("template", "The chat template ends an answer with a token that stops generation.")]
     message = (

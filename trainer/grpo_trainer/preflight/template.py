@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import regex
@@ -9,19 +10,20 @@ import regex
 from grpo_api.preflight import Check
 from grpo_api.rewards import Reward
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer.data.prompts import Messages, render
+from grpo_trainer.data.markers import TAG
+from grpo_trainer.data.prompts import Messages, Prompt
+from grpo_trainer.data.template import Template, TemplateFailure
+from grpo_trainer.model_files import end_tokens
 from grpo_trainer.preflight.answers import has_answers
 from grpo_trainer.preflight.verdicts import passed, verdict, warning
 from grpo_trainer.rewards.layout import PATTERN_SECONDS, TAGS
-from grpo_trainer.rewards.thinking import opens_thinking
 
 _TAG = re.compile(r"(?<!\?P)(?<!\?)</?[A-Za-z_]\w*>")  # not the name of a group
 _SHAPING = ("repetition_penalty", "soft_overlong_punishment")
-
-
-def rendered(spec: GRPORunSpec, tokenizer: Any, chats: Sequence[Messages]) -> list[str]:
-    arguments = {**(spec.model.chat_template_args or {}), "add_generation_prompt": True}
-    return render(tokenizer, chats, **arguments)
+_SYSTEM_PROMPT_UNUSED = (
+    "Prompts that are already in the chat template's form are used as they are, so the model never sees the "
+    "system prompt. Write it into them, or remove spec.dataset.systemPrompt."
+)
 
 
 def _tags(reward: Reward) -> Sequence[str]:
@@ -97,26 +99,82 @@ def _check_asking(spec: GRPORunSpec, rewards: Sequence[Reward], prompts: Sequenc
     return [warning("template", "FormatNotAsked", message)]
 
 
-def _check_rendering(spec: GRPORunSpec, tokenizer: Any, chats: Sequence[Messages]) -> list[Check]:
-    found, marker, fix = [], "Zqxj", "Check spec.model.chatTemplate."
-    marked = [turn | {"content": f"{marker}{turn['role']}"} for turn in chats[0]]
-    text = rendered(spec, tokenizer, [marked])[0].lower()
-    for role in ("system", "user"):
-        if any(turn["role"] == role for turn in marked) and f"{marker}{role}".lower() not in text:
-            message = f"The chat template leaves out the {role} message, so the model never sees it. {fix}"
-            found.append(warning("template", "MessageDropped", message))
-    return found
-
-
-def check_template(spec: GRPORunSpec, tokenizer: Any, chats: Sequence[Messages]) -> list[Check]:
-    """`chats` are a sample of the prompts."""
-    prompts, rewards = rendered(spec, tokenizer, chats), [reward for reward in spec.rewards if reward.weight]
-    is_opened = all(map(opens_thinking, prompts))
-    found = [
-        *_check_rendering(spec, tokenizer, chats),
-        *_check_decoding(rewards, tokenizer, is_opened=is_opened),
-        *(_check_patterns(rewards) if is_opened else ()),
-        *_check_asking(spec, rewards, prompts),
+def _check_rendering(template: Template, prompts: Sequence[Prompt]) -> list[Check]:
+    """Takes each part out of a prompt that has it, to see whether the model would notice."""
+    missed: dict[str, tuple[str, str]] = {}
+    found: list[Check] = []
+    for prompt in prompts:
+        messages, tools = prompt.messages, prompt.tools
+        text = template.text(messages, tools)
+        if rendered := template.rendered_question(messages):
+            if rendered[0] and messages[0]["content"] not in text:
+                found = [warning("template", "MessageDropped", _SYSTEM_PROMPT_UNUSED)]
+            continue
+        if tools and text == _changed(template, messages, None):
+            missed["tools"] = "ToolsDropped", "the column 'tools'"
+        for role in ("system", "user", "tool"):
+            marked = [turn | {"content": "Zqxj"} if turn["role"] == role else turn for turn in messages]
+            if marked != messages and text == _changed(template, marked, tools):
+                missed[role] = "MessageDropped", f"the {role} message"
+        no_calls = [{key: value for key, value in turn.items() if key != "tool_calls"} for turn in messages]
+        if no_calls != messages and text == _changed(template, no_calls, tools):
+            missed["calls"] = "ToolsDropped", "the assistant's tool call"
+    fix = "Give one that shows it in spec.model.chatTemplate."
+    return found + [
+        warning("template", reason, f"The chat template leaves out {part}, so the model never sees it. {fix}")
+        for reason, part in missed.values()
     ]
-    opened = " It opens <think>, which the built-in rewards allow for." * is_opened
-    return found or [passed("template", f"The chat template suits the rewards.{opened}")]
+
+
+def _changed(template: Template, messages: Messages, tools: Any) -> str | None:
+    try:
+        return template.text(messages, tools)
+    except TemplateFailure:
+        return None
+
+
+def stop_tokens(own: str | None, tokenizer: Any, folder: Path) -> list[str]:
+    """The tokens that end generation: `own`, which is the tokenizer's, and those of the model."""
+    of_the_model = (tokenizer.decode([each]) for each in end_tokens(folder))
+    return list(dict.fromkeys(filter(None, [own, *of_the_model])))
+
+
+def _check_ending(template: Template, folder: Path) -> list[Check]:
+    """A template that ends an answer with plain text has no token that the model could have learned."""
+    tokenizer, ending = template.tokenizer, template.markers.answer_end
+    stops = stop_tokens(tokenizer.eos_token, tokenizer, folder)
+    has_token = TAG.search(ending) or any(token in ending for token in tokenizer.all_special_tokens)
+    if not has_token or any(stop in ending for stop in stops):
+        return []
+    message = (
+        f"The chat template ends an answer with {ending[-40:]!r}, but generation stops at "
+        f"{' or '.join(stops) or 'no token'}, so completions may run on to their limit. End an answer with "
+        "such a token in spec.model.chatTemplate, or add the template's to eos_token_id in the model's "
+        "generation_config.json."
+    )
+    return [warning("template", "NoStopToken", message)]
+
+
+def opens_thinking(template: Template, prompt: Prompt) -> bool:
+    return template.reply_start_in(template.text(prompt.messages, prompt.tools)).opens_thinking
+
+
+def check_template(
+    spec: GRPORunSpec, template: Template, prompts: Sequence[Prompt], folder: Path
+) -> list[Check]:
+    """`prompts` are a sample. `folder` is the model's."""
+    rewards = [reward for reward in spec.rewards if reward.weight]
+    is_opened = all(opens_thinking(template, prompt) for prompt in prompts)
+    found = [
+        *_check_rendering(template, prompts),
+        *_check_ending(template, folder),
+        *_check_decoding(rewards, template.tokenizer, is_opened=is_opened),
+        *(_check_patterns(rewards) if is_opened else ()),
+        *_check_asking(spec, rewards, [template.text(prompt.messages, prompt.tools) for prompt in prompts]),
+    ]
+    notes = " It opens <think>, which the built-in rewards allow for." if is_opened else ""
+    if count := sum(template.rendered_question(prompt.messages) is not None for prompt in prompts):
+        notes += (
+            f" {count} of {len(prompts)} sampled prompts are already in its form, and are used as they are."
+        )
+    return found or [passed("template", f"The chat template suits the rewards.{notes}")]

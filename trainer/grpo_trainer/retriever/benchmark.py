@@ -21,7 +21,7 @@ from grpo_trainer.health.folder import whole_rows
 from grpo_trainer.hub_outages import hub_outages
 from grpo_trainer.retriever import scores
 from grpo_trainer.retriever.model import Retriever, State
-from grpo_trainer.retriever.questions import Question, Questions
+from grpo_trainer.retriever.questions import COLUMNS, Question, Questions
 from grpo_trainer.retriever.reader import ReaderClient
 
 PICKS = "picks.jsonl"
@@ -61,7 +61,7 @@ def benchmark_questions(
     if dataset and benchmark.split:
         source = dataset.model_copy(update={"split": benchmark.split})
     try:
-        rows = load_rows(source)
+        rows = load_rows(source, COLUMNS)
     except RunFailure as error:
         message = str(error).replace("spec.dataset.path", f"benchmark {benchmark.label}")
         raise RunFailure(error.reason, message) from None

@@ -1,15 +1,17 @@
 """Questions with their passages, from rows in HotpotQA's forms or in the plain one."""
 
-import math
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from grpo_api.errors import InputError
 from grpo_api.retrieval import Retrieval
-from grpo_trainer.data.rows import Row, Rows
+from grpo_trainer.data.cells import unpacked
+from grpo_trainer.data.rows import BadRows, Row, Rows
 
 MAX_PASSAGES = 10_000
+COLUMNS = ("question", "passages", "context", "answer")
 _PLAIN_FORM = '{"question": "...", "passages": ["...", "..."], "gold": [0], "answer": "..."}'
 
 
@@ -35,14 +37,14 @@ def _text(value: Any, field: str) -> str:
 
 
 def _items(value: Any, field: str, example: str) -> list[Any]:
-    if not isinstance(value, list):
-        raise _BadRow(f"{field} is not a list. Write it as {example}, in a JSONL, JSON or Parquet file")
+    if not isinstance(value := unpacked(value), list):
+        raise _BadRow(f"{field} is not a list. Write it as {example}")
     return value
 
 
 def _pairs(value: Any, field: str, second: str, example: str) -> list[tuple[str, Any]]:
     """The official files have a list of pairs, and the Hub's copy has two lists."""
-    if isinstance(value, dict):
+    if isinstance(value := unpacked(value), dict):
         titles, others = (_items(value.get(key), f"{field}.{key}", "[...]") for key in ("title", second))
         if len(titles) != len(others):
             raise _BadRow(f"{field}.title and {field}.{second} differ in length. Give each title one")
@@ -92,9 +94,13 @@ def _plain(row: Row) -> tuple[list[str], set[int]]:
 
 
 def _answers(value: Any) -> tuple[str, ...]:
-    if value in (None, "") or (isinstance(value, float) and math.isnan(value)):  # as pandas writes a gap
+    if value in (None, ""):
         return ()
-    given = value if isinstance(value, list) else [value]
+    listed = unpacked(value)  # as a CSV cell holds several
+    is_listed = isinstance(listed, list) and (
+        listed is value or all(isinstance(each, str) for each in listed)
+    )
+    given = listed if is_listed else [value]
     return tuple(_text(str(each) if type(each) in (int, float) else each, "answer") for each in given)
 
 
@@ -105,16 +111,29 @@ class Questions:
         self, rows: Rows, retrieval: Retrieval, *, needs_answers: bool, limit: int | None = None
     ) -> None:
         """Each row needs gold passages, or else an answer."""
-        self._rows, self._needs_answers, self._limit = rows, needs_answers, limit
+        self._rows, self._needs_answers = rows, needs_answers
+        self._kept: Sequence[int] = range(len(rows))[:limit]
         self._span = retrieval.positions.most_passages
 
     def __len__(self) -> int:
-        return min(len(self._rows), self._limit or len(self._rows))
+        return len(self._kept)
 
     def __iter__(self) -> Iterator[Question]:
         return (self[index] for index in range(len(self)))
 
-    def __getitem__(self, index: int) -> Question:
+    def drop_bad(self, bad: BadRows) -> Iterator[Question]:
+        """Yields the good questions, and adds the other rows to `bad`. At its end they are left out."""
+        kept = array("Q")
+        for position, index in enumerate(self._kept):
+            try:
+                yield self[position]
+                kept.append(index)
+            except InputError as error:
+                bad.add(str(error))
+        self._kept = kept
+
+    def __getitem__(self, position: int) -> Question:
+        index = self._kept[position]
         row = self._rows[index]
         name = next((str(row[key]) for key in ("id", "_id") if row.get(key) is not None), None)
         try:

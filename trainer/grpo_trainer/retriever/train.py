@@ -147,9 +147,10 @@ def train(pod: Pod, reporter: Reporter) -> None:
     assert isinstance(spec, RetrieverRunSpec)
     # The data comes before the weights, so that a bad row is found in seconds.
     questions = training_questions(spec)
-    if note := survey(spec, questions, reporter.beat).warning(spec):
+    found = survey(spec, questions, reporter.beat)
+    for note in filter(None, [found.dropped, found.warning(spec)]):
         logger.warning(note)
-    reporter.loaded(len(questions), 0)
+    reporter.loaded(len(questions), found.bad.count)
     device = _join(pod, spec)
     attempt = Attempt.take_over(pod, spec, reporter, _Exporter())
     if attempt.has_steps_left:

@@ -3,17 +3,24 @@
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from grpo_api.errors import InputError
 from grpo_api.rewards import Reward
-from grpo_trainer.data.jsonl import read_jsonl
+from grpo_trainer.data import cells
+from grpo_trainer.data.files import TABLES, format_of, open_rows
+from grpo_trainer.data.markers import TAG, THINK
+from grpo_trainer.data.messages import completion_text
+from grpo_trainer.data.prompts import Prompt, read_prompt
+from grpo_trainer.data.template import ReplyStart, prefill_of
+from grpo_trainer.rewards.grader import required_columns
 from grpo_trainer.rewards.samples import Sample
 
 _PROMPT_COLUMNS = ("prompt", "problem", "question")
+_OWN_COLUMNS = ("completion", "completion_ids")
 
 
 @dataclass(frozen=True)
@@ -30,58 +37,75 @@ def read_rows(
     counts_tokens = any(reward.name == "soft_overlong_punishment" for reward in rewards)
     groups: dict[bytes, int] = {}
     rows = []
-    for line, fields in read_jsonl(path):
-        where = f"{path}, line {line}"
-        completion = _completion(fields, where)
-        ids = fields.get("completion_ids")
+    wanted = ["completion", *required_columns(rewards)]
+    with open_rows(path, wanted) as numbered:
+        records = [(line, cells.Row(fields)) for line, fields in numbered.rows]
+    nested = [name for name in wanted if "." in name and any(name in fields for _, fields in records)]
+    for line, fields in records:
+        where = f"{path}, {numbered.unit} {line}"
+        completion = _completion(fields, where, is_table=format_of(path) in TABLES)
+        ids = cells.unpacked(fields.get("completion_ids"))
         if ids is None and tokenizer:
             ids = _encoder(tokenizer)(completion)
         if not isinstance(ids, list) and (counts_tokens or ids is not None):
             raise InputError(
                 f"{where}: completion_ids must be a list of token ids. Add it, or give --tokenizer."
             )
-        columns = {
-            name: value for name, value in fields.items() if name not in ("completion", "completion_ids")
-        }
-        prompt = next((fields[name] for name in _PROMPT_COLUMNS if fields.get(name)), None)
+        columns = {name: value for name, value in fields.items() if name.casefold() not in _OWN_COLUMNS}
+        column = next((name for name in _PROMPT_COLUMNS if fields.get(name)), "")
+        prompt = _prompt(fields, column)
         # Rows with neither a group nor a prompt are one group, as one call is in open-r1.
-        key = hashlib.sha256(json.dumps(fields.get("group", prompt), sort_keys=True).encode()).digest()
+        group = fields.get(column) if fields.get("group") is None else fields["group"]
+        key = hashlib.sha256(json.dumps(group, sort_keys=True, default=str).encode()).digest()
+        start = _reply_start(prompt)
         sample = Sample(
-            _messages(prompt),
-            completion,
+            prompt.messages,
+            start.unclosed + completion,
             ids or (),
-            columns,
+            cells.Row(columns, nested),
             groups.setdefault(key, len(groups)),
-            think_opened,
+            think_opened or start.opens_thinking,
+            prompt.text,
+            where,
         )
-        rows.append(Row(line, fields.get("id", line), sample))
+        name = fields.get("id")
+        rows.append(Row(line, line if name is None else name, sample))
     if not rows:
         raise InputError(f'{path}: there are no rows. Write {{"id": 1, "completion": "..."}} on each line.')
     return rows
 
 
-def _completion(fields: Mapping[str, Any], where: str) -> str:
+def _completion(fields: cells.Row, where: str, *, is_table: bool) -> str:
     if "completion" not in fields:
         raise InputError(
             f"{where}: there is no `completion`, only {', '.join(map(repr, fields)) or 'an empty object'}. "
             "Put the model's text under that key."
         )
-    completion = fields["completion"]
-    messages = completion if isinstance(completion, list) else [completion]
-    if messages and all(isinstance(message, dict) for message in messages):
-        completion = messages[-1].get("content")
-    if isinstance(completion, bool) or not isinstance(completion, str | int | float):
-        raise InputError(
-            f"{where}: `completion` is {json.dumps(fields['completion']):.60}. "
-            "Give one text, or chat messages of which the last has the text as `content`."
+    if is_table and fields["completion"] is None:
+        return ""
+    try:
+        return completion_text(fields["completion"])
+    except cells.BadCell as error:
+        raise InputError(f"{where}: {error}.") from None
+
+
+def _reply_start(prompt: Prompt) -> ReplyStart:
+    """There is no template here, so a text counts as rendered if it starts with a tag and ends in <think>."""
+    if prompt.text and TAG.match(prompt.text) and prompt.text.rstrip().endswith(THINK):
+        return ReplyStart(THINK)
+    return ReplyStart(prefill_of(prompt.messages) or "")
+
+
+def _prompt(fields: cells.Row, column: str) -> Prompt:
+    """The completion is made already, so it is graded even if training would drop its row."""
+    try:
+        return read_prompt(fields, column, None)
+    except cells.BadCell:
+        value = fields[column]
+        is_chat = isinstance(value, list) and all(isinstance(message, dict) for message in value)
+        return (
+            Prompt(value) if is_chat else Prompt([{"role": "user", "content": str(value)}], text=str(value))
         )
-    return str(completion)
-
-
-def _messages(prompt: Any) -> Sequence[Mapping[str, str]]:
-    if isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt):
-        return prompt
-    return [] if prompt is None else [{"role": "user", "content": str(prompt)}]
 
 
 @functools.cache

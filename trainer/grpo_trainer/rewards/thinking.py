@@ -1,19 +1,6 @@
 """Tells a completion's thinking from its reply."""
 
-from collections.abc import Sequence
-from typing import Any
-
 from grpo_trainer.rewards.samples import Sample
-
-_LAST_TOKENS = 16
-
-
-def opens_thinking(prompt: str) -> bool:
-    return prompt.rstrip().endswith("<think>")
-
-
-def tokens_open_thinking(prompt_ids: Sequence[int], tokenizer: Any) -> bool:
-    return opens_thinking(tokenizer.decode(list(prompt_ids[-_LAST_TOKENS:])))
 
 
 def with_opening_tag(sample: Sample) -> str:

@@ -37,6 +37,10 @@ class Task(Caller, Protocol):
         """The row's prompt, with the system prompt. Empty if the data has no prompt column."""
 
     @property
+    def tools(self) -> list[Any] | None:
+        """Those of the row's column `tools`, to pass to the client with the messages."""
+
+    @property
     def seed(self) -> int:
         """For whatever is random in the episode, so that a resumed run repeats it. Below 2**32."""
 

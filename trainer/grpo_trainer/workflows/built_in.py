@@ -17,13 +17,15 @@ _RULES = (
 )
 
 
-async def _reply(caller: Caller, messages: list[Any]) -> str:
-    completion = await caller.client.chat.completions.create(model=MODEL, messages=messages)
+async def _reply(caller: Caller, messages: list[Any], tools: list[Any] | None = None) -> str:
+    """The model is shown the tools. Nothing here runs one, so a call stays in the text."""
+    options: dict[str, Any] = {"tools": tools, "tool_choice": "none"} if tools else {}
+    completion = await caller.client.chat.completions.create(model=MODEL, messages=messages, **options)
     return completion.choices[0].message.content or ""
 
 
 async def single_turn(task: Task) -> float | None:
-    return await task.grade(await _reply(task, task.messages))
+    return await task.grade(await _reply(task, task.messages, task.tools))
 
 
 async def multi_turn(
@@ -34,7 +36,7 @@ async def multi_turn(
     ending: RewardedEnding = "MaxTurns"
     for turn in range(max_turns):
         try:
-            reply = await _reply(task, messages)
+            reply = await _reply(task, messages, task.tools)
         except openai.BadRequestError as error:
             if not turn or error.code != "context_length_exceeded":
                 raise
@@ -60,7 +62,7 @@ async def solver_judge(task: Task, *, system_prompt: str | None, solvers: int = 
     question = f"{rules} Think it through, then give the expression alone as <answer>(1 + 2) * 3</answer>."
     callers = [task.trajectory("solver") for _ in range(solvers)]
     messages = task.messages or [*system, {"role": "user", "content": question}]
-    replies = await asyncio.gather(*(_reply(caller, messages) for caller in callers))
+    replies = await asyncio.gather(*(_reply(caller, messages, task.tools) for caller in callers))
     answers = list(map(countdown.answer_in, replies))
     rewards = [float(countdown.is_solution(answer, numbers, target)) for answer in answers]
 

@@ -108,7 +108,8 @@ class Endpoint:
                     *self._chat.bridge(last.completion_ids, following),
                 ]
         try:
-            return list(self._chat.opening(messages, tools))
+            # A reply that the model has finished is no prefill.
+            return list(self._chat.opening(messages, tools, new_turn=messages[-1]["content"] in line.replies))
         except RunFailure as error:
             raise _refusal(web.HTTPBadRequest, "invalid_messages", str(error)) from None
 

@@ -136,7 +136,8 @@ class Player:
         attempt.on_stop(cancel)
         # No proxy may see the key, and loading certificates would take most of a short episode.
         async with openai.DefaultAsyncHttpxClient(trust_env=False, verify=False) as http:
-            task = LiveTask(self.services, attempt, prompts.rows[index], prompts.messages(index), http)
+            row, place = prompts.rows[index], prompts.rows.place(index)
+            task = LiveTask(self.services, attempt, row, prompts.prompt(index), place, http)
             try:
                 result = await self.function(task)
             except Exception as error:

@@ -1,6 +1,7 @@
 """The task and the callers that a workflow is given."""
 
 import asyncio
+import copy
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from typing import Any
 import openai
 
 from grpo_api.rewards import Reward
+from grpo_trainer.data.prompts import Prompt
+from grpo_trainer.data.template import ReplyStart
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.records import DEFAULT_ROLE
 from grpo_trainer.episodes.tries import Try
@@ -75,11 +78,11 @@ class LiveCaller:
 
 class LiveTask(LiveCaller):
     def __init__(
-        self, services: Services, attempt: Try, row: dict[str, Any], messages: list[Any], http: Any
+        self, services: Services, attempt: Try, row: dict[str, Any], prompt: Prompt, place: str, http: Any
     ) -> None:
         super().__init__(lambda: self._open(DEFAULT_ROLE), services.endpoint.base_url, http)
         self._services, self._attempt = services, attempt
-        self.row, self._messages = row, messages
+        self.row, self._prompt, self._place = row, prompt, place
         self.seed = attempt.seed % 2**32  # NumPy takes no larger one
         self.lines: list[Line] = []
         self.graded: dict[str, float] = {}
@@ -87,7 +90,11 @@ class LiveTask(LiveCaller):
 
     @property
     def messages(self) -> list[Any]:
-        return [dict(message) for message in self._messages]
+        return copy.deepcopy(self._prompt.messages)
+
+    @property
+    def tools(self) -> list[Any] | None:
+        return copy.deepcopy(self._prompt.tools)
 
     def _open(self, role: str) -> Line:
         if len(self.lines) >= MAX_TRAJECTORIES:
@@ -108,8 +115,17 @@ class LiveTask(LiveCaller):
                 "task.grade needs spec.rewards. Add one, or work the reward out in the workflow."
             )
         call = next((line.replies[reply] for line in self.lines if reply in line.replies), None)
-        is_opened = call is not None and self._services.chat.opens_thinking(call.prompt_ids)
-        sample = Sample(self._messages, reply, call.completion_ids if call else (), self.row, 0, is_opened)
+        start = self._services.chat.reply_start(call.prompt_ids) if call else ReplyStart()
+        sample = Sample(
+            prompt=self._prompt.messages,
+            completion=start.unclosed + reply,
+            completion_ids=call.completion_ids if call else (),
+            row=self.row,
+            group=0,
+            think_opened=start.opens_thinking,
+            prompt_text=self._prompt.text,
+            place=self._place,
+        )
         here = await local.values(sample)
         # A time-out would take the replies that have code out of their groups, and leave those with none.
         with self._attempt.stopwatch.paused():

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from grpo_api.base import Json
+from grpo_trainer.data.messages import read_message
 from grpo_trainer.rollout import Rollout
 from grpo_trainer.workflows import MODEL
 
@@ -24,11 +25,11 @@ class _Text(BaseModel):
 
 class _Function(BaseModel):
     name: str
-    arguments: str
+    arguments: str | Json
 
 
 class _ToolCall(BaseModel):
-    id: str
+    id: str | None = None
     function: _Function
 
 
@@ -36,27 +37,13 @@ class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Text] | None = None
     name: str | None = None
+    reasoning_content: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[_ToolCall] | None = None
 
     def for_template(self) -> Json:
-        text = self.content or ""
-        message = self.model_dump(include={"name", "tool_call_id"}, exclude_none=True) | {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": text if isinstance(text, str) else "\n".join(part.text for part in text),
-        }
-        calls = [
-            {"id": call.id, "type": "function", "function": _parsed(call.function)}
-            for call in self.tool_calls or ()
-        ]
-        return message | ({"tool_calls": calls} if calls else {})
-
-
-def _parsed(function: _Function) -> Json:
-    """Templates want the arguments as an object."""
-    with contextlib.suppress(ValueError, RecursionError):
-        return {"name": function.name, "arguments": json.loads(function.arguments)}
-    return function.model_dump()
+        role = "system" if self.role == "developer" else self.role
+        return read_message(self.model_dump(exclude_none=True) | {"role": role})
 
 
 class _Format(BaseModel):
