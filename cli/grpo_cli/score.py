@@ -43,7 +43,7 @@ _NOTES = {
 def score(
     file: Annotated[
         Path,
-        typer.Argument(metavar="FILE", help="JSON Lines: `id`, `completion` and the data set's columns."),
+        typer.Argument(metavar="FILE", help="A data file: `id`, `completion` and the data set's columns."),
     ],
     reward: Annotated[
         list[str],
