@@ -159,7 +159,7 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: 'Instead of `name`: a JSONL, JSON, CSV or Parquet file.'
+                    description: 'Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file.'
                 description: Questions with their passages, as in HotpotQA or in plain form.
                 x-kubernetes-validations:
                 - rule: has(self.name) != has(self.path)

@@ -68,7 +68,7 @@ class Benchmark(BenchmarkBase):
     )
     path: PathText | None = Field(
         None,
-        description="A JSONL, JSON, CSV or Parquet file with the problems, instead of the Hub's data set. "
+        description="A JSONL, JSON, CSV, XLSX or Parquet file of problems, instead of the Hub's data set. "
         "For LiveCodeBench it may also be a folder with the files of its repository.",
     )
     split: ShortText | None = Field(

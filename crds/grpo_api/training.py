@@ -108,7 +108,9 @@ class RowSource(ApiModel):
     config: ShortText | None = Field(None, description="Its configuration (subset).")
     split: ShortText | None = Field(None, description="Its split, or a slice of one. Defaults to `train`.")
     revision: ShortText | None = Field(None, description="Its branch, tag or commit.")
-    path: PathText | None = Field(None, description="Instead of `name`: a JSONL, JSON, CSV or Parquet file.")
+    path: PathText | None = Field(
+        None, description="Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file."
+    )
 
     rules: ClassVar[tuple[Rule, ...]] = (
         Rule("has(self.name) != has(self.path)", "set exactly one of name (a Hub id) and path (a file)"),

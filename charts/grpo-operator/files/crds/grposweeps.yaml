@@ -174,7 +174,7 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'Instead of `name`: a JSONL, JSON, CSV or Parquet file.'
+                            description: 'Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file.'
                           systemPrompt:
                             type: string
                             maxLength: 65536
@@ -1290,7 +1290,7 @@ spec:
                               type: string
                               minLength: 1
                               maxLength: 1024
-                              description: A JSONL, JSON, CSV or Parquet file with the problems, instead of the
+                              description: A JSONL, JSON, CSV, XLSX or Parquet file of problems, instead of the
                                 Hub's data set. For LiveCodeBench it may also be a folder with the files of its
                                 repository.
                             split:
