@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import threading
 from dataclasses import replace
 
@@ -100,6 +101,22 @@ def test_conversation_goes_on_from_the_sampled_tokens_unless_it_is_edited(play, 
         ("ab", False),
     ]
     assert [tokenizer.decode(ids) for ids in episode.trajectories[0].prompts()] == prompts
+
+
+@pytest.mark.parametrize("exempt", ["", "models.example.com"])
+def test_own_client_reaches_the_endpoint_past_a_proxy(exempt, play, monkeypatch):
+    async def flow(task):
+        async with openai.AsyncOpenAI(base_url=task.base_url, api_key=task.api_key, max_retries=0) as client:
+            await client.chat.completions.create(model="policy", messages=HI)
+        return 1
+
+    with closed_port() as proxy:
+        for name, value in {"http_proxy": proxy, "no_proxy": exempt}.items():
+            monkeypatch.setenv(name, value)
+            monkeypatch.setenv(name.upper(), value)
+        (episode,), _ = play(flow)
+    assert episode.reward == 1
+    assert exempt in os.environ["NO_PROXY"]
 
 
 def test_endpoint_is_on_loopback_and_takes_only_the_keys_of_living_episodes(play):

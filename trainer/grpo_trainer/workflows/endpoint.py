@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import resource
 import secrets
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ from grpo_trainer.workflows import MODEL, wire
 
 MAX_REQUEST_BYTES = 16 * 2**20
 _OPEN_FILES = 16384
+_HOST = "127.0.0.1"
 
 
 @dataclass
@@ -47,6 +49,13 @@ def _refusal(kind: type[web.HTTPError], code: str, message: str) -> web.HTTPErro
     return kind(text=json.dumps({"error": error}), content_type="application/json")
 
 
+def _keep_proxies_away() -> None:
+    """A workflow's own client obeys HTTP_PROXY, and would hand the proxy its key and its prompts."""
+    hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if not {"*", _HOST} & set(map(str.strip, hosts.split(","))):
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{hosts},{_HOST}".lstrip(",")
+
+
 class Endpoint:
     def __init__(self, chat: Chat, max_prompt_tokens: int, max_completion_tokens: int) -> None:
         self._chat, self._max_prompt, self._max_completion = chat, max_prompt_tokens, max_completion_tokens
@@ -57,9 +66,10 @@ class Endpoint:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_OPEN_FILES, hard)), hard))
+        _keep_proxies_away()
         self._loop = BackgroundLoop()
         self._runner = self._loop.wait(self._serve())
-        self.base_url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
+        self.base_url = f"http://{_HOST}:{self._runner.addresses[0][1]}/v1"
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -73,7 +83,7 @@ class Endpoint:
         )
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
         await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
+        await web.TCPSite(runner, _HOST, 0, backlog=1024).start()
         return runner
 
     def open(self, attempt: Try, role: str) -> Line:
