@@ -240,4 +240,4 @@ def _questions(spec: GRPORunSpec, rows: Rows, prompts: Prompts | None, form: Tem
         is_opened = prompts is not None and template.opens_thinking(form, prompt)
         return Posed(rows.place(index), rows[index], prompt.messages, is_opened, prompt.text)
 
-    return Questions(prompts.kept if prompts else range(len(rows)), pose)
+    return Questions(rows, prompts.kept if prompts else range(len(rows)), pose)

@@ -2,15 +2,14 @@
 
 import json
 import zlib
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from grpo_api.grading import Case
 from grpo_api.rewards import MATHS_REWARDS, Reward
 from grpo_trainer.data.prompts import Messages
 from grpo_trainer.data.rows import Row
 from grpo_trainer.rewards.code.problems import BadRowError, Problem, row_language, structured
+from grpo_trainer.rewards.maths.golds import accepted_answers
 from grpo_trainer.rewards.samples import Sample
 
 NO_ANSWER = "I do not know."
@@ -112,11 +111,6 @@ def for_code(posed: Posed, problem: Problem) -> Probe:
     return Probe(wrong, [_program(posed, language, right)] if right else [])
 
 
-def _gold(cell: Any) -> str:
-    is_list = isinstance(cell, Sequence) and not isinstance(cell, str)
-    return str(cell[0] if is_list and cell else cell).rpartition("</think>")[2]
-
-
 def _language(reward: Reward, row: Row) -> str:
     try:
         return row_language(reward, row, structured(row.get("verification_info"), "verification_info"))
@@ -128,7 +122,7 @@ def for_text(reward: Reward, posed: Posed, max_completion_tokens: int) -> Probe:
     """For a built-in reward that runs no code."""
     if reward.name in MATHS_REWARDS:
         # The cell holds a whole solution, or the answer alone.
-        gold = _gold(posed.row[reward.data_column or ""])
+        gold = accepted_answers(posed.row[reward.data_column or ""])[0].rpartition("</think>")[2]
         right = [answered(posed, text) for text in (gold, f"\\boxed{{{gold}}}")]
         return Probe(answered(posed, _WRONG_NUMBER), right)
     plain = completed(posed, NO_ANSWER)

@@ -9,7 +9,8 @@ from grpo_api.preflight import Check
 from grpo_api.rewards import Reward
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.preflight import probes
-from grpo_trainer.preflight.answers import Questions, check_answers, has_answers, source_of, usable_rows
+from grpo_trainer.preflight.answers import Questions, check_answers, has_answers, read_answers, source_of
+from grpo_trainer.preflight.data import sample
 from grpo_trainer.preflight.layouts import check_layout
 from grpo_trainer.preflight.own_rewards import check_own_reward
 from grpo_trainer.preflight.probes import Posed, Probe
@@ -32,7 +33,7 @@ def check_rewards(
 ) -> list[Check]:
     """The checks `answers` and `rewards`. With no `questions`, users' own rewards are still imported."""
     found: list[Check] = []
-    usable: dict[str, dict[int, bool]] = {}
+    usable: dict[str, Sequence[int]] = {}
     if spec.rewards and not any(reward.weight for reward in spec.rewards):
         found.append(error("rewards", "NoReward", "Every reward has the weight 0. Give one a weight."))
     for reward in spec.rewards:
@@ -48,11 +49,12 @@ def check_rewards(
                     found += check_layout(reward, list(map(questions.pose, questions.sample(_ROWS_SEARCHED))))
                 if has_answers(reward):
                     if (source := source_of(reward)) not in usable:
-                        usable[source] = {}
+                        usable[source] = []
                         with noting("answers", found):
-                            usable[source] = usable_rows(reward, grader, questions)
-                            found.append(check_answers(reward, usable[source], questions, spec.rewards))
-                    positions = [position for position, ok in usable[source].items() if ok]
+                            answers = read_answers(reward, questions)
+                            found.append(check_answers(reward, answers, spec.rewards))
+                            usable[source] = answers.usable
+                    positions = sample(usable[source], _ROWS_SEARCHED)
                 if positions and runs_here:
                     with noting("rewards", found):
                         tried = _probes(reward, map(questions.pose, positions), context)
