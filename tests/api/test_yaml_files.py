@@ -21,8 +21,8 @@ def test_values_are_read_as_kubectl_reads_them(text, value):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_windows_files_are_read(tmp_path, encoding):
-    (tmp_path / "f").write_bytes("a: café\r\nb: 2\r\n".encode(encoding))
-    assert read_documents(tmp_path / "f") == [{"a": "café", "b": 2}]
+    (tmp_path / "f").write_bytes("a: Name the price at the café\r\nb: 2\r\n".encode(encoding))
+    assert read_documents(tmp_path / "f") == [{"a": "Name the price at the café", "b": 2}]
 
 
 LAUGHS = "a0: &a0 [1, 1]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))
