@@ -24,13 +24,17 @@ _LEAST_CONFIDENCE = 0.07
 def _encoding(data: IO[bytes], path: Path) -> str:
     import chardet  # it takes a tenth of a second, which commands that read no file can do without
 
+    start = data.read(_EXAMINED_BYTES + 1)
     found = chardet.detect(
-        data.read(_EXAMINED_BYTES + 1),
+        start,
         max_bytes=_EXAMINED_BYTES,
         include_encodings=_UNICODE + _WINDOWS + _EAST_ASIAN,
         compat_names=False,
     )
-    if found["encoding"] != "cp1252" and found["confidence"] < _LEAST_CONFIDENCE:
+    # A weak guess does no harm if it reads as Western Windows text does, as those for a few symbols do.
+    if found["confidence"] < _LEAST_CONFIDENCE and (
+        start.decode(found["encoding"] or "utf-8", "replace") != start.decode("cp1252", "replace")
+    ):
         raise InputError(
             f"{path}: this is not UTF-8 text, and its encoding cannot be told for sure. Save it as UTF-8."
         )

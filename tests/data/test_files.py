@@ -136,6 +136,8 @@ def test_one_column_keeps_its_commas(read):
         ("Сколько будет семь плюс восемь? Запишите ответ числом.", "cp1251"),
         ("一个书架上有三个罐子，又放上四个。现在一共有多少个罐子？", "gb18030"),  # noqa: RUF001
         ("What is the sum of 6 ÷ 2 and 3 × 4? It’s £5.", "cp1252"),  # noqa: RUF001
+        ("problem;solution\nQuel est le résultat ?;12\n", "cp1252"),
+        ("problem;solution\n± 3 µm;12\n", "cp1252"),
         ("<meta charset='windows-1251'> é", "utf-8"),
         ("\x1b[0m\x01\x02", "utf-8"),
     ],
