@@ -8,13 +8,9 @@ from hypothesis import strategies as st
 
 from grpo_trainer.rewards.maths.equality import equal
 from grpo_trainer.rewards.maths.reading import read
+from rewards.maths_checks import pairs
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
-
-
-def pairs(table):
-    return [tuple(side.strip() for side in line.split(" ¦ ")) for line in table.strip().splitlines()]
-
 
 SAME = pairs(r"""
     25 ¦ 025
@@ -251,7 +247,7 @@ def test_another_value_is_wrong(gold, answer):
     assert not is_right(gold, answer)
 
 
-@pytest.mark.parametrize("text", ["", r"\frac{1}{", "1/0", "(1, 2", "3 +", r"\int_0^1 x dx", "(" * 2000])
+@pytest.mark.parametrize("text", ["", r"\frac{1}{", "1/0", "(1, 2", "3 +", r"\int_0^1 x", "(" * 2000])
 def test_text_that_is_not_wholly_understood_has_no_value(text):
     assert read(text) is None
 

@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grpo_trainer.rewards.maths.equality import equal
-from grpo_trainer.rewards.maths.extraction import final_answer, gold_answer
+from grpo_trainer.rewards.maths.extraction import final_answer, gold_values
 from grpo_trainer.rewards.maths.reading import read
+from rewards.maths_checks import boxed, has_value_of
 
 
 def ends_on(reply, expected):
@@ -119,6 +120,7 @@ def test_the_final_answer_is_found(reply):
         "The answer is 3 + 4.",
         "The sum is 3 + 4",
         "4 + 3 = 3 + 4",
+        "<answer>3 + 5 = 7</answer>",
         "Is it 7?",
         "5 6 7",
         "5, 6, 7",
@@ -221,26 +223,35 @@ def test_answers_of_other_kinds_are_found(reply, expected):
         ("We add 5 and 7, which gives 12.", "12"),
         (r"\frac{3}{4}", "0.75"),
         (r"$\frac{3}{4}$", "0.75"),
+        ("Since $f(1) = 3$, the minimum is $7$.", "7"),
+        ("Ann has 3 bags * 4 pears = 12 pears.\nBo has 12 pears - 2 pears = 10 pears.", "10"),
         ("3 + 4", "7"),
         (" 025\n", "25"),
         ("Answer: **12**", "12"),
         ("abx + c", "c + xba"),
-        ("['42']", "42"),
-        (r'["\\frac{3}{4}"]', "0.75"),
         ("p - q", "-q + p"),
         ("Yes", r"\text{yes}"),
     ],
 )
 def test_gold_is_read_as_people_store_it(gold, expected):
-    assert equal(gold_answer(gold), read(expected))
+    assert has_value_of(gold, boxed(expected))
 
 
 @pytest.mark.parametrize(
-    "gold",
-    ["", " ", "N/A", "nan", "proof", "See the figure above.", r"\frac{1}{", r"2\unknown{3}", r"\boxed{}"],
+    ("reply", "is_g"),
+    [
+        ("The answer is G since I tried them all.", True),
+        ("The answer is (G), because 3 + 4 = 7.", True),
+        ("The answer is **G** (the heaviest).", True),
+        ("So the correct option is (G).", True),
+        ("The best choice is **G) 12 m**", True),
+        ("The answer is G, since it is either that or H.", False),
+        ("The answer is G or H, since both are even.", False),
+        ("The answer is H since G is odd.", False),
+    ],
 )
-def test_gold_without_an_answer_is_unreadable(gold):
-    assert gold_answer(gold) is None
+def test_an_option_may_come_with_its_reason(reply, is_g):
+    assert has_value_of("G", reply) == is_g
 
 
 def test_long_and_unbalanced_text_is_searched_in_reasonable_time():
@@ -257,5 +268,5 @@ PIECES += [r"\frac", "(", ")", ",", ".", "^", "-", "x", "2", "0", " ", r"\pm", r
 @given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join))
 def test_nothing_before_the_answer_tags_changes_the_answer(noise):
     final_answer(noise)
-    gold_answer(noise)
+    gold_values(noise)
     assert ends_on(f"{noise}\nFinally:\n<answer>41</answer>", "41")

@@ -1,5 +1,6 @@
 """accuracy, length and cosine, through the worker processes."""
 
+import contextlib
 import os
 import pickle
 import signal
@@ -34,8 +35,10 @@ def accuracy(grader, *samples):
 
 def workers():
     """The maths workers that this process has started."""
-    tasks = Path("/proc/self/task").iterdir()
-    children = {int(pid) for task in tasks for pid in (task / "children").read_text().split()}
+    children = set()
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # The thread has just ended.
+            children.update(map(int, (task / "children").read_text().split()))
     return {pid for pid in children if b"maths.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()}
 
 
@@ -58,11 +61,24 @@ def test_only_what_follows_the_thinking_counts(grader):
     ) == [1, 1, 0, 0, 0, 0]
 
 
-def test_an_unreadable_gold_gives_no_maths_reward_and_is_counted(grader):
-    golds = [None, "", float("nan"), "See the figure above."]
+def test_a_row_without_a_gold_is_a_bad_row(grader, caplog):
+    golds = [None, "", float("nan"), {"value": 7}, [], 7]
     scores = scores_of(grader, *(sample(tagged("7"), solution=gold) for gold in golds))
-    assert scores.values == [[None, None, None, 1]] * 4
-    assert scores.counts["unreadable_gold"] == 4
+    assert scores.values[:-1] == [[None] * 4] * 5
+    assert scores.values[-1][0] == 1
+    assert scores.counts["bad_rows"] == 5
+    assert "column 'solution' holds {'value': 7}, which is an object" in caplog.text
+
+
+def test_a_gold_that_is_not_understood_still_tells_right_from_wrong(grader):
+    gold = r"$2 \star \dfrac{1}{x}$"
+    replies = [r"\boxed{2\star\frac1x}", r"\boxed{3\star\frac1x}", r"\boxed{2}", ""]
+    assert accuracy(grader, *(sample(reply, solution=gold) for reply in replies)) == [1, 0, 0, 0]
+
+
+def test_any_of_a_list_of_golds_is_right(grader):
+    replies = ["0.5", "3", "4", "0.5 or 3"]
+    assert accuracy(grader, *(sample(reply, solution=["1/2", 3]) for reply in replies)) == [1, 1, 0, 0]
 
 
 def test_length_is_relative_to_the_group_over_all_ranks(grader):
@@ -90,8 +106,9 @@ def test_grading_works_from_any_thread(grader):
 def test_no_answer_can_hang_a_step_or_cost_another_its_reward():
     texts = ["1", SLOW_IN_PYTHON, "1.0", SLOW_IN_C, "1.00", r"\boxed{9^{9^{9^9}}}", r"\boxed{(10^9)!}"]
     samples = [sample(text, solution=1) for text in texts] + [sample("1", solution=SLOW_IN_PYTHON)]
+    samples.append(sample(SLOW_IN_PYTHON, solution=SLOW_IN_PYTHON))
     scores = grade([{"name": "accuracy", "timeoutSeconds": 0.3}], samples)
-    assert scores.values == [[1], [0], [1], [0], [1], [0], [0], [None]]
+    assert scores.values == [[1], [0], [1], [0], [1], [0], [0], [0], [1]]
     assert scores.counts["math_timeouts"] >= 1
     assert scores.counts["outages"] == 0
 
@@ -120,14 +137,8 @@ def test_workers_do_not_import_the_callers_script(tmp_path):
     assert ran.stdout == "[[1.0]] []\n"
 
 
-@pytest.mark.parametrize(
-    ("row", "message"),
-    [
-        ({"answer": 7}, r"accuracy needs the column 'solution', but the row has 'answer'.*`column`"),
-        ({"solution": {"value": 7}}, r"accuracy: column 'solution' holds .* not one answer"),
-    ],
-)
-def test_bad_data_is_named(grader, row, message):
+def test_a_missing_column_is_named(grader):
+    message = r"accuracy needs the column 'solution', but the row has 'answer'.*`column`"
     with pytest.raises(RewardError, match=message) as raised:
-        grader.grade([sample("7", solution=7), sample("7", **row)])
+        grader.grade([sample("7", solution=7), sample("7", answer=7)])
     assert raised.value.sample == 1

@@ -3,25 +3,13 @@
 import re
 
 from grpo_trainer.rewards.maths import prose
-from grpo_trainer.rewards.maths.reading import read
-from grpo_trainer.rewards.maths.values import Relation, Unordered, Value, Words
+from grpo_trainer.rewards.maths.boxes import HASHES, ONLY_SEPARATORS, Box, last_box, unemphasised
+from grpo_trainer.rewards.maths.golds import other_meanings, short_answer, unquoted
+from grpo_trainer.rewards.maths.reading import MAX_CHARACTERS, read, read_in_full
+from grpo_trainer.rewards.maths.spelling import Spelling, spelling
+from grpo_trainer.rewards.maths.values import Phrase, Relation, Unordered, Value, Words
 
-_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![A-Za-z])\s*")
-_ONLY_SEPARATORS = re.compile(
-    r"(?:[\s,;$*/{}]|\\[()\[\],; ]|\\q?quad|\\text|\b(?:and|or)\b|\b[A-Za-z](?:_\{?\w\}?)?\s*=)*+"
-)
-_EMPTY_BOX = re.compile(r"\s*(?:(?:\\text\{)?(?:your |final )*answer\}?\s*)?", re.IGNORECASE)
-# Notation for what was asked, which need not be read for the value after it to be.
-_ASKED_FOR = re.compile(
-    r"\s*(?:\\displaystyle\s*)?"
-    r"(?:\\(?:sum|prod|i*int|lim|max|min|sup|inf|det|Pr)(?![A-Za-z])|(?:[A-Za-z]|\\mathbb\{[EP]\})[(\[])"
-)
-_NOT_ONE_THING = re.compile(r"[<>!;]|(?<!\\),|\\(?:[lgn]eq?|text)(?![A-Za-z])|\b(?:and|or)\b")
-_JOINS = re.compile(r"\b(?:and|or)\b|;")
-_MOVES_ON = re.compile(
-    r"[.!?]\s|\n|\b(?:but|so|then|thus|hence|therefore|which|wait|actually)\b", re.IGNORECASE
-)
-_MAX_JOINING_CHARACTERS = 60
+_SENTENCE_IN_TEXT = re.compile(r"\s*\\text\w*\{\s*[A-Za-z]{2,}(?: [A-Za-z]|:)")
 _ANSWER_TAG = re.compile("<answer>", re.IGNORECASE)
 _CLOSING_TAG = re.compile("</answer>", re.IGNORECASE)
 # These may also hold working that the answer follows, so they count only at the very end.
@@ -31,7 +19,6 @@ _SPECIAL_TOKEN = re.compile(rf"<{_BAR}[\w▁]+{_BAR}>|</s>|<end_of_turn>")
 _JSON_ANSWER = re.compile(
     r'"(?:final_)?answer"\s*:\s*(?P<value>"(?:[^"\\]|\\.)*+"|[-\d.e]++)\s*\}[\s`]*\Z', re.IGNORECASE
 )
-_LIST_OF_ONE = re.compile(r"""\s*\[\s*("[^"]*"|'[^']*')\s*\]\s*""")
 _SECOND_THOUGHTS = re.compile(
     r"\b(?:wait|hmm+|actually|oops|correction|re-?(?:compute|calculate))\b", re.IGNORECASE
 )
@@ -40,69 +27,101 @@ _CORRECTION = re.compile(
     r"(?P<statement>(?:it|the (?:correct |final )?(?:result|value|total))(?: is| should be|'s) .{1,80})\Z",
     re.IGNORECASE | re.MULTILINE,
 )
-_HASHES = re.compile(r"(?<!#)####[ \t]*([^\n#]+)\s*\Z")
 _RETRACTION = re.compile(
     r"(?:^|(?<=[.!?] ))(?:(?:wait|no|hmm|oh|oops|actually|but|sorry)\W{1,3}){0,3}"
     r"(?:(?:that|this)(?:.s| is| was) (?:wrong|incorrect|not (?:right|correct))"
     r"|I made (?:a mistake|an error)|I was wrong|scratch that)",
     re.IGNORECASE | re.MULTILINE,
 )
-_PLACEHOLDERS = {
-    "n/a",
-    "na",
-    "nan",
-    "null",
-    "none",
-    "proof",
-    "notfound",
-    "not found",
-    "unknown",
-    "tbd",
-    "todo",
-}
 _MAX_BARE_GOLD_WORDS = 2
 _CORRECTION_REACH = 200
 
 
 def final_answer(reply: str) -> Value | None:
     """The answer in the last answer tags, or else the last one boxed, announced or plainly stated."""
+    text, marked = _final_section(reply)
+    return _conclusion(text, marked=marked)
+
+
+def final_spellings(reply: str) -> set[Spelling]:
+    """How the final answer is written, for each place where it may end. The answer itself is not read."""
+    text, _ = _final_section(reply)
+    # A long reply that is the gold's own text has the gold's box too.
+    is_long_and_boxed = len(text) > MAX_CHARACTERS and last_box(text) is not None
+    return _spellings(_final_texts(text) if is_long_and_boxed else [text, *_final_texts(text)])
+
+
+def gold_spellings(gold: str) -> set[Spelling]:
+    """How the gold is written, and how the answer is that it marks as its own."""
+    short = short_answer(gold)
+    is_announced = re.search(r"\banswer\b", short, re.IGNORECASE) is not None
+    announced = _final_texts(_final_section(short)[0])[:1] if is_announced else []
+    return _spellings([gold, short, *announced])
+
+
+def gold_values(gold: str) -> list[Value]:
+    """The values that are right for a gold: one for each way in which it can be meant."""
+    gold = short_answer(gold)
+    values = [*_as_written(gold), *map(read, other_meanings(gold))]
+    return [value for value in values if value is not None]
+
+
+def _as_written(gold: str) -> list[Value | None]:
+    """What the gold says as a whole, with what it concludes if it is prose."""
+    whole = read_in_full(gold)
+    if whole is not None and not isinstance(whole, Phrase):
+        words = 0 if "\\text" in gold else _longest_phrase(whole)
+        if words <= (0 if re.search(r"\d", gold) else _MAX_BARE_GOLD_WORDS):
+            return [whole]
+    text = _as_sentence(gold) if _SENTENCE_IN_TEXT.match(gold) else gold
+    # A formula that cannot be read must not be searched for a part that can.
+    is_prose = re.search(r"[A-Za-z]{2}:?\s", _without_latex(text)) and prose.has_one_conclusion(text)
+    found = final_answer(text) if is_prose or _ANSWER_TAG.search(text) else None
+    if found is None or _longest_phrase(found) > _MAX_BARE_GOLD_WORDS:
+        return [whole]
+    return [Phrase(whole.parts, found)] if isinstance(whole, Phrase) else [whole, found]
+
+
+def _spellings(texts: list[str]) -> set[Spelling]:
+    # `120,240` may be one number or two.
+    variants = {variant for text in texts for variant in (text, re.sub(r"(?<=\d),(?=\d)", ", ", text))}
+    return {spelling(unemphasised(text)) for text in variants} - {()}
+
+
+def _final_section(reply: str) -> tuple[str, bool]:
+    """The part of the reply that holds its answer, and whether tags mark it as that."""
     reply = _SPECIAL_TOKEN.sub(" ", reply)
     sections = [_CLOSING_TAG.split(section, maxsplit=1) for section in _ANSWER_TAG.split(reply)[1:]]
     if not sections:
         tagged = _OTHER_TAGS.search(reply)
-        return _conclusion(tagged[2] if tagged else reply, marked=tagged is not None)
+        return (tagged[2], True) if tagged else (reply, False)
     inside, *after = sections[-1]
     if not after:
-        return _boxed(inside)[0]
+        box = last_box(inside)
+        return inside[: box.end] if box else "", False
     earlier, *between = sections[-2] if len(sections) > 1 else [""]
-    if between and _ONLY_SEPARATORS.fullmatch(between[0]) and earlier.strip() != inside.strip():
-        return None
-    return _conclusion(inside, marked=True)
+    if between and ONLY_SEPARATORS.fullmatch(between[0]) and earlier.strip() != inside.strip():
+        return "", False
+    return inside, True
 
 
-def gold_answer(gold: str) -> Value | None:
-    """The answer in a cell of the data: a whole solution, or the answer alone."""
-    if listed := _LIST_OF_ONE.fullmatch(gold):
-        gold = _unquoted(listed[1])
-    gold = prose.unemphasised(gold.rpartition("</think>")[2])
-    if gold.lower() in _PLACEHOLDERS:
-        return None
-    if _BOX.search(gold) and not _HASHES.search(gold):
-        return _boxed(gold)[0]
-    whole = read(gold)
-    words = 0 if whole is None or "\\text" in gold else _longest_phrase(whole)
-    if whole is not None and words <= (0 if re.search(r"\d", gold) else _MAX_BARE_GOLD_WORDS):
-        return whole
-    # A formula that cannot be read must not be searched for a part that can.
-    if not re.search(r"[A-Za-z]{2}:?\s|####|<answer>", _without_latex(gold)):
-        return None
-    found = final_answer(gold)
-    return None if found is None or _longest_phrase(found) > _MAX_BARE_GOLD_WORDS else found
+def _final_texts(text: str) -> list[str]:
+    text = _RETRACTION.split(text)[-1].strip()
+    if field := _JSON_ANSWER.search(text):
+        return [unquoted(field["value"])]
+    box, hashes = last_box(text), HASHES.search(text)
+    if hashes and (box is None or (hashes.start() >= box.end and _after_hashes(text))):
+        return [hashes[1]]
+    if box is None:
+        return prose.closing_texts(text)
+    if _replacement(text[box.end :]):
+        return prose.closing_texts(text[box.end :])
+    # Braces that do not match stay in a spelling, so the second is right only for a gold that has them too.
+    return [box.content or "", box.to_last_brace]
 
 
-def _unquoted(text: str) -> str:
-    """A string as JSON or Python writes it. Other escapes are left alone, since `\\frac` is no form feed."""
-    return text.strip("\"'").replace("\\\\", "\\")
+def _as_sentence(text: str) -> str:
+    return re.sub(r"\\text\w*\{([^{}]*)\}", r"\1", text) + "."
 
 
 def _without_latex(text: str) -> str:
@@ -119,20 +138,32 @@ def _longest_phrase(value: Value) -> int:
 
 def _conclusion(text: str, *, marked: bool) -> Value | None:
     text = _RETRACTION.split(text)[-1].strip()
-    if (hashes := _HASHES.search(text)) and (value := read(hashes[1])) and not _longest_phrase(value):
+    if value := _after_hashes(text):
         return value
     if field := _JSON_ANSWER.search(text):
-        return _conclusion(_unquoted(field["value"]), marked=True)
-    boxed, end = _boxed(text)
-    for later in prose.announced(text[end:]):
-        # Words after a box, as in "the answer is an integer", are a remark on it.
-        if not end or (later is not None and not _longest_phrase(later)):
-            return later
-    if end:
-        return _corrected(text[end:]) or boxed
+        return _conclusion(unquoted(field["value"]), marked=True)
+    if box := last_box(text):
+        return _replacement(text[box.end :]) or _value_in(box)
+    for announced in prose.announced(text):
+        return announced
     value = prose.whole(text) or prose.stated(text)
     # Between answer tags, as in a box, `3 + 4` is meant as the answer.
-    return value or (read(prose.unemphasised(text)) if marked else None)
+    return value or (read_in_full(unemphasised(text)) if marked else None)
+
+
+def _after_hashes(text: str) -> Value | None:
+    hashes = HASHES.search(text)
+    value = read(hashes[1]) if hashes else None
+    return None if value is None or _longest_phrase(value) else value
+
+
+def _replacement(after_box: str) -> Value | None:
+    """The answer that is given in place of the boxed one, if there is any."""
+    for later in prose.announced(after_box):
+        # Words after a box, as in "the answer is an integer", are a remark on it.
+        if later is not None and not _longest_phrase(later):
+            return later
+    return _corrected(after_box)
 
 
 def _corrected(after_box: str) -> Value | None:
@@ -142,58 +173,10 @@ def _corrected(after_box: str) -> Value | None:
     return None if value is None or _longest_phrase(value) else value
 
 
-def _boxed(text: str) -> tuple[Value | None, int]:
-    """What the last box holds, and where it ends (0 with no box). Boxes side by side are one list."""
-    boxes: list[tuple[int, int, str]] = []
-    for box in _BOX.finditer(text):
-        if boxes and box.start() < boxes[-1][1]:
-            continue
-        content, end = _box_content(text, box.end())
-        if content is None:
-            return None, len(text)
-        if not _EMPTY_BOX.fullmatch(content):
-            boxes.append((box.start(), end, prose.unemphasised(content)))
-    if not boxes:
-        return None, 0
-    start, end, listed = boxes.pop()
-    while boxes and _joins(text[boxes[-1][1] : start]):
-        start, _, content = boxes.pop()
-        listed = f"{content} or {listed}"
-    if re.match(r"\s*\\text\w*\{\s*[A-Za-z]{2,}(?: [A-Za-z]|:)", listed) and read(listed) is None:
-        return _conclusion(re.sub(r"\\text\w*\{([^{}]*)\}", r"\1", listed) + ".", marked=False), end
-    return read(listed) or _value_of_asked(listed), end
-
-
-def _value_of_asked(text: str) -> Value | None:
-    """What follows the equals sign of `P(X = 3) = 1/2`, or of a sum, an integral or a limit."""
-    if not _ASKED_FOR.match(text):
+def _value_in(box: Box) -> Value | None:
+    if box.content is None:
         return None
-    depth, outside = 0, ""
-    for at, character in enumerate(text):
-        if character == "=" and not depth:
-            return None if _NOT_ONE_THING.search(outside) else read(text[at + 1 :])
-        depth += (character in "([{") - (character in ")]}")
-        outside += "" if depth else character
-    return None
-
-
-def _joins(between: str) -> bool:
-    """Whether the text between two boxes makes them parts of one answer, or guesses."""
-    if _ONLY_SEPARATORS.fullmatch(between):
-        return True
-    is_short = len(between) <= _MAX_JOINING_CHARACTERS
-    return is_short and _JOINS.search(between) is not None and not _MOVES_ON.search(between)
-
-
-def _box_content(text: str, start: int) -> tuple[str | None, int]:
-    """None for a box that is never closed."""
-    if not text.startswith("{", start):
-        bare = re.compile(r"-?[\d.]*").match(text, start)
-        assert bare
-        return bare[0], bare.end()
-    depth = 0
-    for brace in re.compile(r"\\.|[{}]", re.DOTALL).finditer(text, start):
-        depth += (brace[0] == "{") - (brace[0] == "}")
-        if depth == 0:
-            return text[start + 1 : brace.start()], brace.end()
-    return None, len(text)
+    value = read_in_full(box.content)
+    if isinstance(value, Phrase) and _SENTENCE_IN_TEXT.match(box.content):
+        return Phrase(value.parts, _conclusion(_as_sentence(box.content), marked=False))
+    return value

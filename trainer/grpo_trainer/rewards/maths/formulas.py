@@ -1,13 +1,15 @@
 """Reads arithmetic and algebra into exact sympy expressions. No text ever reaches `eval`."""
 
+import functools
 import math
+import operator
 import re
 from abc import ABC, abstractmethod
 from fractions import Fraction
 
 import sympy
 
-from grpo_trainer.rewards.maths.tokens import FUNCTIONS, LIST_FUNCTIONS, Cursor
+from grpo_trainer.rewards.maths.tokens import FUNCTIONS, LIST_FUNCTIONS, Cursor, Token
 from grpo_trainer.rewards.maths.values import Expr, UnreadableError
 
 # A number past these sizes stays as it was written, and equals only the same spelling.
@@ -15,15 +17,23 @@ _MAX_BITS = 200_000
 _MAX_FACTORIAL = 10_000
 
 _SYMPY_NAMES = {"abs": "Abs", "ceil": "ceiling", "ln": "log", "lg": "log"}
+_HYPERBOLIC = ("sinh", "cosh", "tanh", "coth", "sech", "csch")
 _CIRCULAR = ("sin", "cos", "tan", "cot", "sec", "csc")
 _CONSTANTS = {r"\pi": sympy.pi, r"\infty": sympy.oo, "e": sympy.E, "i": sympy.I}
 _ENCLOSING = {
     "|": ("|", sympy.Abs),
+    r"\|": (r"\|", sympy.Function("norm")),
+    r"\langle": (r"\rangle", sympy.Function("mean")),
     r"\lfloor": (r"\rfloor", sympy.floor),
     r"\lceil": (r"\rceil", sympy.ceiling),
 }
-_ACCENTS = (r"\overline", r"\vec", r"\hat", r"\overrightarrow", r"\angle", r"\mathbb")
-_FACTOR_SIGNS = {"(", "[", "{", r"\frac", r"\binom", r"\sqrt", r"\pi", r"\lfloor", r"\lceil", r"\begin"}
+_ACCENTS = (
+    *(r"\overline", r"\vec", r"\hat", r"\tilde", r"\check", r"\dot", r"\ddot", r"\dddot"),
+    *(r"\overrightarrow", r"\angle", r"\triangle", r"\mathbb", r"\mathcal", r"\mathscr", r"\mathfrak"),
+)
+_SPECIAL_FUNCTION = re.compile(r"Gamma|delta|zeta|[JY]_\d")
+DOTS = sympy.Symbol("...")
+_FACTOR_SIGNS = {"(", "[", "{", r"\frac", r"\binom", r"\sqrt", r"\pi", r"\begin", *_ENCLOSING}
 
 
 class FormulaParser(Cursor, ABC):
@@ -37,10 +47,14 @@ class FormulaParser(Cursor, ABC):
         """What this ± or ∓ stands for in the present reading."""
 
     def sum(self) -> Expr:
-        total = self._product()
+        terms = [self._product()]
         while self.peek().text in ("+", "-", "±", "∓"):
-            total += self._product()
-        return total
+            terms.append(self._product())
+        # The terms around dots show a pattern, which adding them up would lose.
+        terms = [DOTS if term == -DOTS else term for term in terms]
+        if DOTS in terms and len(terms) > 1:
+            return sympy.Function("terms")(*terms)
+        return functools.reduce(operator.add, terms)
 
     def _signs(self) -> int:
         result = 1
@@ -49,16 +63,18 @@ class FormulaParser(Cursor, ABC):
         return result
 
     def _product(self) -> Expr:
-        result = self._signs() * self._power()
+        factors = [self._signs() * self._power()]
         while True:
             if self.take("*"):
-                result *= self._signs() * self._power()
+                factors.append(self._signs() * self._power())
             elif self.take("/"):
-                result /= self._signs() * self._power()
-            elif self._at_factor() or self._at_function():
-                result *= self._power()
+                factors.append(self._signs() * self._power() ** -1)
+            elif self._at_factor() or self._at_function() or self.peek().text == r"\ldots":
+                factors.append(self._power())
+            elif DOTS in factors and len(factors) > 1:
+                return sympy.Function("factors")(*factors)
             else:
-                return result
+                return functools.reduce(operator.mul, factors)
 
     def _at_function(self) -> bool:
         return self.peek().text.startswith("\\") and self.peek().text[1:] in FUNCTIONS | LIST_FUNCTIONS
@@ -68,10 +84,10 @@ class FormulaParser(Cursor, ABC):
         if token.kind == "number":
             # `n 2^n` and `(n+1) 2` are products; `3 4` and `x2` are not maths.
             before = self.peek(-1)
-            return before.kind != "number" and (before.text == ")" or self.peek(1).text == "^")
+            return before.kind != "number" and (before.text in (")", r"\ldots") or self.peek(1).text == "^")
         if token.text == "(" and self.peek(1).kind == "word":
             return False
-        if token.text == "|":
+        if token.text in ("|", r"\|"):
             return not self._in_bars
         return token.kind == "letter" or token.text in _FACTOR_SIGNS or token.text in _ACCENTS
 
@@ -82,7 +98,12 @@ class FormulaParser(Cursor, ABC):
                 base = _factorial(base, double=bool(self.take("!")))
             elif self._in_angle:
                 base *= sympy.pi / 180
-        return _raise(base, self._exponent()) if self.take("^") else base
+        if not self.take("^"):
+            return base
+        exponent = self._exponent()
+        if base.is_Symbol and self.take("_"):
+            base = sympy.Symbol(f"{base.name}_{self._spelling()}")
+        return _raise(base, exponent)
 
     def _exponent(self) -> Expr:
         exponent = self._signs() * self._argument()
@@ -90,7 +111,12 @@ class FormulaParser(Cursor, ABC):
 
     def _argument(self) -> Expr:
         """One token or one group, with nothing that follows it."""
-        return _number(self.advance().text) if self.peek().kind == "number" else self._atom()
+        if self.peek().kind == "number":
+            return _number(self.advance().text)
+        # In `e^x(x+1)` the bracket is a factor, and no argument of x.
+        if self.peek().kind == "letter" and self.peek(-1).text == "^" and self.peek(1).text == "(":
+            return _symbol(self.advance().text)
+        return self._atom()
 
     def _atom(self) -> Expr:
         if self._at_function():
@@ -115,7 +141,7 @@ class FormulaParser(Cursor, ABC):
             return inner
         if sign in _ENCLOSING:
             closing, function = _ENCLOSING[sign]
-            outer, self._in_bars = self._in_bars, sign == "|"
+            outer, self._in_bars = self._in_bars, sign == closing
             inner = self.sum()
             self._in_bars = outer
             self.expect(closing)
@@ -123,7 +149,11 @@ class FormulaParser(Cursor, ABC):
         if sign in _CONSTANTS:
             return _CONSTANTS[sign]
         if sign in _ACCENTS:
-            return sympy.Symbol(f"{sign} {self._spelling()}")
+            accented = self._spelling().replace("imath", "i").replace("jmath", "j")
+            is_axis = sign in (r"\hat", r"\vec") and accented in ("i", "j", "k")
+            return self._variable(accented if is_axis else f"{sign} {accented}")
+        if sign == r"\ldots":
+            return DOTS
         if sign == r"\frac":
             return self._argument() / self._argument()
         if sign == r"\binom":
@@ -146,23 +176,57 @@ class FormulaParser(Cursor, ABC):
         return _number(text)
 
     def _variable(self, name: str) -> Expr:
+        if name == "Delta" and self.peek().kind == "letter":
+            name += " " + self.advance().text
+        primes = self._primes()
         if self.take("_"):
             name += "_" + self._spelling()
+        name += primes + self._primes()
+        # The constants of a general solution are written in either case.
+        name = re.sub(r"^C(?=_\d$)", "c", name)
+        # The inverse f^{-1}(x) and the derivative y^{(4)} are no powers.
+        ahead = "".join(self.peek(offset).text for offset in range(6))
+        if re.match(r"\^\{\(\w\)\}", ahead) or (name in "fghFG" and ahead == "^{-1}("):
+            self.advance()
+            name += "^" + self._spelling()
+        return sympy.Function(name)(*self._arguments()) if self._is_applied(name) else _symbol(name)
+
+    def _primes(self) -> str:
+        primes = ""
         while self.take("'"):
-            name += "'"
-        # `a(b)` is a product, but for the usual names of functions and on the left of a definition.
-        applied = self.peek().text == "(" and self.peek(2).text == ")"
-        if applied and (name[0] in "fgh" or self.peek(3).text == "="):
-            return sympy.Function(name)(self._atom())
-        return _CONSTANTS.get(name, sympy.Symbol(name))
+            primes += "'"
+        return primes
+
+    def _is_applied(self, name: str) -> bool:
+        """Whether brackets follow that hold the arguments of this letter. Mostly, `a(b)` is a product."""
+        if self.peek().text != "(":
+            return False
+        inside: list[Token] = []
+        depth = 1
+        while (token := self.peek(len(inside) + 1)).text:
+            depth += (token.text == "(") - (token.text == ")")
+            if depth == 0:
+                break
+            inside.append(token)
+        texts = [token.text for token in inside]
+        is_constant = not any(token.kind == "letter" for token in inside)
+        if _SPECIAL_FUNCTION.fullmatch(name):
+            return True
+        if "," in texts or "^" in name or (name[0] == "f" and name[:1] not in texts):
+            return True
+        if self.peek(len(inside) + 2).text == "=" and (len(inside) == 1 or is_constant):
+            return True
+        return len(inside) == 1 and (name[0] in "gh" or name.endswith("'") or texts == ["0"])
 
     def _spelling(self) -> str:
         """A subscript or the like, which names something and is not worked out."""
         if not self.take("{"):
-            return self.advance().text
+            return self.advance().text.removeprefix("\\")
         parts = []
         while not self.take("}"):
-            parts.append(f"{{{self._spelling()}}}" if self.peek().text == "{" else self.advance().text)
+            gap = " " if self.peek().kind == self.peek(-1).kind == "number" else ""
+            is_group, part = self.peek().text == "{", self._spelling()
+            parts.append(f"{{{part}}}" if is_group and len(part) > 1 else gap + part)
         return "".join(parts)
 
     def _function(self, name: str) -> Expr:
@@ -175,13 +239,16 @@ class FormulaParser(Cursor, ABC):
             argument = self._atom()
         else:
             argument = self._signs() * self._power()
-            while self._at_factor() and self.peek().text != "(":
+            while self._at_factor() and self.peek().text != "(" and not self._at_call():
                 argument *= self._power()
         self._in_angle = outer
-        if name in _CIRCULAR and exponent == -1:
+        if name in _CIRCULAR + _HYPERBOLIC and exponent == -1:
             name, exponent = "arc" + name, sympy.S.One
         result = getattr(sympy, _SYMPY_NAMES.get(name, name.replace("arc", "a")))(argument)
         return _raise(result / sympy.log(base) if name in ("log", "lg") else result, exponent)
+
+    def _at_call(self) -> bool:
+        return self.peek().text in ("f", "g", "u") and self.peek(1).text == "("
 
     def _arguments(self) -> list[Expr]:
         closing = {"(": ")", r"\{": r"\}"}[self.expect("(", r"\{")]
@@ -200,6 +267,10 @@ class FormulaParser(Cursor, ABC):
             if self.peek().text != r"\end":
                 self.expect("\\\\")
         return sympy.ImmutableMatrix(rows)
+
+
+def _symbol(name: str) -> Expr:
+    return _CONSTANTS.get(name, sympy.Symbol(name))
 
 
 def _number(text: str) -> Expr:

@@ -1,7 +1,7 @@
 """Decides whether two formulas are equal, by exact arithmetic or else to a hundred digits."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import sympy
 from sympy.core.function import AppliedUndef
@@ -15,6 +15,10 @@ _GUARD_DIGITS = 20
 _RANGES = ((0, 1), (1, 4), (0, 9), (20, 90), (-1, 0), (-9, -1), (-5, 5), (-5, 5))
 # Formulas that move in steps may differ only at whole numbers, or only far out.
 _WHOLE_NUMBERS = (*range(1, 13), 97, 360, 1001)
+INDEX = "index"
+"""The first word in the name of a sum's variable."""
+_LINEAR = (r"\sum", r"\int")
+_MAX_DENOMINATOR = 10**12
 _COUNTS = ("k", "m", "n", "N")
 
 
@@ -25,15 +29,20 @@ def same(left: Expr, right: Expr) -> bool:
     if left.is_Matrix or right.is_Matrix:
         shapes = [getattr(side, "shape", None) for side in (left, right)]
         return shapes[0] == shapes[1] and all(map(same, left, right))
-    if left.has(sympy.oo, -sympy.oo) or right.has(sympy.oo, -sympy.oo):
-        return False
     left, right = _without_unknown_functions(left, right)
+    if left.has(sympy.oo, -sympy.oo) or right.has(sympy.oo, -sympy.oo):
+        return bool(left == right)
+    digits = _digits_for(left, right)
+    is_exact = not any(map(_has_variable_power, (left, right)))
     compared = False
-    for point in _points(left, right):
-        values = left.xreplace(point), right.xreplace(point)
-        if _is_outside_domain((left, right), point) or any(v.has(sympy.nan, sympy.zoo) for v in values):
+    for exact_point in _points(left, right):
+        point = exact_point if is_exact else _as_floats(exact_point, digits + _GUARD_DIGITS)
+        if _is_outside_domain((left, right), point):
             continue
-        if not _is_zero(values[0] - values[1]):
+        terms = [term.xreplace(point) for side in (left, -right) for term in sympy.Add.make_args(side)]
+        if any(term.has(sympy.nan, sympy.zoo) for term in terms):
+            continue
+        if not (_is_zero(sympy.Add(*terms)) if is_exact else _cancel(terms, digits)):
             return False
         compared = True
     return compared
@@ -42,7 +51,12 @@ def same(left: Expr, right: Expr) -> bool:
 def factor_between(left: Expr, right: Expr) -> Expr | None:
     """The constant, other than 0, that `right` is multiplied by to give `left`, if there is one."""
     left, right = _without_unknown_functions(left, right)
-    factor = (left / right).xreplace(next(_points(left, right)))
+    point = next(_points(left, right))
+    if _has_variable_power(left) or _has_variable_power(right):
+        point = _as_floats(point, _digits_for(left, right) + _GUARD_DIGITS)
+    factor = (left / right).xreplace(point)
+    if factor.has(sympy.Float) and (number := factor.evalf(_DIGITS)).is_Float:
+        factor = sympy.Rational(number).limit_denominator(_MAX_DENOMINATOR)
     return factor if factor.is_finite and not _is_zero(factor) and same(left, factor * right) else None
 
 
@@ -53,9 +67,23 @@ def rounds_to(exact: Expr, decimal: Expr, places: int) -> bool:
 
 
 def _without_unknown_functions(left: Expr, right: Expr) -> tuple[Expr, Expr]:
-    calls = sympy.ordered(left.atoms(AppliedUndef) | right.atoms(AppliedUndef))
-    names = {call: sympy.Symbol(f"call {index}") for index, call in enumerate(calls)}
+    """Puts a variable in place of each call, and the same one for calls with equal arguments."""
+    names: dict[Expr, Expr] = {}
+    for call in sympy.ordered(left.atoms(AppliedUndef) | right.atoms(AppliedUndef)):
+        known = (factor * name for other, name in names.items() if (factor := _ratio_of_calls(call, other)))
+        names[call] = next(known, sympy.Symbol(f"call {len(names)}"))
     return left.xreplace(names), right.xreplace(names)
+
+
+def _ratio_of_calls(one: Expr, other: Expr) -> Expr | None:
+    """It is 1 for the same call. Two sums or integrals may also differ by a constant factor."""
+    if one.func != other.func or len(one.args) != len(other.args):
+        return None
+    if not all(map(same, one.args[1:], other.args[1:])):
+        return None
+    if same(one.args[0], other.args[0]):
+        return sympy.S.One
+    return factor_between(one.args[0], other.args[0]) if one.func.__name__ in _LINEAR else None
 
 
 def _points(left: Expr, right: Expr) -> Iterator[dict[Expr, Expr]]:
@@ -65,7 +93,7 @@ def _points(left: Expr, right: Expr) -> Iterator[dict[Expr, Expr]]:
 
     def draw(symbol: Expr, low: int, high: int) -> Expr:
         # The ceiling of n/2 is the floor of (n + 1)/2, since n counts something.
-        if has_steps and symbol.name in _COUNTS:
+        if symbol.name.startswith(INDEX) or (has_steps and symbol.name in _COUNTS):
             return sympy.Integer(generator.choice(_WHOLE_NUMBERS))
         return sympy.Rational(generator.randrange(low * 1009 + 1, high * 1009), 1009)
 
@@ -91,12 +119,30 @@ def _is_outside_domain(formulas: tuple[Expr, Expr], point: dict[Expr, Expr]) -> 
     return any(argument.free_symbols and argument.xreplace(point).is_negative for argument in arguments)
 
 
+def _has_variable_power(formula: Expr) -> bool:
+    """Whether exact arithmetic would have to take the thousandth root of a large number."""
+    return any(power.exp.free_symbols for power in formula.atoms(sympy.Pow))
+
+
+def _as_floats(point: dict[Expr, Expr], digits: int) -> dict[Expr, Expr]:
+    return {symbol: value if value.is_Integer else value.evalf(digits) for symbol, value in point.items()}
+
+
+def _digits_for(*formulas: Expr) -> int:
+    # The root of 10^400 + 1 differs from 10^200 only in its 400th digit.
+    numbers = (number for formula in formulas for number in formula.atoms(sympy.Rational))
+    bits = max((max(abs(number.p), number.q).bit_length() for number in numbers), default=0)
+    return int(min(_DIGITS + bits, _MAX_DIGITS))
+
+
 def _is_zero(difference: Expr) -> bool:
     if difference.is_Rational:
         return bool(difference == 0)
-    # The root of 10^400 + 1 differs from 10^200 only in its 400th digit.
-    bits = max((max(abs(n.p), n.q).bit_length() for n in difference.atoms(sympy.Rational)), default=0)
-    digits = min(_DIGITS + bits, _MAX_DIGITS)
-    terms = [term.evalf(digits + _GUARD_DIGITS) for term in sympy.Add.make_args(difference)]
-    largest = max(abs(term) for term in terms)
-    return bool(abs(sum(terms)) <= largest / sympy.Integer(10) ** digits)
+    return _cancel(sympy.Add.make_args(difference), _digits_for(difference))
+
+
+def _cancel(terms: Sequence[Expr], digits: int) -> bool:
+    """Whether the terms add up to nothing, in this many digits of the largest."""
+    values = [term.evalf(digits + _GUARD_DIGITS) for term in terms]
+    largest = max(abs(value) for value in values)
+    return bool(abs(sum(values)) <= largest / sympy.Integer(10) ** digits)

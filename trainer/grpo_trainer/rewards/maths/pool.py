@@ -9,7 +9,7 @@ import sys
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Callable, Iterable
 
-from grpo_trainer.rewards.maths.questions import GOLD_READ, READY, Question, Verdict
+from grpo_trainer.rewards.maths.questions import READY, Question, Verdict
 from grpo_trainer.rewards.samples import RewardError
 
 _START_SECONDS = 300
@@ -72,19 +72,15 @@ class _Worker:
         """None if the worker was lost through no fault of the question."""
         process = self._process or await self._start()
         assert process.stdin
-        blamed = Verdict.UNREADABLE_GOLD
         with contextlib.suppress(TimeoutError, ConnectionError):
             async with asyncio.timeout(_CLOCK_SECONDS_PER_CPU_SECOND * (question.seconds + 1)):
                 process.stdin.write(json.dumps(question).encode() + b"\n")
                 await process.stdin.drain()
-                if (line := await _read_line(process)) == GOLD_READ:
-                    blamed = Verdict.TIMEOUT
-                    line = await _read_line(process)
-                if line:
+                if line := await _read_line(process):
                     return Verdict(line)
                 await process.wait()
         await self.stop()
-        return blamed if process.returncode in _OWN_FAULT else None
+        return Verdict.TIMEOUT if process.returncode in _OWN_FAULT else None
 
     async def _start(self) -> Process:
         # A new interpreter: a fork would copy the trainer's threads' locks, and multiprocessing's spawn

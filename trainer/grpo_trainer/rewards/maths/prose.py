@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 
 from grpo_trainer.rewards.maths import vocabulary
-from grpo_trainer.rewards.maths.reading import read
+from grpo_trainer.rewards.maths.boxes import unemphasised
+from grpo_trainer.rewards.maths.reading import read, read_in_full
 from grpo_trainer.rewards.maths.spans import Span, sentences_of, spans_of
 from grpo_trainer.rewards.maths.values import Quantity, Relation, Unordered, Value, Words
 
@@ -17,6 +18,7 @@ _SENTENCES_AFTER_BOLD = 2
 _ANNOUNCEMENT = re.compile(
     r"(?:\banswers?\**(?: to (?:the|this|your) \w+)?"
     r"(?:\s+(?:is|are|would be|will be|should be|must be)\b\**\s*:?|\s*[:=]|(?<=final answer)\**[ \t]*\n)"
+    r"|\b(?:correct|best|right) (?:option|choice)(?: is\b\s*:?|:)"
     r"|答案[是为:\N{FULLWIDTH COLON}]+)(?:\*\*(?=\s))?\s*",
     re.IGNORECASE,
 )
@@ -28,7 +30,7 @@ _SUPPOSES = re.compile(r"\b(?:if|otherwise|without)\b[^.!?\n]*\Z", re.IGNORECASE
 _REMARKS = re.compile(r"(?:indeed |also )?(?:correct|right|unique|valid|consistent|reasonable|confirmed)\b")
 _STATES = re.compile(
     r"(?:\b(?:is|are|was|were|be|equals?|equal to|gets?|gives?(?: us)?|makes?|yields|obtain|it.s"
-    r"|has|have)|[:=])"
+    r"|has|have|converges to)|[:=])"
     r"(?: (?:exactly|simply|just|indeed|therefore|thus|then|about|approximately))?[\s:]*\Z",
     re.IGNORECASE,
 )
@@ -44,20 +46,38 @@ _CHANGED_BY_WHAT_FOLLOWS = re.compile(
     r"|(?:out of|to|remainder|hours?|minutes?|feet|foot) \$?\d"
 )
 _COUNTS_TIMES = re.compile(r"times(?:[.,!]|$| (?:a|per|in|to|each|before)\b)")
+_POWER = r"(?:\^\{?-?\d\}?|⁻?[¹²³⁴])?"
+_UNIT = re.compile(rf"[A-Za-z]+{_POWER}(?:(?:[/·]| per )[A-Za-z]+{_POWER})*(?: squared| cubed)?")
+_WORKING = re.compile(
+    r"\b(?:so|thus|therefore|hence|since|because|we|let|finally|gives|yields|answer)\b"
+    # A calculation with numbers, which may have words after them: `3 bags * 4 pears = 12`.
+    r"|\d(?:[\s%)/]|[a-z]{2,}+){0,12}[-+*/x(÷\N{MULTIPLICATION SIGN}\N{MINUS SIGN}\N{EN DASH}]"
+    r"[\s$(]*+[\d.](?:[-+*/\s\d%$(),.]|[a-z]{2,}+){0,40}=",
+    re.IGNORECASE,
+)
+# The number is then an exception or a reason, and the words before it are the answer.
+_GIVES_NO_VALUE = re.compile(
+    r"\b(?:except|excluding|unless|no solutions?)\b|\A[^\d$]+\b(?:since|because)\b", re.IGNORECASE
+)
+_OPTION_WITH_REASON = re.compile(
+    r"(?:[Oo]ption |[Cc]hoice )?\**\(?([A-Z])\)?\**"
+    r"(?:,? (?:since|because|as|which|given)\b| [-\N{EN DASH}\N{EM DASH}] [A-Za-z]{3}| \([a-z]{3})"
+    r"(?!.*\bor \(?[A-Z]\b)"
+)
 _CALCULATION = re.compile(
     r"[\s$*()]*+-?[\d.]++(?:[\s()]*+(?:[-+*x\N{MULTIPLICATION SIGN}÷]|\\times|\\cdot)[\s(]*+[\d.]++)+"
     r"[\s$*().]*"
 )
 
 
-def unemphasised(text: str) -> str:
-    return re.sub(r"^(\*\*|__|\*|`)(.+)\1(\.?)$", r"\2\3", text.strip(), flags=re.DOTALL)
-
-
 def whole(text: str) -> Value | None:
     """The value of a text that is an answer and nothing else."""
     text = unemphasised(text)
     value = _result(text)
+    # Standing alone, a chain is the answer with all its links, as it is in a box.
+    if "=" in text and not _CALCULATION.fullmatch(text.rpartition("=")[2]):
+        chain = read_in_full(text)
+        value = chain if isinstance(chain, Relation) else value
     parts = value.items if isinstance(value, Unordered) else (value,)
     firsts = [part.sides[0] if isinstance(part, Relation) else part for part in parts]
     if any(isinstance(first, Words) for first in firsts):
@@ -67,20 +87,59 @@ def whole(text: str) -> Value | None:
     return None if is_working or "\n" in text.strip("$\\[]\n") else value
 
 
-def announced(text: str) -> Iterator[Value | None]:
-    """What follows each "the answer is" or "Answer:", the last first. None if that is not one answer."""
+def _announcements(text: str) -> Iterator[tuple[str, list[str]]]:
+    """What follows each "the answer is" or "Answer:", whole and in sentences, the last first."""
     for found in reversed(list(_ANNOUNCEMENT.finditer(text))[-_ANNOUNCEMENTS:]):
         rest = text[found.end() : found.end() + _REACH]
         sentences = sentences_of(rest)
         is_aside = _NOT_THE_FINAL_ANSWER.search(text, max(0, found.start() - 30), found.start())
         is_supposed = "would" in found[0] and _SUPPOSES.search(text[: found.start()][-_CLAUSE:])
-        if not sentences or is_aside or is_supposed or _REMARKS.match(rest):
+        if sentences and not (is_aside or is_supposed or _REMARKS.match(rest)):
+            yield rest, sentences
+
+
+def closing_texts(text: str) -> list[str]:
+    """The text of the last announced answer, or else of the one formula that the last sentence states."""
+    for rest, sentences in _announcements(text):
+        return [rest] if _are_guesses(sentences[:2]) else [rest, sentences[0]]
+    for sentence in sentences_of(text[-_REACH:])[-1:]:
+        spans = spans_of(sentence)
+        if len(spans) != 1 or _DOUBT.search(sentence) or sentence[spans[0].end :].strip(" ."):
             continue
+        before = sentence[: spans[0].start]
+        if before and _is_stating(sentence, spans[0]) and not _CHANGED_BY_WHAT_PRECEDES.search(before):
+            return [spans[0].text]
+    return []
+
+
+def has_one_conclusion(text: str) -> bool:
+    """Whether the text gives one answer or works towards one. "It is 5 at x = 2" has two parts instead."""
+    sentences = [(sentence, spans) for sentence in sentences_of(text) if (spans := spans_of(sentence))]
+    if len(sentences) != 1:
+        return not sentences or _WORKING.search(text) is not None
+    sentence, spans = sentences[0]
+    if _GIVES_NO_VALUE.search(sentence):
+        return False
+    first = len(spans) - 1
+    while first and _are_listed(sentence, spans[first - 1], spans[first]):
+        first -= 1
+    if first == 0:
+        return True
+    between = sentence[spans[first - 1].end : spans[first].start]
+    is_condition = re.search(r"\b(?:at|when|if|for|where|with)\b", between)
+    return _WORKING.search(sentence) is not None and _is_stating(sentence, spans[first]) and not is_condition
+
+
+def announced(text: str) -> Iterator[Value | None]:
+    """The value that each "the answer is" or "Answer:" gives, the last first. None if it is not one."""
+    for rest, sentences in _announcements(text):
         sentence = sentences[0].replace("**", "") if sentences[0].count("**") % 2 else sentences[0]
         spans = spans_of(sentence)
         value = whole(sentence.rstrip("!。"))
         if _are_guesses(sentences[:2]):
             yield None
+        elif (option := _OPTION_WITH_REASON.match(sentence)) and not _DOUBT.search(sentence):
+            yield read(option[1])
         elif not spans and (value is None or (isinstance(value, Words) and " " in value.text)):
             # "The answer is as follows." leaves it to what follows.
             if value := stated(rest) or value:
@@ -165,8 +224,9 @@ def _value_from(sentence: str, spans: list[Span], first: int) -> Value | None:
     listed = " or ".join(span.text for span in spans[first : last + 1])
     if _CALCULATION.fullmatch(listed):
         return None
-    if following in vocabulary.SCALES or (vocabulary.unit(following) and following != "in"):
-        listed += rf"\text{{ {following}}}"
+    unit = _UNIT.match(rest)
+    if unit and (following in vocabulary.SCALES or (vocabulary.unit(following) and following != "in")):
+        listed += rf"\text{{ {unit[0]}}}"
     value = _result(listed)
     if value is None and first == last and "=" in listed:
         # The working may be in a notation that we do not know, such as `3 x 4 = 12`.

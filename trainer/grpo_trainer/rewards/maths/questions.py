@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 
 class Question(NamedTuple):
-    """Does `reply` end on the answer in `gold`? `seconds` is the CPU time allowed for each of the two."""
+    """Does `reply` end on one of `golds`? `seconds` is the CPU time allowed for it, and for each gold."""
 
-    gold: str
+    golds: tuple[str, ...]
     reply: str
     seconds: float
 
@@ -16,12 +16,9 @@ class Verdict(StrEnum):
     RIGHT = "right"
     WRONG = "wrong"
     NO_ANSWER = "no answer"
-    UNREADABLE_GOLD = "unreadable gold"
     TIMEOUT = "timeout"
     UNDECIDED = "undecided"
     OUTAGE = "outage"
 
 
 READY = "ready"
-GOLD_READ = "gold read"
-"""Sent before the verdict, so that the pool knows whom to blame if the worker dies."""

@@ -1,54 +1,150 @@
 """Reads the text of an answer into a value. All of the text is read, or none of it."""
 
-import itertools
 import re
-from collections.abc import Sequence
-
-import sympy
+import string
+from collections.abc import Iterator, Sequence
 
 from grpo_trainer.rewards.maths import vocabulary
-from grpo_trainer.rewards.maths.formulas import FormulaParser
+from grpo_trainer.rewards.maths.shapes import CLOSING, OPENING, RELATIONS, SEPARATORS, AnswerParser
 from grpo_trainer.rewards.maths.tokens import Token, tokenize
 from grpo_trainer.rewards.maths.values import (
     Choice,
-    Combined,
     Congruence,
-    Ordered,
+    Phrase,
     Quantity,
     Relation,
     Unordered,
     UnreadableError,
     Value,
+    Verbatim,
     Words,
 )
 
 MAX_CHARACTERS = 4000
-_MAX_FREE_SIGNS = 4
-
-_RELATIONS = ("=", "≈", "<", "<=", ">", ">=", "!=", r"\in")
-_SEPARATORS = (",", ";", "and", "or")
-_OPENING = ("(", "[", "{", r"\{", r"\langle")
-_CLOSING = (")", "]", "}", r"\}", r"\rangle")
 _MODULUS = re.compile(r" (?:\( mod (\d+) \)|mod \{ (\d+) \}|mod (\d+))(?= (?:,|;|and|or) |$)")
-_PHRASES = {
-    "all real numbers": r"\mathbb{R}",
-    "no solution": r"\emptyset",
-    "no solutions": r"\emptyset",
-    "no real solution": r"\emptyset",
-    "no real solutions": r"\emptyset",
-    "empty set": r"\emptyset",
-} | {word: str(number) for number, word in enumerate(vocabulary.NUMBERS)}
+_OPTION = re.compile(r"(?:(?:[Oo]ption|[Cc]hoice) )?(?:\( )?([A-J]|(?<=\( )[a-j]|(?<=[ne] )[K-Z])(?: \))?")
+_LABELLED_OPTION = re.compile(
+    r"(?:(?:[Oo]ption|[Cc]hoice) )?(?:\( ([A-Z]) \)(?: [.:])?|([A-Z]) (?:[).]|:(?! [A-Za-z](?:$| [:=])))) "
+)
+_ANOTHER_OPTION = re.compile(
+    r"^(?:and|or|[,;/])(?: |$)|(?:^|[,;\d] |and |or )(?:\( [A-J] \)|[A-J] [).:] )|or [A-J]$"
+    r"|^(?:is|was) (?:not|wrong|incorrect)\b"
+)
+_PART_LABELS = re.compile(r"\( a \) .+ \( b \) |a \) .+ b \) ")
+# Notation for what was asked, which need not be understood for the value after it to be.
+_ASKED_FOR = re.compile(
+    r"\\(?:sum|prod|i*int|oint|lim|max|min|sup|inf|det|dim|deg|Pr|Var|Cov|Re|Im|rank|tr|nabla|langle) "
+    r"|(?:[A-Za-z]|\\mathbb \{ [EP] \}|\\mathcal \{ [A-Z] \}(?: \^ \{ - 1 \})?) (?:[(\[]|\\\{) "
+)
+_COMBINED_FUNCTIONS = re.compile(r"\( (?:\\frac \{ [fgh] \} \{ [fgh] \}|[fgh](?: (?:\S+ )?[fgh])+) \) \( ")
+_PUNCTUATION = (",", ";", ".", "&")
+_CONNECTIVES = ("and", "or", ":", "\\\\", r"\Rightarrow", r"\Leftrightarrow", r"\forall")
 
 
 def read(text: str) -> Value | None:
     """The value of the text, or None if any part of it is not understood."""
-    if len(text) > MAX_CHARACTERS:
-        return None
+    return _try_to_read(tokenize(text)) if len(text) <= MAX_CHARACTERS else None
+
+
+def read_in_full(text: str) -> Value | None:
+    """The value of a text that is known to be an answer. What is not understood is kept as it is written."""
+    tokens = tokenize(text) if len(text) <= MAX_CHARACTERS else []
+    return _read_in_full(tokens) if tokens else None
+
+
+def _read_in_full(tokens: list[Token]) -> Value:
+    if _PART_LABELS.match(_spelled(tokens)):
+        return _phrase(_with_labels_as_words(tokens))
+    return _try_to_read(tokens) or _asked_and_value(tokens) or _phrase(tokens)
+
+
+def _with_labels_as_words(tokens: list[Token]) -> list[Token]:
+    """Takes the brackets off the labels of `(a) 12 (b) 30`, so that each part is read by itself."""
+    result: list[Token] = []
+    labels = list(string.ascii_lowercase)
+    for token in tokens:
+        if token.text == ")" and result and [result[-1].text] == labels[:1]:
+            is_opened = len(result) > 1 and result[-2].text == "("
+            result[-2 if is_opened else -1 :] = [Token("word", labels.pop(0))]
+        else:
+            result.append(token)
+    return result
+
+
+def _try_to_read(tokens: list[Token]) -> Value | None:
     try:
-        return _read_tokens(tokenize(text))
+        return _read_tokens(tokens)
     # Sympy refuses nonsense, such as a number added to a matrix, with errors of many types.
     except Exception:
         return None
+
+
+def _spelled(tokens: Sequence[Token]) -> str:
+    return " ".join(token.text for token in tokens)
+
+
+def _outside_brackets(tokens: list[Token]) -> Iterator[tuple[int, Token]]:
+    depth = 0
+    for index, token in enumerate(tokens):
+        depth += (token.text in OPENING) - (token.text in CLOSING)
+        if depth <= 0:
+            yield index, token
+
+
+def _asked_and_value(tokens: list[Token]) -> Relation | None:
+    """Reads `P(X = 3) = 1/2` and the like, where only the right side is understood."""
+    spelled = _spelled(tokens)
+    if _LABELLED_OPTION.match(spelled):
+        return None
+    is_known = _ASKED_FOR.match(spelled) or _COMBINED_FUNCTIONS.match(spelled)
+    for index, token in _outside_brackets(tokens):
+        if token.text in ("=", "≈"):
+            asked, value = _verbatim(tokens[:index]), _try_to_read(tokens[index + 1 :])
+            # With other notation, this is an equation, and the 0 is not its answer.
+            if not is_known and (index == 0 or _spelled(tokens[index + 1 :]) == "0"):
+                return None
+            if isinstance(value, Relation):
+                return Relation((asked, *value.sides), (token.text, *value.operators))
+            items = value.items if isinstance(value, Unordered) else ()
+            is_one_value = not any(isinstance(item, Relation) for item in items)
+            return Relation((asked, value), (token.text,)) if value and is_one_value else None
+        if token.kind == "word" or token.text in SEPARATORS + RELATIONS:
+            break
+        is_coefficient = index == 0 and token.kind == "number"
+        if not is_known and (is_coefficient or token.text in ("+", "-", r"\neg", r"\not", *_CONNECTIVES)):
+            break
+    return None
+
+
+def _phrase(tokens: list[Token]) -> Phrase:
+    """Cuts the text at its words and punctuation, and reads the formulas between them."""
+    parts: list[Value] = []
+    start = 0
+    for index, token in _outside_brackets(tokens):
+        if token.kind != "word" and token.text not in _PUNCTUATION + _CONNECTIVES:
+            continue
+        parts += _formula(tokens[start:index])
+        is_after_label = token.text == ":" and start == index
+        is_condition = token.text in ("if", "for", "when") and index > 0 and tokens[index - 1].text == "&"
+        if not (token.text in _PUNCTUATION or is_after_label or is_condition):
+            # A capital starts a sentence, but Co is not CO and mV is not MV.
+            is_english = len(token.text) > 2 or token.text.lower() in {"no", *vocabulary.SHORT_WORDS}
+            word = token.text.lower() if is_english and token.text.istitle() else token.text
+            parts.append(Verbatim(vocabulary.unit(word) or word))
+        start = index + 1
+    return Phrase((*parts, *_formula(tokens[start:])))
+
+
+def _formula(tokens: list[Token]) -> list[Value]:
+    if not tokens:
+        return []
+    if _LABELLED_OPTION.match(_spelled(tokens)):
+        return [_verbatim(tokens)]
+    return [_try_to_read(tokens) or _asked_and_value(tokens) or _verbatim(tokens)]
+
+
+def _verbatim(tokens: list[Token]) -> Verbatim:
+    return Verbatim(re.sub(r"\{ (\d|[^\d\s]+) \}", r"\1", _spelled(tokens)))
 
 
 def _read_tokens(tokens: list[Token]) -> Value:
@@ -56,15 +152,23 @@ def _read_tokens(tokens: list[Token]) -> Value:
         tokens = tokens[:-1]
     if tokens and tokens[0].text in ("=", "≈"):
         tokens = tokens[1:]
-    spelled = " ".join(token.text for token in tokens)
-    if option := re.fullmatch(r"(?:(?:[Oo]ption|[Cc]hoice) )?(?:\( )?([A-E]|(?<=\( )[a-e])(?: \))?", spelled):
+    if re.fullmatch(r"[^,]*[\d)}] \\ldots", _spelled(tokens)) and "*" not in _spelled(tokens):
+        tokens = tokens[:-1]  # As in 3.14159...
+    spelled = _spelled(tokens)
+    if option := _OPTION.fullmatch(spelled):
         return Words(option[1].lower())
-    if option := re.match(r"\( ([A-E]) \) |([A-E]) (?:[).]|:(?! [A-Za-z](?:$| [:=]))) ", spelled):
+    if option := _LABELLED_OPTION.match(spelled):
+        if _ANOTHER_OPTION.search(spelled[option.end() :]):
+            raise UnreadableError("it names several options")
         rest = tokens[len(option[0].split()) :]
-        return Choice(Words((option[1] or option[2]).lower()), _read_tokens(rest))
+        is_formula = rest[0].text in ("^", "=", "_")
+        if not is_formula:
+            return Choice(Words((option[1] or option[2]).lower()), _read_in_full(rest))
+    if _PART_LABELS.match(spelled) or _COMBINED_FUNCTIONS.match(spelled):
+        raise UnreadableError("its brackets are not factors")
     if _MODULUS.search(spelled):
         return _congruence(spelled)
-    parser = _AnswerParser(tokens)
+    parser = AnswerParser(tokens)
     listed = parser.items()
     if parser.position < len(tokens):
         raise UnreadableError(f"{parser.peek().text} is left over")
@@ -85,156 +189,4 @@ def _congruence(spelled: str) -> Congruence:
         unknowns.update(left[:1])
     if len(moduli) > 1 or 0 in moduli or len(unknowns) > 1:
         raise UnreadableError("it is not one congruence")
-    return Congruence(tuple(residues), moduli.pop(), has_unknown=bool(unknowns))
-
-
-class _AnswerParser(FormulaParser):
-    """The shapes around formulas: lists, relations, sets, tuples and units."""
-
-    _chosen: Sequence[int] = ()
-    _signs_met = 0
-
-    def either_sign(self, sign: str) -> int:
-        # Where ∓ appears, all the signs turn together. Otherwise each is free.
-        linked = any(token.text == "∓" for token in self.tokens)
-        index = 0 if linked else self._signs_met
-        self._signs_met = index + 1
-        chosen = self._chosen[index] if index < len(self._chosen) else 1
-        return chosen if sign == "±" else -chosen
-
-    def items(self) -> Unordered:
-        items, separators = self._readings(), set()
-        while separator := self.take(*_SEPARATORS):
-            separators.add(self.take("and", "or") or separator)
-            items += self._readings()
-        return Unordered(tuple(items), either="or" in separators)
-
-    def _readings(self) -> list[Value]:
-        """The next item, once for each way to choose its ± signs."""
-        start, outer = self.position, (self._chosen, self._signs_met)
-        self._chosen, self._signs_met = (), 0
-        readings = [self._relation()]
-        if self._signs_met > _MAX_FREE_SIGNS:
-            raise UnreadableError("too many ± signs")
-        for chosen in list(itertools.product((1, -1), repeat=self._signs_met))[1:]:
-            self.position, self._chosen, self._signs_met = start, chosen, 0
-            readings.append(self._relation())
-        self._chosen, self._signs_met = outer
-        return readings
-
-    def _relation(self) -> Value:
-        sides, operators = [self._sets()], []
-        while operator := self.take(*_RELATIONS):
-            operators.append(operator)
-            sides.append(self._sets())
-        return Relation(tuple(sides), tuple(operators)) if operators else sides[0]
-
-    def _sets(self) -> Value:
-        result = self._term()
-        while operator := self.take(r"\cup", r"\cap", r"\setminus"):
-            result = Combined(operator, result, self._term())
-        return result
-
-    def _term(self) -> Value:
-        if self.take(r"\emptyset"):
-            return Unordered(())
-        if self.take(r"\{"):
-            return self._set()
-        if self.peek().kind == "word":
-            return self._words()
-        if self.peek().text in _OPENING and self._holds(*_SEPARATORS):
-            return self._bracketed()
-        return self._ratio()
-
-    def _holds(self, *signs: str) -> bool:
-        """Whether the brackets that open here have one of these signs directly in them."""
-        depth = 0
-        for token in self.tokens[self.position :]:
-            depth += (token.text in _OPENING) - (token.text in _CLOSING)
-            if depth == 0 or (depth == 1 and token.text in signs):
-                return depth == 1
-        return False
-
-    def _set(self) -> Value:
-        if self.take(r"\}"):
-            return Unordered(())
-        if self.peek().kind == "letter" and self.peek(1).text in ("|", ":"):
-            self.position += 2
-        items = self.items()
-        self.expect(r"\}")
-        return items
-
-    def _bracketed(self) -> Value:
-        opening = self.advance().text
-        if opening == "{":
-            unordered = self.items()
-            self.expect("}")
-            return unordered
-        items = [self._relation()]
-        while self.take(",", ";"):
-            items.append(self._relation())
-        if opening == r"\langle":
-            self.expect(r"\rangle")
-            return Ordered("()", tuple(items))
-        return Ordered(opening + self.expect(")", "]"), tuple(items))
-
-    def _words(self) -> Value:
-        parts = []
-        while self.peek().kind in ("word", "letter") or self.peek().text in ("'", "-"):
-            parts.append(self.advance().text.lower())
-        if len(parts) > 1 and parts[0] in ("the", "a", "an"):
-            del parts[0]
-        phrase = " ".join(parts)
-        return _read_tokens(tokenize(_PHRASES[phrase])) if phrase in _PHRASES else Words(phrase)
-
-    def _ratio(self) -> Value:
-        start, parts = self.position, [self._quantity()]
-        while self.take(":"):
-            parts.append(self._quantity())
-        if len(parts) == 1:
-            return parts[0]
-        # 4:30 may be a time of day, which 2:15 is not equal to.
-        is_time = re.match(r"[012]?\d:[0-5]\d(?!\d)", self._written_since(start))
-        if len(parts) == 2 and not is_time:
-            return Quantity(parts[0].expr / parts[1].expr)
-        return Ordered("::", tuple(parts))
-
-    def _written_since(self, start: int) -> str:
-        return "".join(token.text for token in self.tokens[start : self.position])
-
-    def _quantity(self) -> Quantity:
-        start, expr = self.position, self.sum()
-        if expr.has(sympy.nan, sympy.zoo):
-            raise UnreadableError("it has no value")
-        written = self._written_since(start)
-        decimal = re.fullmatch(r"[-+]?\d*(?:\.(\d+))?°?", written)
-        coefficients = re.sub(r"\([^()]*\)|_\{[^{}]*\}|_\d+", "", written)
-        is_name = bool(expr.atoms(sympy.Symbol, sympy.Function)) and not re.search(r"\d", coefficients)
-        scale, unit = self._unit()
-        return Quantity(
-            expr * scale,
-            unit or ("degree" if written.endswith("°") else None),
-            len(decimal[1] or "") if decimal and scale == 1 else None,
-            is_name,
-        )
-
-    def _unit(self) -> tuple[int, str | None]:
-        """Reads the words after a number, as in `3 million square feet`: their factor and their unit."""
-        scale = 1
-        units: list[str | None] = []
-        is_bracketed = self.peek(1).kind == "word" and self.take("(")
-        while self.peek().kind == "word" or self.peek().text == "%":
-            word = self.advance().text.lower()
-            is_last = self.peek().kind != "word"
-            is_unit = (word == "times" and is_last) or (word in ("squared", "cubed") and any(units))
-            if word in vocabulary.NUMBERS or (word in vocabulary.QUALIFIERS and not is_unit):
-                raise UnreadableError(f"{word} changes the number")
-            scale *= vocabulary.SCALES.get(word.removesuffix("s"), 1)
-            units.append(vocabulary.unit(word))
-            if self.take("^"):
-                self._exponent()
-            if self.peek().text in ("/", "*", ".", "-") and vocabulary.is_part_of_unit(self.peek(1).text):
-                self.position += 1 + (self.peek(1).kind == "letter")
-        if is_bracketed:
-            self.expect(")")
-        return scale, next(filter(None, units), None)
+    return Congruence(tuple(residues), moduli.pop(), next(iter(unknowns), None))

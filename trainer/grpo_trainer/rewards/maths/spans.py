@@ -23,6 +23,7 @@ _SPAN = re.compile(rf"\*\*(?P<bold>[^\n*]+)\*\*|(?P<delimited>{_DELIMITED})|{_BA
 _SENTENCE_END = re.compile(
     rf"{_DELIMITED}|(?P<end>(?<!\\)[.!?]++\**(?=\s|$)|。|(?<![:\s])[ \t]*\n)", re.DOTALL
 )
+_POWER_OF_UNIT = re.compile(r"(?<=[A-Za-z])(?:/[a-z])?\^\{?-?\d\}?")
 _NUMBERING = re.compile(r"(?:\A1|(?<=\n)\d+)[.)] +(?=\S)|\bStep \d+\.?")
 
 
@@ -49,7 +50,8 @@ def spans_of(sentence: str) -> list[Span]:
     for found in _SPAN.finditer(sentence):
         bold = found["bold"]
         if not bold:
-            if found["delimited"] or re.search(r"[\dπ∞¼-¾]|\\\w", found[0]):
+            is_power_of_unit = _POWER_OF_UNIT.fullmatch(sentence, found.start(), found.end())
+            if not is_power_of_unit and (found["delimited"] or re.search(r"[\dπ∞¼-¾]|\\\w", found[0])):
                 spans.append(Span(found[0], found.start(), found.end(), bold=False))
         elif bold.endswith(":") or sentence.startswith(":", found.end()):
             continue  # A heading.

@@ -1,11 +1,11 @@
 """Splits LaTeX, Unicode or plain-text maths into tokens, with one spelling for each meaning."""
 
 import re
-import unicodedata
 from dataclasses import dataclass
 from typing import Literal
 
 from grpo_trainer.rewards.maths import vocabulary
+from grpo_trainer.rewards.maths.spelling import BLANK, SYNONYMS, greek_name, signs_by_spelling, standardised
 from grpo_trainer.rewards.maths.values import UnreadableError
 
 
@@ -17,59 +17,42 @@ class Token:
 
 FUNCTIONS = frozenset(
     {"sin", "cos", "tan", "cot", "sec", "csc", "sinh", "cosh", "tanh", "coth", "ln", "log", "lg", "exp"}
-    | {"arcsin", "arccos", "arctan", "arccot", "abs", "floor", "ceil"}
+    | {"arcsin", "arccos", "arctan", "arccot", "arcsec", "arccsc", "sech", "csch", "abs", "floor", "ceil"}
+    | {"arcsinh", "arccosh", "arctanh", "erf", "erfc"}
 )
 LIST_FUNCTIONS = frozenset({"max", "min", "gcd", "lcm"})
-_GREEK = frozenset(
+_NAMED_LETTERS = frozenset(
     {"alpha", "beta", "gamma", "delta", "epsilon", "zeta", "eta", "theta", "kappa", "lambda", "mu", "nu"}
-    | {"xi", "rho", "sigma", "tau", "phi", "chi", "psi", "omega", "ell"}
+    | {"xi", "rho", "sigma", "tau", "phi", "chi", "psi", "omega", "iota", "upsilon"}
+    | {"ell", "hbar", "aleph", "imath", "jmath"}
 )
-_SPELLINGS = {
-    "*": r"\cdot \times \ast \N{MULTIPLICATION SIGN} · ⋅",
-    "/": r"\div ÷ \N{FRACTION SLASH}",
-    "-": r"\N{MINUS SIGN} \N{EN DASH}",
-    "^": "**",
-    "<": r"\lt",
-    ">": r"\gt",
-    "<=": r"\le \leq \leqslant ≤ ⩽",
-    ">=": r"\ge \geq \geqslant ≥ ⩾",
-    "!=": r"\ne \neq ≠",
-    "=": r"\equiv ≡",
-    "≈": r"\approx",
-    "±": r"\pm +/-",
-    "∓": r"\mp",
-    "%": r"\%",
-    "°": r"\degree",
-    "|": r"\vert \lvert \rvert \mid",
-    "mod": r"\pmod \bmod \mod mod modulo",
-    "or": r"\lor \vee",
-    "and": r"\land \wedge",
-    r"\{": r"\lbrace",
-    r"\}": r"\rbrace",
-    r"\frac": r"\dfrac \tfrac \cfrac",
-    r"\binom": r"\dbinom \tbinom",
-    r"\sqrt": "√ sqrt",
-    r"\pi": "π pi",
-    r"\infty": "∞ inf infinity",
-    r"\in": "∈",
-    r"\cup": r"\N{UNION}",
-    r"\cap": "∩",
-    r"\setminus": r"\backslash",
-    r"\emptyset": r"\varnothing ∅",
-    r"\overline": r"\bar",
-    r"\langle": "⟨",
-    r"\rangle": "⟩",
-}
-_SIGNS = {
-    re.sub(r"\\N\{(.*?)\}", lambda name: unicodedata.lookup(name[1]), spelling): sign
-    for sign, spellings in _SPELLINGS.items()
-    for spelling in re.findall(r"\\N\{.*?\}|\S+", spellings)
-}
+# These may differ in other notation, but not in any that is read.
+_SIGNS = signs_by_spelling(
+    {
+        "*": r"\cdot \times",
+        "^": "**",
+        "=": r"\equiv",
+        "≈": r"\simeq \sim",
+        "mod": r"\pmod \bmod \mod mod modulo",
+        "or": r"\lor",
+        "and": r"\land",
+        r"\sqrt": "sqrt",
+        r"\pi": "pi",
+        r"\infty": "inf infinity",
+    }
+)
 
-_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
-_REALS = r"(?:\\mathbb\s*(?:\{R\}|R)|\N{DOUBLE-STRUCK CAPITAL R})"
+_REALS = r"\\mathbb\s*(?:\{R\}|R)"
 _FOR_ALL = r"\\forall|\\text\{\s*for all\s*\}"
-_SYSTEM = re.compile(r"\\begin\{(cases|aligned|gathered)\}(.*?)(?:\\\\\s*)?\\end\{\1\}", re.DOTALL)
+_VECTOR = r"\\(?:vec|hat|mathbf|boldsymbol|overrightarrow)\s*(?:\{\\?[A-Za-z]+\}|[A-Za-z])"
+_GAP = r"(?:[\s~]|\\[,; ])"
+_OMEGA = r"(?:\\Omega|Ω)"
+_NUMBER_AND_SYMBOLS = re.compile(
+    rf"(?P<number>(?:[^=]*=)?[\s$]*-?(?:\d[\d,]*+)?(?P<decimals>\.\d+)?"
+    rf"(?P<power>[eE][-+]?\d+|\s*(?:\\times|[x*\N{{MULTIPLICATION SIGN}}])\s*10\^\{{?[-+]?\d+\}}?)?)"
+    rf"(?<=[\d}}]){_GAP}++(?P<symbols>[A-Za-z](?:[A-Za-z/()·* ]|\^\{{?-?\d\}}?)*+)[\s$.]*"
+)
+_SYSTEM = re.compile(r"\\begin\{(cases|aligned|gathered)\}(.*?)\\end\{\1\}", re.DOTALL)
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -78,19 +61,33 @@ _REWRITES = [
         (rf"(?<=[a-z])\s*\\in\s*{_REALS}(?=(?:\s|\\[ ,;])*+(?:[|:]|\\mid))", ""),
         (r"(?<=[)\]])\s*U\s*(?=[(\[])", r"\\cup "),
         (_REALS, r"(-\\infty, \\infty)"),
-        (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,)(?=\d{3}(?!\d))", ""),
-        (r"(?<=\d)\{,\}(?=\d)", "."),
-        (r"\^\s*(?:\\circ|\{\s*\\circ\s*\})", "°"),
-        (r"°\s*(?:[CF]\b|\\(?:text|mathrm)\{\s*[CF]\s*\})", "°"),
+        (r"\A\{\s*\}\Z", r"\\emptyset"),
+        (r"(?<=\d)(?:\{,\}(?=\d)| \. ?(?=\d|\\overline))", "."),
+        (r"(?<=\d)\.(?=[/*)}\]^]|[eE][-+]?\d|\s*\\(?:times|cdot)\b|\s+[-+*/] )", ""),
+        (r"\b(?:np|numpy|math)\.(?=[a-z]{2})", ""),
+        (r"(?<=\S)\s*\{\s*\}\s*°", "°"),
+        (r"°\s*(?:C\b|\\(?:text|mathrm)\{[\s~]*C\s*\})", r"\\text{ celsius}"),
+        (r"°\s*(?:F\b|\\(?:text|mathrm)\{[\s~]*F\s*\})", r"\\text{ fahrenheit}"),
+        (r"(?:\\AA\b|Å|\\(?:mathring|overset\{\\circ\})\{A\})", r"\\text{ angstrom}"),
+        (r"\\text\{\s*\\text\{ angstrom\}\s*\}", r"\\text{ angstrom}"),
+        # After one digit and no gap, Ω is a variable.
+        (
+            rf"(?:\\(?:text|mathrm)\{{[\s~]*|(?<=\d) )([kMm])\}}?{_GAP}*{_OMEGA}\}}?(?=[\s$.]*\Z)",
+            r"\\text{ \1ohm}",
+        ),
+        (rf"(?:(?<=[\d.]\d)\s*|(?<=[\d}}])\s*(?:\\[,; ]|~){_GAP}*){_OMEGA}(?=[\s$.]*\Z)", r"\\text{ ohm}"),
+        (r"(?<=eV)\}\s*/\s*c\s*\^\s*(?:2|\{2\})", "/lightspeed^2}"),
+        (r"\\mu(?:\s|\\,)*\\(?:text|mathrm)\{[\s~]*(?=[A-Za-z]{1,3}\})", r"\\text{ u"),
+        (r"\\(?:text|mathrm)\{[\s~]*d\}(?=\s*(?:[A-Za-z^]|\}\s*\{|\\(?!text|mathrm|q?quad)[a-z]))", " d"),
+        (r"(?<![A-Za-z\\])d ?([A-Za-z]) ?/ ?d ?([A-Za-z])(?![A-Za-z])", r"\\frac{d \1}{d \2}"),
         (r"(?<=\d)(?:st|nd|rd|th)\b|(?<=\d)\^\{?\\(?:text|mathrm)\{(?:st|nd|rd|th)\}\}?", ""),
         (r"(?i)\b([ap])\.m\b\.?", r"\1m"),
-        (r"\\([dt]?frac|[dt]?binom)\s*(\d)\s*(\d)", r"\\\1{\2}{\3}"),
         (r"(?<![\d.^/])(\d+) +(\d+)/(\d+)(?![\d.])", r"\1\\frac{\2}{\3}"),
         (r"\\log_(\d)(?=\d)", r"\\log_{\1}"),
-        (r"\\(?:(?:text)?color|hspace)\s*\{[\w.]+\}", ""),
         (r"\\operatorname\s*\{(\w+)\}", r"\\\1 "),
         (r"\\mathrm\s*\{([ei])\}", r" \1 "),
-        (r"\\(?:left|right)\.", ""),
+        # A cross product is not a product that can be turned round.
+        (rf"({_VECTOR}(?:_\w|_\{{\w+\}})?\s*)\\times(?=\s*{_VECTOR})", r"\1\\cross "),
         (r"\\begin\{array\}\s*\{[lcr| ]*\}|\\begin\{(?:[pb]|small)?matrix\}", r"\\begin "),
         (r"\\end\{(?:array|(?:[pb]|small)?matrix)\}", r"\\end "),
     ]
@@ -98,16 +95,16 @@ _REWRITES = [
 
 _TOKEN = re.compile(
     r"""
-      (?P<row>\\\\(?:\[[^\]]*\])?)
-    | (?P<blank>[\s~$€£¥₹]+|\\[\s,;:!$()\[\]]
-        |\\(?:left|right|[bB]igg?[lr]?|displaystyle|textstyle|q?quad|rm|bf|boldsymbol|math(?:bf|it|sf|tt)
-            |boxed|middle|underline|[lL]arge|LARGE|[hH]uge|bm)
-         (?![A-Za-z]))
-    | \\(?:text(?:bf|it|rm|sf|tt|normal)?|mbox|mathrm)\s*\{(?P<text>[^{}]*)\}
+      (?P<row>\\\\(?:\[[\d.]+[a-z]{2}\])?)
+    | (?P<blank>"""
+    + BLANK
+    + r"""|[€£¥₹]|\\(?:boldsymbol|math(?:bf|it|sf|tt)|boxed|underline|bm)(?![A-Za-z]))
+    | \\(?:text(?:bf|it|rm|sf|tt|normal)?|mbox|mathrm)\s*\{(?P<text>(?:[^{}]|\{[^{}]*\})*+)\}
+    | (?P<side>\^\s*(?:\{\s*[-+]\s*\}|[-+](?=\s*\})))
     | (?P<number>(?:[0-9]*\.[0-9]*\\(?:overline|bar|dot)(?:\{[0-9]+\}|\s?[0-9]))
         |(?:[0-9]+\.[0-9]+|\.[0-9]+|[0-9]+)(?:[eE][-+]?[0-9]+)?)
     | (?P<letters>[A-Za-z]+)
-    | (?P<sign>\\[A-Za-z]+|\\[{}%]|\*\*|\+/-|[<>]=|.)
+    | (?P<sign>\\[A-Za-z]+|\\[{}%|]|\*\*|\+/-|[<>]=|.)
     """,
     re.VERBOSE | re.DOTALL,
 )
@@ -116,17 +113,38 @@ _GROUPED = re.compile(r"[1-9][0-9]{0,2}(?:(?:,[0-9]{3})+(?!,?[0-9])|(?: [0-9]{3}
 
 def tokenize(text: str) -> list[Token]:
     text = re.sub(r"^\s*an? (?=[a-z]{4})", "", text)
-    text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda run: f"^{{{run[0].translate(_SUPERSCRIPTS)}}}", text)
-    text = re.sub("[¼-¾⅐-⅞]", lambda fraction: _as_latex(fraction[0]), text)
+    text = standardised(_with_words_marked(text))
+    text = _with_unit_marked(text)
     text = _SYSTEM.sub(lambda system: _as_list(system[2]), text)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
-    return _scan(unicodedata.normalize("NFKC", text), in_text=False)
+    return _scan(text, in_text=False)
 
 
-def _as_latex(fraction: str) -> str:
-    top, bottom = unicodedata.normalize("NFKC", fraction).split("\N{FRACTION SLASH}")
-    return rf"\frac{{{top}}}{{{bottom}}}"
+def _with_words_marked(text: str) -> str:
+    """Makes plain what stands between spans of maths: `$5$ at $x=2$` has a word, and `$x=1$ $y=2$` a gap."""
+    pieces = re.split(r"(?<!\\)(?:\$\$?|\\[()])", text)
+    if len(pieces) % 2 == 0:
+        return text
+    if len(pieces) > 1 and re.fullmatch(r"[A-Za-z]{2}[A-Za-z\s,]*\s", pieces[0]):
+        pieces[0] = rf"\text{{{pieces[0]}}}"
+    for index in range(2, len(pieces) - 1, 2):
+        if re.fullmatch(r"[,;:.]?\s+[A-Za-z]{2}[A-Za-z\s,;:.]*", pieces[index]):
+            pieces[index] = rf"\text{{{pieces[index]}}}"
+        elif not pieces[index].strip() and all("=" in pieces[index + side].strip()[1:-1] for side in (-1, 1)):
+            pieces[index] = ","
+    return "$".join(pieces)
+
+
+def _with_unit_marked(text: str) -> str:
+    """Makes plain the unit of `9.81 m/s^2` or `2.5 N`. In `2 m` or `0.5 m g`, the letters are variables."""
+    found = _NUMBER_AND_SYMBOLS.fullmatch(text)
+    symbols = re.findall("[A-Za-z]+", found["symbols"]) if found else []
+    if not found or not all(map(vocabulary.unit, symbols)):
+        return text
+    is_measured = len(symbols) == 1 and (found["decimals"] or found["power"])
+    is_compound = len(symbols) > 1 and (re.search(r"[A-Za-z]{3}|\w/s\b|\^\{?-", found["symbols"]))
+    return rf"{found['number']} \text{{ {found['symbols']}}}" if is_measured or is_compound else text
 
 
 def _as_list(rows: str) -> str:
@@ -145,10 +163,12 @@ def _scan(text: str, *, in_text: bool) -> list[Token]:
             tokens.append(Token("number", re.sub("[, ]", "", piece)))
         elif found["row"]:
             tokens.append(Token("sign", "\\\\"))
+        elif found["side"]:
+            tokens.append(Token("sign", "from above" if "+" in piece else "from below"))
         elif found["text"] is not None:
             tokens += _scan(found["text"], in_text=True)
         elif found["letters"]:
-            around = text[position - 1 : position], text[found.end() : found.end() + 2]
+            around = text[max(0, position - 2) : position], text[found.end() : found.end() + 2]
             tokens += _letters(piece, *around, tokens[-1] if tokens else None, in_text=in_text)
         elif found["sign"]:
             tokens.append(_sign(piece))
@@ -160,39 +180,41 @@ def _scan(text: str, *, in_text: bool) -> list[Token]:
 def _letters(run: str, before: str, after: str, previous: Token | None, *, in_text: bool) -> list[Token]:
     """A run of letters is an operator, a function, a word, or variables to be multiplied."""
     lower = run.lower()
+    is_term = before.rstrip().endswith("+") or after.lstrip().startswith("+")
+    before = before[-1:]
     if lower in ("and", "or"):
         return [Token("sign", lower)]
     if lower in _SIGNS:
         return [Token("sign", _SIGNS[lower])]
     follows_value = previous is not None and (previous.kind in ("number", "word") or previous.text == "}")
     is_apart = len(run) > 1 and follows_value and (before.isspace() or run in vocabulary.GLUED_UNITS)
-    if vocabulary.unit(run) and (in_text or is_apart):
+    if vocabulary.unit(run) and (in_text or (is_apart and not vocabulary.may_be_product(run))):
         return [Token("word", run)]
     if run in FUNCTIONS or (run in LIST_FUNCTIONS and after.startswith("(")):
         return [Token("sign", "\\" + run)]
     if in_text:
         is_word = len(run) > 1 or run.isupper() or bool(before or after)
+    elif run == "at":
+        follows_term = previous is not None and (previous.kind != "sign" or previous.text in ")]}'°%")
+        is_word = follows_term and before.isspace() and re.match(r"\s[\w$(]", after) is not None
     elif lower in vocabulary.SHORT_WORDS and not run.isupper():
         is_word = not before.strip() and re.match(r"\s[^=+]|[,:']", after) is not None
     else:
-        is_in_formula = len(run) == 3 and re.search(r"[\d+=^_]", before + after[:1])
+        is_in_formula = len(run) == 3 and (is_term or re.search(r"[\d=^_]", before + after[:1]))
         is_word = vocabulary.is_word(run) and not is_in_formula
     return [Token("word", run)] if is_word else [Token("letter", letter) for letter in run]
 
 
 def _sign(piece: str) -> Token:
+    piece = SYNONYMS.get(piece, piece)
     if piece in _SIGNS:
         return Token("sign", _SIGNS[piece])
     name = piece.removeprefix("\\").removeprefix("var")
-    if name.lower() in _GREEK:
+    if name.lower() in _NAMED_LETTERS or name == "Pi":
         return Token("letter", name)
-    if len(piece) == 1 and piece.isalpha():
-        described = unicodedata.name(piece, "")
-        if described.startswith("GREEK"):
-            name = described.split()[-1].lower().replace("lamda", "lambda")
-            return Token("letter", name.title() if piece.isupper() else name)
-        return Token("word", piece)
-    return Token("sign", piece)
+    if letter := greek_name(piece):
+        return Token("letter", letter)
+    return Token("word" if len(piece) == 1 and piece.isalpha() else "sign", piece)
 
 
 class Cursor:

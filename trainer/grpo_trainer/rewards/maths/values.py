@@ -1,10 +1,14 @@
 """What a maths answer can be, once read."""
 
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, TypeAlias
 
 Expr: TypeAlias = Any
 """A sympy expression or matrix. Sympy ships no types."""
+
+Unit: TypeAlias = frozenset[tuple[str, Fraction]]
+"""Units of measure with their powers, under one name for all spellings of each. A direction has power 0."""
 
 
 class UnreadableError(Exception):
@@ -16,8 +20,7 @@ class Quantity:
     """A number, a formula or a matrix."""
 
     expr: Expr
-    unit: str | None = None
-    """Set only for a unit that we know, so that two spellings of one unit are equal."""
+    unit: Unit = frozenset()
     places: int | None = None
     """Digits after the point, if it was written as one decimal number."""
     is_name: bool = False
@@ -78,11 +81,65 @@ class Congruence:
 
     residues: tuple[int, ...]
     modulus: int
-    has_unknown: bool
+    left: "Value | None"
+    """What is said to be congruent to them, if anything."""
 
     @property
     def reduced(self) -> frozenset[int]:
         return frozenset(residue % self.modulus for residue in self.residues)
 
 
-Value: TypeAlias = Quantity | Words | Choice | Ordered | Unordered | Combined | Relation | Congruence
+@dataclass(frozen=True)
+class Verbatim:
+    """Notation that is not understood, and so equals only itself."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Phrase:
+    """Words and formulas in turn, as in `5 at x = 2`. Each must be there, in its place."""
+
+    parts: tuple["Value", ...]
+    conclusion: "Value | None" = None
+    """The one answer that it arrives at, if it is a sentence such as "So there are 5"."""
+
+
+Value: TypeAlias = (
+    Quantity | Words | Choice | Ordered | Unordered | Combined | Relation | Congruence | Verbatim | Phrase
+)
+
+FLIPPED = {"<": ">", ">": "<", "<=": ">=", ">=": "<=", "=": "=", "!=": "!="}
+"""Each relation, for when its sides are swapped."""
+
+
+def is_name(value: Value) -> bool:
+    """Whether it can stand for the thing that is asked for."""
+    if isinstance(value, Ordered):
+        return all(map(is_name, value.items))
+    return isinstance(value, Words | Verbatim) or (isinstance(value, Quantity) and value.is_name)
+
+
+def units_in(value: Value) -> Unit:
+    """All the units in a relation, an interval or a list."""
+    match value:
+        case Quantity():
+            return value.unit
+        case Relation(parts) | Unordered(parts) | Ordered(_, parts):
+            return frozenset().union(*map(units_in, parts))
+        case Combined(_, left, right):
+            return units_in(left) | units_in(right)
+    return frozenset()
+
+
+def unknowns_in(value: Value) -> set[Expr]:
+    if isinstance(value, Unordered):
+        return {unknown for item in value.items for unknown in unknowns_in(item)}
+    sides = value.sides if isinstance(value, Relation) else ()
+    return {side.expr for side in sides if isinstance(side, Quantity) and side.expr.is_Symbol}
+
+
+def as_real(value: Value | None) -> Expr | None:
+    """The real number that it is, if it is one."""
+    is_number = isinstance(value, Quantity) and getattr(value.expr, "is_number", False)
+    return value.expr if isinstance(value, Quantity) and is_number and value.expr.is_extended_real else None

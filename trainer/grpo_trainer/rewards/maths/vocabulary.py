@@ -27,10 +27,43 @@ _UNIT_SPELLINGS = _words(
     mm/millimeter/millimetre cm/centimeter/centimetre m/meter/metre km/kilometer/kilometre
     in/inch/inches ft/foot/feet yd/yard mi/mile mg/milligram g/gram kg/kilogram lb/pound oz/ounce
     ml/milliliter/millilitre l/liter/litre gal/gallon s/sec/second min/minute h/hr/hour day week month
-    yr/year degree/deg rad/radian dollar/usd cent euro mph am pm %/percent
+    yr/year degree/deg rad/radian dollar/usd cent euro mph kph am pm %/percent
+    celsius/centigrade fahrenheit atm/atmosphere cal/calorie kcal/kilocalorie
+    angstrom erg torr mmhg amu kwh lightspeed
     """
 )
 _UNITS = {spelling: group.split("/")[0] for group in _UNIT_SPELLINGS for spelling in group.split("/")}
+
+DIRECTIONS = {
+    spelling: group.split("/")[0]
+    for group in _words(
+        """
+        north south east west left/leftward right/rightward up/upward/upwards down/downward/downwards
+        above below clockwise counterclockwise/anticlockwise increase decrease maximum minimum
+        gain/profit loss absorbed released attractive repulsive
+        """
+    )
+    for spelling in group.split("/")
+}
+"""Words after a number that may be left out, but not swapped for each other."""
+
+# The case of these symbols matters: mW is not MW.
+_PREFIXES = {"": "", "n": "nano", "u": "micro", "m": "milli", "k": "kilo", "M": "mega", "G": "giga"}
+_SI_NAMES = dict(
+    pair.split("/")
+    for pair in _words(
+        """
+        m/meter s/second g/gram J/joule N/newton W/watt V/volt A/ampere K/kelvin C/coulomb F/farad T/tesla
+        H/henry Pa/pascal Hz/hertz eV/electronvolt mol/mole M/molar Wb/weber ohm/ohm pc/parsec
+        """
+    )
+)
+_SI_UNITS = {
+    spelling: prefix + symbol
+    for prefix, prefix_name in _PREFIXES.items()
+    for symbol, name in _SI_NAMES.items()
+    for spelling in (prefix + symbol, prefix_name + name, f"{prefix_name}{name}s")
+}
 
 # After a number, any other word is taken for what is counted ("5 apples"). These change or withdraw it.
 QUALIFIERS = frozenset(
@@ -53,8 +86,17 @@ GLUED_UNITS = ("mm", "cm", "km", "kg", "ft")
 
 def unit(word: str) -> str | None:
     """One name for all spellings of a unit of measure."""
-    word = word.lower()
-    return _UNITS.get(word) or (_UNITS.get(word.removesuffix("s")) if len(word) > 2 else None)
+    lower = word.lower()
+    if word in _SI_UNITS:
+        return _SI_UNITS[word]
+    if len(word) <= 2:
+        return _UNITS.get(lower)
+    return _UNITS.get(lower) or _UNITS.get(lower.removesuffix("s")) or _SI_UNITS.get(lower)
+
+
+def may_be_product(word: str) -> bool:
+    """Whether a unit's symbol, outside `\\text`, is as likely to be variables: `2 kT`, `3 mV`."""
+    return len(word) == 2 and word.lower() not in _UNITS and word not in ("kJ", "kW", "eV", "Hz", "Pa", "nm")
 
 
 def is_part_of_unit(word: str) -> bool:

@@ -9,11 +9,10 @@ import signal
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import TextIO
 
-from grpo_trainer.rewards.maths.equality import equal
-from grpo_trainer.rewards.maths.extraction import final_answer, gold_answer
-from grpo_trainer.rewards.maths.questions import GOLD_READ, READY, Question, Verdict
+from grpo_trainer.rewards.maths.extraction import gold_values
+from grpo_trainer.rewards.maths.judging import is_spelled_as_gold, verdict_by_value
+from grpo_trainer.rewards.maths.questions import READY, Question, Verdict
 from grpo_trainer.rewards.maths.values import Value
 
 MEMORY_BYTES = 2 << 30
@@ -41,29 +40,27 @@ def _deadline(seconds: float) -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _gold(text: str, seconds: float) -> Value | None:
+def _gold_values(gold: str, seconds: float) -> list[Value]:
+    """There are none if the gold is too costly to read. Only its own text is then right."""
     try:
         with _deadline(seconds):
-            return gold_answer(text)
+            return gold_values(gold)
     except (_OutOfTime, MemoryError):
-        return None
+        return []
 
 
-def _judge(question: Question, channel: TextIO) -> Verdict:
-    gold = _gold(question.gold, question.seconds)
-    if gold is None:
-        return Verdict.UNREADABLE_GOLD
-    print(GOLD_READ, file=channel, flush=True)
+def _judge(question: Question) -> Verdict:
     try:
         with _deadline(question.seconds):
-            answer = final_answer(question.reply)
-            if answer is None:
-                return Verdict.NO_ANSWER
-            return Verdict.RIGHT if equal(gold, answer) else Verdict.WRONG
+            if is_spelled_as_gold(question.golds, question.reply):
+                return Verdict.RIGHT
+        golds = [value for gold in question.golds for value in _gold_values(gold, question.seconds)]
+        with _deadline(question.seconds):
+            return verdict_by_value(golds, question.reply)
     except (_OutOfTime, MemoryError):
         return Verdict.TIMEOUT
     except Exception:
-        # Sympy could not evaluate the answer, so it is not shown to be right. The count keeps that in view.
+        # The answer is not shown to be right. The count keeps that in view.
         return Verdict.UNDECIDED
 
 
@@ -82,7 +79,7 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     print(READY, file=channel, flush=True)
     for line in sys.stdin.buffer:
-        print(_judge(Question(*json.loads(line)), channel), file=channel, flush=True)
+        print(_judge(Question(*json.loads(line))), file=channel, flush=True)
 
 
 if __name__ == "__main__":
