@@ -7,6 +7,7 @@ import re
 import pytest
 
 from rewards.harness import read_rows, run_score, shared_data
+from rewards.maths_checks import boxed, with_one_number_changed
 
 pytestmark = pytest.mark.acceptance
 
@@ -56,6 +57,15 @@ def test_no_math_500_solution_is_right_for_another_answer(tmp_path):
     assert count_right(tmp_path, "against a different answer", pairs) == 0
 
 
+@pytest.mark.parametrize("name", ["math500", "gsm8k-test", "aime24"])
+def test_a_gold_is_right_for_itself_and_not_with_one_number_changed(tmp_path, name):
+    cells = [str(row["answer"]) for row in read_rows(shared_data(f"math/{name}.jsonl"))]
+    golds = [(cell.rpartition("#### ")[2], cell) for cell in cells]
+    assert count_right(tmp_path, f"{name}, itself", [(boxed(own), cell) for own, cell in golds]) == len(golds)
+    changes = [(boxed(changed), cell) for own, cell in golds for changed in with_one_number_changed(own)]
+    assert count_right(tmp_path, f"{name}, one number changed", changes) == 0
+
+
 def test_gsm8k_gold_is_read_and_its_plain_solutions_are_mostly_understood(tmp_path):
     golds = [row["answer"] for row in read_rows(shared_data("math/gsm8k-test.jsonl"))]
     numbers = [int(gold.partition("####")[2].replace(",", "")) for gold in golds]
@@ -67,6 +77,8 @@ def test_gsm8k_gold_is_read_and_its_plain_solutions_are_mostly_understood(tmp_pa
         count_right(tmp_path, "off by one", zip((rf"\boxed{{{n + 1}}}" for n in numbers), golds, strict=True))
         == 0
     )
+    as_gold = zip(map(boxed, numbers), prose, strict=True)
+    assert count_right(tmp_path, "unmarked prose as the gold", as_gold) >= 0.95 * len(golds)
     assert count_right(tmp_path, "unmarked prose", zip(prose, golds, strict=True)) >= 0.95 * len(golds)
 
 
