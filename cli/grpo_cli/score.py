@@ -24,7 +24,7 @@ _ROWS_AT_ONCE = 512
 _ROWS_PER_MATHS_WORKER = 200
 
 _NOTES = {
-    "unreadable_gold": "had a gold answer that cannot be read, and got no reward",
+    "bad_rows": "had a row that a reward cannot use, and got no reward",
     "no_answer": "gave no final answer that can be read",
     "math_timeouts": "took too long to judge, and count as wrong",
     "math_undecided": "could not be evaluated, and count as wrong",
@@ -129,9 +129,10 @@ def _grade(
     except RewardError as error:
         where = "" if error.sample is None else f", line {rows[len(grades) + error.sample].line}"
         raise InputError(f"{file}{where}: {error}") from None
+    is_every_row_bad = scores.counts.get("bad_rows") == len(rows)
     for row, grade, values in zip(rows, grades, scores.values, strict=True):
         for index, mark in enumerate(grade.marks):
-            if mark.event == "bad_rows":
+            if mark.event == "bad_rows" and is_every_row_bad:
                 raise InputError(f"{file}, line {row.line}: {mark.detail}")
             if is_function_failure(mark):
                 values[index] = None

@@ -71,7 +71,7 @@ def test_reward_that_cannot_help_is_named(check):
     [
         (["So it is $\\boxed{\\frac12}$.", 7, ["3"], "proof"] * 200, "Warning", "UnreadableGold", "of 500"),
         (["proof"] * 4, "Error", "UnreadableGold", "0 of 4"),
-        (["1", "2", {"answer": 3}], "Error", "RewardFailed", "line 3"),
+        (["1", "2", {"answer": 3}], "Warning", "UnreadableGold", "line 3"),
     ],
 )
 def test_gold_answers_that_cannot_be_read(check, golds, level, reason, words):
