@@ -1,6 +1,7 @@
 """Tests per CPU second through the sandbox router, beside one `python3 -c` for each test.
 
     python benchmarks/sandbox.py speed [--programs FILE.jsonl]
+    python benchmarks/sandbox.py forms
     python benchmarks/sandbox.py memory [--tests 100000]
 
 CPU time is user plus system time of every process involved, this client included. No two programs that the
@@ -37,6 +38,7 @@ from grpo_api.grading import (
     Grade,
     GradeReply,
     GradeRequest,
+    Harness,
     Limits,
     Program,
     Suite,
@@ -193,6 +195,32 @@ def compare(router: Router, baseline_grade: Grader, flags: argparse.Namespace) -
         )
 
 
+def forms(router: Router, flags: argparse.Namespace) -> None:
+    """Prints what a test costs in each form, with a program that does next to nothing."""
+    add = "def add(a, b):\n    return a + b\n"
+    calls = [Case(input=f"[{n}, 7]".encode(), output=f"{n + 7}".encode()) for n in range(5)]
+    assertions = [f"assert add({n}, 7) == {n + 7}" for n in range(5)]
+    file = "".join(f"def test_{n}():\n    {line}\n" for n, line in enumerate(assertions))
+    script = tiny_tasks(10)[0]
+    suites = {
+        "function call": Suite(tests=calls, function="add", preamble=True),
+        "assertion": Suite(
+            tests=[Case(input=line.encode()) for line in assertions],
+            harness=Harness(runner="Statements", names=["add"]),
+        ),
+        "pytest function": Suite(
+            tests=[Case(input=f"test_{n}".encode()) for n in range(5)],
+            harness=Harness(runner="Pytest", names=["add"], setup=file.encode(), together=True),
+        ),
+    }
+    tasks = {"standard input": script} | {name: Task(add, suite, True) for name, suite in suites.items()}
+    print("| Test | CPU milliseconds |\n| --- | --- |")
+    for name, task in tasks.items():
+        router.grade([task] * 2 * flags.workers)
+        rounds = [cpu_per_test(router, router.grade, [task] * 20) for _ in range(flags.rounds)]
+        print(f"| {name} | {1000 * statistics.median(rounds):.1f} |", flush=True)
+
+
 def memory(router: Router, flags: argparse.Namespace) -> None:
     print("| Tests | Resident MiB, router and zygotes | Tests per second |\n| --- | --- | --- |")
     tasks = tiny_tasks(flags.tests // 10)
@@ -208,16 +236,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("measure", choices=["speed", "memory"])
+    parser.add_argument("measure", choices=["speed", "forms", "memory"])
     parser.add_argument("--programs", type=Path, help="graded programs, for speed")
-    parser.add_argument("--rounds", type=int, default=3, help="alternating rounds, for speed")
+    parser.add_argument("--rounds", type=int, default=3, help="for speed and forms")
     parser.add_argument("--tests", type=int, default=100_000, help="for memory")
     parser.add_argument("--workers", type=int, default=2)
     flags = parser.parse_args()
     print(f"Python {platform.python_version()}, Linux {platform.release()}, {os.cpu_count()} cores\n")
     with contextlib.closing(Router(flags.workers)) as router:
         router.grade(warm_up_tasks())
-        {"speed": speed, "memory": memory}[flags.measure](router, flags)
+        {"speed": speed, "forms": forms, "memory": memory}[flags.measure](router, flags)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ MAX_TESTS = 4096
 MAX_FILES = 64
 MAX_SOURCE_BYTES = MIB
 MAX_TEST_BYTES = 64 * MIB
+MAX_CODE_TESTS_BYTES = 4 * MIB
 MAX_TIME_SECONDS = 60
 MAX_MEMORY_MIB = 8192
 
@@ -72,7 +73,11 @@ Language = Literal["python", "cpp"]
 
 
 class Case(ApiModel):
-    """One test. With `Suite.function`, `input` is a JSON array of arguments and `output` a JSON value."""
+    """One test. With `Suite.function`, `input` is a JSON array of arguments and `output` a JSON value.
+
+    Among the arguments, `{"$items": [[key, value], ...]}` is a dict whose keys need not be strings.
+    With `Suite.harness`, `input` is the test's code or its name, and there is no `output`.
+    """
 
     input: Data
     output: Data = b""
@@ -100,6 +105,7 @@ class Comparison(ApiModel):
     float_tolerance: float = Field(
         0.0, ge=0, le=1, description="Absolute or relative error allowed where a non-integer is expected."
     )
+    unwraps: bool = Field(False, description="Where a list of one item is expected, the item matches too.")
 
 
 class Checker(ApiModel):
@@ -131,6 +137,30 @@ class Manager(ApiModel):
     io: Literal["Stdio", "Fifos"] = "Fifos"
 
 
+class Harness(ApiModel):
+    """Makes the tests Python code. They run in one process and the program, as `solution`, in another.
+
+    The tests' process runs `imports`, `given` and `prelude`; a failure so far is the suite's. Then the
+    program runs, the tests take `names` from it, and `setup` runs; a later failure is the program's.
+
+    With `Statements`, a test is code that must not raise. With `Pytest`, `prelude` and `setup` are the two
+    halves of a file, and a test is the name of a function in it, such as `TestAdd::test_small`.
+    """
+
+    runner: Literal["Statements", "Pytest"]
+    imports: list[str] = Field([], description="Import statements that must work.")
+    given: Data = Field(b"", description="Imports and helpers that the program gets too. No secrets.")
+    node_classes: list[str] = Field([], description="Classes of `given` whose instances cross as copies.")
+    prelude: Data = b""
+    names: list[str] = Field([])
+    setup: Data = b""
+    patched: list[str] = Field(
+        [], description="Such as `builtins.input`: when the tests replace one, so does the program."
+    )
+    may_skip: list[str] = Field([], description="Tests for which a skip is `Excluded`, and no failure.")
+    together: bool = Field(False, description="The tests share their processes, and so their state.")
+
+
 class Suite(ApiModel):
     """The tests of one problem and how to run them. All the programs of a group share one."""
 
@@ -141,12 +171,15 @@ class Suite(ApiModel):
     comparison: Comparison = Comparison()
     checker: Checker | None = None
     manager: Manager | None = None
+    harness: Harness | None = None
     function: str | None = Field(
         None,
         pattern=r"^[^\W\d]\w{0,199}$",
         description="Python: call this method of `Solution`, or else this function of the module.",
     )
-    preamble: bool = Field(False, description="Python: start with LiveCodeBench's implicit imports.")
+    preamble: bool | Literal["Verl"] = Field(
+        False, description="Python: start with LiveCodeBench's implicit imports. `Verl` also recurses deeper."
+    )
     file_io: bool = Field(
         False, description="Also offer the input as `input.txt`, and take `output.txt` if it is written."
     )
@@ -165,6 +198,8 @@ class Suite(ApiModel):
             raise ValueError("give at most one of function, checker and manager")
         if self.file_io and (self.function or self.manager):
             raise ValueError("fileIo goes with neither function nor manager")
+        if self.harness and (self.language != "python" or self.function or self.checker or self.file_io):
+            raise ValueError("harness needs the language python, and none of function, checker and fileIo")
         return self
 
 
@@ -189,7 +224,10 @@ class GradeRequest(ApiModel):
 
 
 class Verdict(StrEnum):
-    """How one test ended. All but `Passed` and `Partial` score 0."""
+    """How one test ended. All but `Passed` and `Partial` score 0.
+
+    `Skipped` was not run, after a failure. `Excluded` was skipped by its own file, and does not count.
+    """
 
     PASSED = "Passed"
     PARTIAL = "Partial"
@@ -200,6 +238,7 @@ class Verdict(StrEnum):
     MEMORY_LIMIT = "MemoryLimit"
     OUTPUT_LIMIT = "OutputLimit"
     SKIPPED = "Skipped"
+    EXCLUDED = "Excluded"
 
 
 class CaseResult(Document):
@@ -227,12 +266,17 @@ class Grade(Document):
 
     @property
     def score(self) -> float | None:
-        """The mean over all tests, skipped ones included; None after a failure."""
-        return sum(result.score for result in self.results) / len(self.results) if self.results else None
+        """The mean over the tests that count, skipped ones included; None after a failure."""
+        counted = self._counted()
+        return sum(result.score for result in counted) / len(counted) if counted else None
 
     @property
     def passed(self) -> bool:
-        return bool(self.results) and all(result.verdict is Verdict.PASSED for result in self.results)
+        counted = self._counted()
+        return bool(counted) and all(result.verdict is Verdict.PASSED for result in counted)
+
+    def _counted(self) -> list[CaseResult]:
+        return [result for result in self.results if result.verdict is not Verdict.EXCLUDED]
 
 
 class GradeReply(Document):

@@ -1,8 +1,9 @@
-"""Compiles C++ in the jail."""
+"""Compiles C++ in the jail, and says why a job failed."""
 
 import hashlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
+from grpo_api.grading import Verdict
 from grpo_sandbox.jail.job import MIB, Job, Outcome
 from grpo_sandbox.providers import BadSuiteError
 from grpo_sandbox.sharing import Shared
@@ -11,6 +12,12 @@ RunJobs = Callable[[Sequence[Job]], Awaitable[list[Outcome]]]
 
 # The image precompiles <bits/stdc++.h>, which the compiler uses only with the same flags.
 FLAGS = ("-std=gnu++17", "-O2", "-pthread", "-DONLINE_JUDGE", "-DEVAL")
+
+VERDICT_OF_EXCESS = {
+    "time": Verdict.TIME_LIMIT,
+    "memory": Verdict.MEMORY_LIMIT,
+    "output": Verdict.OUTPUT_LIMIT,
+}
 
 _BINARY = "program.out"
 _CACHE_BYTES = 32 * MIB

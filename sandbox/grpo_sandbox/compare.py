@@ -85,9 +85,16 @@ def value_matches(actual: bytes, expected: bytes, how: Comparison) -> bool:
     if len(actual) > 16 * len(expected) + 4096:
         return False
     try:
-        pairs = [(parse_value(actual), parse_value(expected))]
+        value, goal = parse_value(actual), parse_value(expected)
     except ValueError:
         return False
+    if how.unwraps and isinstance(goal, list) and len(goal) == 1 and _is_equal(value, goal[0], how):
+        return True
+    return _is_equal(value, goal, how)
+
+
+def _is_equal(value: Any, goal: Any, how: Comparison) -> bool:
+    pairs = [(value, goal)]
     while pairs:
         value, goal = pairs.pop()
         if isinstance(goal, list):

@@ -5,7 +5,8 @@ import re
 from typing import NamedTuple
 
 from grpo_api.grading import Case, CaseResult, Checker, Grade, Manager, Suite, Verdict
-from grpo_sandbox.builds import RunJobs, Tools, compile_job, explain
+from grpo_sandbox import code_tests
+from grpo_sandbox.builds import VERDICT_OF_EXCESS, RunJobs, Tools, compile_job, explain
 from grpo_sandbox.compare import output_matches, parse_value, value_matches
 from grpo_sandbox.jail.job import FIRST_PIPE_FD, MIB, Job, Outcome
 from grpo_sandbox.providers import BadSuiteError
@@ -16,11 +17,6 @@ _TOOL_SECONDS = 20
 _QUICK_BYTES = 64 << 10
 
 _OUT_OF_MEMORY = re.compile(rb"(MemoryError\b[^\n]*|std::bad_alloc)\s*\Z")
-_VERDICT_OF_EXCESS = {
-    "time": Verdict.TIME_LIMIT,
-    "memory": Verdict.MEMORY_LIMIT,
-    "output": Verdict.OUTPUT_LIMIT,
-}
 _SKIPPED = CaseResult(verdict=Verdict.SKIPPED)
 
 
@@ -44,7 +40,7 @@ def suite_problem(suite: Suite) -> str | None:
 
 def _fault(outcome: Outcome) -> _Ruling | None:
     if outcome.exceeded:
-        return _Ruling(_VERDICT_OF_EXCESS[outcome.exceeded], detail=explain(outcome))
+        return _Ruling(VERDICT_OF_EXCESS[outcome.exceeded], detail=explain(outcome))
     if outcome.status == 0:
         return None
     verdict = Verdict.MEMORY_LIMIT if _OUT_OF_MEMORY.search(outcome.stderr) else Verdict.RUNTIME_ERROR
@@ -83,6 +79,8 @@ class Judge:
         self._tools = Tools(run)
 
     async def grade(self, suite: Suite, source: bytes) -> Grade:
+        if suite.harness:
+            return await code_tests.grade(self._run, suite, suite.harness, source)
         tool = await self._tool(suite)
         program = Job(
             "function" if suite.function else "script",

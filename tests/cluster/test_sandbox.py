@@ -1,9 +1,7 @@
 import json
 import re
 import shutil
-import sysconfig
 import urllib.request
-from pathlib import Path
 
 import pyarrow.parquet
 import pytest
@@ -75,14 +73,8 @@ def test_router_that_is_deleted_mid_step_changes_no_reward(team, tmp_path):
 
 
 def test_jail_keeps_its_promises_in_a_restricted_pod(team, tmp_path):
-    # The image has no pytest. It is pure Python, so this environment's copy serves.
-    packages = Path(sysconfig.get_path("purelib"))
     (tools := tmp_path / "tools").mkdir()
-    for name in ("pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments"):
-        for folder in (packages / name, *packages.glob(f"{name}-*.dist-info")):
-            shutil.copytree(folder, tools / folder.name)
-    for file in (packages / "py.py", ROOT / "tests/sandbox/test_jail.py"):
-        shutil.copy(file, tools)
+    shutil.copy(ROOT / "tests/sandbox/test_jail.py", tools)
     team.share(tools)
     rendered = grpo(
         "render", write_manifest(tmp_path, team.manifest(rewards=[{"name": "code"}])), "--backend=Job"
@@ -96,7 +88,7 @@ def test_jail_keeps_its_promises_in_a_restricted_pod(team, tmp_path):
             "name": "tests",
             "image": "localhost/grpo-sandbox:dev",
             "workingDir": str(tools),
-            "command": ["python", "-m", "pytest", "-p", "no:cacheprovider", "-rs", "test_jail.py"],
+            "command": ["python", "-m", "pytest", "-p", "no:cacheprovider", "-rsp", "test_jail.py"],
             "securityContext": container["securityContext"],
             "volumeMounts": container["volumeMounts"] + team.mounts["volumeMounts"],
         }
@@ -108,3 +100,6 @@ def test_jail_keeps_its_promises_in_a_restricted_pod(team, tmp_path):
     print(log)
     assert team.get("pod/jail")["status"]["phase"] == "Succeeded"
     assert int(re.search(r"(\d+) passed", log)[1]) > 50
+    assert container["securityContext"]["readOnlyRootFilesystem"]
+    for test in ("test_multiprocessing_works[no-landlock-manager]", "test_a_pytest_file_tests_a_program"):
+        assert f"PASSED test_jail.py::{test}" in log

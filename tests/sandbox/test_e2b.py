@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from grpo_api.grading import Limits
+from grpo_api.grading import Harness, Limits
 from grpo_sandbox.jail import remote
 from support.e2b_standin import API_KEY, e2b_standin
 from support.router import refusal, request_for, running_router, suite, verdicts, wait_until
@@ -57,6 +57,14 @@ def test_a_sandbox_is_reused_keeps_nothing_and_never_sees_answers_or_the_key(sin
     assert (settings["allow_internet_access"], settings["timeout"]) == (False, 900)
     assert settings["network"] == {"allowPublicTraffic": False}
     assert API_KEY not in repr(settings)
+
+
+def test_a_program_with_a_pool_passes_assertions(single):
+    _, router = single
+    source = "import multiprocessing\ndef sizes(items): return multiprocessing.Pool(2).map(abs, items)"
+    tests = [("assert sizes([-1, 2]) == [1, 2]", ""), ("assert sizes([-1]) == [-1]", "")]
+    harness = Harness(runner="Statements", names=["sizes"])
+    assert verdicts(router.grade(suite(*tests, harness=harness), source)) == ["Passed", "WrongAnswer"]
 
 
 def test_memory_that_the_template_lacks_is_not_the_programs_fault(single):

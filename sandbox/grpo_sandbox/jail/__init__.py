@@ -4,5 +4,5 @@
                                                `-- watch: time, memory, tasks, signals, files
 
 The zygote never reads a program, an input or an output, so a fork inherits nothing from earlier work.
-This package imports only the standard library, because the E2B provider copies it into its sandboxes.
+This package needs only the standard library, because the E2B provider copies it into its sandboxes.
 """

@@ -16,6 +16,7 @@ from . import interpreter, landlock, linux
 from .job import FIRST_PIPE_FD, MAX_OPEN_FILES, MAX_TASKS, MIB, PRODUCT_FD, Job
 from .scratch import Scratch
 from .seccomp import CHANNEL_FD, ChildFilter
+from .shared_file import SHARED_FD
 
 # What a child says on its channel, which it closes before any of the program runs.
 CONFINED = b"confined"
@@ -45,18 +46,20 @@ class Descriptors(NamedTuple):
 class Confinement(NamedTuple):
     scratch: Scratch
     program_filter: ChildFilter
+    tester_filter: ChildFilter
     compiler_filter: ChildFilter
     asks: bool
     address_space: int
 
 
 def become(
-    files: Descriptors, pipes: Sequence[tuple[int, int]], channel: int, confinement: Confinement
+    files: Descriptors, pipes: Sequence[tuple[int, int]], channel: int, shared: int, confinement: Confinement
 ) -> NoReturn:
     """Never returns into the zygote's loop, whatever the program raises."""
     status = 1
     try:
         os.dup2(channel, CHANNEL_FD, inheritable=False)
+        os.dup2(shared, SHARED_FD, inheritable=False)
         report = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, CHANNEL_FD)
         try:
             job, executable = _confine(files, pipes, report, confinement)
@@ -83,8 +86,8 @@ def _confine(
     _arrange(job, files, pipes)
     executable = _executable(job)
     _limit(job, confinement)
-    chosen = confinement.compiler_filter if job.kind == "compiler" else confinement.program_filter
-    listener = chosen.install(os.getpid())
+    special = {"compiler": confinement.compiler_filter, "tester": confinement.tester_filter}
+    listener = special.get(job.kind, confinement.program_filter).install(os.getpid())
     if listener is None:
         report.send(CONFINED)
     else:
@@ -101,6 +104,9 @@ def _arrange(job: Job, files: Descriptors, pipes: Sequence[tuple[int, int]]) -> 
     for position, (number, writes) in enumerate(job.pipes):
         target = int(writes) if job.piped_stdio else FIRST_PIPE_FD + position
         wanted[target] = fcntl.fcntl(pipes[number][writes], fcntl.F_DUPFD, _OUT_OF_THE_WAY)
+    # Processes that write to a memory file at the same moment would overwrite each other.
+    for output in (files.stdout, files.stderr):
+        fcntl.fcntl(output, fcntl.F_SETFL, os.O_APPEND)
     os.dup2(files.bytecode, _BYTECODE_FD, inheritable=False)
     for target, source in wanted.items():
         os.dup2(source, target)
@@ -119,11 +125,11 @@ def _executable(job: Job) -> int | str | None:
         return None
     # A memory file, so that the scratch volume may be mounted noexec.
     try:
-        binary = os.memfd_create("program", os.MFD_CLOEXEC | _MFD_EXEC)
+        binary = linux.memory_file("program", _MFD_EXEC)
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
-        binary = os.memfd_create("program")
+        binary = linux.memory_file("program")
     with os.fdopen(binary, "wb", closefd=False) as file:
         file.write(job.code)
     return binary

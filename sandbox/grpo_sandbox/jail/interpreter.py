@@ -3,8 +3,9 @@
 import ast
 import atexit
 import builtins
+import contextlib
 import gc
-import importlib.util
+import importlib
 import json
 import marshal
 import os
@@ -15,17 +16,19 @@ import textwrap
 import threading
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from . import linux, parallel
 from .job import MAX_BYTECODE_BYTES, PRODUCT_FD, Job
 
-# LiveCodeBench imports everything from these, in this order, and then most of them by name.
+# LiveCodeBench and verl import everything from these, in this order, and then most of them by name.
 _PREAMBLE = (
     *("string", "re", "datetime", "collections", "heapq", "bisect", "copy", "math", "random", "statistics"),
     *("itertools", "functools", "operator", "io", "sys", "json", "builtins", "typing"),
 )
 _PREAMBLE_LIMIT = 50_000
+_VERL_RECURSION_LIMIT = 600_000
 _ALSO_COMMON = ("array", "decimal", "fractions", "queue", "resource")
 _FILE_NAME = "main.py"
 _THREAD_STACK_BYTES = 8 << 20
@@ -35,8 +38,9 @@ _OWN_FRAMES = 8
 _preamble: dict[str, Any] = {}
 
 
-def warm_up(*, numpy: bool) -> None:
+def warm_up(libraries: Sequence[str]) -> None:
     """Does once what every program would otherwise pay for."""
+    parallel.install()
     site.setquit()
     site.setcopyright()
     site.sethelper()
@@ -45,10 +49,11 @@ def warm_up(*, numpy: bool) -> None:
     _preamble.update({name: sys.modules[name] for name in _PREAMBLE})
     for name in _ALSO_COMMON:
         importlib.import_module(name)
-    if numpy and importlib.util.find_spec("numpy"):
-        importlib.import_module("numpy")
-        # Loaded again by a program that wants it, and so seeded anew.
-        sys.modules.pop("numpy.random", None)
+    for name in libraries:
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module(name, __package__)
+    # Loaded again by a program that wants it, and so seeded anew.
+    sys.modules.pop("numpy.random", None)
     # The first call of `compile` builds the types of the syntax tree.
     compile("pass", _FILE_NAME, "exec")
     threading.stack_size(_THREAD_STACK_BYTES)
@@ -61,12 +66,13 @@ def run(job: Job, compiled: Callable[[bytes | None], None]) -> int:
     Before any of the program runs, `compiled` gets its bytecode if that is new, or None if it is invalid.
     """
     sys.argv = [_FILE_NAME, *job.args]
+    os.register_at_fork(before=linux.show_memory)
     if job.files:
         sys.path.insert(0, "")
     if job.preamble or b"random" in job.code:
         random.seed()
     if job.preamble:
-        sys.setrecursionlimit(_PREAMBLE_LIMIT)
+        sys.setrecursionlimit(_VERL_RECURSION_LIMIT if job.preamble == "Verl" else _PREAMBLE_LIMIT)
         sys.set_int_max_str_digits(_PREAMBLE_LIMIT)
     try:
         code, bytecode = _compile(job)
@@ -75,12 +81,16 @@ def run(job: Job, compiled: Callable[[bytes | None], None]) -> int:
         traceback.print_exception(error.with_traceback(None))
         return 1
     compiled(bytecode)
+    if job.kind == "tester":
+        importlib.import_module(".harness.tester", __package__).main(marshal.loads(job.code))
+    if job.kind == "tested":
+        importlib.import_module(".harness.program", __package__).main(code, _preamble)
     name = "solution" if job.kind == "function" else "__main__"
     return _shut_down(name, _execute(job, code, name))
 
 
 def _compile(job: Job) -> tuple[types.CodeType | None, bytes]:
-    if job.kind == "cell":
+    if job.kind in ("cell", "tester"):
         return None, b""
     if job.bytecode:
         return marshal.loads(job.bytecode), b""
@@ -123,9 +133,13 @@ def _execute(job: Job, code: types.CodeType | None, name: str) -> int:
 def _read_arguments() -> Any:
     limit = sys.get_int_max_str_digits()
     sys.set_int_max_str_digits(0)
-    arguments = json.loads(sys.stdin.buffer.read())
+    arguments = json.loads(sys.stdin.buffer.read(), object_hook=_with_own_keys)
     sys.set_int_max_str_digits(limit)
     return arguments
+
+
+def _with_own_keys(value: dict[str, Any]) -> dict[Any, Any]:
+    return dict(value["$items"]) if value.keys() == {"$items"} else value
 
 
 def _find_function(module: types.ModuleType, name: str) -> Any:

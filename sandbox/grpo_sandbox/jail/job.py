@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 MIB = 1 << 20
 
 MAX_TASKS = 64
-MAX_PROCESSES = 16
-MAX_OPEN_FILES = 64
+MAX_OPEN_FILES = 128
+MAX_SOCKET_PAIRS = 448
 MAX_CREATIONS = 16
 MAX_JOBS = 5
 MAX_BYTECODE_BYTES = MIB
@@ -17,7 +17,7 @@ STDERR_TAIL_BYTES = 4096
 PRODUCT_FD = 3
 FIRST_PIPE_FD = 4
 
-Kind = Literal["script", "function", "cell", "binary", "compiler"]
+Kind = Literal["script", "function", "cell", "tester", "tested", "binary", "compiler"]
 Excess = Literal["time", "memory", "output"]
 
 
@@ -26,15 +26,19 @@ class Job(NamedTuple):
 
     - `script`: `code` is Python, run as `__main__`.
     - `function`: `code` is a Python module; `function` is called with the JSON array on standard input,
-      and the product is the result as JSON.
+      and the product is the result as JSON. Among the arguments, `{"$items": [[key, value], ...]}` is a
+      dict whose keys need not be strings.
     - `cell`: `code` is a notebook cell; the product is JSON with its last value or its error.
+    - `tester`: `code` is a marshalled `harness.tester.Plan`, with the `args` "pytest" if it needs that. It
+      reports on standard output, and keeps its memory hidden.
+    - `tested`: `code` is a Python module that serves the tester beside it.
     - `binary`: `code` is an executable.
     - `compiler`: `args` is a command of the image. It alone may write without Landlock.
 
     `files` are put in the working folder, and the file named `collect` becomes the product. `pipes` names
     pipes shared with the jobs that run beside this one, as (number, is the writing end). They appear
     from `FIRST_PIPE_FD` on, or with `piped_stdio` as standard input and output. `bytecode`, from an earlier
-    outcome of the same code, saves compiling it again.
+    outcome of the same code, saves compiling it again. A `tested` job works in the first job's folder.
     """
 
     kind: Kind
@@ -44,7 +48,7 @@ class Job(NamedTuple):
     files: Sequence[tuple[str, bytes]] = ()
     collect: str = ""
     function: str = ""
-    preamble: bool = False
+    preamble: bool | Literal["Verl"] = False
     pipes: Sequence[tuple[int, bool]] = ()
     piped_stdio: bool = False
     seconds: float = 5.0

@@ -1,5 +1,6 @@
 """The system calls that the standard library does not wrap."""
 
+import contextlib
 import ctypes
 import os
 import struct
@@ -12,6 +13,7 @@ PR_SET_CHILD_SUBREAPER = 36
 PR_SET_NO_NEW_PRIVS = 38
 
 _CAPABILITY_VERSION_3 = 0x20080522
+_MFD_CLOEXEC = 1
 
 # PyDLL keeps the interpreter's lock during a call, which `fork` relies on.
 _libc = ctypes.PyDLL(None, use_errno=True)
@@ -33,6 +35,11 @@ def call(name: str, a: int | bytes = 0, b: int | bytes = 0, c: int | bytes = 0) 
     return _checked(_syscall(NUMBERS[name], a, b, c, 0, 0), name)
 
 
+def memory_file(name: str, flags: int = 0) -> int:
+    """As `os.memfd_create`, which conda's builds of Python lack."""
+    return call("memfd_create", name.encode(), _MFD_CLOEXEC | flags)
+
+
 def fork() -> int:
     """Forks a process that has one thread.
 
@@ -50,6 +57,12 @@ def drop_capabilities() -> None:
 def hide_memory() -> None:
     """Closes this process's memory and descriptors to other processes of the same user."""
     call("prctl", PR_SET_DUMPABLE, 0)
+
+
+def show_memory() -> None:
+    """Lets the zygote see which of this process's pages are shared. A tester's filter refuses."""
+    with contextlib.suppress(PermissionError):
+        call("prctl", PR_SET_DUMPABLE, 1)
 
 
 def erase_variable(name: str) -> None:

@@ -2,7 +2,7 @@
 
 Installing a long filter costs more than running a small program. So the zygote installs the allow-list
 once, for itself and all its forks, and each child adds a short filter that takes away what only the zygote
-needs and refers new tasks, signals and new files to the zygote.
+needs and refers new tasks, signals, socket pairs and files to the zygote.
 """
 
 import ctypes
@@ -14,7 +14,7 @@ import termios
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from .linux import call
+from .linux import PR_SET_DUMPABLE, call
 from .syscalls import AUDIT_ARCH, NUMBERS
 
 # The one descriptor on which a child may send others. It lies above the child's limit on descriptors, so
@@ -152,11 +152,16 @@ def can_ask() -> bool:
 class ChildFilter:
     """The short filter. Without `asks`, RLIMIT_NPROC has to bound tasks, and nothing bounds new files."""
 
-    def __init__(self, *, asks: bool, writes: bool, forks: bool) -> None:
+    def __init__(self, *, asks: bool, writes: bool, forks: bool, hidden: bool = False) -> None:
         self._asks = asks
         refer = _ASK if asks else _ALLOW
+        # A program may show its memory to the zygote, and not hide it again. Without Landlock that shows it
+        # to the jobs beside it too, so one that holds tests stays hidden.
+        only_one = _DENY if hidden else _if_among((1,), _ALLOW) + _DENY
         rules = {
+            "prctl": _argument(0) + _if_among((PR_SET_DUMPABLE,), _argument(1) + only_one) + _DENY,
             _ZYGOTE_ONLY: _DENY,
+            "socketpair": refer,
             "sendmsg": _argument(0) + _if_among((CHANNEL_FD,), _ALLOW) + _DENY,
             _NEW_TASK: refer if forks else _DENY,
             "clone": refer if forks else _argument(0) + _if_any(CLONE_THREAD, refer) + _DENY,

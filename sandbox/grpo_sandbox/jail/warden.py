@@ -13,7 +13,7 @@ from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import usage
+from . import linux, usage
 from .child import SEARCH_PATH, Descriptors
 from .job import STDERR_TAIL_BYTES, JailError, Job, Outcome, longest_wall_seconds
 from .scratch import empty
@@ -67,7 +67,7 @@ def _python_paths() -> list[str]:
 
 
 class _ZygoteProcess:
-    def __init__(self, isolation: Isolation, *, numpy: bool) -> None:
+    def __init__(self, isolation: Isolation, libraries: tuple[str, ...]) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="grpo-jail-"))
         self.connection, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         root = Path(__file__).parents[2]
@@ -84,7 +84,7 @@ class _ZygoteProcess:
         settings = {
             **isolation._asdict(),
             "folder": str(self._folder),
-            "numpy": numpy,
+            "libraries": libraries,
             "site_packages": site.getsitepackages(),
             "python_paths": _python_paths() + site.getsitepackages(),
         }
@@ -120,12 +120,12 @@ def _groups_of_session(session: int) -> Iterator[int]:
 class Warden:
     """Runs one set of jobs at a time. Zygotes start when needed, and again after a failure.
 
-    Programs that name numpy get a zygote that has imported it; it would make all other forks slower.
+    Jobs that need numpy or the harness get a zygote that has imported it; it would slow all other forks.
     """
 
     def __init__(self, isolation: Isolation) -> None:
         self._isolation = isolation
-        self._zygotes: dict[bool, _ZygoteProcess] = {}
+        self._zygotes: dict[tuple[str, ...], _ZygoteProcess] = {}
         self.landlock_abi = 0
 
     def steps(self, jobs: Sequence[Job], outcomes: list[Outcome]) -> Generator[socket.socket, None, None]:
@@ -134,19 +134,19 @@ class Warden:
         Yields a socket whenever it has to wait until that is readable, so that it serves callers with and
         without an event loop. Closing it early kills the jobs.
         """
-        numpy = any(job.kind != "binary" and b"numpy" in job.code for job in jobs)
+        libraries = _libraries(jobs)
         descriptors: list[int] = []
         try:
-            if numpy not in self._zygotes:
-                self._zygotes[numpy] = _ZygoteProcess(self._isolation, numpy=numpy)
-                yield self._zygotes[numpy].connection
-                self.landlock_abi = self._zygotes[numpy].receive()
-            zygote = self._zygotes[numpy]
+            if libraries not in self._zygotes:
+                self._zygotes[libraries] = _ZygoteProcess(self._isolation, libraries)
+                yield self._zygotes[libraries].connection
+                self.landlock_abi = self._zygotes[libraries].receive()
+            zygote = self._zygotes[libraries]
             for job in jobs:
                 # Input travels on its own, so the child does not hold a second copy of it.
                 fields: Any = tuple(job._replace(stdin=b""))
                 for content in (marshal.dumps(fields), job.stdin, b"", b"", b"", b""):
-                    descriptors.append(os.memfd_create("job"))
+                    descriptors.append(linux.memory_file("job"))
                     _fill(descriptors[-1], content)
             socket.send_fds(zygote.connection, [_request(jobs)], descriptors)
             yield zygote.connection
@@ -154,7 +154,7 @@ class Warden:
             for at, ending in enumerate(zygote.receive()):
                 outcomes.append(_outcome(jobs[at], ending, Descriptors(*descriptors[at * size :][:size])))
         except BaseException as error:
-            if broken := self._zygotes.pop(numpy, None):
+            if broken := self._zygotes.pop(libraries, None):
                 broken.close()
             if isinstance(error, OSError):
                 raise JailError(f"the jail failed: {error}") from error
@@ -175,6 +175,15 @@ class Warden:
             self._zygotes.popitem()[1].close()
 
 
+def _libraries(jobs: Sequence[Job]) -> tuple[str, ...]:
+    """The modules that the zygote of these jobs should have imported."""
+    names = ["numpy"] if any(job.kind != "binary" and b"numpy" in job.code for job in jobs) else []
+    if jobs[0].kind == "tester":
+        names += [".harness.tester", ".harness.program"]
+        names += [".harness.pytest_file"] if "pytest" in jobs[0].args else []
+    return tuple(names)
+
+
 def _fill(descriptor: int, content: bytes) -> None:
     written = 0
     while written < len(content):
@@ -186,7 +195,8 @@ def _request(jobs: Sequence[Job]) -> bytes:
         (job.seconds, job.memory_bytes, job.kind == "compiler", bool(job.files), job.collect) for job in jobs
     ]
     pipe_count = max((number + 1 for job in jobs for number, _ in job.pipes), default=0)
-    return marshal.dumps((budgets, pipe_count))
+    folders = [0 if job.kind == "tested" else at for at, job in enumerate(jobs)]
+    return marshal.dumps((budgets, pipe_count, folders))
 
 
 def _outcome(job: Job, ending: Any, files: Descriptors) -> Outcome:

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from . import child, interpreter, landlock, linux, seccomp, usage
+from . import child, interpreter, landlock, linux, seccomp, shared_file, usage
 from .child import Confinement, Descriptors
 from .job import MAX_JOBS, JailError
 from .scratch import Scratch, empty
@@ -57,7 +57,7 @@ class Zygote:
         if not self.abi and settings["needs_landlock"]:
             raise JailError(_NO_LANDLOCK)
         sys.path[:] = [entry for entry in sys.path[1:] if entry] + settings["site_packages"]
-        interpreter.warm_up(numpy=settings["numpy"])
+        interpreter.warm_up(settings["libraries"])
         scratches = [Scratch(folder / str(at), self.abi, settings["python_paths"]) for at in range(MAX_JOBS)]
 
         linux.hide_memory()
@@ -71,8 +71,10 @@ class Zygote:
         if self.abi and not asks:
             raise JailError(_NO_LISTENER)
         self._child_signals = linux.signal_descriptor(signal.SIGCHLD)
+        forks = _adopt_orphans()
         filters = (
-            seccomp.ChildFilter(asks=asks, writes=bool(self.abi), forks=_adopt_orphans()),
+            seccomp.ChildFilter(asks=asks, writes=bool(self.abi), forks=forks),
+            seccomp.ChildFilter(asks=asks, writes=bool(self.abi), forks=forks, hidden=True),
             seccomp.ChildFilter(asks=asks, writes=True, forks=True),
         )
         address_space = usage.own_address_space()
@@ -87,26 +89,28 @@ class Zygote:
             message, descriptors = _receive(self._warden)
             if not message:
                 return
-            budgets, pipe_count = marshal.loads(message)
+            budgets, pipe_count, folders = marshal.loads(message)
+            confinements = [self._confinements[at] for at in folders]
             pipes = [os.pipe() for _ in range(pipe_count)]
             trees, channels, files = [], [], []
             for at, budget in enumerate(budgets):
                 files.append(Descriptors(*descriptors[at * _PER_JOB : (at + 1) * _PER_JOB]))
                 ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+                shared = shared_file.create()
                 if (pid := linux.fork()) == 0:
-                    child.become(files[at], pipes, theirs.fileno(), self._confinements[at])
+                    child.become(files[at], pipes, theirs.fileno(), shared, confinements[at])
                 theirs.close()
                 report, listeners = _receive(ours)
                 if report != child.CONFINED:
                     raise JailError(report.decode(errors="replace") or "a child died before it was confined")
-                descriptors += listeners
+                descriptors += [shared, *listeners]
                 channels.append(ours)
-                trees.append(Tree(pid, listeners[0] if listeners else None, Budget(*budget)))
+                trees.append(Tree(pid, listeners[0] if listeners else None, shared, Budget(*budget)))
             for pipe in pipes:
                 os.close(pipe[0])
                 os.close(pipe[1])
             watch(trees, self._child_signals, self._warden.fileno())
-            endings = list(map(_conclude, trees, channels, files, self._confinements))
+            endings = list(map(_conclude, trees, channels, files, confinements))
             for descriptor in descriptors:
                 os.close(descriptor)
             self._warden.send(marshal.dumps(endings))

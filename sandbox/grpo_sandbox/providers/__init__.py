@@ -29,7 +29,8 @@ class Provider(Protocol):
 
 def require_writing(jobs: Sequence[Job], landlock_abi: int) -> None:
     """Refuses jobs that would fail, through no fault of theirs, where programs cannot write."""
-    if not landlock_abi and any(job.pipes or (job.collect and job.kind != "compiler") for job in jobs):
+    opens_pipes = any(job.pipes and job.kind == "binary" for job in jobs)
+    if not landlock_abi and (opens_pipes or any(job.collect and job.kind != "compiler" for job in jobs)):
         raise BadSuiteError("file input and output, and managers, need Landlock, which this sandbox lacks")
 
 
@@ -37,7 +38,11 @@ def fit(jobs: Sequence[Job], memory_bytes: int) -> Sequence[Job]:
     """Lowers limits that the machine cannot honour, so that the jail ends a job before the kernel does."""
     if sum(job.memory_bytes for job in jobs) <= memory_bytes:
         return jobs
-    return [job._replace(memory_bytes=min(job.memory_bytes, memory_bytes // len(jobs))) for job in jobs]
+    # What a small job, such as a tester, leaves of its equal share goes to the larger ones.
+    share = memory_bytes // len(jobs)
+    small = [job.memory_bytes for job in jobs if job.memory_bytes <= share]
+    most = (memory_bytes - sum(small)) // (len(jobs) - len(small))
+    return [job._replace(memory_bytes=min(job.memory_bytes, most)) for job in jobs]
 
 
 def require_memory(jobs: Sequence[Job], fitted: Sequence[Job], outcomes: Sequence[Outcome]) -> None:

@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import importlib.resources
 import logging
 import random
 import time
 import uuid
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 from e2b import AuthenticationException, RateLimitException, SandboxException, SandboxQuery, TemplateException
@@ -30,7 +30,7 @@ _REFUSALS = (400, 403, 404, 422)
 _INSTALL = """
 import base64, json, pathlib, sys, tempfile, zlib
 root = pathlib.Path(tempfile.mkdtemp())
-(root / "grpo_sandbox/jail").mkdir(parents=True)
+(root / "grpo_sandbox/jail/harness").mkdir(parents=True)
 (root / "grpo_sandbox/__init__.py").touch()
 for name, text in json.loads(zlib.decompress(base64.b64decode("{sources}"))).items():
     (root / "grpo_sandbox/jail" / name).write_text(text)
@@ -72,8 +72,8 @@ class Sandbox:
         self._request_seconds = request_seconds
 
     async def install(self) -> None:
-        files = importlib.resources.files(jail).iterdir()
-        sources = {file.name: file.read_text() for file in files if file.name.endswith(".py")}
+        root = Path(jail.__file__).parent
+        sources = {str(file.relative_to(root)): file.read_text() for file in root.rglob("*.py")}
         self.landlock_abi, memory = await self.execute(
             _INSTALL.format(sources=remote.pack(sources)), _INSTALL_SECONDS
         )
