@@ -16,7 +16,7 @@ _ALWAYS_SHOWN = 5
 
 
 def is_function_failure(mark: Mark) -> bool:
-    return mark.detail is not None and mark.event != "bad_rows"
+    return mark.detail is not None and mark.event not in ("bad_rows", "broken_tests")
 
 
 @dataclass
