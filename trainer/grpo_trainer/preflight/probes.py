@@ -23,7 +23,9 @@ sys.stdout.buffer.write(bytes.fromhex(table[zlib.crc32(sys.stdin.buffer.read())]
 """
 _FUNCTION = """import json
 def {name}(*arguments):
-    return next(out for given, out in json.loads(bytes.fromhex({table!r})) if given == list(arguments))
+    keyed = lambda value: dict(value["$items"]) if value.keys() == {{"$items"}} else value
+    table = json.loads(bytes.fromhex({table!r}), object_hook=keyed)
+    return next(out for given, out in table if given == list(arguments))
 """
 _CPP = """#include <cstdio>
 int main() {{
@@ -90,6 +92,8 @@ def _tests(problem: Problem) -> list[Case]:
 def lookup_program(problem: Problem) -> str | None:
     """A program that knows each test's output. None where the program has to talk to other code."""
     suite, tests = problem.parts[0], _tests(problem)
+    if suite.harness:
+        return None
     table_bytes = sum(len(test.output) + 20 + len(test.input) * bool(suite.function) for test in tests)
     if suite.manager or any(name.endswith(".cpp") for name in suite.files) or table_bytes > _MAX_TABLE_BYTES:
         return None
