@@ -1,12 +1,16 @@
 """code, binary_code and weighted_binary_code_reward, through a real router."""
 
 import json
+import re
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from grpo_api.grading import MAX_TESTS
-from grpo_trainer.rewards.grader import RewardError
-from rewards.harness import ADD, SUMS, fenced, grade, sample, service, tagged, values
+from grpo_api.rewards import Reward
+from grpo_trainer.rewards.code.reading import read_problem, why_unusable
+from rewards.harness import ADD, SUMS, fenced, grade, make_grader, sample, service, tagged, values
 from support.router import needs_compiler
 
 ALL_THREE = ["code", "binary_code", "weighted_binary_code_reward"]
@@ -126,10 +130,11 @@ def test_a_list_on_one_line_is_one_argument_in_livecodebenchs_format(router):
 
 
 def test_a_row_without_tests_gives_no_reward_and_is_counted(router):
-    empty = [None, "", {"test_cases": []}, {"language": "python", "test_cases": None}]
+    empty = [None, "", float("nan"), {"test_cases": []}, {"language": "python", "test_cases": None}]
     scores = grade(["code", "format"], [program(ADD, tests) for tests in empty], sandbox_url=router.url)
-    assert scores.values == [[None, 0]] * 4
-    assert scores.counts["no_tests"] == 4
+    assert scores.values == [[None, 0]] * 5
+    assert scores.counts["no_tests"] == 5
+    assert all("has no tests" in why_unusable(Reward(name="code"), {"verification_info": e}) for e in empty)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +143,7 @@ def test_a_row_without_tests_gives_no_reward_and_is_counted(router):
         ("{broken", "holds text that is not JSON"),
         (7, "not a list of tests"),
         ({"tests": []}, "has no test_cases, only tests"),
-        ({"test_cases": ["assert f(1) == 2"]}, "test 1 .* with no input or output"),
+        ({"test_cases": [["1", "2"]]}, "test 1 .* with no input or output"),
         ({"test_cases": [{"input": None, "output": None}]}, "test 1 .* with no input or output"),
         ({"inputs": ["1"], "outputs": []}, "not lists of one length"),
         ({**SUMS, "language": "java"}, "the language is 'java'"),
@@ -147,11 +152,43 @@ def test_a_row_without_tests_gives_no_reward_and_is_counted(router):
         ([{"input": "[]", "output": "1", "fn_name": "a b"}], "cannot take this row's function"),
     ],
 )
-def test_bad_tests_end_the_run_even_if_there_is_no_program(router, tests, message):
-    samples = [program(ADD), sample("No idea.", verification_info=tests)]
-    with pytest.raises(RewardError, match=f"reward code: .*{message}") as raised:
-        grade(["code"], samples, sandbox_url=router.url)
-    assert raised.value.sample == 1
+def test_a_row_with_bad_tests_is_dropped_and_counted_even_if_there_is_no_program(router, tests, message):
+    samples = [program(ADD), sample("No idea.", verification_info=tests, group=1)]
+    with make_grader(["code", "format"], sandbox_url=router.url) as grader:
+        grades = grader.grade(samples)
+        scores = grader.settle(grades)
+    assert (scores.values, scores.counts["bad_rows"]) == ([[1, 0], [None, None]], 1)
+    assert re.match(f"reward code: .*{message}", grades[1].marks[0].detail)
+    assert why_unusable(Reward(name="code"), samples[1].row) == grades[1].marks[0].detail
+
+
+KEYS = ["inputs", "outputs", "input", "output", "fn_name", "test_cases", "type", "language", "pytest", "test"]
+WORDS = ["assert f(1)", "def check(c): assert c()", "def test_f(): assert f()", "functional", "f", "[1]", "{"]
+CELLS = st.recursive(
+    st.none()
+    | st.integers()
+    | st.floats()
+    | st.binary(max_size=2)
+    | st.text(max_size=3)
+    | st.sampled_from(WORDS),
+    lambda cells: st.lists(cells, max_size=3) | st.dictionaries(st.sampled_from(KEYS), cells, max_size=4),
+    max_leaves=8,
+)
+COLUMNS = {
+    "code": ["verification_info", "entry_point", "prompt", "test_imports"],
+    "cf_code": ["official_tests", "time_limit", "generated_checker"],
+    "ioi_code": ["id", "grader_files", "test_cases", "test_names"],
+}
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=60)
+@given(st.sampled_from(list(COLUMNS)), st.lists(CELLS, min_size=4, max_size=4))
+def test_whatever_a_row_holds_it_is_read_or_gets_a_reason(name, cells):
+    reward, row = Reward(name=name), dict(zip(COLUMNS[name], cells, strict=False))
+    if reason := why_unusable(reward, row):
+        assert reason.startswith(f"reward {name}: ")
+    else:
+        assert read_problem(reward, row).parts
 
 
 @pytest.mark.parametrize(("rewards", "stops_early"), [(["binary_code"], True), (ALL_THREE, False)])

@@ -6,8 +6,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from grpo_api.rewards import Reward
+from grpo_trainer.rewards.code.reading import why_unusable
 from grpo_trainer.rewards.grader import RewardError
-from rewards.harness import ADD, SUMS, fenced, grade, sample, values
+from rewards.harness import ADD, SUMS, fenced, grade, run_score, sample, values
 from support.router import needs_compiler
 
 CODEFORCES = {
@@ -136,8 +138,27 @@ def test_ioi_tests_may_lie_in_a_folder(router, tmp_path):
     reward = {"name": "ioi_code", "testsPath": str(tmp_path)}
     row = {**IOI, "test_cases": None, "grader_files": [HEADER, ["graders/grader.cpp", GRADER]]}
     assert values(reward, [sample(RIGHT, **row)], sandbox_url=router.url) == [1]
-    with pytest.raises(RewardError, match="test '09' of problem 'twice' is missing"):
-        values(reward, [sample(RIGHT, **{**row, "test_names": ["09"]})], sandbox_url=router.url)
+    lacking = grade([reward], [sample(RIGHT, **{**row, "test_names": ["09"]})], sandbox_url=router.url)
+    assert (lacking.values, lacking.counts["bad_rows"]) == ([[None]], 1)
+
+
+def test_a_row_is_checked_without_fetching_its_stored_tests():
+    row = {**IOI, "test_cases": None, "grader_files": []}
+    assert why_unusable(Reward(name="ioi_code"), row) is None
+    assert "nor a `year`" in why_unusable(Reward(name="ioi_code"), {**row, "year": None})
+    reward = Reward(name="cf_code", testsPath="/no/such/folder")
+    assert why_unusable(reward, {"id": "12/A", "official_tests": []}) is None
+    assert "like 1873/A" in why_unusable(reward, {"id": "A", "official_tests": []})
+
+
+@pytest.mark.slow
+def test_a_hub_that_is_away_is_an_outage_and_no_bad_row(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    ran = run_score(
+        tmp_path, [{**IOI, "test_cases": None, "grader_files": [], "completion": RIGHT}], "-r", "ioi_code"
+    )
+    assert (ran.returncode, "The Hub did not deliver" in ran.stderr) == (3, True), ran.stderr
 
 
 @pytest.mark.acceptance

@@ -127,6 +127,7 @@ class Batch:
 
 
 def _size(suite: Suite) -> int:
-    return sum(len(test.input) + len(test.output) for test in suite.tests) + sum(
-        map(len, suite.files.values())
-    )
+    code = [*suite.files.values()]
+    if suite.harness:
+        code += [suite.harness.given, suite.harness.prelude, suite.harness.setup]
+    return sum(len(test.input) + len(test.output) for test in suite.tests) + sum(map(len, code))

@@ -21,13 +21,17 @@ _STANDARD_HEADER = "#include <bits/stdc++.h>\n"
 _COMMUNICATION = "task_type_parameters_Communication_"
 
 
-def read_codeforces(reward: Reward, row: Mapping[str, Any], *, stop_early: bool) -> Problem:
+def read_codeforces(reward: Reward, row: Mapping[str, Any], *, stop_early: bool, fetches: bool) -> Problem:
     if row.get("interaction_format"):
         # The data has no interactor to talk to.
         return Problem(())
     tests = [_pair(test) for test in structured(row["official_tests"], "official_tests") or ()]
     if reward.tests_path:
-        tests += stored_tests.codeforces(reward.tests_path, str(row.get("id")))
+        problem = str(row.get("id"))
+        contest = problem.partition("/")[0]
+        if not contest.isdecimal():
+            raise BadRowError(f"column 'id' holds {problem!r}. With testsPath it must be like 1873/A")
+        tests += stored_tests.codeforces(reward.tests_path, int(contest), problem) if fetches else [("", "")]
     language = runnable(row_language(reward, row))
     checker = row.get("generated_checker")
     parts = make_suites(
@@ -42,7 +46,7 @@ def read_codeforces(reward: Reward, row: Mapping[str, Any], *, stop_early: bool)
     return Problem(parts)
 
 
-def read_ioi(reward: Reward, row: Mapping[str, Any], *, stop_early: bool) -> Problem:
+def read_ioi(reward: Reward, row: Mapping[str, Any], *, stop_early: bool, fetches: bool) -> Problem:
     if row.get("task_type") not in (None, "", "Batch", "Communication"):
         return Problem(())
     name = str(row["id"])
@@ -59,7 +63,7 @@ def read_ioi(reward: Reward, row: Mapping[str, Any], *, stop_early: bool) -> Pro
     elif checker:
         judge["checker"] = Checker(language="cpp", convention="CMS", source=checker, files=headers)
     parts = make_suites(
-        _ioi_tests(reward, row),
+        _ioi_tests(reward, row, fetches=fetches),
         language="cpp",
         limits=_limits(reward, row, mib_per_unit=1 / MIB),
         comparison=Comparison(mode="Tokens"),
@@ -126,13 +130,17 @@ def _communication(files: Mapping[PurePosixPath, str]) -> dict[str, Any]:
     }
 
 
-def _ioi_tests(reward: Reward, row: Mapping[str, Any]) -> list[tuple[str, str]]:
+def _ioi_tests(reward: Reward, row: Mapping[str, Any], *, fetches: bool) -> list[tuple[str, str]]:
     inline = structured(row.get("test_cases"), "test_cases")
     if isinstance(inline, list | tuple):
         return [_pair(test) for test in inline]
     names = structured(row.get("test_names"), "test_names") or list(inline or ())
     if not names:
         return []
+    if not inline and not reward.tests_path and _number(row, "year") is None:
+        raise BadRowError("the row has neither `test_cases` nor a `year` to find its tests by. Add one")
+    if not inline and not fetches:
+        return [("", "")]
     known = inline or stored_tests.ioi(reward.tests_path, row.get("year"), str(row["id"]), names)
     if missing := [name for name in names if not known.get(name)]:
         raise BadRowError(

@@ -1,8 +1,10 @@
 """Finds the program in a reply."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
+
+from grpo_trainer.rewards.code.drafts import Draft, replaces
 
 _ALIASES = {
     "python": ("py", "py3", "python3", "pypy", "pypy3"),
@@ -29,6 +31,8 @@ class Block:
     language: str
     code: str
     closed: bool
+    heading: str
+    """The text just before it."""
 
 
 def language_named(name: str) -> str:
@@ -62,7 +66,8 @@ def blocks(text: str) -> Iterator[Block]:
         if code.strip():
             heading = text[max(0, opening.start() - _HEADING_CHARACTERS) : opening.start()]
             unnamed = "text" if _INTRODUCES_DATA.search(heading) else ""
-            yield Block(language_named(opening["info"]) or unnamed, _outdent(code), closing is not None)
+            language = language_named(opening["info"]) or unnamed
+            yield Block(language, _outdent(code), closing is not None, heading)
         position = closing.end() if closing else len(text)
 
 
@@ -72,14 +77,40 @@ def _outdent(code: str) -> str:
     return re.sub(f"(?m)^{indent[1]}", "", code) if indent and indent[1] else code
 
 
-def find_program(reply: str, language: str) -> str | None:
-    """The last block in the language, or else the last that names none.
+def find_last_block(reply: str, language: str) -> str | None:
+    """The last block in the language, or else the last that names none, whatever it holds."""
+    return max(reversed(found), key=_rank).code if (found := _candidates(reply, language)) else None
 
-    Blocks between answer tags come before others, and closed blocks before one that was cut short.
+
+def find_program(
+    reply: str, language: str, *, names: Set[str] = frozenset(), has_input: bool = False
+) -> str | None:
+    """As `find_last_block`, but passes over blocks that only quote an earlier program or show its use.
+
+    `names` are what the tests ask of the program, and `has_input` says that they supply standard input. No
+    block is run to make the choice, so a reply gets one try however many programs it holds.
     """
+    candidates = _candidates(reply, language)
+    if len(candidates) < 2:
+        return candidates[0].code if candidates else None
+    chosen, program = candidates[0], Draft(candidates[0].code, language)
+    for block in candidates[1:]:
+        if _rank(block) >= _rank(chosen):
+            later = Draft(block.code, language, block.heading)
+            if replaces(later, program, names=names, has_input=has_input):
+                chosen, program = block, later
+    return chosen.code
+
+
+def _candidates(reply: str, language: str) -> list[Block]:
+    """Blocks between answer tags come before others."""
     _, opened, tail = reply.rpartition("<answer>")
     for text in (tail.partition("</answer>")[0] if opened else "", reply):
-        candidates = [block for block in blocks(text) if block.language in (language, "")]
-        if candidates:
-            return max(reversed(candidates), key=lambda block: (bool(block.language), block.closed)).code
-    return None
+        if candidates := [block for block in blocks(text) if block.language in (language, "")]:
+            return candidates
+    return []
+
+
+def _rank(block: Block) -> tuple[bool, bool]:
+    """A block that names its language comes before one that does not, and then one that was not cut short."""
+    return bool(block.language), block.closed

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,8 @@ class Problem:
     header: str | None = None
     """The problem's own C++ header, which the program must include."""
     score_places: int = 2
+    names: frozenset[str] = frozenset()
+    """The functions and classes that the tests ask of the program."""
 
 
 def make_suites(tests: Sequence[tuple[str, str]], **options: Any) -> tuple[Suite, ...]:
@@ -51,7 +54,7 @@ def _parts(cases: Sequence[tuple[bytes, bytes]]) -> Iterator[list[Case]]:
 def structured(cell: Any, column: str) -> Any:
     """A cell's value. Text is read as JSON, or as the Python literal that pandas writes to CSV."""
     if not isinstance(cell, str):
-        return cell
+        return None if isinstance(cell, float) and math.isnan(cell) else cell
     if not cell.strip():
         return None
     try:

@@ -1,32 +1,27 @@
 """The rewards for a program: whether it is laid out well, and which tests it passes."""
 
 import asyncio
-import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
-
-from pydantic import ValidationError
 
 from grpo_api.grading import MAX_SOURCE_BYTES, CaseResult, Grade, Verdict
 from grpo_api.rewards import CONTEST_REWARDS, Reward
-from grpo_trainer.rewards.code import contests, verification
+from grpo_trainer.rewards.code import contests
 from grpo_trainer.rewards.code.client import Batch
-from grpo_trainer.rewards.code.fences import blocks, find_program
+from grpo_trainer.rewards.code.fences import blocks, find_last_block, find_program
 from grpo_trainer.rewards.code.problems import BadRowError, Problem, row_language, structured
+from grpo_trainer.rewards.code.reading import read_problem
 from grpo_trainer.rewards.code.router import Job, Router
 from grpo_trainer.rewards.layout import answer_section
-from grpo_trainer.rewards.samples import OUTAGE, GradingContext, Mark, RewardError, Sample
+from grpo_trainer.rewards.samples import OUTAGE, GradingContext, Mark, RewardError, Sample, bad_row
 from grpo_trainer.rewards.thinking import reply, with_opening_tag
-
-logger = logging.getLogger(__name__)
 
 CF_NO_CODE = -1.0
 CF_NO_COMPILE = -0.1
 PASS_RATE_WEIGHT = 0.1
 
-_READERS = {"cf_code": contests.read_codeforces, "ioi_code": contests.read_ioi}
 # Only programs that get as far as a broken checker meet it, so it would favour some of a group.
 _BROKEN_TESTS = Mark(None, "broken_tests", leaves_group=True)
 
@@ -53,8 +48,8 @@ class _Run:
         if grade is None:
             self.mishap = OUTAGE
         elif grade.failure:
-            logger.warning("The tests of a problem cannot be run: %s", grade.failure.message)
-            self.mishap = _BROKEN_TESTS
+            cause = f"the sandbox cannot run this row's tests: {grade.failure.message}"
+            self.mishap = replace(_BROKEN_TESTS, detail=cause)
         else:
             self.results += grade.results
 
@@ -93,38 +88,42 @@ def _is_all_or_nothing(reward: Reward) -> bool:
 
 def _plan(reward: Reward, samples: Sequence[Sample], stop_early: bool) -> list[_Run]:
     """A run for each sample. A group's tests are read once, and its equal programs share a run."""
-    known: dict[int, tuple[Mapping[str, Any], Problem]] = {}
+    known: dict[int, tuple[Mapping[str, Any], Problem | Mark]] = {}
     distinct: dict[tuple[int, bytes | None], _Run] = {}
     runs = []
-    for index, sample in enumerate(samples):
+    for sample in samples:
         if sample.group not in known or known[sample.group][0] != sample.row:
-            known[sample.group] = sample.row, problem_of(reward, sample.row, index, stop_early)
+            try:
+                known[sample.group] = sample.row, read_problem(reward, sample.row, stop_early=stop_early)
+            except BadRowError as error:
+                known[sample.group] = sample.row, bad_row(f"reward {reward.label}: {error}.")
         problem = known[sample.group][1]
+        if isinstance(problem, Mark):
+            runs.append(_Run(Problem(()), None, mishap=problem))
+            continue
         source = _source(reward, problem, sample)
         runs.append(distinct.setdefault((id(problem), source), _Run(problem, source)))
     return runs
 
 
 def problem_of(reward: Reward, row: Mapping[str, Any], index: int, stop_early: bool) -> Problem:
-    """The row's tests. `index` is the `sample` of a RewardError."""
+    """The row's tests, read without a sandbox. For a bad row it raises a RewardError, with `index`."""
     try:
-        return _READERS.get(reward.name, verification.read_problem)(reward, row, stop_early=stop_early)
+        return read_problem(reward, row, stop_early=stop_early)
     except BadRowError as error:
         raise RewardError(f"reward {reward.label}: {error}.", index) from error
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise RewardError(
-            f"reward {reward.label}: the sandbox cannot take this row's {'.'.join(map(str, first['loc']))} "
-            f"({first['input']!r:.60}): {first['msg']}. Mend the row or leave it out.",
-            index,
-        ) from error
 
 
 def _source(reward: Reward, problem: Problem, sample: Sample) -> bytes | None:
     if not problem.parts:
         return None
-    language = problem.parts[0].language
-    program = find_program(reply(sample), language)
+    suite = problem.parts[0]
+    language = suite.language
+    if reward.comparison == "LiveCodeBench":
+        program = find_last_block(reply(sample), language)
+    else:
+        has_input = not (suite.function or suite.harness) and any(case.input.strip() for case in suite.tests)
+        program = find_program(reply(sample), language, names=problem.names, has_input=has_input)
     if program is None:
         return None
     if reward.name in CONTEST_REWARDS and language == "cpp":
@@ -147,10 +146,10 @@ async def _execute(runs: Sequence[_Run], context: GradingContext) -> None:
 
 
 def _mark(reward: Reward, run: _Run) -> Mark:
-    if not run.problem.parts:
-        return Mark(None, "no_tests")
     if run.mishap:
         return run.mishap
+    if not run.problem.parts:
+        return Mark(None, "no_tests")
     if run.source is None:
         return Mark(CF_NO_CODE if reward.name == "cf_code" else 0.0, "no_code")
     verdicts = [result.verdict for result in run.results]
@@ -159,7 +158,7 @@ def _mark(reward: Reward, run: _Run) -> Mark:
     event = "code_timeouts" if Verdict.TIME_LIMIT in verdicts else None
     if reward.name == "ioi_code":
         return Mark(round(min(result.score for result in run.results), run.problem.score_places), event)
-    tests = sum(len(part.tests) for part in run.problem.parts)
+    tests = sum(len(part.tests) for part in run.problem.parts) - verdicts.count(Verdict.EXCLUDED)
     passed = verdicts.count(Verdict.PASSED)
     if _is_all_or_nothing(reward):
         return Mark(float(passed == tests), event)

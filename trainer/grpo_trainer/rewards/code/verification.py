@@ -1,11 +1,11 @@
 """Reads the tests of code, binary_code and weighted_binary_code_reward, in the usual data sets' formats."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from grpo_api.grading import Comparison, Limits
 from grpo_api.rewards import DEFAULT_TEST_SECONDS, Reward
+from grpo_trainer.rewards.code.calls import read_calls
 from grpo_trainer.rewards.code.problems import (
     BadRowError,
     Problem,
@@ -15,7 +15,11 @@ from grpo_trainer.rewards.code.problems import (
     structured,
 )
 
-_FORMAT = 'Store {"test_cases": [{"input": "1 2\\n", "output": "3\\n"}, ...]}'
+_FORMAT = (
+    'Store {"test_cases": [{"input": "1 2\\n", "output": "3\\n"}, ...]}, a list of assertions, '
+    "a `check` function or a pytest file"
+)
+_PAIRED_KEYS = (("inputs", "outputs"), ("input", "output"), ("stdin", "stdout"))
 _STDIN_TYPES = (None, "", "stdin_stdout", "stdin", "stdio")
 _CALL_TYPES = ("function_call", "functional", "function")
 
@@ -32,24 +36,30 @@ def read_problem(reward: Reward, row: Mapping[str, Any], *, stop_early: bool) ->
         raise BadRowError("function-call tests need the language python. Use standard input for cpp")
     mode = reward.comparison or "Lines"
     if function:
-        # LiveCodeBench's own grader takes {"inputs", "outputs", "fn_name"}, with an argument on each line.
-        pairs = _calls(tests, by_line=isinstance(info, Mapping) and bool(info.get("inputs")))
+        pairs, unwraps = read_calls(
+            tests,
+            is_paired=isinstance(info, Mapping) and bool(info.get("inputs")),
+            is_functional=any(_type(test) == "functional" for test in tests),
+            is_strict=mode == "LiveCodeBench",
+        )
     else:
-        pairs = [(_text(test["input"]), _text(test["output"])) for test in tests]
+        pairs, unwraps = [(_text(test["input"]), _text(test["output"])) for test in tests], False
+    # Starter code such as LeetCode's uses List and the like without importing them.
+    preamble = "Verl" if function and mode != "LiveCodeBench" else mode == "LiveCodeBench"
     return Problem(
         make_suites(
             pairs,
             language=language,
             function=function,
-            # Starter code such as LeetCode's uses List and the like without importing them.
-            preamble=language == "python" and (function is not None or mode == "LiveCodeBench"),
+            preamble=language == "python" and preamble,
             limits=Limits(
                 time_seconds=reward.timeout_seconds or DEFAULT_TEST_SECONDS,
                 memory_mib=reward.memory_mib or 1024,
             ),
-            comparison=Comparison(mode=mode, float_tolerance=reward.float_tolerance or 0),
+            comparison=Comparison(mode=mode, float_tolerance=reward.float_tolerance or 0, unwraps=unwraps),
             stop_at_first_failure=stop_early,
-        )
+        ),
+        names=frozenset([function] if function else ()),
     )
 
 
@@ -58,9 +68,7 @@ def _tests(info: Any, column: str) -> list[Mapping[str, Any]]:
     if isinstance(info, Mapping):
         # Arrow gives every row the fields of all rows, as None.
         fields = {name: value for name, value in info.items() if value is not None}
-        paired = next(
-            (names for names in (("inputs", "outputs"), ("input", "output")) if names[0] in fields), ()
-        )
+        paired = next((names for names in _PAIRED_KEYS if names[0] in fields), ())
         if paired and "test_cases" not in fields:
             tests = _paired(fields[paired[0]], fields.get(paired[1]), column)
         elif "test_cases" in info or not fields:
@@ -130,38 +138,3 @@ def _text(value: Any) -> str:
     if isinstance(value, Mapping | bytes):
         raise BadRowError(f"a test holds {value!r:.60} where text is expected. {_FORMAT}")
     return "" if value is None else str(value)
-
-
-def _calls(tests: list[Mapping[str, Any]], *, by_line: bool) -> list[tuple[str, str]]:
-    """Each test as a JSON array of arguments and a JSON result."""
-    # APPS and TACO wrap every result in a list of one.
-    wrapped = all(isinstance(test["output"], list) and len(test["output"]) == 1 for test in tests)
-    calls = []
-    for test in tests:
-        given, wanted = test["input"], test["output"]
-        if isinstance(given, str):
-            given = _arguments(given, by_line=by_line or _type(test) == "functional")
-            wanted = _json_or_text(wanted) if isinstance(wanted, str) else wanted
-        elif wrapped:
-            wanted = wanted[0]
-        try:
-            calls.append(
-                (json.dumps(given if isinstance(given, list | tuple) else [given]), json.dumps(wanted))
-            )
-        except (TypeError, ValueError) as error:
-            raise BadRowError(f"a function-call test is not JSON ({error}). Store only JSON values") from None
-    return calls
-
-
-def _arguments(text: str, *, by_line: bool) -> list[Any]:
-    whole = _json_or_text(text)
-    if isinstance(whole, list) and not by_line:
-        return whole
-    return [_json_or_text(line) for line in text.split("\n") if line.strip()]
-
-
-def _json_or_text(text: str) -> Any:
-    try:
-        return structured(text, "") if text.strip() else text
-    except BadRowError:
-        return text
