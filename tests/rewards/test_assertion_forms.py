@@ -1,10 +1,12 @@
 """Assertions, check functions and pytest files, in the shapes that data sets have them."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from grpo_api.rewards import Reward
+from grpo_trainer.data.cells import Row
 from grpo_trainer.rewards.code.reading import why_unusable
 from grpo_trainer.rewards.mishaps import is_function_failure
 from rewards.harness import fenced, grade, make_grader, read_rows, sample, shared_data
@@ -93,6 +95,17 @@ def test_the_program_is_the_last_block_that_defines_what_the_tests_ask_for(route
     replies = ["\n".join(map(fenced, blocks)) for blocks in ([HALF, RIGHT, *after], [RIGHT, HALF, *after])]
     samples = [sample(reply, verification_info=tests) for reply in replies]
     assert grade(["binary_code"], samples, sandbox_url=router.url).values == [[1], [0]]
+
+
+def test_what_goes_with_the_tests_is_found_beside_a_nested_column_and_in_any_letter_case(router):
+    rows = [
+        {"task": json.dumps({"test": CHECK, "entry_point": "twice"})},
+        {"Task": {"Test": CHECK}, "Entry_Point": "twice"},
+    ]
+    samples = [replace(sample(fenced(RIGHT)), row=Row(row)) for row in rows]
+    assert (
+        grade([{"name": "code", "column": "task.test"}], samples, sandbox_url=router.url).values == [[1]] * 2
+    )
 
 
 def test_the_three_formulas_and_the_counts(router):

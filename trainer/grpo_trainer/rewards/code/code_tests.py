@@ -47,7 +47,8 @@ def read_problem(reward: Reward, row: Mapping[str, Any], *, stop_early: bool) ->
     size = len(code) if isinstance(code, str) else sum(map(len, code))
     if size > MAX_CODE_TESTS_BYTES:
         raise BadRowError(f"{where} holds over {MAX_CODE_TESTS_BYTES // MIB} MiB of code. Keep fewer tests")
-    tests = _read(code, [info, row] if isinstance(info, Mapping) else [row], where)
+    parent = cell_value(row.get(column.rpartition(".")[0]), column) if "." in column else None
+    tests = _read(code, [place for place in (info, parent, row) if isinstance(place, Mapping)], where)
     if len(tests.cases) > MAX_TESTS:
         raise BadRowError(f"{where} holds {len(tests.cases)} tests. Keep at most {MAX_TESTS}")
     harness = make_harness(tests, where)
@@ -103,7 +104,7 @@ def _code_in(info: Any, column: str) -> str | list[str] | None:
 
 
 def _beside(places: Sequence[Mapping[str, Any]], key: str) -> Any:
-    """A field of the tests' own object, or else a column of the row. An empty cell may be NaN."""
+    """A field of the tests' own object, of the one around it, or of the row. An empty cell may be NaN."""
     cells = (place.get(key) for place in places)
     return next((cell for cell in cells if isinstance(cell, str | list | tuple) and len(cell)), None)
 

@@ -1,7 +1,8 @@
 """Reads the tests of a row, in whichever form it has them."""
 
+from collections import ChainMap
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from pydantic import ValidationError
 
@@ -24,7 +25,7 @@ def read_problem(
             return read(reward, row, stop_early=stop_early, fetches=fetches)
         column = reward.data_column or ""
         # Tests can take megabytes, so their text is parsed once for both readers.
-        row = {**row, column: code_tests.cell_value(row[column], column)}
+        row = ChainMap({column: code_tests.cell_value(row[column], column)}, cast(dict[str, Any], row))
         problem = code_tests.read_problem(reward, row, stop_early=stop_early)
         return problem or verification.read_problem(reward, row, stop_early=stop_early)
     except ValidationError as error:
