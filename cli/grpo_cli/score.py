@@ -25,6 +25,7 @@ _ROWS_PER_MATHS_WORKER = 200
 
 _NOTES = {
     "bad_rows": "had a row that a reward cannot use, and got no reward",
+    "unreadable_gold": "had no gold answer, and got no maths reward",
     "no_answer": "gave no final answer that can be read",
     "math_timeouts": "took too long to judge, and count as wrong",
     "math_undecided": "could not be evaluated, and count as wrong",

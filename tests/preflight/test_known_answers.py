@@ -69,7 +69,13 @@ def test_reward_that_cannot_help_is_named(check):
 @pytest.mark.parametrize(
     ("golds", "level", "reason", "words"),
     [
-        (["So it is $\\boxed{\\frac12}$.", 7, ["3"], "proof"] * 200, "Warning", "UnreadableGold", "of 500"),
+        (
+            ["So it is $\\boxed{\\frac12}$.", 7, ["3"], "proof"] * 200,
+            "Warning",
+            "UnreadableGold",
+            "600 of 800",
+        ),
+        (["7"] * 2345 + [None] + ["7"] * 2000, "Warning", "UnreadableGold", "line 2346: column 'solution'"),
         (["proof"] * 4, "Error", "UnreadableGold", "0 of 4"),
         (["1", "2", {"answer": 3}], "Warning", "UnreadableGold", "line 3"),
     ],
@@ -95,10 +101,31 @@ def test_program_that_knows_the_outputs_passes_in_the_sandbox(check, sandbox, na
     assert "a wrong one 0" in said(checks, "rewards")
 
 
-@pytest.mark.parametrize(("tests", "reason"), [({"test_cases": []}, "NoTests"), ("not JSON", "RewardFailed")])
+@pytest.mark.parametrize(("tests", "reason"), [({"test_cases": []}, "NoTests"), ("not JSON", "NoTests")])
 def test_rows_without_usable_tests_are_an_error(check, tests, reason):
     checks = check(problems(verification_info=tests), rewards=[{"name": "code"}])
     assert troubles(checks) == [("answers", "Error", reason)]
+
+
+@pytest.mark.parametrize(
+    ("reward", "good", "bad", "reason"),
+    [
+        (
+            "code",
+            {"verification_info": ["assert f() == 1"]},
+            {"verification_info": ["assert f( =="]},
+            "NoTests",
+        ),
+        ("cf_code", {"official_tests": TESTS}, {"official_tests": "none"}, "NoTests"),
+        ("countdown", {"nums": [1, 2], "target": 3}, {"nums": [1, 2], "target": None}, "UnreadableGold"),
+    ],
+)
+def test_one_bad_row_among_many_is_found(check, reward, good, bad, reason):
+    rows = [{"prompt": "<answer>?", **cells} for cells in [good] * 700 + [bad] + [good] * 99]
+    checks = check([{"prompt": "", **bad}, *rows], rewards=[{"name": reward}])
+    assert troubles(checks) == [("answers", "Warning", reason)]
+    assert "799 of 800" in said(checks, "answers")
+    assert "line 702" in said(checks, "answers")
 
 
 def test_absent_sandbox_is_retried_and_a_refused_token_is_not(check, sandbox):

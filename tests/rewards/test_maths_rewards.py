@@ -61,12 +61,17 @@ def test_only_what_follows_the_thinking_counts(grader):
     ) == [1, 1, 0, 0, 0, 0]
 
 
-def test_a_row_without_a_gold_is_a_bad_row(grader, caplog):
-    golds = [None, "", float("nan"), {"value": 7}, [], 7]
+def test_a_row_without_a_gold_keeps_its_other_rewards(grader):
+    golds = [None, "", float("nan"), [], "N/A"]
     scores = scores_of(grader, *(sample(tagged("7"), solution=gold) for gold in golds))
-    assert scores.values[:-1] == [[None] * 4] * 5
-    assert scores.values[-1][0] == 1
-    assert scores.counts["bad_rows"] == 5
+    assert scores.values == [[None, None, None, 1]] * 5
+    assert scores.counts["unreadable_gold"] == 5
+
+
+def test_a_row_with_an_object_for_a_gold_is_dropped(grader, caplog):
+    scores = scores_of(grader, *(sample(tagged("7"), solution=gold) for gold in [{"value": 7}, 7]))
+    assert (scores.values[0], scores.values[1][0]) == ([None] * 4, 1)
+    assert scores.counts["bad_rows"] == 1
     assert "column 'solution' holds {'value': 7}, which is an object" in caplog.text
 
 

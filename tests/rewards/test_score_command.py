@@ -35,20 +35,18 @@ def test_rows_come_back_in_order_with_a_value_or_null_for_each_reward(tmp_path):
         "    return [float(len(reply[0]['content']) < 9) for reply in completions]\n"
     )
     rows = [
-        {"id": "b", "completion": tagged(fenced(ADD)), "solution": 7, "verification_info": SUMS},
+        {"id": "b", "completion": tagged(fenced(ADD)), "solution": None, "verification_info": SUMS},
         {"id": 7, "completion": "It is 7.", "solution": 7, "verification_info": SUMS},
-        {"id": "a", "completion": "It is 7.", "solution": None, "verification_info": SUMS},
     ]
     ran = run_score(
         tmp_path, rows, "-r", "accuracy", "--reward", "binary_code", "-r", "mine:brevity", "--json"
     )
     assert ran.returncode == 0
     assert list(map(json.loads, ran.stdout.splitlines())) == [
-        {"id": "b", "rewards": {"accuracy": 0, "binary_code": 1, "brevity": 0}},
+        {"id": "b", "rewards": {"accuracy": None, "binary_code": 1, "brevity": 0}},
         {"id": 7, "rewards": {"accuracy": 1, "binary_code": 0, "brevity": 1}},
-        {"id": "a", "rewards": {"accuracy": None, "binary_code": None, "brevity": None}},
     ]
-    assert "1 of 3 completions had a row that a reward cannot use" in ran.stderr
+    assert "1 of 2 completions had no gold answer" in ran.stderr
 
 
 def test_bad_input_exits_with_2_and_one_message(tmp_path):

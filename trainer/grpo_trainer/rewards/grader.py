@@ -40,7 +40,7 @@ _FIXED_COLUMNS = {
     "ioi_code": ("id", "grader_files"),
     "countdown": countdown.COLUMNS,
 }
-_MATHS_EVENTS = ("no_answer", "math_timeouts", "math_undecided", "bad_rows")
+_MATHS_EVENTS = ("unreadable_gold", "no_answer", "math_timeouts", "math_undecided", "bad_rows")
 _CODE_EVENTS = ("no_tests", "broken_tests", "no_code", "compile_errors", "code_timeouts", "bad_rows")
 
 

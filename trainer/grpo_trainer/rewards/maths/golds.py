@@ -42,6 +42,11 @@ def gold_fault(cell: object) -> str | None:
     return f"{what}. Fill in the gold answer, or leave the row out."
 
 
+def is_malformed(cell: object) -> bool:
+    """Whether the cell holds something that can be no answer, and does not merely lack one."""
+    return any(isinstance(item, Mapping | bytes) for item in _items(cell))
+
+
 def short_answer(gold: str) -> str:
     """What a solution has after `####` or in its last box. Any other gold is returned whole."""
     gold = unemphasised(gold.rpartition("</think>")[2]) or gold

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from grpo_api.rewards import Reward
 from grpo_trainer.rewards import shaping
-from grpo_trainer.rewards.maths.golds import accepted_answers, gold_fault
+from grpo_trainer.rewards.maths.golds import accepted_answers, gold_fault, is_malformed
 from grpo_trainer.rewards.maths.pool import MathsPool
 from grpo_trainer.rewards.maths.questions import Question, Verdict
 from grpo_trainer.rewards.samples import OUTAGE, Mark, Sample, bad_row
@@ -27,7 +27,7 @@ async def mark_maths(
     verdicts = await pool.judge(each for asked in questions.values() for each in asked if each.golds)
     return {
         reward.label: [
-            _mark(reward, sample, verdicts[question]) if question.golds else _bad_row(reward, sample)
+            _mark(reward, sample, verdicts[question]) if question.golds else _without_gold(reward, sample)
             for sample, question in zip(samples, questions[reward.label], strict=True)
         ]
         for reward in rewards
@@ -39,9 +39,15 @@ def _question(reward: Reward, sample: Sample) -> Question:
     return Question(golds, reply(sample), reward.timeout_seconds or DEFAULT_SECONDS)
 
 
-def _bad_row(reward: Reward, sample: Sample) -> Mark:
+def _without_gold(reward: Reward, sample: Sample) -> Mark:
+    """A row that only lacks a gold keeps its other rewards, as a code problem among maths problems must."""
     column = reward.data_column or ""
-    return bad_row(f"column {column!r} {gold_fault(sample.row[column])}")
+    cell = sample.row[column]
+    return (
+        bad_row(f"column {column!r} {gold_fault(cell)}")
+        if is_malformed(cell)
+        else Mark(None, "unreadable_gold")
+    )
 
 
 def _mark(reward: Reward, sample: Sample, verdict: Verdict) -> Mark:
