@@ -7,6 +7,7 @@ import typer
 
 from grpo_api import VERSION
 from grpo_api.errors import InputError, Outage
+from grpo_api.redaction import redact_stream
 from grpo_cli.check import render, validate
 from grpo_cli.doctor import doctor
 from grpo_cli.evaluate import evaluate
@@ -44,6 +45,7 @@ def options(
 
 
 def main() -> None:
+    redact_stream(sys.stderr)
     try:
         app()
     except (InputError, Outage) as error:

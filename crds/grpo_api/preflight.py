@@ -24,6 +24,7 @@ CheckName = Literal[
     "disk",
     "resume",
     "benchmarks",
+    "secrets",
 ]
 MAX_CHECKS = 32
 MAX_CHECK_CHARS = 600

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from grpo_api.base import ApiModel, Document, Problem, Rule
+from grpo_api.literal_secrets import without_literal_secrets
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.run_spec import RunSpec
 from grpo_api.sft import SFTRunSpec
@@ -59,7 +60,7 @@ def _value(document: Any, path: str) -> Any:
 
 
 def differing_fields(old: RunSpec, new: RunSpec, paths: Iterable[str]) -> list[str]:
-    first, second = old.to_json(), new.to_json()
+    first, second = without_literal_secrets(old.to_json()), without_literal_secrets(new.to_json())
     return [f"spec.{path}" for path in paths if _value(first, path) != _value(second, path)]
 
 

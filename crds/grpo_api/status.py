@@ -10,6 +10,7 @@ from grpo_api.benchmarks import MAX_BENCHMARKS
 from grpo_api.envelope import Backend
 from grpo_api.findings import Finding
 from grpo_api.preflight import MAX_CHECKS, Check
+from grpo_api.redaction import Redacted
 from grpo_api.series import MAX_SERIES, Series
 
 MAX_MESSAGE_CHARS = 2048
@@ -21,8 +22,8 @@ MAX_BRIEF_CHARS = 512
 Phase = Literal["Pending", "Running", "Restarting", "Suspended", "Finishing", "Succeeded", "Failed"]
 Activity = Literal["loading", "generating", "grading", "updating", "syncing", "saving", "done"]
 Reason = Annotated[str, Field(max_length=64, pattern=r"^[A-Z][A-Za-z0-9]*$")]
-Message = Annotated[str, Field(max_length=MAX_MESSAGE_CHARS)]
-Brief = Annotated[str, Field(max_length=MAX_BRIEF_CHARS)]
+Message = Annotated[str, Field(max_length=MAX_MESSAGE_CHARS), Redacted]
+Brief = Annotated[str, Field(max_length=MAX_BRIEF_CHARS), Redacted]
 Name = Annotated[str, Field(max_length=256)]
 Count = Annotated[int, Field(ge=0, le=2**53)]
 

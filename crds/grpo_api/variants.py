@@ -9,6 +9,7 @@ from typing import Any
 
 from grpo_api import API_VERSION
 from grpo_api.base import Json, Problem
+from grpo_api.literal_secrets import literal_secrets
 from grpo_api.overrides import NoSuchPlace, assign, parts_of
 from grpo_api.run import MAX_NAME_CHARS, GRPORun
 from grpo_api.sweep import MAX_VARIANTS, GRPOSweep, Variant
@@ -44,6 +45,7 @@ def _summary(changes: Changes) -> str:
     def shown(path: str, value: Any) -> str:
         text = "(default)" if value is None else value if isinstance(value, str) else json.dumps(value)
         is_brief = len(text) <= 48 and text.isprintable() and "env" not in parts_of(path)
+        is_brief = is_brief and not any(literal_secrets({"set": {path: value}}))
         return f"{path}={text if is_brief else '…'}"
 
     text = ", ".join(itertools.starmap(shown, changes)) or "none"

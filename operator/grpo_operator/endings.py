@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from grpo_api import formats
 from grpo_api.base import Json
+from grpo_api.redaction import redacted
 from grpo_api.reports import Result
 from grpo_operator import pod_state
 from grpo_operator.pod_state import Cause
@@ -53,6 +54,12 @@ def result_of(pod: Json, container: str) -> Result | None:
         return None
 
 
+def _log_tail(text: str) -> str:
+    """A long one loses its first word, which may be the end of a secret that was cut in two."""
+    tail = redacted(text).strip()[-_LOG_TAIL_CHARS:]
+    return tail.split(maxsplit=1)[-1] if tail and len(text) > _LOG_TAIL_CHARS else tail
+
+
 def _killed(pod: Json, container: str, ended: Json, reason: str, memory_field: str) -> Ended:
     who = f"Container {container} of pod {pod['metadata']['name']}"
     time = datetime.fromisoformat(ended["finishedAt"]) if ended.get("finishedAt") else _NEVER
@@ -60,7 +67,7 @@ def _killed(pod: Json, container: str, ended: Json, reason: str, memory_field: s
         return Ended(
             Cause("OutOfMemory", f"{who} ran out of memory. Raise {memory_field}."), Cost.FATAL, time
         )
-    log = ended.get("message", "").strip()[-_LOG_TAIL_CHARS:]
+    log = _log_tail(ended.get("message", ""))
     if container == vllm.CONTAINER and _NO_GPU_MEMORY.search(log):
         fix = (
             "Give it more rollout.gpus with tensorParallel, or lower rollout.maxCompletionTokens; for a "

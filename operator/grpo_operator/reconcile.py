@@ -22,6 +22,7 @@ from grpo_operator.draft import Plan
 from grpo_operator.plan import plan
 from grpo_operator.pod_state import Cause
 from grpo_operator.polling import fetch_report
+from grpo_operator.redacted_status import redacted_status
 from grpo_operator.resources import sandbox
 from grpo_operator.settings import Settings
 from grpo_operator.status import changed, events, refused
@@ -130,6 +131,7 @@ class Reconciler:
             await self.cluster.create(obj)
 
     async def _write(self, raw: Json, old: Status | None, new: Status) -> None:
+        new = redacted_status(new, raw["spec"])
         if new == old or raw["metadata"].get("deletionTimestamp"):
             return
         await self.cluster.write_status(raw, new)

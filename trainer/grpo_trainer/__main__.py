@@ -15,10 +15,12 @@ from grpo_trainer.lasting import lasting_objects
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
 from grpo_trainer.progress_server import serve
+from grpo_trainer.redacted_output import redact_output
 from grpo_trainer.watchdog import Watchdog
 
 
 def main() -> None:
+    redact_output()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("grpo_trainer").setLevel(logging.INFO)
     result_file = Path(os.environ[Env.RESULT_FILE])

@@ -8,6 +8,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from grpo_api.findings import Finding
+from grpo_api.literal_secrets import without_literal_secrets
+from grpo_api.redaction import known_secrets, without_values
 from grpo_api.run import Run
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.disk import replace_text
@@ -22,7 +24,7 @@ _SAMPLED_STEPS, _SAMPLE_CHARS = 50, 8000
 
 
 def _ends(text: str) -> str:
-    half = _SAMPLE_CHARS // 2
+    text, half = without_values(text, known_secrets()), _SAMPLE_CHARS // 2
     return text if len(text) <= _SAMPLE_CHARS else f"{text[:half]}\n[…]\n{text[-half:]}"
 
 
@@ -31,7 +33,8 @@ class Journal:
         """Comes after the folder has been taken over, and holds only the steps that stand."""
         self._spec, self._folder, self._reporter = run.spec, folder, reporter
         self._next_sample, self._tokens = 0.0, 0
-        replace_text(folder.root / "spec.json", json.dumps(run.model_copy(update={"status": None}).to_json()))
+        stored = without_literal_secrets(run.model_copy(update={"status": None}).to_json())
+        replace_text(folder.root / "spec.json", json.dumps(stored))
         previous = run.status and run.status.last_interruption
         start = {"time": datetime.now(UTC).isoformat(), "resumedStep": resumed_step}
         folder.append(

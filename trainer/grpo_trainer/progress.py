@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from grpo_api.findings import Finding
+from grpo_api.redaction import redacted
 from grpo_api.reports import ProgressReport, Pulse
 from grpo_api.series import Series, pack
 from grpo_api.status import MAX_EXPORTS, MAX_MESSAGE_CHARS, MAX_METRICS, Activity, Progress
@@ -123,7 +124,7 @@ class Reporter:
         self._update(seconds=totals)
 
     def waiting(self, reason: str | None) -> None:
-        self._update(waiting=reason and reason[:MAX_MESSAGE_CHARS])
+        self._update(waiting=reason and redacted(reason)[:MAX_MESSAGE_CHARS])
         self.beat()
 
     def loaded(self, prompts: int, dropped: int) -> None:

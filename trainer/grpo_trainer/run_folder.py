@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from grpo_api import formats
 from grpo_api.base import Document, Json
 from grpo_api.contract import step_folder
+from grpo_api.literal_secrets import without_literal_secrets
 from grpo_api.reports import ProgressReport
 from grpo_api.run import changed_fixed_fields
 from grpo_api.run_spec import RunSpec
@@ -141,7 +142,11 @@ class RunFolder:
         own = [path for path in files if not path.is_relative_to(staged / STAGED_EXPORT)]
         sizes = {str(path.relative_to(staged)): path.stat().st_size for path in own}
         marker = Marker(
-            step=step, total_steps=total_steps, sizes=sizes, kind=self._spec.kind, spec=self._spec.to_json()
+            step=step,
+            total_steps=total_steps,
+            sizes=sizes,
+            kind=self._spec.kind,
+            spec=without_literal_secrets(self._spec.to_json()),
         )
         (staged / _MARKER).write_text(marker.model_dump_json(exclude_none=True))
         for path in (*files, staged / _MARKER):

@@ -10,9 +10,10 @@ from typing import Annotated
 import typer
 
 from grpo_api.base import Json
-from grpo_api.credentials import holds_secret, redacted
+from grpo_api.credentials import holds_secret
 from grpo_api.errors import InputError
 from grpo_api.overrides import parts_of
+from grpo_api.redaction import redacted
 from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_api.validation import parse_run

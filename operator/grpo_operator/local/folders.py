@@ -11,6 +11,7 @@ from pathlib import Path
 from grpo_api import formats
 from grpo_api.base import Json
 from grpo_api.errors import InputError
+from grpo_api.literal_secrets import without_literal_secrets
 from grpo_api.run import Resource, Run
 from grpo_api.validation import parse_object
 from grpo_api.yaml_files import read_documents
@@ -22,7 +23,7 @@ RUN_FILE = "run.json"
 
 def save_run(run_dir: Path, run: Json) -> None:
     draft = run_dir / f".{RUN_FILE}.new"
-    draft.write_text(json.dumps(run, indent=2) + "\n")
+    draft.write_text(json.dumps(without_literal_secrets(run), indent=2) + "\n")
     draft.replace(run_dir / RUN_FILE)
     if not (run_dir / formats.RUN_FOLDER.files[0]).exists():
         formats.RUN_FOLDER.mark(run_dir)

@@ -18,6 +18,7 @@ from grpo_trainer.benchmarks.marking import Graders
 from grpo_trainer.benchmarks.subject import gpu_names
 from grpo_trainer.failures import describe, write_result
 from grpo_trainer.pod import code_path, read_run
+from grpo_trainer.redacted_output import redact_output
 
 
 def _score(arguments: argparse.Namespace, env: Mapping[str, str]) -> Score:
@@ -50,6 +51,7 @@ def _score(arguments: argparse.Namespace, env: Mapping[str, str]) -> Score:
 
 
 def main() -> None:
+    redact_output()
     parser = argparse.ArgumentParser(prog="python -m grpo_trainer.benchmarks", description=__doc__)
     parser.add_argument("--benchmark", required=True, help="the label of an item of spec.benchmarks")
     parser.add_argument("--step", type=int, required=True, help="0 is the starting model")

@@ -6,7 +6,7 @@ import json
 import math
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from grpo_api import formats
 from grpo_api.base import Json
 from grpo_api.contract import step_folder
 from grpo_api.errors import InputError
+from grpo_api.redaction import known_secrets, without_values
 from grpo_trainer.episodes.records import Episode
 
 TRACES = "traces"
@@ -25,18 +26,24 @@ _SUFFIX = ".jsonl.gz"
 _LOWEST_LOGPROB = -9999.0  # as vLLM writes one that is not finite
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, secrets: Collection[str]) -> Any:
     if is_dataclass(value):
-        return {to_camel(field.name): _plain(getattr(value, field.name)) for field in fields(value)}
+        return {to_camel(field.name): _plain(getattr(value, field.name), secrets) for field in fields(value)}
     if isinstance(value, array) and value.typecode == "f":
         return [round(number, 6) if math.isfinite(number) else _LOWEST_LOGPROB for number in value]
     if isinstance(value, array):
         return value.tolist()
-    return list(map(_plain, value)) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_plain(item, secrets) for item in value]
+    return without_values(value, secrets)
 
 
 def row(episode: Episode) -> Json:
-    return {"formatVersion": formats.TRACE.version, "reward": episode.reward, **_plain(episode)}
+    return {
+        "formatVersion": formats.TRACE.version,
+        "reward": episode.reward,
+        **_plain(episode, known_secrets()),
+    }
 
 
 def check_format(path: Path) -> None:

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from grpo_api.redaction import redacted
 from grpo_trainer.episodes.records import Trajectory, Verdict
 from grpo_trainer.rollout import Request, Rollout, Sampler, seed_of
 
@@ -34,7 +35,7 @@ def described(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [f for f in frames if not f.filename.startswith(_LIBRARIES) and "site-packages" not in f.filename]
     where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}"[:_ERROR_CHARS] + where
+    return redacted(f"{type(error).__name__}: {error}")[:_ERROR_CHARS] + where
 
 
 class Stopwatch:

@@ -18,6 +18,7 @@ from grpo_trainer.pod import code_path, read_run
 from grpo_trainer.preflight.hub import check_hub
 from grpo_trainer.preflight.surroundings import Surroundings
 from grpo_trainer.preflight.verdicts import is_passing, line
+from grpo_trainer.redacted_output import redact_output
 
 
 def _check_run(env: Mapping[str, str], arguments: argparse.Namespace) -> list[Check]:
@@ -49,6 +50,7 @@ def outcome(checks: list[Check]) -> Result:
 
 
 def main() -> None:
+    redact_output()
     parser = argparse.ArgumentParser(prog="python -m grpo_trainer.preflight", description=__doc__)
     parser.add_argument("--hub", action="store_true", help="check access to spec.hub.repo, and nothing else")
     parser.add_argument("--no-volume", action="store_true", help="the run's folder is not on its volume")

@@ -6,6 +6,7 @@ from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.run_spec import RunSpec
 from grpo_trainer.hub_waits import limit_waits
 from grpo_trainer.preflight.language import check_language
+from grpo_trainer.preflight.literal_secrets import check_secrets
 from grpo_trainer.preflight.memo import Memo
 from grpo_trainer.preflight.retriever import check_retriever
 from grpo_trainer.preflight.surroundings import Surroundings
@@ -22,4 +23,4 @@ def inspect(spec: RunSpec, surroundings: Surroundings, memo: Memo | None = None)
     else:
         assert isinstance(spec, LanguageRunSpec)
         found = check_language(spec, surroundings, memo or Memo())
-    return settle(found, spec.preflight.warn_only)
+    return settle([*found, *check_secrets(spec)], spec.preflight.warn_only)

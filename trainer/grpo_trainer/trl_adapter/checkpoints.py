@@ -24,6 +24,8 @@ class SavingTrainer(Trainer):  # type: ignore[misc]
         Path(output_dir).mkdir(parents=True, exist_ok=True)
         if not self.is_deepspeed_enabled:
             super().save_model(output_dir, _internal_call)
+            # Nothing reads this pickle of TRL's settings, and it would keep any token among them.
+            Path(output_dir, "training_args.bin").unlink(missing_ok=True)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self._save_state(model, with_export=True)

@@ -9,6 +9,7 @@ import sys
 import threading
 from typing import Any, BinaryIO
 
+from grpo_trainer.redacted_output import redact_output
 from grpo_trainer.rewards.custom.calling import Functions
 from grpo_trainer.rewards.custom.protocol import LENGTH_BYTES, Call, framed
 
@@ -44,6 +45,7 @@ class _Channel:
 
 
 def main() -> None:
+    redact_output()
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     channel, functions = _Channel(), Functions()
