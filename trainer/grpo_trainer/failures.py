@@ -9,8 +9,10 @@ from pathlib import Path
 
 from grpo_api.errors import InputError, Outage
 from grpo_api.formats import NewerFormat
+from grpo_api.redaction import redacted
 from grpo_api.reports import Failure, Result
 from grpo_api.status import MAX_MESSAGE_CHARS
+from grpo_trainer.hub_refusals import refusal_in
 from grpo_trainer.rewards.grader import RewardError
 
 _OUT_OF_MEMORY = (
@@ -56,6 +58,8 @@ def _cause(error: BaseException) -> tuple[str, str, bool]:
         return "RewardFailed", str(error), False
     if isinstance(error, InputError):
         return "InvalidData", str(error), False
+    if refusal := refusal_in(error):
+        return "HubDenied", refusal, False
     if isinstance(error, Terminated):
         return "Terminated", str(error), True
     if isinstance(error, RuntimeError) and _PEER_LOST.search(str(error)):
@@ -73,12 +77,12 @@ def _cause(error: BaseException) -> tuple[str, str, bool]:
         error
     ):
         return "DiskFull", f"A volume is full. Enlarge the claim, or lower checkpoints.keep. {error}", True
-    return "Crashed", "".join(traceback.format_exception(error))[-MAX_MESSAGE_CHARS:], True
+    return "Crashed", redacted("".join(traceback.format_exception(error)))[-MAX_MESSAGE_CHARS:], True
 
 
 def describe(error: BaseException, rank: int) -> Failure:
     reason, message, is_retryable = _cause(error)
-    text = message.encode(errors="replace").decode()[:MAX_MESSAGE_CHARS]
+    text = redacted(message).encode(errors="replace").decode()[:MAX_MESSAGE_CHARS]
     return Failure(reason=reason, message=text, is_retryable=is_retryable, rank=rank, time=datetime.now(UTC))
 
 

@@ -11,7 +11,9 @@ from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
 
 from grpo_api.errors import Outage
 from grpo_api.preflight import MAX_CHECK_CHARS, Check, CheckName
+from grpo_api.redaction import redacted
 from grpo_trainer.failures import RunFailure, describe
+from grpo_trainer.hub_refusals import refusal_in
 from grpo_trainer.rewards.samples import SandboxAway
 
 Level = Literal["Passed", "Warning", "Error"]
@@ -24,7 +26,7 @@ _OFFLINE = (LocalEntryNotFoundError, OfflineModeIsEnabled)
 
 
 def verdict(name: CheckName, level: Level, reason: str, message: str) -> Check:
-    text = " ".join(message.encode(errors="replace").decode().split())
+    text = " ".join(redacted(message).encode(errors="replace").decode().split())
     if len(text) > MAX_CHECK_CHARS:  # the start has the cause, and the end has the fix
         half = MAX_CHECK_CHARS // 2 - 3
         text = f"{text[:half]} ... {text[-half:]}"
@@ -44,7 +46,7 @@ def error(name: CheckName, reason: str, message: str) -> Check:
 
 
 def is_outage(raised: BaseException | None) -> bool:
-    if raised is None or isinstance(raised, RunFailure):
+    if raised is None or isinstance(raised, RunFailure) or refusal_in(raised):
         return False
     if isinstance(raised, httpx.HTTPError) and hasattr(raised, "response"):
         return bool(raised.response.status_code == 429 or raised.response.status_code >= 500)

@@ -12,9 +12,11 @@ from grpo_trainer.failures import describe, write_result
 from grpo_trainer.pod import read_run
 from grpo_trainer.publishing.client import without_token
 from grpo_trainer.publishing.publisher import publish
+from grpo_trainer.redacted_output import redact_output
 
 
 def main() -> None:
+    redact_output()
     env, token = os.environ, get_token()
     try:
         order = PublishOrder.model_validate_json(Path(env[Env.ORDER_FILE]).read_bytes())

@@ -6,10 +6,12 @@ from typing import Any
 
 import yaml
 
-from grpo_api.credentials import is_secret_key, redacted
+from grpo_api.credentials import is_secret_key
 from grpo_api.hub import REPO
 from grpo_api.language_spec import LanguageRunSpec
+from grpo_api.literal_secrets import without_literal_secrets
 from grpo_api.pods import PodOptions
+from grpo_api.redaction import redacted
 from grpo_api.reports import PublishOrder
 from grpo_api.run import Run
 from grpo_api.run_spec import RunSpec
@@ -106,7 +108,7 @@ def model_card(run: Run, order: PublishOrder, versions: Mapping[str, str]) -> st
         *_usage(spec, order),
         *_scores(order),
         "## Spec",
-        _block(_public(spec.to_json())),
+        _block(_public(without_literal_secrets(spec.to_json()))),
         "## Versions",
         _block(dict(versions)),
     ]

@@ -9,6 +9,7 @@ import httpx
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
+from grpo_api.redaction import redacted
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.hub_waits import limit_waits
 
@@ -39,7 +40,7 @@ def without_token(text: str, token: str | None) -> str:
 
 
 def _answered(repo: str, error: HfHubHTTPError) -> RunFailure:
-    status, said = error.response.status_code, (error.server_message or "")[:_MAX_QUOTED_CHARS]
+    status, said = error.response.status_code, redacted(error.server_message or "")[:_MAX_QUOTED_CHARS]
     if status in (402, 403) and "storage" in said.lower():
         return RunFailure("HubDenied", f"The Hub takes no more files for {repo} ({said}). {_MAKE_ROOM}")
     if status in (401, 403):
@@ -62,6 +63,8 @@ def _explanation(repo: str, error: BaseException) -> RunFailure | None:
                 f"The Hub refuses the weights for {repo} ({refusal[1]}), for the token or for lack of room."
             )
             return RunFailure("HubDenied", f"{cause} {_NEW_TOKEN} Or check the owner's storage.")
+        case LocalEntryNotFoundError() if isinstance(error.__cause__, HfHubHTTPError):
+            return _answered(repo, error.__cause__)
         case LocalEntryNotFoundError():
             return RunFailure("HubUnavailable", f"The Hub did not deliver a file: {error.__cause__ or error}")
         case httpx.HTTPError() | ConnectionError() | TimeoutError():

@@ -4,6 +4,8 @@ import sysconfig
 import traceback
 from pathlib import Path
 
+from grpo_api.redaction import redacted
+from grpo_trainer.hub_refusals import refusal_in
 from grpo_trainer.rewards.custom.protocol import Failure
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
@@ -17,7 +19,7 @@ _NETWORK_ERRORS = {
 
 
 def _is_outage(error: BaseException | None) -> bool:
-    if error is None:
+    if error is None or refusal_in(error):
         return False
     response = getattr(error, "response", None)
     status = getattr(response, "status_code", None) or getattr(error, "status", None)
@@ -40,6 +42,6 @@ def failure_of(error: BaseException, verb: str = "raised") -> Failure:
     described.stack[:] = frames = list(filter(_is_shown, described.stack))
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
     where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    summary = f"{verb} {type(error).__name__}: {described!s:.{_MAX_SUMMARY_CHARS}}{where}"
-    text = "".join(described.format()).rstrip()[-_MAX_TRACEBACK_CHARS:]
+    summary = f"{verb} {type(error).__name__}: {redacted(str(described)):.{_MAX_SUMMARY_CHARS}}{where}"
+    text = redacted("".join(described.format())).rstrip()[-_MAX_TRACEBACK_CHARS:]
     return Failure("outage" if _is_outage(error) else "error", summary, text)
