@@ -34,5 +34,5 @@ spec:
   sandbox: {replicas: 4, workers: 8}
   storage: {size: 500Gi, className: shared-fs}
   checkpoints: {every: 5%, keep: 1}
-  hub: {repo: my-org/qwen-code, revision: v05.30, secretName: hf}
+  hub: {repo: my-org/qwen-code, revision: v05.30, secretName: hf, publish: BestAndLast}   # 2 of 20 models, 15 GB each
   benchmarks: [{name: lcb_v4}, {name: math_500}]

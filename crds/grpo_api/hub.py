@@ -1,7 +1,7 @@
 """The part of a spec that says where models are read from and published to."""
 
 import re
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -22,7 +22,7 @@ class Hub(ApiModel):
         max_length=128,
         pattern=f"^{_WORD}(/{_WORD})?$",
         examples=["my-org/my-model"],
-        description="Publish every export to this repository. With no owner it is the token's user's. It can "
+        description="Publish exports to this repository. With no owner it is the token's user's. It can "
         "be changed once training has started, but not added or removed.",
     )
     revision: str = Field(
@@ -35,7 +35,15 @@ class Hub(ApiModel):
     secret_name: ObjectName | None = Field(
         None, description="A Secret whose key `HF_TOKEN` holds a write token. Only publish Jobs get it."
     )
-    private: bool = Field(True, description="Whether a repository that the run creates is private.")
+    private: bool = Field(
+        True,
+        description="Upload only to a private repository, and create it as one. A public one is refused.",
+    )
+    publish: Literal["All", "BestAndLast"] = Field(
+        "All",
+        description="Which exports are published: each as it is saved, or only the best and the last, once "
+        "training has ended.",
+    )
     overwrite: bool = Field(False, description="Replace revisions that this run did not write.")
     retry_seconds: int = Field(
         86400,
@@ -72,7 +80,12 @@ class Hub(ApiModel):
         ),
     )
     modes: ClassVar = (
-        Mode("revision private overwrite retrySeconds", "hub.repo", "has(self.repo)", lambda hub: hub.repo),
+        Mode(
+            "revision private publish overwrite retrySeconds",
+            "hub.repo",
+            "has(self.repo)",
+            lambda hub: hub.repo,
+        ),
     )
 
     def problems(self) -> list[Problem]:

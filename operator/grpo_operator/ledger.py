@@ -14,8 +14,23 @@ def is_benchmarked(entry: Checkpoint, spec: RunSpec) -> bool:
     return len(entry.benchmarks) >= len(spec.benchmarks)
 
 
-def needs_upload(entry: Checkpoint, spec: RunSpec) -> bool:
-    return bool(spec.hub.repo and entry.path and not entry.commit)
+def _is_last(entry: Checkpoint, status: Status) -> bool:
+    return bool(status.is_export_list_final) and not any(steps_after(status.exported, entry.step))
+
+
+def _is_best_or_last(entry: Checkpoint, status: Status, spec: RunSpec) -> bool:
+    """Only once that is certain, since a model that has been uploaded takes room on the Hub for good."""
+    if status.best is None or status.best.step != entry.step:
+        return _is_last(entry, status)
+    entries = status.checkpoints
+    is_ranked = _is_last(entries[-1], status) and all(is_benchmarked(each, spec) for each in entries)
+    return is_ranked or _is_last(entry, status)
+
+
+def needs_upload(entry: Checkpoint, status: Status, spec: RunSpec) -> bool:
+    if not (spec.hub.repo and entry.path) or entry.commit:
+        return False
+    return spec.hub.publish == "All" or _is_best_or_last(entry, status, spec)
 
 
 def needs_card(entry: Checkpoint, spec: RunSpec) -> bool:
@@ -43,7 +58,7 @@ def spent(status: Status, spec: RunSpec) -> list[Checkpoint]:
         for entry in older
         if entry.step
         and is_benchmarked(entry, spec)
-        and not (needs_upload(entry, spec) or may_be_best(entry))
+        and not (needs_upload(entry, status, spec) or may_be_best(entry))
     ]
 
 

@@ -195,6 +195,8 @@ class _SideJobs:
         draft, spec = self._draft, self._spec
         if lane == "publish" and spec.hub.repo:
             type_, busy, done = "Published", "Uploading", f"Every export so far is in {spec.hub.repo}."
+            if spec.hub.publish == "BestAndLast":
+                done = f"No upload is due. Only the best and the last go to {spec.hub.repo}, after training."
         elif lane == "benchmark" and spec.benchmarks:
             type_, busy, done = "Benchmarked", "Benchmarking", "Every checkpoint so far has its scores."
         else:

@@ -66,7 +66,7 @@ class Task:
 def due(status: Status, spec: RunSpec) -> list[Task]:
     """In the order in which each lane takes them."""
     entries = status.checkpoints if status.exported or status.phase != "Failed" else []
-    tasks = [Task("push", entry.step) for entry in entries if ledger.needs_upload(entry, spec)]
+    tasks = [Task("push", entry.step) for entry in entries if ledger.needs_upload(entry, status, spec)]
     tasks += [Task("card", entry.step) for entry in entries if ledger.needs_card(entry, spec)]
     tasks += [
         Task("bench", entry.step, index)

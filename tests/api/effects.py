@@ -18,7 +18,7 @@ from grpo_operator.observed import Observed
 from grpo_operator.plan import first_objects, plan
 from grpo_operator.resources import jobs, preflight
 from grpo_operator.settings import Settings
-from grpo_operator.tasks import Task
+from grpo_operator.tasks import Task, due
 from grpo_trainer.benchmarks.protocols import reward_of, with_defaults
 from grpo_trainer.environments.playing import puzzle_job
 from grpo_trainer.episodes.chat import Chat
@@ -147,7 +147,8 @@ def side_job_plans(run, _):
     world.now += timedelta(seconds=5)
     if run.spec.hub.repo:
         world.fail(world.start_pods(world.of("Job", "job")[0])[0], "HubUnavailable")
-    return ended, running, run.spec.best_by, world.settle().status
+    saved = Status(checkpoints=[Checkpoint(step=1, path="export")])
+    return ended, running, due(saved, run.spec), run.spec.best_by, world.settle().status
 
 
 def sweep_plans(sweep, _):

@@ -99,6 +99,7 @@ _OF_GRPO = [
     ("trainerArgs.pad_to_multiple_of", 8, {"update": {"packed": False}}, {}),
     ("hub.revision", "v1", REPO, {}),
     ("hub.private", False, REPO, {}),
+    ("hub.publish", "BestAndLast", REPO, {}),
     ("model.revision", "v1", {}, {"model": {"name": None, "fromRun": {"name": "warm"}}}),
 ]
 _OF_SFT = [

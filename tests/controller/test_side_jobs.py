@@ -112,6 +112,40 @@ def test_each_export_is_published_and_scored_and_the_best_is_kept_and_tagged():
     assert not world.of("Job", "job") + world.of("ConfigMap", "job")
 
 
+@pytest.mark.parametrize(("best", "published"), [(20, [20, 40]), (40, [40])])
+def test_only_the_best_and_the_last_are_published_once_they_are_certain(best, published):
+    def score(step):
+        return 0.9 if step == best else 0.2 + 0.3 * (step == 10)
+
+    world = Busy(score, hub=HUB | {"publish": "BestAndLast"}, benchmarks=MATH)
+    world.save(10).drain()
+    assert (world.status.best.step, world.orders) == (10, [])
+    world.save(20, 30, 40).complete().drain("push")
+    assert [order.step for order in world.orders] == [40]  # it does not wait for the scores
+    status = world.drain().status
+    assert (status.phase, status.release.step) == ("Succeeded", 40)
+    assert [entry.step for entry in status.checkpoints if entry.commit and entry.card_has_scores] == published
+    assert sorted({order.step for order in world.orders}) == sorted(world.on_volume) == published
+    assert world.orders[-1].best_commit == status.checkpoint(best).commit
+
+
+@pytest.mark.parametrize("count", [3, MAX_EXPORTS + 6])
+def test_with_no_benchmark_only_the_last_is_published_and_the_rest_are_pruned(count):
+    world = Busy(hub=HUB | {"publish": "BestAndLast"}).save(1, 2).drain()
+    assert (world.on_volume, world.orders) == ({2}, [])
+    assert world.save(*range(3, count + 1)).complete().drain().status.phase == "Succeeded"
+    assert [order.revision for order in world.orders] == [f"v1-step-{count:09d}", "v1"]
+
+
+def test_failed_run_publishes_its_best_and_its_last():
+    scores = {0: 0.2, 10: 0.3, 20: 0.7, 30: 0.4}
+    world = Busy(scores.get, hub=HUB | {"publish": "BestAndLast"}, benchmarks=MATH).save(10, 20, 30).drain()
+    world.fail(world.trainers[0], "OutOfMemory", is_retryable=False)
+    status = world.drain().wait(60).drain().status
+    assert (status.phase, status.is_settled) == ("Failed", True)
+    assert [entry.step for entry in status.checkpoints if entry.commit] == [20, 30]
+
+
 def test_gain_that_only_the_pick_of_many_makes_large_earns_no_tag():
     def best_of(count):
         world = Busy(lambda step: 0.61 if step == 1 else 0.5, hub=HUB, benchmarks=MATH)
