@@ -31,3 +31,19 @@ def test_run_reads_data_from_the_hub_and_publishes_scores_and_tags_its_best(tmp_
     assert [entry["step"] for entry in status["checkpoints"] if entry["benchmarks"]] == [0, 12]
     shown = grpo("status", run_dir).stdout
     assert ("main-step-000000012" in shown, "), beyond noise." in shown) == (True, True)
+
+
+@pytest.mark.slow
+def test_run_publishes_only_its_last_model_and_keeps_the_users_readme(tmp_path, tiny_model):
+    options = {"repo": "team/tiny", "publish": "BestAndLast"}
+    document = tiny_manifest(tiny_model, checkpoints={"every": 1, "keep": 1}, hub=options)
+    with running_hub() as hub:
+        repo = hub.repos["team/tiny"] = Repo(private=True, files={"README.md": b"Mine"})
+        run_dir = train(tmp_path, document, env={"HF_ENDPOINT": hub.url, "HF_TOKEN": WRITE_TOKEN})
+    assert set(repo.branches) == {"main", "main-step-000000004"}
+    (export,) = (run_dir / "exports").iterdir()
+    files = repo.branches["main"].files
+    assert (files["README.md"], files["model.safetensors"]) == (
+        b"Mine",
+        contents(export)["model.safetensors"],
+    )

@@ -187,7 +187,7 @@ def test_nothing_newer_is_published_or_replaced_on_the_hub(samples, monkeypatch,
     with running_hub() as hub:
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
         monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", hub.url + FILE_URL)
-        repo = hub.repos["org/model"] = Repo(False)
+        repo = hub.repos["org/model"] = Repo(True)
         if newer == STAMP:
             repo.branches["main"] = Commit(repo.branches["main"], "Add", {STAMP: NEWER.encode()})
         else:

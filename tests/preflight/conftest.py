@@ -1,10 +1,9 @@
 import functools
 
 import pytest
-from huggingface_hub import constants
 
 from preflight import checking
-from support.hub_standin import running_hub
+from support.hub_standin import pointed_at_hub
 
 
 @pytest.fixture
@@ -14,11 +13,5 @@ def check(tmp_path, tiny_model):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """The client reads its variables once, as it is imported."""
-    with running_hub() as hub:
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr("datasets.config.HF_ENDPOINT", hub.url)
+    with pointed_at_hub(monkeypatch, tmp_path) as hub:
         yield hub

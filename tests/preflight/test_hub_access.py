@@ -15,6 +15,7 @@ from support.hub_standin import READ_TOKEN, WRITE_TOKEN, Commit, Repo
 from support.runs import UID, make_run
 
 REPO = "org/model"
+BEST_AND_LAST = {"publish": "BestAndLast"}
 
 
 def verdict(hub, token=WRITE_TOKEN, options=None, **spec):
@@ -25,7 +26,7 @@ def verdict(hub, token=WRITE_TOKEN, options=None, **spec):
 
 
 def with_model_at(hub, branch, uid):
-    repo = hub.repos[REPO] = Repo(False)
+    repo = hub.repos[REPO] = Repo(True)
     stamp = json.dumps({"run": "r", "uid": uid, "step": 1, "hasScores": False}).encode()
     repo.branches[branch] = Commit(
         repo.branches["main"], "Add", {"model.safetensors": b"", "grpo-run.json": stamp}
@@ -39,7 +40,23 @@ def with_model_at(hub, branch, uid):
 )
 def test_only_a_token_that_may_write_passes(hub, exists, token, level):
     hub.repos |= {REPO: Repo(False)} if exists else {}
-    assert verdict(hub, token) == (level, "Passed" if level == "Passed" else "HubDenied")
+    found = verdict(hub, token, {"private": False})
+    assert found == (level, "Passed" if level == "Passed" else "HubDenied")
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize(
+    ("is_private", "options", "reason"),
+    [
+        (False, {}, "RepoIsPublic"),
+        (False, {"private": False}, "Passed"),
+        (True, {"private": False}, "Passed"),
+    ],
+)
+def test_public_repository_is_refused_unless_the_spec_allows_it(hub, overwrite, is_private, options, reason):
+    hub.repos[REPO] = Repo(is_private)
+    found = verdict(hub, options=options | {"overwrite": overwrite})
+    assert found == ("Passed" if reason == "Passed" else "Error", reason)
 
 
 def test_repository_of_a_stranger_cannot_be_created(hub):
@@ -59,6 +76,8 @@ def test_repository_of_a_stranger_cannot_be_created(hub):
         ("v1-step-000000010", "other", {"training": {"maxSteps": 100}}, "Error"),
         ("v1-step-000000011", "other", {"training": {"maxSteps": 100}}, "Warning"),
         ("v1-step-000000010", "other", {}, "Warning"),
+        ("v1-step-000000010", "other", {"training": {"maxSteps": 100}, "options": BEST_AND_LAST}, "Warning"),
+        ("v1-step-000000100", "other", {"training": {"maxSteps": 100}, "options": BEST_AND_LAST}, "Error"),
     ],
 )
 def test_revision_of_another_run_is_a_clash(hub, branch, uid, spec, level):
@@ -80,11 +99,13 @@ def test_hub_that_never_answers_is_given_up_on(hub, method):
         getattr(api, method)(REPO)
 
 
-def test_stamp_that_cannot_be_fetched_is_an_outage(hub):
+@pytest.mark.parametrize(("status", "reason"), [(404, "HubUnavailable"), (403, "HubDenied")])
+def test_stamp_that_cannot_be_fetched_is_an_outage_unless_it_is_refused(hub, status, reason):
     async def refuse():
-        return web.Response(status=404)
+        return web.Response(status=status)
 
     with_model_at(hub, "v1", UID)
     hub.hooks["/resolve/"] = refuse
-    with pytest.raises(RunFailure, match="The Hub"), explained(REPO):
+    with pytest.raises(RunFailure, match="The Hub") as raised, explained(REPO):
         look(connect(WRITE_TOKEN, 30), REPO, "v1")
+    assert raised.value.reason == reason

@@ -141,9 +141,8 @@ class Hub:
 
     async def _info(self, request):
         commit, name = self._at(request), "{owner}/{name}".format(**request.match_info)
-        return web.json_response(
-            {"id": name, "sha": commit.id, "siblings": [{"rfilename": f} for f in commit.files]}
-        )
+        about = {"id": name, "sha": commit.id, "private": self._repo(request).private}
+        return web.json_response(about | {"siblings": [{"rfilename": f} for f in commit.files]})
 
     async def _commits(self, request):
         common = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "message": ""}
@@ -257,6 +256,20 @@ def running_hub(host="127.0.0.1"):
         thread.join()
         loop.run_until_complete(runner.cleanup())
         loop.close()
+
+
+@contextlib.contextmanager
+def pointed_at_hub(monkeypatch, folder):
+    """A stand-in for this process's own client, which reads its variables once, as it is imported."""
+    from huggingface_hub import constants
+
+    with running_hub() as hub:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "cache"))
+        monkeypatch.setattr("datasets.config.HF_ENDPOINT", hub.url)
+        yield hub
 
 
 def download(hub, repo, revision, folder):

@@ -95,11 +95,10 @@ def test_another_runs_revision_is_overwritten_only_if_the_spec_says_so(hub, expo
 
 
 def test_model_at_the_final_revision_is_noticed_at_the_first_step_and_never_leaks_into_a_branch(hub, publish):
-    hub.repos[REPO] = Repo(private=False, files={"pytorch_model.bin": b"theirs"})
+    hub.repos[REPO] = Repo(private=True, files={"pytorch_model.bin": b"theirs"})
     assert "at main" in publish(options={"revision": "main"}, revision="main-step-000000005").message
     publish()
     assert "pytorch_model.bin" not in hub.repos[REPO].branches[BRANCH].files
-    assert not hub.repos[REPO].private
 
 
 def test_final_model_goes_to_the_revision_and_the_tag_follows_the_order(hub, publish):

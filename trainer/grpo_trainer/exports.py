@@ -14,6 +14,7 @@ import torch
 from peft import PeftModel
 
 from grpo_api.language_spec import LanguageRunSpec
+from grpo_trainer.model_code import PROCESSOR_FILES, needed_code
 from grpo_trainer.model_files import token_ids
 from grpo_trainer.weights import gathered, size_in_bytes, snapshot, write_tensors, write_weights
 
@@ -63,9 +64,10 @@ class Exporter:
         config = json.loads((self.source / "config.json").read_text())
         config.pop("torch_dtype", None)
         (folder / "config.json").write_text(json.dumps(config | {"dtype": self.spec.dtype}, indent=2))
-        for pattern in ("generation_config.json", "*processor_config.json", "*.py"):
-            for file in self.source.glob(pattern):
-                shutil.copyfile(file, folder / file.name)
+        for name in ("generation_config.json", *PROCESSOR_FILES, *needed_code(self.source)):
+            if (self.source / name).is_file():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self.source / name, folder / name)
         self.tokenizer.save_pretrained(folder)
         self._add_stop_token(folder / "generation_config.json")
 

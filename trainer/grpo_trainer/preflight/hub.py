@@ -14,7 +14,7 @@ from grpo_trainer.failures import RunFailure
 from grpo_trainer.preflight.steps import is_saved
 from grpo_trainer.preflight.verdicts import error, passed, settle, warning
 from grpo_trainer.publishing.client import connect, explained, with_owner, without_token
-from grpo_trainer.publishing.revisions import is_taken, look, taken
+from grpo_trainer.publishing.revisions import is_taken, look, require_privacy, taken
 
 _TIMEOUT_SECONDS = 30
 _BRANCHES_READ = 20
@@ -46,6 +46,7 @@ def _check(run: Run, repo: str, api: HfApi) -> Check:
         if api.repo_exists(repo):
             return error("hub", "HubDenied", f"The token may read {repo}, but not write to it. {_NEW_TOKEN}")
         return may_create(api.whoami(cache=True), repo)
+    require_privacy(api, repo, run.spec.hub)
     if run.spec.hub.overwrite:
         return passed("hub", f"The token may write to {repo}. Revisions that are there will be replaced.")
     return _check_revisions(run, repo, api)
@@ -79,7 +80,9 @@ def _check_revisions(run: Run, repo: str, api: HfApi) -> Check:
     def is_certain(step: int) -> bool:
         # Without the data, the steps are known only if the spec counts them and starts at the first.
         total = spec.training.max_steps
-        return total is not None and spec.resume_from is None and is_saved(spec, step, total)
+        if total is None or spec.resume_from:
+            return False
+        return is_saved(spec, step, total) if spec.hub.publish == "All" else step == total
 
     pattern = re.compile(rf"{re.escape(revision)}-step-(\d{{9}})")
     steps = [int(found[1]) for ref in (*refs.branches, *refs.tags) if (found := pattern.fullmatch(ref.name))]

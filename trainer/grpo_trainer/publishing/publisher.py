@@ -10,9 +10,23 @@ from grpo_api.reports import Publication, PublishOrder
 from grpo_api.run import Run
 from grpo_trainer.export_shelf import ExportShelf
 from grpo_trainer.failures import RunFailure
+from grpo_trainer.model_code import needed_code
 from grpo_trainer.publishing.card import model_card
 from grpo_trainer.publishing.client import connect, explained, with_owner
-from grpo_trainer.publishing.revisions import CARD, NO_MODEL, STAMP, Branch, Stamp, is_taken, look, taken
+from grpo_trainer.publishing.revisions import (
+    NO_MODEL,
+    README,
+    SIDE_CARD,
+    STAMP,
+    Branch,
+    Stamp,
+    digest,
+    has_own_readme,
+    is_taken,
+    look,
+    require_privacy,
+    taken,
+)
 
 _TIMEOUT_SECONDS = 600
 
@@ -27,7 +41,10 @@ def _export_files(run_dir: Path, step: int) -> dict[str, Path]:
         raise RunFailure("InvalidExport", f"{link} is a link, which no export holds. Remove it.")
     formats.RUN_FOLDER.check_folder(run_dir)
     formats.EXPORT.check_folder(export)
-    return {path.relative_to(export).as_posix(): path for path in paths if path.is_file()}
+    files = {path.relative_to(export).as_posix(): path for path in paths if path.is_file()}
+    # An older image's exports hold every Python file of the starting model's folder.
+    unneeded = {name for name in files if name.endswith(".py")} - needed_code(export)
+    return {name: path for name, path in files.items() if name not in {README, *unneeded}}
 
 
 class _Publisher:
@@ -60,6 +77,7 @@ class _Publisher:
         # A token for one repository may not create any, so this is tried only when there is none.
         if branch is None and not self._api.repo_exists(self._repo):
             self._api.create_repo(self._repo, private=self._hub.private, exist_ok=True)
+        require_privacy(self._api, self._repo, self._hub)  # before it gets so much as a branch
         root = self._api.list_repo_commits(self._repo)[-1].commit_id
         # The final revision is checked with each step, so that a clash shows long before training ends.
         if (revision := self._order.revision) != (final := self._hub.revision):
@@ -79,20 +97,29 @@ class _Publisher:
 
     def _commit(self, branch: Branch, files: dict[str, Path], verb: str) -> str:
         order, metadata = self._order, self._run.metadata
+        card = model_card(self._run, order, ExportShelf(self._run_dir).versions()).encode()
         stamp = Stamp(
-            run=metadata.name, uid=metadata.uid, step=order.step, has_scores=order.scores is not None
+            run=metadata.name,
+            uid=metadata.uid,
+            step=order.step,
+            has_scores=order.scores is not None,
+            card_sha256=digest(card),
         )
-        card = model_card(self._run, order, ExportShelf(self._run_dir).versions())
         contents: dict[str, Path | bytes] = {
             **files,
-            CARD: card.encode(),
+            SIDE_CARD if has_own_readme(self._api, self._repo, branch) else README: card,
             STAMP: stamp.model_dump_json().encode(),
         }
         # Shards of a model that is being replaced could be loaded instead of ours.
-        stale = sorted(branch.files - NO_MODEL - set(contents)) if files else []
+        replaced = branch.files - NO_MODEL if files else branch.files & {SIDE_CARD}
+        stale = sorted(replaced - set(contents))
+        additions = [CommitOperationAdd(*item) for item in contents.items()]
+        if files:  # large files take minutes, and nobody sees them until the commit
+            self._api.preupload_lfs_files(self._repo, additions, revision=order.revision)
+        require_privacy(self._api, self._repo, self._hub)
         commit = self._api.create_commit(
             self._repo,
-            [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*item) for item in contents.items())],
+            [*map(CommitOperationDelete, stale), *additions],
             commit_message=f"{verb} step {order.step} of {metadata.name}",
             revision=order.revision,
             parent_commit=branch.head,
