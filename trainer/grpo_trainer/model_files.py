@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from transformers import AutoConfig, AutoTokenizer
 
 from grpo_api import formats
 from grpo_api.training import Model, ModelSource
 from grpo_trainer.failures import RunFailure
+from grpo_trainer.hub_downloads import download_model
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt"]
 # Many repositories hold their weights twice, the second time in the makers' own format.
@@ -26,11 +26,7 @@ def not_found(model: ModelSource, cause: str) -> RunFailure:
 
 def _download(model: ModelSource, revision: str, patterns: list[str]) -> Path:
     try:
-        return Path(
-            snapshot_download(
-                model.location, revision=revision, allow_patterns=patterns, ignore_patterns=OTHER_FORMATS
-            )
-        )
+        return download_model(model.location, revision, allowed=patterns, ignored=OTHER_FORMATS)
     except RevisionNotFoundError:
         raise not_found(model, f"has no revision {model.revision}. Check spec.model.revision.") from None
     except HFValidationError:
