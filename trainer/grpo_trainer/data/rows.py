@@ -19,6 +19,7 @@ from grpo_api.training import RowSource
 from grpo_trainer.data.cells import Row, spellings, unpacked, without_nan
 from grpo_trainer.data.files import FORMATS, NumberedRows, format_of, open_rows, parquet_file
 from grpo_trainer.failures import RunFailure
+from grpo_trainer.hub_downloads import download_table
 
 __all__ = ["BadRows", "Row", "Rows", "load_rows", "read_file", "require_column", "require_rows"]
 
@@ -198,11 +199,10 @@ def read_file(path: Path, wanted: Collection[str] = ()) -> Rows:
 def load_rows(dataset: RowSource, wanted: Collection[str] = ()) -> Rows:
     if dataset.path is not None:
         return read_file(Path(dataset.path), wanted)
-    import datasets
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
-        table = datasets.load_dataset(
+        table = download_table(
             dataset.name, dataset.config, split=dataset.split or "train", revision=dataset.revision
         )
     except (FileNotFoundError, ValueError) as error:

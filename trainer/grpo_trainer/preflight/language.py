@@ -34,6 +34,7 @@ from grpo_trainer.preflight.probes import Posed
 from grpo_trainer.preflight.rewards import check_rewards
 from grpo_trainer.preflight.shape import Shape
 from grpo_trainer.preflight.surroundings import Surroundings
+from grpo_trainer.preflight.uploads import check_uploads
 from grpo_trainer.preflight.verdicts import noting
 from grpo_trainer.rewards.grader import GradingContext, required_columns
 
@@ -207,6 +208,7 @@ class _Inspection:
                 self._surroundings.run_dir,
             )
             found.append(disk.check_disk(spec, needed, disk.Volume.holding(folder) if folder else None))
+            found += check_uploads(spec, needed.export, total_steps)
 
     def _check_other_inputs(self, total_steps: int | None) -> None:
         spec, found = self._spec, self._found

@@ -21,6 +21,7 @@ from grpo_trainer.preflight.model import bytes_to_download
 from grpo_trainer.preflight.other_inputs import check_resume
 from grpo_trainer.preflight.shape import number_bytes, quantity_bytes
 from grpo_trainer.preflight.surroundings import Surroundings
+from grpo_trainer.preflight.uploads import check_uploads
 from grpo_trainer.preflight.verdicts import GIB, noting, passed, size, verdict, warning
 from grpo_trainer.retriever.benchmark import benchmark_questions
 from grpo_trainer.retriever.model_folder import read_config
@@ -140,6 +141,7 @@ def check_retriever(spec: RetrieverRunSpec, here: Surroundings) -> list[Check]:
                 passed("model", f"Each encoder of {spec.model.label} has {sizes.parameters:,} parameters.")
             )
             found += [_check_memory(spec, sizes), _check_disk(spec, sizes, here.run_dir)]
+            found += check_uploads(spec, sizes.parameters * _EXPORT_BYTES, spec.training.max_steps)
     if spec.reader:
         with noting("reader", found):
             found.append(

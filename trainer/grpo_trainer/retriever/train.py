@@ -14,8 +14,10 @@ import torch.distributed as dist
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_trainer import backend
 from grpo_trainer.attempt import Attempt
+from grpo_trainer.hub_downloads import downloading_together
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
+from grpo_trainer.ranks import Ranks
 from grpo_trainer.retriever import feedback
 from grpo_trainer.retriever.learner import Experience, Learner
 from grpo_trainer.retriever.model import Retriever
@@ -29,7 +31,7 @@ from grpo_trainer.stopping import Abandoned
 logger = logging.getLogger(__name__)
 
 _SAMPLES = 3
-# Ranks join after each has read the data. A real hang is a stall, and is ended as one.
+# Ranks wait for each other while they read the data. A real hang is a stall, and is ended as one.
 _PATIENCE = timedelta(days=7)
 
 
@@ -145,16 +147,18 @@ class _Training:
 def train(pod: Pod, reporter: Reporter) -> None:
     spec = pod.run.spec
     assert isinstance(spec, RetrieverRunSpec)
+    device, ranks = _join(pod, spec), Ranks()
     # The data comes before the weights, so that a bad row is found in seconds.
-    questions = training_questions(spec)
+    with downloading_together(ranks):
+        questions = training_questions(spec)
     found = survey(spec, questions, reporter.beat)
     for note in filter(None, [found.dropped, found.warning(spec)]):
         logger.warning(note)
     reporter.loaded(len(questions), found.bad.count)
-    device = _join(pod, spec)
     attempt = Attempt.take_over(pod, spec, reporter, _Exporter())
     if attempt.has_steps_left:
-        training = _Training(pod, attempt, questions, device)
+        with downloading_together(ranks):
+            training = _Training(pod, attempt, questions, device)
         with ExitStack() as stack:
             stack.callback(attempt.saver.wait)  # whatever ends training, a save under way is worth finishing
             first = training.learner.step + 1
