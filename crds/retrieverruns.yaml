@@ -704,6 +704,7 @@ spec:
                       - disk
                       - resume
                       - benchmarks
+                      - secrets
                       type: string
                     maxItems: 16
                     description: Checks whose errors are taken as warnings, and stop nothing.
@@ -900,8 +901,8 @@ spec:
                     type: string
                     maxLength: 128
                     pattern: ^[A-Za-z0-9_]+([-.][A-Za-z0-9_]+)*(/[A-Za-z0-9_]+([-.][A-Za-z0-9_]+)*)?$
-                    description: Publish every export to this repository. With no owner it is the token's user's.
-                      It can be changed once training has started, but not added or removed.
+                    description: Publish exports to this repository. With no owner it is the token's user's. It
+                      can be changed once training has started, but not added or removed.
                   revision:
                     type: string
                     maxLength: 64
@@ -915,8 +916,16 @@ spec:
                     description: A Secret whose key `HF_TOKEN` holds a write token. Only publish Jobs get it.
                   private:
                     type: boolean
-                    description: Whether a repository that the run creates is private.
+                    description: Upload only to a private repository, and create it as one. A public one is refused.
                     default: true
+                  publish:
+                    enum:
+                    - All
+                    - BestAndLast
+                    type: string
+                    description: 'Which exports are published: each as it is saved, or only the best and the last,
+                      once training has ended.'
+                    default: All
                   overwrite:
                     type: boolean
                     description: Replace revisions that this run did not write.
@@ -1109,6 +1118,9 @@ spec:
                 - rule: (self.private == true) || (has(self.repo))
                   message: has no effect without hub.repo; remove it
                   fieldPath: .private
+                - rule: (self.publish == "All") || (has(self.repo))
+                  message: has no effect without hub.repo; remove it
+                  fieldPath: .publish
                 - rule: (self.overwrite == false) || (has(self.repo))
                   message: has no effect without hub.repo; remove it
                   fieldPath: .overwrite
@@ -1118,6 +1130,7 @@ spec:
                 default:
                   revision: main
                   private: true
+                  publish: All
                   overwrite: false
                   retrySeconds: 86400
                   publisher: {}
