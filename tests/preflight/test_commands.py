@@ -102,7 +102,9 @@ def test_wrong_column_starts_no_attempt_and_the_mended_run_passes_both_jobs(pref
 
 
 def test_what_a_rewards_own_process_prints_stays_out_of_the_json(preflight, tiny_model, capfd):
-    source = "import os\ndef f(completions, **_):\n os.system('echo noise')\n return [1] * len(completions)"
+    source = (
+        "import os\ndef f(completions, **_):\n os.system('echo noise')\n return list(map(len, completions))"
+    )
     rewards = [{"name": "custom", "function": "mine:f", "configMap": "loud"}]
     assert reasons(preflight(tiny_manifest(tiny_model, rewards=rewards), config_map("loud", source))) == [[]]
     printed = capfd.readouterr()
