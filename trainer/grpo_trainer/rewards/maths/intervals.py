@@ -66,7 +66,7 @@ def _real_set(value: Value) -> Expr | None:
                 # `x > 1, x < 3` means both, and `x < 1, x > 3` either.
                 both = sympy.Intersection(*parts)
                 # `(1, 5) or (2, 4)` are two points: as intervals, one would say nothing.
-                is_apart = all((one & other).is_empty for one, other in itertools.combinations(parts, 2))
+                is_apart = all(sympy.Intersection(*two).is_empty for two in itertools.combinations(parts, 2))
                 if not is_apart and not all(isinstance(item, Relation) for item in items):
                     return None
                 combined = sympy.Union(*parts) if either or both.is_empty else both
