@@ -11,6 +11,8 @@ from grpo_api.training import Model
 from grpo_api.validation import parse_run
 from grpo_api.yaml_files import read_documents
 from grpo_trainer.failures import RunFailure, describe
+from grpo_trainer.rewards.code import stored_tests
+from grpo_trainer.rewards.samples import RewardError
 from preflight.checking import check, said, troubles
 from support.hub_standin import Repo, contents
 from support.local import train
@@ -56,6 +58,12 @@ def test_403_for_a_benchmark_is_a_lack_of_access(hub, name):
     hub.hooks["/"] = forbid
     with pytest.raises(RunFailure, match=r"denies access.*readSecretName"):
         list(data_files(Benchmark(name=name)))
+
+
+def test_403_for_a_contests_tests_is_no_outage(hub):
+    hub.hooks["/"] = forbid
+    with pytest.raises(RewardError, match=r"denies access.*readSecretName"):
+        stored_tests.ioi(None, 2024, "nile", ["1-01"])
 
 
 def test_403_in_a_users_reward_is_no_outage(hub):

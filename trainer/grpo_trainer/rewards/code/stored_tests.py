@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo_api.errors import Outage
+from grpo_trainer.hub_refusals import refusal_in
 from grpo_trainer.rewards.code.problems import BadRowError
 from grpo_trainer.rewards.samples import RewardError
 
@@ -51,6 +52,8 @@ def _from_hub(year: Any) -> Any:
         return datasets.load_dataset(IOI_TESTS, name=str(year), split="train").data.table
     # The library lets the errors of its HTTP client through, and they share no base class with its own.
     except Exception as error:
+        if refusal := refusal_in(error):
+            raise RewardError(refusal) from None
         cause = str(error).strip().partition("\n")[0]
         if isinstance(error, ValueError) and cause.startswith("BuilderConfig"):
             raise BadRowError(
