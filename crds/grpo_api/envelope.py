@@ -98,6 +98,13 @@ class Checkpoints(ApiModel):
         description="Steps between saves, or a percentage of all steps. It is rounded up to a whole number "
         "of generations. The last step is always saved.",
     )
+    max_interval_seconds: int = Field(
+        3600,
+        ge=1,
+        le=10**9,
+        description="The longest time of training without a checkpoint. A save that is due only by time has "
+        "no export, so it is neither published nor benchmarked.",
+    )
     keep: int = Field(
         2,
         ge=1,
@@ -115,7 +122,13 @@ class Checkpoints(ApiModel):
 class Restarts(ApiModel):
     """What follows a crash. A deleted or preempted pod costs no retry."""
 
-    limit: int = Field(3, ge=0, le=100, description="Crashes that are retried before the run fails.")
+    limit: int = Field(
+        3,
+        ge=0,
+        le=100,
+        description="Crashes that are retried before the run fails. Each new checkpoint starts the count "
+        "again.",
+    )
     backoff_seconds: int = Field(
         10, ge=0, le=3600, description="Wait after the first crash. It doubles with each, up to an hour."
     )

@@ -49,6 +49,7 @@ class ProgressReport(Document):
     silent_ranks: list[Count] = Field([], max_length=16, description="Ranks whose pulse has stopped.")
     findings: list[Finding] = Field([], max_length=16)
     progress: Progress
+    saved_step: Count = Field(0, description="The step of the newest checkpoint in the run's folder.")
     exports: list[Count] = Field(
         [], max_length=MAX_EXPORTS, description="Steps whose export is on the volume."
     )

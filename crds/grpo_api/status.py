@@ -227,7 +227,10 @@ class Status(Document):
     retries: list[Retry] = Field([], max_length=MAX_RETRIES, description="Jobs that are being tried again.")
     storage: Location | None = Field(None, description="Where the run's files are.")
     attempt: Attempt | None = Field(None, description="The newest attempt.")
-    crashes: Count = Field(0, description="Attempts that counted against `restarts.limit`.")
+    saved_step: Count = Field(0, description="The furthest step that has had a checkpoint.")
+    crashes: Count = Field(
+        0, description="Attempts that counted against `restarts.limit` since that step was saved."
+    )
     restarts: Count = Field(0, description="Attempts that ended by a crash, a stall or the loss of a pod.")
     active_seconds: Count = Field(0, description="Time that the trainers of all ended attempts ran.")
     findings: list[Finding] = Field(

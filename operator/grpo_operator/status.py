@@ -99,6 +99,10 @@ def with_report(status: Status, report: ProgressReport, *, has_side_jobs: bool) 
     if old and not progress.metrics and old.step == progress.step:
         progress = progress.model_copy(update={"reward": old.reward, "metrics": old.metrics})
     status = changed(with_progress(status, progress), exported=report.exported)
+    saved_step = max([report.saved_step, *report.exports])
+    # The furthest step is compared, so saving again what was found damaged earns no restart back.
+    if saved_step > status.saved_step:
+        status = changed(status, saved_step=saved_step, crashes=0)
     if report.progress.metrics or report.findings:  # a resumed attempt diagnoses after its first step
         status = changed(status, findings=report.findings)
     if has_side_jobs:  # the ledger keeps the list

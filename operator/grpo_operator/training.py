@@ -99,6 +99,12 @@ def _reason_to_end(draft: Draft, attempt: Attempt, report: ProgressReport | None
     return None
 
 
+def _out_of_restarts(last: Cause, crashes: int, limit: int) -> Cause:
+    start = f"{crashes} crashes with no new checkpoint, and spec.restarts.limit is {limit}. The last: "
+    room = MAX_MESSAGE_CHARS - len(start)
+    return Cause(last.reason, start + last.message[-room:])  # a traceback ends with its cause
+
+
 def _record(draft: Draft, attempt: Attempt, ended: Ended) -> None:
     """Deletes nothing: the cause must be in the status before the pods go."""
     restarts, cause, counts = draft.spec.restarts, ended.cause, ended.cost is Cost.RETRY
@@ -119,6 +125,8 @@ def _record(draft: Draft, attempt: Attempt, ended: Ended) -> None:
         active_seconds=draft.status.seconds_active(draft.now),
         last_interruption=interruption,
     )
+    if is_fatal and counts and restarts.limit:
+        cause = _out_of_restarts(cause, crashes, restarts.limit)
     if is_fatal:
         end(draft, cause, is_trained=False)
     else:

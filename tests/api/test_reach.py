@@ -38,6 +38,7 @@ READ_BY = [
     ("SFTRun.model", "revision", "model_files.py"),
     ("RetrieverRun.model", "revision", "model_files.py"),
     ("*.checkpoints", "keep", "run_folder.py"),
+    ("*.checkpoints", "maxIntervalSeconds", "saving.py"),
     ("*.health", "onDivergence", "attempt.py"),
     ("*.resumeFrom", "step", "resuming.py"),
     ("*.preflight", "warnOnly gpuMemory", "preflight"),

@@ -90,7 +90,8 @@ def test_run_survives_one_fault_after_another(team, engine):
     status = team.until_phase("Succeeded")
 
     assert reasons == ["Crashed", *["SidecarFailed"] * has_sidecar, "Crashed", "PodDeleted", "Suspended"]
-    assert (status["attempt"]["number"], status["crashes"]) == (len(reasons) + 1, 2 + has_sidecar)
+    counts = (status["attempt"]["number"], status["restarts"], status["crashes"])
+    assert counts == (len(reasons) + 1, len(reasons) - 1, 0)  # checkpoints have followed the crashes
     run_dir = team.run_dir(status)
     resumed = [json.loads(line)["resumedStep"] for line in (run_dir / "attempts.jsonl").open()]
     assert resumed == [0, 0, *[8] * has_sidecar, 8, 20, 28]

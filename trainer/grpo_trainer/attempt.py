@@ -70,6 +70,7 @@ class Attempt(Generic[Spec]):
         self.reporter.started(step, total_steps)
         self.reporter.now("updating")
         self.saver.record()
+        self.saver.start_clock()
         self.stopper.listen()
 
     def note_step(

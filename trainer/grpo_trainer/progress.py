@@ -50,6 +50,7 @@ class Reporter:
     def __init__(self, attempt: int, rank: int = 0, clock: Callable[[], float] = time.monotonic) -> None:
         self._attempt, self._rank, self._clock = attempt, rank, clock
         self._progress = Progress()
+        self._saved_step = 0
         self._exports: list[int] = []
         self._exported: list[Series] = []
         self._findings: list[Finding] = []
@@ -84,6 +85,7 @@ class Reporter:
             idle_seconds=round(min(age + pulse.idle_seconds for age, pulse in heard), 1),
             silent_ranks=sorted(silent)[:16],
             progress=self._progress.model_copy(update={"waiting": waiting}),
+            saved_step=self._saved_step,
             exports=self._exports,
             exported=self._exported,
             findings=self._findings,
@@ -130,7 +132,9 @@ class Reporter:
     def loaded(self, prompts: int, dropped: int) -> None:
         self._update(prompts=prompts, dropped_prompts=dropped)
 
-    def saved(self, present: Sequence[int], ever: Sequence[int]) -> None:
+    def saved(self, present: Sequence[int], ever: Sequence[int], *, checkpoint_step: int = 0) -> None:
+        """`present` and `ever` are the steps of exports."""
+        self._saved_step = checkpoint_step
         self._exports, self._exported = list(present[-MAX_EXPORTS:]), pack(ever)
 
     def diagnosed(self, findings: Sequence[Finding]) -> None:

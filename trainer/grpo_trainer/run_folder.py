@@ -134,6 +134,9 @@ class RunFolder:
             fields = ", ".join(problem.field for problem in problems)
             raise RunFailure("InvalidSpec", f"{fields} changed after {path} was saved. Start a new run.")
 
+    def checkpoint_steps(self) -> list[int]:
+        return list(by_step(self._checkpoints))
+
     def commit(self, staged: Path, step: int, total_steps: int) -> None:
         """Makes a finished save, with any export inside it, the newest checkpoint. Then prunes."""
         if (staged / STAGED_EXPORT).exists():

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ from grpo_trainer.progress import Reporter
 from grpo_trainer.ranks import Ranks
 from grpo_trainer.resuming import foreign_checkpoint
 from grpo_trainer.run_folder import STAGED_EXPORT, Checkpoint, RunFolder
+from grpo_trainer.save_clock import SaveClock
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +32,14 @@ class ExportWriter(Protocol):
         """Every rank calls this, and one passes a folder. Returns any rest of the work."""
 
 
+class Due(Enum):
+    """What is to be saved after a step."""
+
+    NOTHING = auto()
+    CHECKPOINT = auto()
+    CHECKPOINT_AND_EXPORT = auto()
+
+
 class Saver:
     def __init__(
         self, pod: Pod, folder: RunFolder, exporter: ExportWriter, reporter: Reporter, ranks: Ranks
@@ -40,6 +50,7 @@ class Saver:
         self._is_writer = ranks.rank == 0
         self.staging = folder.staging
         self._committing: Future[None] | None = None
+        self.start_clock()
         self.resume_from: Checkpoint | None = ranks.gather([folder.take_over()] if self._is_writer else [])[0]
         if self.resume_from is None and pod.resume_dir:
             # One rank chooses, since the other run may still be saving.
@@ -50,11 +61,25 @@ class Saver:
             folder.exports.note_versions()
         self.record()
 
-    def is_due(self, step: int, total_steps: int, *, cycle_steps: int, is_between_batches: bool) -> bool:
-        """`cycle_steps` is the distance between the steps that end with all completions used up."""
+    def start_clock(self) -> None:
+        """Comes before the first step, since loading leaves nothing to save."""
+        self._clock = SaveClock(self._settings.max_interval_seconds)
+
+    def due(self, step: int, total_steps: int, *, cycle_steps: int, is_between_batches: bool) -> Due:
+        """Every rank calls this after each step, and gets the same answer.
+
+        `cycle_steps` is the distance between the steps that end with all completions used up.
+        """
+        if step >= total_steps:
+            return Due.CHECKPOINT_AND_EXPORT
         # A checkpoint holds no completions, so one made while they are in use could not resume exactly.
+        if not is_between_batches:
+            return Due.NOTHING
+        is_late = any(self._ranks.gather([self._clock.is_due()]))
         interval = math.ceil(self._settings.interval(total_steps) / cycle_steps) * cycle_steps
-        return step >= total_steps or (is_between_batches and step // interval > self._saved_step // interval)
+        if step // interval > self._saved_step // interval:
+            return Due.CHECKPOINT_AND_EXPORT
+        return Due.CHECKPOINT if is_late else Due.NOTHING
 
     def has(self, step: int) -> bool:
         return step <= self._saved_step
@@ -97,6 +122,7 @@ class Saver:
             self._record()
 
         self._saved_step = step
+        self._clock.restart()
         if self._is_writer:
             self._committing = in_background("save", commit)
 
@@ -113,11 +139,12 @@ class Saver:
                 committing.result()
 
     def record(self) -> None:
-        """Brings the progress document, and its copy in the folder, up to date with the exports."""
+        """Brings the progress document, and its copy in the folder, up to date with what is saved."""
         self.wait()
         self._record()
 
     def _record(self) -> None:
         if self._is_writer:
-            self._reporter.saved(self._folder.exports.present(), self._folder.exports.ever())
+            exports, newest = self._folder.exports, max(self._folder.checkpoint_steps(), default=0)
+            self._reporter.saved(exports.present(), exports.ever(), checkpoint_step=newest)
             self._folder.keep_report(self._reporter.report())

@@ -26,6 +26,7 @@ from grpo_trainer.retriever.reader import EVENTS, ReaderClient
 from grpo_trainer.retriever.streams import Streams
 from grpo_trainer.retriever.survey import survey, training_questions
 from grpo_trainer.retriever.tracking import Log, open_trackers
+from grpo_trainer.saving import Due
 from grpo_trainer.stopping import Abandoned
 
 logger = logging.getLogger(__name__)
@@ -135,13 +136,14 @@ class _Training:
             seconds = time.monotonic() - started
             logs |= {"step_time": seconds, "transitions_per_second": self._spec.step_size / seconds}
             attempt.saver.check()
-            is_due = attempt.saver.is_due(learner.step, total, cycle_steps=1, is_between_batches=True)
+            due = attempt.saver.due(learner.step, total, cycle_steps=1, is_between_batches=True)
+            is_due = due is not Due.NOTHING
             self._keep_samples(experience)
             attempt.note_step(learner.step, total, logs, learner.online.weights, will_save=is_due)
             for log in trackers:
                 log(learner.step, logs)
             if is_due:
-                self._save(with_export=True)
+                self._save(with_export=due is Due.CHECKPOINT_AND_EXPORT)
 
 
 def train(pod: Pod, reporter: Reporter) -> None:
