@@ -5,7 +5,8 @@ from typing import Any, NoReturn
 
 from transformers import Trainer
 
-from grpo_trainer.trl_adapter.steps import Parts
+from grpo_trainer.saving import Due
+from grpo_trainer.trl_adapter.steps import Parts, StepEvents
 
 
 class SavingTrainer(Trainer):  # type: ignore[misc]
@@ -28,7 +29,8 @@ class SavingTrainer(Trainer):  # type: ignore[misc]
             Path(output_dir, "training_args.bin").unlink(missing_ok=True)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        self._save_state(model, with_export=True)
+        (events,) = (each for each in self.callback_handler.callbacks if isinstance(each, StepEvents))
+        self._save_state(model, with_export=events.due is Due.CHECKPOINT_AND_EXPORT)
 
     def _save_state(self, model: Any, *, with_export: bool) -> None:
         step, saver = self.state.global_step, self._parts.saver

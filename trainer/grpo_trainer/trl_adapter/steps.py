@@ -8,6 +8,7 @@ from transformers import TrainerCallback
 
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_trainer.attempt import Attempt
+from grpo_trainer.saving import Due
 
 Parts = Attempt[LanguageRunSpec]
 MakeTrainer = Callable[[Path, Any, Parts], Any]
@@ -29,6 +30,8 @@ class StepEvents(TrainerCallback):  # type: ignore[misc]
     ) -> None:
         """`cycle_steps` is the distance between the steps that end with their batch used up."""
         self._parts, self._cycle_steps, self._is_between_batches = parts, cycle_steps, is_between_batches
+        self.due = Due.NOTHING
+        """What is to be saved after the newest step."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any, **_: Any) -> None:
         checkpoint = self._parts.saver.resume_from
@@ -41,12 +44,13 @@ class StepEvents(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._parts.saver.check()
-        control.should_save = self._parts.saver.is_due(
+        self.due = self._parts.saver.due(
             state.global_step,
             state.max_steps,
             cycle_steps=self._cycle_steps,
             is_between_batches=self._is_between_batches(),
         )
+        control.should_save = self.due is not Due.NOTHING
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], model: Any, **_: Any) -> None:
         if "loss" not in logs:  # the closing summary has none
