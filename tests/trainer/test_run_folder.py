@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import pytest
 
@@ -83,3 +84,43 @@ def test_checkpoint_of_other_training_is_not_resumed(tmp_path):
     trained(tmp_path, 1)
     with pytest.raises(RunFailure, match=r"spec\.algorithm changed"):
         RunFolder(tmp_path, 2, make_spec(algorithm={"beta": 0.1})).take_over()
+
+
+def contents(folder):
+    return {
+        path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != "attempt"
+    }
+
+
+def test_run_whose_checkpoints_are_all_damaged_fails_keeps_everything_and_can_be_restored(tmp_path):
+    trained(tmp_path, 1, 2)
+    (tmp_path / "checkpoints/step-000000001/complete.json").unlink()
+    (tmp_path / "checkpoints/step-000000002/optimizer.pt").write_text("")
+    before = contents(tmp_path)
+    message = (
+        "optimizer.pt has 0 bytes, not 7; step-000000001: complete.json is missing.*exports/step-000000002"
+    )
+    for attempt in (2, 3):
+        with pytest.raises(RunFailure, match=message) as caught:
+            RunFolder(tmp_path, attempt, SPEC).take_over()
+    assert (caught.value.reason, contents(tmp_path)) == ("CheckpointDamaged", before)
+    (tmp_path / "checkpoints/step-000000002/optimizer.pt").write_text("state 2")
+    assert RunFolder(tmp_path, 4, SPEC).take_over().step == 2
+
+
+@pytest.mark.parametrize("removed", [["checkpoints"], ["checkpoints", "exports"]])
+def test_run_whose_checkpoints_were_removed_does_not_start_again(tmp_path, removed):
+    trained(tmp_path, 1, 2)
+    for name in removed:
+        shutil.rmtree(tmp_path / name)
+    before = contents(tmp_path)
+    with pytest.raises(RunFailure, match="has saved, but") as caught:
+        RunFolder(tmp_path, 2, SPEC).take_over()
+    assert (caught.value.reason, contents(tmp_path)) == ("CheckpointNotFound", before)
+
+
+def test_run_that_crashed_before_its_first_save_starts_again(tmp_path):
+    first = trained(tmp_path)
+    first.log_metrics(1, {"loss": 1.0})
+    stage(first, 1)
+    assert RunFolder(tmp_path, 2, SPEC).take_over() is None

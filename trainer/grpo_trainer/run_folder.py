@@ -13,11 +13,12 @@ from pydantic import ValidationError
 
 from grpo_api import formats
 from grpo_api.base import Document, Json
-from grpo_api.contract import step_folder
+from grpo_api.contract import export_path, step_folder
 from grpo_api.literal_secrets import without_literal_secrets
 from grpo_api.reports import ProgressReport
 from grpo_api.run import changed_fixed_fields
 from grpo_api.run_spec import RunSpec
+from grpo_api.saved_work import has_saved
 from grpo_trainer.disk import by_step, remove, replace_text, sync
 from grpo_trainer.episodes import traces
 from grpo_trainer.export_shelf import ExportShelf
@@ -59,15 +60,27 @@ class Checkpoint:
     """Of the run that spec.resumeFrom names."""
 
 
+def _marker(checkpoint: Path) -> Marker:
+    return Marker.model_validate_json((checkpoint / _MARKER).read_bytes(), extra="ignore")
+
+
+def _damage(checkpoint: Path) -> str | None:
+    """What is wrong with the checkpoint, if anything is."""
+    try:
+        for name, size in _marker(checkpoint).sizes.items():
+            if (found := (checkpoint / name).stat().st_size) != size:
+                return f"{name} has {found:,} bytes, not {size:,}"
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except ValidationError:
+        return f"{_MARKER} cannot be read"
+    return None
+
+
 def whole_marker(checkpoint: Path) -> Marker | None:
     """None if the checkpoint is damaged. One of a newer format is refused."""
     formats.CHECKPOINT.check_folder(checkpoint)
-    try:
-        marker = Marker.model_validate_json((checkpoint / _MARKER).read_bytes(), extra="ignore")
-        is_whole = all((checkpoint / name).stat().st_size == size for name, size in marker.sizes.items())
-    except (FileNotFoundError, ValidationError):
-        return None
-    return marker if is_whole else None
+    return None if _damage(checkpoint) else _marker(checkpoint)
 
 
 class RunFolder:
@@ -118,13 +131,40 @@ class RunFolder:
             raise Superseded(f"attempt {owner} has taken over {self.root}; attempt {self.attempt} stops")
 
     def _newest_whole(self) -> Checkpoint | None:
+        """None only for a run that has never saved."""
+        damaged: list[Path] = []
         for path in reversed(by_step(self._checkpoints).values()):
             if marker := whole_marker(path):
                 self._check_spec(marker, path)
+                for each in damaged:
+                    logger.warning("%s is damaged; it is set aside, and %s is used", each, path.name)
+                    each.rename(each.with_name(f"damaged-{self.attempt}-{each.name}"))
                 return Checkpoint(path, marker.step, marker.total_steps)
-            logger.warning("%s is damaged; it is set aside, and the checkpoint before it is used", path)
-            path.rename(path.with_name(f"damaged-{self.attempt}-{path.name}"))
+            damaged.append(path)
+        if has_saved(self.root):
+            raise self._nothing_to_resume(damaged)
         return None
+
+    def _nothing_to_resume(self, damaged: list[Path]) -> RunFailure:
+        """To start again would empty the history, and leave the old exports and scores as the new ones."""
+        if damaged:
+            details = "; ".join(f"{path.name}: {_damage(path)}" for path in damaged[:3])
+            reason, cause = (
+                "CheckpointDamaged",
+                f"Every checkpoint in {self._checkpoints} is damaged ({details}).",
+            )
+        else:
+            reason, cause = (
+                "CheckpointNotFound",
+                f"The run has saved, but {self._checkpoints} has no checkpoint.",
+            )
+        exports = self.exports.present()
+        weights = f", with {self.root / export_path(exports[-1])} as its spec.model.name" if exports else ""
+        return RunFailure(
+            reason,
+            f"{cause} Its metrics, exports and scores are left as they are. Restore a checkpoint from a "
+            f"backup and go on from it, or start a new run{weights}.",
+        )
 
     def _check_spec(self, marker: Marker, path: Path) -> None:
         # The API server refuses such a change, but only once the operator has seen training start.

@@ -19,6 +19,10 @@ from grpo_operator import origin
 from grpo_operator.pod_state import Cause
 
 RUN_FILE = "run.json"
+_RESULTS = (
+    *("spec.json", "progress.json", "attempts.jsonl", "metrics.jsonl", "samples.jsonl"),
+    *("benchmarks", "completions", "pins", "tensorboard", "traces"),
+)
 
 
 def save_run(run_dir: Path, run: Json) -> None:
@@ -54,6 +58,16 @@ def earlier(run_dir: Path, new: Resource) -> Resource | None:
     if (old.kind, old.metadata.name) != (new.kind, new.metadata.name):
         raise InputError(f"--dir: {run_dir} holds the {old.kind} {old.metadata.name}. Choose another folder.")
     return old
+
+
+def set_results_aside(run_dir: Path, old: Resource) -> Path | None:
+    """For a run that starts over with another spec before it has saved. Returns where they now are."""
+    found = [run_dir / name for name in _RESULTS if (run_dir / name).exists()]
+    aside = run_dir / "earlier" / f"spec-{old.metadata.generation}"
+    for path in found:
+        aside.mkdir(parents=True, exist_ok=True)
+        path.rename(aside / path.name)
+    return aside if found else None
 
 
 def identity(old: Resource | None, *, is_changed: bool) -> Json:

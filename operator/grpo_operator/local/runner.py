@@ -5,7 +5,7 @@ import contextlib
 import signal
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -13,8 +13,10 @@ import aiohttp
 
 from grpo_api.base import Json
 from grpo_api.errors import InputError
+from grpo_api.field_types import fields_of
 from grpo_api.lifecycle import Scheduling
-from grpo_api.run import Run, changed_fixed_fields
+from grpo_api.run import Run, changed_fixed_fields, differing_fields
+from grpo_api.saved_work import has_saved
 from grpo_api.status import Interruption, Status
 from grpo_api.validation import InvalidRun
 from grpo_operator.cluster import Key
@@ -27,6 +29,19 @@ from grpo_operator.settings import Settings
 from grpo_operator.status import Event, changed, with_condition, without_eta
 
 PASS_SECONDS = 0.25
+_HOW = " with another --dir"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where on this machine a run is done."""
+
+    run_dir: Path
+    work_dir: Path
+    shelf: Path
+    """Holds the folders of other runs, by name."""
+    shell: Mapping[str, str]
+    companions: Sequence[Json]
 
 
 def _stopped(run: Run, status: Status, cause: Cause) -> Status:
@@ -57,34 +72,35 @@ def _stopped(run: Run, status: Status, cause: Cause) -> Status:
     return with_condition(without_eta(status), "Running", False, cause, run.metadata.generation, now)
 
 
-def _admit(run: Run, run_dir: Path) -> Run:
+def _finished_earlier(old: Run, new: Run) -> Event:
+    message = "The run has finished earlier, and these are its results. To train again, choose another --dir."
+    if fields := differing_fields(old.spec, new.spec, fields_of(type(new.spec))):
+        message = f"The change to {', '.join(fields)} has no effect. {message}"
+    return Event(bool(fields), "FinishedEarlier", message)
+
+
+def _admit(run: Run, place: Place, on_event: Callable[[Event], None]) -> Run:
     """Does what the API server does on apply: gives the run an identity, or checks the change to it."""
+    run_dir = place.run_dir
     old, status = folders.earlier(run_dir, run), Status()
     assert old is None or isinstance(old, Run)
     if old:
         status = old.status or status
-        problems = changed_fixed_fields(old.spec, run.spec)
-        if problems and any(run_dir.glob("checkpoints/step-*")):
-            raise InvalidRun(str(run_dir), problems)
-        if status.phase != "Succeeded":
-            status = changed(Status(attempt=status.attempt) if problems else status, crashes=0)
-            # The files that it failed on may have been mended, with no change to the spec.
-            status = changed(status, preflight=status.preflight if status.start_time else None)
-            status = _stopped(run, status, Cause("Resuming", "The run was started again."))
+        problems, has_succeeded = changed_fixed_fields(old.spec, run.spec), status.phase == "Succeeded"
+        if problems and (has_succeeded or status.exported or has_saved(run_dir)):
+            raise InvalidRun(str(run_dir), [replace(each, message=each.message + _HOW) for each in problems])
+        if has_succeeded:  # its results stay with the spec that made them
+            on_event(_finished_earlier(old, run))
+            return old
+        if problems and (aside := folders.set_results_aside(run_dir, old)):
+            message = f"The spec has changed, so the run starts over. Its earlier results are in {aside}."
+            on_event(Event(False, "StartingOver", message))
+        status = changed(Status(attempt=status.attempt) if problems else status, crashes=0)
+        # The files that it failed on may have been mended, with no change to the spec.
+        status = changed(status, preflight=status.preflight if status.start_time else None)
+        status = _stopped(run, status, Cause("Resuming", "The run was started again."))
     identity = folders.identity(old, is_changed=old is not None and old.spec.to_json() != run.spec.to_json())
     return run.model_copy(update={"metadata": run.metadata.model_copy(update=identity), "status": status})
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where on this machine a run is done."""
-
-    run_dir: Path
-    work_dir: Path
-    shelf: Path
-    """Holds the folders of other runs, by name."""
-    shell: Mapping[str, str]
-    companions: Sequence[Json]
 
 
 async def run_here(
@@ -105,7 +121,7 @@ async def run_here(
     machine.check(run.spec, place.shell)
     source, model_dir = folders.source_of(run, place.shelf) or (None, None)
     with folders.taken(run_dir) as lock, tempfile.TemporaryDirectory(prefix="grpo-") as scratch:
-        run = _admit(run, run_dir)
+        run = _admit(run, place, on_event)
         folders.save_run(run_dir, run.to_json())
         node = Node(
             run, run_dir.absolute(), place.work_dir.absolute(), Path(scratch), place.shell, lock, model_dir

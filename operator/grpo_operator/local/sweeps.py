@@ -9,6 +9,7 @@ from grpo_api.base import Document, Json
 from grpo_api.errors import InputError
 from grpo_api.kinds import SWEEP
 from grpo_api.run import differing_fields
+from grpo_api.saved_work import has_saved
 from grpo_api.status import Status
 from grpo_api.sweep import GRPOSweep, SweepStatus
 from grpo_api.validation import parse_run
@@ -90,7 +91,7 @@ def _admit(sweep: GRPOSweep, place: Place) -> GRPOSweep:
     assert old is None or isinstance(old, GRPOSweep)
     if old and old.status:
         changed = differing_fields(old.spec, sweep.spec, sweep.spec.fixed_fields)  # type: ignore[arg-type]
-        if changed and any(place.run_dir.glob("*/checkpoints/step-*")):
+        if changed and any(has_saved(file.parent) for file in place.run_dir.glob(f"*/{folders.RUN_FILE}")):
             raise InputError(
                 f"{place.run_dir}: {', '.join(changed)} cannot change once a run has saved; change it back, "
                 "or choose another --dir."
