@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from grpo_trainer.failures import RunFailure, Terminated, describe
-from support.local import distance, eventually, metrics_of
-from support.runs import ROOT
+from support.local import distance, eventually, metrics_of, train, weights_of
+from support.runs import ROOT, tiny_manifest
 from trainer.in_process import train_here
 
 CONSTANT = {"scheduler": "constant", "maxSteps": 8}
@@ -121,3 +121,33 @@ def test_training_goes_on_while_an_export_is_written(tmp_path, tiny_model, monke
     monkeypatch.setattr(os, "fsync", slow_disk)
     train_here(tmp_path, tiny_model)
     assert (flushed_at, json.loads((tmp_path / "progress.json").read_text())["exports"]) == ([True], [2, 4])
+
+
+MOVING_REFERENCE = {
+    "algorithm": {"beta": 0.5},
+    "trainerArgs": {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 0.5},
+}
+
+
+def test_reference_model_that_follows_the_policy_resumes_where_it_was(tmp_path, tiny_model):
+    calm = train_here(tmp_path / "calm", tiny_model, **MOVING_REFERENCE)
+    start = {"folder": str(tmp_path / "calm"), "step": 2}
+    assert (
+        distance(train_here(tmp_path / "next", tiny_model, **MOVING_REFERENCE, resumeFrom=start), calm) == 0
+    )
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("sharding", ["ZeRO2", "ZeRO3"])
+def test_two_pods_agree_on_saves_by_time_and_restore_their_reference_model(tmp_path, tiny_model, sharding):
+    spec = MOVING_REFERENCE | {
+        "workers": {"nodes": 2},
+        "training": {"sharding": sharding, "maxSteps": 6},
+        "checkpoints": {"every": 100, "maxIntervalSeconds": 1, "keep": 9},
+    }
+    calm = train(tmp_path / "calm", tiny_manifest(tiny_model, **spec))
+    first, *_, last = (int(path.name[5:]) for path in sorted(calm.glob("checkpoints/step-*")))
+    assert (first < last, [path.name for path in calm.glob("exports/*")]) == (True, ["step-000000006"])
+    start = {"folder": str(calm), "step": first}
+    resumed = train(tmp_path / "next", tiny_manifest(tiny_model, **spec, resumeFrom=start))
+    assert distance(*(weights_of(folder / "exports/step-000000006") for folder in (calm, resumed))) == 0

@@ -1,4 +1,4 @@
-"""Saving as the run's folder wants it, for any of TRL's trainers."""
+"""Saving and resuming as the run's folder wants them, for any of TRL's trainers."""
 
 from pathlib import Path
 from typing import Any, NoReturn
@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from transformers import Trainer
 
 from grpo_trainer.saving import Due
+from grpo_trainer.trl_adapter.reference_weights import restore_reference, save_reference
 from grpo_trainer.trl_adapter.steps import Parts, StepEvents
 
 
@@ -28,6 +29,16 @@ class SavingTrainer(Trainer):  # type: ignore[misc]
             # Nothing reads this pickle of TRL's settings, and it would keep any token among them.
             Path(output_dir, "training_args.bin").unlink(missing_ok=True)
 
+    def _moving_reference(self) -> Any:
+        """None unless training changes the reference model."""
+        is_moving = getattr(self.args, "sync_ref_model", False)
+        return self.accelerator.unwrap_model(self.ref_model) if is_moving else None
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if (reference := self._moving_reference()) is not None:
+            restore_reference(reference, Path(checkpoint), self._parts.ranks.rank)
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         (events,) = (each for each in self.callback_handler.callbacks if isinstance(each, StepEvents))
         self._save_state(model, with_export=events.due is Due.CHECKPOINT_AND_EXPORT)
@@ -37,6 +48,8 @@ class SavingTrainer(Trainer):  # type: ignore[misc]
         with saver.saving():
             super()._save_checkpoint(model, None)
             staged = saver.staging / f"checkpoint-{step}"
+            if (reference := self._moving_reference()) is not None:
+                save_reference(reference, staged, self._parts.ranks.rank)
             saver.finish(staged, self.model if with_export else None, step, self.state.max_steps)
 
     def _save_and_stop(self) -> NoReturn:
