@@ -6,7 +6,7 @@ from enum import StrEnum
 class Env(StrEnum):
     """The environment of a pod's containers."""
 
-    RUN_FILE = "GRPO_RUN_FILE"  # the run as JSON, with every default filled in
+    RUN_FILE = "GRPO_RUN_FILE"  # the run as JSON, as pod_spec.py writes it
     ORDER_FILE = "GRPO_ORDER_FILE"  # a publish Job's PublishOrder as JSON
     RUN_DIR = "GRPO_RUN_DIR"
     ATTEMPT = "GRPO_ATTEMPT"

@@ -1,30 +1,18 @@
 """What a trainer process is told by its pod."""
 
-import json
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from pydantic import ValidationError
-
 from grpo_api.contract import Env
-from grpo_api.run import RUNS, Run
-
-logger = logging.getLogger(__name__)
+from grpo_api.pod_spec import in_pod
+from grpo_api.run import Run
 
 
 def read_run(env: Mapping[str, str]) -> Run:
-    """A run can pin an image that is older than the operator, which fills in fields that the image lacks."""
-    text = Path(env[Env.RUN_FILE]).read_bytes()
-    kind = RUNS[json.loads(text)["kind"]]
-    try:
-        run = kind.model_validate_json(text)
-    except ValidationError as error:
-        fields = [".".join(map(str, found["loc"])) for found in error.errors()]
-        run = kind.model_validate_json(text, extra="ignore")
-        logger.warning("This image is older than the operator, and ignores %s", ", ".join(fields))
+    """Raises NewerFormat if the spec has anything that this image does not know."""
+    run = in_pod(Path(env[Env.RUN_FILE]).read_bytes())
     return with_model_in(run, env[Env.MODEL_DIR]) if Env.MODEL_DIR in env else run
 
 
