@@ -9,6 +9,7 @@ from kubernetes.utils.quantity import parse_quantity
 
 from grpo_api.base import Json
 from grpo_api.contract import Env
+from grpo_api.pod_spec import for_pod
 from grpo_api.pods import ContainerOptions
 from grpo_api.run import Run
 from grpo_operator import naming
@@ -29,16 +30,7 @@ QUIET = {
 
 def config_map(run: Run, name: str, labels: dict[str, str], files: dict[str, str] | None = None) -> Json:
     """One for each workload, so that all its pods read the same spec however late they start."""
-    identity = run.metadata.model_dump(include={"name", "namespace", "uid", "generation"}, exclude_none=True)
-    resolved: Json = {
-        "apiVersion": run.api_version,
-        "kind": run.kind,
-        "metadata": identity,
-        "spec": run.spec.to_json(),
-    }
-    if last := run.status and run.status.last_interruption:  # for the record of attempts on the volume
-        resolved["status"] = {"lastInterruption": last.to_json()}
-    body = {"immutable": True, "data": {"run.json": json.dumps(resolved, indent=1), **(files or {})}}
+    body = {"immutable": True, "data": {"run.json": json.dumps(for_pod(run), indent=1), **(files or {})}}
     return naming.child(run, "ConfigMap", name, labels, body)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from huggingface_hub import get_token
 
 from grpo_api.contract import Env
+from grpo_api.formats import NewerFormat
 from grpo_api.preflight import Check
 from grpo_api.reports import Failure, Result
 from grpo_trainer.failures import write_result
@@ -58,7 +59,11 @@ def main() -> None:
         "--sandbox-wait-seconds", type=float, default=120, help="how long to wait for a sandbox that is away"
     )
     arguments, env = parser.parse_args(), os.environ
-    checks = check_hub(read_run(env), get_token()) if arguments.hub else _check_run(env, arguments)
+    try:
+        checks = check_hub(read_run(env), get_token()) if arguments.hub else _check_run(env, arguments)
+    except NewerFormat as error:
+        write_result(Path(env[Env.RESULT_FILE]), Result.refusing(error))
+        sys.exit(str(error))
     print(*map(line, checks), sep="\n", flush=True)
     result = outcome(checks)
     write_result(Path(env[Env.RESULT_FILE]), result)
