@@ -137,17 +137,33 @@ def test_reference_model_that_follows_the_policy_resumes_where_it_was(tmp_path, 
     )
 
 
+# Each batch takes longer than the time that may pass between saves.
+SLOW_REWARD = {
+    "apiVersion": "v1",
+    "kind": "ConfigMap",
+    "metadata": {"name": "slow"},
+    "data": {
+        "slow.py": "import time\n\ndef reward(completions, **_):\n    time.sleep(1)\n"
+        "    return [sum(map(str.isalpha, turns[0]['content'])) for turns in completions]\n"
+    },
+}
+
+
 @pytest.mark.acceptance
 @pytest.mark.parametrize("sharding", ["ZeRO2", "ZeRO3"])
 def test_two_pods_agree_on_saves_by_time_and_restore_their_reference_model(tmp_path, tiny_model, sharding):
     spec = MOVING_REFERENCE | {
+        "rewards": [{"name": "custom", "function": "slow:reward", "configMap": "slow"}],
         "workers": {"nodes": 2},
-        "training": {"sharding": sharding, "maxSteps": 6},
+        "training": {"sharding": sharding},
         "checkpoints": {"every": 100, "maxIntervalSeconds": 1, "keep": 9},
     }
-    calm = train(tmp_path / "calm", tiny_manifest(tiny_model, **spec))
-    first, *_, last = (int(path.name[5:]) for path in sorted(calm.glob("checkpoints/step-*")))
-    assert (first < last, [path.name for path in calm.glob("exports/*")]) == (True, ["step-000000006"])
-    start = {"folder": str(calm), "step": first}
-    resumed = train(tmp_path / "next", tiny_manifest(tiny_model, **spec, resumeFrom=start))
-    assert distance(*(weights_of(folder / "exports/step-000000006") for folder in (calm, resumed))) == 0
+    calm = train(tmp_path / "calm", SLOW_REWARD, tiny_manifest(tiny_model, **spec))
+    saved = [
+        sorted(int(path.name[5:]) for path in calm.glob(f"{name}/*-0*"))
+        for name in ("checkpoints", "exports")
+    ]
+    assert saved == [[1, 2, 3, 4], [4]]
+    start = {"folder": str(calm), "step": 2}
+    resumed = train(tmp_path / "next", SLOW_REWARD, tiny_manifest(tiny_model, **spec, resumeFrom=start))
+    assert distance(*(weights_of(folder / "exports/step-000000004") for folder in (calm, resumed))) == 0
