@@ -43,7 +43,7 @@ class Journal:
         )
         for row in folder.metrics():
             reporter.count_times(row)
-        self._monitor = Monitor(folder.root, run.spec)
+        self.monitor = Monitor(folder.root, run.spec)
 
     def step(self, step: int, total_steps: int, logs: Mapping[str, Any]) -> Finding | None:
         """Returns the finding that the run has diverged, if it has."""
@@ -58,7 +58,7 @@ class Journal:
         self._reporter.stepped(step, logs, generated_tokens=self._new_tokens(logs))
         shown = [f"{name} {logs[name]:.4g}" for name in _LOGGED if isinstance(logs.get(name), float)]
         logger.info("Step %d: %s", step, ", ".join(shown))
-        findings = self._monitor.add(step, total_steps, logs)
+        findings = self.monitor.add(step, total_steps, logs)
         self._reporter.diagnosed(findings)
         return next((finding for finding in findings if finding.reason == "Diverged"), None)
 

@@ -16,7 +16,7 @@ from grpo_trainer.health.history import (
     History,
 )
 from grpo_trainer.health.progress_rules import abandoned_task, judge_progress
-from grpo_trainer.health.wording import finding
+from grpo_trainer.health.wording import finding, way_back
 
 _RECENT_STEPS = 50
 _RECENT_ROWS = 10
@@ -53,7 +53,7 @@ def _diverged(history: History) -> Finding | None:
         "Diverged",
         f"No update has been sound since step {stretch.first_step}. At step {stretch.last_step}, "
         f"{stretch.evidence}.",
-        ("Start again." if stretch.first_step == 1 else "Go back to a checkpoint from before that.")
+        ("Start again." if stretch.first_step == 1 else way_back(history, stretch.first_step - 1))
         + " Lower {learning_rate}, keep {max_grad_norm} on, and prefer bfloat16 to float16.",
         stretch.first_step,
     )
@@ -171,9 +171,10 @@ def _no_checkpoints(history: History) -> Finding | None:
     every, total = history.save_steps, history.total_steps
     if not (every and total and every > total):
         return None
+    loss = "loses all since the last save by time" if history.spec else "loses all of it"
     return finding(
         history,
         "NoCheckpoints",
-        f"The run saves every {every} steps but has only {total}, so a fault before the end loses all of it.",
+        f"The run saves every {every} steps but has only {total}, so a fault before the end {loss}.",
         f"Set {{save_steps}} to about {max(1, total // 10)}.",
     )

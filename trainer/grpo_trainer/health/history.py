@@ -88,6 +88,8 @@ class History:
         self.step = 0
         self.curves: dict[str, Curve] = {}
         self.scores: Scores = {}
+        self.checkpoints: list[int] | None = None
+        """The steps that have one. None for a log that comes without its folder."""
         is_float16 = spec is not None and spec.dtype == "float16"
         self.stability = Stability(
             is_float16=is_float16,

@@ -14,6 +14,7 @@ from grpo_api.errors import InputError
 from grpo_api.kinds import SWEEP
 from grpo_api.run_spec import RunSpec
 from grpo_api.text import read_text
+from grpo_trainer.disk import by_step
 from grpo_trainer.health.folder import ScoreReader, part_of, read_spec, whole_rows
 from grpo_trainer.health.history import History, number
 from grpo_trainer.health.log_lines import TRAINING_KEYS, count, other_kind, read_log, step_of
@@ -103,6 +104,7 @@ def folder_history(folder: Path, spec: RunSpec | None, before_step: int | None =
     for step, row in _final_rows(_logged_rows(folder / _METRICS)):
         if before_step is None or step < before_step:
             history.add(step, row)
+    history.checkpoints = list(by_step(folder / "checkpoints"))
     return history
 
 
@@ -158,11 +160,16 @@ def _from_lines(file: Path, text: str) -> History:
     return _history_of((row for _, row in log.rows), log.total_steps, has_steps=log.has_steps)
 
 
+def _saved_steps(file: Path) -> list[int]:
+    """Of the checkpoints in the output folder that this state is part of."""
+    folder = file.absolute().parent
+    output = folder.parent if folder.name.startswith("checkpoint-") else folder
+    return sorted(map(_saved_step, output.glob("checkpoint-*")))
+
+
 def _save_steps(file: Path, state: Json) -> int | None:
     """TRL records save_steps even when it saves by epoch, which an earlier checkpoint gives away."""
-    folder, every = file.absolute().parent, count(state.get("save_steps"))
-    output = folder.parent if folder.name.startswith("checkpoint-") else folder
-    saved = map(_saved_step, output.glob("checkpoint-*"))
+    every, saved = count(state.get("save_steps")), _saved_steps(file)
     return None if any(0 < step < (count(state.get("max_steps")) or 0) for step in saved) else every
 
 
@@ -173,7 +180,9 @@ def _from_state(file: Path, state: Any) -> History:
         if not (isinstance(row, dict) and (step_of(row) or number(row.get("step")) >= 0)):
             raise InputError(f"{file}: log_history[{index}] is not an object with a step. {_WHAT_TO_GIVE}")
         _check_numbers(row, f"{file}: log_history[{index}].")
-    return _history_of(state["log_history"], count(state.get("max_steps")), _save_steps(file, state))
+    history = _history_of(state["log_history"], count(state.get("max_steps")), _save_steps(file, state))
+    history.checkpoints = _saved_steps(file) or None
+    return history
 
 
 def _is_summed_loss(rows: Sequence[Json]) -> bool:

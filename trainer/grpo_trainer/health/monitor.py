@@ -1,14 +1,16 @@
 """The diagnosis of a run while it trains."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from grpo_api.findings import Finding
 from grpo_api.run_spec import RunSpec
+from grpo_trainer.disk import by_step
 from grpo_trainer.health.diagnosis import diagnose
 from grpo_trainer.health.folder import ScoreReader
 from grpo_trainer.health.loading import folder_history
+from grpo_trainer.health.peak import nearest_to_peak
 
 
 class Monitor:
@@ -30,4 +32,9 @@ class Monitor:
     def findings(self) -> list[Finding]:
         """What holds now, such as after a resume and before the first new step."""
         self._history.scores = self._scores.read()
+        self._history.checkpoints = list(by_step(self._run_dir / "checkpoints"))
         return diagnose(self._history)
+
+    def nearest_to_peak(self, steps: Sequence[int]) -> int | None:
+        """The checkpoint among these that `Collapsed` would advise."""
+        return nearest_to_peak(self._history.curve("reward"), steps)

@@ -8,9 +8,10 @@ from grpo_api.findings import Finding
 from grpo_api.sft import SFTRunSpec
 from grpo_trainer.health.falls import fall_to_zero
 from grpo_trainer.health.history import History
+from grpo_trainer.health.peak import nearest_to_peak, reward_at
 from grpo_trainer.health.reward_roles import main_reward, rival_rewards
-from grpo_trainer.health.trend import CLEAR_Z, MIN_ROWS, Trend, collapse, rise, trend
-from grpo_trainer.health.wording import finding
+from grpo_trainer.health.trend import CLEAR_Z, MIN_ROWS, Collapse, Trend, collapse, rise, trend
+from grpo_trainer.health.wording import finding, way_back
 
 _HINT_Z = 1
 _RISING_Z = 2
@@ -29,7 +30,7 @@ def abandoned_task(history: History) -> Finding | None:
                 f"The main reward, {main}, fell from {fall.before:.2g} to {fall.end:.2g} by step "
                 f"{fall.since_step}, while {other} rose from {start:.2g} to {end:.2g}.",
                 "Read recent completions: the main reward may not find the answer in the new layout. Mend "
-                "that, or lower the other's weight, and go back to a checkpoint from before the fall.",
+                f"that, or lower the other's weight. {way_back(history, fall.since_step - 1)}",
                 fall.since_step,
             )
     return None
@@ -46,8 +47,8 @@ def judge_progress(history: History) -> Finding | None:
             history,
             "Collapsed",
             f"The reward rose from {fall.start:.3g} to {fall.peak:.3g} by step {fall.peak_step}, then fell "
-            f"to {fall.end:.3g}.",
-            "Go back to a checkpoint near the peak, and lower {learning_rate} or raise {beta}.",
+            f"to {fall.end:.3g}. {_way_back_to_peak(history, fall)}",
+            "Lower {learning_rate} or raise {beta}.",
             fall.peak_step,
         )
     total = trend(reward)
@@ -81,6 +82,13 @@ def judge_progress(history: History) -> Finding | None:
         "Mend any other finding first. Then check that the rewards tell good answers from bad, and try a "
         "higher {learning_rate} or a larger batch.",
     )
+
+
+def _way_back_to_peak(history: History, fall: Collapse) -> str:
+    reward = history.curve("reward")
+    step = nearest_to_peak(reward, history.checkpoints or [])
+    is_before_fall = step is not None and reward_at(reward, step) > (fall.peak + fall.end) / 2
+    return way_back(history, fall.peak_step, step if is_before_fall else None)
 
 
 def _steps_needed(history: History) -> int:

@@ -16,12 +16,22 @@ _FIELDS = {
 }
 _OPTIONS = {option: option for option in _FIELDS}
 _FOR_RETRIEVERS = {
-    "Collapsed": "Go back to a checkpoint near the peak, and lower {learning_rate} or algorithm.alpha.",
+    "Collapsed": "Lower {learning_rate} or algorithm.alpha.",
     "RewardHacking": "Picks get greedier as the temperature falls, and few questions are learned by heart. "
     "Judge by the benchmark, and train on more questions.",
     "NotImproving": "Check that retrieval.picks can cover the gold passages, and try a higher "
     "{learning_rate} or a larger batch.",
 }
+
+
+def way_back(history: History, last_sound_step: int, chosen: int | None = None) -> str:
+    """A sentence that names only a checkpoint that exists: the `chosen`, or else the newest sound one."""
+    if history.checkpoints is None:
+        return f"Go back to a checkpoint of step {last_sound_step} or before, if you have one."
+    step = chosen or max((step for step in history.checkpoints if step <= last_sound_step), default=None)
+    if step is None:
+        return "No checkpoint from before that is left, so start again."
+    return f"Go back to the checkpoint of step {step}" + (", with resumeFrom." if history.spec else ".")
 
 
 def finding(
