@@ -2,9 +2,9 @@
 
 import re
 from datetime import date
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, PrivateAttr, field_validator
 
 from grpo_api.base import ApiModel, Document, Json, PathText, Problem, Rule, ShortText
 from grpo_api.contract import step_folder
@@ -141,6 +141,8 @@ class Benchmark(BenchmarkBase):
         None, ge=0, le=72, description="GPUs of each Job, which then generates with vLLM. 0 uses the CPU."
     )
 
+    _commit: str | None = PrivateAttr(None)
+
     rules: ClassVar = (
         Rule("self.name != 'custom' || has(self.path)", "a custom benchmark needs path, its file", ".path"),
         Rule(
@@ -229,6 +231,16 @@ class Benchmark(BenchmarkBase):
             bool(self.path) == bool(self.split) if self.name == "workflow" else bool(self.split),
             self.name in PLAYED and self.completions_path is not None,
         )
+
+    def at_commit(self, commit: str | None) -> Self:
+        """The same benchmark, read at this commit on the Hub. The commit is no part of the spec."""
+        pinned = self.model_copy()
+        pinned._commit = commit
+        return pinned
+
+    @property
+    def commit(self) -> str | None:
+        return self._commit
 
     @property
     def runs_model(self) -> bool:

@@ -13,14 +13,25 @@ import threading
 from collections import deque
 from pathlib import Path
 
+from grpo_api import pins
 from grpo_api.contract import Env
 
 _ERROR = re.compile(r"[\w.]*(Error|Exception): .+")
 _ERRORS_KEPT, _LINES_KEPT, _LINE_CHARS = 3, 10, 400
 
 
+def at_pinned_commit(command: list[str], run_dir: Path) -> list[str]:
+    """Makes vLLM load the commit that the trainer is held to. A reader's model is another, and has no pin."""
+    pin = pins.read_pin(run_dir, pins.MODEL) if "--served-model-name=policy" in command else None
+    if not (pin and pin.commit and pins.is_binding(run_dir, pins.MODEL)):
+        return command
+    return [f"--revision={pin.commit}" if each.startswith("--revision=") else each for each in command]
+
+
 def main() -> None:
     log_file, *command = sys.argv[1:]
+    if Env.RUN_DIR in os.environ:
+        command = at_pinned_commit(command, Path(os.environ[Env.RUN_DIR]))
     Path(log_file).parent.mkdir(parents=True, exist_ok=True)
     errors: dict[str, None] = {}
     tail: deque[str] = deque(maxlen=_LINES_KEPT)
