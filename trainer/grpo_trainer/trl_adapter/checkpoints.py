@@ -29,6 +29,23 @@ class SavingTrainer(Trainer):  # type: ignore[misc]
             # Nothing reads this pickle of TRL's settings, and it would keep any token among them.
             Path(output_dir, "training_args.bin").unlink(missing_ok=True)
 
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
+        """Epochs are those of this run's data, so they follow any steps that were taken on other data."""
+        *others, total_steps = super().set_initial_training_values(args, dataloader)
+        return (
+            *others,
+            total_steps if args.max_steps > 0 else total_steps + self._parts.saver.data_start_step,
+        )
+
+    def _init_training_state(self, max_steps: int, steps_per_epoch: int, *others: Any) -> tuple[int, int]:
+        """Returns the epochs that are done, and the micro-batches that are done of the next."""
+        place: tuple[int, int] = super()._init_training_state(max_steps, steps_per_epoch, *others)
+        if not (start := self._parts.saver.data_start_step):
+            return place
+        epochs, steps = divmod(self.state.global_step - start, steps_per_epoch)
+        self.state.epoch = epochs + steps / steps_per_epoch
+        return epochs, 0 if self.args.ignore_data_skip else steps * self.args.gradient_accumulation_steps
+
     def _moving_reference(self) -> Any:
         """None unless training changes the reference model."""
         is_moving = getattr(self.args, "sync_ref_model", False)
