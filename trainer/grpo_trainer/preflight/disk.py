@@ -53,6 +53,8 @@ def estimate(
     width = number_bytes(spec)
     # Float32 weights and the optimiser's moments. ZeRO-2 also saves the weights that it computes with.
     per_parameter = 4 + optimiser_bytes(spec) + width * (spec.training.sharding == "ZeRO2")
+    if getattr(spec.trainer_args, "sync_ref_model", False):
+        per_parameter += 4 if spec.training.sharding == "DDP" else width
     checkpoint, export = shape.trained_parameters(spec) * per_parameter, shape.parameters * width
     needed = for_saves(spec, saves, checkpoint=checkpoint, export=export, download_bytes=download_bytes)
     return replace(needed, other=needed.other + stored_tokens * _BYTES_PER_STORED_TOKEN)

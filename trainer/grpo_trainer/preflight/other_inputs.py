@@ -7,6 +7,7 @@ from grpo_api.preflight import Check
 from grpo_api.run_spec import RunSpec
 from grpo_trainer.benchmarks.problems import ProblemSet
 from grpo_trainer.failures import describe
+from grpo_trainer.pinning import local_dataset_pin
 from grpo_trainer.preflight.verdicts import passed, warning
 from grpo_trainer.resuming import foreign_checkpoint
 
@@ -14,14 +15,19 @@ _PROBLEMS_READ = 100
 
 
 def check_resume(spec: RunSpec, folder: Path, total_steps: int | None) -> Check:
-    checkpoint = foreign_checkpoint(folder, spec)
+    checkpoint = foreign_checkpoint(folder, spec, spec.dataset and local_dataset_pin(spec.dataset))
+    if total_steps is not None and spec.training.max_steps is None:
+        total_steps += checkpoint.data_start_step
     if total_steps is not None and checkpoint.step >= total_steps:
         message = (
             f"spec.resumeFrom: the checkpoint is of step {checkpoint.step:,}, and this run ends at step "
             f"{total_steps:,}. Raise spec.training.maxSteps or epochs."
         )
         return warning("resume", "NothingLeft", message)
-    return passed("resume", f"Training goes on after step {checkpoint.step:,}, from {checkpoint.path}.")
+    message = f"Training goes on after step {checkpoint.step:,}, from {checkpoint.path}."
+    if checkpoint.data_start_step == checkpoint.step:
+        message += " The data is not that run's, so it is read from its start."
+    return passed("resume", message)
 
 
 def check_benchmark(benchmark: Benchmark) -> Check:

@@ -59,7 +59,10 @@ def check_steps(spec: RunSpec, items: int, *, is_exact: bool = True) -> list[Che
         fix = "So few updates teach little. Raise spec.training.epochs, or make the batch smaller."
         found.append(warning("steps", "FewSteps", f"{plan} {fix}"))
     if saves == 1 and total >= _WORTH_A_CHECKPOINT:
-        fix = "A crash before the end would lose all of it. Lower spec.checkpoints.every."
+        fix = (
+            "There is no export before the end, and a crash loses up to spec.checkpoints.maxIntervalSeconds "
+        )
+        fix += "of training. Lower spec.checkpoints.every."
         found.append(warning("steps", "NoCheckpoints", f"{plan} {fix}"))
     if saves > _MANY_SAVES and spec.has_side_jobs:
         fix = "Each is published or benchmarked, and stays on the volume until then."
