@@ -65,6 +65,7 @@ def test_results_of_other_settings_are_neither_reported_nor_compared(tmp_path, h
 def test_only_problems_that_are_the_same_at_both_steps_are_paired(tmp_path, held_out):
     score(tmp_path, held_out, 0)
     write_rows(held_out["path"], [{**row, "prompt": "Easier?"} for row in sums(12)] + sums(20)[12:])
+    (tmp_path / "run/pins/benchmark-custom.json").unlink()  # accepts the change
     assert score(tmp_path, held_out, 10).gain == 0
     assert (
         json.loads((tmp_path / "run" / results_path("custom", 10) / "summary.json").read_text())[

@@ -11,6 +11,7 @@ from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.run_spec import RunSpec
 from grpo_trainer.failures import RunFailure, Terminated
 from grpo_trainer.journal import Journal
+from grpo_trainer.pinning import pin_inputs, with_pins
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter, is_finite
 from grpo_trainer.ranks import Ranks
@@ -21,6 +22,15 @@ from grpo_trainer.stopping import Stopper
 logger = logging.getLogger(__name__)
 
 Spec = TypeVar("Spec", bound=RunSpec)
+
+
+def pinned_spec(pod: Pod, spec: Spec, ranks: Ranks) -> Spec:
+    """The spec that every rank loads the model and the data from. Rank 0 makes or checks the pins."""
+    found = []
+    if ranks.rank == 0:
+        RunFolder(pod.run_dir, pod.attempt, spec).check_formats()
+        found.append(pin_inputs(spec, pod.run_dir, pod.resume_dir))
+    return with_pins(spec, *ranks.gather(found)[0])
 
 
 def _has_finite_weights(model: Any) -> bool:
@@ -43,11 +53,13 @@ class Attempt(Generic[Spec]):
     @classmethod
     def take_over(cls, pod: Pod, spec: Spec, reporter: Reporter, exporter: ExportWriter) -> Self:
         """Comes after the ranks have joined each other."""
-        ranks, folder = Ranks(), RunFolder(pod.run_dir, pod.attempt, spec)
+        ranks, folder = Ranks(), RunFolder(pod.run_dir, pod.attempt, pod.run.spec)
         saver = Saver(pod, folder, exporter, reporter, ranks)
         checkpoint = saver.resume_from
         step = checkpoint.step if checkpoint else 0
         journal = Journal(pod.run, folder, reporter, resumed_step=step) if ranks.rank == 0 else None
+        if journal:
+            saver.choose_spared = journal.monitor.nearest_to_peak
         if checkpoint:
             logger.info("Resuming after step %d", step)
             reporter.started(step, checkpoint.total_steps)
@@ -94,6 +106,9 @@ class Attempt(Generic[Spec]):
 
     def end(self) -> None:
         self.reporter.now("done")
+        self.saver.wait()
+        if self.journal:  # the last save may have pruned a checkpoint that a finding names
+            self.reporter.diagnosed(self.journal.monitor.findings())
         self.saver.record()
         self.ranks.wait()
         if dist.is_initialized():

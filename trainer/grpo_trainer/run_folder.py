@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 (_MARKER,) = formats.CHECKPOINT.files
 _METRICS = "metrics.jsonl"
 STAGED_EXPORT = "export"
+_SAVES_OF_ROOM = 2
 
 
 class Superseded(Exception):
@@ -45,6 +46,7 @@ class Marker(Document):
     sizes: dict[str, int]
     kind: str = "GRPORun"
     spec: Json
+    data_start_step: int = 0
 
     def spec_like(self, other: RunSpec) -> RunSpec | None:
         """None if it is of another kind."""
@@ -58,6 +60,8 @@ class Checkpoint:
     total_steps: int
     is_foreign: bool = False
     """Of the run that spec.resumeFrom names."""
+    data_start_step: int = 0
+    """The steps that were taken on other data, before a run with spec.resumeFrom began with this."""
 
 
 def _marker(checkpoint: Path) -> Marker:
@@ -96,7 +100,7 @@ class RunFolder:
 
     def take_over(self) -> Checkpoint | None:
         """Shuts out older attempts, clears what they left half done, and finds where to resume."""
-        self._check_formats()
+        self.check_formats()
         self._checkpoints.mkdir(parents=True, exist_ok=True)
         self._check_ownership()
         try:
@@ -112,7 +116,7 @@ class RunFolder:
         self._forget_steps_after(checkpoint.step if checkpoint else 0)
         return checkpoint
 
-    def _check_formats(self) -> None:
+    def check_formats(self) -> None:
         """Of all that an attempt would resume from, replace or prune."""
         formats.PROGRESS.check_folder(self.root)
         self.exports.check_formats()
@@ -139,7 +143,9 @@ class RunFolder:
                 for each in damaged:
                     logger.warning("%s is damaged; it is set aside, and %s is used", each, path.name)
                     each.rename(each.with_name(f"damaged-{self.attempt}-{each.name}"))
-                return Checkpoint(path, marker.step, marker.total_steps)
+                return Checkpoint(
+                    path, marker.step, marker.total_steps, data_start_step=marker.data_start_step
+                )
             damaged.append(path)
         if has_saved(self.root):
             raise self._nothing_to_resume(damaged)
@@ -177,8 +183,19 @@ class RunFolder:
     def checkpoint_steps(self) -> list[int]:
         return list(by_step(self._checkpoints))
 
-    def commit(self, staged: Path, step: int, total_steps: int) -> None:
-        """Makes a finished save, with any export inside it, the newest checkpoint. Then prunes."""
+    def commit(
+        self,
+        staged: Path,
+        step: int,
+        total_steps: int,
+        *,
+        data_start_step: int = 0,
+        spared: int | None = None,
+    ) -> None:
+        """Makes a finished save, with any export inside it, the newest checkpoint. Then prunes.
+
+        The checkpoint of step `spared` stays however old it is, while the volume has room.
+        """
         if (staged / STAGED_EXPORT).exists():
             formats.EXPORT.mark(staged / STAGED_EXPORT)
         files = [path for path in staged.rglob("*") if path.is_file()]
@@ -190,21 +207,31 @@ class RunFolder:
             sizes=sizes,
             kind=self._spec.kind,
             spec=without_literal_secrets(self._spec.to_json()),
+            data_start_step=data_start_step,
         )
         (staged / _MARKER).write_text(marker.model_dump_json(exclude_none=True))
         for path in (*files, staged / _MARKER):
             # safetensors writes files that only their owner can read. Other pods read them through the group.
             path.chmod(path.stat().st_mode | 0o040)
             sync(path)
+        save_bytes = sum(path.stat().st_size for path in files)
         self._check_ownership()
         final = staged.rename(self._checkpoints / step_folder(step))
         sync(self._checkpoints)
         self.exports.add(final / STAGED_EXPORT, step)
+        self._prune(step, spared, save_bytes)
+
+    def _prune(self, newest: int, spared: int | None, save_bytes: int) -> None:
         keep = self._spec.checkpoints.keep
-        for old in list(by_step(self._checkpoints).values())[:-keep]:
-            remove(old)
+        older = dict(list(by_step(self._checkpoints).items())[:-keep])
+        for step, path in older.items():
+            if step != spared:
+                remove(path)
         if not self._spec.has_side_jobs:
-            self.exports.prune(through=step, spared=self.exports.present()[-keep:])
+            self.exports.prune(through=newest, spared=self.exports.present()[-keep:])
+        if spared in older and shutil.disk_usage(self.root).free < _SAVES_OF_ROOM * save_bytes:
+            logger.warning("%s, from near the reward's peak, is removed for lack of room", older[spared])
+            remove(older[spared])
 
     def append(self, name: str, row: Mapping[str, Any]) -> None:
         self._check_ownership()

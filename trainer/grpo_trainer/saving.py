@@ -4,7 +4,7 @@ import errno
 import logging
 import math
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from enum import Enum, auto
@@ -13,6 +13,8 @@ from typing import Any, Protocol
 
 from safetensors import SafetensorError
 
+from grpo_api.pins import DATASET, read_pin
+from grpo_api.run_spec import RunSpec
 from grpo_trainer.background import in_background
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
@@ -50,16 +52,25 @@ class Saver:
         self._is_writer = ranks.rank == 0
         self.staging = folder.staging
         self._committing: Future[None] | None = None
+        self.choose_spared: Callable[[Sequence[int]], int | None] = lambda _: None
+        """Takes the steps of all checkpoints, and gives one that is not to be pruned."""
         self.start_clock()
         self.resume_from: Checkpoint | None = ranks.gather([folder.take_over()] if self._is_writer else [])[0]
         if self.resume_from is None and pod.resume_dir:
             # One rank chooses, since the other run may still be saving.
-            chosen = [foreign_checkpoint(pod.resume_dir, pod.run.spec)] if self._is_writer else []
+            chosen = [self._foreign_checkpoint(pod.resume_dir, pod.run.spec)] if self._is_writer else []
             self.resume_from = ranks.gather(chosen)[0]
+        self.data_start_step = self.resume_from.data_start_step if self.resume_from else 0
         self._saved_step = self.resume_from.step if self.resume_from else 0
         if self._is_writer:
             folder.exports.note_versions()
         self.record()
+
+    def _foreign_checkpoint(self, folder: Path, spec: RunSpec) -> Checkpoint:
+        checkpoint = foreign_checkpoint(folder, spec, read_pin(self._folder.root, DATASET))
+        if checkpoint.data_start_step == checkpoint.step:
+            logger.info("The data is not that of %s, so it is read from its start", folder)
+        return checkpoint
 
     def start_clock(self) -> None:
         """Comes before the first step, since loading leaves nothing to save."""
@@ -112,12 +123,15 @@ class Saver:
         self._ranks.wait()
         folder = staged / STAGED_EXPORT if self._is_writer else None
         write_export = None if model is None else self._exporter.write(model, folder)
+        spared = self.choose_spared([*self._folder.checkpoint_steps(), step]) if self._is_writer else None
 
         def commit() -> None:
             with self._noticing_a_full_disk():
                 if write_export:
                     write_export()
-                self._folder.commit(staged, step, total_steps)
+                self._folder.commit(
+                    staged, step, total_steps, data_start_step=self.data_start_step, spared=spared
+                )
             logger.info("Saved step %d", step)
             self._record()
 

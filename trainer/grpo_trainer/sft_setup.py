@@ -10,7 +10,9 @@ from typing import Any
 import datasets
 from datasets.arrow_writer import ArrowWriter
 
+from grpo_api.pins import DATASET, read_pin
 from grpo_api.sft import SFTRunSpec
+from grpo_trainer.benchmarks.digests import digest
 from grpo_trainer.data.examples import ExampleReader, example_columns
 from grpo_trainer.data.rows import load_rows
 from grpo_trainer.pod import Pod
@@ -49,8 +51,14 @@ def set_up(pod: Pod, spec: SFTRunSpec, reporter: Reporter, tokenizer: Any) -> It
     datasets.disable_progress_bars()
 
     def make_trainer(model_dir: Path, config: Any, parts: Parts) -> SupervisedTrainer:
-        if pod.rank == 0 and not (parts.saver.resume_from and file.exists()):
-            _write(reader, file, reporter)
+        if pod.rank == 0:
+            pin = read_pin(pod.run_dir, DATASET)
+            stamp = file.with_name(
+                f"of-{digest(pin and pin.to_json())}"
+            )  # the data may have been pinned anew
+            if not (parts.saver.resume_from and stamp.exists()):
+                _write(reader, file, reporter)
+                stamp.touch()
         parts.ranks.wait()
         examples = datasets.Dataset.from_file(str(file))
         reporter.loaded(len(examples), len(reader.rows) - len(examples))

@@ -10,6 +10,7 @@ from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer import backend, grpo_setup, model_files, sft_setup
+from grpo_trainer.attempt import pinned_spec
 from grpo_trainer.exports import Exporter
 from grpo_trainer.hub_downloads import downloading_together
 from grpo_trainer.hub_outages import hub_outages
@@ -20,8 +21,9 @@ from grpo_trainer.trl_adapter.config import trl_config
 from grpo_trainer.trl_adapter.steps import MakeTrainer, Parts
 
 
-def _set_up(pod: Pod, reporter: Reporter, tokenizer: Any) -> AbstractContextManager[MakeTrainer]:
-    spec = pod.run.spec
+def _set_up(
+    pod: Pod, spec: LanguageRunSpec, reporter: Reporter, tokenizer: Any
+) -> AbstractContextManager[MakeTrainer]:
     if isinstance(spec, SFTRunSpec):
         return sft_setup.set_up(pod, spec, reporter, tokenizer)
     assert isinstance(spec, GRPORunSpec)
@@ -43,13 +45,14 @@ def train(pod: Pod, reporter: Reporter) -> None:
     backend.prepare(spec, pod.world_size)
     config = trl_config(spec, pod.run.metadata.name, pod.run_dir)
     ranks, subject = Ranks(), f"the model {spec.model.label}"
+    spec = pinned_spec(pod, spec, ranks)
     with ExitStack() as stack:
         # The data comes before the weights, so that a wrong column is found in seconds.
         with downloading_together(ranks), _without_sharding(config):
             with hub_outages(subject):
                 model_dir = model_files.fetch_description(spec.model)
             tokenizer = model_files.load_tokenizer(spec.model, model_dir)
-            make_trainer = stack.enter_context(_set_up(pod, reporter, tokenizer))
+            make_trainer = stack.enter_context(_set_up(pod, spec, reporter, tokenizer))
         parts = Parts.take_over(pod, spec, reporter, Exporter(spec, model_dir, tokenizer))
         if parts.has_steps_left:
             with downloading_together(ranks), hub_outages(subject):

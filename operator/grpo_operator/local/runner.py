@@ -11,6 +11,7 @@ from pathlib import Path
 
 import aiohttp
 
+from grpo_api import pins
 from grpo_api.base import Json
 from grpo_api.errors import InputError
 from grpo_api.field_types import fields_of
@@ -89,6 +90,8 @@ def _admit(run: Run, place: Place, on_event: Callable[[Event], None]) -> Run:
         problems, has_succeeded = changed_fixed_fields(old.spec, run.spec), status.phase == "Succeeded"
         if problems and (has_succeeded or status.exported or has_saved(run_dir)):
             raise InvalidRun(str(run_dir), [replace(each, message=each.message + _HOW) for each in problems])
+        if not problems:
+            pins.check_files(run_dir, place.work_dir)
         if has_succeeded:  # its results stay with the spec that made them
             on_event(_finished_earlier(old, run))
             return old

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
+from grpo_api import pins
 from grpo_api.base import Document, Json
 from grpo_api.errors import InputError
 from grpo_api.kinds import SWEEP
@@ -91,11 +92,14 @@ def _admit(sweep: GRPOSweep, place: Place) -> GRPOSweep:
     assert old is None or isinstance(old, GRPOSweep)
     if old and old.status:
         changed = differing_fields(old.spec, sweep.spec, sweep.spec.fixed_fields)  # type: ignore[arg-type]
-        if changed and any(has_saved(file.parent) for file in place.run_dir.glob(f"*/{folders.RUN_FILE}")):
+        members = [file.parent for file in place.run_dir.glob(f"*/{folders.RUN_FILE}")]
+        if changed and any(map(has_saved, members)):
             raise InputError(
                 f"{place.run_dir}: {', '.join(changed)} cannot change once a run has saved; change it back, "
                 "or choose another --dir."
             )
+        for run_dir in [] if changed else members:
+            pins.check_files(run_dir, place.work_dir)
         board = [
             entry if entry.phase in _OVER else entry.model_copy(update={"phase": "Waiting"})
             for entry in ([] if changed else old.status.leaderboard)

@@ -16,6 +16,7 @@ from grpo_trainer.benchmarks.marking import Graders
 from grpo_trainer.benchmarks.protocols import differences, with_defaults
 from grpo_trainer.benchmarks.subject import Subject
 from grpo_trainer.failures import RunFailure
+from grpo_trainer.pinning import pin_for_benchmark
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +32,12 @@ def score_step(
     benchmark = _benchmark(spec, label, step)
 
     def measure(folder: ResultsFolder) -> tuple[list[ProblemResult], Summary]:
-        subject = None if benchmark.completions_path else _subject(spec, run_dir, step, devices)
-        return evaluate(benchmark, subject, folder, graders, spec)
+        generates = not benchmark.completions_path
+        pinned, commit = pin_for_benchmark(
+            spec, benchmark, run_dir, loads_starting_model=generates and not step
+        )
+        subject = _subject(pinned, run_dir, step, devices) if generates else None
+        return evaluate(benchmark.at_commit(commit), subject, folder, graders, pinned)
 
     return settled(benchmark, run_dir, step, measure)
 

@@ -18,6 +18,27 @@ _ON_THE_HUB = {
 }
 
 
+def repository_of(name: str) -> str | None:
+    """Where on the Hub a built-in benchmark is."""
+    if name in LIVECODEBENCH:
+        return livecodebench.REPOSITORY
+    return _ON_THE_HUB[name][0] if name in _ON_THE_HUB else None
+
+
+def newest_commit(repository: str) -> str | None:
+    """With no Hub, that of the copy in the cache. None if there is neither: a download then says why."""
+    import httpx
+    from huggingface_hub import snapshot_download
+
+    from grpo_trainer.hub_waits import limit_waits
+
+    limit_waits()
+    try:
+        return Path(snapshot_download(repository, repo_type="dataset", allow_patterns=[])).name
+    except (httpx.HTTPError, OSError):
+        return None
+
+
 def data_files(benchmark: Benchmark) -> Iterator[Path]:
     """Downloads a file only when it is asked for: those of LiveCodeBench run to gigabytes."""
     is_livecodebench = benchmark.name in LIVECODEBENCH
@@ -57,11 +78,14 @@ def _download(benchmark: Benchmark, repository: str, pattern: str) -> list[Path]
     from huggingface_hub import HfApi, hf_hub_download, snapshot_download
     from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError
 
+    commit = benchmark.commit
     with hub_outages(f"the data set {repository}"):
         try:
             if not glob.has_magic(pattern):
-                return [Path(hf_hub_download(repository, pattern, repo_type="dataset"))]
-            folder = snapshot_download(repository, repo_type="dataset", allow_patterns=[pattern])
+                return [Path(hf_hub_download(repository, pattern, repo_type="dataset", revision=commit))]
+            folder = snapshot_download(
+                repository, repo_type="dataset", revision=commit, allow_patterns=[pattern]
+            )
             if files := sorted(Path(folder).glob(pattern)):
                 return files
             # Cut off from the Hub, the client falls back on its cache however little that holds.

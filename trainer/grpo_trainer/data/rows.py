@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from grpo_api.base import Json
-from grpo_api.errors import InputError
+from grpo_api.errors import InputError, Outage
+from grpo_api.pins import is_commit
 from grpo_api.training import RowSource
 from grpo_trainer.data.cells import Row, spellings, unpacked, without_nan
 from grpo_trainer.data.files import FORMATS, NumberedRows, format_of, open_rows, parquet_file
@@ -196,6 +197,16 @@ def read_file(path: Path, wanted: Collection[str] = ()) -> Rows:
         return _TextRows(path, numbered, wanted)
 
 
+def _require_commit(table: Any, dataset: RowSource) -> None:
+    """Whenever the Hub fails it, `datasets` takes the newest copy in its cache, of whatever revision."""
+    loaded = Path(table.cache_files[0]["filename"]).parent.name if table.cache_files else None
+    if is_commit(dataset.revision) and is_commit(loaded) and loaded != dataset.revision:
+        raise Outage(
+            f"The Hub did not deliver commit {dataset.revision} of the data set {dataset.name}, and the "
+            f"cache has it at another commit, {loaded}. Check that the Hub answers and still has that commit."
+        )
+
+
 def load_rows(dataset: RowSource, wanted: Collection[str] = ()) -> Rows:
     if dataset.path is not None:
         return read_file(Path(dataset.path), wanted)
@@ -214,4 +225,5 @@ def load_rows(dataset: RowSource, wanted: Collection[str] = ()) -> Rows:
             f"spec.dataset: {dataset.name} cannot be loaded: {error} Check name, config, split and revision; "
             "private or gated data needs spec.hub.readSecretName.",
         ) from None
+    _require_commit(table, dataset)
     return _ArrowRows(str(dataset.name), table, wanted)

@@ -3,10 +3,12 @@
 from functools import partial
 from pathlib import Path
 
+from grpo_api import formats
 from grpo_api.benchmarks import Score, results_path
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Summary
 from grpo_trainer.benchmarks.job import model_of_step, named_benchmark, settled
+from grpo_trainer.pinning import pin_for_benchmark
 from grpo_trainer.retriever.benchmark import Subject, evaluate
 from grpo_trainer.retriever.reader import ReaderClient
 from grpo_trainer.retriever.tracking import tensorboard
@@ -26,15 +28,18 @@ def score_step(
     benchmark = named_benchmark(spec.benchmarks, label)
 
     def measure(folder: ResultsFolder) -> tuple[list[ProblemResult], Summary]:
+        siblings = [run_dir / results_path(each.label, step) for each in spec.benchmarks]
+        for sibling in siblings:  # before a pin is written
+            formats.BENCHMARK_RESULTS.check_folder(sibling)
+        pinned, _ = pin_for_benchmark(spec, benchmark, run_dir, loads_starting_model=not step)
         subject = Subject(
-            model_of_step(spec.model, run_dir, step),
+            model_of_step(pinned.model, run_dir, step),
             spec.retrieval,
             *(("cuda", spec.dtype) if on_gpu else ("cpu", "float32")),
             spec.reader,
             partial(ReaderClient, sidecar_port=sidecar_port, key=reader_key),
         )
-        siblings = [run_dir / results_path(each.label, step) for each in spec.benchmarks]
-        results, summary = evaluate(benchmark, subject, folder, dataset=spec.dataset, siblings=siblings)
+        results, summary = evaluate(benchmark, subject, folder, dataset=pinned.dataset, siblings=siblings)
         if spec.logging.tensorboard:
             with tensorboard(run_dir / "tensorboard" / label, "eval") as log:
                 log(step, summary.means or {})

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_trainer import backend
-from grpo_trainer.attempt import Attempt
+from grpo_trainer.attempt import Attempt, pinned_spec
 from grpo_trainer.hub_downloads import downloading_together
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
@@ -150,6 +150,7 @@ def train(pod: Pod, reporter: Reporter) -> None:
     spec = pod.run.spec
     assert isinstance(spec, RetrieverRunSpec)
     device, ranks = _join(pod, spec), Ranks()
+    spec = pinned_spec(pod, spec, ranks)
     # The data comes before the weights, so that a bad row is found in seconds.
     with downloading_together(ranks):
         questions = training_questions(spec)
