@@ -518,6 +518,13 @@ spec:
                       number of generations. The last step is always saved.
                     x-kubernetes-int-or-string: true
                     default: 10%
+                  maxIntervalSeconds:
+                    type: integer
+                    maximum: 1000000000
+                    minimum: 1
+                    description: The longest time of training without a checkpoint. A save that is due only by time
+                      has no export, so it is neither published nor benchmarked.
+                    default: 3600
                   keep:
                     type: integer
                     maximum: 50
@@ -528,6 +535,7 @@ spec:
                 description: When the run saves, and how much it keeps.
                 default:
                   every: 10%
+                  maxIntervalSeconds: 3600
                   keep: 2
               preflight:
                 type: object
@@ -782,7 +790,8 @@ spec:
                     type: integer
                     maximum: 100
                     minimum: 0
-                    description: Crashes that are retried before the run fails.
+                    description: Crashes that are retried before the run fails. Each new checkpoint starts the count
+                      again.
                     default: 3
                   backoffSeconds:
                     type: integer
@@ -2363,11 +2372,16 @@ spec:
                 - kind
                 - name
                 description: The newest attempt.
+              savedStep:
+                type: integer
+                maximum: 9007199254740992
+                minimum: 0
+                description: The furthest step that has had a checkpoint.
               crashes:
                 type: integer
                 maximum: 9007199254740992
                 minimum: 0
-                description: Attempts that counted against `restarts.limit`.
+                description: Attempts that counted against `restarts.limit` since that step was saved.
               restarts:
                 type: integer
                 maximum: 9007199254740992

@@ -616,6 +616,13 @@ spec:
                               a whole number of generations. The last step is always saved.
                             x-kubernetes-int-or-string: true
                             default: 10%
+                          maxIntervalSeconds:
+                            type: integer
+                            maximum: 1000000000
+                            minimum: 1
+                            description: The longest time of training without a checkpoint. A save that is due only
+                              by time has no export, so it is neither published nor benchmarked.
+                            default: 3600
                           keep:
                             type: integer
                             maximum: 50
@@ -626,6 +633,7 @@ spec:
                         description: When the run saves, and how much it keeps.
                         default:
                           every: 10%
+                          maxIntervalSeconds: 3600
                           keep: 2
                       preflight:
                         type: object
@@ -885,7 +893,8 @@ spec:
                             type: integer
                             maximum: 100
                             minimum: 0
-                            description: Crashes that are retried before the run fails.
+                            description: Crashes that are retried before the run fails. Each new checkpoint starts
+                              the count again.
                             default: 3
                           backoffSeconds:
                             type: integer
