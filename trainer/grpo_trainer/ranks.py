@@ -1,9 +1,13 @@
-"""Where ranks wait for each other during slow work."""
+"""Where ranks wait for each other during slow work, and share what they have."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
+
+from grpo_trainer import messages
 
 T = TypeVar("T")
 
@@ -23,10 +27,21 @@ class Ranks:
         if self._group is not None:
             dist.barrier(self._group)
 
-    def gather(self, share: list[T]) -> list[T]:
-        """Every rank's share, joined in order of rank."""
+    def gather(self, share: list[T], unknown: Callable[[Any], object] = messages.refuse) -> list[T]:
+        """Every rank's share, joined in order of rank. `messages.encode` says what a share can hold."""
         if self._group is None:
             return share
-        shares: list[Any] = [None] * self.size
-        dist.all_gather_object(shares, share, group=self._group)
-        return [item for part in shares for item in part]
+        data = messages.encode(share, unknown)
+        sizes = self._all_gather(torch.tensor([len(data)], device="cpu"))
+        padded = bytearray(data.ljust(int(torch.cat(sizes).max()), b"\0"))
+        parts = self._all_gather(torch.frombuffer(padded, dtype=torch.uint8))
+        return [
+            item
+            for part, size in zip(parts, sizes, strict=True)
+            for item in messages.decode(part[: int(size)].numpy().data)
+        ]
+
+    def _all_gather(self, own: torch.Tensor) -> list[torch.Tensor]:
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(parts, own, group=self._group)
+        return parts
