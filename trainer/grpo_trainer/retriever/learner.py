@@ -16,6 +16,7 @@ from grpo_trainer.retriever import schedule
 from grpo_trainer.retriever.model import Retriever, State
 from grpo_trainer.retriever.streams import DROPOUT, Cursor, Streams, Transition
 from grpo_trainer.retriever.values import lambda_returns, sample, soft_value, two_head_loss
+from grpo_trainer.safe_loading import data_only
 
 _STATE_FILE = "learner.pt"
 
@@ -156,7 +157,8 @@ class Learner:
 
     def restore(self, folder: Path, *, is_foreign: bool) -> None:
         """The optimiser's settings stay those of this run's spec."""
-        state = torch.load(folder / _STATE_FILE, map_location="cpu", weights_only=True)
+        with data_only(folder):
+            state = torch.load(folder / _STATE_FILE, map_location="cpu", weights_only=True)
         self.online.weights.load_state_dict(state["online"])
         self.target.weights.load_state_dict(state["target"])
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state["moments"]})

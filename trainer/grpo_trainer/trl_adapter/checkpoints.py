@@ -1,10 +1,12 @@
-"""Saving and resuming as the run's folder wants them, for any of TRL's trainers."""
+"""Saving as the run's folder wants it, and resuming that runs no code, for any of TRL's trainers."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
 from transformers import Trainer
 
+from grpo_trainer.safe_loading import data_only
 from grpo_trainer.saving import Due
 from grpo_trainer.trl_adapter.reference_weights import restore_reference, save_reference
 from grpo_trainer.trl_adapter.steps import Parts, StepEvents
@@ -17,6 +19,19 @@ class SavingTrainer(Trainer):  # type: ignore[misc]
 
     def create_model_card(self, *_: Any, **__: Any) -> None:
         """TRL would write a README into the run's folder at each save."""
+
+    def _load_from_checkpoint(self, checkpoint: str, model: Any = None) -> None:
+        with data_only(checkpoint):
+            super()._load_from_checkpoint(checkpoint, model)
+
+    def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: str | None) -> Any:
+        """It loads DeepSpeed's shards, the optimiser and the schedule."""
+        with data_only(checkpoint, is_sharded=self.is_deepspeed_enabled) if checkpoint else nullcontext():
+            return super()._prepare_for_training(max_steps, loader, checkpoint)
+
+    def _load_rng_state(self, checkpoint: str) -> None:
+        with data_only(checkpoint):
+            super()._load_rng_state(checkpoint)
 
     def _get_output_dir(self, trial: Any) -> str:
         return str(self._parts.saver.staging)
