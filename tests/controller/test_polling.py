@@ -33,7 +33,7 @@ def test_operator_reads_the_trainers_progress_and_no_number_that_is_not_finite()
     now = 20
     reporter.stepped(2, {"loss": math.nan, "grad_norm": math.inf})
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(serve(reporter, ("127.0.0.1", 0), world_size=1))
+        server = stack.enter_context(serve(reporter, ("127.0.0.1", 0), world_size=1, token=None))
         stack.callback(server.shutdown)
         progress = asyncio.run(poll(server.server_address[1])).progress
     assert (progress.step, progress.reward, progress.eta_seconds, progress.metrics) == (

@@ -15,6 +15,7 @@ from grpo_trainer.lasting import lasting_objects
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
 from grpo_trainer.progress_server import serve
+from grpo_trainer.progress_token import ensure_token
 from grpo_trainer.redacted_output import redact_output
 from grpo_trainer.watchdog import Watchdog
 
@@ -30,7 +31,8 @@ def main() -> None:
         sys.path.extend(pod.reward_path)
         reporter = Reporter(pod.attempt, rank)
         if rank == 0:
-            serve(reporter, pod.progress_address, pod.world_size)
+            token = ensure_token(pod.run_dir) if pod.world_size > 1 else None
+            serve(reporter, pod.progress_address, pod.world_size, token)
         Watchdog(pod, reporter).start()
         # Imported late: it takes many seconds, during which the run should already report.
         with lasting_objects():

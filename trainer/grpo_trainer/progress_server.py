@@ -1,5 +1,6 @@
 """Rank 0's small server: the operator reads the progress document, and the other ranks leave their pulse."""
 
+import hmac
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,7 +12,11 @@ from grpo_trainer.progress import Reporter
 _MAX_PULSE_BYTES = 16384
 
 
-def serve(reporter: Reporter, address: tuple[str, int], world_size: int) -> ThreadingHTTPServer:
+def serve(
+    reporter: Reporter, address: tuple[str, int], world_size: int, token: str | None
+) -> ThreadingHTTPServer:
+    """Anyone may read. Only a caller with the `token` may write, and with None nobody may."""
+
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
 
@@ -28,10 +33,18 @@ def serve(reporter: Reporter, address: tuple[str, int], world_size: int) -> Thre
             else:
                 self._answer(404)
 
+        def _has_token(self) -> bool:
+            given = self.headers.get("Authorization", "").encode(errors="replace")
+            return token is not None and hmac.compare_digest(given, f"Bearer {token}".encode())
+
         def do_POST(self) -> None:
             try:
                 size = min(max(int(self.headers.get("Content-Length", "0")), 0), _MAX_PULSE_BYTES)
-                pulse = Pulse.model_validate_json(self.rfile.read(size))
+                body = self.rfile.read(size)
+                if not self._has_token():
+                    self._answer(401)
+                    return
+                pulse = Pulse.model_validate_json(body)
             except ValueError:
                 self._answer(400)
                 return

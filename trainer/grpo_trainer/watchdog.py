@@ -12,6 +12,7 @@ from grpo_api.contract import stacks_path
 from grpo_api.reports import PULSE_PATH, Pulse
 from grpo_trainer.pod import Pod
 from grpo_trainer.progress import Reporter
+from grpo_trainer.progress_token import read_token
 
 _RANKS_A_SECOND = 100  # as many pulses as rank 0 is asked to take
 _LONGEST_SAMPLE_SECONDS = 60
@@ -32,6 +33,7 @@ class Watchdog:
         self._pod, self._reporter, self._stalls = pod, reporter, pod.run.spec.stalls
         self._file = pod.run_dir / stacks_path(pod.attempt) / f"rank-{pod.rank}.txt"
         self._moved, self._sampled_at = _bytes_moved(), -float("inf")
+        self._token: str | None = None
 
     def start(self) -> None:
         self._file.parent.mkdir(parents=True, exist_ok=True)
@@ -59,12 +61,18 @@ class Watchdog:
             self._moved = moved
 
     def _send(self, pulse: Pulse) -> None:
-        if self._pod.rank:
-            connection = http.client.HTTPConnection(*self._pod.leader_address, timeout=2)
-            # If rank 0 does not answer, the operator will see that for itself.
-            with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
-                connection.request("POST", PULSE_PATH, pulse.model_dump_json(exclude_none=True).encode())
-                connection.getresponse()
+        if self._pod.rank == 0:
+            return
+        self._token = self._token or read_token(self._pod.run_dir)
+        if self._token is None:
+            return
+        body = pulse.model_dump_json(exclude_none=True).encode()
+        connection = http.client.HTTPConnection(*self._pod.leader_address, timeout=2)
+        # If rank 0 does not answer, the operator will see that for itself.
+        with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
+            connection.request("POST", PULSE_PATH, body, {"Authorization": f"Bearer {self._token}"})
+            if connection.getresponse().status == http.HTTPStatus.UNAUTHORIZED:
+                self._token = None
 
     def _sample(self, pulse: Pulse, limit: float) -> None:
         """Not just at a stall: a frozen process can write nothing, so its last sample must serve."""
