@@ -20,6 +20,10 @@ imagePullSecrets: []
 # The namespaces whose runs are served. The operator gets rights in these alone. Empty: the whole cluster.
 namespaces: []
 
+# Each run gets a NetworkPolicy that lets only its own trainers and the operator reach its pods.
+# With false, those that exist are removed. The sandbox router keeps its own either way.
+networkPolicies: true
+
 # One works, and the others wait for its Lease. Training goes on while there is none.
 replicas: 2
 
@@ -51,6 +55,7 @@ resources:
   limits:
     memory: 1Gi
 
+# The pod opts out of Istio and Linkerd, unless these say otherwise.
 podLabels: {}
 podAnnotations: {}
 # Each key replaces that of the `restricted` default; null removes it.
@@ -62,5 +67,6 @@ podSecurityContext:
     type: RuntimeDefault
 nodeSelector: {}
 affinity: {}
+# Of the operator's own pods. They need one where every node is tainted.
 tolerations: []
 priorityClassName: ""

@@ -11,6 +11,7 @@ class Env(StrEnum):
     RUN_DIR = "GRPO_RUN_DIR"
     ATTEMPT = "GRPO_ATTEMPT"
     RESULT_FILE = "GRPO_RESULT_FILE"
+    RESULT_BYTES = "GRPO_RESULT_BYTES"  # as much of that file as the kubelet keeps
     POD_IP = "GRPO_POD_IP"
     PROGRESS_PORT = "GRPO_PROGRESS_PORT"
     LEADER_PORT = "GRPO_LEADER_PORT"  # rank 0's progress port

@@ -4,9 +4,10 @@ from datetime import UTC, datetime
 from typing import Self
 
 from pydantic import Field
+from pydantic_core import from_json
 
 from grpo_api import formats
-from grpo_api.base import Document
+from grpo_api.base import Document, Json
 from grpo_api.benchmarks import Score
 from grpo_api.findings import Finding
 from grpo_api.preflight import Check
@@ -27,7 +28,14 @@ from grpo_api.status import (
 PROGRESS_PATH = "/progress"
 PULSE_PATH = "/pulse"
 MAX_PROGRESS_BYTES = 256 * 1024
-MAX_RESULT_BYTES = 4096  # the kubelet cuts a termination message here
+MAX_RESULT_BYTES = 4096
+_POD_RESULT_BYTES = 12288
+_BRIEF_CHARS = 120
+
+
+def result_limit(containers: int) -> int:
+    """Where the kubelet cuts a termination message, in a pod with that many containers of any kind."""
+    return min(MAX_RESULT_BYTES, _POD_RESULT_BYTES // containers)
 
 
 class Pulse(Document):
@@ -47,13 +55,14 @@ class ProgressReport(Document):
     attempt: int
     idle_seconds: float = Field(0, ge=0, le=1e9, description="Time since any rank did work.")
     silent_ranks: list[Count] = Field([], max_length=16, description="Ranks whose pulse has stopped.")
-    findings: list[Finding] = Field([], max_length=16)
-    progress: Progress
     saved_step: Count = Field(0, description="The step of the newest checkpoint in the run's folder.")
     exports: list[Count] = Field(
         [], max_length=MAX_EXPORTS, description="Steps whose export is on the volume."
     )
     exported: list[Series] = Field([], max_length=MAX_SERIES, description="Every step that was exported.")
+    findings: list[Finding] = Field([], max_length=16)
+    # Last, so that a termination message that is cut short loses metrics before anything else.
+    progress: Progress
 
 
 class PublishOrder(Document):
@@ -113,26 +122,57 @@ class Result(Document):
             failure=Failure(reason=error.reason, message=message, is_retryable=False, rank=0, time=now)
         )
 
-    def encode(self) -> bytes:
-        """JSON that fits a termination message: metrics go first, then advice, then the failure's start."""
+    def encode(self, limit: int = MAX_RESULT_BYTES) -> bytes:
+        """JSON that fits a termination message of `limit` bytes."""
         result = self
-        while len(data := result.model_dump_json(exclude_none=True).encode()) > MAX_RESULT_BYTES:
-            if result.report and result.report.progress.metrics:
-                metrics = dict(list(result.report.progress.metrics.items())[:-1])
-                progress = result.report.progress.model_copy(update={"metrics": metrics})
-                result = result.model_copy(
-                    update={"report": result.report.model_copy(update={"progress": progress})}
-                )
-            elif result.report and any(len(found.message) > 120 for found in result.report.findings):
-                findings = [f.model_copy(update={"message": f.message[:120]}) for f in result.report.findings]
-                result = result.model_copy(
-                    update={"report": result.report.model_copy(update={"findings": findings})}
-                )
-            elif result.checks:
-                result = result.model_copy(update={"checks": result.checks[:-1]})
-            elif result.failure and len(result.failure.message) > 200:
-                failure = result.failure.model_copy(update={"message": result.failure.message[100:]})
-                result = result.model_copy(update={"failure": failure})
-            else:
-                result = result.model_copy(update={"report": None})
+        while len(data := result.model_dump_json(exclude_none=True).encode()) > limit:
+            if (shorter := result._shorter()) is None:
+                break
+            result = shorter
         return data
+
+    def _shorter(self) -> Self | None:
+        """Metrics go first, then advice, then the failure's start. The gravest check always stays."""
+        report, failure = self.report, self.failure
+        if report and (brief := _with_less_detail(report)):
+            return self.model_copy(update={"report": brief})
+        if self.checks and len(self.checks) > 1:
+            return self.model_copy(update={"checks": self.checks[:-1]})
+        if failure and len(failure.message) > _BRIEF_CHARS:
+            message = failure.message[-max(len(failure.message) - 100, _BRIEF_CHARS) :]
+            return self.model_copy(update={"failure": failure.model_copy(update={"message": message})})
+        if report and report.findings:
+            fewer = report.model_copy(update={"findings": report.findings[:-1]})
+            return self.model_copy(update={"report": fewer})
+        return self.model_copy(update={"report": None}) if report else None
+
+
+def _with_less_detail(report: ProgressReport) -> ProgressReport | None:
+    progress = report.progress
+    if progress.waiting:
+        return report.model_copy(update={"progress": progress.model_copy(update={"waiting": None})})
+    if progress.metrics:
+        metrics = dict(list(progress.metrics.items())[:-1])
+        return report.model_copy(update={"progress": progress.model_copy(update={"metrics": metrics})})
+    if any(len(found.message) > _BRIEF_CHARS for found in report.findings):
+        findings = [f.model_copy(update={"message": f.message[:_BRIEF_CHARS]}) for f in report.findings]
+        return report.model_copy(update={"findings": findings})
+    return None
+
+
+def salvaged(message: str) -> Json | None:
+    """What can be relied on of a result that the kubelet has cut, as it does in a pod of many containers."""
+    try:  # up to a comma, so that no number has lost digits
+        found = from_json(message.rpartition(",")[0], allow_partial=True)
+    except ValueError:
+        return None
+    if not (isinstance(found, dict) and "formatVersion" in found):
+        return None
+    match found:
+        case {"report": {"progress": {"totalSteps": _}}}:
+            return found
+        case {"failure": _, "report": _}:
+            return found | {"report": None}
+        case {"checks": [*whole, _]} if whole:
+            return found | {"checks": whole}
+    return None

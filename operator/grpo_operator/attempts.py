@@ -138,7 +138,6 @@ def judge(run: Run, attempt: Attempt, observed: Observed, now: datetime) -> Verd
     if is_outdated:
         return changed
     if len(pods) < nodes:
-        message = f"{what} has not made all its pods. If that lasts, `kubectl describe` on it says why."
-        return Starting(Cause("WaitingForPods", message))
+        return Starting(pod_state.podless(workload))
     obstacles = filter(None, map(pod_state.obstacle, pods))
     return Starting(next(obstacles, Cause("Starting", "The pods are pulling images and mounting volumes.")))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from grpo_api.base import Json
 from grpo_api.run import Run
@@ -12,6 +12,8 @@ from grpo_operator.observed import Observed
 from grpo_operator.pod_state import Cause
 from grpo_operator.settings import Settings
 from grpo_operator.status import changed, with_condition, without_eta
+
+_POD_WAIT = timedelta(seconds=30)
 
 
 @dataclass
@@ -78,11 +80,24 @@ class Draft:
             self.wake_after(max((time - self.now).total_seconds(), 1.0))
         return time <= self.now
 
+    def lacks_its_pod(self, job: Json) -> bool:
+        """Whether a Job has had the time to make its pod, and has made none."""
+        since = job.get("status", {}).get("startTime") or job["metadata"]["creationTimestamp"]
+        return self.observed.pod_of(job) is None and self.is_past(datetime.fromisoformat(since) + _POD_WAIT)
+
     def missing(self, objects: Iterable[Json]) -> list[Json]:
         return [obj for obj in objects if not self.observed.find(obj["kind"], obj["metadata"]["name"])]
 
     def create_missing(self, objects: Iterable[Json]) -> None:
         self.plan.create += self.missing(objects)
+
+    def apply_changed(self, objects: Iterable[Json]) -> None:
+        """Takes objects that carry a hash of themselves."""
+        for wanted in objects:
+            found = self.observed.find(wanted["kind"], wanted["metadata"]["name"])
+            hashes = {naming.annotation_of(obj, naming.HASH_ANNOTATION) for obj in (wanted, found or wanted)}
+            if found is None or len(hashes) > 1:
+                self.plan.apply.append(wanted)
 
     def delete(self, objects: Iterable[Json]) -> None:
         # Pods go with their owner.

@@ -1,23 +1,27 @@
 """Why a pod ended before its work did, and what that costs."""
 
+import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from enum import Enum, auto
 
 from pydantic import ValidationError
 
-from grpo_api import formats
+from grpo_api import formats, volumes
 from grpo_api.base import Json
 from grpo_api.redaction import redacted
-from grpo_api.reports import Result
+from grpo_api.reports import Result, salvaged
 from grpo_operator import pod_state
 from grpo_operator.pod_state import Cause
-from grpo_operator.resources import vllm
+from grpo_operator.resources import storage, vllm
 from grpo_operator.resources.scheduling import is_suspended
 
 _LOG_TAIL_CHARS = 1500
 _NO_GPU_MEMORY = re.compile("CUDA out of memory|No available memory for the cache|available KV cache memory")
+_REFUSED_BY_VOLUME = re.compile(
+    rf"\[Errno (13|30)\] [\w -]+: '({'|'.join(storage.MOUNT_PATHS)})\b[^']{{0,500}}'"
+)
 _NEVER = datetime.max.replace(tzinfo=UTC)
 
 
@@ -40,12 +44,20 @@ class Ended:
         return self.cause.reason in ("PeerLost", "Terminated")
 
 
+def _parsed(message: str, where: str) -> Result:
+    try:
+        return Result.model_validate_json(message)
+    except ValidationError:
+        formats.POD_RESULT.check(rest := json.dumps(salvaged(message)), where)
+        return Result.model_validate_json(rest)
+
+
 def result_of(pod: Json, container: str) -> Result | None:
     ended = pod_state.state(pod, container, "terminated") or {}
     where = f"Pod {pod['metadata']['name']}"
     try:
         formats.POD_RESULT.check(message := ended.get("message", ""), where)
-        result = Result.model_validate_json(message)
+        result = _parsed(message, where)
         formats.PROGRESS.check(result.report and result.report.to_json(), where)
         return result
     except formats.NewerFormat as error:
@@ -77,6 +89,15 @@ def _killed(pod: Json, container: str, ended: Json, reason: str, memory_field: s
     return Ended(
         Cause(reason, f"{who} exited with status {ended.get('exitCode')}.\n{log}".strip()), Cost.RETRY, time
     )
+
+
+def _naming_the_volume(ended: Ended) -> Ended:
+    """torchrun and the sidecar open their logs on the volume first of all, and leave only a traceback."""
+    is_unexplained = ended.cause.reason in ("Crashed", "SidecarFailed")
+    if not (is_unexplained and (refusal := _REFUSED_BY_VOLUME.search(ended.cause.message))):
+        return ended
+    message = f"The pod cannot write its volume: {refusal[0]}. {volumes.HOW_TO_MAKE_WRITABLE}"
+    return replace(ended, cause=Cause(volumes.NOT_WRITABLE, message))
 
 
 def of_pod(pod: Json, container: str, memory_field: str, *, is_ranked: bool = True) -> list[Ended]:
@@ -120,7 +141,7 @@ def of_pod(pod: Json, container: str, memory_field: str, *, is_ranked: bool = Tr
         found.append(_killed(pod, container, ended, "Crashed", memory_field))
     elif status.get("phase") == "Failed" and not ended and not requested:
         found.append(Ended(Cause("PodFailed", f"Pod {name} failed before its work started."), Cost.RETRY))
-    return found
+    return list(map(_naming_the_volume, found))
 
 
 def first_cause(endings: list[Ended]) -> Ended:

@@ -18,7 +18,7 @@ COMPONENT_LABEL = "app.kubernetes.io/component"
 GENERATION_ANNOTATION = f"{GROUP}/generation"
 HASH_ANNOTATION = f"{GROUP}/hash"
 
-Component = Literal["trainer", "storage", "sandbox", "job", "preflight"]
+Component = Literal["trainer", "storage", "sandbox", "job", "preflight", "network"]
 
 
 def digest(value: Any, length: int) -> str:

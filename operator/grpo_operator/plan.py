@@ -9,7 +9,7 @@ from grpo_operator import origin, preflight, side_jobs, supplies, training
 from grpo_operator.draft import Draft, Plan
 from grpo_operator.observed import Observed
 from grpo_operator.pod_state import Cause
-from grpo_operator.resources import sandbox, storage
+from grpo_operator.resources import network, sandbox, storage
 from grpo_operator.resources.workloads import attempt_objects
 from grpo_operator.settings import Settings
 
@@ -55,4 +55,5 @@ def _conclude(draft: Draft) -> None:
 def first_objects(run: Run, backend: Backend, settings: Settings) -> list[Json]:
     """What exists once the first attempt has started, but for the sandbox's token."""
     claims = [] if run.spec.storage.existing_claim else [storage.claim(run)]
-    return [*claims, *sandbox.objects(run, settings), *attempt_objects(run, 1, backend, settings)]
+    supplied = [*network.objects(run, settings), *claims, *sandbox.objects(run, settings)]
+    return [*supplied, *attempt_objects(run, 1, backend, settings)]

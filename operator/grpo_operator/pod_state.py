@@ -56,6 +56,16 @@ def deletion_request_time(pod: Json) -> datetime | None:
     return datetime.fromisoformat(metadata["deletionTimestamp"]) - grace
 
 
+def podless(workload: Json) -> Cause:
+    """Its controller tells of a pod that was refused only in an Event, which the operator cannot read."""
+    kind, name = workload["kind"], workload["metadata"]["name"]
+    return Cause(
+        "WaitingForPods",
+        f"{kind} {name} has not made all its pods. If that lasts, a ResourceQuota, a LimitRange or Pod "
+        f"Security may be refusing them: `kubectl describe {kind.lower()} {name}` says why.",
+    )
+
+
 def obstacle(pod: Json) -> Cause | None:
     """What keeps a pod from starting, other than the time that it takes."""
     name = pod["metadata"]["name"]

@@ -78,6 +78,8 @@ def _follow(draft: Draft, state: Inspection, part: Part, job: Json) -> Cause | N
     if outcome is None:
         if is_suspended(job):
             return queued(job)
+        if draft.lacks_its_pod(job):
+            return pod_state.podless(job)
         return (pod and pod_state.obstacle(pod)) or _CHECKING
     if isinstance(outcome, Result) and outcome.checks is not None:
         found = [*state.checks, *(check for check in outcome.checks if check.level != "Passed")]

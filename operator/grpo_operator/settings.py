@@ -16,6 +16,11 @@ class Settings:
     namespaces: tuple[str, ...] = ()
     """Empty for the whole cluster."""
     poll_seconds: float = 5.0
+    network_policies: bool = True
+    """Whether each run's trainers and Jobs get one."""
+    operator_namespace: str = "grpo-system"
+    operator_name: str = "grpo-operator"
+    """The `app.kubernetes.io/name` of the operator's pods, by which such a policy lets them poll."""
     lease: tuple[str, str, str] | None = None
     """Its namespace and name, and this replica's. None for an operator that runs alone."""
 
@@ -33,6 +38,9 @@ class Settings:
             sandbox_image=env.get("GRPO_SANDBOX_IMAGE", cls.sandbox_image),
             image_pull_secrets=names("GRPO_IMAGE_PULL_SECRETS"),
             namespaces=names("GRPO_NAMESPACES"),
+            network_policies=env.get("GRPO_NETWORK_POLICIES") != "false",
+            operator_namespace=env.get("GRPO_OPERATOR_NAMESPACE", cls.operator_namespace),
+            operator_name=env.get("GRPO_OPERATOR_NAME", cls.operator_name),
             lease=(env["GRPO_LEASE_NAMESPACE"], env["GRPO_LEASE"], env["POD_ID"])
             if "GRPO_LEASE" in env
             else None,

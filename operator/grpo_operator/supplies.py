@@ -1,15 +1,20 @@
-"""Keeps the volume and the sandbox router in being, for as long as something needs them."""
+"""Keeps the NetworkPolicy, the volume and the sandbox router in being, for as long as they are needed."""
 
 from grpo_api.status import Location
 from grpo_operator import attempts, naming, origin, pod_state, readiness, training
 from grpo_operator.draft import Draft
 from grpo_operator.pod_state import Cause
-from grpo_operator.resources import sandbox, storage
+from grpo_operator.resources import network, sandbox, storage
 
 
 def provide(draft: Draft) -> Cause | None:
     """Returns what stands in the way of an attempt."""
     run, observed = draft.run, draft.observed
+    # A plan applies before it creates, and stops at a refusal, so no trainer starts without the policy.
+    if policies := network.objects(run, draft.settings):
+        draft.apply_changed(policies)
+    else:
+        draft.delete(observed.of("network"))
     draft.set(storage=Location(claim_name=storage.claim_name(run), folder=naming.folder_name(run)))
     if run.spec.storage.existing_claim is None:
         draft.create_missing([storage.claim(run)])
@@ -42,11 +47,7 @@ def _has_code_to_run(draft: Draft) -> bool:
 
 def _provide_sandbox(draft: Draft) -> None:
     observed, name = draft.observed, sandbox.name(draft.run)
-    for wanted in sandbox.objects(draft.run, draft.settings):
-        found = observed.find(wanted["kind"], name)
-        hashes = {naming.annotation_of(obj, naming.HASH_ANNOTATION) for obj in (wanted, found or wanted)}
-        if found is None or len(hashes) > 1:
-            draft.plan.apply.append(wanted)
+    draft.apply_changed(sandbox.objects(draft.run, draft.settings))
     deployment = observed.find("Deployment", name)
     obstacles = filter(None, (pod_state.obstacle(obj) for obj in observed.children if obj["kind"] == "Pod"))
     if deployment is None or any(f'secret "{name}" not found' in cause.message for cause in obstacles):

@@ -33,8 +33,8 @@ def test_render_prints_the_first_attempt(tmp_path, backend, kinds):
         "render", write_manifest(tmp_path, manifest()), "--backend", backend, "--set", "workers.nodes=2"
     )
     objects = list(yaml.safe_load_all(done.stdout))
-    assert [obj["kind"] for obj in objects] == ["PersistentVolumeClaim", "ConfigMap", *kinds]
-    assert objects[0]["spec"]["accessModes"] == ["ReadWriteMany"]
+    assert [obj["kind"] for obj in objects] == ["NetworkPolicy", "PersistentVolumeClaim", "ConfigMap", *kinds]
+    assert objects[1]["spec"]["accessModes"] == ["ReadWriteMany"]
 
 
 def test_render_quotes_text_that_kubectl_would_read_as_a_number(tmp_path):

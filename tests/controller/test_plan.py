@@ -13,7 +13,13 @@ CODE = [{"name": "binary_code"}]
 
 def test_run_goes_from_pending_to_succeeded():
     world = World(workers=TWO).settle()
-    assert [kind for kind, _ in world.created] == ["PersistentVolumeClaim", "ConfigMap", "Service", "Job"]
+    assert [kind for kind, _ in world.created] == [
+        "NetworkPolicy",
+        "PersistentVolumeClaim",
+        "ConfigMap",
+        "Service",
+        "Job",
+    ]
     assert (world.status.phase, world.reason, world.status.start_time) == ("Pending", "WaitingForPods", None)
     pods = world.start()
     world.progress(3, reward=0.5, eta_seconds=3700, exports=[2])
@@ -64,12 +70,12 @@ def test_unfit_claim_holds_the_run_until_it_is_mended(modes, reason):
         return modes and {"mine": {"metadata": {}, "spec": {"accessModes": modes}}}
 
     world = World(claims=claims(modes), workers=TWO, storage={"existingClaim": "mine"}).settle()
-    assert (world.reason, world.created) == (reason, [])
+    assert (world.reason, [kind for kind, _ in world.created]) == (reason, ["NetworkPolicy"])
     world.claims = claims(["ReadWriteMany"])
     assert world.settle().of("Job")
 
 
-@pytest.mark.parametrize("kind", ["ConfigMap", "Service", "PersistentVolumeClaim"])
+@pytest.mark.parametrize("kind", ["ConfigMap", "Service", "PersistentVolumeClaim", "NetworkPolicy"])
 def test_deleted_child_comes_back_and_the_attempt_goes_on(kind):
     world = World()
     world.start()

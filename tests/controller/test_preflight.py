@@ -36,7 +36,7 @@ def test_no_gpu_is_asked_for_until_both_jobs_have_passed():
     assert (world.reason, world.of("Job", "trainer")) == ("Checking", [])
     assert ["HF_TOKEN" in str(job) for job in (first, second)] == [True, False]
     assert ["'mine'" in str(pod_spec(job)["volumes"]) for job in (first, second)] == [False, True]
-    assert "nvidia.com/gpu" not in str([first, second])
+    assert "nvidia.com/gpu" not in str([pod_spec(job)["containers"] for job in (first, second)])
     before = world.status
     assert len(world.settle().of("Job", "trainer")) == 1
     assert (world.of("Job", "preflight"), world.status.preflight.checks) == ([], [WARNING])
@@ -133,7 +133,7 @@ def test_run_waits_for_its_source_with_no_pod(source, reason):
     world = follower("Best", rewards=[{"name": "binary_code"}], preflight=ON)
     world.source = source
     assert (world.settle().reason, world.status.phase) == (reason, "Pending")
-    assert {obj["kind"] for obj in world.objects} == {"PersistentVolumeClaim"}
+    assert {obj["kind"] for obj in world.objects} == {"NetworkPolicy", "PersistentVolumeClaim"}
     assert world.plan().wake_after_seconds
 
 

@@ -56,7 +56,7 @@ def test_suspended_run_gets_time_to_save_frees_everything_and_resumes():
     assert world.of("Deployment")
     for pod in pods:
         world.remove(pod)
-    assert [obj["kind"] for obj in world.settle().objects] == ["PersistentVolumeClaim"]
+    assert [obj["kind"] for obj in world.settle().objects] == ["NetworkPolicy", "PersistentVolumeClaim"]
     world.edit(workers=TWO, rewards=code)
     world.settle().of("Deployment")[0]["status"] = {"readyReplicas": 1}
     world.start()
@@ -101,7 +101,7 @@ def test_finished_run_is_deleted_after_its_time_to_live():
 
 def test_time_in_a_queue_is_no_stall_and_being_sent_back_costs_no_retry():
     world = World(scheduling={"queueName": "team"}, stalls=STALLS, restarts={"limit": 0}).settle().wait(10**6)
-    assert (world.reason, world.status.condition("Stalled"), len(world.created)) == ("Queued", None, 4)
+    assert (world.reason, world.status.condition("Stalled"), len(world.created)) == ("Queued", None, 5)
     world.start()
     world.of("Job")[0]["spec"]["suspend"] = True
     status = world.settle().status

@@ -49,7 +49,7 @@ def test_weights_volume_is_counted_in_the_trainers_memory():
         workers={"resources": resources}, rollout={"engine": "Sidecar", "sidecar": {"weightsSize": "1Gi"}}
     )
     assert spec["containers"][0]["resources"] == {
-        "requests": {"memory": "2048Mi"},
+        "requests": {"cpu": "100m", "memory": "2048Mi"},
         "limits": {"memory": "3072Mi"},
     }
 
@@ -117,7 +117,8 @@ def test_claim_outlives_the_run_unless_asked(policy, is_owned):
     owned = {
         k: "ownerReferences" in o["metadata"] for k, o in objects(storage={"whenDeleted": policy}).items()
     }
-    assert owned == {"PersistentVolumeClaim": is_owned, "ConfigMap": True, "Service": True, "Job": True}
+    assert owned.pop("PersistentVolumeClaim") == is_owned
+    assert owned == dict.fromkeys(("NetworkPolicy", "ConfigMap", "Service", "Job"), True)
 
 
 def test_new_run_with_an_old_name_shares_no_child_and_no_folder():

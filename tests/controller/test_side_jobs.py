@@ -280,7 +280,7 @@ def test_benchmark_has_resources_of_its_own():
     own = {"name": "math_500", "gpus": 4, "resources": {"requests": {"cpu": 3}}}
     world = Busy(benchmarks=[own], workers={"gpus": 8, "resources": {"requests": {"cpu": 64}}})
     resources = world.pod_of("bench")["containers"][0]["resources"]
-    assert resources == {"requests": {"cpu": 3}, "limits": {"nvidia.com/gpu": 4}}
+    assert resources == {"requests": {"cpu": 3, "memory": "16Gi"}, "limits": {"nvidia.com/gpu": 4}}
 
 
 @pytest.mark.parametrize(("nodes", "is_bound_to_the_node"), [(1, True), (2, False)])

@@ -21,7 +21,7 @@ class World:
         self.run, self.now = make_run(**UNCHECKED | spec), NOON
         self.objects, self.report, self.source = [], None, None
         self.claims, self.serves_pytorchjob = claims or {}, serves_pytorchjob
-        self.created, self.killed = [], []
+        self.created, self.killed, self.settings = [], [], Settings()
 
     @property
     def status(self):
@@ -42,7 +42,7 @@ class World:
         observed = Observed(
             tuple(self.objects), self.claims, self.serves_pytorchjob, self.report, self.source
         )
-        return plan(self.run, observed, Settings(), now=self.now)
+        return plan(self.run, observed, self.settings, now=self.now)
 
     def step(self, *, writes_status=True):
         planned = self.plan()

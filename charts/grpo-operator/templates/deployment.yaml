@@ -10,8 +10,10 @@ spec:
     matchLabels: {{- include "grpo.selector" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- merge (include "grpo.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
-      annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
+      {{- $istio := dict "sidecar.istio.io/inject" "false" "istio.io/dataplane-mode" "none" }}
+      {{- range $key, $_ := .Values.podAnnotations }}{{ $_ = unset $istio $key }}{{ end }}
+      labels: {{- merge (include "grpo.labels" . | fromYaml) .Values.podLabels $istio | toYaml | nindent 8 }}
+      annotations: {{- merge dict .Values.podAnnotations (dict "linkerd.io/inject" "disabled") | toYaml | nindent 8 }}
     spec:
       serviceAccountName: {{ include "grpo.name" . }}
       enableServiceLinks: false
@@ -51,6 +53,12 @@ spec:
               value: "{{ range $index, $secret := .Values.imagePullSecrets }}{{ if $index }},{{ end }}{{ $secret.name }}{{ end }}"
             - name: GRPO_NAMESPACES
               value: {{ join "," .Values.namespaces | quote }}
+            - name: GRPO_NETWORK_POLICIES
+              value: {{ ne (toString .Values.networkPolicies) "false" | quote }}
+            - name: GRPO_OPERATOR_NAMESPACE
+              value: {{ .Release.Namespace | quote }}
+            - name: GRPO_OPERATOR_NAME
+              value: {{ .Chart.Name | quote }}
             - name: GRPO_POLL_SECONDS
               value: {{ .Values.pollSeconds | quote }}
             - name: GRPO_LOG_LEVEL

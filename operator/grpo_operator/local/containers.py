@@ -9,14 +9,15 @@ from pathlib import Path
 
 from grpo_api.base import Json
 from grpo_api.contract import Env
-from grpo_operator.local.machine import search_path
-from grpo_operator.resources import pods, storage
+from grpo_operator.local.machine import ON_LOOPBACK, search_path
+from grpo_operator.resources import pods, storage, trainer
 
 # These suit a pod. Here the user's own home, caches and logins serve better.
 _POD_ONLY = {*pods.IDENTITY, *storage.CACHE_VARIABLES, "NVIDIA_VISIBLE_DEVICES"}
 _PATH_VARIABLES = {Env.RUN_FILE, Env.ORDER_FILE, Env.WEIGHTS_DIR, Env.REWARD_PATH}
 # Taken from the shell only by a container that asks for them.
 _WITHHELD = {"E2B_API_KEY", Env.READER_KEY, Env.SANDBOX_TOKEN}
+_STAND_INS = {trainer.LAUNCHER: "grpo_trainer.loopback_torchrun"}
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 
 
@@ -61,7 +62,7 @@ def launch(
             value = expand(variable.get("value", ""), own)
         if value is not None:
             own[name] = value
-    env = {name: value for name, value in shell.items() if name not in _WITHHELD} | own
+    env = {name: value for name, value in shell.items() if name not in _WITHHELD} | own | ON_LOOPBACK
     env["PATH"] = search_path(env)
-    program, *arguments = (expand(part, own) for part in container["command"])
+    program, *arguments = (_STAND_INS.get(part) or expand(part, own) for part in container["command"])
     return Launch([sys.executable if program == "python" else program, *arguments], env)

@@ -14,6 +14,9 @@ from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
 
 LOOPBACK = "127.0.0.1"
+_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
+# These win over the shell's and the spec's, which were meant for a cluster's network.
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": _INTERFACE, "NCCL_SOCKET_IFNAME": _INTERFACE, "VLLM_HOST_IP": LOOPBACK}
 
 
 class Ports:
@@ -78,10 +81,5 @@ def check(spec: RunSpec, shell: Mapping[str, str]) -> None:
 def defaults(spec: RunSpec) -> dict[str, str]:
     """Variables that make several pods get along on one machine. The user's own take precedence."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    interface = "lo" if sys.platform == "linux" else "lo0"
     processes = spec.workers.world_size + spec.evaluation.max_concurrent * bool(spec.benchmarks)
-    return {
-        "OMP_NUM_THREADS": str(max(1, cores // processes)),
-        "GLOO_SOCKET_IFNAME": interface,
-        "NCCL_SOCKET_IFNAME": interface,
-    }
+    return {"OMP_NUM_THREADS": str(max(1, cores // processes))}

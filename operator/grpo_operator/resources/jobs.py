@@ -173,6 +173,7 @@ def built(
         reader.sidecars(run, options, settings, f"logs/{job_name}/reader.log") if work.asks_reader else []
     )
     template = pods.template(
+        run,
         options,
         settings,
         labels=labels,

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from grpo_api.base import Json
 from grpo_api.contract import Env
 from grpo_api.pods import ContainerOptions, PodOptions
+from grpo_api.reports import result_limit
+from grpo_api.run import Run
 from grpo_operator.settings import Settings
 
 USER_ID = 65532
@@ -22,6 +24,11 @@ _CONTAINER_SECURITY = {
     "capabilities": {"drop": ["ALL"]},
     "readOnlyRootFilesystem": True,
 }
+# A mesh's proxy keeps a Job from ending, and breaks the connections between ranks.
+_OUT_OF_ISTIO = {"sidecar.istio.io/inject": "false", "istio.io/dataplane-mode": "none"}
+_OUT_OF_LINKERD = {"linkerd.io/inject": "disabled"}
+# Webhooks add containers that the operator never sees, such as those that fetch secrets or mount buckets.
+_INJECTED_CONTAINERS = 2
 
 Variables = Mapping[str, str | Json]
 """A value, or an EnvVarSource."""
@@ -102,7 +109,23 @@ def container(
     )
 
 
+def _tolerations(run: Run, options: PodOptions) -> list[Json]:
+    """Kubernetes lets only a pod that asks for a GPU past their taint, and there may be no other node."""
+    spec = run.spec
+    chosen = (spec.workers.tolerations or []) if options.tolerations is None else options.tolerations
+    has_gpus = spec.total_gpus or spec.reader_gpus or any(map(spec.gpus_for, spec.benchmarks))
+    of_gpus = {"key": spec.workers.gpu_resource_name, "operator": "Exists", "effect": "NoSchedule"}
+    return [*chosen, of_gpus] if has_gpus and of_gpus not in chosen else chosen
+
+
+def with_result_limit(main: Json, containers: int) -> Json:
+    """Tells the main container of a pod with that many how long its termination message may be."""
+    limit = {"name": Env.RESULT_BYTES.value, "value": str(result_limit(containers + _INJECTED_CONTAINERS))}
+    return main | {"env": [*(each for each in main["env"] if each["name"] != Env.RESULT_BYTES), limit]}
+
+
 def template(
+    run: Run,
     options: PodOptions,
     settings: Settings,
     *,
@@ -114,37 +137,48 @@ def template(
 ) -> Json:
     pull = _present({"imagePullPolicy": options.image_pull_policy})
     secrets = [*settings.image_pull_secrets, *(secret.name for secret in options.image_pull_secrets or ())]
-    annotations = {"kubectl.kubernetes.io/default-container": main["name"]} | (options.annotations or {})
+    annotations = {"kubectl.kubernetes.io/default-container": main["name"], **_OUT_OF_LINKERD}
+    annotations |= options.annotations or {}
+    # Istio also takes its switch as an annotation, which our label would overrule.
+    mesh = {key: value for key, value in _OUT_OF_ISTIO.items() if key not in annotations}
     spec = {
         "automountServiceAccountToken": False,
         # A Service named "vllm" in the namespace would set VLLM_PORT, which vLLM reads as its own.
         "enableServiceLinks": False,
         "securityContext": _POD_SECURITY | (options.pod_security_context or {}),
         "initContainers": [sidecar | pull | {"restartPolicy": "Always"} for sidecar in sidecars],
-        "containers": [main | pull],
+        "containers": [with_result_limit(main, len(sidecars) + 1) | pull],
         "volumes": [*volumes, *(options.volumes or ())],
         "imagePullSecrets": [{"name": name} for name in dict.fromkeys(secrets)],
         "nodeSelector": options.node_selector,
         "affinity": options.affinity,
-        "tolerations": options.tolerations,
+        "tolerations": _tolerations(run, options),
         "priorityClassName": options.priority_class_name,
         "runtimeClassName": options.runtime_class_name,
         **fields,
     }
     # Ours come last: the operator finds its pods by them.
     return {
-        "metadata": {"labels": (options.labels or {}) | labels, "annotations": annotations},
+        "metadata": {"labels": mesh | (options.labels or {}) | labels, "annotations": annotations},
         "spec": _present(spec),
     }
 
 
 def resources(options: ContainerOptions, gpu_resource: str = "", gpus: int = 0) -> Json:
+    """A ResourceQuota refuses a container that requests no CPU or no memory, so each requests both.
+
+    No limit is made up: one that is too low would end the run.
+    """
     chosen = options.resources.to_json() if options.resources else {"requests": {}, "limits": {}}
     # The spec's own count is the only one, and a GPU's request follows from its limit.
     result = {
         key: {name: n for name, n in amounts.items() if name != gpu_resource}
         for key, amounts in chosen.items()
     }
+    least = {"cpu": str(gpus), "memory": f"{4 * gpus}Gi"} if gpus else {"cpu": "100m", "memory": "1Gi"}
+    for name, amount in least.items():
+        if name not in result["limits"]:  # or Kubernetes takes the limit as the request
+            result["requests"].setdefault(name, amount)
     if gpus:
         result["limits"][gpu_resource] = gpus
     return result

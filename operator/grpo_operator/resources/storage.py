@@ -10,6 +10,7 @@ from grpo_operator.resources.pods import mount, volume
 
 _VOLUME_PATH = "/grpo/volume"
 _CACHE_PATH = "/grpo/cache"
+MOUNT_PATHS = (_VOLUME_PATH, _CACHE_PATH)
 
 
 def claim_name(run: Run) -> str:

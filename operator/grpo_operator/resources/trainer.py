@@ -15,8 +15,9 @@ from grpo_operator.resources.pods import Variables, from_secret, literal, mount,
 from grpo_operator.settings import Settings
 
 CONTAINER = "pytorch"  # the name that PyTorchJob demands
+LAUNCHER = "torch.distributed.run"
 PROGRESS_PORT_NAME = "progress"
-_PROGRESS_PORT = 8090
+PROGRESS_PORT = 8090
 _WEIGHTS_PATH = "/grpo/weights"
 # Peers may still be pulling a large image, or waiting for a node.
 RENDEZVOUS_SECONDS = 3600
@@ -57,8 +58,8 @@ def _trainer(run: Run, attempt: int, image: str, mounts: list[Json], given_env: 
     env: Variables = {
         **given_env,
         Env.ATTEMPT: str(attempt),
-        Env.PROGRESS_PORT: str(_PROGRESS_PORT),
-        Env.LEADER_PORT: str(_PROGRESS_PORT),
+        Env.PROGRESS_PORT: str(PROGRESS_PORT),
+        Env.LEADER_PORT: str(PROGRESS_PORT),
         **({Env.WEIGHTS_DIR: _WEIGHTS_PATH} if isinstance(spec, GRPORunSpec) and spec.has_sidecar else {}),
         "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "[rank ${rank}] ",
         **_shared_env(run),
@@ -79,11 +80,11 @@ def _trainer(run: Run, attempt: int, image: str, mounts: list[Json], given_env: 
         CONTAINER,
         [spec.workers],
         image=image,
-        command=["python", "-m", "torch.distributed.run", *torchrun, "--module", "grpo_trainer"],
+        command=["python", "-m", LAUNCHER, *torchrun, "--module", "grpo_trainer"],
         env=env,
         mounts=mounts,
         resources=_trainer_resources(spec),
-        ports=[{"name": PROGRESS_PORT_NAME, "containerPort": _PROGRESS_PORT}],
+        ports=[{"name": PROGRESS_PORT_NAME, "containerPort": PROGRESS_PORT}],
     )
 
 
@@ -132,6 +133,7 @@ def pod_template(run: Run, attempt: int, settings: Settings, launch_env: Variabl
     if spec.trains_with_reader:
         sidecars += reader.sidecars(run, spec.workers, settings, _sidecar_log(attempt))
     return pods.template(
+        run,
         spec.workers,
         settings,
         labels=naming.labels(run, "trainer", attempt),

@@ -8,7 +8,7 @@ from grpo_api.envelope import Backend
 from grpo_api.run import Run
 from grpo_operator import naming
 from grpo_operator.resources import runtime, trainer
-from grpo_operator.resources.pods import from_field
+from grpo_operator.resources.pods import from_field, with_result_limit
 from grpo_operator.resources.scheduling import scheduled
 from grpo_operator.settings import Settings
 
@@ -89,7 +89,10 @@ def _awaiting(master: str, template: Json) -> Json:
             for kind, amounts in main.get("resources", {}).items()
         },
     }
-    worker["spec"].setdefault("initContainers", []).append(copy.deepcopy(wait))
+    spec = worker["spec"]
+    spec.setdefault("initContainers", []).append(copy.deepcopy(wait))
+    # With the trainer itself, and the controller's wait.
+    spec["containers"] = [with_result_limit(spec["containers"][0], len(spec["initContainers"]) + 2)]
     return worker
 
 
