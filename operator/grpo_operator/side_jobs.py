@@ -117,6 +117,8 @@ class _SideJobs:
         cause = queued(job) if is_queued else pod_state.obstacle(pod) if pod else None
         if cause:
             self._obstacles[task] = cause
+        elif draft.lacks_its_pod(job):
+            self._obstacles[task] = pod_state.podless(job)
         ended = draft.status.training_end_time
         if ended is None or (cause and cause.reason == "Queued"):  # time in a queue is not held against it
             return None

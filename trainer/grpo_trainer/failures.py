@@ -2,15 +2,17 @@
 
 import errno
 import fcntl
+import os
 import re
 import traceback
 from datetime import UTC, datetime
 from pathlib import Path
 
+from grpo_api.contract import Env
 from grpo_api.errors import InputError, Outage
 from grpo_api.formats import NewerFormat
 from grpo_api.redaction import redacted
-from grpo_api.reports import Failure, Result
+from grpo_api.reports import MAX_RESULT_BYTES, Failure, Result
 from grpo_api.status import MAX_MESSAGE_CHARS
 from grpo_trainer.hub_refusals import refusal_in
 from grpo_trainer.rewards.grader import RewardError
@@ -91,4 +93,4 @@ def write_result(path: Path, result: Result) -> None:
     with path.open("ab") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         if file.seek(0, 2) == 0:
-            file.write(result.encode())
+            file.write(result.encode(int(os.environ.get(Env.RESULT_BYTES, MAX_RESULT_BYTES))))

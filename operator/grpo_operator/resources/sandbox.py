@@ -98,6 +98,7 @@ def _deployment(run: Run, settings: Settings) -> Json:
         },
     )
     template = pods.template(
+        run,
         sandbox,
         settings,
         labels=naming.labels(run, "sandbox"),

@@ -30,6 +30,7 @@ def _check_run(env: Mapping[str, str], arguments: argparse.Namespace) -> list[Ch
     sys.path.extend(code_path(env))
     surroundings = Surroundings(
         run_dir=None if arguments.no_volume else Path(env[Env.RUN_DIR]),
+        cache_dir=Path(env["HF_HUB_CACHE"]) if env.get("HF_HUB_CACHE") else None,
         resume_dir=Path(env[Env.RESUME_DIR]) if env.get(Env.RESUME_DIR) else None,
         sandbox_url=env.get(Env.SANDBOX_URL),
         sandbox_token=env.get(Env.SANDBOX_TOKEN),

@@ -11,16 +11,20 @@ from grpo_trainer.preflight.memo import Memo
 from grpo_trainer.preflight.retriever import check_retriever
 from grpo_trainer.preflight.surroundings import Surroundings
 from grpo_trainer.preflight.verdicts import settle
+from grpo_trainer.preflight.writable import check_writable
 
 _HUB_WAIT_SECONDS = 60
 
 
 def inspect(spec: RunSpec, surroundings: Surroundings, memo: Memo | None = None) -> list[Check]:
-    """Gravest first. It writes nothing but the caches of the Hub's libraries."""
+    """Gravest first. It leaves nothing but the caches of the Hub's libraries."""
     limit_waits(_HUB_WAIT_SECONDS)
+    volume = settle(check_writable(surroundings), spec.preflight.warn_only)
+    if any(check.level == "Error" for check in volume):  # the other checks download to it
+        return volume
     if isinstance(spec, RetrieverRunSpec):
         found = check_retriever(spec, surroundings)
     else:
         assert isinstance(spec, LanguageRunSpec)
         found = check_language(spec, surroundings, memo or Memo())
-    return settle([*found, *check_secrets(spec)], spec.preflight.warn_only)
+    return settle([*volume, *found, *check_secrets(spec)], spec.preflight.warn_only)

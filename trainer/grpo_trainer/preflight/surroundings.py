@@ -12,6 +12,8 @@ class Surroundings:
     """False while the run that spec.model.fromRun names has no export."""
     run_dir: Path | None = None
     """None unless it is on the run's own volume."""
+    cache_dir: Path | None = None
+    """Where downloads go, if the pod says."""
     resume_dir: Path | None = None
     sandbox_url: str | None = None
     sandbox_token: str | None = field(default=None, repr=False)

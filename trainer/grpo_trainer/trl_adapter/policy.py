@@ -18,6 +18,7 @@ from grpo_trainer.trl_adapter.checkpoints import SavingTrainer
 from grpo_trainer.trl_adapter.colocated import starting_vllm
 from grpo_trainer.trl_adapter.config import lora_config
 from grpo_trainer.trl_adapter.engine import OwnEngine
+from grpo_trainer.trl_adapter.gathering import gathering_through
 from grpo_trainer.trl_adapter.steps import Parts, StepEvents
 from grpo_trainer.trl_adapter.terms import TermsTrainer
 
@@ -77,6 +78,10 @@ class PolicyTrainer(SavingTrainer, TermsTrainer):
         self.remove_callback(PrinterCallback)
         self._report_tokens()
         self._rounds = Rounds(OwnEngine(self, spec, text), parts.reporter, parts.stopper, self._stop_if_asked)
+
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        with gathering_through(self._parts.ranks):
+            return super().train(*arguments, **options)
 
     def _report_tokens(self) -> None:
         stopper = self._parts.stopper

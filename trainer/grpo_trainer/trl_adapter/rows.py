@@ -20,7 +20,7 @@ _PER_TOKEN = (
 
 @dataclass(frozen=True)
 class Row:
-    """In NumPy, which is pickled many times faster than torch."""
+    """In NumPy, which ranks can send each other."""
 
     prompt: np.ndarray
     completion: np.ndarray
