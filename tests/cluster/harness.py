@@ -14,6 +14,8 @@ SYSTEM = "grpo-system"
 # For work on the trainer, whose image takes minutes to load.
 IS_SOURCE_MOUNTED = "GRPO_TEST_MOUNT_SOURCE" in os.environ
 NODE_IP = "10.244.0.1"
+# The only node has this taint, so the operator and runs with no GPU must tolerate it.
+GPU_TAINT = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
 IMAGES = {"operator": "operator", "trainerCpu": "trainer-cpu", "sandbox": "sandbox"}
 
 
@@ -38,6 +40,7 @@ def make_namespace(name):
 def install(*settings, chart=CHART):
     images = [f"images.{key}=localhost/grpo-{name}:dev" for key, name in IMAGES.items()]
     options = [f"--set={setting}" for setting in (*images, "pollSeconds=1", *settings)]
+    options.append(f"--set-json=tolerations={json.dumps([GPU_TAINT])}")
     call(
         "helm",
         "upgrade",
@@ -83,12 +86,13 @@ def restart_operator():
 
 
 class Team:
-    """A `restricted` namespace. The cluster has no provisioner, so each volume is a folder made here."""
+    """A `restricted` namespace with a quota. With no provisioner, each volume is a folder made here."""
 
     def __init__(self, folder, model_dir):
         self.name, self.folder, self._model_dir = f"team-{uuid.uuid4().hex[:8]}", folder, model_dir
         self._mounts = {}
         make_namespace(self.name)
+        self.add_quota("requests", {"requests.cpu": "1k", "requests.memory": "10Ti"})
         self.volume = self.add_volume()
         self.share(model_dir)
         if IS_SOURCE_MOUNTED:
@@ -103,6 +107,13 @@ class Team:
 
     def apply(self, *objects, **options):
         return self.kubectl("apply", "-f-", objects=objects, **options)
+
+    def add_quota(self, name, hard):
+        """However large, it refuses a container that does not say how much of each it takes."""
+        self.apply(
+            {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": name}, "spec": {"hard": hard}}
+        )
+        eventually(lambda: self.get("resourcequota", name)["status"].get("used"))
 
     def _persistent_volume(self, path, class_name, modes=("ReadWriteOnce", "ReadWriteMany")):
         spec = {
@@ -158,7 +169,7 @@ class Team:
         own = {
             "dataset": {"path": "data/sums.jsonl"},
             "storage": {"className": self.name},
-            "workers": self.mounts | {"resources": {"requests": {"cpu": "100m"}}},
+            "workers": self.mounts | {"resources": {"requests": {"cpu": "100m"}}, "tolerations": [GPU_TAINT]},
         }
         source = [str(ROOT / folder) for folder in ("crds", "trainer")] if IS_SOURCE_MOUNTED else []
         if path := [*source, *python_path]:

@@ -48,6 +48,10 @@ def _replica(job, role, index):
     if role == "Worker":
         # Like the real one, it has no security context of its own.
         wait = {"name": "init-pytorch", "image": main["image"], "command": ["python", "-c", _LOOKUP, master]}
+        wait["resources"] = {
+            "requests": {"cpu": "50m", "memory": "10Mi"},
+            "limits": {"cpu": "100m", "memory": "20Mi"},
+        }
         spec["initContainers"] = [*spec.get("initContainers", ()), wait]
     own = {
         "job-name": job_name,

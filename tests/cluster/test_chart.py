@@ -59,6 +59,23 @@ def test_pull_secrets_are_written_as_in_a_pod_and_reach_the_runs():
     assert {"name": "GRPO_IMAGE_PULL_SECRETS", "value": "a,b"} in pod["containers"][0]["env"]
 
 
+@pytest.mark.parametrize(
+    ("options", "istio"),
+    [
+        ([], "false"),
+        (["--set=networkPolicies=null"], "false"),  # as after --reuse-values
+        (['--set-json=podLabels={"sidecar.istio.io/inject":"true"}'], "true"),
+        (['--set-json=podAnnotations={"sidecar.istio.io/inject":"true"}'], None),
+    ],
+)
+def test_operator_stays_out_of_meshes_unless_asked_and_makes_policies(options, istio):
+    rendered = call("helm", "template", CHART, *options, "--show-only=templates/deployment.yaml").stdout
+    pod = yaml.safe_load(rendered)["spec"]["template"]
+    assert pod["metadata"]["labels"].get("sidecar.istio.io/inject") == istio
+    assert pod["metadata"]["annotations"]["linkerd.io/inject"] == "disabled"
+    assert {"name": "GRPO_NETWORK_POLICIES", "value": "true"} in pod["spec"]["containers"][0]["env"]
+
+
 @pytest.mark.acceptance
 def test_packaged_chart_is_installed_upgraded_and_removed_without_harm_to_a_run(team, tmp_path):
     call(ROOT / "scripts/package_chart.sh", tmp_path, "registry.example.com/team")
@@ -67,12 +84,14 @@ def test_packaged_chart_is_installed_upgraded_and_removed_without_harm_to_a_run(
     holds = [gate.hold(team.volume, step) for step in (1, 3)]
     try:
         uninstall()
-        install(chart=package)
+        install("networkPolicies=false", chart=package)
         team.apply(gate.CONFIG_MAP, team.manifest(rewards=[gate.REWARD]))
         team.until(gate.at_step(1))
         pod, first_leader = team.trainer_pod(0), leader()
+        assert not team.get("networkpolicies")
         install("logLevel=DEBUG", chart=package)
         eventually(lambda: leader() not in ("", first_leader))
+        eventually(lambda: team.get("networkpolicies"))
         holds[0].unlink()
         team.until(gate.at_step(3))
         uninstall()

@@ -42,6 +42,7 @@ async def patch(api, path, body):
 
 def test_pods_that_never_answer_are_all_waited_for_at_once(team):
     team.kubectl("label", "namespace", team.name, "pod-security.kubernetes.io/enforce-")
+    team.kubectl("delete", "resourcequotas", "--all")
     waiting, names, most = set(), [f"slow-{number}" for number in range(SLOW)], 0
 
     async def never_answer(reader, writer):

@@ -89,6 +89,7 @@ def test_jail_keeps_its_promises_in_a_restricted_pod(team, tmp_path):
             "image": "localhost/grpo-sandbox:dev",
             "workingDir": str(tools),
             "command": ["python", "-m", "pytest", "-p", "no:cacheprovider", "-rsp", "test_jail.py"],
+            "resources": {"requests": {"cpu": "100m", "memory": "1Gi"}},
             "securityContext": container["securityContext"],
             "volumeMounts": container["volumeMounts"] + team.mounts["volumeMounts"],
         }

@@ -48,7 +48,8 @@ run etcd --data-dir /run/etcd
 # etcd 3.4.16 lacks RequestWatchProgress: with WatchList on, a watch with no resourceVersion fails.
 run kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address=$IP --service-cluster-ip-range=10.96.0.0/16 \
   --feature-gates=WatchList=false,SizeBasedListCostEstimate=false \
-  --authorization-mode=RBAC --allow-privileged --enable-admission-plugins=OwnerReferencesPermissionEnforcement \
+  --authorization-mode=RBAC --allow-privileged \
+  --enable-admission-plugins=OwnerReferencesPermissionEnforcement,ExtendedResourceToleration \
   --client-ca-file=pki/ca.crt --tls-cert-file=pki/tls.crt --tls-private-key-file=pki/tls.key \
   --service-account-{key,signing-key}-file=pki/sa.key --service-account-issuer=https://kubernetes.default.svc \
   --kubelet-client-certificate=pki/admin.crt --kubelet-client-key=pki/admin.key --kubelet-preferred-address-types=InternalIP
@@ -102,5 +103,6 @@ run kube-proxy --kubeconfig=admin.conf --proxy-mode=iptables --cluster-cidr=10.2
 run coredns -conf Corefile
 await k wait --for=condition=Ready node/node --timeout=1s
 k patch node node --subresource=status --type=merge -p '{"status":{"capacity":{"nvidia.com/gpu":"8"},"allocatable":{"nvidia.com/gpu":"8"}}}' >/dev/null
+k taint node node nvidia.com/gpu=present:NoSchedule >/dev/null       # as a managed cluster taints its GPU nodes
 await k get serviceaccount default; echo "cluster ready at ${SECONDS}s"
 touch ready; wait
