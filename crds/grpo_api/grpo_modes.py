@@ -45,6 +45,7 @@ MODES = (
         lambda spec: not spec.update.packed or spec.has_episodes,
     ),
     _engine("rollout.sidecar", "Sidecar"),
+    _engine("rollout.maxLogprobGap", "Sidecar", "Colocated"),
     _engine(options("vllm_enable_sleep_mode"), "Colocated"),
     _engine(
         options("vllm_importance_sampling_correction vllm_model_impl vllm_structured_outputs_regex"),

@@ -56,6 +56,13 @@ class Rollout(ApiModel):
     top_k: int = Field(0, ge=0, le=2**20, description="Sample among this many tokens. 0 is off.")
     min_p: float = Field(0.0, ge=0, le=1, description="Least probability, relative to the likeliest token.")
     repetition_penalty: float = Field(1.0, gt=0, le=2, description="Penalty on repeated tokens. 1 is off.")
+    max_logprob_gap: float | None = Field(
+        None,
+        gt=0,
+        le=100,
+        description="The run fails if, in an attempt's first batch, vLLM's log-probabilities differ from the "
+        "trainer's by more than this a token. Defaults to what the rounding of `model.dtype` can explain.",
+    )
     overlap: bool = Field(
         False,
         description="The sidecars generate the next batch during the update, with weights that are then one "

@@ -10,6 +10,7 @@ from episodes.players import Script, play_jobs
 from grpo_api.benchmarks import Benchmark
 from grpo_api.contract import export_path
 from grpo_api.language_spec import LanguageRunSpec
+from grpo_api.logprobs import gap_limit
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.status import Best, Checkpoint, Location, Status
 from grpo_api.variants import members_of
@@ -107,7 +108,8 @@ def derived(run, _):
     spec = run.spec
     passages = isinstance(spec, RetrieverRunSpec) and spec.retrieval.positions.most_passages
     interval = spec.checkpoints.interval(1000)
-    return interval, getattr(spec, "pass_tokens", None), passages, spec.model.location, spec.dtype
+    gap = spec.kind == "GRPORun" and gap_limit(spec)
+    return interval, getattr(spec, "pass_tokens", None), passages, spec.model.location, spec.dtype, gap
 
 
 def _outcome(world):

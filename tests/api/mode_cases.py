@@ -55,6 +55,7 @@ _OF_GRPO = [
     ("trainerArgs.vllm_enable_sleep_mode", True, engine("Colocated"), GPU),
     ("trainerArgs.vllm_model_impl", "transformers", GPU, {}),
     ("trainerArgs.cache_implementation", "static", {}, GPU),
+    ("rollout.maxLogprobGap", 0.5, GPU, {}),
     ("trainerArgs.vllm_importance_sampling_clip_max", 2, GPU, {}),
     (
         "trainerArgs.vllm_importance_sampling_mode",
