@@ -46,5 +46,16 @@ def write_tiny_model(folder: Path, phrases=(), **shape) -> Path:
     return folder
 
 
+def write_tiny_experts(folder: Path) -> Path:
+    """A mixture of four experts, with the same tokenizer."""
+    from transformers import AutoConfig, Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    dense = AutoConfig.from_pretrained(write_tiny_model(folder, hidden_size=128)).to_dict()
+    shared = {key: dense[key] for key in dense if key.endswith(("_size", "_heads", "_layers", "_token_id"))}
+    config = Qwen3MoeConfig(**shared, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128)
+    Qwen3MoeForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
 if __name__ == "__main__":
     write_tiny_model(Path(sys.argv[1]))

@@ -16,7 +16,7 @@ from peft import PeftModel
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_trainer.model_code import PROCESSOR_FILES, needed_code
 from grpo_trainer.model_files import token_ids
-from grpo_trainer.weights import gathered, size_in_bytes, snapshot, write_tensors, write_weights
+from grpo_trainer.weights import gathered, is_untied, size_in_bytes, snapshot, write_tensors, write_weights
 
 _MEMORY_MARGIN = 4
 _CGROUP_FILES = {"": ("max", "current"), "memory": ("limit_in_bytes", "usage_in_bytes")}
@@ -50,7 +50,7 @@ class Exporter:
         dtype, tensors = getattr(torch, self.spec.dtype), []
         if folder is not None:
             folder.mkdir(parents=True)
-            self._describe(folder)
+            self._describe(model, folder)
         if folder is None or size_in_bytes(model, dtype) > _free_memory_bytes() // _MEMORY_MARGIN:
             write_weights(model, dtype, folder)
         else:
@@ -59,10 +59,13 @@ class Exporter:
             self._write_adapter(model, folder)
         return partial(write_tensors, model, tensors, folder) if folder and tensors else None
 
-    def _describe(self, folder: Path) -> None:
+    def _describe(self, model: Any, folder: Path) -> None:
         # From the source, since training changes the loaded configuration: it turns the cache off.
         config = json.loads((self.source / "config.json").read_text())
         config.pop("torch_dtype", None)
+        if is_untied(model):
+            for part in filter(None, (config, config.get("text_config"))):
+                part["tie_word_embeddings"] = False
         (folder / "config.json").write_text(json.dumps(config | {"dtype": self.spec.dtype}, indent=2))
         for name in ("generation_config.json", *PROCESSOR_FILES, *needed_code(self.source)):
             if (self.source / name).is_file():

@@ -1,9 +1,11 @@
 """Writes the policy as plain safetensors, whatever its sharding and adapters, one shard at a time."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,11 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
 from transformers.core_model_loading import revert_weight_conversion
 
+from grpo_trainer.rounding import rounded_at_random
+
 SHARD_BYTES = 2 * 2**30
 _ADAPTER = "default"
+_BLOCK = re.compile(r".*?\.\d+\.|.*")
 
 
 def gathered(parameters: Sequence[torch.Tensor]) -> AbstractContextManager[Any]:
@@ -27,21 +32,47 @@ def gathered(parameters: Sequence[torch.Tensor]) -> AbstractContextManager[Any]:
     return context
 
 
-def _base(model: Any) -> Any:
+def base_of(model: Any) -> Any:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
+def is_untied(model: Any) -> bool:
+    """Whether the embedding has an adapter which the head, though it shares the frozen weight, lacks."""
+    embedding = model.get_input_embeddings()
+    return isinstance(embedding, LoraLayer) and embedding.weight is model.get_output_embeddings().weight
+
+
 def _tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """The base model's tensors under their names without adapters. Tied weights come once."""
-    seen = set()
-    for name, tensor in _base(model).state_dict(keep_vars=True).items():
-        if "lora_" not in name and id(tensor) not in seen:
+    """The base model's tensors under their names without adapters.
+
+    Tied weights come once, unless an adapter on the embedding has made it differ from the head.
+    """
+    seen, repeats_tied = set(), is_untied(model)
+    for name, tensor in base_of(model).state_dict(keep_vars=True).items():
+        if "lora_" not in name and (repeats_tied or id(tensor) not in seen):
             seen.add(id(tensor))
             yield name.replace(".base_layer", ""), tensor
 
 
 def size_in_bytes(model: Any, dtype: torch.dtype) -> int:
     return sum(getattr(tensor, "ds_numel", tensor.numel()) for _, tensor in _tensors(model)) * dtype.itemsize
+
+
+def _update_of(layer: Any) -> torch.Tensor:
+    """DeepSpeed keeps the factors in 16 bits, in which the product of two small ones can round to zero."""
+    stored = [(factor, factor.data) for factor in _factors(layer)]
+    try:
+        for factor, data in stored:
+            factor.data = data.float()
+        update: torch.Tensor = layer.get_delta_weight(_ADAPTER).float()
+        return update
+    finally:
+        for factor, data in stored:
+            factor.data = data
+
+
+def _factors(layer: Any) -> list[torch.Tensor]:
+    return [parameter for name, parameter in layer.named_parameters() if name.startswith("lora_")]
 
 
 def _merged(
@@ -55,14 +86,14 @@ def _merged(
                 layer
             )
     for name, tensor in _tensors(model):
-        layers = adapters[id(tensor)] if with_adapters else []
-        factors = [p for layer in layers for key, p in layer.named_parameters() if key.startswith("lora_")]
+        layers = adapters.pop(id(tensor), []) if with_adapters else []  # a tied head comes later
+        factors = [factor for layer in layers for factor in _factors(layer)]
         with torch.no_grad(), gathered([tensor, *factors]):
             if not is_wanted:
                 continue
             value = tensor.detach()
-            for layer in layers:
-                value = value.float() + layer.get_delta_weight(_ADAPTER).float()
+            if layers:
+                value = rounded_at_random(value.float() + sum(map(_update_of, layers)), dtype, name)
             kept_type = dtype if isinstance(tensor, torch.nn.Parameter) else value.dtype
             copy = value.to("cpu" if on_host else value.device, kept_type, copy=True).contiguous()
         yield name, copy
@@ -71,6 +102,16 @@ def _merged(
 def on_device(model: Any, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
     """A whole copy of one tensor at a time, with its adapters added. Every rank runs through it."""
     return _merged(model, dtype, is_wanted=True, on_host=False)
+
+
+def as_stored(model: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Transformers fuses some tensors as it loads, such as experts. vLLM and the Hub expect them apart.
+
+    It holds one numbered block of the model at a time, since a stored tensor can be made of several.
+    """
+    for _, block in groupby(tensors, lambda pair: _BLOCK.findall(pair[0])[0]):
+        for name, tensor in revert_weight_conversion(base_of(model), dict(block)).items():
+            yield name, tensor.contiguous()
 
 
 def snapshot(model: Any, dtype: torch.dtype) -> list[tuple[str, torch.Tensor]]:
@@ -104,8 +145,7 @@ def write_tensors(
 
     def flush() -> None:
         name = f"model-{len(set(files.values())) + 1:05d}.safetensors"
-        # Transformers fuses some tensors as it loads, such as experts. vLLM and the Hub expect them apart.
-        stored = {k: v.contiguous() for k, v in revert_weight_conversion(_base(model), dict(shard)).items()}
+        stored = dict(as_stored(model, shard.items()))
         save_file(stored, folder / name, metadata={"format": "pt"})
         files.update(dict.fromkeys(stored, name))
         shard.clear()
@@ -127,7 +167,7 @@ def write_tensors(
 def _adapted(model: Any) -> dict[str, Any]:
     return {
         f"{name}.weight": layer
-        for name, layer in _base(model).named_modules()
+        for name, layer in base_of(model).named_modules()
         if isinstance(layer, LoraLayer)
     }
 
@@ -141,7 +181,7 @@ def can_send_adapters(model: Any) -> bool:
         name: torch.empty(layer.out_features, layer.in_features, device="meta")
         for name, layer in layers.items()
     }
-    return bool(revert_weight_conversion(_base(model), blanks).keys() == layers.keys())
+    return bool(revert_weight_conversion(base_of(model), blanks).keys() == layers.keys())
 
 
 def write_adapters(model: Any, file: Path | None) -> None:

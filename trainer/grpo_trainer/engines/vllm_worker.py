@@ -8,6 +8,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from grpo_trainer.rounding import rounded_at_random
+
 ADAPTERS_FILE = "adapters.tensors"
 
 
@@ -20,7 +22,7 @@ def merged(folder: Path, device: torch.device) -> Iterator[tuple[str, torch.Tens
                 weight = tensors.get_tensor(name)
                 if f"{name}.up" in factors:
                     up, down = (factors.pop(f"{name}.{side}").to(device) for side in ("up", "down"))
-                    weight = torch.addmm(weight.to(device).float(), up, down).to(weight.dtype)
+                    weight = rounded_at_random(weight.to(device).float() + up @ down, weight.dtype, name)
                 yield name, weight
     if factors:
         raise ValueError(f"No weights were found for the adapters {', '.join(sorted(factors)[:4])}.")
