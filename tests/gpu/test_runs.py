@@ -4,15 +4,16 @@ import json
 
 import pytest
 import torch
-from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from episodes.players import LAKE, batches_of, lake_manifest
 from gpu.devices import IS_CPU, grpo, need_gpus, on_devices, train
 from grpo_trainer.episodes.traces import read_episodes
 from retriever.runs import exported
+from support.adapters import exact_weights, exported_share
 from support.local import distance, metrics_of, status_of, weights_of
 from support.runs import EMPLOYERS, SUMS, retriever_manifest, sft_manifest, tiny_manifest
+from support.tiny_model import write_tiny_experts
 from support.vllm import steps_out_of_sync
 
 pytestmark = pytest.mark.gpu
@@ -116,15 +117,29 @@ def test_colocated_vllm_gets_each_steps_weights(tmp_path, model, ranks, rollout,
     assert_vllm_kept_up(train(tmp_path, on_devices(tiny_manifest(model, **spec), ranks)), model)
 
 
+def test_colocated_vllm_gets_the_weights_of_experts(tmp_path):
+    """The GPU's kernels for experts rearrange their weights, so a sync must do that again."""
+    experts = write_tiny_experts(tmp_path / "model")
+    document = tiny_manifest(experts, rollout={"engine": "Colocated"})
+    assert_vllm_kept_up(train(tmp_path, on_devices(document)), experts)
+
+
 def test_colocated_lora_leaves_the_frozen_weights_as_they_were(tmp_path, model):
     document = tiny_manifest(model, rollout={"engine": "Colocated"}, training=LORA)
     run_dir = train(tmp_path, on_devices(document))
     assert_vllm_kept_up(run_dir, model)
-    start = AutoModelForCausalLM.from_pretrained(model, dtype="bfloat16").float()
-    expected = PeftModel.from_pretrained(start, last_export(run_dir) / "adapter").merge_and_unload()
-    found = weights_of(last_export(run_dir))
-    unequal = [(found[name] != value.bfloat16()).flatten() for name, value in expected.state_dict().items()]
-    assert torch.cat(unequal).float().mean() < 0.01
+    exact, found = exact_weights(last_export(run_dir), model)[0], weights_of(last_export(run_dir))
+    # Each is one of the two numbers of bfloat16 around the exact one.
+    for name, value in exact.items():
+        torch.testing.assert_close(found[name].float(), value, rtol=2**-7, atol=1e-6)
+
+
+@pytest.mark.parametrize("sharding", ["DDP", "ZeRO2", "ZeRO3"])
+def test_small_update_of_adapters_is_in_the_export(tmp_path, model, sharding):
+    training = {"sharding": sharding, "learningRate": 1e-6, "lora": {"rank": 16}, "maxSteps": 6}
+    document = tiny_manifest(model, rollout={"engine": "Transformers"}, training=training)
+    export = last_export(train(tmp_path, on_devices(document, 1 + (sharding == "ZeRO3"))))
+    assert exported_share(export, model) == pytest.approx(1, abs=0.2)
 
 
 def test_episodes_are_played_by_the_trainers_model(tmp_path, player):

@@ -1,13 +1,13 @@
 """Training on this machine through a real vLLM. The two-pod run is among the cluster's tests."""
 
 import os
-import subprocess
 
 import pytest
 
-from support.local import condition, distance, metrics_of, status_of, train, weights_of, write_manifest
+from support.local import condition, distance, metrics_of, status_of, train, weights_of
 from support.runs import tiny_manifest
-from support.vllm import BIN, GAP, SYNCED, require_vllm, spied_sidecar, steps_out_of_sync
+from support.tiny_model import write_tiny_experts
+from support.vllm import BIN, GAP, SYNCED, spied_sidecar, steps_out_of_sync, train_colocated
 
 pytestmark = pytest.mark.vllm
 
@@ -106,11 +106,14 @@ def test_one_long_generation_is_no_stall(tmp_path, tiny_model):
 
 @pytest.mark.acceptance
 def test_colocated_vllm_trains(tmp_path, tiny_model):
-    require_vllm()
-    file = write_manifest(tmp_path, tiny_manifest(tiny_model, rollout={"engine": "Colocated"}))
-    command = [BIN / "python", "-m", "grpo_cli", "run", file, "--dir", tmp_path / "run"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout
+    train_colocated(tmp_path, tiny_manifest(tiny_model, rollout={"engine": "Colocated"}))
     # In 16 bits, which vLLM would choose by itself, rounding alone gives 6e-4. A lost sync gives 8e-2.
     assert steps_out_of_sync(metrics_of(tmp_path / "run"), limit=5e-5) == []
     assert distance(weights_of(tmp_path / "run/exports/step-000000004"), weights_of(tiny_model)) > 1e-3
+
+
+@pytest.mark.acceptance
+def test_colocated_vllm_gets_the_weights_of_experts(tmp_path):
+    experts = write_tiny_experts(tmp_path / "model")
+    rows = metrics_of(train_colocated(tmp_path, tiny_manifest(experts, rollout={"engine": "Colocated"})))
+    assert (sum(row[GAP] > 0 for row in rows) > 1, steps_out_of_sync(rows)) == (True, [])

@@ -1,16 +1,18 @@
 """The CPU build of vLLM that `make test-vllm` installs."""
 
 import os
+import subprocess
 
 import pytest
 
+from support.local import write_manifest
 from support.runs import ROOT
 
 BIN = ROOT / ".venv-vllm/bin"
 GAP = "sampling/sampling_logp_difference/mean"
+WEIGHT = "sampling/importance_sampling_ratio/mean"
 # In float32 the gap is rounding, about 1e-6. One step of training opens it to 1e-2 or more.
 SYNCED = 1e-4
-# For a vLLM inside the trainer's process.
 
 
 def require_vllm():
@@ -32,6 +34,16 @@ def spied_sidecar(**variables):
         "env": [{"name": name, "value": value} for name, value in env.items()],
     }
     return {"engine": "Sidecar", "sidecar": sidecar}
+
+
+def train_colocated(folder, document, env=None):
+    """Runs a manifest to its end with that build in the trainer's process, and returns the run's folder."""
+    require_vllm()
+    file = write_manifest(folder, document)
+    command = [BIN / "python", "-m", "grpo_cli", "run", file, "--dir", folder / "run"]
+    done = subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return folder / "run"
 
 
 def steps_out_of_sync(metrics, limit=SYNCED):

@@ -37,3 +37,9 @@ def failing_on_some(completions, fails):
     if any(fails):
         raise KeyError("no such jar")
     return [float(at % 2) for at, _ in enumerate(completions)]
+
+
+def letter_share(completions, **_):
+    """Two long completions seldom earn the same."""
+    texts = (turns[0]["content"] for turns in completions)
+    return [sum(map(str.isalpha, text)) / max(len(text), 1) for text in texts]

@@ -1,6 +1,7 @@
 """How the vLLM sidecar is started."""
 
 from grpo_api.contract import Env
+from grpo_api.logprobs import logprobs_mode
 from grpo_api.reader import ReaderSidecar
 from grpo_api.rollout import Sidecar
 from grpo_api.spec import GRPORunSpec
@@ -17,8 +18,7 @@ def command(spec: GRPORunSpec, log_file: str) -> list[str]:
         "served-model-name": "policy",
         "dtype": spec.dtype,
         "max-model-len": spec.max_sequence_tokens,
-        # The probabilities that tokens were really drawn from, after temperature and truncation.
-        "logprobs-mode": "processed_logprobs",
+        "logprobs-mode": logprobs_mode(spec),
         "model-impl": spec.trainer_args.vllm_model_impl or "auto",
     }
     if not (rollout.sidecar.image and spec.sidecar_gpus):

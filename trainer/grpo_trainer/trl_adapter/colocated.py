@@ -1,15 +1,18 @@
-"""What TRL leaves out when it starts vLLM in the trainer's process."""
+"""What TRL leaves out when it starts vLLM in the trainer's process, and when it gives it weights."""
 
 import contextlib
 import os
+from collections import deque
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils.memory import clear_device_cache
 from trl.generation import vllm_generation
 
+from grpo_api.logprobs import logprobs_mode
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.weights import as_stored, on_device
 
 _ON_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_HOST_IP": "127.0.0.1"}
 
@@ -33,15 +36,34 @@ def _prepare_cpu() -> None:
 
 @contextlib.contextmanager
 def starting_vllm(spec: GRPORunSpec) -> Iterator[None]:
-    """TRL names no precision, and vLLM would then choose 16 bits whatever the spec says."""
+    """TRL names no precision, so vLLM would choose 16 bits, and it asks for processed probabilities."""
     plain = getattr(vllm_generation, "LLM", None)  # if vLLM is not installed, TRL says so
     if spec.engine != "Colocated" or plain is None:
         yield
         return
     if not spec.workers.gpus:
         _prepare_cpu()
-    vllm_generation.LLM = partial(plain, dtype=spec.dtype)
+    own = {"dtype": spec.dtype, "logprobs_mode": logprobs_mode(spec)}
+    vllm_generation.LLM = lambda **options: plain(**options | own)
     try:
         yield
     finally:
         vllm_generation.LLM = plain
+
+
+def send_weights(generation: Any, model: Any, dtype: torch.dtype) -> None:
+    """Takes the place of TRL's `sync_weights`, and so is a collective call.
+
+    vLLM rearranges some weights for its kernels once they are loaded, such as those of experts. TRL's
+    `load_weights` writes over them in the checkpoint's layout, while `reload_weights` rearranges them again.
+    TRL would also merge adapters in place and unmerge them, which rounds the frozen weights at each step.
+    """
+    llm = generation.llm
+    if generation.enable_sleep_mode:
+        clear_device_cache()
+        llm.wake_up(tags=["weights"])
+        generation._llm_weights_sleeping = False
+    tensors = as_stored(model, on_device(model, dtype))
+    llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
+    deque(tensors, maxlen=0)  # each rank takes part in every gather, whatever its vLLM has read
+    llm.reset_prefix_cache()

@@ -75,13 +75,10 @@ def _model_arguments(spec: LanguageRunSpec, *, has_flash_attention: bool) -> Jso
 
 def _grpo_arguments(spec: GRPORunSpec) -> Json:
     algorithm, rollout = spec.algorithm, spec.rollout
-    # TRL's default weighs whole sequences. It refuses VESPO under that, and under older weights the product
-    # of thousands of ratios would leave almost no long completion with any weight.
-    # An episode of many turns is as long.
-    is_by_token = algorithm.loss == "vespo" or rollout.overlap or spec.has_episodes
     return {
         "num_completions_to_print": 1,
-        **({"vllm_importance_sampling_mode": "token_truncate"} if is_by_token else {}),
+        # TRL's default weighs whole sequences, and a product of many ratios leaves a long one little weight.
+        "vllm_importance_sampling_mode": "token_truncate",
         **spec.trainer_args.to_json(),
         "chat_template_kwargs": spec.model.chat_template_args,
         "num_generations": algorithm.generations,

@@ -15,17 +15,15 @@ from grpo_trainer.engines.own_model import sample
 from grpo_trainer.engines.stepped import SteppedSampler, Steps
 from grpo_trainer.engines.vllm_steps import VllmSteps
 from grpo_trainer.rollout import OnDone, Request, Rollout
-from grpo_trainer.weights import on_device
+from grpo_trainer.trl_adapter.colocated import send_weights
 
 
 class OwnEngine:
     def __init__(self, trainer: GRPOTrainer, spec: GRPORunSpec, text: Callable[[Sequence[int]], str]) -> None:
         self._trainer, self._spec, self._text = trainer, spec, text
-        if trainer.use_vllm and spec.training.lora:
-            # TRL would merge the adapters in place and unmerge them, which rounds the frozen weights at each
-            # step, and for that would gather all of a ZeRO-3 model on each GPU.
-            dtype = getattr(torch, spec.dtype)
-            trainer.vllm_generation._iter_named_params = partial(on_device, trainer.model, dtype)
+        if trainer.use_vllm:
+            vllm = trainer.vllm_generation
+            vllm.sync_weights = partial(send_weights, vllm, trainer.model, getattr(torch, spec.dtype))
 
     @property
     def _needs_trl(self) -> bool:

@@ -3,8 +3,10 @@
 import logging
 import random
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from grpo_api.spec import GRPORunSpec
 from grpo_trainer.episodes import traces
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.collector import EpisodeCollector, PlayedBatch, Tasks
+from grpo_trainer.episodes.records import Episode
 from grpo_trainer.episodes.selection import training_sequences
 from grpo_trainer.rollout import Rollout, seed_of
 from grpo_trainer.trl_adapter.policy import PolicyTrainer
@@ -29,11 +32,12 @@ logger = logging.getLogger(__name__)
 _SHOWN_EPISODES = 2
 
 
-def importance_ratios(gap_C: np.ndarray, mode: str, low: float | None, high: float | None) -> np.ndarray:
-    """TRL's correction, for one sequence. `gap_C` is our log-probability less the sampler's."""
-    ratios = np.exp(np.minimum(gap_C.sum(keepdims=True) if mode.startswith("sequence") else gap_C, 80))
-    bounded = ratios.clip(-np.inf if low is None else low, np.inf if high is None else high)
-    return np.asarray(bounded if mode.endswith("truncate") else ratios * (bounded == ratios), np.float32)
+def _last_turns(episodes: Sequence[Episode]) -> Iterator[Rollout]:
+    """The last turn of each trajectory, be it trained on or not."""
+    for episode in episodes:
+        for trajectory in (each for each in episode.trajectories if each.steps):
+            (prompt,), turn = deque(trajectory.prompts(), maxlen=1), trajectory.steps[-1]
+            yield Rollout(prompt, turn.completion_ids, turn.logprobs, episode.group, episode.policy_version)
 
 
 class EpisodeTrainer(PolicyTrainer):
@@ -62,10 +66,6 @@ class EpisodeTrainer(PolicyTrainer):
         self.pack(parts.ranks, spec.pass_tokens, spec.max_sequence_tokens, may_lay_out=spec.update.packed)
         self._collector = EpisodeCollector(spec, tasks, self._rounds, parts.ranks)
         self._updates: list[list[Row]] = []
-
-    @property
-    def _is_corrected(self) -> bool:
-        return bool(self.use_vllm and self.vllm_importance_sampling_correction)
 
     def _row(self, sequence: Rollout) -> Row:
         """An advantage for each token only where they differ, since the options that judge whole sequences
@@ -96,33 +96,17 @@ class EpisodeTrainer(PolicyTrainer):
             disable_gradient_checkpointing(self.model, self.args.gradient_checkpointing_kwargs),
         ):
             found = {"ref_per_token_logps": self._reference(rows)} if self.beta else {}
-            if self._cycle > 1 or self._is_corrected:
+            if self._cycle > 1:
                 found["old_per_token_logps"] = self._scored(self.model, rows)
         for key, values in found.items():
             for row, value in zip(rows, values, strict=True):
                 row.values[key] = value
-        if rows and self._is_corrected:
-            self._correct(rows)
-
-    def _correct(self, rows: Sequence[Row]) -> None:
-        bounds, gaps = (self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max), []
-        for values in (row.values for row in rows):
-            gap_C = (
-                np.nan_to_num(values["old_per_token_logps"] - values["sampling_per_token_logps"])
-                * values["tool_mask"]
-            )
-            values["importance_sampling_ratio"] = importance_ratios(
-                gap_C, self.vllm_importance_sampling_mode, *bounds
-            )
-            gaps.append(np.abs(gap_C[values["tool_mask"] > 0]))
-        for name, summary in (("mean", np.mean), ("max", np.max)):
-            self._metrics["train"][f"sampling/sampling_logp_difference/{name}"].append(
-                float(summary(np.concatenate(gaps)))
-            )
+        self._correct([row.values for row in rows], partial(self._scored, self.model, rows))
 
     def _next_batch(self, inputs: Any) -> None:
         number, options = self._begin_batch(inputs)
         batch = self._collector.collect(number, self.state.global_step, **options)
+        self._check_sampler(_last_turns(batch.sampled[self._ranks.rank :: self._ranks.size]))
         rows = list(map(self._row, training_sequences(batch.used, batch.advantages, self._spec)))
         count = self._spec.episodes.updates
         self._score(list(filter(self._needs_pass, rows)))

@@ -17,10 +17,11 @@ from grpo_trainer.stopping import RandomState
 from grpo_trainer.trl_adapter.checkpoints import SavingTrainer
 from grpo_trainer.trl_adapter.colocated import starting_vllm
 from grpo_trainer.trl_adapter.config import lora_config
+from grpo_trainer.trl_adapter.correction import CorrectedTrainer
 from grpo_trainer.trl_adapter.engine import OwnEngine
 from grpo_trainer.trl_adapter.gathering import gathering_through
 from grpo_trainer.trl_adapter.steps import Parts, StepEvents
-from grpo_trainer.trl_adapter.terms import TermsTrainer
+from grpo_trainer.weights import is_untied
 
 
 class _BatchNumbers(torch.utils.data.Sampler[int]):
@@ -46,7 +47,7 @@ def _named(label: str) -> Callable[..., None]:
     return placeholder
 
 
-class PolicyTrainer(SavingTrainer, TermsTrainer):
+class PolicyTrainer(SavingTrainer, CorrectedTrainer):
     def __init__(
         self,
         model_dir: Path,
@@ -75,6 +76,13 @@ class PolicyTrainer(SavingTrainer, TermsTrainer):
                 )
         except (ValueError, ImportError, NotImplementedError) as error:
             raise RunFailure("InvalidSpec", f"The trainer cannot be set up: {error}") from error
+        if spec.engine != "Transformers" and is_untied(self.model):
+            raise RunFailure(
+                "InvalidSpec",
+                "spec.training.lora.targetModules names the embedding, which this model ties to its head. "
+                "vLLM would add the adapter to both, and sample from another model. Leave the embedding out, "
+                "or set spec.rollout.engine to Transformers.",
+            )
         self.remove_callback(PrinterCallback)
         self._report_tokens()
         self._rounds = Rounds(OwnEngine(self, spec, text), parts.reporter, parts.stopper, self._stop_if_asked)

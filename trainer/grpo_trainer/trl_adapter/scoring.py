@@ -15,7 +15,7 @@ from grpo_trainer.packing import attention
 from grpo_trainer.packing.layout import lay_out
 from grpo_trainer.packing.plan import Pass, Shape, plan_passes
 from grpo_trainer.ranks import Ranks
-from grpo_trainer.trl_adapter.rows import Batch, Row, batch_of, unpadded
+from grpo_trainer.trl_adapter.rows import Row, batch_of, unpadded
 
 logger = logging.getLogger(__name__)
 
@@ -145,7 +145,7 @@ class ScoringTrainer(GRPOTrainer):  # type: ignore[misc]
         ]
         wanted = dict(self._ranks.gather(own))
         found = zip(wanted, self._scored(model, list(wanted.values())), strict=True)
-        # TRL passes over NaN when it compares these with the sampler's.
+        # The comparison with the sampler's passes over NaN.
         result_BC = torch.zeros(len(ids_BT), width).masked_fill(mask_BT[:, -width:].bool().cpu(), math.nan)
         for (rank, at), logps in found:
             if rank == self._ranks.rank:
@@ -156,22 +156,4 @@ class ScoringTrainer(GRPOTrainer):  # type: ignore[misc]
         batch = super()._generate_and_score_completions(inputs)
         if self._budget:  # rounding can leave equal rewards a trace of an advantage
             batch["advantages"][torch.tensor(self.is_idle, device=batch["advantages"].device)] = 0
-            if "importance_sampling_ratio" in batch:
-                self._measure_sampler(batch)
         return batch
-
-    def _measure_sampler(self, batch: Batch) -> None:
-        """Over the completions that were scored. TRL counts each of the others as a perfect match."""
-        gap_BC = (batch["old_per_token_logps"] - batch["sampling_per_token_logps"]).abs()
-        scored_BC = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool() & ~gap_BC.isnan()
-        ratio = batch["importance_sampling_ratio"]
-        found = {
-            "sampling_logp_difference": gap_BC[scored_BC],
-            "importance_sampling_ratio": ratio[
-                scored_BC if ratio.shape == gap_BC.shape else scored_BC.any(1)
-            ],
-        }
-        for name, values in found.items():
-            parts = self._ranks.gather([(float(values.sum()), values.numel())])
-            if count := sum(size for _, size in parts):
-                self._metrics["train"][f"sampling/{name}/mean"][-1] = sum(total for total, _ in parts) / count

@@ -56,6 +56,7 @@ class RunTrainer(PolicyTrainer):
             "log_metric": self._log_metric,
         }
         self._batch = batch = self._collector.collect(number, self.state.global_step, extra, **options)
+        self._check_sampler(batch.rollouts)
         equal = equal_groups(batch.values, self.num_generations)
         self.is_idle = [equal[rollout.group] for rollout in batch.rollouts]
         # TRL sees only the prompts, so no column of the user's can mean something to it ("image").
