@@ -21,6 +21,14 @@ RUN pip install --no-cache-dir -c /src/constraints.txt wheel==0.48.0 \
     && FLASH_ATTENTION_FORCE_BUILD=TRUE \
         pip install --no-cache-dir --no-build-isolation -c /src/constraints.txt flash-attn
 
+# FlashInfer would otherwise download and compile its kernels in each pod, which takes minutes and needs a way
+# out of the cluster. Its own commands pick the wheels that match its version and torch's CUDA.
+# FLASHINFER_JIT_CACHE_ARGS="--mode minimal --sm sm90a" keeps only the kernels of H100.
+ARG FLASHINFER_JIT_CACHE_ARGS=""
+RUN export PIP_NO_CACHE_DIR=1 \
+    && flashinfer install-cubin-wheel \
+    && flashinfer install-jit-cache-wheel ${FLASHINFER_JIT_CACHE_ARGS}
+
 COPY . /src
 RUN pip install --no-cache-dir --no-deps /src
 

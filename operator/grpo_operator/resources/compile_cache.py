@@ -1,0 +1,37 @@
+"""Keeps what the GPU libraries compile on the run's volume, so that the next attempt need not compile it.
+
+Whoever can write to such a cache can run code in the pod that reads it. So it is in the run's own folder, and
+never on `storage.modelCacheClaim`, to which other runs write.
+"""
+
+from grpo_api.run import Run
+from grpo_operator.resources import storage
+from grpo_operator.resources.pods import Variables, from_field
+
+# Not TORCH_EXTENSIONS_DIR. DeepSpeed builds there for the node's own processor, and a build that is killed
+# leaves a lock for which every later one waits.
+_FOLDERS = {
+    "VLLM_CACHE_ROOT": "vllm",
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+}
+# A pod's place in its Job or its PyTorchJob is the same in each attempt. Those that it lacks are empty.
+_PLACE = {
+    "GRPO_JOB_INDEX": "metadata.annotations['batch.kubernetes.io/job-completion-index']",
+    "GRPO_REPLICA_TYPE": "metadata.labels['training.kubeflow.org/replica-type']",
+    "GRPO_REPLICA_INDEX": "metadata.labels['training.kubeflow.org/replica-index']",
+}
+VARIABLES = (*_FOLDERS, *_PLACE)
+
+
+def env(run: Run, container: str, gpus: int) -> Variables:
+    """Each container has a cache of its own, since pods start together and would write the same files."""
+    if not gpus:
+        return {}
+    place = "".join(f"$({variable})" for variable in _PLACE)
+    root = f"{storage.run_dir(run)}/compiled/{container}-{place}"
+    return {
+        **{variable: from_field(path) for variable, path in _PLACE.items()},
+        **{variable: f"{root}/{folder}" for variable, folder in _FOLDERS.items()},
+    }
