@@ -10,10 +10,10 @@ from pathlib import Path
 from grpo_api.base import Json
 from grpo_api.contract import Env
 from grpo_operator.local.machine import ON_LOOPBACK, search_path
-from grpo_operator.resources import pods, storage, trainer
+from grpo_operator.resources import compile_cache, pods, storage, trainer
 
 # These suit a pod. Here the user's own home, caches and logins serve better.
-_POD_ONLY = {*pods.IDENTITY, *storage.CACHE_VARIABLES, "NVIDIA_VISIBLE_DEVICES"}
+_POD_ONLY = {*pods.IDENTITY, *storage.CACHE_VARIABLES, *compile_cache.VARIABLES, "NVIDIA_VISIBLE_DEVICES"}
 _PATH_VARIABLES = {Env.RUN_FILE, Env.ORDER_FILE, Env.WEIGHTS_DIR, Env.REWARD_PATH}
 # Taken from the shell only by a container that asks for them.
 _WITHHELD = {"E2B_API_KEY", Env.READER_KEY, Env.SANDBOX_TOKEN}

@@ -10,7 +10,7 @@ from grpo_api.run import Run
 from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_operator import naming
-from grpo_operator.resources import pods, reader, runtime, sandbox, storage, vllm
+from grpo_operator.resources import compile_cache, pods, reader, runtime, sandbox, storage, vllm
 from grpo_operator.resources.pods import Variables, from_secret, literal, mount, volume
 from grpo_operator.settings import Settings
 
@@ -65,6 +65,7 @@ def _trainer(run: Run, attempt: int, image: str, mounts: list[Json], given_env: 
         **_shared_env(run),
         **runtime.device_env(spec.workers, spec.workers.gpus),
         **runtime.thread_env(spec.workers, spec.workers.processes_per_node),
+        **compile_cache.env(run, CONTAINER, spec.workers.gpus),
         **_tracking_env(run),
         **(sandbox.client_env(run) if spec.runs_code else {}),
         **(reader.client_env(run) if spec.trains_with_reader else {}),
@@ -105,6 +106,7 @@ def _sidecar(run: Run, spec: GRPORunSpec, attempt: int, image: str, shared_mount
             **model.env,
             **_shared_env(run),
             **vllm.env(spec),
+            **compile_cache.env(run, vllm.CONTAINER, spec.sidecar_gpus),
             **runtime.device_env(options, spec.sidecar_gpus),
         },
         mounts=[*shared_mounts, *model.mounts],
