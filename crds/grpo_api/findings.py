@@ -20,6 +20,7 @@ FindingReason = Literal[
     "TooEarly",
     "NoUpdates",
     "GradingErrors",
+    "SkewedWeights",
 ]
 
 # The other reasons are risks: a run that has them may still learn.

@@ -111,15 +111,36 @@ def test_old_logs_show_equal_rewards_through_their_spread():
         (1e-2, 3e-2, {}, False),
         (1e-2, 7.5e-2, {}, True),
         (0.5, 0.5, {}, True),
-        (1e-6, 0.1, {"topP": 0.9}, False),
-        (0.02, 0.2, {"topK": 20}, False),
-        (0.5, 0.5, {"topK": 5}, False),
-        (0.02, 0.6, {"topK": 20}, True),
+        (1e-6, 0.1, {"topP": 0.9}, True),
+        (0.02, 0.2, {"topK": 20}, True),
+        (0.02, 0.04, {"topK": 20}, False),
+        (0.3, 0.3, {"engine": "Sidecar", "maxLogprobGap": 0.5}, False),
     ],
 )
 def test_stale_weights_allow_for_precision_and_sampling(start, later, rollout, is_stale):
     rows = [{"step": n, GAP: later if n > 1 else start} for n in range(1, 5)]
     assert ("StaleWeights" in reasons(history_of(rows, make_spec(rollout=rollout)))) == is_stale
+
+
+@pytest.mark.parametrize(
+    ("weights", "is_skewed"),
+    [
+        ([0.999, 1.002, 0.97, 1.01], False),
+        ([0.999] * 9 + [0.1], False),
+        ([0.5, 0.6], False),
+        ([0.5, 0.6, 0.9, 0.4], True),
+        ([1e-9], True),
+        ([1, 1e-24, 1, 1, 0, 1, 1e-20], True),
+        ([1] * 9 + [0], False),
+        ([1.5, 1.4, 1.7], True),
+        ([0.999] * 50 + [0.3] * 6, True),
+        ([0.3] * 50 + [0.999] * 6, False),
+    ],
+)
+@pytest.mark.parametrize("spec", [None, make_spec(rollout={"engine": "Sidecar", "overlap": True})])
+def test_importance_weights_far_from_1_are_found(spec, weights, is_skewed):
+    rows = [{"step": n, "sampling/importance_sampling_ratio/mean": w} for n, w in enumerate(weights, 1)]
+    assert ("SkewedWeights" in reasons(history_of(rows, spec))) == is_skewed
 
 
 @pytest.mark.parametrize(("every", "expected"), [(500, ["NoCheckpoints"]), (200, []), ("10%", [])])

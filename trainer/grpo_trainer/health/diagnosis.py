@@ -4,23 +4,20 @@ import math
 from dataclasses import dataclass
 
 from grpo_api.findings import Finding
-from grpo_api.run_spec import RunSpec
-from grpo_api.spec import GRPORunSpec
 from grpo_trainer.health.curve import Curve
 from grpo_trainer.health.history import (
     CUT_OFF,
     EQUAL_BATCHES,
     EQUAL_GROUPS,
     GRADING_ERRORS,
-    LOGP_GAP,
     History,
 )
 from grpo_trainer.health.progress_rules import abandoned_task, judge_progress
+from grpo_trainer.health.sampler_rules import skewed_weights, stale_weights
 from grpo_trainer.health.wording import finding, way_back
 
 _RECENT_STEPS = 50
 _RECENT_ROWS = 10
-_STALE_ROWS = 3
 
 
 def diagnose(history: History) -> list[Finding]:
@@ -35,7 +32,8 @@ def diagnose(history: History) -> list[Finding]:
         no_updates,
         abandoned,
         _grading_errors(history),
-        _stale_weights(history),
+        skewed_weights(history),
+        stale_weights(history),
         _no_signal(history),
         _truncated(history),
         None if too_early else progress,
@@ -130,40 +128,6 @@ def _truncated(history: History) -> Finding | None:
         f"In {share.steps}, {share.recent:.0%} of completions were cut off at the token limit "
         f"({share.overall:.0%} over the run).",
         "Raise {max_completion_length}, ask for shorter answers, or set {mask_truncated_completions}.",
-    )
-
-
-def _gap_limit(start: float, spec: RunSpec | None) -> float:
-    """`start` is the gap while both sides still had the starting model, so it shows the precision."""
-    if isinstance(spec, GRPORunSpec):
-        rollout = spec.rollout
-        # vLLM reports probabilities after these filters, and the trainer before.
-        if rollout.top_k or rollout.min_p or rollout.repetition_penalty != 1:
-            return max(5 * start, 0.25)
-        if rollout.top_p < 1:
-            return max(5 * start, 0.05 - math.log(rollout.top_p))
-    limit = max(5 * start, 1e-3 if start < 1e-4 else 0.05)
-    return min(limit, 0.15) if spec else limit
-
-
-def _stale_weights(history: History) -> Finding | None:
-    if isinstance(history.spec, GRPORunSpec) and history.spec.rollout.overlap:
-        return None  # then the gap is that of one update, however large that is
-    gap = history.curve(LOGP_GAP)
-    # A batch with no tokens to compare logs 0.
-    start = min([value for value in gap.values[:_STALE_ROWS] if value > 0], default=None)
-    if start is None or len(gap) < _STALE_ROWS:
-        return None
-    limit = _gap_limit(start, history.spec)
-    if min(gap.values[-_STALE_ROWS:]) <= limit:
-        return None
-    return finding(
-        history,
-        "StaleWeights",
-        f"vLLM's log-probabilities differ from the trainer's by {gap.values[-1]:.2g} a token, and by more "
-        f"than {limit:.2g} in each of the last {_STALE_ROWS} batches; they began at {start:.2g}.",
-        "It may be sampling from old weights. Look in its log for a failed reload or a restart, and check "
-        "that both use one model and dtype.",
     )
 
 

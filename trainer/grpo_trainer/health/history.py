@@ -16,6 +16,7 @@ EQUAL_GROUPS = "frac_reward_zero_std"
 CUT_OFF = "completions/clipped_ratio"
 LENGTH = "completions/mean_length"
 LOGP_GAP = "sampling/sampling_logp_difference/mean"
+IMPORTANCE_WEIGHT = "sampling/importance_sampling_ratio/mean"
 # Logs from before EQUAL_GROUPS show only the batches in which every group had equal rewards.
 EQUAL_BATCHES = "equal_batches"
 GRADING_ERRORS = {
@@ -27,7 +28,7 @@ GRADING_ERRORS = {
 _KEPT = {
     *("reward", "reward_std", "loss", "grad_norm", "kl", "entropy", "mean_token_accuracy", "learning_rate"),
     *("num_tokens", "step_time", "timestamp", "attempt", "alpha", "q_value", "transitions_per_second"),
-    *(EQUAL_GROUPS, CUT_OFF, LENGTH, LOGP_GAP, BROKEN_WEIGHTS, *GRADING_ERRORS),
+    *(EQUAL_GROUPS, CUT_OFF, LENGTH, LOGP_GAP, IMPORTANCE_WEIGHT, BROKEN_WEIGHTS, *GRADING_ERRORS),
 }
 _OLD_NAMES = {
     "completion_length": LENGTH,

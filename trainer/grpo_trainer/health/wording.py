@@ -12,6 +12,7 @@ _FIELDS = {
     "scale_rewards": "algorithm.scaleRewards",
     "temperature": "rollout.temperature",
     "max_completion_length": "rollout.maxCompletionTokens",
+    "vllm_importance_sampling_mode": "trainerArgs.vllm_importance_sampling_mode",
     "save_steps": "checkpoints.every",
 }
 _OPTIONS = {option: option for option in _FIELDS}
