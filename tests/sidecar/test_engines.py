@@ -113,7 +113,15 @@ def test_colocated_vllm_trains(tmp_path, tiny_model):
 
 
 @pytest.mark.acceptance
-def test_colocated_vllm_gets_the_weights_of_experts(tmp_path):
-    experts = write_tiny_experts(tmp_path / "model")
-    rows = metrics_of(train_colocated(tmp_path, tiny_manifest(experts, rollout={"engine": "Colocated"})))
+@pytest.mark.parametrize("engine", ["Colocated", "Sidecar"])
+def test_vllm_gets_the_weights_of_experts(tmp_path, engine):
+    experts, env = (
+        write_tiny_experts(tmp_path / "model"),
+        {"PATH": os.pathsep.join([os.environ["PATH"], str(BIN)])},
+    )
+    if engine == "Sidecar":
+        folder = train(tmp_path, tiny_manifest(experts, rollout=spied_sidecar()), env=env)
+    else:
+        folder = train_colocated(tmp_path, tiny_manifest(experts, rollout={"engine": engine}))
+    rows = metrics_of(folder)
     assert (sum(row[GAP] > 0 for row in rows) > 1, steps_out_of_sync(rows)) == (True, [])

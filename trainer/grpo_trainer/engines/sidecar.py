@@ -109,7 +109,7 @@ class SidecarEngine:
         path = {"weights_path": str(self._weights_dir)}
         self._call("POST", "/collective_rpc", {"method": method, "kwargs": path})
         if self._spec.sidecar_gpus == 0:
-            self._call("POST", "/collective_rpc", {"method": "repack_tied_head"})
+            self._call("POST", "/collective_rpc", {"method": "repack_for_cpu"})
         if not self._call("POST", "/reset_prefix_cache")["success"]:
             raise SidecarError("vLLM kept its prefix cache, which the old weights computed.")
         self._call("POST", "/update_weight_version", {"new_version": str(policy_version)})

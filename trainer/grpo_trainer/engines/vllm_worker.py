@@ -28,12 +28,20 @@ def merged(folder: Path, device: torch.device) -> Iterator[tuple[str, torch.Tens
         raise ValueError(f"No weights were found for the adapters {', '.join(sorted(factors)[:4])}.")
 
 
+def repack_experts(model: torch.nn.Module) -> None:
+    """vLLM's CPU back end packs experts for its kernel after the first load, and not after a reload."""
+    for layer in model.modules():
+        if kernel := getattr(getattr(layer, "quant_method", None), "moe_kernel", None):
+            kernel.fused_experts.process_weights_after_loading(layer)
+
+
 class WorkerExtension:
     def reload_weights_with_adapters(self: Any, weights_path: str) -> None:
         self.reload_weights(weights_iterator=merged(Path(weights_path), self.device))
 
-    def repack_tied_head(self: Any) -> None:
+    def repack_for_cpu(self: Any) -> None:
         """vLLM's CPU back end computes with a packed copy of each matrix, and a reload misses a tied head."""
-        head = getattr(self.model_runner.get_model(), "lm_head", None)
+        repack_experts(model := self.model_runner.get_model())
+        head = getattr(model, "lm_head", None)
         if head is not None and self.model_config.hf_text_config.tie_word_embeddings:
             head.quant_method.process_weights_after_loading(head)

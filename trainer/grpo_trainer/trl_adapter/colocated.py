@@ -12,6 +12,7 @@ from trl.generation import vllm_generation
 
 from grpo_api.logprobs import logprobs_mode
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.engines.vllm_worker import repack_experts
 from grpo_trainer.weights import as_stored, on_device
 
 _ON_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_HOST_IP": "127.0.0.1"}
@@ -66,4 +67,6 @@ def send_weights(generation: Any, model: Any, dtype: torch.dtype) -> None:
     tensors = as_stored(model, on_device(model, dtype))
     llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
     deque(tensors, maxlen=0)  # each rank takes part in every gather, whatever its vLLM has read
+    if generation.accelerator.device.type == "cpu":
+        llm.apply_model(repack_experts)
     llm.reset_prefix_cache()
