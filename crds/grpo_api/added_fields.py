@@ -10,6 +10,7 @@ ADDED_FIELDS: dict[str, frozenset[str]] = {
             "spec.checkpoints.maxIntervalSeconds",
             "spec.hub.publish",
             "spec.rewards[].input",
+            "spec.rollout.maxLogprobGap",
         ]
     ),
     "SFTRun": frozenset(

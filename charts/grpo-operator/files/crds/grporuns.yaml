@@ -3648,6 +3648,14 @@ spec:
                     description: Penalty on repeated tokens. 1 is off.
                     default: 1.0
                     minimum: 0
+                  maxLogprobGap:
+                    type: number
+                    maximum: 100
+                    exclusiveMinimum: true
+                    description: The run fails if, in an attempt's first batch, vLLM's log-probabilities differ
+                      from the trainer's by more than this a token. Defaults to what the rounding of `model.dtype`
+                      can explain.
+                    minimum: 0
                   overlap:
                     type: boolean
                     description: The sidecars generate the next batch during the update, with weights that are then
@@ -3973,6 +3981,10 @@ spec:
                 : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Sidecar''])'
               message: has no effect without rollout.engine Sidecar; remove it
               fieldPath: .rollout.sidecar
+            - rule: '(!has(self.rollout.maxLogprobGap)) || ((has(self.rollout.engine) ? self.rollout.engine : self.workers.gpus
+                > 0 ? ''Sidecar'' : ''Transformers'') in [''Sidecar'', ''Colocated''])'
+              message: has no effect without rollout.engine Sidecar or Colocated; remove it
+              fieldPath: .rollout.maxLogprobGap
             - rule: '(!has(self.trainerArgs.vllm_enable_sleep_mode)) || ((has(self.rollout.engine) ? self.rollout.engine
                 : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Colocated''])'
               message: has no effect without rollout.engine Colocated; remove it
@@ -4666,6 +4678,7 @@ spec:
                       - TooEarly
                       - NoUpdates
                       - GradingErrors
+                      - SkewedWeights
                       type: string
                       description: What was found, for programs.
                     message:

@@ -2410,6 +2410,7 @@ spec:
                       - TooEarly
                       - NoUpdates
                       - GradingErrors
+                      - SkewedWeights
                       type: string
                       description: What was found, for programs.
                     message:

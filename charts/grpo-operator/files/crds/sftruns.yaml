@@ -3427,6 +3427,7 @@ spec:
                       - TooEarly
                       - NoUpdates
                       - GradingErrors
+                      - SkewedWeights
                       type: string
                       description: What was found, for programs.
                     message:
