@@ -3,7 +3,7 @@
 import os
 import socket
 
-from torch.distributed import TCPStore, run
+from torch.distributed import TCPStore, run  # type: ignore[attr-defined]
 
 
 def main() -> None:
