@@ -74,6 +74,6 @@ def set_semaphore(address: int, value: int) -> None:
 
 def semaphore_at(address: int, kind: int = 1, most: int = (1 << 31) - 1) -> Any:
     """Python's own semaphore object. Its memory must stay mapped. Kind 0 is a recursive lock."""
-    import _multiprocessing
+    import _multiprocessing  # type: ignore[import-not-found]
 
-    return _multiprocessing.SemLock._rebuild(address, kind, most, None)  # type: ignore[attr-defined]
+    return _multiprocessing.SemLock._rebuild(address, kind, most, None)

@@ -174,7 +174,7 @@ class Handles:
         members["__init__"] = lambda handle, /, *arguments, **keywords: self._call(
             self.ask("getattr", built, "__init__"), (handle, *arguments), keywords
         )
-        built = type.__new__(Class, name, tuple(inherited), members)
+        built: Any = type.__new__(Class, name, tuple(inherited), members)
         return built
 
     def _method(self, name: str) -> Callable[..., Any]:
@@ -314,7 +314,7 @@ def _field(name: str) -> Any:
 
 
 def _not_equal(handle: Any, other: Any) -> Any:
-    equal = type(handle).__eq__(handle, other)
+    equal = handle.__eq__(other)
     return equal if equal is NotImplemented else not equal
 
 
@@ -329,8 +329,8 @@ def _decoy(item: Any) -> Any:
 
 
 def _build_error(kind: type[BaseException], arguments: tuple[Any, ...], file_name: Any) -> BaseException:
-    native = next(base for base in kind.__mro__ if type(base) is not Class)
-    error = native.__new__(kind, *arguments)
+    native: Any = next(base for base in kind.__mro__ if type(base) is not Class)
+    error: BaseException = native.__new__(kind, *arguments)
     # Some classes take other arguments than they keep.
     with contextlib.suppress(Exception):
         if native.__module__ == "builtins":

@@ -36,13 +36,15 @@ CONVERTIBLE: dict[type, Callable[[Any], Any]] = {
 
 def _plain_view(value: Any) -> Any:
     """The list, dict or set that a collection of another class is equal to."""
-    if type(value).__eq__ is not object.__eq__:
+    kind: Any = type(value)
+    if kind.__eq__ is not object.__eq__:
         if isinstance(value, Mapping):
             return dict(value.items())
         if isinstance(value, Set):
             return set(value)
         if isinstance(value, Sequence):
-            return value.data if isinstance(getattr(value, "data", None), str) else list(value)
+            text = getattr(value, "data", None)
+            return text if isinstance(text, str) else list(value)
     return NotImplemented
 
 
@@ -88,10 +90,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **CONVERSIONS,
     **{name: getattr(operator, f"__{name}__") for name in (*ARITHMETIC, *COMPARISONS, "contains")},
     **{f"i{name}": getattr(operator, f"__i{name}__") for name in ARITHMETIC},
-    **{
-        f"r{name}": lambda right, left, name=name: OPERATIONS[name](left, right)  # type: ignore[misc]
-        for name in ARITHMETIC
-    },
+    **{f"r{name}": lambda right, left, name=name: OPERATIONS[name](left, right) for name in ARITHMETIC},
     **{each.__name__: each for each in (getattr, setattr, delattr)},
     "call": lambda function, arguments, keywords: function(*arguments, **dict(keywords)),
     "plain_view": _plain_view,

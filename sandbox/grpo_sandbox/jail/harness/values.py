@@ -128,8 +128,12 @@ IMMUTABLES = {
     "datetime.datetime": _attributes(datetime.datetime, f"year month day {_CLOCK}"),
     "datetime.timedelta": _attributes(datetime.timedelta, "days seconds microseconds"),
     "datetime.timezone": Immutable(lambda zone: zone.__getinitargs__(), datetime.timezone),
-    "zoneinfo.ZoneInfo": Immutable(lambda zone: [zone.key], lambda key: _load("zoneinfo").ZoneInfo(key)),
-    "uuid.UUID": Immutable(lambda value: [str(value)], lambda text: _load("uuid").UUID(text)),
+    "zoneinfo.ZoneInfo": Immutable(
+        lambda zone: [zone.key], lambda key: importlib.import_module("zoneinfo").ZoneInfo(key)
+    ),
+    "uuid.UUID": Immutable(
+        lambda value: [str(value)], lambda text: importlib.import_module("uuid").UUID(text)
+    ),
     f"{pathlib.PosixPath.__module__}.PosixPath": _text(pathlib.PosixPath),
     "re.Pattern": Immutable(lambda pattern: [pattern.pattern, pattern.flags], re.compile),
     "numpy.generic": Immutable(lambda value: [value.dtype.str, value.tobytes()], _numpy_scalar),
@@ -164,7 +168,6 @@ CORES: dict[type, Callable[[Any], Any]] = {
     frozenset: lambda value: frozenset(frozenset.__iter__(value)),
 }
 
-_load = importlib.import_module
 _OTHER_CLASSES = {
     f"builtins.{kind.__name__}": kind
     for kind in (bool, float, str, object, types.NoneType, types.GeneratorType)
@@ -198,7 +201,7 @@ def harmless_class(name: str) -> type | None:
     is_plain = name in IMMUTABLES or name in MUTABLES
     if not (is_plain or module == "builtins" or module in _MODULES_OF_ERRORS):
         return None
-    found = getattr(builtins if module == "builtins" else _load(module), short, None)
+    found = getattr(builtins if module == "builtins" else importlib.import_module(module), short, None)
     if not isinstance(found, type):
         return None
     is_error = issubclass(found, Exception) or found in (BaseException, SystemExit)

@@ -117,7 +117,9 @@ def _asked_builtins(
         node.module == "solution" and node.names[0].name != "*" for node in imports
     )
     has_subject |= any("solution" in each.reads for each in statements)
-    asked, on_variables, tools = set(), set(), set()
+    asked: set[str] = set()
+    on_variables: set[str] = set()
+    tools: set[str] = set()
     for node in (node for each in statements for node in each.nodes):
         if isinstance(node, ast.Assert):
             names = _names(node.test)
