@@ -15,7 +15,7 @@ _PROBLEMS_READ = 100
 
 
 def check_resume(spec: RunSpec, folder: Path, total_steps: int | None) -> Check:
-    checkpoint = foreign_checkpoint(folder, spec, spec.dataset and local_dataset_pin(spec.dataset))
+    checkpoint = foreign_checkpoint(folder, spec, local_dataset_pin(spec.dataset) if spec.dataset else None)
     if total_steps is not None and spec.training.max_steps is None:
         total_steps += checkpoint.data_start_step
     if total_steps is not None and checkpoint.step >= total_steps:
