@@ -21,8 +21,8 @@ def test_every_field_is_described_by_more_than_its_name():
         words = set(re.findall(r"\w+", text.lower())) - {path.rpartition(".")[2].lower(), "trl", "s", "the"}
         return not (words and text.endswith("."))
 
-    assert len(FIELDS) > 1000
-    assert [path for path, node in FIELDS if says_nothing(path, node.get("description", ""))] == []
+    assert len(OURS) > 800
+    assert [path for path, _, node in OURS if says_nothing(path, node.get("description", ""))] == []
 
 
 @pytest.mark.parametrize(

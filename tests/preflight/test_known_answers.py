@@ -128,6 +128,16 @@ def test_one_bad_row_among_many_is_found(check, reward, good, bad, reason):
     assert "line 702" in said(checks, "answers")
 
 
+@pytest.mark.parametrize(
+    ("setup", "found"), [("import math", []), ("import no_such_module", ["RewardFailed"])]
+)
+def test_assertions_are_tried_in_the_sandbox(check, sandbox, setup, found):
+    rows = problems(verification_info=[setup, "assert add(1, 2) == 3"])
+    checks = check(rows, here=sandbox, rewards=[{"name": "code"}])
+    assert [reason for *_, reason in troubles(checks)] == found
+    assert ("no_such_module" in said(checks, "rewards")) == bool(found)
+
+
 def test_absent_sandbox_is_retried_and_a_refused_token_is_not(check, sandbox):
     rows, rewards = problems(verification_info=TESTS), [{"name": "code"}]
     with closed_port() as url:

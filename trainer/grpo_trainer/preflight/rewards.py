@@ -89,6 +89,8 @@ def _check_built_in(reward: Reward, grader: Grader, tried: list[Probe]) -> Check
     summary = ""
     for probe in tried:
         wrong, *rights = _marks(grader, probe)
+        if wrong.event == "broken_tests":
+            return warning("rewards", "RewardFailed", f"{probe.wrong.place}: {wrong.detail}")
         if not rights and wrong.value is not None:
             return passed("rewards", f"{reward.label} runs, and gives a made-up answer {_worth(wrong)}.")
         right = max(rights or [wrong], key=lambda mark: (mark.value is not None, mark.value or 0))
