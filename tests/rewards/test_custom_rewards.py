@@ -29,7 +29,7 @@ def test_a_function_is_called_as_trl_calls_it(define):
     samples = [sample("a", tokens=2, target="a"), sample("b", tokens=5, target="a"), sample("c")]
     with make_grader([MINE, "format"]) as grader:
         grades = grader.grade(samples, extra | {"trainer_state": SimpleNamespace(global_step=7)})
-        assert grader.settle(grades).values == [[3, 0], [5, 0], [None, 0]]
+        assert grader.settle(grades).values == [[3, 0], [5, 0], [0, 0]]
     assert logged == {"Question": 7, "target": ["a", "a", None]}
 
 
@@ -175,7 +175,15 @@ def test_random_numbers_follow_from_the_step_and_the_completions(define):
 
 def test_arrays_and_nan_are_understood(define):
     define("import numpy\ndef mine(**kwargs): return numpy.array([0.5, numpy.nan], dtype='float32')")
-    assert values(MINE, [sample("a"), sample("b")]) == [0.5, None]
+    assert values(MINE, [sample("a", group=0), sample("b", group=1)]) == [0.5, None]
+
+
+@pytest.mark.parametrize(
+    ("given", "settled"), [([2, None], [2, 0]), ([-2, None], [-2, -2]), ([None, None], [None, None])]
+)
+def test_none_is_the_worst_of_its_group_unless_the_whole_group_has_it(define, given, settled):
+    define(f"def mine(**kwargs): return {given}")
+    assert values(MINE, [sample("a"), sample("b")]) == settled
 
 
 @pytest.mark.parametrize(("visible", "own"), [({}, "1"), ({"CUDA_VISIBLE_DEVICES": "4,GPU-ab,6"}, "GPU-ab")])

@@ -74,7 +74,13 @@ def _value(reward: Reward, index: int, grade: Grade, group: Sequence[Grade]) -> 
     if reward.name == "length" and mark.value is not None:
         lengths = [each.characters for each in group]
         return shaping.length(grade.characters, min(lengths), max(lengths), correct=bool(mark.value))
-    if is_function_failure(mark):
+    # As in TRL, None for a whole group means that the reward does not apply to its row.
+    is_passed_over = (
+        reward.name == "custom"
+        and mark.value is None
+        and any(each.marks[index].value is not None for each in group)
+    )
+    if is_function_failure(mark) or is_passed_over:
         # The worst of its group, or a model would learn to break a function that would have punished it.
         worst = max if reward.weight < 0 else min
         return worst([0.0, *(each.marks[index].value or 0.0 for each in group)])
