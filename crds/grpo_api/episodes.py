@@ -160,7 +160,12 @@ class Episodes(ApiModel):
     )
     max_concurrent: int = Field(128, ge=1, le=512, description="Episodes that each rank plays at once.")
     timeout_seconds: int = Field(3600, ge=1, le=86400, description="Longest time for one try of an episode.")
-    tries: int = Field(3, ge=1, le=16, description="Tries of an episode that raises. A time-out gets none.")
+    tries: int = Field(
+        3,
+        ge=1,
+        le=16,
+        description="Tries of an episode that raises or meets an outage, each with the same replies.",
+    )
     keep_traces: int = Field(
         100, ge=0, le=10**6, description="Newest batches whose episodes stay on the volume."
     )

@@ -78,6 +78,8 @@ async def troubled(task):
     match task.row["trouble"]:
         case "raise":
             raise KeyError("no such tool")
+        case "away":
+            raise ConnectionRefusedError
         case "exit":
             raise SystemExit(3)
         case "wait":
@@ -118,4 +120,28 @@ class Locked(Corridor):
     def reset(self, seed):
         if seed % 3 == 1:
             raise KeyError("the door is locked")
+        return super().reset(seed)
+
+
+def number(completions, **_):
+    texts = [each[0]["content"] for each in completions]
+    if "away" in texts:
+        raise ConnectionRefusedError
+    return [float(text) for text in texts]
+
+
+def number_or_none(completions, **_):
+    texts = [each[0]["content"] for each in completions]
+    return [float(text) if text.lstrip("-").isdigit() else None for text in texts]
+
+
+class Secretive(Corridor):
+    def reset(self, seed):
+        self.seed, self.secret = seed, seed % 3
+        return super().reset(seed)
+
+
+class Dicey(Corridor):
+    def reset(self, seed):
+        self.dice = random.Random(seed)
         return super().reset(seed)

@@ -118,10 +118,10 @@ def test_episode_that_raises_blocks_or_spins_costs_itself_alone(tokenizer):
     own.RELEASE.set()
     assert [(each.ending, each.reward, each.tries) for each in played] == [
         ("Done", 3, 1),
-        ("Error", None, 2),
-        ("TimedOut", None, 1),
-        ("TimedOut", None, 1),
-        ("Error", None, 2),
+        ("Error", 0, 2),
+        ("TimedOut", 0, 1),
+        ("TimedOut", 0, 1),
+        ("Error", 0, 2),
         ("Done", 3, 1),
     ]
     assert ("KeyError: 'the door is locked'" in played[1].error, "own.py, line" in played[1].error) == (

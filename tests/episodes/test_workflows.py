@@ -183,12 +183,12 @@ def test_episode_that_raises_or_hangs_costs_itself_alone_and_is_counted(play):
     troubles = ["block", "wait", "raise", "exit", "overflow", "text", "none", "fine"]
     episodes, _ = play(OWN, rows=[{"trouble": each} for each in troubles], timeout_seconds=2, tries=2)
     assert [(each.ending, each.tries, each.reward is not None) for each in episodes] == [
-        ("TimedOut", 1, False),
-        ("TimedOut", 1, False),
-        ("Error", 2, False),
-        ("Error", 2, False),
-        ("PromptTooLong", 1, False),
-        ("Error", 2, False),
+        ("TimedOut", 1, True),
+        ("TimedOut", 1, True),
+        ("Error", 2, True),
+        ("Error", 2, True),
+        ("PromptTooLong", 1, True),
+        ("Error", 2, True),
         ("Done", 1, False),
         ("Done", 1, True),
     ]
@@ -220,7 +220,7 @@ def test_episode_waits_out_an_outage_of_the_sandbox_while_one_that_hangs_times_o
     assert [(each.ending, each.reward) for each in episodes] == [
         ("Done", 1),
         ("Done", 0.25),
-        ("TimedOut", None),
+        ("TimedOut", 0),
     ]
     assert episodes[0].metrics == {"rewards/binary_code": 1, "rewards/format": 0}
 
@@ -297,7 +297,7 @@ def test_call_that_ends_after_the_steps_were_rewarded_is_no_step(tokenizer):
         return Verdict("Done")
 
     batch = play_jobs([Job("task", "tag", rewarded_too_soon)], Script(tokenizer, lambda _: "Yes"))
-    spec = make_spec(workflow=OWN, episodes={"advantages": {"credit": "PerStep"}})
+    spec = make_spec(workflow=OWN, episodes={"advantages": {"credit": "PerStep", "method": "Identity"}})
     assert [set(row.advantages) for row in sequences_of(batch, spec)] == [{1}]
 
 
@@ -366,8 +366,8 @@ def test_metric_of_a_workflow_cannot_mix_with_one_of_ours(name, play):
     assert f"the metric {name} is reported for every episode" in episode.error
 
 
-def test_outgrowing_the_context_is_a_failure_in_the_means_and_an_error_is_none(play):
+def test_outgrowing_the_context_and_raising_are_failures_in_the_means(play):
     episodes, _ = play(
         OWN | {"successReward": 0}, rows=[{"trouble": t} for t in ("overflow", "raise", "fine")]
     )
-    assert metrics.means(episodes)["success"] == 0.5
+    assert metrics.means(episodes)["success"] == 1 / 3

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from statistics import fmean, stdev
 
@@ -16,8 +17,35 @@ Credit = list[list[float]]
 """For each rewarded trajectory of an episode, the advantage of each step."""
 
 
+def penalized(episodes: Sequence[Episode]) -> list[Episode]:
+    """Gives each trajectory with a flaw the worst reward of its role in its group, and at best 0.
+
+    As in TRL, None for a whole group means that the rewards do not apply to its task.
+    """
+    worst: dict[tuple[int, str], float] = {}
+    applies: set[tuple[int, str, str]] = set()
+    for episode in episodes:
+        for each in episode.rewarded:
+            key = episode.group, each.role
+            worst[key] = min(worst.get(key, 0.0), each.reward or 0.0)
+            applies |= {(*key, label) for label, has_value in each.valued.items() if has_value}
+
+    def settled(trajectory: Trajectory, group: int) -> Trajectory:
+        key = group, trajectory.role
+        if trajectory.flaw:
+            return replace(trajectory, reward=worst.get(key))
+        lacks = any(
+            (*key, label) in applies for label, has_value in trajectory.valued.items() if not has_value
+        )
+        if lacks and trajectory.reward is not None:
+            return replace(trajectory, reward=worst.get(key), flaw="no_value")
+        return trajectory
+
+    return [replace(e, trajectories=[settled(each, e.group) for each in e.trajectories]) for e in episodes]
+
+
 def normalized(rewards: Sequence[float], method: str) -> list[float]:
-    """One alone has nothing to be compared with, and keeps its reward."""
+    """A step that only one trajectory reaches keeps its return, since the others earn nothing more."""
     if method == "Identity" or len(rewards) == 1:
         return list(rewards)
     mean, spread = fmean(rewards), stdev(rewards)
@@ -40,6 +68,17 @@ def returns(trajectory: Trajectory, settings: Advantages) -> list[float]:
     return list(accumulate(reversed(shaped), lambda later, now: now + settings.discount * later))[::-1]
 
 
+def _compare(rivals: Sequence[tuple[list[float], bool]], method: str) -> None:
+    """Turns returns into advantages, in place. Each trajectory comes with whether it has a flaw."""
+    is_alone = len(rivals) == 1 and method != "Identity"
+    for step in range(max(len(own) for own, _ in rivals)):
+        reaching = [(own, has_flaw) for own, has_flaw in rivals if step < len(own)]
+        worst = min(0.0, *(own[step] for own, _ in reaching))
+        values = normalized([worst if has_flaw else own[step] for own, has_flaw in reaching], method)
+        for (own, _), value in zip(reaching, values, strict=True):
+            own[step] = 0.0 if is_alone else value
+
+
 def credit(episodes: Sequence[Episode], settings: Advantages) -> list[Credit]:
     """For each episode."""
     is_per_step = settings.credit == "PerStep"
@@ -47,18 +86,13 @@ def credit(episodes: Sequence[Episode], settings: Advantages) -> list[Credit]:
         [returns(each, settings) if is_per_step else [each.reward or 0.0] for each in episode.rewarded]
         for episode in episodes
     ]
-    compared: defaultdict[Hashable, list[list[float]]] = defaultdict(list)
+    compared: defaultdict[Hashable, list[tuple[list[float], bool]]] = defaultdict(list)
     for episode, values in zip(episodes, result, strict=True):
         scope = {"Group": episode.group, "Tag": episode.tag, "Batch": None}[settings.over]
         for trajectory, own in zip(episode.rewarded, values, strict=True):
-            compared[scope, trajectory.role].append(own)
+            compared[scope, trajectory.role].append((own, trajectory.flaw is not None))
     for rivals in compared.values():
-        for step in range(max(map(len, rivals))):
-            reaching = [own for own in rivals if step < len(own)]
-            for own, value in zip(
-                reaching, normalized([own[step] for own in reaching], settings.method), strict=True
-            ):
-                own[step] = value
+        _compare(rivals, settings.method)
     if is_per_step:
         return result
     return [

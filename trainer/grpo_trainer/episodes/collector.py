@@ -7,7 +7,7 @@ from functools import partial
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.background import in_background
 from grpo_trainer.episodes import metrics
-from grpo_trainer.episodes.advantages import Credit, credit
+from grpo_trainer.episodes.advantages import Credit, credit, penalized
 from grpo_trainer.episodes.pool import Order, Pool
 from grpo_trainer.episodes.records import Episode
 from grpo_trainer.episodes.selection import grouped, is_useless
@@ -83,10 +83,11 @@ class EpisodeCollector:
     def _finish(self, play: Callable[[], list[Episode]], *, may_abandon: bool) -> list[Episode]:
         own = self.rounds.finish(play, may_abandon=may_abandon)
         with self.rounds.reporter.doing("generating"):
-            return self.ranks.gather(own)
+            return penalized(self.ranks.gather(own))
 
     def _check_losses(self, episodes: Sequence[Episode]) -> None:
-        self._lost = self._lost + 1 if all(episode.reward is None for episode in episodes) else 0
+        is_lost = all(episode.error or episode.reward is None for episode in episodes)
+        self._lost = self._lost + 1 if is_lost else 0
         if self._lost >= min(_LOST_BATCHES, self.spec.batches or _LOST_BATCHES):
             last = episodes[-1]
             raise EpisodesFailed(

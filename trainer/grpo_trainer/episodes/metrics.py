@@ -75,5 +75,6 @@ def of_batch(
         "frac_reward_zero_std": 1 - len(teaching) / len(grouped(used)),
         "grading/failed_episodes": endings["Error"],
         "grading/timed_out_episodes": endings["TimedOut"],
+        "grading/episode_outages": sum(episode.blame == "service" for episode in sampled),
         "grading/retries": sum(episode.tries - 1 for episode in sampled),
     }

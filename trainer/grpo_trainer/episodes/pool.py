@@ -1,13 +1,14 @@
 """Plays episodes side by side, each at its own pace."""
 
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from grpo_api.episodes import Episodes
-from grpo_trainer.episodes.records import Episode, Trajectory, Verdict
+from grpo_trainer.episodes.records import Blame, Episode, Trajectory, Verdict
 from grpo_trainer.episodes.tries import Job, Try
 from grpo_trainer.rollout import Sampler, seed_of
 
@@ -39,14 +40,21 @@ class Pool:
         """In order. What the sampler raises is no episode's fault, and ends them all."""
         waiting = deque((at, 1) for at in range(len(orders)))
         running, played = dict[int, tuple[Try, int]](), dict[int, Episode]()
+        failed: dict[int, tuple[Try, Episode]] = {}
+        """The last try of each episode that is being tried again."""
         asked_at, is_waiting, errors = time.monotonic(), False, 0
         try:
             while waiting or running:
                 while waiting and len(running) < self.limits.max_concurrent:
                     at, number = waiting.popleft()
-                    order, seed = orders[at], seed_of(orders[at].seed, number)
+                    order, seed = orders[at], seed_of(orders[at].seed, 1)
                     attempt = Try(
-                        order.job, sampler, group=order.group, seed=seed, with_entropy=self.with_entropy
+                        order.job,
+                        sampler,
+                        group=order.group,
+                        seed=seed,
+                        with_entropy=self.with_entropy,
+                        earlier=failed[at][0] if at in failed else None,
                     )
                     running[at] = attempt, number
                 self.on_round(len(played))
@@ -61,10 +69,15 @@ class Pool:
                     running.pop(at)[0].stop()
                     if verdict.error and (errors := errors + 1) <= _ERRORS_LOGGED:
                         logger.warning("An episode of %s failed: %s", orders[at].job.task, verdict.error)
-                    if verdict.ending == "Error" and number < self.limits.tries:
+                    episode = _episode(orders[at], attempt, verdict, number, policy_version)
+                    _, before = failed.pop(at, (None, None))
+                    if before and before.blame == "model" and not _repeats(attempt, episode):
+                        played[at] = replace(before, tries=number)
+                    elif number < self.limits.tries and _may_pass(episode):
+                        failed[at] = attempt, episode
                         waiting.appendleft((at, number + 1))
                     else:
-                        played[at] = _episode(orders[at], attempt, verdict, number, policy_version)
+                        played[at] = episode
         finally:
             for attempt, _ in running.values():
                 attempt.stop()
@@ -84,17 +97,43 @@ class Pool:
         return Verdict("TimedOut", error=f"It did not end in {limit} s (spec.episodes.timeoutSeconds).")
 
 
-def _settled(trajectory: Trajectory, verdict: Verdict) -> Trajectory:
+def _may_pass(episode: Episode) -> bool:
+    return episode.ending == "Error" or (episode.blame == "service" and episode.ending != "TimedOut")
+
+
+def _repeats(attempt: Try, episode: Episode) -> bool:
+    """Whether a try has judged the same replies anew. With other replies it would be a second chance."""
+    return attempt.has_replayed_all and episode.is_judged
+
+
+def _blame(attempt: Try, verdict: Verdict) -> Blame | None:
+    if attempt.outage:
+        return "service"
+    if not verdict.error:
+        return None
+    # As in any benchmark, a first prompt that is too long counts as unanswered.
+    has_played = attempt.has_asked or verdict.ending == "PromptTooLong"
+    return "task" if verdict.blame == "model" and not has_played else verdict.blame
+
+
+def _settled(trajectory: Trajectory, verdict: Verdict, blame: Blame | None) -> Trajectory:
     """A copy, since the thread of an episode that has timed out may still write."""
     steps = list(trajectory.steps)
-    if verdict.error:
-        return replace(trajectory, steps=steps, reward=None)
+    if blame == "model" and verdict.ending == "Done":
+        return replace(trajectory, steps=steps, reward=None, flaw="no_value")
+    if blame == "model":
+        earned = math.fsum(step.reward or 0 for step in steps)
+        unpaid = [replace(step, reward=None) for step in steps]
+        return replace(trajectory, steps=unpaid, reward=min(earned, 0.0), flaw="failed")
+    if blame:
+        return replace(trajectory, steps=steps, reward=None, flaw=None)
     # A call that nothing waited for can end after each step has been given its reward.
     return replace(trajectory, steps=[step for step in steps if step.reward is not None] or steps)
 
 
 def _episode(order: Order, attempt: Try, verdict: Verdict, tries: int, policy_version: int) -> Episode:
-    trajectories = [_settled(each, verdict) for each in list(attempt.trajectories) if each.steps]
+    blame = _blame(attempt, verdict)
+    trajectories = [_settled(each, verdict, blame) for each in list(attempt.trajectories) if each.steps]
     return Episode(
         order.job.task,
         order.job.tag,
@@ -102,9 +141,10 @@ def _episode(order: Order, attempt: Try, verdict: Verdict, tries: int, policy_ve
         policy_version,
         trajectories,
         verdict.ending,
-        verdict.is_success,
+        verdict.is_success and blame is None,
         dict(verdict.metrics),
-        verdict.error,
+        attempt.outage or verdict.error,
         tries,
         round(time.monotonic() - attempt.started, 3),
+        blame,
     )

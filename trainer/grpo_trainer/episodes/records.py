@@ -3,12 +3,18 @@
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from grpo_api.base import Json
 from grpo_api.episodes import Ending
 from grpo_trainer.rollout import Rollout
 
 DEFAULT_ROLE = "agent"
+
+Blame = Literal["model", "service", "task"]
+"""Whose fault an error is. A task is at fault if no reply of the model could have helped."""
+Flaw = Literal["failed", "no_value"]
+"""How a trajectory went wrong: code failed on its replies, or answered them with None."""
 
 
 @dataclass
@@ -33,6 +39,10 @@ class Trajectory:
     steps: list[Step] = field(default_factory=list)
     reward: float | None = None
     """With None it is not trained on."""
+    flaw: Flaw | None = None
+    """With one, it counts as the worst of those that it is compared with."""
+    valued: dict[str, bool] = field(default_factory=dict)
+    """For each of the user's reward functions, whether it gave the reply that was graded last a value."""
 
     def prompts(self) -> Iterator[list[int]]:
         """The whole prompt of each step."""
@@ -74,6 +84,8 @@ class Verdict:
     is_success: bool = False
     metrics: Mapping[str, float] = field(default_factory=dict)
     error: str | None = None
+    blame: Blame = "model"
+    """For the error, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +102,7 @@ class Episode:
     error: str | None = None
     tries: int = 1
     seconds: float = 0.0
+    blame: Blame | None = None
 
     @property
     def rewarded(self) -> list[Trajectory]:
@@ -102,8 +115,8 @@ class Episode:
 
     @property
     def is_judged(self) -> bool:
-        """One that raised or timed out says nothing of the model. One that outgrew its context has failed."""
-        return not self.error or self.ending == "PromptTooLong"
+        """Whether it says something of the model. An error that the model caused is a failure."""
+        return not self.error or self.blame == "model"
 
     @property
     def steps(self) -> list[Step]:

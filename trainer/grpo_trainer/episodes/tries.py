@@ -5,15 +5,18 @@ import threading
 import time
 import traceback
 import zlib
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from grpo_api.errors import Outage
 from grpo_api.redaction import redacted
-from grpo_trainer.episodes.records import Trajectory, Verdict
+from grpo_trainer.episodes.records import Blame, Trajectory, Verdict
+from grpo_trainer.rewards.custom.exceptions import failure_of
+from grpo_trainer.rewards.samples import RewardError, SandboxAway
 from grpo_trainer.rollout import Request, Rollout, Sampler, seed_of
 
 _PARTING_SECONDS = 2
@@ -36,6 +39,14 @@ def described(error: BaseException) -> str:
     own = [f for f in frames if not f.filename.startswith(_LIBRARIES) and "site-packages" not in f.filename]
     where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     return redacted(f"{type(error).__name__}: {error}")[:_ERROR_CHARS] + where
+
+
+def _blame(error: BaseException) -> Blame:
+    if isinstance(error, BaseExceptionGroup):
+        return "service" if "service" in map(_blame, error.exceptions) else "model"
+    if isinstance(error, Outage | SandboxAway) or failure_of(error).kind == "outage":
+        return "service"
+    return "task" if isinstance(error, RewardError) else "model"
 
 
 class Stopwatch:
@@ -70,13 +81,28 @@ class Stopwatch:
 
 
 class Try:
-    def __init__(self, job: Job, sampler: Sampler, *, group: int, seed: int, with_entropy: bool) -> None:
+    """A try that follows an `earlier` one gets that one's replies again, for the same prompts."""
+
+    def __init__(
+        self,
+        job: Job,
+        sampler: Sampler,
+        *,
+        group: int,
+        seed: int,
+        with_entropy: bool,
+        earlier: "Try | None" = None,
+    ) -> None:
         self._sampler, self._group, self._with_entropy = sampler, group, with_entropy
         self.seed, self.started, self.stopwatch = seed, time.monotonic(), Stopwatch()
         self.trajectories: list[Trajectory] = []
         self.verdict: Verdict | None = None
         """Set when it ends by itself."""
+        self.outage: str | None = None
+        """Set if grading has met one, whatever the workflow then makes of it."""
         self._calls = Counter[int]()
+        self._asked: list[tuple[Hashable, Future[Rollout]]] = []
+        self._to_replay = earlier._replies() if earlier else {}
         self._on_stop: list[Callable[[], object]] = []
         self._is_stopped = False
         self._thread = threading.Thread(target=self._run, args=(job,), name="episode", daemon=True)
@@ -86,7 +112,25 @@ class Try:
         try:
             self.verdict = job.play(self)
         except BaseException as error:
-            self.verdict = Verdict("Error", error=described(error))
+            self.verdict = Verdict("Error", error=described(error), blame=_blame(error))
+
+    def _replies(self) -> dict[Hashable, deque[Future[Rollout]]]:
+        """Those that it got, and those of earlier tries that it did not come to."""
+        replies: dict[Hashable, deque[Future[Rollout]]] = defaultdict(deque)
+        for call, future in list(self._asked):
+            if future.done() and not future.cancelled() and future.exception() is None:
+                replies[call].append(future)
+        for call, futures in self._to_replay.items():
+            replies[call] += futures
+        return replies
+
+    @property
+    def has_asked(self) -> bool:
+        return bool(self._asked)
+
+    @property
+    def has_replayed_all(self) -> bool:
+        return not any(self._to_replay.values())
 
     def trajectory(self, role: str) -> Trajectory:
         self.trajectories.append(Trajectory(role))
@@ -107,7 +151,10 @@ class Try:
         self._calls[place] += 1
         seed = seed_of(self.seed, zlib.crc32(trajectory.role.encode()), place, self._calls[place])
         request = Request(prompt_ids, self._group, seed, max_tokens, tuple(stop), self._with_entropy)
-        future = self._sampler.submit(request)
+        call = place, hash(tuple(prompt_ids)), max_tokens, request.stop
+        known = self._to_replay.get(call)
+        future = known.popleft() if known else self._sampler.submit(request)
+        self._asked.append((call, future))
         self.on_stop(future.cancel)
         return future
 

@@ -19,7 +19,7 @@ from grpo_trainer.background import BackgroundExecutor
 from grpo_trainer.data.prompts import Prompts
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.metrics import OWN_NAMES
-from grpo_trainer.episodes.records import Trajectory, Verdict
+from grpo_trainer.episodes.records import Blame, Trajectory, Verdict
 from grpo_trainer.episodes.tries import Job, Try, described
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.rewards.grader import Grader, GradingContext
@@ -71,6 +71,8 @@ def _number(value: Any) -> float:
 def _reward(trajectory: Trajectory, value: Any) -> None:
     if value is None:
         return
+    if trajectory.flaw == "no_value" or isinstance(value, list | tuple):
+        trajectory.flaw = None  # the workflow has said what that reply is worth
     if not isinstance(value, list | tuple):
         trajectory.reward = _number(value)
         return
@@ -86,8 +88,9 @@ def _reward(trajectory: Trajectory, value: Any) -> None:
 
 def _verdict(result: Any, task: LiveTask, success_reward: float) -> Verdict:
     """Also puts the rewards into the trajectories."""
+    blame: Blame = "task" if task.is_beyond_judging else "model"
     if result is None:
-        return Verdict("Done", error="The workflow returned None, so the episode has no reward.")
+        return Verdict("Done", error="The workflow returned None in place of a reward.", blame=blame)
     outcome = result if isinstance(result, Outcome) else Outcome(result)
     if isinstance(outcome.rewards, Mapping):
         for caller, value in outcome.rewards.items():
@@ -101,7 +104,8 @@ def _verdict(result: Any, task: LiveTask, success_reward: float) -> Verdict:
             _reward(line.trajectory, outcome.rewards)
     rewarded = [t for t in (line.trajectory for line in task.lines) if t.steps and t.reward is not None]
     if not rewarded:
-        return Verdict("Done", error="The workflow rewarded no trajectory that had called the model.")
+        error = "The workflow rewarded no trajectory that had called the model."
+        return Verdict("Done", error=error, blame=blame)
     if outcome.ending not in (None, *(endings := get_args(RewardedEnding))):
         raise ValueError(f"the ending of an Outcome is one of {', '.join(endings)}")
     if len(outcome.metrics) > _MAX_METRICS:
@@ -109,11 +113,11 @@ def _verdict(result: Any, task: LiveTask, success_reward: float) -> Verdict:
     if taken := min(OWN_NAMES.intersection(outcome.metrics), default=None):
         raise ValueError(f"the metric {taken} is reported for every episode; give yours another name")
     is_cut = any(step.is_cut for trajectory in rewarded for step in trajectory.steps)
+    last = [t for t in (line.trajectory for line in task.lines) if t.flaw or t in rewarded][-1]
+    has_earned_it = not last.flaw and (last.reward or 0) >= success_reward
     return Verdict(
         outcome.ending or ("ReplyTooLong" if is_cut else "Done"),
-        (rewarded[-1].reward or 0) >= success_reward
-        if outcome.is_success is None
-        else bool(outcome.is_success),
+        has_earned_it if outcome.is_success is None else bool(outcome.is_success),
         {**{str(name)[:64]: _number(value) for name, value in outcome.metrics.items()}, **task.graded},
     )
 
@@ -143,6 +147,8 @@ class Player:
             except Exception as error:
                 if any(line.has_overflowed for line in task.lines):  # another try would do the same
                     return Verdict("PromptTooLong", error=described(error))
+                if task.is_beyond_judging:  # as when it adds to the None that it got
+                    return Verdict("Error", error=described(error), blame="task")
                 raise
         return _verdict(result, task, self.workflow.success_reward)
 

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,10 +14,11 @@ from grpo_api.rewards import Reward
 from grpo_trainer.data.prompts import Prompt
 from grpo_trainer.data.template import ReplyStart
 from grpo_trainer.episodes.chat import Chat
-from grpo_trainer.episodes.records import DEFAULT_ROLE
+from grpo_trainer.episodes.records import DEFAULT_ROLE, Flaw
 from grpo_trainer.episodes.tries import Try
 from grpo_trainer.rewards.grader import NO_TRAINER, Grader, RewardError, Sample
-from grpo_trainer.rewards.mishaps import Tally
+from grpo_trainer.rewards.mishaps import Tally, is_function_failure
+from grpo_trainer.rewards.samples import Mark
 from grpo_trainer.workflows.endpoint import Endpoint, Line
 
 MAX_TRAJECTORIES = 1024
@@ -30,16 +31,16 @@ class Grading:
     rewards: Sequence[Reward]
     grader: Grader
 
-    async def values(self, sample: Sample) -> list[tuple[Reward, float]] | None:
-        """Of those that can judge it. None if it has met an outage."""
+    async def marks(self, sample: Sample) -> list[tuple[Reward, Mark]]:
+        """Each with its final value."""
         if not self.rewards:
             return []
         (grade,) = await asyncio.to_thread(self.grader.grade, [sample], NO_TRAINER)
         (values,) = self.grader.settle([grade]).values
-        pairs = zip(self.rewards, values, strict=True)
-        return (
-            None if grade.leaves_group else [(reward, value) for reward, value in pairs if value is not None]
-        )
+        return [
+            (reward, replace(mark, value=value))
+            for reward, mark, value in zip(self.rewards, grade.marks, values, strict=True)
+        ]
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ class LiveTask(LiveCaller):
         self.lines: list[Line] = []
         self.graded: dict[str, float] = {}
         """Each reward's value for the reply that was graded last."""
+        self.is_beyond_judging = False
+        """Whether the last grade was None for the sake of the row."""
 
     @property
     def messages(self) -> list[Any]:
@@ -126,10 +129,33 @@ class LiveTask(LiveCaller):
             prompt_text=self._prompt.text,
             place=self._place,
         )
-        here = await local.values(sample)
-        # A time-out would take the replies that have code out of their groups, and leave those with none.
+        marks = await local.marks(sample)
+        # An outage of the sandbox must not run into the time-out, which counts against the model.
         with self._attempt.stopwatch.paused():
-            there = await sandboxed.values(sample)
-        known = [] if here is None or there is None else here + there
+            marks += await sandboxed.marks(sample)
+        is_out = any(mark.leaves_group for _, mark in marks)
+        known = [(reward, mark.value) for reward, mark in marks if mark.value is not None and not is_out]
         self.graded = {f"rewards/{reward.label}": value for reward, value in known}
+        self._note_fault(reply, marks, has_value=bool(known), is_out=is_out)
         return sum(reward.weight * value for reward, value in known) if known else None
+
+    def _note_fault(
+        self, reply: str, marks: Sequence[tuple[Reward, Mark]], *, has_value: bool, is_out: bool
+    ) -> None:
+        """Notes whose fault it is if a reply could not be graded: a service's, the row's or the model's."""
+        if away := next((reward for reward, mark in marks if mark.event == "outages"), None):
+            self._attempt.outage = f"The reward {away.label} met an outage."
+        self.is_beyond_judging = is_out or (not has_value and all(mark.event for _, mark in marks))
+        flaw: Flaw | None = None
+        if not self.is_beyond_judging and any(is_function_failure(mark) for _, mark in marks):
+            flaw = "failed"
+        elif not (self.is_beyond_judging or has_value):
+            flaw = "no_value"
+        for line in self.lines:
+            if reply in line.replies:
+                line.trajectory.flaw = flaw
+                line.trajectory.valued = {
+                    reward.label: mark.value is not None
+                    for reward, mark in marks
+                    if reward.name == "custom" and has_value
+                }
