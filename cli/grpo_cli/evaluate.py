@@ -214,13 +214,13 @@ def _baseline(folder: Path, benchmark: BenchmarkBase) -> list["ProblemResult"]:
 def _run(
     benchmark: BenchmarkBase, measure: "Measure", path: Path, baseline: Sequence["ProblemResult"]
 ) -> "Summary":
-    from grpo_trainer.benchmarks import evaluation
     from grpo_trainer.benchmarks.folder import ResultsFolder
+    from grpo_trainer.benchmarks.scoring import with_gain
 
     folder = ResultsFolder(path)
     with folder.held():
         results, summary = measure(folder)
-        summary = evaluation.with_gain(summary, results, baseline)
+        summary = with_gain(summary, results, baseline)
         folder.write_summary(summary)
     if baseline and summary.gain is None:
         raise InputError(

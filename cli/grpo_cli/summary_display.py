@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from grpo_api.gains import verdict_of
 from grpo_api.retrieval import RETRIEVAL_SCORES
 
 if TYPE_CHECKING:
@@ -17,9 +18,16 @@ _NOTES = {
     "no_code": "completions had no code block",
     "compile_errors": "programs did not compile",
     "code_timeouts": "programs ran out of time",
-    "repeated_puzzles": "puzzles repeat an earlier one, so the standard error is too small",
-    "error_episodes": "episodes raised an error, and are not in the score",
-    "timed_out_episodes": "episodes timed out, and are not in the score",
+    "no_value": "answers got None from the reward, and count as wrong",
+    "reward_errors": "answers made the reward fail, and count as wrong",
+    "reward_timeouts": "answers made the reward time out, and count as wrong",
+    "repeated_problems": "rows repeat an earlier one, and count as more samples of it",
+    "repeated_puzzles": "puzzles repeat an earlier one, and count as more samples of it",
+    "error_episodes": "episodes raised an error after a reply, and count as failures",
+    "timed_out_episodes": "episodes timed out, and count as failures",
+    "prompt_too_long_episodes": "episodes outgrew their prompt limit, and count as failures",
+    "unjudged_episodes": "episodes could not be judged whatever the model said, and are not in the score",
+    "outages": "episodes met an outage, and are not in the score",
 }
 
 
@@ -31,12 +39,14 @@ def for_people(summary: "Summary") -> str:
     ]
     if summary.means:
         lines.append(", ".join(f"{name} {mean:.3f}" for name, mean in summary.means.items()))
-    if summary.gain is not None and summary.gain_low is not None and summary.gain_high is not None:
-        verdict = "within noise" if summary.gain_low <= 0 <= summary.gain_high else "beyond noise"
+    if verdict := verdict_of(summary.gain_low, summary.gain_high):
         lines.append(
             f"gain {summary.gain:+.3f} on {summary.paired_problems} problems, 95% interval "
-            f"{summary.gain_low:+.3f} to {summary.gain_high:+.3f}: {verdict}"
+            f"{summary.gain_low:+.3f} to {summary.gain_high:+.3f}: {verdict.lower()}"
         )
+    if summary.problems_in_training:
+        unseen = "" if summary.score_on_unseen is None else f"; the rest score {summary.score_on_unseen:.3f}"
+        lines.append(f"{summary.problems_in_training} problems are in training too{unseen}")
     if len(summary.pass_at_k) > 1:
         lines.append(", ".join(f"pass@{k} {rate:.3f}" for k, rate in summary.pass_at_k.items()))
     lines += [

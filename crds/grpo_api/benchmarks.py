@@ -9,6 +9,7 @@ from pydantic import Field, PrivateAttr, field_validator
 from grpo_api.base import ApiModel, Document, Json, PathText, Problem, Rule, ShortText
 from grpo_api.contract import step_folder
 from grpo_api.environments import Environment
+from grpo_api.gains import VERDICT_DESCRIPTION, Verdict
 from grpo_api.modes import Mode
 from grpo_api.pods import Resources
 from grpo_api.rewards import Reward
@@ -252,20 +253,42 @@ class Benchmark(BenchmarkBase):
         return self.name in LIVECODEBENCH or bool(self.reward and self.reward.runs_code)
 
 
-class Score(Document):
+class Caveats(Document):
+    """What a reader of a score must know. Each is absent where there are none."""
+
+    unjudged_problems: int | None = Field(
+        None, description="Problems that are left out, through no fault of the model."
+    )
+    botched_answers: int | None = Field(
+        None,
+        description="Answers that count as wrong since a reward, workflow or environment failed on them.",
+    )
+    problems_in_training: int | None = Field(None, description="Problems that the run also trains on.")
+
+    def coverage(self, problems: int | None) -> str:
+        """Such as `500 problems, 12 in training`. A status of the first release has no number of problems."""
+        counts = {
+            "problem" if problems == 1 else "problems": problems,
+            "more unjudged": self.unjudged_problems,
+            "in training": self.problems_in_training,
+            "answer botched" if self.botched_answers == 1 else "answers botched": self.botched_answers,
+        }
+        return ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+
+
+class Score(Caveats):
     """How one model did on one benchmark."""
 
     score: float = Field(description="Mean over problems of the mean over samples: pass@1, or mean reward.")
     stderr: float = Field(ge=0, description="Standard error of the score, over problems.")
     # `problems` on the wire only: in Python that name is the method that every ApiModel has.
     problem_count: int = Field(
-        alias="problems", ge=1, le=2**31 - 1, description="Problems that the score covers."
+        alias="problems", ge=1, le=2**31 - 1, description="Distinct problems that the score covers."
     )
     gain: float | None = Field(None, description="Mean difference from step 0, on the same problems.")
-    gain_low: float | None = Field(
-        None, description="Lower end of the gain's 95% interval. Above 0, the gain is beyond noise."
-    )
+    gain_low: float | None = Field(None, description="Lower end of the gain's 95% interval.")
     gain_high: float | None = Field(None, description="Upper end of that interval.")
+    verdict: Verdict | None = Field(None, description=VERDICT_DESCRIPTION)
 
 
 def results_path(label: str, step: int) -> str:

@@ -36,7 +36,7 @@ def test_a_gain_over_a_baseline_is_shown_with_its_interval():
     invoke(*HELD_OUT, "--completions", "before.jsonl", "--output", "before")
     assert invoke(*HELD_OUT, "--completions", "after.jsonl", "--baseline", "before").stdout == (
         "custom: 0.750 ± 0.131 (12 problems, 12 completions)\n"
-        "  gain +0.750 on 12 problems, 95% interval +0.323 to +0.963: beyond noise\n"
+        "  gain +0.750 on 12 problems, 95% interval +0.323 to +0.963: better\n"
     )
     write_rows(Path("held-out.jsonl"), sums(24)[12:])
     with pytest.raises(InputError, match="shares no problem"):

@@ -11,9 +11,10 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
-from benchmarks.bench import lcb_row, problems_of
+from benchmarks.bench import lcb_row, make_run, problems_of
 from grpo_api.errors import Outage
 from grpo_trainer.failures import RunFailure
+from grpo_trainer.preflight.benchmarks import check_benchmark
 
 pytestmark = pytest.mark.xdist_group("benchmarks")
 
@@ -123,6 +124,21 @@ def test_gated_data_asks_for_a_token(hub):
     hub.refusal = (401, "GatedRepo")
     with pytest.raises(RunFailure, match=r"Idavidrein/gpqa is gated.*readSecretName"):
         ids("gpqa")
+
+
+@pytest.mark.parametrize("name", ["gpqa", "aime24", "lcb"])
+@pytest.mark.parametrize(
+    ("refusal", "evaluation", "level"),
+    [
+        ((401, "GatedRepo"), {}, "Error"),
+        ((403, "GatedRepo"), {}, "Error"),
+        ((401, "GatedRepo"), {"envFrom": [{"secretRef": {"name": "hf"}}]}, "Warning"),
+        ((501, ""), {}, "Warning"),
+    ],
+)
+def test_preflight_stops_a_run_that_may_not_read_its_benchmark(name, refusal, evaluation, level, hub):
+    hub.refusal, spec = refusal, make_run("unused", {"name": name}, evaluation=evaluation).spec
+    assert check_benchmark(spec.benchmarks[0], spec).level == level
 
 
 def test_a_hub_in_trouble_is_an_outage(hub):

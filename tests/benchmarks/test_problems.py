@@ -155,7 +155,7 @@ def test_a_file_of_completions_that_cannot_be_used_is_explained(tmp_path, comple
         graded(tmp_path, completions)
 
 
-def test_problems_that_a_reward_cannot_judge_are_left_out_and_counted(tmp_path, monkeypatch):
+def test_completions_that_a_reward_cannot_value_are_wrong_and_counted(tmp_path, monkeypatch):
     (tmp_path / "own_rewards.py").write_text("def told(value, **_):\n    return value\n")
     monkeypatch.syspath_prepend(tmp_path)
     reward = {"name": "custom", "function": "own_rewards:told"}
@@ -164,11 +164,10 @@ def test_problems_that_a_reward_cannot_judge_are_left_out_and_counted(tmp_path, 
         rows = [{"prompt": "a", "value": value} for value in values]
         return graded(tmp_path, [{"completion": "b"}] * len(rows), rows, reward=reward)[1]
 
-    summary = told(0.25, None, 0.75)
-    assert (summary.score, summary.problem_count, summary.counts) == (0.5, 2, {"unjudged_problems": 1})
-    assert json.loads((tmp_path / "out/results.jsonl").read_text().splitlines()[1])["score"] is None
-    with pytest.raises(InputError, match="none of the 2 problems can be judged"):
-        told(None, None)
+    summary = told(0.75, None, 1.5)
+    assert (summary.score, summary.problem_count, summary.counts) == (0.75, 3, {"no_value": 1})
+    assert json.loads((tmp_path / "out/results.jsonl").read_text().splitlines()[1])["score"] == 0
+    assert told(None, None).score == 0
     summary = told(1, "high")
     assert (summary.score, summary.counts) == (0.5, {"reward_errors": 1})
     with pytest.raises(RewardError, match=r"failed on every completion: reward told .* returned 'high'"):

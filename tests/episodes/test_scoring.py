@@ -2,17 +2,19 @@
 
 import gzip
 import json
+from collections import defaultdict
+from statistics import fmean
 
 import pytest
 from typer.testing import CliRunner
 
 from episodes.players import (
-    COUNTDOWN,
     LAKE,
     lake_manifest,
     solver_judge_manifest,
     workflow_manifest,
 )
+from grpo_api.environments import Environment
 from grpo_api.errors import InputError, Outage
 from grpo_api.validation import parse_run
 from grpo_cli.main import app
@@ -20,6 +22,8 @@ from grpo_operator.plan import first_objects
 from grpo_operator.settings import Settings
 from grpo_trainer.benchmarks.job import score_step
 from grpo_trainer.benchmarks.marking import Graders
+from grpo_trainer.benchmarks.puzzles import question_keys
+from grpo_trainer.environments.overlap import first_look
 from grpo_trainer.episodes import traces
 from grpo_trainer.preflight.inspector import Surroundings, inspect
 from preflight.checking import said, troubles
@@ -58,15 +62,18 @@ def test_environment_benchmark_reports_what_its_saved_episodes_show(player, tmp_
     summary, episodes = scored(document, tmp_path)
     lakes, means = [each for each in episodes if each.tag == "frozen_lake"], summary["means"]
     assert [each.task for each in episodes[:8:4]] == ["frozen_lake/0", "walk/1"]
-    assert 0 < summary["score"] == means["success"] == pytest.approx(sum(e.is_success for e in episodes) / 48)
-    assert summary["passAtK"]["4"] == pytest.approx(
-        len({each.task for each in episodes if each.is_success}) / 12
-    )
+    assert 0 < means["success"] == pytest.approx(sum(e.is_success for e in episodes) / 48)
     assert means["frozen_lake/success"] == pytest.approx(sum(each.is_success for each in lakes) / 24)
     assert 0 < means["effective_actions"] < means["valid_actions"] < 1
     assert (means["entropy"] * 10 > 1, 1 < summary["meanTokens"] <= 9) == (True, True)
     # Every corridor starts alike, and training has played 2 lakes.
-    seen = {each.steps[0].messages[-1]["content"] for each in episodes}
+    seen = defaultdict(list)
+    for each in episodes:
+        seen[each.steps[0].messages[-1]["content"]].append(each.is_success)
+    assert (summary["problems"], summary["score"]) == (
+        len(seen),
+        pytest.approx(fmean(map(fmean, seen.values()))),
+    )
     assert summary["counts"]["repeated_puzzles"] == 12 - len(seen)
     assert (6 <= summary["counts"]["puzzles_in_training"] < 12, "success_on_unseen" in means) == (True, True)
 
@@ -84,23 +91,50 @@ def test_puzzles_differ_if_only_their_instructions_do(player, tmp_path):
 
 def test_puzzle_that_cannot_start_costs_a_benchmark_only_itself(player, tmp_path):
     summary = scored_on_own(player, tmp_path, "Locked")
-    assert (summary["problems"], summary["counts"]["error_episodes"]) == (2, 1)
+    assert (summary["problems"], summary["counts"]["unjudged_episodes"]) == (1, 1)
     assert (summary["counts"]["repeated_puzzles"], summary["counts"]["puzzles_in_training"]) == (1, 2)
 
 
-def test_workflow_benchmark_counts_episodes_that_cannot_be_judged(player, tmp_path):
-    rows = rows_file(tmp_path, [{"trouble": "none"}, {"trouble": "fine"}])
-    workflow = {"name": "custom", "function": "episodes.own:troubled"}
-    document = workflow_manifest(player, workflow, benchmarks=[{"name": "workflow", "path": rows}])
-    counts = scored(document, tmp_path)[0]["counts"]
-    assert {name: count for name, count in counts.items() if "episodes" in name} == {"unjudged_episodes": 1}
+@pytest.mark.parametrize(
+    ("game", "count"),
+    [
+        ({"name": "rubiks_cube"}, 12),
+        ({"name": "custom", "factory": "episodes.own:Corridor"}, 1),
+        ({"name": "custom", "factory": "episodes.own:Secretive"}, 3),
+        ({"name": "custom", "factory": "episodes.own:Dicey"}, 128),
+    ],
+)
+def test_puzzles_are_one_problem_unless_they_look_or_hide_something_different(game, count):
+    rules = Environment(mix=[game], first_seed=0)
+    assert len(set(question_keys(rules, [first_look(rules, n) for n in range(128)]))) == count
+
+
+def troubled(player, folder, *troubles):
+    rows = rows_file(folder, [{"trouble": each, "note": at} for at, each in enumerate(troubles)])
+    workflow = {"name": "custom", "function": "episodes.own:troubled", "successReward": 0}
+    return scored(
+        workflow_manifest(player, workflow, benchmarks=[{"name": "workflow", "path": rows}]), folder
+    )[0]
+
+
+def test_workflow_that_fails_on_a_reply_counts_it_as_wrong(player, tmp_path):
+    summary = troubled(player, tmp_path, "none", "raise", "overflow", "fine")
+    assert (summary["score"], summary["problems"], summary["botchedAnswers"]) == (0.25, 4, 3)
+
+
+def test_few_outages_are_left_out_and_many_give_no_score(player, tmp_path):
+    with pytest.raises(Outage, match="1 of 4 episodes met an outage"):
+        troubled(player, tmp_path, "away", *["fine"] * 3)
+    summary = troubled(player, tmp_path, "away", *["fine"] * 19)
+    assert (summary["score"], summary["problems"], summary["unjudgedProblems"]) == (1, 19, 1)
 
 
 def test_workflow_benchmark_plays_held_out_rows_and_counts_those_that_fail(player, tmp_path):
-    rows = rows_file(tmp_path, [*COUNTDOWN[:5], {"nums": "none", "target": 3}], "held-out.jsonl")
+    sound = [{"nums": [1, 2], "target": 3, "note": number} for number in range(5)]
+    rows = rows_file(tmp_path, [*sound, {"nums": "none", "target": 3}], "held-out.jsonl")
     benchmarks = [{"name": "workflow", "path": rows, "samples": 4, "temperature": 1}]
     summary, episodes = scored(solver_judge_manifest(player, tmp_path, benchmarks=benchmarks), tmp_path)
-    assert (summary["problems"], summary["counts"]["error_episodes"]) == (5, 4)
+    assert (summary["problems"], summary["counts"]["unjudged_episodes"]) == (5, 4)
     assert summary["score"] == pytest.approx(sum(each.reward or 0 for each in episodes) / 20)
     assert [each.role for each in episodes[0].trajectories] == ["solver", "solver", "judge"]
 
@@ -122,7 +156,7 @@ def test_workflow_benchmark_gives_no_score_while_the_sandbox_is_away(player, tmp
 def test_eval_plays_an_environment_alone_and_traces_prints_its_episodes(player, tmp_path):
     options = ["--limit", 3, "--max-completion-tokens", 3, "--output", tmp_path]
     printed = run("eval", player, "-b", "environment", "--environment", json.dumps(SHORT), *options)
-    assert all(word in printed for word in ("environment: ", "3 problems", "valid_actions", "entropy"))
+    assert all(word in printed for word in ("environment: ", "3 completions", "valid_actions", "entropy"))
     file = tmp_path / "environment/episodes.jsonl"
     assert run("traces", file, "--json") == file.read_text()
     shown = run("traces", file, "--limit", 1)

@@ -189,8 +189,15 @@ def test_sft_examples_that_are_cut_or_never_end(check):
     assert troubles(sft(64, dataset={"completionColumn": "x"})) == [("data", "Error", "MissingColumn")]
 
 
+def test_training_file_as_the_benchmark_is_found_out(check, tmp_path):
+    path = rows_file(tmp_path, [*SUMS[:3], {"prompt": "Another?", "solution": "1"}], "held-out.jsonl")
+    checks = check(benchmarks=[{"name": "custom", "path": path, "reward": ACCURACY[0]}])
+    assert troubles(checks) == [("benchmarks", "Warning", "ProblemsInTraining")]
+    assert "3 of its 4 problems are in training's 40 rows" in said(checks, "benchmarks")
+
+
 def test_missing_checkpoint_is_an_error_and_a_missing_benchmark_file_a_warning(check, tmp_path):
-    benchmarks = [{"name": "math_500", "path": "absent.jsonl"}, {"name": "aime24"}]
+    benchmarks = [{"name": "math_500", "path": "absent.jsonl"}]
     checks = check(
         here=Surroundings(resume_dir=tmp_path), resumeFrom={"folder": "old"}, benchmarks=benchmarks
     )

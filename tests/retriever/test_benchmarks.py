@@ -82,7 +82,7 @@ def test_eval_scores_an_export_against_its_start(tmp_path, trained, tiny_encoder
     folder, path = trained
     grpo_eval(tiny_encoder, "-b", "fact_f1", "--path", path, "--output", tmp_path)
     export = folder / "exports/step-000000020"
-    assert "beyond noise" in grpo_eval(export, "-b", "fact_f1", "--path", path, "--baseline", tmp_path)
+    assert ": better" in grpo_eval(export, "-b", "fact_f1", "--path", path, "--baseline", tmp_path)
     with running_reader() as endpoint:
         reader = f"m,url={endpoint.url},maxCompletionTokens=5"
         summary = json.loads(

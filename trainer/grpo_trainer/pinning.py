@@ -147,6 +147,11 @@ def with_pins(spec: Spec, model: Pin | None, dataset: Pin | None) -> Spec:
     return spec.model_copy(update={"model": _at_commit(spec.model, model), "dataset": data})
 
 
+def as_trained(spec: Spec, run_dir: Path) -> Spec:
+    """The spec with its data at the commit that training reads."""
+    return with_pins(spec, None, pins.read_pin(run_dir, pins.DATASET))
+
+
 def pin_inputs(spec: RunSpec, run_dir: Path, resume_dir: Path | None) -> tuple[Pin | None, Pin | None]:
     """For rank 0, at the start of each attempt. Returns the pins of the model and of the data."""
     if resume_dir:

@@ -18,9 +18,8 @@ from grpo_trainer.benchmarks.given import read_completions
 from grpo_trainer.benchmarks.marking import Graders, Marker
 from grpo_trainer.benchmarks.problems import ProblemSet
 from grpo_trainer.benchmarks.progress import logged
-from grpo_trainer.benchmarks.statistics import Values, mean_and_stderr, paired_gain, pass_rates
+from grpo_trainer.benchmarks.scoring import repeats, summary_of, with_worst_values
 from grpo_trainer.benchmarks.subject import Subject
-from grpo_trainer.failures import RunFailure
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "vllm", "math-verify", "sympy")
 
@@ -57,32 +56,9 @@ def evaluate(
             folder.begin(settings.model_copy(update={"generation": generation.describe()}))
             completions = generation.complete(folder)
         results = list(logged(marker.mark(problems, completions), len(problems.problems), "problems graded"))
+    results = with_worst_values(results)
     folder.write_results(results)
     return results, _summarize(benchmark, results, completions, counts)
-
-
-def with_gain(
-    summary: Summary, results: Sequence[ProblemResult], baseline: Sequence[ProblemResult]
-) -> Summary:
-    """Adds the paired difference, on the problems that both have judged. With none, it adds nothing."""
-    before = {(result.id, result.digest): _judged(result) for result in baseline}
-    both = ((before.get((result.id, result.digest)), _judged(result)) for result in results)
-    pairs = [(old, new) for old, new in both if old and new]
-    if not pairs:
-        return summary
-    gain = paired_gain([old for old, _ in pairs], [new for _, new in pairs])
-    return summary.model_copy(
-        update={
-            "gain": gain.mean,
-            "gain_low": gain.low,
-            "gain_high": gain.high,
-            "paired_problems": len(pairs),
-        }
-    )
-
-
-def _judged(result: ProblemResult) -> list[float]:
-    return [value for value in result.values if value is not None]
 
 
 def _summarize(
@@ -91,42 +67,18 @@ def _summarize(
     completions: Sequence[Completion],
     counts: Counter[str],
 ) -> Summary:
-    events = Counter(event for result in results for event in result.events if event)
-    values = [judged for judged in map(_judged, results) if judged]
-    if not values:
-        cause = events.most_common(1)[0][0].replace("_", " ") if events else "the reward returned None"
-        raise RunFailure(
-            "NothingToScore",
-            f"benchmark {benchmark.label}: none of the {len(results)} problems can be judged ({cause}). "
-            f"Check the answers or tests in {benchmark.path or 'its data'}, and the reward's column.",
-        )
     mishaps = Counter(
-        unjudged_problems=len(results) - len(values),
+        repeated_problems=repeats(results),
         prompts_too_long=len({each.id for each in completions if each.finish == "prompt_too_long"}),
         truncated=sum(each.finish == "length" for each in completions),
     )
     lengths = [each.tokens for each in completions if each.tokens is not None]
-    return summary_of(benchmark, values, fmean(lengths) if lengths else None, counts + mishaps + events)
-
-
-def summary_of(
-    benchmark: Benchmark,
-    values: Values,
-    mean_tokens: float | None,
-    counts: Counter[str],
-    means: dict[str, float] | None = None,
-) -> Summary:
-    score, stderr = mean_and_stderr(values)
-    return Summary(
-        benchmark=benchmark.label,
-        score=score,
-        stderr=stderr,
-        problem_count=len(values),
-        completions=sum(map(len, values)),
-        pass_at_k=pass_rates(values),
-        mean_tokens=mean_tokens,
-        counts=dict(counts),
-        means=means,
+    return summary_of(
+        benchmark.label,
+        results,
+        counts + mishaps,
+        mean_tokens=fmean(lengths) if lengths else None,
+        advice=f"Check the answers or tests in {benchmark.path or 'its data'}, and the reward's column.",
     )
 
 

@@ -28,13 +28,20 @@ _SET_ASIDE = "set-aside.jsonl"
 
 @dataclass(frozen=True)
 class ProblemResult:
-    """One line of `results.jsonl`. A value is None where the problem's own data allows no verdict."""
+    """One line of `results.jsonl`. A value is None where the problem or an outage allows no verdict."""
 
     id: str
     digest: str
     score: float | None
     values: list[float | None]
     events: list[str | None]
+    question: str | None = None
+    """Equal for rows that ask the same."""
+
+    @property
+    def problem(self) -> str:
+        """Results that share this count as one problem."""
+        return self.question or self.digest
 
 
 class Settings(Document):
@@ -50,6 +57,8 @@ class Summary(Score):
     benchmark: str
     completions: int
     paired_problems: int | None = None
+    score_on_unseen: float | None = None
+    """On the problems that are not in training, if some are."""
     pass_at_k: dict[int, float]
     mean_tokens: float | None = None
     counts: dict[str, int]

@@ -6,7 +6,8 @@ from pathlib import Path
 from grpo_api.benchmarks import Benchmark
 from grpo_api.errors import InputError
 from grpo_trainer.benchmarks.completions import Completion
-from grpo_trainer.benchmarks.problems import ID_COLUMNS, Problem, id_of
+from grpo_trainer.benchmarks.problems import Problem, id_of
+from grpo_trainer.benchmarks.questions import ID_COLUMNS
 from grpo_trainer.benchmarks.sources import existing_file
 from grpo_trainer.data.cells import BadCell
 from grpo_trainer.data.files import TABLES, format_of

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,13 +11,15 @@ from grpo_api.benchmarks import Benchmark, BenchmarkBase, Score, results_path
 from grpo_api.contract import export_path
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.training import ModelSource
-from grpo_trainer.benchmarks.evaluation import evaluate, with_gain
+from grpo_trainer.benchmarks.contamination import comparison_of, with_contamination
+from grpo_trainer.benchmarks.evaluation import evaluate
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Summary
 from grpo_trainer.benchmarks.marking import Graders
 from grpo_trainer.benchmarks.protocols import differences, with_defaults
+from grpo_trainer.benchmarks.scoring import with_gain
 from grpo_trainer.benchmarks.subject import Subject
 from grpo_trainer.failures import RunFailure
-from grpo_trainer.pinning import pin_for_benchmark
+from grpo_trainer.pinning import as_trained, pin_for_benchmark
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +40,9 @@ def score_step(
             spec, benchmark, run_dir, loads_starting_model=generates and not step
         )
         subject = _subject(pinned, run_dir, step, devices) if generates else None
-        return evaluate(benchmark.at_commit(commit), subject, folder, graders, pinned)
+        results, summary = evaluate(benchmark.at_commit(commit), subject, folder, graders, pinned)
+        compare = partial(comparison_of, benchmark.at_commit(commit), as_trained(spec, run_dir))
+        return results, with_contamination(summary, results, compare, folder.path.parent)
 
     return settled(benchmark, run_dir, step, measure)
 

@@ -4,17 +4,19 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Self
 
 from grpo_api.benchmarks import Benchmark
 from grpo_api.errors import Outage
 from grpo_trainer.benchmarks import gpqa
 from grpo_trainer.benchmarks.completions import Completion
+from grpo_trainer.benchmarks.digests import digest
 from grpo_trainer.benchmarks.folder import ProblemResult
 from grpo_trainer.benchmarks.problems import Problem, ProblemSet
 from grpo_trainer.benchmarks.protocols import reward_of
-from grpo_trainer.rewards.grader import NO_TRAINER, Grader, GradingContext, RewardError, Sample
+from grpo_trainer.benchmarks.questions import question_key, row_text
+from grpo_trainer.benchmarks.scoring import NO_VALUE, UNREADABLE, result_of
+from grpo_trainer.rewards.grader import NO_TRAINER, Grade, Grader, GradingContext, RewardError, Sample
 from grpo_trainer.rewards.mishaps import require_a_success
 from grpo_trainer.rewards.thinking import reply
 
@@ -61,6 +63,23 @@ class Patience:
             raise Outage(*self._outage.args)
 
 
+def _grades(grader: Grader, samples: Sequence[Sample]) -> list[Grade]:
+    """Training soon gives up its search for the completions that break a function. A score waits for it."""
+    return [
+        grader.grade([sample], NO_TRAINER)[0]
+        if grade.leaves_group and grade.marks[0].event in UNREADABLE
+        else grade
+        for sample, grade in zip(samples, grader.grade(samples, NO_TRAINER), strict=True)
+    ]
+
+
+def _mark(value: float | None, grade: Grade) -> tuple[float | None, str | None]:
+    """A built-in reward says why it has no value. A bare None is a user's, and may be the answer's fault."""
+    (mark,) = grade.marks
+    event = mark.event or (NO_VALUE if mark.value is None else None)
+    return None if event in UNREADABLE else value, event
+
+
 class Marker:
     """Made before generation, so that a reward that cannot load costs no GPU time."""
 
@@ -87,15 +106,19 @@ class Marker:
             self._grader.close()
 
     def mark(self, problems: ProblemSet, completions: Sequence[Completion]) -> Iterator[ProblemResult]:
-        """A result for each problem, in order. Raises Outage rather than leave a completion unjudged."""
+        """A result for each problem, in order. Raises Outage rather than leave a completion unjudged.
+
+        Unreadable completions get their values from `with_worst_values`, once all others have theirs.
+        """
+        keys = {problem.id: question_key(problem.prompt.messages) for problem in problems.problems}
+        has_one_prompt = len(set(keys.values())) == 1  # then only the other columns tell rows apart
         for batch in self._batches(problems, completions):
             marks = iter(self._marks(batch))
             for problem, samples in batch:
                 own = [next(marks) for _ in samples]
                 values = [None if value is None else value * self._weight for value, _ in own]
-                judged = [value for value in values if value is not None]
-                score = fmean(judged) if judged else None
-                yield ProblemResult(problem.id, problem.digest, score, values, [event for _, event in own])
+                key = digest(row_text(samples[0].row)) if has_one_prompt else keys[problem.id]
+                yield result_of(problem.id, problem.digest, values, [event for _, event in own], key)
         if self._grader:
             require_a_success(self._grader.take_tallies())
 
@@ -133,7 +156,7 @@ class Marker:
             return [(float(chosen == right), None if chosen else "no_answer") for chosen, right in letters]
         for _ in range(_TRIES):
             try:
-                grades = self._grader.grade(samples, NO_TRAINER)
+                grades = _grades(self._grader, samples)
             except RewardError as error:
                 if error.sample is None:
                     raise
@@ -141,9 +164,7 @@ class Marker:
                 raise RewardError(f"{place}: {error}") from error
             scores = self._grader.settle(grades)
             if not scores.counts["outages"]:
-                return [
-                    (row[0], grade.marks[0].event) for row, grade in zip(scores.values, grades, strict=True)
-                ]
+                return [_mark(row[0], grade) for row, grade in zip(scores.values, grades, strict=True)]
         raise Outage(
             f"The grader failed {_TRIES} times on {scores.counts['outages']} completions, through no fault "
             "of theirs. Check this log, the sandbox's log and the memory of this process, then try again."

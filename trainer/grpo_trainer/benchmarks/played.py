@@ -11,14 +11,19 @@ from pydantic.alias_generators import to_snake
 
 from grpo_api.benchmarks import Benchmark
 from grpo_api.episodes import Episodes
+from grpo_api.errors import Outage
 from grpo_api.rollout import Rollout as Sampling
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.benchmarks import transformers_engine, vllm_engine
+from grpo_trainer.benchmarks.contamination import with_seen
 from grpo_trainer.benchmarks.digests import digest
 from grpo_trainer.benchmarks.engine import Setup
-from grpo_trainer.benchmarks.evaluation import summary_of, versions
+from grpo_trainer.benchmarks.evaluation import versions
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Settings, Summary
 from grpo_trainer.benchmarks.marking import Graders, Patience
+from grpo_trainer.benchmarks.puzzles import question_keys
+from grpo_trainer.benchmarks.questions import question_key, row_text
+from grpo_trainer.benchmarks.scoring import NO_VALUE, repeats, result_of, summary_of
 from grpo_trainer.benchmarks.subject import Subject, opened
 from grpo_trainer.engines.model_steps import ModelSteps
 from grpo_trainer.engines.stepped import SteppedSampler, Steps
@@ -33,7 +38,7 @@ from grpo_trainer.episodes.records import Episode
 from grpo_trainer.episodes.selection import grouped
 from grpo_trainer.episodes.tries import Job
 from grpo_trainer.failures import RunFailure
-from grpo_trainer.held_out import held_out_prompts
+from grpo_trainer.held_out import asks_by_prompt, held_out_prompts
 from grpo_trainer.hub_outages import hub_outages
 from grpo_trainer.rewards.grader import GradingContext
 from grpo_trainer.rollout import seed_of
@@ -42,12 +47,14 @@ logger = logging.getLogger(__name__)
 
 EPISODES = "episodes.jsonl"
 _LOG_SECONDS = 30
+_MAX_OUTAGE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
 class _Problems:
     jobs: Sequence[Job]
     digests: Sequence[str]
+    questions: Sequence[str]
     max_prompt_tokens: int
     counts: dict[str, int] = field(default_factory=dict)
     is_seen: Sequence[bool] = ()
@@ -60,7 +67,7 @@ def _puzzles(benchmark: Benchmark, spec: GRPORunSpec | None, chat: Chat) -> _Pro
     assert rules
     try_out(rules, chat, f"benchmark {benchmark.label}: environment")
     looks = [overlap.look_or_name(rules, number) for number in numbers]
-    counts, is_seen = {"repeated_puzzles": len(looks) - len(set(looks))}, list[bool]()
+    counts, is_seen = dict[str, int](), list[bool]()
     if spec and spec.environment:
         # A benchmark with environments of its own is not given the ConfigMaps of training's.
         with contextlib.suppress(ImportError):
@@ -68,7 +75,9 @@ def _puzzles(benchmark: Benchmark, spec: GRPORunSpec | None, chat: Chat) -> _Pro
             counts["puzzles_in_training"], is_seen = sum(shared.is_seen), shared.is_seen
             logger.log(logging.WARNING if any(is_seen) else logging.INFO, "%s: %s.", benchmark.label, shared)
     jobs = [puzzle_job(rules, number, chat) for number in numbers]
-    return _Problems(jobs, list(map(digest, looks)), rules.max_prompt_tokens, counts, is_seen)
+    return _Problems(
+        jobs, list(map(digest, looks)), question_keys(rules, looks), rules.max_prompt_tokens, counts, is_seen
+    )
 
 
 @contextlib.contextmanager
@@ -95,7 +104,13 @@ def _rows(
     with player_of(spec, chat, context, benchmark.system_prompt) as player:
         jobs = [player.job(prompts, index) for index in kept]
         digests = [digest(prompts.rows[index]) for index in kept]
-        yield _Problems(jobs, digests, spec.max_prompt_tokens, counts, check_graders=patience.check)
+        if asks_by_prompt(prompts.rows, spec):
+            questions = [question_key(prompts.messages(index)) for index in kept]
+        else:
+            questions = [digest(row_text(prompts.rows[index])) for index in kept]
+        yield _Problems(
+            jobs, digests, questions, spec.max_prompt_tokens, counts, check_graders=patience.check
+        )
 
 
 @contextlib.contextmanager
@@ -128,41 +143,50 @@ def _play(benchmark: Benchmark, problems: _Problems, limits: Episodes, steps: St
     return episodes
 
 
-def _event(episode: Episode) -> str:
-    return "unjudged_episodes" if episode.ending == "Done" else f"{to_snake(episode.ending)}_episodes"
+def _event(episode: Episode) -> str | None:
+    if episode.blame == "service":
+        return "outages"
+    if not episode.is_judged:
+        return "unjudged_episodes"
+    if episode.error and episode.ending != "Done":
+        return f"{to_snake(episode.ending)}_episodes"
+    flaws = {each.flaw for each in episode.trajectories}
+    return "reward_errors" if "failed" in flaws else NO_VALUE if episode.error or any(flaws) else None
 
 
-def _result(group: Sequence[Episode], problem_digest: str) -> ProblemResult:
+def _result(group: Sequence[Episode], problem_digest: str, question: str) -> ProblemResult:
     values = [float(each.is_success) if each.is_judged else None for each in group]
-    judged = [value for value in values if value is not None]
-    events = [_event(each) if each.error else None for each in group]
-    return ProblemResult(
-        group[0].task, problem_digest, sum(judged) / len(judged) if judged else None, values, events
-    )
+    # A workflow may call an episode a success although one of its replies could not be graded.
+    events = [None if each.is_success else _event(each) for each in group]
+    return result_of(group[0].task, problem_digest, values, events, question)
+
+
+def _require_few_outages(episodes: Sequence[Episode]) -> None:
+    """The episodes that need a service are not a fair sample of all, so only a few may be left out."""
+    lost = [episode for episode in episodes if episode.blame == "service"]
+    if len(lost) > _MAX_OUTAGE_SHARE * len(episodes):
+        raise Outage(
+            f"No score, as {len(lost)} of {len(episodes)} episodes met an outage. The last: {lost[-1].error} "
+            "Check that service, then try again."
+        )
 
 
 def _summary(
     benchmark: Benchmark, problems: _Problems, episodes: Sequence[Episode], results: Sequence[ProblemResult]
 ) -> Summary:
-    values = [judged for each in results if (judged := [value for value in each.values if value is not None])]
-    if not values:
-        raise RunFailure(
-            "NothingToScore", f"benchmark {benchmark.label}: every episode failed. {episodes[-1].error}"
-        )
-    means = metrics.means(episodes)
-    unseen = [
-        r.score
-        for r, is_seen in zip(results, problems.is_seen, strict=False)
-        if not is_seen and r.score is not None
-    ]
-    if unseen and any(problems.is_seen):
-        means["success_on_unseen"] = sum(unseen) / len(unseen)
-    counts = Counter(problems.counts) + Counter(event for each in results for event in each.events if event)
-    counts += Counter(
-        unjudged_problems=len(results) - len(values),
-        truncated=sum(step.is_cut for each in episodes for step in each.steps),
+    _require_few_outages(episodes)
+    means, counts = metrics.means(episodes), Counter(problems.counts)
+    counts["repeated_puzzles" if benchmark.environment else "repeated_problems"] = repeats(results)
+    counts["truncated"] = sum(step.is_cut for each in episodes for step in each.steps)
+    cause = next((each.error or "" for each in episodes if not each.is_judged), "")
+    summary = summary_of(
+        benchmark.label, results, counts, mean_tokens=means.get("tokens"), means=means, advice=cause
     )
-    return summary_of(benchmark, values, means.get("tokens"), counts, means)
+    seen = {result.problem for result, is_seen in zip(results, problems.is_seen, strict=False) if is_seen}
+    summary = with_seen(summary, results, seen)
+    if summary.score_on_unseen is None:
+        return summary
+    return summary.model_copy(update={"means": means | {"success_on_unseen": summary.score_on_unseen}})
 
 
 def evaluate(
@@ -196,6 +220,8 @@ def evaluate(
         steps = stack.enter_context(_steps(subject, setup, sampling, chat, longest))
         episodes = _play(benchmark, problems, spec.episodes if spec else Episodes(), steps)
     folder.write_rows(EPISODES, map(traces.row, episodes))
-    results = [_result(*pair) for pair in zip(grouped(episodes), problems.digests, strict=True)]
+    results = [
+        _result(*each) for each in zip(grouped(episodes), problems.digests, problems.questions, strict=True)
+    ]
     folder.write_results(results)
     return results, _summary(benchmark, problems, episodes, results)

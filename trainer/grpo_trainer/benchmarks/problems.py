@@ -13,6 +13,7 @@ from grpo_api.benchmarks import LIVECODEBENCH, Benchmark
 from grpo_api.errors import InputError
 from grpo_trainer.benchmarks import gpqa, livecodebench
 from grpo_trainer.benchmarks.digests import digest
+from grpo_trainer.benchmarks.questions import ID_COLUMNS, asked_in
 from grpo_trainer.benchmarks.sources import data_files
 from grpo_trainer.data.cells import BadCell, spellings
 from grpo_trainer.data.files import open_rows
@@ -23,8 +24,6 @@ from grpo_trainer.rewards.code.problems import BadRowError
 from grpo_trainer.rewards.grader import required_columns
 
 logger = logging.getLogger(__name__)
-
-ID_COLUMNS = ("id", "unique_id", "question_id", "Record ID")
 
 # The prompt is part of the protocol. It is lighteval's (MIT), adapted there from simple-evals and Llama 3.
 _MATHS_PROMPT = (
@@ -42,6 +41,8 @@ class Problem:
     """Of the row. Two results are of the same problem only if both `id` and this agree."""
     prompt: Prompt
     place: str
+    question: str
+    """As its row has it, without the protocol's instructions."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,13 @@ class ProblemSet:
         """Rows that were passed over for having no prompt, or one that cannot be read."""
         self._bad = BadRows()
         found = [
-            (id_of(posed.source), digest(posed.source), posed.prompt, posed.place)
+            (
+                id_of(posed.source),
+                digest(posed.source),
+                posed.prompt,
+                posed.place,
+                _question(posed, benchmark),
+            )
             for posed in islice(self._first_reading(), benchmark.limit)
         ]
         if not found and self._bad.count:
@@ -76,8 +83,8 @@ class ProblemSet:
             )
         has_ids = len({name for name, *_ in found} - {None}) == len(found)
         self.problems = [
-            Problem(str(name if has_ids else number), content, prompt, place)
-            for number, (name, content, prompt, place) in enumerate(found, 1)
+            Problem(str(name if has_ids else number), content, prompt, place, question)
+            for number, (name, content, prompt, place, question) in enumerate(found, 1)
         ]
 
     def with_columns(self) -> Iterator[tuple[Problem, Row]]:
@@ -110,6 +117,14 @@ def id_of(row: Mapping[str, Any]) -> str | None:
     """As text, so that the 7 of a JSON file, of a CSV file and pandas' 7.0 are one id."""
     value = next((row[column] for column in ID_COLUMNS if row.get(column) is not None), None)
     return None if value is None else re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())
+
+
+def _question(posed: _Posed, benchmark: Benchmark) -> str:
+    if benchmark.reward:
+        return asked_in(posed.prompt.messages)
+    if benchmark.name in LIVECODEBENCH:
+        return str(_value(posed.source, ["question_content"]))
+    return str(_value(posed.source, ["Question"] if benchmark.name == "gpqa" else ["problem", "question"]))
 
 
 def _wanted(benchmark: Benchmark) -> Sequence[str]:

@@ -60,6 +60,12 @@ def data_files(benchmark: Benchmark) -> Iterator[Path]:
         yield existing_file(Path(benchmark.path), benchmark, "path")
 
 
+def require_livecodebench(benchmark: Benchmark) -> None:
+    """Raises what a download of its files would, and downloads none."""
+    for name in livecodebench.release_files(benchmark):
+        _download(benchmark, livecodebench.REPOSITORY, name, is_trial=True)
+
+
 def existing_file(path: Path, benchmark: Benchmark, field: str) -> Path:
     if not path.is_file():
         raise _not_found(
@@ -74,13 +80,16 @@ def _not_found(benchmark: Benchmark, message: str) -> RunFailure:
     return RunFailure("DatasetNotFound", f"benchmark {benchmark.label}: {message}")
 
 
-def _download(benchmark: Benchmark, repository: str, pattern: str) -> list[Path]:
-    from huggingface_hub import HfApi, hf_hub_download, snapshot_download
+def _download(benchmark: Benchmark, repository: str, pattern: str, *, is_trial: bool = False) -> list[Path]:
+    from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
     from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError
 
     commit = benchmark.commit
     with hub_outages(f"the data set {repository}"):
         try:
+            if is_trial:
+                get_hf_file_metadata(hf_hub_url(repository, pattern, repo_type="dataset"))
+                return []
             if not glob.has_magic(pattern):
                 return [Path(hf_hub_download(repository, pattern, repo_type="dataset", revision=commit))]
             folder = snapshot_download(

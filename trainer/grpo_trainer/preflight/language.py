@@ -4,12 +4,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from grpo_api.benchmarks import PLAYED
+from grpo_api.benchmarks import LIVECODEBENCH, PLAYED, Benchmark
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.preflight import Check
 from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer import model_files
+from grpo_trainer.benchmarks.contamination import comparison_of
 from grpo_trainer.benchmarks.protocols import with_defaults
 from grpo_trainer.data.examples import ExampleReader, columns_of, example_columns
 from grpo_trainer.data.prompts import (
@@ -25,10 +26,11 @@ from grpo_trainer.data.template import Template
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.preflight import data, disk, episodes, model, sft_data, steps, template
 from grpo_trainer.preflight.answers import Questions
+from grpo_trainer.preflight.benchmarks import check_benchmark, check_held_out
 from grpo_trainer.preflight.data import Lengths, Workload
 from grpo_trainer.preflight.memo import Memo
 from grpo_trainer.preflight.memory import check_memory
-from grpo_trainer.preflight.other_inputs import check_benchmark, check_resume
+from grpo_trainer.preflight.other_inputs import check_resume
 from grpo_trainer.preflight.parallelism import check_parallelism
 from grpo_trainer.preflight.probes import Posed
 from grpo_trainer.preflight.rewards import check_rewards
@@ -216,11 +218,23 @@ class _Inspection:
             with noting("resume", found):
                 found.append(check_resume(spec, folder, total_steps))
         for benchmark in (with_defaults(each, spec) for each in spec.benchmarks):
-            if benchmark.name not in PLAYED and benchmark.path:
-                found.append(self._once(partial(check_benchmark, benchmark), "benchmark", benchmark))
-            elif benchmark.name in PLAYED and self._tokenizer is not None:
-                played = spec if isinstance(spec, GRPORunSpec) else None
-                found.append(episodes.check_played(benchmark, played, self._tokenizer))
+            self._check_benchmark(benchmark)
+
+    def _check_benchmark(self, benchmark: Benchmark) -> None:
+        spec, rows, data = self._spec, self._rows, self._spec.dataset
+        if benchmark.name not in PLAYED:
+            check = self._once(partial(check_benchmark, benchmark, spec), "benchmark", benchmark)
+        elif self._tokenizer is not None:
+            check = episodes.check_played(
+                benchmark, spec if isinstance(spec, GRPORunSpec) else None, self._tokenizer
+            )
+        else:
+            return
+        self._found.append(check)
+        # LiveCodeBench's files run to gigabytes, so only its Job compares them.
+        if rows and check.level == "Passed" and (benchmark.path or benchmark.name not in LIVECODEBENCH):
+            compare = partial(check_held_out, benchmark.label, partial(comparison_of, benchmark, spec, rows))
+            self._found += self._once(compare, "held out", benchmark, data)
 
 
 def _longest_allowed(spec: LanguageRunSpec) -> int:

@@ -1,17 +1,12 @@
-"""The checkpoint that a run goes on from, and the files of its benchmarks."""
+"""The checkpoint that a run goes on from."""
 
 from pathlib import Path
 
-from grpo_api.benchmarks import Benchmark
 from grpo_api.preflight import Check
 from grpo_api.run_spec import RunSpec
-from grpo_trainer.benchmarks.problems import ProblemSet
-from grpo_trainer.failures import describe
 from grpo_trainer.pinning import local_dataset_pin
 from grpo_trainer.preflight.verdicts import passed, warning
 from grpo_trainer.resuming import foreign_checkpoint
-
-_PROBLEMS_READ = 100
 
 
 def check_resume(spec: RunSpec, folder: Path, total_steps: int | None) -> Check:
@@ -28,16 +23,3 @@ def check_resume(spec: RunSpec, folder: Path, total_steps: int | None) -> Check:
     if checkpoint.data_start_step == checkpoint.step:
         message += " The data is not that run's, so it is read from its start."
     return passed("resume", message)
-
-
-def check_benchmark(benchmark: Benchmark) -> Check:
-    """Only ever warns, since spec.evaluation may give the benchmark's pods other volumes."""
-    limit = min(benchmark.limit or _PROBLEMS_READ, _PROBLEMS_READ)
-    try:
-        count = len(ProblemSet(benchmark.model_copy(update={"limit": limit})).problems)
-    except Exception as cause:
-        failure = describe(cause, 0)
-        return warning("benchmarks", failure.reason, str(cause))
-    return passed(
-        "benchmarks", f"{benchmark.label}: the first {count} problems of {benchmark.path} can be read."
-    )

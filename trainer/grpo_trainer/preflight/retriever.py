@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from grpo_api.training import Model
 from grpo_trainer import model_files
 from grpo_trainer.failures import RunFailure, describe
 from grpo_trainer.preflight import disk, steps
+from grpo_trainer.preflight.benchmarks import check_held_out
 from grpo_trainer.preflight.memory import ASSUMED_GPU_BYTES
 from grpo_trainer.preflight.model import bytes_to_download
 from grpo_trainer.preflight.other_inputs import check_resume
@@ -23,7 +25,7 @@ from grpo_trainer.preflight.shape import number_bytes, quantity_bytes
 from grpo_trainer.preflight.surroundings import Surroundings
 from grpo_trainer.preflight.uploads import check_uploads
 from grpo_trainer.preflight.verdicts import GIB, noting, passed, size, verdict, warning
-from grpo_trainer.retriever.benchmark import benchmark_questions
+from grpo_trainer.retriever.benchmark import benchmark_questions, comparison_of
 from grpo_trainer.retriever.model_folder import read_config
 from grpo_trainer.retriever.reader import ReaderClient
 from grpo_trainer.retriever.survey import survey, training_questions
@@ -152,4 +154,9 @@ def check_retriever(spec: RetrieverRunSpec, here: Surroundings) -> list[Check]:
     if spec.resume_from and here.resume_dir:
         with noting("resume", found):
             found.append(check_resume(spec, here.resume_dir, spec.training.max_steps))
-    return found + [_check_benchmark(spec, benchmark) for benchmark in spec.benchmarks]
+    has_data = not any(check.name == "data" and check.level == "Error" for check in found)
+    for benchmark in spec.benchmarks:
+        found.append(_check_benchmark(spec, benchmark))
+        if has_data and found[-1].level == "Passed":
+            found += check_held_out(benchmark.label, partial(comparison_of, benchmark, spec))
+    return found

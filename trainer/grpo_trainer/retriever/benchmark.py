@@ -1,5 +1,6 @@
 """Scores a retriever on held-out questions. The benchmark Job and `grpo eval` both call this."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -8,14 +9,15 @@ from statistics import fmean
 from grpo_api import formats
 from grpo_api.reader import ANSWERING_FIELDS, Reader
 from grpo_api.retrieval import Retrieval, RetrievalBenchmark
-from grpo_api.retriever import EncoderModel
+from grpo_api.retriever import EncoderModel, RetrieverRunSpec
 from grpo_api.training import RowSource
+from grpo_trainer.benchmarks.contamination import Comparison
 from grpo_trainer.benchmarks.digests import digest
 from grpo_trainer.benchmarks.evaluation import versions
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Settings, Summary
 from grpo_trainer.benchmarks.progress import logged
-from grpo_trainer.benchmarks.statistics import mean_and_stderr
-from grpo_trainer.data.rows import load_rows
+from grpo_trainer.benchmarks.scoring import repeats, summary_of
+from grpo_trainer.data.rows import BadRows, load_rows
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.health.folder import whole_rows
 from grpo_trainer.hub_outages import hub_outages
@@ -23,6 +25,7 @@ from grpo_trainer.retriever import scores
 from grpo_trainer.retriever.model import Retriever, State
 from grpo_trainer.retriever.questions import COLUMNS, Question, Questions
 from grpo_trainer.retriever.reader import ReaderClient
+from grpo_trainer.retriever.survey import training_questions
 
 PICKS = "picks.jsonl"
 _PASSAGES_AT_ONCE = 4096
@@ -165,15 +168,23 @@ def evaluate(
         records.append(record)
     folder.write_rows(PICKS, map(asdict, records))
     folder.write_results(results)
-    score, stderr = mean_and_stderr([[each[benchmark.name]] for each in marks])
     events = recorder.client.events if recorder.client else {}
-    return results, Summary(
-        benchmark=benchmark.label,
-        score=score,
-        stderr=stderr,
-        problem_count=len(results),
-        completions=len(results),
-        pass_at_k={},
-        counts={event: count for event, count in events.items() if event in _READER_NOTES},
-        means={name: fmean(m[name] for m in marks) for name in marks[0] if all(name in m for m in marks)},
-    )
+    counts = Counter({event: count for event, count in events.items() if event in _READER_NOTES})
+    counts["repeated_problems"] = repeats(results)
+    means = {name: fmean(m[name] for m in marks) for name in marks[0] if all(name in m for m in marks)}
+    summary = summary_of(benchmark.label, results, counts, means=means)
+    return results, summary.model_copy(update={"pass_at_k": {}})
+
+
+def _asked(question: Question) -> str:
+    """With its evidence, since `Where is Mary?` is another question in each story."""
+    return "\n".join([question.text, *sorted(question.passages[at] for at in question.gold)])
+
+
+def comparison_of(benchmark: RetrievalBenchmark, spec: RetrieverRunSpec) -> Comparison:
+    def training() -> tuple[int, Iterator[list[str]]]:
+        questions = training_questions(spec)
+        return len(questions), ([each.text, _asked(each)] for each in questions.drop_bad(BadRows()))
+
+    held_out = benchmark_questions(benchmark, spec.dataset, spec.retrieval)
+    return Comparison({question.id: _asked(question) for question in held_out}, training)

@@ -6,10 +6,11 @@ from pathlib import Path
 from grpo_api import formats
 from grpo_api.benchmarks import Score, results_path
 from grpo_api.retriever import RetrieverRunSpec
+from grpo_trainer.benchmarks.contamination import with_contamination
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Summary
 from grpo_trainer.benchmarks.job import model_of_step, named_benchmark, settled
-from grpo_trainer.pinning import pin_for_benchmark
-from grpo_trainer.retriever.benchmark import Subject, evaluate
+from grpo_trainer.pinning import as_trained, pin_for_benchmark
+from grpo_trainer.retriever.benchmark import Subject, comparison_of, evaluate
 from grpo_trainer.retriever.reader import ReaderClient
 from grpo_trainer.retriever.tracking import tensorboard
 
@@ -43,6 +44,7 @@ def score_step(
         if spec.logging.tensorboard:
             with tensorboard(run_dir / "tensorboard" / label, "eval") as log:
                 log(step, summary.means or {})
-        return results, summary
+        compare = partial(comparison_of, benchmark, as_trained(spec, run_dir))
+        return results, with_contamination(summary, results, compare, folder.path.parent)
 
     return settled(benchmark, run_dir, step, measure)

@@ -1,0 +1,161 @@
+"""Finds the held-out problems of a benchmark that the run also trains on."""
+
+import contextlib
+import json
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from pydantic import TypeAdapter, ValidationError
+
+from grpo_api.benchmarks import Benchmark
+from grpo_api.language_spec import LanguageRunSpec
+from grpo_api.sft import SFTRunSpec
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer.benchmarks.digests import digest
+from grpo_trainer.benchmarks.folder import ProblemResult, Summary
+from grpo_trainer.benchmarks.problems import ProblemSet
+from grpo_trainer.benchmarks.questions import Finder, asked_in, row_text
+from grpo_trainer.benchmarks.scoring import values_by_question
+from grpo_trainer.data.cells import BadCell
+from grpo_trainer.data.examples import columns_of, example_columns
+from grpo_trainer.data.messages import read_messages
+from grpo_trainer.data.prompts import wanted_columns
+from grpo_trainer.data.rows import Rows, load_rows
+from grpo_trainer.held_out import asks_by_prompt, held_out_rows
+
+logger = logging.getLogger(__name__)
+
+_MOST_SECONDS = 120
+_FILE = "in-training.json"
+
+
+@dataclass(frozen=True)
+class Contamination:
+    seen: list[str]
+    """The ids of the problems that training has too."""
+    problems: int
+    compared: int
+    rows: int
+    """These two count the rows of training."""
+
+    def __str__(self) -> str:
+        some = f"the first {self.compared:,} of " if self.compared < self.rows else ""
+        return (
+            f"{len(self.seen):,} of its {self.problems:,} problems are in {some}training's {self.rows:,} rows"
+        )
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What to look for, and where."""
+
+    questions: Mapping[str, str]
+    """By the id of their problem."""
+    training: Callable[[], tuple[int, Iterable[Sequence[str]]]]
+    """Loads the training data, and gives the number of its rows and the texts of each."""
+
+    def make(self) -> Contamination:
+        finder, (rows, texts) = Finder(self.questions), self.training()
+        deadline = time.monotonic() + _MOST_SECONDS
+        for compared, of_row in enumerate(texts, 1):
+            finder.look_in(of_row)
+            if time.monotonic() > deadline:
+                return Contamination(sorted(finder.found), len(self.questions), compared, rows)
+        return Contamination(sorted(finder.found), len(self.questions), rows, rows)
+
+
+def _asked(cell: object) -> list[str]:
+    """What the user has said up to each turn, since a held-out prompt can be the start of a conversation."""
+    try:
+        messages = read_messages(cell, "user")
+    except BadCell:
+        return []
+    ends = [at + 1 for at, each in enumerate(messages) if each["role"] == "user"]
+    return [asked_in(messages[:end]) for end in sorted({*ends[:1], *ends[-1:]})]
+
+
+def _plain_text(cell: object) -> list[str]:
+    """A text holds the question and its answer, often each on a line, or after a question mark."""
+    text = str(cell or "")
+    return [text, text.partition("?")[0], *text.splitlines()]
+
+
+def _training(
+    spec: LanguageRunSpec, rows: Rows | None, *, by_prompt: bool
+) -> tuple[int, Iterator[list[str]]]:
+    read = _asked
+    if isinstance(spec, SFTRunSpec):
+        rows = rows or load_rows(spec.dataset, example_columns(spec.dataset))
+        columns = columns_of(rows, spec.dataset)
+        column = columns.get("messages") or columns.get("prompt") or columns["text"]
+        read = _plain_text if "text" in columns else _asked
+    else:
+        assert isinstance(spec, GRPORunSpec)
+        rows, column = rows or load_rows(spec.data, wanted_columns(spec)), spec.data.prompt_column
+    if not by_prompt:
+        return len(rows), ([row_text(rows[index])] for index in range(len(rows)))
+    return len(rows), (read(row.get(column)) for row in rows.select(column))
+
+
+def comparison_of(benchmark: Benchmark, spec: LanguageRunSpec, rows: Rows | None = None) -> Comparison | None:
+    """None if either side has no rows. `rows` are those of training, if they have been loaded."""
+    if spec.dataset is None or benchmark.name == "environment":
+        return None
+    by_prompt = True
+    if benchmark.name == "workflow":
+        assert isinstance(spec, GRPORunSpec)
+        held_out, column = held_out_rows(benchmark, spec), spec.data.prompt_column
+        by_prompt = asks_by_prompt(held_out, spec)
+        questions = {
+            held_out.place(at): "".join(_asked(row.get(column))[-1:]) if by_prompt else row_text(row)
+            for at in range(min(len(held_out), benchmark.limit or len(held_out)))
+            for row in [held_out[at]]
+        }
+    else:
+        questions = {problem.id: problem.question for problem in ProblemSet(benchmark).problems}
+    return Comparison(questions, lambda: _training(spec, rows, by_prompt=by_prompt))
+
+
+def _remembered(compare: Callable[[], Comparison | None], key: str, folder: Path) -> Contamination | None:
+    """Training's data can take gigabytes, so it is read once for each benchmark, and not at every step."""
+    file, form = folder / _FILE, TypeAdapter(dict[str, Contamination])
+    with contextlib.suppress(FileNotFoundError, ValidationError, KeyError):
+        return form.validate_json(file.read_bytes())[key]
+    if (comparison := compare()) is None:
+        return None
+    found = comparison.make()
+    file.write_text(json.dumps({key: vars(found)}))
+    return found
+
+
+def with_contamination(
+    summary: Summary, results: Sequence[ProblemResult], compare: Callable[[], Comparison | None], folder: Path
+) -> Summary:
+    """Adds how many of the problems are in training, and the score on the rest."""
+    try:
+        found = _remembered(compare, digest([(each.id, each.digest) for each in results]), folder)
+    except Exception as error:  # a benchmark's pod need not have the training data
+        logger.warning("The problems could not be compared with training's rows: %s", error)
+        return summary
+    if found is None:
+        return summary
+    logger.log(logging.WARNING if found.seen else logging.INFO, "%s: %s.", summary.benchmark, found)
+    ids = set(found.seen)
+    return with_seen(summary, results, {each.problem for each in results if each.id in ids})
+
+
+def with_seen(summary: Summary, results: Sequence[ProblemResult], seen: set[str]) -> Summary:
+    """`seen` has the `problem` of each result that training has too."""
+    if not seen:
+        return summary
+    unseen = values_by_question([each for each in results if each.problem not in seen])
+    return summary.model_copy(
+        update={
+            "problems_in_training": summary.problem_count - len(unseen),
+            "score_on_unseen": fmean(map(fmean, unseen)) if unseen else None,
+        }
+    )
