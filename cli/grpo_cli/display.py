@@ -11,7 +11,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from grpo_api.status import BenchmarkResult, Progress, Status
+from grpo_api.gains import gain_text, verdict_of
+from grpo_api.status import Checkpoint, Progress, Status
 from grpo_operator.status import Event
 from grpo_trainer.health.loading import folder_history
 
@@ -72,10 +73,11 @@ def _progress_rows(table: Table, status: Status, progress: Progress, rewards: Se
         table.add_row("Waiting", plain(progress.waiting, "yellow"))
 
 
-def _score(result: BenchmarkResult | None) -> str:
-    if result is None or result.score is None:
-        return "failed" if result else ""
-    return f"{result.score:.3f} ± {result.stderr:.3f}"
+def _score(entry: Checkpoint, label: str) -> str:
+    if (result := entry.result(label)) is None:
+        return ""
+    gain = gain_text(result)
+    return f"{result.text}\ngain {gain}" if gain else result.text
 
 
 def results(status: Status) -> list[RenderableType]:
@@ -83,26 +85,20 @@ def results(status: Status) -> list[RenderableType]:
     entries = [entry for entry in status.checkpoints if entry.benchmarks or entry.revision]
     if not entries:
         return []
-    best = status.best
+    best = status.winner
     shown = [e for e in entries if e in entries[-_TABLE_ROWS:] or e.step in (0, best.step if best else 0)]
     labels = list(dict.fromkeys(result.name for entry in entries for result in entry.benchmarks))
     has_revisions = any(entry.revision for entry in entries)
     table = Table(box=None, pad_edge=False)
     for header in ("Step", *labels, *["Revision"] * has_revisions):
-        table.add_column(plain(header))
+        table.add_column(plain(header), overflow="fold")
     for entry in shown:
-        cells = [str(entry.step), *(_score(entry.result(label)) for label in labels)]
+        cells = [str(entry.step), *(_score(entry, label) for label in labels)]
         table.add_row(*map(plain, [*cells, *[entry.revision or ""] * has_revisions]))
     if best is None:
         return ["", table]
-    verdict = f"Best on {best.benchmark}: step {best.step}."
-    if best.gain is not None:
-        interval = f"{best.gain_low:+.3f} to {best.gain_high:+.3f}"
-        verdict += (
-            f" Gain over step 0: {best.gain:+.3f} (95% interval {interval}), "
-            f"{'beyond noise' if best.is_beyond_noise else 'not shown to be beyond noise'}."
-        )
-    return ["", table, "", plain(verdict, "green" if best.is_beyond_noise else "yellow")]
+    is_better = verdict_of(best.gain_low, best.gain_high) == "Better"
+    return ["", table, "", plain(best.text, "green" if is_better else "yellow")]
 
 
 def overview(

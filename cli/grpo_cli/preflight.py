@@ -118,6 +118,8 @@ class _Checker:
         return secret.get(Env.READER_KEY, b"").decode(errors="replace") or os.environ.get(Env.READER_KEY)
 
     def check(self, run: Run) -> list[Check]:
+        from grpo_api.status import Origin
+        from grpo_operator import origin
         from grpo_operator.local.folders import source_of
         from grpo_trainer.pod import with_model_in
         from grpo_trainer.preflight.inspector import inspect
@@ -127,7 +129,9 @@ class _Checker:
         found, has_model, router = self._check_hub(run), True, None
         try:
             if source := source_of(run, self._shelf):
-                run = with_model_in(run, str(source[1]))
+                found_in = origin.choose(run.spec.model, source[0])
+                assert isinstance(found_in, Origin)
+                run = with_model_in(run, str(source[1])) if source[1] else run.with_origin(found_in)
         except InputError:
             has_model, wanted = False, run.spec.model.from_run
             message = (

@@ -20,6 +20,11 @@ class Evaluation(PodOptions):
     patience: int | None = Field(
         None, ge=1, le=1000, description="Stop training after this many scores in a row that set no record."
     )
+    keep_unscored: bool = Field(
+        True,
+        description="Keep an export that is not published until each benchmark has scored it. Training waits "
+        "while 32 are kept for a benchmark that has failed.",
+    )
     start_timeout_seconds: int = Field(
         86400,
         ge=1,

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -131,6 +131,14 @@ class Run(Resource):
         """None too if it was chosen for an earlier spec."""
         chosen = self.status and self.status.origin
         return chosen if chosen and chosen.run == self.spec.model.label else None
+
+    def with_origin(self, origin: Origin | None) -> Self:
+        """The run as its pods get it: if `fromRun` stands for a named model, that is its model."""
+        if origin is None or origin.model is None:
+            return self
+        named = {"from_run": None, "name": origin.model, "revision": origin.revision or "main"}
+        spec = self.spec.model_copy(update={"model": self.spec.model.model_copy(update=named)})
+        return self.model_copy(update={"spec": spec})
 
 
 class GRPORun(Run):

@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from grpo_api.base import Document
-from grpo_api.benchmarks import MAX_BENCHMARKS
+from grpo_api.benchmarks import MAX_BENCHMARKS, Caveats
 from grpo_api.envelope import Backend
 from grpo_api.findings import Finding
+from grpo_api.gains import VERDICT_DESCRIPTION, Verdict, gain_text
 from grpo_api.preflight import MAX_CHECKS, Check
 from grpo_api.redaction import Redacted
 from grpo_api.series import MAX_SERIES, Series
@@ -49,6 +50,9 @@ class Progress(Document):
     total_steps: Count | None = Field(None, description="Steps in all, once the data is loaded.")
     activity: Activity = Field("loading", description="What rank 0 is doing.")
     reward: float | None = Field(None, description="Mean weighted reward of the newest batch.")
+    mean_reward: float | None = Field(
+        None, description="The same over the newer half of the batches, and at most 50 of them."
+    )
     eta_seconds: Count | None = Field(None, description="Time left at the recent pace.")
     tokens_per_second: float | None = Field(
         None, description="Tokens generated a second over recent steps; in other kinds of run, read."
@@ -74,16 +78,36 @@ class Display(Document):
     best: Name | None = Field(None, description="The best step, with its gain over step 0.")
 
 
-class BenchmarkResult(Document):
+class BenchmarkResult(Caveats):
     """How a benchmark of one model ended: with a score, or with an error."""
 
     name: Name = Field(description="The benchmark's alias or name.")
     score: float | None = Field(None, description="pass@1, or the mean reward.")
     stderr: float | None = Field(None, description="Its standard error, over problems.")
+    problem_count: Count | None = Field(
+        None, alias="problems", description="Distinct problems that it covers."
+    )
     gain: float | None = Field(None, description="Mean difference from step 0, on the same problems.")
     gain_low: float | None = Field(None, description="Lower end of the gain's 95% interval.")
     gain_high: float | None = Field(None, description="Upper end of that interval.")
+    verdict: Verdict | None = Field(None, description=VERDICT_DESCRIPTION)
     error: Brief | None = Field(None, description="Why there is no score.")
+    failures: Count | None = Field(None, description="How often it has ended with no score.")
+    retry_time: datetime | None = Field(
+        None, description="When it runs again, unless something brings that forward."
+    )
+    observed_generation: int | None = Field(None, description="With a newer spec it runs again at once.")
+    is_due: bool | None = Field(
+        None, alias="due", description="Whether it is to run again, for the score or the gain that it lacks."
+    )
+
+    @property
+    def text(self) -> str:
+        """The score, with what it rests on."""
+        if self.score is None:
+            return "failed"
+        coverage = self.coverage(self.problem_count)
+        return f"{self.score:.3f} ± {self.stderr or 0:.3f}" + (f" ({coverage})" if coverage else "")
 
 
 class Checkpoint(Document):
@@ -106,9 +130,9 @@ class Checkpoint(Document):
 
 
 class Best(Document):
-    """The checkpoint with the highest score, or the earliest of several."""
+    """The checkpoint with the highest score, or the earliest of several. It can be the starting model."""
 
-    step: Count = Field(description="Its step.")
+    step: Count = Field(description="Its step. It is 0 if no checkpoint has beaten the starting model.")
     benchmark: Name = Field(description="The benchmark that chose it.")
     score: float = Field(description="Its score.")
     gain: float | None = Field(None, description="Mean difference from step 0, on the same problems.")
@@ -117,12 +141,27 @@ class Best(Document):
         description="Lower end of the gain's 95% interval, widened for having picked the best of several.",
     )
     gain_high: float | None = Field(None, description="Upper end of that interval.")
+    verdict: Verdict | None = Field(None, description=VERDICT_DESCRIPTION)
     is_beyond_noise: bool = Field(
         False, alias="beyondNoise", description="Whether that interval lies above 0."
     )
     compared: Count = Field(description="Checkpoints that it was picked from.")
     through_step: Count = Field(description="The last step among them.")
     since_record: Count = Field(description="Scores in a row that beat neither it nor step 0.")
+
+    @property
+    def text(self) -> str:
+        """Two sentences for people."""
+        if self.step == 0:
+            return (
+                f"Best on {self.benchmark}: step 0, the starting model, with {self.score:.3f}. No checkpoint "
+                "has scored higher."
+            )
+        gain = gain_text(self) or "unknown, as step 0 has no score to compare with"
+        return (
+            f"Best on {self.benchmark}: step {self.step}, with {self.score:.3f}. Gain over step 0 (95% "
+            f"interval for the best of {self.compared}): {gain}."
+        )
 
 
 class Release(Document):
@@ -133,6 +172,9 @@ class Release(Document):
     revision: Name = Field(description="Its branch.")
     commit: Name = Field(description="Its commit.")
     best_tag: Name | None = Field(None, description="The tag of the best checkpoint, if it has earned one.")
+    is_outdated: bool | None = Field(
+        None, alias="outdated", description="Whether scores have come since, which its card and tag lack."
+    )
 
 
 class Retry(Document):
@@ -180,9 +222,15 @@ class Origin(Document):
     """The export that `spec.model.fromRun` stands for."""
 
     run: Name = Field(description="The kind and name of the run that made it, and which export it is.")
-    step: Count = Field(description="Its step.")
-    claim_name: Name = Field(description="The volume claim.")
-    path: str = Field(max_length=1024, description="Its folder on that claim.")
+    step: Count = Field(description="Its step. At 0 it is the model that that run started from.")
+    claim_name: Name | None = Field(None, description="The volume claim.")
+    path: str | None = Field(None, max_length=1024, description="Its folder on that claim.")
+    model: str | None = Field(
+        None,
+        max_length=4096,
+        description="Instead of those two: that run's `model.name`, if it was the best.",
+    )
+    revision: str | None = Field(None, max_length=4096, description="Its `model.revision`.")
 
 
 class Inspection(Document):
@@ -251,6 +299,18 @@ class Status(Document):
     def is_settled(self) -> bool:
         """A run that has failed still publishes and benchmarks what it saved."""
         return self.is_final and not self.pending_jobs
+
+    @property
+    def winner(self) -> Best | None:
+        """`best`, also for a status of the first release, in which step 0 could not win."""
+        best, first = self.best, self.checkpoint(0)
+        start = first.result(best.benchmark) if best and first else None
+        if best is None or start is None or start.score is None or best.score > start.score:
+            return best
+        counts = best.model_dump(
+            by_alias=False, include={"benchmark", "compared", "through_step", "since_record"}
+        )
+        return Best(step=0, score=start.score, **counts)
 
     def seconds_active(self, now: datetime) -> int:
         """The time that trainers have run, with that of the current attempt."""

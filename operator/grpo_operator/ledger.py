@@ -1,17 +1,30 @@
 """The checkpoints in a status: which it lists, which is the best, and whose export may go."""
 
 import math
+from itertools import takewhile
 from statistics import NormalDist
 
 from grpo_api.contract import export_path
+from grpo_api.gains import verdict_of
 from grpo_api.run_spec import RunSpec
 from grpo_api.series import steps_after
-from grpo_api.status import MAX_EXPORTS, Best, Checkpoint, Status
+from grpo_api.status import MAX_EXPORTS, BenchmarkResult, Best, Checkpoint, Status
 from grpo_operator.status import changed
 
 
 def is_benchmarked(entry: Checkpoint, spec: RunSpec) -> bool:
-    return len(entry.benchmarks) >= len(spec.benchmarks)
+    """Whether each benchmark has ended, with a score or without, and none is to run again now."""
+    return sum(not result.is_due for result in entry.benchmarks) >= len(spec.benchmarks)
+
+
+def awaits_score(entry: Checkpoint, spec: RunSpec) -> bool:
+    """Whether a benchmark has failed on an export of which there is no other copy."""
+    has_failed = any(result.error for result in entry.benchmarks)
+    return bool(has_failed and entry.path and not entry.commit and spec.evaluation.keep_unscored)
+
+
+def has_unlisted_exports(status: Status) -> bool:
+    return any(steps_after(status.exported, status.checkpoints[-1].step if status.checkpoints else 0))
 
 
 def _is_last(entry: Checkpoint, status: Status) -> bool:
@@ -59,6 +72,7 @@ def spent(status: Status, spec: RunSpec) -> list[Checkpoint]:
         if entry.step
         and is_benchmarked(entry, spec)
         and not (needs_upload(entry, status, spec) or may_be_best(entry))
+        and not awaits_score(entry, spec)
     ]
 
 
@@ -91,39 +105,65 @@ def _widened(gain: float | None, end: float | None, compared: int) -> float | No
     return round(gain + (end - gain) * quantile(1 - 0.025 / compared) / quantile(0.975), 6)
 
 
-def ranked(status: Status, spec: RunSpec) -> Status:
-    """Takes in scores in order of step, so that the outcome does not depend on which Job was quicker."""
-    best, entries = status.best, [e for e in status.checkpoints if e.step < _first_diverged_step(status)]
-    if best and best.step >= _first_diverged_step(status):  # choose again, among those that can still be had
-        best, entries = None, [entry for entry in entries if entry.step == 0 or entry.path or entry.commit]
-    results = {entry.step: entry.result(spec.best_by) for entry in entries}
-    baseline = results.get(0)
-    for step, result in results.items():
-        if result is None:
+def _scores_so_far(status: Status, spec: RunSpec) -> dict[int, BenchmarkResult]:
+    """Up to the first that is still to come, so that the outcome does not depend on which Job was quicker."""
+    scores = {}
+    for entry in status.checkpoints:
+        if (result := entry.result(spec.best_by)) is None:
             break
-        if result.score is None or step <= (best.through_step if best else 0):
-            continue
-        is_top = best is None or result.score > best.score
-        is_record = is_top and (baseline is None or baseline.score is None or result.score > baseline.score)
-        top_step = step if is_top or best is None else best.step
-        top, compared = results[top_step] or result, best.compared + 1 if best else 1
-        low = _widened(top.gain, top.gain_low, compared)
-        best = Best(
-            step=top_step,
-            benchmark=result.name,
-            score=top.score or 0.0,
-            gain=top.gain,
-            gain_low=low,
-            gain_high=_widened(top.gain, top.gain_high, compared),
-            is_beyond_noise=low is not None and low > 0,
-            compared=compared,
-            through_step=step,
-            since_record=0 if is_record else (best.since_record if best else 0) + 1,
-        )
-    display = status.display and status.display.model_copy(update={"best": best and _label(best)})
-    return changed(status, best=best, display=display)
+        if result.score is not None:
+            scores[entry.step] = result
+    return scores
 
 
-def _label(best: Best) -> str:
-    gain = "" if best.gain is None else f" ({best.gain:+.3f}{'' if best.is_beyond_noise else '?'})"
-    return f"{best.step}{gain}"
+def _beats(result: BenchmarkResult, start: BenchmarkResult | None) -> bool:
+    """The gain counts too, since the two scores may cover different problems."""
+    is_higher = start is None or (result.score or 0) > (start.score or 0)
+    return is_higher and (result.gain is None or result.gain > 0)
+
+
+def _best(status: Status, scores: dict[int, BenchmarkResult]) -> Best | None:
+    """Exports that have left the list were scored, and were not the best. They still count as compared."""
+    start, sound = scores.get(0), [step for step in scores if 0 < step < _first_diverged_step(status)]
+    at_hand = {entry.step for entry in status.checkpoints if entry.path or entry.commit}
+    contenders = [step for step in sound if step in at_hand and _beats(scores[step], start)]
+    if not (contenders or (start and len(scores) > 1)):
+        return None
+    step, through = (
+        max(contenders, key=lambda each: scores[each].score or 0, default=0),
+        max(sound, default=0),
+    )
+    listed = {entry.step for entry in status.checkpoints}
+    exported = takewhile(lambda each: each <= through, steps_after(status.exported, 0))
+    compared, top = [*sound, *(each for each in exported if each not in listed)], scores[step]
+    low, high = (_widened(top.gain, end, len(compared)) for end in (top.gain_low, top.gain_high))
+    return Best(
+        step=step,
+        benchmark=top.name,
+        score=top.score or 0.0,
+        gain=top.gain,
+        gain_low=low,
+        gain_high=high,
+        verdict=verdict_of(low, high),
+        is_beyond_noise=verdict_of(low, high) == "Better",
+        compared=len(compared),
+        through_step=through,
+        since_record=sum(each > step for each in compared),
+    )
+
+
+def ranked(status: Status, spec: RunSpec) -> Status:
+    """Chooses anew each time, since a score that failed can come late."""
+    scores = _scores_so_far(status, spec)
+    best = _best(status, scores)
+    label = best and _label(best, scores[max(scores)])
+    return changed(
+        status, best=best, display=status.display and status.display.model_copy(update={"best": label})
+    )
+
+
+def _label(best: Best, newest: BenchmarkResult) -> str:
+    """If step 0 is the best, it shows how far the newest checkpoint is behind."""
+    shown, which = (best, "") if best.step else (newest, "last ")
+    verdict = verdict_of(shown.gain_low, shown.gain_high)
+    return f"{best.step} ({which}{shown.gain:+.3f} {verdict.lower()})" if verdict else str(best.step)

@@ -83,7 +83,7 @@ def samples(status: Status, now: datetime) -> Iterator[Sample]:
     yield "stalled", None, stalled is not None and stalled.status == "True"
     yield "restarts_total", None, status.restarts
     yield "goodput_ratio", None, goodput(status, now)
-    yield "best_step", None, status.best.step if status.best else None
+    yield "best_step", None, status.winner.step if status.winner else None
     yield "upload_failing", None, published is not None and published.reason not in ("UpToDate", "Uploading")
     yield "pending_jobs", None, status.pending_jobs
     newest = {r.name: r for entry in status.checkpoints for r in entry.benchmarks if r.score is not None}

@@ -2,7 +2,7 @@
 
 from grpo_api.base import Json
 from grpo_api.run import Run
-from grpo_api.status import Origin, Status
+from grpo_api.status import Best, Origin, Status
 from grpo_api.training import ModelSource
 from grpo_operator.draft import Draft
 from grpo_operator.pod_state import Cause
@@ -10,6 +10,20 @@ from grpo_operator.pod_state import Cause
 
 def is_awaited(run: Run) -> bool:
     return run.spec.model.from_run is not None and run.origin is None
+
+
+def _has_failed_at_step_0(status: Status, best: Best) -> bool:
+    first = status.checkpoint(0)
+    result = first.result(best.benchmark) if first else None
+    return result is not None and result.score is None
+
+
+def _starting_model(model: ModelSource, source: Json, status: Status) -> Origin:
+    """Step 0 has no export, so this is what the source itself loaded."""
+    if status.origin:
+        return status.origin.model_copy(update={"run": model.label, "step": 0})
+    own = source["spec"]["model"]
+    return Origin(run=model.label, step=0, model=own["name"], revision=own.get("revision"))
 
 
 def choose(model: ModelSource, source: Json | None) -> Origin | Cause:
@@ -24,12 +38,20 @@ def choose(model: ModelSource, source: Json | None) -> Origin | Cause:
         return Cause(
             "SourceFailed", f"spec.model.fromRun: {who} has failed. Create it again, or name another."
         )
-    if status.phase != "Succeeded" or status.storage is None:
+    if status.phase != "Succeeded" or status.pending_jobs or status.storage is None:
         return Cause("WaitingForSource", f"The model comes from {who}, which has not ended yet.")
     if wanted.export == "Final":
         entry = next((entry for entry in reversed(status.checkpoints) if entry.path), None)
+    elif (best := status.winner) and _has_failed_at_step_0(status, best):
+        return Cause(
+            "SourceNotScored",
+            f"spec.model.fromRun: step 0 of {who} has no score, so its best export may be worse than its "
+            "start. Mend its benchmark and have it run again, or use Final.",
+        )
+    elif best and best.step == 0:
+        return _starting_model(model, source, status)
     else:
-        entry = status.checkpoint(status.best.step) if status.best else None
+        entry = status.checkpoint(best.step) if best else None
     if entry is None or entry.path is None:
         fix = (
             "Only a run with benchmark scores has one; use Final."
@@ -54,5 +76,6 @@ def resolve(draft: Draft) -> Cause | None:
         draft.condition("ModelReady", False, found)
         return found
     draft.set(origin=found)
-    draft.condition("ModelReady", True, Cause("Found", f"Step {found.step} of {found.run}."))
+    why = "" if found.step else " No checkpoint of that run has beaten the model that it started from."
+    draft.condition("ModelReady", True, Cause("Found", f"Step {found.step} of {found.run}.{why}"))
     return None if draft.run.origin else Cause("Starting", "The model is ready.")

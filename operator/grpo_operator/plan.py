@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from grpo_api.base import Json
 from grpo_api.envelope import Backend
 from grpo_api.run import Run
-from grpo_operator import origin, preflight, side_jobs, supplies, training
+from grpo_operator import ledger, origin, preflight, rescoring, side_jobs, supplies, training
 from grpo_operator.draft import Draft, Plan
 from grpo_operator.observed import Observed
 from grpo_operator.pod_state import Cause
@@ -22,7 +22,9 @@ def plan(run: Run, observed: Observed, settings: Settings, *, now: datetime) -> 
     draft.set(observed_generation=run.metadata.generation)
     if draft.stored.training_end_time:
         training.wind_down(draft)
-    if draft.stored.is_settled:
+    if draft.stored.is_settled and draft.stored.observed_generation != run.metadata.generation:
+        draft.plan.status = rescoring.all_reopened(draft.status)
+    if draft.status.is_settled:
         draft.delete([*observed.of("sandbox"), *observed.of("job")])  # a failed preflight stays, for its log
         _expire(draft)
         return draft.plan
@@ -48,6 +50,8 @@ def _conclude(draft: Draft) -> None:
     if published and published.status == "False":
         message = f"Training ended well, and its exports are on the volume. {published.message}"
         draft.enter("Failed", Cause("UploadFailed", message))
+    elif ledger.has_unlisted_exports(draft.status) and (cause := rescoring.backlog(draft.status, draft.spec)):
+        draft.enter("Failed", Cause(cause.reason, f"Training ended well. {cause.message}"))
     elif trained:
         draft.enter("Succeeded", Cause(trained.reason, trained.message))
 

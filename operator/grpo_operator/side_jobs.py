@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from grpo_api.base import Json
 from grpo_api.reports import Result
 from grpo_api.status import MAX_RETRIES, Retry, Status
-from grpo_operator import endings, ledger, naming, pod_state, readiness, tasks, training
+from grpo_operator import endings, ledger, naming, pod_state, readiness, rescoring, tasks, training
 from grpo_operator.cluster import WebhookUnavailable
 from grpo_operator.draft import Draft
 from grpo_operator.endings import Cost, Ended
@@ -59,10 +59,10 @@ class _SideJobs:
         for job in draft.observed.of("job"):
             if job["kind"] == "Job":
                 self._follow(job)
+        pending = self._reopen()
         draft.plan.status = ledger.admitted(ledger.ranked(draft.status, spec), spec)
         wanted = tasks.due(draft.status, spec)
         lanes: dict[Lane, int] = {"publish": 1, "benchmark": spec.evaluation.max_concurrent, "tidy": 1}
-        pending = 0
         for lane, slots in lanes.items():
             queue = [task for task in wanted if task.lane == lane]
             if not self._is_given_up(queue):
@@ -75,6 +75,15 @@ class _SideJobs:
             for obj in draft.observed.of("job")
             if obj["kind"] == "ConfigMap" and obj["metadata"]["name"] not in self._names
         )
+
+    def _reopen(self) -> int:
+        """Returns 1 if a benchmark is to run again once its last Job has gone, and else 0."""
+        draft, generation = self._draft, self._draft.run.metadata.generation
+        held = {(task.step, task.benchmark(self._spec).label) for task in self._held if task.kind == "bench"}
+        draft.plan.status = rescoring.reopened(draft.status, generation, draft.now, held)
+        if time := rescoring.next_time(draft.status):
+            draft.is_past(time)
+        return int(rescoring.reopened(draft.status, generation, draft.now, ()) != draft.status)
 
     def _must_yield(self, lane: Lane) -> bool:
         if lane == "benchmark" and self._spec.suspend:
@@ -99,7 +108,7 @@ class _SideJobs:
             return
         before = draft.status
         if isinstance(outcome, Result):
-            updated = tasks.with_result(before, task, outcome, self._spec)
+            updated = tasks.with_result(before, task, outcome, self._spec, draft.now)
             if updated is None:
                 outcome = Ended(Cause("Crashed", f"Job {name} ended with no result."), Cost.RETRY)
             else:
@@ -137,8 +146,12 @@ class _SideJobs:
             return
         failures = (last.failures if last else 0) + counts
         is_limited = counts and ended.cause.reason != WebhookUnavailable.reason
-        is_last = ended.cost is Cost.FATAL or (is_limited and failures > self._spec.restarts.limit)
-        if is_last and (status := tasks.abandoned(draft.status, task, ended.cause, self._spec)):
+        limit = 0 if tasks.has_ended_before(task, draft.status, self._spec) else self._spec.restarts.limit
+        is_last = ended.cost is Cost.FATAL or (is_limited and failures > limit)
+        generation = draft.run.metadata.generation
+        if is_last and (
+            status := tasks.abandoned(draft.status, task, ended.cause, self._spec, generation, draft.now)
+        ):
             draft.plan.status = _without_retry(status, task)
             return
         backoff = self._spec.restarts.backoff(failures if counts else 0, longest_seconds=_MAX_BACKOFF_SECONDS)
@@ -149,7 +162,7 @@ class _SideJobs:
             reason=ended.cause.reason,
             message=tasks.brief(ended.cause.message),
             retry_time=draft.now + max(backoff, timedelta(seconds=counts)),
-            observed_generation=draft.run.metadata.generation,
+            observed_generation=generation,
         )
         draft.set(retries=[*_without_retry(draft.status, task).retries, retry][-MAX_RETRIES:])
 
@@ -206,7 +219,10 @@ class _SideJobs:
         cause = Cause(busy, f"{len(queue)} to do.") if queue else Cause("UpToDate", done)
         if lane == "benchmark" and not queue and (count := draft.status.failed_benchmarks):
             errors = [r.error for entry in draft.status.checkpoints for r in entry.benchmarks if r.error]
-            cause = Cause("BenchmarkFailed", f"{count} ended with no score. {''.join(errors[-1:])}")
+            kept = sum(ledger.awaits_score(entry, spec) for entry in draft.status.checkpoints)
+            again = "Any change to the spec, or the same `grpo run` again, tries them again."
+            counts = f"{count} ended with no score" + f", and {kept} exports are kept for them" * bool(kept)
+            cause = Cause("BenchmarkFailed", f"{counts}. {again} {''.join(errors[-1:])}")
         for task in reversed(queue):
             retry = _retry_of(draft.status, task)
             failure = Cause(retry.reason, retry.message) if retry and retry.failures else None

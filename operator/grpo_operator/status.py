@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from grpo_api.contract import export_path
+from grpo_api.gains import gain_text
 from grpo_api.reports import ProgressReport
 from grpo_api.status import MAX_MESSAGE_CHARS, Checkpoint, Condition, Display, Progress, Status
 from grpo_api.sweep import SweepStatus
@@ -131,12 +132,14 @@ def _checkpoint_events(old: Checkpoint | None, new: Checkpoint) -> Iterator[Even
     if new.commit and not (old and old.commit):
         yield Event(False, "Published", f"Published step {new.step} to {new.repo} at {new.revision}.")
     for result in new.benchmarks:
-        if not (old and old.result(result.name)):
+        before = old.result(result.name) if old else None
+        if before is None or (before.score is None and result.score is not None):
             what = f"{result.name} at step {new.step}"
             if result.score is None:
                 yield Event(True, "BenchmarkFailed", f"{what}: {result.error}")
             else:
-                yield Event(False, "Scored", f"{what}: {result.score:.3f} ± {result.stderr:.3f}")
+                gain = gain_text(result)
+                yield Event(False, "Scored", f"{what}: {result.text}" + (f", gain {gain}" if gain else ""))
 
 
 def events(old: Status, new: Status) -> list[Event]:

@@ -1,14 +1,16 @@
 """The work beside training that a run's status calls for: uploads, benchmarks, and tidying the volume."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Literal, Self, cast
 
-from grpo_api.benchmarks import BenchmarkBase
+from grpo_api.benchmarks import BenchmarkBase, Score
 from grpo_api.contract import step_revision
+from grpo_api.gains import verdict_of
 from grpo_api.reports import PublishOrder, Result
 from grpo_api.run_spec import RunSpec
 from grpo_api.status import MAX_BRIEF_CHARS, BenchmarkResult, Release, Status
-from grpo_operator import ledger
+from grpo_operator import ledger, rescoring
 from grpo_operator.pod_state import Cause
 from grpo_operator.status import changed
 
@@ -63,6 +65,19 @@ class Task:
         }.get(self.kind, "Tidying the volume")
 
 
+def _is_wanted(result: BenchmarkResult | None) -> bool:
+    return result is None or bool(result.is_due)
+
+
+def _result_of(task: Task, status: Status, spec: RunSpec) -> BenchmarkResult | None:
+    entry = status.checkpoint(task.step)
+    return entry.result(task.benchmark(spec).label) if entry and task.kind == "bench" else None
+
+
+def has_ended_before(task: Task, status: Status, spec: RunSpec) -> bool:
+    return _result_of(task, status, spec) is not None
+
+
 def due(status: Status, spec: RunSpec) -> list[Task]:
     """In the order in which each lane takes them."""
     entries = status.checkpoints if status.exported or status.phase != "Failed" else []
@@ -72,20 +87,26 @@ def due(status: Status, spec: RunSpec) -> list[Task]:
         Task("bench", entry.step, index)
         for entry in entries
         for index, benchmark in enumerate(spec.benchmarks)
-        if entry.result(benchmark.label) is None
+        if _is_wanted(entry.result(benchmark.label))
     ]
+    # Those that have failed before come last, but for step 0, which every gain needs.
+    tasks.sort(
+        key=lambda task: task.kind == "bench" and task.step > 0 and has_ended_before(task, status, spec)
+    )
     if status.training_end_time and not status.is_export_list_final:
         return [*tasks, Task("survey")]
     last = next((entry for entry in reversed(entries) if entry.path), None)
-    if status.phase == "Finishing" and spec.hub.repo and last and not tasks and status.release is None:
+    lacks_release = status.release.is_outdated if status.release else status.phase == "Finishing"
+    if lacks_release and spec.hub.repo and last and not tasks and not ledger.has_unlisted_exports(status):
         tasks.append(Task("final", last.step))
     return tasks + [Task("tidy")] * any(entry.path for entry in ledger.spent(status, spec))
 
 
 def has_its_baseline(task: Task, status: Status, spec: RunSpec) -> bool:
     """A benchmark pairs its results with those of step 0, so it waits for them."""
-    first = status.checkpoint(0)
-    return task.kind != "bench" or task.step == 0 or bool(first and first.result(task.benchmark(spec).label))
+    if task.kind != "bench" or task.step == 0:
+        return True
+    return not _is_wanted(_result_of(Task("bench", 0, task.index), status, spec))
 
 
 def _is_in(published: str | None, named: str | None) -> bool:
@@ -125,20 +146,42 @@ def tidy_order(status: Status, spec: RunSpec) -> tuple[int, list[int]]:
 
 def _with_benchmark(status: Status, step: int, result: BenchmarkResult, spec: RunSpec) -> Status:
     entry, order = status.checkpoint(step), [benchmark.label for benchmark in spec.benchmarks]
-    if entry is None or entry.result(result.name):
+    assert entry is not None
+    before, others = (
+        entry.result(result.name),
+        [each for each in entry.benchmarks if each.name != result.name],
+    )
+    failed = status.failed_benchmarks + bool(result.error) - bool(before and before.error)
+    results = sorted([*others, result], key=lambda each: order.index(each.name))
+    return ledger.with_entry(changed(status, failed_benchmarks=max(failed, 0)), step, benchmarks=results)
+
+
+def _with_score(status: Status, task: Task, score: Score, spec: RunSpec, now: datetime) -> Status:
+    before, label = _result_of(task, status, spec), task.benchmark(spec).label
+    if status.checkpoint(task.step) is None or not _is_wanted(before):
         return status
-    results = sorted([*entry.benchmarks, result], key=lambda each: order.index(each.name))
-    status = changed(status, failed_benchmarks=status.failed_benchmarks + (result.error is not None))
-    return ledger.with_entry(status, step, benchmarks=results)
+    figures = {
+        name: float(f"{value:.6g}") if isinstance(value, float) else value
+        for name, value in score.model_dump(by_alias=False).items()
+    }
+    figures |= {"name": label, "verdict": verdict_of(score.gain_low, score.gain_high)}
+    if before:
+        # False says that the gain has been asked for, so that it is not asked for again.
+        figures |= {
+            "failures": before.failures or (1 if before.error else None),
+            "is_due": None if before.error else False,
+        }
+        release = status.release and status.release.model_copy(update={"is_outdated": True})
+        status = ledger.with_entry(changed(status, release=release), task.step, card_has_scores=None)
+    status = _with_benchmark(status, task.step, BenchmarkResult.model_validate(figures), spec)
+    is_new = before is None or before.score is None
+    return rescoring.after_score(status, label, now) if is_new else status
 
 
-def with_result(status: Status, task: Task, result: Result, spec: RunSpec) -> Status | None:
+def with_result(status: Status, task: Task, result: Result, spec: RunSpec, now: datetime) -> Status | None:
     """Taking one result twice changes nothing. None if it is not the task's kind of result."""
     if task.kind == "bench" and result.score:
-        figures = result.score.model_dump(by_alias=False, exclude={"problem_count"}, exclude_none=True)
-        rounded = {name: float(f"{value:.6g}") for name, value in figures.items()}
-        found = BenchmarkResult.model_validate({"name": task.benchmark(spec).label, **rounded})
-        return _with_benchmark(status, task.step, found, spec)
+        return _with_score(status, task, result.score, spec, now)
     if task.lane == "publish" and (done := result.publication):
         place = done.model_dump(by_alias=False, include={"repo", "revision", "commit"})
         if task.kind == "final":
@@ -154,13 +197,19 @@ def with_result(status: Status, task: Task, result: Result, spec: RunSpec) -> St
     return None
 
 
-def abandoned(status: Status, task: Task, cause: Cause, spec: RunSpec) -> Status | None:
+def abandoned(
+    status: Status, task: Task, cause: Cause, spec: RunSpec, generation: int, now: datetime
+) -> Status | None:
     """The status once a task is given up. None for one that has to be tried again whatever happens."""
     if task.kind == "bench":
-        error = f"{cause.reason}: {brief(cause.message)}"[:MAX_BRIEF_CHARS]
-        return _with_benchmark(
-            status, task.step, BenchmarkResult(name=task.benchmark(spec).label, error=error), spec
+        error, before = (
+            f"{cause.reason}: {brief(cause.message)}"[:MAX_BRIEF_CHARS],
+            _result_of(task, status, spec),
         )
+        result = rescoring.failure(task.benchmark(spec).label, error, before, status, generation, now)
+        if cause.reason == "ExportNotFound":
+            status = ledger.with_entry(status, task.step, path=None)
+        return _with_benchmark(status, task.step, result, spec)
     if task.kind == "survey":
         return changed(status, is_export_list_final=True)
     if task.kind == "push" and cause.reason == "ExportNotFound":

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from grpo_api.base import Json
 from grpo_api.reports import ProgressReport
 from grpo_api.status import MAX_MESSAGE_CHARS, Attempt, Interruption
-from grpo_operator import attempts, naming, pod_state, stalls
+from grpo_operator import attempts, naming, pod_state, rescoring, stalls
 from grpo_operator.attempts import Complete, Running, Starting
 from grpo_operator.draft import Draft, Plan
 from grpo_operator.endings import Cost, Ended
@@ -19,7 +19,15 @@ _STRAGGLER_WAIT = timedelta(seconds=30)
 # For what no watch reports: the user's own claims, and whatever made the API server refuse a child.
 _RECHECK_SECONDS = 10.0
 # After these the ranks are in good order, and get their grace period to save.
-_ORDERLY = ("Suspended", "Preempted", "PodDeleted", "WorkloadDeleted", "Terminated", "DeadlineExceeded")
+_ORDERLY = (
+    "Suspended",
+    "TooManyUnscored",
+    "Preempted",
+    "PodDeleted",
+    "WorkloadDeleted",
+    "Terminated",
+    "DeadlineExceeded",
+)
 _SUSPENDED = Cause("Suspended", "Set spec.suspend to false to go on from the newest checkpoint.")
 
 
@@ -45,9 +53,13 @@ def end(draft: Draft, cause: Cause, *, is_trained: bool) -> None:
     draft.enter("Finishing" if is_trained else "Failed", cause)
 
 
+def _suspension(draft: Draft) -> Cause | None:
+    return _SUSPENDED if draft.spec.suspend else rescoring.backlog(draft.status, draft.spec)
+
+
 def _wait(draft: Draft, cause: Cause) -> None:
-    if draft.spec.suspend:
-        draft.enter("Suspended", _SUSPENDED)
+    if suspension := _suspension(draft):
+        draft.enter("Suspended", suspension)
         return
     draft.enter("Restarting" if draft.status.start_time else "Pending", draft.observed.rejection or cause)
 
@@ -66,8 +78,8 @@ def _follow(draft: Draft, attempt: Attempt) -> None:
         draft.set(attempt=attempt)
     if isinstance(verdict, Running):
         verdict = _reason_to_end(draft, attempt, report) or verdict
-    if isinstance(verdict, Running | Starting) and run.spec.suspend:
-        verdict = Ended(_SUSPENDED, Cost.FREE)
+    if isinstance(verdict, Running | Starting) and (suspension := _suspension(draft)):
+        verdict = Ended(suspension, Cost.FREE)
     if isinstance(verdict, Running | Starting):
         # The workload exists and is never edited. What it leans on may have been deleted.
         draft.create_missing(attempt_objects(run, attempt.number, attempt.kind, draft.settings)[:-1])
@@ -154,7 +166,7 @@ def _start_next(draft: Draft, number: int, blocker: Cause | None) -> None:
     draft.wake_after(_RECHECK_SECONDS)
     is_due = not (last and last.retry_time) or draft.is_past(last.retry_time)
     is_clear = not any(obj["kind"] != "Pod" and not naming.is_deleting(obj) for obj in stale)
-    if is_due and is_clear and not (blocker or is_saving or draft.spec.suspend):
+    if is_due and is_clear and not (blocker or is_saving or _suspension(draft)):
         draft.create_missing(attempt_objects(draft.run, number, backend, draft.settings))
 
 

@@ -12,9 +12,9 @@ from grpo_api.contract import export_path
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.logprobs import gap_limit
 from grpo_api.retriever import RetrieverRunSpec
-from grpo_api.status import Best, Checkpoint, Location, Status
+from grpo_api.status import BenchmarkResult, Best, Checkpoint, Location, Status
 from grpo_api.variants import members_of
-from grpo_operator import origin
+from grpo_operator import ledger, origin
 from grpo_operator.observed import Observed
 from grpo_operator.plan import first_objects, plan
 from grpo_operator.resources import jobs, preflight
@@ -150,7 +150,10 @@ def side_job_plans(run, _):
     if run.spec.hub.repo:
         world.fail(world.start_pods(world.of("Job", "job")[0])[0], "HubUnavailable")
     saved = Status(checkpoints=[Checkpoint(step=1, path="export")])
-    return ended, running, due(saved, run.spec), run.spec.best_by, world.settle().status
+    failed = [BenchmarkResult(name=each.label, error="Outage") for each in run.spec.benchmarks]
+    unscored = [Checkpoint(step=step, path=export_path(step), benchmarks=failed) for step in range(1, 9)]
+    removed = ledger.spent(Status(checkpoints=unscored), run.spec)
+    return ended, running, due(saved, run.spec), run.spec.best_by, world.settle().status, removed
 
 
 def sweep_plans(sweep, _):

@@ -30,7 +30,27 @@ def test_run_reads_data_from_the_hub_and_publishes_scores_and_tags_its_best(tmp_
     assert files["model.safetensors"] == contents(export)["model.safetensors"]
     assert [entry["step"] for entry in status["checkpoints"] if entry["benchmarks"]] == [0, 12]
     shown = grpo("status", run_dir).stdout
-    assert ("main-step-000000012" in shown, "), beyond noise." in shown) == (True, True)
+    assert ("main-step-000000012" in shown, "): better." in " ".join(shown.split())) == (True, True)
+
+
+@pytest.mark.slow
+def test_unscored_exports_are_kept_and_the_same_command_scores_them(tmp_path, tiny_model):
+    path = tmp_path / "late.jsonl"
+    held_out = {
+        "name": "custom",
+        "path": str(path),
+        "reward": {"name": "format", "pattern": ".*"},
+        "limit": 4,
+    }
+    document = tiny_manifest(tiny_model, checkpoints={"every": 2, "keep": 1}, benchmarks=[held_out])
+    run_dir = train(tmp_path, document)
+    assert (len(list((run_dir / "exports").iterdir())), status_of(run_dir)["failedBenchmarks"]) == (2, 3)
+    path.write_bytes(SUMS.read_bytes())
+    status = status_of(train(tmp_path, document))
+    scores = [entry["benchmarks"][0] for entry in status["checkpoints"]]
+    assert [(each["problems"], each["problemsInTraining"]) for each in scores] == [(4, 4)] * 3
+    assert (status["failedBenchmarks"], status["best"]["step"], scores[2]["verdict"]) == (0, 0, "Unclear")
+    assert "the starting model" in " ".join(grpo("status", run_dir).stdout.split())
 
 
 @pytest.mark.slow

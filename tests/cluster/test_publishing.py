@@ -94,8 +94,8 @@ def test_revisions_and_scores_arrive_though_the_hub_is_down_for_all_of_training(
     ]
     scores = {e["step"]: {b["name"]: b.get("score") for b in e["benchmarks"]} for e in status["checkpoints"]}
     assert scores == {step: {"math_500": 0, "lcb": 0, "given": 1} for step in (0, 2, 4)}
-    assert (status["best"]["step"], status["best"]["beyondNoise"], hub.repos[REPO].tags) == (2, False, {})
-    assert "2 (+0.000?)" in team.kubectl("get", "grpo").stdout
+    assert (status["best"]["step"], status["best"]["beyondNoise"], hub.repos[REPO].tags) == (0, False, {})
+    assert "0 (last +0.000 unclear)" in team.kubectl("get", "grpo").stdout
 
     created = [
         e["involvedObject"]["name"]

@@ -30,7 +30,7 @@ class Busy(World):
         super().__init__(**{"checkpoints": {"keep": 1}} | spec)
         self.scores, self.margin = scores, margin
         self.exports, self.on_volume, self.orders, self.done = [], set(), [], Counter()
-        self.is_hub_down = False
+        self.is_hub_down, self.is_broken = False, lambda task: False
         self.trainers = self.start()
         self.progress(0, 10**6)
 
@@ -56,7 +56,11 @@ class Busy(World):
         if task.lane == "publish" and self.is_hub_down:
             self.fail(pod, "HubUnavailable", is_retryable=False)
             return
-        if task.kind in ("push", "bench", "final") and task.step:
+        if task.kind == "bench" and self.is_broken(task):
+            self.fail(pod, "DatasetNotFound", is_retryable=False)
+            return
+        # A benchmark that has its results needs no export.
+        if task.kind in ("push", "bench", "final") and task.step and not self.done[task]:
             assert task.step in self.on_volume, f"{task} has lost its export"
         self.done[task] += 1
         self.end(pod, 0, self._result(task, job).encode().decode())
@@ -65,9 +69,10 @@ class Busy(World):
         if task.kind == "bench":
             gain = self.scores(task.step) - self.scores(0)
             paired = {"gain": gain, "gain_low": gain - self.margin, "gain_high": gain + self.margin}
+            has_start = task.step and self.done[Task("bench", 0, task.index)]
             return Result(
                 score=Score(
-                    score=self.scores(task.step), stderr=0.01, problems=9, **paired if task.step else {}
+                    score=self.scores(task.step), stderr=0.01, problems=9, **paired if has_start else {}
                 )
             )
         if task.lane == "publish":
@@ -107,7 +112,11 @@ def test_each_export_is_published_and_scored_and_the_best_is_kept_and_tagged():
     ]
     assert world.on_volume == {20, 40}
     assert all(entry.card_has_scores for entry in status.checkpoints[1:])
-    assert (status.display.best, status.release.step, status.release.revision) == ("20 (+0.500)", 40, "v1")
+    assert (status.display.best, status.release.step, status.release.revision) == (
+        "20 (+0.500 better)",
+        40,
+        "v1",
+    )
     assert world.orders[-1].best_commit == status.checkpoint(20).commit
     assert not world.of("Job", "job") + world.of("ConfigMap", "job")
 
@@ -206,15 +215,16 @@ def test_missing_token_shows_and_a_mended_spec_replaces_the_job():
 
 
 @pytest.mark.parametrize(("is_retryable", "tries"), [(False, 1), (True, 3)])
-def test_failed_benchmark_fails_nothing_else_and_frees_its_export(is_retryable, tries):
+def test_failed_benchmark_fails_nothing_else_and_keeps_its_export(is_retryable, tries):
     world = Busy(benchmarks=MATH, restarts={"limit": 2}).save(1, 2)
     started = 0
-    while jobs := world.wait(60).wait(60).jobs("bench"):
+    while jobs := world.wait(20).wait(20).jobs("bench"):
         world.fail(world.start_pods(*jobs.values())[0], is_retryable=is_retryable)
         started += 1
     assert (started, world.status.phase, world.status.failed_benchmarks) == (3 * tries, "Running", 3)
+    world.is_broken = lambda task: True
     status = world.complete().drain().status
-    assert (status.phase, status.best, world.on_volume) == ("Succeeded", None, {2})
+    assert (status.phase, status.best, world.on_volume) == ("Succeeded", None, {1, 2})
     assert "it broke" in status.condition("Benchmarked").message
 
 
@@ -304,7 +314,7 @@ def test_diverged_weights_are_never_the_best():
     world = Busy({0: 0.1, 1: 0.3, 2: 0.9}.get, benchmarks=MATH, checkpoints={"keep": 2})
     assert world.save(1, 2).drain().status.best.step == 2
     world.progress(3, exports=[1, 2], findings=[Finding(reason="Diverged", message="NaN", since_step=2)])
-    assert (world.settle().status.best.step, world.status.display.best) == (1, "1 (+0.200)")
+    assert (world.settle().status.best.step, world.status.display.best) == (1, "1 (+0.200 better)")
 
 
 def test_suspended_run_stops_its_benchmarks_and_goes_on_publishing():
@@ -372,5 +382,5 @@ def test_operator_that_dies_at_any_point_runs_each_task_once_and_prunes_nothing_
     assert counts == {("bench", 0): 1} | {
         (kind, step): 1 for step in world.exports for kind in ("push", "bench")
     }
-    assert status.best.step == max(world.exports, key=scores.__getitem__)
-    assert world.on_volume == {status.best.step, world.exports[-1]}
+    assert status.best.step == max([0, *world.exports], key=scores.__getitem__)
+    assert world.on_volume == {status.best.step, world.exports[-1]} - {0}

@@ -11,6 +11,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from grpo_api.reports import PublishOrder, Result
+from grpo_api.status import BenchmarkResult
 from grpo_trainer.publishing.card import model_card
 from support.hub_standin import WRITE_TOKEN, Commit, Repo, contents, download, running_hub
 from support.runs import make_run
@@ -79,10 +80,16 @@ def test_card_gets_its_scores_once_even_after_the_export_is_pruned(hub, export, 
     assert "model.safetensors" in head.files
     card = ModelCard(head.files["README.md"].decode())
     assert card.data.base_model == "org/model"
-    assert "| `math_500` | 0.500 ± 0.020 | +0.100 (+0.050 to +0.150) |" in card.text
+    assert "| `math_500` | 0.500 ± 0.020 | +0.100 (+0.050 to +0.150): better |" in card.text
     assert ("trl: 1.16.0" in card.text, "hunter2" in card.text) == (True, False)
     page = MarkdownIt().render(card.text)
     assert ("&lt;script&gt;" in page, "<script>" in page, page.count("<h1>")) == (True, False, 1)
+
+
+def test_card_gets_a_score_that_comes_after_a_failure(hub, publish):
+    publish(scores=[BenchmarkResult(name="math_500", error="Outage")])
+    publish(scores=[BenchmarkResult(name="math_500", score=0.5, stderr=0.02, problems=500)])
+    assert "0.500 ± 0.020 (500 problems)" in hub.repos[REPO].branches[BRANCH].files["README.md"].decode()
 
 
 def test_another_runs_revision_is_overwritten_only_if_the_spec_says_so(hub, export, publish):

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from grpo_api.benchmarks import Score
 from grpo_api.findings import NOT_LEARNING, Finding
+from grpo_api.gains import gain_text
 from grpo_api.status import Interruption
 from grpo_api.sweep import SweepStatus
 from grpo_cli.report.axes import short
@@ -25,7 +25,7 @@ def _badge(finding: Finding) -> Html:
 
 def summary(runs: Sequence[Run]) -> Html:
     def cells(run: Run) -> dict[str, Content]:
-        history, best = run.history, run.status and run.status.best
+        history, best = run.history, run.status and run.status.winner
         reward = history.curve("reward")
         return {
             "Run": [swatch(run.place), run.name],
@@ -64,25 +64,19 @@ def _folded(what: str, count: int, content: Html) -> Html:
     return content if count <= _OPEN_ROWS else tag("details", tag("summary", f"All {count} {what}"), content)
 
 
-def _gain(score: Score) -> str:
-    if score.gain is None or score.gain_low is None or score.gain_high is None:
-        return ""
-    return f"{score.gain:+.3f} ({score.gain_low:+.3f} to {score.gain_high:+.3f})"
-
-
 def scores(run: Run) -> Content:
     rows = [
         [
             label,
             f"{step:,}",
             f"{score.score:.3f} ± {score.stderr:.3f}",
-            _gain(score),
-            f"{score.problem_count:,}",
+            gain_text(score),
+            score.coverage(score.problem_count),
         ]
         for label, by_step in run.history.scores.items()
         for step, score in by_step.items()
     ]
-    heads = ["Benchmark", "Step", "Score", "Gain over step 0 (95% interval)", "Problems"]
+    heads = ["Benchmark", "Step", "Score", "Gain over step 0 (95% interval)", "Covers"]
     return _folded("scores", len(rows), table(heads, rows)) if rows else None
 
 

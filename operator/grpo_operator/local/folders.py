@@ -79,8 +79,11 @@ def identity(old: Resource | None, *, is_changed: bool) -> Json:
     return kept | {"generation": old.metadata.generation + is_changed}
 
 
-def source_of(run: Run, shelf: Path) -> tuple[Json, Path] | None:
-    """The run that spec.model.fromRun names, which has its folder in `shelf`, and the export."""
+def source_of(run: Run, shelf: Path) -> tuple[Json, Path | None] | None:
+    """The run that spec.model.fromRun names, which has its folder in `shelf`, and the export.
+
+    There is no export if the best of that run is the named model that it started from.
+    """
     if (wanted := run.spec.model.from_run) is None:
         return None
     folder = shelf / wanted.name
@@ -92,6 +95,10 @@ def source_of(run: Run, shelf: Path) -> tuple[Json, Path] | None:
         )
     if isinstance(found := origin.choose(run.spec.model, source.to_json()), Cause):
         raise InputError(f"{folder}: {found.message}")
+    if found.step == 0:
+        assert isinstance(source, Run)
+        return source.to_json(), (source_of(source, shelf) or (None, None))[1]
+    assert found.path
     return source.to_json(), (folder / found.path.partition("/")[2]).absolute()
 
 

@@ -20,6 +20,7 @@ from grpo_api.run import Run, changed_fixed_fields, differing_fields
 from grpo_api.saved_work import has_saved
 from grpo_api.status import Interruption, Status
 from grpo_api.validation import InvalidRun
+from grpo_operator import rescoring
 from grpo_operator.cluster import Key
 from grpo_operator.local import folders, machine
 from grpo_operator.local.cluster import LocalCluster
@@ -92,16 +93,22 @@ def _admit(run: Run, place: Place, on_event: Callable[[Event], None]) -> Run:
             raise InvalidRun(str(run_dir), [replace(each, message=each.message + _HOW) for each in problems])
         if not problems:
             pins.check_files(run_dir, place.work_dir)
-        if has_succeeded:  # its results stay with the spec that made them
+        status = rescoring.all_reopened(status)
+        if has_succeeded and status.is_settled:  # its results stay with the spec that made them
             on_event(_finished_earlier(old, run))
             return old
         if problems and (aside := folders.set_results_aside(run_dir, old)):
             message = f"The spec has changed, so the run starts over. Its earlier results are in {aside}."
             on_event(Event(False, "StartingOver", message))
-        status = changed(Status(attempt=status.attempt) if problems else status, crashes=0)
-        # The files that it failed on may have been mended, with no change to the spec.
-        status = changed(status, preflight=status.preflight if status.start_time else None)
-        status = _stopped(run, status, Cause("Resuming", "The run was started again."))
+        if has_succeeded:
+            on_event(
+                Event(False, "ScoringAgain", "Training has finished earlier. Failed benchmarks run again.")
+            )
+        else:
+            status = changed(Status(attempt=status.attempt) if problems else status, crashes=0)
+            # The files that it failed on may have been mended, with no change to the spec.
+            status = changed(status, preflight=status.preflight if status.start_time else None)
+            status = _stopped(run, status, Cause("Resuming", "The run was started again."))
     identity = folders.identity(old, is_changed=old is not None and old.spec.to_json() != run.spec.to_json())
     return run.model_copy(update={"metadata": run.metadata.model_copy(update=identity), "status": status})
 

@@ -30,6 +30,7 @@ QUIET = {
 
 def config_map(run: Run, name: str, labels: dict[str, str], files: dict[str, str] | None = None) -> Json:
     """One for each workload, so that all its pods read the same spec however late they start."""
+    run = run.with_origin(run.origin)
     body = {"immutable": True, "data": {"run.json": json.dumps(for_pod(run), indent=1), **(files or {})}}
     return naming.child(run, "ConfigMap", name, labels, body)
 
@@ -75,7 +76,7 @@ def scratch(run: Run, left_out: Collection[str] = ()) -> Inputs:
 def sources(run: Run, *, with_checkpoint: bool) -> Inputs:
     """What other runs have made: the export of `spec.model.fromRun`, and the folder of `spec.resumeFrom`."""
     places: dict[str, tuple[str | None, str]] = {}
-    if origin := run.origin:
+    if (origin := run.origin) and origin.path:
         places[Env.MODEL_DIR] = (origin.claim_name, origin.path)
     if with_checkpoint and (source := run.spec.resume_from):
         places[Env.RESUME_DIR] = (source.claim_name, source.folder)

@@ -100,7 +100,10 @@ def _sidecar(run: Run, spec: GRPORunSpec, attempt: int, image: str, shared_mount
         vllm.CONTAINER,
         [spec.workers, options],
         image=image,
-        command=vllm.command(spec, f"$({Env.RUN_DIR})/{_sidecar_log(attempt)}"),
+        command=vllm.command(
+            spec.model_copy(update={"model": run.with_origin(run.origin).spec.model}),
+            f"$({Env.RUN_DIR})/{_sidecar_log(attempt)}",
+        ),
         env={
             Env.RUN_DIR: storage.run_dir(run),
             **model.env,

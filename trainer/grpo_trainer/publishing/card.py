@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from grpo_api.credentials import is_secret_key
+from grpo_api.gains import gain_text
 from grpo_api.hub import REPO
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.literal_secrets import without_literal_secrets
@@ -44,13 +45,8 @@ def _block(value: Any) -> str:
     return f"{fence}yaml\n{text}{fence}"
 
 
-def _gain(gain: float | None, low: float | None, high: float | None) -> str:
-    return "" if gain is None or low is None or high is None else f"{gain:+.3f} ({low:+.3f} to {high:+.3f})"
-
-
 def _row(result: BenchmarkResult) -> str:
-    score = "failed" if result.score is None else f"{result.score:.3f} ± {result.stderr:.3f}"
-    return f"| `{result.name}` | {score} | {_gain(result.gain, result.gain_low, result.gain_high)} |"
+    return f"| `{result.name}` | {result.text} | {gain_text(result)} |"
 
 
 def _scores(order: PublishOrder) -> list[str]:
@@ -61,14 +57,7 @@ def _scores(order: PublishOrder) -> list[str]:
         "| --- | --- | --- |",
     ]
     parts = ["## Scores", "\n".join([*header, *map(_row, order.scores)])]
-    if best := order.best:
-        verdict = "beyond noise" if best.is_beyond_noise else "not shown to be beyond noise"
-        gain = _gain(best.gain, best.gain_low, best.gain_high) or "unknown"
-        parts.append(
-            f"The best of {best.compared} checkpoints on `{best.benchmark}` is step {best.step}, with "
-            f"{best.score:.3f}. Its gain is {gain}, {verdict}."
-        )
-    return parts
+    return [*parts, order.best.text] if order.best else parts
 
 
 def _usage(spec: RunSpec, order: PublishOrder) -> list[str]:

@@ -57,7 +57,9 @@ class _Publisher:
         branch = self._look(order.revision)
         stamp = branch and branch.stamp
         if branch and stamp and (stamp.uid, stamp.step) == (self._run.metadata.uid, order.step):
-            is_current = stamp.has_scores or order.scores is None
+            # A score that failed can come later, and changes the card.
+            is_same = stamp.has_scores and stamp.card_sha256 in (None, digest(self._card()))
+            is_current = is_same or order.scores is None
             commit = branch.head if is_current else self._commit(branch, {}, "Add the scores of")
             has_scores = stamp.has_scores or not is_current
         else:
@@ -95,9 +97,12 @@ class _Publisher:
         if not self._hub.overwrite and is_taken(branch, revision, root, self._run.metadata.uid):
             raise taken(self._repo, revision)
 
+    def _card(self) -> bytes:
+        return model_card(self._run, self._order, ExportShelf(self._run_dir).versions()).encode()
+
     def _commit(self, branch: Branch, files: dict[str, Path], verb: str) -> str:
         order, metadata = self._order, self._run.metadata
-        card = model_card(self._run, order, ExportShelf(self._run_dir).versions()).encode()
+        card = self._card()
         stamp = Stamp(
             run=metadata.name,
             uid=metadata.uid,
