@@ -16,8 +16,11 @@ def cells(entry: Entry, ranked_by: str | None) -> dict[str, str]:
         "Phase": entry.phase + (f": {entry.reason}" if entry.reason else ""),
         "Step": "" if entry.step is None else str(entry.step),
         f"Best {ranked_by}": f"{entry.score:.3f} ± {entry.stderr or 0:.3f}" if has_score else "",
+        "Problems": str(entry.problem_count or ""),
         "At step": str(entry.best_step) if has_score else "",
         "Reward": "" if entry.reward is None else f"{entry.reward:.3f}",
+        "Mean reward": "" if entry.mean_reward is None or has_score else f"{entry.mean_reward:.3f}",
+        "Not ranked": entry.unranked or "",
         "Revision": entry.revision or "",
         "Changes": entry.changes,
     }

@@ -128,9 +128,14 @@ class Entry(Document):
     step: Count | None = Field(None, description="Optimiser steps done.")
     score: float | None = Field(None, description="The score of its best checkpoint.")
     stderr: float | None = Field(None, description="Its standard error.")
-    best_step: Count | None = Field(None, description="The step of that checkpoint.")
+    problem_count: Count | None = Field(None, alias="problems", description="Problems that it covers.")
+    best_step: Count | None = Field(None, description="The step of that checkpoint. 0 is the starting model.")
     revision: Name | None = Field(None, description="That checkpoint's branch on the Hub.")
     reward: float | None = Field(None, description="Mean reward of its newest batch.")
+    mean_reward: float | None = Field(None, description="Mean reward of its recent batches.")
+    unranked: Name | None = Field(
+        None, description="The setting that keeps its figure from being compared with those of the others."
+    )
     rungs: list[Rung] = Field([], max_length=MAX_RUNGS, description="Its scores at the rungs of halving.")
 
 

@@ -4,11 +4,12 @@ import itertools
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from grpo_api import API_VERSION
 from grpo_api.base import Json, Problem
+from grpo_api.comparison import differences, shared_settings
 from grpo_api.literal_secrets import literal_secrets
 from grpo_api.overrides import NoSuchPlace, assign, parts_of
 from grpo_api.run import MAX_NAME_CHARS, GRPORun
@@ -24,6 +25,8 @@ class Member:
     run: GRPORun
     changes: str
     """For people."""
+    unranked: str | None = None
+    """Why its figure cannot be compared with those of the others."""
 
 
 Changes = list[tuple[str, Any]]
@@ -77,6 +80,15 @@ def _document(sweep: GRPOSweep, suffix: str, changes: Changes) -> Json:
     return {"apiVersion": API_VERSION, "kind": "GRPORun", "metadata": {"name": name}, "spec": spec}
 
 
+def _run(sweep: GRPOSweep, suffix: str, changes: Changes, source: str) -> GRPORun:
+    document = _document(sweep, suffix, changes)
+    run = parse(GRPORun, document, source)
+    if not any(shared := shared_settings(run.spec, sweep.spec.template.spec)):
+        return run
+    benchmarks = [each.to_json() | fields for each, fields in zip(run.spec.benchmarks, shared, strict=True)]
+    return parse(GRPORun, document | {"spec": document["spec"] | {"benchmarks": benchmarks}}, source)
+
+
 def _clashes(sweep: GRPOSweep, members: list[Member]) -> Iterator[Problem]:
     names: set[str] = set()
     branches: dict[tuple[str, str], str] = {}
@@ -119,13 +131,15 @@ def members_of(sweep: GRPOSweep, source: str) -> list[Member]:
     problems: dict[Problem, Problem] = {}
     for suffix, changes in wanted:
         try:
-            members.append(
-                Member(parse(GRPORun, _document(sweep, suffix, changes), source), _summary(changes))
-            )
+            members.append(Member(_run(sweep, suffix, changes, source), _summary(changes)))
         except InvalidRun as error:
             for found in error.problems:  # one slip in a grid is in many runs, and is told once
                 where = f"run {sweep.metadata.name}-{suffix} ({_summary(changes)}): {found.field}"
                 problems.setdefault(found, Problem(where, found.message))
     if refused := [*problems.values(), *_clashes(sweep, members)]:
         raise InvalidRun(source, refused[:_MAX_PROBLEMS])
-    return members
+    apart = differences([member.run.spec for member in members], spec.template.spec)
+    return [
+        replace(member, unranked=f"{', '.join(paths)} differs"[-_MAX_SUMMARY_CHARS:] if paths else None)
+        for member, paths in zip(members, apart, strict=True)
+    ]

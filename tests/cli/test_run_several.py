@@ -23,7 +23,8 @@ def test_sweep_starts_from_a_supervised_run_and_ends_with_a_leaderboard(tmp_path
     assert (distance(still, warm), distance(warm, weights_of(tiny_model)) > 1e-3) == (0, True)
     board = status_of(runs / "tune")["leaderboard"]
     rewards = [metrics_of(runs / "tune" / entry["run"])[-1]["reward"] for entry in board]
-    assert [entry["reward"] for entry in board] == rewards == sorted(rewards, reverse=True)
+    means = [entry["meanReward"] for entry in board]
+    assert ([entry["reward"] for entry in board], means) == (rewards, sorted(means, reverse=True))
 
     assert "training.learningRate=0.01" in grpo("status", runs / "tune").stdout
     assert grpo("report", runs / "tune", runs / "warm", "-o", tmp_path / "report.html").returncode == 0

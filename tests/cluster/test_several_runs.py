@@ -95,7 +95,10 @@ def test_sweep_of_three_learning_rates_ends_with_a_leaderboard(team):
         "training.learningRate=0.01",
         True,
     )
-    assert {entry["revision"] for entry in board} == {f"tune-{n}-step-000000012" for n in (1, 2, 3)}
+    # A run that has not beaten its starting model has no revision to show.
+    assert [entry.get("revision") for entry in board] == [
+        f"{entry['run']}-step-000000012" if entry["bestStep"] else None for entry in board
+    ]
     assert "3/3" in team.kubectl("get", "sweep").stdout
     print(grpo("status", "tune", "-n", team.name).stdout)
 

@@ -13,14 +13,16 @@ from grpo_operator.local.folders import save_run
 from grpo_operator.local.runner import Place
 from grpo_operator.local.sweeps import sweep_here
 from grpo_operator.sweeps.plan import plan
+from grpo_trainer.benchmarks.protocols import with_defaults
+from grpo_trainer.progress import Reporter
 from support.runs import manifest, merged, sweep_manifest
 
 
 class Board:
     """A sweep and its runs as values."""
 
-    def __init__(self, count, benchmarks=({"name": "aime24"},), **spec):
-        grid = {"training.seed": list(range(count))}
+    def __init__(self, count, benchmarks=({"name": "aime24"},), grid=None, **spec):
+        grid = grid or {"training.seed": list(range(count))}
         self.document = sweep_manifest(manifest(benchmarks=list(benchmarks)), grid=grid, **spec)
         self.members = members_of(parse(GRPOSweep, self.document, ""), "")
         self.runs, self.created = {}, []
@@ -53,7 +55,11 @@ class Board:
             }
             for n, s in enumerate(scores, 1)
         ]
-        status = {"phase": phase, "checkpoints": checkpoints, "progress": {"reward": reward}}
+        status = {
+            "phase": phase,
+            "checkpoints": checkpoints,
+            "progress": {"reward": number, "meanReward": reward},
+        }
         if known := [score for score in scores if score is not None]:
             top = {"step": 10 * (scores.index(max(known)) + 1), "score": max(known), "benchmark": "aime24"}
             status["best"] = top | {"compared": 1, "throughStep": 1, "sinceRecord": 0}
@@ -79,6 +85,55 @@ def test_without_a_benchmark_the_reward_ranks_and_a_failed_run_comes_last():
     board = Board(3, benchmarks=(), maxConcurrent=3).settle()
     board.report(1, "Failed", reward=9).report(2, reward=-1).report(3, reward=0.5)
     assert [entry.run for entry in board.status.leaderboard] == ["tune-3", "tune-2", "tune-1"]
+
+
+HELD_OUT = {"name": "custom", "alias": "aime24", "path": "held-out.jsonl", "reward": {"name": "accuracy"}}
+
+
+@pytest.mark.parametrize(
+    "grid",
+    [
+        {"rollout.maxCompletionTokens": [4, 64]},
+        {"dataset.systemPrompt": ["Be brief.", "Think."]},
+        {"dataset.promptColumn": ["prompt", "question"]},
+        {"model.chatTemplateArgs": [{"enable_thinking": False}, {"enable_thinking": True}]},
+    ],
+)
+def test_every_run_is_scored_with_the_settings_of_the_template(grid):
+    board = Board(2, [HELD_OUT], grid)
+    template = parse(GRPOSweep, board.document, "").spec.template.spec
+    for spec in (member.run.spec for member in board.members):
+        assert with_defaults(spec.benchmarks[0], spec) == with_defaults(template.benchmarks[0], template)
+    assert [member.unranked for member in board.members] == [None, None]
+
+
+def test_run_that_is_scored_otherwise_is_neither_ranked_nor_halted_and_halts_no_other():
+    grid = {"benchmarks.0.temperature": [0.6, 1.0, 0.1]}
+    board = Board(3, grid=grid, maxConcurrent=3, halving={"firstStep": 10}).settle()
+    board.report(1, scores=[0.5]).report(2, scores=[0.9]).report(3, scores=[0.1])
+    assert [entry.unranked for entry in board.status.leaderboard] == [
+        None,
+        *["the benchmark's temperature differs"] * 2,
+    ]
+    assert (board.status.display.best, board.phases) == ("tune-1 (0.500)", ["Running"] * 3)
+
+
+def test_rewards_of_different_weights_are_not_ranked():
+    board = Board(2, (), {"rewards.0.weight": [2, 10]}, maxConcurrent=2).settle()
+    assert board.report(1, reward=1).report(2, reward=5).status.display.best is None
+
+
+def test_run_that_was_made_without_the_shared_settings_is_not_ranked():
+    board = Board(1, [HELD_OUT], {"rollout.maxCompletionTokens": [4]}).settle()
+    del board.runs[1]["spec"]["benchmarks"][0]["maxCompletionTokens"]
+    assert "maxCompletionTokens" in board.report(1, scores=[0.5]).status.leaderboard[0].unranked
+
+
+def test_mean_reward_is_that_of_the_newer_half_of_the_batches():
+    reporter = Reporter(1)
+    for row in [*({"reward": value} for value in (0, 0, 0, 1, 1, 4)), {"loss": 1}, {"reward": float("nan")}]:
+        reporter.count_reward(row)
+    assert reporter.report().progress.mean_reward == 2
 
 
 def test_sweep_fails_when_no_run_succeeds():

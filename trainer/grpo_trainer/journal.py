@@ -43,6 +43,7 @@ class Journal:
         )
         for row in folder.metrics():
             reporter.count_times(row)
+            reporter.count_reward(row)
         self.monitor = Monitor(folder.root, run.spec)
 
     def step(self, step: int, total_steps: int, logs: Mapping[str, Any]) -> Finding | None:
@@ -55,6 +56,7 @@ class Journal:
         }
         self._folder.log_metrics(step, row)
         self._reporter.count_times(row)
+        self._reporter.count_reward(row)
         self._reporter.stepped(step, logs, generated_tokens=self._new_tokens(logs))
         shown = [f"{name} {logs[name]:.4g}" for name in _LOGGED if isinstance(logs.get(name), float)]
         logger.info("Step %d: %s", step, ", ".join(shown))

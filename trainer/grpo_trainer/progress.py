@@ -14,6 +14,7 @@ from grpo_api.series import Series, pack
 from grpo_api.status import MAX_EXPORTS, MAX_MESSAGE_CHARS, MAX_METRICS, Activity, Progress
 
 # Enough to even out steps that generate against steps that reuse completions.
+_REWARDS_AVERAGED = 50
 _PACE_STEPS = 32
 # A rank that has not been heard from for this long no longer vouches for a wait.
 _FRESH_SECONDS = 30
@@ -59,6 +60,7 @@ class Reporter:
         self._peers: dict[int, tuple[float, Pulse]] = {}
         self._pace: deque[tuple[float, float]] = deque(maxlen=_PACE_STEPS + 1)
         """The time of each recent step, with the tokens generated until then."""
+        self._rewards: deque[float] = deque(maxlen=2 * _REWARDS_AVERAGED)
 
     def pulse(self) -> Pulse:
         idle = round(self._clock() - self._worked_at, 1)
@@ -124,6 +126,13 @@ class Reporter:
                 activity = name.removeprefix("time/")
                 totals[activity] = round(totals.get(activity, 0) + seconds, 3)
         self._update(seconds=totals)
+
+    def count_reward(self, row: Mapping[str, Any]) -> None:
+        """Adds the reward of a step that stands, if the step has sampled a batch."""
+        if is_finite(row.get("reward")):
+            self._rewards.append(row["reward"])
+            recent = list(self._rewards)[-max(len(self._rewards) // 2, 2) :]
+            self._update(mean_reward=float(f"{sum(recent) / len(recent):.6g}"))
 
     def waiting(self, reason: str | None) -> None:
         self._update(waiting=reason and redacted(reason)[:MAX_MESSAGE_CHARS])

@@ -12,7 +12,7 @@ from grpo_api.kinds import SWEEP
 from grpo_api.run import differing_fields
 from grpo_api.saved_work import has_saved
 from grpo_api.status import Status
-from grpo_api.sweep import GRPOSweep, SweepStatus
+from grpo_api.sweep import Entry, GRPOSweep, SweepStatus
 from grpo_api.validation import parse_run
 from grpo_api.variants import members_of
 from grpo_operator.cluster import Key
@@ -60,6 +60,8 @@ class _Runs:
             obj["status"] = status.to_json()
 
         place = replace(self._place, run_dir=self._place.run_dir / name)
+        if has_saved(place.run_dir):  # it keeps the benchmarks that it was made with
+            obj["spec"]["benchmarks"] = folders.load_object(place.run_dir).to_json()["spec"]["benchmarks"]
         status = await run_here(
             parse_run(obj, name),
             place,
@@ -86,6 +88,14 @@ class _Runs:
         self._on_event("", event)
 
 
+def _is_over(entry: Entry, place: Place) -> bool:
+    """A run that has succeeded starts again only for the scores that it lacks."""
+    run_dir = place.run_dir / entry.run
+    if entry.phase == "Succeeded" and (run_dir / folders.RUN_FILE).exists():
+        return not folders.load_object(run_dir).to_json().get("status", {}).get("failedBenchmarks")
+    return entry.phase in _OVER
+
+
 def _admit(sweep: GRPOSweep, place: Place) -> GRPOSweep:
     """Runs that did not end, or failed, are waiting again: each resumes from its own folder."""
     old, status = folders.earlier(place.run_dir, sweep), SweepStatus()
@@ -101,7 +111,7 @@ def _admit(sweep: GRPOSweep, place: Place) -> GRPOSweep:
         for run_dir in [] if changed else members:
             pins.check_files(run_dir, place.work_dir)
         board = [
-            entry if entry.phase in _OVER else entry.model_copy(update={"phase": "Waiting"})
+            entry if _is_over(entry, place) else entry.model_copy(update={"phase": "Waiting"})
             for entry in ([] if changed else old.status.leaderboard)
         ]
         status = SweepStatus(leaderboard=board, start_time=old.status.start_time)

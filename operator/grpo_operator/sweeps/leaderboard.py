@@ -22,7 +22,7 @@ def _rungs(known: list[Rung], status: Status, benchmark: str | None, halving: Ha
 
 
 def updated(entry: Entry, status: Status, benchmark: str | None, halving: Halving | None) -> Entry:
-    best, running = status.best if benchmark else None, status.condition("Running")
+    best, running = status.winner if benchmark else None, status.condition("Running")
     checkpoint = status.checkpoint(best.step) if best else None
     result = checkpoint.result(benchmark) if checkpoint else None
     return Entry(
@@ -33,18 +33,23 @@ def updated(entry: Entry, status: Status, benchmark: str | None, halving: Halvin
         step=status.progress.step if status.progress else None,
         score=best.score if best else None,
         stderr=result.stderr if result else None,
+        problem_count=result.problem_count if result else None,
         best_step=best.step if best else None,
         revision=checkpoint.revision if checkpoint else None,
         reward=status.progress.reward if status.progress else None,
+        mean_reward=status.progress.mean_reward if status.progress else None,
+        unranked=entry.unranked,
         rungs=_rungs(entry.rungs, status, benchmark, halving) if halving else [],
     )
 
 
 def figure(entry: Entry, benchmark: str | None) -> float | None:
-    """A failed run's checkpoints are still models, but its last reward says nothing."""
+    """A failed run's checkpoints are still models, but its last rewards say nothing."""
+    if entry.unranked:
+        return None
     if benchmark:
         return entry.score
-    return None if entry.phase == "Failed" else entry.reward
+    return None if entry.phase == "Failed" else entry.mean_reward
 
 
 def ranked(entries: Sequence[Entry], benchmark: str | None) -> list[Entry]:
@@ -53,10 +58,10 @@ def ranked(entries: Sequence[Entry], benchmark: str | None) -> list[Entry]:
 
 def is_clearly_behind(entry: Entry, entries: Sequence[Entry], halving: Halving) -> bool:
     """At its newest rung, among the runs that have reached it. So no run waits for another."""
-    if not entry.rungs:
+    if not entry.rungs or entry.unranked:
         return False
     rung, own = len(entry.rungs) - 1, entry.rungs[-1]
-    rivals = [other for other in entries if other.phase not in ("Failed", "Deleted")]
+    rivals = [other for other in entries if other.phase not in ("Failed", "Deleted") and not other.unranked]
     field = [other.rungs[rung] for other in rivals if len(other.rungs) > rung]
     leader = max(field, key=lambda each: each.score)
     is_outside = sum(other.score > own.score for other in field) >= math.ceil(len(field) / halving.factor)

@@ -7,6 +7,7 @@ from datetime import datetime
 
 from grpo_api import GROUP
 from grpo_api.base import Json
+from grpo_api.comparison import INHERITED
 from grpo_api.status import Status
 from grpo_api.sweep import Entry, GRPOSweep, SweepDisplay, SweepStatus
 from grpo_api.variants import Member
@@ -36,6 +37,18 @@ def run_object(sweep: GRPOSweep, member: Member) -> Json:
     return naming.child(
         sweep, "GRPORun", member.run.metadata.name, labels, {"spec": member.run.spec.to_json()}
     )
+
+
+def _unranked(member: Member, run: Json | None) -> str | None:
+    """A run that an earlier release made may lack the settings that the runs of a sweep now share."""
+    if member.unranked or run is None:
+        return member.unranked
+    wanted = (benchmark.to_json() for benchmark in member.run.spec.benchmarks)
+    pairs = zip(wanted, run["spec"].get("benchmarks", ()), strict=False)
+    lacking = sorted(
+        {field for fields, has in pairs for field in fields if field not in has} & set(INHERITED)
+    )
+    return f"the benchmark's {', '.join(lacking)} differs" if lacking else None
 
 
 def _entry(sweep: GRPOSweep, known: Entry, run: Json | None) -> Entry:
@@ -94,7 +107,11 @@ def plan(
     for member in members:
         name = member.run.metadata.name
         last = known.get(name) or Entry(run=name, changes="")
-        entries.append(_entry(sweep, last.model_copy(update={"changes": member.changes}), by_name.get(name)))
+        run = by_name.get(name)
+        unranked = _unranked(member, run) or last.unranked
+        entries.append(
+            _entry(sweep, last.model_copy(update={"changes": member.changes, "unranked": unranked}), run)
+        )
     planned = SweepPlan(_status(sweep, entries, rejection, now.replace(microsecond=0)))
     if stored.is_final:
         return planned
@@ -113,6 +130,8 @@ def _status(sweep: GRPOSweep, entries: Sequence[Entry], rejection: str | None, n
     status, benchmark = sweep.status or SweepStatus(), sweep.spec.template.spec.best_by
     board, phases = leaderboard.ranked(entries, benchmark), Counter[str](entry.phase for entry in entries)
     lead, done = leaderboard.figure(board[0], benchmark), sum(phases[phase] for phase in _OVER)
+    if status.is_final and lead is None:  # one that an earlier release ranked keeps its order
+        return changed(status, observed_generation=sweep.metadata.generation)
     status = changed(
         status,
         observed_generation=sweep.metadata.generation,
