@@ -2124,6 +2124,11 @@ spec:
                             maximum: 1000
                             minimum: 1
                             description: Stop training after this many scores in a row that set no record.
+                          keepUnscored:
+                            type: boolean
+                            description: Keep an export that is not published until each benchmark has scored it.
+                              Training waits while 32 are kept for a benchmark that has failed.
+                            default: true
                           startTimeoutSeconds:
                             type: integer
                             maximum: 2592000
@@ -2133,6 +2138,7 @@ spec:
                         description: How benchmarks run, and what follows from them.
                         default:
                           maxConcurrent: 1
+                          keepUnscored: true
                           startTimeoutSeconds: 86400
                       logging:
                         type: object
@@ -3517,7 +3523,8 @@ spec:
                             type: integer
                             maximum: 16
                             minimum: 1
-                            description: Tries of an episode that raises. A time-out gets none.
+                            description: Tries of an episode that raises or meets an outage, each with the same
+                              replies.
                             default: 3
                           keepTraces:
                             type: integer
@@ -3993,8 +4000,8 @@ spec:
                         && !has(self.evaluation.nodeSelector) && !has(self.evaluation.affinity) && !has(self.evaluation.tolerations)
                         && !has(self.evaluation.priorityClassName) && !has(self.evaluation.runtimeClassName) &&
                         !has(self.evaluation.gpus) && self.evaluation.maxConcurrent == 1 && !has(self.evaluation.bestBy)
-                        && !has(self.evaluation.patience) && self.evaluation.startTimeoutSeconds == 86400) || (size(self.benchmarks)
-                        > 0)
+                        && !has(self.evaluation.patience) && self.evaluation.keepUnscored == true && self.evaluation.startTimeoutSeconds
+                        == 86400) || (size(self.benchmarks) > 0)
                       message: has no effect without a benchmark; remove it
                       fieldPath: .evaluation
                     - rule: (!has(self.hub.publisher.image) && !has(self.hub.publisher.resources) && !has(self.hub.publisher.env)
@@ -4406,11 +4413,16 @@ spec:
                     stderr:
                       type: number
                       description: Its standard error.
+                    problems:
+                      type: integer
+                      maximum: 9007199254740992
+                      minimum: 0
+                      description: Problems that it covers.
                     bestStep:
                       type: integer
                       maximum: 9007199254740992
                       minimum: 0
-                      description: The step of that checkpoint.
+                      description: The step of that checkpoint. 0 is the starting model.
                     revision:
                       type: string
                       maxLength: 256
@@ -4418,6 +4430,13 @@ spec:
                     reward:
                       type: number
                       description: Mean reward of its newest batch.
+                    meanReward:
+                      type: number
+                      description: Mean reward of its recent batches.
+                    unranked:
+                      type: string
+                      maxLength: 256
+                      description: The setting that keeps its figure from being compared with those of the others.
                     rungs:
                       type: array
                       items:

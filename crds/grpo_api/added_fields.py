@@ -8,13 +8,21 @@ ADDED_FIELDS: dict[str, frozenset[str]] = {
         [
             "spec.benchmarks[].reward.input",
             "spec.checkpoints.maxIntervalSeconds",
+            "spec.evaluation.keepUnscored",
             "spec.hub.publish",
             "spec.rewards[].input",
             "spec.rollout.maxLogprobGap",
         ]
     ),
     "SFTRun": frozenset(
-        ["spec.benchmarks[].reward.input", "spec.checkpoints.maxIntervalSeconds", "spec.hub.publish"]
+        [
+            "spec.benchmarks[].reward.input",
+            "spec.checkpoints.maxIntervalSeconds",
+            "spec.evaluation.keepUnscored",
+            "spec.hub.publish",
+        ]
     ),
-    "RetrieverRun": frozenset(["spec.checkpoints.maxIntervalSeconds", "spec.hub.publish"]),
+    "RetrieverRun": frozenset(
+        ["spec.checkpoints.maxIntervalSeconds", "spec.evaluation.keepUnscored", "spec.hub.publish"]
+    ),
 }

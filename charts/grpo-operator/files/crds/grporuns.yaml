@@ -2082,6 +2082,11 @@ spec:
                     maximum: 1000
                     minimum: 1
                     description: Stop training after this many scores in a row that set no record.
+                  keepUnscored:
+                    type: boolean
+                    description: Keep an export that is not published until each benchmark has scored it. Training
+                      waits while 32 are kept for a benchmark that has failed.
+                    default: true
                   startTimeoutSeconds:
                     type: integer
                     maximum: 2592000
@@ -2091,6 +2096,7 @@ spec:
                 description: How benchmarks run, and what follows from them.
                 default:
                   maxConcurrent: 1
+                  keepUnscored: true
                   startTimeoutSeconds: 86400
               logging:
                 type: object
@@ -3457,7 +3463,7 @@ spec:
                     type: integer
                     maximum: 16
                     minimum: 1
-                    description: Tries of an episode that raises. A time-out gets none.
+                    description: Tries of an episode that raises or meets an outage, each with the same replies.
                     default: 3
                   keepTraces:
                     type: integer
@@ -3922,7 +3928,8 @@ spec:
                 && !has(self.evaluation.nodeSelector) && !has(self.evaluation.affinity) && !has(self.evaluation.tolerations)
                 && !has(self.evaluation.priorityClassName) && !has(self.evaluation.runtimeClassName) && !has(self.evaluation.gpus)
                 && self.evaluation.maxConcurrent == 1 && !has(self.evaluation.bestBy) && !has(self.evaluation.patience)
-                && self.evaluation.startTimeoutSeconds == 86400) || (size(self.benchmarks) > 0)
+                && self.evaluation.keepUnscored == true && self.evaluation.startTimeoutSeconds == 86400) || (size(self.benchmarks)
+                > 0)
               message: has no effect without a benchmark; remove it
               fieldPath: .evaluation
             - rule: (!has(self.hub.publisher.image) && !has(self.hub.publisher.resources) && !has(self.hub.publisher.env)
@@ -4193,7 +4200,7 @@ spec:
                     type: integer
                     maximum: 9007199254740992
                     minimum: 0
-                    description: Its step.
+                    description: Its step. At 0 it is the model that that run started from.
                   claimName:
                     type: string
                     maxLength: 256
@@ -4202,11 +4209,17 @@ spec:
                     type: string
                     maxLength: 1024
                     description: Its folder on that claim.
+                  model:
+                    type: string
+                    maxLength: 4096
+                    description: 'Instead of those two: that run''s `model.name`, if it was the best.'
+                  revision:
+                    type: string
+                    maxLength: 4096
+                    description: Its `model.revision`.
                 required:
                 - run
                 - step
-                - claimName
-                - path
                 description: The export that `spec.model.fromRun` stands for.
               preflight:
                 type: object
@@ -4299,6 +4312,9 @@ spec:
                   reward:
                     type: number
                     description: Mean weighted reward of the newest batch.
+                  meanReward:
+                    type: number
+                    description: The same over the newer half of the batches, and at most 50 of them.
                   etaSeconds:
                     type: integer
                     maximum: 9007199254740992
@@ -4392,6 +4408,16 @@ spec:
                       items:
                         type: object
                         properties:
+                          unjudgedProblems:
+                            type: integer
+                            description: Problems that are left out, through no fault of the model.
+                          botchedAnswers:
+                            type: integer
+                            description: Answers that count as wrong since a reward, workflow or environment failed
+                              on them.
+                          problemsInTraining:
+                            type: integer
+                            description: Problems that the run also trains on.
                           name:
                             type: string
                             maxLength: 256
@@ -4402,6 +4428,11 @@ spec:
                           stderr:
                             type: number
                             description: Its standard error, over problems.
+                          problems:
+                            type: integer
+                            maximum: 9007199254740992
+                            minimum: 0
+                            description: Distinct problems that it covers.
                           gain:
                             type: number
                             description: Mean difference from step 0, on the same problems.
@@ -4411,10 +4442,33 @@ spec:
                           gainHigh:
                             type: number
                             description: Upper end of that interval.
+                          verdict:
+                            enum:
+                            - Better
+                            - Worse
+                            - Unclear
+                            type: string
+                            description: Better if that interval lies above 0, Worse if it lies below, and otherwise
+                              Unclear.
                           error:
                             type: string
                             maxLength: 512
                             description: Why there is no score.
+                          failures:
+                            type: integer
+                            maximum: 9007199254740992
+                            minimum: 0
+                            description: How often it has ended with no score.
+                          retryTime:
+                            type: string
+                            format: date-time
+                            description: When it runs again, unless something brings that forward.
+                          observedGeneration:
+                            type: integer
+                            description: With a newer spec it runs again at once.
+                          due:
+                            type: boolean
+                            description: Whether it is to run again, for the score or the gain that it lacks.
                         required:
                         - name
                         description: 'How a benchmark of one model ended: with a score, or with an error.'
@@ -4462,7 +4516,7 @@ spec:
                     type: integer
                     maximum: 9007199254740992
                     minimum: 0
-                    description: Its step.
+                    description: Its step. It is 0 if no checkpoint has beaten the starting model.
                   benchmark:
                     type: string
                     maxLength: 256
@@ -4479,6 +4533,13 @@ spec:
                   gainHigh:
                     type: number
                     description: Upper end of that interval.
+                  verdict:
+                    enum:
+                    - Better
+                    - Worse
+                    - Unclear
+                    type: string
+                    description: Better if that interval lies above 0, Worse if it lies below, and otherwise Unclear.
                   beyondNoise:
                     type: boolean
                     description: Whether that interval lies above 0.
@@ -4529,6 +4590,9 @@ spec:
                     type: string
                     maxLength: 256
                     description: The tag of the best checkpoint, if it has earned one.
+                  outdated:
+                    type: boolean
+                    description: Whether scores have come since, which its card and tag lack.
                 required:
                 - step
                 - repo

@@ -1394,6 +1394,11 @@ spec:
                     maximum: 1000
                     minimum: 1
                     description: Stop training after this many scores in a row that set no record.
+                  keepUnscored:
+                    type: boolean
+                    description: Keep an export that is not published until each benchmark has scored it. Training
+                      waits while 32 are kept for a benchmark that has failed.
+                    default: true
                   startTimeoutSeconds:
                     type: integer
                     maximum: 2592000
@@ -1403,6 +1408,7 @@ spec:
                 description: How benchmarks run, and what follows from them.
                 default:
                   maxConcurrent: 1
+                  keepUnscored: true
                   startTimeoutSeconds: 86400
               logging:
                 type: object
@@ -1838,7 +1844,8 @@ spec:
                 && !has(self.evaluation.nodeSelector) && !has(self.evaluation.affinity) && !has(self.evaluation.tolerations)
                 && !has(self.evaluation.priorityClassName) && !has(self.evaluation.runtimeClassName) && !has(self.evaluation.gpus)
                 && self.evaluation.maxConcurrent == 1 && !has(self.evaluation.bestBy) && !has(self.evaluation.patience)
-                && self.evaluation.startTimeoutSeconds == 86400) || (size(self.benchmarks) > 0)
+                && self.evaluation.keepUnscored == true && self.evaluation.startTimeoutSeconds == 86400) || (size(self.benchmarks)
+                > 0)
               message: has no effect without a benchmark; remove it
               fieldPath: .evaluation
             - rule: (!has(self.hub.publisher.image) && !has(self.hub.publisher.resources) && !has(self.hub.publisher.env)
@@ -1925,7 +1932,7 @@ spec:
                     type: integer
                     maximum: 9007199254740992
                     minimum: 0
-                    description: Its step.
+                    description: Its step. At 0 it is the model that that run started from.
                   claimName:
                     type: string
                     maxLength: 256
@@ -1934,11 +1941,17 @@ spec:
                     type: string
                     maxLength: 1024
                     description: Its folder on that claim.
+                  model:
+                    type: string
+                    maxLength: 4096
+                    description: 'Instead of those two: that run''s `model.name`, if it was the best.'
+                  revision:
+                    type: string
+                    maxLength: 4096
+                    description: Its `model.revision`.
                 required:
                 - run
                 - step
-                - claimName
-                - path
                 description: The export that `spec.model.fromRun` stands for.
               preflight:
                 type: object
@@ -2031,6 +2044,9 @@ spec:
                   reward:
                     type: number
                     description: Mean weighted reward of the newest batch.
+                  meanReward:
+                    type: number
+                    description: The same over the newer half of the batches, and at most 50 of them.
                   etaSeconds:
                     type: integer
                     maximum: 9007199254740992
@@ -2124,6 +2140,16 @@ spec:
                       items:
                         type: object
                         properties:
+                          unjudgedProblems:
+                            type: integer
+                            description: Problems that are left out, through no fault of the model.
+                          botchedAnswers:
+                            type: integer
+                            description: Answers that count as wrong since a reward, workflow or environment failed
+                              on them.
+                          problemsInTraining:
+                            type: integer
+                            description: Problems that the run also trains on.
                           name:
                             type: string
                             maxLength: 256
@@ -2134,6 +2160,11 @@ spec:
                           stderr:
                             type: number
                             description: Its standard error, over problems.
+                          problems:
+                            type: integer
+                            maximum: 9007199254740992
+                            minimum: 0
+                            description: Distinct problems that it covers.
                           gain:
                             type: number
                             description: Mean difference from step 0, on the same problems.
@@ -2143,10 +2174,33 @@ spec:
                           gainHigh:
                             type: number
                             description: Upper end of that interval.
+                          verdict:
+                            enum:
+                            - Better
+                            - Worse
+                            - Unclear
+                            type: string
+                            description: Better if that interval lies above 0, Worse if it lies below, and otherwise
+                              Unclear.
                           error:
                             type: string
                             maxLength: 512
                             description: Why there is no score.
+                          failures:
+                            type: integer
+                            maximum: 9007199254740992
+                            minimum: 0
+                            description: How often it has ended with no score.
+                          retryTime:
+                            type: string
+                            format: date-time
+                            description: When it runs again, unless something brings that forward.
+                          observedGeneration:
+                            type: integer
+                            description: With a newer spec it runs again at once.
+                          due:
+                            type: boolean
+                            description: Whether it is to run again, for the score or the gain that it lacks.
                         required:
                         - name
                         description: 'How a benchmark of one model ended: with a score, or with an error.'
@@ -2194,7 +2248,7 @@ spec:
                     type: integer
                     maximum: 9007199254740992
                     minimum: 0
-                    description: Its step.
+                    description: Its step. It is 0 if no checkpoint has beaten the starting model.
                   benchmark:
                     type: string
                     maxLength: 256
@@ -2211,6 +2265,13 @@ spec:
                   gainHigh:
                     type: number
                     description: Upper end of that interval.
+                  verdict:
+                    enum:
+                    - Better
+                    - Worse
+                    - Unclear
+                    type: string
+                    description: Better if that interval lies above 0, Worse if it lies below, and otherwise Unclear.
                   beyondNoise:
                     type: boolean
                     description: Whether that interval lies above 0.
@@ -2261,6 +2322,9 @@ spec:
                     type: string
                     maxLength: 256
                     description: The tag of the best checkpoint, if it has earned one.
+                  outdated:
+                    type: boolean
+                    description: Whether scores have come since, which its card and tag lack.
                 required:
                 - step
                 - repo
