@@ -66,3 +66,14 @@ def test_cpu_keeps_the_batch_of_each_run_of_a_sweep():
     ]
     assert found == [("tune-1", 0, 16, "float32"), ("tune-2", 0, 32, "float32")]
     assert members[0].changes == "training.gradientAccumulationSteps=2, workers.gpus=0"
+
+
+@pytest.mark.acceptance
+def test_run_that_follows_one_with_no_gain_starts_from_its_starting_model(tmp_path, tiny_model):
+    benchmark = {"name": "custom", "path": str(SUMS), "limit": 2, "reward": {"name": "reasoning_steps"}}
+    first = tiny_manifest(tiny_model, training={"maxSteps": 1}, benchmarks=[benchmark])
+    first["metadata"]["name"] = "first"
+    model = {"name": None, "fromRun": {"name": "first", "kind": "GRPORun", "export": "Best"}}
+    second = tiny_manifest(tiny_model, model=model, training={"maxSteps": 1})
+    status = status_of(train(tmp_path, first, second) / second["metadata"]["name"])
+    assert (status["phase"], status["origin"]["model"]) == ("Succeeded", str(tiny_model))
