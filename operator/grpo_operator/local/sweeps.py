@@ -102,7 +102,7 @@ def _admit(sweep: GRPOSweep, place: Place) -> GRPOSweep:
     assert old is None or isinstance(old, GRPOSweep)
     if old and old.status:
         changed = differing_fields(old.spec, sweep.spec, sweep.spec.fixed_fields)  # type: ignore[arg-type]
-        members = [file.parent for file in place.run_dir.glob(f"*/{folders.RUN_FILE}")]
+        members = [folder for folder in place.run_dir.iterdir() if folder.is_dir()]
         if changed and any(map(has_saved, members)):
             raise InputError(
                 f"{place.run_dir}: {', '.join(changed)} cannot change once a run has saved; change it back, "
