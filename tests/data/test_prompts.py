@@ -2,6 +2,7 @@
 
 import pytest
 
+from grpo_trainer.data.messages import read_messages
 from grpo_trainer.data.prompts import select_prompts
 from grpo_trainer.data.rows import read_file
 from grpo_trainer.failures import RunFailure
@@ -84,3 +85,11 @@ def test_useless_data_ends_the_run_with_its_reason(select, rows, reason, message
     with pytest.raises(RunFailure, match=message) as caught:
         select(rows)
     assert caught.value.reason == reason
+
+
+@pytest.mark.parametrize("role", ["user", "assistant"])
+@pytest.mark.parametrize(
+    "text", ['[{"from": "Ann", "to": "Bo", "value": 3}]', '[{"role": "admin", "value": "on"}]']
+)
+def test_json_text_with_the_keys_of_messages_but_no_speaker_stays_text(text, role):
+    assert read_messages(text, role) == [{"role": role, "content": text}]

@@ -113,6 +113,11 @@ def read_message(turn: Any) -> Json:
     return message
 
 
+def _has_speaker(turn: Json) -> bool:
+    """`from` and `value` are also the keys of payments and of a graph's edges."""
+    return {"role", "content"} <= turn.keys() or str(_role(turn)).strip().lower() in _ROLES
+
+
 def holds_messages(value: Any) -> Any:
     """The list of messages in a cell, as it is written. None if the cell holds anything else."""
     turns = unpacked(value)
@@ -121,7 +126,7 @@ def holds_messages(value: Any) -> Any:
         return None
     # Text, such as a question about a list of flights, may be JSON by chance.
     is_chat = all(_role(turn) and {"content", "value", "tool_calls"} & turn.keys() for turn in turns)
-    return turns if is_chat or not isinstance(value, str) else None
+    return turns if (is_chat and any(map(_has_speaker, turns))) or not isinstance(value, str) else None
 
 
 def read_messages(value: Any, role: str | None) -> Messages:
