@@ -125,6 +125,20 @@ def test_cells_stay_as_typed_whatever_separators_they_hold(tmp_path_factory, cel
     assert [list(rows[index].values()) for index in range(len(rows))] == cells
 
 
+@pytest.mark.parametrize(
+    ("column", "text"),
+    [
+        ("prompt", "Name the parts:\nsystem, prompt, reply"),
+        ("task", "Find |x| for x = 2"),
+        ("task", "Sort these:\n3, 1, 2\n6, 5, 4\n9, 8, 7\n0, 0, 0\n1, 1, 1"),
+    ],
+)
+def test_a_row_of_one_column_is_not_taken_for_the_header(tmp_path, column, text):
+    (file := tmp_path / "a.csv").write_text(table([column], ["First"], [text], ["Last"]))
+    rows = read_file(file, ["prompt"])
+    assert [rows[index] for index in range(len(rows))] == [{column: each} for each in ("First", text, "Last")]
+
+
 def test_one_column_keeps_its_commas(read):
     text = 'text\nOne, two; three\n"Images, text, and sound"\n'
     assert read("a.csv", text, ["text"]) == [["One, two; three"], ["Images, text, and sound"]]

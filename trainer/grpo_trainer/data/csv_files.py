@@ -12,7 +12,7 @@ import clevercsv
 from grpo_api.base import Json
 from grpo_api.errors import InputError
 from grpo_trainer.data.limits import MAX_LINE_CHARACTERS, lines_of
-from grpo_trainer.data.tables import HEADER_WITHIN, header_among, under_header
+from grpo_trainer.data.tables import HEADER_WITHIN, header_among, under_header, wanted_among
 
 _SEPARATORS = [",", ";", "\t", "|"]
 _NO_SEPARATOR = "\uffff"  # no text has this character, so each line is one cell
@@ -23,6 +23,14 @@ _CELL = re.compile(r'"([^"]*)"|([^",;\t|]+)')
 def _possible_cells(line: str) -> list[str]:
     """The line cut at every separator, which is enough to see whether it names columns."""
     return [quoted or bare for quoted, bare in _CELL.findall(line[:_HEADER_CHARACTERS])]
+
+
+def _header_position(top: list[str], names: Collection[str]) -> int:
+    """The search ends at a cell of several lines below a possible header, since those lines are prose."""
+    cells = list(map(_possible_cells, top))
+    first = max(range(len(top)), key=lambda at: (wanted_among(cells[at], names) > 0, bool(top[at].strip())))
+    end = next((at for at in range(first + 1, len(top)) if top[at].count('"') % 2), len(top))
+    return header_among(cells[:end], names)
 
 
 def _separator(header: str, where: str) -> str:
@@ -69,5 +77,5 @@ def csv_rows(file: TextIO, path: Path, wanted: Collection[str]) -> Iterator[tupl
     if not any(line.strip() for line in top):
         return
     names = {*wanted, *(piece for name in wanted for piece in _possible_cells(name))}
-    at = header_among(list(map(_possible_cells, top)), names)
+    at = _header_position(top, names)
     yield from under_header(_records(top[at], chain(top[at + 1 :], lines), at + 1, path), f"{path}, line")

@@ -24,9 +24,12 @@ def header_among(first_rows: Sequence[Sequence[str]], wanted: Collection[str]) -
     """The position of the first row that names the most wanted columns.
 
     If none names any, it is the first with several cells, and so a message can list the columns that exist.
+    But if most rows have one cell, the table has one column, and it is the first that is not empty.
     """
     named = [wanted_among(cells, wanted) for cells in first_rows]
     filled = [min(sum(bool(cell.strip()) for cell in cells), 2) for cells in first_rows]
+    if not any(named) and filled.count(1) > filled.count(2):
+        filled = [min(count, 1) for count in filled]
     return max(range(len(first_rows)), key=lambda at: (named[at], filled[at]))
 
 
