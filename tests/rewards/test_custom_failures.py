@@ -123,6 +123,20 @@ def test_a_batch_that_is_only_slow_loses_nothing(define):
         assert [grader.settle(grader.grade(samples)).values for _ in range(2)] == [[[8]] * 8] * 2
 
 
+def test_a_slow_function_is_not_stopped_again_for_each_group(define, tmp_path):
+    define(f"""
+        import time
+        with open({str(tmp_path / "imports")!r}, "a") as file:
+            file.write(".")
+        def mine(completions, **_):
+            time.sleep(0.1 * len([each[0]["content"] for each in completions]))
+            return [len(completions)] * len(completions)
+    """)
+    samples = [sample("a", group=at // 2) for at in range(12)]
+    assert grade([MINE | {"timeoutSeconds": 1}], samples).values == [[2]] * 12
+    assert len((tmp_path / "imports").read_text()) < 6
+
+
 def test_episodes_call_side_by_side_and_one_that_hangs_costs_no_other(define):
     define("""
         import re, threading

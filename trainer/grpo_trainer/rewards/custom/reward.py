@@ -71,6 +71,8 @@ class _Batch:
         for at, sample in enumerate(self._arguments.samples):
             groups[sample.group].append(at)
         patience = _PATIENCE_FOR_SUSPECT_GROUPS if failure.kind == "timeout" else 1
+        if failure.kind == "timeout" and len(groups) > 1:
+            await self._learn_pace(next(iter(groups.values())))
         suspects = [
             group
             for group in groups.values()
@@ -87,6 +89,12 @@ class _Batch:
     @property
     def _has_given_up(self) -> bool:
         return self._seconds_lost > _SEARCH_SECONDS
+
+    async def _learn_pace(self, group: list[int]) -> None:
+        """Or a function that is only slow would pass the deadline of every group, until the search ends."""
+        for at in group:
+            if (await self._function.call(self._arguments.at([at]))).has_failure:
+                break
 
     async def _mark_suspects(self, group: list[int]) -> None:
         sound, earlier_replies = [], len(self._replies)
