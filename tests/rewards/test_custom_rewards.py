@@ -145,6 +145,11 @@ def test_verls_signatures(define):
     assert logged == [("waiting/length", 1), ("waiting/length", 2)]
 
 
+def test_extra_info_may_be_text_as_pandas_writes_it(define):
+    define("def mine(solution_str, extra_info): return extra_info['bonus']")
+    assert values(MINE, [sample("a", extra_info="{'bonus': 4, 'split': None}")]) == [4]
+
+
 def test_functions_keep_their_module_one_event_loop_and_the_main_thread(define):
     define("""
         import asyncio, signal

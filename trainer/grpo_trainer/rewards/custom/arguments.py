@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 from grpo_api.rewards import Reward
+from grpo_trainer.data.cells import unpacked
 from grpo_trainer.rewards.custom.protocol import Call, Signature
 from grpo_trainer.rewards.samples import RewardError, Sample
 
@@ -45,12 +46,7 @@ def _ground_truth(reward: Reward, row: Mapping[str, Any]) -> Any:
 
 
 def _extra_info(row: Mapping[str, Any]) -> Any:
-    info = row.get("extra_info")
-    if isinstance(info, str) and info.startswith("{"):  # as a CSV cell holds it
-        try:
-            return json.loads(info)
-        except ValueError:
-            return info
+    info = unpacked(row.get("extra_info"))
     return {} if info is None else info
 
 
