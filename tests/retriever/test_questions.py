@@ -7,9 +7,12 @@ import pytest
 
 from grpo_api.errors import InputError
 from grpo_api.retrieval import Positions, Retrieval
+from grpo_api.validation import parse_run
 from grpo_trainer.data.rows import read_file
+from grpo_trainer.failures import RunFailure
 from grpo_trainer.retriever.questions import Question, Questions
-from support.runs import ROOT, merged, rows_file
+from grpo_trainer.retriever.survey import survey, training_questions
+from support.runs import ROOT, merged, retriever_manifest, rows_file
 
 OFFICIAL = {
     "_id": "q",
@@ -75,6 +78,27 @@ def test_every_form_gives_the_same_question(tmp_path):
 def test_a_bad_row_is_reported_with_its_line(tmp_path, row, changes, message):
     with pytest.raises(InputError, match=rf"rows.jsonl, line 2 \(id 'q'\): .*{message}"):
         read(rows_file(tmp_path, [row, merged(row, changes)]))
+
+
+def surveyed(path):
+    spec = parse_run(retriever_manifest(dataset={"path": str(path)}), "test").spec
+    questions = training_questions(spec)
+    return survey(spec, questions), questions
+
+
+def test_training_drops_and_counts_bad_rows_and_keeps_the_order_of_the_rest(tmp_path):
+    faults = [{"gold": [2]}, {}, {"question": " "}, {}]
+    rows = [PLAIN | {"id": name} | fault for name, fault in zip("abcd", faults, strict=True)]
+    found, questions = surveyed(rows_file(tmp_path, rows))
+    assert [question.id for question in questions] == ["b", "d"]
+    assert (found.questions, found.passages, found.bad.count) == (2, 4, 2)
+    assert found.dropped.startswith("2 of 4 rows are dropped.")
+    assert "line 3 (id 'c')" in found.dropped
+
+
+def test_training_needs_one_good_row(tmp_path):
+    with pytest.raises(RunFailure, match=r"No row of the data set can be used.*line 1"):
+        surveyed(rows_file(tmp_path, [PLAIN | {"gold": [2]}]))
 
 
 def test_a_reader_needs_answers_and_no_gold(tmp_path):
