@@ -3,8 +3,8 @@
 import pytest
 
 from grpo_trainer.data.messages import read_messages
-from grpo_trainer.data.prompts import select_prompts
-from grpo_trainer.data.rows import read_file
+from grpo_trainer.data.prompts import read_prompt, select_prompts
+from grpo_trainer.data.rows import Row, read_file
 from grpo_trainer.failures import RunFailure
 from grpo_trainer.model_files import load_tokenizer
 from support.runs import make_spec, write_rows
@@ -93,3 +93,9 @@ def test_useless_data_ends_the_run_with_its_reason(select, rows, reason, message
 )
 def test_json_text_with_the_keys_of_messages_but_no_speaker_stays_text(text, role):
     assert read_messages(text, role) == [{"role": role, "content": text}]
+
+
+def test_the_question_of_a_prompt_is_not_its_prefill():
+    turns = [("human", "1 + 1?"), ("gpt", "2"), ("human", "2 + 2?"), ("gpt", "<think>")]
+    row = Row({"prompt": [{"from": speaker, "value": text} for speaker, text in turns]})
+    assert read_prompt(row, "prompt", "Be brief.").question == "2 + 2?"

@@ -50,6 +50,12 @@ class Prompt:
     text: str | None = None
     """The cell as it is written, if it holds text and not messages."""
 
+    @property
+    def question(self) -> str:
+        """The user's last message, which a prefill or a tool's result may follow."""
+        asked = [message for message in self.messages if message["role"] == "user"] or self.messages
+        return asked[-1]["content"] if asked else ""
+
 
 def read_prompt(row: Row, column: str, system_prompt: str | None) -> Prompt:
     """Raises BadCell for a row that holds something else than a prompt."""
