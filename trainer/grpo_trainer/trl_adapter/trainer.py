@@ -96,7 +96,7 @@ class RunTrainer(PolicyTrainer):
         if journal := self._parts.journal:
             graded = [
                 (
-                    self._prompts.messages(row)[-1]["content"],
+                    self._prompts.prompt(row).question,
                     self.processing_class.decode(list(rollout.completion_ids), skip_special_tokens=True),
                     dict(zip(self.reward_func_names, values, strict=True)),
                 )
