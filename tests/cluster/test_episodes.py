@@ -24,5 +24,7 @@ def test_environment_and_workflow_succeed_with_preflight_and_a_score(team, playe
         team.apply(code, merged(run, {"spec": spec}))
     for name in ("guessing", "editing"):
         status = team.until_phase("Succeeded", name)
-        assert (status["best"]["step"], status["progress"]["metrics"]["grading/failed_episodes"]) == (2, 0)
+        # Two steps need not beat step 0, so either may be the best.
+        assert (status["best"]["throughStep"], status.get("failedBenchmarks", 0)) == (2, 0)
+        assert status["progress"]["metrics"]["grading/failed_episodes"] == 0
         assert [len(batch) for batch in batches_of(team.run_dir(status)).values()] == [8, 8]
