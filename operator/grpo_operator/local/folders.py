@@ -60,6 +60,12 @@ def earlier(run_dir: Path, new: Resource) -> Resource | None:
     return old
 
 
+def kept_benchmarks(run_dir: Path, wanted: list[Json]) -> list[Json]:
+    """Those that the run was made with. `wanted` serves if it is the same, since it alone has the secrets."""
+    stored: list[Json] = load_object(run_dir).to_json()["spec"]["benchmarks"]
+    return wanted if without_literal_secrets({"benchmarks": wanted}) == {"benchmarks": stored} else stored
+
+
 def set_results_aside(run_dir: Path, old: Resource) -> Path | None:
     """For a run that starts over with another spec before it has saved. Returns where they now are."""
     found = [run_dir / name for name in _RESULTS if (run_dir / name).exists()]

@@ -60,8 +60,8 @@ class _Runs:
             obj["status"] = status.to_json()
 
         place = replace(self._place, run_dir=self._place.run_dir / name)
-        if has_saved(place.run_dir):  # it keeps the benchmarks that it was made with
-            obj["spec"]["benchmarks"] = folders.load_object(place.run_dir).to_json()["spec"]["benchmarks"]
+        if has_saved(place.run_dir):
+            obj["spec"]["benchmarks"] = folders.kept_benchmarks(place.run_dir, obj["spec"]["benchmarks"])
         status = await run_here(
             parse_run(obj, name),
             place,
