@@ -15,6 +15,7 @@ from grpo_api import formats
 from grpo_api.base import Document, Json
 from grpo_api.benchmarks import Benchmark, Score
 from grpo_api.errors import InputError
+from grpo_api.literal_secrets import without_literal_secrets
 from grpo_api.retrieval import RetrievalBenchmark
 from grpo_trainer.benchmarks.completions import Completion
 
@@ -108,7 +109,7 @@ class ResultsFolder:
     def begin(self, settings: Settings) -> None:
         for name in (SUMMARY, _RESULTS):
             (self.path / name).unlink(missing_ok=True)
-        self._replace(_SETTINGS, [json.dumps(settings.to_json(), indent=2)])
+        self._replace(_SETTINGS, [json.dumps(without_literal_secrets(settings.to_json()), indent=2)])
 
     def resume(self, keys: Collection[str]) -> list[Completion]:
         """The completions on disk that have one of these keys. Others are set aside, and can come back."""

@@ -15,7 +15,7 @@ from grpo_trainer.benchmarks.contamination import comparison_of, with_contaminat
 from grpo_trainer.benchmarks.evaluation import evaluate
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Summary
 from grpo_trainer.benchmarks.marking import Graders
-from grpo_trainer.benchmarks.protocols import differences, with_defaults
+from grpo_trainer.benchmarks.protocols import as_stored, differences, with_defaults
 from grpo_trainer.benchmarks.scoring import with_gain
 from grpo_trainer.benchmarks.subject import Subject
 from grpo_trainer.failures import RunFailure
@@ -53,7 +53,7 @@ def settled(benchmark: BenchmarkBase, run_dir: Path, step: int, measure: Measure
     folder = ResultsFolder(run_dir / results_path(benchmark.label, step))
     with folder.held():
         finished = folder.finished()
-        if finished and finished[0].benchmark == benchmark:
+        if finished and as_stored(finished[0].benchmark) == as_stored(benchmark):
             _, results, summary = finished
         else:
             results, summary = measure(folder)

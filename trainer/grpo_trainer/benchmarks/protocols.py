@@ -3,6 +3,7 @@
 from grpo_api.base import Json
 from grpo_api.benchmarks import PLAYED, Benchmark, BenchmarkBase
 from grpo_api.language_spec import LanguageRunSpec
+from grpo_api.literal_secrets import without_literal_secrets
 from grpo_api.rewards import Reward
 from grpo_api.rollout import Rollout
 from grpo_api.spec import GRPORunSpec
@@ -59,7 +60,12 @@ def reward_of(benchmark: Benchmark) -> Reward | None:
     return benchmark.reward or _REWARDS.get(benchmark.name)
 
 
+def as_stored(benchmark: BenchmarkBase) -> Json:
+    """The form in which to compare it with the benchmark of earlier results, which hold no secrets."""
+    return without_literal_secrets(benchmark.to_json())
+
+
 def differences(one: BenchmarkBase, other: BenchmarkBase) -> list[str]:
     """The fields that keep two results from being compared as models."""
-    first, second = one.to_json(), other.to_json()
+    first, second = as_stored(one), as_stored(other)
     return [field for field in _DECISIVE if first.get(field) != second.get(field)]
