@@ -2965,7 +2965,7 @@ spec:
                   revision:
                     type: string
                     maxLength: 4096
-                    description: Its `model.revision`.
+                    description: The commit of it that that run loaded.
                 required:
                 - run
                 - step
@@ -3087,7 +3087,11 @@ spec:
                     type: integer
                     maximum: 9007199254740992
                     minimum: 0
-                    description: Rows dropped as too long or empty.
+                    description: Rows dropped as too long, empty or unreadable.
+                  baseCommit:
+                    type: string
+                    maxLength: 256
+                    description: The Hub's commit of the model that the run started from.
                   metrics:
                     type: object
                     maxProperties: 64

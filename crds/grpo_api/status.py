@@ -61,7 +61,10 @@ class Progress(Document):
         {}, max_length=8, description="Rank 0's time in each activity, over the steps that were not lost."
     )
     prompts: Count | None = Field(None, description="Rows that training uses.")
-    dropped_prompts: Count | None = Field(None, description="Rows dropped as too long or empty.")
+    dropped_prompts: Count | None = Field(None, description="Rows dropped as too long, empty or unreadable.")
+    base_commit: Name | None = Field(
+        None, description="The Hub's commit of the model that the run started from."
+    )
     metrics: dict[Name, float] = Field(
         {}, max_length=MAX_METRICS, description="The newest finite metrics, under TRL's names."
     )
@@ -230,7 +233,7 @@ class Origin(Document):
         max_length=4096,
         description="Instead of those two: that run's `model.name`, if it was the best.",
     )
-    revision: str | None = Field(None, max_length=4096, description="Its `model.revision`.")
+    revision: str | None = Field(None, max_length=4096, description="The commit of it that that run loaded.")
 
 
 class Inspection(Document):

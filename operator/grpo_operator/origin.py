@@ -23,7 +23,8 @@ def _starting_model(model: ModelSource, source: Json, status: Status) -> Origin:
     if status.origin:
         return status.origin.model_copy(update={"run": model.label, "step": 0})
     own = source["spec"]["model"]
-    return Origin(run=model.label, step=0, model=own["name"], revision=own.get("revision"))
+    commit = status.progress.base_commit if status.progress else None
+    return Origin(run=model.label, step=0, model=own["name"], revision=commit or own.get("revision"))
 
 
 def choose(model: ModelSource, source: Json | None) -> Origin | Cause:

@@ -66,6 +66,14 @@ def test_run_that_follows_a_wrecked_one_loads_the_model_that_that_started_from(i
     assert ("GRPO_MODEL_DIR" in json.dumps(job), '"org/base", "--' in json.dumps(job)) == (False, True)
 
 
+def test_run_that_follows_a_wrecked_one_loads_the_commit_that_that_pinned():
+    source = Busy({0: 0.5, 1: 0.1}.get, benchmarks=MATH).save(1).complete().drain()
+    status = source.status.to_json()
+    status["progress"]["baseCommit"] = "a" * 40
+    (files,) = follower_of(source, status).of("ConfigMap", "trainer")
+    assert json.loads(files["data"]["run.json"])["spec"]["model"]["revision"] == "a" * 40
+
+
 def test_run_that_follows_a_wrecked_follower_loads_the_export_that_that_started_from():
     source = Busy({0: 0.5, 1: 0.1}.get, benchmarks=MATH).save(1).complete().drain()
     origin = {

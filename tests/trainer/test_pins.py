@@ -238,6 +238,10 @@ def test_run_from_the_hub_resumes_to_the_same_weights_after_the_hub_has_moved_on
     }
     spec = {"dataset": {"path": None, "name": "org/data"}, "training": {"lora": {}}}
     calm = train_here(tmp_path / "run", "org/model", **spec)
+    progress, pin = (
+        json.loads((tmp_path / f"run/{name}.json").read_text()) for name in ("progress", "pins/model")
+    )
+    assert progress["progress"]["baseCommit"] == pin["commit"]
     for name in ("checkpoints", "exports"):
         shutil.rmtree(tmp_path / f"run/{name}/step-000000004")
     (tmp_path / "run/exported.json").write_text("[2]")

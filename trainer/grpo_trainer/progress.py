@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from grpo_api.findings import Finding
+from grpo_api.pins import is_commit
 from grpo_api.redaction import redacted
 from grpo_api.reports import ProgressReport, Pulse
 from grpo_api.series import Series, pack
@@ -137,6 +138,10 @@ class Reporter:
     def waiting(self, reason: str | None) -> None:
         self._update(waiting=reason and redacted(reason)[:MAX_MESSAGE_CHARS])
         self.beat()
+
+    def pinned(self, revision: str | None) -> None:
+        """`revision` is that of the starting model, which has no commit if it is local."""
+        self._update(base_commit=revision if is_commit(revision) else None)
 
     def loaded(self, prompts: int, dropped: int) -> None:
         self._update(prompts=prompts, dropped_prompts=dropped)

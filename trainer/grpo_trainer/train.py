@@ -46,6 +46,7 @@ def train(pod: Pod, reporter: Reporter) -> None:
     config = trl_config(spec, pod.run.metadata.name, pod.run_dir)
     ranks, subject = Ranks(), f"the model {spec.model.label}"
     spec = pinned_spec(pod, spec, ranks)
+    reporter.pinned(spec.model.revision)
     with ExitStack() as stack:
         # The data comes before the weights, so that a wrong column is found in seconds.
         with downloading_together(ranks), _without_sharding(config):

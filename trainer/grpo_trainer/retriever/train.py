@@ -151,6 +151,7 @@ def train(pod: Pod, reporter: Reporter) -> None:
     assert isinstance(spec, RetrieverRunSpec)
     device, ranks = _join(pod, spec), Ranks()
     spec = pinned_spec(pod, spec, ranks)
+    reporter.pinned(spec.model.revision)
     # The data comes before the weights, so that a bad row is found in seconds.
     with downloading_together(ranks):
         questions = training_questions(spec)
