@@ -191,6 +191,18 @@ def test_later_attempts_and_sidecars_read_the_pinned_commits(on_hub):
     assert at_pinned_commit(command[:-1], run_dir) == command[:-1]
 
 
+def test_model_on_the_hub_does_not_stand_in_for_a_folder_of_its_name(tmp_path, local, hub, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree("model", "org/model")
+    spec = make_spec(dataset=local[0].dataset.to_json())
+    pin_inputs(spec, run_dir := tmp_path / "other", None)
+    mark_as_saved(run_dir)
+    shutil.rmtree("org")
+    hub.repos["org/model"] = Repo(False, {"config.json": b"{}"})
+    with pytest.raises(RunFailure, match="it was a local folder, and is commit"):
+        pin_inputs(spec, run_dir, None)
+
+
 def test_benchmark_jobs_read_the_pinned_commits(on_hub):
     spec, run_dir, first = on_hub
     assert (

@@ -109,9 +109,11 @@ def _held(wanted: _Input, old: Pin) -> Pin:
     if old.commit and wanted.path is None:
         logger.info("%s is read at its pinned commit, %s", wanted.source, old.commit)
         return old
-    if old.path and wanted.path is None:  # the folder has gone, which is for whatever loads it to explain
+    try:
+        new = wanted.as_it_is_now()
+    except RunFailure:  # a folder that is gone is for whatever needs it to report
         return old
-    if (new := wanted.as_it_is_now()) and pins.changes(old, new):
+    if new and pins.changes(old, new):
         raise RunFailure("InputChanged", pins.refusal(wanted.name, old, new))
     return new or old
 
