@@ -62,6 +62,7 @@ READ_BY = [
     ("*.episodes.filter", "share by keep", "episodes/selection.py"),
     ("*.algorithm.dynamicSampling", "maxRounds needs", "episodes"),
     ("GRPORun.algorithm", "kl", "trl_adapter"),
+    ("*.rollout", "overlap", "batches.py"),
     ("*.update", "packed", "trl_adapter"),
     ("*.rollout.sidecar", "timeoutSeconds", "engines"),
     ("RetrieverRun.model", "trustRemoteCode layers", "retriever"),

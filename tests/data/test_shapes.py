@@ -61,7 +61,7 @@ def benchmarked(folder, model_dir, path, reward, size):
     _, summary = run(
         folder / "out", "custom", subject, path=path, samples=1, maxCompletionTokens=2, reward=reward
     )
-    assert summary.problem_count == size
+    assert summary.problem_count + summary.counts.get("repeated_problems", 0) == size
 
 
 def played(tokenizer, path, reward):

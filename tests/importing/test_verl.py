@@ -69,7 +69,7 @@ def test_the_examples_of_the_docs_give_valid_manifests(tmp_path, monkeypatch):
         ({"trainer.logger": ["wandb"], "trainer.project_name": "p"}, {"logging.wandb.project": "p"}),
         (
             {"trainer.save_freq": 2, "trainer.max_actor_ckpt_to_keep": 5},
-            {"checkpoints": {"every": 12, "keep": 5}},
+            {"checkpoints.every": 12, "checkpoints.keep": 5},
         ),
     ],
 )

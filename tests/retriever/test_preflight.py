@@ -13,8 +13,8 @@ def test_a_sound_run_passes_and_the_estimate_of_a_save_holds(tmp_path, tiny_enco
     checks = inspect(
         spec_of(tiny_encoder, benchmarks=[{"name": "fact_f1", "path": str(EMPLOYERS)}]), Surroundings()
     )
-    assert [check.name for check in checks] == ["model", "data", "steps", "memory", "disk", "benchmarks"]
-    assert troubles(checks) == []
+    assert {check.name for check in checks} == {"model", "data", "steps", "memory", "disk", "benchmarks"}
+    assert troubles(checks) == [("benchmarks", "Warning", "ProblemsInTraining")]  # it is the same file
     train_here(tmp_path, tiny_encoder, training={"maxSteps": 1})
     estimated = float(said(checks, "disk").partition("x (")[2].partition(" MiB")[0]) * 2**20
     assert next(tmp_path.glob("checkpoints/*/learner.pt")).stat().st_size == pytest.approx(estimated, rel=0.1)
@@ -24,7 +24,7 @@ def test_a_sound_run_passes_and_the_estimate_of_a_save_holds(tmp_path, tiny_enco
     ("rows", "changes", "expected"),
     [
         ([], {}, ("data", "Error", "EmptyDataset")),
-        ([ROWS[0], {"question": "Who?"}], {}, ("data", "Error", "InvalidData")),
+        ([ROWS[0], {"question": "Who?"}], {}, ("data", "Warning", "BadRows")),
         ([ROWS[0], THREE_HOPS], {}, ("data", "Warning", "OutOfReach")),
         ([THREE_HOPS], {}, ("data", "Error", "NoSignal")),
         (ROWS, {"model": {"layers": 3}}, ("model", "Error", "InvalidSpec")),

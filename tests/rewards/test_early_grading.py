@@ -1,8 +1,6 @@
 """Completions that are graded as they end get the grades that they would get with their batch."""
 
-import pytest
 
-from grpo_trainer.rewards.grader import RewardError
 from rewards.harness import ADD, SUMS, fenced, make_grader, sample, service, tagged
 from support.local import eventually
 
@@ -46,13 +44,11 @@ def test_outage_while_generating_costs_nothing_once_the_router_is_back(router):
         assert graded(grader, early) == WANTED
 
 
-def test_bad_row_is_reported_by_its_place_in_the_batch():
-    samples = [sample("1", solution="1"), sample("1", solution=[1, 2]), sample("1", solution="1")]
+def test_bad_row_that_is_met_early_costs_only_itself():
+    samples = [sample("1", solution="1"), sample("1", solution={"a": 1}), sample("1", solution="1")]
     with make_grader(["accuracy"]) as grader:
         early = grader.begin()
         for at in (0, 1):
             early.add(at, samples[at])
             early.result()
-        with pytest.raises(RewardError, match="not one answer") as caught:
-            graded(grader, early, samples)
-    assert caught.value.sample == 1
+        assert graded(grader, early, samples) == [[1], [None], [1]]

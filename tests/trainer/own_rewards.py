@@ -19,6 +19,12 @@ def first_has_no_value(completion_ids):
     return [None, *[1.0] * (len(completion_ids) - 1)]
 
 
+def away_for_some(completion_ids):
+    if any(sum(ids) % 6 == 0 for ids in completion_ids):
+        raise ConnectionError("the judge is away")
+    return [1.0] * len(completion_ids)
+
+
 def letters(completions, useful, **_):
     return [
         sum(map(str.isalpha, c[0]["content"])) / 10 * u + 0.1

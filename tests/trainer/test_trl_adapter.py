@@ -1,5 +1,6 @@
 """The settings that TRL and DeepSpeed are given."""
 
+import json
 from pathlib import Path
 from typing import get_args
 
@@ -58,7 +59,13 @@ def test_only_adamw_gives_way_to_deepspeeds_when_offloaded(optimiser, is_replace
     assert deepspeed_config(spec)["zero_force_ds_cpu_optimizer"] == is_replaced
 
 
-def test_completion_with_no_reward_leaves_its_group(tmp_path, tiny_model):
-    # Were it counted as 0, the others of its group would have an advantage.
-    rewards = [{"name": "custom", "function": "trainer.own_rewards:first_has_no_value"}]
-    assert distance(train_here(tmp_path, tiny_model, rewards=rewards), weights_of(tiny_model)) == 0
+@pytest.mark.parametrize(("function", "is_taught"), [("first_has_no_value", True), ("away_for_some", False)])
+def test_completion_with_no_value_is_the_worst_of_its_group_unless_an_outage_is_why(
+    tmp_path, tiny_model, function, is_taught
+):
+    rewards = [{"name": "custom", "function": f"trainer.own_rewards:{function}"}]
+    moved = distance(
+        train_here(tmp_path, tiny_model, rewards=rewards, training={"maxSteps": 2}), weights_of(tiny_model)
+    )
+    steps = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    assert (moved > 0, any(step.get("grading/outages") for step in steps)) == (is_taught, not is_taught)
