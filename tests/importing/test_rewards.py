@@ -9,7 +9,7 @@ from importing.recipes import GRPO, notes_on, refusal, run_of
 from rewards.harness import make_grader, sample, values
 
 UNLISTED = {key: value for key, value in GRPO.items() if key != "reward_funcs"}
-OWN = {"custom_reward_function.path": "/work/rewards/gsm.py"}
+OWN = {"custom_reward_function.path": "/recipes/rewards/gsm.py"}
 
 
 @pytest.mark.parametrize("base", [GRPO, UNLISTED, {"model_name_or_path": "a/b", "max_length": 9}])
