@@ -32,7 +32,7 @@ test: install
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not (slow or cluster or vllm or gpu or acceptance)'
 
 test-slow: install
-	$(PYTEST) --numprocesses 2 --dist loadgroup -m slow
+	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'slow and not acceptance'
 
 test-vllm: .venv-vllm/installed
 	$(PYTEST) -m 'vllm and not cluster and not acceptance'

@@ -147,6 +147,7 @@ def test_careless_code_leaves_no_secret_in_a_run_or_in_what_commands_show(
     assert "refused *** and *** and ***" in json.dumps(status_of(run_dir))
     grpo("report", run_dir, "-o", run_dir / "report.html")
     assert leaking_files(run_dir) == []
-    for arguments in (["status", run_dir, "--json"], ["logs", run_dir], ["preflight", tmp_path / "run.yaml"]):
+    logs = ["logs", run_dir, "-c", "preflight" if "preflight" in spec else "trainer"]
+    for arguments in (["status", run_dir, "--json"], logs, ["preflight", tmp_path / "run.yaml"]):
         done = grpo(*arguments)
         assert (bool(done.stdout), has_secret(done.stdout + done.stderr)) == (True, False), arguments

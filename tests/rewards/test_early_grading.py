@@ -1,6 +1,5 @@
 """Completions that are graded as they end get the grades that they would get with their batch."""
 
-
 from rewards.harness import ADD, SUMS, fenced, make_grader, sample, service, tagged
 from support.local import eventually
 

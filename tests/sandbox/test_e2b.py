@@ -14,7 +14,7 @@ from support.e2b_standin import API_KEY, e2b_standin
 from support.router import refusal, request_for, running_router, suite, verdicts, wait_until
 
 # Each router of these tests takes seconds to import the SDK, so one worker runs them all.
-pytestmark = pytest.mark.xdist_group("e2b")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("e2b")]
 
 FLAGS = ("--provider", "E2B", "--e2b-creations-per-second", "50")
 

@@ -77,6 +77,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIONS)
 def test_option(tmp_path, tiny_model, name):
     assert compare(tmp_path, tiny_model, *OPTIONS[name])[0] < LIMIT
