@@ -66,7 +66,7 @@ def test_gpu_manifest_with_a_code_reward_runs_on_the_cpu(tmp_path, tiny_model):
 
 # Rank 1 of the first attempt gets SIGTERM in the fourth generation.
 EVICTION = """
-import os, signal, torch
+import os, signal, sys
 
 tokens = []
 
@@ -76,9 +76,11 @@ def count(module, inputs):
         if (len(tokens), os.environ["RANK"], os.environ["GRPO_ATTEMPT"]) == (24, "1", "1"):
             os.kill(os.getpid(), signal.SIGTERM)
 
-if "EVICT" in os.environ:
+if sys.orig_argv[-2:] == ["-m", "grpo_trainer"]:
+    import torch
     torch.nn.modules.module.register_module_forward_pre_hook(count)
-
+"""
+LETTERS = """
 def letters(completions, **_):
     return [sum(map(str.isalpha, turns[0]["content"])) for turns in completions]
 """
@@ -90,13 +92,14 @@ def test_zero3_saves_on_one_ranks_sigterm_and_resumes_to_the_same_weights(tmp_pa
         "apiVersion": "v1",
         "kind": "ConfigMap",
         "metadata": {"name": "mine"},
-        "data": {"mine.py": EVICTION},
+        "data": {"mine.py": LETTERS},
     }
     rewards = [{"name": "custom", "function": "mine:letters", "configMap": "mine"}]
     document = tiny_manifest(
         tiny_model, workers={"nodes": 2}, training={"sharding": "ZeRO3"}, rewards=rewards
     )
-    evicted = train(tmp_path / "evicted", config_map, document, env={"EVICT": "1"})
+    (tmp_path / "sitecustomize.py").write_text(EVICTION)
+    evicted = train(tmp_path / "evicted", config_map, document, env={"PYTHONPATH": str(tmp_path)})
     assert [json.loads(line)["resumedStep"] for line in (evicted / "attempts.jsonl").open()] == [0, 3]
     assert (status_of(evicted)["lastInterruption"]["reason"], status_of(evicted)["crashes"]) == (
         "Terminated",

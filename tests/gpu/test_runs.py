@@ -24,11 +24,11 @@ LORA = {"lora": {"rank": 4}}
 OFFLOADED = {"sharding": "ZeRO3", "offload": "OptimizerAndParameters"}
 SLEEPING = {"vllm_enable_sleep_mode": True}
 CRASHING = """
-import os
+import os, signal
 
 def letter(completions, trainer_state, **_):
     if (trainer_state.global_step, os.environ["GRPO_ATTEMPT"]) == (5, "1"):
-        os._exit(1)
+        os.kill(os.getppid(), signal.SIGKILL)  # the rank that has called it
     return [float(turns[0]["content"][:1].isalpha()) for turns in completions]
 """
 

@@ -53,11 +53,11 @@ def test_overlap_trains_on_the_last_weights_completions_and_learns(tmp_path, tin
 
 
 CRASHING = """
-import os
+import os, signal
 
 def letter(completions, trainer_state, **_):
     if (trainer_state.global_step, os.environ["GRPO_ATTEMPT"], os.environ["RANK"]) == (7, "1", "1"):
-        os._exit(1)
+        os.kill(os.getppid(), signal.SIGKILL)  # the rank that has called it
     return [float(turns[0]["content"][:1].isalpha()) for turns in completions]
 """
 
