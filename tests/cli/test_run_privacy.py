@@ -65,6 +65,7 @@ def test_two_ranks_and_a_router_listen_on_loopback_and_unpickle_nothing(tmp_path
 
 
 @pytest.mark.vllm
+@pytest.mark.acceptance
 def test_sidecar_listens_on_loopback(tmp_path, tiny_model):
     document = tiny_manifest(tiny_model, rollout=spied_sidecar(), training={"maxSteps": 1})
     path = os.pathsep.join([os.environ["PATH"], str(BIN)])

@@ -33,7 +33,7 @@ def test_run_reads_data_from_the_hub_and_publishes_scores_and_tags_its_best(tmp_
     assert ("main-step-000000012" in shown, "): better." in " ".join(shown.split())) == (True, True)
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_unscored_exports_are_kept_and_the_same_command_scores_them(tmp_path, tiny_model):
     path = tmp_path / "late.jsonl"
     held_out = {

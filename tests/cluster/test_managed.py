@@ -66,6 +66,7 @@ def selected(namespace, selector):
     return kubectl("-n", namespace, "get", "pods", "-oname", "-l", ",".join(terms)).stdout.split()
 
 
+@pytest.mark.acceptance
 def test_run_with_a_gpu_needs_no_toleration_for_any_of_its_pods(team, tmp_path):
     data = data_folder(tmp_path / "data")
     # The node's GPUs are not real, so the benchmark that holds one computes on the CPU.
