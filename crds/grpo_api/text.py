@@ -74,7 +74,7 @@ def decoded(data: IO[bytes], path: Path) -> Iterator[TextIO]:
     file = io.TextIOWrapper(data, encoding=encoding)
     try:
         yield file
-    except UnicodeError:
+    except UnicodeDecodeError:
         file.seek(0)
         file.reconfigure(errors="replace")
         line = next((number for number, text in enumerate(file, 1) if "\ufffd" in text), 1)

@@ -55,7 +55,7 @@ def json_rows(file: TextIO, path: Path, *, is_document: bool) -> tuple[str, Iter
         raise InputError(
             f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend it there."
         ) from None
-    except UnicodeError:
+    except UnicodeDecodeError:
         raise
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON ({error}). Write one JSON object for each row.") from None
