@@ -55,6 +55,30 @@ def test_file_with_code_is_refused(samples, name, file):
     assert (raised.value.reason, sign.exists()) == ("UnsafeCheckpoint", False)
 
 
+class ByName:
+    """Pickles as the member of an enum does on Debian 12's Python."""
+
+    def __init__(self, owner, name):
+        self.arguments = owner, name
+
+    def __reduce__(self):
+        return getattr, self.arguments
+
+
+def test_shard_may_name_its_stage_and_no_other_attribute(tmp_path):
+    from deepspeed.runtime.zero.config import ZeroStageEnum
+
+    def loaded(owner, name):
+        torch.save(ByName(owner, name), tmp_path / "shard.pt")
+        with data_only(tmp_path, is_sharded=True):
+            return torch.load(tmp_path / "shard.pt")
+
+    assert loaded(ZeroStageEnum, "weights") is ZeroStageEnum.weights
+    for owner, name in [(ZeroStageEnum, "__class__"), ([], "append")]:
+        with pytest.raises(RunFailure, match="would call getattr"):
+            loaded(owner, name)
+
+
 def test_library_that_asks_for_code_gets_none_and_users_code_afterwards_may(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     torch.save(MakesAFolder(sign := tmp_path / "ran"), file := tmp_path / "state.pt")
