@@ -15,6 +15,8 @@ from support.local import distance, metrics_of, train
 from support.runs import rows_file
 from trainer.in_process import train_manifest
 
+pytestmark = pytest.mark.slow
+
 CHAT = {"name": "custom", "function": "episodes.own:chat"}
 CLIPPED = {"epsilon": 0.02, "epsilonHigh": 0.05}
 PER_STEP = {"credit": "PerStep", "discount": 0.9}

@@ -17,6 +17,8 @@ from support.local import distance, metrics_of
 from support.plain_pqn import PlainPQN
 from support.runs import rows_file
 
+pytestmark = pytest.mark.slow
+
 # Episodes have 2 to 4 picks, so they cross the ends of micro-batches and of steps.
 UNEVEN = {
     "retrieval": {"picks": 4, "maxPieceTokens": 7, "maxPassageTokens": 7},

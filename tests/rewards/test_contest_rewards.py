@@ -12,6 +12,8 @@ from grpo_trainer.rewards.grader import RewardError
 from rewards.harness import ADD, SUMS, fenced, grade, run_score, sample, values
 from support.router import needs_compiler
 
+pytestmark = pytest.mark.slow
+
 CODEFORCES = {
     "id": "12/A",
     "official_tests": SUMS["test_cases"],

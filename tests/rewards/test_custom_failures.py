@@ -12,6 +12,8 @@ from grpo_trainer.rewards.samples import Mark
 from rewards.harness import MINE, grade, make_grader, sample
 from support.local import eventually
 
+pytestmark = pytest.mark.slow
+
 # The value of a completion is its number less the least of its group, so it shows who was graded together.
 COMPARING = """
 import ctypes, os, re, sys, time

@@ -16,6 +16,8 @@ from grpo_trainer.publishing.card import model_card
 from support.hub_standin import WRITE_TOKEN, Commit, Repo, contents, download, running_hub
 from support.runs import make_run
 
+pytestmark = pytest.mark.slow
+
 REPO, BRANCH = "org/model", "v1-step-000000005"
 SCORES = [{"name": "math_500", "score": 0.5, "stderr": 0.02, "gain": 0.1, "gainLow": 0.05, "gainHigh": 0.15}]
 

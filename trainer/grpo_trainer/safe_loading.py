@@ -24,7 +24,7 @@ def _deepspeed_records() -> list[Any]:
     from deepspeed.runtime.zero.config import ZeroStageEnum
     from deepspeed.utils.tensor_fragment import fragment_address
 
-    def stage_named(owner: object, name: str) -> Any:
+    def stage_named(owner: Any, name: str) -> Any:
         """Stands in for `getattr`, by which early releases of Python 3.11 pickle the member of an enum."""
         if owner is not ZeroStageEnum or name not in ZeroStageEnum.__members__:
             raise pickle.UnpicklingError("GLOBAL getattr")
