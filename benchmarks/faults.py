@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from cluster import harness
 from grpo_api.status import Status
 from grpo_operator.metrics import goodput
-from grpo_trainer.disk import by_step
+from grpo_trainer.storage.disk import by_step
 from support.local import eventually
 from support.tiny_model import write_tiny_model
 

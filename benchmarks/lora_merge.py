@@ -10,7 +10,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from grpo_trainer.weights import on_device
+from grpo_trainer.storage.weights import on_device
 
 LEARNING_RATE = 1e-6
 REPORTED_STEPS = (1, 10)

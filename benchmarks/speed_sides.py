@@ -21,13 +21,13 @@ from trl import GRPOConfig, GRPOTrainer
 from grpo_api.benchmarks import Benchmark
 from grpo_api.spec import GRPORunSpec
 from grpo_api.validation import parse_run
-from grpo_trainer import decoding, model_files
-from grpo_trainer.engines import own_model
-from grpo_trainer.grading import BatchGrader
-from grpo_trainer.pod import Pod
-from grpo_trainer.progress import Reporter
+from grpo_trainer.core.rollout import Request
+from grpo_trainer.orchestrator.grading import BatchGrader
 from grpo_trainer.rewards.grader import Grader, GradingContext, Sample
-from grpo_trainer.rollout import Request
+from grpo_trainer.runtime.pod import Pod
+from grpo_trainer.runtime.progress import Reporter
+from grpo_trainer.sampling import decoding, own_model
+from grpo_trainer.storage import model_files
 from grpo_trainer.train import train
 from grpo_trainer.trl_adapter.config import lora_config
 from grpo_trainer.trl_adapter.engine import OwnEngine

@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 
-from grpo_trainer.lasting import lasting_objects
+from grpo_trainer.runtime.garbage_collection import frozen_imports
 
 # Set before libraries are imported. A test that needs the Hub starts a stand-in; the rest find a closed port.
 _HOME = tempfile.TemporaryDirectory(prefix="grpo-tests-")
@@ -26,7 +26,7 @@ for _name in ("HF_TOKEN", "HF_HUB_CACHE", "E2B_API_KEY", "WANDB_API_KEY"):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Accelerate collects garbage for each trainer, which takes up to a second among all these modules."""
-    with lasting_objects():
+    with frozen_imports():
         return (yield)
 
 
@@ -49,3 +49,10 @@ def tiny_encoder(tmp_path_factory):
     from support.tiny_encoder import write_tiny_encoder
 
     return write_tiny_encoder(tmp_path_factory.mktemp("tiny-encoder"))
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tiny_model):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(tiny_model)

@@ -179,7 +179,7 @@ def evaluate(
 def _explained() -> Iterator[None]:
     """Bad input leaves as InputError, in the words of this command."""
     try:
-        from grpo_trainer.rewards.grader import RewardError
+        from grpo_trainer.core.errors import RewardError
 
         try:
             yield

@@ -80,11 +80,11 @@ class RetrieverScorer:
         asked = _reader(reader, is_needed=any(each.needs_reader for each in benchmarks))
         import torch
 
-        from grpo_trainer import model_files
-        from grpo_trainer.hub_outages import hub_outages
+        from grpo_trainer.hub.outages import hub_outages
         from grpo_trainer.retriever.benchmark import Subject
         from grpo_trainer.retriever.model_folder import saved_retrieval
         from grpo_trainer.retriever.reader import ReaderClient
+        from grpo_trainer.storage import model_files
 
         if (gpus or 0) > (usable := min(torch.cuda.device_count(), 1)):
             raise InputError(f"--gpus {gpus}: a retriever can use {usable} here. Ask for fewer.")

@@ -121,10 +121,10 @@ class _Checker:
         from grpo_api.status import Origin
         from grpo_operator import origin
         from grpo_operator.local.folders import source_of
-        from grpo_trainer.pod import with_model_in
         from grpo_trainer.preflight.inspector import inspect
         from grpo_trainer.preflight.surroundings import Surroundings
         from grpo_trainer.preflight.verdicts import settle, warning
+        from grpo_trainer.runtime.pod import with_model_in
 
         found, has_model, router = self._check_hub(run), True, None
         try:

@@ -112,9 +112,9 @@ def score(
 def _grade(
     file: Path, rows: Sequence["Row"], rewards: Sequence[Reward], context: "GradingContext"
 ) -> "Scores":
-    from grpo_trainer.rewards.grader import NO_TRAINER, Grade, Grader, RewardError
+    from grpo_trainer.core.errors import RewardError, SandboxAway
+    from grpo_trainer.rewards.grader import NO_TRAINER, Grade, Grader
     from grpo_trainer.rewards.mishaps import is_function_failure, require_a_success
-    from grpo_trainer.rewards.samples import SandboxAway
 
     grades: list[Grade] = []
     try:

@@ -10,8 +10,8 @@ import typer
 
 from grpo_api import formats
 from grpo_api.errors import InputError
+from grpo_trainer.core.episode import Episode
 from grpo_trainer.episodes import traces as files
-from grpo_trainer.episodes.records import Episode
 
 
 def _file(source: Path, step: int | None) -> Path:

@@ -26,6 +26,10 @@ class Env(StrEnum):
     SANDBOX_TOKEN = "GRPO_SANDBOX_TOKEN"
 
 
+ADAPTERS_FILE = "adapters.tensors"
+"""Of a LoRA run's factors, on the volume that carries weights to vLLM."""
+
+
 def step_folder(step: int) -> str:
     return f"step-{step:09d}"
 

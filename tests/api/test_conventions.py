@@ -9,7 +9,7 @@ from api.schema_walk import SCHEMAS, all_fields
 from grpo_api.validation import parse_run
 from grpo_operator.plan import first_objects
 from grpo_operator.settings import Settings
-from grpo_trainer.rewards.grader import required_columns
+from grpo_trainer.data.reward_columns import required_columns
 from support.runs import ROOT, SUMS
 
 FIELDS = [(f"{kind}.{path}", node) for kind in SCHEMAS for path, node in all_fields(kind)]

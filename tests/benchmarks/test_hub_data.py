@@ -13,7 +13,7 @@ from huggingface_hub import constants
 
 from benchmarks.bench import lcb_row, make_run, problems_of
 from grpo_api.errors import Outage
-from grpo_trainer.failures import RunFailure
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.preflight.benchmarks import check_benchmark
 
 pytestmark = pytest.mark.xdist_group("benchmarks")

@@ -10,7 +10,7 @@ from grpo_api.benchmarks import Score, results_path
 from grpo_api.contract import Env, export_path
 from grpo_trainer.benchmarks.job import score_step
 from grpo_trainer.benchmarks.marking import Graders
-from grpo_trainer.failures import RunFailure
+from grpo_trainer.core.errors import RunFailure
 from rewards.harness import ADD, closed_port, fenced, read_rows
 from support.runs import write_rows
 

@@ -6,8 +6,8 @@ import pytest
 
 from benchmarks.bench import benchmark, lcb_row, packed, problems_of, run
 from grpo_api.errors import InputError, Outage
-from grpo_trainer.benchmarks.livecodebench import release_files
 from grpo_trainer.benchmarks.marking import Graders
+from grpo_trainer.data.benchmark_files import release_files
 from rewards.harness import ADD, closed_port, fenced, http_reply, service
 from support.runs import write_rows
 

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.bench import LETTER, problems_of, run, sums
 from grpo_api.errors import InputError
 from grpo_trainer.benchmarks.gpqa import chosen_letter
-from grpo_trainer.rewards.grader import RewardError
+from grpo_trainer.core.errors import RewardError
 from support.runs import write_rows
 
 

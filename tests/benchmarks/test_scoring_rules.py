@@ -13,7 +13,7 @@ from grpo_trainer.benchmarks.marking import Graders
 from grpo_trainer.benchmarks.protocols import with_defaults
 from grpo_trainer.benchmarks.questions import Finder
 from grpo_trainer.benchmarks.scoring import result_of, summary_of, with_gain, with_worst_values
-from grpo_trainer.failures import RunFailure
+from grpo_trainer.core.errors import RunFailure
 from support.runs import manifest, write_rows
 
 pytestmark = pytest.mark.xdist_group("benchmarks")

@@ -8,8 +8,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from grpo_operator.polling import fetch_report
-from grpo_trainer.progress import Reporter
-from grpo_trainer.progress_server import serve
+from grpo_trainer.runtime.progress import Reporter
+from grpo_trainer.runtime.progress_server import serve
 
 
 async def poll(port):

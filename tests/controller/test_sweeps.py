@@ -14,7 +14,7 @@ from grpo_operator.local.runner import Place
 from grpo_operator.local.sweeps import sweep_here
 from grpo_operator.sweeps.plan import plan
 from grpo_trainer.benchmarks.protocols import with_defaults
-from grpo_trainer.progress import Reporter
+from grpo_trainer.runtime.progress import Reporter
 from support.runs import manifest, merged, sweep_manifest
 
 

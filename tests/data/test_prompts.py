@@ -2,11 +2,11 @@
 
 import pytest
 
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.data.messages import read_messages
 from grpo_trainer.data.prompts import read_prompt, select_prompts
 from grpo_trainer.data.rows import Row, read_file
-from grpo_trainer.failures import RunFailure
-from grpo_trainer.model_files import load_tokenizer
+from grpo_trainer.storage.model_files import load_tokenizer
 from support.runs import make_spec, write_rows
 
 

@@ -18,8 +18,8 @@ from grpo_trainer.rewards.grader import GradingContext
 from grpo_trainer.rewards.score_file import read_rows
 from grpo_trainer.workflows.playing import player_of
 from preflight.checking import SUMS, check, said, troubles
+from support.in_process import train_here
 from support.runs import make_spec, write_rows
-from trainer.in_process import train_here
 
 ACCURACY = {"name": "accuracy", "column": "reward_model.ground_truth"}
 

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from episodes.players import batches_of, sequences_of
 from grpo_api.validation import parse_run
-from grpo_trainer.rollout import seed_of
+from grpo_trainer.core.rollout import seed_of
 from support.local import weights_of
 from support.runs import merged
 

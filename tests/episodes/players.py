@@ -4,14 +4,15 @@ import contextlib
 
 from grpo_api.environments import Environment
 from grpo_api.episodes import Episodes
-from grpo_trainer.engines.stepped import SteppedSampler
+from grpo_trainer.core.advantages import credit
+from grpo_trainer.core.filters import training_sequences
+from grpo_trainer.core.rollout import Rollout
 from grpo_trainer.environments.playing import puzzle_job
 from grpo_trainer.episodes import traces
-from grpo_trainer.episodes.advantages import credit
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.pool import Order, Pool
-from grpo_trainer.episodes.selection import training_sequences
-from grpo_trainer.rollout import Rollout
+from grpo_trainer.sampling.local import LocalSampler
+from grpo_trainer.storage import trace_files
 from support.runs import merged, rows_file, tiny_manifest
 from support.tiny_model import write_tiny_model
 
@@ -56,7 +57,7 @@ def solver_judge_manifest(model_dir, folder, **spec):
 
 
 def batches_of(run_dir):
-    return {step: list(traces.read_episodes(file)) for step, file in traces.by_step(run_dir).items()}
+    return {step: list(traces.read_episodes(file)) for step, file in trace_files.by_step(run_dir).items()}
 
 
 def sequences_of(batch, spec):
@@ -86,7 +87,7 @@ class Script:
 
 def play_jobs(jobs, script, **limits):
     orders = [Order(job, group, group) for group, job in enumerate(jobs)]
-    with contextlib.closing(SteppedSampler(script)) as sampler:
+    with contextlib.closing(LocalSampler(script)) as sampler:
         return Pool(Episodes(**limits)).play(orders, sampler, 0)
 
 

@@ -10,9 +10,9 @@ import yaml
 
 from episodes.players import batches_of
 from importing.recipes import public
+from support.in_process import train_manifest
 from support.local import grpo, metrics_of, status_of, train
 from support.runs import ROOT, merged, write_rows
-from trainer.in_process import train_manifest
 
 SMALL = {"training": {"maxSteps": 1}, "logging": {"tensorboard": False}}
 

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from episodes import oracle
 from episodes.players import batches_of, lake_manifest, sequences_of, solver_judge_manifest, workflow_manifest
 from grpo_api.validation import parse_run
-from grpo_trainer.failures import EpisodesFailed
+from grpo_trainer.core.errors import EpisodesFailed
+from support.in_process import train_manifest
 from support.local import distance, metrics_of, train
 from support.runs import rows_file
-from trainer.in_process import train_manifest
 
 pytestmark = pytest.mark.slow
 

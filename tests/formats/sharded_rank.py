@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from grpo_trainer.train import train
-from trainer.in_process import run_here
+from support.in_process import run_here
 
 if __name__ == "__main__":
     run_here(train, Path(sys.argv[1]), json.loads(sys.argv[2]), 1)

@@ -27,15 +27,15 @@ from grpo_operator.plan import plan
 from grpo_operator.settings import Settings
 from grpo_trainer.benchmarks.folder import ResultsFolder
 from grpo_trainer.benchmarks.job import settled
-from grpo_trainer.failures import describe
 from grpo_trainer.health import load_history
 from grpo_trainer.health.folder import ScoreReader
-from grpo_trainer.model_files import fetch_description
 from grpo_trainer.publishing.publisher import publish
 from grpo_trainer.publishing.revisions import STAMP
-from grpo_trainer.resuming import foreign_checkpoint
 from grpo_trainer.retriever import job as retriever_job
-from grpo_trainer.run_folder import RunFolder
+from grpo_trainer.runtime.failures import describe
+from grpo_trainer.storage.model_files import fetch_description
+from grpo_trainer.storage.resuming import foreign_checkpoint
+from grpo_trainer.storage.run_folder import RunFolder
 from support.hub_standin import WRITE_TOKEN, Commit, Repo, running_hub
 from support.runs import make_run, make_spec
 

@@ -9,13 +9,13 @@ import torch
 
 from grpo_operator.local.folders import load_run
 from grpo_trainer import train
-from grpo_trainer.failures import RunFailure
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.retriever import train as retriever_train
-from grpo_trainer.safe_loading import data_only
+from grpo_trainer.storage.safe_loading import data_only
+from support.in_process import run_here
 from support.local import condition, metrics_of, status_of
 from support.local import train as grpo_run
 from support.runs import tiny_manifest
-from trainer.in_process import run_here
 
 
 class MakesAFolder:

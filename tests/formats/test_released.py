@@ -31,8 +31,9 @@ from grpo_trainer.episodes import traces
 from grpo_trainer.publishing.revisions import STAMP, Stamp
 from grpo_trainer.retriever import job as retriever_job
 from grpo_trainer.retriever import train as retriever_train
+from grpo_trainer.storage import trace_files
+from support.in_process import run_here
 from support.local import distance, grpo, metrics_of, weights_of, write_manifest
-from trainer.in_process import run_here
 
 HERE = Path(__file__).parent
 
@@ -173,7 +174,7 @@ def test_folder_of_another_shape_is_reported(samples, name):
 
 
 def test_traces_lose_nothing(samples):
-    (file,) = traces.by_step(Path("lake")).values()
+    (file,) = trace_files.by_step(Path("lake")).values()
     rows = list(map(json.loads, gzip.decompress(file.read_bytes()).splitlines()))
     assert len(rows) == 4
     assert is_within(rows, json.loads(json.dumps(list(map(traces.row, traces.read_episodes(file))))))

@@ -28,10 +28,10 @@ from grpo_trainer.benchmarks.marking import Graders
 from grpo_trainer.publishing.revisions import STAMP, Stamp
 from grpo_trainer.retriever import job as retriever_job
 from grpo_trainer.retriever import train as retriever_train
+from support.in_process import run_here
 from support.runs import EMPLOYERS, ROOT, SUMS, UID, manifest, retriever_manifest, sft_manifest, tiny_manifest
 from support.tiny_encoder import write_tiny_encoder
 from support.tiny_model import write_tiny_model
-from trainer.in_process import run_here
 
 _LEAST = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 

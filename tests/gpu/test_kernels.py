@@ -8,10 +8,10 @@ from transformers import AutoModelForCausalLM
 
 from gpu.devices import DEVICE, need_flash_attention
 from grpo_api.rollout import Rollout as Sampling
-from grpo_trainer.engines.model_steps import ModelSteps
-from grpo_trainer.packing import attention
-from grpo_trainer.packing.layout import lay_out
-from grpo_trainer.rollout import Request
+from grpo_trainer.core.rollout import Request
+from grpo_trainer.learner import attention
+from grpo_trainer.learner.layout import lay_out
+from grpo_trainer.sampling.model_steps import ModelSteps
 
 pytestmark = pytest.mark.gpu
 

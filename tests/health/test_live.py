@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from grpo_trainer.failures import RunFailure
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.health import diagnose, load_history
+from support.in_process import train_here
 from support.local import metrics_of
-from trainer.in_process import train_here
 
 pytestmark = pytest.mark.slow
 

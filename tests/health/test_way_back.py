@@ -9,10 +9,10 @@ import shutil
 import pytest
 
 from grpo_trainer.health import Monitor, diagnose, load_history
-from grpo_trainer.run_folder import RunFolder
+from grpo_trainer.storage.run_folder import RunFolder
 from health.histories import changed, flat, noisy_rows, write_folder
+from support.in_process import train_manifest
 from support.runs import make_spec, rows_file, tiny_manifest
-from trainer.in_process import train_manifest
 
 STEPS = 200
 SHAPES = {

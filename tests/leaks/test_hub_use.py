@@ -10,14 +10,14 @@ from aiohttp import web
 from grpo_api.training import Model
 from grpo_api.validation import parse_run
 from grpo_api.yaml_files import read_documents
-from grpo_trainer.failures import RunFailure, describe
+from grpo_trainer.core.errors import RewardError, RunFailure
 from grpo_trainer.rewards.code import stored_tests
-from grpo_trainer.rewards.samples import RewardError
+from grpo_trainer.runtime.failures import describe
 from preflight.checking import check, said, troubles
 from support.hub_standin import Repo, contents
+from support.in_process import train_here
 from support.local import train
 from support.runs import EMPLOYERS, ROOT, SUMS, merged, retriever_manifest, sft_manifest, tiny_manifest
-from trainer.in_process import train_here
 
 FROM_THE_HUB = [{"model": {"name": "org/tiny"}}, {"dataset": {"name": "org/rows", "path": None}}]
 QWEN_7B_BYTES = 2 * 7_615_616_512
@@ -53,7 +53,7 @@ def test_403_is_a_lack_of_access_in_preflight_and_in_training(stocked, tmp_path,
 @pytest.mark.parametrize("name", ["math_500", "aime24"])
 def test_403_for_a_benchmark_is_a_lack_of_access(hub, name):
     from grpo_api.benchmarks import Benchmark
-    from grpo_trainer.benchmarks.sources import data_files
+    from grpo_trainer.data.benchmark_files import data_files
 
     hub.hooks["/"] = forbid
     with pytest.raises(RunFailure, match=r"denies access.*readSecretName"):
@@ -94,7 +94,7 @@ class TakingTurns:
 
 @pytest.mark.parametrize("split", ["train", "train[3:9]", "train[:10%]+train[-2:]", "all"])
 def test_second_rank_reads_the_same_rows_with_no_call(stocked, split):
-    from grpo_trainer.hub_downloads import download_table, downloading_together
+    from grpo_trainer.hub.downloads import download_table, downloading_together
 
     repo, ranks = stocked.repos["org/rows"], TakingTurns()
     repo.branches["other"] = Repo(False, {"train.jsonl": b'{"prompt": "other"}\n'}).branches["main"]
@@ -109,8 +109,8 @@ def test_second_rank_reads_the_same_rows_with_no_call(stocked, split):
 
 @pytest.mark.parametrize("shares_the_cache", [True, False])
 def test_second_rank_gets_the_same_commit_of_the_model(stocked, monkeypatch, tmp_path, shares_the_cache):
-    from grpo_trainer.hub_downloads import downloading_together
-    from grpo_trainer.model_files import fetch_description, fetch_weights
+    from grpo_trainer.hub.downloads import downloading_together
+    from grpo_trainer.storage.model_files import fetch_description, fetch_weights
 
     def fetch():
         with downloading_together(ranks):

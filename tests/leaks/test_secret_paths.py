@@ -10,13 +10,13 @@ from controller.world import World
 from grpo_api.errors import InputError, Outage
 from grpo_api.reports import PublishOrder
 from grpo_api.status import MAX_MESSAGE_CHARS
-from grpo_trainer.failures import describe
 from grpo_trainer.publishing.card import model_card
+from grpo_trainer.runtime.failures import describe
 from leaks.careless import TOKEN
 from preflight.checking import check, said, troubles
+from support.in_process import train_here
 from support.local import grpo, status_of, train
 from support.runs import ROOT, make_run, tiny_manifest
-from trainer.in_process import train_here
 
 KEY, JUDGE = "9f8e7d6c5b4a39281706f5e4", "abracadabra"
 ENV = [{"name": "OPENAI_API_KEY", "value": KEY}, {"name": "TOKENIZERS_PARALLELISM", "value": "false"}]
@@ -79,9 +79,9 @@ def test_preflight_hides_what_a_reward_raises_and_warns_of_a_literal_secret(tmp_
 
 
 def test_trace_has_no_secret_of_a_workflows_error_or_of_its_messages():
-    from grpo_trainer.episodes.records import Episode, Step, Trajectory
+    from grpo_trainer.core.episode import Episode, Step, Trajectory
+    from grpo_trainer.episodes.play import described
     from grpo_trainer.episodes.traces import row
-    from grpo_trainer.episodes.tries import described
 
     example = "postgres://user:password@host"  # the model's own text stays as it is
     step = Step([{"role": "tool", "content": f"401 for {KEY}"}], [1], False, example, [2], [0.0])

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from grpo_api.reports import PublishOrder
-from grpo_trainer.failures import RunFailure
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.publishing.publisher import publish
 from support.hub_standin import WRITE_TOKEN, Commit, Repo
 from support.runs import UID, make_run, make_spec
@@ -128,7 +128,7 @@ def test_stray_code_in_an_older_export_is_not_uploaded(export, push):
 def test_export_holds_only_the_code_that_the_model_needs(tmp_path, tiny_model, has_code):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from grpo_trainer.exports import Exporter
+    from grpo_trainer.storage.exports import Exporter
 
     source, folder = shutil.copytree(tiny_model, tmp_path / "source"), tmp_path / "export"
     own = {file.name for file in source.iterdir()}

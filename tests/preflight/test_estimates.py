@@ -15,9 +15,9 @@ from grpo_trainer.preflight.shape import Shape, quantity_bytes
 from grpo_trainer.preflight.surroundings import Surroundings
 from grpo_trainer.preflight.verdicts import GIB
 from preflight.checking import SUMS, said, spec_of, troubles
+from support.in_process import train_manifest
 from support.local import metrics_of
 from support.runs import make_spec, rows_file, sft_manifest, tiny_manifest
-from trainer.in_process import train_manifest
 
 # Qwen2.5-7B
 N = 7_615_616_512

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from huggingface_hub import close_session
 
-from grpo_trainer.failures import RunFailure
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.preflight.hub import check_hub, may_create
 from grpo_trainer.publishing.client import connect, explained
 from grpo_trainer.publishing.revisions import look

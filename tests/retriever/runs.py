@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 
 from grpo_api.validation import parse_run
 from grpo_trainer.retriever.train import train
+from support.in_process import run_here
 from support.runs import EMPLOYERS, retriever_manifest
-from trainer.in_process import run_here
 
 ROWS = [json.loads(line) for line in EMPLOYERS.read_text().splitlines()]
 

@@ -8,8 +8,8 @@ import pytest
 from grpo_api.errors import InputError
 from grpo_api.retrieval import Positions, Retrieval
 from grpo_api.validation import parse_run
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.data.rows import read_file
-from grpo_trainer.failures import RunFailure
 from grpo_trainer.retriever.questions import Question, Questions
 from grpo_trainer.retriever.survey import survey, training_questions
 from support.runs import ROOT, merged, retriever_manifest, rows_file

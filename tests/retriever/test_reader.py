@@ -6,8 +6,9 @@ import pytest
 
 from grpo_api.errors import Outage
 from grpo_api.reader import Reader
-from grpo_trainer.failures import RunFailure, Terminated, describe
+from grpo_trainer.core.errors import RunFailure, Terminated
 from grpo_trainer.retriever.reader import ReaderClient
+from grpo_trainer.runtime.failures import describe
 from retriever.runs import train_here
 from support.local import distance, eventually, metrics_of
 from support.reader_standin import KEY, completion, running_reader

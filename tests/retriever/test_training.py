@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModel, BertModel
 
 from grpo_api.errors import InputError
-from grpo_trainer.failures import RunFailure, Terminated
+from grpo_trainer.core.errors import RunFailure, Terminated
 from grpo_trainer.retriever.encoder import batches_by_length
 from grpo_trainer.retriever.model import Retriever
 from retriever.runs import ROWS, spec_of, train_here

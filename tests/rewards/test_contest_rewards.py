@@ -7,8 +7,8 @@ import pyarrow.parquet
 import pytest
 
 from grpo_api.rewards import Reward
+from grpo_trainer.core.errors import RewardError
 from grpo_trainer.rewards.code.reading import why_unusable
-from grpo_trainer.rewards.grader import RewardError
 from rewards.harness import ADD, SUMS, fenced, grade, run_score, sample, values
 from support.router import needs_compiler
 

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from grpo_api.errors import Outage
-from grpo_trainer.rewards.grader import RewardError
+from grpo_trainer.core.errors import RewardError
 from grpo_trainer.rewards.mishaps import FailureWatch, Tally, require_a_success
 from grpo_trainer.rewards.samples import Mark
 from rewards.harness import MINE, grade, make_grader, sample

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from grpo_trainer.core.errors import RewardError
 from grpo_trainer.rewards.custom.process import environment_of_functions
-from grpo_trainer.rewards.grader import RewardError
 from rewards.harness import MINE, grade, make_grader, sample, values
 
 

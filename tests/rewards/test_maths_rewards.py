@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from grpo_trainer.rewards.grader import RewardError
+from grpo_trainer.core.errors import RewardError
 from rewards.harness import grade, make_grader, sample, tagged
 
 # Sympy works on the first in Python for minutes. The second holds it in one call into C.

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from grpo_trainer.rewards.grader import RewardError
+from grpo_trainer.core.errors import RewardError
 from rewards.harness import (
     ADD,
     SUMS,

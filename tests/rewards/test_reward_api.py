@@ -4,7 +4,8 @@ import pytest
 from pydantic import ValidationError
 
 from grpo_api.rewards import PARAMETERS, Reward
-from grpo_trainer.rewards.grader import RewardError, required_columns
+from grpo_trainer.core.errors import RewardError
+from grpo_trainer.data.reward_columns import required_columns
 from rewards.harness import make_grader
 from rewards.reward_cases import CASES
 

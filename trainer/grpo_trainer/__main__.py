@@ -9,15 +9,16 @@ from pathlib import Path
 from grpo_api.contract import Env
 from grpo_api.errors import InputError, Outage
 from grpo_api.reports import Result
-from grpo_trainer.failures import Terminated, describe, write_result
-from grpo_trainer.hub_waits import limit_waits
-from grpo_trainer.lasting import lasting_objects
-from grpo_trainer.pod import Pod
-from grpo_trainer.progress import Reporter
-from grpo_trainer.progress_server import serve
-from grpo_trainer.progress_token import ensure_token
-from grpo_trainer.redacted_output import redact_output
-from grpo_trainer.watchdog import Watchdog
+from grpo_trainer.core.errors import Terminated
+from grpo_trainer.hub.waits import limit_waits
+from grpo_trainer.runtime.failures import describe, write_result
+from grpo_trainer.runtime.garbage_collection import frozen_imports
+from grpo_trainer.runtime.pod import Pod
+from grpo_trainer.runtime.progress import Reporter
+from grpo_trainer.runtime.progress_server import serve
+from grpo_trainer.runtime.progress_token import ensure_token
+from grpo_trainer.runtime.redacted_output import redact_output
+from grpo_trainer.runtime.watchdog import Watchdog
 
 
 def main() -> None:
@@ -35,7 +36,7 @@ def main() -> None:
             serve(reporter, pod.progress_address, pod.world_size, token)
         Watchdog(pod, reporter).start()
         # Imported late: it takes many seconds, during which the run should already report.
-        with lasting_objects():
+        with frozen_imports():
             if pod.run.kind == "RetrieverRun":
                 from grpo_trainer.retriever.train import train
             else:

@@ -9,12 +9,12 @@ from typing import Any
 
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.data.prompts import Prompts, load_prompts
-from grpo_trainer.engines.sidecar import SidecarEngine
-from grpo_trainer.episode_setup import tasks_of
 from grpo_trainer.episodes.chat import Chat
-from grpo_trainer.pod import Pod
-from grpo_trainer.progress import Reporter
+from grpo_trainer.orchestrator.tasks import tasks_of
 from grpo_trainer.rewards.grader import Grader, GradingContext
+from grpo_trainer.runtime.pod import Pod
+from grpo_trainer.runtime.progress import Reporter
+from grpo_trainer.sampling.sidecar import SidecarEngine
 from grpo_trainer.trl_adapter.episode_trainer import EpisodeTrainer
 from grpo_trainer.trl_adapter.policy import PolicyTrainer
 from grpo_trainer.trl_adapter.steps import MakeTrainer, Parts

@@ -12,11 +12,11 @@ from datasets.arrow_writer import ArrowWriter
 
 from grpo_api.pins import DATASET, read_pin
 from grpo_api.sft import SFTRunSpec
-from grpo_trainer.benchmarks.digests import digest
+from grpo_trainer.core.digests import digest
 from grpo_trainer.data.examples import ExampleReader, example_columns
 from grpo_trainer.data.rows import load_rows
-from grpo_trainer.pod import Pod
-from grpo_trainer.progress import Reporter
+from grpo_trainer.runtime.pod import Pod
+from grpo_trainer.runtime.progress import Reporter
 from grpo_trainer.trl_adapter.sft_trainer import SupervisedTrainer
 from grpo_trainer.trl_adapter.steps import MakeTrainer, Parts
 

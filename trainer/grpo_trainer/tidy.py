@@ -9,7 +9,7 @@ from grpo_api.contract import Env
 from grpo_api.formats import NewerFormat
 from grpo_api.reports import Inventory, Result
 from grpo_api.series import pack
-from grpo_trainer.export_shelf import ExportShelf
+from grpo_trainer.storage.export_shelf import ExportShelf
 
 
 def main() -> None:

@@ -9,14 +9,16 @@ from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_h
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer import backend, grpo_setup, model_files, sft_setup
-from grpo_trainer.attempt import pinned_spec
-from grpo_trainer.exports import Exporter
-from grpo_trainer.hub_downloads import downloading_together
-from grpo_trainer.hub_outages import hub_outages
-from grpo_trainer.pod import Pod
-from grpo_trainer.progress import Reporter
-from grpo_trainer.ranks import Ranks
+from grpo_trainer import grpo_setup, sft_setup
+from grpo_trainer.hub.downloads import downloading_together
+from grpo_trainer.hub.outages import hub_outages
+from grpo_trainer.runtime import devices
+from grpo_trainer.runtime.attempt import pinned_spec
+from grpo_trainer.runtime.pod import Pod
+from grpo_trainer.runtime.progress import Reporter
+from grpo_trainer.runtime.ranks import Ranks
+from grpo_trainer.storage import model_files
+from grpo_trainer.storage.exports import Exporter
 from grpo_trainer.trl_adapter.config import trl_config
 from grpo_trainer.trl_adapter.steps import MakeTrainer, Parts
 
@@ -42,7 +44,7 @@ def _without_sharding(config: Any) -> Iterator[None]:
 def train(pod: Pod, reporter: Reporter) -> None:
     spec = pod.run.spec
     assert isinstance(spec, LanguageRunSpec)
-    backend.prepare(spec, pod.world_size)
+    devices.prepare(spec, pod.world_size)
     config = trl_config(spec, pod.run.metadata.name, pod.run_dir)
     ranks, subject = Ranks(), f"the model {spec.model.label}"
     spec = pinned_spec(pod, spec, ranks)

@@ -16,9 +16,9 @@ from grpo_api.retriever import RetrieverRunSpec
 from grpo_trainer.benchmarks.job import score_step
 from grpo_trainer.benchmarks.marking import Graders
 from grpo_trainer.benchmarks.subject import gpu_names
-from grpo_trainer.failures import describe, write_result
-from grpo_trainer.pod import code_path, read_run
-from grpo_trainer.redacted_output import redact_output
+from grpo_trainer.runtime.failures import describe, write_result
+from grpo_trainer.runtime.pod import code_path, read_run
+from grpo_trainer.runtime.redacted_output import redact_output
 
 
 def _score(arguments: argparse.Namespace, env: Mapping[str, str]) -> Score:

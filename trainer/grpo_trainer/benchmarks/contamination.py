@@ -15,17 +15,17 @@ from grpo_api.benchmarks import Benchmark
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer.benchmarks.digests import digest
 from grpo_trainer.benchmarks.folder import ProblemResult, Summary
 from grpo_trainer.benchmarks.problems import ProblemSet
 from grpo_trainer.benchmarks.questions import Finder, asked_in, row_text
 from grpo_trainer.benchmarks.scoring import values_by_question
+from grpo_trainer.core.digests import digest
 from grpo_trainer.data.cells import BadCell
 from grpo_trainer.data.examples import columns_of, example_columns
+from grpo_trainer.data.held_out import asks_by_prompt, held_out_rows
 from grpo_trainer.data.messages import read_messages
 from grpo_trainer.data.prompts import wanted_columns
 from grpo_trainer.data.rows import Rows, load_rows
-from grpo_trainer.held_out import asks_by_prompt, held_out_rows
 
 logger = logging.getLogger(__name__)
 

@@ -1,27 +1,22 @@
 """One model on one benchmark, from the problems to the summary. The Job and `grpo eval` both call this."""
 
-import contextlib
-import importlib.metadata
-import platform
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
-from grpo_api import VERSION
 from grpo_api.benchmarks import PLAYED, Benchmark
 from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.benchmarks.completion_files import read_completions
 from grpo_trainer.benchmarks.completions import Completion
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Settings, Summary
 from grpo_trainer.benchmarks.generation import Generation
-from grpo_trainer.benchmarks.given import read_completions
 from grpo_trainer.benchmarks.marking import Graders, Marker
 from grpo_trainer.benchmarks.problems import ProblemSet
 from grpo_trainer.benchmarks.progress import logged
 from grpo_trainer.benchmarks.scoring import repeats, summary_of, with_worst_values
 from grpo_trainer.benchmarks.subject import Subject
-
-_LIBRARIES = ("torch", "transformers", "tokenizers", "vllm", "math-verify", "sympy")
+from grpo_trainer.benchmarks.versions import versions
 
 
 def evaluate(
@@ -80,11 +75,3 @@ def _summarize(
         mean_tokens=fmean(lengths) if lengths else None,
         advice=f"Check the answers or tests in {benchmark.path or 'its data'}, and the reward's column.",
     )
-
-
-def versions() -> dict[str, str]:
-    found = {"grpo-operator": VERSION, "python": platform.python_version()}
-    for library in _LIBRARIES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[library] = importlib.metadata.version(library)
-    return found

@@ -10,14 +10,14 @@ from grpo_api.base import Json
 from grpo_api.benchmarks import Benchmark
 from grpo_trainer.benchmarks import parallel
 from grpo_trainer.benchmarks.completions import Completion
-from grpo_trainer.benchmarks.digests import digest
 from grpo_trainer.benchmarks.engine import Reply, Request
 from grpo_trainer.benchmarks.folder import ResultsFolder
 from grpo_trainer.benchmarks.problems import Problem
 from grpo_trainer.benchmarks.progress import logged
 from grpo_trainer.benchmarks.subject import Subject, opened
+from grpo_trainer.core.digests import digest
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.data.template import Template, TemplateFailure
-from grpo_trainer.failures import RunFailure
 
 logger = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from grpo_trainer.benchmarks.marking import Graders
 from grpo_trainer.benchmarks.protocols import as_stored, differences, with_defaults
 from grpo_trainer.benchmarks.scoring import with_gain
 from grpo_trainer.benchmarks.subject import Subject
-from grpo_trainer.failures import RunFailure
-from grpo_trainer.pinning import as_trained, pin_for_benchmark
+from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.runtime.pinning import as_trained, pin_for_benchmark
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,6 @@ import base64
 import io
 import json
 import pickle
-import re
 import zlib
 from collections.abc import Mapping
 from datetime import date, datetime
@@ -14,8 +13,6 @@ from grpo_api.base import Json
 from grpo_api.benchmarks import Benchmark
 from grpo_trainer.rewards.code.problems import BadRowError, structured
 
-REPOSITORY = "livecodebench/code_generation_lite"
-_LATEST_RELEASE = 6
 _MAX_DECODED_BYTES = 2 << 30
 
 # The prompt is part of the protocol. It is lighteval's (MIT), adapted there from LiveCodeBench's own (MIT).
@@ -33,16 +30,6 @@ _WITH_STDIN = (
     "runs, it reads the inputs, runs the algorithm and writes output to STDOUT.\n"
     "```python\n# YOUR CODE HERE\n```\n\n"
 )
-
-
-def release_files(benchmark: Benchmark) -> list[str]:
-    """Each release added one file to the repository."""
-    has_window = benchmark.start_date or benchmark.end_date
-    default = "v4" if benchmark.name == "lcb_v4" else "release_latest" if has_window else "v4_v5"
-    release = benchmark.release or default
-    numbers = [int(digit) for digit in re.findall(r"\d", release)] or [_LATEST_RELEASE]
-    first = 1 if release.startswith("release_") else numbers[0]
-    return [f"test{number if number > 1 else ''}.jsonl" for number in range(first, numbers[-1] + 1)]
 
 
 def is_in_window(row: Mapping[str, Any], benchmark: Benchmark) -> bool:

@@ -10,13 +10,14 @@ from grpo_api.benchmarks import Benchmark
 from grpo_api.errors import Outage
 from grpo_trainer.benchmarks import gpqa
 from grpo_trainer.benchmarks.completions import Completion
-from grpo_trainer.benchmarks.digests import digest
 from grpo_trainer.benchmarks.folder import ProblemResult
 from grpo_trainer.benchmarks.problems import Problem, ProblemSet
 from grpo_trainer.benchmarks.protocols import reward_of
 from grpo_trainer.benchmarks.questions import question_key, row_text
 from grpo_trainer.benchmarks.scoring import NO_VALUE, UNREADABLE, result_of
-from grpo_trainer.rewards.grader import NO_TRAINER, Grade, Grader, GradingContext, RewardError, Sample
+from grpo_trainer.core.digests import digest
+from grpo_trainer.core.errors import RewardError
+from grpo_trainer.rewards.grader import NO_TRAINER, Grade, Grader, GradingContext, Sample
 from grpo_trainer.rewards.mishaps import require_a_success
 from grpo_trainer.rewards.thinking import reply
 

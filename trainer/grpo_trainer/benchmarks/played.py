@@ -16,32 +16,32 @@ from grpo_api.rollout import Rollout as Sampling
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.benchmarks import transformers_engine, vllm_engine
 from grpo_trainer.benchmarks.contamination import with_seen
-from grpo_trainer.benchmarks.digests import digest
 from grpo_trainer.benchmarks.engine import Setup
-from grpo_trainer.benchmarks.evaluation import versions
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Settings, Summary
 from grpo_trainer.benchmarks.marking import Graders, Patience
 from grpo_trainer.benchmarks.puzzles import question_keys
 from grpo_trainer.benchmarks.questions import question_key, row_text
 from grpo_trainer.benchmarks.scoring import NO_VALUE, repeats, result_of, summary_of
 from grpo_trainer.benchmarks.subject import Subject, opened
-from grpo_trainer.engines.model_steps import ModelSteps
-from grpo_trainer.engines.stepped import SteppedSampler, Steps
-from grpo_trainer.engines.vllm_steps import VllmSteps
+from grpo_trainer.benchmarks.versions import versions
+from grpo_trainer.core.digests import digest
+from grpo_trainer.core.episode import Episode
+from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.core.filters import grouped
+from grpo_trainer.core.rollout import seed_of
+from grpo_trainer.data.held_out import asks_by_prompt, held_out_prompts
 from grpo_trainer.environments import overlap
 from grpo_trainer.environments.playing import puzzle_job
 from grpo_trainer.environments.trial import try_out
 from grpo_trainer.episodes import metrics, traces
 from grpo_trainer.episodes.chat import Chat
+from grpo_trainer.episodes.play import Job
 from grpo_trainer.episodes.pool import Order, Pool
-from grpo_trainer.episodes.records import Episode
-from grpo_trainer.episodes.selection import grouped
-from grpo_trainer.episodes.tries import Job
-from grpo_trainer.failures import RunFailure
-from grpo_trainer.held_out import asks_by_prompt, held_out_prompts
-from grpo_trainer.hub_outages import hub_outages
+from grpo_trainer.hub.outages import hub_outages
 from grpo_trainer.rewards.grader import GradingContext
-from grpo_trainer.rollout import seed_of
+from grpo_trainer.sampling.local import LocalSampler, Steps
+from grpo_trainer.sampling.model_steps import ModelSteps
+from grpo_trainer.sampling.vllm_steps import VllmSteps
 
 logger = logging.getLogger(__name__)
 
@@ -137,7 +137,7 @@ def _play(benchmark: Benchmark, problems: _Problems, limits: Episodes, steps: St
             logger.info("%d of %d episodes played.", ended, len(orders))
             logged_at = time.monotonic()
 
-    with contextlib.closing(SteppedSampler(steps)) as sampler:
+    with contextlib.closing(LocalSampler(steps)) as sampler:
         episodes = Pool(limits, with_entropy=True, on_round=on_round).play(orders, sampler, 0)
     problems.check_graders()
     return episodes

@@ -12,16 +12,16 @@ from typing import Any
 from grpo_api.benchmarks import LIVECODEBENCH, Benchmark
 from grpo_api.errors import InputError
 from grpo_trainer.benchmarks import gpqa, livecodebench
-from grpo_trainer.benchmarks.digests import digest
 from grpo_trainer.benchmarks.questions import ID_COLUMNS, asked_in
-from grpo_trainer.benchmarks.sources import data_files
+from grpo_trainer.core.digests import digest
+from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.data.benchmark_files import data_files
 from grpo_trainer.data.cells import BadCell, spellings
 from grpo_trainer.data.files import open_rows
 from grpo_trainer.data.prompts import Prompt, read_prompt
+from grpo_trainer.data.reward_columns import required_columns
 from grpo_trainer.data.rows import BadRows, Row, read_file
-from grpo_trainer.failures import RunFailure
 from grpo_trainer.rewards.code.problems import BadRowError
-from grpo_trainer.rewards.grader import required_columns
 
 logger = logging.getLogger(__name__)
 

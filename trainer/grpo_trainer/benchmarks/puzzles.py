@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from grpo_api.environments import Environment
-from grpo_trainer.benchmarks.digests import digest
+from grpo_trainer.core.digests import digest
 from grpo_trainer.environments.catalogue import opened
 
 _FULLY_SHOWN = ("rubiks_cube", "sokoban", "frozen_lake")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from grpo_api.base import Json
-from grpo_trainer.benchmarks.digests import digest
+from grpo_trainer.core.digests import digest
 
 ID_COLUMNS = ("id", "unique_id", "question_id", "Record ID")
 # A shorter question can stand inside another by chance.

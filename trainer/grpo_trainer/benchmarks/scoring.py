@@ -8,7 +8,7 @@ from statistics import fmean
 from grpo_api.gains import verdict_of
 from grpo_trainer.benchmarks.folder import ProblemResult, Summary
 from grpo_trainer.benchmarks.statistics import mean_and_stderr, paired_gain, pass_rates
-from grpo_trainer.failures import RunFailure
+from grpo_trainer.core.errors import RunFailure
 
 NO_VALUE = "no_value"
 UNREADABLE = (NO_VALUE, "reward_errors", "reward_timeouts")

@@ -9,8 +9,8 @@ from grpo_api.benchmarks import Benchmark
 from grpo_api.training import Model
 from grpo_trainer.benchmarks import parallel
 from grpo_trainer.benchmarks.engine import Setup
-from grpo_trainer.failures import RunFailure
-from grpo_trainer.hub_outages import hub_outages
+from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.hub.outages import hub_outages
 
 EngineName = Literal["vllm", "transformers"]
 
@@ -42,7 +42,7 @@ def _config(model: Model, folder: Path) -> Any:
 
 def _stop_ids(folder: Path, config: Any, tokenizer: Any) -> tuple[int, ...]:
     """Chat models often end a turn with a token that only one of the three places names."""
-    from grpo_trainer.model_files import end_tokens, token_ids
+    from grpo_trainer.storage.model_files import end_tokens, token_ids
 
     of_config = token_ids(getattr(config, "eos_token_id", None))
     return tuple(sorted({*token_ids(tokenizer.eos_token_id), *of_config, *end_tokens(folder)}))
@@ -51,7 +51,7 @@ def _stop_ids(folder: Path, config: Any, tokenizer: Any) -> tuple[int, ...]:
 def opened(subject: Subject, benchmark: Benchmark) -> tuple[Setup, Any, Any]:
     """Fetches the model. Also gives its tokenizer and its configuration."""
     # Imported late: grading a file of completions needs neither Transformers nor torch.
-    from grpo_trainer.model_files import fetch_description, fetch_weights, load_tokenizer
+    from grpo_trainer.storage.model_files import fetch_description, fetch_weights, load_tokenizer
 
     model = subject.model
     if subject.engine == "vllm" and not importlib.util.find_spec("vllm"):

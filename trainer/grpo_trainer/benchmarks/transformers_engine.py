@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from grpo_trainer.benchmarks.engine import Reply, Request, Setup
 from grpo_trainer.benchmarks.sampling import draw
-from grpo_trainer.decoding import decode
+from grpo_trainer.sampling.decoding import decode
 
 _MAX_BATCH = 32
 _CACHE_BYTES = 1 << 30

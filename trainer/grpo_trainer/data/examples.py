@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from grpo_api.base import Json
 from grpo_api.sft import Examples
+from grpo_trainer.core.errors import NoChatTemplate, RunFailure
 from grpo_trainer.data.cells import BadCell, Row, is_empty, spellings
 from grpo_trainer.data.messages import (
     TOOLS_COLUMN,
@@ -21,7 +22,6 @@ from grpo_trainer.data.messages import (
 )
 from grpo_trainer.data.rows import BadRows, Rows, require_column, require_rows
 from grpo_trainer.data.template import Template, TemplateFailure, prefill_of
-from grpo_trainer.failures import NoChatTemplate, RunFailure
 
 _USUAL: tuple[dict[str, str], ...] = (
     {"messages": "messages"},

@@ -9,6 +9,7 @@ from typing import Any
 from grpo_api.base import Json
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Dataset
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.data.cells import BadCell, Row, spellings
 from grpo_trainer.data.messages import (
     TOOLS_COLUMN,
@@ -18,11 +19,9 @@ from grpo_trainer.data.messages import (
     read_tools,
     with_system_prompt,
 )
+from grpo_trainer.data.reward_columns import COUNTDOWN_COLUMNS, required_columns
 from grpo_trainer.data.rows import BadRows, Rows, load_rows, require_column, require_rows
 from grpo_trainer.data.template import Template, TemplateFailure, count_tokens
-from grpo_trainer.failures import RunFailure
-from grpo_trainer.rewards.countdown import COLUMNS
-from grpo_trainer.rewards.grader import required_columns
 
 __all__ = [
     "Measured",
@@ -101,7 +100,7 @@ def reads_prompts(spec: GRPORunSpec, rows: Rows) -> bool:
 def _other_columns(spec: GRPORunSpec) -> dict[str, str]:
     fixes = {}
     if spec.workflow and spec.workflow.name == "solver_judge":
-        fixes = dict.fromkeys(COLUMNS, "solver_judge reads it. Give that name")
+        fixes = dict.fromkeys(COUNTDOWN_COLUMNS, "solver_judge reads it. Give that name")
     for column, label in required_columns(spec.rewards).items():
         fixes.setdefault(column, f"The reward {label} reads it. Add it, or set that reward's column")
     return fixes

@@ -17,10 +17,10 @@ from grpo_api.base import Json
 from grpo_api.errors import InputError, Outage
 from grpo_api.pins import is_commit
 from grpo_api.training import RowSource
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.data.cells import Row, spellings, unpacked, without_nan
 from grpo_trainer.data.files import FORMATS, NumberedRows, format_of, open_rows, parquet_file
-from grpo_trainer.failures import RunFailure
-from grpo_trainer.hub_downloads import download_table
+from grpo_trainer.hub.downloads import download_table
 
 __all__ = ["BadRows", "Row", "Rows", "load_rows", "read_file", "require_column", "require_rows"]
 

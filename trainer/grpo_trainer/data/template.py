@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from grpo_api.base import Json
+from grpo_trainer.core.errors import NoChatTemplate, RunFailure
 from grpo_trainer.data.markers import END_OF_THINKING, TAG, THINK, Markers
 from grpo_trainer.data.messages import Messages
-from grpo_trainer.failures import NoChatTemplate, RunFailure
 
 # The tokenizer holds about a hundred bytes for each token of a batch.
 _CHARACTERS_AT_ONCE = 2**20

@@ -8,9 +8,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from grpo_trainer.rounding import rounded_at_random
-
-ADAPTERS_FILE = "adapters.tensors"
+from grpo_api.contract import ADAPTERS_FILE
+from grpo_trainer.core.rounding import rounded_at_random
+from grpo_trainer.sampling.vllm_cpu import repack_experts
 
 
 def merged(folder: Path, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
@@ -26,13 +26,6 @@ def merged(folder: Path, device: torch.device) -> Iterator[tuple[str, torch.Tens
                 yield name, weight
     if factors:
         raise ValueError(f"No weights were found for the adapters {', '.join(sorted(factors)[:4])}.")
-
-
-def repack_experts(model: torch.nn.Module) -> None:
-    """vLLM's CPU back end packs experts for its kernel after the first load, and not after a reload."""
-    for layer in model.modules():
-        if kernel := getattr(getattr(layer, "quant_method", None), "moe_kernel", None):
-            kernel.fused_experts.process_weights_after_loading(layer)
 
 
 class WorkerExtension:

@@ -9,11 +9,11 @@ from functools import partial
 from grpo_api.base import Json
 from grpo_api.environments import Environment, Game
 from grpo_api.episodes import Ending
+from grpo_trainer.core.episode import DEFAULT_ROLE, Verdict
 from grpo_trainer.environments import TextEnvironment, Transition, turns
 from grpo_trainer.environments.catalogue import opened
 from grpo_trainer.episodes.chat import Chat
-from grpo_trainer.episodes.records import DEFAULT_ROLE, Verdict
-from grpo_trainer.episodes.tries import Job, Try
+from grpo_trainer.episodes.play import Job, Try
 
 
 @dataclass

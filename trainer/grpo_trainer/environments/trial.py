@@ -1,11 +1,11 @@
 """Tries each environment once, so that one which cannot work is found before any episode is lost."""
 
 from grpo_api.environments import Environment, Game
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.environments.catalogue import opened
 from grpo_trainer.environments.playing import History, Turn, checked, checked_observation
 from grpo_trainer.episodes.chat import Chat
-from grpo_trainer.episodes.tries import described
-from grpo_trainer.failures import RunFailure
+from grpo_trainer.episodes.play import described
 
 
 def _first_prompt(rules: Environment, game: Game, seed: int, chat: Chat) -> int:

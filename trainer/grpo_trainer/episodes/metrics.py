@@ -8,9 +8,9 @@ from typing import get_args
 from pydantic.alias_generators import to_snake
 
 from grpo_api.episodes import Ending
-from grpo_trainer.episodes.advantages import Credit
-from grpo_trainer.episodes.records import Episode
-from grpo_trainer.episodes.selection import grouped, successes
+from grpo_trainer.core.advantages import Credit
+from grpo_trainer.core.episode import Episode
+from grpo_trainer.core.filters import grouped, successes
 
 OWN_NAMES = frozenset({"success", "any_success", "steps", "tokens", "reward", "entropy", "sequences"})
 """No metric of an episode may have one of these."""

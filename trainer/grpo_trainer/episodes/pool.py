@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from grpo_api.episodes import Episodes
-from grpo_trainer.episodes.records import Blame, Episode, Trajectory, Verdict
-from grpo_trainer.episodes.tries import Job, Try
-from grpo_trainer.rollout import Sampler, seed_of
+from grpo_trainer.core.episode import Blame, Episode, Trajectory, Verdict
+from grpo_trainer.core.rollout import Sampler, seed_of
+from grpo_trainer.episodes.play import Job, Try
 
 logger = logging.getLogger(__name__)
 

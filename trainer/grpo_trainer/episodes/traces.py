@@ -1,6 +1,5 @@
 """Episodes as JSON Lines, one to a line, and the traces of a run's batches."""
 
-import contextlib
 import gzip
 import json
 import math
@@ -16,13 +15,11 @@ from pydantic.alias_generators import to_camel
 
 from grpo_api import formats
 from grpo_api.base import Json
-from grpo_api.contract import step_folder
 from grpo_api.errors import InputError
 from grpo_api.redaction import known_secrets, without_values
-from grpo_trainer.episodes.records import Episode
+from grpo_trainer.core.episode import Episode
+from grpo_trainer.storage import trace_files
 
-TRACES = "traces"
-_SUFFIX = ".jsonl.gz"
 _LOWEST_LOGPROB = -9999.0  # as vLLM writes one that is not finite
 
 
@@ -46,12 +43,6 @@ def row(episode: Episode) -> Json:
     }
 
 
-def check_format(path: Path) -> None:
-    """Of a file of a run's traces, by its first line."""
-    with contextlib.suppress(OSError, EOFError, zlib.error), gzip.open(path) as file:
-        formats.TRACE.check(file.readline(), path)
-
-
 def read_episodes(path: Path) -> Iterator[Episode]:
     """From a file of traces, or from the `episodes.jsonl` of a benchmark."""
     # A dataclass takes settings only from a type around it.
@@ -68,20 +59,14 @@ def read_episodes(path: Path) -> Iterator[Episode]:
         raise InputError(f"{where}: {cause}. Give a run's folder, or a file of its traces.") from None
 
 
-def by_step(run_dir: Path) -> dict[int, Path]:
-    """Each file, by the first step that trained on it."""
-    files = sorted((run_dir / TRACES).glob(f"step-{'[0-9]' * 9}{_SUFFIX}"))
-    return {int(file.name.removeprefix("step-").removesuffix(_SUFFIX)): file for file in files}
-
-
 def keep(run_dir: Path, step: int, episodes: Iterable[Episode], *, newest: int) -> None:
     """Files of later steps are from an attempt whose steps were lost, and go too."""
-    path = run_dir / TRACES / f"{step_folder(step)}{_SUFFIX}"
+    path = trace_files.path_of(run_dir, step)
     path.parent.mkdir(exist_ok=True)
-    draft = path.with_name(f".draft{_SUFFIX}")
+    draft = path.with_name(".draft.jsonl.gz")
     with gzip.open(draft, "wt", compresslevel=1) as file:
         file.writelines(f"{json.dumps(row(episode))}\n" for episode in episodes)
     draft.replace(path)
-    files = by_step(run_dir)
+    files = trace_files.by_step(run_dir)
     for number in files.keys() - set([number for number in files if number <= step][-newest:]):
         files[number].unlink(missing_ok=True)

@@ -14,10 +14,10 @@ from grpo_api.errors import InputError
 from grpo_api.kinds import SWEEP
 from grpo_api.run_spec import RunSpec
 from grpo_api.text import read_text
-from grpo_trainer.disk import by_step
 from grpo_trainer.health.folder import ScoreReader, part_of, read_spec, whole_rows
 from grpo_trainer.health.history import History, number
 from grpo_trainer.health.log_lines import TRAINING_KEYS, count, other_kind, read_log, step_of
+from grpo_trainer.storage.disk import by_step
 
 _STATE = "trainer_state.json"
 _METRICS = "metrics.jsonl"

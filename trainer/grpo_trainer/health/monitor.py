@@ -6,11 +6,11 @@ from typing import Any
 
 from grpo_api.findings import Finding
 from grpo_api.run_spec import RunSpec
-from grpo_trainer.disk import by_step
 from grpo_trainer.health.diagnosis import diagnose
 from grpo_trainer.health.folder import ScoreReader
 from grpo_trainer.health.loading import folder_history
 from grpo_trainer.health.peak import nearest_to_peak
+from grpo_trainer.storage.disk import by_step
 
 
 class Monitor:

@@ -13,18 +13,18 @@ from grpo_api.contract import Env
 from grpo_api.formats import NewerFormat
 from grpo_api.preflight import Check
 from grpo_api.reports import Failure, Result
-from grpo_trainer.failures import write_result
-from grpo_trainer.lasting import lasting_objects
-from grpo_trainer.pod import code_path, read_run
 from grpo_trainer.preflight.hub import check_hub
 from grpo_trainer.preflight.surroundings import Surroundings
 from grpo_trainer.preflight.verdicts import is_passing, line
-from grpo_trainer.redacted_output import redact_output
+from grpo_trainer.runtime.failures import write_result
+from grpo_trainer.runtime.garbage_collection import frozen_imports
+from grpo_trainer.runtime.pod import code_path, read_run
+from grpo_trainer.runtime.redacted_output import redact_output
 
 
 def _check_run(env: Mapping[str, str], arguments: argparse.Namespace) -> list[Check]:
     # It imports Transformers, and with it torch, which takes seconds that the Hub's Job need not spend.
-    with lasting_objects():
+    with frozen_imports():
         from grpo_trainer.preflight.inspector import inspect
 
     sys.path.extend(code_path(env))

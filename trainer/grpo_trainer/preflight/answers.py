@@ -7,13 +7,14 @@ from itertools import compress
 
 from grpo_api.preflight import Check
 from grpo_api.rewards import MATHS_REWARDS, Reward
+from grpo_trainer.core.errors import RewardError
+from grpo_trainer.data.reward_columns import required_columns
 from grpo_trainer.data.rows import BadRows, Row, Rows
 from grpo_trainer.preflight.data import sample
 from grpo_trainer.preflight.probes import Posed
 from grpo_trainer.preflight.verdicts import passed, share, verdict
 from grpo_trainer.rewards import countdown
 from grpo_trainer.rewards.code.reading import why_unusable
-from grpo_trainer.rewards.grader import RewardError, required_columns
 from grpo_trainer.rewards.maths.golds import gold_fault
 
 

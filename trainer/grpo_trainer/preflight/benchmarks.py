@@ -7,9 +7,9 @@ from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.preflight import Check
 from grpo_trainer.benchmarks.contamination import Comparison
 from grpo_trainer.benchmarks.problems import ProblemSet
-from grpo_trainer.benchmarks.sources import require_livecodebench
-from grpo_trainer.failures import describe
+from grpo_trainer.data.benchmark_files import require_livecodebench
 from grpo_trainer.preflight.verdicts import error, is_outage, passed, warning
+from grpo_trainer.runtime.failures import describe
 
 _PROBLEMS_READ = 100
 _DENIED = ("DatasetNotFound", "HubDenied")

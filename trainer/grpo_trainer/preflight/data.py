@@ -11,10 +11,10 @@ from itertools import accumulate
 from grpo_api.preflight import Check
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.data.prompts import Prompts, needed_columns
+from grpo_trainer.data.reward_columns import required_columns
 from grpo_trainer.data.rows import BadRows, Rows, require_column
 from grpo_trainer.data.template import ReplyStart, prefill_of
 from grpo_trainer.preflight.verdicts import noting, passed, share, warning
-from grpo_trainer.rewards.grader import required_columns
 
 NOTABLE_SHARE = 0.05
 _PROMPTS_READ = 200

@@ -3,12 +3,12 @@
 from grpo_api.benchmarks import Benchmark
 from grpo_api.preflight import Check
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.data.held_out import held_out_prompts
 from grpo_trainer.environments import overlap
 from grpo_trainer.environments.trial import try_out
 from grpo_trainer.episodes.chat import Chat
-from grpo_trainer.failures import describe
-from grpo_trainer.held_out import held_out_prompts
 from grpo_trainer.preflight.verdicts import passed, warning
+from grpo_trainer.runtime.failures import describe
 
 _PUZZLES_TRIED, _PUZZLES_COMPARED = 32, 2000
 

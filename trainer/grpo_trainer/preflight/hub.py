@@ -10,7 +10,7 @@ from grpo_api.contract import step_revision
 from grpo_api.formats import NewerFormat
 from grpo_api.preflight import Check
 from grpo_api.run import Run
-from grpo_trainer.failures import RunFailure
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.preflight.steps import is_saved
 from grpo_trainer.preflight.verdicts import error, passed, settle, warning
 from grpo_trainer.publishing.client import connect, explained, with_owner, without_token

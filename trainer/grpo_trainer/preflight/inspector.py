@@ -4,7 +4,7 @@ from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.preflight import Check
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.run_spec import RunSpec
-from grpo_trainer.hub_waits import limit_waits
+from grpo_trainer.hub.waits import limit_waits
 from grpo_trainer.preflight.language import check_language
 from grpo_trainer.preflight.literal_secrets import check_secrets
 from grpo_trainer.preflight.memo import Memo

@@ -9,7 +9,6 @@ from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.preflight import Check
 from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer import model_files
 from grpo_trainer.benchmarks.contamination import comparison_of
 from grpo_trainer.benchmarks.protocols import with_defaults
 from grpo_trainer.data.examples import ExampleReader, columns_of, example_columns
@@ -21,6 +20,7 @@ from grpo_trainer.data.prompts import (
     reads_prompts,
     wanted_columns,
 )
+from grpo_trainer.data.reward_columns import required_columns
 from grpo_trainer.data.rows import Row, Rows, load_rows, require_rows
 from grpo_trainer.data.template import Template
 from grpo_trainer.episodes.chat import Chat
@@ -38,7 +38,8 @@ from grpo_trainer.preflight.shape import Shape
 from grpo_trainer.preflight.surroundings import Surroundings
 from grpo_trainer.preflight.uploads import check_uploads
 from grpo_trainer.preflight.verdicts import noting
-from grpo_trainer.rewards.grader import GradingContext, required_columns
+from grpo_trainer.rewards.grader import GradingContext
+from grpo_trainer.storage import model_files
 
 _TEMPLATE_ROWS = 50
 _SOURCE = {"name", "config", "split", "revision", "path"}

@@ -16,10 +16,10 @@ from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.preflight import Check
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Model, ModelSource
-from grpo_trainer.failures import RunFailure
-from grpo_trainer.model_files import OTHER_FORMATS, WEIGHTS, load_config, not_found
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.preflight.shape import Shape, is_target
 from grpo_trainer.preflight.verdicts import error, passed, verdict, warning
+from grpo_trainer.storage.model_files import OTHER_FORMATS, WEIGHTS, load_config, not_found
 
 _TIMEOUT_SECONDS = 30
 # For these, max_position_embeddings is already the stretched length.

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from grpo_api.preflight import Check
 from grpo_api.run_spec import RunSpec
-from grpo_trainer.pinning import local_dataset_pin
 from grpo_trainer.preflight.verdicts import passed, warning
-from grpo_trainer.resuming import foreign_checkpoint
+from grpo_trainer.runtime.pinning import local_dataset_pin
+from grpo_trainer.storage.resuming import foreign_checkpoint
 
 
 def check_resume(spec: RunSpec, folder: Path, total_steps: int | None) -> Check:

@@ -10,13 +10,14 @@ from grpo_api.errors import Outage
 from grpo_api.preflight import Check
 from grpo_api.rewards import Reward
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.core.errors import RewardError
 from grpo_trainer.preflight import probes
 from grpo_trainer.preflight.answers import Questions
 from grpo_trainer.preflight.layouts import layout_not_rewarded, shown_layouts
 from grpo_trainer.preflight.probes import Posed
 from grpo_trainer.preflight.verdicts import failed, passed, warning
 from grpo_trainer.rewards.custom.arguments import GOLD_COLUMNS
-from grpo_trainer.rewards.grader import NO_TRAINER, Grader, GradingContext, RewardError
+from grpo_trainer.rewards.grader import NO_TRAINER, Grader, GradingContext
 from grpo_trainer.rewards.mishaps import is_function_failure
 from grpo_trainer.rewards.samples import Mark
 

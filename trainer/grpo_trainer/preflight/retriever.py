@@ -14,8 +14,7 @@ from grpo_api.reader import Reader, ReaderSidecar
 from grpo_api.retrieval import RetrievalBenchmark
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.training import Model
-from grpo_trainer import model_files
-from grpo_trainer.failures import RunFailure, describe
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.preflight import disk, steps
 from grpo_trainer.preflight.benchmarks import check_held_out
 from grpo_trainer.preflight.memory import ASSUMED_GPU_BYTES
@@ -30,6 +29,8 @@ from grpo_trainer.retriever.model_folder import read_config
 from grpo_trainer.retriever.reader import ReaderClient
 from grpo_trainer.retriever.survey import survey, training_questions
 from grpo_trainer.retriever.tokens import Tokens
+from grpo_trainer.runtime.failures import describe
+from grpo_trainer.storage import model_files
 
 # For each parameter of one encoder. There are two, in float32, and each has a target and AdamW's two moments.
 _EXPORT_BYTES, _CHECKPOINT_BYTES, _GRADIENT_BYTES = 8, 32, 8

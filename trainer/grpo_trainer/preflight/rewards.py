@@ -8,6 +8,7 @@ from grpo_api.errors import Outage
 from grpo_api.preflight import Check
 from grpo_api.rewards import Reward
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.data.reward_columns import required_columns
 from grpo_trainer.preflight import probes
 from grpo_trainer.preflight.answers import Questions, check_answers, has_answers, read_answers, source_of
 from grpo_trainer.preflight.data import sample
@@ -16,7 +17,7 @@ from grpo_trainer.preflight.own_rewards import check_own_reward
 from grpo_trainer.preflight.probes import Posed, Probe
 from grpo_trainer.preflight.verdicts import error, noting, passed, warning
 from grpo_trainer.rewards.code.rewards import problem_of
-from grpo_trainer.rewards.grader import Grader, GradingContext, required_columns
+from grpo_trainer.rewards.grader import Grader, GradingContext
 from grpo_trainer.rewards.samples import Mark
 
 _ROWS_TRIED = 3

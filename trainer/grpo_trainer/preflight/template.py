@@ -13,10 +13,10 @@ from grpo_api.spec import GRPORunSpec
 from grpo_trainer.data.markers import TAG
 from grpo_trainer.data.prompts import Messages, Prompt
 from grpo_trainer.data.template import Template, TemplateFailure
-from grpo_trainer.model_files import end_tokens
 from grpo_trainer.preflight.answers import has_answers
 from grpo_trainer.preflight.verdicts import passed, verdict, warning
 from grpo_trainer.rewards.layout import PATTERN_SECONDS, TAGS
+from grpo_trainer.storage.model_files import end_tokens
 
 _TAG = re.compile(r"(?<!\?P)(?<!\?)</?[A-Za-z_]\w*>")  # not the name of a group
 _SHAPING = ("repetition_penalty", "soft_overlong_punishment")

@@ -12,9 +12,9 @@ from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
 from grpo_api.errors import Outage
 from grpo_api.preflight import MAX_CHECK_CHARS, Check, CheckName
 from grpo_api.redaction import redacted
-from grpo_trainer.failures import RunFailure, describe
-from grpo_trainer.hub_refusals import refusal_in
-from grpo_trainer.rewards.samples import SandboxAway
+from grpo_trainer.core.errors import RunFailure, SandboxAway
+from grpo_trainer.hub.refusals import refusal_in
+from grpo_trainer.runtime.failures import describe
 
 Level = Literal["Passed", "Warning", "Error"]
 GIB = 2**30

@@ -8,11 +8,11 @@ from huggingface_hub import get_token
 
 from grpo_api.contract import Env
 from grpo_api.reports import PublishOrder, Result
-from grpo_trainer.failures import describe, write_result
-from grpo_trainer.pod import read_run
 from grpo_trainer.publishing.client import without_token
 from grpo_trainer.publishing.publisher import publish
-from grpo_trainer.redacted_output import redact_output
+from grpo_trainer.runtime.failures import describe, write_result
+from grpo_trainer.runtime.pod import read_run
+from grpo_trainer.runtime.redacted_output import redact_output
 
 
 def main() -> None:

@@ -10,8 +10,8 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 from grpo_api.redaction import redacted
-from grpo_trainer.failures import RunFailure
-from grpo_trainer.hub_waits import limit_waits
+from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.hub.waits import limit_waits
 
 _MAX_QUOTED_CHARS = 200
 _NEW_TOKEN = "Put a token that may write there in the Secret that spec.hub.secretName names."

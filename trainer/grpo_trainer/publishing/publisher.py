@@ -8,9 +8,7 @@ from grpo_api import formats
 from grpo_api.contract import export_path
 from grpo_api.reports import Publication, PublishOrder
 from grpo_api.run import Run
-from grpo_trainer.export_shelf import ExportShelf
-from grpo_trainer.failures import RunFailure
-from grpo_trainer.model_code import needed_code
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.publishing.card import model_card
 from grpo_trainer.publishing.client import connect, explained, with_owner
 from grpo_trainer.publishing.revisions import (
@@ -27,6 +25,8 @@ from grpo_trainer.publishing.revisions import (
     require_privacy,
     taken,
 )
+from grpo_trainer.storage.export_shelf import ExportShelf
+from grpo_trainer.storage.model_code import needed_code
 
 _TIMEOUT_SECONDS = 600
 

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from grpo_api import formats
 from grpo_api.base import Document
 from grpo_api.hub import Hub
-from grpo_trainer.failures import RunFailure
+from grpo_trainer.core.errors import RunFailure
 
 STAMP = "grpo-run.json"
 README = "README.md"

@@ -12,15 +12,15 @@ from grpo_api.retrieval import Retrieval, RetrievalBenchmark
 from grpo_api.retriever import EncoderModel, RetrieverRunSpec
 from grpo_api.training import RowSource
 from grpo_trainer.benchmarks.contamination import Comparison
-from grpo_trainer.benchmarks.digests import digest
-from grpo_trainer.benchmarks.evaluation import versions
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Settings, Summary
 from grpo_trainer.benchmarks.progress import logged
 from grpo_trainer.benchmarks.scoring import repeats, summary_of
+from grpo_trainer.benchmarks.versions import versions
+from grpo_trainer.core.digests import digest
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.data.rows import BadRows, load_rows
-from grpo_trainer.failures import RunFailure
 from grpo_trainer.health.folder import whole_rows
-from grpo_trainer.hub_outages import hub_outages
+from grpo_trainer.hub.outages import hub_outages
 from grpo_trainer.retriever import scores
 from grpo_trainer.retriever.model import Retriever, State
 from grpo_trainer.retriever.questions import COLUMNS, Question, Questions

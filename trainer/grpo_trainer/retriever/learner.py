@@ -16,7 +16,7 @@ from grpo_trainer.retriever import schedule
 from grpo_trainer.retriever.model import Retriever, State
 from grpo_trainer.retriever.streams import DROPOUT, Cursor, Streams, Transition
 from grpo_trainer.retriever.values import lambda_returns, sample, soft_value, two_head_loss
-from grpo_trainer.safe_loading import data_only
+from grpo_trainer.storage.safe_loading import data_only
 
 _STATE_FILE = "learner.pt"
 

@@ -11,12 +11,12 @@ import torch
 from grpo_api.errors import InputError
 from grpo_api.retrieval import Retrieval
 from grpo_api.retriever import EncoderModel
-from grpo_trainer import model_files
 from grpo_trainer.retriever import model_folder
 from grpo_trainer.retriever.encoder import Encoder
 from grpo_trainer.retriever.positions import places, rotated
 from grpo_trainer.retriever.tokens import Ids, Tokens
 from grpo_trainer.retriever.values import heads
+from grpo_trainer.storage import model_files
 
 # A retriever that serves would otherwise grow with every text that it has seen.
 MAX_REMEMBERED_TEXTS = 100_000

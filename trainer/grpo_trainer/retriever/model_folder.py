@@ -12,9 +12,9 @@ from pydantic import ValidationError
 
 from grpo_api.retrieval import Retrieval
 from grpo_api.retriever import EncoderModel
-from grpo_trainer.failures import RunFailure
-from grpo_trainer.model_files import load_config
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.retriever.tokens import Tokens
+from grpo_trainer.storage.model_files import load_config
 
 SETTINGS = "retriever.json"
 _ACTION = "action"

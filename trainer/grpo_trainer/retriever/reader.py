@@ -14,7 +14,7 @@ from grpo_api.base import Json
 from grpo_api.contract import Env
 from grpo_api.errors import Outage
 from grpo_api.reader import Reader
-from grpo_trainer.failures import RunFailure
+from grpo_trainer.core.errors import RunFailure
 
 logger = logging.getLogger(__name__)
 

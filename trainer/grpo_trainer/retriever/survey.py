@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from grpo_api.retriever import RetrieverRunSpec
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.data.rows import BadRows, load_rows, require_rows
-from grpo_trainer.failures import RunFailure
 from grpo_trainer.retriever.questions import COLUMNS, Questions
 
 

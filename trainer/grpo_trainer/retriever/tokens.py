@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from grpo_api.retrieval import Retrieval
-from grpo_trainer.failures import RunFailure
+from grpo_trainer.core.errors import RunFailure
 
 Ids = tuple[int, ...]
 

@@ -12,12 +12,7 @@ import torch
 import torch.distributed as dist
 
 from grpo_api.retriever import RetrieverRunSpec
-from grpo_trainer import backend
-from grpo_trainer.attempt import Attempt, pinned_spec
-from grpo_trainer.hub_downloads import downloading_together
-from grpo_trainer.pod import Pod
-from grpo_trainer.progress import Reporter
-from grpo_trainer.ranks import Ranks
+from grpo_trainer.hub.downloads import downloading_together
 from grpo_trainer.retriever import feedback
 from grpo_trainer.retriever.learner import Experience, Learner
 from grpo_trainer.retriever.model import Retriever
@@ -26,8 +21,13 @@ from grpo_trainer.retriever.reader import EVENTS, ReaderClient
 from grpo_trainer.retriever.streams import Streams
 from grpo_trainer.retriever.survey import survey, training_questions
 from grpo_trainer.retriever.tracking import Log, open_trackers
-from grpo_trainer.saving import Due
-from grpo_trainer.stopping import Abandoned
+from grpo_trainer.runtime import devices
+from grpo_trainer.runtime.attempt import Attempt, pinned_spec
+from grpo_trainer.runtime.pod import Pod
+from grpo_trainer.runtime.progress import Reporter
+from grpo_trainer.runtime.ranks import Ranks
+from grpo_trainer.runtime.saving import Due
+from grpo_trainer.runtime.stopping import Abandoned
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class _Exporter:
 
 def _join(pod: Pod, spec: RetrieverRunSpec) -> str:
     """Returns this rank's device."""
-    backend.prepare(spec, pod.world_size)
+    devices.prepare(spec, pod.world_size)
     if spec.workers.gpus:
         torch.cuda.set_device(pod.local_rank)
     if pod.world_size > 1:

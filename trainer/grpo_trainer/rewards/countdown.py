@@ -9,9 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from grpo_trainer.rewards.samples import RewardError
+from grpo_trainer.core.errors import RewardError
 
-COLUMNS = ("nums", "target")
 MAX_EXPRESSION_CHARS = 500
 _TOLERANCE = Fraction(1, 10**5)
 _OPERATIONS: dict[type, Callable[..., Fraction]] = {

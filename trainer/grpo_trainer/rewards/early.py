@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 
-from grpo_trainer.rewards.loop import BackgroundLoop
-from grpo_trainer.rewards.samples import OUTAGE, Mark, RewardError, Sample
+from grpo_trainer.core.errors import RewardError
+from grpo_trainer.rewards.samples import OUTAGE, Mark, Sample
+from grpo_trainer.runtime.event_loop import BackgroundLoop
 
 Marks = dict[str, list[Mark]]
 """By the reward's label."""

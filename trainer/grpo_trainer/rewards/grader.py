@@ -8,49 +8,35 @@ from types import MappingProxyType
 from typing import Any, Self
 
 from grpo_api.rewards import MATHS_REWARDS, Reward
+from grpo_trainer.core.errors import RewardError
+from grpo_trainer.data.reward_columns import columns_of
 from grpo_trainer.rewards import countdown, layout, shaping
 from grpo_trainer.rewards.code.rewards import code_format, mark_code
 from grpo_trainer.rewards.custom import reward as custom
 from grpo_trainer.rewards.custom.process import FunctionProcess
 from grpo_trainer.rewards.early import EarlyMarks, Marks
-from grpo_trainer.rewards.loop import BackgroundLoop
 from grpo_trainer.rewards.maths.pool import MathsPool
 from grpo_trainer.rewards.maths.rewards import mark_maths
 from grpo_trainer.rewards.mishaps import Mishaps, Tally, is_function_failure
-from grpo_trainer.rewards.samples import Grade, GradingContext, Mark, RewardError, Sample, Scores, bad_row
+from grpo_trainer.rewards.samples import Grade, GradingContext, Mark, Sample, Scores, bad_row
 from grpo_trainer.rewards.thinking import reply, with_opening_tag
+from grpo_trainer.runtime.event_loop import BackgroundLoop
 
 __all__ = [
     "NO_TRAINER",
     "Grade",
     "Grader",
     "GradingContext",
-    "RewardError",
     "Sample",
     "Scores",
-    "required_columns",
 ]
 
 
 # Functions written for TRL may call these where there is no trainer to log to.
 NO_TRAINER = {"trainer_state": None, "log_metric": lambda *_, **__: None, "log_extra": lambda *_, **__: None}
 
-_FIXED_COLUMNS = {
-    "cf_code": ("official_tests",),
-    "ioi_code": ("id", "grader_files"),
-    "countdown": countdown.COLUMNS,
-}
 _MATHS_EVENTS = ("unreadable_gold", "no_answer", "math_timeouts", "math_undecided", "bad_rows")
 _CODE_EVENTS = ("no_tests", "broken_tests", "no_code", "compile_errors", "code_timeouts", "bad_rows")
-
-
-def required_columns(rewards: Sequence[Reward]) -> dict[str, str]:
-    """Each column that the data must have, with the label of a reward that needs it."""
-    return {column: reward.label for reward in reversed(rewards) for column in _columns(reward)}
-
-
-def _columns(reward: Reward) -> tuple[str, ...]:
-    return (reward.data_column,) if reward.data_column else _FIXED_COLUMNS.get(reward.name, ())
 
 
 def _events(reward: Reward) -> tuple[str, ...]:
@@ -180,7 +166,7 @@ class Grader:
     def _check_columns(self, samples: Sequence[Sample]) -> None:
         for reward in self._rewards:
             fix = "Add it, or name another with the parameter `column`." if reward.data_column else "Add it."
-            for column in _columns(reward):
+            for column in columns_of(reward):
                 for index, sample in enumerate(samples):
                     if column not in sample.row:
                         raise RewardError(

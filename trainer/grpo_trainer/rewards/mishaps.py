@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from grpo_api.errors import Outage
-from grpo_trainer.rewards.samples import Grade, Mark, RewardError, Sample
+from grpo_trainer.core.errors import RewardError
+from grpo_trainer.rewards.samples import Grade, Mark, Sample
 
 logger = logging.getLogger(__name__)
 

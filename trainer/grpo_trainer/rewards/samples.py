@@ -5,21 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
-class RewardError(Exception):
-    """A reward that cannot work, or an outage past its limit. It ends the run.
-
-    `sample` is the position, in the graded batch, of the row at fault, when one row is.
-    """
-
-    def __init__(self, message: str, sample: int | None = None) -> None:
-        super().__init__(message)
-        self.sample = sample
-
-
-class SandboxAway(RewardError):
-    """An outage of the sandbox has outlasted `GradingContext.max_wait_seconds`."""
-
-
 @dataclass(frozen=True)
 class Sample:
     """One completion to grade."""

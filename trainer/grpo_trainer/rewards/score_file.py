@@ -15,8 +15,8 @@ from grpo_trainer.data.files import TABLES, format_of, open_rows
 from grpo_trainer.data.markers import TAG, THINK
 from grpo_trainer.data.messages import completion_text
 from grpo_trainer.data.prompts import Prompt, read_prompt
+from grpo_trainer.data.reward_columns import required_columns
 from grpo_trainer.data.template import ReplyStart, prefill_of
-from grpo_trainer.rewards.grader import required_columns
 from grpo_trainer.rewards.samples import Sample
 
 _PROMPT_COLUMNS = ("prompt", "problem", "question")

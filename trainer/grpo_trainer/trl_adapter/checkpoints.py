@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 from transformers import Trainer
 
-from grpo_trainer.safe_loading import data_only
-from grpo_trainer.saving import Due
+from grpo_trainer.runtime.saving import Due
+from grpo_trainer.storage.safe_loading import data_only
 from grpo_trainer.trl_adapter.reference_weights import restore_reference, save_reference
 from grpo_trainer.trl_adapter.steps import Parts, StepEvents
 

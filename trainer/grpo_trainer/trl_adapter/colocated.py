@@ -12,8 +12,8 @@ from trl.generation import vllm_generation
 
 from grpo_api.logprobs import logprobs_mode
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer.engines.vllm_worker import repack_experts
-from grpo_trainer.weights import as_stored, on_device
+from grpo_trainer.sampling.vllm_cpu import repack_experts
+from grpo_trainer.storage.weights import as_stored, on_device
 
 _ON_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_HOST_IP": "127.0.0.1"}
 

@@ -13,7 +13,7 @@ from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Lora
-from grpo_trainer.failures import RunFailure
+from grpo_trainer.core.errors import RunFailure
 
 _WEEK_SECONDS = 7 * 86400
 

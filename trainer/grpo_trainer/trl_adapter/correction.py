@@ -12,12 +12,12 @@ from trl.trainer.utils import add_fused_lm_head
 
 from grpo_api.logprobs import compared_temperature
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer.importance import excessive_gap, importance_weights, sampler_mismatch
-from grpo_trainer.rollout import Rollout
+from grpo_trainer.core.rollout import Rollout
+from grpo_trainer.learner.importance import excessive_gap, importance_weights, sampler_mismatch
+from grpo_trainer.storage.weights import base_of
 from grpo_trainer.trl_adapter.rows import Batch
 from grpo_trainer.trl_adapter.steps import Parts
 from grpo_trainer.trl_adapter.terms import TermsTrainer
-from grpo_trainer.weights import base_of
 
 Values = dict[str, np.ndarray]
 """The arrays of one completion, by TRL's key."""

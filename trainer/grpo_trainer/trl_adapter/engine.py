@@ -10,11 +10,11 @@ from trl import GRPOTrainer
 from trl.models import unwrap_model_for_generation
 
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer.engines.model_steps import ModelSteps
-from grpo_trainer.engines.own_model import sample
-from grpo_trainer.engines.stepped import SteppedSampler, Steps
-from grpo_trainer.engines.vllm_steps import VllmSteps
-from grpo_trainer.rollout import OnDone, Request, Rollout
+from grpo_trainer.core.rollout import OnDone, Request, Rollout
+from grpo_trainer.sampling.local import LocalSampler, Steps
+from grpo_trainer.sampling.model_steps import ModelSteps
+from grpo_trainer.sampling.own_model import sample
+from grpo_trainer.sampling.vllm_steps import VllmSteps
 from grpo_trainer.trl_adapter.colocated import send_weights
 
 
@@ -69,7 +69,7 @@ class OwnEngine:
             vllm._llm_weights_sleeping = True
 
     @contextlib.contextmanager
-    def sampler(self, policy_version: int) -> Iterator[SteppedSampler]:
+    def sampler(self, policy_version: int) -> Iterator[LocalSampler]:
         sampling, stop_ids, has_vllm = self._spec.rollout, self._trainer.eos_token_ids, self._trainer.use_vllm
         with self._woken_vllm() if has_vllm else self._whole_model() as engine:
             steps: Steps = (
@@ -77,7 +77,7 @@ class OwnEngine:
                 if has_vllm
                 else ModelSteps(engine, sampling, stop_ids, self._text, policy_version)
             )
-            with contextlib.closing(SteppedSampler(steps)) as sampler:
+            with contextlib.closing(LocalSampler(steps)) as sampler:
                 yield sampler
 
     def generate(self, requests: Sequence[Request], policy_version: int, on_done: OnDone) -> list[Rollout]:

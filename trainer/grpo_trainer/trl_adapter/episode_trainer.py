@@ -17,12 +17,12 @@ from trl.models.utils import disable_gradient_checkpointing
 from trl.trainer.utils import use_adapter
 
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.core.episode import Episode
+from grpo_trainer.core.filters import training_sequences
+from grpo_trainer.core.rollout import Rollout, seed_of
 from grpo_trainer.episodes import traces
 from grpo_trainer.episodes.chat import Chat
-from grpo_trainer.episodes.collector import EpisodeCollector, PlayedBatch, Tasks
-from grpo_trainer.episodes.records import Episode
-from grpo_trainer.episodes.selection import training_sequences
-from grpo_trainer.rollout import Rollout, seed_of
+from grpo_trainer.orchestrator.episodes import EpisodeCollector, PlayedBatch, Tasks
 from grpo_trainer.trl_adapter.policy import PolicyTrainer
 from grpo_trainer.trl_adapter.rows import Row
 from grpo_trainer.trl_adapter.steps import Parts

@@ -6,7 +6,7 @@ from functools import partial
 
 from trl.trainer import grpo_trainer
 
-from grpo_trainer.ranks import Ranks
+from grpo_trainer.runtime.ranks import Ranks
 
 
 @contextmanager

@@ -10,10 +10,11 @@ from transformers import PrinterCallback
 from trl import GRPOConfig
 
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer.failures import RunFailure
-from grpo_trainer.rollout import Engine
-from grpo_trainer.rounds import Rounds
-from grpo_trainer.stopping import RandomState
+from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.core.rollout import Engine
+from grpo_trainer.orchestrator.rounds import Rounds
+from grpo_trainer.runtime.stopping import RandomState
+from grpo_trainer.storage.weights import is_untied
 from grpo_trainer.trl_adapter.checkpoints import SavingTrainer
 from grpo_trainer.trl_adapter.colocated import starting_vllm
 from grpo_trainer.trl_adapter.config import lora_config
@@ -21,7 +22,6 @@ from grpo_trainer.trl_adapter.correction import CorrectedTrainer
 from grpo_trainer.trl_adapter.engine import OwnEngine
 from grpo_trainer.trl_adapter.gathering import gathering_through
 from grpo_trainer.trl_adapter.steps import Parts, StepEvents
-from grpo_trainer.weights import is_untied
 
 
 class _BatchNumbers(torch.utils.data.Sampler[int]):

@@ -11,10 +11,10 @@ import trl.kernels.chunked_logprob
 import trl.trainer.utils
 from trl import GRPOTrainer
 
-from grpo_trainer.packing import attention
-from grpo_trainer.packing.layout import lay_out
-from grpo_trainer.packing.plan import Pass, Shape, plan_passes
-from grpo_trainer.ranks import Ranks
+from grpo_trainer.core.packing import Pass, Shape, plan_passes
+from grpo_trainer.learner import attention
+from grpo_trainer.learner.layout import lay_out
+from grpo_trainer.runtime.ranks import Ranks
 from grpo_trainer.trl_adapter.rows import Row, batch_of, unpadded
 
 logger = logging.getLogger(__name__)

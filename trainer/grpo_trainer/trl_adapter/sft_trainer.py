@@ -7,7 +7,7 @@ import jinja2
 from transformers import PrinterCallback
 from trl import SFTConfig, SFTTrainer
 
-from grpo_trainer.failures import RunFailure
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.trl_adapter.checkpoints import SavingTrainer
 from grpo_trainer.trl_adapter.config import lora_config
 from grpo_trainer.trl_adapter.steps import Parts, StepEvents

@@ -7,8 +7,8 @@ from typing import Any
 from transformers import TrainerCallback
 
 from grpo_api.language_spec import LanguageRunSpec
-from grpo_trainer.attempt import Attempt
-from grpo_trainer.saving import Due
+from grpo_trainer.runtime.attempt import Attempt
+from grpo_trainer.runtime.saving import Due
 
 Parts = Attempt[LanguageRunSpec]
 MakeTrainer = Callable[[Path, Any, Parts], Any]

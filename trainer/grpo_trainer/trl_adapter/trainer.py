@@ -10,9 +10,9 @@ import torch
 from trl import GRPOConfig
 
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer.batches import Collector, GradedBatch, Values, equal_groups
 from grpo_trainer.data.prompts import Prompts
-from grpo_trainer.prompt_order import PromptOrder
+from grpo_trainer.orchestrator.answers import Collector, GradedBatch, Values, equal_groups
+from grpo_trainer.orchestrator.prompt_order import PromptOrder
 from grpo_trainer.rewards.grader import Grader
 from grpo_trainer.trl_adapter.policy import PolicyTrainer
 from grpo_trainer.trl_adapter.steps import Parts

@@ -14,12 +14,12 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from grpo_api.base import Json
+from grpo_trainer.core.episode import Trajectory
+from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.core.rollout import Rollout, seed_of
 from grpo_trainer.episodes.chat import Chat
-from grpo_trainer.episodes.records import Trajectory
-from grpo_trainer.episodes.tries import Try
-from grpo_trainer.failures import RunFailure
-from grpo_trainer.rewards.loop import BackgroundLoop
-from grpo_trainer.rollout import Rollout, seed_of
+from grpo_trainer.episodes.play import Try
+from grpo_trainer.runtime.event_loop import BackgroundLoop
 from grpo_trainer.workflows import MODEL, wire
 
 MAX_REQUEST_BYTES = 16 * 2**20

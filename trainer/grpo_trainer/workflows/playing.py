@@ -15,14 +15,14 @@ import openai
 
 from grpo_api.episodes import RewardedEnding, Workflow
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer.background import BackgroundExecutor
+from grpo_trainer.core.episode import Blame, Trajectory, Verdict
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.data.prompts import Prompts
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.metrics import OWN_NAMES
-from grpo_trainer.episodes.records import Blame, Trajectory, Verdict
-from grpo_trainer.episodes.tries import Job, Try, described
-from grpo_trainer.failures import RunFailure
+from grpo_trainer.episodes.play import Job, Try, described
 from grpo_trainer.rewards.grader import Grader, GradingContext
+from grpo_trainer.runtime.background import BackgroundExecutor
 from grpo_trainer.workflows import Outcome, Task, built_in
 from grpo_trainer.workflows.endpoint import Endpoint
 from grpo_trainer.workflows.tasks import Grading, LiveCaller, LiveTask, Services

@@ -11,12 +11,13 @@ from typing import Any
 import openai
 
 from grpo_api.rewards import Reward
+from grpo_trainer.core.episode import DEFAULT_ROLE, Flaw
+from grpo_trainer.core.errors import RewardError
 from grpo_trainer.data.prompts import Prompt
 from grpo_trainer.data.template import ReplyStart
 from grpo_trainer.episodes.chat import Chat
-from grpo_trainer.episodes.records import DEFAULT_ROLE, Flaw
-from grpo_trainer.episodes.tries import Try
-from grpo_trainer.rewards.grader import NO_TRAINER, Grader, RewardError, Sample
+from grpo_trainer.episodes.play import Try
+from grpo_trainer.rewards.grader import NO_TRAINER, Grader, Sample
 from grpo_trainer.rewards.mishaps import Tally, is_function_failure
 from grpo_trainer.rewards.samples import Mark
 from grpo_trainer.workflows.endpoint import Endpoint, Line

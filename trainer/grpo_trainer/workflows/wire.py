@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from grpo_api.base import Json
+from grpo_trainer.core.rollout import Rollout
 from grpo_trainer.data.messages import read_message
-from grpo_trainer.rollout import Rollout
 from grpo_trainer.workflows import MODEL
 
 _TOOL_CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)

@@ -6,9 +6,10 @@ import uuid
 from collections.abc import Iterator, Sequence
 
 from grpo_api.grading import Case, Grade, Language, Suite
+from grpo_trainer.core.errors import SandboxAway
 from grpo_trainer.rewards.code.problems import PART_BYTES
 from grpo_trainer.rewards.code.router import BusyError, Job, Router, RouterError, UnreachableError
-from grpo_trainer.rewards.samples import GradingContext, SandboxAway
+from grpo_trainer.rewards.samples import GradingContext
 
 PROGRAMS_PER_REQUEST = 16
 REQUESTS_AT_ONCE = 8

@@ -8,6 +8,7 @@ from typing import Any
 
 from grpo_api.grading import MAX_SOURCE_BYTES, CaseResult, Grade, Verdict
 from grpo_api.rewards import CONTEST_REWARDS, Reward
+from grpo_trainer.core.errors import RewardError
 from grpo_trainer.rewards.code import contests
 from grpo_trainer.rewards.code.client import Batch
 from grpo_trainer.rewards.code.fences import blocks, find_last_block, find_program
@@ -15,7 +16,7 @@ from grpo_trainer.rewards.code.problems import BadRowError, Problem, row_languag
 from grpo_trainer.rewards.code.reading import read_problem
 from grpo_trainer.rewards.code.router import Job, Router
 from grpo_trainer.rewards.layout import answer_section
-from grpo_trainer.rewards.samples import OUTAGE, GradingContext, Mark, RewardError, Sample, bad_row
+from grpo_trainer.rewards.samples import OUTAGE, GradingContext, Mark, Sample, bad_row
 from grpo_trainer.rewards.thinking import reply, with_opening_tag
 
 CF_NO_CODE = -1.0

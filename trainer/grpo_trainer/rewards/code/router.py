@@ -20,7 +20,7 @@ from grpo_api.grading import (
     Refusal,
     Suite,
 )
-from grpo_trainer.rewards.samples import RewardError
+from grpo_trainer.core.errors import RewardError
 
 _CONNECT_SECONDS = 5
 _SILENCE_SECONDS = 12 * HEARTBEAT_SECONDS

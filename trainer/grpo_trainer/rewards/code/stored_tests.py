@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from grpo_api.errors import Outage
-from grpo_trainer.hub_refusals import refusal_in
+from grpo_trainer.core.errors import RewardError
+from grpo_trainer.hub.refusals import refusal_in
 from grpo_trainer.rewards.code.problems import BadRowError
-from grpo_trainer.rewards.samples import RewardError
 
 IOI_TESTS = "open-r1/ioi-test-cases"
 

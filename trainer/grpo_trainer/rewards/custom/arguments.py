@@ -8,9 +8,10 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 from grpo_api.rewards import Reward
+from grpo_trainer.core.errors import RewardError
 from grpo_trainer.data.cells import unpacked
 from grpo_trainer.rewards.custom.protocol import Call, Signature
-from grpo_trainer.rewards.samples import RewardError, Sample
+from grpo_trainer.rewards.samples import Sample
 
 GOLD_COLUMNS = ("reward_model.ground_truth", "ground_truth", "solution", "answer")
 LOGGERS = ("log_metric", "log_extra")

@@ -15,7 +15,7 @@ from typing import Any
 from grpo_trainer.rewards.custom.exceptions import failure_of
 from grpo_trainer.rewards.custom.protocol import Call, Failure, Reply, Signature
 from grpo_trainer.rewards.custom.watching import Watcher
-from grpo_trainer.rewards.loop import BackgroundLoop
+from grpo_trainer.runtime.event_loop import BackgroundLoop
 
 _ANYTHING_RAISED = (Exception, SystemExit, KeyboardInterrupt, asyncio.CancelledError)
 _COROUTINES_AT_ONCE = 64

@@ -5,7 +5,7 @@ import traceback
 from pathlib import Path
 
 from grpo_api.redaction import redacted
-from grpo_trainer.hub_refusals import refusal_in
+from grpo_trainer.hub.refusals import refusal_in
 from grpo_trainer.rewards.custom.protocol import Failure
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))

@@ -7,11 +7,12 @@ from typing import Any
 
 from grpo_api.errors import Outage
 from grpo_api.rewards import Reward
+from grpo_trainer.core.errors import RewardError
 from grpo_trainer.rewards.custom.arguments import Arguments, check_parameters, name_of
 from grpo_trainer.rewards.custom.function import Function
 from grpo_trainer.rewards.custom.process import FunctionProcess
 from grpo_trainer.rewards.custom.protocol import Failure, Reply, Signature
-from grpo_trainer.rewards.samples import Mark, RewardError, Sample
+from grpo_trainer.rewards.samples import Mark, Sample
 
 EVENTS = ("reward_errors", "reward_timeouts")
 

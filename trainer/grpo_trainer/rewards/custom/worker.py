@@ -9,9 +9,9 @@ import sys
 import threading
 from typing import Any, BinaryIO
 
-from grpo_trainer.redacted_output import redact_output
 from grpo_trainer.rewards.custom.calling import Functions
 from grpo_trainer.rewards.custom.protocol import LENGTH_BYTES, Call, framed
+from grpo_trainer.runtime.redacted_output import redact_output
 
 _PR_SET_PDEATHSIG = 1
 

@@ -9,8 +9,8 @@ import sys
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Callable, Iterable
 
+from grpo_trainer.core.errors import RewardError
 from grpo_trainer.rewards.maths.questions import READY, Question, Verdict
-from grpo_trainer.rewards.samples import RewardError
 
 _START_SECONDS = 300
 _TRIES = 3

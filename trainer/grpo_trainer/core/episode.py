@@ -1,0 +1,142 @@
+"""What is kept of an episode. A step is one call of the model, and a trajectory the calls of one role."""
+
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from grpo_api.base import Json
+from grpo_api.episodes import Ending
+from grpo_trainer.core.rollout import Rollout
+
+DEFAULT_ROLE = "agent"
+
+Blame = Literal["model", "service", "task"]
+"""Whose fault an error is. A task is at fault if no reply of the model could have helped."""
+Flaw = Literal["failed", "no_value"]
+"""How a trajectory went wrong: code failed on its replies, or answered them with None."""
+
+
+@dataclass
+class Step:
+    messages: list[Json]
+    prompt_ids: Sequence[int]
+    """These two are the whole prompt or, if it `continues`, what it adds."""
+    continues: bool
+    """The prompt starts with the prompt and the completion of the step before, token for token."""
+    reply: str
+    completion_ids: Sequence[int]
+    logprobs: Sequence[float]
+    is_cut: bool = False
+    entropy: float | None = None
+    reward: float | None = None
+    """None if only the whole trajectory has one."""
+
+
+@dataclass
+class Trajectory:
+    role: str
+    steps: list[Step] = field(default_factory=list)
+    reward: float | None = None
+    """With None it is not trained on."""
+    flaw: Flaw | None = None
+    """With one, it counts as the worst of those that it is compared with."""
+    valued: dict[str, bool] = field(default_factory=dict)
+    """For each of the user's reward functions, whether it gave the reply that was graded last a value."""
+
+    def prompts(self) -> Iterator[list[int]]:
+        """The whole prompt of each step."""
+        ids: list[int] = []
+        for step in self.steps:
+            ids = [*(ids if step.continues else ()), *step.prompt_ids]
+            yield ids
+            ids = [*ids, *step.completion_ids]
+
+    def _last_sequence(self) -> list[Step]:
+        start = max((at for at, step in enumerate(self.steps) if not step.continues), default=0)
+        return self.steps[start:]
+
+    def add(self, messages: Sequence[Json], rollout: Rollout, reply: str) -> Step:
+        """Takes all the prompt's messages."""
+        earlier, prompt = self._last_sequence(), list(rollout.prompt_ids)
+        before = [token for step in earlier for token in (*step.prompt_ids, *step.completion_ids)]
+        continues = 0 < len(before) < len(prompt) and prompt[: len(before)] == before
+        answered = sum(len(step.messages) + 1 for step in earlier)
+        step = Step(
+            list(messages[answered * continues :]),
+            array("i", prompt[len(before) * continues :]),
+            continues,
+            reply,
+            array("i", rollout.completion_ids),
+            array("f", rollout.logprobs or ()),
+            rollout.is_cut,
+            rollout.entropy,
+        )
+        self.steps.append(step)
+        return step
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How a try went. Its rewards are in its trajectories."""
+
+    ending: Ending
+    is_success: bool = False
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    error: str | None = None
+    blame: Blame = "model"
+    """For the error, if there is one."""
+
+
+@dataclass(frozen=True)
+class Episode:
+    task: str
+    tag: str
+    """The environment or the workflow."""
+    group: int
+    policy_version: int
+    trajectories: list[Trajectory]
+    ending: Ending
+    is_success: bool = False
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    error: str | None = None
+    tries: int = 1
+    seconds: float = 0.0
+    blame: Blame | None = None
+
+    @property
+    def rewarded(self) -> list[Trajectory]:
+        return [each for each in self.trajectories if each.reward is not None and each.steps]
+
+    @property
+    def reward(self) -> float | None:
+        """That of its last trajectory, such as a judge's. With None the episode is out of its group."""
+        return self.rewarded[-1].reward if self.rewarded else None
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether it says something of the model. An error that the model caused is a failure."""
+        return not self.error or self.blame == "model"
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for trajectory in self.trajectories for step in trajectory.steps]
+
+    @property
+    def entropy(self) -> float | None:
+        """The mean over its tokens."""
+        known = [(step.entropy, len(step.completion_ids)) for step in self.steps if step.entropy is not None]
+        return sum(value * n for value, n in known) / sum(n for _, n in known) if known else None
+
+    def transcript(self) -> tuple[str, str]:
+        """The first message that the model answered, and all that followed."""
+        parts = [
+            part
+            for trajectory in self.trajectories
+            for step in trajectory.steps
+            for part in (
+                *(str(message.get("content")) for message in step.messages[-1:]),
+                f"[{trajectory.role}] {step.reply}",
+            )
+        ]
+        return "".join(parts[:1]), "\n\n".join(parts[1:])

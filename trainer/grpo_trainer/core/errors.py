@@ -1,0 +1,45 @@
+"""The errors that end an attempt. `runtime.failures` turns each into a reason for the operator."""
+
+from grpo_api.errors import InputError
+
+
+class RunFailure(InputError):
+    """A cause that only a change to the spec or the data can mend."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class NoChatTemplate(RunFailure):
+    def __init__(self) -> None:
+        super().__init__(
+            "InvalidSpec", "The model has no chat template. Give one in spec.model.chatTemplate."
+        )
+
+
+class SidecarError(Exception):
+    """The sidecar is gone, stuck or has lost its weights. The next attempt gets a new one."""
+
+
+class EpisodesFailed(Exception):
+    """Batch after batch has no episode with a reward. What they depend on may come back."""
+
+
+class Terminated(Exception):
+    """A rank got SIGTERM, and all have stopped."""
+
+
+class RewardError(Exception):
+    """A reward that cannot work, or an outage past its limit. It ends the run.
+
+    `sample` is the position, in the graded batch, of the row at fault, when one row is.
+    """
+
+    def __init__(self, message: str, sample: int | None = None) -> None:
+        super().__init__(message)
+        self.sample = sample
+
+
+class SandboxAway(RewardError):
+    """An outage of the sandbox has outlasted `GradingContext.max_wait_seconds`."""

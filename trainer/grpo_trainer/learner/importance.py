@@ -1,0 +1,45 @@
+"""What follows from the gap between the trainer's log-probability of a token and the sampler's.
+
+A gap is the trainer's less the sampler's. It is NaN for a token that either has not scored.
+"""
+
+import math
+
+import numpy as np
+
+from grpo_api.logprobs import gap_limit, has_grammar
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer.core.errors import RunFailure
+
+_LARGEST_EXPONENT = 80
+
+
+def importance_weights(gap_C: np.ndarray, mode: str, low: float | None, high: float | None) -> np.ndarray:
+    """TRL's correction of one completion: a weight for each token or, in a `sequence` mode, one for all."""
+    gap_C = np.nan_to_num(gap_C)
+    exponents = gap_C.sum(keepdims=True) if mode.startswith("sequence") else gap_C
+    ratios = np.exp(np.minimum(exponents, _LARGEST_EXPONENT))
+    bounded = ratios.clip(-np.inf if low is None else low, np.inf if high is None else high)
+    return np.asarray(bounded if mode.endswith("truncate") else ratios * (bounded == ratios), np.float32)
+
+
+def excessive_gap(gaps_N: np.ndarray, spec: GRPORunSpec) -> float | None:
+    """The mean size of these gaps, if it is above the limit by more than a few odd tokens could put it."""
+    gaps_N = gaps_N[np.isfinite(gaps_N)].astype(np.float64)
+    if len(gaps_N) < 2:
+        return None
+    sizes_N = gaps_N.clip(min=0) if has_grammar(spec) else np.abs(gaps_N)
+    mean, error = float(sizes_N.mean()), sizes_N.std(ddof=1) / math.sqrt(len(sizes_N))
+    return mean if mean - 2 * error > gap_limit(spec) else None
+
+
+def sampler_mismatch(gap: float, rank: int, spec: GRPORunSpec) -> RunFailure:
+    own = "spec.rollout.sidecar.args, spec.rollout.sidecar.image, " if spec.has_sidecar else ""
+    return RunFailure(
+        "SamplerMismatch",
+        f"vLLM and the trainer should hold the same weights, but in the first batch of rank {rank} their "
+        f"log-probabilities differ by {gap:.2g} a token, and the limit is {gap_limit(spec):.2g}. The run "
+        f"would learn from another model's answers. Look for a setting that changes only one of them, in "
+        f"{own}spec.model.attention or trainerArgs.model_init_kwargs, or set trainerArgs.vllm_model_impl to "
+        "transformers. If the gap is intended, as with a quantised vLLM, raise spec.rollout.maxLogprobGap.",
+    )

@@ -1,0 +1,1 @@
+"""What an attempt needs, whatever it trains: its ranks, progress, watchdog, saving and stopping."""

@@ -1,0 +1,49 @@
+"""Checks the devices, and prepares torch and DeepSpeed for a machine with no GPU."""
+
+import os
+from typing import Any
+
+import torch
+
+from grpo_api.language_spec import LanguageRunSpec
+from grpo_api.run_spec import RunSpec
+from grpo_trainer.core.errors import RunFailure
+
+
+def prepare(spec: RunSpec, world_size: int) -> None:
+    if world_size != spec.workers.world_size:
+        raise RunFailure(
+            "InvalidSpec",
+            f"torchrun started {world_size} processes, but the spec asks for {spec.workers.world_size}. "
+            "Remove any PET_ variable from spec.workers.env.",
+        )
+    if spec.workers.gpus > torch.cuda.device_count():
+        raise RunFailure(
+            "NoGPU",
+            f"spec.workers.gpus is {spec.workers.gpus}, but torch {torch.__version__} sees "
+            f"{torch.cuda.device_count()} GPUs. Use the GPU image, and check the node's driver and "
+            "spec.workers.runtimeClassName; or set it to 0 to train on the CPU.",
+        )
+    if spec.workers.gpus == 0:
+        _prepare_cpu(spec)
+
+
+def _no_tag(storage: Any) -> None:
+    return None
+
+
+def _restore_on_cpu(storage: Any, location: str) -> Any:
+    return storage if location.startswith("cpu:") else None
+
+
+def _prepare_cpu(spec: RunSpec) -> None:
+    # Transformers loads the optimiser onto "cpu:0", a device that torch.load does not know.
+    torch.serialization.register_package(11, _no_tag, _restore_on_cpu)
+    if not isinstance(spec, LanguageRunSpec) or spec.training.sharding == "DDP":
+        return
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    # This operator speeds up ranks that share memory. Ours are in separate pods, and it needs a compiler.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed("gloo")

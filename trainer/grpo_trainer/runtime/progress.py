@@ -1,0 +1,173 @@
+"""Keeps what a rank is doing and how far training has come, and makes the progress document of it."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from grpo_api.findings import Finding
+from grpo_api.pins import is_commit
+from grpo_api.redaction import redacted
+from grpo_api.reports import ProgressReport, Pulse
+from grpo_api.series import Series, pack
+from grpo_api.status import MAX_EXPORTS, MAX_MESSAGE_CHARS, MAX_METRICS, Activity, Progress
+from grpo_trainer.core.numbers import is_finite
+
+# Enough to even out steps that generate against steps that reuse completions.
+_REWARDS_AVERAGED = 50
+_PACE_STEPS = 32
+# A rank that has not been heard from for this long no longer vouches for a wait.
+_FRESH_SECONDS = 30
+_HEADLINE_METRICS = (
+    "loss",
+    "grad_norm",
+    "learning_rate",
+    "kl",
+    "entropy",
+    "mean_token_accuracy",
+    "alpha",
+    "transitions_per_second",
+    "reward_std",
+    "frac_reward_zero_std",
+    "completions/mean_length",
+    "completions/clipped_ratio",
+    "clip_ratio/region_mean",
+    "sampling/sampling_logp_difference/mean",
+)
+
+
+def _is_headline(name: str) -> bool:
+    is_reward = name.startswith("rewards/") and name.endswith("/mean")
+    return len(name) <= 256 and (name in _HEADLINE_METRICS or is_reward or name.startswith("grading/"))
+
+
+class Reporter:
+    """Training writes from its own thread; other threads read whole, immutable documents."""
+
+    def __init__(self, attempt: int, rank: int = 0, clock: Callable[[], float] = time.monotonic) -> None:
+        self._attempt, self._rank, self._clock = attempt, rank, clock
+        self._progress = Progress()
+        self._saved_step = 0
+        self._exports: list[int] = []
+        self._exported: list[Series] = []
+        self._findings: list[Finding] = []
+        self._worked_at = self._lap_at = clock()
+        self._lap: defaultdict[str, float] = defaultdict(float)
+        self._peers: dict[int, tuple[float, Pulse]] = {}
+        self._pace: deque[tuple[float, float]] = deque(maxlen=_PACE_STEPS + 1)
+        """The time of each recent step, with the tokens generated until then."""
+        self._rewards: deque[float] = deque(maxlen=2 * _REWARDS_AVERAGED)
+
+    def pulse(self) -> Pulse:
+        idle = round(self._clock() - self._worked_at, 1)
+        return Pulse(
+            attempt=self._attempt,
+            rank=self._rank,
+            activity=self._progress.activity,
+            idle_seconds=max(idle, 0),
+            waiting=self._progress.waiting,
+        )
+
+    def hear(self, pulse: Pulse) -> None:
+        if pulse.attempt == self._attempt:
+            self._peers = self._peers | {pulse.rank: (self._clock(), pulse)}
+
+    def report(self) -> ProgressReport:
+        """Covers every rank that has been heard from: one that works keeps the whole run alive."""
+        now = self._clock()
+        heard = [(0.0, self.pulse()), *((now - then, pulse) for then, pulse in self._peers.values())]
+        waiting = next((p.waiting for age, p in heard if p.waiting and age < _FRESH_SECONDS), None)
+        silent = [pulse.rank for age, pulse in heard if age >= _FRESH_SECONDS / 10]
+        return ProgressReport(
+            attempt=self._attempt,
+            idle_seconds=round(min(age + pulse.idle_seconds for age, pulse in heard), 1),
+            silent_ranks=sorted(silent)[:16],
+            progress=self._progress.model_copy(update={"waiting": waiting}),
+            saved_step=self._saved_step,
+            exports=self._exports,
+            exported=self._exported,
+            findings=self._findings,
+        )
+
+    def beat(self) -> None:
+        self._worked_at = self._clock()
+
+    def _update(self, **fields: Any) -> None:
+        self._progress = self._progress.model_copy(update=fields)
+
+    def now(self, activity: Activity) -> None:
+        self.beat()
+        self._lap[self._progress.activity] += self._worked_at - self._lap_at
+        self._lap_at = self._worked_at
+        self._update(activity=activity)
+
+    @contextmanager
+    def doing(self, activity: Activity) -> Iterator[None]:
+        before = self._progress.activity
+        self.now(activity)
+        yield
+        self.now(before)
+
+    def take_times(self) -> dict[str, float]:
+        """The seconds of each activity since the last call, as metrics."""
+        self.now(self._progress.activity)
+        lap, self._lap = self._lap, defaultdict(float)
+        return {f"time/{activity}": round(seconds, 3) for activity, seconds in lap.items()}
+
+    def count_times(self, row: Mapping[str, Any]) -> None:
+        """Adds the times of a step that stands, be it of this attempt or an earlier one."""
+        totals = dict(self._progress.seconds)
+        for name, seconds in row.items():
+            if name.startswith("time/") and is_finite(seconds):
+                activity = name.removeprefix("time/")
+                totals[activity] = round(totals.get(activity, 0) + seconds, 3)
+        self._update(seconds=totals)
+
+    def count_reward(self, row: Mapping[str, Any]) -> None:
+        """Adds the reward of a step that stands, if the step has sampled a batch."""
+        if is_finite(row.get("reward")):
+            self._rewards.append(row["reward"])
+            recent = list(self._rewards)[-max(len(self._rewards) // 2, 2) :]
+            self._update(mean_reward=float(f"{sum(recent) / len(recent):.6g}"))
+
+    def waiting(self, reason: str | None) -> None:
+        self._update(waiting=reason and redacted(reason)[:MAX_MESSAGE_CHARS])
+        self.beat()
+
+    def pinned(self, revision: str | None) -> None:
+        """`revision` is that of the starting model, which has no commit if it is local."""
+        self._update(base_commit=revision if is_commit(revision) else None)
+
+    def loaded(self, prompts: int, dropped: int) -> None:
+        self._update(prompts=prompts, dropped_prompts=dropped)
+
+    def saved(self, present: Sequence[int], ever: Sequence[int], *, checkpoint_step: int = 0) -> None:
+        """`present` and `ever` are the steps of exports."""
+        self._saved_step = checkpoint_step
+        self._exports, self._exported = list(present[-MAX_EXPORTS:]), pack(ever)
+
+    def diagnosed(self, findings: Sequence[Finding]) -> None:
+        self._findings = list(findings)
+
+    def started(self, step: int, total_steps: int) -> None:
+        self._pace.clear()
+        self._pace.append((self._clock(), 0))
+        self._update(step=step, total_steps=total_steps)
+
+    def stepped(self, step: int, logs: Mapping[str, Any], *, generated_tokens: float = 0) -> None:
+        self._pace.append((self._clock(), self._pace[-1][1] + generated_tokens))
+        seconds, tokens = (last - first for first, last in zip(self._pace[0], self._pace[-1], strict=True))
+        pace = seconds / (len(self._pace) - 1)
+        # A step that reuses completions logs no reward, so the last one stands. A value that is no longer
+        # finite goes, since the old one would hide it.
+        merged = {**self._progress.metrics, **{name: logs[name] for name in logs if _is_headline(name)}}
+        metrics = [(name, float(f"{value:.6g}")) for name, value in merged.items() if is_finite(value)]
+        reward = logs.get("reward", self._progress.reward)
+        self._update(
+            step=step,
+            reward=float(f"{reward:.6g}") if is_finite(reward) else None,
+            eta_seconds=round(pace * max((self._progress.total_steps or 0) - step, 0)),
+            tokens_per_second=round(tokens / seconds, 1) if seconds else None,
+            metrics=dict(metrics[:MAX_METRICS]),
+        )

@@ -1,0 +1,47 @@
+"""Where ranks wait for each other during slow work, and share what they have."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from grpo_trainer.runtime import messages
+
+T = TypeVar("T")
+
+# NCCL ends the process when a collective waits past its time-out, and spins a GPU until then. A long
+# generation or a sandbox outage is no fault, so those waits happen on a gloo group. A dead rank still ends
+# the wait at once, by closing its sockets.
+_PATIENCE = timedelta(days=7)
+
+
+class Ranks:
+    def __init__(self) -> None:
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.size = dist.get_world_size() if dist.is_initialized() else 1
+        self._group = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.size > 1 else None
+
+    def wait(self) -> None:
+        if self._group is not None:
+            dist.barrier(self._group)
+
+    def gather(self, share: list[T], unknown: Callable[[Any], object] = messages.refuse) -> list[T]:
+        """Every rank's share, joined in order of rank. `messages.encode` says what a share can hold."""
+        if self._group is None:
+            return share
+        data = messages.encode(share, unknown)
+        sizes = self._all_gather(torch.tensor([len(data)], device="cpu"))
+        padded = bytearray(data.ljust(int(torch.cat(sizes).max()), b"\0"))
+        parts = self._all_gather(torch.frombuffer(padded, dtype=torch.uint8))
+        return [
+            item
+            for part, size in zip(parts, sizes, strict=True)
+            for item in messages.decode(part[: int(size)].numpy().data)
+        ]
+
+    def _all_gather(self, own: torch.Tensor) -> list[torch.Tensor]:
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(parts, own, group=self._group)
+        return parts

@@ -1,0 +1,199 @@
+"""Writes the policy as plain safetensors, whatever its sharding and adapters, one shard at a time."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import save_file
+from transformers.core_model_loading import revert_weight_conversion
+
+from grpo_trainer.core.rounding import rounded_at_random
+
+SHARD_BYTES = 2 * 2**30
+_ADAPTER = "default"
+_BLOCK = re.compile(r".*?\.\d+\.|.*")
+
+
+def gathered(parameters: Sequence[torch.Tensor]) -> AbstractContextManager[Any]:
+    """Makes ZeRO-3 parameters whole. It is a collective call."""
+    if not any(hasattr(parameter, "ds_id") for parameter in parameters):
+        return nullcontext()
+    import deepspeed
+
+    context: AbstractContextManager[Any] = deepspeed.zero.GatheredParameters(list(parameters))
+    return context
+
+
+def base_of(model: Any) -> Any:
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def is_untied(model: Any) -> bool:
+    """Whether the embedding has an adapter which the head, though it shares the frozen weight, lacks."""
+    embedding = model.get_input_embeddings()
+    return isinstance(embedding, LoraLayer) and embedding.weight is model.get_output_embeddings().weight
+
+
+def _tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """The base model's tensors under their names without adapters.
+
+    Tied weights come once, unless an adapter on the embedding has made it differ from the head.
+    """
+    seen, repeats_tied = set(), is_untied(model)
+    for name, tensor in base_of(model).state_dict(keep_vars=True).items():
+        if "lora_" not in name and (repeats_tied or id(tensor) not in seen):
+            seen.add(id(tensor))
+            yield name.replace(".base_layer", ""), tensor
+
+
+def size_in_bytes(model: Any, dtype: torch.dtype) -> int:
+    return sum(getattr(tensor, "ds_numel", tensor.numel()) for _, tensor in _tensors(model)) * dtype.itemsize
+
+
+def _update_of(layer: Any) -> torch.Tensor:
+    """DeepSpeed keeps the factors in 16 bits, in which the product of two small ones can round to zero."""
+    stored = [(factor, factor.data) for factor in _factors(layer)]
+    try:
+        for factor, data in stored:
+            factor.data = data.float()
+        update: torch.Tensor = layer.get_delta_weight(_ADAPTER).float()
+        return update
+    finally:
+        for factor, data in stored:
+            factor.data = data
+
+
+def _factors(layer: Any) -> list[torch.Tensor]:
+    return [parameter for name, parameter in layer.named_parameters() if name.startswith("lora_")]
+
+
+def _merged(
+    model: Any, dtype: torch.dtype, *, is_wanted: bool, with_adapters: bool = True, on_host: bool = True
+) -> Iterator[tuple[str, torch.Tensor]]:
+    # Adapters are added to a copy. Merging in place and unmerging would round the frozen weights each step.
+    adapters = defaultdict(list)
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer):
+            adapters[id(getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight")))].append(
+                layer
+            )
+    for name, tensor in _tensors(model):
+        layers = adapters.pop(id(tensor), []) if with_adapters else []  # a tied head comes later
+        factors = [factor for layer in layers for factor in _factors(layer)]
+        with torch.no_grad(), gathered([tensor, *factors]):
+            if not is_wanted:
+                continue
+            value = tensor.detach()
+            if layers:
+                value = rounded_at_random(value.float() + sum(map(_update_of, layers)), dtype, name)
+            kept_type = dtype if isinstance(tensor, torch.nn.Parameter) else value.dtype
+            copy = value.to("cpu" if on_host else value.device, kept_type, copy=True).contiguous()
+        yield name, copy
+
+
+def on_device(model: Any, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+    """A whole copy of one tensor at a time, with its adapters added. Every rank runs through it."""
+    return _merged(model, dtype, is_wanted=True, on_host=False)
+
+
+def as_stored(model: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Transformers fuses some tensors as it loads, such as experts. vLLM and the Hub expect them apart.
+
+    It holds one numbered block of the model at a time, since a stored tensor can be made of several.
+    """
+    for _, block in groupby(tensors, lambda pair: _BLOCK.findall(pair[0])[0]):
+        for name, tensor in revert_weight_conversion(base_of(model), dict(block)).items():
+            yield name, tensor.contiguous()
+
+
+def snapshot(model: Any, dtype: torch.dtype) -> list[tuple[str, torch.Tensor]]:
+    """A copy in the host's memory, for `write_tensors`. The other ranks call `write_weights` meanwhile."""
+    return list(_merged(model, dtype, is_wanted=True))
+
+
+def write_weights(
+    model: Any,
+    dtype: torch.dtype,
+    folder: Path | None,
+    shard_bytes: int = SHARD_BYTES,
+    *,
+    with_adapters: bool = True,
+) -> None:
+    """Every rank calls this. One that passes no folder only helps to gather."""
+    tensors = _merged(model, dtype, is_wanted=folder is not None, with_adapters=with_adapters)
+    if folder is None:
+        list(tensors)
+    else:
+        write_tensors(model, tensors, folder, shard_bytes)
+
+
+def write_tensors(
+    model: Any, tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, shard_bytes: int = SHARD_BYTES
+) -> None:
+    """Of `model` it reads only how the tensors are named on disk."""
+    files: dict[str, str] = {}
+    shard: dict[str, torch.Tensor] = {}
+    held = total = 0
+
+    def flush() -> None:
+        name = f"model-{len(set(files.values())) + 1:05d}.safetensors"
+        stored = dict(as_stored(model, shard.items()))
+        save_file(stored, folder / name, metadata={"format": "pt"})
+        files.update(dict.fromkeys(stored, name))
+        shard.clear()
+
+    for name, tensor in tensors:
+        if shard and held + tensor.nbytes > shard_bytes:
+            flush()
+            held = 0
+        shard[name] = tensor
+        held, total = held + tensor.nbytes, total + tensor.nbytes
+    flush()
+    if len(set(files.values())) == 1:
+        (folder / next(iter(files.values()))).rename(folder / "model.safetensors")
+    else:
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _adapted(model: Any) -> dict[str, Any]:
+    return {
+        f"{name}.weight": layer
+        for name, layer in base_of(model).named_modules()
+        if isinstance(layer, LoraLayer)
+    }
+
+
+def can_send_adapters(model: Any) -> bool:
+    """Whether each adapter is two factors of a matrix that has the same name and shape on disk."""
+    layers = _adapted(model)
+    if not layers or any(type(layer.get_base_layer()) is not torch.nn.Linear for layer in layers.values()):
+        return False
+    blanks = {
+        name: torch.empty(layer.out_features, layer.in_features, device="meta")
+        for name, layer in layers.items()
+    }
+    return bool(revert_weight_conversion(base_of(model), blanks).keys() == layers.keys())
+
+
+def write_adapters(model: Any, file: Path | None) -> None:
+    """Every rank calls this. The product of `up` and `down` is what an adapter adds to its weight."""
+    layers = _adapted(model)
+    pairs = {
+        name: (layer.lora_B[_ADAPTER].weight, layer.lora_A[_ADAPTER].weight) for name, layer in layers.items()
+    }
+    with torch.no_grad(), gathered([factor for pair in pairs.values() for factor in pair]):
+        if file is not None:
+            factors = {}
+            for name, (up, down) in pairs.items():
+                factors[f"{name}.up"] = (up.float() * layers[name].scaling[_ADAPTER]).cpu()
+                factors[f"{name}.down"] = down.to("cpu", torch.float32, copy=True)
+            save_file(factors, file)
