@@ -1,0 +1,154 @@
+"""Finds where a run first departs from its golden run."""
+
+import gzip
+import json
+import math
+
+import torch
+from safetensors.torch import load_file
+
+from golden.cases import CASES, checkpoint_step
+from golden.running import START, STORED, seen_in, weight_files
+
+LIMIT = 1e-4
+"""Of the weights' difference, relative to the whole update, and of any other number's, relative to itself."""
+NEAR_ZERO = 1e-5
+
+
+def golden_of(name):
+    return json.loads(gzip.decompress((STORED / name / "golden.json.gz").read_bytes()))
+
+
+def distance(first, second):
+    return torch.cat([(first[key].double() - second[key]).flatten() for key in first]).norm().item()
+
+
+def _is_close(new, golden):
+    if new is None or golden is None:
+        return new is golden
+    return math.isclose(new, golden, rel_tol=LIMIT, abs_tol=NEAR_ZERO)
+
+
+def in_order(entries):
+    """An order that no shuffling, packing or count of ranks changes."""
+
+    def key(entry):
+        values = [round(value or 0, 3) for value in entry.get("values", ())]
+        return entry["step"], entry["prompt"], entry.get("seed"), entry["completion"], values
+
+    return sorted(entries, key=key)
+
+
+def _of_step(entries, step):
+    return [entry for entry in entries if entry["step"] == step]
+
+
+def _unmatched(what, new, golden):
+    """Compares two lists, whatever their order."""
+    extra, missing = list(new), []
+    for each in golden:
+        if each in extra:
+            extra.remove(each)
+        else:
+            missing.append(each)
+    if extra or missing:
+        yield (
+            f"{what} differ. Of {len(new)}, {len(extra)} are not golden: {extra[:2]}. "
+            f"Of the golden {len(golden)}, {len(missing)} are missing: {missing[:2]}"
+        )
+
+
+def _sample_differences(new, golden):
+    """An episode's later prompts hold its earlier replies, so the tokens of like requests come first."""
+    completions = {(each["seed"], tuple(each["prompt"])): each["completion"] for each in golden}
+    for each in in_order(new):
+        if (wanted := completions.get((each["seed"], tuple(each["prompt"])))) not in (
+            None,
+            each["completion"],
+        ):
+            yield f"the tokens sampled with seed {each['seed']} are {each['completion']}, not {wanted}"
+    for what, keys in (
+        ("the prompts", ["prompt"]),
+        ("the requests' seeds", ["seed"]),
+        ("the pairs of a seed and a prompt", ["seed", "prompt"]),
+    ):
+        yield from _unmatched(
+            what, *([[each[key] for key in keys] for each in side] for side in (new, golden))
+        )
+
+
+def _advantage_differences(new, golden):
+    sequences = ([(each["prompt"], each["completion"]) for each in side] for side in (new, golden))
+    yield from _unmatched("the prompts and completions that are trained on", *sequences)
+    for ours, theirs in zip(in_order(new), in_order(golden), strict=False):
+        if not all(map(_is_close, ours["values"], theirs["values"])):
+            yield (
+                f"the advantages are {ours['values']}, not {theirs['values']}, "
+                f"for the completion {ours['completion']} of the prompt {ours['prompt']}"
+            )
+
+
+def is_repeatable(metric):
+    """Whether its value follows from the run alone."""
+    return metric != "attempt" and not any(
+        word in metric for word in ("time/", "_time", "timestamp", "seconds")
+    )
+
+
+def _metric_differences(new, golden):
+    if len(new) != len(golden):
+        yield f"there are {len(new)} rows of metrics, not {len(golden)}"
+    for ours, theirs in zip(new, golden, strict=False):
+        # A step has a `time/` only for what took place since the step before, such as loading.
+        if names := sorted(name for name in ours.keys() ^ theirs.keys() if not name.startswith("time/")):
+            yield "the metrics' names differ: " + ", ".join(
+                f"{name} is {'new' if name in ours else 'missing'}" for name in names
+            )
+        shared = filter(is_repeatable, (name for name in theirs if name in ours))
+        if wrong := [name for name in shared if not _is_close(ours[name], theirs[name])]:
+            yield "; ".join(f"{name} is {ours[name]}, not {theirs[name]}" for name in wrong)
+
+
+def weight_errors(folder, name):
+    """For the model and any adapter, the distance from the golden weights over the golden update's size."""
+    files, sizes = weight_files(folder), golden_of(name)["update_sizes"]
+    assert files.keys() == sizes.keys(), "the parts of the last export differ"
+    errors = {}
+    for part, size in sizes.items():
+        new, golden = load_file(files[part]), load_file(STORED / name / f"{part}.safetensors")
+        assert new.keys() == golden.keys(), f"the names of the {part}'s weights differ"
+        errors[part] = distance(new, golden) / size
+    return errors
+
+
+def _count_tokens_on(rows, done):
+    """A resumed SFTRun may count `num_tokens` from 0 again, as TRL's trainer does."""
+    before, later = rows[done - 1]["num_tokens"], [row for row in rows[done:] if "num_tokens" in row]
+    if later and later[0]["num_tokens"] < before:
+        for row in later:
+            row["num_tokens"] += before
+
+
+def differences(folder, name, origin):
+    """Yields a sentence for each, from the earliest on."""
+    new, golden = seen_in(folder), golden_of(name)
+    done = 0 if origin == START else checkpoint_step(name)
+    for key in ("samples", "advantages"):
+        golden[key] = [entry for entry in golden[key] if entry["step"] > done]
+    if done and CASES[name]["kind"] == "SFTRun":
+        _count_tokens_on(new["metrics"], done)
+    checks = {
+        "samples": _sample_differences,
+        "advantages": _advantage_differences,
+        "metrics": _metric_differences,
+    }
+    for step in sorted({entry["step"] for side in (new, golden) for key in checks for entry in side[key]}):
+        for key, check in checks.items():
+            for difference in check(_of_step(new[key], step), _of_step(golden[key], step)):
+                yield f"step {step}: {difference}"
+    if origin == START:
+        names = (sorted(set().union(*side["metrics"])) for side in (new, golden))
+        yield from _unmatched("the names of all steps' metrics", *names)
+    for part, error in weight_errors(folder, name).items():
+        if not error < LIMIT:
+            yield f"after the last step: the {part}'s weights are off by {error:.1e} of the update's size"
