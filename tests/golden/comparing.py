@@ -3,6 +3,7 @@
 import gzip
 import json
 import math
+from operator import itemgetter
 
 import torch
 from safetensors.torch import load_file
@@ -53,8 +54,8 @@ def _unmatched(what, new, golden):
             missing.append(each)
     if extra or missing:
         yield (
-            f"{what} differ. Of {len(new)}, {len(extra)} are not golden: {extra[:2]}. "
-            f"Of the golden {len(golden)}, {len(missing)} are missing: {missing[:2]}"
+            f"{what} differ. Of {len(new)}, {len(extra)} are not golden, such as {extra[:1]}. "
+            f"Of the golden {len(golden)}, {len(missing)} are missing, such as {missing[:1]}"
         )
 
 
@@ -62,19 +63,16 @@ def _sample_differences(new, golden):
     """An episode's later prompts hold its earlier replies, so the tokens of like requests come first."""
     completions = {(each["seed"], tuple(each["prompt"])): each["completion"] for each in golden}
     for each in in_order(new):
-        if (wanted := completions.get((each["seed"], tuple(each["prompt"])))) not in (
-            None,
-            each["completion"],
-        ):
+        wanted = completions.get((each["seed"], tuple(each["prompt"])))
+        if wanted not in (None, each["completion"]):
             yield f"the tokens sampled with seed {each['seed']} are {each['completion']}, not {wanted}"
-    for what, keys in (
-        ("the prompts", ["prompt"]),
-        ("the requests' seeds", ["seed"]),
-        ("the pairs of a seed and a prompt", ["seed", "prompt"]),
+            break
+    for what, pick in (
+        ("the requests' seeds", itemgetter("seed")),
+        ("the prompts", itemgetter("prompt")),
+        ("the pairs of a seed and a prompt", itemgetter("seed", "prompt")),
     ):
-        yield from _unmatched(
-            what, *([[each[key] for key in keys] for each in side] for side in (new, golden))
-        )
+        yield from _unmatched(what, list(map(pick, new)), list(map(pick, golden)))
 
 
 def _advantage_differences(new, golden):
@@ -86,6 +84,7 @@ def _advantage_differences(new, golden):
                 f"the advantages are {ours['values']}, not {theirs['values']}, "
                 f"for the completion {ours['completion']} of the prompt {ours['prompt']}"
             )
+            break
 
 
 def is_repeatable(metric):

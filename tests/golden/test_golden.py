@@ -2,6 +2,7 @@
 
 import gzip
 import re
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,8 @@ pytestmark = pytest.mark.slow
 
 
 def assert_golden(work, name, origin):
-    if first := next(differences(running.folder_of(work, name, origin), name, origin), None):
-        pytest.fail(f"{name} from the {origin}, {first}", pytrace=False)
+    if first := list(islice(differences(running.folder_of(work, name, origin), name, origin), 3)):
+        pytest.fail("\n".join([f"{name} from the {origin} first differs in:", *first]), pytrace=False)
 
 
 @pytest.mark.parametrize("origin", ORIGINS)
