@@ -110,24 +110,34 @@ def assert_weights_went_on_from_step_2(folder):
     assert 0 < distance(last, saved) < distance(last, weights_of("model"))
 
 
+def places_in_the_data(folder):
+    """The epoch after each step, and the prompts that it kept as samples. A folder keeps those of the steps
+    that its release took after the checkpoint, until it resumes."""
+    rows = map(json.loads, (folder / "samples.jsonl").read_text().splitlines())
+    return [row.get("epoch") for row in metrics_of(folder)], [(row["step"], row["prompt"]) for row in rows]
+
+
 @pytest.mark.parametrize("name", ["grpo", "sft", "lora", "retriever"])
-def test_checkpoint_resumes_with_its_optimiser(samples, name):
+def test_checkpoint_resumes_with_its_optimiser_and_its_place_in_the_data(samples, name):
     before, trainer = metrics_of(folder := Path(name)), retriever_train if name == "retriever" else train
+    places = places_in_the_data(folder)
     run_here(trainer.train, folder, load_run(folder).to_json(), 2)
     assert_resumed(folder, before)
+    assert places_in_the_data(folder) == places
     if trainer is train:
         assert_weights_went_on_from_step_2(folder)
 
 
 @pytest.mark.acceptance
 def test_sharded_checkpoint_resumes_on_two_pods(samples):
-    before = metrics_of(folder := Path("sharded"))
+    before, places = metrics_of(folder := Path("sharded")), places_in_the_data(Path("sharded"))
     document = stored(folder / "run.json") | {"metadata": {"name": "tiny"}}
     del document["status"]
     done = grpo("run", write_manifest(samples, document), "--dir", folder, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     assert len(list(folder.glob("checkpoints/step-*4/*/*optim_states.pt"))) == 2
     assert_resumed(folder, before)
+    assert places_in_the_data(folder) == places
     assert_weights_went_on_from_step_2(folder)
 
 
