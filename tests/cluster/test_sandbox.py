@@ -73,8 +73,10 @@ def test_router_that_is_deleted_mid_step_changes_no_reward(team, tmp_path):
 
 
 def test_jail_keeps_its_promises_in_a_restricted_pod(team, tmp_path):
-    (tools := tmp_path / "tools").mkdir()
-    shutil.copy(ROOT / "tests/sandbox/test_jail.py", tools)
+    tools = tmp_path / "tools"
+    shutil.copytree(
+        ROOT / "tests/sandbox/jail", tools / "sandbox/jail", ignore=shutil.ignore_patterns("__pycache__")
+    )
     team.share(tools)
     rendered = grpo(
         "render", write_manifest(tmp_path, team.manifest(rewards=[{"name": "code"}])), "--backend=Job"
@@ -88,7 +90,7 @@ def test_jail_keeps_its_promises_in_a_restricted_pod(team, tmp_path):
             "name": "tests",
             "image": "localhost/grpo-sandbox:dev",
             "workingDir": str(tools),
-            "command": ["python", "-m", "pytest", "-p", "no:cacheprovider", "-rsp", "test_jail.py"],
+            "command": ["python", "-m", "pytest", "-p", "no:cacheprovider", "-rsp", "sandbox/jail"],
             "resources": {"requests": {"cpu": "100m", "memory": "1Gi"}},
             "securityContext": container["securityContext"],
             "volumeMounts": container["volumeMounts"] + team.mounts["volumeMounts"],
@@ -103,4 +105,4 @@ def test_jail_keeps_its_promises_in_a_restricted_pod(team, tmp_path):
     assert int(re.search(r"(\d+) passed", log)[1]) > 50
     assert container["securityContext"]["readOnlyRootFilesystem"]
     for test in ("test_multiprocessing_works[no-landlock-manager]", "test_a_pytest_file_tests_a_program"):
-        assert f"PASSED test_jail.py::{test}" in log
+        assert f"PASSED sandbox/jail/test_multiprocessing.py::{test}" in log
