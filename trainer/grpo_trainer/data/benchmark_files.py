@@ -38,7 +38,10 @@ def repository_of(name: str) -> str | None:
 
 
 def newest_commit(repository: str) -> str | None:
-    """With no Hub, that of the copy in the cache. None if there is neither: a download then says why."""
+    """Returns a data set's newest commit on the Hub or, with no Hub, that of the copy in the cache.
+
+    It is None if there is neither: a download then says why.
+    """
     import httpx
     from huggingface_hub import snapshot_download
 
@@ -52,7 +55,7 @@ def newest_commit(repository: str) -> str | None:
 
 
 def data_files(benchmark: Benchmark) -> Iterator[Path]:
-    """Downloads a file only when it is asked for: those of LiveCodeBench run to gigabytes."""
+    """Yields a benchmark's files. Each is downloaded only when asked for, as some run to gigabytes."""
     is_livecodebench = benchmark.name in LIVECODEBENCH
     if benchmark.path is None and is_livecodebench:
         for name in release_files(benchmark):

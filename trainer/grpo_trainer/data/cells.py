@@ -38,7 +38,10 @@ parse_json = json.JSONDecoder(strict=False, parse_constant=_constant).decode
 
 
 def unpacked(value: Any) -> Any:
-    """The list or object that a cell holds as text, in JSON or as pandas writes it. Else the cell itself."""
+    """Parses a cell that holds a list or an object as text, in JSON or as pandas writes it.
+
+    Any other cell is returned as it is.
+    """
     if not isinstance(value, str) or not (text := value.strip()).startswith(("[", "{")):
         return value
     try:

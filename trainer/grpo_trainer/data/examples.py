@@ -62,10 +62,12 @@ def columns_of(rows: Rows, dataset: Examples) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Example:
+    """Holds one row as SFT trains on it."""
+
     index: int
     """The position of its row."""
     fields: Json
-    """For TRL."""
+    """The example in the form that TRL takes."""
     prompt: str
     """As the tokenizer gets it. Empty if the whole counts in the loss."""
     whole: str
@@ -73,6 +75,8 @@ class Example:
 
 @dataclass
 class ExampleReader:
+    """Iterates over the examples in a data set's rows."""
+
     rows: Rows
     columns: dict[str, str]
     """By TRL's name for each."""
@@ -105,9 +109,11 @@ class ExampleReader:
     def _has_rendered_prompts(self) -> bool:
         """TRL takes either messages or text, so one such prompt makes text of all."""
         column = self.columns.get("prompt")
-        for row in islice(self.rows.select(column), _ROWS_PROBED) if column else ():
+        if not column:
+            return False
+        for row in islice(self.rows.select(column), _ROWS_PROBED):
             try:
-                messages = read_messages(row.get(column or ""), "user")
+                messages = read_messages(row.get(column), "user")
                 if messages and self.template.rendered_question(messages):
                     return True
             except (BadCell, TemplateFailure):
@@ -146,8 +152,10 @@ class ExampleReader:
             first = completion[0] | {"content": prefill + completion[0]["content"]}
             prompt, completion = prompt[:-1], [first, *completion[1:]]
         fields: Json = {"prompt": prompt, "completion": completion} if prompt else {"messages": completion}
-        fields |= {"tools": json.dumps(tools)} if self.has_tools else {}
-        fields |= {"chat_template_kwargs": self.template_args} if self.template_args else {}
+        if self.has_tools:
+            fields["tools"] = json.dumps(tools)
+        if self.template_args:
+            fields["chat_template_kwargs"] = self.template_args
         whole = self.template.render(prompt + completion, tools, for_generation=False)
         return Example(index, fields, self.template.render(prompt, tools) if prompt else "", whole)
 

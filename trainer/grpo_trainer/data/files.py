@@ -75,7 +75,7 @@ def parquet_file(source: Path | IO[bytes], path: Path) -> Iterator[Any]:
 
 @contextmanager
 def open_rows(path: Path, wanted: Collection[str] = ()) -> Iterator[NumberedRows]:
-    """A name with no known ending, as a pipe has, stands for JSON Lines.
+    """Opens a data file as numbered rows. A name with no known ending, as a pipe has, stands for JSON Lines.
 
     `wanted` are the columns that will be read. They tell a header from a title, and one sheet from another.
     """

@@ -25,7 +25,7 @@ def held_out_rows(benchmark: Benchmark, spec: GRPORunSpec) -> Rows:
 
 
 def held_out_prompts(benchmark: Benchmark, spec: GRPORunSpec, tokenizer: Any) -> Prompts:
-    """They are read and dropped as those of training are."""
+    """Returns the benchmark's prompts, which are read and dropped as those of training are."""
     return select_prompts(held_out_rows(benchmark, spec), _on_held_out(benchmark, spec), tokenizer)
 
 

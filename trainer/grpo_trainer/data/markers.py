@@ -40,7 +40,10 @@ def _between(text: str, start: str, end: str | None = None) -> str:
 
 @dataclass(frozen=True)
 class Markers:
-    """A marker that the template does not have is empty, or matches nothing."""
+    """Holds the text by which a chat template marks the parts of a conversation.
+
+    A marker that the template does not have is empty, or matches nothing.
+    """
 
     bos: str
     """The token that the template puts first, and only there."""

@@ -93,40 +93,44 @@ def _call(given: Any) -> Json:
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _role(turn: Any) -> Any:
-    return (turn.get("role") or turn.get("from")) if isinstance(turn, dict) else None
+def _role(raw: Any) -> Any:
+    return (raw.get("role") or raw.get("from")) if isinstance(raw, dict) else None
 
 
-def read_message(turn: Any) -> Json:
+def read_message(raw: Any) -> Json:
     """One message, in OpenAI's form or in ShareGPT's. Keys that are not known are kept for the template."""
-    if not isinstance(written := _role(turn), str):
+    if not isinstance(written := _role(raw), str):
         raise BadCell("each message needs a role and a content")
-    turn = {key: value for key, value in turn.items() if value is not None}
+    raw = {key: value for key, value in raw.items() if value is not None}
     role = _ROLES.get(written.strip().lower(), written)
-    content, calls = turn.get("content", turn.get("value")), unpacked(turn.get("tool_calls"))
+    content, calls = raw.get("content", raw.get("value")), unpacked(raw.get("tool_calls"))
     if written == "function_call":
         content, calls = None, unpacked(content)
-    others = {k: v for k, v in turn.items() if k not in ("role", "from", "content", "value", "tool_calls")}
+    others = {k: v for k, v in raw.items() if k not in ("role", "from", "content", "value", "tool_calls")}
     message = {"role": role, "content": _content(content, role), **others}
     if not is_empty(calls):
         message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
     return message
 
 
-def _has_speaker(turn: Json) -> bool:
+def _has_speaker(raw: Json) -> bool:
     """`from` and `value` are also the keys of payments and of a graph's edges."""
-    return {"role", "content"} <= turn.keys() or str(_role(turn)).strip().lower() in _ROLES
+    return {"role", "content"} <= raw.keys() or str(_role(raw)).strip().lower() in _ROLES
 
 
 def holds_messages(value: Any) -> Any:
     """The list of messages in a cell, as it is written. None if the cell holds anything else."""
-    turns = unpacked(value)
-    turns = [turns] if isinstance(value, dict) else turns
-    if not (isinstance(turns, list) and turns):
+    raw_messages = unpacked(value)
+    raw_messages = [raw_messages] if isinstance(value, dict) else raw_messages
+    if not (isinstance(raw_messages, list) and raw_messages):
         return None
     # Text, such as a question about a list of flights, may be JSON by chance.
-    is_chat = all(_role(turn) and {"content", "value", "tool_calls"} & turn.keys() for turn in turns)
-    return turns if (is_chat and any(map(_has_speaker, turns))) or not isinstance(value, str) else None
+    is_chat = all(_role(raw) and {"content", "value", "tool_calls"} & raw.keys() for raw in raw_messages)
+    return (
+        raw_messages
+        if (is_chat and any(map(_has_speaker, raw_messages))) or not isinstance(value, str)
+        else None
+    )
 
 
 def read_messages(value: Any, role: str | None) -> Messages:
@@ -136,14 +140,14 @@ def read_messages(value: Any, role: str | None) -> Messages:
     """
     if is_empty(value) or (isinstance(value, str) and not role and unpacked(value) == []):
         return []
-    if (turns := holds_messages(value)) is None:
+    if (raw_messages := holds_messages(value)) is None:
         if isinstance(value, str) and _STARTS_AS_MESSAGES.match(value) and _is_broken_list(value):
             raise BadCell("it starts as a list of messages, but is not valid JSON. Write it with json.dumps")
         if not (role and isinstance(value, str | int | float)):
             raise BadCell(f"it must be {'text, or ' if role else ''}a list of messages")
-        turns = [{"role": role, "content": value}]
-    messages = list(map(read_message, turns))
-    if not all({"content", "value", "tool_calls"} & turn.keys() for turn in turns):
+        raw_messages = [{"role": role, "content": value}]
+    messages = list(map(read_message, raw_messages))
+    if not all({"content", "value", "tool_calls"} & raw.keys() for raw in raw_messages):
         raise BadCell("each message needs a role and a content")
     asked = [message for message in messages if message["role"] == "user"] or messages
     return messages if any(map(says_something, asked)) else []

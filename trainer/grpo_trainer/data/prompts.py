@@ -57,7 +57,7 @@ class Prompt:
 
 
 def read_prompt(row: Row, column: str, system_prompt: str | None) -> Prompt:
-    """Raises BadCell for a row that holds something else than a prompt."""
+    """Reads the prompt in a row's column. Raises BadCell if it holds something else."""
     value = row.get(column)
     if not (messages := read_messages(value, "user")):
         return Prompt([])
@@ -92,7 +92,10 @@ class Prompts:
 
 
 def reads_prompts(spec: GRPORunSpec, rows: Rows) -> bool:
-    """Some workflows can write their own prompts, so for them the usual column may be missing."""
+    """Whether the run takes its prompts from the rows.
+
+    Some workflows can write their own prompts, so for them the usual column may be missing.
+    """
     writes_own = spec.workflow is not None and spec.workflow.name in ("solver_judge", "custom")
     return not writes_own or spec.data.prompt_column != "prompt" or bool(spellings("prompt", rows.columns))
 
@@ -112,7 +115,7 @@ def wanted_columns(spec: GRPORunSpec) -> list[str]:
 
 
 def needed_columns(spec: GRPORunSpec, rows: Rows) -> dict[str, str]:
-    """Each with the `fix` for `require_column`."""
+    """Returns the columns that the data must have, each with the `fix` for `require_column`."""
     fixes = {spec.data.prompt_column: "Set spec.dataset.promptColumn"} if reads_prompts(spec, rows) else {}
     return fixes | {column: fix for column, fix in _other_columns(spec).items() if column not in fixes}
 
@@ -155,7 +158,7 @@ def measure_prompts(rows: Rows, spec: GRPORunSpec, tokenizer: Any) -> Measured:
 
 
 def keep_prompts(rows: Rows, spec: GRPORunSpec, measured: Measured) -> Prompts:
-    """Raises RunFailure unless a whole batch is left."""
+    """Drops the prompts that are empty, bad or too long. Raises RunFailure unless a whole batch is left."""
     lengths, bad, limit = measured.lengths, measured.bad, spec.max_prompt_tokens
     kept = array("Q", (index for index, length in enumerate(lengths) if 0 < length <= limit))
     empty = lengths.count(0) - bad.count

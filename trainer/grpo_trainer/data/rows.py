@@ -32,7 +32,7 @@ class Rows(ABC):
 
     def __init__(self, columns: list[str], wanted: Collection[str]) -> None:
         self.columns = columns
-        """As they are written. `has` also knows the other names that find a cell."""
+        """The columns' names as they are written. `has` also knows the other names that find a cell."""
         self._nested: list[str] = []
         self._nested = [name for name in wanted if "." in name and self.has(name)]
 
@@ -44,7 +44,7 @@ class Rows(ABC):
 
     @abstractmethod
     def _cells_of(self, columns: list[str]) -> Iterable[Json]:
-        """Of every row. They include at least these columns."""
+        """Yields the cells of every row, with at least these columns."""
 
     @abstractmethod
     def place(self, index: int) -> str:
@@ -144,13 +144,18 @@ def require_rows(rows: Rows, dataset: RowSource) -> None:
 
 def _nested_names(rows: Rows) -> Iterator[str]:
     """The names that lead one level into the objects of the first row."""
-    for column, value in rows[0].items() if len(rows) else ():
+    if not len(rows):
+        return
+    for column, value in rows[0].items():
         if isinstance(inner := unpacked(value), dict):
             yield from (f"{column}.{key}" for key in islice(inner, 10))
 
 
 def require_column(rows: Rows, column: str, fix: str) -> None:
-    """`fix` is the start of a sentence that ends with a column to use."""
+    """Raises RunFailure if the column is missing.
+
+    `fix` is the start of a sentence that ends with a column to use.
+    """
     if rows.has(column):
         return
     names = [*rows.columns, *_nested_names(rows)]
@@ -179,7 +184,7 @@ def _parquet_rows(path: Path, wanted: Collection[str]) -> Rows:
 
 
 def read_file(path: Path, wanted: Collection[str] = ()) -> Rows:
-    """`wanted` are the columns that will be read. See `open_rows`."""
+    """Loads a local data file. `wanted` are the columns that will be read: see `open_rows`."""
     if not path.is_file():
         raise RunFailure(
             "DatasetNotFound",

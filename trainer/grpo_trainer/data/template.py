@@ -69,7 +69,8 @@ class Template:
         if not self.tokenizer.chat_template:
             raise NoChatTemplate
         options = self._variables | {"add_generation_prompt": for_generation}
-        options |= {"tools": tools} if tools else {}
+        if tools:
+            options["tools"] = tools
         try:
             text: str = self.tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
             text.encode()  # half of a surrogate pair, in a tool or a call, would break the tokenizer

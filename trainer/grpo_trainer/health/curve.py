@@ -10,7 +10,7 @@ _LARGEST = 1e100
 
 
 class Curve:
-    """Finite values at rising steps.
+    """Holds the finite values of one metric, at rising steps.
 
     It also sums them in blocks of equal size, which merge in pairs as it grows. So a test of the whole
     curve costs the same at step 100,000 as at step 128.

@@ -21,7 +21,7 @@ _RECENT_ROWS = 10
 
 
 def diagnose(history: History) -> list[Finding]:
-    """What holds at the history's last step, gravest first. Each reason appears at most once."""
+    """Returns the findings that hold at the history's last step, gravest first, each reason at most once."""
     diverged, no_updates, abandoned = _diverged(history), _no_updates(history), abandoned_task(history)
     progress = judge_progress(history)
     if abandoned and progress and progress.reason == abandoned.reason:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 BROKEN_WEIGHTS = "nonfinite_weights"
-"""Not TRL's. A trainer that has looked at the weights logs it, and above 0 it needs no second row."""
+"""Not TRL's: a trainer that has looked at the weights logs it. One row above 0 proves divergence."""
 
 _BROKEN_ROWS = 3
 _WILD_ROWS = 5
@@ -42,6 +42,8 @@ class BadStretch:
 
 
 class Stability:
+    """Watches the logged rows for divergence."""
+
     def __init__(self, *, is_float16: bool, is_mean_loss: bool, loss_grows_with: Sequence[str]) -> None:
         """`is_mean_loss` says that the loss is a mean over tokens. No other has a size that is known.
 
@@ -90,9 +92,12 @@ class Stability:
         stretch.last_step = step
         stretch.rows += 1
         stretch.is_proved |= is_proved
-        stretch.broken_rows += any(name != "grad_norm" for name in broken)
-        stretch.exploded_rows += bool(exploded)
-        stretch.huge_rows += is_huge
+        if any(name != "grad_norm" for name in broken):
+            stretch.broken_rows += 1
+        if exploded:
+            stretch.exploded_rows += 1
+        if is_huge:
+            stretch.huge_rows += 1
         huge = [name for name in ("loss", "grad_norm") if is_huge and name in values and name not in broken]
         stretch.evidence = ", ".join(
             [f"{name} is not finite" for name in broken]

@@ -16,13 +16,15 @@ _LEAST_STEPS_IF_UNEVEN = 15
 _LEAST_EARNED = 0.25
 # Lower values can be even because each is one lucky completion.
 _LEAST_IF_EVEN = 0.07
-_LUCK_IF_NEVER_ZERO, _LUCK_IF_SPARSE = 0.06, 1e-4
+_P_VALUE_IF_NEVER_ZERO, _P_VALUE_IF_SPARSE = 0.06, 1e-4
 # One value above 0 outweighs this many at 0, in finding where a curve's time at 0 began.
 _BLIP_COST = 4
 
 
 @dataclass(frozen=True)
 class Fall:
+    """Describes a fall to 0 by the mean before it, the mean since, and the step at which it came."""
+
     before: float
     end: float
     since_step: int
@@ -40,24 +42,24 @@ def _rows_at_zero(values: Sequence[float], zero: float) -> int:
     return rows
 
 
-def _log_choices(first: int, second: int) -> float:
+def _log_binomial(first: int, second: int) -> float:
     """The logarithm of the number of orders of two kinds of things."""
     return math.lgamma(first + second + 1) - math.lgamma(first + 1) - math.lgamma(second + 1)
 
 
-def _is_beyond_luck(before: Sequence[float], after: Sequence[float], zero: float) -> bool:
+def _is_significant(before: Sequence[float], after: Sequence[float], zero: float) -> bool:
     """Whether chance would rarely put so many of the zeros last, as in Fisher's exact test."""
     early, late = (sum([value <= zero for value in values]) for values in (before, after))
     if late < _LEAST_ZEROS or late / len(after) <= early / len(before):
         return False
-    log_luck = (
-        _log_choices(early, len(before) - early)
-        + _log_choices(late, len(after) - late)
-        - _log_choices(early + late, len(before) + len(after) - early - late)
+    log_p_value = (
+        _log_binomial(early, len(before) - early)
+        + _log_binomial(late, len(after) - late)
+        - _log_binomial(early + late, len(before) + len(after) - early - late)
     )
     # The limit falls as the run grows, since it is tested again at every step.
-    limit = _LUCK_IF_NEVER_ZERO * (_LEAST_BEFORE / len(before)) ** 2
-    return log_luck <= math.log(min(limit, _LUCK_IF_SPARSE) if early else limit)
+    limit = _P_VALUE_IF_NEVER_ZERO * (_LEAST_BEFORE / len(before)) ** 2
+    return log_p_value <= math.log(min(limit, _P_VALUE_IF_SPARSE) if early else limit)
 
 
 def _is_steady(before: Sequence[float], blocks: Sequence[float], zero: float) -> bool:
@@ -89,4 +91,4 @@ def fall_to_zero(curve: Curve) -> Fall | None:
     if len(before) < _LEAST_BEFORE:
         # So few values show no rate of zeros, so the run must have begun high, and have stayed at 0 since.
         return fall if values[0] > zero and rows > _LEAST_ZEROS and end <= zero / 10 else None
-    return fall if _is_beyond_luck(before, after, zero) else None
+    return fall if _is_significant(before, after, zero) else None

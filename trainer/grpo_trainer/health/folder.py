@@ -20,7 +20,10 @@ from grpo_trainer.health.history import Scores
 
 
 def whole_rows(file: Path) -> Iterator[Json]:
-    """An attempt that appends after a crash leaves the torn line in the middle, so any may be passed over."""
+    """Yields the objects in a JSON Lines file, and skips torn lines.
+
+    They can be anywhere, since an attempt that appends after a crash leaves one in the middle.
+    """
     try:
         # As bytes, since a line can be torn in the middle of a character.
         with file.open("rb") as lines:
@@ -61,14 +64,14 @@ def _names(folder: Path) -> set[str]:
 
 
 class ScoreReader:
-    """Reads each summary once, so that it can be asked at every step."""
+    """Collects a run's benchmark scores. It reads each summary once, so it can be asked at every step."""
 
     def __init__(self, folder: Path) -> None:
         self._root = folder / "benchmarks"
         self._done: dict[str, set[str]] = {}
         self._scores: dict[str, dict[int, Score]] = {}
         self.refusal: formats.NewerFormat | None = None
-        """Of a summary that was left out. It is no reason to end training."""
+        """Why a summary was left out, if one was. It is no reason to end training."""
 
     def read(self) -> Scores:
         for label in _names(self._root):

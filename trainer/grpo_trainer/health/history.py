@@ -37,7 +37,7 @@ _OLD_NAMES = {
 }
 
 Scores = Mapping[str, Mapping[int, Score]]
-"""By the benchmark's label, then by rising step."""
+"""Benchmark scores by the benchmark's label, then by rising step."""
 
 
 @lru_cache(maxsize=1024)
@@ -48,7 +48,7 @@ def _current_name(name: str) -> str | None:
 
 
 def number(value: Any) -> float:
-    """NaN for null and for anything else that is no number."""
+    """Converts a logged value to a float, which is NaN for null and for anything else that is no number."""
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError):
@@ -71,7 +71,10 @@ def _loss_grows_with(spec: RunSpec | None) -> tuple[str, ...]:
 
 
 class History:
-    """Grows a row at a time. `spec` is None for a run that TRL made by itself."""
+    """Holds a run's metrics, scores and checkpoints, which is all that a diagnosis reads.
+
+    It grows a row at a time. `spec` is None for a run that TRL made by itself.
+    """
 
     def __init__(
         self,
@@ -83,7 +86,7 @@ class History:
         is_summed_loss: bool = False,
     ) -> None:
         self.has_steps = has_steps
-        """If not, the log names no steps, and its rows are counted in their place."""
+        """Whether the log names its steps. If not, its rows are counted in their place."""
         self.spec = spec
         self.total_steps = total_steps
         self.step = 0
@@ -102,7 +105,7 @@ class History:
         self._save_steps = save_steps
 
     def add(self, step: int, logs: Mapping[str, Any]) -> None:
-        """Takes rising steps. None stands for a value that was not finite."""
+        """Records one step's logs. Steps must rise. None stands for a value that was not finite."""
         row = {name: number(value) for key, value in logs.items() if (name := _current_name(key))}
         if EQUAL_GROUPS not in row and math.isfinite(row.get("reward_std", math.nan)):
             row[EQUAL_BATCHES] = float(row["reward_std"] == 0)
@@ -118,7 +121,7 @@ class History:
                 self.curves[name].append(step, value)
 
     def curve(self, name: str) -> Curve:
-        """Empty if the run has logged no finite value of it."""
+        """Returns a metric's curve, which is empty if the run has logged no finite value of it."""
         return self.curves.get(name) or Curve()
 
     @property

@@ -33,7 +33,7 @@ _MOST_MEAN_LOSS = 30
 
 
 def load_history(path: Path) -> History:
-    """Takes a trainer_state.json, a checkpoint, TRL's output folder, a run's folder, or a log."""
+    """Reads a trainer_state.json, a checkpoint, TRL's output folder, a run's folder, or a log."""
     source = find_source(path)
     if not source.is_dir():
         return _from_file(source)
@@ -98,7 +98,7 @@ def _logged_rows(file: Path) -> Iterator[Json]:
 
 
 def folder_history(folder: Path, spec: RunSpec | None, before_step: int | None = None) -> History:
-    """Everything but the scores."""
+    """Reads the history in a run's folder, without the benchmark scores."""
     total = count(part_of(folder / "progress.json", "progress").get("totalSteps"))
     history = History(spec, total or (spec.training.max_steps if spec else None))
     for step, row in _final_rows(_logged_rows(folder / _METRICS)):
@@ -161,7 +161,7 @@ def _from_lines(file: Path, text: str) -> History:
 
 
 def _saved_steps(file: Path) -> list[int]:
-    """Of the checkpoints in the output folder that this state is part of."""
+    """The steps of the checkpoints in the output folder that this state is part of."""
     folder = file.absolute().parent
     output = folder.parent if folder.name.startswith("checkpoint-") else folder
     return sorted(map(_saved_step, output.glob("checkpoint-*")))

@@ -31,14 +31,17 @@ _OTHER_KINDS = {
 
 @dataclass(frozen=True)
 class Log:
+    """Holds the rows of metrics that were found in a log."""
+
     rows: list[tuple[int, Json]]
     """Each with the number of its line, and with its `step`."""
     total_steps: int | None
     has_steps: bool
-    """If not, the rows are counted in their place."""
+    """Whether the log names its steps. If not, the rows are counted in their place."""
 
 
 def count(value: Any) -> int | None:
+    """Reads a logged value as a positive integer. Returns None if it is not one."""
     return int(found) if 1 <= (found := number(value)) <= 2**53 else None
 
 
@@ -62,7 +65,7 @@ def _dicts(line: str) -> Iterator[Json]:
 
 
 def read_log(text: str) -> Log:
-    """Passes over every line with no loss, reward or gradient norm, such as a warning or a torn line."""
+    """Parses a log, and skips each line with no loss, reward or gradient norm, such as a warning."""
     found: list[tuple[int, Json, int]] = []
     bar_step, bar_total = 0, None
     for line_number, line in enumerate(text.split("\n"), 1):

@@ -14,7 +14,10 @@ from grpo_trainer.storage.disk import by_step
 
 
 class Monitor:
-    """For rank 0. It only reads the folder, and finds what `grpo doctor` finds there."""
+    """Diagnoses a run after each step, on rank 0.
+
+    It only reads the run's folder, and finds what `grpo doctor` finds there.
+    """
 
     def __init__(self, run_dir: Path, spec: RunSpec) -> None:
         self._run_dir, self._spec = run_dir, spec
@@ -22,7 +25,7 @@ class Monitor:
         self._scores = ScoreReader(run_dir)
 
     def add(self, step: int, total_steps: int, logs: Mapping[str, Any]) -> list[Finding]:
-        """Takes TRL's logs of one step, whether or not the folder has them yet."""
+        """Records TRL's logs of one step, even if the folder lacks them yet, and returns the findings."""
         if step <= self._history.step:
             self._history = folder_history(self._run_dir, self._spec, before_step=step)
         self._history.total_steps = total_steps

@@ -19,7 +19,10 @@ _Z_95 = 1.96
 
 
 def abandoned_task(history: History) -> Finding | None:
-    """The main reward has fallen to 0 as another rose. Their sum may hide it, and it needs no warm-up."""
+    """Reports a main reward that has fallen to 0 as another rose.
+
+    Their sum may hide it, and it needs no warm-up.
+    """
     rewards = history.rewards
     for main, other in rival_rewards(history):
         if (fall := fall_to_zero(rewards[main])) and (risen := rise(rewards[other])):
@@ -37,6 +40,7 @@ def abandoned_task(history: History) -> Finding | None:
 
 
 def judge_progress(history: History) -> Finding | None:
+    """Returns the finding on the total reward's trend, or None if there is nothing to warn of."""
     if isinstance(history.spec, SFTRunSpec):
         return None
     reward = history.curve("reward")
@@ -151,7 +155,8 @@ def _has_held_out_gain(history: History) -> bool:
 
 
 def _flat_held_out(history: History) -> str | None:
-    label = (history.spec and history.spec.best_by) or next(iter(history.scores), "")
+    best_by = history.spec.best_by if history.spec else None
+    label = best_by or next(iter(history.scores), "")
     gains = _gains(history.scores.get(label, {}), history.step)
     # A score from the first half of the run may predate the rise.
     if not gains or 2 * gains[0][0] < history.step or _has_held_out_gain(history):

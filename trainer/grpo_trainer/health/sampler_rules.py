@@ -24,6 +24,7 @@ def _gap_limit(start: float, spec: RunSpec | None) -> float:
 
 
 def stale_weights(history: History) -> Finding | None:
+    """Reports a gap in log-probabilities which suggests that vLLM samples from old weights."""
     if isinstance(history.spec, GRPORunSpec) and history.spec.rollout.overlap:
         return None  # then the gap is that of one update, however large that is
     gap = history.curve(LOGP_GAP)
@@ -45,6 +46,7 @@ def stale_weights(history: History) -> Finding | None:
 
 
 def skewed_weights(history: History) -> Finding | None:
+    """Reports importance weights whose mean is far from 1."""
     # TRL logs exactly 1 for a batch with no tokens to compare.
     weights = [value for value in history.curve(IMPORTANCE_WEIGHT).values[-_MOST_WEIGHT_ROWS:] if value != 1]
     if not weights:

@@ -35,7 +35,7 @@ class Collapse:
     peak_step: int
 
 
-def _level(values: Sequence[float]) -> float:
+def _trimmed_mean(values: Sequence[float]) -> float:
     """The mean without the highest and the lowest value."""
     return sum(sorted(values)[1:-1]) / (len(values) - 2)
 
@@ -62,19 +62,19 @@ def ends(curve: Curve) -> tuple[float, float]:
     """Where a curve that is not empty started, and where it is now."""
     if len(curve) < 10:
         return curve.values[0], curve.values[-1]
-    return _level(curve.values[: _width(curve)]), _level(curve.values[-_width(curve) :])
+    return _trimmed_mean(curve.values[: _width(curve)]), _trimmed_mean(curve.values[-_width(curve) :])
 
 
 def trend(curve: Curve) -> Trend:
-    """Needs MIN_ROWS values."""
+    """Measures how far a curve has risen, and how surely. It needs MIN_ROWS values."""
     blocks, width = curve.blocks(), _width(curve)
     last_third = blocks[-(len(blocks) // 3) :]
-    late, late_rows = _level(last_third), len(last_third) * curve.block_size
+    late, late_rows = _trimmed_mean(last_third), len(last_third) * curve.block_size
     noise = max(_noise(curve.values[:200]), _noise(curve.values[-200:]), 1e-9 * abs(late), 1e-12)
     # A quick rise to a plateau has hardly any slope, so the opening is also compared with the end. That is
     # several tests, which the 1 pays for.
     opening_z = max(
-        (late - _level(curve.values[:rows])) / (noise * math.sqrt(1 / rows + 1 / late_rows)) - 1
+        (late - _trimmed_mean(curve.values[:rows])) / (noise * math.sqrt(1 / rows + 1 / late_rows)) - 1
         for rows in _OPENINGS
         if 3 * rows <= len(curve)
     )
@@ -84,10 +84,10 @@ def trend(curve: Curve) -> Trend:
 
 
 def collapse(curve: Curve) -> Collapse | None:
-    """A rise, then a fall of half the gain or more, both far beyond noise. Needs MIN_ROWS values."""
+    """Finds a rise, then a fall of half the gain or more, both far beyond noise. It needs MIN_ROWS values."""
     blocks, size, width = curve.blocks(), curve.block_size, _width(curve)
     span = max(5, width // size)
-    peak, first = max((_level(blocks[i : i + span]), i) for i in range(len(blocks) - span + 1))
+    peak, first = max((_trimmed_mean(blocks[i : i + span]), i) for i in range(len(blocks) - span + 1))
     start, end = ends(curve)
     fall = peak - end
     if fall < (peak - start) / 2 or fall < abs(peak) / 10:
@@ -96,14 +96,17 @@ def collapse(curve: Curve) -> Collapse | None:
     noise = max(_noise(blocks) * math.sqrt(size), _noise(curve.values[-max(width, MIN_ROWS) :]))
     margin = _PEAK_ERRORS * noise * math.sqrt(1 / width + 1 / (span * size))
     # A quick rise is over before the first window is. Fewer values show it, at twice the margin.
-    rose = peak - start > margin or peak - _level(curve.values[:5]) > 2 * margin
+    rose = peak - start > margin or peak - _trimmed_mean(curve.values[:5]) > 2 * margin
     if fall <= margin or not rose:
         return None
     return Collapse(start, peak, end, curve.steps[(first + span) * size - 1])
 
 
 def rise(curve: Curve) -> tuple[float, float] | None:
-    """Its start and end, if it ends clearly higher. Unlike `trend`, it judges a curve of a few values too."""
+    """Returns a curve's start and end, if it ends clearly higher.
+
+    Unlike `trend`, it judges a curve of a few values too.
+    """
     if len(curve) < LEAST_ROWS:
         return None
     start, end = ends(curve)

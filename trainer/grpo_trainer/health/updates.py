@@ -8,7 +8,7 @@ from grpo_trainer.health.divergence import SCALING_STEPS
 
 _LEAST_ROWS = 3
 # A run has one opening, but many later stretches that could each be bad luck.
-_LUCK_AT_START, _LUCK_LATER = 2e-3, 1e-6
+_P_VALUE_AT_START, _P_VALUE_LATER = 2e-3, 1e-6
 
 
 @dataclass
@@ -18,12 +18,14 @@ class ZeroStretch:
     first_step: int
     last_step: int = 0
     rows: int = 0
-    luck: float = 1.0
+    p_value: float = 1.0
     """The chance that the step behind each row's gradient held only groups of equal rewards."""
 
 
 class Updates:
-    """A row's gradient is that of one step, while its rewards are the mean of all steps since the last row.
+    """Watches the logged rows for a gradient that stays at 0.
+
+    A row's gradient is that of one step, while its rewards are the mean of all steps since the last row.
 
     So a gradient of 0 beside rewards that differ is proof only in a log of every step.
     """
@@ -56,9 +58,9 @@ class Updates:
             stretch = self._stretch = self._stretch or ZeroStretch(step)
             stretch.last_step = step
             stretch.rows += 1
-            stretch.luck *= max(idle_share, equal_share) if is_diluted else idle_share
+            stretch.p_value *= max(idle_share, equal_share) if is_diluted else idle_share
 
     def standstill(self) -> ZeroStretch | None:
         """The stretch that the run is in, once it is too long to be luck."""
-        stretch, limit = self._stretch, _LUCK_LATER if self._updates else _LUCK_AT_START
-        return stretch if stretch and stretch.rows >= _LEAST_ROWS and stretch.luck <= limit else None
+        stretch, limit = self._stretch, _P_VALUE_LATER if self._updates else _P_VALUE_AT_START
+        return stretch if stretch and stretch.rows >= _LEAST_ROWS and stretch.p_value <= limit else None

@@ -26,7 +26,10 @@ _FOR_RETRIEVERS = {
 
 
 def way_back(history: History, last_sound_step: int, chosen: int | None = None) -> str:
-    """A sentence that names only a checkpoint that exists: the `chosen`, or else the newest sound one."""
+    """Writes the advice on which checkpoint to go back to.
+
+    It names only one that exists: the `chosen`, or else the newest sound one.
+    """
     if history.checkpoints is None:
         return f"Go back to a checkpoint of step {last_sound_step} or before, if you have one."
     step = chosen or max((step for step in history.checkpoints if step <= last_sound_step), default=None)
@@ -38,7 +41,10 @@ def way_back(history: History, last_sound_step: int, chosen: int | None = None) 
 def finding(
     history: History, reason: FindingReason, evidence: str, advice: str, since_step: int | None = None
 ) -> Finding:
-    """`advice` names TRL's options in braces. If the message is too long, the evidence is cut."""
+    """Builds a finding.
+
+    `advice` names TRL's options in braces. If the message is too long, the evidence is cut.
+    """
     if history.spec and history.spec.kind == "RetrieverRun":
         advice = _FOR_RETRIEVERS.get(reason, advice)
     advice = advice.format_map(_FIELDS if history.spec else _OPTIONS)
