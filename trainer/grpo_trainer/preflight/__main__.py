@@ -15,7 +15,7 @@ from grpo_api.preflight import Check
 from grpo_api.reports import Failure, Result
 from grpo_trainer.preflight.hub import check_hub
 from grpo_trainer.preflight.surroundings import Surroundings
-from grpo_trainer.preflight.verdicts import is_passing, line
+from grpo_trainer.preflight.verdicts import is_transient, line
 from grpo_trainer.runtime.failures import write_result
 from grpo_trainer.runtime.garbage_collection import frozen_imports
 from grpo_trainer.runtime.pod import code_path, read_run
@@ -41,9 +41,12 @@ def _check_run(env: Mapping[str, str], arguments: argparse.Namespace) -> list[Ch
 
 
 def outcome(checks: list[Check]) -> Result:
-    """A failure, which the operator retries, only if no error would outlast the retry."""
+    """Turns the checks into the Job's result.
+
+    That is a failure, which the operator retries, only if no error would outlast the retry.
+    """
     errors = [check for check in checks if check.level == "Error"]
-    if not errors or not all(map(is_passing, errors)):
+    if not errors or not all(map(is_transient, errors)):
         return Result(checks=checks)
     reason, message = errors[0].reason, errors[0].message
     return Result(

@@ -20,7 +20,7 @@ from grpo_trainer.rewards.maths.golds import gold_fault
 
 @dataclass(frozen=True)
 class Questions:
-    """The rows that training uses."""
+    """Holds the rows that training uses. `pose` gives the row at a position as the model gets it."""
 
     rows: Rows
     positions: Sequence[int]
@@ -51,7 +51,7 @@ def has_answers(reward: Reward) -> bool:
 
 
 def source_of(reward: Reward) -> str:
-    """Rewards with the same source read the same cells in the same way."""
+    """Names the cells that a reward reads. Rewards with the same source read them in the same way."""
     return reward.data_column or reward.name
 
 
@@ -61,7 +61,7 @@ def _fault(reward: Reward, row: Row) -> str | None:
         return why_unusable(reward, row)
     if column := reward.data_column:
         fault = gold_fault(row[column])
-        return fault and f"column {column!r} {fault}"
+        return f"column {column!r} {fault}" if fault else None
     try:
         countdown.problem_of(row)
     except RewardError as error:
@@ -89,8 +89,8 @@ def check_answers(reward: Reward, answers: Answers, rewards: Sequence[Reward]) -
     if not answers.bad.count:
         return passed("answers", summary)
     # Rewards for layout and length teach nothing of the task.
-    teachers = {source_of(r) for r in rewards if r.weight and (has_answers(r) or r.name == "custom")}
-    is_hopeless = not good and teachers == {source_of(reward)}
+    task_sources = {source_of(r) for r in rewards if r.weight and (has_answers(r) or r.name == "custom")}
+    is_hopeless = not good and task_sources == {source_of(reward)}
     return verdict(
         "answers",
         "Error" if is_hopeless else "Warning",

@@ -16,7 +16,10 @@ _DENIED = ("DatasetNotFound", "HubDenied")
 
 
 def check_benchmark(benchmark: Benchmark, spec: LanguageRunSpec) -> Check:
-    """A file only warns, since spec.evaluation may give the benchmark's pods other volumes."""
+    """Checks that a benchmark can be read.
+
+    A file only warns, since spec.evaluation may give the benchmark's pods other volumes.
+    """
     limit = min(benchmark.limit or _PROBLEMS_READ, _PROBLEMS_READ)
     try:
         if benchmark.name in LIVECODEBENCH and not benchmark.path:
@@ -29,13 +32,15 @@ def check_benchmark(benchmark: Benchmark, spec: LanguageRunSpec) -> Check:
         reason, own = describe(cause, 0).reason, spec.evaluation
         may_have_token = own.env is not None or own.env_from is not None
         is_certain = not benchmark.path and reason in _DENIED and not may_have_token
-        return (error if is_certain else warning)("benchmarks", reason, str(cause))
+        if is_certain:
+            return error("benchmarks", reason, str(cause))
+        return warning("benchmarks", reason, str(cause))
     place = f"of {benchmark.path}" if benchmark.path else "on the Hub"
     return passed("benchmarks", f"{benchmark.label}: the first {count} problems {place} can be read.")
 
 
 def check_held_out(label: str, compare: Callable[[], Comparison | None]) -> list[Check]:
-    """For a benchmark that can be read."""
+    """Warns if a benchmark's problems are also in the training data. The benchmark must be readable."""
     try:
         found = comparison.make() if (comparison := compare()) else None
     except Exception as cause:

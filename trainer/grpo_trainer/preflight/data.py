@@ -35,7 +35,7 @@ class Workload:
 
 
 class Lengths:
-    """A histogram, so that its size does not grow with the data."""
+    """Gives percentiles of token counts. It keeps a histogram, so its size does not grow with the data."""
 
     def __init__(self, lengths: Iterable[int]) -> None:
         counts = Counter(filter(None, lengths))
@@ -54,7 +54,7 @@ class Lengths:
 
 
 def sample(positions: Sequence[int], size: int) -> list[int]:
-    """The same each time, and in no order, so that its start is a sample too."""
+    """Draws the same random sample each time. It is in no order, so that its start is a sample too."""
     return random.Random(0).sample(positions, min(size, len(positions)))
 
 

@@ -32,10 +32,12 @@ class Volume:
 
 @dataclass(frozen=True)
 class Estimate:
+    """Holds the bytes that a run needs on its volume."""
+
     checkpoint: int
     export: int
     saves: int
-    """Held at once. A save is whole before an older one goes."""
+    """How many are held at once. A save is whole before an older one goes."""
     other: int
 
     @property
@@ -52,7 +54,9 @@ def estimate(
 ) -> Estimate:
     width = number_bytes(spec)
     # Float32 weights and the optimiser's moments. ZeRO-2 also saves the weights that it computes with.
-    per_parameter = 4 + optimiser_bytes(spec) + width * (spec.training.sharding == "ZeRO2")
+    per_parameter = 4 + optimiser_bytes(spec)
+    if spec.training.sharding == "ZeRO2":
+        per_parameter += width
     if getattr(spec.trainer_args, "sync_ref_model", False):
         per_parameter += 4 if spec.training.sharding == "DDP" else width
     checkpoint, export = shape.trained_parameters(spec) * per_parameter, shape.parameters * width
@@ -62,14 +66,19 @@ def estimate(
 
 def for_saves(spec: RunSpec, saves: int, *, checkpoint: int, export: int, download_bytes: int) -> Estimate:
     held = min(saves, spec.checkpoints.keep + 1)
-    # For a side Job, or the best.
-    waiting = min(saves - held, bool(spec.hub.repo) + 2 * bool(spec.benchmarks))
+    # Older exports stay while they wait for a side Job, and so does the best.
+    for_publishing = 1 if spec.hub.repo else 0
+    for_benchmarks = 2 if spec.benchmarks else 0
+    waiting = min(saves - held, for_publishing + for_benchmarks)
     downloads = 0 if spec.storage.model_cache_claim else download_bytes
     return Estimate(checkpoint, export, held, waiting * export + downloads)
 
 
 def check_disk(spec: RunSpec, needed: Estimate, volume: Volume | None) -> Check:
-    """With no `volume` to measure, the size that the spec asks for stands in. A provisioner may give more."""
+    """Checks that the run fits its volume.
+
+    With no `volume` to measure, the size that the spec asks for stands in. A provisioner may give more.
+    """
     summary = (
         f"The run needs about {size(needed.total)}: {needed.saves} x ({size(needed.checkpoint)} of "
         f"checkpoint + {size(needed.export)} of export), and {size(needed.other)} of downloads, data "

@@ -42,7 +42,10 @@ def check_workflow(spec: GRPORunSpec) -> Check:
 
 
 def check_played(benchmark: Benchmark, spec: GRPORunSpec | None, tokenizer: object) -> Check:
-    """Only ever warns, since the benchmark's pods may have other volumes and code."""
+    """Checks a benchmark that is played as episodes.
+
+    It only ever warns, since the benchmark's pods may have other volumes and code.
+    """
     try:
         if (rules := benchmark.environment) is None:
             assert spec

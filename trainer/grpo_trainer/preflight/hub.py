@@ -22,7 +22,7 @@ _NEW_TOKEN = "Check spec.hub.repo, or put a token that may write there in the Se
 
 
 def check_hub(run: Run, token: str | None) -> list[Check]:
-    """Nothing for a run that does not publish. No message holds the token."""
+    """Checks that the token may publish the run, if the run publishes. No message holds the token."""
     if (repo := run.spec.hub.repo) is None:
         return []
     try:
@@ -53,7 +53,10 @@ def _check(run: Run, repo: str, api: HfApi) -> Check:
 
 
 def may_create(account: dict[str, Any], repo: str) -> Check:
-    """`account` is the Hub's answer to `whoami`. Only creating the repository would prove more."""
+    """Judges whether an account may create the repository.
+
+    `account` is the Hub's answer to `whoami`. Only creating the repository would prove more.
+    """
     owner, user = repo.partition("/")[0].lower(), str(account.get("name"))
     role = account.get("auth", {}).get("accessToken", {}).get("role")
     in_org = {org["name"].lower(): org.get("roleInOrg") for org in account.get("orgs", ())}

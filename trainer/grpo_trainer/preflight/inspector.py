@@ -17,7 +17,7 @@ _HUB_WAIT_SECONDS = 60
 
 
 def inspect(spec: RunSpec, surroundings: Surroundings, memo: Memo | None = None) -> list[Check]:
-    """Gravest first. It leaves nothing but the caches of the Hub's libraries."""
+    """Runs the checks and returns them gravest first. It leaves only the caches of the Hub's libraries."""
     limit_waits(_HUB_WAIT_SECONDS)
     volume = settle(check_writable(surroundings), spec.preflight.warn_only)
     if any(check.level == "Error" for check in volume):  # the other checks download to it

@@ -58,7 +58,7 @@ class _Inspection:
             self._model_key,
             source.chat_template,
             source.chat_template_args,
-            spec.dataset and spec.dataset.model_dump(exclude={"max_prompt_tokens"}),
+            spec.dataset.model_dump(exclude={"max_prompt_tokens"}) if spec.dataset else None,
         ]
         self._found: list[Check] = []
         self._folder: Path | None = None
@@ -109,9 +109,9 @@ class _Inspection:
 
     def _measure_prompts(self, spec: GRPORunSpec, rows: Rows, key: object) -> Prompts:
         counts = self._once(lambda: measure_prompts(rows, spec, self._tokenizer), "counts", key)
-        limit, per_step = spec.max_prompt_tokens, spec.batch_size // spec.algorithm.generations
+        limit, per_batch = spec.max_prompt_tokens, spec.batch_size // spec.algorithm.generations
         prompts = self._once(
-            lambda: keep_prompts(rows, spec, counts), "prompts", key, limit, per_step, wanted_columns(spec)
+            lambda: keep_prompts(rows, spec, counts), "prompts", key, limit, per_batch, wanted_columns(spec)
         )
         lengths = self._once(lambda: Lengths(counts.lengths), "lengths", key)
         self._found += data.check_prompts(prompts, lengths)

@@ -50,7 +50,7 @@ def layout_not_rewarded(reward: Reward, shown: str, fix: str) -> Check:
 
 
 def check_layout(reward: Reward, rows: Sequence[Posed]) -> list[Check]:
-    """For `format`, `tag_count` and `code_format`."""
+    """Warns if the layout that the prompts show would not earn `format`, `tag_count` or `code_format`."""
     for shown in filter(None, map(shown_layouts, rows)):
         if any(_is_earned(reward, text) for text in shown):
             continue

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Memo:
-    """Results and failures by what they depend on, so that the runs of a sweep share their reading."""
+    """Caches results and failures by what they depend on, so that the runs of a sweep share their reading."""
 
     def __init__(self) -> None:
         self._known: dict[str, Any] = {}

@@ -21,7 +21,7 @@ _ZERO_BUFFER_PARAMETERS = 10**9  # ZeRO-2's two buckets, or what ZeRO-3 keeps ga
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes by their use."""
+    """Holds the bytes that one trainer process needs, by their use."""
 
     certain: dict[str, float]
     """What follows from the number of parameters alone."""
@@ -49,11 +49,12 @@ def _loaded_bytes(spec: LanguageRunSpec) -> int:
 def _state(spec: LanguageRunSpec, shape: Shape) -> dict[str, float]:
     training, ranks, trained = spec.training, spec.workers.world_size, shape.trained_parameters(spec)
     weights = shape.parameters * _loaded_bytes(spec) / (ranks if training.sharding == "ZeRO3" else 1)
-    weights *= training.offload != "OptimizerAndParameters"
+    if training.offload == "OptimizerAndParameters":
+        weights = 0.0
     if training.sharding == "DDP":
         gradients, optimiser = 4.0 * trained, float(optimiser_bytes(spec) * trained)
     else:
-        own = trained / ranks * (training.offload == "None")
+        own = trained / ranks if training.offload == "None" else 0.0
         gradients, optimiser = number_bytes(spec) * own, (4 + optimiser_bytes(spec)) * own
     # With adapters, the reference is the same model with them turned off.
     has_reference = isinstance(spec, GRPORunSpec) and spec.algorithm.beta > 0 and training.lora is None
@@ -61,21 +62,22 @@ def _state(spec: LanguageRunSpec, shape: Shape) -> dict[str, float]:
         "weights": weights,
         "gradients": gradients,
         "optimiser": optimiser,
-        "reference": weights * has_reference,
+        "reference": weights if has_reference else 0.0,
     }
 
 
 def _buffers(spec: LanguageRunSpec, shape: Shape) -> float:
     width, trained, ranks = number_bytes(spec), shape.trained_parameters(spec), spec.workers.world_size
     if spec.training.sharding == "DDP":
-        cast_weights = width * shape.parameters * (_loaded_bytes(spec) != width)
-        return cast_weights + 4 * trained * (ranks > 1)
+        cast_weights = width * shape.parameters if _loaded_bytes(spec) != width else 0
+        gradient_buckets = 4 * trained if ranks > 1 else 0
+        return cast_weights + gradient_buckets
     gathered = shape.parameters if spec.training.sharding == "ZeRO3" else trained
-    float32_gradients = 4 * trained / ranks * (spec.training.offload == "None")
+    float32_gradients = 4 * trained / ranks if spec.training.offload == "None" else 0.0
     return width * min(gathered, _ZERO_BUFFER_PARAMETERS) + float32_gradients
 
 
-def _tokens_in_a_pass(spec: LanguageRunSpec, length: int) -> int:
+def _micro_batch_tokens(spec: LanguageRunSpec, length: int) -> int:
     if isinstance(spec, GRPORunSpec) and spec.update.packed:
         return max(spec.pass_tokens, length)
     return spec.training.per_device_batch_size * length
@@ -89,14 +91,14 @@ def _activations(spec: LanguageRunSpec, shape: Shape, length: int) -> float:
     per_token = shape.layers * layer
     if spec.training.gradient_checkpointing:  # each layer's input, and one layer with its gradients
         per_token = min(per_token, shape.layers * shape.hidden * _loaded_bytes(spec) + 2 * layer)
-    return _tokens_in_a_pass(spec, length) * per_token
+    return _micro_batch_tokens(spec, length) * per_token
 
 
 def _logits(spec: LanguageRunSpec, shape: Shape, length: int) -> float:
-    width, tokens = number_bytes(spec), _tokens_in_a_pass(spec, length)
+    width, tokens = number_bytes(spec), _micro_batch_tokens(spec, length)
     if isinstance(spec, SFTRunSpec) and spec.trainer_args.label_smoothing_factor:
         return (width + 8) * tokens * shape.vocabulary
-    head_gradient = (4 + width) * shape.vocabulary * shape.hidden * (spec.training.lora is None)
+    head_gradient = (4 + width) * shape.vocabulary * shape.hidden if spec.training.lora is None else 0
     return width * min(tokens, TILE_TOKENS) * TILE_WORDS + 4 * tokens * shape.hidden + head_gradient
 
 
@@ -109,9 +111,9 @@ def _vllm_share(spec: GRPORunSpec) -> float:
 
 
 def estimate(spec: LanguageRunSpec, shape: Shape, length: int, gpu_bytes: int) -> Estimate:
-    """For one trainer process, with a batch of sequences that all have `length` tokens."""
+    """Estimates the memory of one trainer process, whose sequences all have `length` tokens."""
     certain = _state(spec, shape)
-    passing = {"activations": _activations(spec, shape, length), "logits": _logits(spec, shape, length)}
+    updating = {"activations": _activations(spec, shape, length), "logits": _logits(spec, shape, length)}
     generating: dict[str, float] = {}
     if isinstance(spec, GRPORunSpec) and spec.engine == "Transformers":
         sequences = spec.batch_size // spec.workers.world_size
@@ -120,27 +122,32 @@ def estimate(spec: LanguageRunSpec, shape: Shape, length: int, gpu_bytes: int) -
             spec.training.sharding == "ZeRO3" and spec.trainer_args.ds3_gather_for_generation is not False
         )
         generating["KV cache"] = sequences * length * _cache_per_token(spec, shape)
-        generating["gathered weights"] = shape.parameters * number_bytes(spec) * gathers
+        generating["gathered weights"] = shape.parameters * number_bytes(spec) if gathers else 0
     elif isinstance(spec, GRPORunSpec) and spec.engine == "Colocated" and spec.workers.gpus:
-        sleeps = spec.trainer_args.vllm_enable_sleep_mode
-        (generating if sleeps else certain)["vLLM"] = _vllm_share(spec) * gpu_bytes
+        vllm_bytes = _vllm_share(spec) * gpu_bytes
+        if spec.trainer_args.vllm_enable_sleep_mode:
+            generating["vLLM"] = vllm_bytes
+        else:
+            certain["vLLM"] = vllm_bytes
     # Generation and the backward pass never overlap.
-    peak = max(passing, generating, key=lambda parts: sum(parts.values()))
-    return Estimate(
-        certain, peak | {"buffers": _buffers(spec, shape) + _RUNTIME_BYTES * bool(spec.workers.gpus)}
-    )
+    peak = max(updating, generating, key=lambda parts: sum(parts.values()))
+    runtime = _RUNTIME_BYTES if spec.workers.gpus else 0
+    return Estimate(certain, peak | {"buffers": _buffers(spec, shape) + runtime})
 
 
 def _remedies(spec: LanguageRunSpec) -> Iterator[dict[str, Any]]:
     """Changes to spec.training that build on each other, those that alter the learning least first."""
-    training, changes = spec.training, dict[str, Any]()
+    training = spec.training
+    changes: dict[str, Any] = {}
     if not training.gradient_checkpointing:
-        yield (changes := changes | {"gradient_checkpointing": True})
+        changes = changes | {"gradient_checkpointing": True}
+        yield changes
     if training.sharding != "ZeRO3" and spec.workers.world_size > 1:
-        yield (changes := changes | {"sharding": "ZeRO3"})
-    batch, passes = training.per_device_batch_size, training.gradient_accumulation_steps
+        changes = changes | {"sharding": "ZeRO3"}
+        yield changes
+    batch, micro_batches = training.per_device_batch_size, training.gradient_accumulation_steps
     smaller = [
-        {"per_device_batch_size": n, "gradient_accumulation_steps": passes * batch // n}
+        {"per_device_batch_size": n, "gradient_accumulation_steps": micro_batches * batch // n}
         for n in range(batch - 1, 0, -1)
         if batch % n == 0
     ]
@@ -155,15 +162,15 @@ def _remedies(spec: LanguageRunSpec) -> Iterator[dict[str, Any]]:
 
 
 def advice(spec: LanguageRunSpec, shape: Shape, length: int, room: int) -> str:
+    """Names the mildest change to the spec with which a trainer fits in `room` bytes."""
     if isinstance(spec, GRPORunSpec) and spec.update.packed and spec.pass_tokens > length:
         least = spec.model_copy(update={"update": Update(max_tokens=length)})
         if (total := estimate(least, shape, length, room).total) <= room:
             return f"With spec.update.maxTokens at {length} it needs {size(total)}."
     for changes in _remedies(spec):
         training = spec.training.model_copy(update=changes)
-        if (
-            total := estimate(spec.model_copy(update={"training": training}), shape, length, room).total
-        ) <= room:
+        total = estimate(spec.model_copy(update={"training": training}), shape, length, room).total
+        if total <= room:
             before = spec.training.to_json()
             settings = ", ".join(
                 f"{name}: {'{rank: 16}' if name == 'lora' else 'true' if value is True else value}"

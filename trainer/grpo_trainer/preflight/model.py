@@ -28,16 +28,18 @@ _UNSTRETCHED_ROPES = ("default", "llama3", "longrope", "su")
 
 @dataclass(frozen=True)
 class Architecture:
+    """Describes a model as far as that is possible without its weights."""
+
     config: Any
-    """Of the part that writes text."""
+    """The configuration of the part that writes text."""
     shape: Shape | None
     modules: tuple[str, ...] = ()
-    """Empty where PEFT may know further names, as it does for fused experts."""
+    """The modules' names. Empty where PEFT may know further ones, as it does for fused experts."""
     trouble: str = ""
     """Why there is no shape."""
 
 
-def _chosen(sizes: dict[str, int]) -> dict[str, int]:
+def _weight_files(sizes: dict[str, int]) -> dict[str, int]:
     usable = [name for name in sizes if not any(fnmatch(name, other) for other in OTHER_FORMATS)]
     by_format = ({name: sizes[name] for name in usable if fnmatch(name, pattern)} for pattern in WEIGHTS)
     return next(filter(None, by_format), {})
@@ -54,7 +56,7 @@ def _missing_shards(folder: Path, files: dict[str, int]) -> list[str]:
 def _on_the_hub(model: ModelSource, commit: str) -> dict[str, int]:
     try:
         tree = HfApi().list_repo_tree(model.location, revision=commit)
-        files = _chosen({entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)})
+        files = _weight_files({entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)})
         if files:  # a gated repository lists its files to anyone
             url = hf_hub_url(model.location, min(files), revision=commit)
             get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
@@ -65,8 +67,13 @@ def _on_the_hub(model: ModelSource, commit: str) -> dict[str, int]:
 
 
 def bytes_to_download(model: ModelSource, folder: Path) -> int:
-    """Raises RunFailure unless the weights are whole, in the folder or on the Hub."""
-    files = here = _chosen({path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()})
+    """Returns the size of the weights that are not here yet.
+
+    Raises RunFailure unless the weights are whole, in the folder or on the Hub.
+    """
+    files = here = _weight_files(
+        {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+    )
     if not Path(model.location).is_dir() and (not here or _missing_shards(folder, here)):
         files = _on_the_hub(model, folder.name)
     if not files:
@@ -169,7 +176,10 @@ def _check_context(spec: LanguageRunSpec, context: int, longest: int) -> list[Ch
 
 
 def check_architecture(spec: LanguageRunSpec, architecture: Architecture, longest: int | None) -> list[Check]:
-    """`longest` is the longest sequence that the data can give, if it could be read."""
+    """Checks the model's context and LoRA's targets.
+
+    `longest` is the longest sequence that the data can give, if it could be read.
+    """
     context, shape, lora = context_tokens(architecture.config), architecture.shape, spec.training.lora
     found = _check_context(spec, context, longest or 0) if context else []
     if shape is None:

@@ -102,8 +102,10 @@ class _Trial:
     def run(self, rows: Sequence[Posed]) -> list[Check]:
         marks: list[Mark] = []
         for posed in rows:
-            marks += (of_row := self._until_values_differ(posed))
-            if (tells_apart := len(_values(of_row)) > 1) or any(m.event == "reward_timeouts" for m in marks):
+            of_row = self._until_values_differ(posed)
+            marks += of_row
+            tells_apart = len(_values(of_row)) > 1
+            if tells_apart or any(m.event == "reward_timeouts" for m in marks):
                 break
         failures, values, label = list(filter(is_function_failure, marks)), _values(marks), self.reward.label
         # The model may never write these, so only a function that takes none of them is sure to fail.
@@ -138,7 +140,7 @@ def _summary(failure: Mark) -> str:
 def check_own_reward(
     reward: Reward, spec: GRPORunSpec, context: GradingContext, questions: Questions | None, tokenizer: Any
 ) -> list[Check]:
-    """With no `questions`, the function is only imported."""
+    """Tries a user's reward function. With no `questions`, it is only imported."""
     try:
         with Grader([reward], context) as grader:
             if not questions:

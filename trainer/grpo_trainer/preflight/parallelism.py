@@ -9,7 +9,10 @@ from grpo_trainer.preflight.verdicts import GIB, error, passed, size
 
 
 def splits(shape: Shape, gpus: int) -> bool:
-    """With more GPUs than key-value heads, vLLM gives each head to several."""
+    """Whether vLLM can split the model's attention heads over so many GPUs.
+
+    With more GPUs than key-value heads, vLLM gives each head to several.
+    """
     return shape.heads % gpus == 0 and (shape.kv_heads % gpus == 0 or gpus % shape.kv_heads == 0)
 
 
@@ -24,9 +27,9 @@ def check_parallelism(spec: GRPORunSpec, shape: Shape) -> list[Check]:
         message = f"spec.rollout.tensorParallel: {parallel} GPUs cannot share {heads}. Set it to {fitting}."
         found.append(error("parallelism", "InvalidSpec", message))
     weights, room = shape.parameters * number_bytes(spec), spec.sidecar_weights_bytes
-    carried = (
-        f" The weights take {size(weights)} of the {size(room)} that carry them to vLLM." * spec.has_sidecar
-    )
+    carried = ""
+    if spec.has_sidecar:
+        carried = f" The weights take {size(weights)} of the {size(room)} that carry them to vLLM."
     if spec.has_sidecar and weights > room:
         fix = f"Set spec.rollout.sidecar.weightsSize to {math.ceil(weights * 1.05 / GIB)}Gi or more."
         message = (

@@ -58,6 +58,8 @@ class Posed:
 
 @dataclass(frozen=True)
 class Probe:
+    """Pairs a wrong completion with right ones, to see whether a reward tells them apart."""
+
     wrong: Sample
     right: list[Sample] = field(default_factory=list)
     """One of these must earn more than `wrong`. There are none if no right answer can be known."""
@@ -70,7 +72,7 @@ def completed(posed: Posed, text: str, tokens: int = 1) -> Sample:
 
 
 def answered(posed: Posed, answer: str) -> Sample:
-    """With the thinking and the tags that the format rewards want."""
+    """Makes a sample that gives this answer, with the thinking and the tags that the format rewards want."""
     thinking = "Step 1: read.\nStep 2: solve.\nStep 3: check.\n</think>\n"
     opening = "" if posed.think_opened else "<think>\n"
     return completed(posed, f"{opening}{thinking}<answer>\n{answer}\n</answer>")
@@ -94,7 +96,9 @@ def lookup_program(problem: Problem) -> str | None:
     suite, tests = problem.parts[0], _tests(problem)
     if suite.harness:
         return None
-    table_bytes = sum(len(test.output) + 20 + len(test.input) * bool(suite.function) for test in tests)
+    table_bytes = sum(len(test.output) + 20 for test in tests)
+    if suite.function:
+        table_bytes += sum(len(test.input) for test in tests)
     if suite.manager or any(name.endswith(".cpp") for name in suite.files) or table_bytes > _MAX_TABLE_BYTES:
         return None
     # Outputs are escaped, so that no fence or tag in them can end the program early.
@@ -123,7 +127,7 @@ def _language(reward: Reward, row: Row) -> str:
 
 
 def for_text(reward: Reward, posed: Posed, max_completion_tokens: int) -> Probe:
-    """For a built-in reward that runs no code."""
+    """Builds the probe for a built-in reward that runs no code."""
     if reward.name in MATHS_REWARDS:
         # The cell holds a whole solution, or the answer alone.
         gold = accepted_answers(posed.row[reward.data_column or ""])[0].rpartition("</think>")[2]

@@ -62,11 +62,13 @@ def _sizes(spec: RetrieverRunSpec) -> _Sizes:
 
 def _check_memory(spec: RetrieverRunSpec, sizes: _Sizes) -> Check:
     certain = sizes.parameters * (_CHECKPOINT_BYTES + _GRADIENT_BYTES)
-    cast = 2 * 2 * sizes.parameters * (spec.dtype != "float32")
-    total = certain + cast + sizes.activation_bytes + 2 * GIB * bool(spec.workers.gpus)
+    cast = 2 * 2 * sizes.parameters if spec.dtype != "float32" else 0
+    runtime = 2 * GIB if spec.workers.gpus else 0
+    total = certain + cast + sizes.activation_bytes + runtime
     limits = spec.workers.resources.limits if spec.workers.resources else {}
     given = spec.preflight.gpu_memory if spec.workers.gpus else limits.get("memory")
-    room = quantity_bytes(given) if given else ASSUMED_GPU_BYTES if spec.workers.gpus else math.inf
+    assumed = ASSUMED_GPU_BYTES if spec.workers.gpus else math.inf
+    room = quantity_bytes(given) if given else assumed
     summary = f"Each trainer needs about {size(total)}, with {size(certain)} of weights and optimiser."
     if total <= room:
         return passed("memory", summary)

@@ -44,7 +44,7 @@ def check_rewards(
         elif questions and set(required_columns([reward])) <= set(columns):
             # Reading tests needs no sandbox, so they are read even where there is none.
             runs_here = bool(context.sandbox_url) or not reward.runs_code
-            with Grader([reward] * runs_here, context) as grader:
+            with Grader([reward] if runs_here else [], context) as grader:
                 positions = questions.sample(1)
                 if reward.name in _LAYOUT_REWARDS and reward.weight > 0:
                     found += check_layout(reward, list(map(questions.pose, questions.sample(_ROWS_SEARCHED))))
@@ -81,9 +81,8 @@ def _marks(grader: Grader, probe: Probe) -> list[Mark]:
 
 
 def _worth(mark: Mark) -> str:
-    return ("nothing" if mark.value is None else f"{mark.value:.3g}") + (
-        f" ({mark.event})" * bool(mark.event)
-    )
+    value = "nothing" if mark.value is None else f"{mark.value:.3g}"
+    return f"{value} ({mark.event})" if mark.event else value
 
 
 def _check_built_in(reward: Reward, grader: Grader, tried: list[Probe]) -> Check:

@@ -24,6 +24,8 @@ _LAST_CHARACTERS = 200
 
 @dataclass(frozen=True)
 class Measured:
+    """Holds the counts and token lengths of an SFTRun's examples."""
+
     rows: int
     examples: int
     lengths: list[int]
@@ -48,9 +50,9 @@ def measure_examples(reader: ExampleReader, tokenizer: Any, end: str) -> Measure
             counts = list(count_tokens(tokenizer, [whole, prompt], add_special_tokens=not reader.is_chat))
             lengths.append(counts[0])
             prompt_lengths.append(counts[1] if prompt else 0)
-        turns = example.fields.get("completion") or example.fields.get("messages")
-        if ending is None and reader.is_chat and turns and turns[-1]["role"] == "assistant":
-            ending = whole[-_LAST_CHARACTERS:].rpartition(turns[-1]["content"].strip()[-20:] or "\0")[2]
+        messages = example.fields.get("completion") or example.fields.get("messages")
+        if ending is None and reader.is_chat and messages and messages[-1]["role"] == "assistant":
+            ending = whole[-_LAST_CHARACTERS:].rpartition(messages[-1]["content"].strip()[-20:] or "\0")[2]
     return Measured(len(reader.rows), count, lengths, prompt_lengths, ending, reader.bad)
 
 
@@ -63,6 +65,7 @@ def _best_fit(lengths: Sequence[int], limit: int) -> int:
 
 
 def packed_sequences(lengths: Sequence[int], limit: int, strategy: str) -> int:
+    """Counts the sequences that TRL's packing makes of examples with these lengths."""
     count = 0
     for start in range(0, len(lengths), _PACKED_TOGETHER):
         batch = lengths[start : start + _PACKED_TOGETHER]
@@ -120,6 +123,7 @@ def check_examples(spec: SFTRunSpec, measured: Measured) -> list[Check]:
 
 
 def check_ending(spec: SFTRunSpec, measured: Measured | None, tokenizer: Any, folder: Path) -> list[Check]:
+    """Checks that the chat template ends an answer with a token that stops generation."""
     chosen = spec.trainer_args.eos_token
     if chosen is not None and chosen not in tokenizer.get_vocab():
         message = f"spec.trainerArgs.eos_token: the tokenizer has no token {chosen!r}. Name one that it has."

@@ -37,11 +37,12 @@ def is_target(module: str, lora: Lora) -> bool:
 
 
 def number_bytes(spec: RunSpec) -> int:
+    """Returns the size of one number in the run's dtype."""
     return 4 if spec.dtype == "float32" else 2
 
 
 def optimiser_bytes(spec: LanguageRunSpec) -> int:
-    """For each trained parameter. An optimiser other than Adam is taken to need little."""
+    """Returns the optimiser's state per trained parameter. One other than Adam is taken to need little."""
     name = getattr(getattr(spec, "trainer_args", None), "optim", None) or "adamw"
     if "8bit" in name or "4bit" in name:
         return 2 if "8bit" in name else 1
@@ -49,5 +50,5 @@ def optimiser_bytes(spec: LanguageRunSpec) -> int:
 
 
 def quantity_bytes(quantity: str | int) -> int:
-    """Of a quantity as Kubernetes writes it."""
+    """Converts a Kubernetes quantity, such as 80Gi, to bytes."""
     return int(parse_quantity(quantity))

@@ -20,12 +20,12 @@ def steps_per_epoch(spec: RunSpec, items: int) -> int:
     if isinstance(spec, RetrieverRunSpec):
         return math.ceil(items * spec.retrieval.picks / spec.step_size)
     if isinstance(spec, GRPORunSpec):
-        passes = items // (spec.batch_size // spec.algorithm.generations) * spec.passes_per_batch
+        micro_batches = items // (spec.batch_size // spec.algorithm.generations) * spec.passes_per_batch
     else:
         assert isinstance(spec, SFTRunSpec)
         rounded = math.floor if spec.trainer_args.dataloader_drop_last else math.ceil
-        passes = rounded(items / (spec.training.per_device_batch_size * spec.workers.world_size))
-    return max(1, math.ceil(passes / spec.training.gradient_accumulation_steps))
+        micro_batches = rounded(items / (spec.training.per_device_batch_size * spec.workers.world_size))
+    return max(1, math.ceil(micro_batches / spec.training.gradient_accumulation_steps))
 
 
 def total_steps(spec: RunSpec, items: int) -> int:
@@ -34,7 +34,7 @@ def total_steps(spec: RunSpec, items: int) -> int:
 
 
 def save_interval(spec: RunSpec, total: int) -> int:
-    """Rounded up to the steps that end with all completions used up."""
+    """Returns the steps between saves, rounded up so that a save finds all completions used up."""
     cycle = spec.cycle_steps if isinstance(spec, GRPORunSpec) else 1
     return math.ceil(spec.checkpoints.interval(total) / cycle) * cycle
 

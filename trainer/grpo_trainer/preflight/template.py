@@ -50,7 +50,9 @@ def _unearnable(reason: str, message: str, lost: Sequence[Reward], rewards: Sequ
 def _check_decoding(rewards: Sequence[Reward], tokenizer: Any, *, is_opened: bool) -> list[Check]:
     def needs(reward: Reward) -> list[str]:
         # The answer is looked for after the thinking, and an opening tag of the template's is put back.
-        tags = [*_tags(reward), *["</think>"] * (is_opened and has_answers(reward))]
+        tags = list(_tags(reward))
+        if is_opened and has_answers(reward):
+            tags.append("</think>")
         return [tag for tag in tags if not (is_opened and tag == "<think>") and _is_stripped(tag, tokenizer)]
 
     if not (hit := [reward for reward in rewards if needs(reward)]):
@@ -113,10 +115,10 @@ def _check_rendering(template: Template, prompts: Sequence[Prompt]) -> list[Chec
         if tools and text == _changed(template, messages, None):
             missed["tools"] = "ToolsDropped", "the column 'tools'"
         for role in ("system", "user", "tool"):
-            marked = [turn | {"content": "Zqxj"} if turn["role"] == role else turn for turn in messages]
+            marked = [each | {"content": "Zqxj"} if each["role"] == role else each for each in messages]
             if marked != messages and text == _changed(template, marked, tools):
                 missed[role] = "MessageDropped", f"the {role} message"
-        no_calls = [{key: value for key, value in turn.items() if key != "tool_calls"} for turn in messages]
+        no_calls = [{key: value for key, value in each.items() if key != "tool_calls"} for each in messages]
         if no_calls != messages and text == _changed(template, no_calls, tools):
             missed["calls"] = "ToolsDropped", "the assistant's tool call"
     fix = "Give one that shows it in spec.model.chatTemplate."
@@ -162,7 +164,7 @@ def opens_thinking(template: Template, prompt: Prompt) -> bool:
 def check_template(
     spec: GRPORunSpec, template: Template, prompts: Sequence[Prompt], folder: Path
 ) -> list[Check]:
-    """`prompts` are a sample. `folder` is the model's."""
+    """Checks the chat template on a sample of the prompts. `folder` is the model's."""
     rewards = [reward for reward in spec.rewards if reward.weight]
     is_opened = all(opens_thinking(template, prompt) for prompt in prompts)
     found = [

@@ -16,7 +16,10 @@ def _gigabytes(count: int) -> str:
 
 
 def check_uploads(spec: RunSpec, export_bytes: int, total_steps: int | None) -> list[Check]:
-    """Nothing for a run that does not publish. The final revision shares its files with the last step's."""
+    """Warns if the run will upload more than a free account holds.
+
+    It says nothing of a run that does not publish. The final revision shares its files with the last step's.
+    """
     if spec.hub.repo is None:
         return []
     # A percentage gives the number of saves even where the data could not be read.

@@ -20,7 +20,7 @@ Level = Literal["Passed", "Warning", "Error"]
 GIB = 2**30
 
 _GRAVEST_FIRST = ("Error", "Warning", "Passed")
-_PASSING = ("Outage", "Crashed", "DiskFull")
+_TRANSIENT_REASONS = ("Outage", "Crashed", "DiskFull")
 _OUTAGES = (Outage, SandboxAway, ConnectionError, TimeoutError, socket.gaierror, httpx.TransportError)
 _OFFLINE = (LocalEntryNotFoundError, OfflineModeIsEnabled)
 
@@ -54,9 +54,9 @@ def is_outage(raised: BaseException | None) -> bool:
 
 
 def failed(name: CheckName, raised: Exception) -> Check:
-    """An error, under the reason that the trainer would give."""
+    """Turns an exception into an error, under the reason that the trainer would give."""
     if is_outage(raised):
-        cause = raised.__cause__ or raised if isinstance(raised, _OFFLINE) else raised
+        cause = (raised.__cause__ or raised) if isinstance(raised, _OFFLINE) else raised
         return error(name, "Outage", f"A service that this check needs is away: {cause}")
     failure = describe(raised, 0)
     if failure.reason != "Crashed":
@@ -75,27 +75,28 @@ def noting(name: CheckName, found: list[Check]) -> Iterator[None]:
         found.append(failed(name, raised))
 
 
-def is_passing(check: Check) -> bool:
+def is_transient(check: Check) -> bool:
     """Whether another try could end otherwise."""
-    return check.reason in _PASSING
+    return check.reason in _TRANSIENT_REASONS
 
 
 def settle(checks: Iterable[Check], warn_only: Sequence[str] | None) -> list[Check]:
-    """Gravest first, with no repeats."""
+    """Turns the errors of `warn_only` checks into warnings, drops repeats, and puts the gravest first."""
     eased = (
         check.model_copy(update={"level": "Warning"})
         if check.level == "Error" and check.name in (warn_only or ())
         else check
         for check in checks
     )
-    return sorted(dict.fromkeys(eased), key=_gravity)
+    return sorted(dict.fromkeys(eased), key=_severity)
 
 
-def _gravity(check: Check) -> tuple[int, bool, int]:
-    return _GRAVEST_FIRST.index(check.level), is_passing(check), get_args(CheckName).index(check.name)
+def _severity(check: Check) -> tuple[int, bool, int]:
+    return _GRAVEST_FIRST.index(check.level), is_transient(check), get_args(CheckName).index(check.name)
 
 
 def line(check: Check) -> str:
+    """Formats a check as one line of the report."""
     reason = "" if check.level == "Passed" else f"{check.reason}: "
     return f"{check.level:<8} {check.name:<12} {reason}{check.message}"
 

@@ -13,7 +13,10 @@ from grpo_trainer.preflight.verdicts import Level, verdict
 
 
 def check_writable(here: Surroundings) -> list[Check]:
-    """A cache that already holds the model can serve unwritten, so it gets only a warning."""
+    """Checks that the run's folder and the cache can be written.
+
+    A cache that already holds the model can serve unwritten, so it gets only a warning.
+    """
     return _probe(here.run_dir, "Error") or _probe(here.cache_dir, "Warning")
 
 
