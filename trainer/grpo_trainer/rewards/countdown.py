@@ -24,7 +24,7 @@ _OPERATIONS: dict[type, Callable[..., Fraction]] = {
 
 
 def problem_of(row: Mapping[str, Any]) -> tuple[list[Fraction], Fraction]:
-    """A CSV cell holds the numbers as text."""
+    """Reads a row's numbers and target. A CSV cell holds the numbers as text."""
     numbers, target = row.get("nums"), row.get("target")
     with contextlib.suppress(ValueError, TypeError, ZeroDivisionError):
         listed = json.loads(numbers) if isinstance(numbers, str) else numbers

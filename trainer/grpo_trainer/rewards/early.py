@@ -9,13 +9,16 @@ from grpo_trainer.rewards.samples import OUTAGE, Mark, Sample
 from grpo_trainer.runtime.event_loop import BackgroundLoop
 
 Marks = dict[str, list[Mark]]
-"""By the reward's label."""
+"""The marks of some samples, by the reward's label."""
 
 _ROUNDS_AT_ONCE = 8
 
 
 class EarlyMarks:
-    """Only a head start: what meets an outage or an error here is marked again with its batch."""
+    """Grades completions while the rest of their batch is still being generated.
+
+    It is only a head start: what meets an outage or an error here is marked again with its batch.
+    """
 
     def __init__(self, loop: BackgroundLoop, mark: Callable[[Sequence[Sample]], Awaitable[Marks]]) -> None:
         self._loop, self._mark = loop, mark
@@ -25,7 +28,7 @@ class EarlyMarks:
         self._rounds: list[Future[None]] = []
 
     def add(self, at: int, sample: Sample) -> None:
-        """`at` is its position in the batch."""
+        """Starts to mark a sample. `at` is its position in the batch."""
         self._rounds.append(self._loop.start(self._take(at, sample)))
 
     async def _take(self, at: int, sample: Sample) -> None:
@@ -48,7 +51,7 @@ class EarlyMarks:
                 self._marked[position] = own
 
     def result(self) -> dict[int, dict[str, Mark]]:
-        """By position, once all that was added has been tried."""
+        """Waits until all that was added has been tried, and returns the marks by position."""
         for each in self._rounds:
             each.result()
         return self._marked

@@ -40,7 +40,7 @@ _CODE_EVENTS = ("no_tests", "broken_tests", "no_code", "compile_errors", "code_t
 
 
 def _events(reward: Reward) -> tuple[str, ...]:
-    """What the reward may count. All are reported at every step, so that no metric has gaps."""
+    """What the reward may count. All are reported for every batch, so that no metric has gaps."""
     if reward.name in MATHS_REWARDS:
         return _MATHS_EVENTS
     if reward.runs_code:
@@ -117,7 +117,7 @@ class Grader:
             self._loop.close()
 
     def begin(self) -> EarlyMarks:
-        """Takes the samples of one batch as they come, for `grade`."""
+        """Starts the grading of a batch whose samples come one by one. Pass the result to `grade`."""
         impatient = replace(self._context, max_outage_share=1, max_wait_seconds=0, retry_seconds=0)
         return EarlyMarks(self._loop, lambda samples: self._mark_elsewhere(samples, impatient))
 

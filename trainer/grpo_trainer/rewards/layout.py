@@ -1,4 +1,4 @@
-"""Rewards for the layout of a completion: its tags and its steps."""
+"""Rewards for the layout of a completion: its tags and its steps of reasoning."""
 
 import re
 

@@ -33,7 +33,7 @@ class Row:
 def read_rows(
     path: Path, rewards: Sequence[Reward], *, think_opened: bool, tokenizer: str | None
 ) -> list[Row]:
-    """Rows in order. One without an `id` gets its line number."""
+    """Reads the file's rows, in order. One without an `id` gets its line number."""
     counts_tokens = any(reward.name == "soft_overlong_punishment" for reward in rewards)
     groups: dict[bytes, int] = {}
     rows = []

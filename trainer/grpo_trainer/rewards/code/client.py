@@ -21,7 +21,7 @@ _EMPTY_PROGRAMS: dict[Language, str] = {"python": "# {}\n", "cpp": "// {}\nint m
 
 
 class Batch:
-    """Sends in rounds: each round sends what the last one could not get graded."""
+    """Gets programs graded in rounds: each round sends what the last one could not get graded."""
 
     def __init__(self, router: Router, jobs: Sequence[Job], context: GradingContext) -> None:
         self._router = router

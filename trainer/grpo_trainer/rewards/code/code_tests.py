@@ -33,7 +33,7 @@ _RUNNERS = ("pytest.main", "unittest.main")
 
 
 def read_problem(reward: Reward, row: Mapping[str, Any], *, stop_early: bool) -> Problem | None:
-    """None if the row's tests are not code. Their cell has been through `cell_value`."""
+    """Reads a row's tests, whose cell has been through `cell_value`. Returns None if they are not code."""
     column = reward.data_column or ""
     info = row[column]
     code = _code_in(info, column)
@@ -132,7 +132,8 @@ def _read(code: str | list[str], places: Sequence[Mapping[str, Any]], where: str
     if not any(_is_test([each], checkers) for each in statements):
         # A script may keep its assertions for when it is run.
         items = [[each for statement in item for each in _unguarded(statement, where)] for item in items]
-        items = [[each] for item in items for each in item] if isinstance(code, str) else items
+        if isinstance(code, str):
+            items = [[each] for item in items for each in item]
     if any(_is_test(item, checkers) for item in items):
         return _assertions(setup, items, checkers)
     if has_check:

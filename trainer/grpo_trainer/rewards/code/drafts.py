@@ -17,14 +17,17 @@ class Draft:
         self.lines = [line for line in code.split("\n") if line.strip()]
         self.unindented = "".join(f"\n{line.strip()}" for line in self.lines) + "\n"
         first_line = self.lines[0].strip() if self.lines else ""
-        title = heading.rstrip().rpartition("\n")[2] + (
-            first_line if first_line.startswith(("#", "//")) else ""
-        )
+        title = heading.rstrip().rpartition("\n")[2]
+        if first_line.startswith(("#", "//")):
+            title += first_line
         self.is_called_example = bool(_EXAMPLE.search(title)) and not _CORRECTION.search(title)
 
 
 def replaces(later: Draft, earlier: Draft, *, names: Set[str], has_input: bool) -> bool:
-    """`names` are what the tests ask of the program, and `has_input` says that they supply standard input."""
+    """Whether the later block takes the earlier one's place as the program.
+
+    `names` are what the tests ask of the program, and `has_input` says that they supply standard input.
+    """
     new, old = later.outline, earlier.outline
     if not old.is_code and not names & old.variables:
         return new.is_code or bool(new.variables) or not old.variables

@@ -30,13 +30,11 @@ class TestFunction(NamedTuple):
     def is_left_out(self) -> bool:
         """Whether the file skips it, or expects it to fail, whatever happens."""
         first = self._first_statement
-        opening = (
-            first.value
-            if isinstance(first, ast.Expr)
-            else first.exc
-            if isinstance(first, ast.Raise)
-            else None
-        )
+        opening: ast.expr | None = None
+        if isinstance(first, ast.Expr):
+            opening = first.value
+        elif isinstance(first, ast.Raise):
+            opening = first.exc
         return any(node and _LEAVES_OUT.search(dotted(node)) for node in (*self.marks, opening))
 
     @property
@@ -146,7 +144,9 @@ def _parameters(mark: ast.expr, where: str) -> list[str] | None:
         names = listed.replace(",", " ").split() if isinstance(listed, str) else list(listed)
     except (ValueError, TypeError):
         return None
-    for row in getattr(mark.args[1], "elts", ()) if len(names) > 1 else ():
+    if len(names) <= 1:
+        return names
+    for row in getattr(mark.args[1], "elts", ()):
         is_literal = isinstance(row, ast.Tuple) and not any(
             isinstance(each, ast.Starred) for each in row.elts
         )

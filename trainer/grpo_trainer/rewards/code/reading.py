@@ -15,9 +15,9 @@ from grpo_trainer.rewards.code.problems import BadRowError, Problem
 def read_problem(
     reward: Reward, row: Mapping[str, Any], *, stop_early: bool = False, fetches: bool = True
 ) -> Problem:
-    """Raises BadRowError for a fault of the row, and other errors where stored tests are out of reach.
+    """Reads a row's tests. Without `fetches`, an empty test stands for those that are stored outside the row.
 
-    Without `fetches`, an empty test stands for those that are stored outside the row.
+    Raises BadRowError for a fault of the row, and other errors where stored tests are out of reach.
     """
     try:
         if reward.name in CONTEST_REWARDS:

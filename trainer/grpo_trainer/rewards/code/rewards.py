@@ -69,7 +69,10 @@ def code_format(reward: Reward, sample: Sample) -> float:
 async def mark_code(
     rewards: Sequence[Reward], samples: Sequence[Sample], context: GradingContext
 ) -> dict[str, list[Mark]]:
-    """Marks by label. Rewards that differ only in how they score the same tests share one run."""
+    """Runs the samples' programs, and returns their marks by the reward's label.
+
+    Rewards that differ only in how they score the same tests share one run.
+    """
     sharing = defaultdict(list)
     for reward in rewards:
         kind = reward.name if reward.name in CONTEST_REWARDS else reward.data_column
@@ -165,4 +168,5 @@ def _mark(reward: Reward, run: _Run) -> Mark:
         return Mark(float(passed == tests), event)
     if reward.name == "code" or reward.scoring_mode == "partial":
         return Mark(passed / tests, event)
-    return Mark((passed == tests) + PASS_RATE_WEIGHT * (passed / tests), event)
+    all_passed = 1.0 if passed == tests else 0.0
+    return Mark(all_passed + PASS_RATE_WEIGHT * (passed / tests), event)

@@ -24,7 +24,7 @@ from grpo_trainer.core.errors import RewardError
 
 _CONNECT_SECONDS = 5
 _SILENCE_SECONDS = 12 * HEARTBEAT_SECONDS
-# Past this, a full queue is reported as a reason for the step's wait.
+# Past this, a full queue is reported as the reason why grading waits.
 _BUSY_SECONDS = 60
 _MAX_RETRY_AFTER_SECONDS = 30
 

@@ -1,7 +1,7 @@
 """Reads the tests of code, binary_code and weighted_binary_code_reward, in the usual data sets' formats."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from grpo_api.grading import Comparison, Limits
 from grpo_api.rewards import DEFAULT_TEST_SECONDS, Reward
@@ -45,13 +45,17 @@ def read_problem(reward: Reward, row: Mapping[str, Any], *, stop_early: bool) ->
     else:
         pairs, unwraps = [(_text(test["input"]), _text(test["output"])) for test in tests], False
     # Starter code such as LeetCode's uses List and the like without importing them.
-    preamble = "Verl" if function and mode != "LiveCodeBench" else mode == "LiveCodeBench"
+    preamble: bool | Literal["Verl"] = False
+    if language == "python" and mode == "LiveCodeBench":
+        preamble = True
+    elif language == "python" and function:
+        preamble = "Verl"
     return Problem(
         make_suites(
             pairs,
             language=language,
             function=function,
-            preamble=language == "python" and preamble,
+            preamble=preamble,
             limits=Limits(
                 time_seconds=reward.timeout_seconds or DEFAULT_TEST_SECONDS,
                 memory_mib=reward.memory_mib or 1024,

@@ -81,7 +81,7 @@ def _trl_lists(signature: Signature, samples: Sequence[Sample]) -> dict[str, lis
 def _prompt_as_text(sample: Sample) -> str:
     if sample.prompt_text is not None:
         return sample.prompt_text
-    return next((str(turn["content"]) for turn in reversed(sample.prompt) if turn["role"] == "user"), "")
+    return next((str(each["content"]) for each in reversed(sample.prompt) if each["role"] == "user"), "")
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Arguments:
         cls, reward: Reward, signature: Signature, samples: Sequence[Sample], extra: Mapping[str, Any]
     ) -> Self:
         # The state's own class would make the functions' process import Transformers and torch.
-        state = extra.get("trainer_state") and SimpleNamespace(**vars(extra["trainer_state"]))
+        state = SimpleNamespace(**vars(extra["trainer_state"])) if extra.get("trainer_state") else None
         if is_for_verl(signature):
             lists, others = _verl_lists(reward, signature, samples), {}
         else:

@@ -87,6 +87,8 @@ async def _settled(results: list[Any]) -> list[Any]:
 
 
 class Functions:
+    """Imports users' functions and calls them."""
+
     def __init__(self) -> None:
         self._loaded: dict[str, Callable[..., Any]] = {}
 

@@ -37,7 +37,7 @@ def _is_shown(frame: traceback.FrameSummary) -> bool:
 
 
 def failure_of(error: BaseException, verb: str = "raised") -> Failure:
-    """Its summary names the innermost line of the user's own, or else of a library."""
+    """Describes an exception, with the innermost line of the user's own code, or else of a library."""
     described = traceback.TracebackException.from_exception(error)
     described.stack[:] = frames = list(filter(_is_shown, described.stack))
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames

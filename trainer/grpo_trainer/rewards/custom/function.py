@@ -10,6 +10,8 @@ from grpo_trainer.rewards.custom.protocol import Call, Failure, Reply
 
 
 class Function:
+    """Calls a user's function, with a deadline and with the form of input that it wants: text or messages."""
+
     def __init__(self, reward: Reward, process: FunctionProcess, on_progress: Callable[[], None]) -> None:
         self._process, self._on_progress = process, on_progress
         self._timeout_seconds = reward.timeout_seconds or DEFAULT_FUNCTION_SECONDS
@@ -18,7 +20,7 @@ class Function:
         self._seconds_per_completion = 0.0
 
     async def call(self, arguments: Arguments, *, patience: float = 1) -> Reply:
-        """`patience` is the share of timeoutSeconds that the call gets."""
+        """Makes one call. `patience` is the share of timeoutSeconds that it gets."""
         if self._stated_input == "Text":
             return await self._send(arguments.call_with_text, patience)
         if "Messages" in (self._stated_input, self._found_input) or not arguments.could_be_text:

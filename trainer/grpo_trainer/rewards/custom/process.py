@@ -113,7 +113,10 @@ class _Worker:
 
 
 class FunctionProcess:
-    """All of a grader's functions share it, as they may share a module and the models that it loads."""
+    """Runs users' functions in a child process, which it starts again when it has ended.
+
+    All of a grader's functions share it, as they may share a module and the models that it loads.
+    """
 
     def __init__(self, names: Sequence[str], load_seconds: float) -> None:
         self._names, self._load_seconds = names, load_seconds
@@ -131,18 +134,21 @@ class FunctionProcess:
         return self._loaded
 
     async def call(self, call: Call, seconds: float) -> Reply:
-        """A workflow's episodes call side by side. A call that fails in company is made again, alone: the
-        fault may be another's, or the function may need the main thread."""
-        reply, was_alone = await self._attempt(call, seconds, wants_solitude=False)
+        """Calls a function, with `seconds` as its deadline.
+
+        A workflow's episodes call side by side. A call that fails in company is made again, alone: the fault
+        may be another's, or the function may need the main thread.
+        """
+        reply, was_alone = await self._call_once(call, seconds, must_be_alone=False)
         while reply is None or (reply.has_failure and not was_alone):
-            reply, was_alone = await self._attempt(call, seconds, wants_solitude=reply is not None)
+            reply, was_alone = await self._call_once(call, seconds, must_be_alone=reply is not None)
         return reply
 
-    async def _attempt(
-        self, call: Call, seconds: float, *, wants_solitude: bool
+    async def _call_once(
+        self, call: Call, seconds: float, *, must_be_alone: bool
     ) -> tuple[Reply | None, bool]:
         async with self._entrance:
-            if wants_solitude:
+            if must_be_alone:
                 await self._idle.wait()
             if isinstance(loaded := (await self.load())[call.function], Failure):
                 await self.close()
@@ -151,7 +157,7 @@ class FunctionProcess:
             assert self._worker
             worker, is_first = self._worker, not self._running
             self._begun = number = self._begun + 1
-            if wants_solitude:
+            if must_be_alone:
                 return await self._timed(worker, call, seconds, is_alone=True), True
         reply = await self._timed(worker, call, seconds, is_alone=is_first)
         return reply, is_first and self._begun == number

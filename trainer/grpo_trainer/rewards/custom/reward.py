@@ -41,7 +41,7 @@ class CustomReward:
         self._function = Function(reward, process, on_progress)
 
     async def mark(self, samples: Sequence[Sample], extra: Mapping[str, Any]) -> list[Mark]:
-        """`extra` has the trainer's state and its two loggers."""
+        """Returns a mark for each sample. `extra` has the trainer's state and its two loggers."""
         batch = _Batch(
             self._reward, self._function, Arguments.of(self._reward, self._signature, samples, extra)
         )
@@ -92,7 +92,7 @@ class _Batch:
         return self._seconds_lost > _SEARCH_SECONDS
 
     async def _learn_pace(self, group: list[int]) -> None:
-        """Or a function that is only slow would pass the deadline of every group, until the search ends."""
+        """Times single completions, or a function that is only slow would pass every group's deadline."""
         for at in group:
             if (await self._function.call(self._arguments.at([at]))).has_failure:
                 break

@@ -70,7 +70,10 @@ def _content(text: str, start: int) -> tuple[str | None, int]:
         return bare[0], bare.end()
     depth = 0
     for brace in _BRACE.finditer(text, start):
-        depth += (brace[0] == "{") - (brace[0] == "}")
+        if brace[0] == "{":
+            depth += 1
+        elif brace[0] == "}":
+            depth -= 1
         if depth == 0:
             return text[start + 1 : brace.start()], brace.end()
     return None, len(text)

@@ -62,7 +62,7 @@ class CalculusParser(FormulaParser, ABC):
             bounds[script] = self._signs() * self._argument()
         if len(bounds) == 1:
             raise UnreadableError("an integral over a region is not read")
-        ends = [bounds[script] for script in "_^" if bounds]
+        ends = [bounds["_"], bounds["^"]] if bounds else []
         if self.peek().text == r"\frac" and (self.peek(2).text, self.peek(4).text) == ("d", "}"):
             # The differential is the numerator, as in \int \frac{dx}{x}.
             self.position += 3

@@ -102,7 +102,8 @@ def equal(gold: Value, answer: Value) -> bool:
             # Against `x = 1, y = 2`, only the order of `1, 2` tells which is which.
             by_position = _names_several(gold) != _names_several(answer) and _names_several(gold)
             is_sequence = any(isinstance(item, Quantity) and item.expr == DOTS for item in gold.items)
-            if (_in_order if by_position or is_sequence else _in_any_order)(gold.items, answer.items):
+            compare = _in_order if by_position or is_sequence else _in_any_order
+            if compare(gold.items, answer.items):
                 return True
     return equal_real_sets(gold, answer)
 

@@ -168,7 +168,9 @@ def _replacement(after_box: str) -> Value | None:
 
 def _corrected(after_box: str) -> Value | None:
     """The value in a last sentence such as "So the result is 17", if second thoughts came after the box."""
-    correction = _SECOND_THOUGHTS.search(after_box) and _CORRECTION.search(after_box[-_CORRECTION_REACH:])
+    if not _SECOND_THOUGHTS.search(after_box):
+        return None
+    correction = _CORRECTION.search(after_box[-_CORRECTION_REACH:])
     value = prose.stated(correction["statement"]) if correction else None
     return None if value is None or _longest_phrase(value) else value
 

@@ -204,7 +204,10 @@ class FormulaParser(Cursor, ABC):
         inside: list[Token] = []
         depth = 1
         while (token := self.peek(len(inside) + 1)).text:
-            depth += (token.text == "(") - (token.text == ")")
+            if token.text == "(":
+                depth += 1
+            elif token.text == ")":
+                depth -= 1
             if depth == 0:
                 break
             inside.append(token)

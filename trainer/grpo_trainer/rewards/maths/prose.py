@@ -154,7 +154,9 @@ def announced(text: str) -> Iterator[Value | None]:
 
 def stated(text: str) -> Value | None:
     """What the last sentence with maths in it states. One that was cut short is passed over."""
-    sentences = sentences_of(text[-_REACH:])[len(text) > _REACH :]
+    sentences = sentences_of(text[-_REACH:])
+    if len(text) > _REACH:
+        sentences = sentences[1:]  # the first may have lost its start
     found = [(sentence, spans) for sentence in sentences if (spans := spans_of(sentence))]
     if not found or _are_guesses([sentence for sentence, _ in found[-2:]]):
         return None

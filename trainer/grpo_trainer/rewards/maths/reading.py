@@ -86,7 +86,10 @@ def _spelled(tokens: Sequence[Token]) -> str:
 def _outside_brackets(tokens: list[Token]) -> Iterator[tuple[int, Token]]:
     depth = 0
     for index, token in enumerate(tokens):
-        depth += (token.text in OPENING) - (token.text in CLOSING)
+        if token.text in OPENING:
+            depth += 1
+        elif token.text in CLOSING:
+            depth -= 1
         if depth <= 0:
             yield index, token
 

@@ -22,7 +22,10 @@ _EVENTS = {
 async def mark_maths(
     rewards: Sequence[Reward], samples: Sequence[Sample], pool: MathsPool
 ) -> dict[str, list[Mark]]:
-    """Marks by label. For `length` they only say who is right: its value depends on the group."""
+    """Judges the samples' answers, and returns their marks by the reward's label.
+
+    For `length` they only say who is right: its value depends on the group.
+    """
     questions = {reward.label: [_question(reward, sample) for sample in samples] for reward in rewards}
     verdicts = await pool.judge(each for asked in questions.values() for each in asked if each.golds)
     return {

@@ -105,7 +105,10 @@ class AnswerParser(CalculusParser):
         """Whether the brackets that open here have one of these signs directly in them."""
         depth = 0
         for token in self.tokens[self.position :]:
-            depth += (token.text in OPENING) - (token.text in CLOSING)
+            if token.text in OPENING:
+                depth += 1
+            elif token.text in CLOSING:
+                depth -= 1
             if depth == 0 or (depth == 1 and token.text in signs):
                 return depth == 1
         return False

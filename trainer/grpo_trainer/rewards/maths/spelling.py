@@ -185,7 +185,10 @@ def _tokens(text: str) -> list[str]:
         token = SYNONYMS.get(found[0], found[0])
         if found["blank"]:
             continue
-        depth += (token in ("(", "[", r"\{", r"\langle")) - (token in (")", "]", r"\}", r"\rangle"))
+        if token in ("(", "[", r"\{", r"\langle"):
+            depth += 1
+        elif token in (")", "]", r"\}", r"\rangle"):
+            depth -= 1
         if found["grouped"]:
             # Between brackets, the comma of (12,102) parts two numbers.
             tokens += re.split("(,)", token) if depth else [token.replace(",", "")]

@@ -172,7 +172,10 @@ def _scan(text: str, *, in_text: bool) -> list[Token]:
             tokens += _letters(piece, *around, tokens[-1] if tokens else None, in_text=in_text)
         elif found["sign"]:
             tokens.append(_sign(piece))
-            depth += (piece in ("(", "[", r"\{", r"\langle")) - (piece in (")", "]", r"\}", r"\rangle"))
+            if piece in ("(", "[", r"\{", r"\langle"):
+                depth += 1
+            elif piece in (")", "]", r"\}", r"\rangle"):
+                depth -= 1
         position += len(piece)
     return tokens
 

@@ -44,11 +44,12 @@ def _words_with_powers(cursor: Cursor) -> list[tuple[str, Fraction]]:
         if brackets and cursor.take(")"):
             brackets -= 1
         opens = cursor.peek().text == "/" and cursor.peek(1).text == "("
-        following = cursor.peek(1 + opens)
+        following = cursor.peek(2 if opens else 1)
         is_joined = cursor.peek().text in ("/", "*", ".", "-") and vocabulary.is_part_of_unit(following.text)
         if is_joined and cursor.advance().text == "/":
             words.append(("per", Fraction(1)))
-            brackets += bool(cursor.take("("))
+            if cursor.take("("):
+                brackets += 1
     return words
 
 
