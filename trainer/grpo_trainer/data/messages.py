@@ -126,11 +126,9 @@ def holds_messages(value: Any) -> Any:
         return None
     # Text, such as a question about a list of flights, may be JSON by chance.
     is_chat = all(_role(raw) and {"content", "value", "tool_calls"} & raw.keys() for raw in raw_messages)
-    return (
-        raw_messages
-        if (is_chat and any(map(_has_speaker, raw_messages))) or not isinstance(value, str)
-        else None
-    )
+    if (is_chat and any(map(_has_speaker, raw_messages))) or not isinstance(value, str):
+        return raw_messages
+    return None
 
 
 def read_messages(value: Any, role: str | None) -> Messages:

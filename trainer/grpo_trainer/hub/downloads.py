@@ -20,7 +20,10 @@ _PEERS: ContextVar[Peers | None] = ContextVar("peers", default=None)
 
 @contextmanager
 def downloading_together(ranks: Peers) -> Iterator[None]:
-    """Within the block every rank must ask for the same downloads, in the same order."""
+    """Lets the first rank download for all.
+
+    Within the block every rank must ask for the same downloads, in the same order.
+    """
     token = _PEERS.set(ranks)
     try:
         yield
@@ -41,7 +44,7 @@ def _once(download: Callable[[], T], place_of: Callable[[T], str], read: Callabl
 
 
 def download_model(repo: str, revision: str, *, allowed: list[str], ignored: list[str]) -> Path:
-    """The folder in the cache, which is named after the commit."""
+    """Downloads a model's files, and returns their folder in the cache, which is named after the commit."""
     from huggingface_hub import snapshot_download
 
     def snapshot(at: str) -> Path:
@@ -52,7 +55,7 @@ def download_model(repo: str, revision: str, *, allowed: list[str], ignored: lis
 
 
 def download_table(name: str | None, config: str | None, *, split: str, revision: str | None) -> Any:
-    """As `datasets.load_dataset`, which calls the Hub however much is in its cache."""
+    """Loads a data set as `datasets.load_dataset` does, which calls the Hub however much is cached."""
     import datasets
     from datasets.arrow_reader import ArrowReader
 

@@ -8,7 +8,7 @@ _CONNECT_SECONDS = 30
 
 
 def limit_waits(seconds: float = 60) -> None:
-    """For each request to the Hub in this process that has no limit of its own."""
+    """Sets a time-out for each request to the Hub in this process that has none of its own."""
     limits = httpx.Timeout(seconds, connect=_CONNECT_SECONDS).as_dict()
 
     # A limit on the session would not hold: many calls pass `timeout=None`, and a retry may replace it.

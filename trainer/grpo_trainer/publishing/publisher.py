@@ -55,7 +55,7 @@ class _Publisher:
     def publish(self) -> Publication:
         order = self._order
         branch = self._look(order.revision)
-        stamp = branch and branch.stamp
+        stamp = branch.stamp if branch else None
         if branch and stamp and (stamp.uid, stamp.step) == (self._run.metadata.uid, order.step):
             # A score that failed can come later, and changes the card.
             is_same = stamp.has_scores and stamp.card_sha256 in (None, digest(self._card()))

@@ -50,6 +50,7 @@ def _read(api: HfApi, repo: str, commit: str, name: str) -> bytes:
 
 
 def look(api: HfApi, repo: str, revision: str) -> Branch | None:
+    """Reads a branch or a tag from the Hub. Returns None if it, or the repository, does not exist."""
     try:
         info = api.model_info(repo, revision=revision)
     except (RepositoryNotFoundError, RevisionNotFoundError):
@@ -92,6 +93,7 @@ def is_taken(branch: Branch | None, revision: str, root: str, uid: str) -> bool:
 
 
 def taken(repo: str, revision: str) -> RunFailure:
+    """Builds the error for a revision that holds another run's model."""
     return RunFailure(
         "RevisionTaken",
         f"{repo} already has a model at {revision} that this run did not write. Choose another "

@@ -50,7 +50,7 @@ class _Record:
 
     id: str
     key: str
-    """Of the question, and of the benchmark's settings that bear on its picks."""
+    """A digest of the question, and of the benchmark's settings that bear on its picks."""
     chosen: list[int]
     q_values: list[float]
     answer: str | None = None
@@ -59,7 +59,7 @@ class _Record:
 def benchmark_questions(
     benchmark: RetrievalBenchmark, dataset: RowSource | None, retrieval: Retrieval
 ) -> Questions:
-    """`dataset` is the run's, of which a benchmark may name another split."""
+    """Loads a benchmark's questions. `dataset` is the run's, of which it may name another split."""
     source = RowSource(path=benchmark.path)
     if dataset and benchmark.split:
         source = dataset.model_copy(update={"split": benchmark.split})
@@ -144,7 +144,10 @@ def evaluate(
     dataset: RowSource | None = None,
     siblings: Sequence[Path] = (),
 ) -> tuple[list[ProblemResult], Summary]:
-    """Takes a folder that is `held`. `siblings` hold other results of the same subject, which are reused."""
+    """Scores the subject, and writes the results to a folder that is `held`.
+
+    `siblings` hold other results of the same subject, which are reused.
+    """
     questions = benchmark_questions(benchmark, dataset, subject.retrieval)
     for _ in questions:  # a bad row at the end is not worth an hour of retrieval
         pass
@@ -177,7 +180,7 @@ def evaluate(
 
 
 def _asked(question: Question) -> str:
-    """With its evidence, since `Where is Mary?` is another question in each story."""
+    """The question with its evidence, since `Where is Mary?` is another question in each story."""
     return "\n".join([question.text, *sorted(question.passages[at] for at in question.gold)])
 
 

@@ -13,7 +13,10 @@ _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 1024, 32768
 
 
 def batches_by_length(texts: Iterable[Ids], most_tokens: int) -> Iterator[list[Ids]]:
-    """Each text once. Padding counts towards the tokens, and fills at most a third of any row."""
+    """Groups texts of like length, each text once.
+
+    Padding counts towards the tokens, and fills at most a third of any row.
+    """
     batch: list[Ids] = []
     for text in sorted(dict.fromkeys(texts), key=len, reverse=True):
         if batch and ((len(batch) + 1) * len(batch[0]) > most_tokens or 3 * len(text) < 2 * len(batch[0])):
@@ -31,7 +34,7 @@ class Encoder:
         self._known: dict[Ids, torch.Tensor] = {}
         self.on_batch: Callable[[], None] = lambda: None
         self.tokens = 0
-        """Read so far, without padding."""
+        """The tokens read so far, without padding."""
 
     def _pooled(self, batch: Sequence[Ids]) -> torch.Tensor:
         self.on_batch()
@@ -52,7 +55,7 @@ class Encoder:
             return [text for batch in batches for text in batch], torch.cat(list(map(self._pooled, batches)))
 
     def recall(self, texts: Sequence[Ids]) -> list[torch.Tensor]:
-        """Vectors on the CPU, with no dropout and no gradient."""
+        """Encodes texts for inference: cached vectors on the CPU, with no dropout and no gradient."""
         if new := [text for text in texts if text not in self._known]:
             self.model.eval()
             with torch.no_grad():
@@ -61,12 +64,12 @@ class Encoder:
         return [self._known[text] for text in texts]
 
     def trace(self, texts: Sequence[Ids], *, with_dropout: bool) -> torch.Tensor:
-        """Vectors that carry a gradient."""
+        """Encodes texts for training, as vectors that carry a gradient."""
         self.model.train(with_dropout)
         order, vectors_nd = self._vectors(texts)
         rows = dict(zip(order, vectors_nd, strict=True))
         return torch.stack([rows[text] for text in texts])
 
     def forget(self) -> None:
-        """Follows every change of the weights."""
+        """Clears the cached vectors. Call it after every change of the weights."""
         self._known.clear()

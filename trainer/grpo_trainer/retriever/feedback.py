@@ -11,9 +11,11 @@ from grpo_trainer.retriever.scores import answer_em
 Picked = Sequence[tuple[Question, State]]
 """The states just after a pick."""
 Pay = Callable[[Picked], list[float]]
+"""A reward function, which gives a value for each pick."""
 
 
 def gold_payment(settings: Feedback, gold: frozenset[int], chosen: Sequence[int]) -> float:
+    """Returns the reward of the last pick, which is 0 unless that pick completes the gold passages."""
     if chosen[-1] not in gold or not gold.issubset(chosen):
         return 0.0
     share = 0.5 + 0.5 * len(gold) / (len(chosen) + 1e-5) if settings.penalize_extra_picks else 1

@@ -25,7 +25,10 @@ def score_step(
     sidecar_port: int | None = None,
     reader_key: str | None = None,
 ) -> Score:
-    """Safe to repeat. What another benchmark has retrieved or asked at this step is not done again."""
+    """Scores one step's export on one benchmark.
+
+    Safe to repeat. What another benchmark has retrieved or asked at this step is not done again.
+    """
     benchmark = named_benchmark(spec.benchmarks, label)
 
     def measure(folder: ResultsFolder) -> tuple[list[ProblemResult], Summary]:
@@ -33,10 +36,12 @@ def score_step(
         for sibling in siblings:  # before a pin is written
             formats.BENCHMARK_RESULTS.check_folder(sibling)
         pinned, _ = pin_for_benchmark(spec, benchmark, run_dir, loads_starting_model=not step)
+        device, dtype = ("cuda", spec.dtype) if on_gpu else ("cpu", "float32")
         subject = Subject(
             model_of_step(pinned.model, run_dir, step),
             spec.retrieval,
-            *(("cuda", spec.dtype) if on_gpu else ("cpu", "float32")),
+            device,
+            dtype,
             spec.reader,
             partial(ReaderClient, sidecar_port=sidecar_port, key=reader_key),
         )

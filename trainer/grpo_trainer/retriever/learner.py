@@ -35,6 +35,8 @@ class Experience:
 
 
 class Learner:
+    """Trains a retriever. It holds the online and target encoders, the optimiser and the streams' cursors."""
+
     def __init__(
         self,
         spec: RetrieverRunSpec,
@@ -65,7 +67,7 @@ class Learner:
 
     @property
     def tokens(self) -> int:
-        """That the four encoders have read."""
+        """Counts the tokens that the four encoders have read."""
         return sum(encoder.tokens for encoder in self._encoders)
 
     def _choose(
@@ -80,7 +82,10 @@ class Learner:
         ]
 
     def explore(self) -> Experience:
-        """Changes nothing that a checkpoint holds, so it may be broken off."""
+        """Plays this rank's transitions of one step, and works out their returns.
+
+        It changes nothing that a checkpoint holds, so it may be broken off.
+        """
         training, algorithm = self._spec.training, self._spec.algorithm
         alpha, share = (
             schedule.temperature(self._spec, self.step),
@@ -116,7 +121,7 @@ class Learner:
         return mean_loss, mean_q
 
     def update(self, experience: Experience) -> dict[str, float]:
-        """Every rank calls this. Returns this rank's metrics."""
+        """Takes one step of the optimiser, and returns this rank's metrics. Every rank calls this."""
         spec, weights = self._spec, list(self.online.weights.parameters())
         rate, alpha = schedule.learning_rate(spec, self.step), schedule.temperature(spec, self.step)
         loss, q = self._accumulate(experience)
@@ -144,7 +149,10 @@ class Learner:
         }
 
     def save(self, folder: Path, cursors_by_rank: Sequence[Sequence[Cursor]]) -> None:
-        """The rate, the temperature and every random draw follow from the step and the cursors."""
+        """Writes the state to resume from.
+
+        The rate, the temperature and every random draw follow from the step and the cursors.
+        """
         folder.mkdir(parents=True)
         state = {
             "online": self.online.weights.state_dict(),
@@ -156,7 +164,7 @@ class Learner:
         torch.save(state, folder / _STATE_FILE)
 
     def restore(self, folder: Path, *, is_foreign: bool) -> None:
-        """The optimiser's settings stay those of this run's spec."""
+        """Loads what `save` wrote. The optimiser's settings stay those of this run's spec."""
         with data_only(folder):
             state = torch.load(folder / _STATE_FILE, map_location="cpu", weights_only=True)
         self.online.weights.load_state_dict(state["online"])

@@ -24,11 +24,13 @@ MAX_REMEMBERED_TEXTS = 100_000
 
 @dataclass(frozen=True)
 class State:
+    """Holds a question, its passages and those that are chosen so far."""
+
     question: str
     passages: tuple[str, ...]
     chosen: tuple[int, ...] = ()
     seed: tuple[int, ...] = (0,)
-    """Of random positions, which stay the same through an episode."""
+    """The seed of random positions, which stay the same through an episode."""
 
     @property
     def available(self) -> list[int]:
@@ -61,7 +63,7 @@ class Retriever:
     def load(
         cls, name: str | Path, *, revision: str = "main", device: str = "cpu", trust_remote_code: bool = False
     ) -> Self:
-        """From an export's folder, or its repository on the Hub."""
+        """Loads a retriever from an export's folder, or from its repository on the Hub."""
         model = EncoderModel(name=str(name), revision=revision, trust_remote_code=trust_remote_code)
         return cls.of(model, device=device)
 
@@ -74,7 +76,10 @@ class Retriever:
         device: str = "cpu",
         dtype: str = "float32",
     ) -> Self:
-        """With no `retrieval`, an export has its own, and a plain text encoder has the defaults."""
+        """Builds a retriever from an export or from a plain text encoder.
+
+        With no `retrieval`, an export has its own settings, and a plain encoder has the defaults.
+        """
         folder = model_files.fetch_description(model)
         retrieval = retrieval or model_folder.saved_retrieval(folder) or Retrieval()
         tokens = Tokens(model_files.load_tokenizer(model, folder), retrieval)
@@ -91,7 +96,7 @@ class Retriever:
         model_folder.write_export(folder, state, action, self.tokens.tokenizer, self.retrieval)
 
     def forget(self) -> None:
-        """Follows every change of the weights."""
+        """Clears the cached tokens and vectors. Call it after every change of the weights."""
         for part in (self.state_encoder, self.action_encoder, self.tokens):
             part.forget()
 

@@ -25,7 +25,7 @@ def _refused(message: str) -> RunFailure:
 
 
 def saved_retrieval(folder: Path) -> Retrieval | None:
-    """None unless the folder is an export."""
+    """Reads an export's retrieval settings. Returns None unless the folder is an export."""
     if not (folder / SETTINGS).is_file():
         return None
     try:

@@ -105,7 +105,7 @@ def _answers(value: Any) -> tuple[str, ...]:
 
 
 class Questions:
-    """Rows stay on disk. Reading one that is bad raises InputError with its place."""
+    """Reads rows as questions. They stay on disk, and reading a bad one raises InputError with its place."""
 
     def __init__(
         self, rows: Rows, retrieval: Retrieval, *, needs_answers: bool, limit: int | None = None

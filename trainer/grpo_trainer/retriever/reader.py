@@ -18,15 +18,15 @@ from grpo_trainer.core.errors import RunFailure
 
 logger = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 10
 _MAX_REPLY_BYTES = 2**24
-_PASSING_STATUSES = (408, 409, 425, 429)
+_RETRYABLE_STATUSES = (408, 409, 425, 429)
 _TOO_LONG = re.compile("context.(length|size|window)|maximum model length", re.IGNORECASE)
 EVENTS = ("prompts_too_long", "truncated", "retries")
 
 
-class _Away(Exception):
+class _Unavailable(Exception):
     """Another try may get an answer."""
 
 
@@ -82,10 +82,10 @@ class ReaderClient:
             timeout=aiohttp.ClientTimeout(total=self._reader.timeout_seconds),
             connector=aiohttp.TCPConnector(limit=0),
         ) as session:
-            tasks = [asyncio.create_task(self._insist(session, slots, each)) for each in requests]
+            tasks = [asyncio.create_task(self._ask_with_retries(session, slots, each)) for each in requests]
             replies = asyncio.gather(*tasks)
             try:
-                while not (await asyncio.wait([replies], timeout=_LOOK_SECONDS))[0]:
+                while not (await asyncio.wait([replies], timeout=_POLL_SECONDS))[0]:
                     self._on_wait(self._trouble)
                 return replies.result()
             finally:
@@ -93,14 +93,16 @@ class ReaderClient:
                     task.cancel()
                 await asyncio.gather(replies, *tasks, return_exceptions=True)
 
-    async def _insist(self, session: aiohttp.ClientSession, slots: asyncio.Semaphore, request: Json) -> str:
+    async def _ask_with_retries(
+        self, session: aiohttp.ClientSession, slots: asyncio.Semaphore, request: Json
+    ) -> str:
         # The slot is held through the pauses, so that a reader in trouble gets fewer requests and not more.
         async with slots:
             deadline, pause = time.monotonic() + self._reader.retry_seconds, _FIRST_PAUSE_SECONDS
             while True:
                 try:
                     reply = await self._ask(session, request)
-                except _Away as cause:
+                except _Unavailable as cause:
                     self._trouble = f"The reader at {self._url} is away: {cause}."
                     if time.monotonic() >= deadline:
                         fix = "Check that it runs, or raise spec.reader.retrySeconds."
@@ -119,15 +121,15 @@ class ReaderClient:
             async with session.post(url, json=request, allow_redirects=False) as response:
                 async for chunk in response.content.iter_any():
                     if len(body := body + chunk) > _MAX_REPLY_BYTES:
-                        raise _Away("its reply has over 16 MiB")
+                        raise _Unavailable("its reply has over 16 MiB")
         except aiohttp.InvalidURL:
             raise RunFailure("ReaderRefused", "spec.reader.url is not an address. Check it.") from None
         except TimeoutError:
-            raise _Away(f"no reply in {self._reader.timeout_seconds} s") from None
+            raise _Unavailable(f"no reply in {self._reader.timeout_seconds} s") from None
         except aiohttp.ClientError as error:  # its text can hold the request's headers
-            raise _Away(f"the connection failed ({type(error).__name__})") from None
-        if response.status >= 500 or response.status in _PASSING_STATUSES:
-            raise _Away(f"it answered with status {response.status}")
+            raise _Unavailable(f"the connection failed ({type(error).__name__})") from None
+        if response.status >= 500 or response.status in _RETRYABLE_STATUSES:
+            raise _Unavailable(f"it answered with status {response.status}")
         text = body.decode(errors="replace")
         if response.status == 400 and _TOO_LONG.search(text):
             if not self.events["prompts_too_long"]:
@@ -153,9 +155,9 @@ class ReaderClient:
             choice = json.loads(text)["choices"][0]
             reply = _without_thoughts(choice["message"].get("content") or "")
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise _Away("its reply is not a chat completion") from None
+            raise _Unavailable("its reply is not a chat completion") from None
         if choice.get("finish_reason") in ("abort", "error"):
-            raise _Away("it broke off its reply")
+            raise _Unavailable("it broke off its reply")
         if choice.get("finish_reason") == "length":
             self.events["truncated"] += 1
         return reply

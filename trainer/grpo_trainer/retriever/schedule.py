@@ -17,5 +17,5 @@ def learning_rate(spec: RetrieverRunSpec, done: int) -> float:
 
 
 def temperature(spec: RetrieverRunSpec, done: int) -> float:
-    """It follows the rate only after the first step, whose rate may be 0."""
+    """Returns alpha, which follows the learning rate, but not in the first step, whose rate may be 0."""
     return spec.algorithm.alpha * (multiplier(spec.training, done) if done else 1)

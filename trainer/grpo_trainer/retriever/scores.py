@@ -15,7 +15,7 @@ def _f1(found: Iterable[Hashable], wanted: Iterable[Hashable]) -> float:
 
 
 def fact_em(chosen: Collection[int], gold: Collection[int]) -> float:
-    """Extra passages do no harm."""
+    """Gives 1 if every gold passage is chosen. Extra passages do no harm."""
     return float(set(gold) <= set(chosen))
 
 

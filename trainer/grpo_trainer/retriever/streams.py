@@ -37,7 +37,7 @@ class Transition:
     reward: float
     is_last: bool
     earned: float
-    """By the episode so far, with this reward."""
+    """The sum of the episode's rewards so far, with this one."""
 
 
 @dataclass
@@ -103,4 +103,4 @@ class Streams:
             else Cursor(last.key[2] + 1)
             for *_, last in streams
         ]
-        return [[step for episode in episodes for step in episode.transitions] for episodes in streams], ends
+        return [[each for episode in episodes for each in episode.transitions] for episodes in streams], ends

@@ -43,7 +43,8 @@ def survey(spec: RetrieverRunSpec, questions: Questions, beat: Callable[[], None
     bad = BadRows()
     for question in questions.drop_bad(bad):
         passages += len(question.passages)
-        out_of_reach += not spec.trains_with_reader and len(question.gold) > spec.retrieval.picks
+        if not spec.trains_with_reader and len(question.gold) > spec.retrieval.picks:
+            out_of_reach += 1
         beat()
     if not len(questions):
         raise RunFailure("InvalidData", f"No row of the data set can be used. {bad}")

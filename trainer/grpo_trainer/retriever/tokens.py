@@ -10,6 +10,8 @@ Ids = tuple[int, ...]
 
 
 class Tokens:
+    """Tokenises passages and states, and caches the result."""
+
     def __init__(self, tokenizer: Any, retrieval: Retrieval) -> None:
         self.tokenizer, self._retrieval = tokenizer, retrieval
         # It is loaded to pad on the left, for generation, and an export would keep that.
@@ -31,7 +33,7 @@ class Tokens:
 
     @property
     def longest_state(self) -> int:
-        """No pick follows the last, so that one is in no state."""
+        """Returns the most tokens that a state can have. No pick follows the last, so that one is in none."""
         pieces = self._retrieval.picks
         return len(self._start) + pieces * (self._retrieval.max_piece_tokens + 1) - 1 + len(self._end)
 
@@ -39,7 +41,7 @@ class Tokens:
         return len(self._known)
 
     def read(self, texts: Iterable[str]) -> None:
-        """Comes before `passage` or `state` is asked for any of them."""
+        """Tokenises texts. Call it before `passage` or `state` is asked for any of them."""
         if new := [text for text in dict.fromkeys(texts) if text not in self._known]:
             found = self.tokenizer(
                 new,

@@ -12,7 +12,7 @@ def heads(states_nd: torch.Tensor, actions_nd: torch.Tensor) -> torch.Tensor:
 
 
 def soft_value(heads_n2: torch.Tensor, alpha: float, top_k: int) -> float:
-    """Takes only the passages that are still available. Each head looks at its own best."""
+    """Returns a state's soft value from its available passages. Each head looks at its own best."""
     best_k2 = heads_n2.double().topk(min(top_k, len(heads_n2)), dim=0).values
     return float(alpha * torch.logsumexp(best_k2 / alpha, dim=0).sum())
 
@@ -27,10 +27,15 @@ def sample(q_n: torch.Tensor, alpha: float, top_k: int, random: np.random.Genera
 def lambda_returns(
     rewards: Sequence[float], next_values: Sequence[float | None], gamma: float, lambda_: float
 ) -> list[float]:
-    """For transitions that follow each other. The next value is None where an episode ends."""
+    """Computes the TD(lambda) returns of consecutive transitions. A next value of None ends an episode."""
     returns: list[float] = []
     for reward, value in zip(reversed(rewards), reversed(next_values), strict=True):
-        later = 0.0 if value is None else (1 - lambda_) * value + lambda_ * returns[-1] if returns else value
+        if value is None:
+            later = 0.0
+        elif returns:
+            later = (1 - lambda_) * value + lambda_ * returns[-1]
+        else:
+            later = value
         returns.append(reward + gamma * later)
     return returns[::-1]
 

@@ -21,7 +21,7 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def remove(folder: Path) -> None:
-    """Renames it first, so that a kill during the removal leaves nothing that looks whole."""
+    """Deletes a folder. It renames it first, so that a kill leaves nothing that looks whole."""
     shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}")))
 
 

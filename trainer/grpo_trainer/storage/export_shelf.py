@@ -21,7 +21,7 @@ class ExportShelf:
         self._record, self._versions = root / "exported.json", root / "versions.json"
 
     def check_formats(self) -> None:
-        """Of the run's folder and of each export."""
+        """Refuses a run's folder, or an export in it, whose format is newer than this release's."""
         formats.RUN_FOLDER.check_folder(self._root)
         for path in by_step(self._folder).values():
             formats.EXPORT.check_folder(path)
@@ -30,6 +30,7 @@ class ExportShelf:
         return list(by_step(self._folder))
 
     def ever(self) -> list[int]:
+        """Returns every step that was ever exported, also those that have been removed."""
         recorded = json.loads(self._record.read_text()) if self._record.exists() else []
         return sorted({*recorded, *self.present()})
 
@@ -53,7 +54,7 @@ class ExportShelf:
                 remove(path)
 
     def note_versions(self) -> None:
-        """For the model cards, which are written in another image."""
+        """Records the libraries' versions for the model cards, which are written in another image."""
         found = {name: each.version for name in _LIBRARIES for each in metadata.distributions(name=name)}
         replace_text(self._versions, json.dumps(found))
 

@@ -50,9 +50,9 @@ class Exporter:
     tokenizer: Any
 
     def write(self, model: Any, folder: Path | None) -> Callable[[], None] | None:
-        """Every rank calls this, and one passes a folder. Adapters are merged, and kept in `adapter/`.
+        """Writes an export, and returns any rest of the work, which training need not wait for.
 
-        Returns any rest of the work, which training need not wait for.
+        Every rank calls this, and one passes a folder. Adapters are merged, and kept in `adapter/`.
         """
         dtype, tensors = getattr(torch, self.spec.dtype), []
         if folder is not None:

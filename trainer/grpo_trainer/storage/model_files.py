@@ -86,11 +86,11 @@ def load_config(model: ModelSource, folder: Path) -> Any:
 
 
 def token_ids(named: Any) -> list[int]:
-    """Transformers' settings name one token, a list of them, or none."""
+    """Makes a list of a setting of Transformers that names one token, a list of them, or none."""
     return [each for each in (named if isinstance(named, list) else [named]) if each is not None]
 
 
 def end_tokens(folder: Path) -> list[int]:
-    """Those at which the model's generation_config.json stops."""
+    """Returns the ids of the tokens at which the model's generation_config.json stops."""
     file = folder / "generation_config.json"
     return token_ids(json.loads(file.read_bytes()).get("eos_token_id")) if file.is_file() else []

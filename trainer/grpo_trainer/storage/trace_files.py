@@ -23,6 +23,6 @@ def by_step(run_dir: Path) -> dict[int, Path]:
 
 
 def check_format(path: Path) -> None:
-    """Of a file of a run's traces, by its first line."""
+    """Refuses a trace file whose first line names a format newer than this release's."""
     with contextlib.suppress(OSError, EOFError, zlib.error), gzip.open(path) as file:
         formats.TRACE.check(file.readline(), path)
