@@ -82,7 +82,7 @@ def run(job: Job, compiled: Callable[[bytes | None], None]) -> int:
         return 1
     compiled(bytecode)
     if job.kind == "tester":
-        importlib.import_module(".harness.tester", __package__).main(marshal.loads(job.code))
+        importlib.import_module(".harness.tester_main", __package__).main(marshal.loads(job.code))
     if job.kind == "tested":
         importlib.import_module(".harness.program", __package__).main(code, _preamble)
     name = "solution" if job.kind == "function" else "__main__"

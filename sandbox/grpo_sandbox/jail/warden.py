@@ -179,7 +179,7 @@ def _libraries(jobs: Sequence[Job]) -> tuple[str, ...]:
     """The modules that the zygote of these jobs should have imported."""
     names = ["numpy"] if any(job.kind != "binary" and b"numpy" in job.code for job in jobs) else []
     if jobs[0].kind == "tester":
-        names += [".harness.tester", ".harness.program"]
+        names += [".harness.tester_main", ".harness.program"]
         names += [".harness.pytest_file"] if "pytest" in jobs[0].args else []
     return tuple(names)
 

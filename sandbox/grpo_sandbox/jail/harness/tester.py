@@ -9,16 +9,13 @@ import __future__
 
 import builtins
 import errno
-import importlib.machinery
 import io
 import json
 import os
-import random
 import re
 import sys
 import types
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from .handles import is_special
@@ -31,7 +28,6 @@ MODULE_NAME = "test_solution"
 FILE_NAME = f"{MODULE_NAME}.py"
 
 _DETAIL_CHARACTERS = 500
-_RECURSION_LIMIT = 50_000
 # From these, the program could reach the text of the tests or their variables.
 _NEVER_LENT = (types.FrameType, types.CodeType, types.TracebackType, types.ModuleType)
 _READABLE = ("__name__", "__qualname__", "__doc__")
@@ -209,35 +205,3 @@ def _solution_module(tester: Tester, program: Any) -> types.ModuleType:
 
     # A star import brings nothing: the tests already have those of the program's names that they may use.
     return Solution("solution")
-
-
-def _import_nothing_from(folder: Path) -> None:
-    """The program can write modules there, and tests often put their own folder on `sys.path`."""
-
-    def find_nothing(path: str) -> importlib.machinery.FileFinder:
-        if not Path(path).resolve().is_relative_to(folder):
-            raise ImportError(path)
-        return importlib.machinery.FileFinder(path)
-
-    sys.path_hooks.insert(0, find_nothing)
-
-
-def main(fields: dict[str, Any]) -> NoReturn:
-    _import_nothing_from(Path.cwd())
-    random.seed()
-    sys.set_int_max_str_digits(0)
-    sys.setrecursionlimit(_RECURSION_LIMIT)
-    tester = Tester(Plan(**fields))
-    try:
-        if tester.plan.runner == "Pytest":
-            # Where pytest is missing, this says so.
-            importlib.import_module("pytest")
-            from .pytest_file import Session
-
-            Session(tester).run()
-        else:
-            tester.start()
-            tester.run_statements()
-    except BaseException as error:
-        tester.end(explain(error))
-    _exit(0)
