@@ -4,7 +4,7 @@ import json
 from datetime import timedelta
 from pathlib import Path
 
-from controller.test_sweeps import Board
+from controller.sweep_board import Board
 from controller.world import NOON, World
 from episodes.players import Script, play_jobs
 from grpo_api.benchmarks import Benchmark

@@ -6,8 +6,7 @@ import pytest
 import yaml
 
 from cluster.harness import GPU_TAINT, NODE_IP, SYSTEM, kubectl
-from cluster.test_publishing import data_folder
-from cluster.test_retriever import secret
+from cluster.inputs import data_folder, secret
 from controller.every_pod import templates
 from grpo_api.reports import result_limit
 from grpo_cli import manifests

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from cluster.harness import NODE_IP
+from cluster.inputs import secret
 from support.hub_standin import WRITE_TOKEN, contents, download, running_hub
 from support.local import eventually
 from support.reader_standin import KEY, running_reader
@@ -10,10 +11,6 @@ from support.runs import ROOT, merged, retriever_manifest
 from support.vllm import BIN, spied_sidecar
 
 pytestmark = pytest.mark.cluster
-
-
-def secret(name, **values):
-    return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": values}
 
 
 def final_status(team):

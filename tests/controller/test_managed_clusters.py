@@ -5,38 +5,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from controller.every_pod import containers, templates
+from controller.gpu_runs import EVERYTHING, HUB, every_run
 from controller.world import NOON, World
 from grpo_api.findings import Finding
 from grpo_api.preflight import Check
 from grpo_api.reports import Failure, ProgressReport, Result
 from grpo_api.series import pack
 from grpo_api.status import Progress
-from grpo_api.validation import parse_run
-from support.runs import UID, make_run, merged, retriever_manifest, sft_manifest
+from support.runs import make_run
 
-HUB = {"repo": "org/model", "secretName": "hf"}
-EVERYTHING = {"rewards": [{"name": "code"}], "hub": HUB, "benchmarks": [{"name": "lcb_v4"}]}
 GPU_TAINT = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
 SPOT = {"key": "spot", "operator": "Exists"}
 
 
-def placed(document):
-    return parse_run(merged(document, {"metadata": {"namespace": "team", "uid": UID}}), "test")
-
-
-GPU_RUNS = {
-    "grpo": make_run(**EVERYTHING, workers={"nodes": 2, "gpus": 2}),
-    "only the benchmark has a GPU": make_run(**EVERYTHING, evaluation={"gpus": 1}),
-    "only the sidecar has a GPU": make_run(**EVERYTHING, rollout={"engine": "Sidecar", "gpus": 1}),
-    "sft": placed(sft_manifest(hub=HUB, workers={"gpus": 1}, preflight=None)),
-    "only the reader has a GPU": placed(
-        retriever_manifest(
-            reader={"model": "org/reader", "sidecar": {"gpus": 1}},
-            benchmarks=[{"name": "answer_em", "path": "dev.json"}],
-        )
-    ),
-}
-every_run = pytest.mark.parametrize("run", GPU_RUNS.values(), ids=GPU_RUNS)
 every_backend = pytest.mark.parametrize("backend", ["Job", "PyTorchJob"])
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from controller.every_pod import templates
-from controller.test_managed_clusters import EVERYTHING, every_run
+from controller.gpu_runs import EVERYTHING, every_run
 from controller.world import World
 from grpo_operator.plan import first_objects
 from grpo_operator.settings import Settings

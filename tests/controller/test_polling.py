@@ -2,27 +2,13 @@ import asyncio
 import contextlib
 import math
 
-import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from grpo_operator.polling import fetch_report
+from controller.passes import poll
 from grpo_trainer.runtime.progress import Reporter
 from grpo_trainer.runtime.progress_server import serve
-
-
-async def poll(port):
-    pod = {
-        "metadata": {"name": "pod"},
-        "spec": {"containers": [{"ports": [{"name": "progress", "containerPort": port}]}]},
-        "status": {
-            "podIP": "127.0.0.1",
-            "containerStatuses": [{"name": "pytorch", "state": {"running": {}}}],
-        },
-    }
-    async with aiohttp.ClientSession() as session:
-        return await fetch_report(session, pod)
 
 
 def test_operator_reads_the_trainers_progress_and_no_number_that_is_not_finite():

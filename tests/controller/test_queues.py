@@ -2,7 +2,7 @@
 
 import pytest
 
-from controller.test_side_jobs import HUB, MATH, Busy
+from controller.busy_world import HUB, MATH, Busy
 from controller.world import World
 from grpo_operator.metrics import samples
 from grpo_operator.resources.workloads import attempt_objects

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from controller.test_side_jobs import HUB, MATH, Busy
+from controller.busy_world import HUB, MATH, Busy
 from controller.world import World
 from grpo_api.status import MAX_EXPORTS, Status
 from grpo_operator.rescoring import MAX_UNSCORED_EXPORTS

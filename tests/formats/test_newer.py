@@ -14,7 +14,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from controller.test_polling import poll
+from controller.passes import poll
 from controller.world import World
 from grpo_api import formats
 from grpo_api.formats import NewerFormat

@@ -14,8 +14,8 @@ import torch
 import transformers
 import yaml
 
-from controller.test_side_jobs import HUB, MATH, Busy
-from controller.test_sweeps import Board
+from controller.busy_world import HUB, MATH, Busy
+from controller.sweep_board import Board
 from controller.world import World
 from episodes.players import lake_manifest
 from formats import field_list

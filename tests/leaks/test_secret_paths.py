@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from controller.test_reconcile import ApiServer, reconcile
+from controller.passes import ApiServer, reconcile
 from controller.world import World
 from grpo_api.errors import InputError, Outage
 from grpo_api.reports import PublishOrder
