@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator
 
-from grpo_api.base import ApiModel, Document, Json, PathText, Problem, Rule, ShortText
+from grpo_api.base import ApiModel, Document, Json, PathText, Rule, ShortText
 from grpo_api.contract import step_folder
 from grpo_api.environments import Environment
 from grpo_api.gains import VERDICT_DESCRIPTION, Verdict
@@ -145,58 +145,93 @@ class Benchmark(BenchmarkBase):
     _commit: str | None = PrivateAttr(None)
 
     rules: ClassVar = (
-        Rule("self.name != 'custom' || has(self.path)", "a custom benchmark needs path, its file", ".path"),
-        Rule(
-            "self.name != 'custom' || has(self.reward)",
-            "a custom benchmark needs reward, such as {name: accuracy}",
-            ".reward",
+        Rule["Benchmark"](
+            cel="self.name != 'custom' || has(self.path)",
+            is_broken=lambda benchmark: benchmark.name == "custom" and benchmark.path is None,
+            message="a custom benchmark needs path, its file",
+            field="path",
         ),
-        Rule(
-            "self.name == 'custom' || !(has(self.reward) || has(self.promptColumn))",
-            "reward and promptColumn belong to a custom benchmark; remove them, or set name to custom",
-            ".name",
+        Rule["Benchmark"](
+            cel="self.name != 'custom' || has(self.reward)",
+            is_broken=lambda benchmark: benchmark.name == "custom" and benchmark.reward is None,
+            message="a custom benchmark needs reward, such as {name: accuracy}",
+            field="reward",
         ),
-        Rule(
-            "self.name == 'lcb' || !has(self.release)",
-            "release belongs to the benchmark lcb; remove it, or set name to lcb",
-            ".release",
+        Rule["Benchmark"](
+            cel="self.name == 'custom' || !(has(self.reward) || has(self.promptColumn))",
+            is_broken=lambda benchmark: (
+                benchmark.name != "custom" and bool(benchmark.reward or benchmark.prompt_column)
+            ),
+            message="reward and promptColumn belong to a custom benchmark; "
+            "remove them, or set name to custom",
+            field="name",
         ),
-        Rule(
-            f"!has(self.release) || !self.release.matches('{_RELEASE_RANGE}')"
+        Rule["Benchmark"](
+            cel="self.name == 'lcb' || !has(self.release)",
+            is_broken=lambda benchmark: benchmark.name != "lcb" and benchmark.release is not None,
+            message="release belongs to the benchmark lcb; remove it, or set name to lcb",
+            field="release",
+        ),
+        Rule["Benchmark"](
+            cel=f"!has(self.release) || !self.release.matches('{_RELEASE_RANGE}')"
             " || self.release.substring(0, 2) < self.release.substring(3)",
-            "a range of releases runs from the earlier to the later, as in v4_v5",
-            ".release",
+            is_broken=lambda benchmark: (
+                benchmark.release is not None
+                and bool(re.match(_RELEASE_RANGE, benchmark.release))
+                and benchmark.release[:2] >= benchmark.release[3:]
+            ),
+            message="a range of releases runs from the earlier to the later, as in v4_v5",
+            field="release",
         ),
-        Rule(
-            f"self.name in {list(LIVECODEBENCH)} || !(has(self.startDate) || has(self.endDate))",
-            "startDate and endDate belong to lcb and lcb_v4; remove them",
-            ".name",
+        Rule["Benchmark"](
+            cel=f"self.name in {list(LIVECODEBENCH)} || !(has(self.startDate) || has(self.endDate))",
+            is_broken=lambda benchmark: (
+                benchmark.name not in LIVECODEBENCH and bool(benchmark.start_date or benchmark.end_date)
+            ),
+            message="startDate and endDate belong to lcb and lcb_v4; remove them",
+            field="name",
         ),
-        Rule(
-            "!has(self.startDate) || !has(self.endDate) || self.startDate <= self.endDate",
-            "endDate must not be before startDate",
-            ".endDate",
+        Rule["Benchmark"](
+            cel="!has(self.startDate) || !has(self.endDate) || self.startDate <= self.endDate",
+            is_broken=lambda benchmark: bool(
+                benchmark.start_date and benchmark.end_date and benchmark.start_date > benchmark.end_date
+            ),
+            message="endDate must not be before startDate",
+            field="endDate",
         ),
-        Rule(
-            "self.temperature > 0.0 || !has(self.samples) || self.samples == 1",
-            "at temperature 0 all samples are the same; remove samples, or raise temperature",
-            ".samples",
+        Rule["Benchmark"](
+            cel="self.temperature > 0.0 || !has(self.samples) || self.samples == 1",
+            is_broken=lambda benchmark: benchmark.temperature == 0 and (benchmark.samples or 1) > 1,
+            message="at temperature 0 all samples are the same; remove samples, or raise temperature",
+            field="samples",
         ),
-        Rule(
-            "self.name == 'environment' ? !(has(self.path) || has(self.systemPrompt))"
+        Rule["Benchmark"](
+            cel="self.name == 'environment' ? !(has(self.path) || has(self.systemPrompt))"
             " : !has(self.environment)",
-            "environment goes with the name environment, which takes no path and has its own systemPrompt",
-            ".environment",
+            is_broken=lambda benchmark: (
+                (benchmark.path, benchmark.system_prompt) != (None, None)
+                if benchmark.name == "environment"
+                else benchmark.environment is not None
+            ),
+            message="environment goes with the name environment, which takes no path and has its own "
+            "systemPrompt",
+            field="environment",
         ),
-        Rule(
-            "self.name == 'workflow' ? has(self.path) != has(self.split) : !has(self.split)",
-            "the benchmark workflow needs one of path and split, and no other takes split",
-            ".split",
+        Rule["Benchmark"](
+            cel="self.name == 'workflow' ? has(self.path) != has(self.split) : !has(self.split)",
+            is_broken=lambda benchmark: (
+                bool(benchmark.path) == bool(benchmark.split)
+                if benchmark.name == "workflow"
+                else bool(benchmark.split)
+            ),
+            message="the benchmark workflow needs one of path and split, and no other takes split",
+            field="split",
         ),
-        Rule(
-            f"!(self.name in {list(PLAYED)} && has(self.completionsPath))",
-            "episodes are played, so they cannot come from a file; remove this",
-            ".completionsPath",
+        Rule["Benchmark"](
+            cel=f"!(self.name in {list(PLAYED)} && has(self.completionsPath))",
+            is_broken=lambda benchmark: benchmark.name in PLAYED and benchmark.completions_path is not None,
+            message="episodes are played, so they cannot come from a file; remove this",
+            field="completionsPath",
         ),
     )
     modes: ClassVar = (
@@ -214,24 +249,6 @@ class Benchmark(BenchmarkBase):
     @classmethod
     def _exists(cls, day: str | None) -> str | None:
         return day and date.fromisoformat(day).isoformat()
-
-    def problems(self) -> list[Problem]:
-        is_custom, release = self.name == "custom", self.release or ""
-        return self.broken(
-            is_custom and self.path is None,
-            is_custom and self.reward is None,
-            not is_custom and bool(self.reward or self.prompt_column),
-            self.name != "lcb" and bool(release),
-            bool(re.match(_RELEASE_RANGE, release)) and release[:2] >= release[3:],
-            self.name not in LIVECODEBENCH and bool(self.start_date or self.end_date),
-            bool(self.start_date and self.end_date and self.start_date > self.end_date),
-            self.temperature == 0 and (self.samples or 1) > 1,
-            (self.path, self.system_prompt) != (None, None)
-            if self.name == "environment"
-            else self.environment is not None,
-            bool(self.path) == bool(self.split) if self.name == "workflow" else bool(self.split),
-            self.name in PLAYED and self.completions_path is not None,
-        )
 
     def at_commit(self, commit: str | None) -> Self:
         """The same benchmark, read at this commit on the Hub. The commit is no part of the spec."""

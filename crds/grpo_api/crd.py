@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from grpo_api import API_VERSION, GROUP
-from grpo_api.base import Json, Rule
+from grpo_api.base import Json, Rule, TransitionRule
 from grpo_api.kinds import RESOURCES, plural
-from grpo_api.modes import rules_of
+from grpo_api.modes import rules_of_modes
 
 _PHASE = ("Phase", "string", ".status.phase", 0)
 _STEP = ("Step", "string", ".status.display.step", 0)
@@ -31,15 +32,16 @@ _COLUMNS = {
 }
 
 
-def _validation(rule: Rule) -> Json:
-    where = {"fieldPath": "." + rule.field.removeprefix(".")} if rule.field else {}
+def _validation(rule: Rule[Any] | TransitionRule) -> Json:
+    where = {"fieldPath": f".{rule.field}"} if rule.field else {}
     return {"rule": rule.cel, "message": rule.message, **where}
 
 
 class _SchemaWithRules(GenerateJsonSchema):
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         result = super().model_schema(schema)
-        if rules := [*getattr(schema["cls"], "rules", ()), *rules_of(schema["cls"])]:
+        model: type[BaseModel] = schema["cls"]
+        if rules := [*getattr(model, "rules", ()), *rules_of_modes(model)]:
             result["x-kubernetes-validations"] = [_validation(rule) for rule in rules]
         return result
 

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, StringConstraints
 
-from grpo_api.base import ApiModel, ObjectName, Problem, Rule, ShortText
+from grpo_api.base import ApiModel, ObjectName, Rule, ShortText
 from grpo_api.pods import PodOptions, Size
 
 DEFAULT_STORAGE_SIZE = "100Gi"
@@ -69,24 +69,23 @@ class Storage(ApiModel):
     )
 
     rules: ClassVar = (
-        Rule(
-            "!has(self.existingClaim) || !(has(self.size) || has(self.className) || has(self.accessMode))",
-            "an existing claim has its own size, class and mode; remove them or remove existingClaim",
-            ".existingClaim",
+        Rule["Storage"](
+            cel="!has(self.existingClaim)"
+            " || !(has(self.size) || has(self.className) || has(self.accessMode))",
+            is_broken=lambda storage: (
+                storage.existing_claim is not None
+                and bool(storage.size or storage.class_name or storage.access_mode)
+            ),
+            message="an existing claim has its own size, class and mode; remove them or remove existingClaim",
+            field="existingClaim",
         ),
-        Rule(
-            "!has(self.existingClaim) || self.whenDeleted == 'Retain'",
-            "an existing claim is never deleted; use Retain",
-            ".whenDeleted",
+        Rule["Storage"](
+            cel="!has(self.existingClaim) || self.whenDeleted == 'Retain'",
+            is_broken=lambda storage: storage.existing_claim is not None and storage.when_deleted != "Retain",
+            message="an existing claim is never deleted; use Retain",
+            field="whenDeleted",
         ),
     )
-
-    def problems(self) -> list[Problem]:
-        is_existing = self.existing_claim is not None
-        return self.broken(
-            is_existing and bool(self.size or self.class_name or self.access_mode),
-            is_existing and self.when_deleted != "Retain",
-        )
 
 
 class Checkpoints(ApiModel):

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 from pydantic.alias_generators import to_camel
 
-from grpo_api.base import IDENTIFIER, ApiModel, Importable, Json, ObjectName, Problem, Rule, ShortText
+from grpo_api.base import IDENTIFIER, ApiModel, Importable, Json, ObjectName, Rule, ShortText
 
 EnvironmentName = Literal["rubiks_cube", "sokoban", "frozen_lake", "gymnasium", "custom"]
 FIRST_TRAINING_SEED = 1_000_000
@@ -25,6 +25,17 @@ _PARAMETERS: dict[str, tuple[str, ...]] = {
     "options": ("gymnasium", "custom"),
     "config_map": ("gymnasium", "custom"),
 }
+
+
+def _ownership_rule(parameter: str) -> Rule["Game"]:
+    """The rule that only the environments that read a parameter may set it."""
+    field, owners = to_camel(parameter), _PARAMETERS[parameter]
+    return Rule(
+        cel=f"!has(self.{field}) || self.name in {list(owners)}",
+        is_broken=lambda game: getattr(game, parameter) is not None and game.name not in owners,
+        message=f"{field} is a parameter of {' and '.join(owners)} only",
+        field=field,
+    )
 
 
 class Game(ApiModel):
@@ -92,35 +103,27 @@ class Game(ApiModel):
     )
 
     rules: ClassVar = (
-        *(
-            Rule(
-                f"!has(self.{to_camel(parameter)}) || self.name in {list(owners)}",
-                f"{to_camel(parameter)} is a parameter of {' and '.join(owners)} only",
-                f".{to_camel(parameter)}",
-            )
-            for parameter, owners in _PARAMETERS.items()
+        *map(_ownership_rule, _PARAMETERS),
+        Rule["Game"](
+            cel="self.name != 'gymnasium' || has(self.id)",
+            is_broken=lambda game: game.name == "gymnasium" and game.id is None,
+            message="gymnasium needs id, such as Taxi-v4",
+            field="id",
         ),
-        Rule("self.name != 'gymnasium' || has(self.id)", "gymnasium needs id, such as Taxi-v4", ".id"),
-        Rule(
-            "self.name != 'custom' || has(self.factory)",
-            "a custom environment needs factory, as module:attribute",
-            ".factory",
+        Rule["Game"](
+            cel="self.name != 'custom' || has(self.factory)",
+            is_broken=lambda game: game.name == "custom" and game.factory is None,
+            message="a custom environment needs factory, as module:attribute",
+            field="factory",
         ),
-        Rule(
-            "self.name != 'sokoban'"
+        Rule["Game"](
+            cel="self.name != 'sokoban'"
             " || (has(self.size) ? self.size : 6) >= (has(self.boxes) ? self.boxes : 1) + 4",
-            "sokoban needs a size of at least 4 more than its boxes; raise size, or lower boxes",
-            ".size",
+            is_broken=lambda game: game.name == "sokoban" and (game.size or 6) < (game.boxes or 1) + 4,
+            message="sokoban needs a size of at least 4 more than its boxes; raise size, or lower boxes",
+            field="size",
         ),
     )
-
-    def problems(self) -> list[Problem]:
-        return self.broken(
-            *(getattr(self, name) is not None and self.name not in own for name, own in _PARAMETERS.items()),
-            self.name == "gymnasium" and self.id is None,
-            self.name == "custom" and self.factory is None,
-            self.name == "sokoban" and (self.size or 6) < (self.boxes or 1) + 4,
-        )
 
     @property
     def label(self) -> str:
@@ -163,16 +166,16 @@ class Environment(ApiModel):
     )
 
     rules: ClassVar = (
-        Rule(
-            "self.mix.all(a, self.mix.exists_one(b,"
+        Rule["Environment"](
+            cel="self.mix.all(a, self.mix.exists_one(b,"
             " (has(a.alias) ? a.alias : a.name) == (has(b.alias) ? b.alias : b.name)))",
-            "two environments have the same name; tell them apart with alias",
-            ".mix",
+            is_broken=lambda environment: (
+                len({game.label for game in environment.mix}) < len(environment.mix)
+            ),
+            message="two environments have the same name; tell them apart with alias",
+            field="mix",
         ),
     )
-
-    def problems(self) -> list[Problem]:
-        return self.broken(len({game.label for game in self.mix}) < len(self.mix))
 
     def puzzle(self, number: int) -> tuple[Game, int]:
         """The environment and the seed of a puzzle. Puzzles count from 0, and on from batch to batch."""

@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from grpo_api.base import ApiModel, Importable, Json, ObjectName, Problem, Rule
+from grpo_api.base import ApiModel, Importable, Json, ObjectName, Rule
 from grpo_api.modes import Mode
 
 RewardedEnding = Literal["Done", "MaxTurns", "MaxActions", "PromptTooLong", "ReplyTooLong"]
@@ -48,35 +48,38 @@ class Workflow(ApiModel):
     )
 
     rules: ClassVar = (
-        Rule(
-            "self.name == 'multi_turn' || !(has(self.maxTurns) || has(self.feedback))",
-            "maxTurns and feedback belong to multi_turn; remove them",
-            ".name",
+        Rule["Workflow"](
+            cel="self.name == 'multi_turn' || !(has(self.maxTurns) || has(self.feedback))",
+            is_broken=lambda workflow: (
+                workflow.name != "multi_turn" and bool(workflow.max_turns or workflow.feedback)
+            ),
+            message="maxTurns and feedback belong to multi_turn; remove them",
+            field="name",
         ),
-        Rule(
-            "self.name == 'solver_judge' || !has(self.solvers)",
-            "solvers belongs to solver_judge; remove it",
-            ".solvers",
+        Rule["Workflow"](
+            cel="self.name == 'solver_judge' || !has(self.solvers)",
+            is_broken=lambda workflow: workflow.name != "solver_judge" and workflow.solvers is not None,
+            message="solvers belongs to solver_judge; remove it",
+            field="solvers",
         ),
-        Rule(
-            "self.name == 'custom' || !(has(self.__function__) || has(self.options) || has(self.configMap))",
-            "function, options and configMap belong to a custom workflow; remove them, or set name to custom",
-            ".name",
+        Rule["Workflow"](
+            cel="self.name == 'custom'"
+            " || !(has(self.__function__) || has(self.options) || has(self.configMap))",
+            is_broken=lambda workflow: (
+                workflow.name != "custom"
+                and (workflow.function, workflow.options, workflow.config_map) != (None, None, None)
+            ),
+            message="function, options and configMap belong to a custom workflow; "
+            "remove them, or set name to custom",
+            field="name",
         ),
-        Rule(
-            "self.name != 'custom' || has(self.__function__)",
-            "a custom workflow needs function, as module:attribute",
-            ".function",
+        Rule["Workflow"](
+            cel="self.name != 'custom' || has(self.__function__)",
+            is_broken=lambda workflow: workflow.name == "custom" and workflow.function is None,
+            message="a custom workflow needs function, as module:attribute",
+            field="function",
         ),
     )
-
-    def problems(self) -> list[Problem]:
-        return self.broken(
-            self.name != "multi_turn" and bool(self.max_turns or self.feedback),
-            self.name != "solver_judge" and self.solvers is not None,
-            self.name != "custom" and (self.function, self.options, self.config_map) != (None, None, None),
-            self.name == "custom" and self.function is None,
-        )
 
 
 class Advantages(ApiModel):
@@ -107,15 +110,19 @@ class Advantages(ApiModel):
     divide_by_steps: bool = Field(False, description="Broadcast: divide by the trajectory's steps.")
 
     rules: ClassVar = (
-        Rule(
-            "self.credit == 'PerStep' || (self.discount == 0.0 && self.bonus == 0.0)",
-            "discount and bonus change the rewards of steps; set credit to PerStep, or remove them",
-            ".credit",
+        Rule["Advantages"](
+            cel="self.credit == 'PerStep' || (self.discount == 0.0 && self.bonus == 0.0)",
+            is_broken=lambda advantages: (
+                advantages.credit != "PerStep" and bool(advantages.discount or advantages.bonus)
+            ),
+            message="discount and bonus change the rewards of steps; set credit to PerStep, or remove them",
+            field="credit",
         ),
-        Rule(
-            "self.credit == 'Broadcast' || !self.divideBySteps",
-            "belongs to Broadcast; set credit to Broadcast, or remove this",
-            ".divideBySteps",
+        Rule["Advantages"](
+            cel="self.credit == 'Broadcast' || !self.divideBySteps",
+            is_broken=lambda advantages: advantages.credit != "Broadcast" and advantages.divide_by_steps,
+            message="belongs to Broadcast; set credit to Broadcast, or remove this",
+            field="divideBySteps",
         ),
     )
     modes: ClassVar = (
@@ -126,12 +133,6 @@ class Advantages(ApiModel):
             lambda advantages: advantages.method != "Identity",
         ),
     )
-
-    def problems(self) -> list[Problem]:
-        return self.broken(
-            self.credit != "PerStep" and bool(self.discount or self.bonus),
-            self.credit != "Broadcast" and self.divide_by_steps,
-        )
 
 
 class GroupFilter(ApiModel):

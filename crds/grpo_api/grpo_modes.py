@@ -1,8 +1,8 @@
 """The fields of a GRPORun that depend on its engine, its loss, or what it trains on."""
 
-from grpo_api.episode_rules import PLAYS
 from grpo_api.modes import Mode, options, switched_on
 
+HAS_EPISODES = "(has(self.environment) || has(self.workflow))"
 ENGINE = (
     "(has(self.rollout.engine) ? self.rollout.engine : self.workers.gpus > 0 ? 'Sidecar' : 'Transformers')"
 )
@@ -25,7 +25,7 @@ def _loss(fields: str, *losses: str) -> Mode:
 
 
 MODES = (
-    Mode("episodes", "an environment or a workflow", PLAYS, lambda spec: spec.has_episodes),
+    Mode("episodes", "an environment or a workflow", HAS_EPISODES, lambda spec: spec.has_episodes),
     Mode(
         options("shuffle_dataset"),
         "a dataset",
@@ -35,13 +35,13 @@ MODES = (
     Mode(
         "update.maxTokens",
         "update.packed",
-        f"self.update.packed || {PLAYS}",
+        f"self.update.packed || {HAS_EPISODES}",
         lambda spec: spec.update.packed or spec.has_episodes,
     ),
     Mode(
         options("pad_to_multiple_of"),
         "update.packed set to false",
-        f"!self.update.packed || {PLAYS}",  # episodes refuse it in their own words
+        f"!self.update.packed || {HAS_EPISODES}",  # episodes refuse it in their own words
         lambda spec: not spec.update.packed or spec.has_episodes,
     ),
     _engine("rollout.sidecar", "Sidecar"),

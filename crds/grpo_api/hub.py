@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from grpo_api.base import ApiModel, ObjectName, Problem, Rule
+from grpo_api.base import ApiModel, ObjectName, Rule
 from grpo_api.modes import Mode
 from grpo_api.pods import PodOptions
 
@@ -62,21 +62,26 @@ class Hub(ApiModel):
     )
 
     rules: ClassVar = (
-        Rule(
-            "has(self.repo) || !has(self.secretName)",
-            "secretName is the write token for publishing; set repo too, or use readSecretName to read gated "
-            "models and data",
-            ".secretName",
+        Rule["Hub"](
+            cel="has(self.repo) || !has(self.secretName)",
+            is_broken=lambda hub: hub.repo is None and hub.secret_name is not None,
+            message="secretName is the write token for publishing; set repo too, or use readSecretName to "
+            "read gated models and data",
+            field="secretName",
         ),
-        Rule(
-            "!has(self.secretName) || !has(self.readSecretName) || self.secretName != self.readSecretName",
-            "this would give the write token to pods that run your code; name a Secret with a read token",
-            ".readSecretName",
+        Rule["Hub"](
+            cel="!has(self.secretName)"
+            " || !has(self.readSecretName) || self.secretName != self.readSecretName",
+            is_broken=lambda hub: hub.secret_name is not None and hub.secret_name == hub.read_secret_name,
+            message="this would give the write token to pods that run your code; "
+            "name a Secret with a read token",
+            field="readSecretName",
         ),
-        Rule(
-            f"!has(self.repo) || !self.repo.matches('{_REFUSED_NAME}')",
-            "the Hub takes no name that ends in .git or has more than 96 characters; choose another",
-            ".repo",
+        Rule["Hub"](
+            cel=f"!has(self.repo) || !self.repo.matches('{_REFUSED_NAME}')",
+            is_broken=lambda hub: bool(re.search(_REFUSED_NAME, hub.repo or "")),
+            message="the Hub takes no name that ends in .git or has more than 96 characters; choose another",
+            field="repo",
         ),
     )
     modes: ClassVar = (
@@ -87,10 +92,3 @@ class Hub(ApiModel):
             lambda hub: hub.repo,
         ),
     )
-
-    def problems(self) -> list[Problem]:
-        return self.broken(
-            self.repo is None and self.secret_name is not None,
-            self.secret_name is not None and self.secret_name == self.read_secret_name,
-            bool(re.search(_REFUSED_NAME, self.repo or "")),
-        )

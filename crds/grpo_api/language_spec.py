@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from grpo_api.base import Json, Rule
+from grpo_api.base import Json, Rule, Rules
 from grpo_api.benchmarks import LIVECODEBENCH, MAX_BENCHMARKS, Benchmark
 from grpo_api.modes import Mode, options, switched_on
 from grpo_api.rewards import CODE_REWARDS
@@ -41,24 +41,27 @@ class LanguageRunSpec(RunSpec):
     sandbox: Sandbox = Field(Sandbox(), description="The router that runs programs for code rewards.")
     trainer_args: TrainerArgs | SFTArgs
 
-    rules: ClassVar[tuple[Rule, ...]] = (
+    rules: ClassVar[Rules] = (
         *RunSpec.rules,
-        Rule(
-            "self.workers.gpus > 0 || !has(self.model.attention)"
+        Rule["LanguageRunSpec"](
+            cel="self.workers.gpus > 0 || !has(self.model.attention)"
             " || self.model.attention != 'flash_attention_2'",
-            "flash_attention_2 needs a GPU; use sdpa, or set workers.gpus",
-            ".model.attention",
+            is_broken=lambda spec: spec.workers.gpus == 0 and spec.model.attention == "flash_attention_2",
+            message="flash_attention_2 needs a GPU; use sdpa, or set workers.gpus",
+            field="model.attention",
         ),
-        Rule(
-            "self.workers.gpus > 0 || !has(self.model.dtype) || self.model.dtype != 'float16'",
-            "float16 needs a GPU; use float32, or set workers.gpus",
-            ".model.dtype",
+        Rule["LanguageRunSpec"](
+            cel="self.workers.gpus > 0 || !has(self.model.dtype) || self.model.dtype != 'float16'",
+            is_broken=lambda spec: spec.workers.gpus == 0 and spec.model.dtype == "float16",
+            message="float16 needs a GPU; use float32, or set workers.gpus",
+            field="model.dtype",
         ),
-        Rule(
-            "self.workers.gpus > 0 || !has(self.trainerArgs.use_liger_kernel)"
+        Rule["LanguageRunSpec"](
+            cel="self.workers.gpus > 0 || !has(self.trainerArgs.use_liger_kernel)"
             " || !self.trainerArgs.use_liger_kernel",
-            "Liger's kernels need a GPU; remove this, or set workers.gpus",
-            ".trainerArgs.use_liger_kernel",
+            is_broken=lambda spec: spec.workers.gpus == 0 and bool(spec.trainer_args.use_liger_kernel),
+            message="Liger's kernels need a GPU; remove this, or set workers.gpus",
+            field="trainerArgs.use_liger_kernel",
         ),
     )
     modes: ClassVar[tuple[Mode, ...]] = (
@@ -84,15 +87,6 @@ class LanguageRunSpec(RunSpec):
         ),
         switched_on("use_liger_kernel", "liger_kernel_config"),
     )
-
-    def _verdicts(self) -> tuple[bool, ...]:
-        on_gpu = self.workers.gpus > 0
-        return (
-            *super()._verdicts(),
-            not on_gpu and self.model.attention == "flash_attention_2",
-            not on_gpu and self.model.dtype == "float16",
-            not on_gpu and bool(self.trainer_args.use_liger_kernel),
-        )
 
     @property
     def held_out_defaults(self) -> Json:

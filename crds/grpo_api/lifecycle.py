@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from grpo_api.base import ApiModel, ObjectName, Problem, Rule
+from grpo_api.base import ApiModel, ObjectName, Rule
 
 _DAY = 86400
 
@@ -22,15 +22,13 @@ class Scheduling(ApiModel):
     gang: bool = Field(False, description="Ask that scheduler to start all training pods or none.")
 
     rules: ClassVar = (
-        Rule(
-            "!self.gang || has(self.schedulerName)",
-            "the default scheduler knows no gangs; name one that does, such as volcano",
-            ".schedulerName",
+        Rule["Scheduling"](
+            cel="!self.gang || has(self.schedulerName)",
+            is_broken=lambda scheduling: scheduling.gang and scheduling.scheduler_name is None,
+            message="the default scheduler knows no gangs; name one that does, such as volcano",
+            field="schedulerName",
         ),
     )
-
-    def problems(self) -> list[Problem]:
-        return self.broken(self.gang and self.scheduler_name is None)
 
 
 class ResumeFrom(ApiModel):

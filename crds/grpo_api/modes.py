@@ -1,13 +1,14 @@
 """Fields that only some modes read. In any other they are refused, unless they hold their default."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from pydantic import BaseModel
 
-from grpo_api.base import Problem, Rule
+from grpo_api.base import Problem, Rule, Rules, problems_with
 from grpo_api.field_types import attribute_of, fields_of
 
 NO_EFFECT = "has no effect"
@@ -15,14 +16,19 @@ NO_EFFECT = "has no effect"
 
 @dataclass(frozen=True)
 class Mode:
-    """A model lists these in `modes`. Like a rule, each is written in CEL and in Python."""
+    """A mode is a condition without which some fields have no effect.
+
+    A model lists its own in `modes`, and `rules_of_modes` makes a `Rule` for each of their fields.
+    """
 
     fields: str
     """Paths below the model, with spaces between them. All their parents must have defaults."""
     needs: str
     """What is missing, in words that follow "has no effect without"."""
     cel: str
+    """True if the model is in this mode."""
     holds: Callable[[Any], object]
+    """The same as `cel`, in Python."""
 
     @property
     def message(self) -> str:
@@ -40,33 +46,34 @@ def _default(model: type[BaseModel], path: str) -> Any:
     return _at(fields_of(model)[first].default, rest)
 
 
-def _is_at(path: str, value: Any) -> str:
-    """In CEL, which cannot write an object."""
+def _cel_equals(path: str, value: Any) -> str:
+    """The CEL that says that a field has this value. CEL compares an object field by field."""
     if isinstance(value, BaseModel):
-        return " && ".join(_is_at(f"{path}.{name}", _at(value, name)) for name in fields_of(type(value)))
+        return " && ".join(_cel_equals(f"{path}.{name}", _at(value, name)) for name in fields_of(type(value)))
     if value is None:
         return f"!has({path})"
     return f"size({path}) == 0" if value == [] else f"{path} == {json.dumps(value)}"
 
 
-def _fields(model: type[BaseModel]) -> Iterator[tuple[Mode, str]]:
-    return ((mode, path) for mode in getattr(model, "modes", ()) for path in mode.fields.split())
+def _rule(mode: Mode, path: str, default: Any) -> Rule[BaseModel]:
+    return Rule(
+        cel=f"({_cel_equals(f'self.{path}', default)}) || ({mode.cel})",
+        is_broken=lambda model: _at(model, path) != default and not mode.holds(model),
+        message=mode.message,
+        field=path,
+    )
 
 
-def rules_of(model: type[BaseModel]) -> list[Rule]:
-    return [
-        Rule(f"({_is_at(f'self.{path}', _default(model, path))}) || ({mode.cel})", mode.message, path)
-        for mode, path in _fields(model)
-    ]
+@cache
+def rules_of_modes(model: type[BaseModel]) -> Rules:
+    """Makes the rules that a field keeps its default outside the mode that reads it."""
+    modes: tuple[Mode, ...] = getattr(model, "modes", ())
+    return tuple(_rule(mode, path, _default(model, path)) for mode in modes for path in mode.fields.split())
 
 
-def unread_fields(value: BaseModel) -> list[Problem]:
-    """What `rules_of` would refuse."""
-    return [
-        Problem(path, mode.message)
-        for mode, path in _fields(type(value))
-        if _at(value, path) != _default(type(value), path) and not mode.holds(value)
-    ]
+def unread_fields(model: BaseModel) -> list[Problem]:
+    """Lists the fields that are set, and that the model's modes leave without effect."""
+    return problems_with(model, rules_of_modes(type(model)))
 
 
 def options(names: str) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StringConstraints
 
-from grpo_api.base import ApiModel, Json, ObjectName, Problem, Rule, ShortText
+from grpo_api.base import ApiModel, Json, ObjectName, Rule, ShortText
 
 QUANTITY = r"^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$"
 Size = Annotated[
@@ -28,15 +28,14 @@ class EnvVar(ApiModel):
     value_from: Json | None = Field(None, description="A Kubernetes EnvVarSource, such as `secretKeyRef`.")
 
     rules: ClassVar = (
-        Rule(
-            f"!has(self.value) || !(self.name in {list(SECRET_VARIABLES)})",
-            "a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef",
-            ".value",
+        Rule["EnvVar"](
+            cel=f"!has(self.value) || !(self.name in {list(SECRET_VARIABLES)})",
+            is_broken=lambda variable: variable.value is not None and variable.name in SECRET_VARIABLES,
+            message="a token must not be written into the spec; "
+            "put it in a Secret and use valueFrom.secretKeyRef",
+            field="value",
         ),
     )
-
-    def problems(self) -> list[Problem]:
-        return self.broken(self.value is not None and self.name in SECRET_VARIABLES)
 
 
 class Resources(ApiModel):

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from grpo_api.base import ApiModel, Json, ObjectName, Problem, Rule
+from grpo_api.base import ApiModel, Json, ObjectName, Rule
 from grpo_api.modes import Mode
 from grpo_api.pods import ContainerOptions
 from grpo_api.training import Dtype, Locator
@@ -71,23 +71,22 @@ class Reader(ApiModel):
     )
 
     rules: ClassVar = (
-        Rule(
-            "!has(self.url) || !has(self.sidecar)",
-            "with url no sidecar is started; remove one of the two",
-            ".sidecar",
+        Rule["Reader"](
+            cel="!has(self.url) || !has(self.sidecar)",
+            is_broken=lambda reader: bool(reader.url and reader.sidecar),
+            message="with url no sidecar is started; remove one of the two",
+            field="sidecar",
         ),
-        Rule(
-            "has(self.url) || !has(self.secretName)",
-            "secretName is the key for url, and a sidecar needs none; set url, or remove this",
-            ".secretName",
+        Rule["Reader"](
+            cel="has(self.url) || !has(self.secretName)",
+            is_broken=lambda reader: bool(reader.secret_name and not reader.url),
+            message="secretName is the key for url, and a sidecar needs none; set url, or remove this",
+            field="secretName",
         ),
     )
     modes: ClassVar = (
         Mode("topP", "a temperature above 0", "self.temperature > 0.0", lambda it: it.temperature),
     )
-
-    def problems(self) -> list[Problem]:
-        return self.broken(bool(self.url and self.sidecar), bool(self.secret_name and not self.url))
 
 
 # What an answer depends on, beside its question and passages.

@@ -4,7 +4,7 @@ from typing import ClassVar, Literal, get_args
 
 from pydantic import Field
 
-from grpo_api.base import ApiModel, PathText, Problem, Rule, ShortText
+from grpo_api.base import ApiModel, PathText, Rule, ShortText
 from grpo_api.benchmarks import BenchmarkBase
 
 RetrievalScore = Literal["fact_f1", "fact_em", "answer_f1", "answer_em"]
@@ -37,23 +37,21 @@ class Positions(ApiModel):
     )
 
     rules: ClassVar = (
-        Rule(
-            "self.scheme == 'Random' || !(has(self.span) || has(self.interpolation))",
-            "span and interpolation belong to the scheme Random; remove them, or use that",
-            ".scheme",
+        Rule["Positions"](
+            cel="self.scheme == 'Random' || !(has(self.span) || has(self.interpolation))",
+            is_broken=lambda positions: (
+                positions.scheme != "Random" and bool(positions.span or positions.interpolation)
+            ),
+            message="span and interpolation belong to the scheme Random; remove them, or use that",
+            field="scheme",
         ),
-        Rule(
-            "self.scheme == 'Relative' || !has(self.stride)",
-            "stride belongs to the scheme Relative; remove it, or use that",
-            ".stride",
+        Rule["Positions"](
+            cel="self.scheme == 'Relative' || !has(self.stride)",
+            is_broken=lambda positions: positions.scheme != "Relative" and positions.stride is not None,
+            message="stride belongs to the scheme Relative; remove it, or use that",
+            field="stride",
         ),
     )
-
-    def problems(self) -> list[Problem]:
-        return self.broken(
-            self.scheme != "Random" and bool(self.span or self.interpolation),
-            self.scheme != "Relative" and self.stride is not None,
-        )
 
     @property
     def most_passages(self) -> int | None:
@@ -99,14 +97,12 @@ class RetrievalBenchmark(BenchmarkBase):
     )
 
     rules: ClassVar = (
-        Rule(
-            "has(self.path) != has(self.split)",
-            "set exactly one of path (a file) and split (of the data set on the Hub)",
+        Rule["RetrievalBenchmark"](
+            cel="has(self.path) != has(self.split)",
+            is_broken=lambda benchmark: (benchmark.path is None) == (benchmark.split is None),
+            message="set exactly one of path (a file) and split (of the data set on the Hub)",
         ),
     )
-
-    def problems(self) -> list[Problem]:
-        return self.broken((self.path is None) == (self.split is None))
 
     @property
     def needs_reader(self) -> bool:

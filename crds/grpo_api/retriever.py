@@ -131,55 +131,55 @@ class RetrieverRunSpec(RunSpec):
 
     rules: ClassVar = (
         *RunSpec.rules,
-        Rule(
-            f"has(self.reader) || !{_ASKS_READER}",
-            "feedback from a reader, answer_em and answer_f1 need one; add it, as in {model: Qwen/Qwen3-4B}",
-            ".reader",
+        Rule["RetrieverRunSpec"](
+            cel=f"has(self.reader) || !{_ASKS_READER}",
+            is_broken=lambda spec: spec._asks_reader and spec.reader is None,
+            message="feedback from a reader, answer_em and answer_f1 need one; "
+            "add it, as in {model: Qwen/Qwen3-4B}",
+            field="reader",
         ),
-        Rule(
-            f"!has(self.reader) || {_ASKS_READER}",
-            "nothing asks the reader; set feedback.source to Reader, benchmark answer_em, or remove it",
-            ".reader",
+        Rule["RetrieverRunSpec"](
+            cel=f"!has(self.reader) || {_ASKS_READER}",
+            is_broken=lambda spec: not spec._asks_reader and spec.reader is not None,
+            message="nothing asks the reader; "
+            "set feedback.source to Reader, benchmark answer_em, or remove it",
+            field="reader",
         ),
-        Rule(
-            "self.feedback.source == 'Gold' || !self.feedback.penalizeExtraPicks",
-            "only feedback from gold passages knows which picks are extra; remove this",
-            ".feedback.penalizeExtraPicks",
+        Rule["RetrieverRunSpec"](
+            cel="self.feedback.source == 'Gold' || !self.feedback.penalizeExtraPicks",
+            is_broken=lambda spec: spec.trains_with_reader and spec.feedback.penalize_extra_picks,
+            message="only feedback from gold passages knows which picks are extra; remove this",
+            field="feedback.penalizeExtraPicks",
         ),
-        Rule(
-            "self.training.perDeviceBatchSize % self.algorithm.streams == 0",
-            "must divide training.perDeviceBatchSize; 1 always does",
-            ".algorithm.streams",
+        Rule["RetrieverRunSpec"](
+            cel="self.training.perDeviceBatchSize % self.algorithm.streams == 0",
+            is_broken=lambda spec: spec.training.per_device_batch_size % spec.algorithm.streams != 0,
+            message="must divide training.perDeviceBatchSize; 1 always does",
+            field="algorithm.streams",
         ),
-        Rule(
-            "has(self.dataset.name) || self.benchmarks.all(b, !has(b.split))",
-            "split needs a data set on the Hub; give the benchmark a path, or set dataset.name",
-            ".benchmarks",
+        Rule["RetrieverRunSpec"](
+            cel="has(self.dataset.name) || self.benchmarks.all(b, !has(b.split))",
+            is_broken=lambda spec: spec.dataset.name is None and any(each.split for each in spec.benchmarks),
+            message="split needs a data set on the Hub; give the benchmark a path, or set dataset.name",
+            field="benchmarks",
         ),
-        Rule(
-            "!has(self.evaluation.gpus) || self.evaluation.gpus <= 1",
-            "a retriever's benchmark uses one GPU at most; set 1, and raise evaluation.maxConcurrent",
-            ".evaluation.gpus",
+        Rule["RetrieverRunSpec"](
+            cel="!has(self.evaluation.gpus) || self.evaluation.gpus <= 1",
+            is_broken=lambda spec: (spec.evaluation.gpus or 0) > 1,
+            message="a retriever's benchmark uses one GPU at most; set 1, and raise evaluation.maxConcurrent",
+            field="evaluation.gpus",
         ),
-        Rule(
-            "!self.logging.completions",
-            "a RetrieverRun generates no completions; remove this",
-            ".logging.completions",
+        Rule["RetrieverRunSpec"](
+            cel="!self.logging.completions",
+            is_broken=lambda spec: spec.logging.completions,
+            message="a RetrieverRun generates no completions; remove this",
+            field="logging.completions",
         ),
     )
 
-    def _verdicts(self) -> tuple[bool, ...]:
-        is_asked = self.trains_with_reader or any(each.needs_reader for each in self.benchmarks)
-        return (
-            *super()._verdicts(),
-            is_asked and self.reader is None,
-            not is_asked and self.reader is not None,
-            self.trains_with_reader and self.feedback.penalize_extra_picks,
-            self.training.per_device_batch_size % self.algorithm.streams != 0,
-            self.dataset.name is None and any(each.split for each in self.benchmarks),
-            (self.evaluation.gpus or 0) > 1,
-            self.logging.completions,
-        )
+    @property
+    def _asks_reader(self) -> bool:
+        return self.trains_with_reader or any(each.needs_reader for each in self.benchmarks)
 
     @property
     def trains_with_reader(self) -> bool:

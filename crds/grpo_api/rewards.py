@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from pydantic import Field, field_validator
 from pydantic.alias_generators import to_camel
 
-from grpo_api.base import IDENTIFIER, ApiModel, Importable, ObjectName, PathText, Problem, Rule, ShortText
+from grpo_api.base import IDENTIFIER, ApiModel, Importable, ObjectName, PathText, Rule, ShortText
 
 RewardName = Literal[
     "accuracy",
@@ -62,21 +62,18 @@ PARAMETERS: dict[str, tuple[str, ...]] = {
     "config_map": ("custom",),
 }
 
-_NEEDS_FUNCTION = "a custom reward needs function, as module:attribute"
-_RAMP_TOO_LONG = "rampTokens must not exceed maxTokens"
-_TIMEOUT_TOO_LONG = f"timeoutSeconds of a built-in reward must not exceed {_MAX_BUILT_IN_SECONDS}"
 
-
-def _misplaced(parameter: str) -> str:
-    return f"{to_camel(parameter)} is a parameter of {', '.join(PARAMETERS[parameter])} only"
-
-
-def _ownership_rule(parameter: str) -> Rule:
-    field = to_camel(parameter)
+def _ownership_rule(parameter: str) -> Rule["Reward"]:
+    """The rule that only the rewards that read a parameter may set it."""
+    field, owners = to_camel(parameter), PARAMETERS[parameter]
     # `function` is a reserved word of CEL, which Kubernetes escapes.
     in_cel = "__function__" if field == "function" else field
     return Rule(
-        f"!has(self.{in_cel}) || self.name in {list(PARAMETERS[parameter])}", _misplaced(parameter), field
+        cel=f"!has(self.{in_cel}) || self.name in {list(owners)}",
+        is_broken=lambda reward: getattr(reward, parameter) is not None and reward.name not in owners,
+        message=f"{field} is a parameter of {', '.join(owners)} only",
+        field=field,
+        explain=lambda reward, message: f"{message}; {reward.takes()}",
     )
 
 
@@ -195,19 +192,32 @@ class Reward(ApiModel):
         None, description="custom: a ConfigMap whose files are put on the Python path. Default: the image's."
     )
 
-    rules: ClassVar[tuple[Rule, ...]] = (
+    rules: ClassVar = (
         *map(_ownership_rule, PARAMETERS),
-        Rule("self.name != 'custom' || has(self.__function__)", _NEEDS_FUNCTION, "function"),
-        Rule(
-            "!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens",
-            _RAMP_TOO_LONG,
-            "rampTokens",
+        Rule["Reward"](
+            cel="self.name != 'custom' || has(self.__function__)",
+            is_broken=lambda reward: reward.name == "custom" and reward.function is None,
+            message="a custom reward needs function, as module:attribute",
+            field="function",
+            explain=lambda _, message: f"{message}, such as my_rewards:brevity",
         ),
-        Rule(
-            "self.name == 'custom' || !has(self.timeoutSeconds) || "
+        Rule["Reward"](
+            cel="!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens",
+            is_broken=lambda reward: (
+                reward.max_tokens is not None and (reward.ramp_tokens or 0) > reward.max_tokens
+            ),
+            message="rampTokens must not exceed maxTokens",
+            field="rampTokens",
+            explain=lambda reward, message: f"{message} ({reward.max_tokens})",
+        ),
+        Rule["Reward"](
+            cel="self.name == 'custom' || !has(self.timeoutSeconds) || "
             f"self.timeoutSeconds <= {_MAX_BUILT_IN_SECONDS}.0",
-            _TIMEOUT_TOO_LONG,
-            "timeoutSeconds",
+            is_broken=lambda reward: (
+                reward.name != "custom" and (reward.timeout_seconds or 0) > _MAX_BUILT_IN_SECONDS
+            ),
+            message=f"timeoutSeconds of a built-in reward must not exceed {_MAX_BUILT_IN_SECONDS}",
+            field="timeoutSeconds",
         ),
     )
 
@@ -220,20 +230,6 @@ class Reward(ApiModel):
         except (re.error, OverflowError) as error:
             raise ValueError(f"not a regular expression: {error}") from None
         return pattern
-
-    def problems(self) -> list[Problem]:
-        found = [
-            Problem(to_camel(parameter), f"{_misplaced(parameter)}; {self.takes()}")
-            for parameter, owners in PARAMETERS.items()
-            if getattr(self, parameter) is not None and self.name not in owners
-        ]
-        if self.name == "custom" and self.function is None:
-            found.append(Problem("function", f"{_NEEDS_FUNCTION}, such as my_rewards:brevity"))
-        if self.max_tokens is not None and (self.ramp_tokens or 0) > self.max_tokens:
-            found.append(Problem("rampTokens", f"{_RAMP_TOO_LONG} ({self.max_tokens})"))
-        if self.name != "custom" and (self.timeout_seconds or 0) > _MAX_BUILT_IN_SECONDS:
-            found.append(Problem("timeoutSeconds", _TIMEOUT_TOO_LONG))
-        return found
 
     def takes(self) -> str:
         """Says which parameters this reward has."""

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from grpo_api.base import ApiModel, Document, Problem, Rule
+from grpo_api.base import ApiModel, Document, Problem, Rule, Rules, TransitionRule
 from grpo_api.literal_secrets import without_literal_secrets
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.run_spec import RunSpec
@@ -23,33 +23,42 @@ FIXED_MESSAGE = "cannot change once training has started; change it back, or sta
 
 _NOT_STARTED = "!has(oldSelf.status) || !has(oldSelf.status.startTime)"
 # A mistyped name can be mended. But the trainer has been told whether it may remove exports.
-_REPO_STAYS = Rule(
-    f"{_NOT_STARTED} || has(self.spec.hub.repo) == has(oldSelf.spec.hub.repo)",
-    "cannot be added or removed once training has started; change it back, or start a new run",
-    ".spec.hub.repo",
+_REPO_STAYS = TransitionRule(
+    cel=f"{_NOT_STARTED} || has(self.spec.hub.repo) == has(oldSelf.spec.hub.repo)",
+    message="cannot be added or removed once training has started; change it back, or start a new run",
+    field="spec.hub.repo",
 )
 
 
-_NOT_ITSELF = Rule(
-    "!has(self.spec.model.fromRun) || self.spec.model.fromRun.name != self.metadata.name"
+_NOT_ITSELF = Rule["Run"](
+    cel="!has(self.spec.model.fromRun) || self.spec.model.fromRun.name != self.metadata.name"
     " || self.spec.model.fromRun.kind != self.kind",
-    "a run cannot start from its own export; name another",
-    ".spec.model.fromRun",
+    is_broken=lambda run: (
+        run.spec.model.from_run is not None
+        and run.spec.model.from_run.name == run.metadata.name
+        and run.spec.model.from_run.kind == run.kind
+    ),
+    message="a run cannot start from its own export; name another",
+    field="spec.model.fromRun",
 )
 
 
 def _has(spec: str, path: str) -> str:
-    """`has` fails where the field's parent is missing, and only the reader has no default."""
-    return f"has({spec}.reader) && " * path.startswith("reader.") + f"has({spec}.{path})"
+    """The CEL that says whether a field is set."""
+    # `has` fails where the field's parent is missing, and only the reader has no default.
+    if path.startswith("reader."):
+        return f"has({spec}.reader) && has({spec}.{path})"
+    return f"has({spec}.{path})"
 
 
-def unchanged(path: str) -> Rule:
+def unchanged(path: str) -> TransitionRule:
+    """The rule that a field of the spec is fixed once training has started."""
     has_new, has_old = _has("self.spec", path), _has("oldSelf.spec", path)
     new, old = f"self.spec.{path}", f"oldSelf.spec.{path}"
-    return Rule(
-        f"{_NOT_STARTED} || ({has_new} ? {has_old} && {new} == {old} : !({has_old}))",
-        FIXED_MESSAGE,
-        f".spec.{path}",
+    return TransitionRule(
+        cel=f"{_NOT_STARTED} || ({has_new} ? {has_old} && {new} == {old} : !({has_old}))",
+        message=FIXED_MESSAGE,
+        field=f"spec.{path}",
     )
 
 
@@ -65,9 +74,10 @@ def differing_fields(old: RunSpec, new: RunSpec, paths: Iterable[str]) -> list[s
 
 
 def changed_fixed_fields(old: RunSpec, new: RunSpec) -> list[Problem]:
+    """Lists the changes that the transition rules refuse, for a run that has no API server."""
     found = [Problem(field, FIXED_MESSAGE) for field in differing_fields(old, new, new.fixed_fields)]
     if (old.hub.repo is None) != (new.hub.repo is None):
-        found.append(Problem("spec.hub.repo", _REPO_STAYS.message))
+        found.append(Problem(_REPO_STAYS.field, _REPO_STAYS.message))
     return found
 
 
@@ -85,6 +95,13 @@ class Metadata(Document):
     annotations: dict[str, str] | None = None
 
 
+def _with_valid_name(resource: "Resource", message: str) -> str:
+    """Adds to the message a name that is like the object's own, and valid."""
+    dashed = re.sub("[^a-z0-9]+", "-", resource.metadata.name.lower())
+    valid = dashed.lstrip("-0123456789")[:MAX_NAME_CHARS].rstrip("-")
+    return f"{message}; try {valid or 'my-run'}"
+
+
 class Resource(ApiModel):
     """An object of our API group."""
 
@@ -94,37 +111,29 @@ class Resource(ApiModel):
     kind: str
     metadata: Metadata
 
-    rules: ClassVar[tuple[Rule, ...]] = (
-        Rule(
-            f"size(self.metadata.name) <= {MAX_NAME_CHARS}",
-            f"the name may have at most {MAX_NAME_CHARS} characters, as the names of its pods build on it",
+    rules: ClassVar[Rules] = (
+        Rule["Resource"](
+            cel=f"size(self.metadata.name) <= {MAX_NAME_CHARS}",
+            is_broken=lambda resource: len(resource.metadata.name) > MAX_NAME_CHARS,
+            message=f"the name may have at most {MAX_NAME_CHARS} characters, as the names of its pods build "
+            "on it",
+            explain=_with_valid_name,
+            python_field="metadata.name",
         ),
-        Rule(
-            f"self.metadata.name.matches('{NAME_PATTERN}')",
-            "the name must start with a letter and hold only lower-case letters, digits and '-', as the "
-            "names of its Services build on it",
+        Rule["Resource"](
+            cel=f"self.metadata.name.matches('{NAME_PATTERN}')",
+            is_broken=lambda resource: not re.fullmatch(NAME_PATTERN, resource.metadata.name),
+            message="the name must start with a letter and hold only lower-case letters, digits and '-', as "
+            "the names of its Services build on it",
+            explain=_with_valid_name,
+            python_field="metadata.name",
         ),
     )
-
-    def problems(self) -> list[Problem]:
-        name = self.metadata.name
-        fitting = re.sub("[^a-z0-9]+", "-", name.lower()).lstrip("-0123456789")[:MAX_NAME_CHARS].rstrip("-")
-        verdicts = (len(name) > MAX_NAME_CHARS, not re.fullmatch(NAME_PATTERN, name))
-        return [
-            Problem("metadata.name", f"{rule.message}; try {fitting or 'my-run'}")
-            for rule, is_broken in zip(self.rules, verdicts, strict=False)
-            if is_broken
-        ]
 
 
 class Run(Resource):
     spec: RunSpec
     status: Status | None = Field(None, description="What the operator has observed.")
-
-    def problems(self) -> list[Problem]:
-        source = self.spec.model.from_run
-        is_own = source is not None and (source.kind, source.name) == (self.kind, self.metadata.name)
-        return [*super().problems(), *[Problem("spec.model.fromRun", _NOT_ITSELF.message)] * is_own]
 
     @property
     def origin(self) -> Origin | None:

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from grpo_api.base import ApiModel, Problem, Rule
+from grpo_api.base import ApiModel, Rule, Rules
 from grpo_api.benchmarks import PLAYED, Benchmark, BenchmarkBase
 from grpo_api.envelope import AccessMode, Checkpoints, Logging, Restarts, Storage, Workers
 from grpo_api.evaluation import Evaluation
@@ -64,29 +64,36 @@ class RunSpec(ApiModel):
     )
     logging: Logging = Field(Logging(), description="Where metrics and completions go.")
 
-    rules: ClassVar[tuple[Rule, ...]] = (
-        Rule(
-            "self.workers.nodes == 1 || !has(self.storage.accessMode)"
+    rules: ClassVar[Rules] = (
+        Rule["RunSpec"](
+            cel="self.workers.nodes == 1 || !has(self.storage.accessMode)"
             " || self.storage.accessMode == 'ReadWriteMany'",
-            "several nodes share one volume, so it must be ReadWriteMany; use that, or one node",
-            ".storage.accessMode",
+            is_broken=lambda spec: spec.workers.nodes > 1 and spec.access_mode != "ReadWriteMany",
+            message="several nodes share one volume, so it must be ReadWriteMany; use that, or one node",
+            field="storage.accessMode",
         ),
-        Rule(
-            "self.benchmarks.all(a, self.benchmarks.exists_one(b,"
+        Rule["RunSpec"](
+            cel="self.benchmarks.all(a, self.benchmarks.exists_one(b,"
             " (has(a.alias) ? a.alias : a.name) == (has(b.alias) ? b.alias : b.name)))",
-            "two benchmarks have the same name; tell them apart with alias",
-            ".benchmarks",
+            is_broken=lambda spec: len({each.label for each in spec.benchmarks}) < len(spec.benchmarks),
+            message="two benchmarks have the same name; tell them apart with alias",
+            field="benchmarks",
         ),
-        Rule(
-            "!has(self.evaluation.bestBy)"
+        Rule["RunSpec"](
+            cel="!has(self.evaluation.bestBy)"
             " || self.benchmarks.exists(b, (has(b.alias) ? b.alias : b.name) == self.evaluation.bestBy)",
-            "must be the alias of one of spec.benchmarks, or its name if it has none",
-            ".evaluation.bestBy",
+            is_broken=lambda spec: (
+                spec.evaluation.best_by is not None
+                and all(each.label != spec.evaluation.best_by for each in spec.benchmarks)
+            ),
+            message="must be the alias of one of spec.benchmarks, or its name if it has none",
+            field="evaluation.bestBy",
         ),
-        Rule(
-            "!has(self.evaluation.patience) || size(self.benchmarks) > 0",
-            "stopping early needs scores; add a benchmark",
-            ".evaluation.patience",
+        Rule["RunSpec"](
+            cel="!has(self.evaluation.patience) || size(self.benchmarks) > 0",
+            is_broken=lambda spec: spec.evaluation.patience is not None and not spec.benchmarks,
+            message="stopping early needs scores; add a benchmark",
+            field="evaluation.patience",
         ),
     )
     modes: ClassVar[tuple[Mode, ...]] = (
@@ -98,18 +105,6 @@ class RunSpec(ApiModel):
             lambda spec: spec.has_side_jobs,
         ),
     )
-
-    def problems(self) -> list[Problem]:
-        return self.broken(*self._verdicts())
-
-    def _verdicts(self) -> tuple[bool, ...]:
-        labels = [benchmark.label for benchmark in self.benchmarks]
-        return (
-            self.workers.nodes > 1 and self.access_mode != "ReadWriteMany",
-            len(set(labels)) < len(labels),
-            self.evaluation.best_by not in (None, *labels),
-            self.evaluation.patience is not None and not labels,
-        )
 
     @property
     def step_size(self) -> int:

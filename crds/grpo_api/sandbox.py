@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 from pydantic.alias_generators import to_camel
 
-from grpo_api.base import ApiModel, ObjectName, Problem, Rule, ShortText
+from grpo_api.base import ApiModel, ObjectName, Rule, ShortText
 from grpo_api.modes import Mode
 from grpo_api.pods import PodOptions
 
@@ -48,25 +48,32 @@ class Sandbox(PodOptions):
     existing_router: ExistingRouter | None = Field(None, description="Use this router and start none.")
 
     rules: ClassVar = (
-        Rule(
-            "(self.provider == 'E2B') == has(self.secretName)",
-            "provider E2B and secretName (a Secret holding E2B_API_KEY) go together; set both or neither",
-            ".secretName",
+        Rule["Sandbox"](
+            cel="(self.provider == 'E2B') == has(self.secretName)",
+            is_broken=lambda sandbox: (sandbox.provider == "E2B") != (sandbox.secret_name is not None),
+            message="provider E2B and secretName (a Secret holding E2B_API_KEY) go together; "
+            "set both or neither",
+            field="secretName",
         ),
-        Rule(
-            "self.isolation != 'Runtime' || has(self.runtimeClassName)",
-            "isolation Runtime needs the name of a sandboxing RuntimeClass, such as gvisor",
-            ".runtimeClassName",
+        Rule["Sandbox"](
+            cel="self.isolation != 'Runtime' || has(self.runtimeClassName)",
+            is_broken=lambda sandbox: sandbox.isolation == "Runtime" and sandbox.runtime_class_name is None,
+            message="isolation Runtime needs the name of a sandboxing RuntimeClass, such as gvisor",
+            field="runtimeClassName",
         ),
-        Rule(
-            "!has(self.existingRouter) || self.provider == 'Builtin'",
-            "an existing router has its own provider; remove provider or existingRouter",
-            ".existingRouter",
+        Rule["Sandbox"](
+            cel="!has(self.existingRouter) || self.provider == 'Builtin'",
+            is_broken=lambda sandbox: sandbox.existing_router is not None and sandbox.provider != "Builtin",
+            message="an existing router has its own provider; remove provider or existingRouter",
+            field="existingRouter",
         ),
-        Rule(
-            "self.provider != 'E2B' || self.replicas <= self.e2b.maxConcurrent",
-            "each replica needs at least one sandbox; lower replicas or raise e2b.maxConcurrent",
-            ".replicas",
+        Rule["Sandbox"](
+            cel="self.provider != 'E2B' || self.replicas <= self.e2b.maxConcurrent",
+            is_broken=lambda sandbox: (
+                sandbox.provider == "E2B" and sandbox.replicas > sandbox.e2b.max_concurrent
+            ),
+            message="each replica needs at least one sandbox; lower replicas or raise e2b.maxConcurrent",
+            field="replicas",
         ),
     )
     modes: ClassVar = (
@@ -84,11 +91,3 @@ class Sandbox(PodOptions):
             lambda own: own.existing_router is None,
         ),
     )
-
-    def problems(self) -> list[Problem]:
-        return self.broken(
-            (self.provider == "E2B") != (self.secret_name is not None),
-            self.isolation == "Runtime" and self.runtime_class_name is None,
-            self.existing_router is not None and self.provider != "Builtin",
-            self.provider == "E2B" and self.replicas > self.e2b.max_concurrent,
-        )

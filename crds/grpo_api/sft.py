@@ -25,24 +25,25 @@ class Examples(DataSource):
 
     rules: ClassVar = (
         *DataSource.rules,
-        Rule(
-            "has(self.promptColumn) == has(self.completionColumn)",
-            "promptColumn and completionColumn go together; set both or neither",
+        Rule["Examples"](
+            cel="has(self.promptColumn) == has(self.completionColumn)",
+            is_broken=lambda examples: (
+                (examples.prompt_column is None) != (examples.completion_column is None)
+            ),
+            message="promptColumn and completionColumn go together; set both or neither",
         ),
-        Rule(
-            "(has(self.messagesColumn) ? 1 : 0) + (has(self.promptColumn) ? 1 : 0)"
+        Rule["Examples"](
+            cel="(has(self.messagesColumn) ? 1 : 0) + (has(self.promptColumn) ? 1 : 0)"
             " + (has(self.textColumn) ? 1 : 0) <= 1",
-            "set only one of messagesColumn, promptColumn and textColumn",
+            is_broken=lambda examples: len(examples._named_columns) > 1,
+            message="set only one of messagesColumn, promptColumn and textColumn",
         ),
     )
 
-    def _verdicts(self) -> tuple[bool, ...]:
-        forms = (self.messages_column, self.prompt_column, self.text_column)
-        return (
-            *super()._verdicts(),
-            (self.prompt_column is None) != (self.completion_column is None),
-            sum(column is not None for column in forms) > 1,
-        )
+    @property
+    def _named_columns(self) -> list[str]:
+        """The columns that each select a form of example."""
+        return [name for name in (self.messages_column, self.prompt_column, self.text_column) if name]
 
 
 class Sequences(ApiModel):
@@ -77,15 +78,21 @@ class SFTRunSpec(LanguageRunSpec):
 
     rules: ClassVar = (
         *LanguageRunSpec.rules,
-        Rule(
-            "!self.logging.completions",
-            "an SFTRun generates no completions; remove this",
-            ".logging.completions",
+        Rule["SFTRunSpec"](
+            cel="!self.logging.completions",
+            is_broken=lambda spec: spec.logging.completions,
+            message="an SFTRun generates no completions; remove this",
+            field="logging.completions",
         ),
-        Rule(
-            "self.benchmarks.all(b, b.name != 'workflow' && (b.name != 'environment' || has(b.environment)))",
-            "an SFTRun has no workflow and no environment; give the benchmark an environment of its own",
-            ".benchmarks",
+        Rule["SFTRunSpec"](
+            cel="self.benchmarks.all(b, b.name != 'workflow'"
+            " && (b.name != 'environment' || has(b.environment)))",
+            is_broken=lambda spec: any(
+                benchmark.name in PLAYED and not benchmark.environment for benchmark in spec.benchmarks
+            ),
+            message="an SFTRun has no workflow and no environment; "
+            "give the benchmark an environment of its own",
+            field="benchmarks",
         ),
     )
     modes: ClassVar = (
@@ -104,13 +111,6 @@ class SFTRunSpec(LanguageRunSpec):
             lambda spec: not spec.sequences.packing,
         ),
     )
-
-    def _verdicts(self) -> tuple[bool, ...]:
-        return (
-            *super()._verdicts(),
-            self.logging.completions,
-            any(benchmark.name in PLAYED and not benchmark.environment for benchmark in self.benchmarks),
-        )
 
     @property
     def held_out_defaults(self) -> Json:

@@ -5,16 +5,19 @@ from typing import ClassVar
 
 from pydantic import ByteSize, Field, TypeAdapter
 
-from grpo_api import episode_rules, grpo_modes
-from grpo_api.base import Json, Problem, Rule
+from grpo_api.base import Json, Rule
 from grpo_api.environments import Environment
-from grpo_api.episodes import Episodes, Workflow
+from grpo_api.episodes import NOT_FOR_EPISODES, Episodes, Workflow
+from grpo_api.grpo_modes import HAS_EPISODES, MODES
 from grpo_api.language_spec import LanguageRunSpec, sandbox_mode
 from grpo_api.rewards import CODE_REWARDS, Reward
 from grpo_api.rollout import Engine, Rollout
 from grpo_api.trainer_args import TrainerArgs
 from grpo_api.training import Algorithm, Dataset, Update
 
+_GRADED_WORKFLOWS = ("single_turn", "multi_turn")
+
+# Parts of the rules, in CEL.
 _HAS_SIDECAR = "(has(self.rollout.engine) ? self.rollout.engine == 'Sidecar' : self.workers.gpus > 0)"
 _IS_COLOCATED = "(has(self.rollout.engine) && self.rollout.engine == 'Colocated')"
 _PROCESSES = "(self.workers.gpus > 0 ? self.workers.gpus : 1)"
@@ -73,78 +76,178 @@ class GRPORunSpec(LanguageRunSpec):
 
     rules: ClassVar = (
         *LanguageRunSpec.rules,
-        Rule(
-            f"{episode_rules.PLAYS} || self.algorithm.generations < 2 || (self.workers.nodes * {_PROCESSES}"
+        Rule["GRPORunSpec"](
+            cel=f"{HAS_EPISODES} || self.algorithm.generations < 2 || (self.workers.nodes * {_PROCESSES}"
             f" * self.training.perDeviceBatchSize * {_PASSES}) % self.algorithm.generations == 0",
-            "the batch (nodes x GPUs x perDeviceBatchSize x gradientAccumulationSteps) must divide by the "
-            "generations; `grpo validate` names values that work",
-            ".algorithm.generations",
+            is_broken=lambda spec: (
+                spec.algorithm.generations >= 2 and spec.batch_size % spec.algorithm.generations != 0
+            ),
+            message="the batch (nodes x GPUs x perDeviceBatchSize x gradientAccumulationSteps) must divide "
+            "by the generations; `grpo validate` names values that work",
+            field="algorithm.generations",
+            explain=lambda spec, _: spec._uneven_batch(),
         ),
-        Rule(
-            f"!{_HAS_SIDECAR} || self.workers.gpus == 0 || !has(self.rollout.gpus) || self.rollout.gpus > 0",
-            "the trainer has GPUs, so its sidecar needs at least 1 of its own; set 1 or more, or use engine "
-            "Colocated to share the trainer's",
-            ".rollout.gpus",
+        Rule["GRPORunSpec"](
+            cel=f"!{_HAS_SIDECAR} || self.workers.gpus == 0 || !has(self.rollout.gpus)"
+            " || self.rollout.gpus > 0",
+            is_broken=lambda spec: spec.has_sidecar and spec.workers.gpus > 0 and spec.sidecar_gpus == 0,
+            message="the trainer has GPUs, so its sidecar needs at least 1 of its own; set 1 or more, or use "
+            "engine Colocated to share the trainer's",
+            field="rollout.gpus",
         ),
-        Rule(
-            f"{_HAS_SIDECAR} || !has(self.rollout.gpus) || self.rollout.gpus == 0",
-            "only the Sidecar engine has GPUs of its own; remove this, or set engine to Sidecar",
-            ".rollout.gpus",
+        Rule["GRPORunSpec"](
+            cel=f"{_HAS_SIDECAR} || !has(self.rollout.gpus) || self.rollout.gpus == 0",
+            is_broken=lambda spec: not spec.has_sidecar and bool(spec.rollout.gpus),
+            message="only the Sidecar engine has GPUs of its own; remove this, or set engine to Sidecar",
+            field="rollout.gpus",
         ),
-        Rule(
-            f"({_HAS_SIDECAR} ? {_SIDECAR_GPUS} : {_IS_COLOCATED} ? {_PROCESSES} : 1)"
+        Rule["GRPORunSpec"](
+            cel=f"({_HAS_SIDECAR} ? {_SIDECAR_GPUS} : {_IS_COLOCATED} ? {_PROCESSES} : 1)"
             " % self.rollout.tensorParallel == 0",
-            "must divide the GPUs that vLLM has in a pod: rollout.gpus, or workers.gpus when Colocated",
-            ".rollout.tensorParallel",
+            is_broken=lambda spec: spec._vllm_devices % spec.rollout.tensor_parallel != 0,
+            message="must divide the GPUs that vLLM has in a pod: "
+            "rollout.gpus, or workers.gpus when Colocated",
+            field="rollout.tensorParallel",
         ),
-        Rule(
-            f"self.rewards.all(a, self.rewards.exists_one(b, {_label('a')} == {_label('b')}))",
-            "two rewards have the same name; tell them apart with alias",
-            ".rewards",
+        Rule["GRPORunSpec"](
+            cel=f"self.rewards.all(a, self.rewards.exists_one(b, {_label('a')} == {_label('b')}))",
+            is_broken=lambda spec: len({reward.label for reward in spec.rewards}) < len(spec.rewards),
+            message="two rewards have the same name; tell them apart with alias",
+            field="rewards",
         ),
-        Rule(
-            f"!self.rollout.overlap || {_HAS_SIDECAR}",
-            "only a sidecar can generate during the update; set engine to Sidecar, or remove this",
-            ".rollout.overlap",
+        Rule["GRPORunSpec"](
+            cel=f"!self.rollout.overlap || {_HAS_SIDECAR}",
+            is_broken=lambda spec: spec.rollout.overlap and not spec.has_sidecar,
+            message="only a sidecar can generate during the update; set engine to Sidecar, or remove this",
+            field="rollout.overlap",
         ),
-        Rule(
-            "!self.rollout.overlap || !has(self.trainerArgs.vllm_importance_sampling_correction)"
+        Rule["GRPORunSpec"](
+            cel="!self.rollout.overlap || !has(self.trainerArgs.vllm_importance_sampling_correction)"
             " || self.trainerArgs.vllm_importance_sampling_correction",
-            "completions of older weights need the correction; remove "
+            is_broken=lambda spec: (
+                spec.rollout.overlap and spec.trainer_args.vllm_importance_sampling_correction is False
+            ),
+            message="completions of older weights need the correction; remove "
             "trainerArgs.vllm_importance_sampling_correction",
-            ".rollout.overlap",
+            field="rollout.overlap",
         ),
-        *episode_rules.RULES,
+        # The rest tie the data, the rewards, the environment and the workflow to the other parts.
+        Rule["GRPORunSpec"](
+            cel="has(self.dataset) || has(self.environment)",
+            is_broken=lambda spec: not (spec.dataset or spec.environment),
+            message="is required, unless the run plays an environment: a Hub id in name, or a file in path",
+            field="dataset",
+        ),
+        Rule["GRPORunSpec"](
+            cel="!has(self.environment)"
+            " || !(has(self.dataset) || has(self.workflow) || size(self.rewards) > 0)",
+            is_broken=lambda spec: bool(spec.environment and (spec.dataset or spec.workflow or spec.rewards)),
+            message="an environment makes its own puzzles and rewards; remove dataset, rewards and workflow",
+            field="environment",
+        ),
+        Rule["GRPORunSpec"](
+            cel=f"size(self.rewards) > 0 || has(self.environment)"
+            f" || (has(self.workflow) && !(self.workflow.name in {list(_GRADED_WORKFLOWS)}))",
+            is_broken=lambda spec: (
+                not (spec.rewards or spec.environment)
+                and (spec.workflow is None or spec.workflow.name in _GRADED_WORKFLOWS)
+            ),
+            message="at least 1 is required, such as {name: accuracy}",
+            field="rewards",
+        ),
+        Rule["GRPORunSpec"](
+            cel="size(self.rewards) == 0 || !has(self.workflow) || self.workflow.name != 'solver_judge'",
+            is_broken=lambda spec: bool(
+                spec.rewards and spec.workflow and spec.workflow.name == "solver_judge"
+            ),
+            message="solver_judge has the countdown reward built in; remove these",
+            field="rewards",
+        ),
+        Rule["GRPORunSpec"](
+            cel="!has(self.workflow) || self.rewards.all(r, r.name != 'length')",
+            is_broken=lambda spec: (
+                spec.workflow is not None and any(reward.name == "length" for reward in spec.rewards)
+            ),
+            message="length compares the completions of a group, and an episode is graded alone; use cosine",
+            field="rewards",
+        ),
+        Rule["GRPORunSpec"](
+            cel="!has(self.environment) || has(self.training.maxSteps)",
+            is_broken=lambda spec: spec.environment is not None and spec.training.max_steps is None,
+            message="an environment never runs out of puzzles, so the run needs this to end",
+            field="training.maxSteps",
+        ),
+        Rule["GRPORunSpec"](
+            cel=f"{HAS_EPISODES} || !has(self.algorithm.dynamicSampling)"
+            " || self.algorithm.dynamicSampling.needs == 'UnequalRewards'",
+            is_broken=lambda spec: (
+                not spec.has_episodes
+                and spec.algorithm.dynamic_sampling is not None
+                and spec.algorithm.dynamic_sampling.needs != "UnequalRewards"
+            ),
+            message="only the episodes of an environment or a workflow succeed or fail; remove needs",
+            field="algorithm.dynamicSampling",
+        ),
+        Rule["GRPORunSpec"](
+            cel=f"!{HAS_EPISODES} || self.training.gradientAccumulationSteps == 1",
+            is_broken=lambda spec: spec.has_episodes and spec.training.gradient_accumulation_steps != 1,
+            message="an update takes all its sequences, however many; "
+            "size it with episodes.groups and episodes.updates",
+            field="training.gradientAccumulationSteps",
+        ),
+        Rule["GRPORunSpec"](
+            cel=f"!{HAS_EPISODES} || self.algorithm.scaleRewards == 'group'",
+            is_broken=lambda spec: spec.has_episodes and spec.algorithm.scale_rewards != "group",
+            message="episodes are scaled as episodes.advantages says; remove this",
+            field="algorithm.scaleRewards",
+        ),
+        Rule["GRPORunSpec"](
+            cel=f"!{HAS_EPISODES}"
+            f" || !({' || '.join(f'has(self.trainerArgs.{name})' for name in NOT_FOR_EPISODES)})",
+            is_broken=lambda spec: (
+                spec.has_episodes
+                and any(getattr(spec.trainer_args, name) is not None for name in NOT_FOR_EPISODES)
+            ),
+            message=f"episodes take none of {', '.join(NOT_FOR_EPISODES)}; remove them",
+            field="trainerArgs",
+        ),
+        Rule["GRPORunSpec"](
+            cel=f"!{HAS_EPISODES} || !has(self.rollout.engine) || self.rollout.engine != 'Colocated'"
+            " || self.rollout.tensorParallel == 1",
+            is_broken=lambda spec: (
+                spec.has_episodes and spec.engine == "Colocated" and spec.rollout.tensor_parallel > 1
+            ),
+            message="ranks that share a Colocated vLLM cannot play episodes at their own pace; "
+            "use the Sidecar engine",
+            field="rollout.tensorParallel",
+        ),
+        Rule["GRPORunSpec"](
+            cel="self.benchmarks.all(b, b.name != 'environment'"
+            " || has(b.environment) || has(self.environment))",
+            is_broken=lambda spec: (
+                spec.environment is None
+                and any(each.name == "environment" and each.environment is None for each in spec.benchmarks)
+            ),
+            message="the run has no environment, so the benchmark needs one of its own",
+            field="benchmarks",
+        ),
+        Rule["GRPORunSpec"](
+            cel="self.benchmarks.all(b, b.name != 'workflow'"
+            " || (has(self.workflow) && (!has(b.split) || (has(self.dataset) && has(self.dataset.name)))))",
+            is_broken=lambda spec: any(
+                each.name == "workflow"
+                and (spec.workflow is None or (each.split is not None and not spec._has_hub_dataset))
+                for each in spec.benchmarks
+            ),
+            message="the benchmark workflow needs spec.workflow, and its split needs a data set on the Hub",
+            field="benchmarks",
+        ),
     )
     modes: ClassVar = (
         *LanguageRunSpec.modes,
-        *grpo_modes.MODES,
+        *MODES,
         sandbox_mode(f"self.rewards.exists(r, r.name in {list(CODE_REWARDS)})"),
     )
-
-    def problems(self) -> list[Problem]:
-        return [
-            Problem(found.field, self._uneven_batch()) if found.field == "algorithm.generations" else found
-            for found in super().problems()
-        ]
-
-    def _verdicts(self) -> tuple[bool, ...]:
-        vllm_devices = {
-            "Sidecar": max(self.sidecar_gpus, 1),
-            "Colocated": self.workers.processes_per_node,
-            "Transformers": 1,
-        }[self.engine]
-        return (
-            *super()._verdicts(),
-            self.algorithm.generations >= 2 and self.batch_size % self.algorithm.generations != 0,
-            self.has_sidecar and self.workers.gpus > 0 and self.sidecar_gpus == 0,
-            not self.has_sidecar and bool(self.rollout.gpus),
-            vllm_devices % self.rollout.tensor_parallel != 0,
-            len({reward.label for reward in self.rewards}) < len(self.rewards),
-            self.rollout.overlap and not self.has_sidecar,
-            self.rollout.overlap and self.trainer_args.vllm_importance_sampling_correction is False,
-            *episode_rules.verdicts(self),
-        )
 
     def _uneven_batch(self) -> str:
         generations, passes = self.algorithm.generations, self._passes_per_generation
@@ -166,6 +269,17 @@ class GRPORunSpec(LanguageRunSpec):
             f"{self.training.per_device_batch_size} a pass x {passes} passes) must divide by the generations "
             f"({generations}); set {', or '.join([*fixes, f'{knob} to {nearest(fitting, passes)}'])}"
         )
+
+    @property
+    def _vllm_devices(self) -> int:
+        """The number of devices that vLLM has in one pod. A CPU counts as one."""
+        if self.engine == "Sidecar":
+            return max(self.sidecar_gpus, 1)
+        return self.workers.processes_per_node if self.engine == "Colocated" else 1
+
+    @property
+    def _has_hub_dataset(self) -> bool:
+        return self.dataset is not None and self.dataset.name is not None
 
     @property
     def _passes_per_generation(self) -> int:

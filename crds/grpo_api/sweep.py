@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from grpo_api.base import ApiModel, Document, Json, Problem, Rule, ShortText
+from grpo_api.base import ApiModel, Document, Json, Rule, ShortText
 from grpo_api.pods import Labels
 from grpo_api.run import Resource, unchanged
 from grpo_api.spec import GRPORunSpec
@@ -89,21 +89,18 @@ class GRPOSweepSpec(ApiModel):
     suspend: bool = Field(False, description="Suspend every run, and start no other, until this is false.")
 
     rules: ClassVar = (
-        Rule(
-            "has(self.grid) || has(self.variants)",
-            "set grid, variants or both; each gives the runs to compare",
+        Rule["GRPOSweepSpec"](
+            cel="has(self.grid) || has(self.variants)",
+            is_broken=lambda spec: not (spec.grid or spec.variants),
+            message="set grid, variants or both; each gives the runs to compare",
         ),
-        Rule(
-            "!has(self.halving) || size(self.template.spec.benchmarks) > 0",
-            "halving compares scores; add a benchmark to the template",
-            ".halving",
+        Rule["GRPOSweepSpec"](
+            cel="!has(self.halving) || size(self.template.spec.benchmarks) > 0",
+            is_broken=lambda spec: spec.halving is not None and not spec.template.spec.benchmarks,
+            message="halving compares scores; add a benchmark to the template",
+            field="halving",
         ),
     )
-
-    def problems(self) -> list[Problem]:
-        return self.broken(
-            not (self.grid or self.variants), self.halving is not None and not self.template.spec.benchmarks
-        )
 
 
 class Rung(Document):

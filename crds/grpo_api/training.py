@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, PrivateAttr
 
-from grpo_api.base import ApiModel, Json, ObjectName, PathText, Problem, Rule, ShortText
+from grpo_api.base import ApiModel, Json, ObjectName, PathText, Rule, Rules, ShortText
 from grpo_api.modes import Mode
 
 Dtype = Literal["bfloat16", "float16", "float32"]
@@ -59,15 +59,13 @@ class ModelSource(ApiModel):
     _folder: str | None = PrivateAttr(None)
 
     rules: ClassVar = (
-        Rule(
-            "has(self.name) != has(self.fromRun)",
-            "set exactly one of name (a Hub id or a folder) and fromRun (another run's export)",
+        Rule["ModelSource"](
+            cel="has(self.name) != has(self.fromRun)",
+            is_broken=lambda model: (model.name is None) == (model.from_run is None),
+            message="set exactly one of name (a Hub id or a folder) and fromRun (another run's export)",
         ),
     )
     modes: ClassVar = (Mode("revision", "a Hub id in name", "has(self.name)", lambda model: model.name),)
-
-    def problems(self) -> list[Problem]:
-        return self.broken((self.name is None) == (self.from_run is None))
 
     def found_in(self, folder: str) -> Self:
         """The same model, read from this folder. The folder is no part of the spec, as it differs by pod."""
@@ -112,23 +110,21 @@ class RowSource(ApiModel):
         None, description="Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file."
     )
 
-    rules: ClassVar[tuple[Rule, ...]] = (
-        Rule("has(self.name) != has(self.path)", "set exactly one of name (a Hub id) and path (a file)"),
-        Rule(
-            "!has(self.path) || !(has(self.config) || has(self.split) || has(self.revision))",
-            "config, split and revision belong to a Hub data set; remove them or use name",
-            ".path",
+    rules: ClassVar[Rules] = (
+        Rule["RowSource"](
+            cel="has(self.name) != has(self.path)",
+            is_broken=lambda source: (source.name is None) == (source.path is None),
+            message="set exactly one of name (a Hub id) and path (a file)",
+        ),
+        Rule["RowSource"](
+            cel="!has(self.path) || !(has(self.config) || has(self.split) || has(self.revision))",
+            is_broken=lambda source: (
+                source.path is not None and bool(source.config or source.split or source.revision)
+            ),
+            message="config, split and revision belong to a Hub data set; remove them or use name",
+            field="path",
         ),
     )
-
-    def problems(self) -> list[Problem]:
-        return self.broken(*self._verdicts())
-
-    def _verdicts(self) -> tuple[bool, ...]:
-        return (
-            (self.name is None) == (self.path is None),
-            self.path is not None and bool(self.config or self.split or self.revision),
-        )
 
 
 class DataSource(RowSource):
@@ -184,16 +180,19 @@ class Algorithm(ApiModel):
     )
 
     rules: ClassVar = (
-        Rule(
-            "self.generations >= 2",
-            "must be at least 2, because GRPO compares the completions of a prompt; 8 or 16 is usual",
-            ".generations",
+        Rule["Algorithm"](
+            cel="self.generations >= 2",
+            is_broken=lambda algorithm: algorithm.generations < 2,
+            message="must be at least 2, because GRPO compares the completions of a prompt; 8 or 16 is usual",
+            field="generations",
         ),
-        Rule("!has(self.kl) || self.beta > 0.0", "there is no KL term; set beta, or remove this", ".kl"),
+        Rule["Algorithm"](
+            cel="!has(self.kl) || self.beta > 0.0",
+            is_broken=lambda algorithm: algorithm.kl is not None and not algorithm.beta,
+            message="there is no KL term; set beta, or remove this",
+            field="kl",
+        ),
     )
-
-    def problems(self) -> list[Problem]:
-        return self.broken(self.generations < 2, self.kl is not None and not self.beta)
 
 
 class Update(ApiModel):
@@ -260,28 +259,30 @@ class Training(Steps):
     seed: int = Field(42, ge=0, le=2**31 - 1, description="Seed of the data order and of sampling.")
 
     rules: ClassVar = (
-        Rule("!(has(self.epochs) && has(self.maxSteps))", "set epochs or maxSteps, not both", ".maxSteps"),
-        Rule(
-            "!has(self.warmupSteps) || self.warmupRatio == 0.0",
-            "set warmupRatio or warmupSteps, not both",
-            ".warmupSteps",
+        Rule["Training"](
+            cel="!(has(self.epochs) && has(self.maxSteps))",
+            is_broken=lambda training: training.epochs is not None and training.max_steps is not None,
+            message="set epochs or maxSteps, not both",
+            field="maxSteps",
         ),
-        Rule(
-            "self.offload != 'Optimizer' || self.sharding != 'DDP'",
-            "offloading the optimiser needs sharding ZeRO2 or ZeRO3",
-            ".offload",
+        Rule["Training"](
+            cel="!has(self.warmupSteps) || self.warmupRatio == 0.0",
+            is_broken=lambda training: training.warmup_steps is not None and training.warmup_ratio != 0,
+            message="set warmupRatio or warmupSteps, not both",
+            field="warmupSteps",
         ),
-        Rule(
-            "self.offload != 'OptimizerAndParameters' || self.sharding == 'ZeRO3'",
-            "offloading parameters needs sharding ZeRO3",
-            ".offload",
+        Rule["Training"](
+            cel="self.offload != 'Optimizer' || self.sharding != 'DDP'",
+            is_broken=lambda training: training.offload == "Optimizer" and training.sharding == "DDP",
+            message="offloading the optimiser needs sharding ZeRO2 or ZeRO3",
+            field="offload",
+        ),
+        Rule["Training"](
+            cel="self.offload != 'OptimizerAndParameters' || self.sharding == 'ZeRO3'",
+            is_broken=lambda training: (
+                training.offload == "OptimizerAndParameters" and training.sharding != "ZeRO3"
+            ),
+            message="offloading parameters needs sharding ZeRO3",
+            field="offload",
         ),
     )
-
-    def problems(self) -> list[Problem]:
-        return self.broken(
-            self.epochs is not None and self.max_steps is not None,
-            self.warmup_steps is not None and self.warmup_ratio != 0,
-            self.offload == "Optimizer" and self.sharding == "DDP",
-            self.offload == "OptimizerAndParameters" and self.sharding != "ZeRO3",
-        )
