@@ -235,13 +235,20 @@ class Benchmark(BenchmarkBase):
         ),
     )
     modes: ClassVar = (
-        Mode("topP topK seed", "a temperature above 0", "self.temperature > 0.0", lambda it: it.temperature),
-        Mode("samples seed", _GENERATING, "!has(self.completionsPath)", lambda it: it.runs_model),
+        Mode(
+            "topP topK seed",
+            "a temperature above 0",
+            "self.temperature > 0.0",
+            lambda benchmark: benchmark.temperature,
+        ),
+        Mode(
+            "samples seed", _GENERATING, "!has(self.completionsPath)", lambda benchmark: benchmark.runs_model
+        ),
         Mode(
             "gpus",
             _GENERATING,
             "!has(self.completionsPath) || self.gpus == 0",
-            lambda it: it.runs_model or not it.gpus,
+            lambda benchmark: benchmark.runs_model or not benchmark.gpus,
         ),
     )
 
@@ -283,7 +290,10 @@ class Caveats(Document):
     problems_in_training: int | None = Field(None, description="Problems that the run also trains on.")
 
     def coverage(self, problems: int | None) -> str:
-        """Such as `500 problems, 12 in training`. A status of the first release has no number of problems."""
+        """Says what a score rests on, as in `500 problems, 12 in training`.
+
+        A status of the first release has no number of problems.
+        """
         counts = {
             "problem" if problems == 1 else "problems": problems,
             "more unjudged": self.unjudged_problems,

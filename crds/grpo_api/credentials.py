@@ -81,7 +81,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def without_secret_shapes(text: str) -> str:
-    """With well-known tokens, the credentials and signatures of URLs, and keys in headers hidden."""
+    """Hides well-known tokens, the credentials and signatures of URLs, and keys in headers."""
     for shape in _SHAPES:
         text = shape.sub(rf"\g<1>{HIDDEN}", text)
     return text

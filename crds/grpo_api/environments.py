@@ -179,9 +179,13 @@ class Environment(ApiModel):
 
     def puzzle(self, number: int) -> tuple[Game, int]:
         """The environment and the seed of a puzzle. Puzzles count from 0, and on from batch to batch."""
+        seed = (FIRST_TRAINING_SEED if self.first_seed is None else self.first_seed) + number
         place = number % sum(game.weight for game in self.mix)
-        game = next(game for game in self.mix if (place := place - game.weight) < 0)
-        return game, (FIRST_TRAINING_SEED if self.first_seed is None else self.first_seed) + number
+        for game in self.mix:
+            if place < game.weight:
+                break
+            place -= game.weight
+        return game, seed
 
     @property
     def config_maps(self) -> list[str]:

@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 
 
 def fields_of(model: type[BaseModel] | None) -> dict[str, FieldInfo]:
-    """By their names in a manifest."""
+    """Returns a model's fields, by their names in a manifest."""
     return {field.alias or name: field for name, field in model.model_fields.items()} if model else {}
 
 

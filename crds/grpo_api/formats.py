@@ -18,12 +18,15 @@ class NewerFormat(InputError):
 class Format:
     name: str
     version: int
-    """The one that this release writes. It reads all up to this."""
+    """The version that this release writes. It reads all up to this one."""
     files: tuple[str, ...] = ()
-    """Of a folder: those that state its version."""
+    """For a folder, the files in it that state its version."""
 
     def check(self, document: object, where: object) -> None:
-        """Takes JSON, parsed or not. With no version it is of the first; damage is for the caller to find."""
+        """Raises NewerFormat if the JSON, parsed or not, has a later version.
+
+        A document with no version is of the first. Damage is for the caller to find.
+        """
         if isinstance(document, str | bytes):
             with contextlib.suppress(ValueError, RecursionError):
                 document = json.loads(document)
@@ -42,7 +45,7 @@ class Format:
                 self.check((folder / name).read_bytes(), folder / name)
 
     def mark(self, folder: Path) -> None:
-        """For a folder whose version has a file to itself."""
+        """Writes the version into a folder that keeps it in a file of its own."""
         self.check_folder(folder)
         draft = folder / f".{self.files[0]}.new"
         draft.write_text(json.dumps({"formatVersion": self.version}) + "\n")

@@ -18,14 +18,14 @@ class HasGain(Protocol):
 
 
 def verdict_of(low: float | None, high: float | None) -> Verdict | None:
-    """Takes the ends of a gain's interval."""
+    """Judges a gain by the two ends of its interval."""
     if low is None or high is None:
         return None
     return "Better" if low > 0 else "Worse" if high < 0 else "Unclear"
 
 
 def gain_text(score: HasGain) -> str:
-    """Such as `-0.310 (-0.402 to -0.205): worse`. It is empty if there is no gain."""
+    """Formats a gain, as in `-0.310 (-0.402 to -0.205): worse`. With no gain the text is empty."""
     verdict = verdict_of(score.gain_low, score.gain_high)
     if score.gain is None or verdict is None:
         return ""

@@ -11,15 +11,18 @@ _CLIPPING = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
 
 
 def _either(names: tuple[str, ...]) -> str:
+    """Joins names as in "a, b or c"."""
     return " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
 def _engine(fields: str, *engines: str) -> Mode:
+    """The mode in which the run generates with one of these engines."""
     cel = f"{ENGINE} in {list(engines)}"
     return Mode(fields, f"rollout.engine {_either(engines)}", cel, lambda spec: spec.engine in engines)
 
 
 def _loss(fields: str, *losses: str) -> Mode:
+    """The mode in which the run trains with one of these losses."""
     cel = f"self.algorithm.loss in {list(losses)}"
     return Mode(fields, f"algorithm.loss {_either(losses)}", cel, lambda spec: spec.algorithm.loss in losses)
 

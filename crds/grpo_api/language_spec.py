@@ -16,7 +16,7 @@ from grpo_api.training import DataSource, Model, Training
 
 
 def sandbox_mode(*trains_on_code: str) -> Mode:
-    """Takes, in CEL, how training comes to run code."""
+    """The mode in which a run reads `sandbox`. Each argument is CEL for a way that training runs code."""
     tests_code = (
         f"self.benchmarks.exists(b, b.name in {list(LIVECODEBENCH)}"
         f" || (has(b.reward) && b.reward.name in {list(CODE_REWARDS)}))"

@@ -20,7 +20,7 @@ Place = tuple[str | int, ...]
 class LiteralSecret:
     place: Place
     name: str
-    """Of its variable, option or flag."""
+    """The name of its variable, option or flag."""
     value: str
     shown: str
     """What a stored copy has in its place."""
@@ -31,7 +31,7 @@ class LiteralSecret:
 
 
 def _free_texts(value: Any, place: Place, name: str, is_free: bool) -> Iterator[tuple[Place, str, str]]:
-    """Each with its place and the name that it goes under."""
+    """Yields each free-form text, with its place and the name that it goes under."""
     if isinstance(value, dict):
         # A variable is {name, value}, and an axis of a sweep is {field, values}.
         names = {"value": value.get("name"), "values": value.get("field")}
@@ -49,12 +49,12 @@ def _free_texts(value: Any, place: Place, name: str, is_free: bool) -> Iterator[
 
 
 def literal_secrets(document: Json) -> Iterator[LiteralSecret]:
-    """In a spec, or in a whole object."""
+    """Finds the secrets that are written into a spec, or into a whole object."""
     for place, name, text in _free_texts(document, (), "", False):
-        flag, _, given = text.partition("=")
+        flag, _, argument = text.partition("=")
         if text.startswith("--"):
-            if is_secret(flag, given):
-                yield LiteralSecret(place, flag, given, f"{flag}={HIDDEN}")
+            if is_secret(flag, argument):
+                yield LiteralSecret(place, flag, argument, f"{flag}={HIDDEN}")
                 continue
         elif is_secret(name, text) or (name == _LAST_APPLIED and text != HIDDEN):
             yield LiteralSecret(place, name, text, HIDDEN)
@@ -72,7 +72,10 @@ def _with_text(value: Any, place: Place, text: str) -> Any:
 
 
 def without_literal_secrets(document: Json) -> Json:
-    """What may be stored. Compare specs in this form too, so that a stored one equals its source."""
+    """Returns a copy that may be stored, with its secrets hidden.
+
+    Compare specs in this form too, so that a stored one equals its source.
+    """
     for secret in list(literal_secrets(document)):
         document = _with_text(document, secret.place, secret.shown)
     return document

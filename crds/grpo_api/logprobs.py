@@ -9,8 +9,9 @@ _ROUNDING = {"float32": 0.02, "bfloat16": 0.15, "float16": 0.15}
 
 
 def logprobs_mode(spec: GRPORunSpec) -> Literal["raw_logprobs", "processed_logprobs"]:
-    """Processed ones come after the temperature, the filters and the penalties, and raw ones before them all.
+    """Chooses which log-probabilities vLLM reports.
 
+    Processed ones come after the temperature, the filters and the penalties, and raw ones before them all.
     Of these the trainer applies only the temperature, so processed ones compare with its own only while
     nothing else is on. `generation_kwargs` can turn on any of them.
     """
@@ -30,6 +31,9 @@ def gap_limit(spec: GRPORunSpec) -> float:
 
 
 def has_grammar(spec: GRPORunSpec) -> bool:
-    """vLLM applies a grammar before even the raw log-probabilities, so each allowed token seems likelier."""
+    """Whether a grammar constrains sampling.
+
+    vLLM applies it before even the raw log-probabilities, so each allowed token seems likelier.
+    """
     args = spec.trainer_args
     return bool(args.vllm_structured_outputs_regex or "structured_outputs" in (args.generation_kwargs or {}))

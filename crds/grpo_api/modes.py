@@ -35,7 +35,7 @@ class Mode:
         return f"{NO_EFFECT} without {self.needs}; remove it"
 
 
-def _at(value: Any, path: str) -> Any:
+def _value_at(value: Any, path: str) -> Any:
     for part in filter(None, path.split(".")):
         value = getattr(value, attribute_of(type(value), part))
     return value
@@ -43,13 +43,15 @@ def _at(value: Any, path: str) -> Any:
 
 def _default(model: type[BaseModel], path: str) -> Any:
     first, _, rest = path.partition(".")
-    return _at(fields_of(model)[first].default, rest)
+    return _value_at(fields_of(model)[first].default, rest)
 
 
 def _cel_equals(path: str, value: Any) -> str:
     """The CEL that says that a field has this value. CEL compares an object field by field."""
     if isinstance(value, BaseModel):
-        return " && ".join(_cel_equals(f"{path}.{name}", _at(value, name)) for name in fields_of(type(value)))
+        return " && ".join(
+            _cel_equals(f"{path}.{name}", _value_at(value, name)) for name in fields_of(type(value))
+        )
     if value is None:
         return f"!has({path})"
     return f"size({path}) == 0" if value == [] else f"{path} == {json.dumps(value)}"
@@ -58,7 +60,7 @@ def _cel_equals(path: str, value: Any) -> str:
 def _rule(mode: Mode, path: str, default: Any) -> Rule[BaseModel]:
     return Rule(
         cel=f"({_cel_equals(f'self.{path}', default)}) || ({mode.cel})",
-        is_broken=lambda model: _at(model, path) != default and not mode.holds(model),
+        is_broken=lambda model: _value_at(model, path) != default and not mode.holds(model),
         message=mode.message,
         field=path,
     )
@@ -77,11 +79,11 @@ def unread_fields(model: BaseModel) -> list[Problem]:
 
 
 def options(names: str) -> str:
-    """The paths of options of TRL."""
+    """Turns names of TRL's options into their paths in a spec. Both have spaces between them."""
     return " ".join(f"trainerArgs.{name}" for name in names.split())
 
 
 def switched_on(switch: str, names: str) -> Mode:
-    """Options of TRL that another turns on."""
+    """The mode in which TRL's option `switch` is true, which the options in `names` need."""
     path = f"trainerArgs.{switch}"
-    return Mode(options(names), path, f"has(self.{path}) && self.{path}", lambda spec: _at(spec, path))
+    return Mode(options(names), path, f"has(self.{path}) && self.{path}", lambda spec: _value_at(spec, path))

@@ -13,12 +13,12 @@ class NoSuchPlace(Exception):
 
 
 def parts_of(path: str) -> list[str]:
-    """Takes `rewards.0.weight`, `rewards[0].weight` and `spec.rewards.0.weight` alike."""
+    """Splits a path, written as `rewards.0.weight`, `rewards[0].weight` or `spec.rewards.0.weight`."""
     return re.sub(r"\[(\d+)\]", r".\1", path).removeprefix("spec.").split(".")
 
 
 def assign(spec: Json, path: str, value: Any) -> None:
-    """None unsets a field, or removes the item of a list."""
+    """Sets the value at a path, in place. None unsets a field, or removes the item of a list."""
     *parents, last = parts_of(path)
     node: Any = spec
     try:

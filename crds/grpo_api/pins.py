@@ -30,15 +30,15 @@ class Pin(Document):
     patterns: list[str] = Field([])
     """Which files count, if `path` is a folder."""
     files: dict[str, str] = Field({})
-    """The SHA-256 of each, by name."""
+    """The SHA-256 of each file, by its name."""
 
     def has_contents_of(self, other: "Pin") -> bool:
-        """Whatever the two are called, and wherever they lie."""
+        """Whether both pin the same contents, whatever their names and places."""
         return (self.commit, sorted(self.files.values())) == (other.commit, sorted(other.files.values()))
 
 
 def is_commit(revision: str | None) -> bool:
-    """As opposed to a branch or a tag, which can move."""
+    """Whether the revision is a commit, and not a branch or a tag, which can move."""
     return bool(re.fullmatch("[0-9a-f]{40}", revision or ""))
 
 
@@ -75,7 +75,7 @@ def _sha256(file: Path) -> str:
 
 
 def fingerprints(path: Path, patterns: Sequence[str]) -> dict[str, str]:
-    """Of a file, or of the files in a folder that match a pattern and are not hidden."""
+    """Hashes a file, or the files in a folder that match a pattern and are not hidden."""
     if path.is_file():
         return {path.name: _sha256(path)}
     found = {file.relative_to(path) for pattern in patterns for file in path.glob(pattern) if file.is_file()}
@@ -92,7 +92,7 @@ def is_binding(run_dir: Path, name: str) -> bool:
 
 
 def changes(old: Pin, new: Pin) -> str:
-    """In words. Empty if there are none."""
+    """Says in words how two pins differ. The text is empty if they do not."""
     if old.commit != new.commit:
         before, now = (f"commit {pin.commit}" if pin.commit else "a local folder" for pin in (old, new))
         return f"it was {before}, and is {now}"
@@ -105,7 +105,7 @@ def changes(old: Pin, new: Pin) -> str:
 
 
 def refusal(name: str, old: Pin, new: Pin) -> str:
-    """What has changed, and the ways on."""
+    """The message for a changed input: what has changed, and what the user can do."""
     what = f"{old.source} has changed since the run started: {changes(old, new)}."
     if name == DATASET:
         return (

@@ -25,7 +25,8 @@ def _leave_out_unused(model: BaseModel, written: Json, path: str, added: frozens
         if own in added and value == field.get_default(call_default_factory=True):
             del written[key]
             continue
-        used += [own] * (own in added)
+        if own in added:
+            used.append(own)
         if isinstance(value, BaseModel):
             used += _leave_out_unused(value, written[key], own, added)
         elif isinstance(value, list):
@@ -36,7 +37,7 @@ def _leave_out_unused(model: BaseModel, written: Json, path: str, added: frozens
 
 
 def for_pod(run: Run) -> Json:
-    """An older image can run it, unless the spec sets a field that the image lacks."""
+    """Writes the run for a pod. An older image can run it, unless it sets a field that the image lacks."""
     metadata = run.metadata.model_dump(include={"name", "namespace", "uid", "generation"}, exclude_none=True)
     spec = run.spec.to_json()
     if used := sorted(set(_leave_out_unused(run.spec, spec, "spec", ADDED_FIELDS[run.kind]))):
@@ -57,7 +58,10 @@ def _refusal(unknown: list[str]) -> NewerFormat:
 
 
 def in_pod(text: bytes) -> Run:
-    """The operator has accepted the run, so whatever is refused here is newer than this image."""
+    """Parses the run inside a pod.
+
+    The operator has accepted the run, so whatever is refused here is newer than this image.
+    """
     document = json.loads(text)
     document["metadata"].pop("annotations", None)
     if document["kind"] not in RUNS:

@@ -85,7 +85,7 @@ class Reader(ApiModel):
         ),
     )
     modes: ClassVar = (
-        Mode("topP", "a temperature above 0", "self.temperature > 0.0", lambda it: it.temperature),
+        Mode("topP", "a temperature above 0", "self.temperature > 0.0", lambda reader: reader.temperature),
     )
 
 

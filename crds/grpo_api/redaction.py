@@ -20,7 +20,10 @@ from grpo_api.literal_secrets import literal_secrets, variables_from_secrets
 
 
 def _spellings(values: Iterable[str]) -> tuple[str, ...]:
-    """As they are, and as a URL, `repr` or JSON has them. The longest is first, as it may hold another."""
+    """Lists each secret as it is, and as a URL, `repr` or JSON has it.
+
+    The longest comes first, as it may hold another.
+    """
     found = set()
     for value in map(str.strip, values):  # a Secret made with `echo` ends in a line break
         if not is_dummy(value):
@@ -30,7 +33,7 @@ def _spellings(values: Iterable[str]) -> tuple[str, ...]:
 
 
 def secrets_of(spec: Json) -> tuple[str, ...]:
-    """Those that are written into the spec."""
+    """Lists the secrets that are written into the spec."""
     return _spellings(secret.value for secret in literal_secrets(spec))
 
 
@@ -46,7 +49,7 @@ def _secrets_among(variables: tuple[tuple[str, str], ...]) -> tuple[str, ...]:
 
 
 def known_secrets() -> tuple[str, ...]:
-    """Those of this process: in its run's spec, and in its variables, which users' code may add to."""
+    """Lists the secrets in this process's spec and in its variables, which users' code may add to."""
     return _secrets_among(tuple(os.environ.items()))
 
 
@@ -63,7 +66,7 @@ def without_values(value: Any, secrets: Collection[str]) -> Any:
 
 
 def redacted(text: str) -> str:
-    """With the secrets of this process hidden, and whatever has the shape of one. It is never longer."""
+    """Hides this process's secrets, and whatever has the shape of one. The text never gets longer."""
     return without_secret_shapes(without_values(text, known_secrets()))
 
 
@@ -72,7 +75,7 @@ Redacted = AfterValidator(redacted)
 
 
 def redact_stream(stream: TextIO) -> None:
-    """From now on, for all that Python writes to it: prints, logs, warnings and tracebacks."""
+    """Redacts all that Python writes to the stream from now on: prints, logs, warnings and tracebacks."""
     write = stream.write
 
     def write_redacted(text: str) -> int:

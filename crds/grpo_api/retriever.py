@@ -192,8 +192,10 @@ class RetrieverRunSpec(RunSpec):
 
     @property
     def reader_gpus(self) -> int:
-        given = self.reader.sidecar.gpus if self.reader and self.reader.sidecar else None
-        return self.serves_reader * (min(self.workers.gpus, 1) if given is None else given)
+        if self.reader is None or not self.serves_reader:
+            return 0
+        requested = self.reader.sidecar.gpus if self.reader.sidecar else None
+        return min(self.workers.gpus, 1) if requested is None else requested
 
     @property
     def has_sidecar(self) -> bool:
@@ -201,4 +203,4 @@ class RetrieverRunSpec(RunSpec):
 
     @property
     def sidecar_gpus(self) -> int:
-        return self.reader_gpus * self.has_sidecar
+        return self.reader_gpus if self.has_sidecar else 0

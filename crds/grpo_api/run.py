@@ -137,7 +137,7 @@ class Run(Resource):
 
     @property
     def origin(self) -> Origin | None:
-        """None too if it was chosen for an earlier spec."""
+        """The source that the operator chose for the model, or None if it chose none for this spec."""
         chosen = self.status and self.status.origin
         return chosen if chosen and chosen.run == self.spec.model.label else None
 

@@ -108,7 +108,7 @@ class RunSpec(ApiModel):
 
     @property
     def step_size(self) -> int:
-        """Sequences, or transitions, in one optimiser step, over all ranks."""
+        """The number of sequences, or transitions, in one step, over all ranks."""
         training = self.training
         return self.workers.world_size * training.per_device_batch_size * training.gradient_accumulation_steps
 
@@ -122,7 +122,7 @@ class RunSpec(ApiModel):
 
     @property
     def reader_gpus(self) -> int:
-        """Of the reader's sidecar, in each pod that has one."""
+        """The number of GPUs of the reader's sidecar, in each pod that has one."""
         return 0
 
     @property
@@ -143,7 +143,7 @@ class RunSpec(ApiModel):
 
     @property
     def config_maps(self) -> list[str]:
-        """Those with code that training runs."""
+        """The names of the ConfigMaps with code that training runs."""
         return [reward.config_map for reward in self.training_rewards if reward.config_map]
 
     def config_maps_for(self, benchmark: BenchmarkBase) -> list[str]:
@@ -168,7 +168,7 @@ class RunSpec(ApiModel):
 
     @property
     def has_side_jobs(self) -> bool:
-        """Then the operator decides when an export may go, and the trainer removes none."""
+        """Whether Jobs publish or benchmark exports. If so, only the operator removes exports."""
         return bool(self.hub.repo or self.benchmarks)
 
     @property
@@ -176,5 +176,9 @@ class RunSpec(ApiModel):
         return self.evaluation.best_by or (self.benchmarks[0].label if self.benchmarks else None)
 
     def gpus_for(self, benchmark: BenchmarkBase) -> int:
-        default = self.evaluation.gpus if benchmark.runs_model else 0
-        return next(n for n in (benchmark.gpus, default, min(self.workers.gpus, 1)) if n is not None)
+        """The number of GPUs that each Job of this benchmark gets."""
+        if benchmark.gpus is not None:
+            return benchmark.gpus
+        if not benchmark.runs_model:
+            return 0
+        return min(self.workers.gpus, 1) if self.evaluation.gpus is None else self.evaluation.gpus

@@ -77,17 +77,17 @@ class Sandbox(PodOptions):
         ),
     )
     modes: ClassVar = (
-        Mode("e2b", "provider E2B", "self.provider == 'E2B'", lambda own: own.provider == "E2B"),
+        Mode("e2b", "provider E2B", "self.provider == 'E2B'", lambda sandbox: sandbox.provider == "E2B"),
         Mode(
             "workers isolation",
             "provider Builtin",
             "self.provider == 'Builtin'",
-            lambda own: own.provider == "Builtin",
+            lambda sandbox: sandbox.provider == "Builtin",
         ),
         Mode(
             " ".join(["replicas", "workers", "isolation", *map(to_camel, PodOptions.model_fields)]),
             "a router of the run's own, which existingRouter replaces",
             "!has(self.existingRouter)",
-            lambda own: own.existing_router is None,
+            lambda sandbox: sandbox.existing_router is None,
         ),
     )

@@ -15,7 +15,10 @@ def _stored(file: Path) -> Any:
 
 
 def has_saved(run_dir: Path) -> bool:
-    """If it has, the folder's metrics, exports and scores are those of one training, and of no other."""
+    """Whether the run in this folder has ever saved.
+
+    If it has, the folder's metrics, exports and scores are those of one training, and of no other.
+    """
     report = _stored(run_dir / "progress.json")
     return (
         any(path for pattern in _SAVES for path in run_dir.glob(pattern))

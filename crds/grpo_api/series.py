@@ -19,18 +19,26 @@ class Series(Document):
 
 
 def pack(steps: Iterable[int]) -> list[Series]:
-    """Takes rising steps. The spacing changes only with `checkpoints.every`; past the limit the oldest go."""
-    runs: list[list[int]] = []
+    """Packs rising steps into series, and keeps the newest MAX_SERIES of those.
+
+    The spacing changes only with `checkpoints.every`, so few series are needed.
+    """
+    spans: list[tuple[int, int, int]] = []
     for step in steps:
-        if runs and (runs[-1][0] == runs[-1][1] or step - runs[-1][1] == runs[-1][2]):
-            runs[-1][1:] = step, step - runs[-1][1]
-        else:
-            runs.append([step, step, 1])
-    return [Series(first=first, last=last, stride=stride) for first, last, stride in runs[-MAX_SERIES:]]
+        if spans:
+            first, last, stride = spans[-1]
+            if first == last or step - last == stride:
+                spans[-1] = (first, step, step - last)
+                continue
+        spans.append((step, step, 1))
+    return [Series(first=first, last=last, stride=stride) for first, last, stride in spans[-MAX_SERIES:]]
 
 
 def steps_after(packed: Iterable[Series], after: int) -> Iterator[int]:
-    """Always rising, whatever the series say: they come from a pod that runs users' code."""
+    """Yields the steps above `after`.
+
+    They always rise, whatever the series say, since those come from a pod that runs users' code.
+    """
     for series in packed:
         skipped = max(0, (after - series.first) // series.stride + 1)
         steps = range(series.first, series.last + 1, series.stride)[skipped:]

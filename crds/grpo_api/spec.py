@@ -28,7 +28,8 @@ _PASSES = (
 )
 
 
-def _label(reward: str) -> str:
+def _cel_label(reward: str) -> str:
+    """The CEL for `Reward.label`, given the name of a variable that holds a reward."""
     function = f"{reward}.__function__"
     return (
         f"(has({reward}.alias) ? {reward}.alias"
@@ -85,7 +86,7 @@ class GRPORunSpec(LanguageRunSpec):
             message="the batch (nodes x GPUs x perDeviceBatchSize x gradientAccumulationSteps) must divide "
             "by the generations; `grpo validate` names values that work",
             field="algorithm.generations",
-            explain=lambda spec, _: spec._uneven_batch(),
+            explain=lambda spec, _: spec._uneven_batch_message(),
         ),
         Rule["GRPORunSpec"](
             cel=f"!{_HAS_SIDECAR} || self.workers.gpus == 0 || !has(self.rollout.gpus)"
@@ -110,7 +111,7 @@ class GRPORunSpec(LanguageRunSpec):
             field="rollout.tensorParallel",
         ),
         Rule["GRPORunSpec"](
-            cel=f"self.rewards.all(a, self.rewards.exists_one(b, {_label('a')} == {_label('b')}))",
+            cel=f"self.rewards.all(a, self.rewards.exists_one(b, {_cel_label('a')} == {_cel_label('b')}))",
             is_broken=lambda spec: len({reward.label for reward in spec.rewards}) < len(spec.rewards),
             message="two rewards have the same name; tell them apart with alias",
             field="rewards",
@@ -249,10 +250,11 @@ class GRPORunSpec(LanguageRunSpec):
         sandbox_mode(f"self.rewards.exists(r, r.name in {list(CODE_REWARDS)})"),
     )
 
-    def _uneven_batch(self) -> str:
+    def _uneven_batch_message(self) -> str:
+        """Says why the batch does not divide into groups, and which nearby values would."""
         generations, passes = self.algorithm.generations, self._passes_per_generation
         per_pass = self.batch_size // passes
-        knob = (
+        passes_field = (
             "trainerArgs.steps_per_generation"
             if self.trainer_args.steps_per_generation
             else "training.gradientAccumulationSteps"
@@ -264,10 +266,11 @@ class GRPORunSpec(LanguageRunSpec):
         fitting = [n for n in range(1, passes + 3 * generations) if per_pass * n % generations == 0]
         divisors = [n for n in range(2, 1025) if self.batch_size % n == 0]
         fixes = [f"generations to {nearest(divisors, generations)}"] if divisors else []
+        fixes.append(f"{passes_field} to {nearest(fitting, passes)}")
         return (
             f"the batch of {self.batch_size} ({self.workers.world_size} processes x "
             f"{self.training.per_device_batch_size} a pass x {passes} passes) must divide by the generations "
-            f"({generations}); set {', or '.join([*fixes, f'{knob} to {nearest(fitting, passes)}'])}"
+            f"({generations}); set {', or '.join(fixes)}"
         )
 
     @property
@@ -287,7 +290,7 @@ class GRPORunSpec(LanguageRunSpec):
 
     @property
     def batch_size(self) -> int:
-        """Completions generated at once, or episodes played, over all ranks."""
+        """The number of episodes that are sampled together, over all ranks."""
         if self.has_episodes:
             return self.episodes.groups * self.algorithm.generations
         return self.workers.world_size * self.training.per_device_batch_size * self._passes_per_generation
@@ -298,7 +301,7 @@ class GRPORunSpec(LanguageRunSpec):
 
     @property
     def passes_per_batch(self) -> int:
-        """Micro-batches that one batch feeds. An update of episodes counts as one."""
+        """The number of micro-batches that one batch feeds. A step on episodes counts as one."""
         passes = self.episodes.updates if self.has_episodes else self._passes_per_generation
         return passes * self.algorithm.iterations
 
@@ -310,12 +313,12 @@ class GRPORunSpec(LanguageRunSpec):
 
     @property
     def batches(self) -> int:
-        """Of episodes, in the whole run. 0 where the data decides."""
+        """The number of batches of episodes in the whole run, or 0 where the data decides it."""
         return math.ceil((self.training.max_steps or 0) / self.passes_per_batch)
 
     @property
     def data(self) -> Dataset:
-        """Of a run that has no environment."""
+        """The data set. Only a run with no environment has one."""
         assert self.dataset
         return self.dataset
 
@@ -348,7 +351,7 @@ class GRPORunSpec(LanguageRunSpec):
 
     @property
     def pass_tokens(self) -> int:
-        """The budget of one packed pass."""
+        """The most tokens that one packed micro-batch may hold."""
         padded = self.training.per_device_batch_size * self.max_sequence_tokens
         return self.update.max_tokens or min(padded, 16384 if self.workers.gpus else 1024)
 

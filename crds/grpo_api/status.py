@@ -300,7 +300,7 @@ class Status(Document):
 
     @property
     def is_settled(self) -> bool:
-        """A run that has failed still publishes and benchmarks what it saved."""
+        """Whether the run and its Jobs have all ended. A failed run still has Jobs for what it saved."""
         return self.is_final and not self.pending_jobs
 
     @property

@@ -49,7 +49,10 @@ def nearest_name(word: str, names: Iterable[str], cutoff: float = 0.6) -> str | 
 
 
 def _unknown_option(name: str, model: type[BaseModel]) -> str:
-    """The nearest name may be an option of TRL, one that a field of ours stands for, or such a field."""
+    """The message for an unknown key of trainerArgs, with the nearest name.
+
+    That may be an option of TRL, one that a field of ours stands for, or such a field.
+    """
     managed = MANAGED_SFT_ARGS if model is SFTArgs else MANAGED_ARGS | RETIRED_ARGS
     if name in managed:
         return managed[name]
@@ -156,7 +159,7 @@ def cross_field_problems(value: Any, path: str) -> Iterator[Problem]:
 
 
 def _without_nulls(value: Any, model: type[BaseModel] | None) -> Any:
-    """The API server reads a null field, such as a heading with nothing below it, as one that is not set."""
+    """Drops null fields, such as a heading with nothing below it, which the API server reads as not set."""
     if model is None:
         return value
     if isinstance(value, list):
@@ -172,7 +175,7 @@ def _without_nulls(value: Any, model: type[BaseModel] | None) -> Any:
 
 
 def parse(root: type[R], document: Json, source: str) -> R:
-    """Raises InvalidRun with everything that is wrong. `source` starts each line of its message."""
+    """Parses an object, or raises InvalidRun with all that is wrong. `source` starts each line of that."""
     try:
         text = json.dumps(_without_nulls(document, root))
         parsed = root.model_validate_json(text, strict=True, by_name=False)
@@ -191,7 +194,7 @@ def parse_run(document: Json, source: str) -> Run:
 
 
 def parse_object(document: Json, source: str) -> Resource:
-    """A run or a sweep, by its kind."""
+    """Parses a run or a sweep, by its kind."""
     kind = str(document.get("kind"))
     if kind not in RESOURCES:
         hint = f"did you mean {nearest}? " if (nearest := nearest_name(kind, RESOURCES)) else ""

@@ -22,9 +22,11 @@ _MAX_SUMMARY_CHARS = 256
 
 @dataclass(frozen=True)
 class Member:
+    """One run of a sweep."""
+
     run: GRPORun
     changes: str
-    """For people."""
+    """How it differs from the template, in words for people."""
     unranked: str | None = None
     """Why its figure cannot be compared with those of the others."""
 
@@ -39,8 +41,10 @@ def combinations(sweep: GRPOSweep) -> Iterator[tuple[str, Changes]]:
         # By name, since the API server does not keep the order of a map.
         own = [*((path, None) for path in variant.unset or ()), *sorted((variant.set or {}).items())]
         for number, values in enumerate(itertools.product(*(values for _, values in grid)), 1):
-            ends = [variant.name or place] * bool(sweep.spec.variants) + [number] * bool(grid)
-            yield "-".join(map(str, ends)), [*own, *zip((path for path, _ in grid), values, strict=True)]
+            suffixes = [variant.name or str(place)] if sweep.spec.variants else []
+            if grid:
+                suffixes.append(str(number))
+            yield "-".join(suffixes), [*own, *zip((path for path, _ in grid), values, strict=True)]
 
 
 def _summary(changes: Changes) -> str:
@@ -56,7 +60,7 @@ def _summary(changes: Changes) -> str:
 
 
 def _removed_item(change: tuple[str, Any]) -> float:
-    """Items leave a list last, and from its end, so that every position is that in the template."""
+    """A sort key that puts removals from a list last, from its end, so that positions do not shift."""
     last = parts_of(change[0])[-1]
     return -int(last) if change[1] is None and last.isdecimal() else -math.inf
 
@@ -117,7 +121,7 @@ def _clashes(sweep: GRPOSweep, members: list[Member]) -> Iterator[Problem]:
 
 
 def members_of(sweep: GRPOSweep, source: str) -> list[Member]:
-    """In the order in which they start. Raises InvalidRun unless all are valid."""
+    """Lists a sweep's runs in the order in which they start. Raises InvalidRun unless all are valid."""
     spec = sweep.spec
     count = len(spec.variants or [None]) * math.prod(len(axis.values) for axis in spec.grid or ())
     if count > MAX_VARIANTS:

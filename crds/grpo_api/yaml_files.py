@@ -53,7 +53,10 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _integer)
 
 
 def _plain(value: Any, budget: list[int]) -> Any:
-    """JSON's values alone. `budget` counts down, as a few anchors can stand for billions of values."""
+    """Reduces parsed YAML to the values that JSON has.
+
+    `budget` counts down, as a few anchors can stand for billions of values.
+    """
     budget[0] -= 1
     if budget[0] < 0:
         raise yaml.YAMLError(f"it holds more than {MAX_VALUES:,} values once its anchors are expanded")
@@ -69,12 +72,12 @@ def _plain(value: Any, budget: list[int]) -> Any:
 
 
 def _untabbed(text: str) -> str:
-    """JSON may be indented with tabs, which YAML refuses. Within its strings they are always escaped."""
+    """Replaces the tabs that indent JSON, which YAML refuses. In JSON's strings they are always escaped."""
     return text.replace("\t", " ") if text.lstrip().startswith("{") else text
 
 
 def _hint(problem: str, text: str) -> str:
-    """For what a copy from a web page or a chat brings with it."""
+    """Gives advice on the characters that a copy from a web page or a chat brings with it."""
     if "\\t" in problem:
         return " Indent with spaces, not tabs."
     if "`" in problem:
@@ -157,5 +160,5 @@ _Dumper.add_representer(float, _number)
 
 
 def dump_documents(documents: list[Any]) -> str:
-    """For people to read and edit: keys keep their order, and text keeps its lines."""
+    """Writes YAML for people to read and edit: keys keep their order, and text keeps its lines."""
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
