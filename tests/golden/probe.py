@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from grpo_trainer.engines import own_model
-from grpo_trainer.engines.stepped import SteppedSampler
+from grpo_trainer.sampling import own_model
+from grpo_trainer.sampling.local import LocalSampler
 from grpo_trainer.trl_adapter.episode_trainer import EpisodeTrainer
 from grpo_trainer.trl_adapter.trainer import RunTrainer
 
@@ -25,7 +25,7 @@ def _replace_everywhere(patch, function, replacement):
 
 
 def _watch_sampling(patch, note):
-    sample, submit = own_model.sample, SteppedSampler.submit
+    sample, submit = own_model.sample, LocalSampler.submit
 
     def watched_sample(model, requests, *others, **options):
         rollouts = sample(model, requests, *others, **options)
@@ -39,7 +39,7 @@ def _watch_sampling(patch, note):
         return future
 
     _replace_everywhere(patch, sample, watched_sample)
-    patch.setattr(SteppedSampler, "submit", watched_submit)
+    patch.setattr(LocalSampler, "submit", watched_submit)
 
 
 def _watch_advantages(patch, note):

@@ -26,9 +26,9 @@ from golden.comparing import distance, in_order, is_repeatable
 from golden.running import START, STORED
 from grpo_api.contract import step_folder
 from grpo_trainer.train import train
+from support.in_process import run_here
 from support.runs import merged, write_rows
 from support.tiny_model import CHAT_TEMPLATE
-from trainer.in_process import run_here
 
 # Rounding on another CPU moves a cumulative probability by far less.
 _LEAST_MARGIN = 5e-6

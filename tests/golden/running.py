@@ -13,9 +13,9 @@ from pathlib import Path
 from golden import probe
 from golden.cases import CASES
 from grpo_trainer.train import train
+from support.in_process import run_here
 from support.local import metrics_of
 from support.runs import ROOT
-from trainer.in_process import run_here
 
 STORED = Path(__file__).parent / "stored"
 START, CHECKPOINT = ORIGINS = ("start", "checkpoint")
