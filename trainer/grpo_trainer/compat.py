@@ -52,3 +52,22 @@ def tokenise_examples(
         _tokenizer=tokenizer, chat_template=chat_template, completion_only_loss=completion_only
     )
     return SFTTrainer._prepare_dataset(owner, examples, tokenizer, config, config.packing, None, "train")
+
+
+def keep_vllm_cpu_weights_unpacked() -> None:
+    """Makes a vLLM in this process compute with the matrices that new weights are written to.
+
+    Upstream: its CPU back end packs a copy of each matrix at the first load, and no reload reaches that copy.
+    """
+    import torch
+    from vllm.model_executor.layers import utils
+
+    pack = utils.dispatch_cpu_unquantized_gemm
+
+    def keep_matrices(layer: Any, remove_weight: bool) -> None:
+        if layer.weight.ndim == 2:
+            layer.cpu_linear = torch.nn.functional.linear
+        else:
+            pack(layer, remove_weight)
+
+    utils.dispatch_cpu_unquantized_gemm = keep_matrices

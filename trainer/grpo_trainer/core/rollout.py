@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -62,28 +62,27 @@ class Rollout:
     """For each completion token of an episode. TRL works out those of single completions."""
 
 
-OnDone = Callable[[int, Rollout], None]
-"""Takes a rollout as soon as it has ended, with the position of its request."""
-
-
 class Sampler(Protocol):
     """Takes requests one by one, at any time."""
 
     def submit(self, request: Request) -> Future[Rollout]:
-        """From any thread. Cancelling the future ends the completion."""
+        """Starts a completion, from any thread. Cancelling the future ends it."""
 
     def pump(self) -> bool:
         """Works or waits for a moment, in the thread that made it. False if no request is under way."""
 
 
 class Engine(Protocol):
-    """Every rank makes each call, in the same order."""
+    """Gives samplers with the learner's weights. Every rank makes each call, in the same order."""
+
+    is_in_lockstep: bool
+    """Each token is a collective, so a rank may not abandon sampling early."""
 
     def sync(self, policy_version: int) -> None:
-        """Gives the sampler the trainer's current weights."""
-
-    def generate(self, requests: Sequence[Request], policy_version: int, on_done: OnDone) -> list[Rollout]:
-        """One rollout for each request, in order. One that cannot tell early need not call `on_done`."""
+        """Gives the engine the learner's current weights. It is a collective call."""
 
     def sampler(self, policy_version: int) -> AbstractContextManager[Sampler]:
-        """For episodes, in place of `generate`."""
+        """Serves requests until the context is left, which cancels those that are still under way.
+
+        With a sidecar it makes no collective call, and may run in a background thread.
+        """

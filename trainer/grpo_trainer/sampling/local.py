@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import queue
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, InvalidStateError
 from typing import Protocol
 
@@ -15,17 +15,27 @@ _STRAGGLER_SECONDS = 0.003
 
 
 class Steps(Protocol):
+    """Holds a batch of completions, each under a key, and advances them."""
+
     def add(self, key: str, request: Request) -> None: ...
 
     def abort(self, key: str) -> None: ...
 
     def step(self) -> Iterable[tuple[str, Rollout]]:
-        """The completions that have just ended."""
+        """Makes a token for each completion, and gives those that have just ended."""
 
 
 class LocalSampler:
-    def __init__(self, steps: Steps) -> None:
-        self._steps, self._keys = steps, map(str, itertools.count())
+    """Takes one step in each `pump`, where `on_token` and the callbacks of its futures also run.
+
+    With `for_episodes` it waits a moment for further requests whenever some have come or ended.
+    """
+
+    def __init__(
+        self, steps: Steps, on_token: Callable[[], None] = lambda: None, *, for_episodes: bool = True
+    ) -> None:
+        self._steps, self._on_token, self._keys = steps, on_token, map(str, itertools.count())
+        self._straggler_seconds = _STRAGGLER_SECONDS if for_episodes else 0
         self._arrivals = queue.SimpleQueue[tuple[Request, Future[Rollout]]]()
         self._open: dict[str, Future[Rollout]] = {}
         self._has_answered = False
@@ -35,22 +45,28 @@ class LocalSampler:
         return future
 
     def pump(self) -> bool:
-        patience = _STRAGGLER_SECONDS * self._has_answered if self._open else _IDLE_SECONDS
-        with contextlib.suppress(queue.Empty):
-            while True:
-                request, future = self._arrivals.get(timeout=patience)
-                self._open[key := next(self._keys)] = future
-                self._steps.add(key, request)
-                patience = _STRAGGLER_SECONDS
+        self._add_arrivals()
         self._abort([key for key, future in self._open.items() if future.cancelled()])
         self._has_answered = False
         if not self._open:
             return False
+        self._on_token()
         for key, rollout in self._steps.step():
             self._has_answered = True
             with contextlib.suppress(InvalidStateError):  # cancelled meanwhile
                 self._open.pop(key).set_result(rollout)
         return True
+
+    def _add_arrivals(self) -> None:
+        timeout = self._straggler_seconds if self._has_answered else 0
+        if not self._open:
+            timeout = _IDLE_SECONDS
+        with contextlib.suppress(queue.Empty):
+            while True:
+                request, future = self._arrivals.get(timeout=timeout)
+                self._steps.add(key := next(self._keys), request)
+                self._open[key] = future
+                timeout = self._straggler_seconds
 
     def _abort(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -58,4 +74,7 @@ class LocalSampler:
             self._steps.abort(key)
 
     def close(self) -> None:
+        """Cancels every request that has not ended."""
         self._abort(list(self._open))
+        while not self._arrivals.empty():
+            self._arrivals.get()[1].cancel()

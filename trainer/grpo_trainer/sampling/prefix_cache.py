@@ -17,13 +17,15 @@ def _key(ids: Sequence[int]) -> bytes:
     return np.asarray(ids, np.int32).tobytes()
 
 
-def _shared(first: bytes, second: bytes) -> int:
+def _shared_tokens(first: bytes, second: bytes) -> int:
     count = min(len(first), len(second)) // 4
     differs = np.frombuffer(first, np.int32, count) != np.frombuffer(second, np.int32, count)
     return int(differs.argmax()) if differs.any() else count
 
 
-class Prefixes:
+class PrefixCache:
+    """Holds the states of sequences up to a limit of bytes, and drops those that were used longest ago."""
+
     def __init__(self) -> None:
         self._states: OrderedDict[bytes, States] = OrderedDict()
         self._sorted: list[bytes] = []
@@ -33,11 +35,11 @@ class Prefixes:
         return bool(self._states)
 
     def longest(self, ids: Sequence[int]) -> States:
-        """The states of as many of these tokens as are known. Empty while nothing is kept."""
+        """Gives the states of as many of these tokens as are known. Empty while nothing is kept."""
         key = _key(ids)
         at = bisect.bisect_left(self._sorted, key)  # what shares most with it is next to it
         count, found = max(
-            ((_shared(key, k), k) for k in self._sorted[max(at - 1, 0) : at + 1]), default=(0, None)
+            ((_shared_tokens(key, k), k) for k in self._sorted[max(at - 1, 0) : at + 1]), default=(0, None)
         )
         if found is None:
             return []

@@ -12,40 +12,57 @@ _PAUSE_SECONDS = 0.02
 
 
 class RemoteSampler:
+    """Runs `complete` for each request on `loop`, where the callbacks of its futures also run.
+
+    `on_token` is called in the thread that pumps.
+    """
+
     def __init__(
         self,
         loop: BackgroundLoop,
         complete: Callable[[Request], Awaitable[Rollout]],
-        on_progress: Callable[[], None],
+        on_token: Callable[[], None],
     ) -> None:
-        """`on_progress` is called in the thread that pumps."""
-        self._loop, self._complete, self._on_progress = loop, complete, on_progress
-        self._moved = threading.Event()
-        self._open = 0
+        self._loop, self._complete, self._on_token = loop, complete, on_token
+        self._progress = threading.Event()
+        self._open: set[Future[Rollout]] = set()
         self._failure: Exception | None = None
+        self._is_closed = False
 
-    def moved(self) -> None:
-        self._moved.set()
+    def note_progress(self) -> None:
+        self._progress.set()
 
     async def _answer(self, request: Request) -> Rollout:
-        self._open += 1
+        if self._is_closed:  # the thread of an episode that was stopped can still ask
+            raise asyncio.CancelledError
         try:
             return await self._complete(request)
         except Exception as failure:
             self._failure = failure
             # The fault is not the episode's, so it is not told. `pump` ends them all.
             return await asyncio.Future[Rollout]()
-        finally:
-            self._open -= 1
-            self.moved()
 
     def submit(self, request: Request) -> Future[Rollout]:
-        return self._loop.start(self._answer(request))
+        future = self._loop.start(self._answer(request))
+        self._open.add(future)
+        future.add_done_callback(self._on_done)
+        return future
+
+    def _on_done(self, future: Future[Rollout]) -> None:
+        self._open.discard(future)
+        self.note_progress()
 
     def pump(self) -> bool:
-        if has_moved := self._moved.wait(_PAUSE_SECONDS):
-            self._moved.clear()
-            self._on_progress()
+        if has_progressed := self._progress.wait(_PAUSE_SECONDS):
+            self._progress.clear()
+            self._on_token()
         if self._failure:
             raise self._failure
-        return has_moved or self._open > 0
+        return has_progressed or bool(self._open)
+
+    def close(self) -> None:
+        """Cancels the requests that are under way, and waits for the callbacks of those that have ended."""
+        self._is_closed = True
+        for future in self._open.copy():
+            future.cancel()
+        self._loop.wait(asyncio.sleep(0))
