@@ -35,6 +35,8 @@ class Pool:
     """Called many times a second, with the number that have ended. What it raises ends all episodes."""
     on_wait: Callable[[str | None], None] = lambda reason: None
     """Called with the reason while nothing asks for the model, and with None when that is over."""
+    on_episode: Callable[[int, Episode], None] = lambda position, episode: None
+    """Called with each episode as soon as it is final, and with the position of its order."""
 
     def play(self, orders: Sequence[Order], sampler: Sampler, policy_version: int) -> list[Episode]:
         """In order. What the sampler raises is no episode's fault, and ends them all."""
@@ -78,6 +80,8 @@ class Pool:
                         waiting.appendleft((at, number + 1))
                     else:
                         played[at] = episode
+                    if at in played:
+                        self.on_episode(at, played[at])
         finally:
             for attempt, _ in running.values():
                 attempt.stop()
