@@ -12,13 +12,14 @@ from grpo_api import formats
 from grpo_api.errors import InputError
 from grpo_trainer.core.episode import Episode
 from grpo_trainer.episodes import traces as files
+from grpo_trainer.storage import trace_files
 
 
 def _file(source: Path, step: int | None) -> Path:
     if not source.is_dir():
         return source
     formats.RUN_FOLDER.check_folder(source)
-    if not (kept := files.by_step(source)):
+    if not (kept := trace_files.by_step(source)):
         raise InputError(
             f"{source}: there are no traces in it. Give the folder of a run with an environment or a "
             "workflow, or a benchmark's episodes.jsonl."

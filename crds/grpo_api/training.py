@@ -146,6 +146,24 @@ class Dataset(DataSource):
     )
 
 
+class PromptMemory(ApiModel):
+    """Seldom samples the prompts that are always or never solved. The memory is part of each checkpoint."""
+
+    groups: int = Field(
+        2,
+        ge=1,
+        le=100,
+        description="A prompt is set aside once this many of its groups in a row taught nothing.",
+    )
+    chance: float = Field(
+        0.1,
+        ge=0.01,
+        lt=1,
+        description="How often a prompt that is set aside is still sampled when its turn comes. One group "
+        "that teaches brings it back.",
+    )
+
+
 class DynamicSampling(ApiModel):
     """Replaces groups whose rewards are all equal, which teach nothing, with groups of other prompts."""
 
@@ -155,6 +173,7 @@ class DynamicSampling(ApiModel):
         description="What keeps a group. MixedSuccess, for episodes, is rejection sampling: some must have "
         "succeeded and some not.",
     )
+    memory: PromptMemory | None = Field(None, description="Remember each prompt's recent results.")
 
 
 class Algorithm(ApiModel):

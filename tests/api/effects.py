@@ -4,6 +4,8 @@ import json
 from datetime import timedelta
 from pathlib import Path
 
+from grpo_trainer.trl_adapter.config import lora_config, trl_arguments
+
 from controller.sweep_board import Board
 from controller.world import NOON, World
 from episodes.players import Script, play_jobs
@@ -24,7 +26,6 @@ from grpo_trainer.benchmarks.protocols import reward_of, with_defaults
 from grpo_trainer.environments.playing import puzzle_job
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.rewards import shaping
-from grpo_trainer.trl_adapter.config import lora_config, trl_arguments
 from grpo_trainer.workflows.playing import function_of
 
 SETTINGS = Settings()

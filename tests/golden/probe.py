@@ -1,64 +1,20 @@
 """Watches a run from inside. No other module of the golden runs knows how the loop is built."""
 
-import sys
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import torch
 
-from grpo_trainer.sampling import own_model
+from grpo_trainer.orchestrator import orchestrator
+from grpo_trainer.sampling import model_steps
 from grpo_trainer.sampling.local import LocalSampler
-from grpo_trainer.trl_adapter.episode_trainer import EpisodeTrainer
-from grpo_trainer.trl_adapter.trainer import RunTrainer
 
 
-def _entry(rollout, **more):
+def _entry(tokens, policy_version, **more):
     """`step` is the first that follows the sampling."""
-    ids = {"prompt": list(rollout.prompt_ids), "completion": list(rollout.completion_ids)}
-    return {"step": rollout.policy_version + 1, **ids, **more}
-
-
-def _replace_everywhere(patch, function, replacement):
-    for name, module in list(sys.modules.items()):
-        if name.startswith("grpo_trainer.") and vars(module).get(function.__name__) is function:
-            patch.setattr(module, function.__name__, replacement)
-
-
-def _watch_sampling(patch, note):
-    sample, submit = own_model.sample, LocalSampler.submit
-
-    def watched_sample(model, requests, *others, **options):
-        rollouts = sample(model, requests, *others, **options)
-        for request, rollout in zip(requests, rollouts, strict=True):
-            note(request, rollout)
-        return rollouts
-
-    def watched_submit(self, request):
-        future = submit(self, request)
-        future.add_done_callback(lambda done: done.cancelled() or note(request, done.result()))
-        return future
-
-    _replace_everywhere(patch, sample, watched_sample)
-    patch.setattr(LocalSampler, "submit", watched_submit)
-
-
-def _watch_advantages(patch, note):
-    """One rank notes each sequence of a batch, with an advantage for each token of its completion."""
-    score, row = RunTrainer._generate_and_score_completions, EpisodeTrainer._row
-
-    def watched_score(self, inputs):
-        scored = score(self, inputs)
-        for rollout, advantage in zip(self._batch.rollouts, scored["advantages"].tolist(), strict=True):
-            note(rollout, [advantage] * len(rollout.completion_ids))
-        return scored
-
-    def watched_row(self, sequence):
-        if self._ranks.rank == 0:
-            note(sequence, sequence.advantages)
-        return row(self, sequence)
-
-    patch.setattr(RunTrainer, "_generate_and_score_completions", watched_score)
-    patch.setattr(EpisodeTrainer, "_row", watched_row)
+    ids = {"prompt": list(map(int, tokens.prompt_ids)), "completion": list(map(int, tokens.completion_ids))}
+    return {"step": policy_version + 1, **ids, **more}
 
 
 @contextmanager
@@ -66,17 +22,28 @@ def watching():
     """Gives what this rank samples and trains on. A token that the model did not write has None."""
     seen = {"samples": [], "advantages": []}
 
-    def note_sample(request, rollout):
-        seen["samples"].append(_entry(rollout, seed=request.seed))
+    submit, sequences_of = LocalSampler.submit, orchestrator.sequences_of
 
-    def note_advantages(rollout, advantages):
-        mask = [1] * len(advantages) if rollout.loss_mask is None else rollout.loss_mask
-        values = [float(value) if is_own else None for value, is_own in zip(advantages, mask, strict=True)]
-        seen["advantages"].append(_entry(rollout, values=values))
+    def note_sample(request, done):
+        if not done.cancelled():
+            seen["samples"].append(_entry(done.result(), done.result().policy_version, seed=request.seed))
+
+    def watched_submit(self, request):
+        future = submit(self, request)
+        future.add_done_callback(lambda done: note_sample(request, done))
+        return future
+
+    def watched_sequences(episode, *others):
+        for sequence in sequences_of(episode, *others):
+            weights = sequence.loss_weights_C
+            pairs = zip(np.broadcast_to(sequence.advantages, weights.shape).tolist(), weights, strict=True)
+            values = [value if weight else None for value, weight in pairs]
+            seen["advantages"].append(_entry(sequence, episode.policy_version, values=values))
+            yield sequence
 
     with pytest.MonkeyPatch.context() as patch:
-        _watch_sampling(patch, note_sample)
-        _watch_advantages(patch, note_advantages)
+        patch.setattr(LocalSampler, "submit", watched_submit)
+        patch.setattr(orchestrator, "sequences_of", watched_sequences)
         patch.setattr(torch.distributed, "destroy_process_group", lambda: None)  # the next run needs it
         yield seen
 
@@ -84,7 +51,7 @@ def watching():
 @contextmanager
 def draw_margins():
     """Gives, for each token drawn, the change in cumulative probability that would have given another."""
-    drawn, margins = own_model.drawn, []
+    drawn, margins = model_steps.draw_tokens, []
 
     def watched(logits_BV, chances):
         for totals_V, chance in zip(logits_BV.double().softmax(-1).cumsum(-1), chances, strict=True):
@@ -94,5 +61,5 @@ def draw_margins():
         return drawn(logits_BV, chances)
 
     with pytest.MonkeyPatch.context() as patch:
-        _replace_everywhere(patch, drawn, watched)
+        patch.setattr(model_steps, "draw_tokens", watched)
         yield margins

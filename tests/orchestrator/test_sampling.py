@@ -3,8 +3,8 @@
 import json
 
 import pytest
-
 from grpo_trainer.orchestrator.prompt_order import PromptOrder
+
 from learner.parity import ROWS
 from support.in_process import train_here
 from support.local import distance, metrics_of

@@ -1,14 +1,13 @@
-"""Turns the rewards of a batch of episodes into sequences with advantages."""
+"""The advantages of episodes, as verl defines them, for whole trajectories or turn by turn."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from statistics import fmean, stdev
 
 from grpo_api.episodes import Advantages
 from grpo_trainer.core.episode import Episode, Trajectory
-from grpo_trainer.core.rollout import Rollout
 
 _EPSILON = 1e-6
 _LOWEST, _HIGHEST = -1, 3
@@ -102,30 +101,3 @@ def credit(episodes: Sequence[Episode], settings: Advantages) -> list[Credit]:
         ]
         for episode, values in zip(episodes, result, strict=True)
     ]
-
-
-def sequences(episode: Episode, advantages: Credit, *, joins_steps: bool) -> Iterator[Rollout]:
-    """Joined steps are one sequence for as long as each continues the one before."""
-    for trajectory, values in zip(episode.rewarded, advantages, strict=True):
-        steps, prompts = trajectory.steps, trajectory.prompts()
-        starts = [at for at, step in enumerate(steps) if not (joins_steps and step.continues)]
-        opening = {at: prompt for at, prompt in enumerate(prompts) if at in starts}
-        for start, end in zip(starts, [*starts[1:], len(steps)], strict=True):
-            ids, logprobs, mask, per_token = list[int](), list[float](), list[int](), list[float]()
-            for at, step in enumerate(steps[start:end], start):
-                given = step.prompt_ids if at > start else ()
-                ids += [*given, *step.completion_ids]
-                logprobs += [*[0.0] * len(given), *step.logprobs]
-                mask += [0] * len(given) + [1] * len(step.completion_ids)
-                per_token += [0.0] * len(given) + [values[at]] * len(step.completion_ids)
-            yield Rollout(
-                opening[start],
-                ids,
-                logprobs,
-                episode.group,
-                episode.policy_version,
-                loss_mask=mask,
-                rewards=[trajectory.reward],
-                is_cut=any(step.is_cut for step in steps[start:end]),
-                advantages=per_token,
-            )

@@ -1,8 +1,11 @@
-"""What is kept of an episode. A step is one call of the model, and a trajectory the calls of one role."""
+"""The record of an episode. A single answer is an episode of one turn.
+
+A trajectory holds the turns of one role. The field is called `steps`, since traces store it under that name.
+"""
 
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from grpo_api.base import Json
@@ -18,7 +21,9 @@ Flaw = Literal["failed", "no_value"]
 
 
 @dataclass
-class Step:
+class Turn:
+    """One reply of the model, in the tokens that it read and sampled."""
+
     messages: list[Json]
     prompt_ids: Sequence[int]
     """These two are the whole prompt or, if it `continues`, what it adds."""
@@ -35,8 +40,10 @@ class Step:
 
 @dataclass
 class Trajectory:
+    """The turns of one role in one episode, and their reward."""
+
     role: str
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Turn] = field(default_factory=list)
     reward: float | None = None
     """With None it is not trained on."""
     flaw: Flaw | None = None
@@ -52,19 +59,19 @@ class Trajectory:
             yield ids
             ids = [*ids, *step.completion_ids]
 
-    def _last_sequence(self) -> list[Step]:
+    def _last_sequence(self) -> list[Turn]:
         start = max((at for at, step in enumerate(self.steps) if not step.continues), default=0)
         return self.steps[start:]
 
-    def add(self, messages: Sequence[Json], rollout: Rollout, reply: str) -> Step:
+    def add(self, messages: Sequence[Json], rollout: Rollout, reply: str) -> Turn:
         """Takes all the prompt's messages."""
         earlier, prompt = self._last_sequence(), list(rollout.prompt_ids)
         before = [token for step in earlier for token in (*step.prompt_ids, *step.completion_ids)]
         continues = 0 < len(before) < len(prompt) and prompt[: len(before)] == before
         answered = sum(len(step.messages) + 1 for step in earlier)
-        step = Step(
-            list(messages[answered * continues :]),
-            array("i", prompt[len(before) * continues :]),
+        step = Turn(
+            list(messages[answered:] if continues else messages),
+            array("i", prompt[len(before) :] if continues else prompt),
             continues,
             reply,
             array("i", rollout.completion_ids),
@@ -90,6 +97,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Episode:
+    """One play of a task."""
+
     task: str
     tag: str
     """The environment or the workflow."""
@@ -119,7 +128,7 @@ class Episode:
         return not self.error or self.blame == "model"
 
     @property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[Turn]:
         return [step for trajectory in self.trajectories for step in trajectory.steps]
 
     @property
@@ -127,6 +136,18 @@ class Episode:
         """The mean over its tokens."""
         known = [(step.entropy, len(step.completion_ids)) for step in self.steps if step.entropy is not None]
         return sum(value * n for value, n in known) / sum(n for _, n in known) if known else None
+
+    def outline(self) -> "Episode":
+        """A copy with its rewards and lengths, and no text or tokens. It is all that decisions need."""
+
+        def blank(turn: Turn) -> Turn:
+            prompt, completion = range(len(turn.prompt_ids)), range(len(turn.completion_ids))
+            return replace(
+                turn, messages=[], reply="", prompt_ids=prompt, completion_ids=completion, logprobs=()
+            )
+
+        outlines = [replace(each, steps=list(map(blank, each.steps))) for each in self.trajectories]
+        return replace(self, trajectories=outlines)
 
     def transcript(self) -> tuple[str, str]:
         """The first message that the model answered, and all that followed."""

@@ -1,4 +1,4 @@
-"""Which groups of episodes, and which of their sequences, are trained on."""
+"""Which groups of episodes are trained on."""
 
 import math
 from collections import defaultdict
@@ -6,11 +6,8 @@ from collections.abc import Sequence
 from statistics import fmean, pstdev
 
 from grpo_api.episodes import GroupFilter
-from grpo_api.spec import GRPORunSpec
 from grpo_api.training import DynamicSampling
-from grpo_trainer.core.advantages import Credit, sequences
 from grpo_trainer.core.episode import Episode
-from grpo_trainer.core.rollout import Rollout
 
 Group = Sequence[Episode]
 
@@ -49,20 +46,3 @@ def filtered(groups: Sequence[Group], settings: GroupFilter) -> set[int]:
     ranks = ((_rank(group, settings.by), group[0].group) for group in groups)
     ranked = sorted((sign * rank, number) for rank, number in ranks if rank is not None)
     return {number for _, number in ranked[: max(1, math.floor(settings.share * len(groups) + 1e-9))]}
-
-
-def training_sequences(
-    episodes: Sequence[Episode], credits: Sequence[Credit], spec: GRPORunSpec
-) -> list[Rollout]:
-    """Advantages come first, so what is left out has still counted in its group."""
-    settings, how = spec.episodes, spec.episodes.advantages.credit
-    kept = filtered(grouped(episodes), settings.filter) if settings.filter else None
-    # An environment's turns share nearly all their tokens, so each is weighed within one sequence.
-    joins_steps = how == "Trajectory" or (how == "PerStep" and spec.environment is not None)
-    return [
-        sequence
-        for episode, advantages in zip(episodes, credits, strict=True)
-        if episode.ending not in settings.mask_endings and (kept is None or episode.group in kept)
-        for sequence in sequences(episode, advantages, joins_steps=joins_steps)
-        if not (spec.algorithm.mask_truncated and sequence.is_cut)
-    ]

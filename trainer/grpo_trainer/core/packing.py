@@ -10,6 +10,18 @@ _KEYS_PER_TOKEN = 8
 
 
 @dataclass(frozen=True)
+class Packing:
+    """How a learner can have its micro-batches packed."""
+
+    max_tokens: int
+    shares_prompts: bool
+    """Whether a micro-batch is laid out as one sequence with each prompt once. If not, it is padded."""
+    max_padded_rows: int
+    needs_all: bool
+    """Whether a sequence with no advantage still adds to the loss, as it does to a KL term."""
+
+
+@dataclass(frozen=True)
 class Shape:
     """Of one completion."""
 

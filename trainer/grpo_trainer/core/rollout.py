@@ -50,16 +50,10 @@ class Rollout:
     group: int
     policy_version: int
     """The number of optimiser steps that the sampling weights had taken."""
-    loss_mask: Sequence[int] | None = None
-    """1 for each completion token that the model wrote. None where it wrote all."""
-    rewards: Sequence[float | None] = ()
-    """One for each of the run's rewards, once graded. All None takes it out of its group."""
     is_cut: bool = False
     """It ran into its limit of tokens."""
     entropy: float | None = None
     """The mean over its tokens, if it was asked for."""
-    advantages: Sequence[float] = ()
-    """For each completion token of an episode. TRL works out those of single completions."""
 
 
 class Sampler(Protocol):

@@ -7,9 +7,8 @@ import math
 
 import numpy as np
 
-from grpo_api.logprobs import gap_limit, has_grammar
-from grpo_api.spec import GRPORunSpec
 from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.learner.loss_config import SamplerConfig
 
 _LARGEST_EXPONENT = 80
 
@@ -23,22 +22,22 @@ def importance_weights(gap_C: np.ndarray, mode: str, low: float | None, high: fl
     return np.asarray(bounded if mode.endswith("truncate") else ratios * (bounded == ratios), np.float32)
 
 
-def excessive_gap(gaps_N: np.ndarray, spec: GRPORunSpec) -> float | None:
+def excessive_gap(gaps_N: np.ndarray, sampler: SamplerConfig) -> float | None:
     """The mean size of these gaps, if it is above the limit by more than a few odd tokens could put it."""
     gaps_N = gaps_N[np.isfinite(gaps_N)].astype(np.float64)
     if len(gaps_N) < 2:
         return None
-    sizes_N = gaps_N.clip(min=0) if has_grammar(spec) else np.abs(gaps_N)
+    sizes_N = gaps_N.clip(min=0) if sampler.has_grammar else np.abs(gaps_N)
     mean, error = float(sizes_N.mean()), sizes_N.std(ddof=1) / math.sqrt(len(sizes_N))
-    return mean if mean - 2 * error > gap_limit(spec) else None
+    return mean if mean - 2 * error > sampler.gap_limit else None
 
 
-def sampler_mismatch(gap: float, rank: int, spec: GRPORunSpec) -> RunFailure:
-    own = "spec.rollout.sidecar.args, spec.rollout.sidecar.image, " if spec.has_sidecar else ""
+def sampler_mismatch(gap: float, rank: int, sampler: SamplerConfig) -> RunFailure:
+    own = "spec.rollout.sidecar.args, spec.rollout.sidecar.image, " if sampler.has_own_settings else ""
     return RunFailure(
         "SamplerMismatch",
         f"vLLM and the trainer should hold the same weights, but in the first batch of rank {rank} their "
-        f"log-probabilities differ by {gap:.2g} a token, and the limit is {gap_limit(spec):.2g}. The run "
+        f"log-probabilities differ by {gap:.2g} a token, and the limit is {sampler.gap_limit:.2g}. The run "
         f"would learn from another model's answers. Look for a setting that changes only one of them, in "
         f"{own}spec.model.attention or trainerArgs.model_init_kwargs, or set trainerArgs.vllm_model_impl to "
         "transformers. If the gap is intended, as with a quantised vLLM, raise spec.rollout.maxLogprobGap.",

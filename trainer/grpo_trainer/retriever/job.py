@@ -11,8 +11,8 @@ from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Summary
 from grpo_trainer.benchmarks.job import model_of_step, named_benchmark, settled
 from grpo_trainer.retriever.benchmark import Subject, comparison_of, evaluate
 from grpo_trainer.retriever.reader import ReaderClient
-from grpo_trainer.retriever.tracking import tensorboard
 from grpo_trainer.runtime.pinning import as_trained, pin_for_benchmark
+from grpo_trainer.runtime.tracking import tensorboard
 
 
 def score_step(

@@ -2,8 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
@@ -20,7 +19,6 @@ from grpo_trainer.retriever.questions import Questions
 from grpo_trainer.retriever.reader import EVENTS, ReaderClient
 from grpo_trainer.retriever.streams import Streams
 from grpo_trainer.retriever.survey import survey, training_questions
-from grpo_trainer.retriever.tracking import Log, open_trackers
 from grpo_trainer.runtime import devices
 from grpo_trainer.runtime.attempt import Attempt, pinned_spec
 from grpo_trainer.runtime.pod import Pod
@@ -65,13 +63,17 @@ class _Training:
             pay = self._noting_the_time(feedback.from_reader(spec, self._reader))
         retriever = Retriever.of(spec.model, spec.retrieval, device=device, dtype=spec.dtype)
         streams = Streams(spec, questions, pay, pod.rank)
-        self.learner = Learner(spec, retriever, streams, rank=pod.rank, on_batch=attempt.stopper.on_token)
+        self.learner = Learner(spec, retriever, streams, rank=pod.rank, on_batch=self._on_work)
         if checkpoint := attempt.saver.resume_from:
             self.learner.restore(checkpoint.path, is_foreign=checkpoint.is_foreign)
 
+    def _on_work(self) -> None:
+        self._attempt.reporter.beat()
+        self._attempt.stopper.check()
+
     def _on_wait(self, outage: str | None) -> None:
         self._attempt.reporter.waiting(outage)
-        self._attempt.stopper.on_token()
+        self._on_work()
 
     def _noting_the_time(self, pay: feedback.Pay) -> feedback.Pay:
         def timed(picked: feedback.Picked) -> list[float]:
@@ -122,9 +124,13 @@ class _Training:
             ]
             journal.sample(self.learner.step, spec.training.max_steps, shown)
 
-    def run(self, trackers: Sequence[Log]) -> None:
+    def run(self) -> None:
         attempt, learner, total = self._attempt, self.learner, self._spec.training.max_steps
-        attempt.begin(learner.step, total)
+        with attempt.training(learner.step, total):
+            self._take_steps()
+
+    def _take_steps(self) -> None:
+        attempt, learner, total = self._attempt, self.learner, self._spec.training.max_steps
         while learner.step < total:
             started = time.monotonic()
             if (experience := self._explore()) is None:
@@ -140,8 +146,6 @@ class _Training:
             is_due = due is not Due.NOTHING
             self._keep_samples(experience)
             attempt.note_step(learner.step, total, logs, learner.online.weights, will_save=is_due)
-            for log in trackers:
-                log(learner.step, logs)
             if is_due:
                 self._save(with_export=due is Due.CHECKPOINT_AND_EXPORT)
 
@@ -163,8 +167,5 @@ def train(pod: Pod, reporter: Reporter) -> None:
     if attempt.has_steps_left:
         with downloading_together(ranks):
             training = _Training(pod, attempt, questions, device)
-        with ExitStack() as stack:
-            stack.callback(attempt.saver.wait)  # whatever ends training, a save under way is worth finishing
-            first = training.learner.step + 1
-            training.run([] if pod.rank else open_trackers(pod.run, pod.run_dir, first, stack))
+        training.run()
     attempt.end()

@@ -1,7 +1,8 @@
 """One rank's attempt at a run, whatever it trains: where it resumes, what it notes, and how it ends."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
@@ -71,10 +72,13 @@ class Attempt(Generic[Spec]):
         checkpoint = self.saver.resume_from
         return checkpoint is None or checkpoint.is_foreign or checkpoint.step < checkpoint.total_steps
 
-    def begin(self, step: int, total_steps: int) -> None:
+    @contextmanager
+    def training(self, step: int, total_steps: int) -> Iterator[None]:
+        """Surrounds all the steps that follow `step`."""
         checkpoint = self.saver.resume_from
         if checkpoint and checkpoint.is_foreign and step >= total_steps:
-            knobs = "training.maxSteps" + " or epochs" * isinstance(self.spec, LanguageRunSpec)
+            has_epochs = isinstance(self.spec, LanguageRunSpec)
+            knobs = "training.maxSteps or epochs" if has_epochs else "training.maxSteps"
             raise RunFailure(
                 "InvalidSpec",
                 f"spec.resumeFrom: the checkpoint is of step {step}, and this run ends at "
@@ -85,6 +89,11 @@ class Attempt(Generic[Spec]):
         self.saver.record()
         self.saver.start_clock()
         self.stopper.listen()
+        with self.journal.tracking(step + 1) if self.journal else nullcontext():
+            try:
+                yield
+            finally:  # whatever has ended training, a save that is under way is worth finishing
+                self.saver.wait()
 
     def note_step(
         self, step: int, total_steps: int, logs: Mapping[str, Any], model: Any, *, will_save: bool

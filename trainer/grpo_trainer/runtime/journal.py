@@ -3,7 +3,8 @@
 import json
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from typing import Any
 
@@ -15,6 +16,7 @@ from grpo_api.spec import GRPORunSpec
 from grpo_trainer.core.numbers import is_finite
 from grpo_trainer.health import Monitor
 from grpo_trainer.runtime.progress import Reporter
+from grpo_trainer.runtime.tracking import Log, open_trackers
 from grpo_trainer.storage.disk import replace_text
 from grpo_trainer.storage.run_folder import RunFolder
 
@@ -32,8 +34,10 @@ def _ends(text: str) -> str:
 class Journal:
     def __init__(self, run: Run, folder: RunFolder, reporter: Reporter, *, resumed_step: int) -> None:
         """Comes after the folder has been taken over, and holds only the steps that stand."""
-        self._spec, self._folder, self._reporter = run.spec, folder, reporter
-        self._next_sample, self._tokens = 0.0, 0
+        self._run, self._spec, self._folder, self._reporter = run, run.spec, folder, reporter
+        self._trackers: list[Log] = []
+        self._next_sample = 0.0
+        self._tokens: float | None = None if resumed_step else 0
         stored = without_literal_secrets(run.model_copy(update={"status": None}).to_json())
         replace_text(folder.root / "spec.json", json.dumps(stored))
         previous = run.status and run.status.last_interruption
@@ -47,6 +51,13 @@ class Journal:
             reporter.count_reward(row)
         self.monitor = Monitor(folder.root, run.spec)
 
+    @contextmanager
+    def tracking(self, first_step: int) -> Iterator[None]:
+        """Within it, each step also goes to the trackers that spec.logging names."""
+        with ExitStack() as stack:
+            self._trackers = open_trackers(self._run, self._folder.root, first_step, stack)
+            yield
+
     def step(self, step: int, total_steps: int, logs: Mapping[str, Any]) -> Finding | None:
         """Returns the finding that the run has diverged, if it has."""
         row = {
@@ -56,6 +67,8 @@ class Journal:
             "timestamp": round(time.time(), 3),
         }
         self._folder.log_metrics(step, row)
+        for log in self._trackers:
+            log(step, {name: value for name, value in logs.items() if value is not None})
         self._reporter.count_times(row)
         self._reporter.count_reward(row)
         self._reporter.stepped(step, logs, generated_tokens=self._new_tokens(logs))
@@ -70,7 +83,7 @@ class Journal:
             length = logs.get("completions/mean_length", 0)
             return float(length * self._spec.batch_size) if is_finite(length) else 0
         before, self._tokens = self._tokens, logs.get("num_tokens", 0)
-        return float(self._tokens - before)
+        return 0 if before is None else float(logs.get("num_tokens", 0) - before)
 
     def sample(
         self, step: int, total_steps: int, graded: Sequence[tuple[str, str, Mapping[str, float | None]]]

@@ -54,6 +54,8 @@ def _flattened(value: Any, unknown: Callable[[Any], object]) -> object:
             return _tagged("int", hex(value))
         case tuple() | set() | frozenset():
             return _tagged(next(k.__name__ for k in (tuple, set, frozenset) if isinstance(value, k)), *value)
+        case range():
+            return _tagged("range", value.start, value.stop, value.step)
         case Counter():
             return _tagged("counter", dict(value))
         case Mapping():
@@ -99,6 +101,7 @@ _BUILDERS: dict[bytes, Callable[..., object]] = {
     b"namedtuple": lambda name, *items: tuple.__new__(_subclass(name, tuple), items),
     b"ndarray": lambda dtype, shape, data: np.frombuffer(data, dtype).reshape(shape).copy(),
     b"path": Path,
+    b"range": range,
     b"set": lambda *items: set(items),
     b"tuple": lambda *items: items,
     b"value": lambda value: value,

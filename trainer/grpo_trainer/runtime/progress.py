@@ -4,7 +4,8 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from grpo_api.findings import Finding
 from grpo_api.pins import is_commit
@@ -19,6 +20,16 @@ _REWARDS_AVERAGED = 50
 _PACE_STEPS = 32
 # A rank that has not been heard from for this long no longer vouches for a wait.
 _FRESH_SECONDS = 30
+
+Part = Literal["sampler", "rewards"]
+"""What can work beside the main thread."""
+# A part's work is the run's progress only while the main thread waits for it. Otherwise a sampler that runs
+# ahead would hide a learner that hangs.
+_AWAITED: dict[Activity, tuple[Part, ...]] = {
+    "loading": ("rewards",),
+    "generating": ("sampler", "rewards"),
+    "grading": ("rewards",),
+}
 _HEADLINE_METRICS = (
     "loss",
     "grad_norm",
@@ -53,6 +64,7 @@ class Reporter:
         self._exported: list[Series] = []
         self._findings: list[Finding] = []
         self._worked_at = self._lap_at = clock()
+        self._parts_worked_at: dict[Part, float] = dict.fromkeys(("sampler", "rewards"), self._worked_at)
         self._lap: defaultdict[str, float] = defaultdict(float)
         self._peers: dict[int, tuple[float, Pulse]] = {}
         self._pace: deque[tuple[float, float]] = deque(maxlen=_PACE_STEPS + 1)
@@ -60,13 +72,15 @@ class Reporter:
         self._rewards: deque[float] = deque(maxlen=2 * _REWARDS_AVERAGED)
 
     def pulse(self) -> Pulse:
-        idle = round(self._clock() - self._worked_at, 1)
+        awaited = _AWAITED.get(self._progress.activity, ())
+        worked_at = max([self._worked_at, *(self._parts_worked_at[part] for part in awaited)])
+        idle = round(self._clock() - worked_at, 1)
         return Pulse(
             attempt=self._attempt,
             rank=self._rank,
             activity=self._progress.activity,
             idle_seconds=max(idle, 0),
-            waiting=self._progress.waiting,
+            waiting=self._progress.waiting if awaited else None,
         )
 
     def hear(self, pulse: Pulse) -> None:
@@ -91,7 +105,15 @@ class Reporter:
         )
 
     def beat(self) -> None:
+        """Notes that the main thread's work has moved."""
         self._worked_at = self._clock()
+
+    def heartbeat(self, part: Part) -> Callable[[], None]:
+        """What a part calls whenever its work moves, from any thread."""
+        return partial(self._beat_of, part)
+
+    def _beat_of(self, part: Part) -> None:
+        self._parts_worked_at[part] = self._clock()
 
     def _update(self, **fields: Any) -> None:
         self._progress = self._progress.model_copy(update=fields)
@@ -133,7 +155,7 @@ class Reporter:
 
     def waiting(self, reason: str | None) -> None:
         self._update(waiting=reason and redacted(reason)[:MAX_MESSAGE_CHARS])
-        self.beat()
+        self._beat_of("rewards")
 
     def pinned(self, revision: str | None) -> None:
         """`revision` is that of the starting model, which has no commit if it is local."""

@@ -1,6 +1,6 @@
 """Where ranks wait for each other during slow work, and share what they have."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -40,6 +40,28 @@ class Ranks:
             for part, size in zip(parts, sizes, strict=True)
             for item in messages.decode(part[: int(size)].numpy().data)
         ]
+
+    def exchange(
+        self, outgoing: Sequence[list[T]], unknown: Callable[[Any], object] = messages.refuse
+    ) -> list[T]:
+        """Sends each rank its own list. Returns what this rank was sent, joined in order of sender."""
+        if self._group is None:
+            return outgoing[0]
+        parcels = [messages.encode(each, unknown) for each in outgoing]
+        sizes = torch.tensor([len(parcel) for parcel in parcels], device="cpu")
+        dist.all_to_all_single(incoming := torch.empty_like(sizes), sizes, group=self._group)
+        sent = torch.frombuffer(bytearray().join(parcels), dtype=torch.uint8)
+        received = sent.new_empty(int(incoming.sum()))
+        dist.all_to_all_single(received, sent, incoming.tolist(), sizes.tolist(), group=self._group)
+        return [
+            item
+            for parcel in received.split(incoming.tolist())
+            for item in messages.decode(parcel.numpy().data)
+        ]
+
+    def send_to_first(self, share: list[T], unknown: Callable[[Any], object] = messages.refuse) -> list[T]:
+        """Rank 0 gets every rank's share, and the others nothing."""
+        return self.exchange([share if rank == 0 else [] for rank in range(self.size)], unknown)
 
     def _all_gather(self, own: torch.Tensor) -> list[torch.Tensor]:
         parts = [torch.empty_like(own) for _ in range(self.size)]

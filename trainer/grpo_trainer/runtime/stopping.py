@@ -18,8 +18,14 @@ class Abandoned(Exception):
     """Raised inside a generation that is no longer wanted."""
 
 
+class StopAgreed(Exception):
+    """Raised on every rank, at a point where a checkpoint of the last step resumes exactly."""
+
+
 @dataclass(frozen=True)
 class RandomState:
+    """The state of this process's global generators of random numbers."""
+
     python: Any
     numpy: Any
     cpu: torch.Tensor
@@ -40,7 +46,7 @@ class RandomState:
 
 class Stopper:
     def __init__(self, ranks: Ranks, reporter: Reporter) -> None:
-        self._ranks, self._reporter = ranks, reporter
+        self._ranks, self._beat = ranks, reporter.heartbeat("sampler")
         self._is_asked = False
         self.may_abandon = False
         """True during a generation that starts from a state that can be saved."""
@@ -55,7 +61,8 @@ class Stopper:
         os.write(2, b"SIGTERM: stopping at the next point where a save resumes exactly\n")
 
     def on_token(self) -> None:
-        self._reporter.beat()
+        """The sampler's heartbeat, and its way out of a generation."""
+        self._beat()
         self.check()
 
     def check(self) -> None:

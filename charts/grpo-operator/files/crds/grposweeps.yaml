@@ -3631,6 +3631,25 @@ spec:
                                 description: 'What keeps a group. MixedSuccess, for episodes, is rejection sampling:
                                   some must have succeeded and some not.'
                                 default: UnequalRewards
+                              memory:
+                                type: object
+                                properties:
+                                  groups:
+                                    type: integer
+                                    maximum: 100
+                                    minimum: 1
+                                    description: A prompt is set aside once this many of its groups in a row taught
+                                      nothing.
+                                    default: 2
+                                  chance:
+                                    type: number
+                                    minimum: 0.01
+                                    exclusiveMaximum: true
+                                    description: How often a prompt that is set aside is still sampled when its
+                                      turn comes. One group that teaches brings it back.
+                                    default: 0.1
+                                    maximum: 1
+                                description: Remember each prompt's recent results.
                             description: Replace groups whose rewards are all equal.
                         description: GRPO and its variants, as TRL implements them.
                         x-kubernetes-validations:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from grpo_api.literal_secrets import without_literal_secrets
 from grpo_api.run import Run
 
 Log = Callable[[int, Mapping[str, float]], None]
@@ -29,7 +30,9 @@ def _wandb(run: Run) -> Iterator[Log]:
     """The project and the run's id come from the environment."""
     import wandb
 
-    with wandb.init(name=run.metadata.name) as tracked:
+    settings = without_literal_secrets(run.spec.to_json())
+    name = settings.get("trainerArgs", {}).get("run_name", run.metadata.name)
+    with wandb.init(name=name, config=settings, allow_val_change=True) as tracked:
         tracked.define_metric("*", step_metric="train/global_step")
         yield lambda step, metrics: tracked.log(
             {"train/global_step": step} | {f"train/{name}": value for name, value in metrics.items()}
@@ -37,6 +40,9 @@ def _wandb(run: Run) -> Iterator[Log]:
 
 
 def open_trackers(run: Run, run_dir: Path, first_step: int, stack: ExitStack) -> list[Log]:
-    wanted = run.spec.logging
-    trackers = [tensorboard(run_dir / "tensorboard", "train", first_step=first_step)] * wanted.tensorboard
-    return list(map(stack.enter_context, [*trackers, *([_wandb(run)] if wanted.wandb else [])]))
+    trackers = []
+    if run.spec.logging.tensorboard:
+        trackers.append(tensorboard(run_dir / "tensorboard", "train", first_step=first_step))
+    if run.spec.logging.wandb:
+        trackers.append(_wandb(run))
+    return [stack.enter_context(tracker) for tracker in trackers]

@@ -1,0 +1,133 @@
+"""Takes steps of the optimiser. What is minimised is an objective's business: a policy's loss, or SFT's."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, Generic, Protocol
+
+import torch
+import transformers
+from accelerate.utils.memory import clear_device_cache
+
+from grpo_trainer.core.batch import Batch, Inputs, MicroBatch, Update
+from grpo_trainer.learner import checkpoints, models
+from grpo_trainer.learner.config import LearnerConfig
+from grpo_trainer.learner.network import Network, make_accelerator
+from grpo_trainer.learner.optimizer import adopt_learning_rate, make_optimizer, make_scheduler
+from grpo_trainer.runtime.ranks import Ranks
+from grpo_trainer.storage.run_folder import Checkpoint
+from grpo_trainer.storage.safe_loading import data_only
+
+
+class Objective(Protocol[Inputs]):
+    """Every rank makes each call."""
+
+    def adapt(self, model: Any, router_loss_weight: float) -> None:
+        """Gives the model what the loss needs of it, before DDP or DeepSpeed wraps it."""
+
+    def start(self, network: Network, checkpoint: Path | None) -> None: ...
+
+    def score(self, batch: Batch[Inputs]) -> dict[str, float]:
+        """Notes what the loss needs of the weights as they are now. Returns metrics."""
+
+    def around_pass(self) -> AbstractContextManager[Any]: ...
+
+    def loss(self, micro_batch: MicroBatch[Inputs]) -> torch.Tensor:
+        """This rank's part of the update's loss, which is the sum over all ranks and micro-batches."""
+
+    def finish_step(self, step: int) -> dict[str, float]:
+        """Comes after the weights have moved. Returns the metrics of the step's micro-batches."""
+
+    def save(self, folder: Path) -> None: ...
+
+
+def _seed(arguments: Any, offset: int = 0) -> None:
+    seed = transformers.enable_full_determinism if arguments.full_determinism else transformers.set_seed
+    seed(arguments.seed + offset)
+
+
+class Learner(Generic[Inputs]):
+    """Every rank makes each call."""
+
+    def __init__(
+        self,
+        config: LearnerConfig,
+        arguments: Any,
+        objective: Objective[Inputs],
+        *,
+        model_dir: Path,
+        checkpoint: Checkpoint | None,
+        total_steps: int,
+        ranks: Ranks,
+        on_pass: Callable[[], None],
+    ) -> None:
+        """`arguments` are those that `join_ranks` has made of the config."""
+        self._objective, self._arguments = objective, arguments
+        self._steps, saved = (checkpoint.step, checkpoint.path) if checkpoint else (0, None)
+        _seed(arguments)  # every rank draws the same adapters
+        with data_only(saved) if saved else nullcontext():
+            model = models.load_policy(config, arguments, model_dir, saved)
+        models.prepare_for_training(model, config, arguments)
+        objective.adapt(model, models.router_loss_weight(model, config))
+
+        accelerator = make_accelerator(arguments)
+        if arguments.deepspeed:
+            arguments.hf_deepspeed_config.trainer_config_finalize(arguments, model, total_steps)
+        else:
+            model.to(accelerator.device)
+        wrapped, self._optimizer = accelerator.prepare(model, make_optimizer(model, arguments))
+        self._scheduler = make_scheduler(self._optimizer, arguments, total_steps)
+        self.network = Network(model, wrapped, accelerator, arguments, ranks, on_pass)
+        wrapped.train()
+
+        with data_only(saved, is_sharded=self.network.is_sharded) if saved else nullcontext():
+            _seed(arguments, offset=ranks.rank if config.kind == "Policy" else 0)
+            if saved:
+                checkpoints.restore(self.network, self._optimizer, self._scheduler, saved)
+        with torch.random.fork_rng(devices=[]):
+            objective.start(self.network, saved)
+        if checkpoint and checkpoint.is_foreign:
+            adopt_learning_rate(self._scheduler, arguments.learning_rate)
+
+    def score(self, batch: Batch[Inputs]) -> dict[str, float]:
+        return self._objective.score(batch)
+
+    def step(self, update: Update[Inputs]) -> dict[str, float]:
+        """Returns the step's metrics, which are the same on every rank."""
+        network, accelerator = self.network, self.network.accelerator
+        rate, last = float(self._optimizer.param_groups[0]["lr"]), len(update.micro_batches) - 1
+        losses = [self._accumulate(each, is_last=at == last) for at, each in enumerate(update.micro_batches)]
+        limit = self._arguments.max_grad_norm or float("inf")
+        norm = accelerator.clip_grad_norm_(network.wrapped.parameters(), limit)
+        self._optimizer.step()
+        if not accelerator.optimizer_step_was_skipped:  # as when float16 has overflowed
+            self._scheduler.step()
+        network.wrapped.zero_grad()
+        self._steps += 1
+        if (every := self._arguments.torch_empty_cache_steps) and self._steps % every == 0:
+            clear_device_cache()
+        return {
+            "loss": sum(network.ranks.gather([float(torch.stack(losses).sum())])),
+            **({} if norm is None else {"grad_norm": float(norm)}),
+            "learning_rate": rate,
+            **update.metrics,
+            **self._objective.finish_step(self._steps),
+        }
+
+    def _accumulate(self, micro_batch: MicroBatch[Inputs], *, is_last: bool) -> torch.Tensor:
+        network, accelerator = self.network, self.network.accelerator
+        # DeepSpeed clips and steps within the backward pass that is marked as the last.
+        accelerator.sync_gradients = is_last
+        with (
+            nullcontext() if is_last or network.is_sharded else accelerator.no_sync(network.wrapped),
+            self._objective.around_pass(),
+        ):
+            loss = self._objective.loss(micro_batch)
+            options = {"scale_wrt_gas": False} if network.is_sharded else {}
+            accelerator.backward(loss * network.ranks.size, **options)  # the ranks' gradients are averaged
+        network.on_pass()
+        return loss.detach()
+
+    def save(self, folder: Path) -> None:
+        checkpoints.save(self.network, self._optimizer, self._scheduler, folder)
+        self._objective.save(folder)

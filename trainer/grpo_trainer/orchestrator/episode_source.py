@@ -1,0 +1,87 @@
+"""An environment, or a workflow on a data set. Its advantages and filters are verl's."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from grpo_api.sources import SourceSpec
+from grpo_trainer.core.advantages import credit
+from grpo_trainer.core.episode import Episode
+from grpo_trainer.core.errors import EpisodesFailed
+from grpo_trainer.core.filters import Group, filtered, grouped, is_useless
+from grpo_trainer.core.rollout import Sampler
+from grpo_trainer.episodes import metrics
+from grpo_trainer.episodes.play import Job
+from grpo_trainer.episodes.pool import Order
+from grpo_trainer.orchestrator.source import Assignment, Graded, Judgement, Shown
+from grpo_trainer.rewards.mishaps import FailureWatch, Tally
+
+# One batch can fail for the sake of its tasks.
+_LOST_BATCHES = 3
+_COUNTED = ("reward_errors", "reward_timeouts", "bad_rows")
+
+
+@dataclass(frozen=True)
+class EpisodePlay:
+    """Episodes ask the sampler and earn their rewards as the pool plays them."""
+
+    orders: Sequence[Order]
+
+    def is_sampled(self) -> bool:
+        return True
+
+    def grade(self, played: Sequence[Episode], trainer_state: Any) -> Graded:
+        return Graded(played, [Shown(*each.transcript(), {"episode": each.reward}) for each in played])
+
+
+class EpisodeSource:
+    def __init__(
+        self,
+        settings: SourceSpec,
+        size: int | None,
+        job_of: Callable[[int], Job],
+        take_tallies: Callable[[], list[Tally]] = list,
+    ) -> None:
+        self.settings, self._spec, self.size = settings, settings.spec, size
+        self._job_of, self._take_tallies = job_of, take_tallies
+        self._failures, self._lost_batches = FailureWatch(self._spec.batches), 0
+
+    def start(self, assignments: Sequence[Assignment], sampler: Sampler) -> EpisodePlay:
+        jobs = {task: self._job_of(task) for task in dict.fromkeys(each.task for each in assignments)}
+        return EpisodePlay([Order(jobs[each.task], each.group, each.seed) for each in assignments])
+
+    def is_useless(self, group: Group) -> bool:
+        assert self._spec.algorithm.dynamic_sampling
+        return is_useless(group, self._spec.algorithm.dynamic_sampling)
+
+    def judge(
+        self, sampled: Sequence[Episode], used: Sequence[Episode], tallies: Sequence[Tally]
+    ) -> Judgement:
+        self._failures.note_batch(tallies)
+        self._check_losses(sampled)
+        settings, groups = self._spec.episodes, grouped(used)
+        credits = credit(used, settings.advantages)
+        kept = filtered(groups, settings.filter) if settings.filter else {each.group for each in used}
+        found = metrics.of_batch(sampled, used, credits)
+        if tallies:
+            found |= {f"grading/{event}": sum(each.events[event] for each in tallies) for event in _COUNTED}
+        return Judgement(
+            [
+                own if episode.group in kept and episode.ending not in settings.mask_endings else None
+                for episode, own in zip(used, credits, strict=True)
+            ],
+            found,
+        )
+
+    def _check_losses(self, episodes: Sequence[Episode]) -> None:
+        is_lost = all(episode.error or episode.reward is None for episode in episodes)
+        self._lost_batches = self._lost_batches + 1 if is_lost else 0
+        if self._lost_batches >= min(_LOST_BATCHES, self._spec.batches or _LOST_BATCHES):
+            last = episodes[-1]
+            raise EpisodesFailed(
+                f"No episode of the last {self._lost_batches} batches has earned a reward. That of "
+                f"{last.task} ended with {last.ending}. {last.error or ''}"
+            )
+
+    def take_tallies(self) -> list[Tally]:
+        return self._take_tallies()

@@ -1,0 +1,45 @@
+"""Joins the metrics of a batch's rounds and sources."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from grpo_trainer.orchestrator.rounds import PlayedRound
+
+
+def of_rounds(rounds: Sequence[PlayedRound]) -> dict[str, float]:
+    """The counts of mishaps, and the mean of each metric that users' rewards have logged."""
+    counts, logged = Counter[str](), defaultdict(list)
+    for round_ in rounds:
+        counts.update(round_.counts)
+        for name, value in round_.logged:
+            logged[name].append(value)
+    means = {name: sum(values) / len(values) for name, values in logged.items()}
+    return {f"grading/{name}": float(count) for name, count in counts.items()} | means
+
+
+def _over_sources(name: str, values: Sequence[tuple[float, int]]) -> float:
+    known = [(value, episodes) for value, episodes in values if not math.isnan(value)]
+    if not known:
+        return math.nan
+    numbers, weights = zip(*known, strict=True)
+    if name.startswith("grading/"):
+        return float(sum(numbers))
+    if name.startswith(("completions/min_", "completions/max_")):
+        return float(min(numbers) if "/min_" in name else max(numbers))
+    return fmean(numbers, weights)
+
+
+def of_sources(sources: Mapping[str, tuple[Mapping[str, float], int]]) -> dict[str, float]:
+    """Takes, by name, each source's metrics and its number of episodes. A mixture's keep their own too."""
+    if "" in sources:
+        return dict(sources[""][0])
+    joined: dict[str, float] = {}
+    by_name, total = defaultdict(list), sum(episodes for _, episodes in sources.values())
+    for source, (metrics, episodes) in sources.items():
+        joined[f"sources/{source}/share"] = episodes / total
+        for name, value in metrics.items():
+            joined[f"sources/{source}/{name}"] = value
+            by_name[name].append((value, episodes))
+    return {name: _over_sources(name, values) for name, values in by_name.items()} | joined

@@ -1,0 +1,85 @@
+"""Reads the data of a run's sources, and starts their graders, environments and workflows."""
+
+import logging
+from contextlib import ExitStack
+from typing import Any
+
+from grpo_api.sources import SourceSpec, sources_of
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer.data.prompts import Prompts, load_prompts
+from grpo_trainer.environments.playing import puzzle_job
+from grpo_trainer.environments.trial import try_out
+from grpo_trainer.episodes.chat import Chat
+from grpo_trainer.orchestrator.answer_source import AnswerSource
+from grpo_trainer.orchestrator.episode_source import EpisodeSource
+from grpo_trainer.orchestrator.source import Source
+from grpo_trainer.rewards.grader import Grader, GradingContext
+from grpo_trainer.runtime.pod import Pod
+from grpo_trainer.runtime.progress import Reporter
+from grpo_trainer.runtime.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+_MATHS_WORKERS_PER_GPU = 2
+
+
+def _read_prompts(source: SourceSpec, tokenizer: Any) -> Prompts:
+    prompts, prefix = load_prompts(source.spec, tokenizer), f"{source.name}: " if source.name else ""
+    counts = len(prompts.kept), prompts.too_long, prompts.empty
+    logger.info("%s%d prompts; %d dropped as too long, %d as empty", prefix, *counts)
+    if prompts.bad.count:
+        logger.warning(
+            "%s%d rows dropped, as they cannot be read. %s", prefix, prompts.bad.count, prompts.bad
+        )
+    return prompts
+
+
+def _environment(source: SourceSpec, chat: Chat) -> Source:
+    environment = source.spec.environment
+    assert environment
+    try_out(environment, chat, "spec.environment")
+    return EpisodeSource(source, None, lambda puzzle: puzzle_job(environment, puzzle, chat))
+
+
+def _workflow(
+    source: SourceSpec, prompts: Prompts, chat: Chat, context: GradingContext, stack: ExitStack
+) -> Source:
+    from grpo_trainer.workflows.playing import player_of  # OpenAI's client takes a second to import
+
+    player = stack.enter_context(player_of(source.spec, chat, context, source.spec.data.system_prompt))
+    return EpisodeSource(
+        source,
+        len(prompts.kept),
+        lambda task: player.job(prompts, prompts.kept[task]),
+        player.services.take_tallies,
+    )
+
+
+def open_sources(
+    pod: Pod, spec: GRPORunSpec, tokenizer: Any, reporter: Reporter, ranks: Ranks, stack: ExitStack
+) -> list[Source]:
+    """They stay open as long as `stack`."""
+    sources: list[Source] = []
+    read: list[Prompts] = []
+    for source in sources_of(spec):
+        own = source.spec
+        if own.environment:
+            sources.append(_environment(source, Chat(tokenizer, own.model.chat_template_args)))
+            continue
+        read.append(prompts := _read_prompts(source, tokenizer))
+        reporter.loaded(sum(len(each.kept) for each in read), sum(each.dropped for each in read))
+        context = GradingContext(
+            max_completion_tokens=own.rollout.max_completion_tokens,
+            sandbox_url=pod.sandbox_url,
+            sandbox_token=pod.sandbox_token,
+            workers=_MATHS_WORKERS_PER_GPU if spec.workers.gpus else 1,
+            on_wait=reporter.waiting,
+            on_progress=reporter.heartbeat("rewards"),
+        )
+        if own.workflow:
+            chat = Chat(tokenizer, own.model.chat_template_args)
+            sources.append(_workflow(source, prompts, chat, context, stack))
+        else:
+            grader = stack.enter_context(Grader(own.rewards, context))
+            sources.append(AnswerSource(source, prompts, tokenizer, grader, ranks))
+    return sources

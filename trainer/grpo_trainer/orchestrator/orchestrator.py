@@ -1,0 +1,202 @@
+"""Makes the batches of a GRPORun: it chooses tasks, has them played, judges the episodes and packs them.
+
+Every rank runs this, and reaches the same decisions from the same outlines of episodes. Playing and grading
+are spread over the ranks.
+"""
+
+import copy
+import math
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from grpo_api.spec import GRPORunSpec
+from grpo_trainer.core.advantages import Credit
+from grpo_trainer.core.batch import Batch, Sequences, TokenSequence
+from grpo_trainer.core.packing import Packing
+from grpo_trainer.core.rollout import Engine
+from grpo_trainer.core.schedule import Schedule
+from grpo_trainer.core.sequences import Cutting, joined, sequences_of
+from grpo_trainer.orchestrator import metrics, saved_places
+from grpo_trainer.orchestrator.batching import Batcher, Key
+from grpo_trainer.orchestrator.records import Records
+from grpo_trainer.orchestrator.refill import Refill
+from grpo_trainer.orchestrator.rounds import Member, PlayedGroup, PlayedRound, Round, Rounds
+from grpo_trainer.orchestrator.source import Source
+from grpo_trainer.orchestrator.task_order import Stock, TaskOrder
+from grpo_trainer.runtime.attempt import Attempt
+
+_PROBES = 16
+_LONGEST_EPOCH_OF_PUZZLES = 10_000
+
+
+def schedule_of(spec: GRPORunSpec, sources: Sequence[Source]) -> Schedule:
+    """An epoch has as many prompts as all the data sets together."""
+    prompts, iterations = sum(source.size or 0 for source in sources), spec.algorithm.iterations
+    batches = prompts * spec.algorithm.generations // spec.batch_size
+    return Schedule(
+        batches_per_epoch=max(batches, 1) if prompts else min(spec.batches, _LONGEST_EPOCH_OF_PUZZLES),
+        slices_per_batch=spec.passes_per_batch // iterations,
+        iterations=iterations,
+        slices_per_step=spec.training.gradient_accumulation_steps,
+    )
+
+
+class Orchestrator:
+    def __init__(
+        self,
+        spec: GRPORunSpec,
+        sources: Sequence[Source],
+        engine: Engine,
+        packing: Packing | None,
+        attempt: Attempt[Any],
+        run_dir: Path,
+    ) -> None:
+        self._spec, self._sources, self._ranks = spec, sources, attempt.ranks
+        self._schedule = schedule_of(spec, sources)
+        self._rounds = Rounds(spec, sources, engine, attempt.ranks, attempt.reporter, attempt.stopper)
+        self._batcher = Batcher(spec, self._schedule, packing, attempt.ranks)
+        self._records = Records(spec, run_dir, attempt.ranks, attempt.journal)
+        groups, dynamic = spec.batch_size // spec.algorithm.generations, spec.algorithm.dynamic_sampling
+        self._order = TaskOrder(
+            stocks=[Stock(source.size, source.settings.weight) for source in sources],
+            per_batch=groups,
+            seed=spec.training.seed,
+            is_shuffled=spec.trainer_args.shuffle_dataset is not False,
+            memory=dynamic.memory if dynamic else None,
+            spare_puzzles_from=spec.batches * groups,
+        )
+        checkpoint = attempt.saver.resume_from
+        steps_on_this_data = checkpoint.step - checkpoint.data_start_step if checkpoint else 0
+        self._number, self._uses_done = self._schedule.start_after(steps_on_this_data)
+        if checkpoint and steps_on_this_data:
+            saved_places.restore(self._order, checkpoint.path, batches=self._number)
+        self._ahead: Round | None = None
+        self._places_before = self._places_after = copy.deepcopy(self._order.places)
+
+    def next_batch(self, state: Any) -> Batch[Sequences]:
+        """`state` is Transformers' TrainerState. Raises StopAgreed only where a checkpoint is exact."""
+        number, version, may_stop = self._number, state.global_step, not self._batcher.is_within_step
+        self._rounds.stop_if_asked(may_stop=may_stop)
+        first, self._ahead = self._ahead or self._start(number, version, ahead=False), None
+        rounds = [self._rounds.finish(first, state, may_stop=may_stop)]
+        groups, found = self._refilled(rounds, state, may_stop=may_stop)
+        sampled = [group for round_ in rounds for group in round_.groups]
+        credits, judged = self._judge(sampled, groups)
+
+        parts = self._schedule.parts(number, self._uses_done)
+        self._number, self._uses_done = number + 1, 0
+        self._places_before, self._places_after = self._places_after, copy.deepcopy(self._order.places)
+        if self._spec.rollout.overlap:
+            found["sampling/staleness"] = version - groups[0].outlines[0].policy_version
+            found["sampling/overlapped_seconds"] = rounds[0].sampling_seconds if first.ran_ahead else 0
+            if version + sum(part.ends_step for part in parts) < state.max_steps:
+                self._ahead = self._start(number + 1, version, ahead=True)
+
+        packed = self._batcher.pack(number, parts, self._own_sequences(groups, credits))
+        self._keep(state, sampled, groups, credits)
+        if self._spec.has_episodes:
+            found["episodes/sequences"] = packed.sequences
+        else:
+            turns = (turn for group in groups for episode in group.outlines for turn in episode.steps)
+            state.num_input_tokens_seen += sum(len(t.prompt_ids) + len(t.completion_ids) for t in turns)
+            found["num_tokens"] = state.num_input_tokens_seen
+        for name, value in metrics.of_rounds(rounds).items():
+            judged[name] = value + judged.get(name, 0) if name.startswith("grading/") else value
+        return Batch(packed.updates, judged | found, packed.new_micro_batches, _probes(sampled, version))
+
+    def save(self, checkpoint: Path, *, is_batch_used_up: bool) -> None:
+        """The place is that of the last batch trained on, whatever has been drawn or sampled since."""
+        if self._ranks.rank == 0:
+            saved_places.save(self._places_after if is_batch_used_up else self._places_before, checkpoint)
+
+    def _start(self, number: int, version: int, *, ahead: bool) -> Round:
+        return self._rounds.start(self._order.draw(number), number, 0, version, ahead=ahead)
+
+    def _refilled(
+        self, rounds: list[PlayedRound], state: Any, *, may_stop: bool
+    ) -> tuple[list[PlayedGroup], dict[str, float]]:
+        """Returns the groups to train on, and metrics. Adds any further rounds of dynamic sampling."""
+        groups, dynamic = list(rounds[0].groups), self._spec.algorithm.dynamic_sampling
+        if dynamic is None:
+            return groups, {}
+        refill = Refill(*self._verdicts(groups))
+        while refill.has_gaps and refill.rounds < dynamic.max_rounds:
+            tasks = self._order.spares([group.task for group in rounds[0].groups], self._number, len(rounds))
+            further = self._rounds.start(tasks, self._number, len(rounds), state.global_step, ahead=False)
+            rounds.append(self._rounds.finish(further, state, may_stop=may_stop))
+            for spare, gap in refill.fill(*self._verdicts(rounds[-1].groups)).items():
+                groups[gap] = rounds[-1].groups[spare]
+        remembered = {"sampling/prompts_set_aside": self._order.set_aside} if dynamic.memory else {}
+        return groups, refill.metrics | remembered
+
+    def _verdicts(self, groups: Sequence[PlayedGroup]) -> tuple[list[int], list[bool]]:
+        """The source of each group, and whether the group teaches nothing."""
+        verdicts = [self._sources[group.task.source].is_useless(group.outlines) for group in groups]
+        self._order.remember(
+            (group.task, verdict)
+            for group, verdict in zip(groups, verdicts, strict=True)
+            if any(episode.reward is not None for episode in group.outlines)  # an outage says nothing of it
+        )
+        return [group.task.source for group in groups], verdicts
+
+    def _judge(
+        self, sampled: Sequence[PlayedGroup], used: Sequence[PlayedGroup]
+    ) -> tuple[list[Credit | None], dict[str, float]]:
+        """Returns the advantages of each episode in use, and the metrics. Sources are never compared."""
+        credits, by_source = {}, {}
+        for number, source in enumerate(self._sources):
+            own_sampled, own_used = (
+                [episode for group in groups if group.task.source == number for episode in group.outlines]
+                for groups in (sampled, used)
+            )
+            if own_used:
+                judgement = source.judge(own_sampled, own_used, self._ranks.gather(source.take_tallies()))
+                credits[number] = iter(judgement.credits)
+                by_source[source.settings.name] = judgement.metrics, len(own_used)
+        in_order = [next(credits[group.task.source]) for group in used for _ in group.members]
+        return in_order, metrics.of_sources(by_source)
+
+    def _own_sequences(
+        self, groups: Sequence[PlayedGroup], credits: Sequence[Credit | None]
+    ) -> dict[Key, TokenSequence]:
+        cuttings = [Cutting.of(source.settings.spec) for source in self._sources]
+        members = [(member, cuttings[group.task.source]) for group in groups for member in group.members]
+        return {
+            (position, number): sequence
+            for position, ((member, cutting), credit) in enumerate(zip(members, credits, strict=True))
+            if member.whole and credit is not None
+            for number, sequence in enumerate(sequences_of(member.whole, credit, cutting))
+        }
+
+    def _keep(
+        self,
+        state: Any,
+        sampled: Sequence[PlayedGroup],
+        used: Sequence[PlayedGroup],
+        credits: Sequence[Credit | None],
+    ) -> None:
+        step, members = state.global_step + 1, _members(used)
+        # An episode of several turns or roles has no one advantage.
+        advantages = [each[0][0] if each and len(each) == len(each[0]) == 1 else math.nan for each in credits]
+        self._records.keep_samples(step, state.max_steps, members)
+        self._records.keep_table(step, members, advantages)
+        self._records.keep_traces(step, _members(sampled))
+
+
+def _members(groups: Sequence[PlayedGroup]) -> list[Member]:
+    return [member for group in groups for member in group.members]
+
+
+def _probes(groups: Sequence[PlayedGroup], version: int) -> list[TokenSequence]:
+    """Some last turns of this rank's, trained on or not: nonsense earns equal rewards, and gets no pass."""
+    trajectories = [
+        trajectory
+        for member in _members(groups)
+        if member.whole and member.whole.policy_version == version
+        for trajectory in member.whole.trajectories
+        if trajectory.steps and trajectory.steps[-1].completion_ids
+    ]
+    chosen = trajectories[:: math.ceil(len(trajectories) / _PROBES) or 1]
+    return [joined(deque(each.prompts(), maxlen=1)[0], each.steps[-1:], [0.0]) for each in chosen]

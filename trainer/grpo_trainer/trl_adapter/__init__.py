@@ -1,1 +1,0 @@
-"""The only package that imports TRL. Its private methods are overridden here, under an exact pin."""
