@@ -2544,7 +2544,7 @@ spec:
                     description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   dataloader_pin_memory:
                     type: boolean
-                    description: TRL's default is `true`. See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: Defaults to `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   dataloader_prefetch_factor:
                     type: integer
                     description: See https://huggingface.co/docs/transformers/main_classes/trainer
@@ -2559,13 +2559,13 @@ spec:
                     description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   ddp_find_unused_parameters:
                     type: boolean
-                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: Defaults to `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   ddp_static_graph:
                     type: boolean
                     description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   ddp_timeout:
                     type: integer
-                    description: TRL's default is `1800`. See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: Defaults to `604800`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   debug:
                     type: array
                     items:
@@ -2630,7 +2630,7 @@ spec:
                     description: TRL's default is `warning`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   log_on_each_node:
                     type: boolean
-                    description: TRL's default is `true`. See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: Defaults to `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   loss_type:
                     enum:
                     - nll
@@ -2640,7 +2640,8 @@ spec:
                     description: TRL's default is `nll`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
                   model_init_kwargs:
                     type: object
-                    description: See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
+                    description: Defaults to our `dtype`, `attn_implementation` and `device_map`, key by key. See
+                      https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
                     x-kubernetes-preserve-unknown-fields: true
                   neftune_noise_alpha:
                     type: number
@@ -2724,7 +2725,7 @@ spec:
                   run_name:
                     type: string
                     maxLength: 4096
-                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: Defaults to the run's name. See https://huggingface.co/docs/transformers/main_classes/trainer
                   shuffle_dataset:
                     type: boolean
                     description: TRL's default is `false`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig

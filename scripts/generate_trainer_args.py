@@ -40,6 +40,22 @@ PAGES = {
     "TrainingArguments": "https://huggingface.co/docs/transformers/main_classes/trainer",
 }
 BOUNDS = {"steps_per_generation": "ge=1, le=65536, "}
+# The defaults that the trainer sets in place of TRL's, as they read after "Defaults to".
+_SHARED_DEFAULTS = {
+    "dataloader_pin_memory": "`false`",
+    "ddp_find_unused_parameters": "`false`",
+    "log_on_each_node": "`false`",
+    "model_init_kwargs": "our `dtype`, `attn_implementation` and `device_map`, key by key",
+    "run_name": "the run's name",
+}
+OUR_DEFAULTS = {
+    "GRPOConfig": {
+        **_SHARED_DEFAULTS,
+        "num_completions_to_print": "`1`",
+        "vllm_importance_sampling_mode": "`token_truncate`",
+    },
+    "SFTConfig": {**_SHARED_DEFAULTS, "ddp_timeout": "`604800`"},
+}
 
 
 def annotation(field: dataclasses.Field[Any]) -> tuple[str, str]:
@@ -66,11 +82,13 @@ def annotation(field: dataclasses.Field[Any]) -> tuple[str, str]:
 
 
 def described(field: dataclasses.Field[Any], config: str) -> str:
-    """TRL's default, and a link to the class that explains the option, as source text that fits the lines."""
+    """The default that applies, and a link to the option's help, as source text that fits the lines."""
     default = field.default.value if isinstance(field.default, enum.Enum) else field.default
     is_inherited = field.name in {each.name for each in dataclasses.fields(transformers.TrainingArguments)}
     parts = [f"See {PAGES['TrainingArguments' if is_inherited else config]}"]
-    if default not in (None, "", dataclasses.MISSING):
+    if ours := OUR_DEFAULTS[config].get(field.name):
+        parts.insert(0, f"Defaults to {ours}. ")
+    elif default not in (None, "", dataclasses.MISSING):
         parts.insert(0, f"TRL's default is `{json.dumps(default).strip(chr(34))}`. ")
     return " ".join(map(json.dumps, parts))
 

@@ -74,8 +74,7 @@ class SFTArgs(ApiModel):
     )
     dataloader_pin_memory: bool | None = Field(
         None,
-        description="TRL's default is `true`. "
-        "See https://huggingface.co/docs/transformers/main_classes/trainer",
+        description="Defaults to `false`. See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     dataloader_prefetch_factor: int | None = Field(
         None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
@@ -90,15 +89,15 @@ class SFTArgs(ApiModel):
         None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     ddp_find_unused_parameters: bool | None = Field(
-        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
+        None,
+        description="Defaults to `false`. See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     ddp_static_graph: bool | None = Field(
         None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     ddp_timeout: int | None = Field(
         None,
-        description="TRL's default is `1800`. "
-        "See https://huggingface.co/docs/transformers/main_classes/trainer",
+        description="Defaults to `604800`. See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     debug: list[ShortText] | None = Field(
         None, max_length=64, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
@@ -149,15 +148,16 @@ class SFTArgs(ApiModel):
     )
     log_on_each_node: bool | None = Field(
         None,
-        description="TRL's default is `true`. "
-        "See https://huggingface.co/docs/transformers/main_classes/trainer",
+        description="Defaults to `false`. See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     loss_type: Literal["nll", "dft", "chunked_nll"] | None = Field(
         None,
         description="TRL's default is `nll`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig",
     )
     model_init_kwargs: Json | None = Field(
-        None, description="See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig"
+        None,
+        description="Defaults to our `dtype`, `attn_implementation` and `device_map`, key by key. "
+        "See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig",
     )
     neftune_noise_alpha: float | None = Field(
         None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
@@ -239,7 +239,10 @@ class SFTArgs(ApiModel):
         None, description="See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig"
     )
     run_name: str | None = Field(
-        None, max_length=4096, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
+        None,
+        max_length=4096,
+        description="Defaults to the run's name. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     shuffle_dataset: bool | None = Field(
         None,

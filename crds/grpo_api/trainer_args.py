@@ -46,7 +46,8 @@ class TrainerArgs(ApiModel):
         None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     ddp_find_unused_parameters: bool | None = Field(
-        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
+        None,
+        description="Defaults to `false`. See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     ddp_static_graph: bool | None = Field(
         None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
@@ -131,8 +132,7 @@ class TrainerArgs(ApiModel):
     )
     log_on_each_node: bool | None = Field(
         None,
-        description="TRL's default is `true`. "
-        "See https://huggingface.co/docs/transformers/main_classes/trainer",
+        description="Defaults to `false`. See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     log_unique_prompts: bool | None = Field(
         None,
@@ -140,7 +140,9 @@ class TrainerArgs(ApiModel):
         "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     model_init_kwargs: Json | None = Field(
-        None, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
+        None,
+        description="Defaults to our `dtype`, `attn_implementation` and `device_map`, key by key. "
+        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] | None = Field(
         None,
@@ -151,7 +153,7 @@ class TrainerArgs(ApiModel):
         None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     num_completions_to_print: int | None = Field(
-        None, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
+        None, description="Defaults to `1`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
     )
     off_policy_mask_threshold: float | None = Field(
         None, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
@@ -234,7 +236,10 @@ class TrainerArgs(ApiModel):
         None, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
     )
     run_name: str | None = Field(
-        None, max_length=4096, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
+        None,
+        max_length=4096,
+        description="Defaults to the run's name. "
+        "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     sapo_temperature_neg: float | None = Field(
         None,
@@ -349,7 +354,7 @@ class TrainerArgs(ApiModel):
         Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] | None
     ) = Field(
         None,
-        description="TRL's default is `sequence_mask`. "
+        description="Defaults to `token_truncate`. "
         "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
     )
     vllm_model_impl: str | None = Field(

@@ -37,6 +37,7 @@ def test_no_generated_file_has_a_sentence_of_upstreams_help():
 def test_each_option_has_only_its_default_and_a_link(model):
     for field in model.model_fields.values():
         assert re.fullmatch(
-            r"(TRL's default is `\S+`\. )?See https://huggingface\.co/docs/\S+", field.description
+            r"(TRL's default is `\S+`\. |Defaults to [^.]+\. )?See https://huggingface\.co/docs/\S+",
+            field.description,
         )
     assert "`0.999`" in model.model_fields["adam_beta2"].description

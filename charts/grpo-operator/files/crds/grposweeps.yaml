@@ -2557,7 +2557,7 @@ spec:
                             description: See https://huggingface.co/docs/transformers/main_classes/trainer
                           ddp_find_unused_parameters:
                             type: boolean
-                            description: See https://huggingface.co/docs/transformers/main_classes/trainer
+                            description: Defaults to `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                           ddp_static_graph:
                             type: boolean
                             description: See https://huggingface.co/docs/transformers/main_classes/trainer
@@ -2644,13 +2644,14 @@ spec:
                             description: TRL's default is `warning`. See https://huggingface.co/docs/transformers/main_classes/trainer
                           log_on_each_node:
                             type: boolean
-                            description: TRL's default is `true`. See https://huggingface.co/docs/transformers/main_classes/trainer
+                            description: Defaults to `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                           log_unique_prompts:
                             type: boolean
                             description: TRL's default is `false`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                           model_init_kwargs:
                             type: object
-                            description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
+                            description: Defaults to our `dtype`, `attn_implementation` and `device_map`, key by
+                              key. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                             x-kubernetes-preserve-unknown-fields: true
                           multi_objective_aggregation:
                             enum:
@@ -2663,7 +2664,7 @@ spec:
                             description: See https://huggingface.co/docs/transformers/main_classes/trainer
                           num_completions_to_print:
                             type: integer
-                            description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
+                            description: Defaults to `1`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                           off_policy_mask_threshold:
                             type: number
                             description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
@@ -2742,7 +2743,7 @@ spec:
                           run_name:
                             type: string
                             maxLength: 4096
-                            description: See https://huggingface.co/docs/transformers/main_classes/trainer
+                            description: Defaults to the run's name. See https://huggingface.co/docs/transformers/main_classes/trainer
                           sapo_temperature_neg:
                             type: number
                             description: TRL's default is `1.05`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
@@ -2833,7 +2834,7 @@ spec:
                             - sequence_truncate
                             - sequence_mask
                             type: string
-                            description: TRL's default is `sequence_mask`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
+                            description: Defaults to `token_truncate`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                           vllm_model_impl:
                             type: string
                             maxLength: 4096
