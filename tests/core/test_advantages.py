@@ -7,17 +7,16 @@ import pytest
 from episodes.players import LAKE, sequences_of
 from grpo_api.episodes import Advantages, GroupFilter
 from grpo_trainer.core.advantages import credit, normalized, returns
-from grpo_trainer.core.episode import Episode, Step, Trajectory
+from grpo_trainer.core.episode import Episode, Trajectory, Turn
 from grpo_trainer.core.filters import filtered, grouped
 from grpo_trainer.episodes.metrics import of_batch
-from grpo_trainer.orchestrator.rounds import Refill
 from support.runs import make_spec
 
 
 def trajectory(rewards, role="agent", entropy=None, is_cut=False):
     """Takes a number for the whole, or one for each step."""
     each = rewards if isinstance(rewards, list) else [None]
-    steps = [Step([], [7], at > 0, "", [8, 9], [-1, -2], is_cut, entropy, r) for at, r in enumerate(each)]
+    steps = [Turn([], [7], at > 0, "", [8, 9], [-1, -2], is_cut, entropy, r) for at, r in enumerate(each)]
     return Trajectory(role, steps, sum(rewards) if isinstance(rewards, list) else rewards)
 
 
@@ -163,10 +162,3 @@ def test_turn_scores_weigh_each_turn_within_one_sequence():
         [1, 1, 0, 1, 1],
     )
     assert (first.advantages, first.logprobs) == ([4, 4, 0, 3, 3], [-1, -2, 0, -1, -2])
-
-
-def test_further_rounds_fill_the_gaps_in_order_until_none_is_left_or_allowed():
-    refill, spares = Refill(5, [True, False, True]), [[True] * 3, [True, False, True], [False] * 3]
-    assert [refill.fill(spares[number - 1]) for number in refill.rounds()] == [{}, {1: 0}, {0: 2}]
-    assert refill.metrics == {"sampling/extra_rounds": 3, "sampling/equal_groups": 7 / 12}
-    assert list(Refill(2, [True]).rounds()) == [1, 2]

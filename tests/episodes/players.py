@@ -1,11 +1,13 @@
 """Models and policies that can play, and manifests for them."""
 
 import contextlib
+from types import SimpleNamespace
 
 from grpo_api.environments import Environment
 from grpo_api.episodes import Episodes
+from grpo_trainer.core import sequences
 from grpo_trainer.core.advantages import credit
-from grpo_trainer.core.filters import training_sequences
+from grpo_trainer.core.filters import are_trained_on
 from grpo_trainer.core.rollout import Rollout
 from grpo_trainer.environments.playing import puzzle_job
 from grpo_trainer.episodes import traces
@@ -61,7 +63,23 @@ def batches_of(run_dir):
 
 
 def sequences_of(batch, spec):
-    return training_sequences(batch, credit(batch, spec.episodes.advantages), spec)
+    """What a batch of episodes gives to train on, in plain lists."""
+    judged = zip(
+        batch, credit(batch, spec.episodes.advantages), are_trained_on(batch, spec.episodes), strict=True
+    )
+    return [
+        SimpleNamespace(
+            group=episode.group,
+            prompt_ids=each.prompt_ids.tolist(),
+            completion_ids=each.completion_ids.tolist(),
+            loss_mask=each.loss_weights_C.tolist(),
+            advantages=(each.advantages * each.loss_weights_C).tolist(),
+            logprobs=each.sampled_logprobs_C.tolist(),
+        )
+        for episode, advantages, is_trained in judged
+        if is_trained
+        for each in sequences.sequences_of(episode, advantages, sequences.Cutting.of(spec))
+    ]
 
 
 class Script:

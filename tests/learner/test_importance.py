@@ -1,14 +1,12 @@
 """What follows from the gap between vLLM's log-probabilities and the trainer's."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from grpo_operator.resources import vllm
 from grpo_trainer.learner.importance import excessive_gap, importance_weights, sampler_mismatch
+from grpo_trainer.learner.loss_config import loss_config
 from grpo_trainer.runtime.failures import describe
-from grpo_trainer.trl_adapter.config import trl_arguments
 from support.runs import make_spec
 
 GPU = {"workers": {"gpus": 1}}
@@ -17,7 +15,7 @@ GPU = {"workers": {"gpus": 1}}
 @pytest.mark.parametrize("engine", ["Sidecar", "Colocated"])
 def test_rounding_alone_leaves_a_long_completion_its_weight(engine):
     spec = make_spec(**GPU, rollout={"engine": engine})
-    mode = trl_arguments(spec, "run", Path(), has_flash_attention=False)["vllm_importance_sampling_mode"]
+    mode = loss_config(spec).vllm_importance_sampling_mode
     gap_C = np.random.default_rng(0).normal(-(0.04**2) / 2, 0.04, 16384)
     assert importance_weights(gap_C, mode, None, 3).mean() == pytest.approx(1, abs=0.01)
 
@@ -75,10 +73,10 @@ GRAMMAR = {"trainerArgs": {"vllm_structured_outputs_regex": "[0-9]+"}}
     ],
 )
 def test_only_a_gap_that_rounding_cannot_explain_stops_a_run(spec, gaps, stops):
-    assert (excessive_gap(gaps, make_spec(**GPU, **spec)) is not None) == stops
+    assert (excessive_gap(gaps, loss_config(make_spec(**GPU, **spec)).sampler) is not None) == stops
 
 
 def test_mismatch_is_not_retried_and_names_the_limit():
-    failure = describe(sampler_mismatch(0.42, 3, make_spec(**GPU)), rank=0)
+    failure = describe(sampler_mismatch(0.42, 3, loss_config(make_spec(**GPU)).sampler), rank=0)
     assert (failure.reason, failure.is_retryable) == ("SamplerMismatch", False)
     assert all(part in failure.message for part in ("rank 3", "0.42", "0.15", "spec.rollout.maxLogprobGap"))

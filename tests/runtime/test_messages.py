@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grpo_api.findings import Finding
-from grpo_trainer.core.episode import Episode, Step, Trajectory
+from grpo_trainer.core.episode import Episode, Trajectory, Turn
 from grpo_trainer.core.rollout import Rollout
 from grpo_trainer.rewards.mishaps import Tally
 from grpo_trainer.rewards.samples import Grade, Mark
@@ -35,7 +35,7 @@ def test_plain_data_arrives_as_it_was(value):
     assert repr(decode(encode(value))) == repr(value)
 
 
-STEP = Step(
+STEP = Turn(
     [{"role": "user", "content": "é"}], array("i", [1]), False, "\ud83d", array("i"), array("f", [-0.1])
 )
 

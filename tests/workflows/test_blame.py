@@ -7,7 +7,7 @@ import pytest
 from episodes.own import ask
 from grpo_api.episodes import Advantages
 from grpo_trainer.core.advantages import credit, penalized
-from grpo_trainer.core.episode import Episode, Step, Trajectory
+from grpo_trainer.core.episode import Episode, Trajectory, Turn
 from workflows.test_workflows import HI, play  # noqa: F401
 
 # ruff: noqa: F811
@@ -119,7 +119,7 @@ def test_outage_and_an_error_before_any_reply_are_no_wrong_answers(play):
 
 
 def episode(group, *rewards, flaw=None):
-    steps = [Step([], [1], False, "", [1], [0.0], reward=reward) for reward in rewards]
+    steps = [Turn([], [1], False, "", [1], [0.0], reward=reward) for reward in rewards]
     return Episode("task", "tag", group, 0, [Trajectory("agent", steps, sum(rewards), flaw)], "Done")
 
 

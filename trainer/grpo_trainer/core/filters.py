@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, pstdev
 
-from grpo_api.episodes import GroupFilter
+from grpo_api.episodes import Episodes, GroupFilter
 from grpo_api.training import DynamicSampling
 from grpo_trainer.core.episode import Episode
 
@@ -46,3 +46,11 @@ def filtered(groups: Sequence[Group], settings: GroupFilter) -> set[int]:
     ranks = ((_rank(group, settings.by), group[0].group) for group in groups)
     ranked = sorted((sign * rank, number) for rank, number in ranks if rank is not None)
     return {number for _, number in ranked[: max(1, math.floor(settings.share * len(groups) + 1e-9))]}
+
+
+def are_trained_on(episodes: Sequence[Episode], settings: Episodes) -> list[bool]:
+    """For each episode. Advantages come first, so one that is left out has still counted in its group."""
+    kept = filtered(grouped(episodes), settings.filter) if settings.filter else None
+    return [
+        each.ending not in settings.mask_endings and (kept is None or each.group in kept) for each in episodes
+    ]

@@ -8,7 +8,7 @@ from grpo_api.sources import SourceSpec
 from grpo_trainer.core.advantages import credit
 from grpo_trainer.core.episode import Episode
 from grpo_trainer.core.errors import EpisodesFailed
-from grpo_trainer.core.filters import Group, filtered, grouped, is_useless
+from grpo_trainer.core.filters import Group, are_trained_on, is_useless
 from grpo_trainer.core.rollout import Sampler
 from grpo_trainer.episodes import metrics
 from grpo_trainer.episodes.play import Job
@@ -59,19 +59,12 @@ class EpisodeSource:
     ) -> Judgement:
         self._failures.note_batch(tallies)
         self._check_losses(sampled)
-        settings, groups = self._spec.episodes, grouped(used)
-        credits = credit(used, settings.advantages)
-        kept = filtered(groups, settings.filter) if settings.filter else {each.group for each in used}
+        credits = credit(used, self._spec.episodes.advantages)
         found = metrics.of_batch(sampled, used, credits)
         if tallies:
             found |= {f"grading/{event}": sum(each.events[event] for each in tallies) for event in _COUNTED}
-        return Judgement(
-            [
-                own if episode.group in kept and episode.ending not in settings.mask_endings else None
-                for episode, own in zip(used, credits, strict=True)
-            ],
-            found,
-        )
+        verdicts = zip(credits, are_trained_on(used, self._spec.episodes), strict=True)
+        return Judgement([own if is_trained else None for own, is_trained in verdicts], found)
 
     def _check_losses(self, episodes: Sequence[Episode]) -> None:
         is_lost = all(episode.error or episode.reward is None for episode in episodes)

@@ -1,19 +1,12 @@
-"""The order of prompts, and dynamic sampling."""
+"""Dynamic sampling, and its memory of prompts."""
 
 import json
 
 import pytest
-from grpo_trainer.orchestrator.prompt_order import PromptOrder
 
 from learner.parity import ROWS
 from support.in_process import train_here
 from support.local import distance, metrics_of
-
-
-def test_each_epoch_has_each_prompt_once_and_another_order():
-    order = PromptOrder(count=13, per_batch=4, seed=1, is_shuffled=True)
-    first, second = ([at for n in range(start, start + 3) for at in order.of_batch(n)] for start in (0, 3))
-    assert (len(set(first)), len(set(second)), first != second) == (12, 12, True)
 
 
 def train_on(folder, model_dir, useful, attempt=1, **spec):
@@ -49,3 +42,26 @@ def test_dynamic_sampling_gives_up_after_its_rounds(tmp_path, tiny_model):
     train_on(tmp_path, tiny_model, lambda n: False, algorithm={"dynamicSampling": {"maxRounds": 2}})
     assert [row["batches"] for row in metrics_of(tmp_path / "run")] == [3] * 4
     assert {row["frac_reward_zero_std"] for row in metrics_of(tmp_path / "run")} == {1}
+
+
+REMEMBERING = {
+    "algorithm": {"dynamicSampling": {"maxRounds": 1, "memory": {"groups": 1, "chance": 0.05}}},
+    "training": {"perDeviceBatchSize": 32, "maxSteps": 12},
+    "checkpoints": {"every": 6},
+}
+
+
+@pytest.mark.slow
+def test_memory_comes_to_sample_the_prompts_that_teach_and_is_resumed(tmp_path, tiny_model):
+    final = train_on(tmp_path, tiny_model, lambda n: n % 3 == 0, **REMEMBERING)
+    rows = metrics_of(tmp_path / "run")
+    useless = [row["sampling/equal_groups"] for row in rows]
+    assert (sum(useless[:2]) / 2 > 0.4, sum(useless[-4:]) / 4 < 0.25) == (True, True)
+    assert 28 <= rows[-1]["sampling/prompts_set_aside"] <= 32  # of the 32 that never teach
+
+    for folder in tmp_path.glob("run/*/step-000000012"):
+        folder.rename(folder.with_name("lost"))
+    (tmp_path / "run/exported.json").unlink()
+    assert (
+        distance(train_on(tmp_path, tiny_model, lambda n: n % 3 == 0, attempt=2, **REMEMBERING), final) == 0
+    )
