@@ -1,18 +1,20 @@
 """Generating on the CPU: what is drawn, what is kept, and what is never mixed."""
 
 import json
+import multiprocessing
 import shutil
-from dataclasses import replace
+import sys
 from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.bench import LETTER, run, sums
+from benchmarks.bench import LETTER, benchmark, run, sums
 from grpo_api.errors import InputError
 from grpo_api.training import Model
-from grpo_trainer.benchmarks import parallel
-from grpo_trainer.benchmarks.engine import Reply, Request, Setup
-from grpo_trainer.benchmarks.subject import Subject, gpu_names
+from grpo_trainer.benchmarks import engines, parallel
+from grpo_trainer.benchmarks.subject import Subject, fetch_setup, gpu_names
+from grpo_trainer.core.rollout import Request
+from grpo_trainer.sampling.local import LocalSampler
 from rewards.harness import read_rows
 from support.runs import write_rows
 
@@ -38,42 +40,29 @@ def texts(lines):
     return [line["completion"] for line in lines]
 
 
-def test_a_padded_batch_that_drops_rows_decodes_as_transformers_does_one_prompt(model, tmp_path):
+@pytest.mark.parametrize("has_convolutions", [False, True])
+def test_a_padded_batch_decodes_as_transformers_does_one_prompt(model, tmp_path, has_convolutions):
     import torch
-    from transformers import AutoModelForCausalLM
-
-    from grpo_trainer.benchmarks import transformers_engine
+    from transformers import AutoModelForCausalLM, Lfm2Config
 
     reference = AutoModelForCausalLM.from_pretrained(model)
+    if has_convolutions:
+        sizes = {"vocab_size": 100, "hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+        layers = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"], "intermediate_size": 32}
+        torch.manual_seed(0)
+        reference = AutoModelForCausalLM.from_config(Lfm2Config(**sizes, **layers, eos_token_id=1)).eval()
     # Larger weights make the next token depend on every position.
     for weight in reference.parameters():
         weight.data *= 12 if weight.dim() == 2 else 1
-    reference.save_pretrained(tmp_path)
+    reference.save_pretrained(shutil.copytree(model, tmp_path / "model"))
     prompts = [(5, 6, 7), (5, 6, 7), tuple(range(10, 40)), (90,), tuple(range(50, 20, -2))]
-    requests = [Request(str(n), prompt, 6 + 7 * n % 16, 0) for n, prompt in enumerate(prompts)]
-    setup = Setup(tmp_path, "float32", False, 0, 1, 0, (1,))
-    replies = {reply.key: reply.token_ids for reply in transformers_engine.generate(setup, requests)}
+    requests = [Request(prompt, n, 0, 6 + 7 * (n % 2)) for n, prompt in enumerate(prompts)]
+    setup = fetch_setup(Subject(Model(name=str(tmp_path / "model"))), benchmark("math_500", temperature=0))
+    completions = {rollout.group: rollout.completion_ids for rollout in engines.complete(setup, requests)}
     for request in requests:
         ids = torch.tensor([request.prompt_ids])
         expected = reference.generate(ids, do_sample=False, max_new_tokens=request.max_tokens)
-        assert replies[request.key] == expected[0, ids.shape[1] :].tolist()
-
-
-@pytest.mark.parametrize(("top_p", "top_k"), [(1, 0), (0.7, 0), (1, 4), (0.8, 6)])
-def test_tokens_are_drawn_with_the_chances_that_transformers_gives_them(model, top_p, top_k):
-    import torch
-    from transformers import TopKLogitsWarper, TopPLogitsWarper
-
-    from grpo_trainer.benchmarks.sampling import chances
-
-    for spread in (0.1, 5):
-        logits = spread * torch.randn(3, 2000, generator=torch.Generator().manual_seed(0))
-        cut = TopKLogitsWarper(top_k or 2000)(None, logits.double() / 0.6)
-        expected = TopPLogitsWarper(top_p)(None, cut).softmax(-1)
-        for row, wanted in zip(logits, expected, strict=True):
-            tokens, weights = chances(row, Setup(model, "float32", False, 0.6, top_p, top_k, ()))
-            got = torch.zeros(2000).scatter(0, tokens, weights / weights.sum())
-            assert torch.allclose(got.double(), wanted, atol=1e-6)
+        assert completions[request.group] == expected[0, ids.shape[1] :].tolist()
 
 
 def test_a_completion_depends_on_its_seed_and_not_on_the_rest_of_the_batch(generate):
@@ -183,31 +172,71 @@ def test_gpus_keep_the_names_that_the_process_was_given():
 
 
 ENGINE = """
+import contextlib
 import os
-from grpo_trainer.benchmarks.engine import Reply
+import pathlib
+from grpo_trainer.core.rollout import Rollout
 
-def generate(setup, requests):
-    for request in requests:
+class Steps:
+    def __init__(self):
+        self.open = {}
+
+    def add(self, key, request):
         if request.max_tokens == 0:
             raise ValueError("no room")
         if request.max_tokens < 0:
             os._exit(9)
-        yield Reply(request.key, [int(os.environ["CUDA_VISIBLE_DEVICES"])])
+        self.open[key] = request
+
+    def abort(self, key):
+        del self.open[key]
+
+    def step(self):
+        for key in [key for key, request in self.open.items() if request.max_tokens == 1]:
+            group = self.open.pop(key).group
+            yield key, Rollout((), [int(os.environ["CUDA_VISIBLE_DEVICES"]), len(self.open)], None, group, 0)
+
+@contextlib.contextmanager
+def start():
+    try:
+        yield Steps()
+    finally:
+        pathlib.Path(__file__).with_name("stopped-" + os.environ["CUDA_VISIBLE_DEVICES"]).touch()
 """
 
 
-def test_copies_share_the_requests_and_a_failure_of_one_ends_all(tmp_path, monkeypatch):
+@pytest.fixture
+def start_copies(tmp_path, monkeypatch):
+    """A copy answers a request for one token with its device and the number of requests it has left."""
     (tmp_path / "device_engine.py").write_text(ENGINE)
     monkeypatch.syspath_prepend(tmp_path)
-    from device_engine import generate
+    monkeypatch.delitem(sys.modules, "device_engine", raising=False)
+    from device_engine import start
 
-    def replies(requests):
-        setup = Setup(tmp_path, "float32", False, 0, 1, 0, ())
-        return sorted(parallel.generate_with_copies(generate, setup, requests, ["4", "7"]), key=str)
+    return lambda: parallel.started_copies(start, ["4", "7"])
 
-    requests = [Request(key, (1,), 1, 0) for key in "abc"]
-    assert replies(requests) == [Reply("a", [4]), Reply("b", [7]), Reply("c", [4])]
-    with pytest.raises(parallel.CopyFailed, match="ValueError: no room"):
-        replies([*requests, replace(requests[0], max_tokens=0)])
-    with pytest.raises(parallel.CopyFailed, match="ended with status 9"):
-        replies([replace(requests[0], max_tokens=-1)])
+
+def answer(sampler, request):
+    future = sampler.submit(request)
+    while not future.done():
+        sampler.pump()
+    return future.result().completion_ids
+
+
+def test_copies_share_the_groups_take_requests_at_any_time_and_stop_their_engines(start_copies, tmp_path):
+    with start_copies() as steps:
+        sampler = LocalSampler(steps)
+        endless = sampler.submit(Request((1,), 0, 0, max_tokens=2))
+        assert [answer(sampler, Request((1,), group, 0, 1)) for group in range(3)] == [[4, 1], [7, 0], [4, 1]]
+        endless.cancel()
+        sampler.pump()
+        assert answer(sampler, Request((1,), 0, 0, 1)) == [4, 0]
+    assert sorted(file.name for file in tmp_path.glob("stopped-*")) == ["stopped-4", "stopped-7"]
+
+
+@pytest.mark.parametrize(("max_tokens", "said"), [(0, "ValueError: no room"), (-1, "ended with status 9")])
+def test_failure_of_one_copy_ends_all(start_copies, max_tokens, said):
+    before = multiprocessing.active_children()
+    with pytest.raises(parallel.CopyFailed, match=said), start_copies() as steps:
+        answer(LocalSampler(steps), Request((1,), 0, 0, max_tokens))
+    assert multiprocessing.active_children() == before

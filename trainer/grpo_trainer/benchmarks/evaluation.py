@@ -7,6 +7,7 @@ from statistics import fmean
 from grpo_api.benchmarks import PLAYED, Benchmark
 from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.benchmarks import played
 from grpo_trainer.benchmarks.completion_files import read_completions
 from grpo_trainer.benchmarks.completions import Completion
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Settings, Summary
@@ -26,13 +27,12 @@ def evaluate(
     graders: Graders,
     spec: RunSpec | None = None,
 ) -> tuple[list[ProblemResult], Summary]:
-    """Takes a benchmark `with_defaults` and a folder that is `held`. The caller writes the summary, last.
+    """Scores a model on a benchmark. The caller writes the summary, last.
 
+    It takes a benchmark `with_defaults` and a folder that is `held`.
     Raises InputError or RewardError for what the user must mend, and Outage for what may pass.
     """
     if benchmark.name in PLAYED:
-        from grpo_trainer.benchmarks import played  # it imports torch, which grading a file does without
-
         assert subject
         return played.evaluate(
             benchmark, subject, folder, graders, spec if isinstance(spec, GRPORunSpec) else None

@@ -23,8 +23,9 @@ logger = logging.getLogger(__name__)
 
 _SETTINGS, SUMMARY = formats.BENCHMARK_RESULTS.files
 _RESULTS = "results.jsonl"
-_COMPLETIONS = "completions.jsonl"
-_SET_ASIDE = "set-aside.jsonl"
+COMPLETIONS = "completions.jsonl"
+EPISODES = "episodes.jsonl"
+_SET_ASIDE = {COMPLETIONS: "set-aside.jsonl", EPISODES: "set-aside-episodes.jsonl"}
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Summary(Score):
 
 
 class ResultsFolder:
-    """`summary.json` is there only while all the other files agree with it."""
+    """Reads and writes one result. `summary.json` is there only while all the other files agree with it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -95,7 +96,7 @@ class ResultsFolder:
             yield
 
     def finished(self) -> tuple[Settings, list[ProblemResult], Summary] | None:
-        """None unless the folder is complete and can be read. One of a newer format is refused."""
+        """Reads the result, or gives None unless it is complete and readable. A newer format is refused."""
         formats.BENCHMARK_RESULTS.check_folder(self.path)
         result = TypeAdapter(ProblemResult)
         try:
@@ -112,23 +113,37 @@ class ResultsFolder:
         self._replace(_SETTINGS, [json.dumps(without_literal_secrets(settings.to_json()), indent=2)])
 
     def resume(self, keys: Collection[str]) -> list[Completion]:
-        """The completions on disk that have one of these keys. Others are set aside, and can come back."""
-        current, earlier = self._read(_COMPLETIONS), self._read(_SET_ASIDE)
-        if others := {key: each for key, each in current.items() if key not in keys}:
-            logger.info("%d completions of other settings go to %s.", len(others), self.path / _SET_ASIDE)
-            self._replace(_SET_ASIDE, map(_line, (earlier | others).values()))
-        kept = [each for key, each in (earlier | current).items() if key in keys]
-        self._replace(_COMPLETIONS, map(_line, kept))
+        """Gives the completions on disk that have one of these keys, as `resume_rows` does."""
+        completions = []
+        for row in self.resume_rows(COMPLETIONS, keys):
+            with contextlib.suppress(TypeError):  # a row with other columns is generated again
+                completions.append(Completion(**row))
+        return completions
+
+    def resume_rows(self, name: str, keys: Collection[str]) -> list[Json]:
+        """Leaves in a file the rows that have one of these keys, and gives them in its order.
+
+        The others are set aside, and can come back.
+        """
+        set_aside = _SET_ASIDE[name]
+        current, earlier = self._rows_by_key(name), self._rows_by_key(set_aside)
+        if others := {key: row for key, row in current.items() if key not in keys}:
+            logger.info(
+                "%d %s of other settings go to %s.", len(others), Path(name).stem, self.path / set_aside
+            )
+            self.write_rows(set_aside, (earlier | others).values())
+        kept = [row for key, row in (earlier | current).items() if key in keys]
+        self.write_rows(name, kept)
         return kept
 
     @contextlib.contextmanager
-    def appending(self) -> Iterator[Callable[[Completion], None]]:
-        with (self.path / _COMPLETIONS).open("a") as file:
-            yield lambda completion: print(_line(completion), file=file, flush=True)
+    def appending(self, name: str) -> Iterator[Callable[[Json], None]]:
+        with (self.path / name).open("a") as file:
+            yield lambda row: print(json.dumps(row), file=file, flush=True)
             os.fsync(file.fileno())
 
     def write_results(self, results: Iterable[ProblemResult]) -> None:
-        self._replace(_RESULTS, map(_line, results))
+        self.write_rows(_RESULTS, map(asdict, results))
 
     def write_rows(self, name: str, rows: Iterable[Json]) -> None:
         self._replace(name, map(json.dumps, rows))
@@ -136,15 +151,15 @@ class ResultsFolder:
     def write_summary(self, summary: Summary) -> None:
         self._replace(SUMMARY, [json.dumps(summary.to_json(), indent=2)])
 
-    def _read(self, name: str) -> dict[str, Completion]:
-        completions = {}
+    def _rows_by_key(self, name: str) -> dict[str, Json]:
+        rows = {}
         with contextlib.suppress(FileNotFoundError), (self.path / name).open("rb") as file:
             for line in file:
-                # A line that a crash tore is generated again.
-                with contextlib.suppress(ValueError, TypeError):
-                    completion = Completion(**json.loads(line))
-                    completions[completion.key] = completion
-        return completions
+                # A line that a crash tore, or that has no key, is made again.
+                with contextlib.suppress(ValueError, TypeError, KeyError):
+                    row = json.loads(line)
+                    rows[row["key"]] = row
+        return rows
 
     def _replace(self, name: str, lines: Iterable[str]) -> None:
         draft = self.path / f".{name}.new"
@@ -153,7 +168,3 @@ class ResultsFolder:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self.path / name)
-
-
-def _line(record: Completion | ProblemResult) -> str:
-    return json.dumps(asdict(record))

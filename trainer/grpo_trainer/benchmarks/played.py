@@ -4,25 +4,25 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pydantic.alias_generators import to_snake
 
+from grpo_api.base import Json
 from grpo_api.benchmarks import Benchmark
 from grpo_api.episodes import Episodes
 from grpo_api.errors import Outage
-from grpo_api.rollout import Rollout as Sampling
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer.benchmarks import transformers_engine, vllm_engine
 from grpo_trainer.benchmarks.contamination import with_seen
-from grpo_trainer.benchmarks.engine import Setup
-from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Settings, Summary
+from grpo_trainer.benchmarks.engines import started_sampler
+from grpo_trainer.benchmarks.episode_keys import play_digest
+from grpo_trainer.benchmarks.folder import EPISODES, ProblemResult, ResultsFolder, Settings, Summary
 from grpo_trainer.benchmarks.marking import Graders, Patience
 from grpo_trainer.benchmarks.puzzles import question_keys
 from grpo_trainer.benchmarks.questions import question_key, row_text
 from grpo_trainer.benchmarks.scoring import NO_VALUE, repeats, result_of, summary_of
-from grpo_trainer.benchmarks.subject import Subject, opened
+from grpo_trainer.benchmarks.subject import Setup, Subject, fetch_setup
 from grpo_trainer.benchmarks.versions import versions
 from grpo_trainer.core.digests import digest
 from grpo_trainer.core.episode import Episode
@@ -39,13 +39,9 @@ from grpo_trainer.episodes.play import Job
 from grpo_trainer.episodes.pool import Order, Pool
 from grpo_trainer.hub.outages import hub_outages
 from grpo_trainer.rewards.grader import GradingContext
-from grpo_trainer.sampling.local import LocalSampler, Steps
-from grpo_trainer.sampling.model_steps import ModelSteps
-from grpo_trainer.sampling.vllm_steps import VllmSteps
 
 logger = logging.getLogger(__name__)
 
-EPISODES = "episodes.jsonl"
 _LOG_SECONDS = 30
 _MAX_OUTAGE_SHARE = 0.05
 
@@ -97,10 +93,8 @@ def _rows(
         on_wait=patience.on_wait,
         retry_seconds=graders.retry_seconds,
     )
-    kept, counts = (
-        prompts.kept[: benchmark.limit],
-        {"empty_prompts": prompts.empty, "dropped_prompts": prompts.too_long + prompts.bad.count},
-    )
+    kept = prompts.kept[: benchmark.limit]
+    counts = {"empty_prompts": prompts.empty, "dropped_prompts": prompts.too_long + prompts.bad.count}
     with player_of(spec, chat, context, benchmark.system_prompt) as player:
         jobs = [player.job(prompts, index) for index in kept]
         digests = [digest(prompts.rows[index]) for index in kept]
@@ -113,22 +107,38 @@ def _rows(
         )
 
 
-@contextlib.contextmanager
-def _steps(subject: Subject, setup: Setup, sampling: Sampling, chat: Chat, longest: int) -> Iterator[Steps]:
-    if subject.engine == "transformers":
-        yield ModelSteps(transformers_engine.load(setup), sampling, setup.stop_ids, chat.text, 0)
-        return
-    with vllm_engine.started(setup, longest) as engine:
-        yield VllmSteps(engine, sampling, setup.stop_ids, 0)
+def _orders(benchmark: Benchmark, problems: _Problems, origin: str) -> dict[str, Order]:
+    """Gives every episode that the benchmark needs, in order, under the key that it is stored with."""
+    orders = {}
+    for group, (job, problem_digest) in enumerate(zip(problems.jobs, problems.digests, strict=True)):
+        for sample in range(benchmark.samples or 1):
+            seed = seed_of(benchmark.seed, group, sample)
+            orders[digest(origin, job.task, problem_digest, seed)] = Order(job, group, seed)
+    return orders
 
 
-def _play(benchmark: Benchmark, problems: _Problems, limits: Episodes, steps: Steps) -> list[Episode]:
-    orders = [
-        Order(job, group, seed_of(benchmark.seed, group, sample))
-        for group, job in enumerate(problems.jobs)
-        for sample in range(benchmark.samples or 1)
-    ]
-    logged_at = time.monotonic()
+def _row(key: str, episode: Episode) -> Json:
+    """Gives an episode's line. One that met an outage has no key, so a second start plays it again."""
+    return traces.row(episode) if episode.blame == "service" else traces.row(episode) | {"key": key}
+
+
+def _stored_episodes(folder: ResultsFolder, keys: Collection[str]) -> dict[str, Episode]:
+    found = [row["key"] for row in folder.resume_rows(EPISODES, keys)]
+    if found:
+        logger.info("%d of %d episodes are already in %s.", len(found), len(keys), folder.path)
+    return dict(zip(found, traces.read_episodes(folder.path / EPISODES), strict=True))
+
+
+def _play(
+    orders: Mapping[str, Order],
+    problems: _Problems,
+    limits: Episodes,
+    setup: Setup,
+    chat: Chat,
+    folder: ResultsFolder,
+) -> dict[str, Episode]:
+    """Loads the model and plays these episodes. Each is added to the folder as it ends."""
+    keys, logged_at = list(orders), time.monotonic()
 
     def on_round(ended: int) -> None:
         nonlocal logged_at
@@ -137,10 +147,23 @@ def _play(benchmark: Benchmark, problems: _Problems, limits: Episodes, steps: St
             logger.info("%d of %d episodes played.", ended, len(orders))
             logged_at = time.monotonic()
 
-    with contextlib.closing(LocalSampler(steps)) as sampler:
-        episodes = Pool(limits, with_entropy=True, on_round=on_round).play(orders, sampler, 0)
-    problems.check_graders()
-    return episodes
+    def on_episode(position: int, episode: Episode) -> None:
+        problems.check_graders()  # first, or an outage could be stored as the episode's own failure
+        append(_row(keys[position], episode))
+
+    pool = Pool(limits, with_entropy=True, on_round=on_round, on_episode=on_episode)
+    longest, groups = _longest_turn(problems, setup), len({order.group for order in orders.values()})
+    with (
+        started_sampler(
+            setup, chat.text, max_sequence_tokens=longest, groups=groups, for_episodes=True
+        ) as sampler,
+        folder.appending(EPISODES) as append,
+    ):
+        return dict(zip(keys, pool.play(list(orders.values()), sampler, 0), strict=True))
+
+
+def _longest_turn(problems: _Problems, setup: Setup) -> int:
+    return problems.max_prompt_tokens + setup.sampling.max_completion_tokens
 
 
 def _event(episode: Episode) -> str | None:
@@ -151,7 +174,9 @@ def _event(episode: Episode) -> str | None:
     if episode.error and episode.ending != "Done":
         return f"{to_snake(episode.ending)}_episodes"
     flaws = {each.flaw for each in episode.trajectories}
-    return "reward_errors" if "failed" in flaws else NO_VALUE if episode.error or any(flaws) else None
+    if "failed" in flaws:
+        return "reward_errors"
+    return NO_VALUE if episode.error or any(flaws) else None
 
 
 def _result(group: Sequence[Episode], problem_digest: str, question: str) -> ProblemResult:
@@ -162,7 +187,7 @@ def _result(group: Sequence[Episode], problem_digest: str, question: str) -> Pro
 
 
 def _require_few_outages(episodes: Sequence[Episode]) -> None:
-    """The episodes that need a service are not a fair sample of all, so only a few may be left out."""
+    """Raises Outage if more than a few episodes met one. Those that need no service are no fair sample."""
     lost = [episode for episode in episodes if episode.blame == "service"]
     if len(lost) > _MAX_OUTAGE_SHARE * len(episodes):
         raise Outage(
@@ -192,23 +217,17 @@ def _summary(
 def evaluate(
     benchmark: Benchmark, subject: Subject, folder: ResultsFolder, graders: Graders, spec: GRPORunSpec | None
 ) -> tuple[list[ProblemResult], Summary]:
-    """As `evaluation.evaluate`. The score is the share of episodes that succeed."""
-    setup, tokenizer, config = opened(subject, benchmark)
-    chat = Chat(tokenizer, benchmark.chat_template_args)
-    # Not validated, since only a benchmark may be greedy.
-    sampling = Sampling().model_copy(
-        update=benchmark.model_dump(
-            by_alias=False, include={"temperature", "top_p", "top_k", "max_completion_tokens"}
-        )
-    )
+    """Plays the episodes that the folder lacks, and scores the share of all episodes that succeed."""
+    setup = fetch_setup(subject, benchmark)
+    chat = Chat(setup.tokenizer, benchmark.chat_template_args)
     with contextlib.ExitStack() as stack:
         if benchmark.environment:
             problems = _puzzles(benchmark, spec, chat)
         else:
             assert spec, "only a run has a workflow"
-            problems = stack.enter_context(_rows(benchmark, spec, tokenizer, chat, graders))
-        longest = problems.max_prompt_tokens + sampling.max_completion_tokens
-        if longest > (context := getattr(config, "max_position_embeddings", None) or longest):
+            problems = stack.enter_context(_rows(benchmark, spec, setup.tokenizer, chat, graders))
+        longest, context = _longest_turn(problems, setup), setup.context_tokens
+        if context and longest > context:
             raise RunFailure(
                 "PromptsTooLong",
                 f"benchmark {benchmark.label}: a turn may have {longest} tokens, and the model's context is "
@@ -217,9 +236,12 @@ def evaluate(
         generation = {"model": subject.model.location, "engine": subject.engine, "dtype": setup.dtype}
         data = [source for source in (benchmark.path, benchmark.split) if source]
         folder.begin(Settings(benchmark=benchmark, data=data, generation=generation, versions=versions()))
-        steps = stack.enter_context(_steps(subject, setup, sampling, chat, longest))
-        episodes = _play(benchmark, problems, spec.episodes if spec else Episodes(), steps)
-    folder.write_rows(EPISODES, map(traces.row, episodes))
+        orders = _orders(benchmark, problems, play_digest(benchmark, setup, spec))
+        played = _stored_episodes(folder, orders)
+        if missing := {key: order for key, order in orders.items() if key not in played}:
+            played |= _play(missing, problems, spec.episodes if spec else Episodes(), setup, chat, folder)
+    folder.write_rows(EPISODES, (_row(key, played[key]) for key in orders))
+    episodes = [played[key] for key in orders]
     results = [
         _result(*each) for each in zip(grouped(episodes), problems.digests, problems.questions, strict=True)
     ]

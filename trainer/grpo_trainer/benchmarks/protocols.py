@@ -65,7 +65,13 @@ def as_stored(benchmark: BenchmarkBase) -> Json:
     return without_literal_secrets(benchmark.to_json())
 
 
+def decisive_settings(benchmark: BenchmarkBase) -> Json:
+    """Gives the fields that must be equal for two results to be compared as models."""
+    stored = as_stored(benchmark)
+    return {field: stored.get(field) for field in _DECISIVE}
+
+
 def differences(one: BenchmarkBase, other: BenchmarkBase) -> list[str]:
-    """The fields that keep two results from being compared as models."""
-    first, second = as_stored(one), as_stored(other)
-    return [field for field in _DECISIVE if first.get(field) != second.get(field)]
+    """Names the fields that keep two results from being compared as models."""
+    first, second = decisive_settings(one), decisive_settings(other)
+    return [field for field in _DECISIVE if first[field] != second[field]]

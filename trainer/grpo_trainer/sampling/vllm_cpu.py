@@ -1,6 +1,6 @@
 """What vLLM's CPU back end needs in order to run beside other work, and to take new weights."""
 
-import torch
+from typing import Any
 
 # vLLM takes these only from the environment.
 CPU_VARIABLES = {
@@ -10,7 +10,7 @@ CPU_VARIABLES = {
 }
 
 
-def repack_experts(model: torch.nn.Module) -> None:
+def repack_experts(model: Any) -> None:
     """Packs experts for the CPU's kernel, which vLLM does after the first load and not after a reload."""
     for layer in model.modules():
         if kernel := getattr(getattr(layer, "quant_method", None), "moe_kernel", None):

@@ -19,9 +19,12 @@ class VllmSteps:
         stop_ids: Collection[int],
         policy_version: int,
         overrides: Json | None = None,
+        *,
+        with_logprobs: bool = True,
     ) -> None:
         self._engine, self._sampling, self._stop_ids = engine, sampling, stop_ids
         self._version, self._overrides = policy_version, overrides or {}
+        self._with_logprobs = with_logprobs
         self._requests: dict[str, Request] = {}
 
     def sampling_params(self, request: Request) -> Any:
@@ -29,6 +32,8 @@ class VllmSteps:
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
         parameters = request_parameters(request, self._sampling, self._stop_ids, self._overrides)
+        if not self._with_logprobs:
+            parameters["logprobs"] = None
         if isinstance(grammar := parameters.get("structured_outputs"), dict):
             parameters["structured_outputs"] = StructuredOutputsParams(**grammar)
         parameters.setdefault("detokenize", bool(parameters.get("stop")))
@@ -52,14 +57,14 @@ class VllmSteps:
         return ended
 
     def _rollout(self, request: Request, sequence: Any) -> Rollout:
-        was_cut, ids, choices = is_cut(sequence.finish_reason), list(sequence.token_ids), sequence.logprobs
-        alternatives = ([each.logprob for each in choice.values()] for choice in choices)
+        was_cut, ids = is_cut(sequence.finish_reason), list(sequence.token_ids)
+        logprobs, entropy = None, None
+        if self._with_logprobs:
+            logprobs = [choice[token].logprob for token, choice in zip(ids, sequence.logprobs, strict=True)]
+            if request.with_entropy:
+                entropy = mean_entropy(
+                    [each.logprob for each in choice.values()] for choice in sequence.logprobs
+                )
         return Rollout(
-            request.prompt_ids,
-            ids,
-            [choice[token].logprob for token, choice in zip(ids, choices, strict=True)],
-            request.group,
-            self._version,
-            is_cut=was_cut,
-            entropy=mean_entropy(alternatives) if request.with_entropy else None,
+            request.prompt_ids, ids, logprobs, request.group, self._version, is_cut=was_cut, entropy=entropy
         )
