@@ -23,7 +23,9 @@ def sharp_model(folder):
     return model
 
 
-def engine_of(folder, model, on_token=lambda: None, whole=None, port=None, weights_dir=None, **spec):
+def engine_of(
+    folder, model, on_token=lambda: None, whole=None, port=None, weights_dir=None, shared_by=1, **spec
+):
     run, tokenizer = parse_run(tiny_manifest(folder, **spec), "test"), AutoTokenizer.from_pretrained(folder)
     whole = whole or (lambda: contextlib.nullcontext(model))
     policy, ranks = Policy(model, Path(folder), tokenizer, STOP_IDS, tokenizer.decode, whole), Ranks()
@@ -43,7 +45,9 @@ def engine_of(folder, model, on_token=lambda: None, whole=None, port=None, weigh
         sandbox_url=None,
         sandbox_token=None,
     )
-    return start_engine(run.spec, policy, pod, ranks, on_token)
+    # Not validated, since a manifest can share an engine only among GPUs.
+    rollout = run.spec.rollout.model_copy(update={"tensor_parallel": shared_by})
+    return start_engine(run.spec.model_copy(update={"rollout": rollout}), policy, pod, ranks, on_token)
 
 
 def answers(engine, requests, version=0, on_done=lambda future: None):
