@@ -17,7 +17,10 @@ from grpo_trainer.rewards.code.problems import BadRowError, structured
 
 
 def read_completions(benchmark: Benchmark, problems: list[Problem]) -> list[Completion]:
-    """Rows with one id are samples of one problem. Every problem needs one, or the score would flatter."""
+    """Reads the benchmark's file of completions, in which rows with one id are samples of one problem.
+
+    Every problem needs one, or the score would flatter.
+    """
     path = existing_file(Path(benchmark.completions_path or ""), benchmark, "completionsPath")
     rows = read_file(path, ["completion"])
     if not rows.has("completion"):

@@ -51,7 +51,7 @@ class Contamination:
 
 @dataclass(frozen=True)
 class Comparison:
-    """What to look for, and where."""
+    """Holds the questions to look for, and the training data to look in."""
 
     questions: Mapping[str, str]
     """By the id of their problem."""
@@ -68,8 +68,8 @@ class Comparison:
         return Contamination(sorted(finder.found), len(self.questions), rows, rows)
 
 
-def _asked(cell: object) -> list[str]:
-    """What the user has said up to each turn, since a held-out prompt can be the start of a conversation."""
+def _user_texts(cell: object) -> list[str]:
+    """Gives what the user has said by the first turn and by the last. A held-out prompt can be either."""
     try:
         messages = read_messages(cell, "user")
     except BadCell:
@@ -79,20 +79,20 @@ def _asked(cell: object) -> list[str]:
 
 
 def _plain_text(cell: object) -> list[str]:
-    """A text holds the question and its answer, often each on a line, or after a question mark."""
+    """Gives the parts of a text that may be its question, which often has a line or a question mark."""
     text = str(cell or "")
     return [text, text.partition("?")[0], *text.splitlines()]
 
 
-def _training(
+def _training_texts(
     spec: LanguageRunSpec, rows: Rows | None, *, by_prompt: bool
 ) -> tuple[int, Iterator[list[str]]]:
-    read = _asked
+    read = _user_texts
     if isinstance(spec, SFTRunSpec):
         rows = rows or load_rows(spec.dataset, example_columns(spec.dataset))
         columns = columns_of(rows, spec.dataset)
         column = columns.get("messages") or columns.get("prompt") or columns["text"]
-        read = _plain_text if "text" in columns else _asked
+        read = _plain_text if "text" in columns else _user_texts
     else:
         assert isinstance(spec, GRPORunSpec)
         rows, column = rows or load_rows(spec.data, wanted_columns(spec)), spec.data.prompt_column
@@ -102,7 +102,7 @@ def _training(
 
 
 def comparison_of(benchmark: Benchmark, spec: LanguageRunSpec, rows: Rows | None = None) -> Comparison | None:
-    """None if either side has no rows. `rows` are those of training, if they have been loaded."""
+    """Sets up a comparison, or gives None if either side has no rows. `rows` are training's, if loaded."""
     if spec.dataset is None or benchmark.name == "environment":
         return None
     by_prompt = True
@@ -110,18 +110,20 @@ def comparison_of(benchmark: Benchmark, spec: LanguageRunSpec, rows: Rows | None
         assert isinstance(spec, GRPORunSpec)
         held_out, column = held_out_rows(benchmark, spec), spec.data.prompt_column
         by_prompt = asks_by_prompt(held_out, spec)
-        questions = {
-            held_out.place(at): "".join(_asked(row.get(column))[-1:]) if by_prompt else row_text(row)
-            for at in range(min(len(held_out), benchmark.limit or len(held_out)))
-            for row in [held_out[at]]
-        }
+        questions = {}
+        for at in range(len(held_out))[: benchmark.limit]:
+            row = held_out[at]
+            question = "".join(_user_texts(row.get(column))[-1:]) if by_prompt else row_text(row)
+            questions[held_out.place(at)] = question
     else:
         questions = {problem.id: problem.question for problem in ProblemSet(benchmark).problems}
-    return Comparison(questions, lambda: _training(spec, rows, by_prompt=by_prompt))
+    return Comparison(questions, lambda: _training_texts(spec, rows, by_prompt=by_prompt))
 
 
-def _remembered(compare: Callable[[], Comparison | None], key: str, folder: Path) -> Contamination | None:
-    """Training's data can take gigabytes, so it is read once for each benchmark, and not at every step."""
+def _cached_contamination(
+    compare: Callable[[], Comparison | None], key: str, folder: Path
+) -> Contamination | None:
+    """Compares once for each benchmark and stores the outcome, since training's data can take gigabytes."""
     file, form = folder / _FILE, TypeAdapter(dict[str, Contamination])
     with contextlib.suppress(FileNotFoundError, ValidationError, KeyError):
         return form.validate_json(file.read_bytes())[key]
@@ -137,7 +139,7 @@ def with_contamination(
 ) -> Summary:
     """Adds how many of the problems are in training, and the score on the rest."""
     try:
-        found = _remembered(compare, digest([(each.id, each.digest) for each in results]), folder)
+        found = _cached_contamination(compare, digest([(each.id, each.digest) for each in results]), folder)
     except Exception as error:  # a benchmark's pod need not have the training data
         logger.warning("The problems could not be compared with training's rows: %s", error)
         return summary
@@ -149,7 +151,7 @@ def with_contamination(
 
 
 def with_seen(summary: Summary, results: Sequence[ProblemResult], seen: set[str]) -> Summary:
-    """`seen` has the `problem` of each result that training has too."""
+    """Adds the score on unseen problems. `seen` has the `problem` of each result that training has too."""
     if not seen:
         return summary
     unseen = values_by_question([each for each in results if each.problem not in seen])

@@ -26,7 +26,7 @@ _ALONE = re.compile(r"\(?([A-D])[).]?")
 
 
 def pose(row: Mapping[str, Any]) -> tuple[str, str]:
-    """The prompt and the right letter. Its place follows from the question, so all models see one order."""
+    """Gives the prompt and the right letter, which follows from the question and so is one for all models."""
     question, right, *options = (str(row[column]).strip() for column in COLUMNS)
     place = int(digest(question), 16) % 4
     options.insert(place, right)
@@ -34,7 +34,7 @@ def pose(row: Mapping[str, Any]) -> tuple[str, str]:
 
 
 def chosen_letter(reply: str) -> str | None:
-    """The last choice that is stated as the answer. One that names two letters is none."""
+    """Finds the last choice that is stated as the answer. One that names two letters is none."""
     text = _DRESSING.sub(" ", re.sub("</?answer>", "\n", reply))
     if choices := list(_CHOICE.finditer(text)):
         return None if choices[-1]["hedge"] else choices[-1]["letter"].upper()

@@ -48,7 +48,7 @@ def score_step(
 
 
 def settled(benchmark: BenchmarkBase, run_dir: Path, step: int, measure: Measure) -> Score:
-    """Safe to repeat. A finished folder needs no export, and only gains a comparison that it lacked."""
+    """Gives a step's score, and measures it unless it is stored. A stored one gains a missing comparison."""
     formats.RUN_FOLDER.check_folder(run_dir)
     folder = ResultsFolder(run_dir / results_path(benchmark.label, step))
     with folder.held():

@@ -33,7 +33,7 @@ _WITH_STDIN = (
 
 
 def is_in_window(row: Mapping[str, Any], benchmark: Benchmark) -> bool:
-    """Both end days count whole, whatever the hour of the contest."""
+    """Says whether a contest is between the benchmark's dates. Both end days count whole."""
     if not (benchmark.start_date or benchmark.end_date):
         return True
     value = row.get("contest_date")
@@ -54,7 +54,7 @@ def prompt(row: Mapping[str, Any]) -> str:
 
 
 def tests(row: Mapping[str, Any]) -> Json:
-    """The public tests and then the private ones, as the code rewards read them."""
+    """Gives the public tests and then the private ones, as the code rewards read them."""
     cases = [case for column in ("public_test_cases", "private_test_cases") for case in _cases(row, column)]
     metadata = structured(row.get("metadata"), "metadata")
     function = metadata.get("func_name") if isinstance(metadata, Mapping) else None
@@ -88,7 +88,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def _unpack(cell: Any, column: str) -> str:
-    """Private tests are base64 of zlib of a pickle of JSON text."""
+    """Unpacks private tests, which are base64 of zlib of a pickle of JSON text."""
     try:
         inflater = zlib.decompressobj()
         pickled = inflater.decompress(base64.b64decode(cell), _MAX_DECODED_BYTES)

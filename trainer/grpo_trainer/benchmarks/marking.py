@@ -32,7 +32,7 @@ _Marks = list[tuple[float | None, str | None]]
 
 @dataclass(frozen=True)
 class Graders:
-    """Where grading happens, and how long it waits for a sandbox that is away."""
+    """Says where grading happens, and how long it waits for a sandbox that is away."""
 
     sandbox_url: str | None = None
     sandbox_token: str | None = field(default=None, repr=False)
@@ -65,7 +65,7 @@ class Patience:
 
 
 def _grades(grader: Grader, samples: Sequence[Sample]) -> list[Grade]:
-    """Training soon gives up its search for the completions that break a function. A score waits for it."""
+    """Grades the samples, and then alone each that a broken call took along. Training gives that up soon."""
     return [
         grader.grade([sample], NO_TRAINER)[0]
         if grade.leaves_group and grade.marks[0].event in UNREADABLE
@@ -75,14 +75,14 @@ def _grades(grader: Grader, samples: Sequence[Sample]) -> list[Grade]:
 
 
 def _mark(value: float | None, grade: Grade) -> tuple[float | None, str | None]:
-    """A built-in reward says why it has no value. A bare None is a user's, and may be the answer's fault."""
+    """Gives a completion's value and event. A bare None is a user's, and may be the answer's fault."""
     (mark,) = grade.marks
     event = mark.event or (NO_VALUE if mark.value is None else None)
     return None if event in UNREADABLE else value, event
 
 
 class Marker:
-    """Made before generation, so that a reward that cannot load costs no GPU time."""
+    """Grades completions. Make it before generating, so that a reward that cannot load costs no GPU time."""
 
     def __init__(self, benchmark: Benchmark, graders: Graders) -> None:
         self._benchmark = benchmark
@@ -107,7 +107,7 @@ class Marker:
             self._grader.close()
 
     def mark(self, problems: ProblemSet, completions: Sequence[Completion]) -> Iterator[ProblemResult]:
-        """A result for each problem, in order. Raises Outage rather than leave a completion unjudged.
+        """Yields each problem's result, in order. Raises Outage rather than leave a completion unjudged.
 
         Unreadable completions get their values from `with_worst_values`, once all others have theirs.
         """

@@ -88,7 +88,7 @@ class ProblemSet:
         ]
 
     def with_columns(self) -> Iterator[tuple[Problem, Row]]:
-        """Each problem with the row that its grader reads."""
+        """Yields each problem with the row that its grader reads."""
         again = (posed for file in self.files for posed in _posed(file, self._benchmark, BadRows()) if posed)
         for problem in self.problems:
             posed = next(again, None)
@@ -114,7 +114,7 @@ class ProblemSet:
 
 
 def id_of(row: Mapping[str, Any]) -> str | None:
-    """As text, so that the 7 of a JSON file, of a CSV file and pandas' 7.0 are one id."""
+    """Gives a row's id as text, so that the 7 of a JSON file, of a CSV file and pandas' 7.0 are one id."""
     value = next((row[column] for column in ID_COLUMNS if row.get(column) is not None), None)
     return None if value is None else re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())
 
@@ -146,7 +146,7 @@ def _rows(file: Path, benchmark: Benchmark) -> Iterator[tuple[str, Row]]:
 
 
 def _posed(file: Path, benchmark: Benchmark, bad: BadRows) -> Iterator[_Posed | None]:
-    """None for a row with no prompt. One whose prompt cannot be read is also added to `bad`."""
+    """Yields each row as a problem, or None if it has no prompt. An unreadable one also goes to `bad`."""
     for place, row in _rows(file, benchmark):
         try:
             if livecodebench.is_in_window(row, benchmark):
@@ -160,7 +160,7 @@ def _posed(file: Path, benchmark: Benchmark, bad: BadRows) -> Iterator[_Posed | 
 
 
 def _pose(row: Row, benchmark: Benchmark) -> tuple[Prompt, Row]:
-    """The prompt, and the columns for the grader."""
+    """Gives the prompt, and the columns for the grader."""
     if not benchmark.reward:
         text, columns = _pose_built_in(row, benchmark)
         return read_prompt(Row({"prompt": text}), "prompt", benchmark.system_prompt), Row(columns)
@@ -193,7 +193,9 @@ def _column(row: Row, names: Sequence[str], other_fix: str = "") -> str:
             f"the columns {' and '.join(map(repr, alike))} differ only in letter case. Rename one"
         )
     near = difflib.get_close_matches(names[0], list(row), n=1)
-    fix = f"Rename {repr(near[0]) if near else 'one of them'}{f', or {other_fix} to it' * bool(other_fix)}"
+    fix = f"Rename {near[0]!r}" if near else "Rename one of them"
+    if other_fix:
+        fix += f", or {other_fix} to it"
     present = ", ".join(map(repr, list(row)[:30]))
     raise BadRowError(f"there is no column {' or '.join(map(repr, names))}, only {present}. {fix}")
 

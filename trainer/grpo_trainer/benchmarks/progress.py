@@ -12,6 +12,7 @@ _EVERY_SECONDS = 30
 
 
 def logged(items: Iterable[T], total: int, what: str) -> Iterator[T]:
+    """Passes the items on, and now and then logs how many have come."""
     last = time.monotonic()
     for count, item in enumerate(items, 1):
         if count == total or time.monotonic() - last >= _EVERY_SECONDS:

@@ -32,7 +32,7 @@ _DECISIVE = (
 
 
 def with_defaults(benchmark: Benchmark, spec: LanguageRunSpec | None = None) -> Benchmark:
-    """The benchmark with every setting that applies to it filled in, and none about where it runs."""
+    """Fills in every setting that applies to the benchmark, and drops those about where it runs."""
     defaults: Json = {
         "samples": _SAMPLES.get(benchmark.name, 1) if benchmark.temperature else 1,
         "max_completion_tokens": _MAX_COMPLETION_TOKENS,
@@ -56,12 +56,12 @@ def with_defaults(benchmark: Benchmark, spec: LanguageRunSpec | None = None) -> 
 
 
 def reward_of(benchmark: Benchmark) -> Reward | None:
-    """None for gpqa, whose letters no reward of training reads."""
+    """Gives the reward that grades a benchmark, or None for gpqa, whose letters no reward reads."""
     return benchmark.reward or _REWARDS.get(benchmark.name)
 
 
 def as_stored(benchmark: BenchmarkBase) -> Json:
-    """The form in which to compare it with the benchmark of earlier results, which hold no secrets."""
+    """Gives the benchmark as results store it, without secrets, so that the two can be compared."""
     return without_literal_secrets(benchmark.to_json())
 
 

@@ -19,7 +19,7 @@ def _is_plain(value: object) -> bool:
 
 
 def _hidden_state(rules: Environment, number: int) -> tuple[dict[str, object], bool]:
-    """The environment's attributes that are plain data, and whether it has others."""
+    """Gives the environment's attributes that are plain data, and whether it has others."""
     game, seed = rules.puzzle(number)
     if game.name in _FULLY_SHOWN:
         return {}, False
@@ -37,7 +37,7 @@ def _hidden_state(rules: Environment, number: int) -> tuple[dict[str, object], b
 
 
 def question_keys(rules: Environment, looks: Sequence[str]) -> list[str]:
-    """Takes how each puzzle first looks. The keys are equal for puzzles that are the same."""
+    """Gives keys that are equal for puzzles that are the same, from how each first looks."""
     states = [_hidden_state(rules, number) for number in range(len(looks))]
     keys = [digest(look, state) for look, (state, _) in zip(looks, states, strict=True)]
     games, keys_of_game = [rules.puzzle(number)[0].label for number in range(len(looks))], defaultdict(set)

@@ -19,7 +19,7 @@ Words = tuple[str, ...]
 
 
 def _words(text: str) -> Words:
-    """A sign is a word too, since 2+3 is not 2-3."""
+    """Splits a text into words. A sign is a word too, since 2+3 is not 2-3."""
     return tuple(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
 
 
@@ -28,18 +28,18 @@ def _without_stop(words: Words) -> Words:
 
 
 def asked_in(messages: Sequence[Json]) -> str:
-    """What the user says. A system prompt is the same in every row, or may differ between two copies."""
+    """Gives what the user says, without the system prompt, which may differ between two copies."""
     return "\n".join(str(each.get("content") or "") for each in messages if each["role"] == "user")
 
 
 def row_text(row: Mapping[str, Any]) -> str:
-    """Stands for a prompt where a workflow writes its own."""
+    """Gives the text that stands for a prompt where a workflow writes its own."""
     cells = {name: value for name, value in row.items() if name not in ID_COLUMNS and value is not None}
     return json.dumps(cells, sort_keys=True, default=str, ensure_ascii=False)
 
 
 def question_key(messages: Sequence[Json]) -> str:
-    """Equal for prompts that differ only in spacing. Letter case stays, as a task may be about it."""
+    """Gives a key that ignores a prompt's spacing. Letter case counts, as a task may be about it."""
     return digest([(each["role"], str(each.get("content") or "").split()) for each in messages])
 
 

@@ -42,7 +42,7 @@ def with_worst_values(
 
 
 def values_by_question(results: Sequence[ProblemResult]) -> list[list[float]]:
-    """Rows or puzzles that ask the same are samples of one problem. One with no value is left out."""
+    """Gives the values of each problem that has any. Rows or puzzles that ask the same are one problem."""
     values = defaultdict(list)
     for result in results:
         values[result.problem].extend(_judged(result))
@@ -58,7 +58,7 @@ def summary_of(
     means: dict[str, float] | None = None,
     advice: str = "",
 ) -> Summary:
-    """Raises RunFailure, with the `advice`, unless at least half of the problems have been judged."""
+    """Sums up the results. Raises RunFailure, with the `advice`, if under half of the problems are judged."""
     values, asked = values_by_question(results), len({result.problem for result in results})
     events = Counter(event for result in results for event in result.events if event)
     if 2 * len(values) < asked:

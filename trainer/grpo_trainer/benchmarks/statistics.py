@@ -19,18 +19,18 @@ class Gain:
 
 
 def mean_and_stderr(values: Values) -> tuple[float, float]:
-    """Samples of one problem are not independent, so the problem is the unit. One problem has no spread."""
+    """Gives the mean over problems and its standard error. A problem's samples are not independent."""
     means = [fmean(samples) for samples in values]
     return fmean(means), stdev(means) / math.sqrt(len(means)) if len(means) > 1 else 0.0
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a correct one. It is unbiased."""
+    """Gives the chance that k of the samples, drawn without replacement, hold a correct one."""
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
 def pass_rates(values: Values) -> dict[int, float]:
-    """Mean pass@k for the usual k that every problem has samples for. Empty unless all values are 0 or 1."""
+    """Gives pass@k for the usual k that every problem has samples for, if all values are 0 or 1."""
     if not _are_binary(values):
         return {}
     fewest = min(map(len, values))
@@ -39,7 +39,7 @@ def pass_rates(values: Values) -> dict[int, float]:
 
 
 def paired_gain(before: Values, after: Values) -> Gain:
-    """The mean difference by problem, with a 95% interval.
+    """Gives the mean difference by problem, with a 95% interval.
 
     A plain interval has no width when the few differences seen are equal. So two imagined problems join
     the real ones, one that gained and one that lost as much as any two completions differ. For values of 0

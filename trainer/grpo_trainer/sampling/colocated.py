@@ -58,7 +58,7 @@ def llm_options(spec: GRPORunSpec, rank: int) -> Json:
 
 
 def _start_llm(spec: GRPORunSpec, policy: Policy, rank: int) -> Any:
-    """vLLM finds the other ranks by the variables that torchrun has set."""
+    """Starts vLLM, which finds the other ranks by the variables that torchrun has set."""
     if not spec.workers.gpus:
         for name, value in CPU_VARIABLES.items():
             os.environ.setdefault(name, value)

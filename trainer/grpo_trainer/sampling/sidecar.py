@@ -33,7 +33,7 @@ _RELOAD_PAUSE_SECONDS = 0.1
 
 
 class SidecarEngine:
-    """One rank in each pod gets `weights_dir`, and looks after that pod's sidecar."""
+    """Samples through vLLM's HTTP server. One rank in each pod gets `weights_dir`, and loads its weights."""
 
     is_in_lockstep = False
 
@@ -125,7 +125,7 @@ class SidecarEngine:
 
     @contextlib.contextmanager
     def sampler(self, policy_version: int) -> Iterator[RemoteSampler]:
-        """Makes no collective call, so sampling can run in a thread of its own."""
+        """Serves requests with no collective call, so it can run in a thread of its own."""
         if self._pending_reload:
             self._reload(policy_version)
             # The pod's other ranks wait for the one that reloads. If that fails, the attempt ends.

@@ -19,9 +19,10 @@ __all__ = ["Policy", "start_engine"]
 def start_engine(
     spec: GRPORunSpec, policy: Policy, pod: Pod, ranks: Ranks, on_token: Callable[[], None]
 ) -> Engine:
-    """Every rank calls this. `on_token` is called as tokens are made, in the thread that pumps.
+    """Starts the run's engine. Every rank calls this.
 
-    It may raise Abandoned, and leaving the sampler's context then leaves the engine ready for another.
+    `on_token` is called as tokens are made, in the thread that pumps. It may raise Abandoned, and leaving the
+    sampler's context then leaves the engine ready for another.
     """
     if spec.engine != "Transformers" and is_untied(policy.model):
         raise RunFailure(
