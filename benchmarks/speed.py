@@ -1,6 +1,6 @@
 """Stock TRL and our trainer in turn, on the same model, data, seed and threads.
 
-    python benchmarks/speed.py [WORKLOAD...] [--rounds 3] [--threads 1]
+    python benchmarks/speed.py [WORKLOAD...] [--rounds 3] [--threads 1] [--baseline CHECKOUT]
 
 Each side of each round is a process of its own. A step's time runs from the start of its generation to the
 end of its optimiser step. Means leave out the first step, which allocates the optimiser's state.
@@ -20,9 +20,11 @@ from speed_workloads import WORKLOADS, Measured
 HERE = Path(__file__).parent
 
 
-def measure(workload: str, side: str, seed: int, threads: int) -> Measured:
+def measure(workload: str, side: str, seed: int, threads: int, checkout: Path | None = None) -> Measured:
+    python = checkout / ".venv/bin/python" if checkout else sys.executable
+    script = (checkout / "benchmarks" if checkout else HERE) / "speed_sides.py"
     with tempfile.TemporaryDirectory(prefix="grpo-speed-") as folder:
-        command = [sys.executable, HERE / "speed_sides.py", workload, side, str(seed), folder]
+        command = [python, script, workload, side, str(seed), folder]
         env = os.environ | {"OMP_NUM_THREADS": str(threads), "HF_HUB_DISABLE_TELEMETRY": "1"}
         done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
         if done.returncode:
@@ -39,7 +41,16 @@ def later_mean(values: list[float]) -> float:
     return statistics.mean(values[1:] or values)
 
 
-def report(name: str, stock: list[Measured], ours: list[Measured]) -> None:
+def steps_to(target: float, measured: Measured, steps_per_score: int) -> float:
+    """Where the line between the last two scores crosses the target."""
+    *earlier, last = measured.scores
+    if last < target:
+        return float("inf")
+    overshoot = (last - target) / (last - earlier[-1]) if earlier else 0
+    return len(measured.steps) - overshoot * steps_per_score
+
+
+def report(name: str, baseline: str, stock: list[Measured], ours: list[Measured]) -> None:
     rows = {
         "Generating, s a step": lambda m: later_mean(m.generating),
         "Grading, s a step": lambda m: later_mean(m.grading),
@@ -49,13 +60,13 @@ def report(name: str, stock: list[Measured], ours: list[Measured]) -> None:
         "Of that, above the loaded model": lambda m: m.peak_mib - m.loaded_mib,
     }
     if (target := WORKLOADS[name].target_score) is not None:
-        print("\nHeld-out score after each step:")
+        every = WORKLOADS[name].steps_per_score
+        print(f"\nHeld-out score after every {every} steps:")
         for side, results in (("stock", stock), ("ours", ours)):
             print(*(f"- {side}: {' '.join(f'{s:.2f}' for s in each.scores)}" for each in results), sep="\n")
-        rows[f"Time to a score of {target}, s"] = lambda m: (
-            sum(m.steps) if m.scores[-1] >= target else float("inf")
-        )
-    print(f"\n| {name} | Stock TRL | Ours | Ratio (range) |\n| --- | --- | --- | --- |")
+        rows[f"Steps to a score of {target}"] = lambda m: steps_to(target, m, every)
+        rows["Time to that score, s"] = lambda m: steps_to(target, m, every) * statistics.mean(m.steps)
+    print(f"\n| {name} | {baseline} | Ours | Ratio (range) |\n| --- | --- | --- | --- |")
     for label, figure in rows.items():
         first, second = list(map(figure, stock)), list(map(figure, ours))
         medians = " | ".join(f"{statistics.median(side):.2f}" for side in (first, second))
@@ -73,15 +84,23 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}")
     parser.add_argument("--rounds", type=int, default=3, help="each has a seed of its own, from 0")
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument(
+        "--baseline",
+        type=Path,
+        metavar="CHECKOUT",
+        help="another installed checkout of ours, in place of TRL",
+    )
     flags = parser.parse_args()
     if unknown := {*flags.workloads} - {*WORKLOADS}:
         parser.error(f"there is no workload {', '.join(unknown)}")
     for name in flags.workloads or WORKLOADS:
-        pairs = [
-            [measure(name, side, seed, flags.threads) for side in ("stock", "ours")]
-            for seed in range(flags.rounds)
-        ]
-        report(name, [stock for stock, _ in pairs], [ours for _, ours in pairs])
+        first, second = [], []
+        for seed in range(flags.rounds):
+            first.append(
+                measure(name, "ours" if flags.baseline else "stock", seed, flags.threads, flags.baseline)
+            )
+            second.append(measure(name, "ours", seed, flags.threads))
+        report(name, "Baseline" if flags.baseline else "Stock TRL", first, second)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
-"""One side of benchmarks/speed.py: WORKLOAD SIDE SEED FOLDER. Both are timed by the same callback."""
+"""One side of benchmarks/speed.py: WORKLOAD SIDE SEED FOLDER. Both are timed by the same clock."""
 
 import functools
 import json
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +21,18 @@ from trl import GRPOConfig, GRPOTrainer
 from grpo_api.benchmarks import Benchmark
 from grpo_api.spec import GRPORunSpec
 from grpo_api.validation import parse_run
-from grpo_trainer.core.rollout import Request
-from grpo_trainer.orchestrator.grading import BatchGrader
+from grpo_trainer.core.rollout import Request, Rollout
+from grpo_trainer.learner.config import lora_config
+from grpo_trainer.loop import Loop
+from grpo_trainer.orchestrator.answer_play import AnswerPlay
+from grpo_trainer.orchestrator.rounds import Rounds
 from grpo_trainer.rewards.grader import Grader, GradingContext, Sample
 from grpo_trainer.runtime.pod import Pod
 from grpo_trainer.runtime.progress import Reporter
-from grpo_trainer.sampling import decoding, own_model
+from grpo_trainer.sampling import in_process
+from grpo_trainer.sampling.model_steps import ModelSteps
 from grpo_trainer.storage import model_files
 from grpo_trainer.train import train
-from grpo_trainer.trl_adapter.config import lora_config
-from grpo_trainer.trl_adapter.engine import OwnEngine
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -47,6 +49,7 @@ def manifest_of(work: Workload, seed: int, folder: Path) -> dict[str, Any]:
     spec["training"] |= {"maxSteps": work.steps, "seed": seed}
     spec["logging"] = {"tensorboard": False}
     if work.target_score:
+        spec["training"]["learningRate"] = work.learning_rate
         return manifest
     tokenizer, chance = transformers.AutoTokenizer.from_pretrained(MODEL), random.Random(seed)
     words = [
@@ -110,18 +113,25 @@ def set_lengths(work: Workload) -> None:
 
         return generate(model, input_ids=input_ids, logits_processor=[end_on_time], **options)
 
-    def ours(
-        model: Any, prompts: Any, completions: list[list[int]], *, choose: Any, **_: Any
-    ) -> Iterator[int]:
-        if work.generates:
-            return decoding.decode(
-                model, prompts, completions, limits=lengths.tolist(), stop_ids=(), choose=choose
-            )
-        for completion, length in zip(completions, lengths.tolist(), strict=True):
-            completion += torch.randint(3, 40000, (length,)).tolist()
-        return iter(range(len(completions)))
+    class Ours(ModelSteps):
+        """Its keys count the batch's requests."""
 
-    transformers.GenerationMixin.generate, own_model.decode = stock, ours
+        def __init__(self, model: Any, sampling: Any, stop_ids: Any, *others: Any, **options: Any) -> None:
+            super().__init__(model, sampling, (), *others, **options)
+            self.made_up: list[tuple[str, Rollout]] = []
+
+        def add(self, key: str, request: Request) -> None:
+            length = int(lengths[int(key)])
+            if work.generates:
+                super().add(key, replace(request, max_tokens=length))
+            else:
+                ids = torch.randint(3, 40000, (length,)).tolist()
+                self.made_up.append((key, Rollout(request.prompt_ids, ids, None, request.group, 0)))
+
+        def step(self) -> list[tuple[str, Rollout]]:
+            return super().step() if work.generates else self.made_up
+
+    transformers.GenerationMixin.generate, in_process.ModelSteps = stock, Ours
 
 
 class Rewards:
@@ -155,10 +165,16 @@ def held_out_score(model: Any, tokenizer: Any, spec: GRPORunSpec, rewards: Rewar
         for n, row in enumerate(rows)
     ]
     sampling = spec.rollout.model_copy(update={"temperature": protocol.temperature, "top_p": protocol.top_p})
-    drawn = own_model.sample(model, requests, sampling, {tokenizer.eos_token_id}, 0, lambda *_: None)
-    values = rewards.values(
-        [tokenizer.decode(each.completion_ids, skip_special_tokens=True) for each in drawn], rows
-    )
+    steps = ModelSteps(model, sampling, {tokenizer.eos_token_id}, tokenizer.decode, 0, for_episodes=False)
+    for number, request in enumerate(requests):
+        steps.add(str(number), request)
+    drawn: dict[str, Rollout] = {}
+    while len(drawn) < len(requests):
+        drawn.update(steps.step())
+    texts = [
+        tokenizer.decode(drawn[str(n)].completion_ids, skip_special_tokens=True) for n in range(len(rows))
+    ]
+    values = rewards.values(texts, rows)
     return sum(accuracy for accuracy, _ in values) / len(rows)
 
 
@@ -166,6 +182,7 @@ class Clock(transformers.TrainerCallback):
     def __init__(self, work: Workload, spec: GRPORunSpec, result: Path) -> None:
         self.measured, self._work, self._spec, self._result = Measured(), work, spec, result
         self._rewards = Rewards(spec) if work.target_score else None
+        self.tokenizer = model_files.load_tokenizer(spec.model, model_files.fetch_description(spec.model))
 
     def time(self, owner: type, method: str, phase: list[float]) -> None:
         original: Callable[..., Any] = getattr(owner, method)
@@ -196,14 +213,16 @@ class Clock(transformers.TrainerCallback):
             status = Path("/proc/self/status").read_text()
             self.measured.peak_mib = int(status.split("VmHWM:")[1].split()[0]) / 1024
 
-    def on_log(
-        self, args: Any, state: Any, control: Any, logs: Any, model: Any, processing_class: Any, **_: Any
-    ) -> None:
-        measured, is_over = self.measured, state.global_step == state.max_steps
-        measured.equal_groups.append(logs["frac_reward_zero_std"])
-        if self._rewards and self._work.target_score:
-            measured.scores.append(held_out_score(model, processing_class, self._spec, self._rewards))
-            is_over = is_over or measured.scores[-1] >= self._work.target_score
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any, model: Any, **_: Any) -> None:
+        self.end_step(logs["frac_reward_zero_std"], model)
+
+    def end_step(self, equal_groups: float, model: Any) -> None:
+        measured, work = self.measured, self._work
+        is_over = len(measured.steps) == work.steps
+        measured.equal_groups.append(equal_groups)
+        if self._rewards and work.target_score and len(measured.steps) % work.steps_per_score == 0:
+            measured.scores.append(held_out_score(model, self.tokenizer, self._spec, self._rewards))
+            is_over = is_over or measured.scores[-1] >= work.target_score
         if is_over:
             self._result.write_text(json.dumps(asdict(measured)))
             sys.exit()
@@ -238,14 +257,29 @@ def run_stock(spec: GRPORunSpec, folder: Path, clock: Clock) -> None:
         synthetic_reward if spec.rewards[0].name == "custom" else Rewards(spec),
         config,
         datasets.Dataset.from_list(rows),
-        processing_class=model_files.load_tokenizer(spec.model, model_files.fetch_description(spec.model)),
+        processing_class=clock.tokenizer,
+        callbacks=[clock],
         peft_config=lora_config(training.lora),
     ).train()
 
 
 def run_ours(manifest: dict[str, Any], folder: Path, clock: Clock) -> None:
-    clock.time(OwnEngine, "generate", clock.measured.generating)
-    clock.time(BatchGrader, "grades", clock.measured.grading)
+    clock.time(Rounds, "_sample", clock.measured.generating)
+    clock.time(AnswerPlay, "grade", clock.measured.grading)
+    next_batch, finish_step = Loop._next_batch, Loop._finish_step
+
+    def begin(loop: Any) -> Any:
+        if not clock.measured.steps:
+            clock.on_train_begin(model=loop._learner.network.model)
+        clock.on_step_begin()
+        return next_batch(loop)
+
+    def end(loop: Any, update: Any) -> None:
+        clock.on_step_end()
+        clock.end_step(loop._noted["frac_reward_zero_std"][-1], loop._learner.network.model)
+        finish_step(loop, update)
+
+    Loop._next_batch, Loop._finish_step = begin, end
     (folder / "run.json").write_text(json.dumps(manifest))
     env = dict.fromkeys(("RANK", "LOCAL_RANK", "GRPO_PROGRESS_PORT", "GRPO_LEADER_PORT"), "0") | {
         **dict.fromkeys(("WORLD_SIZE", "GRPO_ATTEMPT"), "1"),
@@ -262,7 +296,6 @@ def main(name: str, side: str, seed: str, folder: str) -> None:
     spec = parse_run(manifest, name).spec
     assert isinstance(spec, GRPORunSpec)
     clock = Clock(work, spec, Path(folder, "measured.json"))
-    transformers.trainer.DEFAULT_CALLBACKS.append(clock)
     if not work.target_score:
         set_lengths(work)
     if side == "stock":

@@ -22,6 +22,9 @@ class Workload:
     generates: bool = True
     """If not, the completions are random tokens."""
     target_score: float | None = None
+    """The quickstart's run, until its held-out score reaches this."""
+    learning_rate: float = 0.0
+    steps_per_score: int = 5
 
 
 _LONG = Workload(1, 4, 4, 2, (2048, 2048), prompt_tokens=96, checkpointing=True, layers=4, generates=False)
@@ -30,13 +33,14 @@ WORKLOADS = {
     "nothing-to-skip": Workload(5, 4, 10, 2, (32, 32), prompt_tokens=16),
     "long": _LONG,
     "long-one-at-a-time": replace(_LONG, micro_batch=1),
-    "quickstart": Workload(2, 8, 16, 20, (1, 16), target_score=0.7),
+    # At a fifteenth of its own learning rate, so that no single step decides the time.
+    "quickstart": Workload(2, 8, 16, 60, (1, 16), target_score=0.7, learning_rate=2e-5),
 }
 
 
 @dataclass
 class Measured:
-    """Lists have a value for each step."""
+    """Lists have a value for each step, and `scores` one for every `steps_per_score`."""
 
     generating: list[float] = field(default_factory=list)
     grading: list[float] = field(default_factory=list)

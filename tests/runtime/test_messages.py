@@ -44,7 +44,8 @@ STEP = Turn(
     "value",
     [
         Episode("t", "lake", 1, 2, [Trajectory("agent", [STEP], 1.0)], "Done", metrics={"actions": 2.0}),
-        (3, (7, Rollout([1], array("i", [2]), array("d", [-0.1]), 0, 0, rewards=(None, 1.0)))),
+        (3, (7, Rollout([1], array("i", [2]), array("d", [-0.1]), 0, 0))),
+        (None, range(3)),
         Grade((Mark(None, "outages", leaves_group=True), Mark(0.5)), 3, 12),
         Tally("mine", 4, Counter(reward_errors=1), 1, Mark(0.0, detail="it broke")),
         Checkpoint(Path("/volume/step-2"), 2, 4),
