@@ -28,12 +28,13 @@ async def flow(task):
 
 PEEKING = """
 from pathlib import Path
+from episodes.own import troubled
 
 STORED = []
 
 async def flow(task):
     STORED.append(Path("{file}").read_text().count("\\n"))
-    return 1.0
+    return await troubled(task)
 """
 
 
@@ -104,7 +105,7 @@ def test_episodes_are_on_disk_while_others_are_still_played(player, tmp_path, mo
         player,
         {"name": "custom", "function": "peeking_flow:flow"},
         episodes={"maxConcurrent": 1},
-        benchmarks=[{"name": "workflow", "path": rows_file(tmp_path, [{"note": n} for n in range(3)])}],
+        benchmarks=[{"name": "workflow", "path": rows_file(tmp_path, [{"trouble": n} for n in range(3)])}],
     )
     score(document, tmp_path)
     assert sys.modules["peeking_flow"].STORED == [0, 1, 2]

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 from collections import defaultdict
 from statistics import fmean
 
@@ -158,7 +159,7 @@ def test_eval_plays_an_environment_alone_and_traces_prints_its_episodes(player, 
     printed = run("eval", player, "-b", "environment", "--environment", json.dumps(SHORT), *options)
     assert all(word in printed for word in ("environment: ", "3 completions", "valid_actions", "entropy"))
     file = tmp_path / "environment/episodes.jsonl"
-    assert run("traces", file, "--json") == file.read_text()
+    assert run("traces", file, "--json") == re.sub(r', "key": "\w+"', "", file.read_text())
     shown = run("traces", file, "--limit", 1)
     assert (shown.count("=== frozen_lake/0: "), "--- agent (reward " in shown) == (1, True)
     assert run("traces", file, "--failed") == ""

@@ -81,7 +81,6 @@ class _Copies:
             pipe.send(order)
 
     def _receive(self, pipe: Connection) -> list[tuple[str, Rollout]]:
-        message: list[tuple[str, Rollout]] | str
         try:
             message = pipe.recv()
         except (EOFError, ConnectionError):
@@ -89,7 +88,7 @@ class _Copies:
             message = f"Its process ended with status {self._processes[pipe].exitcode}."
         if isinstance(message, str):
             raise CopyFailed(f"A copy of the model failed. {message}")
-        return message
+        return list(message)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Draws the next token of each row from a model's logits."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import transformers
@@ -18,7 +18,7 @@ def _penalise(logits_V: torch.Tensor, seen: Sequence[int], penalty: float) -> No
 
 def _keep_nucleus(logits_BV: torch.Tensor, top_p: float) -> torch.Tensor:
     """Keeps the tokens that Transformers' top-p keeps, and seldom sorts a whole vocabulary to find them."""
-    by_sorting = transformers.TopPLogitsWarper(top_p)
+    by_sorting: Callable[..., torch.Tensor] = transformers.TopPLogitsWarper(top_p)
     if logits_BV.shape[1] <= _NUCLEUS_CANDIDATES:
         return by_sorting(None, logits_BV)
     likeliest_BK = logits_BV.topk(_NUCLEUS_CANDIDATES).values

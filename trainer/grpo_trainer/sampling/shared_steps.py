@@ -58,6 +58,7 @@ class SharedSteps:
         ended = []
         for shared_key, rollout in self._steps.step():
             rank, key = self._unfinished.pop(shared_key)
-            if rank == self._ranks.rank and self._own.pop(key, None):
+            if rank == self._ranks.rank and key in self._own:
+                del self._own[key]
                 ended.append((key, rollout))
         return ended
