@@ -88,17 +88,15 @@ def main() -> None:
         "--baseline",
         type=Path,
         metavar="CHECKOUT",
-        help="another installed checkout of ours, in place of TRL",
+        help="an installed checkout of ours, in place of TRL",
     )
     flags = parser.parse_args()
     if unknown := {*flags.workloads} - {*WORKLOADS}:
         parser.error(f"there is no workload {', '.join(unknown)}")
     for name in flags.workloads or WORKLOADS:
-        first, second = [], []
+        first, second, side = [], [], "ours" if flags.baseline else "stock"
         for seed in range(flags.rounds):
-            first.append(
-                measure(name, "ours" if flags.baseline else "stock", seed, flags.threads, flags.baseline)
-            )
+            first.append(measure(name, side, seed, flags.threads, flags.baseline))
             second.append(measure(name, "ours", seed, flags.threads))
         report(name, "Baseline" if flags.baseline else "Stock TRL", first, second)
 

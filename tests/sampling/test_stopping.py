@@ -16,7 +16,8 @@ pytestmark = pytest.mark.acceptance
 EVICTION = """
 import os, signal, sys
 
-if sys.orig_argv[-2:] == ["-m", "grpo_trainer"] and (os.environ["RANK"], os.environ["GRPO_ATTEMPT"]) == ("1", "1"):
+is_trainer = sys.orig_argv[-2:] == ["-m", "grpo_trainer"]
+if is_trainer and (os.environ["RANK"], os.environ["GRPO_ATTEMPT"]) == ("1", "1"):
     from grpo_trainer.orchestrator.rounds import Rounds
     from grpo_trainer.runtime.stopping import Stopper
 
