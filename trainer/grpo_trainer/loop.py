@@ -11,6 +11,7 @@ from typing import Any, Generic, Protocol
 from transformers import TrainerState
 
 from grpo_trainer.core.batch import Batch, Inputs, Update
+from grpo_trainer.core.schedule import Schedule
 from grpo_trainer.learner.learner import Learner
 from grpo_trainer.runtime.attempt import Attempt
 from grpo_trainer.runtime.saving import Due
@@ -21,6 +22,8 @@ _STATE_FILE = "trainer_state.json"
 
 class Batches(Protocol[Inputs]):
     """A GRPORun's orchestrator, or an SFTRun's examples. Every rank makes each call."""
+
+    schedule: Schedule
 
     def next_batch(self, state: Any) -> Batch[Inputs]:
         """Raises StopAgreed in its place, if a rank has been asked to stop and no step is half done."""
@@ -51,6 +54,9 @@ class Loop(Generic[Inputs]):
             TrainerState.load_from_json(checkpoint.path / _STATE_FILE) if checkpoint else TrainerState()
         )
         self._state.max_steps, self._state.logging_steps = total_steps, 1
+        first_step, per_epoch = attempt.saver.data_start_step, batches.schedule.steps_per_epoch
+        self._state.num_train_epochs = math.ceil((total_steps - first_step) / per_epoch)
+        self._state.epoch = (self._state.global_step - first_step) / per_epoch
         self._state.train_batch_size = attempt.spec.training.per_device_batch_size
         self._state.is_world_process_zero = attempt.ranks.rank == 0
         self._noted: defaultdict[str, list[float]] = defaultdict(list)

@@ -73,7 +73,7 @@ class Learner(Generic[Inputs]):
         accelerator = make_accelerator(arguments)
         if arguments.deepspeed:
             arguments.hf_deepspeed_config.trainer_config_finalize(arguments, model, total_steps)
-        else:
+        elif not getattr(model, "is_quantized", False):  # its loader has placed it
             model.to(accelerator.device)
         wrapped, self._optimizer = accelerator.prepare(model, make_optimizer(model, arguments))
         self._scheduler = make_scheduler(self._optimizer, arguments, total_steps)
@@ -84,7 +84,7 @@ class Learner(Generic[Inputs]):
             _seed(arguments, offset=ranks.rank if config.kind == "Policy" else 0)
             if saved:
                 checkpoints.restore(self.network, self._optimizer, self._scheduler, saved)
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]):  # loading a reference model can draw numbers
             objective.start(self.network, saved)
         if checkpoint and checkpoint.is_foreign:
             adopt_learning_rate(self._scheduler, arguments.learning_rate)

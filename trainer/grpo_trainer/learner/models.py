@@ -10,6 +10,7 @@ from peft import get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers.integrations.liger import apply_liger_kernel
 from transformers.integrations.neftune import activate_neftune
+from transformers.trainer_utils import validate_quantization_for_training
 from trl.models import enable_selective_activation_checkpointing
 from trl.trainer.utils import create_model_from_path, disable_dropout_in_model
 
@@ -97,6 +98,7 @@ def _checkpoint_gradients(model: Any, config: LearnerConfig, arguments: Any) -> 
 
 def prepare_for_training(model: Any, config: LearnerConfig, arguments: Any) -> None:
     """Turns on what `trainerArgs` asks of the model itself."""
+    validate_quantization_for_training(model)
     model.config.use_cache = arguments.use_cache
     if arguments.use_liger_kernel:
         # That kernel would replace the head, from which the loss takes its log-probabilities.

@@ -152,7 +152,8 @@ class PolicyObjective:
             low_B1, high_B1 = (
                 sequence_mean(watched[f"clip_ratio/{end}_mean"], mask_BC) for end in ("low", "high")
             )
-            self._metrics.note("clip_ratio/low_min", low_B1.masked_fill(mask_BC.sum(1, True) == 0, 1).min())
+            is_empty_B1 = mask_BC.sum(1, keepdim=True) == 0
+            self._metrics.note("clip_ratio/low_min", low_B1.masked_fill(is_empty_B1, low_B1.max()).min())
             self._metrics.note("clip_ratio/high_max", high_B1.max())
 
     def finish_step(self, step: int) -> dict[str, float]:

@@ -9,7 +9,11 @@ from typing import Any
 import datasets
 import jinja2
 from datasets.arrow_writer import ArrowWriter
-from trl.chat_template_utils import get_training_chat_template, has_generation_markers
+from trl.chat_template_utils import (
+    get_training_chat_template,
+    has_generation_markers,
+    is_chat_template_stop_token_trained,
+)
 
 from grpo_api.pins import DATASET, read_pin
 from grpo_trainer import compat
@@ -82,6 +86,8 @@ def tokenised(examples: Any, tokenizer: Any, config: Any, *, is_chat: bool) -> A
     try:
         needs_markers = config.assistant_only_loss and not has_generation_markers(tokenizer.chat_template)
         template = get_training_chat_template(tokenizer) if needs_markers else None
+        if config.assistant_only_loss and not is_chat_template_stop_token_trained(tokenizer, template):
+            logger.warning("The template leaves its end token out of the loss, so the model may not stop")
         prepared = compat.tokenise_examples(
             examples, tokenizer, config, chat_template=template, completion_only=is_completion_only
         )

@@ -54,9 +54,9 @@ class Orchestrator:
         run_dir: Path,
     ) -> None:
         self._spec, self._sources, self._ranks = spec, sources, attempt.ranks
-        self._schedule = schedule_of(spec, sources)
+        self.schedule = schedule_of(spec, sources)
         self._rounds = Rounds(spec, sources, engine, attempt.ranks, attempt.reporter, attempt.stopper)
-        self._batcher = Batcher(spec, self._schedule, packing, attempt.ranks)
+        self._batcher = Batcher(spec, self.schedule, packing, attempt.ranks)
         self._records = Records(spec, run_dir, attempt.ranks, attempt.journal)
         groups, dynamic = spec.batch_size // spec.algorithm.generations, spec.algorithm.dynamic_sampling
         self._order = TaskOrder(
@@ -69,7 +69,7 @@ class Orchestrator:
         )
         checkpoint = attempt.saver.resume_from
         steps_on_this_data = checkpoint.step - checkpoint.data_start_step if checkpoint else 0
-        self._number, self._uses_done = self._schedule.start_after(steps_on_this_data)
+        self._number, self._uses_done = self.schedule.start_after(steps_on_this_data)
         if checkpoint and steps_on_this_data:
             saved_places.restore(self._order, checkpoint.path, batches=self._number)
         self._ahead: Round | None = None
@@ -85,7 +85,7 @@ class Orchestrator:
         sampled = [group for round_ in rounds for group in round_.groups]
         credits, judged = self._judge(sampled, groups)
 
-        parts = self._schedule.parts(number, self._uses_done)
+        parts = self.schedule.parts(number, self._uses_done)
         self._number, self._uses_done = number + 1, 0
         self._places_before, self._places_after = self._places_after, copy.deepcopy(self._order.places)
         if self._spec.rollout.overlap:

@@ -68,7 +68,7 @@ class Journal:
         }
         self._folder.log_metrics(step, row)
         for log in self._trackers:
-            log(step, {name: value for name, value in logs.items() if value is not None})
+            log(step, logs)
         self._reporter.count_times(row)
         self._reporter.count_reward(row)
         self._reporter.stepped(step, logs, generated_tokens=self._new_tokens(logs))
