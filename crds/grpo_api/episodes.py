@@ -46,6 +46,12 @@ class Workflow(ApiModel):
     config_map: ObjectName | None = Field(
         None, description="custom: a ConfigMap whose files are put on the Python path."
     )
+    concurrency: Literal["Threads", "SharedLoop"] | None = Field(
+        None,
+        description="Threads: each episode has a thread, and may block. SharedLoop: the episodes of a rank "
+        "share an event loop, which takes less memory, and must not block. Default: Threads for a custom "
+        "workflow, and SharedLoop for the others.",
+    )
 
     rules: ClassVar = (
         Rule["Workflow"](
@@ -159,7 +165,7 @@ class Episodes(ApiModel):
     mask_endings: list[RewardedEnding] = Field(
         [], max_length=5, description="Episodes that end so count in their group, but are not trained on."
     )
-    max_concurrent: int = Field(128, ge=1, le=512, description="Episodes that each rank plays at once.")
+    max_concurrent: int = Field(128, ge=1, le=8192, description="Episodes that each rank plays at once.")
     timeout_seconds: int = Field(3600, ge=1, le=86400, description="Longest time for one try of an episode.")
     tries: int = Field(
         3,

@@ -4,7 +4,6 @@ import json
 from datetime import timedelta
 from pathlib import Path
 
-from grpo_trainer.trl_adapter.config import lora_config, trl_arguments
 
 from controller.sweep_board import Board
 from controller.world import NOON, World
@@ -26,7 +25,7 @@ from grpo_trainer.benchmarks.protocols import reward_of, with_defaults
 from grpo_trainer.environments.playing import puzzle_job
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.rewards import shaping
-from grpo_trainer.workflows.playing import function_of
+from grpo_trainer.workflows.playing import function_of, shares_loop
 
 SETTINGS = Settings()
 
@@ -104,6 +103,10 @@ def built_in_workflow(run, _):
     return workflow.name != "custom" and function_of(workflow, None).keywords
 
 
+def workflow_concurrency(run, _):
+    return shares_loop(run.spec.workflow)
+
+
 def derived(run, _):
     """What the API works out for the trainer."""
     spec = run.spec
@@ -177,7 +180,7 @@ PLACES = {
     "*.benchmarks.*": [side_jobs],
     "*.evaluation.*": [side_jobs, side_job_plans],
     "*.hub.*": [side_jobs, side_job_plans],
-    "*.workflow.*": [built_in_workflow],
+    "*.workflow.*": [built_in_workflow, workflow_concurrency],
     "*.preflight.*": [side_jobs, plans],
     "*.reader.*": [side_jobs],
     "*.sandbox.*": [training_objects, side_jobs],

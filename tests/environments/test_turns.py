@@ -1,6 +1,7 @@
 """Episodes of an environment, with a policy that follows a script."""
 
 import threading
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -148,3 +149,19 @@ def test_turn_ends_once_where_the_template_puts_a_space_before_the_end_token(tok
     monkeypatch.setattr(tokenizer, "chat_template", CHATML.replace("<eos>", " <eos>"))
     _, prompts = walk(tokenizer, "Right", "Right")
     assert "Right</answer><eos>\n<user>Reward" in prompts[1]
+
+
+@pytest.mark.parametrize("name", ["rubiks_cube", "sokoban", "frozen_lake"])
+def test_built_in_environment_plays_the_same_on_a_shared_loop_as_in_threads(name, tokenizer):
+    rules, chat = Environment(mix=[Game(name=name)], think=False, max_turns=3), Chat(tokenizer, None)
+    jobs = [puzzle_job(rules, number, chat) for number in range(3)]
+    script = Script(tokenizer, lambda prompt: f"{'U' if 'cube' in prompt else 'Down'}</answer>")
+    shared = play_jobs([replace(job, play=None) for job in jobs], script)
+    threads = play_jobs([replace(job, play_on_shared_loop=None) for job in jobs], script)
+    assert [replace(each, seconds=0) for each in shared] == [replace(each, seconds=0) for each in threads]
+    assert all(each.metrics["actions"] for each in shared)
+
+
+def test_environment_of_a_user_may_run_an_event_loop_of_its_own(tokenizer):
+    episode, _ = walk(tokenizer, "Right", mix=[Game(name="custom", factory="episodes.own:Remote")])
+    assert (episode.error, episode.reward) == (None, 1)

@@ -145,3 +145,8 @@ class Dicey(Corridor):
     def reset(self, seed):
         self.dice = random.Random(seed)
         return super().reset(seed)
+
+
+class Remote(Corridor):
+    def step(self, action):
+        return asyncio.run(asyncio.sleep(0, super().step(action)))

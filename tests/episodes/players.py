@@ -92,7 +92,7 @@ class Script:
         self._open[key] = request
 
     def abort(self, key):
-        del self._open[key]
+        self._open.pop(key, None)
 
     def step(self):
         for key in list(self._open):

@@ -79,13 +79,13 @@ def test_preflight_hides_what_a_reward_raises_and_warns_of_a_literal_secret(tmp_
 
 
 def test_trace_has_no_secret_of_a_workflows_error_or_of_its_messages():
-    from grpo_trainer.core.episode import Episode, Trajectory, Turn
-    from grpo_trainer.episodes.play import described
+    from grpo_trainer.core.episode import Episode, Turn, Trajectory
+    from grpo_trainer.episodes.errors import error_summary
     from grpo_trainer.episodes.traces import row
 
     example = "postgres://user:password@host"  # the model's own text stays as it is
     step = Turn([{"role": "tool", "content": f"401 for {KEY}"}], [1], False, example, [2], [0.0])
-    error = described(RuntimeError(f"{KEY} {TOKEN}"))
+    error = error_summary(RuntimeError(f"{KEY} {TOKEN}"))
     text = json.dumps(row(Episode("t", "w", 0, 0, [Trajectory("solver", [step])], "Error", error=error)))
     assert (has_secret(text), "401 for ***" in text, example in text) == (False, True, True)
 

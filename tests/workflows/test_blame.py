@@ -7,10 +7,8 @@ import pytest
 from episodes.own import ask
 from grpo_api.episodes import Advantages
 from grpo_trainer.core.advantages import credit, penalized
-from grpo_trainer.core.episode import Episode, Trajectory, Turn
-from workflows.test_workflows import HI, play  # noqa: F401
-
-# ruff: noqa: F811
+from grpo_trainer.core.episode import Episode, Turn, Trajectory
+from workflows.inputs import HI
 
 NUMBER = [{"name": "custom", "function": "episodes.own:number_or_none"}]
 STRICT = [{"name": "custom", "function": "episodes.own:number"}]
@@ -78,18 +76,18 @@ def test_last_role_whose_answer_has_no_value_is_no_success(play):
 
 
 @pytest.mark.parametrize("is_prompt_new", [False, True])
-def test_another_try_gives_the_model_no_second_chance(is_prompt_new, play):
+def test_another_try_gives_the_model_no_second_chance(is_prompt_new, play_each_way):
     replies, clock = iter(["prose", "1", "1"]), itertools.count()
 
     async def flow(task):
         return float(await ask(task, [{"role": "user", "content": f"At {next(clock) * is_prompt_new}"}]))
 
-    (episode,), _ = play(flow, lambda _: next(replies), tries=3)
+    (episode,), _ = play_each_way(flow, lambda _: next(replies), tries=3)
     assert (episode.ending, episode.reward, episode.steps[0].reply) == ("Error", 0, "prose")
 
 
 @pytest.mark.parametrize("error", [RuntimeError, ConnectionResetError])
-def test_fault_that_passes_is_tried_again_with_the_same_reply(error, play):
+def test_fault_that_passes_is_tried_again_with_the_same_reply(error, play_each_way):
     replies, faults = iter(["2", "5"]), [error()]
 
     async def flow(task):
@@ -98,11 +96,11 @@ def test_fault_that_passes_is_tried_again_with_the_same_reply(error, play):
             raise faults.pop()
         return float(reply)
 
-    (episode,), prompts = play(flow, lambda _: next(replies), tries=2)
+    (episode,), prompts = play_each_way(flow, lambda _: next(replies), tries=2)
     assert (episode.ending, episode.reward, episode.tries, len(prompts)) == ("Done", 2, 2, 1)
 
 
-def test_outage_and_an_error_before_any_reply_are_no_wrong_answers(play):
+def test_outage_and_an_error_before_any_reply_are_no_wrong_answers(play_each_way):
     async def flow(task):
         if task.row["id"] == 0:
             raise KeyError("no such row")
@@ -113,7 +111,7 @@ def test_outage_and_an_error_before_any_reply_are_no_wrong_answers(play):
             raise ExceptionGroup("tools", [ConnectionResetError()])
         return await task.grade("away") or 0
 
-    episodes, _ = play(flow, rows=[{"id": n} for n in range(4)], rewards=STRICT)
+    episodes, _ = play_each_way(flow, rows=[{"id": n} for n in range(4)], rewards=STRICT)
     assert [each.blame for each in episodes] == ["task", "service", "service", "service"]
     assert {(each.is_judged, each.reward) for each in as_group(episodes)} == {(False, None)}
 

@@ -7,7 +7,7 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class Transition:
-    """What one action did."""
+    """A transition says what one action did."""
 
     observation: str
     reward: float = 0.0

@@ -16,14 +16,17 @@ _BUILT_IN = {
     "frozen_lake": "grpo_trainer.environments.frozen_lake:FrozenLake",
     "gymnasium": "grpo_trainer.environments.gym:Gymnasium",
 }
-_NOT_FOR_IT = {"name", "alias", "weight", "max_actions", "instruction", "length_hint"}
-_OF_THE_CODE = {"factory", "options", "config_map"}
+NEVER_BLOCK = frozenset({"rubiks_cube", "sokoban", "frozen_lake"})
+"""These only compute, so their episodes share an event loop. `gymnasium` runs other people's code."""
+_FIELDS_FOR_TURNS = {"name", "alias", "weight", "max_actions", "instruction", "length_hint"}
+_FIELDS_FOR_LOADING = {"factory", "options", "config_map"}
 
 
 @contextlib.contextmanager
 def opened(game: Game) -> Iterator[TextEnvironment]:
+    """Makes the environment, checks that it is one, and closes it afterwards."""
     keywords: dict[str, Any] = game.model_dump(
-        by_alias=False, exclude_none=True, exclude=_NOT_FOR_IT | _OF_THE_CODE
+        by_alias=False, exclude_none=True, exclude=_FIELDS_FOR_TURNS | _FIELDS_FOR_LOADING
     )
     if game.name == "sokoban":
         keywords["budget"] = game.action_budget

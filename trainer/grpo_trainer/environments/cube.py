@@ -27,12 +27,12 @@ def turned(stickers: str, move: str) -> str:
 
 
 def is_solved(stickers: str) -> bool:
-    """In any orientation."""
+    """Tells whether each face has one colour, in any orientation."""
     return all(len(set(stickers[start : start + 4])) == 1 for start in range(0, 24, 4))
 
 
 def scramble(seed: int, depth: int) -> list[str]:
-    """Drawn as RAGEN draws them, so that a seed is the same puzzle there and here."""
+    """Draws the moves as RAGEN draws them, so that a seed is the same puzzle there and here."""
     generator = np.random.default_rng(seed)
     return [MOVES[generator.integers(1, 13) - 1] for _ in range(depth)]
 
@@ -48,7 +48,7 @@ class RubiksCube:
     def __init__(self, scramble_depth: int = 1) -> None:
         self._depth, self._stickers = scramble_depth, SOLVED
 
-    def _shown(self) -> str:
+    def _observation(self) -> str:
         rows = [f"[{self._stickers[at]}, {self._stickers[at + 1]}]" for at in range(0, 24, 2)]
         return "\n".join(f"{name}: {rows[2 * at]} {rows[2 * at + 1]}" for at, name in enumerate(_FACES))
 
@@ -56,9 +56,9 @@ class RubiksCube:
         self._stickers = SOLVED
         for move in scramble(seed, self._depth):
             self._stickers = turned(self._stickers, move)
-        return self._shown()
+        return self._observation()
 
     def step(self, action: str) -> Transition:
         self._stickers = turned(self._stickers, action)
         is_done = is_solved(self._stickers)
-        return Transition(self._shown(), float(is_done), is_over=is_done, is_success=is_done)
+        return Transition(self._observation(), float(is_done), is_over=is_done, is_success=is_done)

@@ -26,7 +26,7 @@ class FrozenLake:
         self._coordinates = coordinates
         self.instruction = (
             "Cross a frozen lake to the goal, and do not fall into a hole. "
-            + "The ice is slippery, so a move may take you sideways. " * (slip_chance > 0)
+            + ("The ice is slippery, so a move may take you sideways. " if slip_chance > 0 else "")
             + "Symbols: P you, _ ice, O hole, G goal, X you in a hole, √ you on the goal."
         )
 
@@ -44,13 +44,17 @@ class FrozenLake:
         rows = drawn(self._size, lambda cell: tiles.get(cell, "F"), None).splitlines()
         self._lake = FrozenLakeEnv(desc=rows, success_rate=1 - self._slip_chance)
         self._player = divmod(int(self._lake.reset(seed=seed)[0]), self._size)
-        return self._shown()
+        return self._observation()
 
     def _symbol(self, cell: Cell) -> str:
-        symbols = "G√" if cell == self._goal else "OX" if cell in self._holes else "_P"
-        return symbols[cell == self._player]
+        has_player = cell == self._player
+        if cell == self._goal:
+            return "√" if has_player else "G"
+        if cell in self._holes:
+            return "X" if has_player else "O"
+        return "P" if has_player else "_"
 
-    def _shown(self) -> str:
+    def _observation(self) -> str:
         listed = {"Holes": tuple(self._holes), "Goal": (self._goal,), "You": (self._player,)}
         return drawn(self._size, self._symbol, listed if self._coordinates else None)
 
@@ -58,7 +62,7 @@ class FrozenLake:
         state, reward, is_over, *_ = self._lake.step(self.actions.index(action))
         before, self._player = self._player, divmod(int(state), self._size)
         return Transition(
-            self._shown(),
+            self._observation(),
             float(reward),
             is_over=bool(is_over),
             is_success=self._player == self._goal,

@@ -13,7 +13,7 @@ def moved(cell: Cell, direction: str, steps: int = 1) -> Cell:
 
 
 def drawn(size: int, symbol: Callable[[Cell], str], listed: Mapping[str, Iterable[Cell]] | None) -> str:
-    """The grid, and below it the positions of what is `listed`."""
+    """Draws the grid, and below it the positions of what is `listed`."""
     lines = ["".join(symbol((row, column)) for column in range(size)) for row in range(size)]
     for name, cells in (listed or {}).items():
         lines.append(f"{name}: {', '.join(map(str, sorted(cells))) or 'none'}")

@@ -21,11 +21,11 @@ class Gymnasium:
             self._env = gymnasium.make(id, render_mode="ansi", **options)
         self._success_reward, self._last = success_reward, ""
         self.instruction = f"Play {id.rpartition(':')[2]}, and earn as much reward as you can."
-        self._codes = self._named(self._env.action_space, actions)
+        self._codes = self._action_codes(self._env.action_space, actions)
         self.actions = list(self._codes) or None
 
     @staticmethod
-    def _named(space: Any, names: Sequence[str] | None) -> dict[str, int]:
+    def _action_codes(space: Any, names: Sequence[str] | None) -> dict[str, int]:
         if isinstance(space, gymnasium.spaces.Text) and not names:
             return {}
         if not isinstance(space, gymnasium.spaces.Discrete):
@@ -37,7 +37,7 @@ class Gymnasium:
             raise ValueError(f"it has {len(codes)} actions; give that many different names in `actions`")
         return dict(zip(names or map(str, codes), codes, strict=True))
 
-    def _shown(self, observation: Any) -> str:
+    def _observation(self, observation: Any) -> str:
         """A drawing can show a position by its colour alone, so the observation itself follows it."""
         drawing = self._env.render() if self._env.render_mode == "ansi" else None
         text = str(observation.tolist() if hasattr(observation, "tolist") else observation)
@@ -45,7 +45,7 @@ class Gymnasium:
         return f"{_COLOUR.sub('', str(drawing)).strip()}\nObservation: {text}" if drawing else text
 
     def reset(self, seed: int) -> str:
-        return self._shown(self._env.reset(seed=seed)[0])
+        return self._observation(self._env.reset(seed=seed)[0])
 
     def step(self, action: str) -> Transition:
         before = self._last
@@ -53,7 +53,7 @@ class Gymnasium:
         has_won = info.get(
             "is_success", info.get("success", has_ended and float(reward) >= self._success_reward)
         )
-        shown = self._shown(observation)
+        shown = self._observation(observation)
         return Transition(
             shown, float(reward), bool(has_ended or is_cut), bool(has_won), is_effective=self._last != before
         )

@@ -12,16 +12,18 @@ _MOST_PUZZLES, _MOST_SECONDS = 20_000, 60
 
 
 def first_look(rules: Environment, number: int) -> str:
+    """Gives the text by which a puzzle is compared: its environment and its first observation."""
     game, seed = rules.puzzle(number)
     with opened(game) as environment:
         usual, observation = environment.instruction, environment.reset(seed)
         # An instruction that `reset` has written is a part of the puzzle, unless the spec's replaces it.
-        own = f"{environment.instruction}\n" * (environment.instruction != usual and not game.instruction)
+        has_own = environment.instruction != usual and not game.instruction
+        own = f"{environment.instruction}\n" if has_own else ""
         return f"{game.factory or game.id or game.name}\n{own}{observation}"
 
 
 def look_or_name(rules: Environment, number: int) -> str:
-    """A puzzle that cannot start costs only its own episodes, which report why."""
+    """Gives the first look, or the name of a puzzle that cannot start. Its episodes will report why."""
     try:
         return first_look(rules, number)
     except ImportError:  # then none can
@@ -47,7 +49,7 @@ class Overlap:
 
 
 def with_training(looks: Sequence[str], spec: GRPORunSpec) -> Overlap:
-    """Training counts with every round that dynamic sampling could add."""
+    """Compares the looks with training's puzzles, in every round that dynamic sampling could add."""
     assert spec.environment
     dynamic = spec.algorithm.dynamic_sampling
     planned = spec.batches * spec.episodes.groups * (1 + (dynamic.max_rounds if dynamic else 0))

@@ -1,60 +1,20 @@
-"""One episode of an environment."""
+"""Plays one episode of an environment."""
 
+import asyncio
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from concurrent.futures import Future
 
-from grpo_api.base import Json
 from grpo_api.environments import Environment, Game
 from grpo_api.episodes import Ending
 from grpo_trainer.core.episode import DEFAULT_ROLE, Verdict
+from grpo_trainer.core.rollout import Rollout
 from grpo_trainer.environments import TextEnvironment, Transition, turns
-from grpo_trainer.environments.catalogue import opened
+from grpo_trainer.environments.catalogue import NEVER_BLOCK, opened
+from grpo_trainer.environments.history import History
 from grpo_trainer.episodes.chat import Chat
-from grpo_trainer.episodes.play import Job, Try
-
-
-@dataclass
-class Turn:
-    observation: str
-    actions_left: int
-    completion_ids: Sequence[int] = ()
-    reply: str = ""
-    reward: float = 0.0
-    """The environment's. The model never sees the penalty."""
-
-
-class History:
-    """The turns so far, and the prompt for the last. Replies stay in the tokens that were sampled."""
-
-    def __init__(self, rules: Environment, game: Game, environment: TextEnvironment, chat: Chat) -> None:
-        self._rules, self._game, self._chat = rules, game, chat
-        self._introduction = turns.introduction(rules, game, environment.instruction, environment.actions)
-        self.turns: list[Turn] = []
-
-    def _prompt(self) -> tuple[list[Json], list[int]]:
-        rules, chat, tag = self._rules, self._chat, turns.opening_tag(self._rules)
-        asked = [
-            turns.question(rules, self._game, number, turn.observation, turn.actions_left)
-            for number, turn in enumerate(self.turns, 1)
-        ]
-        messages = [{"role": "system", "content": rules.system_prompt}] * bool(rules.system_prompt)
-        messages.append({"role": "user", "content": f"{self._introduction}\n\n{asked[0]}"})
-        ids = list(chat.opening(messages, prefill=tag))
-        for turn, text in zip(self.turns, asked[1:], strict=False):
-            following = {"role": "user", "content": f"Reward: {turn.reward:g}\n\n{text}"}
-            messages += [{"role": "assistant", "content": turn.reply}, following]
-            ids += [*turn.completion_ids, *chat.bridge(turn.completion_ids, [following], prefill=tag)]
-        return messages, ids
-
-    def prompt(self) -> tuple[list[Json], list[int]]:
-        """Forgets turns for the window and for the limit, which the last one alone may still pass."""
-        del self.turns[: -(self._rules.context_turns or len(self.turns))]
-        while len((prompt := self._prompt())[1]) > self._rules.max_prompt_tokens and len(self.turns) > 1:
-            del self.turns[0]
-        return prompt
+from grpo_trainer.episodes.play import Job, LiveEpisode
 
 
 def checked_observation(observation: object) -> str:
@@ -63,7 +23,7 @@ def checked_observation(observation: object) -> str:
     return observation
 
 
-def checked(transition: object) -> Transition:
+def checked_transition(transition: object) -> Transition:
     if not isinstance(transition, Transition):
         raise TypeError(f"step must return a Transition, not {type(transition).__name__}")
     checked_observation(transition.observation)
@@ -72,58 +32,106 @@ def checked(transition: object) -> Transition:
     return transition
 
 
-def _act(environment: TextEnvironment, asked: Sequence[str], most: int) -> tuple[list[Transition], bool]:
-    """What the known actions did, and whether the turn earns the format penalty."""
+def _act(environment: TextEnvironment, actions: Sequence[str], budget: int) -> tuple[list[Transition], bool]:
+    """Plays the known actions. Returns what they did, and whether the turn earns the format penalty."""
     exact = list(environment.actions or ())
     names = {name.casefold(): name for name in exact}
-    matched = [a if a in exact else names[a.casefold()] for a in asked if a.casefold() in names]
-    known = matched if names else list(asked)
-    done: list[Transition] = []
-    for action in known[:most]:
-        done.append(checked(environment.step(action)))
-        if done[-1].is_over:
+    matched = [a if a in exact else names[a.casefold()] for a in actions if a.casefold() in names]
+    known = matched if names else list(actions)
+    transitions: list[Transition] = []
+    for action in known[:budget]:
+        transitions.append(checked_transition(environment.step(action)))
+        if transitions[-1].is_over:
             break
-    return done, not known or len(known) < len(asked) or not all(each.is_valid for each in done)
+    has_unknown = not known or len(known) < len(actions)
+    return transitions, has_unknown or not all(each.is_valid for each in transitions)
 
 
-def play(rules: Environment, game: Game, seed: int, chat: Chat, attempt: Try) -> Verdict:
-    # With thinking, the model may write the closing tag before its real answer.
-    stop, tag = () if rules.think else (turns.ANSWER_END,), turns.opening_tag(rules)
-    ending: Ending = "MaxTurns"
-    last, left, counts = None, game.action_budget, Counter[str]()
-    trajectory = attempt.trajectory(DEFAULT_ROLE)
-    with opened(game) as environment:
-        observation = checked_observation(environment.reset(seed))
-        history = History(rules, game, environment, chat)
-        for _ in range(rules.max_turns):
-            history.turns.append(turn := Turn(observation, left))
-            messages, ids = history.prompt()
-            if len(ids) > rules.max_prompt_tokens:
-                ending = "PromptTooLong"
-                break
-            rollout = attempt.sample(trajectory, ids, stop=stop).result()
-            turn.completion_ids, turn.reply = rollout.completion_ids, tag + chat.text(rollout.completion_ids)
-            step = trajectory.add(messages, rollout, turn.reply)
-            done, is_malformed = _act(environment, turns.actions_in(turn.reply, rules), left)
-            turn.reward, left = math.fsum(each.reward for each in done), left - len(done)
-            step.reward = turn.reward + rules.format_penalty * is_malformed
-            if done:
-                last, observation = done[-1], done[-1].observation
-                counts.update(valid=bool(last.is_valid), effective=bool(last.is_effective))
-            if (last and last.is_over) or not left:
-                ending = "Done" if last and last.is_over else "MaxActions"
-                break
-    if not trajectory.steps:
-        return Verdict(ending)
-    trajectory.reward = math.fsum(step.reward or 0 for step in trajectory.steps)
-    metrics = {
-        "actions": float(game.action_budget - left),
-        "valid_actions": counts["valid"] / len(trajectory.steps),
-        "effective_actions": counts["effective"] / len(trajectory.steps),
-    }
-    return Verdict(ending, bool(last and last.is_over and last.is_success), metrics)
+class _Puzzle:
+    """This is a puzzle being played. It never waits for the model, so a thread or a loop can drive it."""
+
+    def __init__(
+        self,
+        rules: Environment,
+        game: Game,
+        seed: int,
+        chat: Chat,
+        environment: TextEnvironment,
+        episode: LiveEpisode,
+    ) -> None:
+        self._rules, self._game, self._chat = rules, game, chat
+        self._environment, self._episode = environment, episode
+        self._trajectory = episode.trajectory(DEFAULT_ROLE)
+        self._observation = checked_observation(environment.reset(seed))
+        self._history = History(rules, game, environment, chat)
+        self._actions_left, self._counts = game.action_budget, Counter[str]()
+        self._ending: Ending | None = None
+        self._is_success = False
+
+    def next_reply(self) -> Future[Rollout] | None:
+        """Asks the model for its next turn. Returns None once the episode has ended."""
+        if self._ending:
+            return None
+        self._history.begin_turn(self._observation, self._actions_left)
+        if len(self._history.prompt_ids) > self._rules.max_prompt_tokens:
+            self._ending = "PromptTooLong"
+            return None
+        # With thinking, the model may write the closing tag before its real answer.
+        stop = () if self._rules.think else (turns.ANSWER_END,)
+        return self._episode.sample(self._trajectory, self._history.prompt_ids, stop=stop)
+
+    def take_turn(self, rollout: Rollout) -> None:
+        rules, exchange = self._rules, self._history.last
+        exchange.completion_ids = rollout.completion_ids
+        exchange.reply = turns.opening_tag(rules) + self._chat.text(rollout.completion_ids)
+        turn = self._trajectory.add(self._history.messages, rollout, exchange.reply)
+        actions = turns.actions_in(exchange.reply, rules)
+        transitions, is_malformed = _act(self._environment, actions, self._actions_left)
+        self._actions_left -= len(transitions)
+        exchange.reward = math.fsum(each.reward for each in transitions)
+        turn.reward = exchange.reward + rules.format_penalty if is_malformed else exchange.reward
+        last = transitions[-1] if transitions else None
+        if last:
+            self._observation = last.observation
+            self._counts.update(valid=bool(last.is_valid), effective=bool(last.is_effective))
+        if last and last.is_over:
+            self._ending, self._is_success = "Done", bool(last.is_success)
+        elif not self._actions_left:
+            self._ending = "MaxActions"
+        elif len(self._trajectory.steps) == rules.max_turns:
+            self._ending = "MaxTurns"
+
+    def verdict(self) -> Verdict:
+        """Sums up the episode, which has ended, and gives the trajectory its reward."""
+        assert self._ending
+        played = self._trajectory.steps
+        if not played:
+            return Verdict(self._ending)
+        self._trajectory.reward = math.fsum(turn.reward or 0 for turn in played)
+        metrics = {
+            "actions": float(self._game.action_budget - self._actions_left),
+            "valid_actions": self._counts["valid"] / len(played),
+            "effective_actions": self._counts["effective"] / len(played),
+        }
+        return Verdict(self._ending, self._is_success, metrics)
 
 
 def puzzle_job(rules: Environment, number: int, chat: Chat) -> Job:
     game, seed = rules.puzzle(number)
-    return Job(f"{game.label}/{seed}", game.label, partial(play, rules, game, seed, chat))
+
+    def play(episode: LiveEpisode) -> Verdict:
+        with opened(game) as environment:
+            puzzle = _Puzzle(rules, game, seed, chat, environment, episode)
+            while reply := puzzle.next_reply():
+                puzzle.take_turn(reply.result())
+        return puzzle.verdict()
+
+    async def play_on_shared_loop(episode: LiveEpisode) -> Verdict:
+        with opened(game) as environment:
+            puzzle = _Puzzle(rules, game, seed, chat, environment, episode)
+            while reply := puzzle.next_reply():
+                puzzle.take_turn(await asyncio.wrap_future(reply))
+        return puzzle.verdict()
+
+    task = f"{game.label}/{seed}"
+    return Job(task, game.label, play, play_on_shared_loop if game.name in NEVER_BLOCK else None)

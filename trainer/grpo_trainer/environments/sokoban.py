@@ -7,15 +7,15 @@ from grpo_trainer.environments import Transition
 from grpo_trainer.environments.grids import DIRECTIONS, Cell, drawn, moved
 
 _WALL_CHANCE = 0.2
-_STEP, _PLACED, _FINISHED = -0.1, 1, 10
+_MOVED, _PLACED, _FINISHED = -0.1, 1, 10
 _STATES_SEARCHED, _ROOMS_TRIED = 2000, 200
 
 _State = tuple[Cell, tuple[Cell, ...]]
 """The player, and the boxes in order."""
 
 
-def _before(state: _State, floor: set[Cell]) -> Iterator[_State]:
-    """The states from which one action leads to this one."""
+def _predecessors(state: _State, floor: set[Cell]) -> Iterator[_State]:
+    """Yields the states from which one action leads to this one."""
     player, boxes = state
     for direction in DIRECTIONS:
         back, ahead = moved(player, direction, -1), moved(player, direction)
@@ -43,7 +43,9 @@ class Sokoban:
         front = [(cell, targets) for cell in sorted(beside & floor - set(targets))]
         seen, starts = set(front), list[_State]()
         for _ in range(self._budget):
-            front = list(dict.fromkeys(s for state in front for s in _before(state, floor) if s not in seen))
+            front = list(
+                dict.fromkeys(s for state in front for s in _predecessors(state, floor) if s not in seen)
+            )
             if len(front) > (most := _STATES_SEARCHED // 10):  # go on from those with most boxes pulled off
                 chance.shuffle(front)
                 front = sorted(front, key=lambda state: len(set(state[1]) & set(targets)))[:most]
@@ -61,7 +63,7 @@ class Sokoban:
                 self._floor, self._targets = set(cells), tuple(sorted(chance.sample(cells, self._count)))
                 if start := self._start_in(self._floor, self._targets, chance):
                     self._player, self._boxes = start[0], set(start[1])
-                    return self._shown()
+                    return self._observation()
         raise ValueError(
             f"no room of size {self._size} was found whose {self._count} boxes take at most {self._budget} "
             "actions; raise maxActions, or lower boxes"
@@ -70,10 +72,14 @@ class Sokoban:
     def _symbol(self, cell: Cell) -> str:
         if cell not in self._floor:
             return "#"
-        symbols = "PS" if cell == self._player else "X√" if cell in self._boxes else "_O"
-        return symbols[cell in self._targets]
+        is_target = cell in self._targets
+        if cell == self._player:
+            return "S" if is_target else "P"
+        if cell in self._boxes:
+            return "√" if is_target else "X"
+        return "O" if is_target else "_"
 
-    def _shown(self) -> str:
+    def _observation(self) -> str:
         listed = {"Targets": self._targets, "Boxes": tuple(self._boxes), "You": (self._player,)}
         return drawn(self._size, self._symbol, listed if self._coordinates else None)
 
@@ -88,5 +94,7 @@ class Sokoban:
             len(self._boxes.intersection(self._targets)) - placed,
             self._boxes == set(self._targets),
         )
-        reward = _STEP + _PLACED * gained + _FINISHED * is_done
-        return Transition(self._shown(), reward, is_over=is_done, is_success=is_done, is_effective=has_moved)
+        reward = _MOVED + _PLACED * gained + (_FINISHED if is_done else 0)
+        return Transition(
+            self._observation(), reward, is_over=is_done, is_success=is_done, is_effective=has_moved
+        )

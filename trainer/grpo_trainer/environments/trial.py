@@ -3,31 +3,32 @@
 from grpo_api.environments import Environment, Game
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.environments.catalogue import opened
-from grpo_trainer.environments.playing import History, Turn, checked, checked_observation
+from grpo_trainer.environments.history import History
+from grpo_trainer.environments.playing import checked_observation, checked_transition
 from grpo_trainer.episodes.chat import Chat
-from grpo_trainer.episodes.play import described
+from grpo_trainer.episodes.errors import error_summary
 
 
-def _first_prompt(rules: Environment, game: Game, seed: int, chat: Chat) -> int:
+def _first_prompt_length(rules: Environment, game: Game, seed: int, chat: Chat) -> int:
     with opened(game) as environment:
         observation = checked_observation(environment.reset(seed))
         history = History(rules, game, environment, chat)
-        history.turns.append(Turn(observation, game.action_budget))
+        history.begin_turn(observation, game.action_budget)
         if environment.actions:
-            checked(environment.step(environment.actions[0]))
-        return len(history.prompt()[1])
+            checked_transition(environment.step(environment.actions[0]))
+        return len(history.prompt_ids)
 
 
 def try_out(rules: Environment, chat: Chat, where: str) -> dict[str, int]:
-    """The tokens of each environment's first prompt. Raises RunFailure."""
+    """Counts the tokens of each environment's first prompt. Raises RunFailure."""
     lengths, number = {}, 0
     for at, game in enumerate(rules.mix):
         try:
-            lengths[game.label] = _first_prompt(rules, game, rules.puzzle(number)[1], chat)
+            lengths[game.label] = _first_prompt_length(rules, game, rules.puzzle(number)[1], chat)
         except RunFailure:
             raise
         except (Exception, SystemExit) as error:
-            message = f"{where}.mix[{at}]: {game.label} cannot be played: {described(error)}."
+            message = f"{where}.mix[{at}]: {game.label} cannot be played: {error_summary(error)}."
             if isinstance(error, ImportError):
                 message += " Its module must be in the image, in its configMap or on PYTHONPATH."
             raise RunFailure("EnvironmentFailed", message) from error

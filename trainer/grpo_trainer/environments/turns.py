@@ -11,7 +11,7 @@ ANSWER_END = "</answer>"
 
 
 def opening_tag(rules: Environment) -> str:
-    """It is written for the model."""
+    """Gives the tag that starts each reply, which is written for the model."""
     return "<think>" if rules.think else "<answer>"
 
 
@@ -24,13 +24,14 @@ def introduction(rules: Environment, game: Game, instruction: str, actions: Sequ
 
 
 def question(rules: Environment, game: Game, number: int, observation: str, actions_left: int) -> str:
-    form = "<think>your reasoning</think>" * rules.think + "<answer>your move</answer>"
+    thought = "<think>your reasoning</think>" if rules.think else ""
+    form = f"{thought}<answer>your move</answer>"
     hint = f", in at most {game.length_hint} tokens" if game.length_hint else ""
     return f"Turn {number}. State:\n{observation}\nActions left: {actions_left}. Reply as {form}{hint}."
 
 
 def actions_in(reply: str, rules: Environment) -> list[str]:
-    """`reply` starts with the opening tag. One that is not in the form has no actions."""
+    """Reads the actions of a reply, which starts with the opening tag. One not in the form has none."""
     start = len(opening_tag(rules))
     if rules.think:
         if (found := _THOUGHT_END.search(reply)) is None:

@@ -14,7 +14,10 @@ _PROMPTS_KEPT = 1024
 
 
 class Chat:
-    """Any thread may use it. `prefill` is text that starts the model's reply."""
+    """A chat turns messages into tokens and back. Any thread may use it.
+
+    `prefill` is text that starts the model's reply.
+    """
 
     def __init__(self, tokenizer: Any, template_args: Mapping[str, Any] | None) -> None:
         self._tokenizer, self._template = tokenizer, Template(tokenizer, template_args)
@@ -49,10 +52,11 @@ class Chat:
     def opening(
         self, messages: Sequence[Json], tools: Any = None, *, prefill: str = "", new_turn: bool = False
     ) -> Sequence[int]:
+        """Gives the tokens of a prompt that is rendered afresh."""
         return self._encoded(json.dumps([messages, tools, new_turn]), prefill, None)
 
     def bridge(
         self, completion_ids: Sequence[int], following: Sequence[Json], *, prefill: str = ""
     ) -> Sequence[int]:
-        """The tokens between a completion and the next: the end of its turn, and the `following` messages."""
+        """Gives the tokens between two completions: the end of a turn, and the `following` messages."""
         return self._encoded(json.dumps([following, None, True]), prefill, completion_ids[-1])

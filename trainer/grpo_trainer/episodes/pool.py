@@ -1,26 +1,36 @@
 """Plays episodes side by side, each at its own pace."""
 
+import heapq
+import itertools
 import logging
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from grpo_api.episodes import Episodes
-from grpo_trainer.core.episode import Blame, Episode, Trajectory, Verdict
+from grpo_trainer.core.episode import Episode, Verdict
 from grpo_trainer.core.rollout import Sampler, seed_of
-from grpo_trainer.episodes.play import Job, Try
+from grpo_trainer.episodes.play import Job, LiveEpisode
+from grpo_trainer.episodes.process_settings import raise_open_file_limit, rarer_full_collections
+from grpo_trainer.episodes.results import episode_record
+from grpo_trainer.episodes.shared_loop import LoopEpisode, SharedLoop
+from grpo_trainer.episodes.threads import start_in_thread
 
 logger = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 10
+_BLOCKED_SECONDS = 10
+_RECHECK_SECONDS = 0.1
 _ERRORS_LOGGED = 3
+_HOW_NOT_TO_BLOCK = (
+    "Await slow calls, as with `await asyncio.to_thread(...)`, or set spec.workflow.concurrency to Threads."
+)
 
 
 @dataclass(frozen=True)
 class Order:
-    """One episode to play."""
+    """An order asks for one episode of a job."""
 
     job: Job
     group: int
@@ -29,126 +39,223 @@ class Order:
 
 @dataclass(frozen=True)
 class Pool:
+    """A pool plays episodes, and holds them to the limits on their number, their time and their tries."""
+
     limits: Episodes
     with_entropy: bool = False
     on_round: Callable[[int], None] = lambda ended: None
-    """Called many times a second, with the number that have ended. What it raises ends all episodes."""
+    """It is called many times a second, with the number that have ended. What it raises ends all episodes."""
     on_wait: Callable[[str | None], None] = lambda reason: None
-    """Called with the reason while nothing asks for the model, and with None when that is over."""
+    """It is called with the reason while nothing asks for the model, and with None when that is over."""
     on_episode: Callable[[int, Episode], None] = lambda position, episode: None
-    """Called with each episode as soon as it is final, and with the position of its order."""
+    """It is called with each episode as soon as it is final, and with the position of its order."""
 
     def play(self, orders: Sequence[Order], sampler: Sampler, policy_version: int) -> list[Episode]:
-        """In order. What the sampler raises is no episode's fault, and ends them all."""
-        waiting = deque((at, 1) for at in range(len(orders)))
-        running, played = dict[int, tuple[Try, int]](), dict[int, Episode]()
-        failed: dict[int, tuple[Try, Episode]] = {}
-        """The last try of each episode that is being tried again."""
-        asked_at, is_waiting, errors = time.monotonic(), False, 0
+        """Returns an episode for each order, in order. What the sampler raises ends them all."""
+        raise_open_file_limit()
+        with rarer_full_collections(min(len(orders), self.limits.max_concurrent)):
+            return self._play(orders, sampler, policy_version)
+
+    def _play(self, orders: Sequence[Order], sampler: Sampler, policy_version: int) -> list[Episode]:
+        batch = _Batch(self, orders, sampler, policy_version)
+        active_at, is_waiting = time.monotonic(), False
         try:
-            while waiting or running:
-                while waiting and len(running) < self.limits.max_concurrent:
-                    at, number = waiting.popleft()
-                    order, seed = orders[at], seed_of(orders[at].seed, 1)
-                    attempt = Try(
-                        order.job,
-                        sampler,
-                        group=order.group,
-                        seed=seed,
-                        with_entropy=self.with_entropy,
-                        earlier=failed[at][0] if at in failed else None,
-                    )
-                    running[at] = attempt, number
-                self.on_round(len(played))
+            while len(batch.results) < len(orders):
+                batch.start_queued()
+                self.on_round(len(batch.results))
+                has_sampled = sampler.pump()
                 # A wait for the sandbox has a reason of its own, which the grader gives.
-                if sampler.pump() or all(attempt.stopwatch.is_paused for attempt, _ in running.values()):
-                    asked_at = time.monotonic()
-                if is_waiting != (is_waiting := time.monotonic() - asked_at > _QUIET_SECONDS):
-                    self.on_wait(self._reason() if is_waiting else None)
-                for at, (attempt, number) in list(running.items()):
-                    if (verdict := attempt.verdict or self._lateness(attempt)) is None:
-                        continue
-                    running.pop(at)[0].stop()
-                    if verdict.error and (errors := errors + 1) <= _ERRORS_LOGGED:
-                        logger.warning("An episode of %s failed: %s", orders[at].job.task, verdict.error)
-                    episode = _episode(orders[at], attempt, verdict, number, policy_version)
-                    _, before = failed.pop(at, (None, None))
-                    if before and before.blame == "model" and not _repeats(attempt, episode):
-                        played[at] = replace(before, tries=number)
-                    elif number < self.limits.tries and _may_pass(episode):
-                        failed[at] = attempt, episode
-                        waiting.appendleft((at, number + 1))
-                    else:
-                        played[at] = episode
-                    if at in played:
-                        self.on_episode(at, played[at])
+                if has_sampled or (time.monotonic() - active_at > 1 and batch.is_paused):
+                    active_at = time.monotonic()
+                was_waiting, is_waiting = is_waiting, time.monotonic() - active_at > _QUIET_SECONDS
+                if is_waiting != was_waiting:
+                    self.on_wait(self._reason_to_wait() if is_waiting else None)
+                batch.collect_ended()
+                batch.leave_blocked_loop()
+                batch.check_deadlines()
         finally:
-            for attempt, _ in running.values():
-                attempt.stop()
+            batch.close()
             if is_waiting:
                 self.on_wait(None)
-        return [played[at] for at in range(len(orders))]
+        return [batch.results[position] for position in range(len(orders))]
 
-    def _reason(self) -> str:
+    def _reason_to_wait(self) -> str:
         return (
             "Episodes are busy in the code of their environment or workflow. Each has up to "
             f"{self.limits.timeout_seconds} s (spec.episodes.timeoutSeconds)."
         )
 
-    def _lateness(self, attempt: Try) -> Verdict | None:
-        if attempt.stopwatch.seconds <= (limit := self.limits.timeout_seconds):
-            return None
-        return Verdict("TimedOut", error=f"It did not end in {limit} s (spec.episodes.timeoutSeconds).")
+
+@dataclass(frozen=True)
+class _Queued:
+    """An order that is to be started, for the first time or again."""
+
+    position: int
+    tries: int = 1
+    replays: LiveEpisode | None = None
+    failure: Episode | None = None
+    """The result of the try before."""
+    needs_thread: bool = False
 
 
-def _may_pass(episode: Episode) -> bool:
+@dataclass(frozen=True)
+class _Running:
+    queued: _Queued
+    live: LiveEpisode
+    on_loop: LoopEpisode | None
+    """It is None for an episode that has a thread."""
+
+
+class _Batch:
+    """The state of one `Pool.play`. A round costs only as much as has happened in it."""
+
+    def __init__(self, pool: Pool, orders: Sequence[Order], sampler: Sampler, policy_version: int) -> None:
+        self._limits, self._with_entropy, self._on_episode = pool.limits, pool.with_entropy, pool.on_episode
+        self._orders, self._sampler, self._policy_version = orders, sampler, policy_version
+        self.results: dict[int, Episode] = {}
+        self._queue = deque(_Queued(position) for position in range(len(orders)))
+        self._keys = itertools.count()
+        self._running: dict[int, _Running] = {}
+        """Each start has a new key, so that late news of an episode that was given up finds nothing."""
+        self._ended = deque[tuple[int, Verdict | None]]()
+        self._deadlines: list[tuple[float, int]] = []
+        """A heap of the earliest times at which episodes can have run out of time."""
+        self._loop: SharedLoop | None = None
+        self._is_loop_given_up = False
+        self._blocked_limit = min(_BLOCKED_SECONDS, self._limits.timeout_seconds / 2)
+        self._errors = 0
+
+    @property
+    def is_paused(self) -> bool:
+        return all(running.live.stopwatch.is_paused for running in self._running.values())
+
+    def start_queued(self) -> None:
+        while self._queue and len(self._running) < self._limits.max_concurrent:
+            self._start(self._queue.popleft())
+
+    def _start(self, queued: _Queued) -> None:
+        order, key = self._orders[queued.position], next(self._keys)
+        live = LiveEpisode(
+            self._sampler,
+            group=order.group,
+            seed=seed_of(order.seed, 1),
+            with_entropy=self._with_entropy,
+            earlier=queued.replays,
+        )
+
+        def on_end(verdict: Verdict | None) -> None:
+            self._ended.append((key, verdict))
+
+        on_loop = None
+        if order.job.play_on_shared_loop and not (queued.needs_thread or self._is_loop_given_up):
+            self._loop = self._loop or SharedLoop()
+            on_loop = self._loop.start(order.job.play_on_shared_loop, live, on_end)
+        else:
+            start_in_thread(order.job, live, on_end)
+        self._running[key] = _Running(queued, live, on_loop)
+        heapq.heappush(self._deadlines, (time.monotonic() + self._limits.timeout_seconds, key))
+
+    def collect_ended(self) -> None:
+        while self._ended:
+            key, verdict = self._ended.popleft()
+            if key not in self._running:
+                continue
+            if verdict is None:
+                self._move_to_thread(key)
+            else:
+                self._finish(key, verdict)
+
+    def _stop(self, key: int) -> _Running:
+        running = self._running.pop(key)
+        running.live.stop()
+        if self._loop and self._is_loop_given_up and running.on_loop:  # it was the last one there
+            self._loop.close()
+        return running
+
+    def _finish(self, key: int, verdict: Verdict) -> None:
+        """Keeps the episode's result, or has it tried again."""
+        running = self._stop(key)
+        queued, live, order = running.queued, running.live, self._orders[running.queued.position]
+        if verdict.error:
+            self._errors += 1
+            if self._errors <= _ERRORS_LOGGED:
+                logger.warning("An episode of %s failed: %s", order.job.task, verdict.error)
+        episode = episode_record(
+            order.job,
+            live,
+            verdict,
+            group=order.group,
+            tries=queued.tries,
+            policy_version=self._policy_version,
+        )
+        # With other replies than those that failed, a try would be a second chance for the model.
+        has_judged_same_replies = live.has_replayed_all and episode.is_judged
+        if queued.failure and queued.failure.blame == "model" and not has_judged_same_replies:
+            self.results[queued.position] = replace(queued.failure, tries=queued.tries)
+        elif queued.tries < self._limits.tries and _is_worth_retrying(episode):
+            self._queue.appendleft(replace(queued, tries=queued.tries + 1, replays=live, failure=episode))
+        else:
+            self.results[queued.position] = episode
+        if queued.position in self.results:
+            self._on_episode(queued.position, self.results[queued.position])
+
+    def _move_to_thread(self, key: int) -> None:
+        """Starts an episode of the shared loop again, with the replies that it has had. That is no try."""
+        running = self._stop(key)
+        self._queue.appendleft(replace(running.queued, replays=running.live, needs_thread=True))
+
+    def leave_blocked_loop(self) -> None:
+        """Leaves a blocked loop to the episode that blocks it. All others of the batch get threads."""
+        if not self._loop or self._is_loop_given_up or self._loop.blocked_seconds < self._blocked_limit:
+            return
+        logger.warning(
+            "An episode has blocked the shared event loop for %g s%s. The other episodes of this batch get a "
+            "thread each. %s",
+            self._blocked_limit,
+            self._loop.location(),
+            _HOW_NOT_TO_BLOCK,
+        )
+        self.collect_ended()
+        on_loop = {key: running.on_loop for key, running in self._running.items() if running.on_loop}
+        blocker = next((key for key, each in on_loop.items() if each.is_running_now), None)
+        for key in reversed(on_loop):
+            if key != blocker:
+                self._move_to_thread(key)
+        self._is_loop_given_up = True
+        if blocker is None:
+            self._loop.close()
+
+    def check_deadlines(self) -> None:
+        now, limit = time.monotonic(), self._limits.timeout_seconds
+        while self._deadlines and self._deadlines[0][0] <= now:
+            _, key = heapq.heappop(self._deadlines)
+            if (running := self._running.get(key)) is None:
+                continue
+            on_loop, seconds_left = running.on_loop, limit - running.live.stopwatch.seconds
+            if seconds_left < 0:
+                self._finish(key, Verdict("TimedOut", error=self._time_out_message(on_loop)))
+            elif on_loop and on_loop.delayed_seconds > limit and not on_loop.is_running_now:
+                # Episodes that take turns at blocking would otherwise use up their time one after another.
+                self._move_to_thread(key)
+            else:
+                heapq.heappush(self._deadlines, (now + max(seconds_left, _RECHECK_SECONDS), key))
+
+    def _time_out_message(self, on_loop: LoopEpisode | None) -> str:
+        message = f"It did not end in {self._limits.timeout_seconds} s (spec.episodes.timeoutSeconds)."
+        if not (self._loop and on_loop) or on_loop.busy_seconds < self._blocked_limit:
+            return message
+        location = self._loop.location() if on_loop.is_running_now else ""
+        return (
+            f"{message} It blocked the shared event loop for {on_loop.busy_seconds:.1f} s{location}. "
+            f"{_HOW_NOT_TO_BLOCK}"
+        )
+
+    def close(self) -> None:
+        for key in list(self._running):
+            self._stop(key)
+        if self._loop:
+            self._loop.close()
+
+
+def _is_worth_retrying(episode: Episode) -> bool:
     return episode.ending == "Error" or (episode.blame == "service" and episode.ending != "TimedOut")
-
-
-def _repeats(attempt: Try, episode: Episode) -> bool:
-    """Whether a try has judged the same replies anew. With other replies it would be a second chance."""
-    return attempt.has_replayed_all and episode.is_judged
-
-
-def _blame(attempt: Try, verdict: Verdict) -> Blame | None:
-    if attempt.outage:
-        return "service"
-    if not verdict.error:
-        return None
-    # As in any benchmark, a first prompt that is too long counts as unanswered.
-    has_played = attempt.has_asked or verdict.ending == "PromptTooLong"
-    return "task" if verdict.blame == "model" and not has_played else verdict.blame
-
-
-def _settled(trajectory: Trajectory, verdict: Verdict, blame: Blame | None) -> Trajectory:
-    """A copy, since the thread of an episode that has timed out may still write."""
-    steps = list(trajectory.steps)
-    if blame == "model" and verdict.ending == "Done":
-        return replace(trajectory, steps=steps, reward=None, flaw="no_value")
-    if blame == "model":
-        earned = math.fsum(step.reward or 0 for step in steps)
-        unpaid = [replace(step, reward=None) for step in steps]
-        return replace(trajectory, steps=unpaid, reward=min(earned, 0.0), flaw="failed")
-    if blame:
-        return replace(trajectory, steps=steps, reward=None, flaw=None)
-    # A call that nothing waited for can end after each step has been given its reward.
-    return replace(trajectory, steps=[step for step in steps if step.reward is not None] or steps)
-
-
-def _episode(order: Order, attempt: Try, verdict: Verdict, tries: int, policy_version: int) -> Episode:
-    blame = _blame(attempt, verdict)
-    trajectories = [_settled(each, verdict, blame) for each in list(attempt.trajectories) if each.steps]
-    return Episode(
-        order.job.task,
-        order.job.tag,
-        order.group,
-        policy_version,
-        trajectories,
-        verdict.ending,
-        verdict.is_success and blame is None,
-        dict(verdict.metrics),
-        attempt.outage or verdict.error,
-        tries,
-        round(time.monotonic() - attempt.started, 3),
-        blame,
-    )

@@ -23,15 +23,17 @@ from grpo_trainer.storage import trace_files
 _LOWEST_LOGPROB = -9999.0  # as vLLM writes one that is not finite
 
 
-def _plain(value: Any, secrets: Collection[str]) -> Any:
+def _as_json(value: Any, secrets: Collection[str]) -> Any:
     if is_dataclass(value):
-        return {to_camel(field.name): _plain(getattr(value, field.name), secrets) for field in fields(value)}
+        return {
+            to_camel(field.name): _as_json(getattr(value, field.name), secrets) for field in fields(value)
+        }
     if isinstance(value, array) and value.typecode == "f":
         return [round(number, 6) if math.isfinite(number) else _LOWEST_LOGPROB for number in value]
     if isinstance(value, array):
         return value.tolist()
     if isinstance(value, list):
-        return [_plain(item, secrets) for item in value]
+        return [_as_json(item, secrets) for item in value]
     return without_values(value, secrets)
 
 
@@ -39,12 +41,12 @@ def row(episode: Episode) -> Json:
     return {
         "formatVersion": formats.TRACE.version,
         "reward": episode.reward,
-        **_plain(episode, known_secrets()),
+        **_as_json(episode, known_secrets()),
     }
 
 
 def read_episodes(path: Path) -> Iterator[Episode]:
-    """From a file of traces, or from the `episodes.jsonl` of a benchmark."""
+    """Reads a file of traces, or the `episodes.jsonl` of a benchmark."""
     # A dataclass takes settings only from a type around it.
     adapter, number = TypeAdapter(list[Episode], config=ConfigDict(alias_generator=to_camel)), 0
     try:
@@ -60,7 +62,10 @@ def read_episodes(path: Path) -> Iterator[Episode]:
 
 
 def keep(run_dir: Path, step: int, episodes: Iterable[Episode], *, newest: int) -> None:
-    """Files of later steps are from an attempt whose steps were lost, and go too."""
+    """Writes a batch's traces, and deletes all files but the `newest`.
+
+    Files of later steps are from an attempt whose steps were lost, and go too.
+    """
     path = trace_files.path_of(run_dir, step)
     path.parent.mkdir(exist_ok=True)
     draft = path.with_name(".draft.jsonl.gz")

@@ -14,7 +14,7 @@ MODEL = "policy"
 
 
 class Caller(Protocol):
-    """Calls made with its client, or with its address and key, are the steps of one trajectory."""
+    """Calls made with its client, or with its address and key, are the turns of one trajectory."""
 
     @property
     def client(self) -> "AsyncOpenAI": ...
@@ -27,7 +27,7 @@ class Caller(Protocol):
 
 
 class Task(Caller, Protocol):
-    """One row of the data set, for one episode. It is also the caller of the role `agent`."""
+    """A task is one row of the data set, for one episode. It is also the caller of the role `agent`."""
 
     @property
     def row(self) -> dict[str, Any]: ...
@@ -45,19 +45,19 @@ class Task(Caller, Protocol):
         """For whatever is random in the episode, so that a resumed run repeats it. Below 2**32."""
 
     def trajectory(self, role: str) -> Caller:
-        """A further trajectory. It is compared with those of the same role in the task's group."""
+        """Starts a further trajectory. It is compared with those of the same role in the task's group."""
 
     async def grade(self, reply: str) -> float | None:
-        """The weighted sum of the run's `rewards`. None if none of them can judge it."""
+        """Gives the weighted sum of the run's `rewards`, or None if none of them can judge it."""
 
 
 Rewards = float | Mapping[Caller, float | Sequence[float] | None]
-"""One number for all trajectories; or for each that is to be trained on a number, or one for each step."""
+"""One number for all trajectories; or for each that is to be trained on a number, or one for each turn."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a workflow returns if it has more to say than its rewards."""
+    """A workflow returns an outcome if it has more to say than its rewards."""
 
     rewards: Rewards
     is_success: bool | None = None

@@ -18,7 +18,7 @@ _RULES = (
 
 
 async def _reply(caller: Caller, messages: list[Any], tools: list[Any] | None = None) -> str:
-    """The model is shown the tools. Nothing here runs one, so a call stays in the text."""
+    """Calls the model, which is shown the tools. Nothing here runs one, so a call stays in the text."""
     options: dict[str, Any] = {"tools": tools, "tool_choice": "none"} if tools else {}
     completion = await caller.client.chat.completions.create(model=MODEL, messages=messages, **options)
     return completion.choices[0].message.content or ""
@@ -31,7 +31,10 @@ async def single_turn(task: Task) -> float | None:
 async def multi_turn(
     task: Task, *, success_reward: float, max_turns: int = 3, feedback: str = _FEEDBACK
 ) -> Outcome | None:
-    """Only the last answer counts. A sum would pay for failing often in the right format."""
+    """Asks again after each wrong answer.
+
+    Only the last answer counts. A sum would pay for failing often in the right format.
+    """
     messages, reward = task.messages, None
     ending: RewardedEnding = "MaxTurns"
     for turn in range(max_turns):
@@ -49,8 +52,8 @@ async def multi_turn(
     return None if reward is None else Outcome(reward, ending=ending)
 
 
-def chosen(reply: str, count: int) -> int | None:
-    """The place, from 0, of the answer that a judge names by its number from 1."""
+def _chosen_answer(reply: str, count: int) -> int | None:
+    """Gives the place, from 0, of the answer that a judge names by its number from 1."""
     text = (countdown.answer_in(reply) or "").strip()
     return int(text) - 1 if re.fullmatch("[0-9]{1,4}", text) and 1 <= int(text) <= count else None
 
@@ -58,7 +61,7 @@ def chosen(reply: str, count: int) -> int | None:
 async def solver_judge(task: Task, *, system_prompt: str | None, solvers: int = 2) -> dict[Caller, float]:
     numbers, target = countdown.problem_of(task.row)
     rules = _RULES.format(nums=", ".join(map(str, numbers)), target=target)
-    system = [{"role": "system", "content": system_prompt}] * bool(system_prompt)
+    system = [{"role": "system", "content": system_prompt}] if system_prompt else []
     question = f"{rules} Think it through, then give the expression alone as <answer>(1 + 2) * 3</answer>."
     callers = [task.trajectory("solver") for _ in range(solvers)]
     messages = task.messages or [*system, {"role": "user", "content": question}]
@@ -79,5 +82,5 @@ async def solver_judge(task: Task, *, system_prompt: str | None, solvers: int = 
         ]
     )
     judge = task.trajectory("judge")
-    choice = chosen(await _reply(judge, [*system, {"role": "user", "content": question}]), solvers)
+    choice = _chosen_answer(await _reply(judge, [*system, {"role": "user", "content": question}]), solvers)
     return {**dict(zip(callers, rewards, strict=True)), judge: 0.0 if choice is None else rewards[choice]}

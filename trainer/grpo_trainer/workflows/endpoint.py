@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import json
+import logging
 import os
-import resource
 import secrets
+from array import array
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import Self
 
 from aiohttp import web
@@ -16,37 +19,56 @@ from pydantic import ValidationError
 from grpo_api.base import Json
 from grpo_trainer.core.episode import Trajectory
 from grpo_trainer.core.errors import RunFailure
-from grpo_trainer.core.rollout import Rollout, seed_of
+from grpo_trainer.core.rollout import seed_of
 from grpo_trainer.episodes.chat import Chat
-from grpo_trainer.episodes.play import Try
+from grpo_trainer.episodes.play import LiveEpisode
 from grpo_trainer.runtime.event_loop import BackgroundLoop
 from grpo_trainer.workflows import MODEL, wire
 
+logger = logging.getLogger(__name__)
+
 MAX_REQUEST_BYTES = 16 * 2**20
-_OPEN_FILES = 16384
 _HOST = "127.0.0.1"
 
 
-@dataclass
-class Line:
-    """The calls of one trajectory."""
+@dataclass(frozen=True)
+class Tokens:
+    """These are the tokens of one call, in arrays, which take a tenth of the memory of lists."""
 
-    attempt: Try
+    prompt_ids: Sequence[int]
+    completion_ids: Sequence[int]
+
+
+@dataclass
+class Conversation:
+    """A conversation is what the endpoint remembers of the calls of one trajectory."""
+
+    episode: LiveEpisode
     trajectory: Trajectory
     key: str = field(default_factory=secrets.token_urlsafe, repr=False)
     has_overflowed: bool = False
     """Its latest prompt was too long."""
-    last: Rollout | None = None
-    said: Sequence[Json] = ()
-    """The messages of the `last` call, and its reply."""
+    last: Tokens | None = None
+    messages: Sequence[Json] = ()
+    """These are the messages of the `last` call, and its reply."""
     tools: list[Json] | None = None
-    replies: dict[str, Rollout] = field(default_factory=dict)
-    """By the text that the caller got."""
+    replies: dict[str, Tokens] = field(default_factory=dict)
+    """The keys are the texts that the caller got."""
 
 
-def _refusal(kind: type[web.HTTPError], code: str, message: str) -> web.HTTPError:
-    error = {"message": message, "type": "invalid_request_error", "code": code}
-    return kind(text=json.dumps({"error": error}), content_type="application/json")
+@dataclass(frozen=True)
+class Response:
+    text: str
+    status: int = HTTPStatus.OK
+    content_type: str = "application/json"
+
+
+class _Refusal(Exception):
+    """The request is not served. The response says why, as OpenAI's does."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        error = {"message": message, "type": "invalid_request_error", "code": code}
+        self.response = Response(json.dumps({"error": error}), status)
 
 
 def _keep_proxies_away() -> None:
@@ -57,15 +79,13 @@ def _keep_proxies_away() -> None:
 
 
 class Endpoint:
+    """The endpoint answers on an event loop of its own, which runs no code of users."""
+
     def __init__(self, chat: Chat, max_prompt_tokens: int, max_completion_tokens: int) -> None:
         self._chat, self._max_prompt, self._max_completion = chat, max_prompt_tokens, max_completion_tokens
-        self._lines: dict[str, Line] = {}
+        self._conversations: dict[str, Conversation] = {}
 
     def __enter__(self) -> Self:
-        # Each episode has an event loop and both ends of its connections.
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_OPEN_FILES, hard)), hard))
         _keep_proxies_away()
         self._loop = BackgroundLoop()
         self._runner = self._loop.wait(self._serve())
@@ -78,38 +98,61 @@ class Endpoint:
 
     async def _serve(self) -> web.AppRunner:
         app = web.Application(client_max_size=MAX_REQUEST_BYTES)
-        app.add_routes(
-            [web.post("/v1/chat/completions", self._complete), web.get("/v1/models", self._models)]
-        )
+        app.router.add_route("*", "/{path:.*}", self._handle_http)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
         await runner.setup()
-        await web.TCPSite(runner, _HOST, 0, backlog=1024).start()
+        await web.TCPSite(runner, _HOST, 0, backlog=8192).start()
         return runner
 
-    def open(self, attempt: Try, role: str) -> Line:
-        """Its key works until the try ends."""
-        line = Line(attempt, attempt.trajectory(role))
-        self._lines[line.key] = line
-        attempt.on_stop(lambda: self._lines.pop(line.key, None))
-        return line
+    def open(self, episode: LiveEpisode, role: str) -> Conversation:
+        """Starts a trajectory. Its key works until the episode is stopped."""
+        conversation = Conversation(episode, episode.trajectory(role))
+        self._conversations[conversation.key] = conversation
+        episode.on_stop(lambda: self._conversations.pop(conversation.key, None))
+        return conversation
 
-    def _line(self, request: web.Request) -> Line:
-        line = self._lines.get(request.headers.get("Authorization", "").removeprefix("Bearer "))
-        if line is None:
+    def submit(self, method: str, path: str, authorization: str, body: bytes) -> Future[Response]:
+        """Takes a request from any thread, with no connection. Cancelling the future ends the call."""
+        return self._loop.start(self._respond(method, path, authorization, body))
+
+    async def _handle_http(self, request: web.Request) -> web.Response:
+        authorization = request.headers.get("Authorization", "")
+        # The body of a stranger's request is not worth the memory.
+        is_known = authorization.removeprefix("Bearer ") in self._conversations
+        body = await request.read() if is_known else b""
+        response = await self._respond(request.method, request.path, authorization, body)
+        return web.Response(text=response.text, status=response.status, content_type=response.content_type)
+
+    async def _respond(self, method: str, path: str, authorization: str, body: bytes) -> Response:
+        try:
+            conversation = self._conversation_of(authorization)
+            if (method, path) == ("POST", "/v1/chat/completions"):
+                return await self._complete(conversation, body)
+            if (method, path) == ("GET", "/v1/models"):
+                model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "grpo-operator"}
+                return Response(json.dumps({"object": "list", "data": [model]}))
+            message = "This endpoint serves POST /v1/chat/completions and GET /v1/models."
+            raise _Refusal(HTTPStatus.NOT_FOUND, "unknown_url", message)
+        except _Refusal as refusal:
+            return refusal.response
+        except Exception:  # a status of 500 keeps it from counting against the model
+            logger.exception("The endpoint failed on a request.")
+            return Response("The endpoint failed.", HTTPStatus.INTERNAL_SERVER_ERROR, "text/plain")
+
+    def _conversation_of(self, authorization: str) -> Conversation:
+        conversation = self._conversations.get(authorization.removeprefix("Bearer "))
+        if conversation is None:
             message = "This key is unknown, or its episode has ended. Use the task's api_key."
-            raise _refusal(web.HTTPUnauthorized, "invalid_api_key", message)
-        return line
+            raise _Refusal(HTTPStatus.UNAUTHORIZED, "invalid_api_key", message)
+        return conversation
 
-    async def _models(self, request: web.Request) -> web.Response:
-        self._line(request)
-        model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "grpo-operator"}
-        return web.json_response({"object": "list", "data": [model]})
-
-    def _prompt(self, line: Line, messages: list[Json], tools: list[Json] | None) -> list[int]:
-        """If the messages go on from the last reply as it was given, its tokens stand for its text."""
-        known, last = len(line.said), line.last
+    def _prompt(
+        self, conversation: Conversation, messages: list[Json], tools: list[Json] | None
+    ) -> list[int]:
+        """Builds the prompt. If the messages go on from the last reply, its tokens stand for its text."""
+        known, last = len(conversation.messages), conversation.last
         following = messages[known:]
-        is_continued = following and messages[:known] == line.said and tools == line.tools
+        is_continued = following and messages[:known] == conversation.messages and tools == conversation.tools
         if last and is_continued and all(message["role"] in ("user", "tool") for message in following):
             with contextlib.suppress(RunFailure):  # the template wants to see the real conversation
                 return [
@@ -119,43 +162,48 @@ class Endpoint:
                 ]
         try:
             # A reply that the model has finished is no prefill.
-            return list(self._chat.opening(messages, tools, new_turn=messages[-1]["content"] in line.replies))
+            return list(
+                self._chat.opening(messages, tools, new_turn=messages[-1]["content"] in conversation.replies)
+            )
         except RunFailure as error:
-            raise _refusal(web.HTTPBadRequest, "invalid_messages", str(error)) from None
+            raise _Refusal(HTTPStatus.BAD_REQUEST, "invalid_messages", str(error)) from None
 
-    async def _complete(self, request: web.Request) -> web.Response:
-        line = self._line(request)
+    async def _complete(self, conversation: Conversation, body: bytes) -> Response:
+        if len(body) > MAX_REQUEST_BYTES:
+            message = f"A request may have {MAX_REQUEST_BYTES} bytes."
+            raise _Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "request_too_large", message)
         try:
-            call = wire.Call.model_validate_json(await request.read())
+            call = wire.Call.model_validate_json(body)
         except ValidationError as error:
             first = error.errors()[-1]
             message = (
                 f"{'.'.join(map(str, first['loc']))}: {first['msg']}. The policy reads and writes one text."
             )
-            raise _refusal(web.HTTPBadRequest, "invalid_request", message) from None
+            raise _Refusal(HTTPStatus.BAD_REQUEST, "invalid_request", message) from None
         messages = [message.for_template() for message in call.messages]
-        ids = self._prompt(line, messages, call.tools)
-        line.has_overflowed = len(ids) > self._max_prompt
-        if line.has_overflowed:
+        ids = self._prompt(conversation, messages, call.tools)
+        conversation.has_overflowed = len(ids) > self._max_prompt
+        if conversation.has_overflowed:
             message = (
                 f"The prompt has {len(ids)} tokens, and spec.dataset.maxPromptTokens is {self._max_prompt}."
             )
-            raise _refusal(web.HTTPBadRequest, "context_length_exceeded", message)
+            raise _Refusal(HTTPStatus.BAD_REQUEST, "context_length_exceeded", message)
         limit = min(
             call.max_completion_tokens or call.max_tokens or self._max_completion, self._max_completion
         )
         rollout = await asyncio.wrap_future(
-            line.attempt.sample(line.trajectory, ids, max_tokens=limit, stop=call.stops)
+            conversation.episode.sample(conversation.trajectory, ids, max_tokens=limit, stop=call.stops)
         )
         text = self._chat.text(rollout.completion_ids)
-        line.trajectory.add(messages, rollout, text)
+        conversation.trajectory.add(messages, rollout, text)
         # A template may show the id of a tool call, so it must be the same in a resumed run.
-        identity = f"{seed_of(line.attempt.seed, len(line.trajectory.steps), len(ids)):x}"
+        identity = f"{seed_of(conversation.episode.seed, len(conversation.trajectory.steps), len(ids)):x}"
         reply = wire.message_of(text, call, identity)
-        line.last, line.tools = rollout, call.tools
-        line.said = [*messages, wire.Message.model_validate(reply).for_template()]
-        line.replies[reply["content"] or ""] = rollout
+        tokens = Tokens(array("i", rollout.prompt_ids), array("i", rollout.completion_ids))
+        conversation.last, conversation.tools = tokens, call.tools
+        conversation.messages = [*messages, wire.Message.model_validate(reply).for_template()]
+        conversation.replies[reply["content"] or ""] = tokens
         whole = wire.completion(reply, rollout, identity)
         if call.stream:
-            return web.Response(text=wire.as_events(whole), content_type="text/event-stream")
-        return web.json_response(whole)
+            return Response(wire.as_events(whole), content_type="text/event-stream")
+        return Response(json.dumps(whole))

@@ -1,42 +1,41 @@
-"""One episode of a workflow."""
+"""Loads a workflow, and plays its episodes."""
 
 import asyncio
 import contextlib
 import copy
 import inspect
-import math
 import pkgutil
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
-import openai
-
-from grpo_api.episodes import RewardedEnding, Workflow
+from grpo_api.episodes import Workflow
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer.core.episode import Blame, Trajectory, Verdict
+from grpo_trainer.core.episode import Verdict
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.data.prompts import Prompts
 from grpo_trainer.episodes.chat import Chat
-from grpo_trainer.episodes.metrics import OWN_NAMES
-from grpo_trainer.episodes.play import Job, Try, described
+from grpo_trainer.episodes.errors import error_summary
+from grpo_trainer.episodes.play import Job, LiveEpisode
 from grpo_trainer.rewards.grader import Grader, GradingContext
 from grpo_trainer.runtime.background import BackgroundExecutor
-from grpo_trainer.workflows import Outcome, Task, built_in
+from grpo_trainer.workflows import Task, built_in
+from grpo_trainer.workflows.client import http_client
 from grpo_trainer.workflows.endpoint import Endpoint
-from grpo_trainer.workflows.tasks import Grading, LiveCaller, LiveTask, Services
+from grpo_trainer.workflows.outcomes import verdict_of
+from grpo_trainer.workflows.tasks import Grading, LiveTask, Services
 
 Function = Callable[[Task], Awaitable[Any]]
-_MAX_METRICS = 32
 
 
 def function_of(workflow: Workflow, system_prompt: str | None) -> Function:
+    """Loads the workflow's function and binds its options. Raises RunFailure if it cannot be called."""
     if workflow.name != "custom":
-        given = workflow.model_dump(by_alias=False, exclude_none=True) | {"system_prompt": system_prompt}
+        settings = workflow.model_dump(by_alias=False, exclude_none=True) | {"system_prompt": system_prompt}
         function = getattr(built_in, workflow.name)
         return partial(
-            function, **{k: v for k, v in given.items() if k in inspect.signature(function).parameters}
+            function, **{k: v for k, v in settings.items() if k in inspect.signature(function).parameters}
         )
     who, options = f"spec.workflow.function: {workflow.function}", workflow.options or {}
     try:
@@ -44,8 +43,8 @@ def function_of(workflow: Workflow, system_prompt: str | None) -> Function:
     except (Exception, SystemExit) as error:
         raise RunFailure(
             "InvalidSpec",
-            f"{who} cannot be imported: {described(error)}. The module and all that it imports must be in "
-            "the image, in the workflow's configMap or on PYTHONPATH.",
+            f"{who} cannot be imported: {error_summary(error)}. The module and all that it imports must be "
+            "in the image, in the workflow's configMap or on PYTHONPATH.",
         ) from error
     if not any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
         raise RunFailure(
@@ -61,74 +60,15 @@ def function_of(workflow: Workflow, system_prompt: str | None) -> Function:
     return lambda task: function(task, **copy.deepcopy(options))
 
 
-def _number(value: Any) -> float:
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        if math.isfinite(number := math.fsum([value])):
-            return number
-    raise ValueError(f"the workflow returned {value!r:.60} where a finite number belongs")
+def shares_loop(workflow: Workflow) -> bool:
+    """Tells whether its episodes share an event loop. The built-in workflows are known not to block."""
+    if workflow.concurrency is None:
+        return workflow.name != "custom"
+    return workflow.concurrency == "SharedLoop"
 
 
-def _reward(trajectory: Trajectory, value: Any) -> None:
-    if value is None:
-        return
-    if trajectory.flaw == "no_value" or isinstance(value, list | tuple):
-        trajectory.flaw = None  # the workflow has said what that reply is worth
-    if not isinstance(value, list | tuple):
-        trajectory.reward = _number(value)
-        return
-    if len(value) != len(trajectory.steps):
-        raise ValueError(
-            f"the workflow returned {len(value)} rewards for the {len(trajectory.steps)} steps of a "
-            f"{trajectory.role}; give one for each step, or one number"
-        )
-    for step, each in zip(trajectory.steps, value, strict=True):
-        step.reward = _number(each)
-    trajectory.reward = math.fsum(map(_number, value))
-
-
-def _verdict(result: Any, task: LiveTask, success_reward: float) -> Verdict:
-    """Also puts the rewards into the trajectories."""
-    blame: Blame = "task" if task.is_beyond_judging else "model"
-    if result is None:
-        return Verdict("Done", error="The workflow returned None in place of a reward.", blame=blame)
-    outcome = result if isinstance(result, Outcome) else Outcome(result)
-    if isinstance(outcome.rewards, Mapping):
-        for caller, value in outcome.rewards.items():
-            if not isinstance(caller, LiveCaller):
-                raise TypeError(
-                    f"rewards are keyed by the task or a task.trajectory(role), not by {caller!r:.60}"
-                )
-            _reward(caller.line.trajectory, value)
-    else:
-        for line in task.lines:
-            _reward(line.trajectory, outcome.rewards)
-    rewarded = [t for t in (line.trajectory for line in task.lines) if t.steps and t.reward is not None]
-    if not rewarded:
-        error = "The workflow rewarded no trajectory that had called the model."
-        return Verdict("Done", error=error, blame=blame)
-    if outcome.ending not in (None, *(endings := get_args(RewardedEnding))):
-        raise ValueError(f"the ending of an Outcome is one of {', '.join(endings)}")
-    if len(outcome.metrics) > _MAX_METRICS:
-        raise ValueError(f"an Outcome can have {_MAX_METRICS} metrics")
-    if taken := min(OWN_NAMES.intersection(outcome.metrics), default=None):
-        raise ValueError(f"the metric {taken} is reported for every episode; give yours another name")
-    is_cut = any(step.is_cut for trajectory in rewarded for step in trajectory.steps)
-    last = [t for t in (line.trajectory for line in task.lines) if t.flaw or t in rewarded][-1]
-    has_earned_it = not last.flaw and (last.reward or 0) >= success_reward
-    return Verdict(
-        outcome.ending or ("ReplyTooLong" if is_cut else "Done"),
-        has_earned_it if outcome.is_success is None else bool(outcome.is_success),
-        {**{str(name)[:64]: _number(value) for name, value in outcome.metrics.items()}, **task.graded},
-    )
-
-
-@dataclass(frozen=True)
-class Player:
-    workflow: Workflow
-    function: Function
-    services: Services
-
-    async def _play(self, prompts: Prompts, index: int, attempt: Try) -> Verdict:
+def _play_on_own_loop(play: Callable[[LiveEpisode], Awaitable[Verdict]], episode: LiveEpisode) -> Verdict:
+    async def play_until_stopped() -> Verdict:
         loop, this = asyncio.get_running_loop(), asyncio.current_task()
         assert this
         loop.set_default_executor(BackgroundExecutor())
@@ -137,26 +77,39 @@ class Player:
             with contextlib.suppress(RuntimeError):  # it has ended
                 loop.call_soon_threadsafe(this.cancel)
 
-        attempt.on_stop(cancel)
-        # No proxy may see the key, and loading certificates would take most of a short episode.
-        async with openai.DefaultAsyncHttpxClient(trust_env=False, verify=False) as http:
+        episode.on_stop(cancel)
+        return await play(episode)
+
+    return asyncio.run(play_until_stopped())
+
+
+@dataclass(frozen=True)
+class Player:
+    """A player makes the jobs that play a workflow on rows of a data set."""
+
+    workflow: Workflow
+    function: Function
+    services: Services
+
+    async def _play(self, prompts: Prompts, index: int, episode: LiveEpisode) -> Verdict:
+        async with http_client(self.services.endpoint) as http:
             row, place = prompts.rows[index], prompts.rows.place(index)
-            task = LiveTask(self.services, attempt, row, prompts.prompt(index), place, http)
+            task = LiveTask(self.services, episode, row, prompts.prompt(index), place, http)
             try:
                 result = await self.function(task)
             except Exception as error:
-                if any(line.has_overflowed for line in task.lines):  # another try would do the same
-                    return Verdict("PromptTooLong", error=described(error))
-                if task.is_beyond_judging:  # as when it adds to the None that it got
-                    return Verdict("Error", error=described(error), blame="task")
+                if any(each.has_overflowed for each in task.conversations):  # another try would do the same
+                    return Verdict("PromptTooLong", error=error_summary(error))
+                if task.is_row_ungradable:  # as when it adds to the None that it got
+                    return Verdict("Error", error=error_summary(error), blame="task")
                 raise
-        return _verdict(result, task, self.workflow.success_reward)
+        return verdict_of(result, task, self.workflow.success_reward)
 
     def job(self, prompts: Prompts, index: int) -> Job:
         tag = (self.workflow.function or self.workflow.name).rpartition(":")[2]
-        return Job(
-            prompts.rows.place(index), tag, lambda attempt: asyncio.run(self._play(prompts, index, attempt))
-        )
+        play = partial(self._play, prompts, index)
+        on_shared_loop = play if shares_loop(self.workflow) else None
+        return Job(prompts.rows.place(index), tag, partial(_play_on_own_loop, play), on_shared_loop)
 
 
 @contextlib.contextmanager
@@ -168,9 +121,9 @@ def player_of(
     local = [reward for reward in spec.rewards if not reward.runs_code]
     sandboxed = [reward for reward in spec.rewards if reward.runs_code]
     with (
-        Grader(local, context) as here,
-        Grader(sandboxed, context) as there,
+        Grader(local, context) as local_grader,
+        Grader(sandboxed, context) as sandbox_grader,
         Endpoint(chat, spec.max_prompt_tokens, context.max_completion_tokens) as endpoint,
     ):
-        services = Services(endpoint, chat, Grading(local, here), Grading(sandboxed, there))
+        services = Services(endpoint, chat, Grading(local, local_grader), Grading(sandboxed, sandbox_grader))
         yield Player(spec.workflow, function, services)

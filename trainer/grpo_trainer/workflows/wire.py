@@ -51,7 +51,10 @@ class _Format(BaseModel):
 
 
 class Call(BaseModel):
-    """Settings of sampling are passed over: the loss holds only for tokens drawn with the run's own."""
+    """A call is a request for a chat completion.
+
+    Settings of sampling are passed over: the loss holds only for tokens drawn with the run's own.
+    """
 
     messages: list[Message] = Field(min_length=1)
     max_tokens: int | None = Field(None, ge=1)
@@ -69,7 +72,7 @@ class Call(BaseModel):
 
 
 def _tool_calls(text: str, prefix: str) -> Iterator[Json]:
-    """In the form that Qwen and Hermes write. A call that is no JSON stays text."""
+    """Finds calls in the form that Qwen and Hermes write. One that is no JSON stays text."""
     for at, found in enumerate(_TOOL_CALL.finditer(text)):
         with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
             call = json.loads(found[1])
@@ -102,7 +105,7 @@ def completion(message: Json, rollout: Rollout, identity: str) -> Json:
 
 
 def as_events(whole: Json) -> str:
-    """A stream of one chunk."""
+    """Writes a completion as a stream of one chunk."""
     (choice,) = whole["choices"]
     calls: Sequence[Any] = choice["message"].get("tool_calls", ())
     delta = choice["message"] | (

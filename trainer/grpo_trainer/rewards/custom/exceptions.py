@@ -36,12 +36,17 @@ def _is_shown(frame: traceback.FrameSummary) -> bool:
     return not is_ours and not is_importing
 
 
+def location_in(frames: list[traceback.FrameSummary]) -> str:
+    """Names the innermost line of the user's own, or else of a library, for the end of a message."""
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+    return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+
+
 def failure_of(error: BaseException, verb: str = "raised") -> Failure:
     """Describes an exception, with the innermost line of the user's own code, or else of a library."""
     described = traceback.TracebackException.from_exception(error)
     described.stack[:] = frames = list(filter(_is_shown, described.stack))
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
-    where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    where = location_in(frames)
     summary = f"{verb} {type(error).__name__}: {redacted(str(described)):.{_MAX_SUMMARY_CHARS}}{where}"
     text = redacted("".join(described.format())).rstrip()[-_MAX_TRACEBACK_CHARS:]
     return Failure("outage" if _is_outage(error) else "error", summary, text)
