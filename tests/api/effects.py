@@ -4,7 +4,6 @@ import json
 from datetime import timedelta
 from pathlib import Path
 
-
 from controller.sweep_board import Board
 from controller.world import NOON, World
 from episodes.players import Script, play_jobs
@@ -24,6 +23,8 @@ from grpo_operator.tasks import Task, due
 from grpo_trainer.benchmarks.protocols import reward_of, with_defaults
 from grpo_trainer.environments.playing import puzzle_job
 from grpo_trainer.episodes.chat import Chat
+from grpo_trainer.learner.config import learner_config
+from grpo_trainer.learner.loss_config import loss_config
 from grpo_trainer.rewards import shaping
 from grpo_trainer.workflows.playing import function_of, shares_loop
 
@@ -35,10 +36,10 @@ def _without_specs(objects):
     return [obj["data"] | {"run.json": None} if obj["kind"] == "ConfigMap" else obj for obj in objects]
 
 
-def trl_settings(run, _):
+def learner_settings(run, _):
     if isinstance(spec := run.spec, LanguageRunSpec):
-        lora = lora_config(spec.training.lora)
-        return trl_arguments(spec, "run", Path(), has_flash_attention=True), lora and lora.to_dict()
+        loss = spec.kind == "GRPORun" and loss_config(spec)
+        return learner_config(spec, Path(), has_flash_attention=True), loss
     return None
 
 
@@ -175,7 +176,7 @@ PLACES = {
     "GRPOSweep.*": [sweep_plans],
     "*.configMap": [training_objects, side_jobs],
     "*.environment.*": [played_episodes],
-    "*.reward*": [shaped_rewards, trl_settings],
+    "*.reward*": [shaped_rewards],
     "*.model.fromRun.*": [chosen_export],
     "*.benchmarks.*": [side_jobs],
     "*.evaluation.*": [side_jobs, side_job_plans],
@@ -184,5 +185,5 @@ PLACES = {
     "*.preflight.*": [side_jobs, plans],
     "*.reader.*": [side_jobs],
     "*.sandbox.*": [training_objects, side_jobs],
-    "*": [trl_settings, training_objects, derived, plans],
+    "*": [learner_settings, training_objects, derived, plans],
 }

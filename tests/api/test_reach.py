@@ -1,7 +1,8 @@
 """No field of a spec is accepted and then ignored.
 
 Each field of each schema is changed, and something that follows from the spec must change with it. A field
-that only a running pod reads is in `READ_BY`, and the code named there must read it from that model.
+that only a running pod reads is in `READ_BY`, and the code named there must read it from that model. The keys
+of `trainerArgs` are left to learner/test_trainer_args.py, which trains with them.
 """
 
 import copy
@@ -14,7 +15,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from api import effects
-from api.mode_cases import CODE, E2B, GPU, KL, PLAYS, REPO, ROUTER, ZERO3, engine, loss, trl
+from api.mode_cases import CODE, E2B, GPU, KL, PLAYS, REPO, ROUTER, ZERO3
 from api.readers import is_read
 from api.schema_walk import SCHEMAS, fields, is_leaf
 from grpo_api.field_types import attribute_of, fields_of, model_in
@@ -34,7 +35,7 @@ READ_BY = [
         "data/examples.py",
     ),
     ("*.model", "chatTemplate", "storage/model_files.py"),
-    ("SFTRun.model", "chatTemplateArgs", "sft_setup.py"),
+    ("SFTRun.model", "chatTemplateArgs", "train.py"),
     ("SFTRun.model", "revision", "storage/model_files.py"),
     ("RetrieverRun.model", "revision", "storage/model_files.py"),
     ("*.checkpoints", "keep", "storage/run_folder.py"),
@@ -62,9 +63,14 @@ READ_BY = [
     ("*.episodes.advantages", "credit over method discount bonus divideBySteps", "core/advantages.py"),
     ("*.episodes.filter", "share by keep", "core/filters.py"),
     ("*.algorithm.dynamicSampling", "maxRounds needs", "."),
-    ("GRPORun.algorithm", "kl", "trl_adapter"),
+    ("GRPORun.algorithm", "generations iterations scaleRewards maskTruncated", "orchestrator"),
+    ("GRPORun.rollout", "topP topK minP repetitionPenalty gpuMemoryUtilization", "sampling"),
+    ("GRPORun.model", "chatTemplateArgs", "."),
+    ("GRPORun.logging", "completions", "orchestrator"),
+    ("*.logging", "tensorboard", "runtime"),
+    ("*.training", "epochs maxSteps", "."),
+    ("GRPORun.rewards.0", "weight", "."),
     ("*.rollout", "overlap", "orchestrator"),
-    ("*.update", "packed", "trl_adapter"),
     ("*.rollout.sidecar", "timeoutSeconds", "sampling"),
     ("RetrieverRun.model", "trustRemoteCode layers", "retriever"),
     (
@@ -74,7 +80,6 @@ READ_BY = [
         "retriever",
     ),
     ("RetrieverRun.algorithm", "discount lambda alpha tau topK randomTransitions streams", "retriever"),
-    ("RetrieverRun.logging", "tensorboard", "retriever"),
     ("*.retrieval", "picks maxPassageTokens maxPieceTokens order", "retriever"),
     ("*.retrieval.positions", "scheme interpolation stride", "retriever"),
     ("*.feedback", "scale penalizeExtraPicks stopWhenPaid", "retriever"),
@@ -147,19 +152,6 @@ CONTEXTS = {
         merged(code, more)
         for code in (CODE, {"benchmarks": [{"name": "lcb"}]})
         for more in ({}, E2B, ROUTER, {"sandbox": {"runtimeClassName": "gvisor"}})
-    ],
-    "trainerArgs": [
-        GPU,
-        engine("Colocated"),
-        loss("sapo"),
-        loss("vespo"),
-        ZERO3,
-        KL | trl(sync_ref_model=True),
-        {"logging": {"completions": True}},
-        {"update": {"packed": False}},
-        {"sequences": {"packing": True}},
-        GPU | trl(use_liger_kernel=True, optim="galore_adamw"),
-        trl(use_adaptive_entropy=True, use_transformers_continuous_batching=True),
     ],
 }
 # Where the schema does not say what a value looks like.
@@ -297,7 +289,8 @@ def is_read_by(place, kind, path):
 def leaves(kind):
     """A sweep's template is a GRPORun's spec, which its runs get whole."""
     found = fields(SCHEMAS[kind]["spec"], "")
-    return [(path, node) for path, node in found if is_leaf(node) and not path.startswith("template.spec.")]
+    elsewhere = ("template.spec.", "trainerArgs.")
+    return [(path, node) for path, node in found if is_leaf(node) and not path.startswith(elsewhere)]
 
 
 @pytest.mark.parametrize("kind", SCHEMAS)

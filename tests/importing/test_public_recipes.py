@@ -37,7 +37,9 @@ ONLY_NOTED = {
     *("logging_first_step", "output_dir", "overwrite_output_dir", "e2b_router_url"),
     "parallel_code_exec_per_proc",
 }
-# How to read a key of a recipe back from the spec `s` and TRL's config `c`, where TRL has no such attribute.
+# The loop logs every step, whatever a recipe says.
+ALWAYS = {"logging_steps": 1, "logging_strategy": "steps"}
+# How to read a key of a recipe back from the spec `s` and the settings `c`, where these lack its name.
 READ_BACK = {
     "model_name_or_path": lambda s, c: s.model.name,
     "model_revision": lambda s, c: s.model.revision,
@@ -47,9 +49,22 @@ READ_BACK = {
     "dataset_config": lambda s, c: s.dataset.config,
     "dataset_prompt_column": lambda s, c: s.dataset.prompt_column,
     "system_prompt": lambda s, c: s.dataset.system_prompt,
-    "max_prompt_length": lambda s, c: c.vllm_max_model_length - c.max_completion_length,
+    "max_prompt_length": lambda s, c: s.max_sequence_tokens - s.rollout.max_completion_tokens,
+    "max_completion_length": lambda s, c: s.rollout.max_completion_tokens,
+    "top_k": lambda s, c: s.rollout.top_k,
+    "top_p": lambda s, c: s.rollout.top_p,
+    "loss_type": lambda s, c: c.loss,
+    "num_generations": lambda s, c: s.algorithm.generations,
+    "num_iterations": lambda s, c: s.algorithm.iterations,
+    "mask_truncated_completions": lambda s, c: s.algorithm.mask_truncated,
+    "reward_weights": lambda s, c: [reward.weight for reward in s.rewards],
+    "num_train_epochs": lambda s, c: s.training.epochs or 1,
+    "max_steps": lambda s, c: s.training.max_steps or -1,
+    "log_completions": lambda s, c: s.logging.completions,
+    "report_to": lambda s, c: [name for name in ("tensorboard", "wandb") if getattr(s.logging, name)],
+    "run_name": lambda s, c: s.trainer_args.run_name,
     "warmup_ratio": lambda s, c: c.get_warmup_steps(1000) / 1000,
-    "scale_rewards": lambda s, c: {"group": True, "none": False}[c.scale_rewards],
+    "scale_rewards": lambda s, c: {"group": True, "none": False}[s.algorithm.scale_rewards],
     "use_vllm": lambda s, c: s.has_sidecar,
     "reward_funcs": lambda s, c: [reward.name for reward in s.rewards],
     "benchmarks": lambda s, c: [benchmark.name for benchmark in s.benchmarks],
@@ -65,17 +80,18 @@ READ_BACK = {
 
 
 def config_of(spec, folder):
-    """TRL's config, and the arguments that had to give way because this machine is one CPU."""
-    from trl import GRPOConfig, SFTConfig
+    """The learner's settings under TRL's names, and the arguments before they gave way to one CPU."""
+    from transformers import TrainingArguments
+    from trl import SFTConfig
 
-    from grpo_trainer.trl_adapter.config import trl_arguments
+    from grpo_trainer.learner.config import learner_config
+    from grpo_trainer.learner.loss_config import loss_config
 
-    arguments = trl_arguments(spec, "run", folder, has_flash_attention=True)
+    learner, is_sft = learner_config(spec, folder, has_flash_attention=True), spec.kind == "SFTRun"
     on_cpu = {"use_cpu": True, "bf16": False, "deepspeed": None}
-    if spec.kind == "SFTRun":
-        return SFTConfig(**arguments | on_cpu), arguments
-    # One process makes the batch of all, which TRL checks against the generations.
-    return GRPOConfig(**arguments | on_cpu | {"generation_batch_size": spec.batch_size}), arguments
+    config = (SFTConfig if is_sft else TrainingArguments)(**learner.arguments | on_cpu)
+    vars(config).update({} if is_sft else vars(loss_config(spec)), model_init_kwargs=learner.model_arguments)
+    return config, learner.arguments
 
 
 def differences(file, defaults, folder):
@@ -92,6 +108,8 @@ def differences(file, defaults, folder):
         elif key == "save_strategy":
             each_epoch = spec.checkpoints.interval(1000) * recipe["num_train_epochs"] == 1000
             found[key] = "steps" if "save_steps" in recipe else "epoch" if each_epoch else None
+        elif key in ALWAYS:
+            found[key] = ALWAYS[key]
         elif key == "bf16":
             found[key] = arguments[key]
         else:
@@ -101,13 +119,13 @@ def differences(file, defaults, folder):
     return {(file.name, key): (recipe[key], value) for key, value in found.items() if value != recipe[key]}
 
 
-def test_every_recipe_gives_trl_its_values(tmp_path):
+def test_every_recipe_gives_the_trainer_its_values(tmp_path):
     files = public("open-r1/*.yaml")
     assert len(files) == 31
     assert [found for file in files if (found := differences(file, GRPO_DEFAULTS, tmp_path))] == []
 
 
-def test_the_sft_recipe_gives_trl_its_values(tmp_path):
+def test_the_sft_recipe_gives_the_trainer_its_values(tmp_path):
     assert differences(*public("other/sft-*.yaml"), SFT_DEFAULTS, tmp_path) == {}
 
 

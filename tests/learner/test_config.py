@@ -1,4 +1,4 @@
-"""The settings that TRL and DeepSpeed are given."""
+"""The settings that the learner and DeepSpeed are given."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ from trl import GRPOConfig
 from grpo_api.managed_args import MANAGED_ARGS
 from grpo_api.trainer_args import TrainerArgs
 from grpo_api.training import Scheduler
-from grpo_trainer.trl_adapter.config import deepspeed_config, trl_arguments
+from grpo_trainer.learner.config import deepspeed_config, learner_config
 from support.in_process import train_here
 from support.local import distance, weights_of
 from support.runs import make_spec
@@ -40,7 +40,7 @@ def test_each_option_of_trl_has_one_home():
     ],
 )
 def test_updates_are_never_added_to_16_bit_weights(spec, dtype, attention):
-    arguments = trl_arguments(make_spec(**spec), "run", Path(), has_flash_attention=True)["model_init_kwargs"]
+    arguments = learner_config(make_spec(**spec), Path(), has_flash_attention=True).model_arguments
     assert (arguments["dtype"], arguments["attn_implementation"]) == (dtype, attention)
 
 
