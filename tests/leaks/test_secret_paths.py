@@ -79,7 +79,7 @@ def test_preflight_hides_what_a_reward_raises_and_warns_of_a_literal_secret(tmp_
 
 
 def test_trace_has_no_secret_of_a_workflows_error_or_of_its_messages():
-    from grpo_trainer.core.episode import Episode, Turn, Trajectory
+    from grpo_trainer.core.episode import Episode, Trajectory, Turn
     from grpo_trainer.episodes.errors import error_summary
     from grpo_trainer.episodes.traces import row
 

@@ -7,7 +7,7 @@ import pytest
 from episodes.own import ask
 from grpo_api.episodes import Advantages
 from grpo_trainer.core.advantages import credit, penalized
-from grpo_trainer.core.episode import Episode, Turn, Trajectory
+from grpo_trainer.core.episode import Episode, Trajectory, Turn
 from workflows.inputs import HI
 
 NUMBER = [{"name": "custom", "function": "episodes.own:number_or_none"}]
