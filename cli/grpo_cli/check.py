@@ -29,7 +29,9 @@ def summary(spec: RunSpec) -> str:
         unit = "transitions" if spec.kind == "RetrieverRun" else "sequences"
         return f"Batch: {spec.step_size} {unit}. GPUs: {spec.total_gpus}."
     generations, what = spec.algorithm.generations, "episodes" if spec.has_episodes else "completions"
-    return (
+    total = sum(source.weight for source in spec.mixture or ())
+    shares = ", ".join(f"{source.name} {100 * source.weight / total:.3g}%" for source in spec.mixture or ())
+    return (f"Sources: {shares}. " if shares else "") + (
         f"Batch: {spec.batch_size} {what} ({spec.batch_size // generations} x {generations}). "
         f"Engine: {spec.engine}. GPUs: {spec.total_gpus}."
     )

@@ -43,10 +43,12 @@ def sparkline(values: Sequence[float]) -> str:
 
 
 def _reward_parts(progress: Progress) -> str:
+    """The reward of each source of a mixture, or else the value of each reward."""
+    prefix = "sources/" if any(name.startswith("sources/") for name in progress.metrics) else "rewards/"
     parts = [
         f"{name.split('/')[1]} {value:.2f}"
         for name, value in progress.metrics.items()
-        if name.startswith("rewards/")
+        if name.startswith(prefix)
     ]
     return f" ({', '.join(parts)})" if len(parts) > 1 else ""
 

@@ -80,6 +80,8 @@ def parse_benchmarks(texts: Sequence[str], shared: Json, for_custom: Json) -> li
             raise InputError(
                 f"--benchmark {text}: only a run has a workflow. Add this to its spec.benchmarks."
             )
+        if benchmark.source is not None:
+            raise InputError(f"--benchmark {text}: only a run's mixture has sources. Remove source.")
         if benchmark.name == "environment" and not benchmark.environment:
             raise InputError(f"--benchmark {text}: say what to play, as in --environment sokoban.")
         for problem in cross_field_problems(benchmark, ""):

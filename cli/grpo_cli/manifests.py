@@ -46,7 +46,8 @@ class Manifest:
 
     def work_dir(self, run: Run) -> Path:
         """Relative paths start at the manifest, unless they lead somewhere only from the current folder."""
-        paths = [path for path in (run.spec.dataset and run.spec.dataset.path, run.spec.model.name) if path]
+        data = (dataset.path for dataset in run.spec.datasets.values())
+        paths = [path for path in (*data, run.spec.model.name) if path]
         only_from_here = any(Path(path).exists() and not (self.path.parent / path).exists() for path in paths)
         return Path.cwd() if only_from_here else self.path.parent
 

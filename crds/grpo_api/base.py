@@ -44,14 +44,15 @@ class Rule(Generic[M]):
     """The camelCase path below the model that a refusal points at. Empty means the model itself."""
     explain: Callable[[M, str], str] | None = None
     """Makes a fuller message from the model and `message`, such as one that names values that work."""
-    python_field: str | None = None
+    python_field: str | Callable[[M], str] | None = None
     """Replaces `field` in Python, which can point where the API server cannot."""
 
     def check(self, model: M) -> Problem | None:
         if not self.is_broken(model):
             return None
         message = self.explain(model, self.message) if self.explain else self.message
-        return Problem(self.python_field or self.field, message)
+        field = self.python_field(model) if callable(self.python_field) else self.python_field
+        return Problem(field or self.field, message)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -77,6 +77,12 @@ class Benchmark(BenchmarkBase):
         examples=["test", "train[:1024]"],
         description="workflow: instead of `path`, a split of the run's data set on the Hub.",
     )
+    source: str | None = Field(
+        None,
+        max_length=32,
+        description="In a mixture: the source whose environment, workflow, data set, system prompt, prompt "
+        "column and token limit stand for the run's.",
+    )
     environment: Environment | None = Field(
         None, description="environment: what is played. Default: the run's, on puzzles from seed 0."
     )

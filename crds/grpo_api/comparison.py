@@ -9,14 +9,16 @@ from grpo_api.benchmarks import PLAYED, Benchmark
 from grpo_api.spec import GRPORunSpec
 
 # These change how exact a score is, or where it is worked out, and not what it measures.
-_HARMLESS = ("gpus", "resources", "seed", "samples", "completionsPath")
+_HARMLESS = ("gpus", "resources", "seed", "samples", "completionsPath", "source")
 INHERITED = ("chatTemplateArgs", "systemPrompt", "environment", "maxCompletionTokens", "promptColumn")
 """The fields that a benchmark can take from its run."""
+_TASKS = ("rewards", "environment", "workflow", "dataset", "mixture")
 _SAMPLING = ("maxCompletionTokens", "temperature", "topP", "topK", "minP")
 
 
 def _inherited(benchmark: Benchmark, spec: GRPORunSpec) -> Json:
     """The fields that the benchmark leaves unset and takes from this run."""
+    spec = spec.for_benchmark(benchmark)
     taken: Json = {"chatTemplateArgs": spec.model.chat_template_args or {}}
     if benchmark.name != "environment":
         taken["systemPrompt"] = (spec.dataset and spec.dataset.system_prompt) or ""
@@ -45,10 +47,11 @@ def shared_settings(spec: GRPORunSpec, template: GRPORunSpec) -> list[Json]:
 
 def _setting(spec: GRPORunSpec, label: str | None) -> Json:
     """All that the figure which ranks a run depends on, but for its model. Each value is under its path."""
-    whole = spec.to_json()
     benchmark = next((each for each in spec.benchmarks if each.label == label), None)
+    spec = spec.for_benchmark(benchmark) if benchmark else spec
+    whole = spec.to_json()
     if benchmark is None:
-        setting = {field: whole.get(field) for field in ("rewards", "environment", "workflow", "dataset")}
+        setting = {field: whole.get(field) for field in _TASKS}
         return setting | {f"rollout.{field}": whole["rollout"].get(field) for field in _SAMPLING}
     fields = benchmark.to_json() | _inherited(benchmark, spec)
     setting = {f"the benchmark's {field}": fields[field] for field in fields if field not in _HARMLESS}

@@ -2,7 +2,14 @@
 
 from grpo_api.modes import Mode, options, switched_on
 
-HAS_EPISODES = "(has(self.environment) || has(self.workflow))"
+
+def in_any_source(condition: str) -> str:
+    """The CEL that says that a condition holds for some source. `{0}` stands for the source in it."""
+    of_mixture = f"self.mixture.exists(s, {condition.format('s')})"
+    return f"({condition.format('self')} || (has(self.mixture) && {of_mixture}))"
+
+
+HAS_EPISODES = in_any_source("has({0}.environment) || has({0}.workflow)")
 ENGINE = (
     "(has(self.rollout.engine) ? self.rollout.engine : self.workers.gpus > 0 ? 'Sidecar' : 'Transformers')"
 )
@@ -32,8 +39,8 @@ MODES = (
     Mode(
         options("shuffle_dataset"),
         "a dataset",
-        "has(self.dataset)",
-        lambda spec: spec.dataset,
+        in_any_source("has({0}.dataset)"),
+        lambda spec: spec.datasets,
     ),
     Mode(
         "update.maxTokens",

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -37,9 +37,18 @@ class Pin(Document):
         return (self.commit, sorted(self.files.values())) == (other.commit, sorted(other.files.values()))
 
 
+DataPins = dict[str, Pin | None]
+"""The pins of a run's data sets, by the name of their source."""
+
+
 def is_commit(revision: str | None) -> bool:
     """Whether the revision is a commit, and not a branch or a tag, which can move."""
     return bool(re.fullmatch("[0-9a-f]{40}", revision or ""))
+
+
+def dataset_pin(source: str) -> str:
+    """The name of the pin of a source's data. A run's only source has an empty name."""
+    return f"{DATASET}-{source}" if source else DATASET
 
 
 def benchmark_pin(label: str) -> str:
@@ -55,6 +64,10 @@ def read_pin(run_dir: Path, name: str) -> Pin | None:
         return None
     except ValidationError:
         raise InputError(f"{file} is damaged. Restore it, or remove it to pin what is there now.") from None
+
+
+def read_dataset_pins(run_dir: Path, sources: Iterable[str]) -> DataPins:
+    return {source: read_pin(run_dir, dataset_pin(source)) for source in sources}
 
 
 def write_pin(run_dir: Path, name: str, pin: Pin) -> None:
@@ -107,9 +120,10 @@ def changes(old: Pin, new: Pin) -> str:
 def refusal(name: str, old: Pin, new: Pin) -> str:
     """The message for a changed input: what has changed, and what the user can do."""
     what = f"{old.source} has changed since the run started: {changes(old, new)}."
-    if name == DATASET:
+    if name.startswith(DATASET):
+        field = "spec.dataset" if name == DATASET else f"spec.mixture, source {name.partition('-')[2]}"
         return (
-            f"spec.dataset: {what} Put it back as it was. Or start a new run with spec.resumeFrom, which "
+            f"{field}: {what} Put it back as it was. Or start a new run with spec.resumeFrom, which "
             "goes on from this run's checkpoint, at the start of the new data."
         )
     if name == MODEL:

@@ -1,7 +1,7 @@
 """What the specs of all kinds of run share. The operator reads little else of them."""
 
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Self
 
 from pydantic import Field
 
@@ -113,6 +113,19 @@ class RunSpec(ApiModel):
         return self.workers.world_size * training.per_device_batch_size * training.gradient_accumulation_steps
 
     @property
+    def datasets(self) -> Mapping[str, RowSource]:
+        """The data sets of training, by the name of their source. That is empty outside a mixture."""
+        return {"": self.dataset} if self.dataset else {}
+
+    def with_datasets(self, datasets: Mapping[str, RowSource]) -> Self:
+        """Takes a replacement for each of `datasets`."""
+        return self.model_copy(update={"dataset": datasets.get("")})
+
+    def for_benchmark(self, benchmark: BenchmarkBase) -> Self:
+        """The spec that a benchmark takes its defaults from. In a mixture, that of the source it names."""
+        return self
+
+    @property
     def training_rewards(self) -> list[Reward]:
         return []
 
@@ -152,11 +165,13 @@ class RunSpec(ApiModel):
         if benchmark.environment:
             return benchmark.environment.config_maps
         if benchmark.name in PLAYED:
-            return self.config_maps
+            return self.for_benchmark(benchmark).config_maps
         return [benchmark.reward.config_map] if benchmark.reward and benchmark.reward.config_map else []
 
     def runs_code_for(self, benchmark: BenchmarkBase) -> bool:
-        return benchmark.runs_code or (benchmark.name == "workflow" and self.runs_code)
+        return benchmark.runs_code or (
+            benchmark.name == "workflow" and self.for_benchmark(benchmark).runs_code
+        )
 
     @property
     def dtype(self) -> Dtype:

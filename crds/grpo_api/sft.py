@@ -79,6 +79,12 @@ class SFTRunSpec(LanguageRunSpec):
     rules: ClassVar = (
         *LanguageRunSpec.rules,
         Rule["SFTRunSpec"](
+            cel="self.benchmarks.all(b, !has(b.source))",
+            is_broken=lambda spec: any(benchmark.source is not None for benchmark in spec.benchmarks),
+            message="only the mixture of a GRPORun has sources; remove source",
+            field="benchmarks",
+        ),
+        Rule["SFTRunSpec"](
             cel="!self.logging.completions",
             is_broken=lambda spec: spec.logging.completions,
             message="an SFTRun generates no completions; remove this",

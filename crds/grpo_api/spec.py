@@ -1,21 +1,23 @@
 """The spec of a GRPORun, with the rules that span its parts."""
 
 import math
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
-from pydantic import ByteSize, Field, TypeAdapter
+from pydantic import ByteSize, Field, PrivateAttr, TypeAdapter
 
 from grpo_api.base import Json, Rule
+from grpo_api.benchmarks import PLAYED, Benchmark, BenchmarkBase
 from grpo_api.environments import Environment
 from grpo_api.episodes import NOT_FOR_EPISODES, Episodes, Workflow
-from grpo_api.grpo_modes import HAS_EPISODES, MODES
+from grpo_api.grpo_modes import HAS_EPISODES, MODES, in_any_source
 from grpo_api.language_spec import LanguageRunSpec, sandbox_mode
+from grpo_api.mixture import MAX_SOURCES, TASK_RULES, MixtureSource, Tasks
 from grpo_api.rewards import CODE_REWARDS, Reward
 from grpo_api.rollout import Engine, Rollout
 from grpo_api.trainer_args import TrainerArgs
-from grpo_api.training import Algorithm, Dataset, Update
-
-_GRADED_WORKFLOWS = ("single_turn", "multi_turn")
+from grpo_api.training import Algorithm, Dataset, RowSource, Update
 
 # Parts of the rules, in CEL.
 _HAS_SIDECAR = "(has(self.rollout.engine) ? self.rollout.engine == 'Sidecar' : self.workers.gpus > 0)"
@@ -28,12 +30,18 @@ _PASSES = (
 )
 
 
-def _cel_label(reward: str) -> str:
-    """The CEL for `Reward.label`, given the name of a variable that holds a reward."""
-    function = f"{reward}.__function__"
-    return (
-        f"(has({reward}.alias) ? {reward}.alias"
-        f" : has({function}) ? {function}.find('[A-Za-z0-9_]+$') : {reward}.name)"
+def _of_benchmarks_source(condition: str) -> str:
+    """The CEL that says that a condition holds for the source of the benchmark `b`. `{0}` stands for it."""
+    of_mixture = f"self.mixture.exists(s, s.name == b.source && {condition.format('s')})"
+    return f"(has(self.mixture) ? has(b.source) && {of_mixture} : {condition.format('self')})"
+
+
+def _unless_mixed(rule: Rule[Any]) -> Rule["GRPORunSpec"]:
+    """In a mixture, each source is held to the rule instead."""
+    return replace(
+        rule,
+        cel=f"has(self.mixture) || ({rule.cel})",
+        is_broken=lambda spec: spec.mixture is None and rule.is_broken(spec),
     )
 
 
@@ -46,6 +54,7 @@ class GRPORunSpec(LanguageRunSpec):
         "rewards",
         "environment",
         "workflow",
+        "mixture",
         "episodes.groups",
         "episodes.updates",
         "episodes.advantages",
@@ -67,6 +76,13 @@ class GRPORunSpec(LanguageRunSpec):
         None, description="Instead of `dataset` and `rewards`: text environments to play, turn by turn."
     )
     workflow: Workflow | None = Field(None, description="What works on each row, in place of one completion.")
+    mixture: list[MixtureSource] | None = Field(
+        None,
+        min_length=1,
+        max_length=MAX_SOURCES,
+        description="Instead of `dataset`, `rewards`, `environment` and `workflow`: several sources to train "
+        "on at once, each with its own.",
+    )
     episodes: Episodes = Field(Episodes(), description="The batches of an environment or a workflow.")
     algorithm: Algorithm = Field(Algorithm(), description="GRPO and its variants, as TRL implements them.")
     rollout: Rollout = Field(Rollout(), description="How completions are generated.")
@@ -74,6 +90,8 @@ class GRPORunSpec(LanguageRunSpec):
     trainer_args: TrainerArgs = Field(
         TrainerArgs(), description="Any other option of TRL's GRPOConfig, under TRL's own name."
     )
+
+    _is_of_mixture: bool = PrivateAttr(False)
 
     rules: ClassVar = (
         *LanguageRunSpec.rules,
@@ -111,12 +129,6 @@ class GRPORunSpec(LanguageRunSpec):
             field="rollout.tensorParallel",
         ),
         Rule["GRPORunSpec"](
-            cel=f"self.rewards.all(a, self.rewards.exists_one(b, {_cel_label('a')} == {_cel_label('b')}))",
-            is_broken=lambda spec: len({reward.label for reward in spec.rewards}) < len(spec.rewards),
-            message="two rewards have the same name; tell them apart with alias",
-            field="rewards",
-        ),
-        Rule["GRPORunSpec"](
             cel=f"!self.rollout.overlap || {_HAS_SIDECAR}",
             is_broken=lambda spec: spec.rollout.overlap and not spec.has_sidecar,
             message="only a sidecar can generate during the update; set engine to Sidecar, or remove this",
@@ -133,48 +145,35 @@ class GRPORunSpec(LanguageRunSpec):
             field="rollout.overlap",
         ),
         # The rest tie the data, the rewards, the environment and the workflow to the other parts.
+        *map(_unless_mixed, TASK_RULES),
         Rule["GRPORunSpec"](
-            cel="has(self.dataset) || has(self.environment)",
-            is_broken=lambda spec: not (spec.dataset or spec.environment),
-            message="is required, unless the run plays an environment: a Hub id in name, or a file in path",
-            field="dataset",
-        ),
-        Rule["GRPORunSpec"](
-            cel="!has(self.environment)"
-            " || !(has(self.dataset) || has(self.workflow) || size(self.rewards) > 0)",
-            is_broken=lambda spec: bool(spec.environment and (spec.dataset or spec.workflow or spec.rewards)),
-            message="an environment makes its own puzzles and rewards; remove dataset, rewards and workflow",
-            field="environment",
-        ),
-        Rule["GRPORunSpec"](
-            cel=f"size(self.rewards) > 0 || has(self.environment)"
-            f" || (has(self.workflow) && !(self.workflow.name in {list(_GRADED_WORKFLOWS)}))",
-            is_broken=lambda spec: (
-                not (spec.rewards or spec.environment)
-                and (spec.workflow is None or spec.workflow.name in _GRADED_WORKFLOWS)
-            ),
-            message="at least 1 is required, such as {name: accuracy}",
-            field="rewards",
-        ),
-        Rule["GRPORunSpec"](
-            cel="size(self.rewards) == 0 || !has(self.workflow) || self.workflow.name != 'solver_judge'",
+            cel="!has(self.mixture) || !(has(self.dataset) || has(self.environment) || has(self.workflow)"
+            " || size(self.rewards) > 0)",
             is_broken=lambda spec: bool(
-                spec.rewards and spec.workflow and spec.workflow.name == "solver_judge"
+                spec.mixture and (spec.dataset or spec.environment or spec.workflow or spec.rewards)
             ),
-            message="solver_judge has the countdown reward built in; remove these",
-            field="rewards",
+            message="each source has its own dataset, rewards, environment and workflow; move the run's into "
+            "a source",
+            field="mixture",
         ),
         Rule["GRPORunSpec"](
-            cel="!has(self.workflow) || self.rewards.all(r, r.name != 'length')",
-            is_broken=lambda spec: (
-                spec.workflow is not None and any(reward.name == "length" for reward in spec.rewards)
-            ),
-            message="length compares the completions of a group, and an episode is graded alone; use cosine",
-            field="rewards",
+            cel="!has(self.mixture) || self.mixture.all(a, self.mixture.exists_one(b, a.name == b.name))",
+            is_broken=lambda spec: len({each.name for each in spec.mixture or ()}) < len(spec.mixture or ()),
+            message="two sources have the same name; rename one",
+            field="mixture",
         ),
         Rule["GRPORunSpec"](
-            cel="!has(self.environment) || has(self.training.maxSteps)",
-            is_broken=lambda spec: spec.environment is not None and spec.training.max_steps is None,
+            cel="!has(self.mixture) || self.mixture.all(s, !has(s.maxCompletionTokens)"
+            " || s.maxCompletionTokens <= self.rollout.maxCompletionTokens)",
+            is_broken=lambda spec: bool(spec._sources_over_the_limit),
+            message="a source's maxCompletionTokens must not exceed rollout.maxCompletionTokens; raise that "
+            "to the longest of any source",
+            field="mixture",
+            python_field=lambda spec: f"mixture[{spec._sources_over_the_limit[0]}].maxCompletionTokens",
+        ),
+        Rule["GRPORunSpec"](
+            cel=f"!{in_any_source('has({0}.environment)')} || has(self.training.maxSteps)",
+            is_broken=lambda spec: bool(spec.environments) and spec.training.max_steps is None,
             message="an environment never runs out of puzzles, so the run needs this to end",
             field="training.maxSteps",
         ),
@@ -223,31 +222,60 @@ class GRPORunSpec(LanguageRunSpec):
             field="rollout.tensorParallel",
         ),
         Rule["GRPORunSpec"](
-            cel="self.benchmarks.all(b, b.name != 'environment'"
-            " || has(b.environment) || has(self.environment))",
-            is_broken=lambda spec: (
-                spec.environment is None
-                and any(each.name == "environment" and each.environment is None for each in spec.benchmarks)
+            cel="self.benchmarks.all(b, !has(b.source)"
+            " || (has(self.mixture) && self.mixture.exists(s, s.name == b.source)))",
+            is_broken=lambda spec: any(
+                each.source not in (None, *(source.name for source in spec.mixture or ()))
+                for each in spec.benchmarks
             ),
-            message="the run has no environment, so the benchmark needs one of its own",
+            message="a benchmark's source must be the name of a source in spec.mixture",
             field="benchmarks",
         ),
         Rule["GRPORunSpec"](
-            cel="self.benchmarks.all(b, b.name != 'workflow'"
-            " || (has(self.workflow) && (!has(b.split) || (has(self.dataset) && has(self.dataset.name)))))",
+            cel="self.benchmarks.all(b, b.name != 'environment'"
+            f" || has(b.environment) || {_of_benchmarks_source('has({0}.environment)')})",
             is_broken=lambda spec: any(
-                each.name == "workflow"
-                and (spec.workflow is None or (each.split is not None and not spec._has_hub_dataset))
+                each.name == "environment" and not (each.environment or spec.for_benchmark(each).environment)
                 for each in spec.benchmarks
             ),
-            message="the benchmark workflow needs spec.workflow, and its split needs a data set on the Hub",
+            message="the run has no environment, so the benchmark needs one of its own; in a mixture, its "
+            "source can name a source that has one",
+            field="benchmarks",
+        ),
+        Rule["GRPORunSpec"](
+            cel="self.benchmarks.all(b, b.name != 'workflow' || "
+            + _of_benchmarks_source(
+                "has({0}.workflow) && (!has(b.split) || (has({0}.dataset) && has({0}.dataset.name)))"
+            )
+            + ")",
+            is_broken=lambda spec: any(
+                each.name == "workflow" and not spec.for_benchmark(each)._has_workflow_for(each)
+                for each in spec.benchmarks
+            ),
+            message="the benchmark workflow needs spec.workflow, and its split needs a data set on the Hub; "
+            "in a mixture, its source must name a source that has them",
+            field="benchmarks",
+        ),
+        Rule["GRPORunSpec"](
+            cel="!has(self.mixture) || !self.mixture.exists(s, has(s.dataset) && has(s.dataset.systemPrompt))"
+            " || self.benchmarks.all(b, b.name in ['environment', 'workflow'] || has(b.source)"
+            " || has(b.systemPrompt))",
+            is_broken=lambda spec: (
+                any(each.dataset and each.dataset.system_prompt is not None for each in spec.mixture or ())
+                and any(
+                    each.name not in PLAYED and each.source is None and each.system_prompt is None
+                    for each in spec.benchmarks
+                )
+            ),
+            message="a source trains with a system prompt, so say which each benchmark gets: set its source, "
+            "or its systemPrompt, which may be empty",
             field="benchmarks",
         ),
     )
     modes: ClassVar = (
         *LanguageRunSpec.modes,
         *MODES,
-        sandbox_mode(f"self.rewards.exists(r, r.name in {list(CODE_REWARDS)})"),
+        sandbox_mode(in_any_source(f"{{0}}.rewards.exists(r, r.name in {list(CODE_REWARDS)})")),
     )
 
     def _uneven_batch_message(self) -> str:
@@ -280,9 +308,61 @@ class GRPORunSpec(LanguageRunSpec):
             return max(self.sidecar_gpus, 1)
         return self.workers.processes_per_node if self.engine == "Colocated" else 1
 
+    def _has_workflow_for(self, benchmark: Benchmark) -> bool:
+        has_hub_dataset = self.dataset is not None and self.dataset.name is not None
+        return self.workflow is not None and (benchmark.split is None or has_hub_dataset)
+
     @property
-    def _has_hub_dataset(self) -> bool:
-        return self.dataset is not None and self.dataset.name is not None
+    def _sources_over_the_limit(self) -> list[int]:
+        limits = (source.max_completion_tokens or 0 for source in self.mixture or ())
+        return [at for at, limit in enumerate(limits) if limit > self.rollout.max_completion_tokens]
+
+    @property
+    def _tasks(self) -> Sequence[Tasks]:
+        """Those of each source."""
+        return self.mixture or [self]
+
+    def with_only(self, source: MixtureSource) -> Self:
+        """The run as it would be with this source of its mixture alone."""
+        limit = source.max_completion_tokens or self.rollout.max_completion_tokens
+        alone = self.model_copy(
+            update={
+                "mixture": None,
+                "dataset": source.dataset,
+                "rewards": source.rewards,
+                "environment": source.environment,
+                "workflow": source.workflow,
+                "rollout": self.rollout.model_copy(update={"max_completion_tokens": limit}),
+            }
+        )
+        alone._is_of_mixture = True
+        return alone
+
+    def for_benchmark(self, benchmark: BenchmarkBase) -> Self:
+        name = benchmark.source if isinstance(benchmark, Benchmark) else None
+        return next((self.with_only(source) for source in self.mixture or () if source.name == name), self)
+
+    @property
+    def datasets(self) -> Mapping[str, RowSource]:
+        if self.mixture is None:
+            return super().datasets
+        return {source.name: source.dataset for source in self.mixture if source.dataset}
+
+    def with_datasets(self, datasets: Mapping[str, RowSource]) -> Self:
+        if self.mixture is None:
+            return super().with_datasets(datasets)
+        mixture = [each.model_copy(update={"dataset": datasets.get(each.name)}) for each in self.mixture]
+        return self.model_copy(update={"mixture": mixture})
+
+    @property
+    def environments(self) -> list[Environment]:
+        """Those of all sources."""
+        return [tasks.environment for tasks in self._tasks if tasks.environment]
+
+    @property
+    def fewest_prompts(self) -> int:
+        """The prompts that the data set must have. A source of a mixture need not fill a batch."""
+        return 1 if self._is_of_mixture else self.batch_size // self.algorithm.generations
 
     @property
     def _passes_per_generation(self) -> int:
@@ -297,7 +377,7 @@ class GRPORunSpec(LanguageRunSpec):
 
     @property
     def has_episodes(self) -> bool:
-        return bool(self.environment or self.workflow)
+        return any(tasks.environment or tasks.workflow for tasks in self._tasks)
 
     @property
     def passes_per_batch(self) -> int:
@@ -318,7 +398,7 @@ class GRPORunSpec(LanguageRunSpec):
 
     @property
     def data(self) -> Dataset:
-        """The data set. Only a run with no environment has one."""
+        """The data set. Only a run with no environment and no mixture has one."""
         assert self.dataset
         return self.dataset
 
@@ -343,10 +423,14 @@ class GRPORunSpec(LanguageRunSpec):
 
     @property
     def max_prompt_tokens(self) -> int:
+        if self.mixture:
+            return max(self.with_only(source).max_prompt_tokens for source in self.mixture)
         return (self.environment or self.data).max_prompt_tokens
 
     @property
     def max_sequence_tokens(self) -> int:
+        if self.mixture:
+            return max(self.with_only(source).max_sequence_tokens for source in self.mixture)
         return self.max_prompt_tokens + self.rollout.max_completion_tokens
 
     @property
@@ -357,12 +441,13 @@ class GRPORunSpec(LanguageRunSpec):
 
     @property
     def training_rewards(self) -> list[Reward]:
-        return self.rewards
+        return [reward for tasks in self._tasks for reward in tasks.rewards]
 
     @property
     def config_maps(self) -> list[str]:
-        own = [self.workflow.config_map] if self.workflow and self.workflow.config_map else []
-        return [*super().config_maps, *own, *(self.environment.config_maps if self.environment else ())]
+        of_workflows = (tasks.workflow.config_map for tasks in self._tasks if tasks.workflow)
+        of_environments = (name for environment in self.environments for name in environment.config_maps)
+        return [*super().config_maps, *filter(None, of_workflows), *of_environments]
 
     @property
     def held_out_defaults(self) -> Json:

@@ -12,6 +12,7 @@ from grpo_api.contract import export_path
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.logprobs import gap_limit
 from grpo_api.retriever import RetrieverRunSpec
+from grpo_api.sources import sources_of
 from grpo_api.status import BenchmarkResult, Best, Checkpoint, Location, Status
 from grpo_api.variants import members_of
 from grpo_operator import ledger, origin
@@ -84,6 +85,15 @@ def played_episodes(run, tokenizer):
         for number in (0, 1)
     ]
     return script.prompts, [(each.tag, each.ending, each.reward, each.is_success) for (each,) in episodes]
+
+
+def sources(run, _):
+    """A source's fields become those of a run with that source alone, which are looked at by themselves."""
+    return sources_of(run.spec)
+
+
+def benchmark_limits(run, _):
+    return [with_defaults(each, run.spec).max_completion_tokens for each in run.spec.benchmarks]
 
 
 def chosen_export(run, _):
@@ -175,6 +185,8 @@ def sweep_plans(sweep, _):
 PLACES = {
     "GRPOSweep.*": [sweep_plans],
     "*.configMap": [training_objects, side_jobs],
+    "*.mixture.*": [sources],
+    "*.benchmarks.0.source": [benchmark_limits],
     "*.environment.*": [played_episodes],
     "*.reward*": [shaped_rewards],
     "*.model.fromRun.*": [chosen_export],

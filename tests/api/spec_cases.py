@@ -3,6 +3,8 @@
 The same table checks the Python rules and the schema in a real API server.
 """
 
+from api.mixture_cases import CASES as MIXTURE_CASES
+from api.mixture_cases import MATHS, mixing
 from api.mode_cases import CASES as MODE_CASES
 from benchmarks.benchmark_cases import CASES as BENCHMARK_CASES
 from episodes.episode_cases import CASES as EPISODE_CASES
@@ -157,6 +159,7 @@ FIXED = {
     "rewards": {"rewards": [{"name": "accuracy", "weight": 2}]},
     "environment": PLAYS,
     "workflow": FLOW,
+    "mixture": mixing(MATHS),
     "episodes.groups": FLOW | {"episodes": {"groups": 2}},
     "episodes.updates": FLOW | {"episodes": {"updates": 2}},
     "episodes.advantages": FLOW | {"episodes": {"advantages": {"over": "Batch"}}},
@@ -188,6 +191,7 @@ _SCORED = manifest(benchmarks=[{"name": "aime24"}])
 OBJECTS = [
     *MODE_CASES,
     *EPISODE_CASES,
+    *MIXTURE_CASES,
     *RETRIEVER_CASES,
     (sft_manifest(), None, None),
     (

@@ -15,6 +15,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from api import effects
+from api.mixture_cases import MATHS, mixing
 from api.mode_cases import CODE, E2B, GPU, KL, PLAYS, REPO, ROUTER, ZERO3
 from api.readers import is_read
 from api.schema_walk import SCHEMAS, fields, is_leaf
@@ -154,6 +155,27 @@ CONTEXTS = {
         for more in ({}, E2B, ROUTER, {"sandbox": {"runtimeClassName": "gvisor"}})
     ],
 }
+
+
+def _as_source(changes):
+    spec = manifest(**changes)["spec"]
+    own = {key: spec[key] for key in ("dataset", "rewards", "environment", "workflow") if key in spec}
+    return mixing({"name": "mine"} | own, training={"maxSteps": 5})
+
+
+CONTEXTS |= {
+    "mixture": [_as_source({})],
+    **{
+        f"mixture.0.{key}": list(map(_as_source, CONTEXTS[key]))
+        for key in ("rewards", "environment", "workflow")
+    },
+    "benchmarks.0.source": [
+        mixing(
+            MATHS | {"name": "other", "maxCompletionTokens": 9},
+            benchmarks=[{"name": "custom", "path": "a", "reward": {"name": "format"}}],
+        )
+    ],
+}
 # Where the schema does not say what a value looks like.
 VALUES = {
     "*.env.0.name": ["OTHER"],
@@ -181,6 +203,7 @@ VALUES = {
 # They have one valid value, so nothing else is accepted.
 CONSTANTS = (
     "SFTRun.logging.completions",
+    "SFTRun.benchmarks.0.source",
     "RetrieverRun.logging.completions",
     "RetrieverRun.model.fromRun.kind",
 )

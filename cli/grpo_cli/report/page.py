@@ -1,6 +1,7 @@
 """Puts the page together."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from importlib.resources import files
 from types import MappingProxyType
 
@@ -45,13 +46,30 @@ def _legend(runs: Sequence[Run]) -> Html | None:
     return tag("p", names, class_="legend") if len(runs) > 1 else None
 
 
-def _curves(runs: Sequence[Run]) -> Content:
+def _charts(runs: Sequence[Run]) -> list[Html]:
     names = dict.fromkeys(name for run in runs for name in run.history.rewards)
     rewards = [
         Metric("reward", "Reward"),
         *(Metric(f"rewards/{name}/mean", f"Reward: {name}") for name in names),
     ]
-    charts = [chart for metric in (*rewards, *_METRICS) if (chart := curve_chart(metric, runs))]
+    return [chart for metric in (*rewards, *_METRICS) if (chart := curve_chart(metric, runs))]
+
+
+def _sources(runs: Sequence[Run]) -> Content:
+    by_name: dict[str, list[Run]] = {}
+    for run in runs:
+        for source, history in run.history.sources:
+            by_name.setdefault(source.name, []).append(replace(run, history=history))
+    parts = [
+        [tag("h3", name), tag("div", charts, class_="charts")]
+        for name, own in by_name.items()
+        if (charts := _charts(own))
+    ]
+    return [_legend(runs), parts] if parts else None
+
+
+def _curves(runs: Sequence[Run]) -> Content:
+    charts = _charts(runs)
     if not charts:
         return None
     text = (
@@ -77,6 +95,7 @@ def page(runs: Sequence[Run], sweeps: Mapping[str, SweepStatus] = MappingProxyTy
         **({"Leaderboard": boards} if boards else {}),
         "Findings": _each(runs, sections.findings),
         "Curves": _curves(runs),
+        **({"Sources": sources} if (sources := _sources(runs)) else {}),
         "Scores": _scores(runs),
         "Time": _each(runs, time_spent),
         "Attempts": _each(runs, sections.attempts),

@@ -25,10 +25,12 @@ class Sample:
     prompt: str
     completion: str
     rewards: dict[str, float]
+    source: str = ""
+    """Its name, in a mixture."""
 
 
 def read_samples(folder: Path) -> dict[int, list[Sample]]:
-    """By step. Within a step they run from the highest sum of rewards to the lowest."""
+    """By step. Within a step and a source they run from the highest sum of rewards to the lowest."""
     by_step: dict[int, list[Sample]] = {}
     for row in whole_rows(folder / "samples.jsonl"):
         if isinstance(step := row.get("step"), int):
@@ -38,10 +40,12 @@ def read_samples(folder: Path) -> dict[int, list[Sample]]:
     def total(sample: Sample) -> float:
         return sum(filter(math.isfinite, sample.rewards.values()))
 
-    return {
-        step: _spread(sorted(by_step[step], key=total, reverse=True), _PER_STEP)
-        for step in _spread(sorted(by_step), _STEPS)
-    }
+    def some(samples: Sequence[Sample]) -> Iterator[Sample]:
+        for source in dict.fromkeys(sample.source for sample in samples):
+            own = (sample for sample in samples if sample.source == source)
+            yield from _spread(sorted(own, key=total, reverse=True), _PER_STEP)
+
+    return {step: list(some(by_step[step])) for step in _spread(sorted(by_step), _STEPS)}
 
 
 def _spread(items: Sequence[T], count: int) -> list[T]:
@@ -76,7 +80,10 @@ def _reward_columns(row: Json) -> Json:
 
 def _sample(row: Json, rewards: Any) -> Sample:
     values = {name: number(value) for name, value in rewards.items()} if isinstance(rewards, dict) else {}
-    return Sample(_shortened(_text(row.get("prompt"))), _shortened(_text(row.get("completion"))), values)
+    prompt, completion, source = (
+        _shortened(_text(row.get(key))) for key in ("prompt", "completion", "source")
+    )
+    return Sample(prompt, completion, values, source)
 
 
 def _text(value: Any) -> str:

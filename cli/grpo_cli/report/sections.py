@@ -122,7 +122,7 @@ def _sample(sample: Sample) -> Html:
     ]
     return tag(
         "article",
-        text("Prompt", sample.prompt),
+        text(f"Prompt, from {sample.source}" if sample.source else "Prompt", sample.prompt),
         text("Completion", sample.completion),
         tag("footer", rewards),
     )

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 
@@ -14,6 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from grpo_api.benchmarks import Benchmark
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.sft import SFTRunSpec
+from grpo_api.sources import sources_of
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.benchmarks.folder import ProblemResult, Summary
 from grpo_trainer.benchmarks.problems import ProblemSet
@@ -101,15 +103,28 @@ def _training_texts(
     return len(rows), (read(row.get(column)) for row in rows.select(column))
 
 
-def comparison_of(benchmark: Benchmark, spec: LanguageRunSpec, rows: Rows | None = None) -> Comparison | None:
-    """Sets up a comparison, or gives None if either side has no rows. `rows` are training's, if loaded."""
-    if spec.dataset is None or benchmark.name == "environment":
+def _all_training_texts(
+    spec: LanguageRunSpec, rows: Mapping[str, Rows], *, by_prompt: bool
+) -> tuple[int, Iterator[list[str]]]:
+    specs = (
+        {each.name: each.spec for each in sources_of(spec)} if isinstance(spec, GRPORunSpec) else {"": spec}
+    )
+    parts = [_training_texts(specs[name], rows.get(name), by_prompt=by_prompt) for name in spec.datasets]
+    return sum(count for count, _ in parts), chain.from_iterable(texts for _, texts in parts)
+
+
+def comparison_of(
+    benchmark: Benchmark, spec: LanguageRunSpec, rows: Mapping[str, Rows] | None = None
+) -> Comparison | None:
+    """Sets up a comparison, or gives None if either side has no rows. `rows` are training's, by source."""
+    if not spec.datasets or benchmark.name == "environment":
         return None
     by_prompt = True
     if benchmark.name == "workflow":
         assert isinstance(spec, GRPORunSpec)
-        held_out, column = held_out_rows(benchmark, spec), spec.data.prompt_column
-        by_prompt = asks_by_prompt(held_out, spec)
+        own = spec.for_benchmark(benchmark)
+        held_out, column = held_out_rows(benchmark, own), own.data.prompt_column
+        by_prompt = asks_by_prompt(held_out, own)
         questions = {}
         for at in range(len(held_out))[: benchmark.limit]:
             row = held_out[at]
@@ -117,7 +132,7 @@ def comparison_of(benchmark: Benchmark, spec: LanguageRunSpec, rows: Rows | None
             questions[held_out.place(at)] = question
     else:
         questions = {problem.id: problem.question for problem in ProblemSet(benchmark).problems}
-    return Comparison(questions, lambda: _training_texts(spec, rows, by_prompt=by_prompt))
+    return Comparison(questions, lambda: _all_training_texts(spec, rows or {}, by_prompt=by_prompt))
 
 
 def _cached_contamination(

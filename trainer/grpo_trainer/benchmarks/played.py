@@ -64,7 +64,7 @@ def _puzzles(benchmark: Benchmark, spec: GRPORunSpec | None, chat: Chat) -> _Pro
     try_out(rules, chat, f"benchmark {benchmark.label}: environment")
     looks = [overlap.look_or_name(rules, number) for number in numbers]
     counts, is_seen = dict[str, int](), list[bool]()
-    if spec and spec.environment:
+    if spec and spec.environments:
         # A benchmark with environments of its own is not given the ConfigMaps of training's.
         with contextlib.suppress(ImportError):
             shared = overlap.with_training(looks, spec)
@@ -225,7 +225,9 @@ def evaluate(
             problems = _puzzles(benchmark, spec, chat)
         else:
             assert spec, "only a run has a workflow"
-            problems = stack.enter_context(_rows(benchmark, spec, setup.tokenizer, chat, graders))
+            problems = stack.enter_context(
+                _rows(benchmark, spec.for_benchmark(benchmark), setup.tokenizer, chat, graders)
+            )
         longest, context = _longest_turn(problems, setup), setup.context_tokens
         if context and longest > context:
             raise RunFailure(

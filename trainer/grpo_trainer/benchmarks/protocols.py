@@ -33,6 +33,7 @@ _DECISIVE = (
 
 def with_defaults(benchmark: Benchmark, spec: LanguageRunSpec | None = None) -> Benchmark:
     """Fills in every setting that applies to the benchmark, and drops those about where it runs."""
+    spec = spec.for_benchmark(benchmark) if spec else None
     defaults: Json = {
         "samples": _SAMPLES.get(benchmark.name, 1) if benchmark.temperature else 1,
         "max_completion_tokens": _MAX_COMPLETION_TOKENS,

@@ -164,7 +164,7 @@ def keep_prompts(rows: Rows, spec: GRPORunSpec, measured: Measured) -> Prompts:
     empty = lengths.count(0) - bad.count
     too_long = len(rows) - len(kept) - empty - bad.count
 
-    needed = spec.batch_size // spec.algorithm.generations
+    needed = spec.fewest_prompts
     if len(kept) >= needed:
         return Prompts(rows, spec.data, kept, too_long, empty, bad)
     fixes = ["mend those rows"] if bad.count else []

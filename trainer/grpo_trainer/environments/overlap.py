@@ -50,11 +50,10 @@ class Overlap:
 
 def with_training(looks: Sequence[str], spec: GRPORunSpec) -> Overlap:
     """Compares the looks with training's puzzles, in every round that dynamic sampling could add."""
-    assert spec.environment
     dynamic = spec.algorithm.dynamic_sampling
     planned = spec.batches * spec.episodes.groups * (1 + (dynamic.max_rounds if dynamic else 0))
     unseen, deadline, number = set(looks), time.monotonic() + _MOST_SECONDS, 0
     while unseen and number < min(planned, _MOST_PUZZLES) and time.monotonic() < deadline:
-        unseen.discard(look_or_name(spec.environment, number))
+        unseen -= {look_or_name(rules, number) for rules in spec.environments}
         number += 1
     return Overlap([look not in unseen for look in looks], number if unseen else planned, planned)

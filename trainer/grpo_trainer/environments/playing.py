@@ -58,9 +58,10 @@ class _Puzzle:
         chat: Chat,
         environment: TextEnvironment,
         episode: LiveEpisode,
+        max_tokens: int | None,
     ) -> None:
         self._rules, self._game, self._chat = rules, game, chat
-        self._environment, self._episode = environment, episode
+        self._environment, self._episode, self._max_tokens = environment, episode, max_tokens
         self._trajectory = episode.trajectory(DEFAULT_ROLE)
         self._observation = checked_observation(environment.reset(seed))
         self._history = History(rules, game, environment, chat)
@@ -78,7 +79,9 @@ class _Puzzle:
             return None
         # With thinking, the model may write the closing tag before its real answer.
         stop = () if self._rules.think else (turns.ANSWER_END,)
-        return self._episode.sample(self._trajectory, self._history.prompt_ids, stop=stop)
+        return self._episode.sample(
+            self._trajectory, self._history.prompt_ids, max_tokens=self._max_tokens, stop=stop
+        )
 
     def take_turn(self, rollout: Rollout) -> None:
         rules, exchange = self._rules, self._history.last
@@ -116,19 +119,20 @@ class _Puzzle:
         return Verdict(self._ending, self._is_success, metrics)
 
 
-def puzzle_job(rules: Environment, number: int, chat: Chat) -> Job:
+def puzzle_job(rules: Environment, number: int, chat: Chat, max_tokens: int | None = None) -> Job:
+    """`max_tokens` limits each reply, in place of the sampler's own limit."""
     game, seed = rules.puzzle(number)
 
     def play(episode: LiveEpisode) -> Verdict:
         with opened(game) as environment:
-            puzzle = _Puzzle(rules, game, seed, chat, environment, episode)
+            puzzle = _Puzzle(rules, game, seed, chat, environment, episode, max_tokens)
             while reply := puzzle.next_reply():
                 puzzle.take_turn(reply.result())
         return puzzle.verdict()
 
     async def play_on_shared_loop(episode: LiveEpisode) -> Verdict:
         with opened(game) as environment:
-            puzzle = _Puzzle(rules, game, seed, chat, environment, episode)
+            puzzle = _Puzzle(rules, game, seed, chat, environment, episode, max_tokens)
             while reply := puzzle.next_reply():
                 puzzle.take_turn(await asyncio.wrap_future(reply))
         return puzzle.verdict()

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from grpo_api.findings import Finding
+from grpo_api.findings import Finding, FindingReason
 from grpo_trainer.health.curve import Curve
 from grpo_trainer.health.history import (
     CUT_OFF,
@@ -14,14 +14,38 @@ from grpo_trainer.health.history import (
 )
 from grpo_trainer.health.progress_rules import abandoned_task, judge_progress
 from grpo_trainer.health.sampler_rules import skewed_weights, stale_weights
+from grpo_trainer.health.source_findings import with_sources
 from grpo_trainer.health.wording import finding, way_back
 
 _RECENT_STEPS = 50
 _RECENT_ROWS = 10
+_OF_PROGRESS: tuple[FindingReason, ...] = ("Collapsed", "RewardHacking", "NotImproving")
+_GRAVEST_FIRST: tuple[FindingReason, ...] = (
+    *("Diverged", "NoUpdates", "GradingErrors", "SkewedWeights", "StaleWeights", "NoSignal", "Truncated"),
+    *_OF_PROGRESS,
+    *("NoCheckpoints", "TooEarly"),
+)
 
 
 def diagnose(history: History) -> list[Finding]:
     """Returns the findings that hold at the history's last step, gravest first, each reason at most once."""
+    totals = _of_totals(history)
+    of_sources = [(source, each) for source, own in history.sources for each in _of_source(own)]
+    if not of_sources:
+        return totals
+    found = with_sources(totals, of_sources)
+    if any(each.reason in _OF_PROGRESS for each in found):
+        found = [each for each in found if each.reason != "TooEarly"]
+    return sorted(found, key=lambda each: _GRAVEST_FIRST.index(each.reason))
+
+
+def _of_source(history: History) -> list[Finding]:
+    """What the other sources of a mixture can hide in the totals."""
+    found = [abandoned_task(history) or judge_progress(history), _no_signal(history), _truncated(history)]
+    return [each for each in found if each and each.reason != "TooEarly"]
+
+
+def _of_totals(history: History) -> list[Finding]:
     diverged, no_updates, abandoned = _diverged(history), _no_updates(history), abandoned_task(history)
     progress = judge_progress(history)
     if abandoned and progress and progress.reason == abandoned.reason:

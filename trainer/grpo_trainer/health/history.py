@@ -7,6 +7,7 @@ from typing import Any
 
 from grpo_api.benchmarks import Score
 from grpo_api.run_spec import RunSpec
+from grpo_api.sources import SourceSpec, sources_of
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.health.curve import Curve
 from grpo_trainer.health.divergence import BROKEN_WEIGHTS, Stability
@@ -103,6 +104,8 @@ class History:
         self.updates = Updates(is_float16=is_float16)
         self._rewarded_step = 0
         self._save_steps = save_steps
+        mixed = sources_of(spec) if isinstance(spec, GRPORunSpec) and spec.mixture else []
+        self._sources = [(source, History(source.spec)) for source in mixed]
 
     def add(self, step: int, logs: Mapping[str, Any]) -> None:
         """Records one step's logs. Steps must rise. None stands for a value that was not finite."""
@@ -119,6 +122,19 @@ class History:
                 if name not in self.curves:
                     self.curves[name] = Curve()
                 self.curves[name].append(step, value)
+        for source, history in self._sources:
+            prefix = f"sources/{source.name}/"
+            history.add(step, {key.removeprefix(prefix): logs[key] for key in logs if key.startswith(prefix)})
+
+    @property
+    def sources(self) -> list[tuple[SourceSpec, "History"]]:
+        """Each source of a mixture, with its own metrics and the scores of the benchmarks that name it."""
+        benchmarks = self.spec.benchmarks if isinstance(self.spec, GRPORunSpec) else []
+        for source, history in self._sources:
+            own = {each.label for each in benchmarks if each.source == source.name}
+            history.scores = {label: scores for label, scores in self.scores.items() if label in own}
+            history.total_steps, history.checkpoints = self.total_steps, self.checkpoints
+        return self._sources
 
     def curve(self, name: str) -> Curve:
         """Returns a metric's curve, which is empty if the run has logged no finite value of it."""

@@ -23,6 +23,8 @@ def judges_task(name: str) -> bool:
 
 def main_reward(history: History) -> tuple[str, float] | None:
     """The heaviest reward that judges the task and not the form, with its weight."""
+    if history.sources:  # one source's reward may stand still while another's rises
+        return None
     if history.spec:
         rewards = history.spec.training_rewards
         found = [(each.label, each.weight) for each in rewards if not is_shaping(each.name)]
@@ -38,6 +40,8 @@ def main_reward(history: History) -> tuple[str, float] | None:
 
 def rival_rewards(history: History) -> list[tuple[str, str]]:
     """Pairs of the main reward and another that a model could earn in its place."""
+    if history.sources:
+        return []
     names = list(history.rewards)
     if main := main_reward(history):
         others = [name for name in names if name != main[0] and not judges_task(name)]

@@ -12,7 +12,7 @@ from grpo_trainer.environments.trial import try_out
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.orchestrator.answer_source import AnswerSource
 from grpo_trainer.orchestrator.episode_source import EpisodeSource
-from grpo_trainer.orchestrator.source import Source
+from grpo_trainer.orchestrator.source import Source, naming_errors
 from grpo_trainer.rewards.grader import Grader, GradingContext
 from grpo_trainer.runtime.pod import Pod
 from grpo_trainer.runtime.progress import Reporter
@@ -35,10 +35,10 @@ def _read_prompts(source: SourceSpec, tokenizer: Any) -> Prompts:
 
 
 def _environment(source: SourceSpec, chat: Chat) -> Source:
-    environment = source.spec.environment
+    environment, limit = source.spec.environment, source.spec.rollout.max_completion_tokens
     assert environment
     try_out(environment, chat, "spec.environment")
-    return EpisodeSource(source, None, lambda puzzle: puzzle_job(environment, puzzle, chat))
+    return EpisodeSource(source, None, lambda puzzle: puzzle_job(environment, puzzle, chat, limit))
 
 
 def _workflow(
@@ -59,13 +59,12 @@ def open_sources(
     pod: Pod, spec: GRPORunSpec, tokenizer: Any, reporter: Reporter, ranks: Ranks, stack: ExitStack
 ) -> list[Source]:
     """They stay open as long as `stack`."""
-    sources: list[Source] = []
     read: list[Prompts] = []
-    for source in sources_of(spec):
+
+    def opened(source: SourceSpec) -> Source:
         own = source.spec
         if own.environment:
-            sources.append(_environment(source, Chat(tokenizer, own.model.chat_template_args)))
-            continue
+            return _environment(source, Chat(tokenizer, own.model.chat_template_args))
         read.append(prompts := _read_prompts(source, tokenizer))
         reporter.loaded(sum(len(each.kept) for each in read), sum(each.dropped for each in read))
         context = GradingContext(
@@ -77,9 +76,12 @@ def open_sources(
             on_progress=reporter.heartbeat("rewards"),
         )
         if own.workflow:
-            chat = Chat(tokenizer, own.model.chat_template_args)
-            sources.append(_workflow(source, prompts, chat, context, stack))
-        else:
-            grader = stack.enter_context(Grader(own.rewards, context))
-            sources.append(AnswerSource(source, prompts, tokenizer, grader, ranks))
+            return _workflow(source, prompts, Chat(tokenizer, own.model.chat_template_args), context, stack)
+        grader = stack.enter_context(Grader(own.rewards, context))
+        return AnswerSource(source, prompts, tokenizer, grader, ranks)
+
+    sources = []
+    for source in sources_of(spec):
+        with naming_errors(source):
+            sources.append(opened(source))
     return sources

@@ -23,7 +23,7 @@ from grpo_trainer.orchestrator.batching import Batcher, Key
 from grpo_trainer.orchestrator.records import Records
 from grpo_trainer.orchestrator.refill import Refill
 from grpo_trainer.orchestrator.rounds import Member, PlayedGroup, PlayedRound, Round, Rounds
-from grpo_trainer.orchestrator.source import Source
+from grpo_trainer.orchestrator.source import Source, naming_errors
 from grpo_trainer.orchestrator.task_order import Stock, TaskOrder
 from grpo_trainer.runtime.attempt import Attempt
 
@@ -152,7 +152,9 @@ class Orchestrator:
                 for groups in (sampled, used)
             )
             if own_used:
-                judgement = source.judge(own_sampled, own_used, self._ranks.gather(source.take_tallies()))
+                tallies = self._ranks.gather(source.take_tallies())
+                with naming_errors(source.settings):
+                    judgement = source.judge(own_sampled, own_used, tallies)
                 credits[number] = iter(judgement.credits)
                 by_source[source.settings.name] = judgement.metrics, len(own_used)
         in_order = [next(credits[group.task.source]) for group in used for _ in group.members]
@@ -180,8 +182,9 @@ class Orchestrator:
         step, members = state.global_step + 1, _members(used)
         # An episode of several turns or roles has no one advantage.
         advantages = [each[0][0] if each and len(each) == len(each[0]) == 1 else math.nan for each in credits]
-        self._records.keep_samples(step, state.max_steps, members)
-        self._records.keep_table(step, members, advantages)
+        names = [self._sources[group.task.source].settings.name for group in used for _ in group.members]
+        self._records.keep_samples(step, state.max_steps, members, names)
+        self._records.keep_table(step, members, names, advantages)
         self._records.keep_traces(step, _members(sampled))
 
 

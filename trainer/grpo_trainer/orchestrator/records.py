@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,14 +20,15 @@ logger = logging.getLogger(__name__)
 _SAMPLES = 2
 
 
-def _table(step: int, rows: Sequence[tuple[Shown, float]]) -> Any:
+def _table(step: int, rows: Sequence[tuple[Shown, str, float]]) -> Any:
     """In TRL's columns. A column holds one type, so messages stand only where every row has them."""
     import pandas
 
-    has_messages = all(shown.messages is not None for shown, _ in rows)
+    has_messages = all(shown.messages is not None for shown, _, _ in rows)
     return pandas.DataFrame(
         {
             "step": step,
+            **({"source": source} if source else {}),
             "prompt": shown.messages if has_messages else shown.prompt,
             "completion": [{"role": "assistant", "content": shown.completion}]
             if has_messages
@@ -35,7 +37,7 @@ def _table(step: int, rows: Sequence[tuple[Shown, float]]) -> Any:
             **shown.columns,
             "advantage": advantage,
         }
-        for shown, advantage in rows
+        for shown, source, advantage in rows
     )
 
 
@@ -53,19 +55,30 @@ class Records:
         found = dict(self.ranks.send_to_first([pair for pair in numbered if pair[1]], unknown=str))
         return [found[number] for number in sorted(found)]
 
-    def keep_samples(self, step: int, total_steps: int, used: Sequence[Member]) -> None:
-        judged = [member for member in used if member.outline.reward is not None]
-        shown = self._collect([(at, member.shown) for at, member in enumerate(judged[:_SAMPLES])])
+    def keep_samples(
+        self, step: int, total_steps: int, used: Sequence[Member], sources: Sequence[str]
+    ) -> None:
+        """Keeps a few of each source. `sources` has the name of each member's."""
+        judged = defaultdict(list)
+        for at, member in enumerate(used):
+            if member.outline.reward is not None:
+                judged[sources[at]].append(at)
+        chosen = sorted(at for own in judged.values() for at in own[:_SAMPLES])
+        shown = self._collect([(at, used[at].shown) for at in chosen])
         if self.journal:
-            self.journal.sample(step, total_steps, [(s.prompt, s.completion, s.rewards) for s in shown])
+            graded = [(each.prompt, each.completion, each.rewards) for each in shown]
+            self.journal.sample(step, total_steps, graded, [sources[at] for at in chosen])
 
-    def keep_table(self, step: int, used: Sequence[Member], advantages: Sequence[float]) -> None:
+    def keep_table(
+        self, step: int, used: Sequence[Member], sources: Sequence[str], advantages: Sequence[float]
+    ) -> None:
         if not self.spec.logging.completions:
             return
         shown = self._collect([(at, member.shown) for at, member in enumerate(used)])
         if self.journal is None:
             return
-        table, arguments = _table(step, list(zip(shown, advantages, strict=True))), self.spec.trainer_args
+        table = _table(step, list(zip(shown, sources, advantages, strict=True)))
+        arguments = self.spec.trainer_args
         (folder := self.run_dir / "completions").mkdir(exist_ok=True)
         table.to_parquet(folder / f"completions_{step:05d}.parquet")
         printed = 1 if arguments.num_completions_to_print is None else arguments.num_completions_to_print

@@ -1,16 +1,28 @@
 """What the orchestrator needs of a source of tasks, be they single answers or episodes of many turns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from grpo_api.sources import SourceSpec
 from grpo_trainer.core.advantages import Credit
 from grpo_trainer.core.episode import Episode
+from grpo_trainer.core.errors import EpisodesFailed, RewardError, RunFailure
 from grpo_trainer.core.filters import Group
 from grpo_trainer.core.rollout import Sampler
 from grpo_trainer.episodes.pool import Order
 from grpo_trainer.rewards.mishaps import Tally
+
+
+@contextmanager
+def naming_errors(source: SourceSpec) -> Iterator[None]:
+    """What ends the run within it says which source of a mixture is at fault."""
+    try:
+        yield
+    except (RunFailure, RewardError, EpisodesFailed) as error:
+        error.args = (source.named_in(str(error)),)
+        raise
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,8 @@ class TaskOrder:
         return sum(streak >= limit for place in self.places for streak in place.useless.values())
 
     def _usable(self, size: int) -> int:
-        return size - size % self.per_batch if len(self.stocks) == 1 else size
+        gives_whole_batches = len(self.stocks) == 1 and size >= self.per_batch
+        return size - size % self.per_batch if gives_whole_batches else size
 
     def _next_source(self) -> int:
         """Smooth weighted round robin: no source is ever more than a task or so from its share."""

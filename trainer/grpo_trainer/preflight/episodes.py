@@ -49,12 +49,12 @@ def check_played(benchmark: Benchmark, spec: GRPORunSpec | None, tokenizer: obje
     try:
         if (rules := benchmark.environment) is None:
             assert spec
-            count = len(held_out_prompts(benchmark, spec, tokenizer).kept)
+            count = len(held_out_prompts(benchmark, spec.for_benchmark(benchmark), tokenizer).kept)
             return passed("benchmarks", f"{benchmark.label}: {count:,} rows can be used.")
         try_out(
             rules, Chat(tokenizer, benchmark.chat_template_args), f"benchmark {benchmark.label}: environment"
         )
-        if not (spec and spec.environment):
+        if not (spec and spec.environments):
             return passed("benchmarks", f"{benchmark.label}: every environment starts.")
         looks = [overlap.first_look(rules, n) for n in range(min(benchmark.limit or 0, _PUZZLES_COMPARED))]
         shared = overlap.with_training(looks, spec)

@@ -8,6 +8,7 @@ from grpo_api.benchmarks import LIVECODEBENCH, PLAYED, Benchmark
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.preflight import Check
 from grpo_api.sft import SFTRunSpec
+from grpo_api.sources import sources_of
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.benchmarks.contamination import comparison_of
 from grpo_trainer.benchmarks.protocols import with_defaults
@@ -37,7 +38,7 @@ from grpo_trainer.preflight.rewards import check_rewards
 from grpo_trainer.preflight.shape import Shape
 from grpo_trainer.preflight.surroundings import Surroundings
 from grpo_trainer.preflight.uploads import check_uploads
-from grpo_trainer.preflight.verdicts import noting
+from grpo_trainer.preflight.verdicts import noting, verdict
 from grpo_trainer.rewards.grader import GradingContext
 from grpo_trainer.storage import model_files
 
@@ -51,7 +52,7 @@ def check_language(spec: LanguageRunSpec, surroundings: Surroundings, memo: Memo
 
 class _Inspection:
     def __init__(self, spec: LanguageRunSpec, surroundings: Surroundings, memo: Memo) -> None:
-        self._spec, self._surroundings, self._once = spec, surroundings, memo.of
+        self._spec, self._surroundings, self._memo, self._once = spec, surroundings, memo, memo.of
         source = spec.model
         self._model_key = [source.location, source.revision, source.trust_remote_code]
         self._text_key = [
@@ -65,24 +66,18 @@ class _Inspection:
         self._tokenizer: Any = None
         self._architecture: model.Architecture | None = None
         self._download_bytes = 0
-        self._rows: Rows | None = None
+        self._rows: dict[str, Rows] = {}
+        """Those that could be read, by the name of their source."""
         self._workload: Workload | None = None
 
     def run(self) -> list[Check]:
         spec, found = self._spec, self._found
         if self._surroundings.has_model:
             self._read_model()
-        if dataset := spec.dataset:
-            with noting("data", found):
-                wanted, source = _wanted_columns(spec), dataset.model_dump(include=_SOURCE)
-                rows = self._once(lambda: load_rows(dataset, wanted), "rows", source, wanted)
-                require_rows(rows, dataset)
-                self._rows = rows
-        if isinstance(spec, GRPORunSpec):
-            self._check_prompts(spec)
-            self._check_episodes(spec)
-        elif isinstance(spec, SFTRunSpec):
-            self._check_examples(spec)
+        if isinstance(spec, GRPORunSpec) and spec.mixture:
+            self._check_mixture(spec)
+        else:
+            self._check_tasks()
         workload, total = self._workload, spec.training.max_steps
         if workload and workload.items:
             total = steps.total_steps(spec, workload.items)
@@ -91,6 +86,41 @@ class _Inspection:
             self._check_model(self._architecture, total)
         self._check_other_inputs(total)
         return found
+
+    def _check_tasks(self) -> None:
+        """Checks all that belongs to one source."""
+        spec = self._spec
+        if dataset := spec.dataset:
+            with noting("data", self._found):
+                wanted, source = _wanted_columns(spec), dataset.model_dump(include=_SOURCE)
+                rows = self._once(lambda: load_rows(dataset, wanted), "rows", source, wanted)
+                require_rows(rows, dataset)
+                self._rows[""] = rows
+        if isinstance(spec, GRPORunSpec):
+            self._check_prompts(spec)
+            self._check_episodes(spec)
+        elif isinstance(spec, SFTRunSpec):
+            self._check_examples(spec)
+
+    def _check_mixture(self, spec: GRPORunSpec) -> None:
+        workloads = {}
+        for source in sources_of(spec):
+            alone = _Inspection(source.spec, self._surroundings, self._memo)
+            alone._folder, alone._tokenizer = self._folder, self._tokenizer
+            alone._check_tasks()
+            self._found += [
+                verdict(check.name, check.level, check.reason, source.named_in(check.message))
+                for check in alone._found
+            ]
+            if alone._rows:
+                self._rows[source.name] = alone._rows[""]
+            if alone._workload:
+                workloads[source.name] = alone._workload
+        if len(workloads) == len(spec.mixture or ()):
+            # An epoch has as many prompts as all the data sets together.
+            prompts = sum(workloads[name].items for name in spec.datasets)
+            longest = max(workload.longest for workload in workloads.values())
+            self._workload = Workload(prompts or spec.batches * spec.episodes.groups, longest)
 
     def _read_model(self) -> None:
         source, key, found = self._spec.model, self._model_key, self._found
@@ -109,9 +139,9 @@ class _Inspection:
 
     def _measure_prompts(self, spec: GRPORunSpec, rows: Rows, key: object) -> Prompts:
         counts = self._once(lambda: measure_prompts(rows, spec, self._tokenizer), "counts", key)
-        limit, per_batch = spec.max_prompt_tokens, spec.batch_size // spec.algorithm.generations
+        limit, fewest = spec.max_prompt_tokens, spec.fewest_prompts
         prompts = self._once(
-            lambda: keep_prompts(rows, spec, counts), "prompts", key, limit, per_batch, wanted_columns(spec)
+            lambda: keep_prompts(rows, spec, counts), "prompts", key, limit, fewest, wanted_columns(spec)
         )
         lengths = self._once(lambda: Lengths(counts.lengths), "lengths", key)
         self._found += data.check_prompts(prompts, lengths)
@@ -121,7 +151,7 @@ class _Inspection:
         return prompts
 
     def _check_prompts(self, spec: GRPORunSpec) -> None:
-        rows, tokenizer, found = self._rows, self._tokenizer, self._found
+        rows, tokenizer, found = self._rows.get(""), self._tokenizer, self._found
         key, prompts = self._text_key, None
         form = Template(tokenizer, spec.model.chat_template_args)
         if rows:
@@ -168,7 +198,7 @@ class _Inspection:
         )
 
     def _check_examples(self, spec: SFTRunSpec) -> None:
-        rows, tokenizer, found, measured = self._rows, self._tokenizer, self._found, None
+        rows, tokenizer, found, measured = self._rows.get(""), self._tokenizer, self._found, None
         if rows:
             with noting("data", found):
                 if tokenizer is None:  # all else depends on the model
@@ -222,7 +252,7 @@ class _Inspection:
             self._check_benchmark(benchmark)
 
     def _check_benchmark(self, benchmark: Benchmark) -> None:
-        spec, rows, data = self._spec, self._rows, self._spec.dataset
+        spec, rows = self._spec, self._rows
         if benchmark.name not in PLAYED:
             check = self._once(partial(check_benchmark, benchmark, spec), "benchmark", benchmark)
         elif self._tokenizer is not None:
@@ -233,9 +263,10 @@ class _Inspection:
             return
         self._found.append(check)
         # LiveCodeBench's files run to gigabytes, so only its Job compares them.
-        if rows and check.level == "Passed" and (benchmark.path or benchmark.name not in LIVECODEBENCH):
+        is_small = benchmark.path or benchmark.name not in LIVECODEBENCH
+        if rows and rows.keys() == spec.datasets.keys() and check.level == "Passed" and is_small:
             compare = partial(check_held_out, benchmark.label, partial(comparison_of, benchmark, spec, rows))
-            self._found += self._once(compare, "held out", benchmark, data)
+            self._found += self._once(compare, "held out", benchmark, spec.datasets)
 
 
 def _longest_allowed(spec: LanguageRunSpec) -> int:

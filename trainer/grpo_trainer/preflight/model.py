@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.preflight import Check
+from grpo_api.sources import sources_of
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Model, ModelSource
 from grpo_trainer.core.errors import RunFailure
@@ -165,8 +166,9 @@ def _check_context(spec: LanguageRunSpec, context: int, longest: int) -> list[Ch
     is_refused, fix = False, "Lower spec.sequences.maxTokens."
     if isinstance(spec, GRPORunSpec):
         is_refused = spec.max_sequence_tokens > context and _vllm_checks_context(spec)
-        source = "environment" if spec.environment else "dataset"
-        fix = f"Lower spec.rollout.maxCompletionTokens or spec.{source}.maxPromptTokens."
+        source = max(sources_of(spec), key=lambda each: each.spec.max_sequence_tokens)
+        part = "environment" if source.spec.environment else "dataset"
+        fix = source.with_own_paths(f"Lower spec.rollout.maxCompletionTokens or spec.{part}.maxPromptTokens.")
         longest = spec.max_sequence_tokens if is_refused else longest
     if longest <= context:
         return []

@@ -5,12 +5,12 @@ from pathlib import Path
 from grpo_api.preflight import Check
 from grpo_api.run_spec import RunSpec
 from grpo_trainer.preflight.verdicts import passed, warning
-from grpo_trainer.runtime.pinning import local_dataset_pin
+from grpo_trainer.runtime.pinning import local_data_pins
 from grpo_trainer.storage.resuming import foreign_checkpoint
 
 
 def check_resume(spec: RunSpec, folder: Path, total_steps: int | None) -> Check:
-    checkpoint = foreign_checkpoint(folder, spec, local_dataset_pin(spec.dataset) if spec.dataset else None)
+    checkpoint = foreign_checkpoint(folder, spec, local_data_pins(spec))
     if total_steps is not None and spec.training.max_steps is None:
         total_steps += checkpoint.data_start_step
     if total_steps is not None and checkpoint.step >= total_steps:

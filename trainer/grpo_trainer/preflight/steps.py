@@ -20,7 +20,8 @@ def steps_per_epoch(spec: RunSpec, items: int) -> int:
     if isinstance(spec, RetrieverRunSpec):
         return math.ceil(items * spec.retrieval.picks / spec.step_size)
     if isinstance(spec, GRPORunSpec):
-        micro_batches = items // (spec.batch_size // spec.algorithm.generations) * spec.passes_per_batch
+        batches = max(items // (spec.batch_size // spec.algorithm.generations), 1)
+        micro_batches = batches * spec.passes_per_batch
     else:
         assert isinstance(spec, SFTRunSpec)
         rounded = math.floor if spec.trainer_args.dataloader_drop_last else math.ceil

@@ -89,8 +89,9 @@ def model_card(run: Run, order: PublishOrder, versions: Mapping[str, str]) -> st
     # The Hub refuses a card that names a base model or a data set in any other form.
     if re.fullmatch(REPO, spec.model.name or ""):
         metadata["base_model"] = spec.model.name
-    if spec.dataset and re.fullmatch(REPO, spec.dataset.name or ""):
-        metadata["datasets"] = [spec.dataset.name]
+    names = dict.fromkeys(dataset.name or "" for dataset in spec.datasets.values())
+    if on_hub := [name for name in names if re.fullmatch(REPO, name)]:
+        metadata["datasets"] = on_hub
     parts = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {run.metadata.name}, step {order.step}",

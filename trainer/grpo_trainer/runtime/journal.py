@@ -86,11 +86,21 @@ class Journal:
         return 0 if before is None else float(logs.get("num_tokens", 0) - before)
 
     def sample(
-        self, step: int, total_steps: int, graded: Sequence[tuple[str, str, Mapping[str, float | None]]]
+        self,
+        step: int,
+        total_steps: int,
+        graded: Sequence[tuple[str, str, Mapping[str, float | None]]],
+        sources: Sequence[str] = (),
     ) -> None:
-        """Keeps a few prompts with a completion and its rewards, from steps spread over the run."""
+        """Keeps a few prompts with a completion and its rewards, from steps spread over the run.
+
+        In a mixture, `sources` has the name of each one's source.
+        """
         if step >= self._next_sample:
             self._next_sample = step + total_steps / _SAMPLED_STEPS
-            for prompt, completion, rewards in graded:
+            for (prompt, completion, rewards), source in zip(
+                graded, sources or [""] * len(graded), strict=True
+            ):
+                named = {"source": source} if source else {}
                 texts = {"prompt": _ends(prompt), "completion": _ends(completion)}
-                self._folder.append("samples.jsonl", {"step": step, **texts, "rewards": rewards})
+                self._folder.append("samples.jsonl", {"step": step, **named, **texts, "rewards": rewards})

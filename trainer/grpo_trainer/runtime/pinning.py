@@ -13,7 +13,7 @@ from typing import TypeVar
 from grpo_api import formats, pins
 from grpo_api.benchmarks import LIVECODEBENCH, Benchmark, BenchmarkBase
 from grpo_api.errors import InputError
-from grpo_api.pins import Pin
+from grpo_api.pins import DataPins, Pin
 from grpo_api.run_spec import RunSpec
 from grpo_api.saved_work import has_saved
 from grpo_api.training import ModelSource, RowSource
@@ -69,7 +69,9 @@ def _model(model: ModelSource) -> _Input:
     return _Input(pins.MODEL, source, model.location if is_local else None, patterns, find_commit)
 
 
-def _dataset(dataset: RowSource) -> _Input:
+def _dataset(dataset: RowSource, name: str) -> _Input:
+    """`name` is that of its source in a mixture."""
+
     def find_commit() -> str:
         import datasets
 
@@ -86,11 +88,10 @@ def _dataset(dataset: RowSource) -> _Input:
         return str(builder.hash)
 
     if dataset.name is None:
-        return _Input(pins.DATASET, str(dataset.path), dataset.path)
+        return _Input(pins.dataset_pin(name), str(dataset.path), dataset.path)
     source = f"{dataset.name}@{dataset.revision}" if dataset.revision else dataset.name
-    return _Input(
-        pins.DATASET, source, dataset.name if Path(dataset.name).is_dir() else None, ["**/*"], find_commit
-    )
+    folder = dataset.name if Path(dataset.name).is_dir() else None
+    return _Input(pins.dataset_pin(name), source, folder, ["**/*"], find_commit)
 
 
 def _benchmark(benchmark: BenchmarkBase) -> _Input | None:
@@ -145,41 +146,40 @@ def _at_commit(source: Source, pin: Pin | None) -> Source:
     return source.model_copy(update={"revision": pin.commit}) if pin and pin.commit else source
 
 
-def with_pins(spec: Spec, model: Pin | None, dataset: Pin | None) -> Spec:
+def with_pins(spec: Spec, model: Pin | None, data: DataPins) -> Spec:
     """The spec to load from. Checkpoints keep the user's own."""
-    data = spec.dataset and _at_commit(spec.dataset, dataset)
-    return spec.model_copy(update={"model": _at_commit(spec.model, model), "dataset": data})
+    datasets = {name: _at_commit(dataset, data.get(name)) for name, dataset in spec.datasets.items()}
+    return spec.with_datasets(datasets).model_copy(update={"model": _at_commit(spec.model, model)})
 
 
 def as_trained(spec: Spec, run_dir: Path) -> Spec:
     """The spec with its data at the commit that training reads."""
-    return with_pins(spec, None, pins.read_pin(run_dir, pins.DATASET))
+    return with_pins(spec, None, pins.read_dataset_pins(run_dir, spec.datasets))
 
 
-def pin_inputs(spec: RunSpec, run_dir: Path, resume_dir: Path | None) -> tuple[Pin | None, Pin | None]:
+def pin_inputs(spec: RunSpec, run_dir: Path, resume_dir: Path | None) -> tuple[Pin | None, DataPins]:
     """For rank 0, at the start of each attempt. Returns the pins of the model and of the data."""
     if resume_dir:
         formats.RUN_FOLDER.check_folder(resume_dir)
     # A checkpoint's adapters and reference model hold only with the model that it was trained from.
     inherited = pins.read_pin(resume_dir, pins.MODEL) if resume_dir else None
     is_binding = pins.is_binding(run_dir, pins.MODEL)
-    model, dataset = _pin(_model(spec.model), run_dir, is_binding=is_binding, inherited=inherited), None
-    if spec.dataset:
-        scored = (
-            each for each in spec.benchmarks if pins.is_binding(run_dir, pins.benchmark_pin(each.label))
-        )
-        is_binding = pins.is_binding(run_dir, pins.DATASET) or any(map(_reads_split, scored))
-        dataset = _pin(_dataset(spec.dataset), run_dir, is_binding=is_binding)
+    model, data = _pin(_model(spec.model), run_dir, is_binding=is_binding, inherited=inherited), {}
+    scored = [each for each in spec.benchmarks if pins.is_binding(run_dir, pins.benchmark_pin(each.label))]
+    for name, dataset in spec.datasets.items():
+        is_scored = any(_reads_split(benchmark, name) for benchmark in scored)
+        is_binding = is_scored or pins.is_binding(run_dir, pins.dataset_pin(name))
+        data[name] = _pin(_dataset(dataset, name), run_dir, is_binding=is_binding)
     # Their Jobs check these pins, and make those of files that only they can see.
     for wanted in filter(None, map(_benchmark, spec.benchmarks)):
         if pins.read_pin(run_dir, wanted.name) is None:
             with contextlib.suppress(InputError):
                 _pin(wanted, run_dir, is_binding=False)
-    return model, dataset
+    return model, data
 
 
-def _reads_split(benchmark: BenchmarkBase) -> bool:
-    return bool(getattr(benchmark, "split", None))
+def _reads_split(benchmark: BenchmarkBase, source: str) -> bool:
+    return bool(getattr(benchmark, "split", None)) and (getattr(benchmark, "source", None) or "") == source
 
 
 def pin_for_benchmark(
@@ -187,15 +187,18 @@ def pin_for_benchmark(
 ) -> tuple[Spec, str | None]:
     """For a benchmark Job. Returns the spec to load from, and the benchmark's commit on the Hub."""
     model = _pin(_model(spec.model), run_dir, is_binding=True) if loads_starting_model else None
-    dataset = own = None
-    if spec.dataset and _reads_split(benchmark):
-        dataset = _pin(_dataset(spec.dataset), run_dir, is_binding=True)
+    data = {
+        name: _pin(_dataset(dataset, name), run_dir, is_binding=True)
+        for name, dataset in spec.datasets.items()
+        if _reads_split(benchmark, name)
+    }
+    own = None
     if wanted := _benchmark(benchmark):
         own = _pin(wanted, run_dir, is_binding=wanted.path is None or pins.is_binding(run_dir, wanted.name))
-    return with_pins(spec, model, dataset), own.commit if own else None
+    return with_pins(spec, model, data), own.commit if own else None
 
 
-def local_dataset_pin(dataset: RowSource) -> Pin | None:
-    """What a run would pin, if the data is local. It stores nothing."""
-    wanted = _dataset(dataset)
-    return wanted.as_it_is_now() if wanted.path else None
+def local_data_pins(spec: RunSpec) -> DataPins:
+    """What a run would pin of its local data. It stores nothing."""
+    wanted = {name: _dataset(dataset, name) for name, dataset in spec.datasets.items()}
+    return {name: each.as_it_is_now() for name, each in wanted.items() if each.path}

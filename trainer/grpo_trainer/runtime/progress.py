@@ -49,6 +49,8 @@ _HEADLINE_METRICS = (
 
 
 def _is_headline(name: str) -> bool:
+    if name.startswith("sources/"):
+        return len(name) <= 256 and name.split("/")[2:] == ["reward"]
     is_reward = name.startswith("rewards/") and name.endswith("/mean")
     return len(name) <= 256 and (name in _HEADLINE_METRICS or is_reward or name.startswith("grading/"))
 
@@ -185,6 +187,8 @@ class Reporter:
         # finite goes, since the old one would hide it.
         merged = {**self._progress.metrics, **{name: logs[name] for name in logs if _is_headline(name)}}
         metrics = [(name, float(f"{value:.6g}")) for name, value in merged.items() if is_finite(value)]
+        # What does not fit is cut from the end, and a mixture can have many rewards.
+        metrics.sort(key=lambda metric: not metric[0].startswith("sources/"))
         reward = logs.get("reward", self._progress.reward)
         self._update(
             step=step,

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from safetensors import SafetensorError
 
-from grpo_api.pins import DATASET, read_pin
+from grpo_api.pins import read_dataset_pins
 from grpo_api.run_spec import RunSpec
 from grpo_trainer.runtime.background import in_background
 from grpo_trainer.runtime.pod import Pod
@@ -67,7 +67,7 @@ class Saver:
         self.record()
 
     def _foreign_checkpoint(self, folder: Path, spec: RunSpec) -> Checkpoint:
-        checkpoint = foreign_checkpoint(folder, spec, read_pin(self._folder.root, DATASET))
+        checkpoint = foreign_checkpoint(folder, spec, read_dataset_pins(self._folder.root, spec.datasets))
         if checkpoint.data_start_step == checkpoint.step:
             logger.info("The data is not that of %s, so it is read from its start", folder)
         return checkpoint

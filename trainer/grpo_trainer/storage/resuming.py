@@ -3,9 +3,11 @@
 from pathlib import Path
 
 from grpo_api import formats
-from grpo_api.pins import DATASET, Pin, read_pin
+from grpo_api.pins import DataPins, Pin, read_dataset_pins
 from grpo_api.run import differing_fields
 from grpo_api.run_spec import RunSpec
+from grpo_api.spec import GRPORunSpec
+from grpo_api.training import RowSource
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.storage.disk import by_step
 from grpo_trainer.storage.run_folder import Checkpoint, whole_marker
@@ -26,19 +28,33 @@ _MUST_MATCH = (
 )
 
 
-def _is_same_data(theirs: RunSpec, their_pin: Pin | None, spec: RunSpec, pin: Pin | None) -> bool:
-    """Whether the same rows are used. Pins tell that of a file that has moved, or was changed in place."""
-    if theirs.dataset is None or spec.dataset is None:
-        return theirs.dataset is spec.dataset
+def _has_same_rows(theirs: RowSource, their_pin: Pin | None, ours: RowSource, pin: Pin | None) -> bool:
+    """Pins tell that of a file that has moved, or was changed in place."""
     if not (their_pin and pin):
-        return theirs.dataset == spec.dataset
+        return theirs == ours
     place = {"name", "revision", "path"}
-    is_read_alike = theirs.dataset.model_dump(exclude=place) == spec.dataset.model_dump(exclude=place)
-    return is_read_alike and pin.has_contents_of(their_pin)
+    return theirs.model_dump(exclude=place) == ours.model_dump(exclude=place) and pin.has_contents_of(
+        their_pin
+    )
 
 
-def foreign_checkpoint(folder: Path, spec: RunSpec, data_pin: Pin | None = None) -> Checkpoint:
-    """`data_pin` is this run's own."""
+def _mixture(spec: RunSpec) -> list[object]:
+    """What the stored places of a mixture's sources depend on, apart from their rows."""
+    sources = spec.mixture if isinstance(spec, GRPORunSpec) else None
+    return [(each.name, each.weight, each.environment) for each in sources or ()]
+
+
+def _is_same_data(theirs: RunSpec, their_pins: DataPins, spec: RunSpec, pins: DataPins) -> bool:
+    if _mixture(theirs) != _mixture(spec) or theirs.datasets.keys() != spec.datasets.keys():
+        return False
+    return all(
+        _has_same_rows(theirs.datasets[name], their_pins.get(name), dataset, pins.get(name))
+        for name, dataset in spec.datasets.items()
+    )
+
+
+def foreign_checkpoint(folder: Path, spec: RunSpec, data_pins: DataPins | None = None) -> Checkpoint:
+    """`data_pins` are this run's own."""
     formats.RUN_FOLDER.check_folder(folder)
     step, saved = spec.resume_from and spec.resume_from.step, by_step(folder / "checkpoints")
     for path in (path for number, path in reversed(saved.items()) if step in (None, number)):
@@ -51,7 +67,7 @@ def foreign_checkpoint(folder: Path, spec: RunSpec, data_pin: Pin | None = None)
                     f"spec.resumeFrom: {path} was trained with another {', '.join(fields)}. Use the same, or "
                     "use spec.model.fromRun to start from the weights alone.",
                 )
-            is_same = _is_same_data(theirs, read_pin(folder, DATASET), spec, data_pin)
+            is_same = _is_same_data(theirs, read_dataset_pins(folder, theirs.datasets), spec, data_pins or {})
             start = marker.data_start_step if is_same else marker.step
             return Checkpoint(path, marker.step, marker.total_steps, is_foreign=True, data_start_step=start)
     found = f"It has steps {', '.join(map(str, saved))}" if saved else "Check claimName and folder"
