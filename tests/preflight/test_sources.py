@@ -39,3 +39,16 @@ def test_benchmark_is_compared_with_every_source(check, tmp_path):
     checks = check(**mixing(*sources, benchmarks=[held_out]))
     assert ("benchmarks", "Warning", "ProblemsInTraining") in troubles(checks)
     assert "2 of its 12 problems are in training's 30 rows" in said(checks, "benchmarks")
+
+
+def test_played_benchmarks_take_their_workflow_and_environment_from_their_source(check, tmp_path):
+    flow = source(tmp_path, "flow", SUMS[:20]) | {"workflow": {"name": "multi_turn"}}
+    lake = {"name": "lake", "environment": {"mix": [{"name": "frozen_lake", "size": 2}]}}
+    benchmarks = [
+        {"name": "workflow", "path": rows_file(tmp_path, SUMS[19:22], "held-out.jsonl"), "source": "flow"},
+        {"name": "environment", "limit": 4, "source": "lake"},
+    ]
+    found = said(check(**mixing(flow, lake, benchmarks=benchmarks)), "benchmarks")
+    assert "workflow: 3 rows can be used" in found
+    assert "1 of its 3 problems are in training's 20 rows" in found
+    assert "of its 4 puzzles occur" in found

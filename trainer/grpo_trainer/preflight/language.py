@@ -38,7 +38,7 @@ from grpo_trainer.preflight.rewards import check_rewards
 from grpo_trainer.preflight.shape import Shape
 from grpo_trainer.preflight.surroundings import Surroundings
 from grpo_trainer.preflight.uploads import check_uploads
-from grpo_trainer.preflight.verdicts import noting, verdict
+from grpo_trainer.preflight.verdicts import noting, reworded
 from grpo_trainer.rewards.grader import GradingContext
 from grpo_trainer.storage import model_files
 
@@ -108,10 +108,7 @@ class _Inspection:
             alone = _Inspection(source.spec, self._surroundings, self._memo)
             alone._folder, alone._tokenizer = self._folder, self._tokenizer
             alone._check_tasks()
-            self._found += [
-                verdict(check.name, check.level, check.reason, source.named_in(check.message))
-                for check in alone._found
-            ]
+            self._found += [reworded(check, source.named_in(check.message)) for check in alone._found]
             if alone._rows:
                 self._rows[source.name] = alone._rows[""]
             if alone._workload:

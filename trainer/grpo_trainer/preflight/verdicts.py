@@ -25,12 +25,20 @@ _OUTAGES = (Outage, SandboxAway, ConnectionError, TimeoutError, socket.gaierror,
 _OFFLINE = (LocalEntryNotFoundError, OfflineModeIsEnabled)
 
 
-def verdict(name: CheckName, level: Level, reason: str, message: str) -> Check:
+def _fitted(message: str) -> str:
     text = " ".join(redacted(message).encode(errors="replace").decode().split())
     if len(text) > MAX_CHECK_CHARS:  # the start has the cause, and the end has the fix
         half = MAX_CHECK_CHARS // 2 - 3
         text = f"{text[:half]} ... {text[-half:]}"
-    return Check(name=name, level=level, reason=reason, message=text)
+    return text
+
+
+def verdict(name: CheckName, level: Level, reason: str, message: str) -> Check:
+    return Check(name=name, level=level, reason=reason, message=_fitted(message))
+
+
+def reworded(check: Check, message: str) -> Check:
+    return check.model_copy(update={"message": _fitted(message)})
 
 
 def passed(name: CheckName, message: str) -> Check:
