@@ -1,4 +1,5 @@
 # Trains a 135M model on sums and on a game at once, three prompts to one. It needs a CPU and no account.
+# The sums improve in these few steps. The game needs a larger model, as each source's reward shows.
 #   grpo run examples/mixture.yaml
 apiVersion: grpo-operator.dev/v1alpha1
 kind: GRPORun
