@@ -124,7 +124,8 @@ def derived(run, _):
     passages = isinstance(spec, RetrieverRunSpec) and spec.retrieval.positions.most_passages
     interval = spec.checkpoints.interval(1000)
     gap = spec.kind == "GRPORun" and gap_limit(spec)
-    return interval, getattr(spec, "pass_tokens", None), passages, spec.model.location, spec.dtype, gap
+    passes = getattr(spec, "pass_tokens", None), getattr(spec, "passes_per_batch", None)
+    return interval, passes, passages, spec.model.location, spec.dtype, gap
 
 
 def _outcome(world):
