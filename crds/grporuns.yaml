@@ -1297,6 +1297,11 @@ spec:
                       minLength: 1
                       maxLength: 256
                       description: 'workflow: instead of `path`, a split of the run''s data set on the Hub.'
+                    source:
+                      type: string
+                      maxLength: 32
+                      description: 'In a mixture: the source whose environment, workflow, data set, system prompt,
+                        prompt column and token limit stand for the run''s.'
                     environment:
                       type: object
                       properties:
@@ -3309,6 +3314,14 @@ spec:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     description: 'custom: a ConfigMap whose files are put on the Python path.'
+                  concurrency:
+                    enum:
+                    - Threads
+                    - SharedLoop
+                    type: string
+                    description: 'Threads: each episode has a thread, and may block. SharedLoop: the episodes of
+                      a rank share an event loop, which takes less memory, and must not block. Default: Threads
+                      for a custom workflow, and SharedLoop for the others.'
                 required:
                 - name
                 description: What works on each row, in place of one completion.
@@ -3326,6 +3339,655 @@ spec:
                 - rule: self.name != 'custom' || has(self.__function__)
                   message: a custom workflow needs function, as module:attribute
                   fieldPath: .function
+              mixture:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      type: string
+                      maxLength: 32
+                      pattern: ^[a-z0-9][a-z0-9_-]*$
+                      description: Its name in metrics, samples, findings and checks.
+                    weight:
+                      type: number
+                      maximum: 1000000
+                      exclusiveMinimum: true
+                      description: Its share of the prompts is this, over the sum of all weights.
+                      default: 1.0
+                      minimum: 0
+                    dataset:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: A data set on the Hub.
+                        config:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: Its configuration (subset).
+                        split:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: Its split, or a slice of one. Defaults to `train`.
+                        revision:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: Its branch, tag or commit.
+                        path:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: 'Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file.'
+                        systemPrompt:
+                          type: string
+                          maxLength: 65536
+                          description: A system message for each prompt that has none of its own.
+                        promptColumn:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: The column with the prompt, as text or as a list of chat messages.
+                          default: prompt
+                        maxPromptTokens:
+                          type: integer
+                          maximum: 1048576
+                          minimum: 1
+                          description: Longer prompts, template included, are dropped and counted.
+                          default: 1024
+                      description: The prompts, and the columns that rewards read.
+                      x-kubernetes-validations:
+                      - rule: has(self.name) != has(self.path)
+                        message: set exactly one of name (a Hub id) and path (a file)
+                      - rule: '!has(self.path) || !(has(self.config) || has(self.split) || has(self.revision))'
+                        message: config, split and revision belong to a Hub data set; remove them or use name
+                        fieldPath: .path
+                    rewards:
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          name:
+                            enum:
+                            - accuracy
+                            - format
+                            - tag_count
+                            - reasoning_steps
+                            - length
+                            - cosine
+                            - repetition_penalty
+                            - soft_overlong_punishment
+                            - code
+                            - binary_code
+                            - weighted_binary_code_reward
+                            - code_format
+                            - cf_code
+                            - ioi_code
+                            - countdown
+                            - custom
+                            type: string
+                            description: Which reward function to use; `custom` is one of your own.
+                          weight:
+                            type: number
+                            maximum: 1000
+                            minimum: -1000
+                            description: Factor on this reward in the sum.
+                            default: 1.0
+                          alias:
+                            type: string
+                            maxLength: 63
+                            pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                            description: 'Name in metrics and logs, to tell two uses of one reward apart. Default:
+                              `name`, or the name of a custom function.'
+                          column:
+                            type: string
+                            minLength: 1
+                            maxLength: 256
+                            description: Data column with the gold answer (accuracy, length, cosine; default `solution`),
+                              the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`),
+                              or the `ground_truth` of a custom function with verl's signature. A dot reaches into
+                              a nested column.
+                          timeoutSeconds:
+                            type: number
+                            maximum: 3600
+                            minimum: 0.1
+                            description: Time for a custom function's work on one completion (60 unless set; only
+                              it may have more), for judging one maths answer (default 5) or for running one test
+                              (default 10, or the problem's own limit for cf_code and ioi_code). Past it, the answer
+                              or the test is wrong.
+                          pattern:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'format: a Python regular expression that the whole completion must match,
+                              in place of the think and answer tags. A dot matches line ends too.'
+                          minValueWrong:
+                            type: number
+                            maximum: 1000
+                            minimum: -1000
+                            description: 'cosine: value of the shortest wrong answer. Default -1.'
+                          maxValueWrong:
+                            type: number
+                            maximum: 1000
+                            minimum: -1000
+                            description: 'cosine: value of the longest wrong answer. Default -0.5.'
+                          minValueCorrect:
+                            type: number
+                            maximum: 1000
+                            minimum: -1000
+                            description: 'cosine: value of the longest right answer. Default 0.5.'
+                          maxValueCorrect:
+                            type: number
+                            maximum: 1000
+                            minimum: -1000
+                            description: 'cosine: value of the shortest right answer. Default 1.'
+                          maxCharacters:
+                            type: integer
+                            maximum: 10000000
+                            minimum: 1
+                            description: 'cosine: length that counts as the longest. Default 1000.'
+                          ngramSize:
+                            type: integer
+                            maximum: 1000
+                            minimum: 1
+                            description: 'repetition_penalty: words in an n-gram. Default 3.'
+                          maxPenalty:
+                            type: number
+                            maximum: 0
+                            minimum: -1000
+                            description: 'repetition_penalty: value of pure repetition. Default -1.'
+                          maxTokens:
+                            type: integer
+                            maximum: 10000000
+                            minimum: 1
+                            description: 'soft_overlong_punishment: length at which the value reaches -1. Default:
+                              rollout.maxCompletionTokens.'
+                          rampTokens:
+                            type: integer
+                            maximum: 10000000
+                            minimum: 0
+                            description: 'soft_overlong_punishment: the value falls from 0 over this many tokens
+                              before maxTokens. Default: a quarter of maxTokens.'
+                          language:
+                            type: string
+                            maxLength: 32
+                            pattern: ^[A-Za-z][A-Za-z0-9+#._-]*$
+                            description: Language of the code, for rows that name none. Default `python`; `cpp`
+                              for cf_code. Rewards that run code accept these two; code_format accepts any.
+                          memoryMib:
+                            type: integer
+                            maximum: 8192
+                            minimum: 16
+                            description: Memory for one test. Default 1024, or the problem's own limit for cf_code
+                              and ioi_code.
+                          comparison:
+                            enum:
+                            - Lines
+                            - Tokens
+                            - LiveCodeBench
+                            type: string
+                            description: 'How a program''s whole output is matched: line by line (the default),
+                              word by word, or by LiveCodeBench''s rules and with its implicit imports.'
+                          floatTolerance:
+                            type: number
+                            maximum: 1
+                            minimum: 0
+                            description: Absolute or relative error allowed in a program's output where a non-integer
+                              is expected. Default 0.
+                          scoringMode:
+                            enum:
+                            - pass_fail
+                            - partial
+                            - weighted_sum
+                            type: string
+                            description: 'cf_code: all or nothing, the share of tests passed, or the first plus
+                              a tenth of the second. Default `weighted_sum`.'
+                          testsPath:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: 'cf_code, ioi_code: a folder of Parquet files with the tests that are too
+                              large for the data set''s rows. Default: for cf_code, the official tests alone; for
+                              ioi_code, the Hub''s.'
+                          function:
+                            type: string
+                            maxLength: 256
+                            pattern: ^[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*$
+                            description: 'custom: the function, as `module:attribute`, with the signature of a reward
+                              of TRL or of verl.'
+                          input:
+                            enum:
+                            - Messages
+                            - Text
+                            type: string
+                            description: 'custom: whether the function gets its prompts and completions as chat
+                              messages or as strings. Default: messages, or strings if the prompts are strings and
+                              it does not read messages.'
+                          configMap:
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            description: 'custom: a ConfigMap whose files are put on the Python path. Default: the
+                              image''s.'
+                        required:
+                        - name
+                        description: One reward function, its weight and its parameters.
+                        x-kubernetes-validations:
+                        - rule: '!has(self.column) || self.name in [''accuracy'', ''length'', ''cosine'', ''code'',
+                            ''binary_code'', ''weighted_binary_code_reward'', ''custom'']'
+                          message: column is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
+                            custom only
+                          fieldPath: .column
+                        - rule: '!has(self.timeoutSeconds) || self.name in [''accuracy'', ''length'', ''cosine'',
+                            ''code'', ''binary_code'', ''weighted_binary_code_reward'', ''cf_code'', ''ioi_code'',
+                            ''custom'']'
+                          message: timeoutSeconds is a parameter of accuracy, length, cosine, code, binary_code,
+                            weighted_binary_code_reward, cf_code, ioi_code, custom only
+                          fieldPath: .timeoutSeconds
+                        - rule: '!has(self.pattern) || self.name in [''format'']'
+                          message: pattern is a parameter of format only
+                          fieldPath: .pattern
+                        - rule: '!has(self.minValueWrong) || self.name in [''cosine'']'
+                          message: minValueWrong is a parameter of cosine only
+                          fieldPath: .minValueWrong
+                        - rule: '!has(self.maxValueWrong) || self.name in [''cosine'']'
+                          message: maxValueWrong is a parameter of cosine only
+                          fieldPath: .maxValueWrong
+                        - rule: '!has(self.minValueCorrect) || self.name in [''cosine'']'
+                          message: minValueCorrect is a parameter of cosine only
+                          fieldPath: .minValueCorrect
+                        - rule: '!has(self.maxValueCorrect) || self.name in [''cosine'']'
+                          message: maxValueCorrect is a parameter of cosine only
+                          fieldPath: .maxValueCorrect
+                        - rule: '!has(self.maxCharacters) || self.name in [''cosine'']'
+                          message: maxCharacters is a parameter of cosine only
+                          fieldPath: .maxCharacters
+                        - rule: '!has(self.ngramSize) || self.name in [''repetition_penalty'']'
+                          message: ngramSize is a parameter of repetition_penalty only
+                          fieldPath: .ngramSize
+                        - rule: '!has(self.maxPenalty) || self.name in [''repetition_penalty'']'
+                          message: maxPenalty is a parameter of repetition_penalty only
+                          fieldPath: .maxPenalty
+                        - rule: '!has(self.maxTokens) || self.name in [''soft_overlong_punishment'']'
+                          message: maxTokens is a parameter of soft_overlong_punishment only
+                          fieldPath: .maxTokens
+                        - rule: '!has(self.rampTokens) || self.name in [''soft_overlong_punishment'']'
+                          message: rampTokens is a parameter of soft_overlong_punishment only
+                          fieldPath: .rampTokens
+                        - rule: '!has(self.language) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'',
+                            ''code_format'', ''cf_code'']'
+                          message: language is a parameter of code, binary_code, weighted_binary_code_reward, code_format,
+                            cf_code only
+                          fieldPath: .language
+                        - rule: '!has(self.memoryMib) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'',
+                            ''cf_code'', ''ioi_code'']'
+                          message: memoryMib is a parameter of code, binary_code, weighted_binary_code_reward, cf_code,
+                            ioi_code only
+                          fieldPath: .memoryMib
+                        - rule: '!has(self.comparison) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'']'
+                          message: comparison is a parameter of code, binary_code, weighted_binary_code_reward only
+                          fieldPath: .comparison
+                        - rule: '!has(self.floatTolerance) || self.name in [''code'', ''binary_code'', ''weighted_binary_code_reward'']'
+                          message: floatTolerance is a parameter of code, binary_code, weighted_binary_code_reward
+                            only
+                          fieldPath: .floatTolerance
+                        - rule: '!has(self.scoringMode) || self.name in [''cf_code'']'
+                          message: scoringMode is a parameter of cf_code only
+                          fieldPath: .scoringMode
+                        - rule: '!has(self.testsPath) || self.name in [''cf_code'', ''ioi_code'']'
+                          message: testsPath is a parameter of cf_code, ioi_code only
+                          fieldPath: .testsPath
+                        - rule: '!has(self.__function__) || self.name in [''custom'']'
+                          message: function is a parameter of custom only
+                          fieldPath: .function
+                        - rule: '!has(self.input) || self.name in [''custom'']'
+                          message: input is a parameter of custom only
+                          fieldPath: .input
+                        - rule: '!has(self.configMap) || self.name in [''custom'']'
+                          message: configMap is a parameter of custom only
+                          fieldPath: .configMap
+                        - rule: self.name != 'custom' || has(self.__function__)
+                          message: a custom reward needs function, as module:attribute
+                          fieldPath: .function
+                        - rule: '!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens'
+                          message: rampTokens must not exceed maxTokens
+                          fieldPath: .rampTokens
+                        - rule: self.name == 'custom' || !has(self.timeoutSeconds) || self.timeoutSeconds <= 60.0
+                          message: timeoutSeconds of a built-in reward must not exceed 60
+                          fieldPath: .timeoutSeconds
+                      maxItems: 16
+                      description: Rewards, summed by weight.
+                      default: []
+                    environment:
+                      type: object
+                      properties:
+                        mix:
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              name:
+                                enum:
+                                - rubiks_cube
+                                - sokoban
+                                - frozen_lake
+                                - gymnasium
+                                - custom
+                                type: string
+                                description: Which environment; `custom` is one of your own.
+                              alias:
+                                type: string
+                                maxLength: 63
+                                pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                                description: Its tag in metrics and traces, to tell two uses of one environment
+                                  apart.
+                              weight:
+                                type: integer
+                                maximum: 65536
+                                minimum: 1
+                                description: Puzzles in a row that are this environment's.
+                                default: 1
+                              maxActions:
+                                type: integer
+                                maximum: 10000
+                                minimum: 1
+                                description: 'Actions in an episode. Default: 20 for rubiks_cube, otherwise 10.'
+                              instruction:
+                                type: string
+                                minLength: 1
+                                maxLength: 16384
+                                description: Replaces the environment's own rules and legend.
+                              lengthHint:
+                                type: integer
+                                maximum: 1048576
+                                minimum: 1
+                                description: Each turn asks for a reply of at most this many tokens.
+                              scrambleDepth:
+                                type: integer
+                                maximum: 1000
+                                minimum: 1
+                                description: 'rubiks_cube: random moves from the solved cube. Default 1.'
+                              size:
+                                type: integer
+                                maximum: 32
+                                minimum: 2
+                                description: 'sokoban, frozen_lake: side of the grid. Default 6, walls included,
+                                  and 4.'
+                              coordinates:
+                                type: boolean
+                                description: 'sokoban, frozen_lake: also give positions as (row, column). Default
+                                  false.'
+                              boxes:
+                                type: integer
+                                maximum: 8
+                                minimum: 1
+                                description: 'sokoban: boxes. Default 1.'
+                              holeChance:
+                                type: number
+                                maximum: 0.5
+                                minimum: 0
+                                description: 'frozen_lake: chance that a tile is a hole. Default 0.1.'
+                              slipChance:
+                                type: number
+                                maximum: 1
+                                minimum: 0
+                                description: 'frozen_lake: chance that a move goes sideways. Default 0.2.'
+                              id:
+                                type: string
+                                minLength: 1
+                                maxLength: 256
+                                description: 'gymnasium: the id for `gymnasium.make`, such as `Taxi-v4` or `module:Mine-v0`.'
+                              actions:
+                                type: array
+                                items:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 256
+                                minItems: 1
+                                maxItems: 256
+                                description: 'gymnasium: a name for each discrete action, in order. Default: their
+                                  numbers.'
+                              successReward:
+                                type: number
+                                description: 'gymnasium: an episode that terminates with this reward or more is
+                                  a success, unless its `info` has `is_success` or `success`. Default 1.'
+                              factory:
+                                type: string
+                                maxLength: 256
+                                pattern: ^[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*$
+                                description: 'custom: the class, or a function that makes one, as `module:attribute`.'
+                              options:
+                                type: object
+                                description: 'gymnasium, custom: keywords for making it.'
+                                x-kubernetes-preserve-unknown-fields: true
+                              configMap:
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                description: 'gymnasium, custom: a ConfigMap whose files are put on the Python path.'
+                            required:
+                            - name
+                            description: One environment, its share of the puzzles, and its parameters.
+                            x-kubernetes-validations:
+                            - rule: '!has(self.scrambleDepth) || self.name in [''rubiks_cube'']'
+                              message: scrambleDepth is a parameter of rubiks_cube only
+                              fieldPath: .scrambleDepth
+                            - rule: '!has(self.size) || self.name in [''sokoban'', ''frozen_lake'']'
+                              message: size is a parameter of sokoban and frozen_lake only
+                              fieldPath: .size
+                            - rule: '!has(self.coordinates) || self.name in [''sokoban'', ''frozen_lake'']'
+                              message: coordinates is a parameter of sokoban and frozen_lake only
+                              fieldPath: .coordinates
+                            - rule: '!has(self.boxes) || self.name in [''sokoban'']'
+                              message: boxes is a parameter of sokoban only
+                              fieldPath: .boxes
+                            - rule: '!has(self.holeChance) || self.name in [''frozen_lake'']'
+                              message: holeChance is a parameter of frozen_lake only
+                              fieldPath: .holeChance
+                            - rule: '!has(self.slipChance) || self.name in [''frozen_lake'']'
+                              message: slipChance is a parameter of frozen_lake only
+                              fieldPath: .slipChance
+                            - rule: '!has(self.id) || self.name in [''gymnasium'']'
+                              message: id is a parameter of gymnasium only
+                              fieldPath: .id
+                            - rule: '!has(self.actions) || self.name in [''gymnasium'']'
+                              message: actions is a parameter of gymnasium only
+                              fieldPath: .actions
+                            - rule: '!has(self.successReward) || self.name in [''gymnasium'']'
+                              message: successReward is a parameter of gymnasium only
+                              fieldPath: .successReward
+                            - rule: '!has(self.factory) || self.name in [''custom'']'
+                              message: factory is a parameter of custom only
+                              fieldPath: .factory
+                            - rule: '!has(self.options) || self.name in [''gymnasium'', ''custom'']'
+                              message: options is a parameter of gymnasium and custom only
+                              fieldPath: .options
+                            - rule: '!has(self.configMap) || self.name in [''gymnasium'', ''custom'']'
+                              message: configMap is a parameter of gymnasium and custom only
+                              fieldPath: .configMap
+                            - rule: self.name != 'gymnasium' || has(self.id)
+                              message: gymnasium needs id, such as Taxi-v4
+                              fieldPath: .id
+                            - rule: self.name != 'custom' || has(self.factory)
+                              message: a custom environment needs factory, as module:attribute
+                              fieldPath: .factory
+                            - rule: 'self.name != ''sokoban'' || (has(self.size) ? self.size : 6) >= (has(self.boxes)
+                                ? self.boxes : 1) + 4'
+                              message: sokoban needs a size of at least 4 more than its boxes; raise size, or lower
+                                boxes
+                              fieldPath: .size
+                          minItems: 1
+                          maxItems: 16
+                          description: The environments, in turn by weight.
+                        firstSeed:
+                          type: integer
+                          maximum: 2147483647
+                          minimum: 0
+                          description: 'Seed of the first puzzle; each further one has the next. Default: 1000000
+                            in training, and 0 in a benchmark.'
+                        maxTurns:
+                          type: integer
+                          maximum: 1000
+                          minimum: 1
+                          description: Replies of the model in an episode.
+                          default: 10
+                        maxActionsPerTurn:
+                          type: integer
+                          maximum: 1000
+                          minimum: 1
+                          description: Further actions in a reply are ignored.
+                          default: 1
+                        actionSeparator:
+                          type: string
+                          minLength: 1
+                          maxLength: 16
+                          description: Between two actions.
+                          default: '||'
+                        think:
+                          type: boolean
+                          description: A reply has `<think>` before `<answer>`.
+                          default: true
+                        formatPenalty:
+                          type: number
+                          maximum: 0
+                          minimum: -1000
+                          description: Added to the reward for each turn with an unknown action or with none.
+                          default: -0.1
+                        contextTurns:
+                          type: integer
+                          maximum: 1000
+                          minimum: 1
+                          description: 'A prompt keeps this many states, the current one too. Default: all.'
+                        maxPromptTokens:
+                          type: integer
+                          maximum: 1048576
+                          minimum: 1
+                          description: The oldest turns are dropped until a prompt has at most this many.
+                          default: 4096
+                        systemPrompt:
+                          type: string
+                          maxLength: 65536
+                          description: An empty text means none.
+                          default: You are a helpful assistant.
+                      required:
+                      - mix
+                      description: 'Instead of `dataset` and `rewards`: text environments to play, turn by turn.'
+                      x-kubernetes-validations:
+                      - rule: 'self.mix.all(a, self.mix.exists_one(b, (has(a.alias) ? a.alias : a.name) == (has(b.alias)
+                          ? b.alias : b.name)))'
+                        message: two environments have the same name; tell them apart with alias
+                        fieldPath: .mix
+                    workflow:
+                      type: object
+                      properties:
+                        name:
+                          enum:
+                          - single_turn
+                          - multi_turn
+                          - solver_judge
+                          - custom
+                          type: string
+                          description: 'single_turn: one graded answer. multi_turn: further tries after a wrong
+                            one. solver_judge: answers to a countdown problem, and a choice among them. custom:
+                            your own.'
+                        maxTurns:
+                          type: integer
+                          maximum: 1000
+                          minimum: 1
+                          description: 'multi_turn: tries. Default 3.'
+                        feedback:
+                          type: string
+                          minLength: 1
+                          maxLength: 16384
+                          description: 'multi_turn: the message after a wrong answer.'
+                        solvers:
+                          type: integer
+                          maximum: 64
+                          minimum: 1
+                          description: 'solver_judge: answers to judge. Default 2.'
+                        successReward:
+                          type: number
+                          description: An episode is a success if its last trajectory earns this much or more.
+                          default: 1.0
+                        function:
+                          type: string
+                          maxLength: 256
+                          pattern: ^[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*$
+                          description: 'custom: an async function, as `module:attribute`.'
+                        options:
+                          type: object
+                          description: 'custom: keywords for that function.'
+                          x-kubernetes-preserve-unknown-fields: true
+                        configMap:
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          description: 'custom: a ConfigMap whose files are put on the Python path.'
+                        concurrency:
+                          enum:
+                          - Threads
+                          - SharedLoop
+                          type: string
+                          description: 'Threads: each episode has a thread, and may block. SharedLoop: the episodes
+                            of a rank share an event loop, which takes less memory, and must not block. Default:
+                            Threads for a custom workflow, and SharedLoop for the others.'
+                      required:
+                      - name
+                      description: What works on each row, in place of one completion.
+                      x-kubernetes-validations:
+                      - rule: self.name == 'multi_turn' || !(has(self.maxTurns) || has(self.feedback))
+                        message: maxTurns and feedback belong to multi_turn; remove them
+                        fieldPath: .name
+                      - rule: self.name == 'solver_judge' || !has(self.solvers)
+                        message: solvers belongs to solver_judge; remove it
+                        fieldPath: .solvers
+                      - rule: self.name == 'custom' || !(has(self.__function__) || has(self.options) || has(self.configMap))
+                        message: function, options and configMap belong to a custom workflow; remove them, or set
+                          name to custom
+                        fieldPath: .name
+                      - rule: self.name != 'custom' || has(self.__function__)
+                        message: a custom workflow needs function, as module:attribute
+                        fieldPath: .function
+                    maxCompletionTokens:
+                      type: integer
+                      maximum: 1048576
+                      minimum: 1
+                      description: Its longest completion. The default and the most is rollout.maxCompletionTokens.
+                  required:
+                  - name
+                  description: A data set with its rewards, a workflow with its data set, or an environment.
+                  x-kubernetes-validations:
+                  - rule: 'self.rewards.all(a, self.rewards.exists_one(b, (has(a.alias) ? a.alias : has(a.__function__)
+                      ? a.__function__.find(''[A-Za-z0-9_]+$'') : a.name) == (has(b.alias) ? b.alias : has(b.__function__)
+                      ? b.__function__.find(''[A-Za-z0-9_]+$'') : b.name)))'
+                    message: two rewards have the same name; tell them apart with alias
+                    fieldPath: .rewards
+                  - rule: has(self.dataset) || has(self.environment)
+                    message: 'is required, unless the run plays an environment: a Hub id in name, or a file in path'
+                    fieldPath: .dataset
+                  - rule: '!has(self.environment) || !(has(self.dataset) || has(self.workflow) || size(self.rewards)
+                      > 0)'
+                    message: an environment makes its own puzzles and rewards; remove dataset, rewards and workflow
+                    fieldPath: .environment
+                  - rule: size(self.rewards) > 0 || has(self.environment) || (has(self.workflow) && !(self.workflow.name
+                      in ['single_turn', 'multi_turn']))
+                    message: 'at least 1 is required, such as {name: accuracy}'
+                    fieldPath: .rewards
+                  - rule: size(self.rewards) == 0 || !has(self.workflow) || self.workflow.name != 'solver_judge'
+                    message: solver_judge has the countdown reward built in; remove these
+                    fieldPath: .rewards
+                  - rule: '!has(self.workflow) || self.rewards.all(r, r.name != ''length'')'
+                    message: length compares the completions of a group, and an episode is graded alone; use cosine
+                    fieldPath: .rewards
+                minItems: 1
+                maxItems: 8
+                description: 'Instead of `dataset`, `rewards`, `environment` and `workflow`: several sources to
+                  train on at once, each with its own.'
               episodes:
                 type: object
                 properties:
@@ -3450,7 +4112,7 @@ spec:
                     default: []
                   maxConcurrent:
                     type: integer
-                    maximum: 512
+                    maximum: 8192
                     minimum: 1
                     description: Episodes that each rank plays at once.
                     default: 128
@@ -3852,7 +4514,8 @@ spec:
             - rule: self.workers.gpus > 0 || !has(self.trainerArgs.use_liger_kernel) || !self.trainerArgs.use_liger_kernel
               message: Liger's kernels need a GPU; remove this, or set workers.gpus
               fieldPath: .trainerArgs.use_liger_kernel
-            - rule: '(has(self.environment) || has(self.workflow)) || self.algorithm.generations < 2 || (self.workers.nodes
+            - rule: '(has(self.environment) || has(self.workflow) || (has(self.mixture) && self.mixture.exists(s,
+                has(s.environment) || has(s.workflow)))) || self.algorithm.generations < 2 || (self.workers.nodes
                 * (self.workers.gpus > 0 ? self.workers.gpus : 1) * self.training.perDeviceBatchSize * (has(self.trainerArgs.steps_per_generation)
                 ? self.trainerArgs.steps_per_generation : self.training.gradientAccumulationSteps)) % self.algorithm.generations
                 == 0'
@@ -3874,11 +4537,6 @@ spec:
                 % self.rollout.tensorParallel == 0'
               message: 'must divide the GPUs that vLLM has in a pod: rollout.gpus, or workers.gpus when Colocated'
               fieldPath: .rollout.tensorParallel
-            - rule: 'self.rewards.all(a, self.rewards.exists_one(b, (has(a.alias) ? a.alias : has(a.__function__)
-                ? a.__function__.find(''[A-Za-z0-9_]+$'') : a.name) == (has(b.alias) ? b.alias : has(b.__function__)
-                ? b.__function__.find(''[A-Za-z0-9_]+$'') : b.name)))'
-              message: two rewards have the same name; tell them apart with alias
-              fieldPath: .rewards
             - rule: '!self.rollout.overlap || (has(self.rollout.engine) ? self.rollout.engine == ''Sidecar'' : self.workers.gpus
                 > 0)'
               message: only a sidecar can generate during the update; set engine to Sidecar, or remove this
@@ -3886,59 +4544,95 @@ spec:
             - rule: '!self.rollout.overlap || !has(self.trainerArgs.vllm_importance_sampling_correction) || self.trainerArgs.vllm_importance_sampling_correction'
               message: completions of older weights need the correction; remove trainerArgs.vllm_importance_sampling_correction
               fieldPath: .rollout.overlap
-            - rule: has(self.dataset) || has(self.environment)
+            - rule: 'has(self.mixture) || (self.rewards.all(a, self.rewards.exists_one(b, (has(a.alias) ? a.alias
+                : has(a.__function__) ? a.__function__.find(''[A-Za-z0-9_]+$'') : a.name) == (has(b.alias) ? b.alias
+                : has(b.__function__) ? b.__function__.find(''[A-Za-z0-9_]+$'') : b.name))))'
+              message: two rewards have the same name; tell them apart with alias
+              fieldPath: .rewards
+            - rule: has(self.mixture) || (has(self.dataset) || has(self.environment))
               message: 'is required, unless the run plays an environment: a Hub id in name, or a file in path'
               fieldPath: .dataset
-            - rule: '!has(self.environment) || !(has(self.dataset) || has(self.workflow) || size(self.rewards) >
-                0)'
+            - rule: has(self.mixture) || (!has(self.environment) || !(has(self.dataset) || has(self.workflow) ||
+                size(self.rewards) > 0))
               message: an environment makes its own puzzles and rewards; remove dataset, rewards and workflow
               fieldPath: .environment
-            - rule: size(self.rewards) > 0 || has(self.environment) || (has(self.workflow) && !(self.workflow.name
-                in ['single_turn', 'multi_turn']))
+            - rule: has(self.mixture) || (size(self.rewards) > 0 || has(self.environment) || (has(self.workflow)
+                && !(self.workflow.name in ['single_turn', 'multi_turn'])))
               message: 'at least 1 is required, such as {name: accuracy}'
               fieldPath: .rewards
-            - rule: size(self.rewards) == 0 || !has(self.workflow) || self.workflow.name != 'solver_judge'
+            - rule: has(self.mixture) || (size(self.rewards) == 0 || !has(self.workflow) || self.workflow.name !=
+                'solver_judge')
               message: solver_judge has the countdown reward built in; remove these
               fieldPath: .rewards
-            - rule: '!has(self.workflow) || self.rewards.all(r, r.name != ''length'')'
+            - rule: has(self.mixture) || (!has(self.workflow) || self.rewards.all(r, r.name != 'length'))
               message: length compares the completions of a group, and an episode is graded alone; use cosine
               fieldPath: .rewards
-            - rule: '!has(self.environment) || has(self.training.maxSteps)'
+            - rule: '!has(self.mixture) || !(has(self.dataset) || has(self.environment) || has(self.workflow) ||
+                size(self.rewards) > 0)'
+              message: each source has its own dataset, rewards, environment and workflow; move the run's into a
+                source
+              fieldPath: .mixture
+            - rule: '!has(self.mixture) || self.mixture.all(a, self.mixture.exists_one(b, a.name == b.name))'
+              message: two sources have the same name; rename one
+              fieldPath: .mixture
+            - rule: '!has(self.mixture) || self.mixture.all(s, !has(s.maxCompletionTokens) || s.maxCompletionTokens
+                <= self.rollout.maxCompletionTokens)'
+              message: a source's maxCompletionTokens must not exceed rollout.maxCompletionTokens; raise that to
+                the longest of any source
+              fieldPath: .mixture
+            - rule: '!(has(self.environment) || (has(self.mixture) && self.mixture.exists(s, has(s.environment))))
+                || has(self.training.maxSteps)'
               message: an environment never runs out of puzzles, so the run needs this to end
               fieldPath: .training.maxSteps
-            - rule: (has(self.environment) || has(self.workflow)) || !has(self.algorithm.dynamicSampling) || self.algorithm.dynamicSampling.needs
+            - rule: (has(self.environment) || has(self.workflow) || (has(self.mixture) && self.mixture.exists(s,
+                has(s.environment) || has(s.workflow)))) || !has(self.algorithm.dynamicSampling) || self.algorithm.dynamicSampling.needs
                 == 'UnequalRewards'
               message: only the episodes of an environment or a workflow succeed or fail; remove needs
               fieldPath: .algorithm.dynamicSampling
-            - rule: '!(has(self.environment) || has(self.workflow)) || self.training.gradientAccumulationSteps ==
-                1'
+            - rule: '!(has(self.environment) || has(self.workflow) || (has(self.mixture) && self.mixture.exists(s,
+                has(s.environment) || has(s.workflow)))) || self.training.gradientAccumulationSteps == 1'
               message: an update takes all its sequences, however many; size it with episodes.groups and episodes.updates
               fieldPath: .training.gradientAccumulationSteps
-            - rule: '!(has(self.environment) || has(self.workflow)) || self.algorithm.scaleRewards == ''group'''
+            - rule: '!(has(self.environment) || has(self.workflow) || (has(self.mixture) && self.mixture.exists(s,
+                has(s.environment) || has(s.workflow)))) || self.algorithm.scaleRewards == ''group'''
               message: episodes are scaled as episodes.advantages says; remove this
               fieldPath: .algorithm.scaleRewards
-            - rule: '!(has(self.environment) || has(self.workflow)) || !(has(self.trainerArgs.cache_implementation)
-                || has(self.trainerArgs.ds3_gather_for_generation) || has(self.trainerArgs.generation_kwargs) ||
-                has(self.trainerArgs.multi_objective_aggregation) || has(self.trainerArgs.pad_to_multiple_of) ||
-                has(self.trainerArgs.router_aux_loss_coef) || has(self.trainerArgs.steps_per_generation) || has(self.trainerArgs.top_entropy_quantile)
-                || has(self.trainerArgs.use_adaptive_entropy) || has(self.trainerArgs.use_transformers_continuous_batching)
+            - rule: '!(has(self.environment) || has(self.workflow) || (has(self.mixture) && self.mixture.exists(s,
+                has(s.environment) || has(s.workflow)))) || !(has(self.trainerArgs.cache_implementation) || has(self.trainerArgs.ds3_gather_for_generation)
+                || has(self.trainerArgs.generation_kwargs) || has(self.trainerArgs.multi_objective_aggregation)
+                || has(self.trainerArgs.pad_to_multiple_of) || has(self.trainerArgs.router_aux_loss_coef) || has(self.trainerArgs.steps_per_generation)
+                || has(self.trainerArgs.top_entropy_quantile) || has(self.trainerArgs.use_adaptive_entropy) || has(self.trainerArgs.use_transformers_continuous_batching)
                 || has(self.trainerArgs.vllm_structured_outputs_regex))'
               message: episodes take none of cache_implementation, ds3_gather_for_generation, generation_kwargs,
                 multi_objective_aggregation, pad_to_multiple_of, router_aux_loss_coef, steps_per_generation, top_entropy_quantile,
                 use_adaptive_entropy, use_transformers_continuous_batching, vllm_structured_outputs_regex; remove
                 them
               fieldPath: .trainerArgs
-            - rule: '!(has(self.environment) || has(self.workflow)) || !has(self.rollout.engine) || self.rollout.engine
-                != ''Colocated'' || self.rollout.tensorParallel == 1'
+            - rule: '!(has(self.environment) || has(self.workflow) || (has(self.mixture) && self.mixture.exists(s,
+                has(s.environment) || has(s.workflow)))) || !has(self.rollout.engine) || self.rollout.engine !=
+                ''Colocated'' || self.rollout.tensorParallel == 1'
               message: ranks that share a Colocated vLLM cannot play episodes at their own pace; use the Sidecar
                 engine
               fieldPath: .rollout.tensorParallel
-            - rule: self.benchmarks.all(b, b.name != 'environment' || has(b.environment) || has(self.environment))
-              message: the run has no environment, so the benchmark needs one of its own
+            - rule: self.benchmarks.all(b, !has(b.source) || (has(self.mixture) && self.mixture.exists(s, s.name
+                == b.source)))
+              message: a benchmark's source must be the name of a source in spec.mixture
               fieldPath: .benchmarks
-            - rule: self.benchmarks.all(b, b.name != 'workflow' || (has(self.workflow) && (!has(b.split) || (has(self.dataset)
-                && has(self.dataset.name)))))
-              message: the benchmark workflow needs spec.workflow, and its split needs a data set on the Hub
+            - rule: 'self.benchmarks.all(b, b.name != ''environment'' || has(b.environment) || (has(self.mixture)
+                ? has(b.source) && self.mixture.exists(s, s.name == b.source && has(s.environment)) : has(self.environment)))'
+              message: the run has no environment, so the benchmark needs one of its own; in a mixture, its source
+                can name a source that has one
+              fieldPath: .benchmarks
+            - rule: 'self.benchmarks.all(b, b.name != ''workflow'' || (has(self.mixture) ? has(b.source) && self.mixture.exists(s,
+                s.name == b.source && has(s.workflow) && (!has(b.split) || (has(s.dataset) && has(s.dataset.name))))
+                : has(self.workflow) && (!has(b.split) || (has(self.dataset) && has(self.dataset.name)))))'
+              message: the benchmark workflow needs spec.workflow, and its split needs a data set on the Hub; in
+                a mixture, its source must name a source that has them
+              fieldPath: .benchmarks
+            - rule: '!has(self.mixture) || !self.mixture.exists(s, has(s.dataset) && has(s.dataset.systemPrompt))
+                || self.benchmarks.all(b, b.name in [''environment'', ''workflow''] || has(b.source) || has(b.systemPrompt))'
+              message: 'a source trains with a system prompt, so say which each benchmark gets: set its source,
+                or its systemPrompt, which may be empty'
               fieldPath: .benchmarks
             - rule: (!has(self.evaluation.image) && !has(self.evaluation.resources) && !has(self.evaluation.env)
                 && !has(self.evaluation.envFrom) && !has(self.evaluation.volumeMounts) && !has(self.evaluation.securityContext)
@@ -3987,17 +4681,20 @@ spec:
                 "MeanStd" && self.episodes.advantages.discount == 0.0 && self.episodes.advantages.bonus == 0.0 &&
                 self.episodes.advantages.divideBySteps == false && !has(self.episodes.filter) && size(self.episodes.maskEndings)
                 == 0 && self.episodes.maxConcurrent == 128 && self.episodes.timeoutSeconds == 3600 && self.episodes.tries
-                == 3 && self.episodes.keepTraces == 100) || ((has(self.environment) || has(self.workflow)))
+                == 3 && self.episodes.keepTraces == 100) || ((has(self.environment) || has(self.workflow) || (has(self.mixture)
+                && self.mixture.exists(s, has(s.environment) || has(s.workflow)))))
               message: has no effect without an environment or a workflow; remove it
               fieldPath: .episodes
-            - rule: (!has(self.trainerArgs.shuffle_dataset)) || (has(self.dataset))
+            - rule: (!has(self.trainerArgs.shuffle_dataset)) || ((has(self.dataset) || (has(self.mixture) && self.mixture.exists(s,
+                has(s.dataset)))))
               message: has no effect without a dataset; remove it
               fieldPath: .trainerArgs.shuffle_dataset
-            - rule: (!has(self.update.maxTokens)) || (self.update.packed || (has(self.environment) || has(self.workflow)))
+            - rule: (!has(self.update.maxTokens)) || (self.update.packed || (has(self.environment) || has(self.workflow)
+                || (has(self.mixture) && self.mixture.exists(s, has(s.environment) || has(s.workflow)))))
               message: has no effect without update.packed; remove it
               fieldPath: .update.maxTokens
             - rule: (!has(self.trainerArgs.pad_to_multiple_of)) || (!self.update.packed || (has(self.environment)
-                || has(self.workflow)))
+                || has(self.workflow) || (has(self.mixture) && self.mixture.exists(s, has(s.environment) || has(s.workflow)))))
               message: has no effect without update.packed set to false; remove it
               fieldPath: .trainerArgs.pad_to_multiple_of
             - rule: '(!has(self.rollout.sidecar.image) && !has(self.rollout.sidecar.resources) && !has(self.rollout.sidecar.env)
@@ -4138,10 +4835,11 @@ spec:
                 && !has(self.sandbox.runtimeClassName) && self.sandbox.provider == "Builtin" && !has(self.sandbox.secretName)
                 && self.sandbox.e2b.maxConcurrent == 20 && self.sandbox.e2b.creationsPerSecond == 1.0 && !has(self.sandbox.e2b.template)
                 && self.sandbox.replicas == 2 && self.sandbox.workers == 2 && self.sandbox.isolation == "Landlock"
-                && !has(self.sandbox.existingRouter)) || (self.rewards.exists(r, r.name in ['code', 'binary_code',
-                'weighted_binary_code_reward', 'cf_code', 'ioi_code']) || self.benchmarks.exists(b, b.name in ['lcb',
-                'lcb_v4'] || (has(b.reward) && b.reward.name in ['code', 'binary_code', 'weighted_binary_code_reward',
-                'cf_code', 'ioi_code'])))
+                && !has(self.sandbox.existingRouter)) || ((self.rewards.exists(r, r.name in ['code', 'binary_code',
+                'weighted_binary_code_reward', 'cf_code', 'ioi_code']) || (has(self.mixture) && self.mixture.exists(s,
+                s.rewards.exists(r, r.name in ['code', 'binary_code', 'weighted_binary_code_reward', 'cf_code',
+                'ioi_code'])))) || self.benchmarks.exists(b, b.name in ['lcb', 'lcb_v4'] || (has(b.reward) && b.reward.name
+                in ['code', 'binary_code', 'weighted_binary_code_reward', 'cf_code', 'ioi_code'])))
               message: has no effect without a reward or a benchmark that runs code; remove it
               fieldPath: .sandbox
           status:
@@ -4891,6 +5589,10 @@ spec:
             && self.spec.workflow == oldSelf.spec.workflow : !(has(oldSelf.spec.workflow)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.workflow
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.mixture) ? has(oldSelf.spec.mixture)
+            && self.spec.mixture == oldSelf.spec.mixture : !(has(oldSelf.spec.mixture)))'
+          message: cannot change once training has started; change it back, or start a new run
+          fieldPath: .spec.mixture
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.episodes.groups) ? has(oldSelf.spec.episodes.groups)
             && self.spec.episodes.groups == oldSelf.spec.episodes.groups : !(has(oldSelf.spec.episodes.groups)))'
           message: cannot change once training has started; change it back, or start a new run

@@ -1310,6 +1310,11 @@ spec:
                       minLength: 1
                       maxLength: 256
                       description: 'workflow: instead of `path`, a split of the run''s data set on the Hub.'
+                    source:
+                      type: string
+                      maxLength: 32
+                      description: 'In a mixture: the source whose environment, workflow, data set, system prompt,
+                        prompt column and token limit stand for the run''s.'
                     environment:
                       type: object
                       properties:
@@ -2808,6 +2813,9 @@ spec:
             - rule: self.workers.gpus > 0 || !has(self.trainerArgs.use_liger_kernel) || !self.trainerArgs.use_liger_kernel
               message: Liger's kernels need a GPU; remove this, or set workers.gpus
               fieldPath: .trainerArgs.use_liger_kernel
+            - rule: self.benchmarks.all(b, !has(b.source))
+              message: only the mixture of a GRPORun has sources; remove source
+              fieldPath: .benchmarks
             - rule: '!self.logging.completions'
               message: an SFTRun generates no completions; remove this
               fieldPath: .logging.completions

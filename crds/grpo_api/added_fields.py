@@ -8,16 +8,20 @@ ADDED_FIELDS: dict[str, frozenset[str]] = {
         [
             "spec.algorithm.dynamicSampling.memory",
             "spec.benchmarks[].reward.input",
+            "spec.benchmarks[].source",
             "spec.checkpoints.maxIntervalSeconds",
             "spec.evaluation.keepUnscored",
             "spec.hub.publish",
+            "spec.mixture",
             "spec.rewards[].input",
             "spec.rollout.maxLogprobGap",
+            "spec.workflow.concurrency",
         ]
     ),
     "SFTRun": frozenset(
         [
             "spec.benchmarks[].reward.input",
+            "spec.benchmarks[].source",
             "spec.checkpoints.maxIntervalSeconds",
             "spec.evaluation.keepUnscored",
             "spec.hub.publish",
