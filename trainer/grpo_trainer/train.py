@@ -37,7 +37,6 @@ from grpo_trainer.runtime.attempt import Attempt, pinned_spec
 from grpo_trainer.runtime.pod import Pod
 from grpo_trainer.runtime.progress import Reporter
 from grpo_trainer.runtime.ranks import Ranks
-from grpo_trainer.runtime.stopping import RandomState
 from grpo_trainer.sampling.start import Policy, start_engine
 from grpo_trainer.storage import model_files
 from grpo_trainer.storage.exports import Exporter
@@ -90,7 +89,7 @@ def _train_policy(spec: GRPORunSpec, sources: list[Source], rank: _Rank) -> None
     total_steps = rank.total_steps(schedule_of(spec, sources))
     objective = PolicyObjective(loss_config(spec), partial(load_model, rank.config, rank.model_dir))
     learner = rank.learner(objective, total_steps)
-    model, random_state = learner.network.model, RandomState.capture()
+    model = learner.network.model
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     ends = model_files.token_ids(tokenizer.eos_token_id) + model_files.token_ids(
         model.generation_config.eos_token_id
@@ -98,7 +97,6 @@ def _train_policy(spec: GRPORunSpec, sources: list[Source], rank: _Rank) -> None
     text = Chat(tokenizer, spec.model.chat_template_args).text if spec.has_episodes else tokenizer.decode
     policy = Policy(model, rank.model_dir, tokenizer, list(dict.fromkeys(ends)), text, learner.network.whole)
     engine = start_engine(spec, policy, rank.pod, attempt.ranks, attempt.stopper.on_token)
-    random_state.restore()  # vLLM seeds the whole process
     orchestrator = Orchestrator(spec, sources, engine, objective.packing, attempt, rank.pod.run_dir)
     Loop(attempt, orchestrator, learner, total_steps=total_steps, cycle_steps=spec.cycle_steps).run()
 

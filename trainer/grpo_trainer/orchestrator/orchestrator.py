@@ -4,7 +4,6 @@ Every rank runs this, and reaches the same decisions from the same outlines of e
 are spread over the ranks.
 """
 
-import copy
 import math
 from collections import deque
 from collections.abc import Sequence
@@ -73,7 +72,7 @@ class Orchestrator:
         if checkpoint and steps_on_this_data:
             saved_places.restore(self._order, checkpoint.path, batches=self._number)
         self._ahead: Round | None = None
-        self._places_before = self._places_after = copy.deepcopy(self._order.places)
+        self._places_before = self._places_after = self._order.snapshot()
 
     def next_batch(self, state: Any) -> Batch[Sequences]:
         """`state` is Transformers' TrainerState. Raises StopAgreed only where a checkpoint is exact."""
@@ -87,7 +86,7 @@ class Orchestrator:
 
         parts = self.schedule.parts(number, self._uses_done)
         self._number, self._uses_done = number + 1, 0
-        self._places_before, self._places_after = self._places_after, copy.deepcopy(self._order.places)
+        self._places_before, self._places_after = self._places_after, self._order.snapshot()
         if self._spec.rollout.overlap:
             found["sampling/staleness"] = version - groups[0].outlines[0].policy_version
             found["sampling/overlapped_seconds"] = rounds[0].sampling_seconds if first.ran_ahead else 0

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import torch
@@ -66,6 +66,9 @@ class TaskOrder:
         """Moves a run's only source to where it is after that many batches, if none was passed over."""
         (stock,), drawn = self.stocks, batches * self.per_batch
         self.places = [Place(*divmod(drawn, self._usable(stock.size)) if stock.size else (0, drawn))]
+
+    def snapshot(self) -> list[Place]:
+        return [replace(place, useless=dict(place.useless)) for place in self.places]
 
     def draw(self, batch: int) -> list[Task]:
         chance = random.Random(seed_of(self.seed, batch))
