@@ -6,6 +6,8 @@ import torch
 from transformers import Trainer, get_scheduler
 from transformers.trainer_pt_utils import get_parameter_names
 
+from grpo_trainer.core.errors import RunFailure
+
 _NOT_DECAYED = ["bias", "layernorm", "rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_norm(?:$|\.)"]
 
 
@@ -20,7 +22,15 @@ def make_optimizer(model: Any, arguments: Any) -> Any:
         },
         {"params": [each for name, each in trained if name not in decayed], "weight_decay": 0.0},
     ]
-    kind, options = Trainer.get_optimizer_cls_and_kwargs(arguments, model)
+    try:
+        kind, options = Trainer.get_optimizer_cls_and_kwargs(arguments, model)
+    except (ImportError, ValueError) as error:  # a missing package is either
+        raise RunFailure(
+            "InvalidSpec",
+            f"spec.trainerArgs.optim: {arguments.optim.value} cannot be set up: {error}. "
+            "If it needs a package, name an image that has it in spec.workers.image. "
+            "Otherwise check trainerArgs.optim_args.",
+        ) from error
     if kind.__module__.startswith("bitsandbytes") and options.get("optim_bits") == 8:
         _keep_embeddings_in_32_bits(model)
     return kind(groups, **options)

@@ -10,6 +10,7 @@ from trl.models import get_act_offloading_ctx_manager
 from trl.trainer.utils import add_fused_lm_head
 
 from grpo_trainer.core.batch import Batch, Labelled, MicroBatch
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.learner.network import Network
 from grpo_trainer.learner.step_metrics import StepMetrics
 from grpo_trainer.storage.weights import base_of
@@ -24,6 +25,10 @@ class SupervisedObjective:
         self._network, self._arguments, self._metrics = network, network.arguments, StepMetrics(network.ranks)
         self._offloading: AbstractContextManager[Any] = nullcontext()
         if self._arguments.activation_offloading:
+            if self._arguments.use_cpu:
+                raise RunFailure(
+                    "InvalidSpec", "spec.trainerArgs.activation_offloading: it needs a GPU. Remove it."
+                )
             self._offloading = get_act_offloading_ctx_manager(model=network.model)
 
     def score(self, batch: Batch[Labelled]) -> dict[str, float]:
