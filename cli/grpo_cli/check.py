@@ -45,7 +45,7 @@ def validate(
     errors = []
     for file in files:
         try:
-            for run in manifests.load(file, set_).runs:
+            for run in manifests.load_new(file, set_).runs:
                 print(f"{file}: {run.metadata.name} is valid. {summary(run.spec)}")
         except InputError as error:
             errors.append(str(error))
@@ -64,7 +64,7 @@ def render(
     from grpo_operator.plan import first_objects
     from grpo_operator.settings import Settings
 
-    for run in manifests.load(file, set_).runs:
+    for run in manifests.load_new(file, set_).runs:
         metadata = run.metadata.model_copy(update={"uid": run.metadata.uid or _PLACEHOLDER_UID})
         chosen = backend.value if backend else run.spec.workers.backend or "PyTorchJob"
         status = None

@@ -12,9 +12,10 @@ from grpo_api.base import Json
 from grpo_api.errors import InputError
 from grpo_api.kinds import RESOURCES, SWEEP
 from grpo_api.overrides import NoSuchPlace, assign, parts_of
-from grpo_api.run import Run
+from grpo_api.retired_args import newly_retired
+from grpo_api.run import Resource, Run
 from grpo_api.sweep import GRPOSweep, GRPOSweepSpec
-from grpo_api.validation import parse_object
+from grpo_api.validation import InvalidRun, parse_object
 from grpo_api.variants import members_of
 from grpo_api.yaml_files import parse_documents, read_documents
 
@@ -54,6 +55,15 @@ class Manifest:
 
 def runs_of(obj: Run | GRPOSweep, source: str) -> list[Run]:
     return [obj] if isinstance(obj, Run) else [member.run for member in members_of(obj, source)]
+
+
+def refuse_retired(obj: Run | GRPOSweep, source: str, stored: Resource | None = None) -> None:
+    """Refuses a retired key of `trainerArgs`, unless the object as it was stored earlier has it too."""
+    earlier = runs_of(stored, source) if isinstance(stored, Run | GRPOSweep) else []
+    specs = {run.metadata.name: run.spec for run in earlier}
+    found = (newly_retired(run.spec, specs.get(run.metadata.name)) for run in runs_of(obj, source))
+    if problems := list(dict.fromkeys(problem for each in found for problem in each)):
+        raise InvalidRun(source, problems)
 
 
 def _set(document: Json, assignment: str) -> None:
@@ -114,3 +124,11 @@ def load(path: Path, assignments: Sequence[str] | None = None) -> Manifest:
         if not isinstance(obj.get("metadata"), dict) or "name" not in obj["metadata"]:
             raise InputError(f"{path}: metadata.name: a {obj['kind']} has no name. Give it one.")
     return Manifest(path, ours, companions)
+
+
+def load_new(path: Path, assignments: Sequence[str] | None = None) -> Manifest:
+    """Loads objects that are yet to be created."""
+    manifest = load(path, assignments)
+    for obj in manifest.objects:
+        refuse_retired(obj, f"{path}, {obj.metadata.name}" if len(manifest.objects) > 1 else str(path))
+    return manifest

@@ -76,6 +76,7 @@ def run(
     set_: SetOption = None,
 ) -> None:
     """Run a manifest on this machine, one run after the other. The same command again resumes it."""
+    from grpo_operator.local.folders import earlier
     from grpo_operator.local.runner import Place
 
     manifest, console = manifests.load(file, set_), Console(highlight=False)
@@ -88,8 +89,13 @@ def run(
         raise InputError(
             "grpo run needs the trainer's libraries. Install the `trainer` extra, or run `make install`."
         )
-    for obj in objects:
-        run_dir = folder if folder and len(objects) == 1 else (folder or Path("runs")) / obj.metadata.name
+    run_dirs = [
+        folder if folder and len(objects) == 1 else (folder or Path("runs")) / obj.metadata.name
+        for obj in objects
+    ]
+    for obj, run_dir in zip(objects, run_dirs, strict=True):
+        manifests.refuse_retired(obj, str(file), earlier(run_dir, obj))
+    for obj, run_dir in zip(objects, run_dirs, strict=True):
         work_dir = manifest.work_dir(manifests.runs_of(obj, str(file))[0])
         place = Place(run_dir, work_dir, run_dir.parent, dict(os.environ), manifest.companions)
         status: Status | SweepStatus

@@ -62,6 +62,8 @@ class TransitionRule:
     cel: str
     message: str
     field: str
+    on_create: bool = False
+    """Whether it also holds for a new object, for which `oldSelf` is an empty optional."""
 
     def __post_init__(self) -> None:
         if "oldSelf" not in self.cel:

@@ -34,7 +34,8 @@ _COLUMNS = {
 
 def _validation(rule: Rule[Any] | TransitionRule) -> Json:
     where = {"fieldPath": f".{rule.field}"} if rule.field else {}
-    return {"rule": rule.cel, "message": rule.message, **where}
+    when = {"optionalOldSelf": True} if isinstance(rule, TransitionRule) and rule.on_create else {}
+    return {"rule": rule.cel, "message": rule.message, **where, **when}
 
 
 class _SchemaWithRules(GenerateJsonSchema):

@@ -10,10 +10,8 @@ from grpo_api.modes import Mode
 RewardedEnding = Literal["Done", "MaxTurns", "MaxActions", "PromptTooLong", "ReplyTooLong"]
 Ending = Literal[RewardedEnding, "TimedOut", "Error"]
 
-# Options of TRL that work on its own batches or its own generation, neither of which episodes use.
+# Keys of `trainerArgs` that work only on the batches or the generation of single answers.
 NOT_FOR_EPISODES = (
-    "cache_implementation",
-    "ds3_gather_for_generation",
     "generation_kwargs",
     "multi_objective_aggregation",
     "pad_to_multiple_of",
@@ -21,7 +19,6 @@ NOT_FOR_EPISODES = (
     "steps_per_generation",
     "top_entropy_quantile",
     "use_adaptive_entropy",
-    "use_transformers_continuous_batching",
     "vllm_structured_outputs_regex",
 )
 

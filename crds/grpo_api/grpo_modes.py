@@ -62,7 +62,6 @@ MODES = (
         "Sidecar",
         "Colocated",
     ),
-    _engine(options("cache_implementation use_transformers_continuous_batching"), "Transformers"),
     Mode(
         "rollout.gpuMemoryUtilization",
         "a Colocated vLLM, or a sidecar with GPUs",
@@ -78,12 +77,6 @@ MODES = (
             spec.engine != "Transformers"
             and spec.trainer_args.vllm_importance_sampling_correction is not False
         ),
-    ),
-    Mode(
-        options("ds3_gather_for_generation"),
-        "training.sharding ZeRO3 and rollout.engine Transformers",
-        f"self.training.sharding == 'ZeRO3' && {ENGINE} == 'Transformers'",
-        lambda spec: spec.training.sharding == "ZeRO3" and spec.engine == "Transformers",
     ),
     _loss("algorithm.epsilon algorithm.epsilonHigh", *_CLIPPING, "cispo"),
     _loss(options("delta"), *_CLIPPING),
@@ -111,5 +104,4 @@ MODES = (
     switched_on(
         "use_adaptive_entropy", "entropy_coef_delta entropy_coef_max entropy_coef_min entropy_target"
     ),
-    switched_on("use_transformers_continuous_batching", "transformers_continuous_batching_config"),
 )

@@ -78,13 +78,6 @@ class LanguageRunSpec(RunSpec):
             "self.training.gradientCheckpointing",
             lambda spec: spec.training.gradient_checkpointing,
         ),
-        Mode(
-            options("optim_target_modules"),
-            "a galore or apollo optimiser in trainerArgs.optim",
-            "has(self.trainerArgs.optim) && (self.trainerArgs.optim.startsWith('galore')"
-            " || self.trainerArgs.optim.startsWith('apollo'))",
-            lambda spec: (spec.trainer_args.optim or "").startswith(("galore", "apollo")),
-        ),
         switched_on("use_liger_kernel", "liger_kernel_config"),
     )
 

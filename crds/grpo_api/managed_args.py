@@ -37,7 +37,6 @@ _FIELDS = {
     "trust_remote_code": "model.trustRemoteCode",
     "use_cpu": "workers.gpus",
     "use_vllm": "rollout.engine",
-    "use_transformers_paged": "trainerArgs.use_transformers_continuous_batching",
     "vllm_importance_sampling_cap": "trainerArgs.vllm_importance_sampling_clip_max",
     "vllm_gpu_memory_utilization": "rollout.gpuMemoryUtilization",
     "vllm_max_model_length": "dataset.maxPromptTokens",
@@ -62,7 +61,7 @@ _REASONS = {
     "the status needs the metrics of every step; remove it": "disable_tqdm logging_first_step "
     "logging_nan_inf_filter logging_steps logging_strategy",
     "the trainer cannot use it; remove it": "auto_find_batch_size length_column_name remove_unused_columns "
-    "train_sampling_strategy",
+    "train_sampling_strategy use_transformers_paged",
 }
 # An SFTRun takes those of them that SFTConfig has.
 UNREAD_BY_GRPO = {
@@ -71,7 +70,7 @@ UNREAD_BY_GRPO = {
     "dataloader_persistent_workers dataloader_pin_memory dataloader_prefetch_factor",
     "GRPO's loss has no labels, and counts its tokens by itself": "average_tokens_across_devices "
     "include_num_input_tokens_seen label_names label_smoothing_factor",
-    "TRL is given no tools and no images": "log_multimodal max_tool_calling_iterations",
+    "single answers have no tools and no images": "log_multimodal max_tool_calling_iterations",
 }
 
 _SHARED = {name: f"set spec.{field} instead" for name, field in _FIELDS.items()} | {
@@ -84,7 +83,7 @@ MANAGED_ARGS = _SHARED | {
 }
 
 # Options of earlier versions of TRL, whose nearest name today means something else.
-RETIRED_ARGS = {"max_prompt_length": "set spec.dataset.maxPromptTokens instead"}
+FORMER_ARGS = {"max_prompt_length": "set spec.dataset.maxPromptTokens instead"}
 
 _SFT_FIELDS = {
     "chat_template_path": "model.chatTemplate",

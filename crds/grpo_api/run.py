@@ -8,11 +8,14 @@ from pydantic import Field
 
 from grpo_api.base import ApiModel, Document, Problem, Rule, Rules, TransitionRule
 from grpo_api.literal_secrets import without_literal_secrets
+from grpo_api.retired_args import rules_of_retired
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.run_spec import RunSpec
 from grpo_api.sft import SFTRunSpec
+from grpo_api.sft_args import SFTArgs
 from grpo_api.spec import GRPORunSpec
 from grpo_api.status import Origin, Status
+from grpo_api.trainer_args import TrainerArgs
 
 # A PyTorchJob's Services are named <run>-<5>-a<attempt>-worker-<index>, and hold 63 characters.
 MAX_NAME_CHARS = 40
@@ -158,7 +161,13 @@ class GRPORun(Run):
     kind: Literal["GRPORun"]
     spec: GRPORunSpec = Field(description="What to train, on what, and where.")
 
-    rules: ClassVar = (*Resource.rules, *map(unchanged, GRPORunSpec.fixed_fields), _REPO_STAYS, _NOT_ITSELF)
+    rules: ClassVar = (
+        *Resource.rules,
+        *map(unchanged, GRPORunSpec.fixed_fields),
+        _REPO_STAYS,
+        _NOT_ITSELF,
+        *rules_of_retired(TrainerArgs, sweeps_make_it=True),
+    )
 
 
 class SFTRun(Run):
@@ -169,7 +178,13 @@ class SFTRun(Run):
     kind: Literal["SFTRun"]
     spec: SFTRunSpec = Field(description="What to fine-tune, on what, and where.")
 
-    rules: ClassVar = (*Resource.rules, *map(unchanged, SFTRunSpec.fixed_fields), _REPO_STAYS, _NOT_ITSELF)
+    rules: ClassVar = (
+        *Resource.rules,
+        *map(unchanged, SFTRunSpec.fixed_fields),
+        _REPO_STAYS,
+        _NOT_ITSELF,
+        *rules_of_retired(SFTArgs),
+    )
 
 
 class RetrieverRun(Run):

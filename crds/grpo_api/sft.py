@@ -72,9 +72,7 @@ class SFTRunSpec(LanguageRunSpec):
         SupervisedTraining(), description="The optimiser, the batch and the length of the run."
     )
     sequences: Sequences = Field(Sequences(), description="How examples become sequences.")
-    trainer_args: SFTArgs = Field(
-        SFTArgs(), description="Any other option of TRL's SFTConfig, under TRL's own name."
-    )
+    trainer_args: SFTArgs = Field(SFTArgs(), description="Further options, named as in TRL's SFTConfig.")
 
     rules: ClassVar = (
         *LanguageRunSpec.rules,

@@ -84,11 +84,11 @@ class GRPORunSpec(LanguageRunSpec):
         "on at once, each with its own.",
     )
     episodes: Episodes = Field(Episodes(), description="The batches of an environment or a workflow.")
-    algorithm: Algorithm = Field(Algorithm(), description="GRPO and its variants, as TRL implements them.")
+    algorithm: Algorithm = Field(Algorithm(), description="GRPO and its variants, as TRL defines them.")
     rollout: Rollout = Field(Rollout(), description="How completions are generated.")
     update: Update = Field(Update(), description="How the gradient is computed.")
     trainer_args: TrainerArgs = Field(
-        TrainerArgs(), description="Any other option of TRL's GRPOConfig, under TRL's own name."
+        TrainerArgs(), description="Further options, named as in TRL's GRPOConfig."
     )
 
     _is_of_mixture: bool = PrivateAttr(False)

@@ -7,9 +7,11 @@ from pydantic import Field
 
 from grpo_api.base import ApiModel, Document, Json, Rule, ShortText
 from grpo_api.pods import Labels
+from grpo_api.retired_args import rules_of_retired
 from grpo_api.run import Resource, unchanged
 from grpo_api.spec import GRPORunSpec
 from grpo_api.status import Condition, Count, Name, Phase
+from grpo_api.trainer_args import TrainerArgs
 
 MAX_VARIANTS = 256
 MAX_RUNGS = 16
@@ -181,4 +183,8 @@ class GRPOSweep(Resource):
     spec: GRPOSweepSpec = Field(description="The runs to compare.")
     status: SweepStatus | None = Field(None, description="What the operator has observed.")
 
-    rules: ClassVar = (*Resource.rules, *map(unchanged, GRPOSweepSpec.fixed_fields))
+    rules: ClassVar = (
+        *Resource.rules,
+        *map(unchanged, GRPOSweepSpec.fixed_fields),
+        *rules_of_retired(TrainerArgs, "spec.template.spec"),
+    )

@@ -177,7 +177,7 @@ class DynamicSampling(ApiModel):
 
 
 class Algorithm(ApiModel):
-    """GRPO and its variants, as TRL implements them."""
+    """GRPO and its variants, as TRL defines them."""
 
     generations: int = Field(8, le=1024, description="Completions for each prompt; at least 2.")
     iterations: int = Field(1, ge=1, le=64, description="Optimiser passes over each batch of completions.")

@@ -13,7 +13,7 @@ from grpo_api.base import ApiModel, Json, Problem
 from grpo_api.errors import InputError
 from grpo_api.field_types import choices, fields_of, model_in
 from grpo_api.kinds import RESOURCES
-from grpo_api.managed_args import MANAGED_ARGS, MANAGED_SFT_ARGS, RETIRED_ARGS
+from grpo_api.managed_args import FORMER_ARGS, MANAGED_ARGS, MANAGED_SFT_ARGS
 from grpo_api.modes import unread_fields
 from grpo_api.run import RUNS, GRPORun, Resource, RetrieverRun, Run, SFTRun
 from grpo_api.sft_args import SFTArgs
@@ -53,7 +53,7 @@ def _unknown_option(name: str, model: type[BaseModel]) -> str:
 
     That may be an option of TRL, one that a field of ours stands for, or such a field.
     """
-    managed = MANAGED_SFT_ARGS if model is SFTArgs else MANAGED_ARGS | RETIRED_ARGS
+    managed = MANAGED_SFT_ARGS if model is SFTArgs else MANAGED_ARGS | FORMER_ARGS
     if name in managed:
         return managed[name]
     spec = (SFTRun if model is SFTArgs else GRPORun).model_fields["spec"].annotation

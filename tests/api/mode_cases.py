@@ -54,7 +54,6 @@ _OF_GRPO = [
     ("rollout.gpuMemoryUtilization", 0.5, engine("Colocated"), GPU | engine("Transformers")),
     ("trainerArgs.vllm_enable_sleep_mode", True, engine("Colocated"), GPU),
     ("trainerArgs.vllm_model_impl", "transformers", GPU, {}),
-    ("trainerArgs.cache_implementation", "static", {}, GPU),
     ("rollout.maxLogprobGap", 0.5, GPU, {}),
     ("trainerArgs.vllm_importance_sampling_clip_max", 2, GPU, {}),
     (
@@ -63,7 +62,6 @@ _OF_GRPO = [
         GPU | trl(vllm_importance_sampling_correction=True),
         GPU | trl(vllm_importance_sampling_correction=False),
     ),
-    ("trainerArgs.ds3_gather_for_generation", False, ZERO3, ZERO3 | GPU),
     ("algorithm.epsilon", 0.1, loss("cispo"), loss("sapo")),
     ("trainerArgs.delta", 3, {}, loss("cispo")),
     ("trainerArgs.sapo_temperature_pos", 2, loss("sapo"), {}),
@@ -73,12 +71,6 @@ _OF_GRPO = [
     ("trainerArgs.log_unique_prompts", True, {"logging": {"completions": True}}, {}),
     ("trainerArgs.ref_model_sync_steps", 5, KL | trl(sync_ref_model=True), KL | trl(sync_ref_model=False)),
     ("trainerArgs.entropy_target", 1, trl(use_adaptive_entropy=True), {}),
-    (
-        "trainerArgs.transformers_continuous_batching_config",
-        {"max_memory_percent": 0.4},
-        trl(use_transformers_continuous_batching=True),
-        {},
-    ),
     ("trainerArgs.ddp_static_graph", True, {}, ZERO3),
     (
         "trainerArgs.gradient_checkpointing_kwargs",
@@ -86,7 +78,6 @@ _OF_GRPO = [
         {},
         {"training": {"gradientCheckpointing": False}},
     ),
-    ("trainerArgs.optim_target_modules", ["attn"], trl(optim="galore_adamw"), trl(optim="sgd")),
     ("trainerArgs.liger_kernel_config", {"rope": False}, GPU | trl(use_liger_kernel=True), GPU),
     ("sandbox", {"replicas": 3}, CODE, SCORED),
     ("sandbox", {"image": "mine"}, {"benchmarks": [_HELD_OUT_CODE]}, {}),

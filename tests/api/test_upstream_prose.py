@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from grpo_api.retired_args import RETIRED
 from grpo_api.sft_args import SFTArgs
 from grpo_api.trainer_args import TrainerArgs
 from support.runs import ROOT
@@ -35,8 +36,9 @@ def test_no_generated_file_has_a_sentence_of_upstreams_help():
 
 @pytest.mark.parametrize("model", [TrainerArgs, SFTArgs])
 def test_each_option_has_only_its_default_and_a_link(model):
-    for field in model.model_fields.values():
-        assert re.fullmatch(
+    for name, field in model.model_fields.items():
+        assert field.description.startswith("Retired, ") == (name in RETIRED)
+        assert name in RETIRED or re.fullmatch(
             r"(TRL's default is `\S+`\. |Defaults to [^.]+\. )?See https://huggingface\.co/docs/\S+",
             field.description,
         )

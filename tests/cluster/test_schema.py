@@ -5,11 +5,14 @@ import json
 
 import pytest
 
+from api.retired_cases import HARMLESS_CASES, RETIRED_CASES
 from api.spec_cases import CASES, FIXED, FREE, NAMES, OBJECTS
 from cluster.harness import kubectl
 from grpo_api.validation import parse_object
+from grpo_api.variants import members_of
 from grpo_operator.kinds import KINDS
 from grpo_operator.kube_api import ApiError, connect
+from grpo_operator.sweeps.plan import run_object
 from support.runs import ROOT, manifest, merged, sweep_manifest
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("operator")]
@@ -46,6 +49,38 @@ def test_spec_is_accepted_or_refused_with_field_and_reason(document, field, reas
 def test_name(name, reason):
     answer = dry_run(manifest(name))
     assert isinstance(answer, dict) if reason is None else reason in answer
+
+
+@pytest.mark.parametrize(("document", "key"), RETIRED_CASES)
+def test_retired_key_is_refused_on_create(document, key):
+    answer = dry_run(document)
+    assert f"spec.trainerArgs.{key}: " in answer
+    assert "is retired" in answer
+
+
+@pytest.mark.parametrize("document", HARMLESS_CASES)
+def test_retired_key_may_hold_its_default(document):
+    assert isinstance(answer := dry_run(document), dict), answer
+
+
+def test_update_may_keep_a_retired_key_and_may_not_add_one(team):
+    def change(arguments, **spec):
+        document = manifest("tune-1", storage={"modelCacheClaim": "absent"}, trainerArgs=arguments, **spec)
+        return team.kubectl("apply", "-f-", objects=[document], check=False).stderr
+
+    # Only a stored sweep can still make such a run.
+    kept = {"optim": "lomo", "accelerator_config": {"split_batches": True}}
+    run = manifest(storage={"modelCacheClaim": "absent"}, trainerArgs=kept)
+    sweep = parse_object(sweep_manifest(run, grid={"training.seed": [42]}), "")
+    made = run_object(sweep, members_of(sweep, "")[0])
+    del made["metadata"]["ownerReferences"], made["metadata"]["namespace"], made["metadata"]["labels"]
+    team.kubectl("create", "-f-", objects=[made])
+    team.kubectl("patch", "grpo/tune-1", "--type=merge", "-p", '{"metadata": {"generateName": null}}')
+    assert "retired" not in change(kept, suspend=True)
+    assert team.kubectl("get", "grpo/tune-1", "-o=jsonpath={.spec.suspend}").stdout == "true"
+    assert "spec.trainerArgs.ignore_data_skip: " in change(kept | {"ignore_data_skip": True})
+    assert change({}) == ""
+    assert "is retired" in change(kept)
 
 
 def test_every_example_is_accepted():

@@ -51,6 +51,7 @@ READ_BACK = {
     "system_prompt": lambda s, c: s.dataset.system_prompt,
     "max_prompt_length": lambda s, c: s.max_sequence_tokens - s.rollout.max_completion_tokens,
     "max_completion_length": lambda s, c: s.rollout.max_completion_tokens,
+    "vllm_gpu_memory_utilization": lambda s, c: s.rollout.gpu_memory_utilization,
     "top_k": lambda s, c: s.rollout.top_k,
     "top_p": lambda s, c: s.rollout.top_p,
     "loss_type": lambda s, c: c.loss,

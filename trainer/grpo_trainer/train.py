@@ -37,6 +37,7 @@ from grpo_trainer.runtime.attempt import Attempt, pinned_spec
 from grpo_trainer.runtime.pod import Pod
 from grpo_trainer.runtime.progress import Reporter
 from grpo_trainer.runtime.ranks import Ranks
+from grpo_trainer.runtime.retired_args import report_retired
 from grpo_trainer.sampling.start import Policy, start_engine
 from grpo_trainer.storage import model_files
 from grpo_trainer.storage.exports import Exporter
@@ -120,6 +121,7 @@ def _train_supervised(reader: ExampleReader, rank: _Rank) -> None:
 def train(pod: Pod, reporter: Reporter) -> None:
     spec = pod.run.spec
     assert isinstance(spec, GRPORunSpec | SFTRunSpec)
+    report_retired(spec)
     devices.prepare(spec, pod.world_size)
     config = learner_config(spec, pod.run_dir, has_flash_attention=has_flash_attention())
     arguments = join_ranks(config)

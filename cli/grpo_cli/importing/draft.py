@@ -9,6 +9,7 @@ from grpo_api import API_VERSION, credentials
 from grpo_api.base import Json, Problem
 from grpo_api.modes import NO_EFFECT
 from grpo_api.overrides import NoSuchPlace, assign, parts_of
+from grpo_api.retired_args import RETIRED, retired_in
 from grpo_api.run import SPECS
 from grpo_api.run_spec import RunSpec
 from grpo_api.validation import InvalidRun, nearest_name, parse_run
@@ -162,11 +163,13 @@ class Draft:
             raise InvalidRun(source, list(map(self._in_recipe_terms, problems)))
         return self.checked(spec)
 
+    def _is_asked_for(self, path: str) -> bool:
+        return any(f"{own}.".startswith(f"{path}.") for own in self.options.fields)
+
     def _leave_out_unread(self, spec: Json, problem: Problem) -> bool:
         """A recipe may hold keys that its own trainer ignored too. What --set asks for is refused instead."""
         path = ".".join(parts_of(problem.field))
-        is_asked_for = any(f"{own}.".startswith(f"{path}.") for own in self.options.fields)
-        if is_asked_for or not problem.message.startswith(NO_EFFECT) or self.at(path) is None:
+        if self._is_asked_for(path) or not problem.message.startswith(NO_EFFECT) or self.at(path) is None:
             return False
         reason = f"spec.{path} {problem.message.partition(';')[0]}"
         for own in [own for own in self._origins if own.startswith(f"{path}.")]:
@@ -175,13 +178,29 @@ class Draft:
         assign(spec, path, None)
         return True
 
+    def _leave_out_retired(self) -> None:
+        """Leaves out their defaults too, which say nothing."""
+        in_effect = retired_in(self.checked(self.spec))
+        for retired in RETIRED.values():
+            path, reason = f"trainerArgs.{retired.key}", f"retired, since {retired.reason}"
+            if retired not in in_effect:
+                if not retired.choices:
+                    self.drop(path, Topic.NO_EFFECT, reason)
+            elif self._is_asked_for(path):
+                self.refuse(f"--set {path}", retired.message)
+            elif retired.choices:
+                self.drop(path, Topic.DIFFERS, f"{reason}; AdamW takes its place")
+                self.drop("trainerArgs.optim_args", Topic.DIFFERS, "these are for a retired optimiser")
+            else:
+                self.drop(path, Topic.DIFFERS, reason)
+
     def finish(self) -> Imported:
         for path, value in self.options.fields.items():
             try:
                 assign(self.spec, path, value)
             except NoSuchPlace as error:
                 self.refuse(f"--set {path}", str(error))
-        self.checked(self.spec)
+        self._leave_out_retired()
         written = shortened(self.spec, SPECS[self.kind], frozenset(self.kept))
         spec = self.checked(written)
         return Imported(self.source, written, spec, tuple(self._notes), frozenset(self._carried))

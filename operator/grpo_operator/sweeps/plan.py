@@ -8,6 +8,7 @@ from datetime import datetime
 from grpo_api import GROUP
 from grpo_api.base import Json
 from grpo_api.comparison import INHERITED
+from grpo_api.retired_args import MADE_BY_A_SWEEP, retired_in
 from grpo_api.status import Status
 from grpo_api.sweep import Entry, GRPOSweep, SweepDisplay, SweepStatus
 from grpo_api.variants import Member
@@ -34,9 +35,12 @@ def run_object(sweep: GRPOSweep, member: Member) -> Json:
     own = sweep.spec.template.metadata
     ours = {naming.SWEEP_LABEL: sweep.metadata.name, naming.SWEEP_UID_LABEL: sweep.metadata.uid}
     labels = ((own and own.labels) or {}) | ours
-    return naming.child(
+    run = naming.child(
         sweep, "GRPORun", member.run.metadata.name, labels, {"spec": member.run.spec.to_json()}
     )
+    if retired_in(member.run.spec):
+        run["metadata"]["generateName"] = MADE_BY_A_SWEEP
+    return run
 
 
 def _unranked(member: Member, run: Json | None) -> str | None:

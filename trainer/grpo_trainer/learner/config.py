@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 
 from grpo_api.base import Json
 from grpo_api.language_spec import LanguageRunSpec
+from grpo_api.retired_args import retired_in
 from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Lora
@@ -92,6 +93,8 @@ def _model_arguments(spec: LanguageRunSpec, *, has_flash_attention: bool) -> Jso
 def _chosen_arguments(spec: GRPORunSpec | SFTRunSpec) -> Json:
     """The part of `trainerArgs` that belongs here. A GRPORun's other keys are for its loss and sampler."""
     given = spec.trainer_args.to_json()
+    for retired in retired_in(spec):  # Transformers would still act on some, or refuse them
+        del given[retired.key]
     if isinstance(spec, GRPORunSpec):
         return {field.name: given[field.name] for field in fields(TrainingArguments) if field.name in given}
     return {

@@ -118,9 +118,7 @@ def estimate(spec: LanguageRunSpec, shape: Shape, length: int, gpu_bytes: int) -
     if isinstance(spec, GRPORunSpec) and spec.engine == "Transformers":
         sequences = spec.batch_size // spec.workers.world_size
         sequences = min(sequences, spec.episodes.max_concurrent) if spec.has_episodes else sequences
-        gathers = (
-            spec.training.sharding == "ZeRO3" and spec.trainer_args.ds3_gather_for_generation is not False
-        )
+        gathers = spec.training.sharding == "ZeRO3"
         generating["KV cache"] = sequences * length * _cache_per_token(spec, shape)
         generating["gathered weights"] = shape.parameters * number_bytes(spec) if gathers else 0
     elif isinstance(spec, GRPORunSpec) and spec.engine == "Colocated" and spec.workers.gpus:
