@@ -37,11 +37,8 @@ class Replaying(GRPOTrainer):
         return self.seen.pop(0)[1], None
 
 
-def compare(folder, model_dir, spec, arguments, rows=ROWS):
-    """Returns the difference of the two changes to the weights, relative to stock TRL's, and both logs.
-
-    With plain gradient descent, the change is the gradient.
-    """
+def train_recorded(folder, model_dir, spec, rows=ROWS):
+    """Trains in `folder / "ours"`. Returns the manifest, and the file that holds each batch."""
     folder.mkdir(exist_ok=True)
     data = folder / f"rows-{os.environ.get('RANK')}" / "rows.jsonl"
     data.parent.mkdir()
@@ -66,6 +63,16 @@ def compare(folder, model_dir, spec, arguments, rows=ROWS):
     }
     document = tiny_manifest(model_dir, **merged(own, spec))
     train_manifest(folder / "ours", document)
+    return document, record
+
+
+def compare(folder, model_dir, spec, arguments, rows=ROWS, rewards=letters):
+    """Returns the difference of the two changes to the weights, relative to stock TRL's, and both logs.
+
+    With plain gradient descent, the change is the gradient.
+    """
+    document, record = train_recorded(folder, model_dir, spec, rows)
+    iterations = spec.get("algorithm", {}).get("iterations", 1)
     parsed, export = parse_run(document, "").spec, max(folder.glob("ours/exports/step-*"))
     settings = {
         "num_generations": 4,
@@ -83,7 +90,7 @@ def compare(folder, model_dir, spec, arguments, rows=ROWS):
     chats = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
     trainer = Replaying(
         str(model_dir),
-        letters,
+        rewards,
         config,
         datasets.Dataset.from_list(chats),
         processing_class=AutoTokenizer.from_pretrained(model_dir, padding_side="left"),
