@@ -2848,7 +2848,7 @@ spec:
                             type: string
                             maxLength: 4096
                             description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
-                        description: Any other option of TRL's GRPOConfig, under TRL's own name.
+                        description: Further options, named as in TRL's GRPOConfig.
                         default: {}
                       rewards:
                         type: array
@@ -4330,7 +4330,7 @@ spec:
                                     maximum: 1
                                 description: Remember each prompt's recent results.
                             description: Replace groups whose rewards are all equal.
-                        description: GRPO and its variants, as TRL implements them.
+                        description: GRPO and its variants, as TRL defines them.
                         x-kubernetes-validations:
                         - rule: self.generations >= 2
                           message: must be at least 2, because GRPO compares the completions of a prompt; 8 or 16
@@ -4686,16 +4686,14 @@ spec:
                       message: episodes are scaled as episodes.advantages says; remove this
                       fieldPath: .algorithm.scaleRewards
                     - rule: '!(has(self.environment) || has(self.workflow) || (has(self.mixture) && self.mixture.exists(s,
-                        has(s.environment) || has(s.workflow)))) || !(has(self.trainerArgs.cache_implementation)
-                        || has(self.trainerArgs.ds3_gather_for_generation) || has(self.trainerArgs.generation_kwargs)
-                        || has(self.trainerArgs.multi_objective_aggregation) || has(self.trainerArgs.pad_to_multiple_of)
+                        has(s.environment) || has(s.workflow)))) || !(has(self.trainerArgs.generation_kwargs) ||
+                        has(self.trainerArgs.multi_objective_aggregation) || has(self.trainerArgs.pad_to_multiple_of)
                         || has(self.trainerArgs.router_aux_loss_coef) || has(self.trainerArgs.steps_per_generation)
                         || has(self.trainerArgs.top_entropy_quantile) || has(self.trainerArgs.use_adaptive_entropy)
-                        || has(self.trainerArgs.use_transformers_continuous_batching) || has(self.trainerArgs.vllm_structured_outputs_regex))'
-                      message: episodes take none of cache_implementation, ds3_gather_for_generation, generation_kwargs,
-                        multi_objective_aggregation, pad_to_multiple_of, router_aux_loss_coef, steps_per_generation,
-                        top_entropy_quantile, use_adaptive_entropy, use_transformers_continuous_batching, vllm_structured_outputs_regex;
-                        remove them
+                        || has(self.trainerArgs.vllm_structured_outputs_regex))'
+                      message: episodes take none of generation_kwargs, multi_objective_aggregation, pad_to_multiple_of,
+                        router_aux_loss_coef, steps_per_generation, top_entropy_quantile, use_adaptive_entropy,
+                        vllm_structured_outputs_regex; remove them
                       fieldPath: .trainerArgs
                     - rule: '!(has(self.environment) || has(self.workflow) || (has(self.mixture) && self.mixture.exists(s,
                         has(s.environment) || has(s.workflow)))) || !has(self.rollout.engine) || self.rollout.engine
@@ -4761,10 +4759,6 @@ spec:
                     - rule: (!has(self.trainerArgs.gradient_checkpointing_kwargs)) || (self.training.gradientCheckpointing)
                       message: has no effect without training.gradientCheckpointing; remove it
                       fieldPath: .trainerArgs.gradient_checkpointing_kwargs
-                    - rule: (!has(self.trainerArgs.optim_target_modules)) || (has(self.trainerArgs.optim) && (self.trainerArgs.optim.startsWith('galore')
-                        || self.trainerArgs.optim.startsWith('apollo')))
-                      message: has no effect without a galore or apollo optimiser in trainerArgs.optim; remove it
-                      fieldPath: .trainerArgs.optim_target_modules
                     - rule: (!has(self.trainerArgs.liger_kernel_config)) || (has(self.trainerArgs.use_liger_kernel)
                         && self.trainerArgs.use_liger_kernel)
                       message: has no effect without trainerArgs.use_liger_kernel; remove it
@@ -4821,14 +4815,6 @@ spec:
                         ''Colocated''])'
                       message: has no effect without rollout.engine Sidecar or Colocated; remove it
                       fieldPath: .trainerArgs.vllm_structured_outputs_regex
-                    - rule: '(!has(self.trainerArgs.cache_implementation)) || ((has(self.rollout.engine) ? self.rollout.engine
-                        : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Transformers''])'
-                      message: has no effect without rollout.engine Transformers; remove it
-                      fieldPath: .trainerArgs.cache_implementation
-                    - rule: '(!has(self.trainerArgs.use_transformers_continuous_batching)) || ((has(self.rollout.engine)
-                        ? self.rollout.engine : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Transformers''])'
-                      message: has no effect without rollout.engine Transformers; remove it
-                      fieldPath: .trainerArgs.use_transformers_continuous_batching
                     - rule: '(!has(self.rollout.gpuMemoryUtilization)) || ((has(self.rollout.engine) ? self.rollout.engine
                         : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') == ''Colocated'' || ((has(self.rollout.engine)
                         ? self.rollout.engine : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') == ''Sidecar''
@@ -4850,12 +4836,6 @@ spec:
                         && (!has(self.trainerArgs.vllm_importance_sampling_correction) || self.trainerArgs.vllm_importance_sampling_correction))'
                       message: has no effect without vLLM and its importance sampling correction; remove it
                       fieldPath: .trainerArgs.vllm_importance_sampling_clip_max
-                    - rule: '(!has(self.trainerArgs.ds3_gather_for_generation)) || (self.training.sharding == ''ZeRO3''
-                        && (has(self.rollout.engine) ? self.rollout.engine : self.workers.gpus > 0 ? ''Sidecar''
-                        : ''Transformers'') == ''Transformers'')'
-                      message: has no effect without training.sharding ZeRO3 and rollout.engine Transformers; remove
-                        it
-                      fieldPath: .trainerArgs.ds3_gather_for_generation
                     - rule: (self.algorithm.epsilon == 0.2) || (self.algorithm.loss in ['grpo', 'bnpo', 'dr_grpo',
                         'dapo', 'luspo', 'cispo'])
                       message: has no effect without algorithm.loss grpo, bnpo, dr_grpo, dapo, luspo or cispo; remove
@@ -4925,10 +4905,6 @@ spec:
                         && self.trainerArgs.use_adaptive_entropy)
                       message: has no effect without trainerArgs.use_adaptive_entropy; remove it
                       fieldPath: .trainerArgs.entropy_target
-                    - rule: (!has(self.trainerArgs.transformers_continuous_batching_config)) || (has(self.trainerArgs.use_transformers_continuous_batching)
-                        && self.trainerArgs.use_transformers_continuous_batching)
-                      message: has no effect without trainerArgs.use_transformers_continuous_batching; remove it
-                      fieldPath: .trainerArgs.transformers_continuous_batching_config
                     - rule: (!has(self.sandbox.image) && !has(self.sandbox.resources) && !has(self.sandbox.env)
                         && !has(self.sandbox.envFrom) && !has(self.sandbox.volumeMounts) && !has(self.sandbox.securityContext)
                         && !has(self.sandbox.imagePullPolicy) && !has(self.sandbox.imagePullSecrets) && !has(self.sandbox.labels)
@@ -5249,3 +5225,77 @@ spec:
             && self.spec.halving == oldSelf.spec.halving : !(has(oldSelf.spec.halving)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.halving
+        - rule: '!has(self.spec.template.spec.trainerArgs.accelerator_config) || !(size(dyn(self.spec.template.spec.trainerArgs.accelerator_config))
+            > 0) || (oldSelf.?spec.?template.?spec.?trainerArgs.?accelerator_config.hasValue() && size(dyn(oldSelf.?spec.?template.?spec.?trainerArgs.?accelerator_config.value()))
+            > 0)'
+          message: is retired, since the trainer sets up Accelerate and deals out the batches by itself; remove
+            it
+          fieldPath: .spec.template.spec.trainerArgs.accelerator_config
+          optionalOldSelf: true
+        - rule: '!has(self.spec.template.spec.trainerArgs.cache_implementation) || !(size(dyn(self.spec.template.spec.trainerArgs.cache_implementation))
+            > 0) || (oldSelf.?spec.?template.?spec.?trainerArgs.?cache_implementation.hasValue() && size(dyn(oldSelf.?spec.?template.?spec.?trainerArgs.?cache_implementation.value()))
+            > 0)'
+          message: is retired, since the Transformers engine keeps a cache of its own; remove it
+          fieldPath: .spec.template.spec.trainerArgs.cache_implementation
+          optionalOldSelf: true
+        - rule: '!has(self.spec.template.spec.trainerArgs.debug) || !(size(dyn(self.spec.template.spec.trainerArgs.debug))
+            > 0) || (oldSelf.?spec.?template.?spec.?trainerArgs.?debug.hasValue() && size(dyn(oldSelf.?spec.?template.?spec.?trainerArgs.?debug.value()))
+            > 0)'
+          message: is retired, since the trainer checks for numbers that are not finite by itself; remove it
+          fieldPath: .spec.template.spec.trainerArgs.debug
+          optionalOldSelf: true
+        - rule: '!has(self.spec.template.spec.trainerArgs.ds3_gather_for_generation) || !(self.spec.template.spec.trainerArgs.ds3_gather_for_generation
+            != true) || (oldSelf.?spec.?template.?spec.?trainerArgs.?ds3_gather_for_generation.hasValue() && oldSelf.?spec.?template.?spec.?trainerArgs.?ds3_gather_for_generation.value()
+            != true)'
+          message: is retired, since ZeRO3 always gathers the weights to generate; remove it
+          fieldPath: .spec.template.spec.trainerArgs.ds3_gather_for_generation
+          optionalOldSelf: true
+        - rule: '!has(self.spec.template.spec.trainerArgs.ignore_data_skip) || !(self.spec.template.spec.trainerArgs.ignore_data_skip
+            != false) || (oldSelf.?spec.?template.?spec.?trainerArgs.?ignore_data_skip.hasValue() && oldSelf.?spec.?template.?spec.?trainerArgs.?ignore_data_skip.value()
+            != false)'
+          message: is retired, since a run always resumes at its place in the data; remove it
+          fieldPath: .spec.template.spec.trainerArgs.ignore_data_skip
+          optionalOldSelf: true
+        - rule: '!has(self.spec.template.spec.trainerArgs.optim) || !(self.spec.template.spec.trainerArgs.optim
+            in [''adalomo'', ''lomo'', ''adamw_torch_npu_fused'', ''adamw_torch_xla'', ''apollo_adamw'', ''apollo_adamw_layerwise'',
+            ''galore_adafactor'', ''galore_adamw'', ''galore_adamw_8bit'', ''galore_adafactor_layerwise'', ''galore_adamw_layerwise'',
+            ''galore_adamw_8bit_layerwise'', ''schedule_free_adamw'', ''schedule_free_radam'', ''schedule_free_sgd''])
+            || (oldSelf.?spec.?template.?spec.?trainerArgs.?optim.hasValue() && oldSelf.?spec.?template.?spec.?trainerArgs.?optim.value()
+            in [''adalomo'', ''lomo'', ''adamw_torch_npu_fused'', ''adamw_torch_xla'', ''apollo_adamw'', ''apollo_adamw_layerwise'',
+            ''galore_adafactor'', ''galore_adamw'', ''galore_adamw_8bit'', ''galore_adafactor_layerwise'', ''galore_adamw_layerwise'',
+            ''galore_adamw_8bit_layerwise'', ''schedule_free_adamw'', ''schedule_free_radam'', ''schedule_free_sgd''])'
+          message: this choice is retired, since it needs a training loop or hardware of its own; choose another,
+            or remove it to use AdamW
+          fieldPath: .spec.template.spec.trainerArgs.optim
+          optionalOldSelf: true
+        - rule: '!has(self.spec.template.spec.trainerArgs.optim_target_modules) || !(size(dyn(self.spec.template.spec.trainerArgs.optim_target_modules))
+            > 0) || (oldSelf.?spec.?template.?spec.?trainerArgs.?optim_target_modules.hasValue() && size(dyn(oldSelf.?spec.?template.?spec.?trainerArgs.?optim_target_modules.value()))
+            > 0)'
+          message: is retired, since only retired optimisers read it; remove it
+          fieldPath: .spec.template.spec.trainerArgs.optim_target_modules
+          optionalOldSelf: true
+        - rule: '!has(self.spec.template.spec.trainerArgs.restore_callback_states_from_checkpoint) || !(self.spec.template.spec.trainerArgs.restore_callback_states_from_checkpoint
+            != false) || (oldSelf.?spec.?template.?spec.?trainerArgs.?restore_callback_states_from_checkpoint.hasValue()
+            && oldSelf.?spec.?template.?spec.?trainerArgs.?restore_callback_states_from_checkpoint.value() != false)'
+          message: is retired, since the trainer has no callbacks; remove it
+          fieldPath: .spec.template.spec.trainerArgs.restore_callback_states_from_checkpoint
+          optionalOldSelf: true
+        - rule: '!has(self.spec.template.spec.trainerArgs.skip_memory_metrics) || !(self.spec.template.spec.trainerArgs.skip_memory_metrics
+            != true) || (oldSelf.?spec.?template.?spec.?trainerArgs.?skip_memory_metrics.hasValue() && oldSelf.?spec.?template.?spec.?trainerArgs.?skip_memory_metrics.value()
+            != true)'
+          message: is retired, since the trainer does not run Transformers' memory probes; remove it
+          fieldPath: .spec.template.spec.trainerArgs.skip_memory_metrics
+          optionalOldSelf: true
+        - rule: '!has(self.spec.template.spec.trainerArgs.transformers_continuous_batching_config) || !(size(dyn(self.spec.template.spec.trainerArgs.transformers_continuous_batching_config))
+            > 0) || (oldSelf.?spec.?template.?spec.?trainerArgs.?transformers_continuous_batching_config.hasValue()
+            && size(dyn(oldSelf.?spec.?template.?spec.?trainerArgs.?transformers_continuous_batching_config.value()))
+            > 0)'
+          message: is retired, since the Transformers engine batches requests by itself; remove it
+          fieldPath: .spec.template.spec.trainerArgs.transformers_continuous_batching_config
+          optionalOldSelf: true
+        - rule: '!has(self.spec.template.spec.trainerArgs.use_transformers_continuous_batching) || !(self.spec.template.spec.trainerArgs.use_transformers_continuous_batching
+            != false) || (oldSelf.?spec.?template.?spec.?trainerArgs.?use_transformers_continuous_batching.hasValue()
+            && oldSelf.?spec.?template.?spec.?trainerArgs.?use_transformers_continuous_batching.value() != false)'
+          message: is retired, since the Transformers engine batches requests by itself; remove it
+          fieldPath: .spec.template.spec.trainerArgs.use_transformers_continuous_batching
+          optionalOldSelf: true

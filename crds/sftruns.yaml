@@ -2766,7 +2766,7 @@ spec:
                   use_liger_kernel:
                     type: boolean
                     description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
-                description: Any other option of TRL's SFTConfig, under TRL's own name.
+                description: Further options, named as in TRL's SFTConfig.
                 default: {}
               sequences:
                 type: object
@@ -2857,10 +2857,6 @@ spec:
             - rule: (!has(self.trainerArgs.gradient_checkpointing_kwargs)) || (self.training.gradientCheckpointing)
               message: has no effect without training.gradientCheckpointing; remove it
               fieldPath: .trainerArgs.gradient_checkpointing_kwargs
-            - rule: (!has(self.trainerArgs.optim_target_modules)) || (has(self.trainerArgs.optim) && (self.trainerArgs.optim.startsWith('galore')
-                || self.trainerArgs.optim.startsWith('apollo')))
-              message: has no effect without a galore or apollo optimiser in trainerArgs.optim; remove it
-              fieldPath: .trainerArgs.optim_target_modules
             - rule: (!has(self.trainerArgs.liger_kernel_config)) || (has(self.trainerArgs.use_liger_kernel) && self.trainerArgs.use_liger_kernel)
               message: has no effect without trainerArgs.use_liger_kernel; remove it
               fieldPath: .trainerArgs.liger_kernel_config
@@ -3629,3 +3625,57 @@ spec:
             != self.kind'
           message: a run cannot start from its own export; name another
           fieldPath: .spec.model.fromRun
+        - rule: '!has(self.spec.trainerArgs.accelerator_config) || !(size(dyn(self.spec.trainerArgs.accelerator_config))
+            > 0) || (oldSelf.?spec.?trainerArgs.?accelerator_config.hasValue() && size(dyn(oldSelf.?spec.?trainerArgs.?accelerator_config.value()))
+            > 0)'
+          message: is retired, since the trainer sets up Accelerate and deals out the batches by itself; remove
+            it
+          fieldPath: .spec.trainerArgs.accelerator_config
+          optionalOldSelf: true
+        - rule: '!has(self.spec.trainerArgs.debug) || !(size(dyn(self.spec.trainerArgs.debug)) > 0) || (oldSelf.?spec.?trainerArgs.?debug.hasValue()
+            && size(dyn(oldSelf.?spec.?trainerArgs.?debug.value())) > 0)'
+          message: is retired, since the trainer checks for numbers that are not finite by itself; remove it
+          fieldPath: .spec.trainerArgs.debug
+          optionalOldSelf: true
+        - rule: '!has(self.spec.trainerArgs.ignore_data_skip) || !(self.spec.trainerArgs.ignore_data_skip != false)
+            || (oldSelf.?spec.?trainerArgs.?ignore_data_skip.hasValue() && oldSelf.?spec.?trainerArgs.?ignore_data_skip.value()
+            != false)'
+          message: is retired, since a run always resumes at its place in the data; remove it
+          fieldPath: .spec.trainerArgs.ignore_data_skip
+          optionalOldSelf: true
+        - rule: '!has(self.spec.trainerArgs.label_names) || !(size(dyn(self.spec.trainerArgs.label_names)) > 0)
+            || (oldSelf.?spec.?trainerArgs.?label_names.hasValue() && size(dyn(oldSelf.?spec.?trainerArgs.?label_names.value()))
+            > 0)'
+          message: is retired, since the trainer makes the labels by itself; remove it
+          fieldPath: .spec.trainerArgs.label_names
+          optionalOldSelf: true
+        - rule: '!has(self.spec.trainerArgs.optim) || !(self.spec.trainerArgs.optim in [''adalomo'', ''lomo'', ''adamw_torch_npu_fused'',
+            ''adamw_torch_xla'', ''apollo_adamw'', ''apollo_adamw_layerwise'', ''galore_adafactor'', ''galore_adamw'',
+            ''galore_adamw_8bit'', ''galore_adafactor_layerwise'', ''galore_adamw_layerwise'', ''galore_adamw_8bit_layerwise'',
+            ''schedule_free_adamw'', ''schedule_free_radam'', ''schedule_free_sgd'']) || (oldSelf.?spec.?trainerArgs.?optim.hasValue()
+            && oldSelf.?spec.?trainerArgs.?optim.value() in [''adalomo'', ''lomo'', ''adamw_torch_npu_fused'', ''adamw_torch_xla'',
+            ''apollo_adamw'', ''apollo_adamw_layerwise'', ''galore_adafactor'', ''galore_adamw'', ''galore_adamw_8bit'',
+            ''galore_adafactor_layerwise'', ''galore_adamw_layerwise'', ''galore_adamw_8bit_layerwise'', ''schedule_free_adamw'',
+            ''schedule_free_radam'', ''schedule_free_sgd''])'
+          message: this choice is retired, since it needs a training loop or hardware of its own; choose another,
+            or remove it to use AdamW
+          fieldPath: .spec.trainerArgs.optim
+          optionalOldSelf: true
+        - rule: '!has(self.spec.trainerArgs.optim_target_modules) || !(size(dyn(self.spec.trainerArgs.optim_target_modules))
+            > 0) || (oldSelf.?spec.?trainerArgs.?optim_target_modules.hasValue() && size(dyn(oldSelf.?spec.?trainerArgs.?optim_target_modules.value()))
+            > 0)'
+          message: is retired, since only retired optimisers read it; remove it
+          fieldPath: .spec.trainerArgs.optim_target_modules
+          optionalOldSelf: true
+        - rule: '!has(self.spec.trainerArgs.restore_callback_states_from_checkpoint) || !(self.spec.trainerArgs.restore_callback_states_from_checkpoint
+            != false) || (oldSelf.?spec.?trainerArgs.?restore_callback_states_from_checkpoint.hasValue() && oldSelf.?spec.?trainerArgs.?restore_callback_states_from_checkpoint.value()
+            != false)'
+          message: is retired, since the trainer has no callbacks; remove it
+          fieldPath: .spec.trainerArgs.restore_callback_states_from_checkpoint
+          optionalOldSelf: true
+        - rule: '!has(self.spec.trainerArgs.skip_memory_metrics) || !(self.spec.trainerArgs.skip_memory_metrics
+            != true) || (oldSelf.?spec.?trainerArgs.?skip_memory_metrics.hasValue() && oldSelf.?spec.?trainerArgs.?skip_memory_metrics.value()
+            != true)'
+          message: is retired, since the trainer does not run Transformers' memory probes; remove it
+          fieldPath: .spec.trainerArgs.skip_memory_metrics
+          optionalOldSelf: true

@@ -14,7 +14,9 @@ class SFTArgs(ApiModel):
     model_config = ConfigDict(alias_generator=None, protected_namespaces=())
 
     accelerator_config: Json | None = Field(
-        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
+        None,
+        description="Retired, since the trainer sets up Accelerate and deals out the batches by "
+        "itself. It has no effect, and is refused in a new run.",
     )
     activation_offloading: bool | None = Field(
         None,
@@ -100,7 +102,10 @@ class SFTArgs(ApiModel):
         description="Defaults to `604800`. See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     debug: list[ShortText] | None = Field(
-        None, max_length=64, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
+        None,
+        max_length=64,
+        description="Retired, since the trainer checks for numbers that are not finite by itself. It "
+        "has no effect, and is refused in a new run.",
     )
     eos_token: str | None = Field(
         None, max_length=4096, description="See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig"
@@ -115,8 +120,8 @@ class SFTArgs(ApiModel):
     )
     ignore_data_skip: bool | None = Field(
         None,
-        description="TRL's default is `false`. "
-        "See https://huggingface.co/docs/transformers/main_classes/trainer",
+        description="Retired, since a run always resumes at its place in the data. It has no effect, "
+        "and is refused in a new run unless it is `false`.",
     )
     include_num_input_tokens_seen: bool | None = Field(
         None,
@@ -124,7 +129,10 @@ class SFTArgs(ApiModel):
         "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     label_names: list[ShortText] | None = Field(
-        None, max_length=64, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
+        None,
+        max_length=64,
+        description="Retired, since the trainer makes the labels by itself. It has no effect, and is "
+        "refused in a new run.",
     )
     label_smoothing_factor: float | None = Field(
         None,
@@ -209,14 +217,22 @@ class SFTArgs(ApiModel):
         | None
     ) = Field(
         None,
-        description="TRL's default is `adamw_torch_fused`. "
+        description="Retired, and refused in a new run: `adalomo`, `lomo`, `adamw_torch_npu_fused`, "
+        "`adamw_torch_xla`, `apollo_adamw`, `apollo_adamw_layerwise`, `galore_adafactor`,"
+        " `galore_adamw`, `galore_adamw_8bit`, `galore_adafactor_layerwise`, "
+        "`galore_adamw_layerwise`, `galore_adamw_8bit_layerwise`, `schedule_free_adamw`, "
+        "`schedule_free_radam`, `schedule_free_sgd`. "
+        "TRL's default is `adamw_torch_fused`. "
         "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     optim_args: str | None = Field(
         None, max_length=4096, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     optim_target_modules: list[ShortText] | None = Field(
-        None, max_length=64, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
+        None,
+        max_length=64,
+        description="Retired, since only retired optimisers read it. It has no effect, and is refused"
+        " in a new run.",
     )
     packing_strategy: Literal["bfd", "bfd_split", "wrapped"] | None = Field(
         None,
@@ -232,8 +248,8 @@ class SFTArgs(ApiModel):
     )
     restore_callback_states_from_checkpoint: bool | None = Field(
         None,
-        description="TRL's default is `false`. "
-        "See https://huggingface.co/docs/transformers/main_classes/trainer",
+        description="Retired, since the trainer has no callbacks. It has no effect, and is refused in"
+        " a new run unless it is `false`.",
     )
     router_aux_loss_coef: float | None = Field(
         None, description="See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig"
@@ -250,8 +266,8 @@ class SFTArgs(ApiModel):
     )
     skip_memory_metrics: bool | None = Field(
         None,
-        description="TRL's default is `true`. "
-        "See https://huggingface.co/docs/transformers/main_classes/trainer",
+        description="Retired, since the trainer does not run Transformers' memory probes. It has no "
+        "effect, and is refused in a new run unless it is `true`.",
     )
     tf32: bool | None = Field(
         None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"

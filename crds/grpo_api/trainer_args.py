@@ -14,7 +14,9 @@ class TrainerArgs(ApiModel):
     model_config = ConfigDict(alias_generator=None, protected_namespaces=())
 
     accelerator_config: Json | None = Field(
-        None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
+        None,
+        description="Retired, since the trainer sets up Accelerate and deals out the batches by "
+        "itself. It has no effect, and is refused in a new run.",
     )
     adam_beta1: float | None = Field(
         None,
@@ -32,7 +34,10 @@ class TrainerArgs(ApiModel):
         "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     cache_implementation: str | None = Field(
-        None, max_length=4096, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
+        None,
+        max_length=4096,
+        description="Retired, since the Transformers engine keeps a cache of its own. It has no "
+        "effect, and is refused in a new run.",
     )
     cast_lm_head_to_fp32: bool | None = Field(
         None,
@@ -58,7 +63,10 @@ class TrainerArgs(ApiModel):
         "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     debug: list[ShortText] | None = Field(
-        None, max_length=64, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
+        None,
+        max_length=64,
+        description="Retired, since the trainer checks for numbers that are not finite by itself. It "
+        "has no effect, and is refused in a new run.",
     )
     delta: float | None = Field(
         None, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
@@ -70,8 +78,8 @@ class TrainerArgs(ApiModel):
     )
     ds3_gather_for_generation: bool | None = Field(
         None,
-        description="TRL's default is `true`. "
-        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
+        description="Retired, since ZeRO3 always gathers the weights to generate. It has no effect, "
+        "and is refused in a new run unless it is `true`.",
     )
     entropy_coef: float | None = Field(
         None,
@@ -107,8 +115,8 @@ class TrainerArgs(ApiModel):
     )
     ignore_data_skip: bool | None = Field(
         None,
-        description="TRL's default is `false`. "
-        "See https://huggingface.co/docs/transformers/main_classes/trainer",
+        description="Retired, since a run always resumes at its place in the data. It has no effect, "
+        "and is refused in a new run unless it is `false`.",
     )
     importance_sampling_level: Literal["token", "sequence"] | None = Field(
         None,
@@ -205,14 +213,22 @@ class TrainerArgs(ApiModel):
         | None
     ) = Field(
         None,
-        description="TRL's default is `adamw_torch_fused`. "
+        description="Retired, and refused in a new run: `adalomo`, `lomo`, `adamw_torch_npu_fused`, "
+        "`adamw_torch_xla`, `apollo_adamw`, `apollo_adamw_layerwise`, `galore_adafactor`,"
+        " `galore_adamw`, `galore_adamw_8bit`, `galore_adafactor_layerwise`, "
+        "`galore_adamw_layerwise`, `galore_adamw_8bit_layerwise`, `schedule_free_adamw`, "
+        "`schedule_free_radam`, `schedule_free_sgd`. "
+        "TRL's default is `adamw_torch_fused`. "
         "See https://huggingface.co/docs/transformers/main_classes/trainer",
     )
     optim_args: str | None = Field(
         None, max_length=4096, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     optim_target_modules: list[ShortText] | None = Field(
-        None, max_length=64, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
+        None,
+        max_length=64,
+        description="Retired, since only retired optimisers read it. It has no effect, and is refused"
+        " in a new run.",
     )
     pad_to_multiple_of: int | None = Field(
         None,
@@ -229,8 +245,8 @@ class TrainerArgs(ApiModel):
     )
     restore_callback_states_from_checkpoint: bool | None = Field(
         None,
-        description="TRL's default is `false`. "
-        "See https://huggingface.co/docs/transformers/main_classes/trainer",
+        description="Retired, since the trainer has no callbacks. It has no effect, and is refused in"
+        " a new run unless it is `false`.",
     )
     router_aux_loss_coef: float | None = Field(
         None, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
@@ -257,8 +273,8 @@ class TrainerArgs(ApiModel):
     )
     skip_memory_metrics: bool | None = Field(
         None,
-        description="TRL's default is `true`. "
-        "See https://huggingface.co/docs/transformers/main_classes/trainer",
+        description="Retired, since the trainer does not run Transformers' memory probes. It has no "
+        "effect, and is refused in a new run unless it is `true`.",
     )
     steps_per_generation: int | None = Field(
         None, ge=1, le=65536, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
@@ -290,7 +306,9 @@ class TrainerArgs(ApiModel):
         None, description="See https://huggingface.co/docs/transformers/main_classes/trainer"
     )
     transformers_continuous_batching_config: Json | None = Field(
-        None, description="See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig"
+        None,
+        description="Retired, since the Transformers engine batches requests by itself. It has no "
+        "effect, and is refused in a new run.",
     )
     use_adaptive_entropy: bool | None = Field(
         None,
@@ -314,8 +332,8 @@ class TrainerArgs(ApiModel):
     )
     use_transformers_continuous_batching: bool | None = Field(
         None,
-        description="TRL's default is `false`. "
-        "See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig",
+        description="Retired, since the Transformers engine batches requests by itself. It has no "
+        "effect, and is refused in a new run unless it is `false`.",
     )
     vespo_k_neg: float | None = Field(
         None,
