@@ -108,9 +108,12 @@ def fetch_setup(subject: Subject, benchmark: Benchmark) -> Setup:
         fetch_weights(model, folder)
     tokenizer, config = load_tokenizer(model, folder), _config(model, folder)
     tensor_parallel = parallel.tensor_parallel_size(config, len(subject.devices))
-    sampling = benchmark.model_dump(
-        by_alias=False, include={"temperature", "top_p", "top_k", "max_completion_tokens"}
-    )
+    sampling = {
+        "temperature": benchmark.temperature,
+        "top_p": benchmark.top_p,
+        "top_k": benchmark.top_k,
+        "max_completion_tokens": benchmark.max_completion_tokens,
+    }
     return Setup(
         engine=subject.engine,
         folder=folder,
