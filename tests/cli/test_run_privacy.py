@@ -15,7 +15,7 @@ import os, sys
 
 if sys.orig_argv[-2:] == ["-m", "grpo_trainer"]:
     from torch.distributed import distributed_c10d
-    from grpo_trainer.progress import Reporter
+    from grpo_trainer.runtime.progress import Reporter
 
     def unpickle(*_):
         raise RuntimeError("a rank has unpickled a message")

@@ -148,7 +148,16 @@ def test_kubelet_cuts_termination_messages_where_we_expect(team):
 
 
 LONGER = [
-    pytest.param(name, marks=pytest.mark.acceptance) for name in ("minimal", "retriever", "sft-then-grpo")
+    pytest.param(name, marks=pytest.mark.acceptance)
+    for name in (
+        "minimal",
+        "mixture",
+        "own-environment",
+        "own-workflow",
+        "retriever",
+        "sft-then-grpo",
+        "sweep",
+    )
 ]
 
 
@@ -157,12 +166,19 @@ def test_example_finishes(team, tiny_model, tiny_encoder, name):
     """With a tiny model in place of the Hub's, which this cluster cannot reach."""
     team.share(tiny_encoder)
     own = {"storage": {"className": team.name}, "workers": team.mounts | {"tolerations": [GPU_TAINT]}}
-    runs = list(yaml.safe_load_all((ROOT / f"examples/{name}.yaml").read_text()))
-    for run in runs:
-        model = tiny_encoder if run["kind"] == "RetrieverRun" else tiny_model
-        changes = own | ({"model": {"name": str(model)}} if "name" in run["spec"]["model"] else {})
-        team.add_volume()
-        team.apply(merged(run, {"spec": changes}))
+    documents = list(yaml.safe_load_all((ROOT / f"examples/{name}.yaml").read_text()))
+    runs = [each for each in documents if each["kind"] != "ConfigMap"]
+    for document in documents:
+        if document["kind"] == "ConfigMap":
+            team.apply(document)
+            continue
+        holder = document["spec"]["template"] if document["kind"] == "GRPOSweep" else document
+        model = tiny_encoder if document["kind"] == "RetrieverRun" else tiny_model
+        changes = own | ({"model": {"name": str(model)}} if "name" in holder["spec"]["model"] else {})
+        holder["spec"] = merged(holder["spec"], changes)
+        for _ in range(6 if document["kind"] == "GRPOSweep" else 1):
+            team.add_volume()
+        team.apply(document)
     for run in runs:
         which = f"{run['kind']}/{run['metadata']['name']}"
         team.kubectl("wait", which, "--for=jsonpath={.status.completionTime}", "--timeout=590s")

@@ -35,6 +35,7 @@ def two_ranks(request, tmp_path_factory):
     return work, running.run_on_two_ranks(work, [(each["name"], each["origin"]) for each in chosen])
 
 
+@pytest.mark.xdist_group("golden runs on two ranks")
 @pytest.mark.parametrize("origin", ORIGINS)
 @pytest.mark.parametrize("name", TWO_RANKS)
 def test_two_ranks_repeat_the_golden_run(two_ranks, name, origin):

@@ -91,7 +91,7 @@ import json, os, pathlib, subprocess, sys
 import pytest
 from support.runs import ROOT
 from support.in_process import train_here
-from grpo_trainer.failures import describe
+from grpo_trainer.runtime.failures import describe
 
 folder, model = map(pathlib.Path, sys.argv[1:])
 subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2500k", "tmpfs", folder], check=True)
