@@ -1,5 +1,7 @@
 """Makes the optimiser and the schedule of its learning rate, as Transformers' Trainer would."""
 
+import logging
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -8,6 +10,9 @@ from transformers.trainer_pt_utils import get_parameter_names
 
 from grpo_trainer.core.errors import RunFailure
 
+logger = logging.getLogger(__name__)
+
+_WITHOUT_OPTIM_ARGS = ("adafactor", "adamw_torch", "adamw_torch_fused")
 _NOT_DECAYED = ["bias", "layernorm", "rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_norm(?:$|\.)"]
 
 
@@ -31,9 +36,25 @@ def make_optimizer(model: Any, arguments: Any) -> Any:
             "If it needs a package, name an image that has it in spec.workers.image. "
             "Otherwise check trainerArgs.optim_args.",
         ) from error
+    _warn_of_unread(arguments, options)
     if kind.__module__.startswith("bitsandbytes") and options.get("optim_bits") == 8:
         _keep_embeddings_in_32_bits(model)
     return kind(groups, **options)
+
+
+def _warn_of_unread(arguments: Any, options: dict[str, Any]) -> None:
+    """Transformers hands an optimiser only the settings that it knows for that one."""
+    usual = {field.name: field.default for field in fields(arguments)}
+    becomes = {"adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps"}
+    unread = [
+        key
+        for key, option in becomes.items()
+        if getattr(arguments, key) != usual[key] and option not in options
+    ]
+    if arguments.optim_args and arguments.optim.value in _WITHOUT_OPTIM_ARGS:
+        unread.append("optim_args")
+    for key in unread:
+        logger.warning("spec.trainerArgs.%s has no effect with the optimiser %s", key, arguments.optim.value)
 
 
 def _keep_embeddings_in_32_bits(model: Any) -> None:
