@@ -28,9 +28,11 @@ def make_model(window=None):
     return AutoModelForCausalLM.from_config(config).eval()
 
 
-def steps_of(model, temperature=0.7):
+def steps_of(model, temperature=0.7, **options):
     sampling = Sampling(max_completion_tokens=9).model_copy(update={"temperature": temperature})
-    return ModelSteps(model, sampling, {1, 2, 3}, lambda ids: "".join(chr(65 + token) for token in ids), 0)
+    return ModelSteps(
+        model, sampling, {1, 2, 3}, lambda ids: "".join(chr(65 + token) for token in ids), 0, **options
+    )
 
 
 def alone(model, request, **options):
@@ -38,6 +40,24 @@ def alone(model, request, **options):
     while not (ended := steps.step()):
         pass
     return ended[0][1]
+
+
+def test_single_answers_keep_no_more_than_a_layers_window_as_they_join_and_leave():
+    model, chance, asked, ended, widths = make_model(window=5), random.Random(0), {}, {}, set()
+    steps = steps_of(model, for_episodes=False)
+
+    def note(module, arguments, keywords, output):
+        widths.update(layer.keys.shape[2] for layer in keywords["past_key_values"].layers)
+
+    with model.register_forward_hook(note, with_kwargs=True):
+        while len(ended) < 30:
+            if chance.random() < 0.4 or len(asked) == len(ended):
+                prompt = [chance.randrange(4, 50) for _ in range(chance.choice([1, 2, 3, 12]))]
+                asked[key := str(len(asked))] = Request(prompt, 0, len(asked))
+                steps.add(key, asked[key])
+            ended |= steps.step()
+    assert max(widths) == 4
+    assert all(ended[key].completion_ids == alone(model, asked[key]).completion_ids for key in ended)
 
 
 @pytest.mark.parametrize(("window", "kept_bytes"), [(None, 2**30), (5, 2**30), (None, 1)])

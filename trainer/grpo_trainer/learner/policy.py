@@ -30,6 +30,12 @@ logger = logging.getLogger(__name__)
 _BONUS_ENTROPY = "bonus_entropy"
 
 
+def _logits_in_float32(head: Any, inputs: tuple[torch.Tensor], _: torch.Tensor) -> torch.Tensor:
+    bias = None if head.bias is None else head.bias.float()
+    with torch.autocast(head.weight.device.type, enabled=False):
+        return torch.nn.functional.linear(inputs[0].float(), head.weight.float(), bias)
+
+
 class PolicyObjective:
     packing: Packing | None
     """Known once it has started. With None, micro-batches must be TRL's own."""
@@ -53,6 +59,8 @@ class PolicyObjective:
             logger.info("Passes are padded, since %s", obstacle)
             self._may_lay_out = False
         self._add_head(base_of(model), "log_probs", "entropy")
+        if config.cast_lm_head_to_fp32:  # the loss reads the head's weights, and a sampler calls it
+            model.get_output_embeddings().register_forward_hook(_logits_in_float32)
 
     def _add_head(self, model: Any, *outputs: str) -> Any:
         config = self._config

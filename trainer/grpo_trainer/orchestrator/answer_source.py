@@ -12,9 +12,10 @@ from grpo_trainer.core.rollout import Sampler
 from grpo_trainer.data.prompts import Prompts
 from grpo_trainer.data.template import Template
 from grpo_trainer.orchestrator.answer_play import AnswerPlay, Question
+from grpo_trainer.orchestrator.guards import Guard
 from grpo_trainer.orchestrator.source import Assignment, Judgement
 from grpo_trainer.rewards.grader import Grader
-from grpo_trainer.rewards.mishaps import FailureWatch, Tally
+from grpo_trainer.rewards.mishaps import Tally
 from grpo_trainer.runtime.ranks import Ranks
 
 
@@ -39,7 +40,7 @@ class AnswerSource:
         self.size: int | None = len(prompts.kept)
         self._prompts, self._tokenizer, self._grader, self._ranks = prompts, tokenizer, grader, ranks
         self._template = Template(tokenizer, self._spec.model.chat_template_args)
-        self._failures = FailureWatch(self._spec.batches)
+        self._guard = Guard(settings)
 
     def start(self, assignments: Sequence[Assignment], sampler: Sampler) -> AnswerPlay:
         tasks = dict.fromkeys(assignment.task for assignment in assignments)
@@ -59,7 +60,7 @@ class AnswerSource:
     def judge(
         self, sampled: Sequence[Episode], used: Sequence[Episode], tallies: Sequence[Tally]
     ) -> Judgement:
-        self._failures.note_batch(tallies)
+        self._guard.note(sampled, tallies)
         advantages, spreads = group_advantages(
             [self._values(group) for group in grouped(used)],
             [reward.weight for reward in self._spec.rewards],

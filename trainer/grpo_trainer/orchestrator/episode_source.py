@@ -7,17 +7,15 @@ from typing import Any
 from grpo_api.sources import SourceSpec
 from grpo_trainer.core.advantages import credit
 from grpo_trainer.core.episode import Episode
-from grpo_trainer.core.errors import EpisodesFailed
 from grpo_trainer.core.filters import Group, are_trained_on, is_useless
 from grpo_trainer.core.rollout import Sampler
 from grpo_trainer.episodes import metrics
 from grpo_trainer.episodes.play import Job
 from grpo_trainer.episodes.pool import Order
+from grpo_trainer.orchestrator.guards import Guard
 from grpo_trainer.orchestrator.source import Assignment, Graded, Judgement, Shown
-from grpo_trainer.rewards.mishaps import FailureWatch, Tally
+from grpo_trainer.rewards.mishaps import Tally
 
-# One batch can fail for the sake of its tasks.
-_LOST_BATCHES = 3
 _COUNTED = ("reward_errors", "reward_timeouts", "bad_rows")
 
 
@@ -44,7 +42,7 @@ class EpisodeSource:
     ) -> None:
         self.settings, self._spec, self.size = settings, settings.spec, size
         self._job_of, self._take_tallies = job_of, take_tallies
-        self._failures, self._lost_batches = FailureWatch(self._spec.batches), 0
+        self._guard = Guard(settings)
 
     def start(self, assignments: Sequence[Assignment], sampler: Sampler) -> EpisodePlay:
         jobs = {task: self._job_of(task) for task in dict.fromkeys(each.task for each in assignments)}
@@ -57,24 +55,13 @@ class EpisodeSource:
     def judge(
         self, sampled: Sequence[Episode], used: Sequence[Episode], tallies: Sequence[Tally]
     ) -> Judgement:
-        self._failures.note_batch(tallies)
-        self._check_losses(sampled)
+        self._guard.note(sampled, tallies)
         credits = credit(used, self._spec.episodes.advantages)
         found = metrics.of_batch(sampled, used, credits)
         if tallies:
             found |= {f"grading/{event}": sum(each.events[event] for each in tallies) for event in _COUNTED}
         verdicts = zip(credits, are_trained_on(used, self._spec.episodes), strict=True)
         return Judgement([own if is_trained else None for own, is_trained in verdicts], found)
-
-    def _check_losses(self, episodes: Sequence[Episode]) -> None:
-        is_lost = all(episode.error or episode.reward is None for episode in episodes)
-        self._lost_batches = self._lost_batches + 1 if is_lost else 0
-        if self._lost_batches >= min(_LOST_BATCHES, self._spec.batches or _LOST_BATCHES):
-            last = episodes[-1]
-            raise EpisodesFailed(
-                f"No episode of the last {self._lost_batches} batches has earned a reward. That of "
-                f"{last.task} ended with {last.ending}. {last.error or ''}"
-            )
 
     def take_tallies(self) -> list[Tally]:
         return self._take_tallies()

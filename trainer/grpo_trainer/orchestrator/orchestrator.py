@@ -88,7 +88,7 @@ class Orchestrator:
         self._number, self._uses_done = number + 1, 0
         self._places_before, self._places_after = self._places_after, self._order.snapshot()
         if self._spec.rollout.overlap:
-            found["sampling/staleness"] = version - groups[0].outlines[0].policy_version
+            found["sampling/staleness"] = version - rounds[0].groups[0].outlines[0].policy_version
             found["sampling/overlapped_seconds"] = rounds[0].sampling_seconds if first.ran_ahead else 0
             if version + sum(part.ends_step for part in parts) < state.max_steps:
                 self._ahead = self._start(number + 1, version, ahead=True)

@@ -74,18 +74,23 @@ def _select_rows(cache: Any, rows: Sequence[int], width: int) -> None:
     for layer in cache.layers:
         layer.keys = layer.keys[:, :, -width:].index_select(0, rows_B)
         layer.values = layer.values[:, :, -width:].index_select(0, rows_B)
+        if layer.is_sliding:
+            layer.cumulative_length = width
 
 
 def _append_rows(cache: Any, other: Any) -> None:
     """Moves the rows of `other` to the end of `cache`."""
-    width = max(cache.get_seq_length(), other.get_seq_length())
+    length = max(cache.get_seq_length(), other.get_seq_length())
 
     def joined(*parts: torch.Tensor) -> torch.Tensor:
+        width = max(part_BHTD.shape[2] for part_BHTD in parts)
         return torch.cat([pad(part_BHTD, (0, 0, width - part_BHTD.shape[2], 0)) for part_BHTD in parts])
 
     for layer in cache.layers:
         new = other.layers.pop(0)
         layer.keys, layer.values = joined(layer.keys, new.keys), joined(layer.values, new.values)
+        if layer.is_sliding:
+            layer.cumulative_length = length
 
 
 class ModelSteps:
@@ -184,7 +189,8 @@ class ModelSteps:
             [state_THD[: len(prompt) - width] for state_THD in states] if len(prompt) > width else []
             for prompt, states in prompts.items()
         ]
-        cache = _cache_of(known)
+        # Only a later turn could need the tokens that have left a layer's window.
+        cache = _cache_of(known) if self._for_episodes else DynamicCache(config=self._model.config)
         logits_BV = self._forward(list(prompts), width, cache)
         places = {prompt: at for at, prompt in enumerate(prompts)}
         if self._for_episodes:
