@@ -2489,7 +2489,8 @@ spec:
                 properties:
                   accelerator_config:
                     type: object
-                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: Retired, since the trainer sets up Accelerate and deals out the batches by itself.
+                      It has no effect, and is refused in a new run.
                     x-kubernetes-preserve-unknown-fields: true
                   adam_beta1:
                     type: number
@@ -2503,7 +2504,8 @@ spec:
                   cache_implementation:
                     type: string
                     maxLength: 4096
-                    description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
+                    description: Retired, since the Transformers engine keeps a cache of its own. It has no effect,
+                      and is refused in a new run.
                   cast_lm_head_to_fp32:
                     type: boolean
                     description: TRL's default is `false`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
@@ -2529,7 +2531,8 @@ spec:
                       minLength: 1
                       maxLength: 256
                     maxItems: 64
-                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: Retired, since the trainer checks for numbers that are not finite by itself. It
+                      has no effect, and is refused in a new run.
                   delta:
                     type: number
                     description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
@@ -2538,7 +2541,8 @@ spec:
                     description: TRL's default is `false`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   ds3_gather_for_generation:
                     type: boolean
-                    description: TRL's default is `true`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
+                    description: Retired, since ZeRO3 always gathers the weights to generate. It has no effect,
+                      and is refused in a new run unless it is `true`.
                   entropy_coef:
                     type: number
                     description: TRL's default is `0.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
@@ -2567,7 +2571,8 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                   ignore_data_skip:
                     type: boolean
-                    description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: Retired, since a run always resumes at its place in the data. It has no effect,
+                      and is refused in a new run unless it is `false`.
                   importance_sampling_level:
                     enum:
                     - token
@@ -2670,7 +2675,11 @@ spec:
                     - apollo_adamw_layerwise
                     - stable_adamw
                     type: string
-                    description: TRL's default is `adamw_torch_fused`. See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: 'Retired, and refused in a new run: `adalomo`, `lomo`, `adamw_torch_npu_fused`,
+                      `adamw_torch_xla`, `apollo_adamw`, `apollo_adamw_layerwise`, `galore_adafactor`, `galore_adamw`,
+                      `galore_adamw_8bit`, `galore_adafactor_layerwise`, `galore_adamw_layerwise`, `galore_adamw_8bit_layerwise`,
+                      `schedule_free_adamw`, `schedule_free_radam`, `schedule_free_sgd`. TRL''s default is `adamw_torch_fused`.
+                      See https://huggingface.co/docs/transformers/main_classes/trainer'
                   optim_args:
                     type: string
                     maxLength: 4096
@@ -2682,7 +2691,8 @@ spec:
                       minLength: 1
                       maxLength: 256
                     maxItems: 64
-                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: Retired, since only retired optimisers read it. It has no effect, and is refused
+                      in a new run.
                   pad_to_multiple_of:
                     type: integer
                     description: TRL's default is `auto`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
@@ -2694,7 +2704,8 @@ spec:
                     description: TRL's default is `512`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   restore_callback_states_from_checkpoint:
                     type: boolean
-                    description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: Retired, since the trainer has no callbacks. It has no effect, and is refused in
+                      a new run unless it is `false`.
                   router_aux_loss_coef:
                     type: number
                     description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
@@ -2713,7 +2724,8 @@ spec:
                     description: TRL's default is `true`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
                   skip_memory_metrics:
                     type: boolean
-                    description: TRL's default is `true`. See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: Retired, since the trainer does not run Transformers' memory probes. It has no
+                      effect, and is refused in a new run unless it is `true`.
                   steps_per_generation:
                     type: integer
                     maximum: 65536
@@ -2744,7 +2756,8 @@ spec:
                     description: See https://huggingface.co/docs/transformers/main_classes/trainer
                   transformers_continuous_batching_config:
                     type: object
-                    description: See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
+                    description: Retired, since the Transformers engine batches requests by itself. It has no effect,
+                      and is refused in a new run.
                     x-kubernetes-preserve-unknown-fields: true
                   use_adaptive_entropy:
                     type: boolean
@@ -2760,7 +2773,8 @@ spec:
                     description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
                   use_transformers_continuous_batching:
                     type: boolean
-                    description: TRL's default is `false`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig
+                    description: Retired, since the Transformers engine batches requests by itself. It has no effect,
+                      and is refused in a new run unless it is `false`.
                   vespo_k_neg:
                     type: number
                     description: TRL's default is `3.0`. See https://huggingface.co/docs/trl/grpo_trainer#trl.GRPOConfig

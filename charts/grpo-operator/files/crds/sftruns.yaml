@@ -2502,7 +2502,8 @@ spec:
                 properties:
                   accelerator_config:
                     type: object
-                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: Retired, since the trainer sets up Accelerate and deals out the batches by itself.
+                      It has no effect, and is refused in a new run.
                     x-kubernetes-preserve-unknown-fields: true
                   activation_offloading:
                     type: boolean
@@ -2578,7 +2579,8 @@ spec:
                       minLength: 1
                       maxLength: 256
                     maxItems: 64
-                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: Retired, since the trainer checks for numbers that are not finite by itself. It
+                      has no effect, and is refused in a new run.
                   eos_token:
                     type: string
                     maxLength: 4096
@@ -2592,7 +2594,8 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                   ignore_data_skip:
                     type: boolean
-                    description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: Retired, since a run always resumes at its place in the data. It has no effect,
+                      and is refused in a new run unless it is `false`.
                   include_num_input_tokens_seen:
                     type: boolean
                     description: TRL's default is `no`. See https://huggingface.co/docs/transformers/main_classes/trainer
@@ -2603,7 +2606,8 @@ spec:
                       minLength: 1
                       maxLength: 256
                     maxItems: 64
-                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: Retired, since the trainer makes the labels by itself. It has no effect, and is
+                      refused in a new run.
                   label_smoothing_factor:
                     type: number
                     description: TRL's default is `0.0`. See https://huggingface.co/docs/transformers/main_classes/trainer
@@ -2695,7 +2699,11 @@ spec:
                     - apollo_adamw_layerwise
                     - stable_adamw
                     type: string
-                    description: TRL's default is `adamw_torch_fused`. See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: 'Retired, and refused in a new run: `adalomo`, `lomo`, `adamw_torch_npu_fused`,
+                      `adamw_torch_xla`, `apollo_adamw`, `apollo_adamw_layerwise`, `galore_adafactor`, `galore_adamw`,
+                      `galore_adamw_8bit`, `galore_adafactor_layerwise`, `galore_adamw_layerwise`, `galore_adamw_8bit_layerwise`,
+                      `schedule_free_adamw`, `schedule_free_radam`, `schedule_free_sgd`. TRL''s default is `adamw_torch_fused`.
+                      See https://huggingface.co/docs/transformers/main_classes/trainer'
                   optim_args:
                     type: string
                     maxLength: 4096
@@ -2707,7 +2715,8 @@ spec:
                       minLength: 1
                       maxLength: 256
                     maxItems: 64
-                    description: See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: Retired, since only retired optimisers read it. It has no effect, and is refused
+                      in a new run.
                   packing_strategy:
                     enum:
                     - bfd
@@ -2723,7 +2732,8 @@ spec:
                     description: TRL's default is `false`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
                   restore_callback_states_from_checkpoint:
                     type: boolean
-                    description: TRL's default is `false`. See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: Retired, since the trainer has no callbacks. It has no effect, and is refused in
+                      a new run unless it is `false`.
                   router_aux_loss_coef:
                     type: number
                     description: See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
@@ -2736,7 +2746,8 @@ spec:
                     description: TRL's default is `false`. See https://huggingface.co/docs/trl/sft_trainer#trl.SFTConfig
                   skip_memory_metrics:
                     type: boolean
-                    description: TRL's default is `true`. See https://huggingface.co/docs/transformers/main_classes/trainer
+                    description: Retired, since the trainer does not run Transformers' memory probes. It has no
+                      effect, and is refused in a new run unless it is `true`.
                   tf32:
                     type: boolean
                     description: See https://huggingface.co/docs/transformers/main_classes/trainer
