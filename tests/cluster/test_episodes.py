@@ -6,7 +6,7 @@ import yaml
 from episodes.players import batches_of
 from support.runs import ROOT, merged
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.acceptance]
 
 
 def test_environment_and_workflow_succeed_with_preflight_and_a_score(team, player):

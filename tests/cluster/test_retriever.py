@@ -10,7 +10,7 @@ from support.reader_standin import KEY, running_reader
 from support.runs import ROOT, merged, retriever_manifest
 from support.vllm import BIN, spied_sidecar
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.acceptance]
 
 
 def final_status(team):
@@ -64,7 +64,6 @@ def test_a_retriever_is_trained_scored_and_published(team, tiny_encoder, tmp_pat
     assert change(reader={"maxConcurrent": 4}).returncode == 0
 
 
-@pytest.mark.acceptance
 def test_a_benchmark_job_has_the_reader_as_its_sidecar(team, tiny_encoder, tiny_model):
     source = {"name": "PYTHONPATH", "value": f"{ROOT}/crds:{ROOT}/trainer"}
     sidecar = {"env": [*spied_sidecar()["sidecar"]["env"], source]}

@@ -11,7 +11,7 @@ from support.vllm import BIN, require_vllm
 pytestmark = pytest.mark.vllm
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.acceptance), 2])
 def test_ranks_that_share_an_engine_get_their_own_answers_from_the_newest_weights(tiny_model, ranks):
     require_vllm()
     torchrun = [BIN / "python", "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
