@@ -176,7 +176,9 @@ def test_example_finishes(team, tiny_model, tiny_encoder, name):
         model = tiny_encoder if document["kind"] == "RetrieverRun" else tiny_model
         changes = own | ({"model": {"name": str(model)}} if "name" in holder["spec"]["model"] else {})
         holder["spec"] = merged(holder["spec"], changes)
-        for _ in range(6 if document["kind"] == "GRPOSweep" else 1):
+        team.add_volume()
+        if document["kind"] == "GRPOSweep":  # two of its six runs, since the node has room for few pods
+            document["spec"]["grid"] = document["spec"]["grid"][:1]
             team.add_volume()
         team.apply(document)
     for run in runs:
