@@ -4288,11 +4288,13 @@ spec:
                   engine:
                     enum:
                     - Sidecar
+                    - Pool
                     - Colocated
                     - Transformers
                     type: string
-                    description: 'Sidecar: vLLM on GPUs of its own in each pod. Colocated: vLLM on the trainer''s
-                      GPUs. Transformers: the trainer''s model. Defaults to Sidecar with GPUs and Transformers without.'
+                    description: 'Sidecar: vLLM on GPUs of its own in each pod. Pool: vLLM in pods of its own. Colocated:
+                      vLLM on the trainer''s GPUs. Transformers: the trainer''s model. Defaults to Sidecar with
+                      GPUs and Transformers without.'
                   gpus:
                     type: integer
                     maximum: 72
@@ -4359,9 +4361,15 @@ spec:
                     minimum: 0
                   overlap:
                     type: boolean
-                    description: The sidecars generate the next batch during the update, with weights that are then
-                      one batch old. The loss corrects for that.
+                    description: Sidecars or a pool go on generating during the update, and the trainer takes groups
+                      as they finish. The loss corrects for the older weights.
                     default: false
+                  maxStaleness:
+                    type: integer
+                    maximum: 64
+                    minimum: 1
+                    description: 'With `overlap`: by how many batches'' updates the weights that sampled a token
+                      may be behind those that train on it. Defaults to 1.'
                   sidecar:
                     type: object
                     properties:
@@ -4470,6 +4478,186 @@ spec:
                     default:
                       weightsMedium: Memory
                       timeoutSeconds: 7200
+                  pool:
+                    type: object
+                    properties:
+                      image:
+                        type: string
+                        minLength: 1
+                        maxLength: 512
+                        description: Container image. Defaults to the one that the chart names.
+                      resources:
+                        type: object
+                        properties:
+                          requests:
+                            type: object
+                            maxProperties: 16
+                            description: Resources reserved for it.
+                            default: {}
+                            additionalProperties:
+                              minimum: 0
+                              maxLength: 32
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                              x-kubernetes-int-or-string: true
+                          limits:
+                            type: object
+                            maxProperties: 16
+                            description: Resources that it may not pass.
+                            default: {}
+                            additionalProperties:
+                              minimum: 0
+                              maxLength: 32
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                              x-kubernetes-int-or-string: true
+                        description: CPU, memory and extra resources such as RDMA devices. GPUs are added for you.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                              description: Name of the variable.
+                            value:
+                              type: string
+                              maxLength: 32768
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              description: A Kubernetes EnvVarSource, such as `secretKeyRef`.
+                              x-kubernetes-preserve-unknown-fields: true
+                          required:
+                          - name
+                          description: An environment variable, as in a container.
+                          x-kubernetes-validations:
+                          - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
+                              ''READER_API_KEY'', ''WANDB_API_KEY''])'
+                            message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
+                            fieldPath: .value
+                        maxItems: 128
+                        description: Environment variables. They override the operator's own.
+                      envFrom:
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                        description: Kubernetes EnvFromSources.
+                      volumeMounts:
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                        description: Kubernetes VolumeMounts for the pod's `volumes`.
+                      securityContext:
+                        type: object
+                        description: A Kubernetes SecurityContext. Each key replaces that of the `restricted` default.
+                        x-kubernetes-preserve-unknown-fields: true
+                      imagePullPolicy:
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        type: string
+                        description: When the kubelet pulls the pod's images.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              description: Name of the Secret.
+                          required:
+                          - name
+                          description: A Secret in the run's namespace.
+                        maxItems: 16
+                        description: Secrets for private registries, beside those that the chart names.
+                      labels:
+                        type: object
+                        maxProperties: 64
+                        description: Labels of the pods.
+                        additionalProperties:
+                          type: string
+                          maxLength: 63
+                      annotations:
+                        type: object
+                        maxProperties: 64
+                        description: Annotations of the pods.
+                        additionalProperties:
+                          type: string
+                          maxLength: 32768
+                      volumes:
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                        description: Kubernetes Volumes. Names that start with `grpo-` are taken.
+                      podSecurityContext:
+                        type: object
+                        description: A Kubernetes PodSecurityContext. Each key replaces that of the `restricted`
+                          default.
+                        x-kubernetes-preserve-unknown-fields: true
+                      nodeSelector:
+                        type: object
+                        maxProperties: 64
+                        description: Labels that the node must have.
+                        additionalProperties:
+                          type: string
+                          maxLength: 63
+                      affinity:
+                        type: object
+                        description: A Kubernetes Affinity.
+                        x-kubernetes-preserve-unknown-fields: true
+                      tolerations:
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                        description: Kubernetes Tolerations.
+                      priorityClassName:
+                        type: string
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        description: PriorityClass of the pods.
+                      runtimeClassName:
+                        type: string
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        description: RuntimeClass of the pods.
+                      replicas:
+                        type: integer
+                        maximum: 256
+                        minimum: 1
+                        description: Servers. It can change while the run trains.
+                      gpus:
+                        type: integer
+                        maximum: 72
+                        minimum: 0
+                        description: GPUs of each server. Defaults to 1 if the trainer has GPUs, else 0.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                          maxLength: 4096
+                        maxItems: 64
+                        description: More arguments for `vllm serve`.
+                      timeoutSeconds:
+                        type: integer
+                        maximum: 86400
+                        minimum: 1
+                        description: Longest wait for a server to load weights or finish a request.
+                        default: 7200
+                    required:
+                    - replicas
+                    description: The servers of the Pool engine.
                 description: How completions are generated.
                 default:
                   tensorParallel: 1

@@ -15,6 +15,8 @@ ADDED_FIELDS: dict[str, frozenset[str]] = {
             "spec.mixture",
             "spec.rewards[].input",
             "spec.rollout.maxLogprobGap",
+            "spec.rollout.maxStaleness",
+            "spec.rollout.pool",
             "spec.workflow.concurrency",
         ]
     ),

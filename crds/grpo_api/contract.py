@@ -19,6 +19,10 @@ class Env(StrEnum):
     MODEL_DIR = "GRPO_MODEL_DIR"  # the export that spec.model.fromRun stands for
     SIDECAR_PORT = "GRPO_SIDECAR_PORT"
     WEIGHTS_DIR = "GRPO_WEIGHTS_DIR"
+    POOL_PORT = "GRPO_POOL_PORT"  # where rank 0 serves a pool's weights, and hears of its servers
+    POOL_URL = "GRPO_POOL_URL"  # that port, as a server of the pool reaches it
+    POOL_TOKEN = "GRPO_POOL_TOKEN"
+    SERVER_PORT = "GRPO_SERVER_PORT"  # where a server of the pool takes requests
     REWARD_PATH = "GRPO_REWARD_PATH"  # folders with users' reward modules, joined by ":"
     READER_KEY = "READER_API_KEY"
     SANDBOX_URL = "GRPO_SANDBOX_URL"

@@ -166,6 +166,18 @@ class GRPORunFields(LanguageRunSpec):
         return min(self.workers.gpus, 1) if self.rollout.gpus is None else self.rollout.gpus
 
     @property
+    def pool_gpus(self) -> int:
+        """The GPUs of each server of the pool."""
+        if (pool := self.rollout.pool) is None:
+            return 0
+        return min(self.workers.gpus, 1) if pool.gpus is None else pool.gpus
+
+    @property
+    def max_staleness(self) -> int:
+        """The number of batches by which sampling may run ahead of training. In lock-step it is 0."""
+        return (self.rollout.max_staleness or 1) if self.rollout.overlap else 0
+
+    @property
     def sidecar_weights_bytes(self) -> int:
         size = self.rollout.sidecar.weights_size or ("32Gi" if self.workers.gpus else "2Gi")
         return int(TypeAdapter(ByteSize).validate_python(f"{size}B"))

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from grpo_api.base import ApiModel
-from grpo_api.pods import ContainerOptions, Size
+from grpo_api.pods import ContainerOptions, PodOptions, Size
 
-Engine = Literal["Sidecar", "Colocated", "Transformers"]
+Engine = Literal["Sidecar", "Pool", "Colocated", "Transformers"]
 
 
 class Sidecar(ContainerOptions):
@@ -29,13 +29,29 @@ class Sidecar(ContainerOptions):
     )
 
 
+class Pool(PodOptions):
+    """vLLM servers in pods of their own. They get the model from the trainer, and need no volume."""
+
+    replicas: int = Field(ge=1, le=256, description="Servers. It can change while the run trains.")
+    gpus: int | None = Field(
+        None, ge=0, le=72, description="GPUs of each server. Defaults to 1 if the trainer has GPUs, else 0."
+    )
+    args: list[Annotated[str, Field(max_length=4096)]] | None = Field(
+        None, max_length=64, description="More arguments for `vllm serve`."
+    )
+    timeout_seconds: int = Field(
+        7200, ge=1, le=86400, description="Longest wait for a server to load weights or finish a request."
+    )
+
+
 class Rollout(ApiModel):
     """How completions are generated."""
 
     engine: Engine | None = Field(
         None,
-        description="Sidecar: vLLM on GPUs of its own in each pod. Colocated: vLLM on the trainer's GPUs. "
-        "Transformers: the trainer's model. Defaults to Sidecar with GPUs and Transformers without.",
+        description="Sidecar: vLLM on GPUs of its own in each pod. Pool: vLLM in pods of its own. "
+        "Colocated: vLLM on the trainer's GPUs. Transformers: the trainer's model. Defaults to Sidecar with "
+        "GPUs and Transformers without.",
     )
     gpus: int | None = Field(
         None, ge=0, le=72, description="GPUs of each sidecar. Defaults to 1 if the trainer has GPUs, else 0."
@@ -65,7 +81,15 @@ class Rollout(ApiModel):
     )
     overlap: bool = Field(
         False,
-        description="The sidecars generate the next batch during the update, with weights that are then one "
-        "batch old. The loss corrects for that.",
+        description="Sidecars or a pool go on generating during the update, and the trainer takes groups as "
+        "they finish. The loss corrects for the older weights.",
+    )
+    max_staleness: int | None = Field(
+        None,
+        ge=1,
+        le=64,
+        description="With `overlap`: by how many batches' updates the weights that sampled a token may be "
+        "behind those that train on it. Defaults to 1.",
     )
     sidecar: Sidecar = Field(Sidecar(), description="The vLLM container of the Sidecar engine.")
+    pool: Pool | None = Field(None, description="The servers of the Pool engine.")

@@ -49,11 +49,13 @@ class Rollout:
     """The sampler's own, for each completion token. None where no loss or trace needs them."""
     group: int
     policy_version: int
-    """The number of optimiser steps that the sampling weights had taken."""
+    """The number of optimiser steps that the weights which sampled its first token had taken."""
     is_cut: bool = False
     """It ran into its limit of tokens."""
     entropy: float | None = None
     """The mean over its tokens, if it was asked for."""
+    later_versions: Sequence[tuple[int, int]] = ()
+    """For each time that new weights arrived while it was sampled: their first token, and their version."""
 
 
 class Sampler(Protocol):
@@ -78,5 +80,9 @@ class Engine(Protocol):
     def sampler(self, policy_version: int) -> AbstractContextManager[Sampler]:
         """Serves requests until the context is left, which cancels those that are still under way.
 
-        With a sidecar it makes no collective call, and may run in a background thread.
+        With sidecars or a pool it makes no collective call, may run in a background thread, and may stay open
+        over later calls of `sync`. Each request is then answered by weights no older than the last of those.
         """
+
+    def take_metrics(self) -> dict[str, float]:
+        """Says how its servers have fared since the last call. It is no collective call."""

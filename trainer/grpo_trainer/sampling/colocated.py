@@ -82,6 +82,9 @@ class ColocatedEngine:
         self._sleep()
         ranks.wait()  # DeepSpeed can hang if a rank goes on while another still loads
 
+    def take_metrics(self) -> dict[str, float]:
+        return {}
+
     def sync(self, policy_version: int) -> None:
         """Sends one tensor at a time, with its adapters added to a copy.
 

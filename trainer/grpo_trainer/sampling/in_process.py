@@ -30,6 +30,9 @@ class InProcessEngine:
                 spec.rollout, policy.stop_ids, policy.tokenizer.pad_token_id, generation_kwargs
             )
 
+    def take_metrics(self) -> dict[str, float]:
+        return {}
+
     def sync(self, policy_version: int) -> None:
         """Does nothing, since the weights are the learner's own."""
 

@@ -94,6 +94,9 @@ class SidecarEngine:
         write_adapters(self._model, self._weights_dir and self._weights_dir / ADAPTERS_FILE)
         return "reload_weights_with_adapters"
 
+    def take_metrics(self) -> dict[str, float]:
+        return {}
+
     def sync(self, policy_version: int) -> None:
         self._pending_reload = self._write()
         if not self._spec.rollout.overlap:  # otherwise the next generation does it, off the trainer's path
