@@ -65,7 +65,9 @@ def on_cpu(obj: Run | GRPOSweep, source: str) -> Run | GRPOSweep:
         further = {
             path: value
             for path, value in _all_changes(member.run.spec).items()
-            if shared.get(path) != value or f"{path}.".startswith(replaced)
+            if shared.get(path) != value
+            or f"{path}.".startswith(replaced)
+            or any(each.startswith(f"{path}.") for each in replaced)
         }
         variants.append({"name": name, "set": dict(own) | further})
     document["spec"] |= {"grid": None, "variants": variants}

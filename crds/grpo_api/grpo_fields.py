@@ -173,6 +173,17 @@ class GRPORunFields(LanguageRunSpec):
         return min(self.workers.gpus, 1) if pool.gpus is None else pool.gpus
 
     @property
+    def total_gpus(self) -> int:
+        return super().total_gpus + (self.rollout.pool.replicas * self.pool_gpus if self.rollout.pool else 0)
+
+    @property
+    def vllm_devices(self) -> int:
+        """The number of devices that vLLM has in one pod. A CPU counts as one."""
+        if self.engine == "Colocated":
+            return self.workers.processes_per_node
+        return self.sidecar_gpus or self.pool_gpus or 1
+
+    @property
     def max_staleness(self) -> int:
         """The number of batches by which sampling may run ahead of training. In lock-step it is 0."""
         return (self.rollout.max_staleness or 1) if self.rollout.overlap else 0

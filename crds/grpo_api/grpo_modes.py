@@ -13,6 +13,11 @@ HAS_EPISODES = in_any_source("has({0}.environment) || has({0}.workflow)")
 ENGINE = (
     "(has(self.rollout.engine) ? self.rollout.engine : self.workers.gpus > 0 ? 'Sidecar' : 'Transformers')"
 )
+POOL_GPUS = (
+    "(!has(self.rollout.pool) ? 0 : has(self.rollout.pool.gpus) ? self.rollout.pool.gpus"
+    " : self.workers.gpus > 0 ? 1 : 0)"
+)
+_VLLM = ("Sidecar", "Pool", "Colocated")
 _CORRECTION = "self.trainerArgs.vllm_importance_sampling_correction"
 _CLIPPING = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
 
@@ -55,19 +60,22 @@ MODES = (
         lambda spec: not spec.update.packed or spec.has_episodes,
     ),
     _engine("rollout.sidecar", "Sidecar"),
-    _engine("rollout.maxLogprobGap", "Sidecar", "Colocated"),
+    _engine("rollout.pool", "Pool"),
+    Mode(
+        "rollout.maxStaleness", "rollout.overlap", "self.rollout.overlap", lambda spec: spec.rollout.overlap
+    ),
+    _engine("rollout.maxLogprobGap", *_VLLM),
     _engine(options("vllm_enable_sleep_mode"), "Colocated"),
     _engine(
         options("vllm_importance_sampling_correction vllm_model_impl vllm_structured_outputs_regex"),
-        "Sidecar",
-        "Colocated",
+        *_VLLM,
     ),
     Mode(
         "rollout.gpuMemoryUtilization",
-        "a Colocated vLLM, or a sidecar with GPUs",
-        f"{ENGINE} == 'Colocated' || ({ENGINE} == 'Sidecar'"
+        "a Colocated vLLM, or a sidecar or a pool with GPUs",
+        f"{ENGINE} == 'Colocated' || {POOL_GPUS} > 0 || ({ENGINE} == 'Sidecar'"
         " && (has(self.rollout.gpus) ? self.rollout.gpus : self.workers.gpus) > 0)",
-        lambda spec: spec.engine == "Colocated" or spec.sidecar_gpus,
+        lambda spec: spec.engine == "Colocated" or spec.sidecar_gpus or spec.pool_gpus,
     ),
     Mode(
         options(" ".join(f"vllm_importance_sampling_{end}" for end in ("mode", "clip_min", "clip_max"))),

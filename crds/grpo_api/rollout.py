@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from grpo_api.base import ApiModel
+from grpo_api.base import ApiModel, ShortText
 from grpo_api.pods import ContainerOptions, PodOptions, Size
 
 Engine = Literal["Sidecar", "Pool", "Colocated", "Transformers"]
@@ -30,11 +30,21 @@ class Sidecar(ContainerOptions):
 
 
 class Pool(PodOptions):
-    """vLLM servers in pods of their own. They get the model from the trainer, and need no volume."""
+    """vLLM servers in pods of their own. They get the model from the trainer, and need no volume. Unless set
+    here, the image and its pull settings, labels, tolerations, security contexts, and priority and runtime
+    classes are those of `workers`."""
 
     replicas: int = Field(ge=1, le=256, description="Servers. It can change while the run trains.")
     gpus: int | None = Field(
         None, ge=0, le=72, description="GPUs of each server. Defaults to 1 if the trainer has GPUs, else 0."
+    )
+    gpu_resource_name: ShortText | None = Field(
+        None, description="The resource that its GPUs are requested as. Defaults to that of `workers`."
+    )
+    gpu_memory: Size | None = Field(
+        None,
+        description="Memory of one of its GPUs, for preflight. Without it the estimate is held against the "
+        "trainer's, and can only warn.",
     )
     args: list[Annotated[str, Field(max_length=4096)]] | None = Field(
         None, max_length=64, description="More arguments for `vllm serve`."
@@ -42,6 +52,10 @@ class Pool(PodOptions):
     timeout_seconds: int = Field(
         7200, ge=1, le=86400, description="Longest wait for a server to load weights or finish a request."
     )
+
+
+POOL_PLACEMENT = frozenset({"replicas", "node_selector", "affinity", "tolerations", "priority_class_name"})
+"""The fields of a pool that say only how many servers run, and where. No trainer and no check reads them."""
 
 
 class Rollout(ApiModel):
@@ -92,4 +106,6 @@ class Rollout(ApiModel):
         "behind those that train on it. Defaults to 1.",
     )
     sidecar: Sidecar = Field(Sidecar(), description="The vLLM container of the Sidecar engine.")
-    pool: Pool | None = Field(None, description="The servers of the Pool engine.")
+    pool: Pool | None = Field(
+        None, description="The servers of the Pool engine. Changes apply while the run trains."
+    )

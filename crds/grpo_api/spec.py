@@ -7,7 +7,7 @@ from grpo_api.base import Rule
 from grpo_api.benchmarks import PLAYED, Benchmark
 from grpo_api.episodes import NOT_FOR_EPISODES
 from grpo_api.grpo_fields import GRPORunFields
-from grpo_api.grpo_modes import HAS_EPISODES, MODES, in_any_source
+from grpo_api.grpo_modes import HAS_EPISODES, MODES, POOL_GPUS, in_any_source
 from grpo_api.language_spec import LanguageRunSpec, sandbox_mode
 from grpo_api.mixture import TASK_RULES
 from grpo_api.rewards import CODE_REWARDS
@@ -15,6 +15,7 @@ from grpo_api.rewards import CODE_REWARDS
 # Parts of the rules, in CEL.
 _HAS_SIDECAR = "(has(self.rollout.engine) ? self.rollout.engine == 'Sidecar' : self.workers.gpus > 0)"
 _IS_COLOCATED = "(has(self.rollout.engine) && self.rollout.engine == 'Colocated')"
+_IS_POOL = "(has(self.rollout.engine) && self.rollout.engine == 'Pool')"
 _PROCESSES = "(self.workers.gpus > 0 ? self.workers.gpus : 1)"
 _SIDECAR_GPUS = "(has(self.rollout.gpus) && self.rollout.gpus > 0 ? self.rollout.gpus : 1)"
 _PASSES = (
@@ -65,21 +66,48 @@ class GRPORunSpec(GRPORunFields):
         Rule["GRPORunSpec"](
             cel=f"{_HAS_SIDECAR} || !has(self.rollout.gpus) || self.rollout.gpus == 0",
             is_broken=lambda spec: not spec.has_sidecar and bool(spec.rollout.gpus),
-            message="only the Sidecar engine has GPUs of its own; remove this, or set engine to Sidecar",
+            message="only the Sidecar engine takes this, and a pool's GPUs are pool.gpus; remove it, or set "
+            "engine to Sidecar",
             field="rollout.gpus",
         ),
         Rule["GRPORunSpec"](
-            cel=f"({_HAS_SIDECAR} ? {_SIDECAR_GPUS} : {_IS_COLOCATED} ? {_PROCESSES} : 1)"
-            " % self.rollout.tensorParallel == 0",
-            is_broken=lambda spec: spec._vllm_devices % spec.rollout.tensor_parallel != 0,
+            cel=f"!{_IS_POOL} || has(self.rollout.pool)",
+            is_broken=lambda spec: spec.engine == "Pool" and spec.rollout.pool is None,
+            message="the Pool engine needs servers; set pool.replicas to 1 or more",
+            field="rollout.pool",
+        ),
+        Rule["GRPORunSpec"](
+            cel=f"!has(self.rollout.pool) || self.workers.gpus == 0 || {POOL_GPUS} > 0",
+            is_broken=lambda spec: bool(spec.rollout.pool and spec.workers.gpus and not spec.pool_gpus),
+            message="the trainer has GPUs, so each server needs at least 1; set 1 or more, or use engine "
+            "Colocated to share the trainer's",
+            field="rollout.pool.gpus",
+        ),
+        Rule["GRPORunSpec"](
+            cel=f"!has(self.rollout.pool) || {POOL_GPUS} > 0"
+            " || !(has(self.rollout.pool.gpuResourceName) || has(self.rollout.pool.gpuMemory))",
+            is_broken=lambda spec: bool(
+                (pool := spec.rollout.pool)
+                and not spec.pool_gpus
+                and (pool.gpu_resource_name or pool.gpu_memory)
+            ),
+            message="gpuResourceName and gpuMemory describe the servers' GPUs; set this to 1 or more, or "
+            "remove them",
+            field="rollout.pool.gpus",
+        ),
+        Rule["GRPORunSpec"](
+            cel=f"({_HAS_SIDECAR} ? {_SIDECAR_GPUS} : {_IS_COLOCATED} ? {_PROCESSES}"
+            f" : {POOL_GPUS} > 0 ? {POOL_GPUS} : 1) % self.rollout.tensorParallel == 0",
+            is_broken=lambda spec: spec.vllm_devices % spec.rollout.tensor_parallel != 0,
             message="must divide the GPUs that vLLM has in a pod: "
-            "rollout.gpus, or workers.gpus when Colocated",
+            "rollout.gpus, rollout.pool.gpus, or workers.gpus when Colocated",
             field="rollout.tensorParallel",
         ),
         Rule["GRPORunSpec"](
-            cel=f"!self.rollout.overlap || {_HAS_SIDECAR}",
-            is_broken=lambda spec: spec.rollout.overlap and not spec.has_sidecar,
-            message="only a sidecar can generate during the update; set engine to Sidecar, or remove this",
+            cel=f"!self.rollout.overlap || {_HAS_SIDECAR} || {_IS_POOL}",
+            is_broken=lambda spec: spec.rollout.overlap and spec.engine not in ("Sidecar", "Pool"),
+            message="only a sidecar or a pool can generate during the update; set engine to Sidecar or Pool, "
+            "or remove this",
             field="rollout.overlap",
         ),
         Rule["GRPORunSpec"](
@@ -166,7 +194,7 @@ class GRPORunSpec(GRPORunFields):
                 spec.has_episodes and spec.engine == "Colocated" and spec.rollout.tensor_parallel > 1
             ),
             message="ranks that share a Colocated vLLM cannot play episodes at their own pace; "
-            "use the Sidecar engine",
+            "use the Sidecar or the Pool engine",
             field="rollout.tensorParallel",
         ),
         Rule["GRPORunSpec"](
@@ -248,13 +276,6 @@ class GRPORunSpec(GRPORunFields):
             f"{self.training.per_device_batch_size} a pass x {passes} passes) must divide by the generations "
             f"({generations}); set {', or '.join(fixes)}"
         )
-
-    @property
-    def _vllm_devices(self) -> int:
-        """The number of devices that vLLM has in one pod. A CPU counts as one."""
-        if self.engine == "Sidecar":
-            return max(self.sidecar_gpus, 1)
-        return self.workers.processes_per_node if self.engine == "Colocated" else 1
 
     def _has_workflow_for(self, benchmark: Benchmark) -> bool:
         has_hub_dataset = self.dataset is not None and self.dataset.name is not None

@@ -24,6 +24,10 @@ def engine(name):
     return {"rollout": {"engine": name}}
 
 
+def pool(rollout=None, **fields):
+    return {"rollout": {"engine": "Pool", "pool": {"replicas": 2} | fields} | (rollout or {})}
+
+
 def loss(name):
     return {"algorithm": {"loss": name}}
 
@@ -52,6 +56,15 @@ _OF_GRPO = [
     ("rollout.sidecar", {"weightsMedium": "Disk"}, engine("Sidecar"), GPU | engine("Colocated")),
     ("rollout.gpuMemoryUtilization", 0.5, GPU, engine("Sidecar")),
     ("rollout.gpuMemoryUtilization", 0.5, engine("Colocated"), GPU | engine("Transformers")),
+    ("rollout.gpuMemoryUtilization", 0.5, GPU | pool(), pool()),
+    ("rollout.sidecar", {"timeoutSeconds": 5}, GPU, GPU | pool()),
+    ("rollout.pool", {"replicas": 3}, pool(), GPU),
+    ("rollout.maxStaleness", 2, GPU | {"rollout": {"overlap": True}}, GPU),
+    ("rollout.maxStaleness", 1, pool({"overlap": True}), pool()),
+    ("rollout.maxLogprobGap", 0.5, pool(), {}),
+    ("trainerArgs.vllm_model_impl", "transformers", pool(), {}),
+    ("trainerArgs.vllm_importance_sampling_clip_max", 2, pool(), {}),
+    ("trainerArgs.vllm_enable_sleep_mode", True, engine("Colocated"), GPU | pool()),
     ("trainerArgs.vllm_enable_sleep_mode", True, engine("Colocated"), GPU),
     ("trainerArgs.vllm_model_impl", "transformers", GPU, {}),
     ("rollout.maxLogprobGap", 0.5, GPU, {}),

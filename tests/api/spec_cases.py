@@ -6,6 +6,7 @@ The same table checks the Python rules and the schema in a real API server.
 from api.mixture_cases import CASES as MIXTURE_CASES
 from api.mixture_cases import MATHS, mixing
 from api.mode_cases import CASES as MODE_CASES
+from api.mode_cases import pool
 from benchmarks.benchmark_cases import CASES as BENCHMARK_CASES
 from episodes.episode_cases import CASES as EPISODE_CASES
 from episodes.episode_cases import FLOW, PLAYS
@@ -63,6 +64,22 @@ CASES = [
     ({"workers": GPU, "rollout": {"gpus": 3, "tensorParallel": 2}}, "spec.rollout.tensorParallel", "divide"),
     ({"workers": GPU, "rollout": {"engine": "Colocated", "tensorParallel": 2}}, None, None),
     ({"rollout": {"engine": "vLLM"}}, "spec.rollout.engine", "Sidecar"),
+    (pool(), None, None),
+    ({"rollout": {"engine": "Pool"}}, "spec.rollout.pool", "set pool.replicas"),
+    ({"rollout": {"engine": "Pool", "pool": {}}}, "spec.rollout.pool.replicas", "equired"),
+    (pool(replicas=0), "spec.rollout.pool.replicas", "1"),
+    (pool({"overlap": True, "maxStaleness": 4}), None, None),
+    (pool({"overlap": True, "maxStaleness": 0}), "spec.rollout.maxStaleness", "1"),
+    (pool({"gpus": 1}), "spec.rollout.gpus", "pool.gpus"),
+    (pool(gpus=0) | {"workers": GPU}, "spec.rollout.pool.gpus", "each server needs at least 1"),
+    (pool(gpus=1, gpuResourceName="amd.com/gpu", gpuMemory="24Gi"), None, None),
+    (pool(gpuResourceName="amd.com/gpu"), "spec.rollout.pool.gpus", "describe the servers' GPUs"),
+    (pool(gpuMemory="24Gi"), "spec.rollout.pool.gpus", "describe the servers' GPUs"),
+    (pool({"tensorParallel": 2}, gpus=4), None, None),
+    (pool({"tensorParallel": 2}, gpus=3), "spec.rollout.tensorParallel", "divide"),
+    (pool({"tensorParallel": 2}) | {"workers": GPU}, "spec.rollout.tensorParallel", "divide"),
+    (pool({"tensorParallel": 2}), "spec.rollout.tensorParallel", "divide"),
+    (pool(env=[{"name": "HF_TOKEN", "value": "hf_x"}]), "spec.rollout.pool.env[0].value", "a Secret"),
     ({"model": {"attention": "flash_attention_2"}}, "spec.model.attention", "needs a GPU"),
     ({"model": {"dtype": "float16"}}, "spec.model.dtype", "needs a GPU"),
     ({"model": {"name": None, "fromRun": {"name": "warm"}}}, None, None),

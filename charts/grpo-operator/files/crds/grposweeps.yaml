@@ -4727,6 +4727,17 @@ spec:
                                 maximum: 72
                                 minimum: 0
                                 description: GPUs of each server. Defaults to 1 if the trainer has GPUs, else 0.
+                              gpuResourceName:
+                                type: string
+                                minLength: 1
+                                maxLength: 256
+                                description: The resource that its GPUs are requested as. Defaults to that of `workers`.
+                              gpuMemory:
+                                type: string
+                                maxLength: 32
+                                pattern: ^[1-9][0-9]*(\.[0-9]+)?([KMGTP]i|[kMGTP])$
+                                description: Memory of one of its GPUs, for preflight. Without it the estimate is
+                                  held against the trainer's, and can only warn.
                               args:
                                 type: array
                                 items:
@@ -4742,7 +4753,7 @@ spec:
                                 default: 7200
                             required:
                             - replicas
-                            description: The servers of the Pool engine.
+                            description: The servers of the Pool engine. Changes apply while the run trains.
                         description: How completions are generated.
                         default:
                           tensorParallel: 1
@@ -4817,18 +4828,38 @@ spec:
                       fieldPath: .rollout.gpus
                     - rule: '(has(self.rollout.engine) ? self.rollout.engine == ''Sidecar'' : self.workers.gpus
                         > 0) || !has(self.rollout.gpus) || self.rollout.gpus == 0'
-                      message: only the Sidecar engine has GPUs of its own; remove this, or set engine to Sidecar
+                      message: only the Sidecar engine takes this, and a pool's GPUs are pool.gpus; remove it, or
+                        set engine to Sidecar
                       fieldPath: .rollout.gpus
+                    - rule: '!(has(self.rollout.engine) && self.rollout.engine == ''Pool'') || has(self.rollout.pool)'
+                      message: the Pool engine needs servers; set pool.replicas to 1 or more
+                      fieldPath: .rollout.pool
+                    - rule: '!has(self.rollout.pool) || self.workers.gpus == 0 || (!has(self.rollout.pool) ? 0 :
+                        has(self.rollout.pool.gpus) ? self.rollout.pool.gpus : self.workers.gpus > 0 ? 1 : 0) >
+                        0'
+                      message: the trainer has GPUs, so each server needs at least 1; set 1 or more, or use engine
+                        Colocated to share the trainer's
+                      fieldPath: .rollout.pool.gpus
+                    - rule: '!has(self.rollout.pool) || (!has(self.rollout.pool) ? 0 : has(self.rollout.pool.gpus)
+                        ? self.rollout.pool.gpus : self.workers.gpus > 0 ? 1 : 0) > 0 || !(has(self.rollout.pool.gpuResourceName)
+                        || has(self.rollout.pool.gpuMemory))'
+                      message: gpuResourceName and gpuMemory describe the servers' GPUs; set this to 1 or more,
+                        or remove them
+                      fieldPath: .rollout.pool.gpus
                     - rule: '((has(self.rollout.engine) ? self.rollout.engine == ''Sidecar'' : self.workers.gpus
                         > 0) ? (has(self.rollout.gpus) && self.rollout.gpus > 0 ? self.rollout.gpus : 1) : (has(self.rollout.engine)
                         && self.rollout.engine == ''Colocated'') ? (self.workers.gpus > 0 ? self.workers.gpus :
-                        1) : 1) % self.rollout.tensorParallel == 0'
-                      message: 'must divide the GPUs that vLLM has in a pod: rollout.gpus, or workers.gpus when
-                        Colocated'
+                        1) : (!has(self.rollout.pool) ? 0 : has(self.rollout.pool.gpus) ? self.rollout.pool.gpus
+                        : self.workers.gpus > 0 ? 1 : 0) > 0 ? (!has(self.rollout.pool) ? 0 : has(self.rollout.pool.gpus)
+                        ? self.rollout.pool.gpus : self.workers.gpus > 0 ? 1 : 0) : 1) % self.rollout.tensorParallel
+                        == 0'
+                      message: 'must divide the GPUs that vLLM has in a pod: rollout.gpus, rollout.pool.gpus, or
+                        workers.gpus when Colocated'
                       fieldPath: .rollout.tensorParallel
                     - rule: '!self.rollout.overlap || (has(self.rollout.engine) ? self.rollout.engine == ''Sidecar''
-                        : self.workers.gpus > 0)'
-                      message: only a sidecar can generate during the update; set engine to Sidecar, or remove this
+                        : self.workers.gpus > 0) || (has(self.rollout.engine) && self.rollout.engine == ''Pool'')'
+                      message: only a sidecar or a pool can generate during the update; set engine to Sidecar or
+                        Pool, or remove this
                       fieldPath: .rollout.overlap
                     - rule: '!self.rollout.overlap || !has(self.trainerArgs.vllm_importance_sampling_correction)
                         || self.trainerArgs.vllm_importance_sampling_correction'
@@ -4903,7 +4934,7 @@ spec:
                         has(s.environment) || has(s.workflow)))) || !has(self.rollout.engine) || self.rollout.engine
                         != ''Colocated'' || self.rollout.tensorParallel == 1'
                       message: ranks that share a Colocated vLLM cannot play episodes at their own pace; use the
-                        Sidecar engine
+                        Sidecar or the Pool engine
                       fieldPath: .rollout.tensorParallel
                     - rule: self.benchmarks.all(b, !has(b.source) || (has(self.mixture) && self.mixture.exists(s,
                         s.name == b.source)))
@@ -4997,9 +5028,16 @@ spec:
                         ? self.rollout.engine : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Sidecar''])'
                       message: has no effect without rollout.engine Sidecar; remove it
                       fieldPath: .rollout.sidecar
+                    - rule: '(!has(self.rollout.pool)) || ((has(self.rollout.engine) ? self.rollout.engine : self.workers.gpus
+                        > 0 ? ''Sidecar'' : ''Transformers'') in [''Pool''])'
+                      message: has no effect without rollout.engine Pool; remove it
+                      fieldPath: .rollout.pool
+                    - rule: (!has(self.rollout.maxStaleness)) || (self.rollout.overlap)
+                      message: has no effect without rollout.overlap; remove it
+                      fieldPath: .rollout.maxStaleness
                     - rule: '(!has(self.rollout.maxLogprobGap)) || ((has(self.rollout.engine) ? self.rollout.engine
-                        : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Sidecar'', ''Colocated''])'
-                      message: has no effect without rollout.engine Sidecar or Colocated; remove it
+                        : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Sidecar'', ''Pool'', ''Colocated''])'
+                      message: has no effect without rollout.engine Sidecar, Pool or Colocated; remove it
                       fieldPath: .rollout.maxLogprobGap
                     - rule: '(!has(self.trainerArgs.vllm_enable_sleep_mode)) || ((has(self.rollout.engine) ? self.rollout.engine
                         : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Colocated''])'
@@ -5007,23 +5045,26 @@ spec:
                       fieldPath: .trainerArgs.vllm_enable_sleep_mode
                     - rule: '(!has(self.trainerArgs.vllm_importance_sampling_correction)) || ((has(self.rollout.engine)
                         ? self.rollout.engine : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Sidecar'',
-                        ''Colocated''])'
-                      message: has no effect without rollout.engine Sidecar or Colocated; remove it
+                        ''Pool'', ''Colocated''])'
+                      message: has no effect without rollout.engine Sidecar, Pool or Colocated; remove it
                       fieldPath: .trainerArgs.vllm_importance_sampling_correction
                     - rule: '(!has(self.trainerArgs.vllm_model_impl)) || ((has(self.rollout.engine) ? self.rollout.engine
-                        : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Sidecar'', ''Colocated''])'
-                      message: has no effect without rollout.engine Sidecar or Colocated; remove it
+                        : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Sidecar'', ''Pool'', ''Colocated''])'
+                      message: has no effect without rollout.engine Sidecar, Pool or Colocated; remove it
                       fieldPath: .trainerArgs.vllm_model_impl
                     - rule: '(!has(self.trainerArgs.vllm_structured_outputs_regex)) || ((has(self.rollout.engine)
                         ? self.rollout.engine : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') in [''Sidecar'',
-                        ''Colocated''])'
-                      message: has no effect without rollout.engine Sidecar or Colocated; remove it
+                        ''Pool'', ''Colocated''])'
+                      message: has no effect without rollout.engine Sidecar, Pool or Colocated; remove it
                       fieldPath: .trainerArgs.vllm_structured_outputs_regex
                     - rule: '(!has(self.rollout.gpuMemoryUtilization)) || ((has(self.rollout.engine) ? self.rollout.engine
-                        : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') == ''Colocated'' || ((has(self.rollout.engine)
-                        ? self.rollout.engine : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') == ''Sidecar''
-                        && (has(self.rollout.gpus) ? self.rollout.gpus : self.workers.gpus) > 0))'
-                      message: has no effect without a Colocated vLLM, or a sidecar with GPUs; remove it
+                        : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') == ''Colocated'' || (!has(self.rollout.pool)
+                        ? 0 : has(self.rollout.pool.gpus) ? self.rollout.pool.gpus : self.workers.gpus > 0 ? 1 :
+                        0) > 0 || ((has(self.rollout.engine) ? self.rollout.engine : self.workers.gpus > 0 ? ''Sidecar''
+                        : ''Transformers'') == ''Sidecar'' && (has(self.rollout.gpus) ? self.rollout.gpus : self.workers.gpus)
+                        > 0))'
+                      message: has no effect without a Colocated vLLM, or a sidecar or a pool with GPUs; remove
+                        it
                       fieldPath: .rollout.gpuMemoryUtilization
                     - rule: '(!has(self.trainerArgs.vllm_importance_sampling_mode)) || ((has(self.rollout.engine)
                         ? self.rollout.engine : self.workers.gpus > 0 ? ''Sidecar'' : ''Transformers'') != ''Transformers''
