@@ -18,9 +18,9 @@ from grpo_trainer.storage.model_code import PROCESSOR_FILES, needed_code
 from grpo_trainer.storage.model_files import token_ids
 from grpo_trainer.storage.weights import (
     gathered,
-    is_untied,
     size_in_bytes,
     snapshot,
+    stored_config,
     write_tensors,
     write_weights,
 )
@@ -67,13 +67,9 @@ class Exporter:
         return partial(write_tensors, model, tensors, folder) if folder and tensors else None
 
     def _describe(self, model: Any, folder: Path) -> None:
-        # From the source, since training changes the loaded configuration: it turns the cache off.
-        config = json.loads((self.source / "config.json").read_text())
-        config.pop("torch_dtype", None)
-        if is_untied(model):
-            for part in filter(None, (config, config.get("text_config"))):
-                part["tie_word_embeddings"] = False
-        (folder / "config.json").write_text(json.dumps(config | {"dtype": self.spec.dtype}, indent=2))
+        (folder / "config.json").write_text(
+            stored_config(model, getattr(torch, self.spec.dtype), self.source)
+        )
         for name in ("generation_config.json", *PROCESSOR_FILES, *needed_code(self.source)):
             if (self.source / name).is_file():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)

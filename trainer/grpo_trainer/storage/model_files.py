@@ -11,6 +11,7 @@ from grpo_api import formats
 from grpo_api.training import Model, ModelSource
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.hub.downloads import download_model
+from grpo_trainer.storage.model_code import needed_code
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt"]
 # Many repositories hold their weights twice, the second time in the makers' own format.
@@ -49,6 +50,15 @@ def fetch_description(model: ModelSource) -> Path:
     if not (folder / "config.json").is_file():
         raise not_found(model, "has no config.json. Name a whole Transformers model.")
     return folder
+
+
+def description_files(folder: Path) -> set[str]:
+    """Returns the paths, within a model's folder, of all that a server needs but weights and their index."""
+    names = {file.name for pattern in _SMALL_FILES for file in folder.glob(pattern) if file.is_file()}
+    wanted = {
+        name for name in names if not name.startswith(".") and not name.endswith((".py", ".index.json"))
+    }
+    return wanted | needed_code(folder)
 
 
 def fetch_weights(model: ModelSource, folder: Path) -> None:

@@ -75,6 +75,10 @@ def _factors(layer: Any) -> list[torch.Tensor]:
     return [parameter for name, parameter in layer.named_parameters() if name.startswith("lora_")]
 
 
+def _stored_type(tensor: torch.Tensor, dtype: torch.dtype) -> torch.dtype:
+    return dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype
+
+
 def _merged(
     model: Any, dtype: torch.dtype, *, is_wanted: bool, with_adapters: bool = True, on_host: bool = True
 ) -> Iterator[tuple[str, torch.Tensor]]:
@@ -94,8 +98,8 @@ def _merged(
             value = tensor.detach()
             if layers:
                 value = rounded_at_random(value.float() + sum(map(_update_of, layers)), dtype, name)
-            kept_type = dtype if isinstance(tensor, torch.nn.Parameter) else value.dtype
-            copy = value.to("cpu" if on_host else value.device, kept_type, copy=True).contiguous()
+            device = "cpu" if on_host else value.device
+            copy = value.to(device, _stored_type(tensor, dtype), copy=True).contiguous()
         yield name, copy
 
 
@@ -112,6 +116,36 @@ def as_stored(model: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterat
     for _, block in groupby(tensors, lambda pair: _BLOCK.findall(pair[0])[0]):
         for name, tensor in revert_weight_conversion(base_of(model), dict(block)).items():
             yield name, tensor.contiguous()
+
+
+def stored_on_host(
+    model: Any, dtype: torch.dtype, *, is_wanted: bool, with_adapters: bool
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields the tensors as they are stored. Every rank runs through it, even one that wants none."""
+    # Each is rounded on its device, so that only the narrower type crosses to the host.
+    tensors = _merged(model, dtype, is_wanted=is_wanted, with_adapters=with_adapters, on_host=False)
+    return as_stored(model, ((name, tensor.cpu()) for name, tensor in tensors))
+
+
+def stored_blanks(model: Any, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields the names, shapes and types of `stored_on_host`, with no values and no collective call."""
+
+    def blank(tensor: torch.Tensor) -> torch.Tensor:
+        shape = getattr(tensor, "ds_shape", tensor.shape)
+        return torch.empty(shape, dtype=_stored_type(tensor, dtype), device="meta")
+
+    return as_stored(model, ((name, blank(tensor)) for name, tensor in _tensors(model)))
+
+
+def stored_config(model: Any, dtype: torch.dtype, source: Path) -> str:
+    """Returns the config.json that goes with the stored tensors. `source` is the starting model's folder."""
+    # From the source, since training changes the loaded configuration: it turns the cache off.
+    config = json.loads((source / "config.json").read_text())
+    config.pop("torch_dtype", None)
+    if is_untied(model):
+        for part in filter(None, (config, config.get("text_config"))):
+            part["tie_word_embeddings"] = False
+    return json.dumps(config | {"dtype": str(dtype).removeprefix("torch.")}, indent=2)
 
 
 def snapshot(model: Any, dtype: torch.dtype) -> list[tuple[str, torch.Tensor]]:
@@ -184,16 +218,23 @@ def can_send_adapters(model: Any) -> bool:
     return bool(revert_weight_conversion(base_of(model), blanks).keys() == layers.keys())
 
 
-def write_adapters(model: Any, file: Path | None) -> None:
+def adapter_factors(model: Any, *, is_wanted: bool) -> dict[str, torch.Tensor]:
     """Every rank calls this. The product of `up` and `down` is what an adapter adds to its weight."""
     layers = _adapted(model)
     pairs = {
         name: (layer.lora_B[_ADAPTER].weight, layer.lora_A[_ADAPTER].weight) for name, layer in layers.items()
     }
+    factors = {}
     with torch.no_grad(), gathered([factor for pair in pairs.values() for factor in pair]):
-        if file is not None:
-            factors = {}
+        if is_wanted:
             for name, (up, down) in pairs.items():
                 factors[f"{name}.up"] = (up.float() * layers[name].scaling[_ADAPTER]).cpu()
                 factors[f"{name}.down"] = down.to("cpu", torch.float32, copy=True)
-            save_file(factors, file)
+    return factors
+
+
+def write_adapters(model: Any, file: Path | None) -> None:
+    """Every rank calls this. One that passes no file only helps to gather."""
+    factors = adapter_factors(model, is_wanted=file is not None)
+    if file is not None:
+        save_file(factors, file)
