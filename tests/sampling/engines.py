@@ -1,6 +1,7 @@
 """Starts engines with no trainer, and samples from them."""
 
 import contextlib
+import time
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from grpo_trainer.sampling.start import Policy, start_engine
 from support.runs import tiny_manifest
 
 STOP_IDS = tuple(range(20, 30))
+TOKEN = "the-token-of-this-run"
 
 
 def sharp_model(folder):
@@ -23,12 +25,26 @@ def sharp_model(folder):
     return model
 
 
+def as_the_standin_scores(ids):
+    return [-1.0] * (len(ids) - 1)
+
+
 def engine_of(
-    folder, model, on_token=lambda: None, whole=None, port=None, weights_dir=None, shared_by=1, **spec
+    folder,
+    model,
+    on_token=lambda: None,
+    whole=None,
+    port=None,
+    weights_dir=None,
+    shared_by=1,
+    on_wait=lambda reason: None,
+    pool_port=None,
+    **spec,
 ):
     run, tokenizer = parse_run(tiny_manifest(folder, **spec), "test"), AutoTokenizer.from_pretrained(folder)
     whole = whole or (lambda: contextlib.nullcontext(model))
-    policy, ranks = Policy(model, Path(folder), tokenizer, STOP_IDS, tokenizer.decode, whole), Ranks()
+    policy = Policy(model, Path(folder), tokenizer, STOP_IDS, tokenizer.decode, whole, as_the_standin_scores)
+    ranks = Ranks()
     pod = Pod(
         run=run,
         run_dir=Path(folder),
@@ -44,10 +60,14 @@ def engine_of(
         reward_path=(),
         sandbox_url=None,
         sandbox_token=None,
+        pool_port=pool_port,
+        pool_token=TOKEN,
     )
     # Not validated, since a manifest can share an engine only among GPUs.
     rollout = run.spec.rollout.model_copy(update={"tensor_parallel": shared_by})
-    return start_engine(run.spec.model_copy(update={"rollout": rollout}), policy, pod, ranks, on_token)
+    return start_engine(
+        run.spec.model_copy(update={"rollout": rollout}), policy, pod, ranks, on_token, on_wait
+    )
 
 
 def answers(engine, requests, version=0, on_done=lambda future: None):
@@ -70,3 +90,10 @@ class Tokens:
         self.count += 1
         if self.count == self.abandon_at:
             raise Abandoned
+
+
+def pump_until(sampler, condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it did not come to that"
+        sampler.pump()

@@ -1,119 +1,97 @@
 """The Sidecar engine, against a stand-in for vLLM's server."""
 
-import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
 
 from grpo_trainer.core.errors import RunFailure, SidecarError
 from grpo_trainer.core.rollout import Request
+from grpo_trainer.runtime.event_loop import BackgroundLoop
 from grpo_trainer.runtime.stopping import Abandoned
-from sampling.engines import Tokens, answers, engine_of, sharp_model
+from sampling.engines import Tokens, answers, engine_of, pump_until, sharp_model
+from support.vllm_standin import REFUSED_SEED, StandIn
 
-ENDLESS, REFUSED = 1000, 1001
-REQUESTS = [Request([5, 6], 0, seed) for seed in range(3)]
-
-
-class Handler(BaseHTTPRequestHandler):
-    """Completes a prompt with its seed."""
-
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def setup(self):
-        super().setup()
-        self.server.connections += 1
-
-    def log_message(self, *_):
-        pass
-
-    def reply(self, body, status=200):
-        data = (body if isinstance(body, str) else json.dumps(body)).encode()
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(data)))
-        self.end_headers()
-        self.wfile.write(data)
-
-    def do_GET(self):
-        if self.path == "/metrics":
-            self.server.tokens += 1
-            self.reply(f"vllm:generation_tokens_total {self.server.tokens}")
-        else:
-            self.reply({"weight_version": self.server.version})
-
-    def do_POST(self):
-        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "{}")
-        server.version = body.get("new_version", server.version)
-        if self.path != "/v1/completions":
-            self.reply({"success": True})
-            return
-        server.bodies.append(body)
-        if server.to_drop:
-            server.to_drop -= 1
-            self.close_connection = True
-        elif body["seed"] == ENDLESS:
-            self.rfile.read(1)
-            self.close_connection = True
-            server.hung_up.set()
-        elif body["seed"] == REFUSED:
-            self.reply("no such parameter", 400)
-        else:
-            choice = {"token_ids": [body["seed"]], "logprobs": {"token_logprobs": [-1.0]}}
-            self.reply({"choices": [choice | {"finish_reason": "stop"}]})
+REQUESTS = [Request([5, 40 + 10 * seed], 0, seed, max_tokens=6) for seed in range(3)]
+COUNTED = [list(range(41 + 10 * seed, 47 + 10 * seed)) for seed in range(3)]
 
 
 @pytest.fixture
-def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        vars(server).update(
-            connections=0, tokens=0, to_drop=0, version="", bodies=[], hung_up=threading.Event()
-        )
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
+def loop():
+    yield (loop := BackgroundLoop())
+    loop.close()
+
+
+@pytest.fixture
+def server(loop):
+    yield (server := loop.wait(StandIn().start()))
+    loop.wait(server.stop())
 
 
 @pytest.fixture
 def start(server, tiny_model, tmp_path):
+    engines = []
+
     def start(on_token=lambda: None, overlap=False, **spec):
-        options = {"port": server.server_port, "weights_dir": tmp_path, **spec}
+        options = {"port": server.port, "weights_dir": tmp_path, **spec}
         rollout = {"engine": "Sidecar", "overlap": overlap}
-        engine = engine_of(tiny_model, sharp_model(tiny_model), on_token, rollout=rollout, **options)
-        engine.sync(0)
-        return engine
+        engines.append(engine_of(tiny_model, sharp_model(tiny_model), on_token, rollout=rollout, **options))
+        engines[-1].sync(0)
+        return engines[-1]
 
-    return start
+    yield start
+    for engine in engines:
+        engine.close()
 
 
-def test_batches_share_their_connections_from_any_thread(server, start):
-    engine, ended = start(overlap=True), []
-    for version in range(1, 6):
-        engine.sync(version)
-        with ThreadPoolExecutor(1) as background:
-            rollouts = background.submit(answers, engine, REQUESTS, version, ended.append).result()
-        assert [(each.completion_ids, each.policy_version) for each in rollouts] == [
-            ([seed], version) for seed in range(3)
+def test_each_batch_is_answered_by_the_weights_of_its_step(start):
+    engine = start()
+    for version in range(4):
+        if version:
+            engine.sync(version)
+        found = [
+            (each.completion_ids, each.policy_version, each.logprobs) for each in answers(engine, REQUESTS)
         ]
-        assert len(ended) == 3 * version
-    assert server.connections <= 6
+        assert found == [(ids, version, [-version - 1] * 6) for ids in COUNTED]
 
 
-def test_request_is_sent_once_more_if_its_connection_was_closed(server, start):
-    engine, server.to_drop = start(), 1
-    assert answers(engine, REQUESTS[:1])[0].completion_ids == [0]
-    server.to_drop = 5
-    with pytest.raises(SidecarError, match="did not answer /v1/completions"):
-        answers(engine, REQUESTS[:1])
-    assert len(server.bodies) == 4
+def test_answer_goes_on_from_its_tokens_when_weights_arrive_and_each_token_keeps_its_version(server, start):
+    engine, server.hold_after = start(overlap=True), 2
+    with engine.sampler(0) as sampler:
+        future = sampler.submit(REQUESTS[0])
+        for version, tokens in ((1, 2), (5, 4)):
+            pump_until(sampler, lambda tokens=tokens: server.tokens == tokens)
+            engine.sync(version)
+        pump_until(sampler, future.done)
+    rollout = future.result()
+    assert (rollout.prompt_ids, rollout.completion_ids, rollout.is_cut) == ([5, 40], COUNTED[0], True)
+    assert (rollout.policy_version, rollout.later_versions) == (0, ((2, 1), (4, 5)))
+    assert rollout.logprobs == [-1, -1, -2, -2, -3, -3]
+    assert len({body["seed"] for body in server.bodies}) == 3
+
+
+def test_answer_under_a_grammar_ends_before_new_weights_are_loaded(server, start):
+    engine = start(overlap=True, trainerArgs={"vllm_structured_outputs_regex": "a+"})
+    server.token_seconds = 0.1
+    with engine.sampler(0) as sampler:
+        first = sampler.submit(REQUESTS[0])
+        pump_until(sampler, lambda: server.tokens)
+        engine.sync(1)
+        second = sampler.submit(REQUESTS[1])
+        pump_until(sampler, lambda: first.done() and second.done())
+    assert (first.result().logprobs, second.result().logprobs) == ([-1] * 6, [-2] * 6)
+    assert len(server.bodies) == 2
+
+
+def test_request_that_fails_is_sent_again(server, start):
+    engine, server.failures = start(), 1
+    assert answers(engine, REQUESTS[:1])[0].completion_ids == COUNTED[0]
 
 
 def test_long_completion_reports_its_tokens_and_is_ended_when_abandoned(server, start):
-    engine = start(Tokens(abandon_at=1))
+    engine, server.hold_after = start(Tokens(abandon_at=1)), 2
     with pytest.raises(Abandoned):
-        answers(engine, [Request([5], 0, ENDLESS)])
-    assert server.hung_up.wait(10)
+        answers(engine, REQUESTS[:1])
+    with engine.sampler(0) as sampler:
+        pump_until(sampler, lambda: not server.running)
+    server.hold_after = None
     assert len(answers(engine, REQUESTS)) == 3
 
 
@@ -126,9 +104,43 @@ def test_options_reach_vllm_and_leave_the_seed_alone(server, start):
 
 def test_refused_request_is_the_specs_fault(start):
     with pytest.raises(RunFailure, match="no such parameter"):
-        answers(start(), [Request([5], 0, REFUSED)])
+        answers(start(), [Request([5], 0, REFUSED_SEED)])
 
 
-def test_vllm_that_restarts_during_a_batch_is_noticed(server, start):
-    with pytest.raises(SidecarError, match="it has restarted"):
-        answers(start(), REQUESTS, on_done=lambda _: setattr(server, "version", "default"))
+def test_no_answer_of_a_vllm_that_has_restarted_unnoticed_is_kept(server, start):
+    engine = start()
+    answers(engine, REQUESTS)
+    server.forget()
+    assert [each.logprobs for each in answers(engine, REQUESTS)] == [[-2] * 6] * 3
+
+
+def test_sidecar_that_dies_under_a_batch_gets_the_weights_again_and_finishes_it(loop, server, start):
+    engine, server.hold_after = start(), 2
+    with engine.sampler(0) as sampler:
+        futures = [sampler.submit(request) for request in REQUESTS]
+        pump_until(sampler, lambda: server.running == 3)
+        loop.wait(server.stop())
+        server.hold_after = None
+        loop.wait(server.start())
+        pump_until(sampler, lambda: all(future.done() for future in futures))
+    assert [(each.result().completion_ids, each.result().logprobs[0]) for each in futures] == [
+        (ids, -2) for ids in COUNTED
+    ]
+    assert engine.take_metrics()["samplers/lost"] == 1
+
+
+def test_sidecar_that_never_agrees_with_the_learner_is_the_specs_fault(server, start):
+    server.is_wrong = True
+    with pytest.raises(RunFailure, match=r"differ from the trainer's by 5 .* spec.rollout.sidecar.args"):
+        answers(start(), REQUESTS)
+    assert server.bodies == []
+
+
+def test_only_sidecar_that_stops_taking_weights_ends_the_attempt_and_answers_nothing(server, start):
+    engine = start()
+    answers(engine, REQUESTS)
+    server.is_wrong = True
+    engine.sync(1)
+    with pytest.raises(SidecarError, match="No sidecar takes the trainer's weights"):
+        answers(engine, REQUESTS)
+    assert len(server.bodies) == 3

@@ -96,8 +96,10 @@ def _train_policy(spec: GRPORunSpec, sources: list[Source], rank: _Rank) -> None
         model.generation_config.eos_token_id
     )
     text = Chat(tokenizer, spec.model.chat_template_args).text if spec.has_episodes else tokenizer.decode
-    policy = Policy(model, rank.model_dir, tokenizer, list(dict.fromkeys(ends)), text, learner.network.whole)
-    engine = start_engine(spec, policy, rank.pod, attempt.ranks, attempt.stopper.on_token)
+    stop_ids, whole = list(dict.fromkeys(ends)), learner.network.whole
+    policy = Policy(model, rank.model_dir, tokenizer, stop_ids, text, whole, objective.logprobs_of)
+    on_token, on_wait = attempt.stopper.on_token, attempt.reporter.waiting
+    engine = start_engine(spec, policy, rank.pod, attempt.ranks, on_token, on_wait)
     orchestrator = Orchestrator(spec, sources, engine, objective.packing, attempt, rank.pod.run_dir)
     Loop(attempt, orchestrator, learner, total_steps=total_steps, cycle_steps=spec.cycle_steps).run()
 

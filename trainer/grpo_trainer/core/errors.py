@@ -19,7 +19,7 @@ class NoChatTemplate(RunFailure):
 
 
 class SidecarError(Exception):
-    """The sidecar is gone, stuck or has lost its weights. The next attempt gets a new one."""
+    """vLLM fails in a way that waiting does not mend. The next attempt gets new servers."""
 
 
 class EpisodesFailed(Exception):

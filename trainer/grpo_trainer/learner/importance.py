@@ -3,11 +3,10 @@
 A gap is the trainer's less the sampler's. It is NaN for a token that either has not scored.
 """
 
-import math
-
 import numpy as np
 
 from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.core.gaps import excessive_mean
 from grpo_trainer.learner.loss_config import SamplerConfig
 
 _LARGEST_EXPONENT = 80
@@ -25,15 +24,11 @@ def importance_weights(gap_C: np.ndarray, mode: str, low: float | None, high: fl
 def excessive_gap(gaps_N: np.ndarray, sampler: SamplerConfig) -> float | None:
     """The mean size of these gaps, if it is above the limit by more than a few odd tokens could put it."""
     gaps_N = gaps_N[np.isfinite(gaps_N)].astype(np.float64)
-    if len(gaps_N) < 2:
-        return None
-    sizes_N = gaps_N.clip(min=0) if sampler.has_grammar else np.abs(gaps_N)
-    mean, error = float(sizes_N.mean()), sizes_N.std(ddof=1) / math.sqrt(len(sizes_N))
-    return mean if mean - 2 * error > sampler.gap_limit else None
+    return excessive_mean(gaps_N.clip(min=0) if sampler.has_grammar else np.abs(gaps_N), sampler.gap_limit)
 
 
 def sampler_mismatch(gap: float, rank: int, sampler: SamplerConfig) -> RunFailure:
-    own = "spec.rollout.sidecar.args, spec.rollout.sidecar.image, " if sampler.has_own_settings else ""
+    own = f"{sampler.settings}.args, {sampler.settings}.image, " if sampler.settings else ""
     return RunFailure(
         "SamplerMismatch",
         f"vLLM and the trainer should hold the same weights, but in the first batch of rank {rank} their "

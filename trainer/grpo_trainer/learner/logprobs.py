@@ -20,13 +20,13 @@ logger = logging.getLogger(__name__)
 _NO_LABEL = -100
 
 
-def _blank(prompt: Any, completion: Any) -> TokenSequence:
+def unweighted(prompt: Any, completion: Any) -> TokenSequence:
     zeros = np.zeros(len(completion), np.float32)
     ids = (np.asarray(part, np.int32) for part in (prompt, completion))
     return TokenSequence(next(ids), next(ids), zeros, np.zeros(1, np.float32), zeros + math.nan)
 
 
-FILLER = _blank([0], [0])
+FILLER = unweighted([0], [0])
 """For a rank with nothing to do in a micro-batch, which must still take part in every collective."""
 
 
@@ -107,7 +107,7 @@ class Forward:
         network, arguments = self.network, self.network.arguments
         ids_BT = np.arange(3, 51).reshape(3, 16) % network.model.config.get_text_config().vocab_size
         ids_BT[1, :8] = ids_BT[0, :8]
-        sequences = [_blank(ids[:8], ids[8:]) for ids in ids_BT]
+        sequences = [unweighted(ids[:8], ids[8:]) for ids in ids_BT]
         with network.evaluating():
             plain = np.stack(self.of_each(network.wrapped, sequences))
             self.is_laid_out = True

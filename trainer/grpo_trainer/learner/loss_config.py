@@ -17,8 +17,8 @@ class SamplerConfig:
     """That of the log-probabilities that it reports."""
     gap_limit: float
     has_grammar: bool
-    has_own_settings: bool
-    """Whether the spec can give it an image and arguments."""
+    settings: str | None
+    """The field of the spec that can give it an image and arguments."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,8 @@ def _conflict(config: LossConfig, spec: GRPORunSpec) -> str | None:
 
 def loss_config(spec: GRPORunSpec) -> LossConfig:
     algorithm, given = spec.algorithm, spec.trainer_args.to_json()
-    sampler = SamplerConfig(compared_temperature(spec), gap_limit(spec), has_grammar(spec), spec.has_sidecar)
+    settings = {"Sidecar": "spec.rollout.sidecar", "Pool": "spec.rollout.pool"}.get(spec.engine)
+    sampler = SamplerConfig(compared_temperature(spec), gap_limit(spec), has_grammar(spec), settings)
     config = LossConfig(
         loss=algorithm.loss,
         beta=algorithm.beta,

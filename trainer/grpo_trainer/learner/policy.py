@@ -1,7 +1,7 @@
 """The objective of a GRPORun: it scores each new batch, and gives the loss of each micro-batch."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from grpo_trainer.core.packing import Packing
 from grpo_trainer.learner import attention
 from grpo_trainer.learner.correction import Correction
 from grpo_trainer.learner.entropy_bonus import EntropyBonus
-from grpo_trainer.learner.logprobs import FILLER, Forward, Output, stacked
+from grpo_trainer.learner.logprobs import FILLER, Forward, Output, stacked, unweighted
 from grpo_trainer.learner.loss import Tokens, Watched, sequence_mean, token_losses
 from grpo_trainer.learner.loss_config import LossConfig
 from grpo_trainer.learner.network import Network
@@ -106,6 +106,13 @@ class PolicyObjective:
                     for sequence, logprobs_C in zip(sequences, found, strict=True):
                         sequence.scores.reference_logprobs_C = logprobs_C
             return self._correction.weigh(batch.new_micro_batches) if self._correction else {}
+
+    def logprobs_of(self, ids: Sequence[int]) -> list[float]:
+        """Scores each token but the first, at a temperature of 1. It is a collective call."""
+        model, in_float32 = base_of(self._network.model), self._config.cast_lm_head_to_fp32
+        with self._network.evaluating(), compat.head_at_temperature(model, 1.0, in_float32=in_float32):
+            (logprobs_C,) = self._forward.of_each(self._network.wrapped, [unweighted(ids[:1], ids[1:])])
+        return [float(value) for value in logprobs_C]
 
     def around_pass(self) -> AbstractContextManager[Any]:
         return nullcontext()

@@ -43,6 +43,8 @@ class Pod:
     sandbox_url: str | None
     sandbox_token: str | None = field(repr=False)
     reader_key: str | None = field(default=None, repr=False)
+    pool_port: int | None = None
+    pool_token: str | None = field(default=None, repr=False)
 
     @classmethod
     def from_environment(cls, env: Mapping[str, str]) -> Self:
@@ -62,4 +64,6 @@ class Pod:
             sandbox_url=env.get(Env.SANDBOX_URL),
             sandbox_token=env.get(Env.SANDBOX_TOKEN),
             reader_key=env.get(Env.READER_KEY),
+            pool_port=int(env[Env.POOL_PORT]) if Env.POOL_PORT in env else None,
+            pool_token=env.get(Env.POOL_TOKEN),
         )

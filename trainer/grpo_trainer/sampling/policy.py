@@ -23,6 +23,8 @@ class Policy:
     text: Callable[[Sequence[int]], str]
     whole: Callable[[], AbstractContextManager[Any]]
     """Yields the model, gathered and under autocast. It is a collective call."""
+    logprobs: Callable[[Sequence[int]], list[float]]
+    """Scores each token but the first, at a temperature of 1. It is a collective call."""
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ _PAUSE_SECONDS = 0.02
 class RemoteSampler:
     """Runs `complete` for each request on `loop`, where the callbacks of its futures also run.
 
-    `on_token` is called in the thread that pumps.
+    `on_token` and `check` are called in the thread that pumps. What they raise ends sampling.
     """
 
     def __init__(
@@ -22,8 +22,9 @@ class RemoteSampler:
         loop: BackgroundLoop,
         complete: Callable[[Request], Awaitable[Rollout]],
         on_token: Callable[[], None],
+        check: Callable[[], None],
     ) -> None:
-        self._loop, self._complete, self._on_token = loop, complete, on_token
+        self._loop, self._complete, self._on_token, self._check = loop, complete, on_token, check
         self._progress = threading.Event()
         self._open: set[Future[Rollout]] = set()
         self._failure: Exception | None = None
@@ -58,6 +59,7 @@ class RemoteSampler:
             self._on_token()
         if self._failure:
             raise self._failure
+        self._check()
         return has_progressed or bool(self._open)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The Sidecar engine, which samples from the vLLM server in this rank's own pod."""
+"""How weights reach a sidecar: the first rank of its pod writes them to a volume that both have."""
 
 import asyncio
 import contextlib
@@ -6,180 +6,132 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator
 from pathlib import Path
 
+import aiohttp
 import torch
+from aiohttp import web
 
-from grpo_api.base import Json
 from grpo_api.contract import ADAPTERS_FILE
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer.core.errors import RunFailure, SidecarError
-from grpo_trainer.core.rollout import Request, Rollout, mean_entropy
-from grpo_trainer.runtime.ranks import Ranks
+from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.runtime.event_loop import BackgroundLoop
+from grpo_trainer.runtime.pod import Pod
+from grpo_trainer.sampling.outages import too_slow
 from grpo_trainer.sampling.policy import Policy
-from grpo_trainer.sampling.remote import RemoteSampler
-from grpo_trainer.sampling.sidecar_client import SidecarClient
-from grpo_trainer.sampling.vllm_parameters import is_cut, request_parameters, user_parameters
+from grpo_trainer.sampling.server.gate import Gate
+from grpo_trainer.sampling.server.keeper import Keeper
+from grpo_trainer.sampling.server.vllm_client import VllmClient
+from grpo_trainer.sampling.wire import Release, listen
 from grpo_trainer.storage.weights import can_send_adapters, size_in_bytes, write_adapters, write_weights
 
 logger = logging.getLogger(__name__)
 
-# A request is one completion, so that it can be graded as soon as it ends; vLLM's prefix cache reads a
-# group's prompt once. This many from each pod keep vLLM's batch full, within a limit of 1,024 open files.
-_REQUESTS_AT_ONCE = 768
-_METRICS_EVERY_SECONDS = 1
-_RELOAD_PAUSE_SECONDS = 0.1
+_START_PAUSE_SECONDS = 0.5
 
 
-class SidecarEngine:
-    """Samples through vLLM's HTTP server. One rank in each pod gets `weights_dir`, and loads its weights."""
+class _Volume:
+    """The keeper's supply. The weights stay there, for a vLLM that restarts."""
 
-    is_in_lockstep = False
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._lock, self._changed = folder, asyncio.Lock(), asyncio.Event()
+        self._release: Release | None = None
 
-    def __init__(
-        self,
-        spec: GRPORunSpec,
-        policy: Policy,
-        ranks: Ranks,
-        on_token: Callable[[], None],
-        *,
-        port: int,
-        weights_dir: Path | None,
-    ) -> None:
-        self._spec, self._model, self._ranks, self._on_token = spec, policy.model, ranks, on_token
-        self._client = SidecarClient(port, spec.rollout.sidecar.timeout_seconds)
-        self._weights_dir = weights_dir
-        self._dtype = getattr(torch, spec.dtype)
-        self._stop_ids = policy.stop_ids
+    async def begin_writing(self) -> None:
+        await self._lock.acquire()
+
+    async def end_writing(self, release: Release) -> None:
+        self._release = release
+        self._lock.release()
+        self._changed.set()
+
+    async def has_news(self, version: int | None, seconds: float) -> bool:
+        self._changed.clear()
+        if self._release is None or self._release.version == version:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), seconds)
+        return self._release is not None and self._release.version != version
+
+    @contextlib.asynccontextmanager
+    async def newest(self) -> AsyncIterator[Release]:
+        async with self._lock:
+            assert self._release
+            yield self._release
+
+
+class SidecarDelivery:
+    token, mismatches_borne = None, 0
+
+    def __init__(self, spec: GRPORunSpec, policy: Policy, pod: Pod) -> None:
+        assert pod.sidecar_port, "a pod with a sidecar is told its port"
+        self._model, self._dtype, self._port = policy.model, getattr(torch, spec.dtype), pod.sidecar_port
+        # Other pods' ranks use this sidecar too, as when their own has restarted.
+        self.address = pod.progress_address[0] if spec.workers.nodes > 1 else "127.0.0.1", 0
+        self._volume = _Volume(pod.weights_dir) if pod.weights_dir and pod.local_rank == 0 else None
         # An image of the sidecar's own may lack the worker extension.
         self._sends_adapters = spec.rollout.sidecar.image is None and can_send_adapters(policy.model)
         self._has_base = False
-        self._pending_reload: str | None = None
-        """The method that reads the weights which vLLM has yet to load."""
-        if weights_dir is not None:
-            self._check_room(weights_dir)
-            self._await_start()
-        ranks.wait()
+        if self._volume:
+            _empty(self._volume.folder)
+            self._check_room(spec, self._volume.folder)
+            asyncio.run(self._await_start(spec))
 
-    def _check_room(self, weights_dir: Path) -> None:
-        needed, room = size_in_bytes(self._model, self._dtype), self._spec.sidecar_weights_bytes
-        if needed > min(room, shutil.disk_usage(weights_dir).free):
+    def _check_room(self, spec: GRPORunSpec, folder: Path) -> None:
+        limit = spec.sidecar_weights_bytes if spec.rollout.sidecar.weights_size else math.inf
+        needed = size_in_bytes(self._model, self._dtype)
+        if needed > min(limit, shutil.disk_usage(folder).free):
             raise RunFailure(
                 "InvalidSpec",
                 f"The model's weights do not fit the volume that carries them to vLLM. Set "
                 f"spec.rollout.sidecar.weightsSize to {math.ceil(needed * 1.05 / 2**30)}Gi or more.",
             )
 
-    def _await_start(self) -> None:
+    async def _await_start(self, spec: GRPORunSpec) -> None:
+        """The first step would wait for it anyway, and its time would count as generating."""
         logger.info("Waiting for the vLLM sidecar")
-        deadline = time.monotonic() + self._spec.rollout.sidecar.timeout_seconds
-        while True:
-            try:
-                self._client.call("GET", "/health")
-                return
-            except SidecarError:
+        deadline = time.monotonic() + spec.rollout.sidecar.timeout_seconds
+        async with contextlib.aclosing(VllmClient(self._port)) as vllm:
+            while not await vllm.is_up():
                 if time.monotonic() > deadline:
-                    raise
-                time.sleep(1)
+                    raise too_slow(spec)
+                await asyncio.sleep(_START_PAUSE_SECONDS)
 
-    def _write(self) -> str:
-        """Writes the weights to the volume, and returns the method of vLLM's workers that reads it."""
-        if not self._sends_adapters:
-            write_weights(self._model, self._dtype, self._weights_dir)
-            return "reload_weights"
-        if not self._has_base:  # the frozen weights stay on the volume
-            write_weights(self._model, self._dtype, self._weights_dir, with_adapters=False)
-            self._has_base = True
-        write_adapters(self._model, self._weights_dir and self._weights_dir / ADAPTERS_FILE)
-        return "reload_weights_with_adapters"
+    def routes(self) -> list[web.RouteDef]:
+        return []
 
-    def take_metrics(self) -> dict[str, float]:
+    async def run(self, session: aiohttp.ClientSession, token: str, roster_url: str) -> None:
+        if self._volume is None:
+            return
+        async with contextlib.AsyncExitStack() as stack:
+            vllm = await stack.enter_async_context(contextlib.aclosing(VllmClient(self._port)))
+            gate = Gate(vllm)
+            runner, url = await listen(gate.routes(), token, *self.address)
+            stack.push_async_callback(runner.cleanup)
+            keeper = Keeper(vllm, gate, self._volume, url)
+            await asyncio.gather(keeper.keep_current(), keeper.keep_reporting(session, roster_url))
+
+    def deliver(self, release: Release, loop: BackgroundLoop) -> dict[str, float]:
+        if self._volume is None:
+            self._write(None)
+            return {}
+        loop.wait(self._volume.begin_writing())
+        self._write(self._volume.folder)
+        loop.wait(self._volume.end_writing(release))
         return {}
 
-    def sync(self, policy_version: int) -> None:
-        self._pending_reload = self._write()
-        if not self._spec.rollout.overlap:  # otherwise the next generation does it, off the trainer's path
-            self._reload(policy_version)
-        self._ranks.wait()
-
-    def _reload(self, policy_version: int) -> None:
-        method, self._pending_reload = self._pending_reload, None
-        if self._weights_dir is None:
-            return
-        path = {"weights_path": str(self._weights_dir)}
-        self._client.call("POST", "/collective_rpc", {"method": method, "kwargs": path})
-        if self._spec.sidecar_gpus == 0:
-            self._client.call("POST", "/collective_rpc", {"method": "repack_for_cpu"})
-        if not self._client.call("POST", "/reset_prefix_cache")["success"]:
-            raise SidecarError("vLLM kept its prefix cache, which the old weights computed.")
-        self._client.call("POST", "/update_weight_version", {"new_version": str(policy_version)})
+    def _write(self, folder: Path | None) -> None:
         if not self._sends_adapters:
-            for file in self._weights_dir.iterdir():
-                file.unlink()
-
-    def _version(self) -> str:
-        return str(self._client.call("GET", "/weight_info")["weight_version"])
-
-    def _check_version(self, expected: int) -> None:
-        # The kubelet restarts a sidecar by itself, and it comes back with the starting model.
-        if (found := self._version()) != str(expected):
-            raise SidecarError(f"vLLM holds weights of version {found}, not {expected}: it has restarted.")
-
-    @contextlib.contextmanager
-    def sampler(self, policy_version: int) -> Iterator[RemoteSampler]:
-        """Serves requests with no collective call, so it can run in a thread of its own."""
-        if self._pending_reload:
-            self._reload(policy_version)
-            # The pod's other ranks wait for the one that reloads. If that fails, the attempt ends.
-            while self._weights_dir is None and self._version() != str(policy_version):
-                time.sleep(_RELOAD_PAUSE_SECONDS)
-        self._check_version(policy_version)
-        slots = asyncio.Semaphore(_REQUESTS_AT_ONCE // self._spec.workers.processes_per_node)
-
-        async def complete(request: Request) -> Rollout:
-            async with slots:
-                return await self._complete(request, policy_version)
-
-        with contextlib.closing(RemoteSampler(self._client.loop, complete, self._on_token)) as sampler:
-            watching = self._client.loop.start(self._watch_tokens(sampler.note_progress))
-            try:
-                yield sampler
-            finally:
-                watching.cancel()
-        self._check_version(policy_version)
-
-    async def _complete(self, request: Request, policy_version: int) -> Rollout:
-        body = {
-            **request_parameters(request, self._spec.rollout, self._stop_ids, user_parameters(self._spec)),
-            "prompt": list(request.prompt_ids),
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-        }
-        reply = await self._client.send("POST", "/v1/completions", body)
-        return _rollout(request, reply["choices"][0], policy_version)
-
-    async def _watch_tokens(self, on_progress: Callable[[], None]) -> None:
-        """Reports progress while vLLM's count of tokens moves. A frozen vLLM still answers."""
-        before: list[str] = []
-        while True:
-            await asyncio.sleep(_METRICS_EVERY_SECONDS)
-            if counters := await self._client.token_counters():
-                if before and counters != before:
-                    on_progress()
-                before = counters
+            if folder:
+                _empty(folder)
+            write_weights(self._model, self._dtype, folder)
+            return
+        if not self._has_base:
+            write_weights(self._model, self._dtype, folder, with_adapters=False)
+            self._has_base = True
+        write_adapters(self._model, folder and folder / ADAPTERS_FILE)
 
 
-def _rollout(request: Request, choice: Json, policy_version: int) -> Rollout:
-    was_cut, found = is_cut(choice["finish_reason"]), choice["logprobs"]
-    return Rollout(
-        request.prompt_ids,
-        choice["token_ids"],
-        [math.nan if value is None else value for value in found["token_logprobs"]],
-        request.group,
-        policy_version,
-        is_cut=was_cut,
-        entropy=mean_entropy(each.values() for each in found["top_logprobs"])
-        if request.with_entropy
-        else None,
-    )
+def _empty(folder: Path) -> None:
+    for file in folder.iterdir():
+        file.unlink()

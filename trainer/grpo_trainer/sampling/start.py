@@ -10,19 +10,26 @@ from grpo_trainer.runtime.ranks import Ranks
 from grpo_trainer.sampling.colocated import ColocatedEngine
 from grpo_trainer.sampling.in_process import InProcessEngine
 from grpo_trainer.sampling.policy import Policy
-from grpo_trainer.sampling.sidecar import SidecarEngine
+from grpo_trainer.sampling.pool import PoolDelivery
+from grpo_trainer.sampling.served import ServedEngine
+from grpo_trainer.sampling.sidecar import SidecarDelivery
 from grpo_trainer.storage.weights import is_untied
 
 __all__ = ["Policy", "start_engine"]
 
 
 def start_engine(
-    spec: GRPORunSpec, policy: Policy, pod: Pod, ranks: Ranks, on_token: Callable[[], None]
+    spec: GRPORunSpec,
+    policy: Policy,
+    pod: Pod,
+    ranks: Ranks,
+    on_token: Callable[[], None],
+    on_wait: Callable[[str | None], None],
 ) -> Engine:
     """Starts the run's engine. Every rank calls this.
 
     `on_token` is called as tokens are made, in the thread that pumps. It may raise Abandoned, and leaving the
-    sampler's context then leaves the engine ready for another.
+    sampler's context then leaves the engine ready for another. `on_wait` hears why no server is left.
     """
     if spec.engine != "Transformers" and is_untied(policy.model):
         raise RunFailure(
@@ -31,10 +38,10 @@ def start_engine(
             "vLLM would add the adapter to both, and sample from another model. Leave the embedding out, "
             "or set spec.rollout.engine to Transformers.",
         )
-    if spec.engine == "Sidecar":
-        assert pod.sidecar_port is not None, "a pod with a sidecar is told its port"
-        weights_dir = pod.weights_dir if pod.local_rank == 0 else None
-        return SidecarEngine(spec, policy, ranks, on_token, port=pod.sidecar_port, weights_dir=weights_dir)
+    if spec.engine in ("Sidecar", "Pool"):
+        delivery = (SidecarDelivery if spec.has_sidecar else PoolDelivery)(spec, policy, pod)
+        ranks.wait()
+        return ServedEngine(spec, policy, ranks, delivery, on_token, on_wait)
     try:
         if spec.engine == "Colocated":
             return ColocatedEngine(spec, policy, ranks, on_token)
