@@ -47,7 +47,7 @@ def test_saved_places_continue_each_source_with_its_memory(tmp_path):
     stocks, memory = [Stock(5, 3), Stock(7, 1), Stock(None, 1)], PromptMemory(groups=1, chance=0.2)
     first, second = (TaskOrder(stocks, 3, seed=0, memory=memory) for _ in range(2))
     first.remember((task, task.index % 2 == 0) for task in drawn(first, range(5)))
-    saved_places.save(first.places, tmp_path)
+    saved_places.save(first.bookmark(), tmp_path)
     saved_places.restore(second, tmp_path, batches=5)
     assert second.set_aside == first.set_aside > 0
     assert drawn(second, range(5, 12)) == drawn(first, range(5, 12))

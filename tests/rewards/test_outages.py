@@ -6,7 +6,9 @@ import json
 
 import pytest
 
+from grpo_api.rewards import Reward
 from grpo_trainer.core.errors import RewardError
+from grpo_trainer.rewards.grader import Grader, GradingContext
 from rewards.harness import (
     ADD,
     SUMS,
@@ -51,6 +53,18 @@ def test_the_step_waits_while_the_router_is_down_and_says_why(router):
     assert scores.values == [[1, 1], [0, 1]]
     assert f"router at {url} has not graded 2 programs: the connection was lost" in reports[0]
     assert [report is None for report in reports] == [False, False, False, True]
+
+
+def test_calls_that_make_up_a_share_bear_its_outages_between_them():
+    with closed_port() as url:
+        context = GradingContext(100, url, max_wait_seconds=0, retry_seconds=0)
+        with Grader([Reward(name="binary_code")], context) as grader:
+            for _ in range(2):
+                assert [each.leaves_group for each in grader.grade(right_and_wrong(1), part_of=40)] == [
+                    True
+                ] * 2
+            with pytest.raises(RewardError, match="Gave up waiting"):
+                grader.grade(right_and_wrong(1), part_of=40)
 
 
 def test_waiting_may_have_a_limit():

@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Generic, Protocol
@@ -18,6 +19,14 @@ from grpo_trainer.runtime.saving import Due
 from grpo_trainer.runtime.stopping import RandomState, StopAgreed
 
 _STATE_FILE = "trainer_state.json"
+_AMOUNTS = (
+    "samplers/seconds",
+    "samplers/idle_seconds",
+    "samplers/lost",
+    "weights/sent_bytes",
+    "sampling/late_wait_seconds",
+    "sampling/overlapped_seconds",
+)
 
 
 class Batches(Protocol[Inputs]):
@@ -29,6 +38,9 @@ class Batches(Protocol[Inputs]):
         """Raises StopAgreed in its place, if a rank has been asked to stop and no step is half done."""
 
     def save(self, checkpoint: Path, *, is_batch_used_up: bool) -> None: ...
+
+    def close(self) -> None:
+        """Ends any work on later batches."""
 
 
 class Loop(Generic[Inputs]):
@@ -64,7 +76,7 @@ class Loop(Generic[Inputs]):
 
     def run(self) -> None:
         state, learner = self._state, self._learner
-        with self._attempt.training(state.global_step, state.max_steps):
+        with self._attempt.training(state.global_step, state.max_steps), closing(self._batches):
             self._step_started = time.monotonic()
             while state.global_step < state.max_steps:
                 batch = self._next_batch()  # sync weights, sample, grade, work out advantages, pack
@@ -90,13 +102,17 @@ class Loop(Generic[Inputs]):
             self._noted[name].append(value)
 
     def _take_metrics(self) -> dict[str, float]:
-        """A step that spans several batches has their means. Counts of tokens only grow."""
+        """A step that spans several batches has their means, or their sums. Counts of tokens only grow."""
         noted, self._noted = self._noted, defaultdict(list)
         metrics = {}
         for name, values in noted.items():
             known = [value for value in values if not math.isnan(value)]
             if name == "num_tokens" or len(values) == 1:
                 metrics[name] = values[-1]
+            elif name in _AMOUNTS:
+                metrics[name] = sum(known)
+            elif name == "sampling/staleness":
+                metrics[name] = max(known)
             else:
                 metrics[name] = fmean(known) if known else math.nan
         return metrics

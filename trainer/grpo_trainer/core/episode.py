@@ -36,6 +36,20 @@ class Turn:
     entropy: float | None = None
     reward: float | None = None
     """None if only the whole trajectory has one."""
+    policy_version: int | None = None
+    """That of its first token. A trace may lack it, and then its episode's holds for every token."""
+    later_versions: Sequence[tuple[int, int]] = ()
+    """For each time that new weights arrived during the reply: their first token, and their version."""
+
+    def tokens_by_version(self) -> Iterator[tuple[int, int]]:
+        """Each version of the weights that sampled it, with its number of tokens."""
+        if self.policy_version is None:
+            return
+        start, version = 0, self.policy_version
+        for end, following in (*self.later_versions, (len(self.completion_ids), version)):
+            if end > start:
+                yield version, end - start
+            start, version = end, following
 
 
 @dataclass
@@ -78,6 +92,8 @@ class Trajectory:
             array("f", rollout.logprobs or ()),
             rollout.is_cut,
             rollout.entropy,
+            policy_version=rollout.policy_version,
+            later_versions=[(first, version) for first, version in rollout.later_versions],
         )
         self.steps.append(step)
         return step
@@ -104,6 +120,7 @@ class Episode:
     """The environment or the workflow."""
     group: int
     policy_version: int
+    """That of its oldest token."""
     trajectories: list[Trajectory]
     ending: Ending
     is_success: bool = False

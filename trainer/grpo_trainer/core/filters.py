@@ -33,6 +33,10 @@ def is_useless(group: Group, settings: DynamicSampling) -> bool:
     return len(successes(group)) < 2 if settings.needs == "MixedSuccess" else not has_unequal_rewards(group)
 
 
+def needs_entropy(settings: Episodes) -> bool:
+    return bool(settings.filter and settings.filter.by.startswith("Entropy"))
+
+
 def _rank(group: Group, by: str) -> float | None:
     judged = (episode for episode in group if episode.reward is not None)
     found = (episode.reward if by.startswith("Reward") else episode.entropy for episode in judged)

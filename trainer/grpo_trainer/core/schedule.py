@@ -49,6 +49,11 @@ class Schedule:
         batch, done = divmod(step * self.slices_per_step, self._uses_per_batch)
         return epoch * self.batches_per_epoch + batch, done
 
+    def batches_for(self, steps: int) -> int:
+        """The number of batches that so many steps take slices from."""
+        batch, done = self.start_after(steps)
+        return batch + 1 if done else batch
+
     def parts(self, batch: int, done: int = 0) -> list[Part]:
         """What a batch gives to each step that it reaches, after the uses that are `done`."""
         epoch, index = divmod(batch, self.batches_per_epoch)

@@ -36,13 +36,15 @@ def _final_trajectory(trajectory: Trajectory, verdict: Verdict, blame: Blame | N
 def episode_record(
     job: Job, live: LiveEpisode, verdict: Verdict, *, group: int, tries: int, policy_version: int
 ) -> Episode:
+    """`policy_version` stands for an episode that has no turn."""
     blame = _blame(live, verdict)
     trajectories = [_final_trajectory(each, verdict, blame) for each in list(live.trajectories) if each.steps]
+    versions = (turn.policy_version for each in trajectories for turn in each.steps)
     return Episode(
         job.task,
         job.tag,
         group,
-        policy_version,
+        min((version for version in versions if version is not None), default=policy_version),
         trajectories,
         verdict.ending,
         verdict.is_success and blame is None,

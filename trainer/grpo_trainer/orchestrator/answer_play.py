@@ -1,9 +1,10 @@
-"""Samples and grades one rank's single answers. Grading starts on each as soon as it ends."""
+"""Samples and grades one rank's single answers."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,8 @@ from grpo_trainer.data.prompts import Prompt, Prompts
 from grpo_trainer.data.template import ReplyStart, Template
 from grpo_trainer.episodes.pool import Order
 from grpo_trainer.orchestrator.source import Assignment, Graded, Shown
-from grpo_trainer.rewards.grader import Grader, Sample
+from grpo_trainer.rewards.early import EarlyMarks
+from grpo_trainer.rewards.grader import Grade, Grader, Sample, Scores
 from grpo_trainer.runtime.ranks import Ranks
 
 
@@ -39,6 +41,40 @@ class Question:
 
 
 @dataclass
+class _Logs:
+    """What users' rewards log during one call."""
+
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    columns: defaultdict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    """By the position of the sample."""
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics.append((name, value))
+
+    def log_extra(self, name: str, values: Sequence[Any]) -> None:
+        for at, value in enumerate(values):
+            self.columns[at][name] = value
+
+
+def _grades(
+    grader: Grader,
+    samples: Sequence[Sample],
+    trainer_state: Any,
+    *,
+    early: EarlyMarks | None = None,
+    part_of: int | None = None,
+) -> tuple[list[Grade], _Logs]:
+    logs = _Logs()
+    extra = {"trainer_state": trainer_state, "log_metric": logs.log_metric, "log_extra": logs.log_extra}
+    try:
+        return grader.grade(samples, extra, early, part_of=part_of), logs
+    except RewardError as error:
+        if error.sample is None:
+            raise
+        raise RewardError(f"{samples[error.sample].place}: {error}") from error
+
+
+@dataclass
 class AnswerPlay:
     """Making one submits its requests."""
 
@@ -53,9 +89,11 @@ class AnswerPlay:
     orders: Sequence[Order] = ()
 
     def __post_init__(self) -> None:
-        self._early = self.grader.begin()
-        self._answered: dict[int, tuple[Rollout, str, Sample]] = {}
-        self._failure: BaseException | None = None
+        # With overlap, all grading is off the learner's path, and needs no head start.
+        self._early = None if self.spec.max_staleness else self.grader.begin()
+        self._answers: dict[int, tuple[Rollout, str, Sample]] = {}
+        self.answered = Future[None]()
+        self._note_if_answered()
         limit = self.spec.rollout.max_completion_tokens
         for at, (assignment, question) in enumerate(zip(self.assignments, self.questions, strict=True)):
             future = self.sampler.submit(Request(question.ids, assignment.group, assignment.seed, limit))
@@ -77,53 +115,51 @@ class AnswerPlay:
                 prompt_text=question.prompt.text,
                 place=question.place,
             )
-            self._early.add(at, sample)
-            self._answered[at] = rollout, text, sample
-        except Exception as error:  # a future would only log it, and the round would never end
-            self._failure = error
+            if self._early:
+                self._early.add(at, sample)
+            self._answers[at] = rollout, text, sample
+        except Exception as error:  # a future would only log it, and the play would never end
+            with contextlib.suppress(InvalidStateError):
+                self.answered.set_exception(error)
+        self._note_if_answered()
 
-    def is_sampled(self) -> bool:
-        if self._failure:
-            raise self._failure
-        return len(self._answered) == len(self.assignments)
+    def _note_if_answered(self) -> None:
+        if len(self._answers) == len(self.assignments):
+            with contextlib.suppress(InvalidStateError):  # the last two have come in different threads
+                self.answered.set_result(None)
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [self._answers[at][2] for at in range(len(self.assignments))]
 
     def grade(self, played: Sequence[Episode], trainer_state: Any) -> Graded:
-        count = len(self.assignments)
-        logged: list[tuple[str, float]] = []
-        columns: defaultdict[int, dict[str, Any]] = defaultdict(dict)
-
-        def log_extra(name: str, values: Sequence[Any]) -> None:
-            for at, value in enumerate(values):
-                columns[at][name] = value
-
-        extra = {
-            "trainer_state": trainer_state,
-            "log_metric": lambda name, value: logged.append((name, value)),
-            "log_extra": log_extra,
-        }
-        try:
-            grades = self.grader.grade([self._answered[at][2] for at in range(count)], extra, self._early)
-        except RewardError as error:
-            if error.sample is None:
-                raise
-            raise RewardError(f"{self.questions[error.sample].place}: {error}") from error
+        grades, logs = _grades(self.grader, self.samples, trainer_state, early=self._early)
         # Some rewards compare a whole group, which can be spread over ranks.
-        shares = self.ranks.gather([(grades, logged)])
+        shares = self.ranks.gather([(grades, logs.metrics)])
         scores = self.grader.settle([grade for own, _ in shares for grade in own])
         start = sum(len(own) for own, _ in shares[: self.ranks.rank])
-        values = scores.values[start : start + count]
+        return self.graded(
+            replace(scores, values=scores.values[start : start + len(grades)]),
+            [logs.columns[at] for at in range(len(grades))],
+            [pair for _, pairs in shares for pair in pairs],
+        )
+
+    def graded(
+        self, scores: Scores, columns: Sequence[Mapping[str, Any]], logged: Sequence[tuple[str, float]]
+    ) -> Graded:
+        """Takes the values and the logged columns of each of its answers."""
         return Graded(
-            episodes=[self._episode(at, own) for at, own in enumerate(values)],
-            shown=[self._shown(at, own, columns[at]) for at, own in enumerate(values)],
+            episodes=[self._episode(at, own) for at, own in enumerate(scores.values)],
+            shown=[self._shown(at, own, columns[at]) for at, own in enumerate(scores.values)],
             counts=scores.counts,
-            logged=[pair for _, pairs in shares for pair in pairs],
+            logged=logged,
         )
 
     def _by_label(self, values: Values) -> dict[str, float | None]:
         return {reward.label: value for reward, value in zip(self.spec.rewards, values, strict=True)}
 
     def _episode(self, at: int, values: Values) -> Episode:
-        (rollout, text, _), question = self._answered[at], self.questions[at]
+        (rollout, text, _), question = self._answers[at], self.questions[at]
         if rollout.is_cut and rollout.completion_ids[-1] == self.tokenizer.pad_token_id:
             rollout = replace(rollout, is_cut=False)  # TRL takes padding for an end
         trajectory = Trajectory(
@@ -143,4 +179,22 @@ class AnswerPlay:
 
     def _shown(self, at: int, values: Values, columns: Mapping[str, Any]) -> Shown:
         prompt = self.questions[at].prompt
-        return Shown(prompt.question, self._answered[at][1], self._by_label(values), prompt.messages, columns)
+        return Shown(prompt.question, self._answers[at][1], self._by_label(values), prompt.messages, columns)
+
+
+def grade_together(
+    plays: Sequence[AnswerPlay], grader: Grader, trainer_state: Any, share: int
+) -> list[Graded]:
+    """Grades plays of whole groups in one call. `share` is the number of this rank's answers in a batch.
+
+    Each gets all the metrics that the call has logged, since they may end up in different batches.
+    """
+    samples = [sample for play in plays for sample in play.samples]
+    grades, logs = _grades(grader, samples, trainer_state, part_of=share)
+    results, start = [], 0
+    for play in plays:
+        end = start + len(play.assignments)
+        columns = [logs.columns[at] for at in range(start, end)]
+        results.append(play.graded(grader.settle(grades[start:end]), columns, logs.metrics))
+        start = end
+    return results

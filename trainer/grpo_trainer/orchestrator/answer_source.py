@@ -1,5 +1,6 @@
 """A data set whose prompts each get one answer. Its advantages and metrics are TRL's."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
@@ -11,9 +12,9 @@ from grpo_trainer.core.group_advantages import Spread, Values, group_advantages,
 from grpo_trainer.core.rollout import Sampler
 from grpo_trainer.data.prompts import Prompts
 from grpo_trainer.data.template import Template
-from grpo_trainer.orchestrator.answer_play import AnswerPlay, Question
+from grpo_trainer.orchestrator.answer_play import AnswerPlay, Question, grade_together
 from grpo_trainer.orchestrator.guards import Guard
-from grpo_trainer.orchestrator.source import Assignment, Judgement
+from grpo_trainer.orchestrator.source import Assignment, Graded, Judgement
 from grpo_trainer.rewards.grader import Grader
 from grpo_trainer.rewards.mishaps import Tally
 from grpo_trainer.runtime.ranks import Ranks
@@ -49,6 +50,12 @@ class AnswerSource:
         return AnswerPlay(
             self._spec, assignments, questions, sampler, self._tokenizer, self._grader, self._ranks
         )
+
+    def grade_groups(
+        self, groups: Sequence[tuple[AnswerPlay, Sequence[Episode]]], trainer_state: Any
+    ) -> list[Graded]:
+        share = math.ceil(self._spec.batch_size / self._ranks.size)
+        return grade_together([play for play, _ in groups], self._grader, trainer_state, share)
 
     def _values(self, episodes: Sequence[Episode]) -> list[Values]:
         names = [f"rewards/{reward.label}" for reward in self._spec.rewards]

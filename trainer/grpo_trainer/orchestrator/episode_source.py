@@ -1,6 +1,7 @@
 """An environment, or a workflow on a data set. Its advantages and filters are verl's."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,8 +26,10 @@ class EpisodePlay:
 
     orders: Sequence[Order]
 
-    def is_sampled(self) -> bool:
-        return True
+    @property
+    def answered(self) -> Future[None]:
+        (nothing_asked := Future[None]()).set_result(None)
+        return nothing_asked
 
     def grade(self, played: Sequence[Episode], trainer_state: Any) -> Graded:
         return Graded(played, [Shown(*each.transcript(), {"episode": each.reward}) for each in played])
@@ -47,6 +50,11 @@ class EpisodeSource:
     def start(self, assignments: Sequence[Assignment], sampler: Sampler) -> EpisodePlay:
         jobs = {task: self._job_of(task) for task in dict.fromkeys(each.task for each in assignments)}
         return EpisodePlay([Order(jobs[each.task], each.group, each.seed) for each in assignments])
+
+    def grade_groups(
+        self, groups: Sequence[tuple[EpisodePlay, Sequence[Episode]]], trainer_state: Any
+    ) -> list[Graded]:
+        return [play.grade(played, trainer_state) for play, played in groups]
 
     def is_useless(self, group: Group) -> bool:
         assert self._spec.algorithm.dynamic_sampling

@@ -111,3 +111,6 @@ class ExampleBatches:
 
     def save(self, checkpoint: Path, *, is_batch_used_up: bool) -> None:
         """It has no state of its own."""
+
+    def close(self) -> None:
+        """It works on no later batch."""

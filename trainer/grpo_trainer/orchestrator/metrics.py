@@ -1,22 +1,32 @@
-"""Joins the metrics of a batch's rounds and sources."""
+"""Joins the metrics of a batch's groups and sources."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from grpo_trainer.orchestrator.rounds import PlayedRound
+from grpo_trainer.orchestrator.supply import PlayedGroup, Supplied
 
 
-def of_rounds(rounds: Sequence[PlayedRound]) -> dict[str, float]:
+def of_grading(supplied: Supplied) -> dict[str, float]:
     """The counts of mishaps, and the mean of each metric that users' rewards have logged."""
-    counts, logged = Counter[str](), defaultdict(list)
-    for round_ in rounds:
-        counts.update(round_.counts)
-        for name, value in round_.logged:
-            logged[name].append(value)
+    logged = defaultdict(list)
+    for name, value in supplied.logged:
+        logged[name].append(value)
     means = {name: sum(values) / len(values) for name, values in logged.items()}
-    return {f"grading/{name}": float(count) for name, count in counts.items()} | means
+    return {f"grading/{name}": float(count) for name, count in supplied.counts.items()} | means
+
+
+def of_staleness(groups: Sequence[PlayedGroup], version: int) -> dict[str, float]:
+    """By how many steps the weights that sampled the groups' tokens are behind `version`."""
+    tokens = Counter[int]()
+    for turn in (turn for group in groups for episode in group.outlines for turn in episode.steps):
+        for sampled_by, count in turn.tokens_by_version():
+            tokens[version - sampled_by] += count
+    return {
+        "sampling/staleness": max(tokens, default=0),
+        "sampling/mean_staleness": fmean(list(tokens), list(tokens.values())) if tokens else 0.0,
+    }
 
 
 def _over_sources(name: str, values: Sequence[tuple[float, int]]) -> float:

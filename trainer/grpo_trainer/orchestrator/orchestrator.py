@@ -20,9 +20,10 @@ from grpo_trainer.core.sequences import Cutting, joined, sequences_of
 from grpo_trainer.orchestrator import metrics, saved_places
 from grpo_trainer.orchestrator.batching import Batcher, Key
 from grpo_trainer.orchestrator.records import Records
-from grpo_trainer.orchestrator.refill import Refill
-from grpo_trainer.orchestrator.rounds import Member, PlayedGroup, PlayedRound, Round, Rounds
+from grpo_trainer.orchestrator.rounds import Rounds
 from grpo_trainer.orchestrator.source import Source, naming_errors
+from grpo_trainer.orchestrator.stream import Stream
+from grpo_trainer.orchestrator.supply import Member, PlayedGroup, Supply, stop_if_asked
 from grpo_trainer.orchestrator.task_order import Stock, TaskOrder
 from grpo_trainer.runtime.attempt import Attempt
 
@@ -54,7 +55,8 @@ class Orchestrator:
     ) -> None:
         self._spec, self._sources, self._ranks = spec, sources, attempt.ranks
         self.schedule = schedule_of(spec, sources)
-        self._rounds = Rounds(spec, sources, engine, attempt.ranks, attempt.reporter, attempt.stopper)
+        self._engine, self._reporter, self._stopper = engine, attempt.reporter, attempt.stopper
+        self._synced_version: int | None = None
         self._batcher = Batcher(spec, self.schedule, packing, attempt.ranks)
         self._records = Records(spec, run_dir, attempt.ranks, attempt.journal)
         groups, dynamic = spec.batch_size // spec.algorithm.generations, spec.algorithm.dynamic_sampling
@@ -71,74 +73,67 @@ class Orchestrator:
         self._number, self._uses_done = self.schedule.start_after(steps_on_this_data)
         if checkpoint and steps_on_this_data:
             saved_places.restore(self._order, checkpoint.path, batches=self._number)
-        self._ahead: Round | None = None
-        self._places_before = self._places_after = self._order.snapshot()
+        self._before = self._after = self._order.bookmark()
+        self._supply = self._open_supply(checkpoint.data_start_step if checkpoint else 0)
+
+    def _open_supply(self, data_start_step: int) -> Supply:
+        parts = (
+            self._spec,
+            self._sources,
+            self._order,
+            self._engine,
+            self._ranks,
+            self._reporter,
+            self._stopper,
+        )
+        if not self._spec.max_staleness:
+            return Rounds(*parts)
+        return Stream(
+            *parts,
+            batches_until=lambda step: self.schedule.batches_for(step - data_start_step),
+            resumes_within_batch=self._uses_done > 0,
+        )
 
     def next_batch(self, state: Any) -> Batch[Sequences]:
         """`state` is Transformers' TrainerState. Raises StopAgreed only where a checkpoint is exact."""
         number, version, may_stop = self._number, state.global_step, not self._batcher.is_within_step
-        self._rounds.stop_if_asked(may_stop=may_stop)
-        first, self._ahead = self._ahead or self._start(number, version, ahead=False), None
-        rounds = [self._rounds.finish(first, state, may_stop=may_stop)]
-        groups, found = self._refilled(rounds, state, may_stop=may_stop)
-        sampled = [group for round_ in rounds for group in round_.groups]
+        stop_if_asked(self._stopper, may_stop=may_stop)
+        self._sync(version)
+        supplied = self._supply.take(number, state, may_stop=may_stop)
+        sampled, groups, found = supplied.sampled, supplied.used, dict(supplied.metrics)
         credits, judged = self._judge(sampled, groups)
 
         parts = self.schedule.parts(number, self._uses_done)
         self._number, self._uses_done = number + 1, 0
-        self._places_before, self._places_after = self._places_after, self._order.snapshot()
-        if self._spec.rollout.overlap:
-            found["sampling/staleness"] = version - rounds[0].groups[0].outlines[0].policy_version
-            found["sampling/overlapped_seconds"] = rounds[0].sampling_seconds if first.ran_ahead else 0
-            if version + sum(part.ends_step for part in parts) < state.max_steps:
-                self._ahead = self._start(number + 1, version, ahead=True)
-
+        self._before, self._after = supplied.before, supplied.after
         packed = self._batcher.pack(number, parts, self._own_sequences(groups, credits))
         self._keep(state, sampled, groups, credits)
+        if self._order.memory:
+            found["sampling/prompts_set_aside"] = self._order.set_aside
         if self._spec.has_episodes:
             found["episodes/sequences"] = packed.sequences
         else:
             turns = (turn for group in groups for episode in group.outlines for turn in episode.steps)
             state.num_input_tokens_seen += sum(len(t.prompt_ids) + len(t.completion_ids) for t in turns)
             found["num_tokens"] = state.num_input_tokens_seen
-        for name, value in metrics.of_rounds(rounds).items():
+        for name, value in metrics.of_grading(supplied).items():
             judged[name] = value + judged.get(name, 0) if name.startswith("grading/") else value
+        found |= self._engine.take_metrics()
         return Batch(packed.updates, judged | found, packed.new_micro_batches, _probes(sampled, version))
 
     def save(self, checkpoint: Path, *, is_batch_used_up: bool) -> None:
-        """The place is that of the last batch trained on, whatever has been drawn or sampled since."""
+        """A resumed run draws every task that has not been trained on, whatever has been sampled since."""
         if self._ranks.rank == 0:
-            saved_places.save(self._places_after if is_batch_used_up else self._places_before, checkpoint)
+            saved_places.save(self._after if is_batch_used_up else self._before, checkpoint)
 
-    def _start(self, number: int, version: int, *, ahead: bool) -> Round:
-        return self._rounds.start(self._order.draw(number), number, 0, version, ahead=ahead)
+    def close(self) -> None:
+        self._supply.close()
 
-    def _refilled(
-        self, rounds: list[PlayedRound], state: Any, *, may_stop: bool
-    ) -> tuple[list[PlayedGroup], dict[str, float]]:
-        """Returns the groups to train on, and metrics. Adds any further rounds of dynamic sampling."""
-        groups, dynamic = list(rounds[0].groups), self._spec.algorithm.dynamic_sampling
-        if dynamic is None:
-            return groups, {}
-        refill = Refill(*self._verdicts(groups))
-        while refill.has_gaps and refill.rounds < dynamic.max_rounds:
-            tasks = self._order.spares([group.task for group in rounds[0].groups], self._number, len(rounds))
-            further = self._rounds.start(tasks, self._number, len(rounds), state.global_step, ahead=False)
-            rounds.append(self._rounds.finish(further, state, may_stop=may_stop))
-            for spare, gap in refill.fill(*self._verdicts(rounds[-1].groups)).items():
-                groups[gap] = rounds[-1].groups[spare]
-        remembered = {"sampling/prompts_set_aside": self._order.set_aside} if dynamic.memory else {}
-        return groups, refill.metrics | remembered
-
-    def _verdicts(self, groups: Sequence[PlayedGroup]) -> tuple[list[int], list[bool]]:
-        """The source of each group, and whether the group teaches nothing."""
-        verdicts = [self._sources[group.task.source].is_useless(group.outlines) for group in groups]
-        self._order.remember(
-            (group.task, verdict)
-            for group, verdict in zip(groups, verdicts, strict=True)
-            if any(episode.reward is not None for episode in group.outlines)  # an outage says nothing of it
-        )
-        return [group.task.source for group in groups], verdicts
+    def _sync(self, version: int) -> None:
+        if version != self._synced_version:
+            with self._reporter.doing("syncing"):
+                self._engine.sync(version)
+            self._synced_version = version
 
     def _judge(
         self, sampled: Sequence[PlayedGroup], used: Sequence[PlayedGroup]
@@ -196,9 +191,10 @@ def _probes(groups: Sequence[PlayedGroup], version: int) -> list[TokenSequence]:
     trajectories = [
         trajectory
         for member in _members(groups)
-        if member.whole and member.whole.policy_version == version
+        if member.whole
         for trajectory in member.whole.trajectories
         if trajectory.steps and trajectory.steps[-1].completion_ids
+        if trajectory.steps[-1].policy_version == version
     ]
     chosen = trajectories[:: math.ceil(len(trajectories) / _PROBES) or 1]
     return [joined(deque(each.prompts(), maxlen=1)[0], each.steps[-1:], [0.0]) for each in chosen]

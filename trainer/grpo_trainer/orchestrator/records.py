@@ -10,8 +10,8 @@ from typing import Any
 
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.episodes import traces
-from grpo_trainer.orchestrator.rounds import Member
 from grpo_trainer.orchestrator.source import Shown
+from grpo_trainer.orchestrator.supply import Member
 from grpo_trainer.runtime.journal import Journal
 from grpo_trainer.runtime.ranks import Ranks
 

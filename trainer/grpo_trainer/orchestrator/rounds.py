@@ -1,160 +1,138 @@
-"""Plays a round: a group of episodes for each of some tasks, spread over the ranks."""
+"""Supplies batches in lock-step. A round plays a group for each of some tasks, spread over the ranks."""
 
 import contextlib
-import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.core.advantages import penalized
 from grpo_trainer.core.episode import Episode
+from grpo_trainer.core.filters import needs_entropy
 from grpo_trainer.core.rollout import Engine, seed_of
 from grpo_trainer.episodes.pool import Pool
+from grpo_trainer.orchestrator.refill import Refill
 from grpo_trainer.orchestrator.source import Assignment, Play, Shown, Source
-from grpo_trainer.orchestrator.task_order import Task
-from grpo_trainer.runtime.background import in_background
+from grpo_trainer.orchestrator.supply import Member, PlayedGroup, Supplied, remember, stop_if_asked
+from grpo_trainer.orchestrator.task_order import Task, TaskOrder
 from grpo_trainer.runtime.progress import Reporter
 from grpo_trainer.runtime.ranks import Ranks
-from grpo_trainer.runtime.stopping import Abandoned, StopAgreed, Stopper
+from grpo_trainer.runtime.stopping import Abandoned, Stopper
 
 
 @dataclass(frozen=True)
-class Member:
-    """An episode of a group. Every rank has its outline, and only the rank that played it has the rest."""
-
-    outline: Episode
-    whole: Episode | None = None
-    shown: Shown | None = None
-
-
-@dataclass(frozen=True)
-class PlayedGroup:
-    task: Task
-    members: Sequence[Member]
-
-    @property
-    def outlines(self) -> list[Episode]:
-        return [member.outline for member in self.members]
+class _Round:
+    tasks: Sequence[Task]
+    batch: int
+    number: int
+    """Dynamic sampling plays further rounds after round 0."""
 
 
 @dataclass(frozen=True)
-class PlayedRound:
+class _PlayedRound:
     groups: Sequence[PlayedGroup]
     counts: Counter[str]
-    """Of mishaps in grading."""
     logged: Sequence[tuple[str, float]]
-    """Metrics from users' rewards."""
-    sampling_seconds: float
 
 
 @dataclass(frozen=True)
-class _Sampled:
-    """Of each source."""
-
-    plays: Sequence[Play]
-    episodes: Sequence[Sequence[Episode]]
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Round:
-    tasks: Sequence[Task]
-    places: Sequence[Sequence[int]]
-    """For each source, the positions among the round's episodes of those that this rank plays."""
-    sample: Callable[[], _Sampled]
-    """Does the sampling, or waits for it."""
-    ran_ahead: bool
-
-
-@dataclass
 class Rounds:
     """Every rank makes each call."""
 
     spec: GRPORunSpec
     sources: Sequence[Source]
+    order: TaskOrder
     engine: Engine
     ranks: Ranks
     reporter: Reporter
     stopper: Stopper
-    _synced_version: int | None = None
 
-    def start(self, tasks: Sequence[Task], batch: int, round_: int, version: int, *, ahead: bool) -> Round:
-        """Gives the sampler the weights of `version`. A round that runs `ahead` samples in the background."""
-        if version != self._synced_version:
-            with self.reporter.doing("syncing"):
-                self.engine.sync(version)
-            self._synced_version = version
+    def take(self, batch: int, trainer_state: Any, *, may_stop: bool) -> Supplied:
+        before, tasks = self.order.bookmark(), self.order.draw(batch)
+        rounds = [self.finish(_Round(tasks, batch, 0), trainer_state, may_stop=may_stop)]
+        used, metrics = list(rounds[0].groups), {}
+        if dynamic := self.spec.algorithm.dynamic_sampling:
+            refill = Refill(*self._verdicts(used))
+            while refill.has_gaps and refill.rounds < dynamic.max_rounds:
+                further = _Round(self.order.spares(tasks, batch, len(rounds)), batch, len(rounds))
+                rounds.append(self.finish(further, trainer_state, may_stop=may_stop))
+                for spare, gap in refill.fill(*self._verdicts(rounds[-1].groups)).items():
+                    used[gap] = rounds[-1].groups[spare]
+            metrics = refill.metrics
+        counts = Counter[str]()
+        for each in rounds:
+            counts.update(each.counts)
+        sampled = [group for each in rounds for group in each.groups]
+        logged = [pair for each in rounds for pair in each.logged]
+        return Supplied(sampled, used, counts, logged, metrics, before, self.order.bookmark())
+
+    def close(self) -> None:
+        """Nothing is played between batches."""
+
+    def _verdicts(self, groups: Sequence[PlayedGroup]) -> tuple[list[int], list[bool]]:
+        """The source of each group, and whether the group teaches nothing."""
+        verdicts = [self.sources[group.task.source].is_useless(group.outlines) for group in groups]
+        remember(self.order, zip(groups, verdicts, strict=True))
+        return [group.task.source for group in groups], verdicts
+
+    def finish(self, round_: _Round, trainer_state: Any, *, may_stop: bool) -> _PlayedRound:
+        """Plays and grades a round. Raises StopAgreed if it `may_stop` and any rank has been asked to."""
+        places, size = self._own_places(round_.tasks), self.spec.algorithm.generations
+        assignments = [[self._assignment(round_, place) for place in own] for own in places]
+        with self.reporter.doing("generating"):
+            self.stopper.may_abandon = may_stop and not self.engine.is_in_lockstep
+            with contextlib.suppress(Abandoned):  # only for a stop, which follows
+                sampled = self._sample(assignments, trainer_state.global_step)
+            self.stopper.may_abandon = False
+            stop_if_asked(self.stopper, may_stop=may_stop)
+        own: dict[int, tuple[Episode, Shown]] = {}
+        counts, logged = Counter[str](), list[tuple[str, float]]()
+        with self.reporter.doing("grading"):
+            for (play, episodes), own_places in zip(sampled, places, strict=True):
+                graded = play.grade(episodes, trainer_state)
+                counts.update(graded.counts)
+                logged += graded.logged
+                for place, episode, shown in zip(own_places, graded.episodes, graded.shown, strict=True):
+                    own[place] = episode, shown
+            outlines = penalized(self.ranks.gather([own[place][0].outline() for place in sorted(own)]))
+        stop_if_asked(self.stopper, may_stop=may_stop)
+        members = [
+            Member.settled(outline, *own[place]) if place in own else Member(outline)
+            for place, outline in enumerate(outlines)
+        ]
+        groups = [
+            PlayedGroup(task, members[at * size : (at + 1) * size]) for at, task in enumerate(round_.tasks)
+        ]
+        return _PlayedRound(groups, counts, logged)
+
+    def _own_places(self, tasks: Sequence[Task]) -> list[list[int]]:
+        """For each source, the positions among the round's episodes of those that this rank plays."""
         size, rank = self.spec.algorithm.generations, self.ranks.rank
         start, end = (len(tasks) * size * edge // self.ranks.size for edge in (rank, rank + 1))
-        places = [
+        return [
             [place for place in range(start, end) if tasks[place // size].source == source]
             for source in range(len(self.sources))
         ]
 
-        def assignment(place: int) -> Assignment:
-            seed, group = seed_of(self.spec.training.seed, batch, round_, place), place // size
-            return Assignment(tasks[group].index, round_ * len(tasks) + group, seed)
+    def _assignment(self, round_: _Round, place: int) -> Assignment:
+        seed = seed_of(self.spec.training.seed, round_.batch, round_.number, place)
+        group = place // self.spec.algorithm.generations
+        return Assignment(round_.tasks[group].index, round_.number * len(round_.tasks) + group, seed)
 
-        sample = partial(self._sample, [list(map(assignment, own)) for own in places], version)
-        return Round(tasks, places, in_background("sample", sample).result if ahead else sample, ahead)
-
-    def _sample(self, assignments: Sequence[Sequence[Assignment]], version: int) -> _Sampled:
-        """With a sidecar it makes no collective call."""
-        settings, started = self.spec.episodes, time.monotonic()
-        with_entropy = bool(settings.filter and settings.filter.by.startswith("Entropy"))
-        pool = Pool(settings, with_entropy, lambda _: self.stopper.check(), self.reporter.waiting)
+    def _sample(
+        self, assignments: Sequence[Sequence[Assignment]], version: int
+    ) -> list[tuple[Play, list[Episode]]]:
+        """Returns each source's play, with an episode for each of its orders."""
+        settings = self.spec.episodes
+        pool = Pool(settings, needs_entropy(settings), lambda _: self.stopper.check(), self.reporter.waiting)
         with self.engine.sampler(version) as sampler:
             plays = [
                 source.start(own, sampler) for source, own in zip(self.sources, assignments, strict=True)
             ]
             played = iter(pool.play([order for play in plays for order in play.orders], sampler, version))
-            while not all(play.is_sampled() for play in plays):
-                sampler.pump()
-        episodes = [[next(played) for _ in play.orders] for play in plays]
-        return _Sampled(plays, episodes, time.monotonic() - started)
-
-    def finish(self, round_: Round, trainer_state: Any, *, may_stop: bool) -> PlayedRound:
-        """Raises StopAgreed if it `may_stop` and any rank has been asked to."""
-        with self.reporter.doing("generating"):
-            self.stopper.may_abandon = may_stop and not self.engine.is_in_lockstep
-            with contextlib.suppress(Abandoned):  # only for a stop, which follows
-                sampled = round_.sample()
-            self.stopper.may_abandon = False
-            self.stop_if_asked(may_stop=may_stop)
-        own: dict[int, Member] = {}
-        counts, logged = Counter[str](), list[tuple[str, float]]()
-        with self.reporter.doing("grading"):
-            for play, episodes, places in zip(sampled.plays, sampled.episodes, round_.places, strict=True):
-                graded = play.grade(episodes, trainer_state)
-                counts.update(graded.counts)
-                logged += graded.logged
-                for place, episode, shown in zip(places, graded.episodes, graded.shown, strict=True):
-                    own[place] = Member(episode.outline(), episode, shown)
-            outlines = penalized(self.ranks.gather([own[place].outline for place in sorted(own)]))
-        self.stop_if_asked(may_stop=may_stop)
-        members = [_settled(outline, own.get(place)) for place, outline in enumerate(outlines)]
-        size = self.spec.algorithm.generations
-        groups = [
-            PlayedGroup(task, members[at * size : (at + 1) * size]) for at, task in enumerate(round_.tasks)
-        ]
-        return PlayedRound(groups, counts, logged, sampled.seconds)
-
-    def stop_if_asked(self, *, may_stop: bool) -> None:
-        """Also where ranks wait for each other, with no time-out."""
-        if self.stopper.is_agreed() and may_stop:
-            raise StopAgreed
-
-
-def _settled(outline: Episode, own: Member | None) -> Member:
-    """A trajectory with a flaw gets its reward only once its whole group is known."""
-    if own is None or own.whole is None or own.shown is None:
-        return Member(outline)
-    pairs = zip(own.whole.trajectories, outline.trajectories, strict=True)
-    trajectories = [replace(whole, reward=judged.reward, flaw=judged.flaw) for whole, judged in pairs]
-    shown = (
-        replace(own.shown, rewards={"episode": outline.reward}) if own.shown.messages is None else own.shown
-    )
-    return Member(outline, replace(own.whole, trajectories=trajectories), shown)
+            for play in plays:
+                while not play.answered.done():
+                    sampler.pump()
+                play.answered.result()
+        return [(play, [next(played) for _ in play.orders]) for play in plays]

@@ -1,6 +1,7 @@
 """What the orchestrator needs of a source of tasks, be they single answers or episodes of many turns."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -49,14 +50,14 @@ class Shown:
 
 @dataclass(frozen=True)
 class Graded:
-    """This rank's episodes of one source and round, in the order of their assignments."""
+    """The episodes of one play, in the order of their assignments."""
 
     episodes: Sequence[Episode]
     shown: Sequence[Shown]
     counts: Mapping[str, float] = field(default_factory=dict)
-    """Of mishaps, over all ranks."""
+    """Of mishaps, over all ranks that have graded together."""
     logged: Sequence[tuple[str, float]] = ()
-    """Metrics from users' rewards, over all ranks."""
+    """Metrics from users' rewards, over the same ranks."""
 
 
 @dataclass(frozen=True)
@@ -69,14 +70,15 @@ class Judgement:
 
 
 class Play(Protocol):
-    """This rank's assignments of one source and round, under way."""
+    """Assignments of one source, under way: this rank's share of a round, or one whole group."""
 
     @property
     def orders(self) -> Sequence[Order]:
         """The episodes that run code of their own. All sources share one pool for them."""
 
-    def is_sampled(self) -> bool:
-        """Whether the requests that it has submitted itself are all answered."""
+    @property
+    def answered(self) -> Future[None]:
+        """It is done once the requests that the play has submitted itself are all answered."""
 
     def grade(self, played: Sequence[Episode], trainer_state: Any) -> Graded:
         """Every rank calls this, on its main thread. `played` has an episode for each of `orders`."""
@@ -90,6 +92,11 @@ class Source(Protocol):
     """Its prompts. None if it never runs out."""
 
     def start(self, assignments: Sequence[Assignment], sampler: Sampler) -> Play: ...
+
+    def grade_groups(
+        self, groups: Sequence[tuple[Any, Sequence[Episode]]], trainer_state: Any
+    ) -> list[Graded]:
+        """Takes its own plays of one whole group each, with their episodes. It is no collective call."""
 
     def is_useless(self, group: Group) -> bool:
         """Whether dynamic sampling should replace the group."""

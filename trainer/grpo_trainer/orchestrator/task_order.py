@@ -40,6 +40,15 @@ class Place:
     """By task: how many of its latest groups, in a row, have taught nothing."""
 
 
+@dataclass(frozen=True)
+class Bookmark:
+    """All that a run needs to go on with its tasks."""
+
+    places: list[Place]
+    backlog: list[Task]
+    """The tasks that have been drawn, but not trained on."""
+
+
 @lru_cache(maxsize=32)
 def _shuffled(count: int, seed: int) -> torch.Tensor:
     """The first epoch's order is TRL's."""
@@ -58,6 +67,8 @@ class TaskOrder:
     spare_puzzles_from: int = 0
     """Further rounds take an environment's puzzles from beyond this many, which are the batches' own."""
     places: list[Place] = field(init=False)
+    backlog: list[Task] = field(init=False, default_factory=list)
+    """The tasks that an earlier attempt has left. They are drawn first."""
 
     def __post_init__(self) -> None:
         self.places = [Place() for _ in self.stocks]
@@ -67,12 +78,16 @@ class TaskOrder:
         (stock,), drawn = self.stocks, batches * self.per_batch
         self.places = [Place(*divmod(drawn, self._usable(stock.size)) if stock.size else (0, drawn))]
 
-    def snapshot(self) -> list[Place]:
-        return [replace(place, useless=dict(place.useless)) for place in self.places]
+    def bookmark(self, untrained: Sequence[Task] = ()) -> Bookmark:
+        """`untrained` are the tasks that have been drawn, and that a resumed run should draw again."""
+        places = [replace(place, useless=dict(place.useless)) for place in self.places]
+        return Bookmark(places, [*untrained, *self.backlog])
 
-    def draw(self, batch: int) -> list[Task]:
-        chance = random.Random(seed_of(self.seed, batch))
-        return [self._next_task(self._next_source(), chance) for _ in range(self.per_batch)]
+    def draw(self, batch: int, count: int | None = None) -> list[Task]:
+        """Gives a batch's worth of tasks, or `count`."""
+        chance, count = random.Random(seed_of(self.seed, batch)), self.per_batch if count is None else count
+        left, self.backlog = self.backlog[:count], self.backlog[count:]
+        return left + [self._next_task(self._next_source(), chance) for _ in range(count - len(left))]
 
     def spares(self, tasks: Sequence[Task], batch: int, round_: int) -> list[Task]:
         """For dynamic sampling: one from the same source for each task. The epoch's order stays as it is."""
@@ -85,6 +100,13 @@ class TaskOrder:
                 indices = self._at_random(source, stock.size, len(own), chance)
             spares += [Task(source, index) for index in indices]
         return spares
+
+    def spare_for(self, task: Task, batch: int, serial: int) -> Task:
+        """The same for one task, which may be a spare itself. `serial` tells a batch's spares apart."""
+        if (size := self.stocks[task.source].size) is None:
+            return Task(task.source, task.index + self.spare_puzzles_from)
+        chance = random.Random(seed_of(self.seed, batch, 0, serial))
+        return Task(task.source, self._at_random(task.source, size, 1, chance)[0])
 
     def remember(self, results: Iterable[tuple[Task, bool]]) -> None:
         """Takes the task of each group that was played, and whether the group taught nothing."""

@@ -18,7 +18,7 @@ from grpo_trainer.rewards.early import EarlyMarks, Marks
 from grpo_trainer.rewards.maths.pool import MathsPool
 from grpo_trainer.rewards.maths.rewards import mark_maths
 from grpo_trainer.rewards.mishaps import Mishaps, Tally, is_function_failure
-from grpo_trainer.rewards.samples import Grade, GradingContext, Mark, Sample, Scores, bad_row
+from grpo_trainer.rewards.samples import OUTAGE, Grade, GradingContext, Mark, Sample, Scores, bad_row
 from grpo_trainer.rewards.thinking import reply, with_opening_tag
 from grpo_trainer.runtime.event_loop import BackgroundLoop
 
@@ -88,6 +88,8 @@ class Grader:
         self._pool = MathsPool(context.workers, context.on_progress)
         self._loop = BackgroundLoop()
         self._closed = False
+        self._met_outage: list[bool] = []
+        """For the latest samples that were graded as part of a batch."""
         self._mishaps = Mishaps([reward.label for reward in rewards])
         own = [reward for reward in rewards if reward.name == "custom"]
         self._process = FunctionProcess([reward.function or "" for reward in own], context.import_seconds)
@@ -126,12 +128,21 @@ class Grader:
         samples: Sequence[Sample],
         extra: Mapping[str, Any] = MappingProxyType({}),
         early: EarlyMarks | None = None,
+        *,
+        part_of: int | None = None,
     ) -> list[Grade]:
-        """Grades this rank's share. `extra` goes to users' functions as keywords."""
+        """Grades this rank's share. `extra` goes to users' functions as keywords.
+
+        Where a share of `part_of` samples comes in several calls, one at a time, they bear as many outages
+        between them as one call would.
+        """
         if not samples:
             return []
         self._check_columns(samples)
-        marks = self._marks(samples, extra, early)
+        size = max(part_of or 0, len(samples))
+        earlier = self._met_outage[len(samples) - size :] if size > len(samples) else []
+        bearable = max(self._context.max_outage_share * size - sum(earlier), 0)
+        marks = self._marks(samples, extra, early, bearable)
         grades = [
             Grade(
                 tuple(marks[reward.label][index] for reward in self._rewards),
@@ -141,6 +152,8 @@ class Grader:
             for index, sample in enumerate(samples)
         ]
         self._mishaps.note(samples, grades)
+        if part_of:
+            self._met_outage = [*earlier, *(OUTAGE in grade.marks for grade in grades)]
         return grades
 
     def settle(self, grades: Sequence[Grade]) -> Scores:
@@ -190,13 +203,16 @@ class Grader:
                 each.cancel()
         return first | second
 
-    def _marks(self, samples: Sequence[Sample], extra: Mapping[str, Any], early: EarlyMarks | None) -> Marks:
-        """The sandbox and the maths workers are busy while this thread does the rest."""
+    def _marks(
+        self, samples: Sequence[Sample], extra: Mapping[str, Any], early: EarlyMarks | None, bearable: float
+    ) -> Marks:
+        """The sandbox and the maths workers are busy while this thread does the rest.
+
+        With more than `bearable` samples that the sandbox has not graded, it waits.
+        """
         known = early.result() if early else {}
         left = [at for at in range(len(samples)) if at not in known]
-        # As many outages are borne as if the whole batch were graded now.
-        share = self._context.max_outage_share * len(samples) / max(len(left), 1)
-        context = replace(self._context, max_outage_share=share)
+        context = replace(self._context, max_outage_share=bearable / max(len(left), 1))
         elsewhere = self._loop.start(self._mark_elsewhere([samples[at] for at in left], context))
         marks = {}
         try:

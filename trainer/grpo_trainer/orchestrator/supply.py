@@ -1,0 +1,82 @@
+"""What the orchestrator needs of whatever plays its groups, be it in lock-step or ahead of training."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from grpo_trainer.core.episode import Episode
+from grpo_trainer.orchestrator.source import Shown
+from grpo_trainer.orchestrator.task_order import Bookmark, Task, TaskOrder
+from grpo_trainer.runtime.stopping import StopAgreed, Stopper
+
+
+@dataclass(frozen=True)
+class Member:
+    """An episode of a group. Every rank has its outline, and only the rank that played it has the rest."""
+
+    outline: Episode
+    whole: Episode | None = None
+    shown: Shown | None = None
+
+    @classmethod
+    def settled(cls, outline: Episode, whole: Episode, shown: Shown) -> "Member":
+        """A trajectory with a flaw gets its reward from the `outline`, which has been held to its group."""
+        pairs = zip(whole.trajectories, outline.trajectories, strict=True)
+        trajectories = [replace(own, reward=judged.reward, flaw=judged.flaw) for own, judged in pairs]
+        if shown.messages is None:
+            shown = replace(shown, rewards={"episode": outline.reward})
+        return cls(outline, replace(whole, trajectories=trajectories), shown)
+
+
+@dataclass(frozen=True)
+class PlayedGroup:
+    task: Task
+    members: Sequence[Member]
+
+    @property
+    def outlines(self) -> list[Episode]:
+        return [member.outline for member in self.members]
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """The groups of one batch."""
+
+    sampled: Sequence[PlayedGroup]
+    used: Sequence[PlayedGroup]
+    """Dynamic sampling has chosen these from the `sampled`."""
+    counts: Counter[str]
+    """Of mishaps in grading."""
+    logged: Sequence[tuple[str, float]]
+    """Metrics from users' rewards."""
+    metrics: Mapping[str, float]
+    before: Bookmark
+    """A run that resumes from here plays this batch's tasks again."""
+    after: Bookmark
+    """A run that resumes from here plays every task that this batch has left."""
+
+
+class Supply(Protocol):
+    """Every rank makes each call, and gets the same outlines."""
+
+    def take(self, batch: int, trainer_state: Any, *, may_stop: bool) -> Supplied:
+        """The engine has the weights of the state's step. Raises StopAgreed only if it `may_stop`."""
+
+    def close(self) -> None:
+        """Gives up whatever is still being played. It is no collective call."""
+
+
+def stop_if_asked(stopper: Stopper, *, may_stop: bool) -> None:
+    """Also where ranks wait for each other, with no time-out."""
+    if stopper.is_agreed() and may_stop:
+        raise StopAgreed
+
+
+def remember(order: TaskOrder, verdicts: Iterable[tuple[PlayedGroup, bool]]) -> None:
+    """Tells the memory of prompts whether each group has taught nothing."""
+    order.remember(
+        (group.task, is_useless)
+        for group, is_useless in verdicts
+        if any(episode.reward is not None for episode in group.outlines)  # an outage says nothing of it
+    )
