@@ -55,6 +55,10 @@ spec:
       type: string
       jsonPath: .spec.model.name
       priority: 1
+    - name: Servers
+      type: integer
+      jsonPath: .status.pool.ready
+      priority: 1
     schema:
       openAPIV3Schema:
         description: A run of GRPO training for a language model.
@@ -4460,7 +4464,8 @@ spec:
                         maxLength: 32
                         pattern: ^[1-9][0-9]*(\.[0-9]+)?([KMGTP]i|[kMGTP])$
                         description: Size of the volume that carries new weights to vLLM; it holds one copy of the
-                          model. Defaults to 32Gi with GPUs and 2Gi without.
+                          model. Defaults to what preflight measures. Without preflight it has no limit, and the
+                          pod requests 32Gi for it with GPUs and 2Gi without.
                       weightsMedium:
                         enum:
                         - Memory
@@ -5083,8 +5088,8 @@ spec:
                       type: string
                       maxLength: 64
                       pattern: ^[A-Z][A-Za-z0-9]*$
-                      description: StorageReady, SandboxReady, ModelReady, Checked, Running, Stalled, Trained, Published,
-                        Benchmarked, Succeeded or Failed.
+                      description: StorageReady, SandboxReady, ModelReady, Checked, PoolReady, Running, Stalled,
+                        Trained, Published, Benchmarked, Succeeded or Failed.
                     status:
                       enum:
                       - 'True'
@@ -5214,6 +5219,11 @@ spec:
                       description: What one check has found.
                     maxItems: 32
                     description: The warnings and errors.
+                  modelBytes:
+                    type: integer
+                    maximum: 9007199254740992
+                    minimum: 0
+                    description: Size of the weights as vLLM gets them. Their volumes are sized from it.
                 required:
                 - specDigest
                 description: What the checks before training have found.
@@ -5640,6 +5650,23 @@ spec:
                 - kind
                 - name
                 description: The newest attempt.
+              pool:
+                type: object
+                properties:
+                  ready:
+                    type: integer
+                    maximum: 9007199254740992
+                    minimum: 0
+                    description: Those whose vLLM has started.
+                  replicas:
+                    type: integer
+                    maximum: 9007199254740992
+                    minimum: 0
+                    description: Those that the spec asks for.
+                required:
+                - ready
+                - replicas
+                description: The servers of that attempt's pool, while it has one.
               savedStep:
                 type: integer
                 maximum: 9007199254740992

@@ -4542,7 +4542,8 @@ spec:
                                 maxLength: 32
                                 pattern: ^[1-9][0-9]*(\.[0-9]+)?([KMGTP]i|[kMGTP])$
                                 description: Size of the volume that carries new weights to vLLM; it holds one copy
-                                  of the model. Defaults to 32Gi with GPUs and 2Gi without.
+                                  of the model. Defaults to what preflight measures. Without preflight it has no
+                                  limit, and the pod requests 32Gi for it with GPUs and 2Gi without.
                               weightsMedium:
                                 enum:
                                 - Memory
@@ -5287,8 +5288,8 @@ spec:
                       type: string
                       maxLength: 64
                       pattern: ^[A-Z][A-Za-z0-9]*$
-                      description: StorageReady, SandboxReady, ModelReady, Checked, Running, Stalled, Trained, Published,
-                        Benchmarked, Succeeded or Failed.
+                      description: StorageReady, SandboxReady, ModelReady, Checked, PoolReady, Running, Stalled,
+                        Trained, Published, Benchmarked, Succeeded or Failed.
                     status:
                       enum:
                       - 'True'

@@ -31,9 +31,11 @@ def summary(spec: RunSpec) -> str:
     generations, what = spec.algorithm.generations, "episodes" if spec.has_episodes else "completions"
     total = sum(source.weight for source in spec.mixture or ())
     shares = ", ".join(f"{source.name} {100 * source.weight / total:.3g}%" for source in spec.mixture or ())
+    pool = spec.rollout.pool
+    engine = f"Pool of {pool.replicas}" if pool else spec.engine
     return (f"Sources: {shares}. " if shares else "") + (
         f"Batch: {spec.batch_size} {what} ({spec.batch_size // generations} x {generations}). "
-        f"Engine: {spec.engine}. GPUs: {spec.total_gpus}."
+        f"Engine: {engine}. GPUs: {spec.total_gpus}."
     )
 
 

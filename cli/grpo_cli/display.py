@@ -121,6 +121,8 @@ def overview(
         table.add_row(
             "Attempt", plain(f"{status.attempt.number}; attempt {last.attempt} ended: {last.reason}")
         )
+    if status.pool and (pool := status.condition("PoolReady")):
+        table.add_row("Pool", plain(pool.message, "" if pool.status == "True" else "yellow"))
     if folder is None and status.storage:
         table.add_row("Files", plain(f"{status.storage.folder} on claim {status.storage.claim_name}"))
     for check in status.preflight.checks if status.preflight else ():

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from grpo_api.contract import log_path
+from grpo_api.contract import log_path, server_log_path
 from grpo_api.errors import InputError
 from grpo_api.kinds import SWEEP
 from grpo_api.status import Status
@@ -28,6 +28,7 @@ from grpo_cli.targets import (
 class Part(StrEnum):
     trainer = "trainer"
     vllm = "vllm"
+    pool = "pool"
     sandbox = "sandbox"
     preflight = "preflight"
 
@@ -35,8 +36,8 @@ class Part(StrEnum):
 def _container(part: Part) -> str:
     from grpo_operator.resources import jobs, sandbox, trainer, vllm
 
-    modules = {Part.trainer: trainer, Part.vllm: vllm, Part.sandbox: sandbox, Part.preflight: jobs}
-    return str(modules[part].CONTAINER)
+    modules = {Part.trainer: trainer, Part.sandbox: sandbox, Part.preflight: jobs}
+    return str(modules.get(part, vllm).CONTAINER)
 
 
 def _printer() -> Callable[[bytes], None]:
@@ -56,7 +57,9 @@ def logs(
     namespace: NamespaceOption = None,
     context: ContextOption = None,
     part: Annotated[Part, typer.Option("--container", "-c", help="Whose output.")] = Part.trainer,
-    pod: Annotated[int, typer.Option(min=0, metavar="N", help="Which pod, from 0.")] = 0,
+    pod: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Which pod, or which server of a pool, from 0.")
+    ] = 0,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Keep printing until the attempt ends.")
     ] = False,
@@ -85,7 +88,8 @@ def _from_folder(folder: Path, part: Part, pod: int, follow: bool) -> None:
     if pod and part in (Part.sandbox, Part.preflight):
         raise InputError(f"--pod: a run on this machine has one {part} log. Remove it.")
     attempt = number(status())
-    parent = "logs" if part is Part.sandbox or attempt is None else log_path(attempt, pod)
+    of_attempt = server_log_path if part is Part.pool else log_path
+    parent = "logs" if part is Part.sandbox or attempt is None else of_attempt(attempt, pod)
     file = folder / parent / f"{_container(part)}.log"
     if part is Part.preflight:
         found = [log for name in ("hub", "check") for log in folder.glob(f"logs/*-{name}-*/{file.name}")]
@@ -121,10 +125,12 @@ async def _from_cluster(run: ClusterRun, part: Part, index: int, follow: bool) -
         pods = observed.pods("sandbox")
     elif part is Part.preflight:
         pods = observed.pods("preflight")
+    elif part is Part.pool:
+        pods = [pod for pod in observed.pods("pool") if not naming.is_deleting(pod)]
     else:
         pods = attempts.pods_of(status.attempt, observed) if status.attempt else []
     if index >= len(pods):
-        kept = status.start_time and status.storage
+        kept = part is not Part.pool and status.start_time and status.storage
         where = (
             f" The trainer's logs are kept in {kept.folder}/logs on the claim {kept.claim_name}."
             if kept

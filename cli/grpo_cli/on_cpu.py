@@ -62,13 +62,15 @@ def on_cpu(obj: Run | GRPOSweep, source: str) -> Run | GRPOSweep:
     # Each run becomes a variant, with those of its changes that the template's do not already make.
     for (name, own), member in zip(combinations(obj), members_of(obj, source), strict=True):
         replaced = tuple(".".join(parts_of(path)) + "." for path, _ in own)
+        changes = _all_changes(member.run.spec)
         further = {
             path: value
-            for path, value in _all_changes(member.run.spec).items()
-            if shared.get(path) != value
-            or f"{path}.".startswith(replaced)
-            or any(each.startswith(f"{path}.") for each in replaced)
+            for path, value in changes.items()
+            if shared.get(path) != value or f"{path}.".startswith(replaced)
         }
-        variants.append({"name": name, "set": dict(own) | further})
+        # A field of the pool, say, would bring the pool back.
+        removed = tuple(f"{path}." for path, value in changes.items() if value is None)
+        kept = {path: value for path, value in own if not ".".join(parts_of(path)).startswith(removed)}
+        variants.append({"name": name, "set": kept | further})
     document["spec"] |= {"grid": None, "variants": variants}
     return parse(GRPOSweep, document, source)

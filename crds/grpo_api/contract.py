@@ -52,6 +52,11 @@ def stacks_path(attempt: int) -> str:
     return f"{log_path(attempt)}/stacks"
 
 
+def server_log_path(attempt: int, server: int) -> str:
+    """The logs of one server of a pool that `grpo run` has started."""
+    return f"{log_path(attempt)}/server-{server}"
+
+
 def log_path(attempt: int, pod: int | str | None = None) -> str:
     """The logs of an attempt, or of one of its pods, below the run's folder."""
     return f"logs/attempt-{attempt}" + ("" if pod is None else f"/pod-{pod}")

@@ -24,8 +24,9 @@ _OF_RUNS = (
     ("Attempt", "integer", ".status.attempt.number", 1),
     ("Model", "string", ".spec.model.name", 1),
 )
+_SERVERS = ("Servers", "integer", ".status.pool.ready", 1)
 _COLUMNS = {
-    "GRPORun": (_PHASE, _STEP, ("Reward", "string", ".status.display.reward", 0), *_OF_RUNS),
+    "GRPORun": (_PHASE, _STEP, ("Reward", "string", ".status.display.reward", 0), *_OF_RUNS, _SERVERS),
     "SFTRun": (_PHASE, _STEP, ("Loss", "string", ".status.display.loss", 0), *_OF_RUNS),
     "RetrieverRun": (_PHASE, _STEP, ("Reward", "string", ".status.display.reward", 0), *_OF_RUNS),
     "GRPOSweep": (_PHASE, ("Done", "string", ".status.display.done", 0), _BEST, _AGE, _REASON),

@@ -190,6 +190,7 @@ class GRPORunFields(LanguageRunSpec):
 
     @property
     def sidecar_weights_bytes(self) -> int:
+        """`weightsSize`, or else what a pod requests for weights that preflight has not measured."""
         size = self.rollout.sidecar.weights_size or ("32Gi" if self.workers.gpus else "2Gi")
         return int(TypeAdapter(ByteSize).validate_python(f"{size}B"))
 

@@ -112,6 +112,8 @@ class Result(Document):
     score: Score | None = None
     publication: Publication | None = None
     inventory: Inventory | None = None
+    model_bytes: Count | None = None
+    """Of a preflight Job: the size of the weights that a sidecar or a pool gets."""
     checks: list[Check] | None = None
     """Of a preflight Job, gravest first."""
 

@@ -19,7 +19,8 @@ class Sidecar(ContainerOptions):
     weights_size: Size | None = Field(
         None,
         description="Size of the volume that carries new weights to vLLM; it holds one copy of the model. "
-        "Defaults to 32Gi with GPUs and 2Gi without.",
+        "Defaults to what preflight measures. Without preflight it has no limit, and the pod requests 32Gi "
+        "for it with GPUs and 2Gi without.",
     )
     weights_medium: Literal["Memory", "Disk"] = Field(
         "Memory", description="Where that volume lives. Its size is added to the trainer's request."

@@ -33,8 +33,8 @@ class Condition(Document):
     """One fact about the run, in the form that `kubectl wait` reads."""
 
     type: Reason = Field(
-        description="StorageReady, SandboxReady, ModelReady, Checked, Running, Stalled, Trained, Published, "
-        "Benchmarked, Succeeded or Failed."
+        description="StorageReady, SandboxReady, ModelReady, Checked, PoolReady, Running, Stalled, Trained, "
+        "Published, Benchmarked, Succeeded or Failed."
     )
     status: Literal["True", "False", "Unknown"] = Field(description="Whether it holds.")
     reason: Reason = Field(description="Why, for programs.")
@@ -245,6 +245,16 @@ class Inspection(Document):
     failures: Count = Field(0, description="Those of them that failed, and were not just interrupted.")
     retry_time: datetime | None = Field(None, description="The earliest start of the next.")
     checks: list[Check] = Field([], max_length=MAX_CHECKS, description="The warnings and errors.")
+    model_bytes: Count | None = Field(
+        None, description="Size of the weights as vLLM gets them. Their volumes are sized from it."
+    )
+
+
+class Servers(Document):
+    """The vLLM servers of a pool."""
+
+    ready: Count = Field(description="Those whose vLLM has started.")
+    replicas: Count = Field(description="Those that the spec asks for.")
 
 
 class Status(Document):
@@ -278,6 +288,7 @@ class Status(Document):
     retries: list[Retry] = Field([], max_length=MAX_RETRIES, description="Jobs that are being tried again.")
     storage: Location | None = Field(None, description="Where the run's files are.")
     attempt: Attempt | None = Field(None, description="The newest attempt.")
+    pool: Servers | None = Field(None, description="The servers of that attempt's pool, while it has one.")
     saved_step: Count = Field(0, description="The furthest step that has had a checkpoint.")
     crashes: Count = Field(
         0, description="Attempts that counted against `restarts.limit` since that step was saved."

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from grpo_api.base import Json
 from grpo_api.reports import ProgressReport, Result
 from grpo_api.run import Run
+from grpo_api.spec import GRPORunSpec
 from grpo_api.status import Attempt
 from grpo_operator import endings, naming, pod_state
 from grpo_operator.endings import Cost, Ended
@@ -87,12 +88,24 @@ def latest_report(attempt: Attempt, observed: Observed) -> ProgressReport | None
     return report if report and report.attempt == attempt.number else None
 
 
-def _endings(run: Run, attempt: Attempt, pods: list[Json]) -> list[Ended]:
+def _has_trained(attempt: Attempt, observed: Observed) -> bool:
+    """Whether the attempt has finished a step. One that has answered before gets the benefit of the doubt."""
+    report = observed.report
+    if report and report.attempt == attempt.number:
+        return bool(report.progress.metrics)
+    return attempt.heartbeat_time is not None
+
+
+def _endings(run: Run, attempt: Attempt, pods: list[Json], observed: Observed) -> list[Ended]:
+    # The trainer reloads a sidecar that restarts. But one that has died before any step may never work.
+    may_restart = isinstance(run.spec, GRPORunSpec) and _has_trained(attempt, observed)
     per_pod, node_rank = run.spec.workers.processes_per_node, WORKLOADS[attempt.kind].node_rank
     return [
         ended if ended.rank is not None else replace(ended, rank=node_rank(pod) * per_pod)
         for pod in pods
-        for ended in endings.of_pod(pod, trainer.CONTAINER, "spec.workers.resources")
+        for ended in endings.of_pod(
+            pod, trainer.CONTAINER, "spec.workers.resources", sidecar_may_restart=may_restart
+        )
     ]
 
 
@@ -117,7 +130,7 @@ def judge(run: Run, attempt: Attempt, observed: Observed, now: datetime) -> Verd
             return Ended(Cause("Preempted", f"The queue has suspended {what}."), Cost.FREE)
         return changed if is_outdated else Starting(queued(workload))
     gone = Ended(Cause("PodDeleted", f"A pod of {what} is gone."), Cost.FREE)
-    if found := _endings(run, attempt, pods):
+    if found := _endings(run, attempt, pods, observed):
         first = endings.first_cause(found)
         if not first.is_effect:
             return first

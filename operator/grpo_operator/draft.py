@@ -1,6 +1,6 @@
 """A plan, and the draft of one that the planner's parts fill in."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
@@ -16,15 +16,21 @@ from grpo_operator.status import changed, with_condition, without_eta
 _POD_WAIT = timedelta(seconds=30)
 
 
+@dataclass(frozen=True)
+class Token:
+    """A Secret with a random token, to create unless it exists. The operator cannot look."""
+
+    secret: Callable[[Run, str], Json]
+    holders: list[Json]
+    """To delete if that made a new token, since they hold the old one."""
+
+
 @dataclass
 class Plan:
-    """Carried out in this order: token, kill, delete, apply, create, jobs, status."""
+    """Carried out in this order: tokens, kill, delete, apply, create, jobs, status."""
 
     status: Status
-    needs_token: bool = False
-    """Create the sandbox's token, unless it exists. The operator cannot look."""
-    token_holders: list[Json] = field(default_factory=list)
-    """To delete if that made a new token, since they hold the old one."""
+    tokens: list[Token] = field(default_factory=list)
     delete: list[Json] = field(default_factory=list)
     kill: list[tuple[Json, int]] = field(default_factory=list)
     """Pods to delete, each with the seconds of grace that it has left."""
@@ -36,7 +42,7 @@ class Plan:
 
     @property
     def touches_children(self) -> bool:
-        return bool(self.needs_token or self.delete or self.kill or self.apply or self.create or self.jobs)
+        return bool(self.tokens or self.delete or self.kill or self.apply or self.create or self.jobs)
 
 
 class Draft:

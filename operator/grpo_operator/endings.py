@@ -22,6 +22,9 @@ _NO_GPU_MEMORY = re.compile("CUDA out of memory|No available memory for the cach
 _REFUSED_BY_VOLUME = re.compile(
     rf"\[Errno (13|30)\] [\w -]+: '({'|'.join(storage.MOUNT_PATHS)})\b[^']{{0,500}}'"
 )
+_SIDECARS = "the resources of spec.rollout.sidecar or spec.reader.sidecar"
+# The kubelet backs off only from a container that dies again within ten minutes of its start.
+_RESTARTS_BORNE = 3
 _NEVER = datetime.max.replace(tzinfo=UTC)
 
 
@@ -82,8 +85,8 @@ def _killed(pod: Json, container: str, ended: Json, reason: str, memory_field: s
     log = _log_tail(ended.get("message", ""))
     if container == vllm.CONTAINER and _NO_GPU_MEMORY.search(log):
         fix = (
-            "Give it more rollout.gpus with tensorParallel, or lower rollout.maxCompletionTokens; for a "
-            "reader, see gpus and maxModelTokens in reader.sidecar."
+            "Give it more rollout.gpus or rollout.pool.gpus with tensorParallel, or lower "
+            "rollout.maxCompletionTokens; for a reader, see gpus and maxModelTokens in reader.sidecar."
         )
         return Ended(Cause("OutOfMemory", f"vLLM does not fit its GPUs. {fix}\n{log}"), Cost.FATAL, time)
     return Ended(
@@ -100,7 +103,20 @@ def _naming_the_volume(ended: Ended) -> Ended:
     return replace(ended, cause=Cause(volumes.NOT_WRITABLE, message))
 
 
-def of_pod(pod: Json, container: str, memory_field: str, *, is_ranked: bool = True) -> list[Ended]:
+def of_server(pod: Json, ended: Json) -> Cause:
+    """Why a server of a pool has died. That ends nothing else, so it has no cost."""
+    return _killed(pod, vllm.CONTAINER, ended, "ServerFailed", "spec.rollout.pool.resources").cause
+
+
+def _keeps_dying(sidecar: Json) -> bool:
+    is_held_back = sidecar.get("state", {}).get("waiting", {}).get("reason") == "CrashLoopBackOff"
+    return bool(is_held_back and sidecar.get("restartCount", 0) >= _RESTARTS_BORNE)
+
+
+def of_pod(
+    pod: Json, container: str, memory_field: str, *, is_ranked: bool = True, sidecar_may_restart: bool = False
+) -> list[Ended]:
+    """With `sidecar_may_restart`, a sidecar counts only if it keeps dying."""
     name, status, found = pod["metadata"]["name"], pod.get("status", {}), []
     if disruption := pod_state.condition(pod, "DisruptionTarget"):
         message = f"Pod {name} was taken away: {disruption.get('message', disruption.get('reason'))}"
@@ -112,16 +128,9 @@ def of_pod(pod: Json, container: str, memory_field: str, *, is_ranked: bool = Tr
     sidecar = pod_state.container_status(pod, vllm.CONTAINER)
     # The kubelet also stops the sidecar, as it should, once the trainer has ended or the pod is deleted.
     stopped = None if ended or requested else sidecar.get("state", {}).get("terminated")
-    if died := sidecar.get("lastState", {}).get("terminated") or stopped:
-        found.append(
-            _killed(
-                pod,
-                vllm.CONTAINER,
-                died,
-                "SidecarFailed",
-                "the resources of spec.rollout.sidecar or spec.reader.sidecar",
-            )
-        )
+    died = sidecar.get("lastState", {}).get("terminated") or stopped
+    if died and (not sidecar_may_restart or _keeps_dying(sidecar)):
+        found.append(_killed(pod, vllm.CONTAINER, died, "SidecarFailed", _SIDECARS))
 
     if result and (failure := result.failure):
         cause = Cause(

@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from grpo_api import GROUP
 from grpo_api.base import Json
+from grpo_api.rollout import POOL_PLACEMENT
 from grpo_api.run import Resource, Run
+from grpo_api.spec import GRPORunSpec
 from grpo_operator.kinds import KINDS
 
 RUN_LABEL = f"{GROUP}/run"
@@ -17,12 +20,19 @@ ATTEMPT_LABEL = f"{GROUP}/attempt"
 COMPONENT_LABEL = "app.kubernetes.io/component"
 GENERATION_ANNOTATION = f"{GROUP}/generation"
 HASH_ANNOTATION = f"{GROUP}/hash"
+SPEC_ANNOTATION = f"{GROUP}/spec-digest"
 
-Component = Literal["trainer", "storage", "sandbox", "job", "preflight", "network"]
+Component = Literal["trainer", "pool", "storage", "sandbox", "job", "preflight", "network"]
 
 
 def digest(value: Any, length: int) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
+
+
+def spec_digest(run: Run, without: Iterable[str] = ()) -> str:
+    """Leaves out the fields in `without`, and the size and the place of a pool."""
+    left_out: dict[str, Any] = dict.fromkeys(without, True) | {"rollout": {"pool": set(POOL_PLACEMENT)}}
+    return digest(run.spec.model_dump(mode="json", exclude=left_out, exclude_defaults=True), 16)
 
 
 def child_name(run: Run, suffix: str) -> str:
@@ -72,14 +82,24 @@ def annotated(obj: Json, key: str, value: str) -> Json:
     return obj | {"metadata": obj["metadata"] | {"annotations": annotations}}
 
 
+def hashed(obj: Json) -> Json:
+    """Adds a hash of the object, to tell when it changes. Even an identical apply is a write."""
+    return annotated(obj, HASH_ANNOTATION, digest(obj, 16))
+
+
 def stamped(run: Run, obj: Json) -> Json:
     """Notes which version of the spec it was built from."""
+    if isinstance(run.spec, GRPORunSpec) and run.spec.rollout.pool:
+        obj = annotated(obj, SPEC_ANNOTATION, spec_digest(run))
     return annotated(obj, GENERATION_ANNOTATION, str(run.metadata.generation))
 
 
 def is_current(run: Run, obj: Json) -> bool:
-    """Whether it was built from the spec as it is now."""
-    return annotation_of(obj, GENERATION_ANNOTATION) == str(run.metadata.generation)
+    """Whether it was built from the spec as it is now. Resizing or moving a pool outdates nothing else."""
+    if annotation_of(obj, GENERATION_ANNOTATION) == str(run.metadata.generation):
+        return True
+    built_from = annotation_of(obj, SPEC_ANNOTATION)
+    return built_from is not None and built_from == spec_digest(run)
 
 
 def is_owned_by(obj: Json, owner: Json) -> bool:

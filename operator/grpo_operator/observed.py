@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from grpo_api.base import Json
 from grpo_api.reports import ProgressReport
 from grpo_operator.naming import COMPONENT_LABEL, Component, is_owned_by, label_of
-from grpo_operator.pod_state import Cause
+from grpo_operator.pod_state import Cause, container_statuses
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,12 @@ class Observed:
 
     def pods(self, component: Component) -> list[Json]:
         return [child for child in self.of(component) if child["kind"] == "Pod"]
+
+    def lacks_secret(self, name: str) -> bool:
+        """Whether some container waits for that Secret."""
+        statuses = (s for child in self.children if child["kind"] == "Pod" for s in container_statuses(child))
+        messages = (status.get("state", {}).get("waiting", {}).get("message", "") for status in statuses)
+        return any(f'secret "{name}" not found' in message for message in messages)
 
     def pod_of(self, job: Json) -> Json | None:
         return next((c for c in self.children if c["kind"] == "Pod" and is_owned_by(c, job)), None)

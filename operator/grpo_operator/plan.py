@@ -5,12 +5,12 @@ from datetime import datetime, timedelta
 from grpo_api.base import Json
 from grpo_api.envelope import Backend
 from grpo_api.run import Run
-from grpo_operator import ledger, origin, preflight, rescoring, side_jobs, supplies, training
+from grpo_operator import ledger, origin, preflight, rescoring, servers, side_jobs, supplies, training
 from grpo_operator.draft import Draft, Plan
 from grpo_operator.observed import Observed
 from grpo_operator.pod_state import Cause
-from grpo_operator.resources import network, sandbox, storage
-from grpo_operator.resources.workloads import attempt_objects
+from grpo_operator.resources import network, pool, sandbox, storage
+from grpo_operator.resources.workloads import attempt_objects, pool_deployment
 from grpo_operator.settings import Settings
 
 
@@ -25,13 +25,15 @@ def plan(run: Run, observed: Observed, settings: Settings, *, now: datetime) -> 
     if draft.stored.is_settled and draft.stored.observed_generation != run.metadata.generation:
         draft.plan.status = rescoring.all_reopened(draft.status)
     if draft.status.is_settled:
-        draft.delete([*observed.of("sandbox"), *observed.of("job")])  # a failed preflight stays, for its log
+        # A failed preflight stays, for its log.
+        draft.delete([*observed.of("sandbox"), *observed.of("pool"), *observed.of("job")])
         _expire(draft)
         return draft.plan
     no_model, no_supplies = origin.resolve(draft), supplies.provide(draft)
     blocker = preflight.advance(draft, no_model or no_supplies)
     if draft.status.training_end_time is None:
         training.advance(draft, blocker)
+    servers.advance(draft)
     if run.spec.has_side_jobs:
         side_jobs.advance(draft)
     if draft.status.phase == "Finishing" and not draft.status.pending_jobs:
@@ -57,7 +59,10 @@ def _conclude(draft: Draft) -> None:
 
 
 def first_objects(run: Run, backend: Backend, settings: Settings) -> list[Json]:
-    """What exists once the first attempt has started, but for the sandbox's token."""
+    """What exists once the first attempt has started, but for the Secrets with tokens."""
     claims = [] if run.spec.storage.existing_claim else [storage.claim(run)]
     supplied = [*network.objects(run, settings), *claims, *sandbox.objects(run, settings)]
-    return [*supplied, *attempt_objects(run, 1, backend, settings)]
+    objects = [*supplied, *attempt_objects(run, 1, backend, settings)]
+    if terms := pool.Terms.carried_by(objects[-1]):
+        objects.append(pool_deployment(run, 1, backend, terms, settings))
+    return objects

@@ -29,6 +29,12 @@ def state(pod: Json, container: str, name: str) -> Json | None:
     return found
 
 
+def last_ending(pod: Json, container: str) -> Json | None:
+    """How a container last ended, whether or not the kubelet has started it again."""
+    earlier: Json | None = container_status(pod, container).get("lastState", {}).get("terminated")
+    return state(pod, container, "terminated") or earlier
+
+
 def condition(obj: Json, type_: str, status: str = "True") -> Json | None:
     conditions = obj.get("status", {}).get("conditions") or ()
     return next((c for c in conditions if c["type"] == type_ and c["status"] == status), None)
@@ -42,6 +48,11 @@ def finishing_condition(workload: Json) -> Json | None:
 
 def has_started(pod: Json, container: str) -> bool:
     return any(state(pod, container, name) is not None for name in ("running", "terminated"))
+
+
+def is_placed(pod: Json) -> bool:
+    """Whether it has a node."""
+    return bool(condition(pod, "PodScheduled") or container_statuses(pod))
 
 
 def is_over(pod: Json) -> bool:

@@ -42,7 +42,7 @@ def advance(draft: Draft, blocker: Cause | None) -> Cause | None:
             draft.set(preflight=None)
             draft.drop_condition("Checked")
         return blocker
-    digest = naming.digest(spec.model_dump(mode="json", exclude=_UNCHECKED, exclude_defaults=True), 16)
+    digest = naming.spec_digest(draft.run, _UNCHECKED)
     is_same = stored.preflight and stored.preflight.spec_digest == digest
     state = stored.preflight if stored.preflight and is_same else Inspection(spec_digest=digest)
     draft.set(preflight=state)
@@ -84,7 +84,8 @@ def _follow(draft: Draft, state: Inspection, part: Part, job: Json) -> Cause | N
     if isinstance(outcome, Result) and outcome.checks is not None:
         found = [*state.checks, *(check for check in outcome.checks if check.level != "Passed")]
         gravest = sorted(found, key=lambda check: check.level != "Error")[:MAX_CHECKS]
-        _conclude(draft, state.model_copy(update={"finished": [*state.finished, part], "checks": gravest}))
+        known = {"finished": [*state.finished, part], "checks": gravest, "model_bytes": outcome.model_bytes}
+        _conclude(draft, state.model_copy(update=known))
     elif isinstance(outcome, Result):
         silent = Cause("Crashed", f"Job {job['metadata']['name']} ended with no result.")
         _note_failure(draft, state, Ended(silent, Cost.RETRY))

@@ -23,7 +23,6 @@ from grpo_operator.plan import plan
 from grpo_operator.pod_state import Cause
 from grpo_operator.polling import fetch_report
 from grpo_operator.redacted_status import redacted_status
-from grpo_operator.resources import sandbox
 from grpo_operator.settings import Settings
 from grpo_operator.status import changed, events, refused
 
@@ -47,7 +46,7 @@ def _is_harmless(old: Status, planned: Plan) -> bool:
     # Until something has ended, no child has been deleted, and making one twice fails by its name.
     has_ended = new.last_interruption or new.start_time or new.training_end_time
     is_retried = new.preflight and new.preflight.tries
-    return not (has_ended or is_retried or planned.delete or planned.kill or planned.needs_token)
+    return not (has_ended or is_retried or planned.delete or planned.kill or planned.tokens)
 
 
 async def _refusal(work: Awaitable[None]) -> Cause | None:
@@ -114,13 +113,14 @@ class Reconciler:
             return await fetch_report(self.http, pod)
 
     async def _carry_out(self, run: Run, planned: Plan) -> None:
-        is_new_token = planned.needs_token and await self.cluster.create(
-            sandbox.token_secret(run, secrets.token_urlsafe(32))
-        )
+        outdated = []
+        for token in planned.tokens:
+            if await self.cluster.create(token.secret(run, secrets.token_urlsafe(32))):
+                outdated += token.holders
         # Pods first: if their workload's deletion starts their full grace period, the kubelet keeps to it.
         for pod, grace_seconds in planned.kill:
             await self.cluster.delete(pod, grace_seconds)
-        for obj in (*planned.delete, *(planned.token_holders if is_new_token else ())):
+        for obj in (*planned.delete, *outdated):
             await self.cluster.delete(obj)
         for obj in planned.apply:
             await self.cluster.apply(obj)

@@ -19,6 +19,8 @@ _CALM_REASONS = (
     "Training",
     "WaitingForPods",
     "SandboxStarting",
+    "ServersStarting",
+    "Serving",
     "Resuming",
     "StoppedEarly",
     "Suspended",
@@ -157,7 +159,7 @@ def events(old: Status, new: Status) -> list[Event]:
     found += [Event(True, c.reason, c.message) for c in checks if c.level == "Warning" and c not in told]
     known = {"TooEarly", *(finding.reason for finding in old.findings)}
     found += [Event(True, f.reason, f.message) for f in new.findings if f.reason not in known]
-    for type_ in ("Running", "Stalled", "Published", "Benchmarked"):
+    for type_ in ("Running", "PoolReady", "Stalled", "Published", "Benchmarked"):
         before, after = old.condition(type_), new.condition(type_)
         if after and (before is None or before.reason != after.reason):
             is_warning = after.reason not in _CALM_REASONS

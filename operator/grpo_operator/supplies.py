@@ -1,8 +1,8 @@
 """Keeps the NetworkPolicy, the volume and the sandbox router in being, for as long as they are needed."""
 
 from grpo_api.status import Location
-from grpo_operator import attempts, naming, origin, pod_state, readiness, training
-from grpo_operator.draft import Draft
+from grpo_operator import attempts, naming, origin, readiness, training
+from grpo_operator.draft import Draft, Token
 from grpo_operator.pod_state import Cause
 from grpo_operator.resources import network, sandbox, storage
 
@@ -11,10 +11,10 @@ def provide(draft: Draft) -> Cause | None:
     """Returns what stands in the way of an attempt."""
     run, observed = draft.run, draft.observed
     # A plan applies before it creates, and stops at a refusal, so no trainer starts without the policy.
-    if policies := network.objects(run, draft.settings):
-        draft.apply_changed(policies)
-    else:
-        draft.delete(observed.of("network"))
+    policies = network.objects(run, draft.settings)
+    draft.apply_changed(policies)
+    names = {policy["metadata"]["name"] for policy in policies}
+    draft.delete(obj for obj in observed.of("network") if obj["metadata"]["name"] not in names)
     draft.set(storage=Location(claim_name=storage.claim_name(run), folder=naming.folder_name(run)))
     if run.spec.storage.existing_claim is None:
         draft.create_missing([storage.claim(run)])
@@ -49,9 +49,8 @@ def _provide_sandbox(draft: Draft) -> None:
     observed, name = draft.observed, sandbox.name(draft.run)
     draft.apply_changed(sandbox.objects(draft.run, draft.settings))
     deployment = observed.find("Deployment", name)
-    obstacles = filter(None, (pod_state.obstacle(obj) for obj in observed.children if obj["kind"] == "Pod"))
-    if deployment is None or any(f'secret "{name}" not found' in cause.message for cause in obstacles):
+    if deployment is None or observed.lacks_secret(name):
         attempt = attempts.newest(draft.run, observed) if draft.spec.runs_code else None
         workload = attempt and observed.find(attempt.kind, attempt.name)
-        draft.plan.needs_token = True
-        draft.plan.token_holders = [holder for holder in (deployment, workload) if holder]
+        holders = [holder for holder in (deployment, workload) if holder]
+        draft.plan.tokens.append(Token(sandbox.token_secret, holders))

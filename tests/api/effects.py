@@ -15,7 +15,7 @@ from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.sources import sources_of
 from grpo_api.status import BenchmarkResult, Best, Checkpoint, Location, Status
 from grpo_api.variants import members_of
-from grpo_operator import ledger, origin
+from grpo_operator import ledger, naming, origin
 from grpo_operator.observed import Observed
 from grpo_operator.plan import first_objects, plan
 from grpo_operator.resources import jobs, preflight
@@ -33,7 +33,9 @@ SETTINGS = Settings()
 
 
 def _without_specs(objects):
-    """A ConfigMap holds the whole spec, which would differ for any field."""
+    """A ConfigMap holds the whole spec, and an annotation its digest. Both would differ for any field."""
+    for obj in objects:
+        obj["metadata"].get("annotations", {}).pop(naming.SPEC_ANNOTATION, None)
     return [obj["data"] | {"run.json": None} if obj["kind"] == "ConfigMap" else obj for obj in objects]
 
 
@@ -125,7 +127,8 @@ def derived(run, _):
     interval = spec.checkpoints.interval(1000)
     gap = spec.kind == "GRPORun" and gap_limit(spec)
     passes = getattr(spec, "pass_tokens", None), getattr(spec, "passes_per_batch", None)
-    return interval, passes, passages, spec.model.location, spec.dtype, gap
+    staleness = getattr(spec, "max_staleness", None)
+    return interval, staleness, passes, passages, spec.model.location, spec.dtype, gap
 
 
 def _outcome(world):

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 
 from api import effects
 from api.mixture_cases import MATHS, mixing
-from api.mode_cases import CODE, E2B, GPU, KL, PLAYS, REPO, ROUTER, ZERO3
+from api.mode_cases import CODE, E2B, GPU, KL, PLAYS, REPO, ROUTER, ZERO3, pool
 from api.readers import is_read
 from api.schema_walk import SCHEMAS, fields, is_leaf
 from grpo_api.field_types import attribute_of, fields_of, model_in
@@ -77,6 +77,8 @@ READ_BY = [
     ("GRPORun.rewards.0", "weight", "."),
     ("*.rollout", "overlap", "orchestrator"),
     ("*.rollout.sidecar", "timeoutSeconds", "sampling"),
+    ("*.rollout.pool", "timeoutSeconds", "sampling"),
+    ("*.rollout.pool", "gpuMemory", "preflight"),
     ("RetrieverRun.model", "trustRemoteCode layers", "retriever"),
     (
         "RetrieverRun.training",
@@ -148,6 +150,8 @@ CONTEXTS = {
     "resumeFrom": [{"resumeFrom": {"folder": "old"}}],
     "logging.wandb": [{"logging": {"wandb": {"project": "mine"}}}],
     "rollout": [GPU | {"rollout": {"gpus": 2}}],
+    "rollout.maxStaleness": [GPU | {"rollout": {"overlap": True}}],
+    "rollout.pool": [GPU | pool()],
     "reader": [
         _ANSWERS | {"reader": {"model": "m"}},
         _ANSWERS | {"reader": {"model": "m", "url": "http://r"}},

@@ -1,6 +1,7 @@
 """Every pod that a run can have."""
 
 from grpo_api.status import Checkpoint, Status
+from grpo_operator import naming
 from grpo_operator.plan import first_objects
 from grpo_operator.resources import jobs
 from grpo_operator.resources.preflight import job_objects
@@ -11,8 +12,13 @@ from grpo_operator.tasks import Task
 def templates(run, backend="Job"):
     """By what each pod does."""
     settings, status = Settings(), Status(checkpoints=[Checkpoint(step=1, path="exports/step-000000001")])
-    owners = {obj["kind"]: obj for obj in first_objects(run, backend, settings)}
-    found = {"router": owners["Deployment"]["spec"]} if "Deployment" in owners else {}
+    objects = first_objects(run, backend, settings)
+    owners, names = {obj["kind"]: obj for obj in objects}, {"sandbox": "router", "pool": "server"}
+    found = {
+        names[naming.label_of(obj, naming.COMPONENT_LABEL)]: obj["spec"]
+        for obj in objects
+        if obj["kind"] == "Deployment"
+    }
     found |= owners[backend]["spec"].get("pytorchReplicaSpecs") or {"trainer": owners[backend]["spec"]}
     for part in ("hub", "check") if run.spec.hub.repo else ("check",):
         found[part] = job_objects(run, part, part, settings, ())[-1]["spec"]

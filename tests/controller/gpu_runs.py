@@ -17,6 +17,9 @@ GPU_RUNS = {
     "grpo": make_run(**EVERYTHING, workers={"nodes": 2, "gpus": 2}),
     "only the benchmark has a GPU": make_run(**EVERYTHING, evaluation={"gpus": 1}),
     "only the sidecar has a GPU": make_run(**EVERYTHING, rollout={"engine": "Sidecar", "gpus": 1}),
+    "only the pool has a GPU": make_run(
+        **EVERYTHING, rollout={"engine": "Pool", "pool": {"replicas": 2, "gpus": 1}}
+    ),
     "sft": placed(sft_manifest(hub=HUB, workers={"gpus": 1}, preflight=None)),
     "only the reader has a GPU": placed(
         retriever_manifest(

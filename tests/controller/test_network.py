@@ -44,7 +44,7 @@ def labels(run):
 def test_no_pod_of_a_run_is_open_to_strangers_or_to_other_runs(run):
     objects, other = first_objects(run, "Job", Settings()), labels(make_run(uid="other"))["trainer"]
     for target in labels(run).values():
-        for port in (8000, 8090, 23456, 41234):
+        for port in (8000, 8001, 8090, 8091, 23456, 41234):
             assert not admits(objects, target, port, {})
             assert not admits(objects, target, port, other)
             assert not admits(objects, target, port, OPERATOR)
@@ -63,6 +63,15 @@ def test_ranks_reach_each_other_and_the_router_and_the_operator_reaches_progress
     ]
     assert not any(admits(objects, trainer, 23456, source) for source in pods.values())
     assert not admits(objects, pods["router"], 8000, OPERATOR, "grpo-system")
+
+
+def test_only_trainers_reach_a_server_and_a_server_reaches_only_the_weights():
+    run = make_run(**EVERYTHING, rollout={"engine": "Pool", "pool": {"replicas": 2}})
+    objects, pods, ports = first_objects(run, "Job", Settings()), labels(run), (8000, 8001, 8090, 8091, 23456)
+    server = pods["server"]
+    inward = [(name, port) for name in pods for port in ports if admits(objects, server, port, pods[name])]
+    assert inward == [("trainer", 8001)]
+    assert [port for port in ports if admits(objects, pods["trainer"], port, server)] == [8091]
 
 
 def test_policy_names_the_operator_where_the_chart_has_put_it():

@@ -132,11 +132,32 @@ def test_out_of_memory_fails_at_once():
     assert (world.settle().status.phase, world.reason) == ("Failed", "OutOfMemory")
 
 
-def test_restarted_sidecar_ends_the_attempt():
+def with_dead_sidecar(metrics, state, restarts=1):
     world = World(rollout={"engine": "Sidecar"})
-    sidecar = {"name": "vllm", "state": {"running": {}}, "lastState": {"terminated": {"exitCode": 1}}}
-    world.start()[0]["status"]["initContainerStatuses"] = [sidecar]
-    assert world.settle().status.last_interruption.reason == "SidecarFailed"
+    (pod,) = world.start()
+    world.progress(3, metrics=metrics)
+    died = {"terminated": {"exitCode": 1, "message": "ValueError: no such dtype"}}
+    sidecar = {"name": "vllm", "state": state, "lastState": died, "restartCount": restarts}
+    pod["status"]["initContainerStatuses"] = [sidecar]
+    return world.settle()
+
+
+BACKING_OFF = {"waiting": {"reason": "CrashLoopBackOff"}}
+
+
+@pytest.mark.parametrize(
+    ("state", "restarts"), [({"running": {}}, 9), ({"terminated": {"exitCode": 1}}, 0), (BACKING_OFF, 1)]
+)
+def test_sidecar_that_restarts_ends_no_attempt_even_while_a_poll_fails(state, restarts):
+    world = with_dead_sidecar({"loss": 0.1}, state, restarts)
+    world.report = None
+    assert (world.settle().status.phase, world.status.last_interruption) == ("Running", None)
+
+
+@pytest.mark.parametrize(("metrics", "state"), [({}, {"running": {}}), ({"loss": 0.1}, BACKING_OFF)])
+def test_sidecar_that_dies_before_any_step_or_keeps_dying_ends_the_attempt_with_its_error(metrics, state):
+    last = with_dead_sidecar(metrics, state, restarts=3).status.last_interruption
+    assert (last.reason, "no such dtype" in last.message) == ("SidecarFailed", True)
 
 
 def test_preemption_costs_no_retry():
@@ -165,7 +186,7 @@ def test_report_of_another_attempt_is_ignored():
 
 def test_sandbox_comes_before_the_trainer_and_goes_with_the_end():
     world = World(rewards=CODE)
-    assert world.step().needs_token
+    assert world.step().tokens
     assert (world.settle().reason, world.of("Job")) == ("SandboxStarting", [])
     world.of("Deployment")[0]["status"] = {"readyReplicas": 1}
     world.finish(world.start())

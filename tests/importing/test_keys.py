@@ -78,7 +78,7 @@ def test_a_bare_recipe_gets_the_defaults_of_its_time():
         ({"report_to": "wandb"}, {"logging.wandb.project": "huggingface", "logging.tensorboard": False}),
         ({"adam_beta2": 0.95}, {"trainerArgs.adam_beta2": 0.95}),
         ({"learning_rate": "3e-6", "seed": "7"}, {"training.learningRate": 3e-6, "training.seed": 7}),
-        ({"model_name_or_path": "org/Big-32B"}, {"rollout.sidecar.weightsSize": "80Gi"}),
+        ({"model_name_or_path": "org/Big-32B"}, {"rollout.sidecar": None}),
         ({"model_name_or_path": "org/Qwen2.5-7B"}, {"storage.size": "400Gi", "rollout.sidecar": None}),
         ({"options": {"fields": {"storage.className": "fast"}}}, {"storage.className": "fast"}),
         ({"attn_implementation": "flash_attention_2", "options": {"gpus": 0}}, {"model.attention": None}),

@@ -46,7 +46,7 @@ def test_each_mode_bounds_the_weights_and_passes_over_a_token_with_no_score(mode
     ],
 )
 def test_vllm_reports_probabilities_from_before_whatever_the_trainer_does_not_apply(spec, mode):
-    assert f"--logprobs-mode={mode}" in vllm.command(make_spec(**GPU, **spec), "log")
+    assert f"--logprobs-mode={mode}" in vllm.policy_sidecar(make_spec(**GPU, **spec), "log")
 
 
 def noise(size, count=2000):

@@ -273,7 +273,7 @@ def test_key_reaches_vllm_or_its_correction(key):
 
 def test_sidecar_is_told_which_implementation_to_use():
     spec = make_spec(workers={"gpus": 1}, trainerArgs={"vllm_model_impl": "transformers"})
-    assert "--model-impl=transformers" in vllm.command(spec, "log")
+    assert "--model-impl=transformers" in vllm.policy_sidecar(spec, "log")
 
 
 @pytest.mark.parametrize("name", sorted({*OPTIMISERS} - TRAINED_OPTIMISERS - {*RETIRED_OPTIMIZERS}))

@@ -94,6 +94,9 @@ def test_odd_schedules_warn(spec, prompts, reason):
     assert [check.reason for check in steps.check_steps(make_spec(**spec), prompts)] == [reason]
 
 
+POOL_OF_EIGHTS = {"engine": "Pool", "pool": {"replicas": 2, "gpus": 8}}
+
+
 @pytest.mark.parametrize(
     ("shape", "rollout", "words"),
     [
@@ -102,12 +105,31 @@ def test_odd_schedules_warn(spec, prompts, reason):
         (SEVEN_B, {"gpus": 8, "tensorParallel": 8}, "Set it to 1 or 2 or 4."),
         (SEVEN_B, {"gpus": 7, "tensorParallel": 7}, "Set it to 1."),
         (SEVEN_B, {"sidecar": {"weightsSize": "14Gi"}}, "weightsSize to 15Gi"),
+        (replace(SEVEN_B, parameters=70 * 10**9), {}, None),
+        (SEVEN_B, POOL_OF_EIGHTS | {"tensorParallel": 4}, None),
+        (SEVEN_B, POOL_OF_EIGHTS | {"tensorParallel": 8}, "Set it to 1 or 2 or 4."),
     ],
 )
 def test_vllm_must_be_able_to_split_and_receive_the_model(shape, rollout, words):
     (check,) = check_parallelism(make_spec(workers={"gpus": 1}, rollout=rollout), shape)
     assert check.level == ("Error" if words else "Passed")
     assert (words or "") in check.message
+
+
+@pytest.mark.parametrize(
+    ("trainer_gpus", "of_trainer", "of_pool", "level"),
+    [
+        (8, "80Gi", "12Gi", "Error"),
+        (0, None, "12Gi", "Error"),
+        (8, "12Gi", None, "Warning"),
+        (8, "12Gi", "48Gi", "Passed"),
+    ],
+)
+def test_pool_is_held_against_its_own_gpus(trainer_gpus, of_trainer, of_pool, level):
+    rollout = {"engine": "Pool", "pool": {"replicas": 2, "gpus": 1, "gpuMemory": of_pool}}
+    spec = make_spec(workers={"gpus": trainer_gpus}, preflight={"gpuMemory": of_trainer}, rollout=rollout)
+    _, of_vllm = memory.check_memory(spec, SEVEN_B, 2048)
+    assert (of_vllm.level, "rollout.pool.gpuMemory" in of_vllm.message) == (level, of_pool is None)
 
 
 def test_logits_are_tiled_as_in_the_installed_trl():

@@ -1,4 +1,4 @@
-"""Sizes a run's volumes from the name of its model."""
+"""Sizes a run's volume from the name of its model."""
 
 import math
 import re
@@ -9,13 +9,13 @@ from grpo_cli.importing.draft import Draft
 from grpo_cli.importing.notes import Topic
 
 _BILLIONS = re.compile(r"(?<![a-z\d.])(?:(\d{1,3})x)?(\d{1,4}(?:\.\d+)?)b(?![a-z\d])", re.IGNORECASE)
-_DEFAULT_STORAGE_GIB, _DEFAULT_WEIGHTS_GIB = 100, 32
+_DEFAULT_STORAGE_GIB = 100
 # Bytes for each parameter, and the margin for names that round down: Qwen's 7B has 7.6.
 _EXPORT_BYTES, _CHECKPOINT_BYTES, _MARGIN = 2, 12, 1.25
 
 
 def size_volumes(draft: Draft, spec: RunSpec) -> None:
-    """Our default volumes hold a small model only."""
+    """Our default volume holds a small model only."""
     assert isinstance(spec, LanguageRunSpec)
     sizes = _BILLIONS.findall((spec.model.name or "").rstrip("/").rpartition("/")[2])
     billions = _MARGIN * max((int(experts or 1) * float(size) for experts, size in sizes), default=0)
@@ -25,5 +25,3 @@ def size_volumes(draft: Draft, spec: RunSpec) -> None:
     if disk > _DEFAULT_STORAGE_GIB and not is_chosen:
         draft.put("storage.size", f"{disk}Gi")
         draft.note(Topic.ASSUMED, (), "spec.storage.size is estimated from the size in the model's name")
-    if spec.has_sidecar and (weights := math.ceil(billions * _EXPORT_BYTES)) > _DEFAULT_WEIGHTS_GIB:
-        draft.put("rollout.sidecar.weightsSize", f"{weights}Gi")

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 import aiohttp
 
 from grpo_api.base import Document, Json
+from grpo_api.redaction import redacted
 from grpo_api.run import Run
 from grpo_operator import naming
 from grpo_operator.cluster import Key
@@ -15,6 +16,7 @@ from grpo_operator.local.folders import save_run
 from grpo_operator.local.machine import LOOPBACK
 from grpo_operator.local.node import Node
 from grpo_operator.local.pods import LocalPod
+from grpo_operator.local.restarts import Restarting
 from grpo_operator.observed import Observed
 from grpo_operator.resources import storage
 from grpo_operator.status import Event
@@ -24,6 +26,18 @@ _BOUND = {"status": {"phase": "Bound"}}
 
 def _identity(obj: Json) -> tuple[str, str]:
     return obj["kind"], obj["metadata"]["name"]
+
+
+def _is_pool(obj: Json) -> bool:
+    return obj["kind"] == "Deployment" and naming.label_of(obj, naming.COMPONENT_LABEL) == "pool"
+
+
+def _failure_to_start(servers: Sequence[LocalPod]) -> str | None:
+    """vLLM's error, if every server has died and none has ever come up."""
+    endings = [pod.main.last_ending for pod in servers if isinstance(pod.main, Restarting)]
+    if any(pod.has_been_ready for pod in servers) or not (endings and all(endings) and endings[0]):
+        return None
+    return redacted(endings[0]["message"]).strip()
 
 
 class LocalCluster:
@@ -43,7 +57,8 @@ class LocalCluster:
         self._pods: dict[tuple[str, str], list[LocalPod]] = {}
         self._leaving: list[LocalPod] = []
         self._router_is_ready = False
-        self.router_failure: str | None = None
+        self.failure: str | None = None
+        """Why the router or the pool has never come up. On one machine, nothing will change that."""
 
     def _all_pods(self) -> list[LocalPod]:
         return [pod for group in (*self._pods.values(), self._leaving) for pod in group]
@@ -52,7 +67,9 @@ class LocalCluster:
         return self.run
 
     async def observe(self, run: Run, *, fresh: bool) -> Observed:
-        self._leaving = [pod for pod in self._leaving if not pod.is_over]
+        for pod in [pod for pod in self._leaving if pod.is_over]:
+            self._leaving.remove(pod)
+            pod.remove_volumes()
         children = [
             obj | await self._status(obj)
             for obj in self._objects.values()
@@ -68,10 +85,23 @@ class LocalCluster:
         pods = (pod.as_object() for group in self._pods.values() for pod in group)
         return Observed(tuple(pods)).pods("trainer")
 
-    async def _status(self, obj: Json) -> Json:
-        if obj["kind"] == "Job" and not self._pods[_identity(obj)]:
+    def _start_pods(self, obj: Json) -> None:
+        """Does nothing if it has them, and is tried again while they wait for GPUs."""
+        if obj["kind"] not in ("Job", "Deployment") or self._pods.get(_identity(obj)):
+            return
+        if obj["kind"] == "Job":
             self._pods[_identity(obj)] = self._node.start_job(obj, self._objects)
-        if obj["kind"] == "Deployment":
+        elif _is_pool(obj):
+            self._pods[_identity(obj)] = self._node.start_pool(obj, self._objects)
+        else:
+            self._pods[_identity(obj)] = [self._node.start_router(obj, self._objects)]
+
+    async def _status(self, obj: Json) -> Json:
+        self._start_pods(obj)
+        if _is_pool(obj):
+            if (error := _failure_to_start(self._pods[_identity(obj)])) is not None:
+                self.failure = f"spec.rollout.pool: its servers cannot start on this machine: {error}"
+        elif obj["kind"] == "Deployment":
             return {"status": {"readyReplicas": int(await self._keep_serving(obj))}}
         return _BOUND if obj["kind"] == "PersistentVolumeClaim" else {}
 
@@ -79,9 +109,10 @@ class LocalCluster:
         (pod,) = self._pods[_identity(deployment)]
         if ended := pod.main.ended:
             if self._router_is_ready:
-                self._pods[_identity(deployment)] = [self._node.start_deployment(deployment, self._objects)]
-            else:  # it never came up, and on one machine nothing will change that
-                self.router_failure = ended["message"].strip()
+                self._pods[_identity(deployment)] = [self._node.start_router(deployment, self._objects)]
+            else:
+                error = ended["message"].strip()
+                self.failure = f"spec.sandbox: the router cannot start on this machine: {error}"
             self._router_is_ready = False
         elif not self._router_is_ready:
             probe = deployment["spec"]["template"]["spec"]["containers"][0]["readinessProbe"]["httpGet"]
@@ -99,10 +130,7 @@ class LocalCluster:
         identity = {"uid": str(uuid.uuid4()), "creationTimestamp": datetime.now(UTC).isoformat()}
         obj = obj | {"metadata": obj["metadata"] | identity}
         self._objects[_identity(obj)] = obj
-        if obj["kind"] == "Job":
-            self._pods[_identity(obj)] = self._node.start_job(obj, self._objects)
-        elif obj["kind"] == "Deployment":
-            self._pods[_identity(obj)] = [self._node.start_deployment(obj, self._objects)]
+        self._start_pods(obj)
         return True
 
     async def apply(self, obj: Json) -> None:

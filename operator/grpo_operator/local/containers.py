@@ -16,7 +16,7 @@ from grpo_operator.resources import compile_cache, pods, storage, trainer
 _POD_ONLY = {*pods.IDENTITY, *storage.CACHE_VARIABLES, *compile_cache.VARIABLES, "NVIDIA_VISIBLE_DEVICES"}
 _PATH_VARIABLES = {Env.RUN_FILE, Env.ORDER_FILE, Env.WEIGHTS_DIR, Env.REWARD_PATH}
 # Taken from the shell only by a container that asks for them.
-_WITHHELD = {"E2B_API_KEY", Env.READER_KEY, Env.SANDBOX_TOKEN}
+_WITHHELD = {"E2B_API_KEY", Env.READER_KEY, Env.SANDBOX_TOKEN, Env.POOL_TOKEN}
 _STAND_INS = {trainer.LAUNCHER: "grpo_trainer.loopback_torchrun"}
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 

@@ -35,6 +35,12 @@ class Ports:
                 return port
 
 
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.settimeout(0.1)
+        return probe.connect_ex((LOOPBACK, port)) == 0
+
+
 def gpus(shell: Mapping[str, str]) -> list[str]:
     if "CUDA_VISIBLE_DEVICES" in shell:
         return [device for device in shell["CUDA_VISIBLE_DEVICES"].split(",") if device not in ("", "-1")]
@@ -54,8 +60,10 @@ def check(spec: RunSpec, shell: Mapping[str, str]) -> None:
     """Refuses a run that this machine cannot hold."""
     needed, found = spec.total_gpus, len(gpus(shell))
     if needed > found:
+        has_pool = isinstance(spec, GRPORunSpec) and spec.pool_gpus
+        fields = "spec.workers.gpus and spec.rollout.pool" if has_pool else "spec.workers.gpus"
         raise InputError(
-            f"spec.workers.gpus: the run needs {needed} GPUs, and this machine has {found}. To try it on the "
+            f"{fields}: the run needs {needed} GPUs, and this machine has {found}. To try it on the "
             "CPU, add --cpu."
         )
     wanted = [spec.gpus_for(each) + spec.reader_gpus * each.needs_reader for each in spec.benchmarks]
@@ -82,4 +90,6 @@ def defaults(spec: RunSpec) -> dict[str, str]:
     """Variables that make several pods get along on one machine. The user's own take precedence."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     processes = spec.workers.world_size + spec.evaluation.max_concurrent * bool(spec.benchmarks)
+    if isinstance(spec, GRPORunSpec) and spec.rollout.pool:
+        processes += spec.rollout.pool.replicas
     return {"OMP_NUM_THREADS": str(max(1, cores // processes))}

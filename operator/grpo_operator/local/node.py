@@ -2,22 +2,25 @@
 
 import base64
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from grpo_api.base import Json
-from grpo_api.contract import Env, log_path
+from grpo_api.contract import Env, log_path, server_log_path
 from grpo_api.errors import InputError
 from grpo_api.run import Run
 from grpo_operator import naming
 from grpo_operator.local import machine
 from grpo_operator.local.containers import launch
 from grpo_operator.local.machine import LOOPBACK, Ports
-from grpo_operator.local.pods import LocalPod
+from grpo_operator.local.pods import Container, LocalPod
 from grpo_operator.local.processes import Process
-from grpo_operator.resources import sandbox
+from grpo_operator.local.restarts import Restarting
+from grpo_operator.resources import pool, sandbox
 from grpo_operator.resources.workloads import JOB_INDEX
 
 Objects = Mapping[tuple[str, str], Json]
@@ -50,22 +53,28 @@ class Node:
 
     def __post_init__(self) -> None:
         self._sandbox_port = self.ports.take()
-        self._gpu_users: dict[str, Process | None] = dict.fromkeys(machine.gpus(self.shell))
+        self._pool_ports: defaultdict[int, int] = defaultdict(self.ports.take)
+        """Rank 0's, by attempt."""
+        self._gpu_users: dict[str, Container | None] = dict.fromkeys(machine.gpus(self.shell))
 
     def _gpus_of(self, container: Json) -> int:
-        return int(
-            container.get("resources", {}).get("limits", {}).get(self.run.spec.workers.gpu_resource_name, 0)
-        )
+        limits = container.get("resources", {}).get("limits", {})
+        names = {self.run.spec.workers.gpu_resource_name, pool.gpu_resource_name(self.run)}
+        return sum(int(limits.get(name, 0)) for name in names)
+
+    def _free_gpus(self, owner: Json, pods: int) -> Iterator[str] | None:
+        """None unless there are enough for that many pods of a Job or a Deployment."""
+        spec = owner["spec"]["template"]["spec"]
+        needed = pods * sum(map(self._gpus_of, [*spec.get("initContainers", ()), *spec["containers"]]))
+        free = [gpu for gpu, user in self._gpu_users.items() if user is None or user.ended]
+        return iter(free) if needed <= len(free) else None
 
     def start_job(self, job: Json, objects: Objects) -> list[LocalPod]:
         """No pods, for as long as the GPUs that they need are taken."""
-        spec, count = job["spec"]["template"]["spec"], job["spec"].get("parallelism", 1)
-        free = [gpu for gpu, user in self._gpu_users.items() if user is None or user.ended]
-        if count * sum(map(self._gpus_of, [*spec.get("initContainers", ()), *spec["containers"]])) > len(
-            free
-        ):
+        count, attempt = job["spec"].get("parallelism", 1), naming.attempt_of(job)
+        if (gpus := self._free_gpus(job, count)) is None:
             return []
-        master_port, gpus, pods = self.ports.take(), iter(free), []
+        master_port, pods = self.ports.take(), []
         ports, source = [self.ports.take() for _ in range(count)], self.run.spec.resume_from
         for index, port in enumerate(ports):
             overrides = {
@@ -77,15 +86,31 @@ class Node:
                 Env.RESUME_DIR: source.folder if source else "",
                 Env.MODEL_DIR: str(self.model_dir),
                 Env.SIDECAR_PORT: str(self.ports.take()),
+                Env.POOL_PORT: str(self._pool_ports[attempt]),
             }
             if sandbox.is_managed(self.run):
                 overrides[Env.SANDBOX_URL] = f"http://{LOOPBACK}:{self._sandbox_port}"
-            attempt = naming.attempt_of(job)
             logs = self.run_dir / (log_path(attempt, index) if attempt else f"logs/{job['metadata']['name']}")
             pods.append(self._start(job, index, port, overrides, logs, objects, gpus))
         return pods
 
-    def start_deployment(self, deployment: Json, objects: Objects) -> LocalPod:
+    def start_pool(self, deployment: Json, objects: Objects) -> list[LocalPod]:
+        """No servers, for as long as the GPUs that they need are taken."""
+        count, attempt = deployment["spec"]["replicas"], naming.attempt_of(deployment)
+        if (gpus := self._free_gpus(deployment, count)) is None:
+            return []
+        pods = []
+        for index in range(count):
+            port, logs = self.ports.take(), self.run_dir / server_log_path(attempt, index)
+            overrides: dict[str, str] = {
+                Env.POOL_URL: f"http://{LOOPBACK}:{self._pool_ports[attempt]}",
+                Env.SERVER_PORT: str(port),
+                Env.SIDECAR_PORT: str(self.ports.take()),
+            }
+            pods.append(self._start(deployment, index, port, overrides, logs, objects, gpus, restarts=True))
+        return pods
+
+    def start_router(self, deployment: Json, objects: Objects) -> LocalPod:
         """One replica is enough on one machine."""
         overrides: dict[str, str] = {Env.SANDBOX_PORT: str(self._sandbox_port)}
         return self._start(
@@ -101,7 +126,10 @@ class Node:
         logs: Path,
         objects: Objects,
         gpus: Iterator[str],
+        *,
+        restarts: bool = False,
     ) -> LocalPod:
+        """`restarts` is about the main container. Sidecars always do."""
         template, home = owner["spec"]["template"], Path(tempfile.mkdtemp(dir=self.scratch))
         volumes = {
             v["name"]: self._volume(v, home, objects)
@@ -115,7 +143,7 @@ class Node:
                     return files_of(found).get(source[key].get("key"), b"").decode()
             return None
 
-        def start(container: Json) -> Process:
+        def start(container: Json, *, restarts: bool) -> Container:
             name, result = container["name"], home / f"{container['name']}.result"
             taken = list(islice(gpus, self._gpus_of(container)))
             devices = {"CUDA_VISIBLE_DEVICES": ",".join(taken)}
@@ -128,13 +156,15 @@ class Node:
             what = launch(
                 container, shell=shell, overrides={**overrides, **here}, volumes=volumes, look_up=look_up
             )
-            process = Process(
-                name, what, cwd=self.work_dir, log=logs / f"{name}.log", result=result, lock=self.lock
-            )
-            self._gpu_users |= dict.fromkeys(taken, process)
-            return process
+            log = logs / f"{name}.log"
+            spawn = partial(Process, name, what, cwd=self.work_dir, log=log, result=result, lock=self.lock)
+            started = Restarting(spawn) if restarts else spawn()
+            self._gpu_users |= dict.fromkeys(taken, started)
+            return started
 
-        sidecars = [start(container) for container in template["spec"].get("initContainers", ())]
+        sidecars = [
+            start(container, restarts=True) for container in template["spec"].get("initContainers", ())
+        ]
         main = template["spec"]["containers"][0]
         metadata = {
             "name": f"{owner['metadata']['name']}-{index}",
@@ -145,9 +175,10 @@ class Node:
         return LocalPod(
             metadata,
             main.get("ports", [{}])[0] | {"containerPort": port},
-            start(main),
+            start(main, restarts=restarts),
             sidecars,
             template["spec"].get("terminationGracePeriodSeconds", 30),
+            home,
         )
 
     def _volume(self, volume: Json, home: Path, objects: Objects) -> Path:

@@ -175,9 +175,7 @@ async def _drive(
         if status.is_settled:
             await reconciler.reconcile(key)  # kills the pods that cannot save, and would hang for their grace
             return
-        if cluster.router_failure is not None:
-            raise InputError(
-                f"spec.sandbox: the router cannot start on this machine: {cluster.router_failure}"
-            )
+        if cluster.failure is not None:
+            raise InputError(cluster.failure)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(stop.wait(), PASS_SECONDS)

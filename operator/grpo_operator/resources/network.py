@@ -1,35 +1,49 @@
-"""The NetworkPolicy that closes a run's pods to others, since PyTorch's ports trust whoever connects."""
+"""The NetworkPolicies that close a run's pods to others, since PyTorch's ports trust whoever connects."""
 
 from grpo_api.base import Json
 from grpo_api.run import Run
 from grpo_operator import naming
+from grpo_operator.resources import pool
 from grpo_operator.resources.trainer import PROGRESS_PORT
 from grpo_operator.settings import Settings
 
-# Policies add up, and the router has a narrower one of its own.
+# Policies add up, and the router and a pool have narrower ones of their own.
 _GUARDED: tuple[naming.Component, ...] = ("trainer", "preflight", "job")
 
 
+def _pods(run: Run, component: naming.Component) -> Json:
+    return {"podSelector": {"matchLabels": naming.selector(run, component)}}
+
+
+def _from(peer: Json, port: int) -> Json:
+    return {"from": [peer], "ports": [{"protocol": "TCP", "port": port}]}
+
+
+def _policy(run: Run, suffix: str, guarded: Json, ingress: list[Json]) -> Json:
+    name, labels = naming.child_name(run, suffix), naming.labels(run, "network")
+    spec = guarded | {"policyTypes": ["Ingress"], "ingress": ingress}
+    return naming.hashed(naming.child(run, "NetworkPolicy", name, labels, {"spec": spec}))
+
+
 def objects(run: Run, settings: Settings) -> list[Json]:
-    """The policy, unless the admin wants none. It carries a hash of itself, to tell when it changes."""
+    """The policies, unless the admin wants none. Each carries a hash of itself."""
     if not settings.network_policies:
         return []
     operator = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": settings.operator_namespace}},
         "podSelector": {"matchLabels": {"app.kubernetes.io/name": settings.operator_name}},
     }
-    spec = {
+    guarded = {
         "podSelector": {
             "matchLabels": {naming.UID_LABEL: run.metadata.uid},
             "matchExpressions": [{"key": naming.COMPONENT_LABEL, "operator": "In", "values": list(_GUARDED)}],
-        },
-        "policyTypes": ["Ingress"],
-        "ingress": [
-            # gloo and NCCL listen on random ports.
-            {"from": [{"podSelector": {"matchLabels": naming.selector(run, "trainer")}}]},
-            {"from": [operator], "ports": [{"protocol": "TCP", "port": PROGRESS_PORT}]},
-        ],
+        }
     }
-    name, labels = naming.child_name(run, "network"), naming.labels(run, "network")
-    policy = naming.child(run, "NetworkPolicy", name, labels, {"spec": spec})
-    return [naming.annotated(policy, naming.HASH_ANNOTATION, naming.digest(policy, 16))]
+    # gloo, NCCL and the gates of sidecars listen on random ports.
+    ingress = [{"from": [_pods(run, "trainer")]}, _from(operator, PROGRESS_PORT)]
+    if not pool.of(run):
+        return [_policy(run, "network", guarded, ingress)]
+    return [
+        _policy(run, "network", guarded, [*ingress, _from(_pods(run, "pool"), pool.LEADER_PORT)]),
+        _policy(run, "pool", _pods(run, "pool"), [_from(_pods(run, "trainer"), pool.SERVER_PORT)]),
+    ]

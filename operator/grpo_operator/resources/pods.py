@@ -109,12 +109,12 @@ def container(
     )
 
 
-def _tolerations(run: Run, options: PodOptions) -> list[Json]:
+def _tolerations(run: Run, options: PodOptions, gpu_resource: str) -> list[Json]:
     """Kubernetes lets only a pod that asks for a GPU past their taint, and there may be no other node."""
     spec = run.spec
     chosen = (spec.workers.tolerations or []) if options.tolerations is None else options.tolerations
     has_gpus = spec.total_gpus or spec.reader_gpus or any(map(spec.gpus_for, spec.benchmarks))
-    of_gpus = {"key": spec.workers.gpu_resource_name, "operator": "Exists", "effect": "NoSchedule"}
+    of_gpus = {"key": gpu_resource, "operator": "Exists", "effect": "NoSchedule"}
     return [*chosen, of_gpus] if has_gpus and of_gpus not in chosen else chosen
 
 
@@ -133,6 +133,7 @@ def template(
     main: Json,
     sidecars: Sequence[Json] = (),
     volumes: list[Json],
+    gpu_resource: str | None = None,
     **fields: object,
 ) -> Json:
     pull = _present({"imagePullPolicy": options.image_pull_policy})
@@ -152,7 +153,7 @@ def template(
         "imagePullSecrets": [{"name": name} for name in dict.fromkeys(secrets)],
         "nodeSelector": options.node_selector,
         "affinity": options.affinity,
-        "tolerations": _tolerations(run, options),
+        "tolerations": _tolerations(run, options, gpu_resource or run.spec.workers.gpu_resource_name),
         "priorityClassName": options.priority_class_name,
         "runtimeClassName": options.runtime_class_name,
         **fields,

@@ -37,7 +37,7 @@ def sidecars(run: Run, beside: ContainerOptions, settings: Settings, log_file: s
         vllm.CONTAINER,
         [beside, own],
         image=settings.trainer_image(on_gpu=bool(gpus or spec.workers.gpus)),
-        command=vllm.serve(literal(spec.reader.model), options, own, gpus, f"$({Env.RUN_DIR})/{log_file}"),
+        command=vllm.sidecar(literal(spec.reader.model), options, own, gpus, f"$({Env.RUN_DIR})/{log_file}"),
         env={
             Env.RUN_DIR: storage.run_dir(run),
             **runtime.download_env(run),

@@ -60,14 +60,17 @@ def inputs(run: Run, config_map_name: str, code: Iterable[str] = ()) -> Inputs:
     )
 
 
+def shared_memory(run: Run) -> Json:
+    return volume("shm", {"emptyDir": {"medium": "Memory", "sizeLimit": run.spec.workers.shared_memory_size}})
+
+
 def scratch(run: Run, left_out: Collection[str] = ()) -> Inputs:
-    shared_memory = {"medium": "Memory", "sizeLimit": run.spec.workers.shared_memory_size}
     return Inputs(
         env={},
         mounts=[*storage.mounts(run), mount("shm", "/dev/shm"), mount("scratch", "/tmp")],
         volumes=[
             *storage.volumes(run, left_out),
-            volume("shm", {"emptyDir": shared_memory}),
+            shared_memory(run),
             volume("scratch", {"emptyDir": {}}),
         ],
     )

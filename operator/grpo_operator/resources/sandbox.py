@@ -130,9 +130,9 @@ def _network_policy(run: Run) -> Json:
 
 
 def objects(run: Run, settings: Settings) -> list[Json]:
-    """All but the token. Each carries a hash of itself, since even an identical apply is a write."""
+    """All but the token. Each carries a hash of itself."""
     if not is_managed(run):
         return []
     service = {"selector": naming.selector(run, "sandbox"), "ports": [{"name": "http", "port": _PORT}]}
     built = [_network_policy(run), _child(run, "Service", {"spec": service}), _deployment(run, settings)]
-    return [naming.annotated(obj, naming.HASH_ANNOTATION, naming.digest(obj, 16)) for obj in built]
+    return list(map(naming.hashed, built))

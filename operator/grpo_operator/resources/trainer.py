@@ -1,24 +1,28 @@
 """The training pod: torchrun with the trainer, and the vLLM sidecar beside it."""
 
-import math
-
-from kubernetes.utils.quantity import parse_quantity
-
 from grpo_api.base import Json
 from grpo_api.contract import Env, log_path
 from grpo_api.run import Run
-from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_operator import naming
-from grpo_operator.resources import compile_cache, pods, reader, runtime, sandbox, storage, vllm
-from grpo_operator.resources.pods import Variables, from_secret, literal, mount, volume
+from grpo_operator.resources import (
+    compile_cache,
+    pods,
+    pool,
+    reader,
+    runtime,
+    sandbox,
+    storage,
+    vllm,
+    weights,
+)
+from grpo_operator.resources.pods import Variables, from_secret, literal
 from grpo_operator.settings import Settings
 
 CONTAINER = "pytorch"  # the name that PyTorchJob demands
 LAUNCHER = "torch.distributed.run"
 PROGRESS_PORT_NAME = "progress"
 PROGRESS_PORT = 8090
-_WEIGHTS_PATH = "/grpo/weights"
 # Peers may still be pulling a large image, or waiting for a node.
 RENDEZVOUS_SECONDS = 3600
 
@@ -42,15 +46,10 @@ def _tracking_env(run: Run) -> Variables:
     return env
 
 
-def _trainer_resources(spec: RunSpec) -> Json:
-    result = pods.resources(spec.workers, spec.workers.gpu_resource_name, spec.workers.gpus)
-    if isinstance(spec, GRPORunSpec) and spec.has_sidecar:
-        # The kernel charges a memory volume to whoever writes it, and the scheduler does not count it.
-        key = "memory" if spec.rollout.sidecar.weights_medium == "Memory" else "ephemeral-storage"
-        for amounts in [a for a in result.values() if key in a] or [result["requests"]]:
-            total = parse_quantity(amounts.get(key, 0)) + spec.sidecar_weights_bytes
-            amounts[key] = f"{math.ceil(total / 2**20)}Mi"
-    return result
+def _trainer_resources(run: Run) -> Json:
+    workers = run.spec.workers
+    result = pods.resources(workers, workers.gpu_resource_name, workers.gpus)
+    return weights.Volume.of(run).added_to(result) if weights.is_needed(run) else result
 
 
 def _trainer(run: Run, attempt: int, image: str, mounts: list[Json], given_env: Variables) -> Json:
@@ -60,7 +59,8 @@ def _trainer(run: Run, attempt: int, image: str, mounts: list[Json], given_env: 
         Env.ATTEMPT: str(attempt),
         Env.PROGRESS_PORT: str(PROGRESS_PORT),
         Env.LEADER_PORT: str(PROGRESS_PORT),
-        **({Env.WEIGHTS_DIR: _WEIGHTS_PATH} if isinstance(spec, GRPORunSpec) and spec.has_sidecar else {}),
+        **({Env.WEIGHTS_DIR: weights.PATH} if weights.is_needed(run) else {}),
+        **pool.trainer_env(run),
         "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "[rank ${rank}] ",
         **_shared_env(run),
         **runtime.device_env(spec.workers, spec.workers.gpus),
@@ -84,7 +84,7 @@ def _trainer(run: Run, attempt: int, image: str, mounts: list[Json], given_env: 
         command=["python", "-m", LAUNCHER, *torchrun, "--module", "grpo_trainer"],
         env=env,
         mounts=mounts,
-        resources=_trainer_resources(spec),
+        resources=_trainer_resources(run),
         ports=[{"name": PROGRESS_PORT_NAME, "containerPort": PROGRESS_PORT}],
     )
 
@@ -100,7 +100,7 @@ def _sidecar(run: Run, spec: GRPORunSpec, attempt: int, image: str, shared_mount
         vllm.CONTAINER,
         [spec.workers, options],
         image=image,
-        command=vllm.command(
+        command=vllm.policy_sidecar(
             spec.model_copy(update={"model": run.with_origin(run.origin).spec.model}),
             f"$({Env.RUN_DIR})/{_sidecar_log(attempt)}",
         ),
@@ -108,7 +108,7 @@ def _sidecar(run: Run, spec: GRPORunSpec, attempt: int, image: str, shared_mount
             Env.RUN_DIR: storage.run_dir(run),
             **model.env,
             **_shared_env(run),
-            **vllm.env(spec),
+            **vllm.policy_env(spec.sidecar_gpus),
             **compile_cache.env(run, vllm.CONTAINER, spec.sidecar_gpus),
             **runtime.device_env(options, spec.sidecar_gpus),
         },
@@ -128,12 +128,10 @@ def pod_template(run: Run, attempt: int, settings: Settings, launch_env: Variabl
     source = runtime.sources(run, with_checkpoint=True)
     mounts, volumes = scratch.mounts, [*scratch.volumes, *inputs.volumes, *source.volumes]
     sidecars = []
+    if weights.is_needed(run):
+        volumes.append(weights.Volume.of(run).to_json())
+        mounts.append(weights.MOUNT)
     if isinstance(spec, GRPORunSpec) and spec.has_sidecar:
-        medium = {"medium": "Memory"} if spec.rollout.sidecar.weights_medium == "Memory" else {}
-        volumes.append(
-            volume("weights", {"emptyDir": {**medium, "sizeLimit": str(spec.sidecar_weights_bytes)}})
-        )
-        mounts.append(mount("weights", _WEIGHTS_PATH))
         sidecars.append(_sidecar(run, spec, attempt, image, mounts))
     if spec.trains_with_reader:
         sidecars += reader.sidecars(run, spec.workers, settings, _sidecar_log(attempt))

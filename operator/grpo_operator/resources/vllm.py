@@ -1,4 +1,6 @@
-"""How the vLLM sidecar is started."""
+"""How vLLM is started: as a sidecar, or as a server of a pool."""
+
+from collections.abc import Sequence
 
 from grpo_api.contract import Env
 from grpo_api.logprobs import logprobs_mode
@@ -11,33 +13,54 @@ CONTAINER = "vllm"
 PORT = 8000
 
 
-def command(spec: GRPORunSpec, log_file: str) -> list[str]:
+def policy_options(
+    spec: GRPORunSpec, gpus: int, *, has_priorities: bool, has_extension: bool = True
+) -> dict[str, object]:
+    """The options of any vLLM that serves the model under training."""
     rollout = spec.rollout
     options: dict[str, object] = {
-        "revision": literal(spec.model.revision),
         "served-model-name": "policy",
         "dtype": spec.dtype,
         "max-model-len": spec.max_sequence_tokens,
         "logprobs-mode": logprobs_mode(spec),
         "model-impl": spec.trainer_args.vllm_model_impl or "auto",
     }
-    if not (rollout.sidecar.image and spec.sidecar_gpus):
+    if has_extension:
         options["worker-extension-cls"] = "grpo_trainer.engines.vllm_worker.WorkerExtension"
+    if has_priorities:  # so that the oldest groups, for which the trainer may wait, go first
+        options["scheduling-policy"] = "priority"
     if spec.model.trust_remote_code:
         options["trust-remote-code"] = True
-    if spec.sidecar_gpus:
+    if gpus:
         options |= {
             "tensor-parallel-size": rollout.tensor_parallel,
-            "data-parallel-size": spec.sidecar_gpus // rollout.tensor_parallel,
+            "data-parallel-size": gpus // rollout.tensor_parallel,
             "gpu-memory-utilization": rollout.gpu_memory_utilization or 0.9,
         }
+    return options
+
+
+def policy_sidecar(spec: GRPORunSpec, log_file: str) -> list[str]:
+    own, gpus = spec.rollout.sidecar, spec.sidecar_gpus
+    options = {
+        "revision": literal(spec.model.revision),
+        **policy_options(
+            spec, gpus, has_priorities=spec.rollout.overlap, has_extension=not (own.image and gpus)
+        ),
+    }
     model = literal(spec.model.name) if spec.model.name else f"$({Env.MODEL_DIR})"
-    return serve(model, options, rollout.sidecar, spec.sidecar_gpus, log_file)
+    return sidecar(model, options, own, gpus, log_file)
 
 
-def serve(
-    model: str, options: dict[str, object], sidecar: Sidecar | ReaderSidecar, gpus: int, log_file: str
+def sidecar(
+    model: str, options: dict[str, object], own: Sidecar | ReaderSidecar, gpus: int, log_file: str
 ) -> list[str]:
+    command = server(model, options, own.args, gpus)
+    # An image of the sidecar's own may hold nothing but vLLM.
+    return command if own.image else ["python", "-m", "grpo_trainer.engines.serve", log_file, *command]
+
+
+def server(model: str, options: dict[str, object], args: Sequence[str] | None, gpus: int) -> list[str]:
     """An option that is True is a switch."""
     shared = {
         # Development mode opens /collective_rpc with no authentication.
@@ -52,13 +75,11 @@ def serve(
     on_cpu["no-enable-chunked-prefill"] = True
     chosen = {**shared, **options, **({} if gpus else on_cpu)}
     flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in chosen.items()]
-    server = ["vllm", "serve", model, *flags, *(sidecar.args or ())]
-    # An image of the sidecar's own may hold nothing but vLLM.
-    return server if sidecar.image else ["python", "-m", "grpo_trainer.engines.serve", log_file, *server]
+    return ["vllm", "serve", model, *flags, *(args or ())]
 
 
-def env(spec: GRPORunSpec) -> dict[str, str]:
-    return {"VLLM_SERVER_DEV_MODE": "1", **device_env(spec.sidecar_gpus)}
+def policy_env(gpus: int) -> dict[str, str]:
+    return {"VLLM_SERVER_DEV_MODE": "1", **device_env(gpus)}
 
 
 def device_env(gpus: int) -> dict[str, str]:

@@ -7,7 +7,7 @@ from grpo_api.base import Json
 from grpo_api.envelope import Backend
 from grpo_api.run import Run
 from grpo_operator import naming
-from grpo_operator.resources import runtime, trainer
+from grpo_operator.resources import pool, runtime, trainer
 from grpo_operator.resources.pods import from_field, with_result_limit
 from grpo_operator.resources.scheduling import scheduled
 from grpo_operator.settings import Settings
@@ -36,6 +36,9 @@ class Workload(Protocol):
 
     def node_rank(self, pod: Json) -> int: ...
 
+    def leader_host(self, name: str) -> str:
+        """The name under which other pods find rank 0 of the workload `name`, on any port."""
+
 
 def _child(run: Run, attempt: int, kind: str, spec: Json) -> Json:
     labels = naming.labels(run, "trainer", attempt)
@@ -48,7 +51,7 @@ class IndexedJob:
         launch_env: dict[str, str | Json] = {
             "PET_NNODES": str(nodes),
             "PET_NODE_RANK": from_field(f"metadata.annotations['{JOB_INDEX}']"),
-            "PET_MASTER_ADDR": f"{name}-0.{name}" if nodes > 1 else "localhost",
+            "PET_MASTER_ADDR": self.leader_host(name) if nodes > 1 else "localhost",
             "PET_MASTER_PORT": str(MASTER_PORT),
         }
         template = trainer.pod_template(run, attempt, settings, launch_env)
@@ -71,6 +74,9 @@ class IndexedJob:
 
     def node_rank(self, pod: Json) -> int:
         return int(naming.annotation_of(pod, JOB_INDEX) or 0)
+
+    def leader_host(self, name: str) -> str:
+        return f"{name}-0.{name}"
 
 
 def _awaiting(master: str, template: Json) -> Json:
@@ -103,7 +109,7 @@ class PyTorchJob:
             {"name": "pytorchjob-port", "containerPort": MASTER_PORT}
         )
         counts = {"Master": 1, "Worker": run.spec.workers.nodes - 1}
-        master = f"{naming.attempt_name(run, attempt)}-master-0"
+        master = self.leader_host(naming.attempt_name(run, attempt))
         templates = {"Master": template, "Worker": _awaiting(master, template)}
         spec = {
             "nprocPerNode": str(run.spec.workers.processes_per_node),
@@ -121,6 +127,9 @@ class PyTorchJob:
         is_worker = naming.label_of(pod, "training.kubeflow.org/replica-type") == "worker"
         return int(naming.label_of(pod, "training.kubeflow.org/replica-index") or 0) + is_worker
 
+    def leader_host(self, name: str) -> str:
+        return f"{name}-master-0"  # a headless Service of its controller
+
 
 WORKLOADS: dict[Backend, Workload] = {"Job": IndexedJob(), "PyTorchJob": PyTorchJob()}
 
@@ -128,5 +137,12 @@ WORKLOADS: dict[Backend, Workload] = {"Job": IndexedJob(), "PyTorchJob": PyTorch
 def attempt_objects(run: Run, attempt: int, backend: Backend, settings: Settings) -> list[Json]:
     spec = runtime.config_map(run, naming.attempt_name(run, attempt), naming.labels(run, "trainer", attempt))
     *others, workload = WORKLOADS[backend].build(run, attempt, settings)
+    if pool.of(run):
+        workload = pool.Terms.of_new_attempt(run, settings).put_on(workload)
     objects = [spec, *others, scheduled(workload, run.spec.scheduling, run.spec.workers.nodes)]
     return [naming.stamped(run, obj) for obj in objects]
+
+
+def pool_deployment(run: Run, attempt: int, backend: Backend, terms: pool.Terms, settings: Settings) -> Json:
+    leader = WORKLOADS[backend].leader_host(naming.attempt_name(run, attempt))
+    return pool.deployment(run, attempt, leader, terms, settings)

@@ -13,7 +13,9 @@ from grpo_api.contract import Env
 from grpo_api.formats import NewerFormat
 from grpo_api.preflight import Check
 from grpo_api.reports import Failure, Result
+from grpo_api.spec import GRPORunSpec
 from grpo_trainer.preflight.hub import check_hub
+from grpo_trainer.preflight.memo import Memo
 from grpo_trainer.preflight.surroundings import Surroundings
 from grpo_trainer.preflight.verdicts import is_transient, line
 from grpo_trainer.runtime.failures import write_result
@@ -22,10 +24,12 @@ from grpo_trainer.runtime.pod import code_path, read_run
 from grpo_trainer.runtime.redacted_output import redact_output
 
 
-def _check_run(env: Mapping[str, str], arguments: argparse.Namespace) -> list[Check]:
+def _check_run(env: Mapping[str, str], arguments: argparse.Namespace) -> tuple[list[Check], int | None]:
+    """Returns the checks, and the size of the weights if a volume must be sized for them."""
     # It imports Transformers, and with it torch, which takes seconds that the Hub's Job need not spend.
     with frozen_imports():
         from grpo_trainer.preflight.inspector import inspect
+        from grpo_trainer.preflight.language import model_bytes
 
     sys.path.extend(code_path(env))
     surroundings = Surroundings(
@@ -37,17 +41,22 @@ def _check_run(env: Mapping[str, str], arguments: argparse.Namespace) -> list[Ch
         sandbox_wait_seconds=arguments.sandbox_wait_seconds,
         reader_key=env.get(Env.READER_KEY),
     )
-    return inspect(read_run(env).spec, surroundings)
+    spec, memo = read_run(env).spec, Memo()
+    checks = inspect(spec, surroundings, memo)
+    will_train = all(check.level != "Error" for check in checks)
+    if will_train and isinstance(spec, GRPORunSpec) and spec.engine in ("Sidecar", "Pool"):
+        return checks, model_bytes(spec, surroundings, memo)
+    return checks, None
 
 
-def outcome(checks: list[Check]) -> Result:
+def outcome(checks: list[Check], model_bytes: int | None = None) -> Result:
     """Turns the checks into the Job's result.
 
     That is a failure, which the operator retries, only if no error would outlast the retry.
     """
     errors = [check for check in checks if check.level == "Error"]
     if not errors or not all(map(is_transient, errors)):
-        return Result(checks=checks)
+        return Result(checks=checks, model_bytes=model_bytes)
     reason, message = errors[0].reason, errors[0].message
     return Result(
         failure=Failure(reason=reason, message=message, is_retryable=True, rank=0, time=datetime.now(UTC))
@@ -64,12 +73,15 @@ def main() -> None:
     )
     arguments, env = parser.parse_args(), os.environ
     try:
-        checks = check_hub(read_run(env), get_token()) if arguments.hub else _check_run(env, arguments)
+        if arguments.hub:
+            checks, size = check_hub(read_run(env), get_token()), None
+        else:
+            checks, size = _check_run(env, arguments)
     except NewerFormat as error:
         write_result(Path(env[Env.RESULT_FILE]), Result.refusing(error))
         sys.exit(str(error))
     print(*map(line, checks), sep="\n", flush=True)
-    result = outcome(checks)
+    result = outcome(checks, size)
     write_result(Path(env[Env.RESULT_FILE]), result)
     sys.exit(1 if result.failure else 0)
 

@@ -32,7 +32,7 @@ from grpo_trainer.preflight.data import Lengths, Workload
 from grpo_trainer.preflight.memo import Memo
 from grpo_trainer.preflight.memory import check_memory
 from grpo_trainer.preflight.other_inputs import check_resume
-from grpo_trainer.preflight.parallelism import check_parallelism
+from grpo_trainer.preflight.parallelism import check_parallelism, served_bytes
 from grpo_trainer.preflight.probes import Posed
 from grpo_trainer.preflight.rewards import check_rewards
 from grpo_trainer.preflight.shape import Shape
@@ -48,6 +48,14 @@ _SOURCE = {"name", "config", "split", "revision", "path"}
 
 def check_language(spec: LanguageRunSpec, surroundings: Surroundings, memo: Memo) -> list[Check]:
     return _Inspection(spec, surroundings, memo).run()
+
+
+def model_bytes(spec: GRPORunSpec, surroundings: Surroundings, memo: Memo) -> int | None:
+    """The size of the weights that vLLM gets, if it is known. With the checks' `memo` it reads nothing."""
+    inspection = _Inspection(spec, surroundings, memo)
+    inspection._read_model()
+    shape = inspection._architecture and inspection._architecture.shape
+    return served_bytes(spec, shape) if shape else None
 
 
 class _Inspection:

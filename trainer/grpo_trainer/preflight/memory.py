@@ -107,7 +107,7 @@ def _cache_per_token(spec: LanguageRunSpec, shape: Shape) -> int:
 
 
 def _vllm_share(spec: GRPORunSpec) -> float:
-    return spec.rollout.gpu_memory_utilization or (0.9 if spec.has_sidecar else 0.3)
+    return spec.rollout.gpu_memory_utilization or (0.3 if spec.engine == "Colocated" else 0.9)
 
 
 def estimate(spec: LanguageRunSpec, shape: Shape, length: int, gpu_bytes: int) -> Estimate:
@@ -191,7 +191,17 @@ def _check_trainer(spec: LanguageRunSpec, shape: Shape, length: int, room: int, 
     return verdict("memory", "Error" if is_sure else "Warning", "OutOfMemory", message)
 
 
-def _check_vllm(spec: GRPORunSpec, shape: Shape, gpu_bytes: int, against: str) -> Check:
+def _gpu(given: str | None, field: str, assumed: str | None = None) -> tuple[int, str]:
+    """The bytes of one GPU, and the words that say how they are known."""
+    room = quantity_bytes(known) if (known := given or assumed) else ASSUMED_GPU_BYTES
+    return room, f"of {size(room)}" + ("" if given else f" (assumed; set {field})")
+
+
+def _check_vllm(spec: GRPORunSpec, shape: Shape) -> Check:
+    pool, of_trainer = spec.rollout.pool, spec.preflight.gpu_memory
+    given = pool.gpu_memory if pool else of_trainer
+    field = "spec.rollout.pool.gpuMemory" if pool else "spec.preflight.gpuMemory"
+    gpu_bytes, against = _gpu(given, field, assumed=of_trainer)
     parallel, room = spec.rollout.tensor_parallel, _vllm_share(spec) * gpu_bytes
     weights = shape.parameters * number_bytes(spec) / parallel
     sequence = spec.max_sequence_tokens * _cache_per_token(spec, shape) / min(parallel, shape.kv_heads)
@@ -202,7 +212,7 @@ def _check_vllm(spec: GRPORunSpec, shape: Shape, gpu_bytes: int, against: str) -
     )
     if sequences:
         return passed("memory", summary)
-    is_sure = spec.preflight.gpu_memory is not None and not spec.rollout.sidecar.args and weights > room
+    is_sure = given is not None and not (pool or spec.rollout.sidecar).args and weights > room
     fix = "Raise spec.rollout.tensorParallel or gpuMemoryUtilization, or lower maxCompletionTokens."
     return verdict("memory", "Error" if is_sure else "Warning", "OutOfMemory", f"{summary} {fix}")
 
@@ -221,12 +231,11 @@ def _check_cpu(spec: LanguageRunSpec, shape: Shape, length: int) -> Check:
 
 
 def check_memory(spec: LanguageRunSpec, shape: Shape, length: int) -> list[Check]:
-    if not spec.workers.gpus:
-        return [_check_cpu(spec, shape, length)]
-    given = spec.preflight.gpu_memory
-    room = quantity_bytes(given) if given else ASSUMED_GPU_BYTES
-    against = f"of {size(room)}" + ("" if given else " (assumed; set spec.preflight.gpuMemory)")
-    found = [_check_trainer(spec, shape, length, room, against)]
-    if isinstance(spec, GRPORunSpec) and spec.engine != "Transformers":
-        found.append(_check_vllm(spec, shape, room, against))
+    if spec.workers.gpus:
+        room, against = _gpu(spec.preflight.gpu_memory, "spec.preflight.gpuMemory")
+        found = [_check_trainer(spec, shape, length, room, against)]
+    else:
+        found = [_check_cpu(spec, shape, length)]
+    if isinstance(spec, GRPORunSpec) and spec.engine != "Transformers" and spec.total_gpus:
+        found.append(_check_vllm(spec, shape))
     return found

@@ -152,13 +152,14 @@ def context_tokens(config: Any) -> int | None:
 
 
 def _vllm_checks_context(spec: GRPORunSpec) -> bool:
-    sidecar = spec.rollout.sidecar
-    variables = {variable.name for variable in (*(spec.workers.env or ()), *(sidecar.env or ()))}
+    server = spec.rollout.pool or spec.rollout.sidecar
+    inherited = None if spec.rollout.pool else spec.workers.env
+    variables = {variable.name for variable in (*(inherited or ()), *(server.env or ()))}
     overrides = ("max-model-len", "hf-overrides", "rope-scaling", "hf-config-path")
     return (
         spec.engine != "Transformers"
         and "VLLM_ALLOW_LONG_MAX_MODEL_LEN" not in variables
-        and not any(flag in given.replace("_", "-") for given in sidecar.args or () for flag in overrides)
+        and not any(flag in given.replace("_", "-") for given in server.args or () for flag in overrides)
     )
 
 

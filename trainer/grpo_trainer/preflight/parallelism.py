@@ -16,22 +16,27 @@ def splits(shape: Shape, gpus: int) -> bool:
     return shape.heads % gpus == 0 and (shape.kv_heads % gpus == 0 or gpus % shape.kv_heads == 0)
 
 
+def served_bytes(spec: GRPORunSpec, shape: Shape) -> int:
+    """The size of the weights that the trainer writes for vLLM. Adapters may lie beside them, in float32."""
+    adapters = shape.adapter_parameters(lora) if (lora := spec.training.lora) else 0
+    return shape.parameters * number_bytes(spec) + 4 * adapters
+
+
 def check_parallelism(spec: GRPORunSpec, shape: Shape) -> list[Check]:
     if spec.engine == "Transformers":
         return []
     found, parallel = [], spec.rollout.tensor_parallel
     heads = f"the model's {shape.heads} attention heads and {shape.kv_heads} key-value heads"
     if not splits(shape, parallel):
-        gpus = spec.sidecar_gpus or spec.workers.processes_per_node
+        gpus = spec.vllm_devices
         fitting = " or ".join(str(n) for n in range(1, gpus + 1) if gpus % n == 0 and splits(shape, n))
         message = f"spec.rollout.tensorParallel: {parallel} GPUs cannot share {heads}. Set it to {fitting}."
         found.append(error("parallelism", "InvalidSpec", message))
-    weights, room = shape.parameters * number_bytes(spec), spec.sidecar_weights_bytes
-    carried = ""
-    if spec.has_sidecar:
-        carried = f" The weights take {size(weights)} of the {size(room)} that carry them to vLLM."
-    if spec.has_sidecar and weights > room:
-        fix = f"Set spec.rollout.sidecar.weightsSize to {math.ceil(weights * 1.05 / GIB)}Gi or more."
+    weights, room = served_bytes(spec, shape), spec.sidecar_weights_bytes
+    carried = "" if spec.engine == "Colocated" else f" The weights that go to vLLM take {size(weights)}."
+    if spec.rollout.sidecar.weights_size and weights > room:
+        least = math.ceil(weights * 1.05 / GIB)
+        fix = f"Set spec.rollout.sidecar.weightsSize to {least}Gi or more, or remove it."
         message = (
             f"The weights take {size(weights)}, but the volume that carries them to vLLM has {size(room)}."
         )

@@ -2916,8 +2916,8 @@ spec:
                       type: string
                       maxLength: 64
                       pattern: ^[A-Z][A-Za-z0-9]*$
-                      description: StorageReady, SandboxReady, ModelReady, Checked, Running, Stalled, Trained, Published,
-                        Benchmarked, Succeeded or Failed.
+                      description: StorageReady, SandboxReady, ModelReady, Checked, PoolReady, Running, Stalled,
+                        Trained, Published, Benchmarked, Succeeded or Failed.
                     status:
                       enum:
                       - 'True'
@@ -3047,6 +3047,11 @@ spec:
                       description: What one check has found.
                     maxItems: 32
                     description: The warnings and errors.
+                  modelBytes:
+                    type: integer
+                    maximum: 9007199254740992
+                    minimum: 0
+                    description: Size of the weights as vLLM gets them. Their volumes are sized from it.
                 required:
                 - specDigest
                 description: What the checks before training have found.
@@ -3473,6 +3478,23 @@ spec:
                 - kind
                 - name
                 description: The newest attempt.
+              pool:
+                type: object
+                properties:
+                  ready:
+                    type: integer
+                    maximum: 9007199254740992
+                    minimum: 0
+                    description: Those whose vLLM has started.
+                  replicas:
+                    type: integer
+                    maximum: 9007199254740992
+                    minimum: 0
+                    description: Those that the spec asks for.
+                required:
+                - ready
+                - replicas
+                description: The servers of that attempt's pool, while it has one.
               savedStep:
                 type: integer
                 maximum: 9007199254740992
