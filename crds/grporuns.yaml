@@ -5271,6 +5271,25 @@ spec:
                     description: Rank 0's time in each activity, over the steps that were not lost.
                     additionalProperties:
                       type: number
+                  learnerWaitShare:
+                    type: number
+                    maximum: 1
+                    minimum: 0
+                    description: 'With sidecars or a pool: the share of the time in which the learner waited for
+                      completions and their rewards, over the last 20 batches.'
+                  samplerWaitShare:
+                    type: number
+                    maximum: 1
+                    minimum: 0
+                    description: The share of the servers' time in which they had no request, over those batches.
+                  staleness:
+                    type: number
+                    minimum: 0
+                    description: 'With overlap: the age in steps of the oldest token in those batches.'
+                  meanStaleness:
+                    type: number
+                    minimum: 0
+                    description: The mean age of their tokens.
                   prompts:
                     type: integer
                     maximum: 9007199254740992
@@ -5294,7 +5313,13 @@ spec:
                   waiting:
                     type: string
                     maxLength: 2048
-                    description: Why the step waits, while a grader is unavailable.
+                    description: Why the step waits, while it cannot go on.
+                  waitingFor:
+                    enum:
+                    - Grader
+                    - Samplers
+                    type: string
+                    description: What it lacks, if that is an outage.
                 description: How far training has come.
               display:
                 type: object
@@ -5687,6 +5712,27 @@ spec:
                 maximum: 9007199254740992
                 minimum: 0
                 description: Time that the trainers of all ended attempts ran.
+              gpuUsage:
+                type: object
+                properties:
+                  hours:
+                    type: number
+                    minimum: 0
+                    description: GPU hours up to `countTime`, over all attempts, with start-up and lost work.
+                  gpus:
+                    type: integer
+                    maximum: 9007199254740992
+                    minimum: 0
+                    description: GPUs held since then.
+                  countTime:
+                    type: string
+                    format: date-time
+                    description: When they were last counted.
+                required:
+                - hours
+                - gpus
+                - countTime
+                description: GPU hours used, once a pod has had a GPU.
               findings:
                 type: array
                 items:
@@ -5706,6 +5752,8 @@ spec:
                       - NoUpdates
                       - GradingErrors
                       - SkewedWeights
+                      - LearnerWaits
+                      - SamplersWait
                       type: string
                       description: What was found, for programs.
                     message:

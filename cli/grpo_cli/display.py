@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
@@ -11,8 +12,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from grpo_api.findings import OF_SPEED
 from grpo_api.gains import gain_text, verdict_of
-from grpo_api.status import Checkpoint, Progress, Status
+from grpo_api.status import Checkpoint, GpuUsage, Progress, Status
 from grpo_operator.status import Event
 from grpo_trainer.health.loading import folder_history
 
@@ -53,6 +55,26 @@ def _reward_parts(progress: Progress) -> str:
     return f" ({', '.join(parts)})" if len(parts) > 1 else ""
 
 
+def hours_text(hours: float) -> str:
+    return f"{hours:,.1f}" if hours >= 1 else f"{hours:.2f}"
+
+
+def _usage_text(usage: GpuUsage, *, is_local: bool) -> str:
+    # The folder of a `grpo run` that was killed says for ever that it holds its GPUs.
+    hours = usage.hours if is_local else usage.hours_at(datetime.now(UTC))
+    return hours_text(hours) + (f", with {usage.gpus} in use" if usage.gpus else "")
+
+
+def _wait_rows(table: Table, progress: Progress) -> None:
+    shares = {"learner": progress.learner_wait_share, "samplers": progress.sampler_wait_share}
+    if known := [f"{side} {share:.0%}" for side, share in shares.items() if share is not None]:
+        table.add_row("Idle", plain(", ".join(known)))
+    if progress.staleness is not None:
+        mean = "" if progress.mean_staleness is None else f", {progress.mean_staleness:.1f} on average"
+        unit = "step" if progress.staleness == 1 else "steps"
+        table.add_row("Staleness", plain(f"at most {progress.staleness:g} {unit}{mean}"))
+
+
 def _progress_rows(table: Table, status: Status, progress: Progress, rewards: Sequence[float]) -> None:
     if progress.total_steps and status.display:
         eta = f", {status.display.eta} left" if status.display.eta else ""
@@ -71,6 +93,7 @@ def _progress_rows(table: Table, status: Status, progress: Progress, rewards: Se
         table.add_row("Curve", plain(f"{first:.2f} {sparkline(rewards)} {last:.2f}"))
     if progress.prompts is not None:
         table.add_row("Prompts", plain(f"{progress.prompts} used, {progress.dropped_prompts} dropped"))
+    _wait_rows(table, progress)
     if progress.waiting:
         table.add_row("Waiting", plain(progress.waiting, "yellow"))
 
@@ -117,6 +140,8 @@ def overview(
         table.add_row(plain(running.reason), plain(running.message))
     if progress:
         _progress_rows(table, status, progress, rewards)
+    if status.gpu_usage:
+        table.add_row("GPU hours", plain(_usage_text(status.gpu_usage, is_local=folder is not None)))
     if status.attempt and status.attempt.number > 1 and (last := status.last_interruption):
         table.add_row(
             "Attempt", plain(f"{status.attempt.number}; attempt {last.attempt} ended: {last.reason}")
@@ -166,7 +191,7 @@ class Screen:
 
 def event_line(event: Event) -> str | None:
     """None for an event that is not worth a line."""
-    if event.is_warning:
+    if event.is_warning or event.reason in OF_SPEED:
         return f"{event.reason}: {event.message}"
     return event.message if event.reason in ("Saved", "Scored", "Published", "StoppedEarly") else None
 

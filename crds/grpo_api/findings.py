@@ -21,6 +21,8 @@ FindingReason = Literal[
     "NoUpdates",
     "GradingErrors",
     "SkewedWeights",
+    "LearnerWaits",
+    "SamplersWait",
 ]
 
 # The other reasons are risks: a run that has them may still learn.
@@ -32,6 +34,9 @@ NOT_LEARNING: tuple[FindingReason, ...] = (
     "RewardHacking",
     "NoUpdates",
 )
+
+# These say only that the run could be faster or cheaper.
+OF_SPEED: tuple[FindingReason, ...] = ("LearnerWaits", "SamplersWait")
 
 
 class Finding(Document):

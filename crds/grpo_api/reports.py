@@ -16,6 +16,7 @@ from grpo_api.status import (
     MAX_EXPORTS,
     MAX_MESSAGE_CHARS,
     Activity,
+    Awaited,
     BenchmarkResult,
     Best,
     Count,
@@ -46,6 +47,7 @@ class Pulse(Document):
     activity: Activity
     idle_seconds: float = Field(ge=0, le=1e9)
     waiting: Message | None = None
+    waiting_for: Awaited | None = None
 
 
 class ProgressReport(Document):
@@ -152,7 +154,8 @@ class Result(Document):
 def _with_less_detail(report: ProgressReport) -> ProgressReport | None:
     progress = report.progress
     if progress.waiting:
-        return report.model_copy(update={"progress": progress.model_copy(update={"waiting": None})})
+        brief = progress.model_copy(update={"waiting": None, "waiting_for": None})
+        return report.model_copy(update={"progress": brief})
     if progress.metrics:
         metrics = dict(list(progress.metrics.items())[:-1])
         return report.model_copy(update={"progress": progress.model_copy(update={"metrics": metrics})})

@@ -22,11 +22,13 @@ MAX_BRIEF_CHARS = 512
 
 Phase = Literal["Pending", "Running", "Restarting", "Suspended", "Finishing", "Succeeded", "Failed"]
 Activity = Literal["loading", "generating", "grading", "updating", "syncing", "saving", "done"]
+Awaited = Literal["Grader", "Samplers"]
 Reason = Annotated[str, Field(max_length=64, pattern=r"^[A-Z][A-Za-z0-9]*$")]
 Message = Annotated[str, Field(max_length=MAX_MESSAGE_CHARS), Redacted]
 Brief = Annotated[str, Field(max_length=MAX_BRIEF_CHARS), Redacted]
 Name = Annotated[str, Field(max_length=256)]
 Count = Annotated[int, Field(ge=0, le=2**53)]
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Condition(Document):
@@ -60,6 +62,18 @@ class Progress(Document):
     seconds: dict[Name, float] = Field(
         {}, max_length=8, description="Rank 0's time in each activity, over the steps that were not lost."
     )
+    learner_wait_share: Share | None = Field(
+        None,
+        description="With sidecars or a pool: the share of the time in which the learner waited for "
+        "completions and their rewards, over the last 20 batches.",
+    )
+    sampler_wait_share: Share | None = Field(
+        None, description="The share of the servers' time in which they had no request, over those batches."
+    )
+    staleness: float | None = Field(
+        None, ge=0, description="With overlap: the age in steps of the oldest token in those batches."
+    )
+    mean_staleness: float | None = Field(None, ge=0, description="The mean age of their tokens.")
     prompts: Count | None = Field(None, description="Rows that training uses.")
     dropped_prompts: Count | None = Field(None, description="Rows dropped as too long, empty or unreadable.")
     base_commit: Name | None = Field(
@@ -68,7 +82,8 @@ class Progress(Document):
     metrics: dict[Name, float] = Field(
         {}, max_length=MAX_METRICS, description="The newest finite metrics, under TRL's names."
     )
-    waiting: Message | None = Field(None, description="Why the step waits, while a grader is unavailable.")
+    waiting: Message | None = Field(None, description="Why the step waits, while it cannot go on.")
+    waiting_for: Awaited | None = Field(None, description="What it lacks, if that is an outage.")
 
 
 class Display(Document):
@@ -214,6 +229,19 @@ class Interruption(Document):
     retry_time: datetime | None = Field(None, description="The earliest start of the next attempt.")
 
 
+class GpuUsage(Document):
+    """The GPUs that the run's pods have held: trainers with their sidecars, the pool and benchmarks."""
+
+    hours: float = Field(
+        ge=0, description="GPU hours up to `countTime`, over all attempts, with start-up and lost work."
+    )
+    gpus: Count = Field(description="GPUs held since then.")
+    count_time: datetime = Field(description="When they were last counted.")
+
+    def hours_at(self, now: datetime) -> float:
+        return self.hours + self.gpus * max((now - self.count_time).total_seconds(), 0) / 3600
+
+
 class Location(Document):
     """Where the run's files are."""
 
@@ -295,6 +323,7 @@ class Status(Document):
     )
     restarts: Count = Field(0, description="Attempts that ended by a crash, a stall or the loss of a pod.")
     active_seconds: Count = Field(0, description="Time that the trainers of all ended attempts ran.")
+    gpu_usage: GpuUsage | None = Field(None, description="GPU hours used, once a pod has had a GPU.")
     findings: list[Finding] = Field(
         [], max_length=16, description="What the diagnosis of learning has found."
     )

@@ -38,7 +38,11 @@ def _slim(obj: Json) -> Json:
     metadata = {key: value for key, value in obj["metadata"].items() if key != "managedFields"}
     slim = {key: value for key, value in obj.items() if key != "data"} | {"metadata": metadata}
     if obj["kind"] == "Pod":
-        slim["spec"] = {"containers": [{"ports": c.get("ports", [])} for c in obj["spec"]["containers"]]}
+        slim["spec"] = {
+            group: [{"ports": c.get("ports", []), "resources": c.get("resources", {})} for c in containers]
+            for group, containers in obj["spec"].items()
+            if group in ("initContainers", "containers")
+        }
     elif obj["kind"] in ("Deployment", "Job", "PyTorchJob"):
         slim["spec"] = {"suspend": is_suspended(obj)}
     elif obj["kind"] in ("NetworkPolicy", "Service"):

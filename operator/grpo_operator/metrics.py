@@ -39,8 +39,16 @@ FAMILIES = {
         None,
         "The share of the trainers' running time that went into steps that were not lost.",
     ),
+    "wait_ratio": (
+        "side",
+        "The share of recent time in which the learner or the samplers waited.",
+    ),
+    "staleness_steps": ("statistic", "The max and the mean age of the tokens in recent batches."),
+    "gpu_hours": (None, "GPU hours used, over all attempts, with the pool and benchmarks."),
+    "gpus": (None, "GPUs that the run's pods hold."),
     "finding": ("reason", "1 for each finding of the diagnosis."),
     "waiting_for_grader": (None, "1 while a step waits for the sandbox."),
+    "waiting_for_samplers": (None, "1 while a step waits because no vLLM server is ready."),
     "grading_outages": (None, "Completions of the newest batch that could not be graded."),
     "benchmark_score": ("benchmark", "The score of the newest checkpoint that has one."),
     "benchmark_stderr": ("benchmark", "Its standard error."),
@@ -64,7 +72,13 @@ def _of_progress(progress: Progress, *, is_running: bool) -> Iterator[Sample]:
     yield "total_steps", None, progress.total_steps
     yield "reward", None, progress.reward
     yield "tokens_per_second", None, progress.tokens_per_second if is_running else 0
-    yield "waiting_for_grader", None, progress.waiting is not None
+    yield "waiting_for_grader", None, progress.waiting is not None and progress.waiting_for != "Samplers"
+    yield "waiting_for_samplers", None, progress.waiting_for == "Samplers"
+    if is_running:
+        yield "wait_ratio", "learner", progress.learner_wait_share
+        yield "wait_ratio", "samplers", progress.sampler_wait_share
+        yield "staleness_steps", "max", progress.staleness
+        yield "staleness_steps", "mean", progress.mean_staleness
     yield "grading_outages", None, progress.metrics.get("grading/outages", 0) * is_running
     yield from (("activity_seconds", activity, seconds) for activity, seconds in progress.seconds.items())
     for name, value in progress.metrics.items():
@@ -86,6 +100,9 @@ def samples(status: Status, now: datetime) -> Iterator[Sample]:
     yield "best_step", None, status.winner.step if status.winner else None
     yield "upload_failing", None, published is not None and published.reason not in ("UpToDate", "Uploading")
     yield "pending_jobs", None, status.pending_jobs
+    if status.gpu_usage:
+        yield "gpu_hours", None, status.gpu_usage.hours_at(now)
+        yield "gpus", None, status.gpu_usage.gpus
     newest = {r.name: r for entry in status.checkpoints for r in entry.benchmarks if r.score is not None}
     for name, result in newest.items():
         yield "benchmark_score", name, result.score

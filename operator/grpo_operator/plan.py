@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from grpo_api.base import Json
 from grpo_api.envelope import Backend
 from grpo_api.run import Run
-from grpo_operator import ledger, origin, preflight, rescoring, servers, side_jobs, supplies, training
+from grpo_operator import gpu_usage, ledger, origin, preflight, rescoring, servers, side_jobs, supplies, training
 from grpo_operator.draft import Draft, Plan
 from grpo_operator.observed import Observed
 from grpo_operator.pod_state import Cause
@@ -38,6 +38,7 @@ def plan(run: Run, observed: Observed, settings: Settings, *, now: datetime) -> 
         side_jobs.advance(draft)
     if draft.status.phase == "Finishing" and not draft.status.pending_jobs:
         _conclude(draft)
+    gpu_usage.count(draft)
     return draft.plan
 
 

@@ -36,7 +36,8 @@ def watch(draft: Draft, attempt: Attempt, report: ProgressReport | None) -> Caus
     activity = progress.activity if progress and (report or attempt.heartbeat_time) else "loading"
     limit = draft.spec.stalls.limit_seconds(activity)
     if report and report.progress.waiting:
-        draft.condition("Stalled", False, Cause("WaitingForGrader", report.progress.waiting))
+        reason = f"WaitingFor{report.progress.waiting_for or 'Grader'}"
+        draft.condition("Stalled", False, Cause(reason, report.progress.waiting))
     elif idle <= limit:
         # After a stall, the condition stands until the next attempt is past loading.
         old = draft.status.condition("Stalled")

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from grpo_api.contract import export_path
+from grpo_api.findings import OF_SPEED
 from grpo_api.gains import gain_text
 from grpo_api.reports import ProgressReport
 from grpo_api.status import MAX_MESSAGE_CHARS, Checkpoint, Condition, Display, Progress, Status
@@ -118,7 +119,8 @@ def with_report(status: Status, report: ProgressReport, *, has_side_jobs: bool) 
 def without_eta(status: Status) -> Status:
     if status.progress is None:
         return status
-    return with_progress(status, status.progress.model_copy(update={"eta_seconds": None, "waiting": None}))
+    dropped = dict.fromkeys(("eta_seconds", "waiting", "waiting_for"))
+    return with_progress(status, status.progress.model_copy(update=dropped))
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,8 @@ def events(old: Status, new: Status) -> list[Event]:
     checks = new.preflight.checks if new.preflight else []
     found += [Event(True, c.reason, c.message) for c in checks if c.level == "Warning" and c not in told]
     known = {"TooEarly", *(finding.reason for finding in old.findings)}
-    found += [Event(True, f.reason, f.message) for f in new.findings if f.reason not in known]
+    fresh = [finding for finding in new.findings if finding.reason not in known]
+    found += [Event(f.reason not in OF_SPEED, f.reason, f.message) for f in fresh]
     for type_ in ("Running", "PoolReady", "Stalled", "Published", "Benchmarked"):
         before, after = old.condition(type_), new.condition(type_)
         if after and (before is None or before.reason != after.reason):

@@ -69,6 +69,13 @@ CASES = [
         [11, 35],
         [9, 18],
     ),
+    ("GRPORunHasNoSamplers", of_run("waiting_for_samplers", "1x35 0"), [31], [29, 36]),
+    (
+        "GRPORunNotLearning",
+        of_run("finding", "1x60", reason="LearnerWaits") | of_run("phase", "1x60", phase="Running"),
+        [],
+        [50],
+    ),
     ("GRPOUploadsFailing", of_run("upload_failing", "1x35 0"), [31], [29, 36]),
     (
         "GRPOOperatorAbsent",

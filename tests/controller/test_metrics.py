@@ -5,8 +5,9 @@ import yaml
 from prometheus_client import CollectorRegistry, generate_latest
 
 from controller.world import World
-from grpo_api.findings import NOT_LEARNING, Finding
-from grpo_operator.metrics import FAMILIES, RunCollector, goodput
+from grpo_api.findings import NOT_LEARNING, OF_SPEED, Finding
+from grpo_operator.metrics import FAMILIES, RunCollector, goodput, samples
+from grpo_operator.status import events
 from support.runs import ROOT
 
 FILES = ROOT / "charts/grpo-operator/files"
@@ -41,6 +42,43 @@ def test_goodput_leaves_out_loading_saving_and_lost_steps():
     world.start()
     world.progress(3, seconds={"loading": 10, "generating": 50, "updating": 25, "saving": 5})
     assert goodput(world.wait(100).status, world.now) == 0.75
+
+
+def series(world, family):
+    found = samples(world.settle().status, world.now)
+    return {label: value for name, label, value in found if name == family and value is not None}
+
+
+def test_waits_are_exported_only_where_they_are_known_and_while_the_run_trains():
+    world = World()
+    world.start()
+    world.progress(3)
+    assert series(world, "wait_ratio") == series(world, "staleness_steps") == series(world, "gpu_hours") == {}
+    world.progress(4, learner_wait_share=0.5, sampler_wait_share=0, staleness=2, mean_staleness=1.5)
+    assert series(world, "wait_ratio") == {"learner": 0.5, "samplers": 0}
+    assert series(world, "staleness_steps") == {"max": 2, "mean": 1.5}
+    world.edit(suspend=True)
+    assert series(world, "wait_ratio") == {}
+
+
+def test_lack_of_servers_is_not_put_down_to_the_sandbox():
+    world = World()
+    world.start()
+    for waiting_for, expected in (("Samplers", [0, 1]), ("Grader", [1, 0]), (None, [1, 0])):
+        world.progress(3, waiting="It is away.", waiting_for=waiting_for)
+        assert [series(world, f"waiting_for_{name}")[None] for name in ("grader", "samplers")] == expected
+
+
+def test_slow_split_is_no_warning_and_changes_no_condition():
+    world = World()
+    world.start()
+    world.progress(3)
+    before = world.settle().status
+    world.progress(3, findings=[Finding(reason=reason, message="Slow.") for reason in OF_SPEED])
+    after = world.settle().status
+    assert [event.is_warning for event in events(before, after)] == [False, False]
+    assert after.conditions == before.conditions
+    assert not [reason for reason in OF_SPEED if reason in (FILES / "alerts.yaml").read_text()]
 
 
 def test_alerts_dashboard_and_manual_name_only_metrics_that_exist():

@@ -143,6 +143,7 @@ def test_claim_to_resume_from_is_mounted_once(storage, path):
         ({"idle": 999, "activity": "loading"}, "Working"),
         ({"idle": 1001, "activity": "loading"}, "Stalled"),
         ({"idle": 9999, "waiting": "the router is down"}, "WaitingForGrader"),
+        ({"idle": 9999, "waiting": "no server is ready", "waiting_for": "Samplers"}, "WaitingForSamplers"),
     ],
 )
 def test_only_time_without_work_makes_a_stall(report, reason):

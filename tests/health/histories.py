@@ -73,6 +73,27 @@ def sparse_rows(steps=400, *, seed=0, every=10, equal_share=0.8):
     return rows
 
 
+def timed_rows(steps=30, *, seconds=60, learner=0.5, samplers=0.5, grading=0, late=0, servers=4, **more):
+    """Steps that each take a batch. The learner's waits and the samplers' are shares of the time."""
+    row = {
+        "loss": 0.1,
+        "reward": 0.5,
+        "attempt": 1,
+        "time/generating": seconds * (learner - grading),
+        "time/grading": seconds * grading,
+        "time/updating": seconds * (1 - learner),
+        "samplers/ready": servers,
+        "samplers/seconds": seconds * servers,
+        "samplers/idle_seconds": seconds * servers * samplers,
+        "samplers/lost": 0,
+    }
+    if staleness := more.pop("staleness", None):
+        row["sampling/staleness"], row["sampling/mean_staleness"] = staleness, staleness / 2
+        row["sampling/late_wait_seconds"] = seconds * late
+    first = more.pop("first", 1)
+    return [row | more | {"step": step} for step in range(first, first + steps)]
+
+
 def changed(rows, steps, changes):
     return [row | changes if row["step"] in steps else row for row in rows]
 

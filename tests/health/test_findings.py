@@ -143,6 +143,22 @@ def test_importance_weights_far_from_1_are_found(spec, weights, is_skewed):
     assert ("SkewedWeights" in reasons(history_of(rows, spec))) == is_skewed
 
 
+@pytest.mark.parametrize(
+    ("staleness", "weight", "is_named"), [(4, 0.5, True), (1, 0.5, False), (4, 2, False)]
+)
+def test_low_importance_weights_are_put_down_to_a_high_staleness(staleness, weight, is_named):
+    spec = make_spec(rollout={"engine": "Sidecar", "overlap": True, "maxStaleness": staleness})
+    rows = [{"step": n, "sampling/importance_sampling_ratio/mean": weight} for n in range(1, 5)]
+    message = diagnose(history_of(rows, spec))[0].message
+    assert (f"batches is {weight}, where" in message, "rollout.maxStaleness" in message) == (True, is_named)
+
+
+def test_stale_weights_of_a_pool_point_to_its_pods():
+    spec = make_spec(rollout={"engine": "Pool", "pool": {"replicas": 2}})
+    rows = [{"step": n, GAP: 0.1 if n > 1 else 1e-6} for n in range(1, 5)]
+    assert "the logs of the pool's pods" in diagnose(history_of(rows, spec))[0].message
+
+
 @pytest.mark.parametrize(("every", "expected"), [(500, ["NoCheckpoints"]), (200, []), ("10%", [])])
 def test_saves_are_compared_with_the_length_of_the_run(every, expected):
     findings = diagnose(history_of(HEALTHY, make_spec(checkpoints={"every": every}), 200))

@@ -15,6 +15,7 @@ from health.histories import (
     changed,
     noisy_rows,
     real_log,
+    timed_rows,
     write_folder,
     write_score,
     write_state,
@@ -124,6 +125,29 @@ def test_completions_come_from_parquet_where_there_are_no_samples(tmp_path):
     (tmp_path / "completions/completions_00009.parquet").write_bytes(b"PAR1")
     text = page_of(tmp_path).text
     assert all(part in text for part in ("Step 8", "Why?", "3,003 characters left out", "xSo.|right 1"))
+
+
+def test_page_shows_who_waits_and_the_gpu_hours_of_a_status_saved_beside_the_log(tmp_path):
+    rows = timed_rows(21, learner=0.6, late=0.4, staleness=2) + timed_rows(
+        20, learner=0, staleness=1, first=22
+    )
+    write_folder(tmp_path, rows, workers={"gpus": 1}, rollout={"overlap": True})
+    text = page_of(tmp_path).text
+    for expected in (
+        "All batches|30%|20%|50%|2|0.8",
+        "The last 20|0%|50%|1|0.5",
+        "samplers wait",
+        "> run.json",
+    ):
+        assert expected in text
+    usage = {"hours": 1234.56, "gpus": 2, "countTime": "2026-01-01T12:00:00Z"}
+    (tmp_path / "run.json").write_text(json.dumps({"kind": "GRPORun", "status": {"gpuUsage": usage}}))
+    text = page_of(tmp_path).text
+    assert ("1,234.6 GPU hours" in text, "> run.json" in text) == (True, False)
+
+
+def test_page_of_a_learner_that_samples_by_itself_shows_no_waits(tmp_path):
+    assert not re.search("waits|GPU hours", page_of(write_folder(tmp_path, timed_rows())).text)
 
 
 def test_real_logs_make_a_page():

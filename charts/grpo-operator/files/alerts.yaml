@@ -43,6 +43,13 @@ groups:
         annotations:
           summary: "The sandbox of {{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} fails to grade programs."
           runbook: docs/monitoring.md#grposandboxerrors
+      - alert: GRPORunHasNoSamplers
+        expr: max by (namespace, kind, run) (grpo_run_waiting_for_samplers) == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} holds its trainers, and has no server to sample from."
+          runbook: docs/monitoring.md#grporunhasnosamplers
       - alert: GRPOUploadsFailing
         expr: max by (namespace, kind, run) (grpo_run_upload_failing) == 1
         for: 30m

@@ -13,6 +13,7 @@ from grpo_cli.report.markup import Content, Html, note, tag
 from grpo_cli.report.runs import Run
 from grpo_cli.report.timing import time_spent
 from grpo_trainer.health.history import CUT_OFF, EQUAL_GROUPS, LENGTH, LOGP_GAP
+from grpo_trainer.health.waits import LEARNER_WAITS, MEAN_STALENESS, SAMPLERS_WAIT, SERVERS, STALENESS
 
 # A second guard, behind the escaping: the browser runs no script and fetches nothing.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -31,6 +32,13 @@ _METRICS = (
     Metric("alpha", "Temperature"),
     Metric("transitions_per_second", "Transitions a second"),
     Metric(LOGP_GAP, "Log-probability gap to vLLM", may_be_log=True),
+)
+_OF_WAITS = (
+    Metric(LEARNER_WAITS, "Time in which the learner waits", is_share=True),
+    Metric(SAMPLERS_WAIT, "Time in which the samplers wait", is_share=True),
+    Metric(SERVERS, "Servers"),
+    Metric(STALENESS, "Staleness of the oldest token, in steps"),
+    Metric(MEAN_STALENESS, "Mean staleness, in steps"),
 )
 
 
@@ -88,6 +96,12 @@ def _scores(runs: Sequence[Run]) -> Content:
     return [_legend(runs), charts, _each(runs, sections.scores)] if labels else None
 
 
+def _time(runs: Sequence[Run]) -> Content:
+    charts = [chart for metric in _OF_WAITS if (chart := curve_chart(metric, runs))]
+    drawn = [_legend(runs), tag("div", charts, class_="charts")] if charts else []
+    return [*_each(runs, time_spent), *drawn]
+
+
 def page(runs: Sequence[Run], sweeps: Mapping[str, SweepStatus] = MappingProxyType({})) -> str:
     title = ", ".join(sweeps) or (runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
     boards = [sections.leaderboard(sweep) for sweep in sweeps.values()]
@@ -97,7 +111,7 @@ def page(runs: Sequence[Run], sweeps: Mapping[str, SweepStatus] = MappingProxyTy
         "Curves": _curves(runs),
         **({"Sources": sources} if (sources := _sources(runs)) else {}),
         "Scores": _scores(runs),
-        "Time": _each(runs, time_spent),
+        "Time": _time(runs),
         "Attempts": _each(runs, sections.attempts),
         "Completions": _each(runs, sections.completions),
     }

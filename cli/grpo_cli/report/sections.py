@@ -7,6 +7,7 @@ from grpo_api.findings import NOT_LEARNING, Finding
 from grpo_api.gains import gain_text
 from grpo_api.status import Interruption
 from grpo_api.sweep import SweepStatus
+from grpo_cli.display import hours_text
 from grpo_cli.report.axes import short
 from grpo_cli.report.charts import swatch
 from grpo_cli.report.markup import Content, Html, note, table, tag
@@ -26,7 +27,7 @@ def _badge(finding: Finding) -> Html:
 def summary(runs: Sequence[Run]) -> Html:
     def cells(run: Run) -> dict[str, Content]:
         history, best = run.history, run.status and run.status.winner
-        reward = history.curve("reward")
+        reward, usage = history.curve("reward"), run.status and run.status.gpu_usage
         return {
             "Run": [swatch(run.place), run.name],
             "Model": history.spec.model.label if history.spec else None,
@@ -34,6 +35,7 @@ def summary(runs: Sequence[Run]) -> Html:
             "Step": f"{history.step:,}" + (f" of {history.total_steps:,}" if history.total_steps else ""),
             "Reward": " → ".join(map(short, ends(reward))) if reward else None,
             "Best": f"{best.score:.3f} on {best.benchmark}, step {best.step:,}" if best else None,
+            "GPU hours": hours_text(usage.hours) if usage else None,
             "Findings": [[_badge(finding), " "] for finding in run.findings] or "none",
         }
 

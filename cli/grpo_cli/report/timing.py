@@ -1,9 +1,11 @@
 """The section on where a run's time went."""
 
+from grpo_cli.display import hours_text
 from grpo_cli.report.axes import duration, short
 from grpo_cli.report.charts import colour, swatch
 from grpo_cli.report.markup import Content, note, table, tag
 from grpo_cli.report.runs import Run
+from grpo_trainer.health.waits import Span
 
 _PHASES = ("generating", "grading", "updating", "syncing", "saving", "loading")
 _LOST = "restarts and lost steps"
@@ -19,6 +21,49 @@ def seconds_by_phase(run: Run) -> dict[str, float]:
 
 
 def time_spent(run: Run) -> Content:
+    return [part for part in (_phases(run), _waits(run), _gpu_hours(run)) if part]
+
+
+def _waits(run: Run) -> Content:
+    waits = run.history.waits
+    if not (waits and waits.overall and (recent := waits.recent())):
+        return None
+    spans = {"All batches": waits.overall}
+    if recent.batches < waits.overall.batches:
+        spans[f"The last {recent.batches}"] = recent
+
+    def cells(name: str, span: Span) -> dict[str, Content]:
+        samplers, oldest, mean = span.sampler_share, span.staleness, span.mean_staleness
+        return {
+            "Over": name,
+            "Learner waits": f"{span.learner_share:.0%}",
+            "For late groups": f"{span.share_of(span.late):.0%}" if span.late else None,
+            "Samplers wait": None if samplers is None else f"{samplers:.0%}",
+            "Most staleness, in steps": None if oldest is None else short(oldest),
+            "Mean staleness": None if mean is None else f"{mean:.1f}",
+        }
+
+    rows = [cells(name, span) for name, span in spans.items()]
+    heads = [head for head in rows[0] if rows[0][head]]
+    return [
+        table(heads, ([row[head] for head in heads] for row in rows)),
+        note("Waits are shares of the time, without each attempt's first batch."),
+    ]
+
+
+def _gpu_hours(run: Run) -> Content:
+    spec = run.history.spec
+    if run.status and (usage := run.status.gpu_usage):
+        return note(f"{hours_text(usage.hours)} GPU hours, with start-up, lost work and benchmarks.")
+    if run.status is None and spec and spec.total_gpus:
+        return note(
+            "GPU hours are in the run's status. To show them, save it in this folder: "
+            f"kubectl get {spec.kind.lower()} NAME -o json > run.json"
+        )
+    return None
+
+
+def _phases(run: Run) -> Content:
     history = run.history
     if not (spent := seconds_by_phase(run)):
         if not (pace := history.curve("step_time")):

@@ -177,7 +177,7 @@ class Node:
             main.get("ports", [{}])[0] | {"containerPort": port},
             start(main, restarts=restarts),
             sidecars,
-            template["spec"].get("terminationGracePeriodSeconds", 30),
+            template["spec"],
             home,
         )
 

@@ -3,6 +3,7 @@
 import shutil
 import uuid
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 
 from grpo_api.base import Json
@@ -22,13 +23,15 @@ class LocalPod:
         port: Json,
         main: Container,
         sidecars: Sequence[Container],
-        grace_seconds: int,
+        spec: Json,
         home: Path,
     ) -> None:
         """`port` is the main container's, with the number that it has on this machine."""
         self._metadata = metadata | {"uid": str(uuid.uuid4())}
         self.port, self.main, self._sidecars, self._home = port, main, sidecars, home
-        self.name, self._grace_seconds = metadata["name"], grace_seconds
+        self.name, self._grace_seconds = metadata["name"], spec.get("terminationGracePeriodSeconds", 30)
+        self._spec = spec | {"containers": [spec["containers"][0] | {"ports": [port]}]}
+        self._start_time = datetime.now(UTC).isoformat()
         self._ready_after_restarts: int | None = None
 
     def stop(self, grace_seconds: int | None = None) -> None:
@@ -65,11 +68,12 @@ class LocalPod:
         return {
             "kind": "Pod",
             "metadata": self._metadata,
-            "spec": {"containers": [{"ports": [self.port]}]},
+            "spec": self._spec,
             "status": {
                 "phase": ("Failed" if ended["exitCode"] else "Succeeded")
                 if self.is_over and ended
                 else "Running",
+                "startTime": self._start_time,
                 "podIP": LOOPBACK,
                 "conditions": [{"type": "Ready", "status": str(self._is_ready(main))}],
                 "containerStatuses": [main],

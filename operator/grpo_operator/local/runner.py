@@ -20,7 +20,7 @@ from grpo_api.run import Run, changed_fixed_fields, differing_fields
 from grpo_api.saved_work import has_saved
 from grpo_api.status import Interruption, Status
 from grpo_api.validation import InvalidRun
-from grpo_operator import rescoring
+from grpo_operator import gpu_usage, rescoring
 from grpo_operator.cluster import Key
 from grpo_operator.local import folders, machine
 from grpo_operator.local.cluster import LocalCluster
@@ -60,6 +60,8 @@ def _stopped(run: Run, status: Status, cause: Cause) -> Status:
     is_trained = trained is not None and trained.status == "True"
     kept = [c for c in status.conditions if c.type != "Failed" and (is_trained or c.type != "Trained")]
     status = changed(status, phase="Finishing", conditions=kept, completion_time=None, retries=[])
+    counted_to = None if cause.reason == "Resuming" else now
+    status = changed(status, gpu_usage=gpu_usage.released(status.gpu_usage, counted_to))
     if is_trained:  # uploads get their time again
         status = changed(status, training_end_time=now)
     else:

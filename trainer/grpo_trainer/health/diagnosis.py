@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from grpo_api.findings import Finding, FindingReason
+from grpo_api.findings import OF_SPEED, Finding, FindingReason
 from grpo_trainer.health.curve import Curve
 from grpo_trainer.health.history import (
     CUT_OFF,
@@ -15,6 +15,7 @@ from grpo_trainer.health.history import (
 from grpo_trainer.health.progress_rules import abandoned_task, judge_progress
 from grpo_trainer.health.sampler_rules import skewed_weights, stale_weights
 from grpo_trainer.health.source_findings import with_sources
+from grpo_trainer.health.wait_rules import long_wait
 from grpo_trainer.health.wording import finding, way_back
 
 _RECENT_STEPS = 50
@@ -23,7 +24,7 @@ _OF_PROGRESS: tuple[FindingReason, ...] = ("Collapsed", "RewardHacking", "NotImp
 _GRAVEST_FIRST: tuple[FindingReason, ...] = (
     *("Diverged", "NoUpdates", "GradingErrors", "SkewedWeights", "StaleWeights", "NoSignal", "Truncated"),
     *_OF_PROGRESS,
-    *("NoCheckpoints", "TooEarly"),
+    *("NoCheckpoints", *OF_SPEED, "TooEarly"),
 )
 
 
@@ -51,17 +52,19 @@ def _of_totals(history: History) -> list[Finding]:
     if abandoned and progress and progress.reason == abandoned.reason:
         progress = None
     too_early = progress if progress and progress.reason == "TooEarly" else None
+    skewed = skewed_weights(history)
     found = [
         diverged,
         no_updates,
         abandoned,
         _grading_errors(history),
-        skewed_weights(history),
+        skewed,
         stale_weights(history),
         _no_signal(history),
         _truncated(history),
         None if too_early else progress,
         _no_checkpoints(history),
+        long_wait(history, may_be_staler=not (skewed or diverged)),
         None if diverged or no_updates or abandoned else too_early,
     ]
     return [each for each in found if each]

@@ -12,6 +12,7 @@ from grpo_api.spec import GRPORunSpec
 from grpo_trainer.health.curve import Curve
 from grpo_trainer.health.divergence import BROKEN_WEIGHTS, Stability
 from grpo_trainer.health.updates import Updates
+from grpo_trainer.health.waits import WAIT_METRICS, Waits
 
 EQUAL_GROUPS = "frac_reward_zero_std"
 CUT_OFF = "completions/clipped_ratio"
@@ -30,6 +31,7 @@ _KEPT = {
     *("reward", "reward_std", "loss", "grad_norm", "kl", "entropy", "mean_token_accuracy", "learning_rate"),
     *("num_tokens", "step_time", "timestamp", "attempt", "alpha", "q_value", "transitions_per_second"),
     *(EQUAL_GROUPS, CUT_OFF, LENGTH, LOGP_GAP, IMPORTANCE_WEIGHT, BROKEN_WEIGHTS, *GRADING_ERRORS),
+    *WAIT_METRICS,
 }
 _OLD_NAMES = {
     "completion_length": LENGTH,
@@ -71,6 +73,10 @@ def _loss_grows_with(spec: RunSpec | None) -> tuple[str, ...]:
     return ("reward_std",) if spec.algorithm.scale_rewards == "none" else ()
 
 
+def _waits_of(spec: RunSpec | None) -> Waits | None:
+    return Waits() if isinstance(spec, GRPORunSpec) and spec.engine in ("Sidecar", "Pool") else None
+
+
 class History:
     """Holds a run's metrics, scores and checkpoints, which is all that a diagnosis reads.
 
@@ -102,6 +108,8 @@ class History:
             loss_grows_with=_loss_grows_with(spec),
         )
         self.updates = Updates(is_float16=is_float16)
+        self.waits = _waits_of(spec)
+        """None unless the samplers have devices of their own."""
         self._rewarded_step = 0
         self._save_steps = save_steps
         mixed = sources_of(spec) if isinstance(spec, GRPORunSpec) and spec.mixture else []
@@ -115,6 +123,8 @@ class History:
         self.step = step
         self.stability.add(step, row)
         self.updates.add(step, row, is_one_step=self.has_steps and step == self._rewarded_step + 1)
+        if self.waits:
+            row |= self.waits.add(step, row)
         if "reward" in row:
             self._rewarded_step = step
         for name, value in row.items():

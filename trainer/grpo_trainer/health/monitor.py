@@ -10,6 +10,7 @@ from grpo_trainer.health.diagnosis import diagnose
 from grpo_trainer.health.folder import ScoreReader
 from grpo_trainer.health.loading import folder_history
 from grpo_trainer.health.peak import nearest_to_peak
+from grpo_trainer.health.waits import Span
 from grpo_trainer.storage.disk import by_step
 
 
@@ -25,7 +26,7 @@ class Monitor:
         self._scores = ScoreReader(run_dir)
 
     def add(self, step: int, total_steps: int, logs: Mapping[str, Any]) -> list[Finding]:
-        """Records TRL's logs of one step, even if the folder lacks them yet, and returns the findings."""
+        """Records the row of one step, even if the folder lacks it yet, and returns the findings."""
         if step <= self._history.step:
             self._history = folder_history(self._run_dir, self._spec, before_step=step)
         self._history.total_steps = total_steps
@@ -37,6 +38,9 @@ class Monitor:
         self._history.scores = self._scores.read()
         self._history.checkpoints = list(by_step(self._run_dir / "checkpoints"))
         return diagnose(self._history)
+
+    def recent_waits(self) -> Span | None:
+        return self._history.waits.recent() if self._history.waits else None
 
     def nearest_to_peak(self, steps: Sequence[int]) -> int | None:
         """The checkpoint among these that `Collapsed` would advise."""

@@ -26,7 +26,7 @@ def _gap_limit(start: float, spec: RunSpec | None) -> float:
 def stale_weights(history: History) -> Finding | None:
     """Reports a gap in log-probabilities which suggests that vLLM samples from old weights."""
     if isinstance(history.spec, GRPORunSpec) and history.spec.rollout.overlap:
-        return None  # then the gap is that of one update, however large that is
+        return None  # then the gap is that of the updates since, however large that is
     gap = history.curve(LOGP_GAP)
     # A batch with no tokens to compare logs 0.
     start = min([value for value in gap.values[:_STALE_ROWS] if value > 0], default=None)
@@ -35,12 +35,14 @@ def stale_weights(history: History) -> Finding | None:
     limit = _gap_limit(start, history.spec)
     if min(gap.values[-_STALE_ROWS:]) <= limit:
         return None
+    is_pool = isinstance(history.spec, GRPORunSpec) and history.spec.engine == "Pool"
+    logs = "the logs of the pool's pods" if is_pool else "its log"
     return finding(
         history,
         "StaleWeights",
         f"vLLM's log-probabilities differ from the trainer's by {gap.values[-1]:.2g} a token, and by more "
         f"than {limit:.2g} in each of the last {_STALE_ROWS} batches; they began at {start:.2g}.",
-        "It may be sampling from old weights. Look in its log for a failed reload or a restart, and check "
+        f"It may be sampling from old weights. Look in {logs} for a failed reload, and check "
         "that both use one model and dtype.",
     )
 
@@ -57,6 +59,10 @@ def skewed_weights(history: History) -> Finding | None:
     is_sure = len(weights) >= _LEAST_WEIGHT_ROWS or (is_young and max(weights) < _VANISHED_WEIGHT)
     if low <= usual <= high or not is_sure:
         return None
+    staleness = history.spec.max_staleness if isinstance(history.spec, GRPORunSpec) else 0
+    # The older the weights, the more ratios are cut off or masked, which can only lower their mean.
+    is_too_stale = staleness > 1 and usual < 1
+    lower = f"rollout.maxStaleness, which is {staleness}, or " if is_too_stale else ""
     return finding(
         history,
         "SkewedWeights",
@@ -64,5 +70,6 @@ def skewed_weights(history: History) -> Finding | None:
         + ("much of each update is lost." if usual < 1 else "updates are inflated."),
         "Set {vllm_importance_sampling_mode} to token_truncate, and leave its bounds at their defaults. If "
         "that is so already, look for old weights, a grammar or a filter on vLLM's side, or lower "
-        "{learning_rate}.",
+        + lower
+        + "{learning_rate}.",
     )

@@ -72,7 +72,7 @@ def open_sources(
             sandbox_url=pod.sandbox_url,
             sandbox_token=pod.sandbox_token,
             workers=_MATHS_WORKERS_PER_GPU if spec.workers.gpus else 1,
-            on_wait=reporter.waiting,
+            on_wait=lambda reason: reporter.waiting(reason, lacks="Grader"),
             on_progress=reporter.heartbeat("rewards"),
         )
         if own.workflow:

@@ -50,6 +50,7 @@ class Journal:
             reporter.count_times(row)
             reporter.count_reward(row)
         self.monitor = Monitor(folder.root, run.spec)
+        reporter.waited(self.monitor.recent_waits())
 
     @contextmanager
     def tracking(self, first_step: int) -> Iterator[None]:
@@ -63,6 +64,7 @@ class Journal:
         row = {
             **logs,
             **self._reporter.take_times(),
+            **self._reporter.take_outage(),
             "attempt": self._folder.attempt,
             "timestamp": round(time.time(), 3),
         }
@@ -74,7 +76,8 @@ class Journal:
         self._reporter.stepped(step, logs, generated_tokens=self._new_tokens(logs))
         shown = [f"{name} {logs[name]:.4g}" for name in _LOGGED if isinstance(logs.get(name), float)]
         logger.info("Step %d: %s", step, ", ".join(shown))
-        findings = self.monitor.add(step, total_steps, logs)
+        findings = self.monitor.add(step, total_steps, row)
+        self._reporter.waited(self.monitor.recent_waits())
         self._reporter.diagnosed(findings)
         return next((finding for finding in findings if finding.reason == "Diverged"), None)
 

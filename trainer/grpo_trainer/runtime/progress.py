@@ -12,8 +12,9 @@ from grpo_api.pins import is_commit
 from grpo_api.redaction import redacted
 from grpo_api.reports import ProgressReport, Pulse
 from grpo_api.series import Series, pack
-from grpo_api.status import MAX_EXPORTS, MAX_MESSAGE_CHARS, MAX_METRICS, Activity, Progress
+from grpo_api.status import MAX_EXPORTS, MAX_MESSAGE_CHARS, MAX_METRICS, Activity, Awaited, Progress
 from grpo_trainer.core.numbers import is_finite
+from grpo_trainer.health.waits import OUTAGE, Span
 
 # Enough to even out steps that generate against steps that reuse completions.
 _REWARDS_AVERAGED = 50
@@ -55,6 +56,10 @@ def _is_headline(name: str) -> bool:
     return len(name) <= 256 and (name in _HEADLINE_METRICS or is_reward or name.startswith("grading/"))
 
 
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else round(value, 3)
+
+
 class Reporter:
     """Training writes from its own thread; other threads read whole, immutable documents."""
 
@@ -67,6 +72,9 @@ class Reporter:
         self._findings: list[Finding] = []
         self._worked_at = self._lap_at = clock()
         self._parts_worked_at: dict[Part, float] = dict.fromkeys(("sampler", "rewards"), self._worked_at)
+        self._waits: dict[Awaited | None, str | None] = dict.fromkeys(("Samplers", "Grader", None))
+        """Why this rank waits, by what it lacks, gravest first."""
+        self._had_outage = False
         self._lap: defaultdict[str, float] = defaultdict(float)
         self._peers: dict[int, tuple[float, Pulse]] = {}
         self._pace: deque[tuple[float, float]] = deque(maxlen=_PACE_STEPS + 1)
@@ -77,29 +85,35 @@ class Reporter:
         awaited = _AWAITED.get(self._progress.activity, ())
         worked_at = max([self._worked_at, *(self._parts_worked_at[part] for part in awaited)])
         idle = round(self._clock() - worked_at, 1)
+        waits = ((lacked, reason) for lacked, reason in self._waits.items() if reason and awaited)
+        lacked, reason = next(waits, (None, None))
         return Pulse(
             attempt=self._attempt,
             rank=self._rank,
             activity=self._progress.activity,
             idle_seconds=max(idle, 0),
-            waiting=self._progress.waiting if awaited else None,
+            waiting=reason,
+            waiting_for=lacked,
         )
 
     def hear(self, pulse: Pulse) -> None:
         if pulse.attempt == self._attempt:
             self._peers = self._peers | {pulse.rank: (self._clock(), pulse)}
+            if pulse.waiting_for:
+                self._had_outage = True
 
     def report(self) -> ProgressReport:
         """Covers every rank that has been heard from: one that works keeps the whole run alive."""
         now = self._clock()
         heard = [(0.0, self.pulse()), *((now - then, pulse) for then, pulse in self._peers.values())]
-        waiting = next((p.waiting for age, p in heard if p.waiting and age < _FRESH_SECONDS), None)
+        held_up = next((p for age, p in heard if p.waiting and age < _FRESH_SECONDS), None)
+        waiting = {"waiting": held_up.waiting, "waiting_for": held_up.waiting_for} if held_up else {}
         silent = [pulse.rank for age, pulse in heard if age >= _FRESH_SECONDS / 10]
         return ProgressReport(
             attempt=self._attempt,
             idle_seconds=round(min(age + pulse.idle_seconds for age, pulse in heard), 1),
             silent_ranks=sorted(silent)[:16],
-            progress=self._progress.model_copy(update={"waiting": waiting}),
+            progress=self._progress.model_copy(update=waiting),
             saved_step=self._saved_step,
             exports=self._exports,
             exported=self._exported,
@@ -139,6 +153,14 @@ class Reporter:
         lap, self._lap = self._lap, defaultdict(float)
         return {f"time/{activity}": round(seconds, 3) for activity, seconds in lap.items()}
 
+    def take_outage(self) -> dict[str, float]:
+        """A metric, if any rank has lacked its grader or its servers since the last call."""
+        had_outage, self._had_outage = (
+            self._had_outage,
+            bool(self._waits["Samplers"] or self._waits["Grader"]),
+        )
+        return {OUTAGE: 1} if had_outage else {}
+
     def count_times(self, row: Mapping[str, Any]) -> None:
         """Adds the times of a step that stands, be it of this attempt or an earlier one."""
         totals = dict(self._progress.seconds)
@@ -155,9 +177,24 @@ class Reporter:
             recent = list(self._rewards)[-max(len(self._rewards) // 2, 2) :]
             self._update(mean_reward=float(f"{sum(recent) / len(recent):.6g}"))
 
-    def waiting(self, reason: str | None) -> None:
-        self._update(waiting=reason and redacted(reason)[:MAX_MESSAGE_CHARS])
-        self._beat_of("rewards")
+    def waited(self, recent: Span | None) -> None:
+        if recent:
+            self._update(
+                learner_wait_share=_rounded(recent.learner_share),
+                sampler_wait_share=_rounded(recent.sampler_share),
+                staleness=_rounded(recent.staleness),
+                mean_staleness=_rounded(recent.mean_staleness),
+            )
+
+    def waiting(self, reason: str | None, lacks: Awaited | None = None) -> None:
+        """Notes why the step waits, or with None that it no longer does. Any thread may call it.
+
+        A wait is an outage if it `lacks` something. Without, it may be only that users' code is slow.
+        """
+        self._waits[lacks] = reason and redacted(reason)[:MAX_MESSAGE_CHARS]
+        if reason and lacks:
+            self._had_outage = True
+        self._beat_of("sampler" if lacks == "Samplers" else "rewards")
 
     def pinned(self, revision: str | None) -> None:
         """`revision` is that of the starting model, which has no commit if it is local."""
