@@ -5,7 +5,17 @@ from datetime import datetime, timedelta
 from grpo_api.base import Json
 from grpo_api.envelope import Backend
 from grpo_api.run import Run
-from grpo_operator import gpu_usage, ledger, origin, preflight, rescoring, servers, side_jobs, supplies, training
+from grpo_operator import (
+    gpu_usage,
+    ledger,
+    origin,
+    preflight,
+    rescoring,
+    servers,
+    side_jobs,
+    supplies,
+    training,
+)
 from grpo_operator.draft import Draft, Plan
 from grpo_operator.observed import Observed
 from grpo_operator.pod_state import Cause

@@ -1,6 +1,5 @@
 """However new weights cut a completion into stretches, it comes out as if nothing had interrupted it."""
 
-
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -98,7 +98,7 @@ def _train_policy(spec: GRPORunSpec, sources: list[Source], rank: _Rank) -> None
     text = Chat(tokenizer, spec.model.chat_template_args).text if spec.has_episodes else tokenizer.decode
     stop_ids, whole = list(dict.fromkeys(ends)), learner.network.whole
     policy = Policy(model, rank.model_dir, tokenizer, stop_ids, text, whole, objective.logprobs_of)
-    on_token, on_wait = attempt.stopper.on_token, attempt.reporter.waiting
+    on_token, on_wait = attempt.stopper.on_token, partial(attempt.reporter.waiting, lacks="Samplers")
     engine = start_engine(spec, policy, rank.pod, attempt.ranks, on_token, on_wait)
     orchestrator = Orchestrator(spec, sources, engine, objective.packing, attempt, rank.pod.run_dir)
     Loop(attempt, orchestrator, learner, total_steps=total_steps, cycle_steps=spec.cycle_steps).run()

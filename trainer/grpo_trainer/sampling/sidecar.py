@@ -61,7 +61,8 @@ class _Volume:
 
 
 class SidecarDelivery:
-    token, mismatches_borne = None, 0
+    token: str | None = None
+    mismatches_borne = 0
 
     def __init__(self, spec: GRPORunSpec, policy: Policy, pod: Pod) -> None:
         assert pod.sidecar_port, "a pod with a sidecar is told its port"
