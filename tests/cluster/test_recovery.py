@@ -60,10 +60,7 @@ def test_run_survives_one_fault_after_another(team, engine):
     gate.until_reached(holds[12])
     eventually(lambda: list(team.volume.glob("*/exports/step-000000008")))
     if has_sidecar:
-        team.signal(0, signal.SIGKILL, "vllm")
-        note_interruption()
-        # The trainer is still held, as in a hung collective, and must not get its 300 s of grace.
-        eventually(lambda: not team.get("pods", "-lgrpo-operator.dev/attempt=2"))
+        team.signal(0, signal.SIGKILL, "vllm")  # the attempt goes on once it has restarted
     saving = gate.hold(team.volume, "save")
     holds[12].unlink()
     gate.until_reached(saving)
@@ -89,12 +86,12 @@ def test_run_survives_one_fault_after_another(team, engine):
     holds[36].unlink()
     status = team.until_phase("Succeeded")
 
-    assert reasons == ["Crashed", *["SidecarFailed"] * has_sidecar, "Crashed", "PodDeleted", "Suspended"]
+    assert reasons == ["Crashed", "Crashed", "PodDeleted", "Suspended"]
     counts = (status["attempt"]["number"], status["restarts"], status["crashes"])
     assert counts == (len(reasons) + 1, len(reasons) - 1, 0)  # checkpoints have followed the crashes
     run_dir = team.run_dir(status)
     resumed = [json.loads(line)["resumedStep"] for line in (run_dir / "attempts.jsonl").open()]
-    assert resumed == [0, 0, *[8] * has_sidecar, 8, 20, 28]
+    assert resumed == [0, 0, 8, 20, 28]
     assert [row["step"] for row in metrics_of(run_dir)] == list(range(1, STEPS + 1))
     if has_sidecar:
         assert max(row[GAP] for row in metrics_of(run_dir) if GAP in row) < SYNCED

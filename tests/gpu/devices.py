@@ -29,13 +29,15 @@ def need_flash_attention():
         pytest.skip("flash-attn is not installed; `make test-gpu FLASH_ATTN=1` builds it")
 
 
-def on_devices(document, ranks=1, sidecar_gpus=0):
+def on_devices(document, ranks=1, server_gpus=0):
     """A pod on a CPU has one rank, so there each rank gets a pod."""
-    need_gpus(ranks + sidecar_gpus, or_cpu=sidecar_gpus < 2)
+    need_gpus(ranks + server_gpus, or_cpu=server_gpus < 2)
     spec = {"model": {"dtype": "bfloat16"}, "workers": {"nodes" if IS_CPU else "gpus": ranks}}
-    if sidecar_gpus and not IS_CPU:
+    if server_gpus and not IS_CPU:
         # The tests' own process may hold some of the same GPU.
-        spec["rollout"] = {"gpus": sidecar_gpus, "gpuMemoryUtilization": 0.5}
+        own = {"gpus": server_gpus}
+        has_pool = "pool" in document["spec"].get("rollout", {})
+        spec["rollout"] = ({"pool": own} if has_pool else own) | {"gpuMemoryUtilization": 0.5}
     return merged(document, {"spec": spec})
 
 

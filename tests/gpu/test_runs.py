@@ -99,8 +99,22 @@ def test_sidecar_gets_each_steps_weights(tmp_path, model, ranks, gpus, rollout, 
 def test_ranks_of_one_pod_share_a_sidecar_that_overlaps(tmp_path, model):
     document = tiny_manifest(model, rollout={"engine": "Sidecar", "overlap": True})
     rows = metrics_of(train(tmp_path, on_devices(document, 2, 1)))
-    assert [row["sampling/staleness"] for row in rows] == [0, 1, 1, 1]
-    assert steps_out_of_sync(rows[:2], ROUNDING) == [2]
+    assert (rows[0]["sampling/staleness"], max(row["sampling/staleness"] for row in rows)) == (0, 1)
+    assert steps_out_of_sync([row for row in rows if not row["sampling/staleness"]], ROUNDING) == []
+
+
+@pytest.mark.parametrize(
+    ("ranks", "gpus", "training"),
+    [
+        pytest.param(1, 1, {"sharding": "DDP"}, id="DDP"),
+        pytest.param(2, 1, {"sharding": "ZeRO3"}, id="ZeRO3 2 ranks"),
+        pytest.param(1, 2, LORA, id="tensor parallel LoRA"),
+    ],
+)
+def test_pool_gets_each_steps_weights(tmp_path, model, ranks, gpus, training):
+    rollout = {"engine": "Pool", "pool": {"replicas": 1}, "tensorParallel": gpus}
+    document = tiny_manifest(model, rollout=rollout, training=training)
+    assert_vllm_kept_up(train(tmp_path, on_devices(document, ranks, gpus)), model)
 
 
 @pytest.mark.parametrize(

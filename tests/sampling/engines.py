@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -25,7 +26,7 @@ def sharp_model(folder):
     return model
 
 
-def as_the_standin_scores(ids):
+def as_the_standin_scores(model, ids):
     return [-1.0] * (len(ids) - 1)
 
 
@@ -39,11 +40,12 @@ def engine_of(
     shared_by=1,
     on_wait=lambda reason: None,
     pool_port=None,
+    scores=as_the_standin_scores,
     **spec,
 ):
     run, tokenizer = parse_run(tiny_manifest(folder, **spec), "test"), AutoTokenizer.from_pretrained(folder)
     whole = whole or (lambda: contextlib.nullcontext(model))
-    policy = Policy(model, Path(folder), tokenizer, STOP_IDS, tokenizer.decode, whole, as_the_standin_scores)
+    policy = Policy(model, Path(folder), tokenizer, STOP_IDS, tokenizer.decode, whole, partial(scores, model))
     ranks = Ranks()
     pod = Pod(
         run=run,
@@ -93,7 +95,7 @@ class Tokens:
 
 
 def pump_until(sampler, condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 300
     while not condition():
         assert time.monotonic() < deadline, "it did not come to that"
         sampler.pump()

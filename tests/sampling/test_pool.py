@@ -1,114 +1,24 @@
 """The Pool engine, with servers that are real processes around a stand-in for vLLM."""
 
-import os
 import signal
-import socket
-import subprocess
-import sys
-import urllib.error
-import urllib.request
-from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from grpo_api.contract import Env
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.core.rollout import Request
-from sampling.engines import TOKEN, answers, engine_of, pump_until, sharp_model
-from support.runs import ROOT
+from sampling.engines import TOKEN, answers, pump_until
+from sampling.pools import Pool, finish, get
 
 REQUESTS = [Request([5, 40 + 10 * group], group, seed, max_tokens=6) for group in range(4) for seed in (0, 1)]
 COUNTED = [list(range(request.prompt_ids[-1] + 1, request.prompt_ids[-1] + 7)) for request in REQUESTS]
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def get(port, path, method="GET", token=None):
-    headers = {"Authorization": f"Bearer {token}"} if token else {}
-    request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", method=method, headers=headers)
-    try:
-        with urllib.request.urlopen(request, timeout=30) as response:
-            return response.status, response.read().decode()
-    except urllib.error.HTTPError as error:
-        with error:
-            return error.code, ""
-
-
-@dataclass
-class Server:
-    process: psutil.Popen
-    port: int
-    vllm_port: int
-    folder: Path
-
-    @property
-    def tokens(self):
-        return int(get(self.vllm_port, "/metrics")[1].split()[-1])
-
-    def kill(self):
-        if self.process.poll() is None:
-            for each in (*self.process.children(), self.process):
-                each.kill()
-            self.process.wait()
-
-
-class Pool:
-    def __init__(self, model_folder, folder):
-        self.folder, self.port, self.servers, self.reasons = folder, free_port(), [], []
-        self.model = sharp_model(model_folder)
-        (folder / "trainer").mkdir()
-        self.engine = engine_of(
-            model_folder,
-            self.model,
-            weights_dir=folder / "trainer",
-            pool_port=self.port,
-            on_wait=self.reasons.append,
-            rollout={"engine": "Pool", "pool": {"replicas": 1}},
-        )
-        self.engine.sync(0)
-
-    def add(self, *faults):
-        folder, port, vllm_port = self.folder / f"server-{len(self.servers)}", free_port(), free_port()
-        (folder / "weights").mkdir(parents=True)
-        env = {
-            Env.POOL_URL: f"http://127.0.0.1:{self.port}",
-            Env.POOL_TOKEN: TOKEN,
-            Env.POD_IP: "127.0.0.1",
-            Env.SERVER_PORT: str(port),
-            Env.SIDECAR_PORT: str(vllm_port),
-            Env.WEIGHTS_DIR: str(folder / "weights"),
-            Env.RESULT_FILE: str(folder / "result"),
-        }
-        vllm = [sys.executable, ROOT / "tests/support/vllm_standin.py", f"--port={vllm_port}", *faults]
-        command = [sys.executable, "-m", "grpo_trainer.engines.pool_server", *vllm]
-        process = psutil.Popen(command, env=os.environ | env, stdin=subprocess.DEVNULL)
-        self.servers.append(Server(process, port, vllm_port, folder))
-        return self.servers[-1]
-
-    def await_ready(self, sampler, count):
-        pump_until(sampler, lambda: self.engine.take_metrics()["samplers/ready"] == count)
-        # The router hears of it a moment later.
-        pump_until(sampler, lambda: len(self.engine._router._servers) == count)
-
-
 @pytest.fixture
 def pool(tiny_model, tmp_path):
     yield (pool := Pool(tiny_model, tmp_path))
-    for server in pool.servers:
-        server.kill()
-    pool.engine.close()
-
-
-def finish(sampler, futures):
-    pump_until(sampler, lambda: all(future.done() for future in futures))
-    return [future.result() for future in futures]
+    pool.close()
 
 
 def test_groups_are_spread_over_servers_that_hold_the_trainers_weights_and_refuse_strangers(pool):

@@ -7,7 +7,7 @@ import pytest
 from support.local import condition, distance, metrics_of, status_of, train, weights_of
 from support.runs import tiny_manifest
 from support.tiny_model import write_tiny_experts
-from support.vllm import BIN, GAP, SYNCED, spied_sidecar, steps_out_of_sync, train_colocated
+from support.vllm import BIN, GAP, SYNCED, spied_pool, spied_sidecar, steps_out_of_sync, train_colocated
 
 pytestmark = pytest.mark.vllm
 
@@ -35,21 +35,22 @@ def test_frozen_vllm_is_a_stall_though_its_server_answers(troubled):
     assert (failed["reason"], "rank 0 was generating" in failed["message"]) == ("Stalled", True)
 
 
-def test_overlap_trains_on_the_last_weights_completions_and_learns(tmp_path, tiny_model):
+def test_pool_samples_ahead_of_the_update_within_the_bound_and_the_run_learns(tmp_path, tiny_model):
     document = tiny_manifest(
         tiny_model,
-        rollout=spied_sidecar() | {"overlap": True, "maxCompletionTokens": 2},
+        rollout=spied_pool(1) | {"overlap": True, "maxStaleness": 2, "maxCompletionTokens": 2},
         algorithm={"iterations": 2},
-        training={"maxSteps": 24, "perDeviceBatchSize": 32},
+        training={"maxSteps": 32, "perDeviceBatchSize": 32},
         checkpoints={"every": 8},
     )
     folder = train(tmp_path, document, env={"PATH": os.pathsep.join([os.environ["PATH"], str(BIN)])})
     rows = [row for row in metrics_of(folder) if "reward" in row]
-    assert [row["sampling/staleness"] for row in rows] == [0] + [2] * 11
-    assert steps_out_of_sync(rows) == [row["step"] for row in rows[1:] if row["update/trained_share"]]
+    staleness = [row["sampling/staleness"] for row in rows]
+    assert (len(rows), staleness[0], 0 < max(staleness) <= 2 * 2) == (16, 0, True)
+    assert steps_out_of_sync([row for row in rows if not row["sampling/staleness"]]) == []
     assert sum(row["reward"] for row in rows[-3:]) / 3 > rows[0]["reward"] + 0.2
-    log = next(folder.glob("logs/*/*/vllm.log")).read_text()
-    assert log.count("spy: completion request") == 12 * 32
+    progress = status_of(folder)["progress"]
+    assert (0 < progress["learnerWaitShare"] < 1, progress["staleness"]) == (True, max(staleness))
 
 
 CRASHING = """

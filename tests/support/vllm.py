@@ -20,20 +20,30 @@ def require_vllm():
         pytest.skip("no CPU build of vLLM is installed for this processor")
 
 
-def spied_sidecar(**variables):
-    """The `rollout` of a run whose sidecars are that build."""
+def server_env(**variables):
     require_vllm()
-    env = {
+    return {
         "PATH": os.pathsep.join([str(BIN), "/usr/bin"]),
         "PYTHONPATH": str(ROOT / "tests"),
         "LD_LIBRARY_PATH": str(BIN.parent / "lib"),
         **variables,
     }
-    sidecar = {
+
+
+def _spied(variables):
+    return {
         "args": ["--middleware=support.vllm_spy.spy"],
-        "env": [{"name": name, "value": value} for name, value in env.items()],
+        "env": [{"name": name, "value": value} for name, value in server_env(**variables).items()],
     }
-    return {"engine": "Sidecar", "sidecar": sidecar}
+
+
+def spied_sidecar(**variables):
+    """The `rollout` of a run whose sidecars are that build."""
+    return {"engine": "Sidecar", "sidecar": _spied(variables)}
+
+
+def spied_pool(replicas, **variables):
+    return {"engine": "Pool", "pool": _spied(variables) | {"replicas": replicas}}
 
 
 def train_colocated(folder, document, env=None):

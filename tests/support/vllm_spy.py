@@ -22,7 +22,8 @@ def _crawl(seconds):
 
 async def spy(request, call_next):
     global _reloads
-    if request.url.path == "/v1/completions":
+    is_completion = request.url.path == "/v1/completions"
+    if is_completion and b"prompt_logprobs" not in await request.body():  # that would be a gate's probe
         if str(_reloads) == os.environ.get("FREEZE_AFTER_SYNC"):
             for engine in psutil.Process().children():  # the server itself goes on answering
                 engine.suspend()
