@@ -32,6 +32,7 @@ def _changes(spec: RunSpec) -> Json:
         changes |= {
             "rollout.engine": "Transformers",
             "rollout.gpus": None,
+            "rollout.pool": None,
             "rollout.tensorParallel": None,
             "trainerArgs.steps_per_generation": per_generation and per_generation * processes,
         }

@@ -30,6 +30,8 @@ class Env(StrEnum):
     SANDBOX_TOKEN = "GRPO_SANDBOX_TOKEN"
 
 
+PATCH_SHARE = 0.5
+"""The patches that rank 0 keeps for a pool take at most this share of the weights' size."""
 ADAPTERS_FILE = "adapters.tensors"
 """Of a LoRA run's factors, on the volume that carries weights to vLLM."""
 

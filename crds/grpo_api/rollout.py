@@ -51,7 +51,11 @@ class Pool(PodOptions):
         None, max_length=64, description="More arguments for `vllm serve`."
     )
     timeout_seconds: int = Field(
-        7200, ge=1, le=86400, description="Longest wait for a server to load weights or finish a request."
+        7200,
+        ge=1,
+        le=86400,
+        description="Longest wait for a server to load weights or finish a request. A change applies from the "
+        "next attempt.",
     )
 
 

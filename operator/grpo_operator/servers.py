@@ -2,7 +2,7 @@
 
 from grpo_api.base import Json
 from grpo_api.status import Attempt, Servers
-from grpo_operator import attempts, endings, naming, pod_state
+from grpo_operator import attempts, endings, naming, pod_state, training
 from grpo_operator.draft import Draft, Token
 from grpo_operator.pod_state import Cause
 from grpo_operator.resources import pool, vllm
@@ -21,7 +21,8 @@ def advance(draft: Draft) -> None:
     if own:
         _provide_token(draft, workload)
     if not (own and attempt and terms and _has_its_nodes(draft, attempt)):
-        draft.delete(existing)
+        if not _is_needed_for_a_save(draft):
+            draft.delete(existing)
         draft.set(pool=None)
         draft.drop_condition("PoolReady")
         return
@@ -50,6 +51,14 @@ def _live_workload(draft: Draft, attempt: Attempt) -> Json | None:
     last = status.last_interruption
     has_ended = status.training_end_time or (last and last.attempt == attempt.number)
     return None if has_ended or workload is None or is_suspended(workload) else workload
+
+
+def _is_needed_for_a_save(draft: Draft) -> bool:
+    """Trainers that are asked to stop within a step of several batches have to finish it."""
+    attempt, last = draft.status.attempt, draft.status.last_interruption
+    return bool(
+        attempt and last and last.attempt == attempt.number and training.may_be_saving(draft, last.reason)
+    )
 
 
 def _has_its_nodes(draft: Draft, attempt: Attempt) -> bool:

@@ -174,12 +174,17 @@ def live_pods(draft: Draft) -> list[Json]:
     return [pod for pod in draft.observed.pods("trainer") if not pod_state.is_over(pod)]
 
 
+def may_be_saving(draft: Draft, reason: str) -> bool:
+    """Whether the trainers of an attempt that has ended for that reason can still reach a checkpoint."""
+    attempt = draft.status.attempt
+    newest = [pod for pod in live_pods(draft) if attempt and naming.attempt_of(pod) == attempt.number]
+    # A save needs every rank. Without one, the others would hang in a collective for the whole grace period.
+    return reason in _ORDERLY and len(newest) >= draft.spec.workers.nodes
+
+
 def _clear_pods(draft: Draft, reason: str) -> bool:
     """Hurries along the pods of an attempt that has ended. True while they may still be saving."""
-    pods, attempt = live_pods(draft), draft.status.attempt
-    newest = [pod for pod in pods if attempt and naming.attempt_of(pod) == attempt.number]
-    # A save needs every rank. Without one, the others would hang in a collective for the whole grace period.
-    is_saving = reason in _ORDERLY and len(newest) >= draft.spec.workers.nodes
+    pods, is_saving = live_pods(draft), may_be_saving(draft, reason)
     for pod in pods:
         if _is_overdue(draft, pod):
             draft.plan.kill.append((pod, 0))

@@ -80,7 +80,7 @@ def test_run_that_follows_one_with_no_gain_starts_from_its_starting_model(tmp_pa
 
 
 def test_cpu_drops_the_pool_of_each_run_of_a_sweep():
-    rollout = {"engine": "Pool", "pool": {"replicas": 2}, "overlap": True, "maxStaleness": 2}
+    rollout = {"engine": "Pool", "pool": {"replicas": 2, "gpus": 1}, "overlap": True, "maxStaleness": 2}
     run = manifest(workers={"gpus": 1}, rollout=rollout | {"gpuMemoryUtilization": 0.8})
     document = sweep_manifest(run, grid={"rollout.pool.replicas": [2, 4], "rollout.maxStaleness": [1, 4]})
     specs = [m.run.spec for m in members_of(on_cpu(parse(GRPOSweep, document, ""), ""), "")]

@@ -151,8 +151,18 @@ def test_pool_is_released_with_its_attempt(end):
     world, pods = running()
     add_servers(world, READY, READY)
     end(world, pods)
+    world.settle()
+    for pod in world.of("Pod", "trainer"):
+        world.remove(pod)
     status = world.settle().status
     assert (world.of("Deployment"), status.pool, status.condition("PoolReady")) == ([], None, None)
+
+
+def test_pool_stays_while_suspended_trainers_may_still_save():
+    world, _ = running()
+    world.edit(**pooled(suspend=True))
+    assert [obj for obj in world.step().delete if obj["kind"] == "Deployment"] == []
+    assert world.status.last_interruption.reason == "Suspended"
 
 
 def test_next_attempt_gets_a_pool_of_its_own():

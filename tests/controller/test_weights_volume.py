@@ -46,7 +46,6 @@ def test_unmeasured_weights_have_no_limit_and_the_usual_request():
 
 
 def test_both_ends_of_a_pool_request_disk_for_the_model():
-    assert [MODEL < requested(pod, "ephemeral-storage") < 1.2 * MODEL for pod in pods(MODEL, **POOL)] == [
-        True
-    ] * 2
+    server, trainer = sorted(requested(pod, "ephemeral-storage") for pod in pods(MODEL, **POOL))
+    assert MODEL < server < 1.2 * MODEL < 1.5 * MODEL < trainer < 1.8 * MODEL  # it keeps patches too
     assert [(volume(pod), requested(pod, "ephemeral-storage")) for pod in pods(None, **POOL)] == [({}, 0)] * 2

@@ -98,6 +98,13 @@ def test_card_has_no_secret_of_a_prompt():
     assert ("Use *** at" in card, has_secret(card)) == (True, False)
 
 
+@pytest.mark.parametrize(("engine", "servers"), [("Sidecar", {}), ("Pool", {"replicas": 2})])
+def test_card_says_nothing_of_the_servers(engine, servers):
+    run = make_run(rollout={"engine": engine, engine.lower(): servers | {"args": ["--download-dir=/inside"]}})
+    card = model_card(run, PublishOrder(step=5, repo="org/model", revision="main"), {})
+    assert (engine in card, "inside" in card, "replicas" in card) == (True, False, False)
+
+
 def test_literal_secret_is_in_no_stored_file_and_the_run_resumes_with_another(tmp_path, tiny_model):
     def attempt(number, key):
         spec = {

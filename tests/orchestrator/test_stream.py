@@ -102,6 +102,11 @@ def test_sigterm_ends_the_wait_for_a_late_group_and_loses_no_prompt(tmp_path, an
     assert trained(first, second) == EACH_ONCE
 
 
+def test_run_in_lock_step_stops_though_no_token_comes(tmp_path, answers):
+    driven = drive(tmp_path, answers({"engine": "Sidecar"}), Engine(stopping_while_first_group_is_due(0)))
+    assert (driven.has_stopped, driven.prompts) == (True, [])
+
+
 def test_failure_of_the_sampler_is_raised_by_the_next_batch(tmp_path, answers):
     def fail(engine, request):
         if request.group == 9:

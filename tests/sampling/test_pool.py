@@ -6,10 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from grpo_operator.local.machine import is_listening
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.core.rollout import Request
 from sampling.engines import TOKEN, answers, pump_until
 from sampling.pools import Pool, finish, get
+from support.local import eventually
 
 REQUESTS = [Request([5, 40 + 10 * group], group, seed, max_tokens=6) for group in range(4) for seed in (0, 1)]
 COUNTED = [list(range(request.prompt_ids[-1] + 1, request.prompt_ids[-1] + 7)) for request in REQUESTS]
@@ -104,3 +106,9 @@ def test_pool_whose_servers_all_disagree_with_the_learner_is_the_specs_fault(poo
         pool.add("--wrong")
     with pytest.raises(RunFailure, match=r"spec\.rollout\.pool\.args"):
         answers(pool.engine, REQUESTS)
+
+
+def test_server_is_not_ready_before_its_vllm_has_the_weights(pool):
+    late = pool.start(lambda weights, port: ["sleep", "600"])
+    eventually(late.process.children)
+    assert not is_listening(late.port)

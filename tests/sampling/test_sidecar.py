@@ -144,3 +144,27 @@ def test_only_sidecar_that_stops_taking_weights_ends_the_attempt_and_answers_not
     with pytest.raises(SidecarError, match="No sidecar takes the trainer's weights"):
         answers(engine, REQUESTS)
     assert len(server.bodies) == 3
+
+
+@pytest.mark.parametrize(("served", "is_right"), [(-1.011, True), (-1.0, False)])
+def test_update_that_vllm_has_lost_is_found_though_the_gap_is_within_the_limit(
+    server, start, served, is_right
+):
+    learners = [-1.0]
+    engine = start(scores=lambda model, ids: learners * (len(ids) - 1))
+    answers(engine, REQUESTS)
+    learners[0], server.prompt_logprob = -1.01, served
+    engine.sync(1)
+    if is_right:
+        assert [each.policy_version for each in answers(engine, REQUESTS)] == [1] * 3
+    else:
+        with pytest.raises(SidecarError, match="still those of step 0"):
+            answers(engine, REQUESTS)
+
+
+def test_vllm_that_makes_no_token_is_reported_as_lost(server, start, monkeypatch, caplog):
+    monkeypatch.setattr("grpo_trainer.sampling.server.keeper._STUCK_SECONDS", 1)
+    engine, server.hold_after = start(), 2
+    with engine.sampler(0) as sampler:
+        sampler.submit(REQUESTS[0])
+        pump_until(sampler, lambda: "is lost: vLLM has made no token" in caplog.text)

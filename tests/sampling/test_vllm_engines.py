@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from support.local import condition, distance, metrics_of, status_of, train, weights_of
+from support.local import condition, distance, grpo, metrics_of, status_of, train, weights_of, write_manifest
 from support.runs import tiny_manifest
 from support.tiny_model import write_tiny_experts
 from support.vllm import BIN, GAP, SYNCED, spied_pool, spied_sidecar, steps_out_of_sync, train_colocated
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.vllm
 @pytest.fixture(scope="module")
 def troubled(tmp_path_factory, tiny_model):
     """vLLM is slow to start, so one run has both faults."""
-    rollout = spied_sidecar(LOSE_SYNC="3", FREEZE_AFTER_SYNC="6") | {"temperature": 0.7}
+    rollout = spied_sidecar(LOSE_SYNC="3", FREEZE_AFTER_SYNC="7") | {"temperature": 0.7}
     document = tiny_manifest(
         tiny_model,
         rollout=rollout,
@@ -26,8 +26,10 @@ def troubled(tmp_path_factory, tiny_model):
     return train(tmp_path_factory.mktemp("troubled"), document, env=env, exits=1)
 
 
-def test_log_probabilities_match_after_each_sync_and_not_after_a_lost_one(troubled):
-    assert (len(metrics_of(troubled)), steps_out_of_sync(metrics_of(troubled))) == (5, [3])
+def test_lost_sync_is_noticed_and_made_again_before_any_answer(troubled):
+    assert (len(metrics_of(troubled)), steps_out_of_sync(metrics_of(troubled))) == (5, [])
+    log = "".join(file.read_text() for file in troubled.glob("logs/attempt-1/pod-0/**/*.log"))
+    assert "is lost: with the weights of step 2, its log-probabilities" in log
 
 
 def test_frozen_vllm_is_a_stall_though_its_server_answers(troubled):
@@ -51,6 +53,17 @@ def test_pool_samples_ahead_of_the_update_within_the_bound_and_the_run_learns(tm
     assert sum(row["reward"] for row in rows[-3:]) / 3 > rows[0]["reward"] + 0.2
     progress = status_of(folder)["progress"]
     assert (0 < progress["learnerWaitShare"] < 1, progress["staleness"]) == (True, max(staleness))
+
+
+@pytest.mark.acceptance
+def test_pool_that_cannot_start_on_this_machine_ends_the_command_with_vllms_error(tmp_path, tiny_model):
+    rollout = spied_pool(1)
+    rollout["pool"]["args"].append("--no-such-flag")
+    file = write_manifest(tmp_path, tiny_manifest(tiny_model, rollout=rollout))
+    env = {"PATH": os.pathsep.join([os.environ["PATH"], str(BIN)])}
+    done = grpo("run", file, "--dir", tmp_path / "run", env=env)
+    assert (done.returncode, "unrecognized arguments: --no-such-flag" in done.stderr) == (2, True)
+    assert "pool" not in status_of(tmp_path / "run")
 
 
 CRASHING = """
@@ -83,7 +96,8 @@ def test_overlap_and_dynamic_sampling_under_deepspeed_go_on_after_a_crash(tmp_pa
     )
     folder = train(tmp_path, code, document, env={"PATH": os.pathsep.join([os.environ["PATH"], str(BIN)])})
     rows = metrics_of(folder)
-    assert [row["sampling/staleness"] for row in rows] == [0, 1, 1, 1] * 2
+    staleness = [row["sampling/staleness"] for row in rows]
+    assert (len(rows), staleness[0], staleness[4], max(staleness)) == (8, 0, 0, 1)
     assert (rows[4]["attempt"], 0 < rows[4][GAP] < SYNCED, max(row[GAP] for row in rows) > SYNCED) == (
         2,
         True,

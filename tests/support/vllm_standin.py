@@ -24,7 +24,7 @@ class StandIn:
         """A completion makes no more tokens than this in one request, until it is aborted."""
         self.failures = 0
         """The next so many completions get an error."""
-        self.is_wrong = False
+        self.is_wrong, self.prompt_logprob = False, -1.0
         self._running, self._runner = [], None
         self.forget()
 
@@ -67,7 +67,9 @@ class StandIn:
         body = await request.json()
         prompt = body["prompt"]
         if "prompt_logprobs" in body:
-            scored = [{token: {"logprob": -6.0 if self.is_wrong else -1.0}} for token in prompt[1:]]
+            scored = [
+                {token: {"logprob": -6.0 if self.is_wrong else self.prompt_logprob}} for token in prompt[1:]
+            ]
             return web.json_response({"choices": [{"prompt_logprobs": [None, *scored]}]})
         self.bodies.append(body)
         if body["seed"] == REFUSED_SEED:

@@ -10,8 +10,7 @@ import torch
 from aiohttp import web
 from transformers import AutoModelForCausalLM
 
-from grpo_api.contract import ADAPTERS_FILE
-from grpo_trainer.transfer.baseline import PATCH_SHARE
+from grpo_api.contract import ADAPTERS_FILE, PATCH_SHARE
 from grpo_trainer.transfer.mirror import TransferError
 from grpo_trainer.transfer.protocol import FILE_ROUTE, MANIFEST_ROUTE, PATCH_ROUTE
 from grpo_trainer.transfer.source import WeightSource

@@ -75,9 +75,10 @@ def check(spec: RunSpec, shell: Mapping[str, str]) -> None:
     if shutil.which("vllm", path=search_path(shell)):
         return
     if isinstance(spec, GRPORunSpec) and spec.engine != "Transformers":
+        option = "--cpu" if spec.rollout.pool or spec.rollout.overlap else "--set rollout.engine=Transformers"
         raise InputError(
             f"spec.rollout.engine: {spec.engine} needs vLLM, which is not installed. Install the `gpu` "
-            "extra, or add --set rollout.engine=Transformers."
+            f"extra, or add {option}."
         )
     if isinstance(spec, RetrieverRunSpec) and spec.serves_reader:
         raise InputError(

@@ -58,8 +58,9 @@ def _stopped(run: Run, status: Status, cause: Cause) -> Status:
     last_sign = status.attempt.heartbeat_time if status.attempt and cause.reason == "Resuming" else None
     active, trained = status.seconds_active(last_sign or now), status.condition("Trained")
     is_trained = trained is not None and trained.status == "True"
-    kept = [c for c in status.conditions if c.type != "Failed" and (is_trained or c.type != "Trained")]
-    status = changed(status, phase="Finishing", conditions=kept, completion_time=None, retries=[])
+    dropped = ("Failed", "PoolReady", *([] if is_trained else ["Trained"]))
+    kept = [c for c in status.conditions if c.type not in dropped]
+    status = changed(status, phase="Finishing", conditions=kept, completion_time=None, retries=[], pool=None)
     counted_to = None if cause.reason == "Resuming" else now
     status = changed(status, gpu_usage=gpu_usage.released(status.gpu_usage, counted_to))
     if is_trained:  # uploads get their time again

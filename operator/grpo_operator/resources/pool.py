@@ -116,9 +116,9 @@ def _server(run: Run, options: Pool, leader: str, terms: Terms) -> Json:
             **runtime.device_env(options, gpus),
         },
         mounts=[weights.MOUNT, mount("shm", "/dev/shm"), mount("scratch", "/tmp")],
-        resources=weights.Volume.of(run).added_to(requested),
+        resources=weights.Volume.of_server(run).added_to(requested),
         ports=[{"name": "gate", "containerPort": SERVER_PORT}],
-        # Every route needs the token. The port opens once vLLM has started.
+        # Every route needs the token. The port opens once vLLM has the trainer's weights.
         readinessProbe={"tcpSocket": {"port": "gate"}, "periodSeconds": 3, "timeoutSeconds": 5},
     )
 
@@ -135,7 +135,7 @@ def deployment(run: Run, attempt: int, leader: str, terms: Terms, settings: Sett
         labels=labels,
         main=_server(run, options, leader, terms),
         volumes=[
-            weights.Volume.of(run).to_json(),
+            weights.Volume.of_server(run).to_json(),
             runtime.shared_memory(run),
             volume("scratch", {"emptyDir": {}}),
         ],

@@ -7,6 +7,7 @@ from typing import Self
 from kubernetes.utils.quantity import parse_quantity
 
 from grpo_api.base import Json
+from grpo_api.contract import PATCH_SHARE
 from grpo_api.run import Run
 from grpo_api.spec import GRPORunSpec
 from grpo_operator.resources.pods import mount, volume
@@ -35,14 +36,23 @@ class Volume:
 
     @classmethod
     def of(cls, run: Run) -> Self:
+        """That of a trainer's pod."""
         spec, room = run.spec, _measured_room(run)
         assert isinstance(spec, GRPORunSpec)
         if not spec.has_sidecar:
-            # Past a limit on disk the kubelet evicts the pod, which is worse than to use what is free.
-            return cls(is_in_memory=False, requested_bytes=room or 0, limit_bytes=None)
+            return cls._on_disk((room or 0) * (1 + PATCH_SHARE))
         sidecar = spec.rollout.sidecar
         limit = spec.sidecar_weights_bytes if sidecar.weights_size else room
         return cls(sidecar.weights_medium == "Memory", limit or spec.sidecar_weights_bytes, limit)
+
+    @classmethod
+    def of_server(cls, run: Run) -> Self:
+        return cls._on_disk(_measured_room(run) or 0)
+
+    @classmethod
+    def _on_disk(cls, size: float) -> Self:
+        # Past a limit on disk the kubelet evicts the pod, which is worse than to use what is free.
+        return cls(is_in_memory=False, requested_bytes=math.ceil(size), limit_bytes=None)
 
     def to_json(self) -> Json:
         medium = {"medium": "Memory"} if self.is_in_memory else {}

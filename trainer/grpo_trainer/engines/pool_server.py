@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import psutil
+from yarl import URL
 
 from grpo_api.contract import Env
 from grpo_api.redaction import redacted
@@ -80,9 +81,18 @@ async def _serve(command: list[str], token: str) -> str | None:
         client, roster_url = VllmClient(int(env[Env.SIDECAR_PORT])), env[Env.POOL_URL]
         stack.push_async_callback(client.aclose)
         gate, weights = Gate(client), PulledWeights(Path(env[Env.WEIGHTS_DIR]), roster_url, session)
-        runner, url = await listen(gate.routes(), token, env[Env.POD_IP], int(env[Env.SERVER_PORT]))
-        stack.push_async_callback(runner.cleanup)
-        keeper, fault = Keeper(client, gate, weights, url), None
+        host, port, is_listening = env[Env.POD_IP], int(env[Env.SERVER_PORT]), False
+
+        async def open_port() -> None:
+            """The pod is ready from then on, so a rolling update waits for a server that works."""
+            nonlocal is_listening
+            if not is_listening:
+                runner, _ = await listen(gate.routes(), token, host, port)
+                stack.push_async_callback(runner.cleanup)
+                is_listening = True
+
+        url = str(URL.build(scheme="http", host=host, port=port))
+        keeper, fault = Keeper(client, gate, weights, url, open_port), None
         async with asyncio.TaskGroup() as tasks:
             reporting = tasks.create_task(keeper.keep_reporting(session, roster_url))
             with contextlib.suppress(asyncio.CancelledError):

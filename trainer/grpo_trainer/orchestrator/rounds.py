@@ -134,5 +134,6 @@ class Rounds:
             for play in plays:
                 while not play.answered.done():
                     sampler.pump()
+                    self.stopper.check()  # with no server left, no token would bring a stop to light
                 play.answered.result()
         return [(play, [next(played) for _ in play.orders]) for play in plays]

@@ -20,7 +20,10 @@ from grpo_api.status import BenchmarkResult
 
 # How a cluster runs the pods says nothing of the model, and it is where secrets and internal names turn up.
 _POD_FIELDS = {field.alias for field in PodOptions.model_fields.values()}
-_CLUSTER_FIELDS = ("hub", "storage", "logging", "scheduling", "sidecar", "existingRouter", "claimName", "url")
+_CLUSTER_FIELDS = (
+    *("hub", "storage", "logging", "scheduling", "sidecar", "pool"),
+    *("existingRouter", "claimName", "url"),
+)
 # Users' own code takes `options`, and only they know which of those are secret.
 _PRIVATE = {"options", *_CLUSTER_FIELDS, *_POD_FIELDS}
 _TEXT_TOKENS = ("bos_token", "eos_token", "pad_token")

@@ -8,6 +8,7 @@ import aiohttp
 import torch
 from aiohttp import web
 
+from grpo_api.contract import PATCH_SHARE
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.runtime.event_loop import BackgroundLoop
@@ -30,7 +31,8 @@ class PoolDelivery:
         self.address = pod.progress_address[0], pod.pool_port
         self.token: str | None = pod.pool_token
         folder, dtype = pod.weights_dir if pod.rank == 0 else None, getattr(torch, spec.dtype)
-        if folder and (needed := size_in_bytes(policy.model, dtype)) > shutil.disk_usage(folder).free:
+        needed = size_in_bytes(policy.model, dtype) * (1 + PATCH_SHARE)
+        if folder and needed > shutil.disk_usage(folder).free:
             raise RunFailure(
                 "InvalidSpec",
                 f"The first trainer pod keeps a copy of the weights for the pool, and its disk lacks the "

@@ -7,12 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from grpo_api.contract import PATCH_SHARE
 from grpo_trainer.transfer import patches
 from grpo_trainer.transfer.layout import Part
 from grpo_trainer.transfer.protocol import MOST_PATCHES, new_checksum
 
-PATCH_SHARE = 0.5
-"""A file's patches together take at most this share of its size. Beyond that, a patch saves little."""
 _THREADS = 8
 _PIECES_AT_ONCE = 4 * _THREADS
 

@@ -31,7 +31,7 @@ class _Published:
 class WeightSource:
     """Every rank makes one, and rank 0 gives it a folder. `description` is the starting model's folder.
 
-    The folder comes to hold one copy of the model, and patches of up to `baseline.PATCH_SHARE` of its size.
+    The folder comes to hold one copy of the model, and patches of up to `PATCH_SHARE` of its size.
     """
 
     def __init__(

@@ -4750,7 +4750,8 @@ spec:
                                 type: integer
                                 maximum: 86400
                                 minimum: 1
-                                description: Longest wait for a server to load weights or finish a request.
+                                description: Longest wait for a server to load weights or finish a request. A change
+                                  applies from the next attempt.
                                 default: 7200
                             required:
                             - replicas

@@ -5,16 +5,15 @@ import contextlib
 import logging
 import time
 import uuid
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 import aiohttp
-import numpy as np
 
-from grpo_trainer.core.gaps import excessive_mean
 from grpo_trainer.sampling.server.gate import Gate
+from grpo_trainer.sampling.server.probe import Probe
 from grpo_trainer.sampling.server.vllm_client import VllmAway, VllmClient, VllmFault
 from grpo_trainer.sampling.wire import HTTP_ERRORS, SERVERS_PATH, SHORT_WAIT, Release, ServerReport, State
 
@@ -27,7 +26,6 @@ _PROBE_EVERY_SECONDS = 60
 # It is well above the time to read one long prompt, in which no token is counted.
 _STUCK_SECONDS = 120
 _LOADS_BEFORE_GIVING_UP = 2
-_GAP_OF_NO_NUMBER = 100.0
 
 
 class WeightsUnavailable(Exception):
@@ -48,15 +46,21 @@ class Supply(Protocol):
 
 class Keeper:
     def __init__(
-        self, vllm: VllmClient, gate: Gate, supply: Supply, url: str, stuck_seconds: float = _STUCK_SECONDS
+        self,
+        vllm: VllmClient,
+        gate: Gate,
+        supply: Supply,
+        url: str,
+        on_loaded: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """`url` is the gate's."""
-        self._vllm, self._gate, self._supply, self._stuck_seconds = vllm, gate, supply, stuck_seconds
+        """`url` is the gate's. `on_loaded` comes after each load that has passed, before any request."""
+        self._vllm, self._gate, self._supply, self._on_loaded = vllm, gate, supply, on_loaded
         self._id, self._url, self._changed = uuid.uuid4().hex, url, asyncio.Event()
         self.state: State = "starting"
         self.problem = ""
         self._release: Release | None = None
         """The last that vLLM was given."""
+        self._passed: Probe | None = None
         self._failed_loads, self._probed_at, self._is_asking = 0, 0.0, False
         self._tokens, self._moved_at = 0.0, time.monotonic()
         self._seconds, self._counted_at = 0.0, time.monotonic()
@@ -147,21 +151,19 @@ class Keeper:
             async with asyncio.timeout(release.timeout_seconds):
                 await self._vllm.reload(self._supply.folder, release.version, is_for_cpu=release.is_for_cpu)
         await self._probe(release)
+        if self._on_loaded:
+            await self._on_loaded()
         self._failed_loads, self._moved_at = 0, time.monotonic()
         self._gate.open(release.version)
         self.become("serving")
 
     async def _probe(self, release: Release) -> None:
         """A checksum proves the files. This proves what vLLM has made of them."""
-        found_T = np.asarray(await self._ask(self._vllm.logprobs_of(release.probe_ids)))
+        probe = Probe.of(release, await self._ask(self._vllm.logprobs_of(release.probe_ids)))
         self._probed_at = time.monotonic()
-        wanted_T = np.asarray(release.probe_logprobs)
-        gaps_T = np.nan_to_num(np.abs(found_T - wanted_T), nan=_GAP_OF_NO_NUMBER, posinf=_GAP_OF_NO_NUMBER)
-        if (gap := excessive_mean(gaps_T[np.isfinite(wanted_T)], release.gap_limit)) is not None:
-            raise VllmFault(
-                f"with the weights of step {release.version}, its log-probabilities differ from the "
-                f"trainer's by {gap:.2g} a token, and the limit is {release.gap_limit:.2g}"
-            )
+        if fault := probe.fault(self._passed):
+            raise VllmFault(fault)
+        self._passed = probe
 
     async def _ask(self, question: Awaitable[T]) -> T:
         self._is_asking = True
@@ -181,5 +183,5 @@ class Keeper:
                 self._tokens = tokens
             if has_moved or not has_work:
                 self._moved_at = time.monotonic()
-            elif self.state == "serving" and time.monotonic() - self._moved_at > self._stuck_seconds:
-                self.become("stuck", f"vLLM has made no token for {self._stuck_seconds:g} s")
+            elif self.state == "serving" and time.monotonic() - self._moved_at > _STUCK_SECONDS:
+                self.become("stuck", f"vLLM has made no token for {_STUCK_SECONDS:g} s")
