@@ -54,8 +54,8 @@ class Pool(PodOptions):
         7200,
         ge=1,
         le=86400,
-        description="Longest wait for a server to load weights or finish a request. A change applies from the "
-        "next attempt.",
+        description="Longest wait for a server to load weights or finish a request. A change applies "
+        "from the next attempt.",
     )
 
 

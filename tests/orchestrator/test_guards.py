@@ -32,7 +32,7 @@ def tallies(graded, failed):
 def test_with_overlap_a_few_failures_between_batches_end_no_run_and_a_pause_hides_none():
     rollout, training = {"engine": "Sidecar", "overlap": True}, {"perDeviceBatchSize": 16}
     guard = Guard(SourceSpec("", 1, make_spec(rollout=rollout, training=training)))
-    for graded, failed in [(48, 0), (2, 2), (2, 2), (2, 2), (32, 32), (0, 0)]:
+    for graded, failed in [(48, 0), (2, 2), (2, 2), (2, 2), (26, 26), (0, 0), (0, 0), (0, 0)]:
         guard.note([], tallies(graded, failed))
     with pytest.raises(RewardError, match="It raised"):
-        guard.note([], tallies(0, 0))
+        guard.note([], tallies(16, 16))

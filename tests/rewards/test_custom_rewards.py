@@ -195,7 +195,7 @@ def test_none_is_the_worst_of_its_group_unless_the_whole_group_has_it(define, gi
 def test_functions_see_their_ranks_gpu_alone_and_cannot_join_the_ranks(visible, own):
     trainers = {"RANK": "9", "LOCAL_RANK": "1", "MASTER_ADDR": "leader", "MASTER_PORT": "1", "KEY": "k"}
     expected = {"RANK": "9", "LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": own, "KEY": "k"}
-    assert environment_of_functions(trainers | visible) == expected
+    assert environment_of_functions(trainers | visible | {"GRPO_POOL_TOKEN": "t"}) == expected
 
 
 @pytest.mark.parametrize(

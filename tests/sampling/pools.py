@@ -66,7 +66,7 @@ class Pool:
             pool_port=self.port,
             on_wait=self.reasons.append,
             scores=scores,
-            **merged({"rollout": {"engine": "Pool", "pool": {"replicas": 1}}}, spec),
+            **merged({"rollout": {"engine": "Pool", "pool": {"replicas": 3}}}, spec),
         )
         self.engine.sync(0)
 

@@ -112,3 +112,13 @@ def test_server_is_not_ready_before_its_vllm_has_the_weights(pool):
     late = pool.start(lambda weights, port: ["sleep", "600"])
     eventually(late.process.children)
     assert not is_listening(late.port)
+
+
+@pytest.mark.slow
+def test_run_says_why_while_no_server_can_pull_the_weights(pool):
+    (pool.folder / "trainer/model/model.safetensors").write_bytes(b"damaged")
+    pool.add()
+    with pool.engine.sampler(0) as sampler:
+        future = sampler.submit(REQUESTS[0])
+        pump_until(sampler, lambda: any("does not match its checksum" in each for each in pool.reasons))
+        assert not future.done()

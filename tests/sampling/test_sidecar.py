@@ -168,3 +168,23 @@ def test_vllm_that_makes_no_token_is_reported_as_lost(server, start, monkeypatch
     with engine.sampler(0) as sampler:
         sampler.submit(REQUESTS[0])
         pump_until(sampler, lambda: "is lost: vLLM has made no token" in caplog.text)
+
+
+def test_learner_does_not_wait_for_an_answer_that_cannot_be_interrupted(server, start):
+    engine, server.hold_after = start(overlap=True, trainerArgs={"vllm_structured_outputs_regex": "a+"}), 2
+    with engine.sampler(0) as sampler:
+        future = sampler.submit(REQUESTS[0])
+        pump_until(sampler, lambda: server.tokens == 2)
+        for version in (1, 2, 3):
+            engine.sync(version)
+            sampler.pump()
+        assert (future.done(), len(server.loads)) == (False, 1)
+
+
+def test_sidecar_that_hangs_in_a_load_is_given_up_and_no_fault_of_the_spec(server, start, monkeypatch):
+    monkeypatch.setattr("grpo_trainer.sampling.server.keeper._LOAD_SECONDS", 1)
+    answers(engine := start(), REQUESTS)
+    server.load_seconds = 600
+    engine.sync(1)
+    with pytest.raises(SidecarError, match="hangs while it loads"):
+        answers(engine, REQUESTS)

@@ -18,7 +18,7 @@ VOCABULARY = 200
 
 class StandIn:
     def __init__(self, token_seconds=0):
-        self.token_seconds, self.port = token_seconds, 0
+        self.token_seconds, self.load_seconds, self.port = token_seconds, 0, 0
         self.bodies, self.loads, self.tokens = [], [], 0
         self.hold_after = None
         """A completion makes no more tokens than this in one request, until it is aborted."""
@@ -60,6 +60,7 @@ class StandIn:
             assert not self._running, "weights were changed under a request"
             self.folder = Path(body["kwargs"]["weights_path"])
             self.loads.append(body["method"])
+            await asyncio.sleep(self.load_seconds)
         self.label = body.get("new_version", self.label)
         return web.json_response({"success": True, "weight_version": self.label})
 

@@ -23,7 +23,7 @@ from grpo_trainer.sampling.server.gate import Gate
 from grpo_trainer.sampling.server.keeper import Keeper, WeightsUnavailable
 from grpo_trainer.sampling.server.pulled import PulledWeights
 from grpo_trainer.sampling.server.vllm_client import VllmAway, VllmClient, VllmFault
-from grpo_trainer.sampling.wire import Release, listen, session_with
+from grpo_trainer.sampling.wire import GIVEN_UP, Release, listen, session_with
 
 logger = logging.getLogger("grpo_trainer.engines.pool_server")
 
@@ -33,15 +33,14 @@ _HAND_BACK_SECONDS = 5
 _EXIT_SECONDS = 5
 
 
-async def _first_pull(weights: PulledWeights) -> Release:
+async def _first_pull(weights: PulledWeights, keeper: Keeper) -> Release:
     logger.info("Waiting for the trainer's weights")
     while True:
         if await weights.has_news(None, 1):
             try:
-                async with weights.newest() as release:
-                    return release
+                return await weights.fetch()
             except WeightsUnavailable as error:
-                logger.warning("%s", error)
+                keeper.note_failed_fetch(error)
                 await asyncio.sleep(1)
 
 
@@ -51,10 +50,12 @@ async def _await_fault(vllm: VllmProcess, keeper: Keeper, start_seconds: int) ->
         if keeper.state != state:
             state, since = keeper.state, time.monotonic()
         seconds = time.monotonic() - since
-        if state == "wrong" or (state == "stuck" and seconds > _STUCK_SECONDS_BORNE):
+        if state in GIVEN_UP or (state == "stuck" and seconds > _STUCK_SECONDS_BORNE):
             return f"The server was taken out of use: {keeper.problem}."
         if state == "starting" and seconds > start_seconds:
-            return f"vLLM did not start in {start_seconds} s (spec.rollout.pool.timeoutSeconds)."
+            return (
+                f"It was not ready in {start_seconds} s (spec.rollout.pool.timeoutSeconds). {keeper.problem}"
+            )
         await asyncio.sleep(_LOOK_SECONDS)
     return f"vLLM ended with status {vllm.process.returncode}. {vllm.cause()}"
 
@@ -96,7 +97,7 @@ async def _serve(command: list[str], token: str) -> str | None:
         async with asyncio.TaskGroup() as tasks:
             reporting = tasks.create_task(keeper.keep_reporting(session, roster_url))
             with contextlib.suppress(asyncio.CancelledError):
-                release = await _first_pull(weights)
+                release = await _first_pull(weights, keeper)
                 vllm = VllmProcess(command)
                 stack.push_async_callback(asyncio.to_thread, _end, vllm)
                 keeping = tasks.create_task(keeper.keep_current())
@@ -106,7 +107,7 @@ async def _serve(command: list[str], token: str) -> str | None:
                     keeping.cancel()
             reporting.cancel()
         gate.refuse()
-        if keeper.state != "wrong":
+        if keeper.state not in GIVEN_UP:
             keeper.become("leaving", fault or "it was stopped, as by a resize or a drain")
         await keeper.report(session, roster_url)
         # Requests return with the tokens that they have, and go on from those elsewhere.

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import chain
 
 from grpo_api.sources import SourceSpec
 from grpo_trainer.core.episode import Episode
@@ -13,10 +12,10 @@ from grpo_trainer.rewards.mishaps import FailureWatch, Tally
 _LOST_BATCHES = 3
 
 
-def _graded(tallies: Iterable[Sequence[Tally]]) -> int:
+def _graded(tallies: Iterable[Tally]) -> int:
     """The number of completions, each of which several rewards may have graded."""
     by_reward = Counter[str]()
-    for tally in chain.from_iterable(tallies):
+    for tally in tallies:
         by_reward[tally.label] += tally.graded
     return max(by_reward.values(), default=0)
 
@@ -32,7 +31,7 @@ class Guard:
         self._episodes: list[Episode] = []
         self._tallies: list[Tally] = []
         self._least_graded = spec.batch_size if spec.max_staleness else 0
-        self._recent: list[Sequence[Tally]] = []
+        self._unjudged: list[Tally] = []
 
     def note(self, episodes: Sequence[Episode], tallies: Sequence[Tally]) -> None:
         """Takes what all ranks have sampled of the source, so that all raise together."""
@@ -41,7 +40,7 @@ class Guard:
         if len(self._episodes) < self._least:
             return
         episodes, tallies, self._episodes, self._tallies = self._episodes, self._tallies, [], []
-        self._failures.note_batch(self._of_a_whole_batch(tallies))
+        self._note_grades(tallies)
         is_lost = self._watches_episodes and all(each.error or each.reward is None for each in episodes)
         self._lost_batches = self._lost_batches + 1 if is_lost else 0
         if self._lost_batches >= self._limit:
@@ -51,16 +50,14 @@ class Guard:
                 f"{last.task} ended with {last.ending}. {last.error or ''}"
             )
 
-    def _of_a_whole_batch(self, tallies: Sequence[Tally]) -> Sequence[Tally]:
-        """With overlap, a few completions or none may have been graded since the last batch.
+    def _note_grades(self, tallies: Sequence[Tally]) -> None:
+        """With overlap, any number of completions may have been graded since the last batch.
 
-        They are judged with the latest before them, so that they neither end the run nor break a streak.
+        Each batch's worth counts once, so a few neither end the run nor break a streak.
         """
-        if not self._least_graded:
-            return tallies
-        if _graded([tallies]):
-            self._recent.append(tallies)
-        while _graded(self._recent[1:]) >= self._least_graded:
-            del self._recent[0]
-        is_enough = _graded(self._recent) >= self._least_graded
-        return [tally for each in self._recent for tally in each] if is_enough else []
+        self._unjudged += tallies
+        batches = _graded(self._unjudged) // self._least_graded if self._least_graded else 1
+        for _ in range(batches):
+            self._failures.note_batch(self._unjudged)
+        if batches:
+            self._unjudged = []

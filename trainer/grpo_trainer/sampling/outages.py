@@ -2,7 +2,7 @@
 
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.core.errors import RunFailure, SidecarError
-from grpo_trainer.sampling.wire import Listing
+from grpo_trainer.sampling.wire import GIVEN_UP, Listing
 
 
 def timeout_seconds(spec: GRPORunSpec) -> int:
@@ -21,12 +21,13 @@ def too_slow(spec: GRPORunSpec) -> SidecarError:
 
 def reason(listing: Listing, spec: GRPORunSpec) -> str:
     """Says why requests wait."""
-    starting = sum(server.state == "starting" for server in listing.servers)
+    starting = [server for server in listing.servers if server.state == "starting"]
     lost = f" The last was lost since {listing.last_problem}." if listing.last_problem else ""
     if not spec.rollout.pool:
         return f"Waiting for a vLLM sidecar to start.{lost}"
     if starting:
-        return f"No server of the pool is ready, and {starting} of them are loading the model.{lost}"
+        problem = next((f" One says: {server.problem}." for server in starting if server.problem), lost)
+        return f"No server of the pool is ready, and {len(starting)} of them are loading the model.{problem}"
     return f"No server of the pool is running. Look at the pool's pods.{lost}"
 
 
@@ -44,6 +45,6 @@ def failure(listing: Listing, spec: GRPORunSpec, waited_seconds: float) -> Excep
         )
     if spec.rollout.pool or not waited_seconds:
         return None
-    if listing.servers and all(server.state == "wrong" for server in listing.servers):
+    if listing.servers and all(server.state in GIVEN_UP for server in listing.servers):
         return SidecarError(f"No sidecar takes the trainer's weights: {listing.last_problem}.")
     return too_slow(spec) if waited_seconds > timeout_seconds(spec) else None

@@ -20,14 +20,15 @@ from grpo_trainer.transfer.source import WeightSource
 
 _RELEASES_KEPT = 64
 _LONG_POLL_SECONDS = 1
+# One server can be on a broken machine. If several disagree and none agrees, the settings are at fault.
+_MISMATCHES_BORNE = 2
 
 
 class PoolDelivery:
-    # One server can be on a broken machine. If several disagree and none agrees, the settings are at fault.
-    mismatches_borne = 2
-
     def __init__(self, spec: GRPORunSpec, policy: Policy, pod: Pod) -> None:
+        assert spec.rollout.pool
         assert pod.pool_port is not None, "the trainer of a pool is told where to listen"
+        self.mismatches_borne = min(spec.rollout.pool.replicas - 1, _MISMATCHES_BORNE)
         self.address = pod.progress_address[0], pod.pool_port
         self.token: str | None = pod.pool_token
         folder, dtype = pod.weights_dir if pod.rank == 0 else None, getattr(torch, spec.dtype)

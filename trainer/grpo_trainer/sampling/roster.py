@@ -7,7 +7,7 @@ from collections import Counter
 from aiohttp import web
 from pydantic import ValidationError
 
-from grpo_trainer.sampling.wire import SERVERS_PATH, Listing, ServerReport
+from grpo_trainer.sampling.wire import GIVEN_UP, SERVERS_PATH, Listing, ServerReport
 
 logger = logging.getLogger(__name__)
 
@@ -57,8 +57,10 @@ class Roster:
         if report.state == "serving" and not (before and before.state == "serving"):
             logger.info("The server at %s serves, with the weights of step %s", report.url, report.version)
             self._has_served = True
-        if report.state == "wrong":
-            self._wrong[report.id] = self._last_problem = report.problem
+        if report.state in GIVEN_UP:
+            self._last_problem = report.problem
+        if report.state == "wrong":  # by URL, so that one bad machine counts once however often it restarts
+            self._wrong[report.url] = report.problem
         self._servers[report.url], self._silence[report.url] = report, 0
 
     def listing(self) -> Listing:

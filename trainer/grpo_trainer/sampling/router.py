@@ -110,7 +110,7 @@ class Router:
             # One that seems stuck may only be slow, and is better than none.
             if report.state == "serving" or (report.state == "stuck" and not has_serving):
                 server = self._servers[report.id] = before.get(report.id) or Server(report)
-                if report.tokens != server.report.tokens:
+                if server.own and report.tokens != server.report.tokens:  # an idle one's probes are no work
                     on_progress()
                 if report != server.report and self._spec.workers.world_size > 1:
                     server.others = max(report.requests - server.own, 0)

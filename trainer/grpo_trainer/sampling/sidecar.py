@@ -53,8 +53,12 @@ class _Volume:
                 await asyncio.wait_for(self._changed.wait(), seconds)
         return self._release is not None and self._release.version != version
 
+    async def fetch(self) -> Release:
+        assert self._release
+        return self._release
+
     @contextlib.asynccontextmanager
-    async def newest(self) -> AsyncIterator[Release]:
+    async def held(self) -> AsyncIterator[Release]:
         async with self._lock:
             assert self._release
             yield self._release
@@ -62,7 +66,6 @@ class _Volume:
 
 class SidecarDelivery:
     token: str | None = None
-    mismatches_borne = 0
 
     def __init__(self, spec: GRPORunSpec, policy: Policy, pod: Pod) -> None:
         assert pod.sidecar_port, "a pod with a sidecar is told its port"
@@ -72,7 +75,7 @@ class SidecarDelivery:
         self._volume = _Volume(pod.weights_dir) if pod.weights_dir and pod.local_rank == 0 else None
         # An image of the sidecar's own may lack the worker extension.
         self._sends_adapters = spec.rollout.sidecar.image is None and can_send_adapters(policy.model)
-        self._has_base = False
+        self._has_base, self.mismatches_borne = False, spec.workers.nodes - 1
         if self._volume:
             _empty(self._volume.folder)
             self._check_room(spec, self._volume.folder)

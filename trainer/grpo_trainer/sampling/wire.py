@@ -27,7 +27,9 @@ SHORT_WAIT = aiohttp.ClientTimeout(total=10)
 _MAX_REQUEST_BYTES = 64 * 2**20
 _CONNECT_SECONDS = 10
 
-State = Literal["starting", "serving", "stuck", "wrong", "leaving"]
+State = Literal["starting", "serving", "stuck", "wrong", "broken", "leaving"]
+GIVEN_UP: tuple[State, ...] = ("wrong", "broken")
+"""A server that disagrees with the learner, and one that cannot load its weights at all."""
 
 
 class Release(BaseModel, frozen=True, ser_json_inf_nan="constants"):

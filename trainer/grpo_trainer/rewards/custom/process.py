@@ -11,14 +11,16 @@ from asyncio.subprocess import PIPE, Process
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from grpo_api.contract import Env
 from grpo_trainer.rewards.custom.protocol import LENGTH_BYTES, Call, Failure, Reply, Signature, framed
 
 _EXIT_SECONDS = 5
+_LEFT_OUT = ("MASTER_", Env.POOL_TOKEN)
 
 
 def environment_of_functions(trainers: Mapping[str, str]) -> dict[str, str]:
-    """The trainer's environment. `cuda` is the rank's own GPU, and the ranks' meeting place is left out."""
-    environment = {name: value for name, value in trainers.items() if not name.startswith("MASTER_")}
+    """The trainer's environment. `cuda` is the rank's own GPU, and the ways to its peers are left out."""
+    environment = {name: value for name, value in trainers.items() if not name.startswith(_LEFT_OUT)}
     if "LOCAL_RANK" in trainers:
         rank, visible = int(trainers["LOCAL_RANK"]), trainers.get("CUDA_VISIBLE_DEVICES")
         own = str(rank) if visible is None else "".join(visible.split(",")[rank : rank + 1])

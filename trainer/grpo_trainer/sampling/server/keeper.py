@@ -15,7 +15,15 @@ import aiohttp
 from grpo_trainer.sampling.server.gate import Gate
 from grpo_trainer.sampling.server.probe import Probe
 from grpo_trainer.sampling.server.vllm_client import VllmAway, VllmClient, VllmFault
-from grpo_trainer.sampling.wire import HTTP_ERRORS, SERVERS_PATH, SHORT_WAIT, Release, ServerReport, State
+from grpo_trainer.sampling.wire import (
+    GIVEN_UP,
+    HTTP_ERRORS,
+    SERVERS_PATH,
+    SHORT_WAIT,
+    Release,
+    ServerReport,
+    State,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +33,17 @@ _TICK_SECONDS = 1
 _PROBE_EVERY_SECONDS = 60
 # It is well above the time to read one long prompt, in which no token is counted.
 _STUCK_SECONDS = 120
-_LOADS_BEFORE_GIVING_UP = 2
+_LOADS_BEFORE_GIVING_UP, _FETCHES_BORNE = 2, 3
+# A load hangs if it takes this long, and that many times as long as the slowest before it.
+_LOAD_SECONDS, _TIMES_SLOWEST_LOAD = 300, 4
 
 
 class WeightsUnavailable(Exception):
     """The newest weights cannot be had for now. Those that vLLM holds are as good as they were."""
+
+
+class _Disagreement(VllmFault):
+    """vLLM has loaded the weights, and is not the learner's model."""
 
 
 class Supply(Protocol):
@@ -40,8 +54,11 @@ class Supply(Protocol):
     async def has_news(self, version: int | None, seconds: float) -> bool:
         """Waits up to that long for weights of another version."""
 
-    def newest(self) -> AbstractAsyncContextManager[Release]:
-        """The folder holds that release, and stays as it is within the context."""
+    async def fetch(self) -> Release:
+        """Brings the newest release into the folder, while vLLM goes on sampling."""
+
+    def held(self) -> AbstractAsyncContextManager[Release]:
+        """The folder holds that release or a later one, and stays as it is within the context."""
 
 
 class Keeper:
@@ -61,6 +78,8 @@ class Keeper:
         self._release: Release | None = None
         """The last that vLLM was given."""
         self._passed: Probe | None = None
+        self._slowest_load: float | None = None
+        self._failed_fetches = 0
         self._failed_loads, self._probed_at, self._is_asking = 0, 0.0, False
         self._tokens, self._moved_at = 0.0, time.monotonic()
         self._seconds, self._counted_at = 0.0, time.monotonic()
@@ -113,29 +132,39 @@ class Keeper:
                 await self._take_turn()
                 continue
             except WeightsUnavailable as error:
-                logger.warning("%s", error)
+                self.note_failed_fetch(error)
             except VllmAway as error:
                 self._gate.disown()
                 self._release, self._failed_loads = None, 0
                 self.become("starting", str(error))
-            except (VllmFault, TimeoutError) as error:
+            except VllmFault as error:
                 self._gate.disown()
                 self._failed_loads += 1
-                is_given_up = self._failed_loads >= _LOADS_BEFORE_GIVING_UP
-                self.become(
-                    "wrong" if is_given_up else "starting", str(error) or "loading weights took too long"
-                )
+                if self._failed_loads < _LOADS_BEFORE_GIVING_UP:
+                    self.become("starting", str(error))
+                else:
+                    self.become("wrong" if isinstance(error, _Disagreement) else "broken", str(error))
+            except TimeoutError:
+                self._gate.disown()
+                self.become("broken", "vLLM hangs while it loads weights")
             await asyncio.sleep(_TICK_SECONDS)
+
+    def note_failed_fetch(self, error: WeightsUnavailable) -> None:
+        logger.warning("The server lacks the newest weights, since %s", error)
+        self._failed_fetches += 1
+        if self._failed_fetches > _FETCHES_BORNE:
+            self._gate.refuse()
+            self.become("starting", str(error))
 
     async def _take_turn(self) -> None:
         """One that has been given up gets another chance with the next release, or after a restart."""
         release = self._release
         if not await self._ask(self._vllm.holds(self._gate.version)) and self._gate.version is not None:
             raise VllmAway("vLLM has restarted")
-        is_settled = release is not None and (self._gate.version is not None or self.state == "wrong")
+        is_settled = release is not None and (self._gate.version is not None or self.state in GIVEN_UP)
         if await self._supply.has_news(release.version if release and is_settled else None, _TICK_SECONDS):
             await self._load()
-        elif release and self._gate.version is not None and self._is_probe_due:
+        elif release and self.state in ("serving", "stuck") and self._is_probe_due:
             await self._probe(release)
             self.become("serving")
 
@@ -145,11 +174,14 @@ class Keeper:
         return self.state == "stuck" or time.monotonic() - self._probed_at > _PROBE_EVERY_SECONDS
 
     async def _load(self) -> None:
-        async with self._supply.newest() as release:
-            self._release = release
-            await self._gate.close(interrupts=release.interrupts)
-            async with asyncio.timeout(release.timeout_seconds):
+        interrupts, self._failed_fetches = (await self._supply.fetch()).interrupts, 0
+        # Not within `held`, for which the learner of a sidecar would wait as long as the longest answer.
+        await self._gate.close(interrupts=interrupts)
+        async with self._supply.held() as release:
+            self._release, started = release, time.monotonic()
+            async with asyncio.timeout(self._load_limit(release)):
                 await self._vllm.reload(self._supply.folder, release.version, is_for_cpu=release.is_for_cpu)
+            self._slowest_load = max(self._slowest_load or 0, time.monotonic() - started)
         await self._probe(release)
         if self._on_loaded:
             await self._on_loaded()
@@ -157,12 +189,17 @@ class Keeper:
         self._gate.open(release.version)
         self.become("serving")
 
+    def _load_limit(self, release: Release) -> float:
+        if self._slowest_load is None:
+            return release.timeout_seconds
+        return min(max(_LOAD_SECONDS, _TIMES_SLOWEST_LOAD * self._slowest_load), release.timeout_seconds)
+
     async def _probe(self, release: Release) -> None:
         """A checksum proves the files. This proves what vLLM has made of them."""
         probe = Probe.of(release, await self._ask(self._vllm.logprobs_of(release.probe_ids)))
         self._probed_at = time.monotonic()
         if fault := probe.fault(self._passed):
-            raise VllmFault(fault)
+            raise _Disagreement(fault)
         self._passed = probe
 
     async def _ask(self, question: Awaitable[T]) -> T:

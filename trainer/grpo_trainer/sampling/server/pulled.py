@@ -15,6 +15,8 @@ from grpo_trainer.transfer.mirror import Mirror, TransferError
 class PulledWeights:
     """vLLM goes on sampling during a pull, since it reads the folder only when it is told to."""
 
+    _release: Release
+
     def __init__(self, folder: Path, url: str, session: aiohttp.ClientSession) -> None:
         self.folder, self._url, self._session = folder, url + RELEASES_PATH, session
         self._mirror = Mirror(folder, url, session)
@@ -30,12 +32,15 @@ class PulledWeights:
             return False
         return newest is not None and (version is None or newest > version)
 
-    @contextlib.asynccontextmanager
-    async def newest(self) -> AsyncIterator[Release]:
+    async def fetch(self) -> Release:
         try:
             url = f"{self._url}/{await self._mirror.pull()}"
             async with self._session.get(url, timeout=SHORT_WAIT, raise_for_status=True) as response:
-                release = Release.model_validate_json(await response.read())
+                self._release = Release.model_validate_json(await response.read())
         except (TransferError, *HTTP_ERRORS) as error:
-            raise WeightsUnavailable(f"The weights could not be pulled from the trainer: {error}") from None
-        yield release
+            raise WeightsUnavailable(f"its pull has failed: {str(error).rstrip('.')}") from None
+        return self._release
+
+    @contextlib.asynccontextmanager
+    async def held(self) -> AsyncIterator[Release]:
+        yield self._release
