@@ -75,7 +75,7 @@ READ_BY = [
     ("*.logging", "tensorboard", "runtime"),
     ("*.training", "epochs maxSteps", "."),
     ("GRPORun.rewards.0", "weight", "."),
-    ("*.rollout", "overlap", "orchestrator"),
+    ("*.rollout", "overlap", "sampling"),
     ("*.rollout.sidecar", "timeoutSeconds", "sampling"),
     ("*.rollout.pool", "timeoutSeconds", "sampling"),
     ("*.rollout.pool", "gpuMemory", "preflight"),

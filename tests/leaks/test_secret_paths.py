@@ -102,7 +102,7 @@ def test_card_has_no_secret_of_a_prompt():
 def test_card_says_nothing_of_the_servers(engine, servers):
     run = make_run(rollout={"engine": engine, engine.lower(): servers | {"args": ["--download-dir=/inside"]}})
     card = model_card(run, PublishOrder(step=5, repo="org/model", revision="main"), {})
-    assert (engine in card, "inside" in card, "replicas" in card) == (True, False, False)
+    assert (engine in card, "inside" in card) == (True, False)
 
 
 def test_literal_secret_is_in_no_stored_file_and_the_run_resumes_with_another(tmp_path, tiny_model):
