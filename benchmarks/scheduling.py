@@ -29,7 +29,7 @@ from scheduling_servers import LOOPBACK, TOKEN, TOKENS_AN_ID, Scale, ids_of, ser
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMPLETIONS_A_GPU, GROUP = 64, 16
 # What one core handles with time to spare. A real run spreads this work over its ranks and its pods.
-_MOST_REQUESTS_A_BATCH, _REQUESTS_A_SECOND, _MOST_SPEED = 1536, 128, 16
+_MOST_REQUESTS_A_BATCH, _REQUESTS_A_SECOND, _MOST_SPEED = 900, 64, 8
 _LOCK_STEP_BATCHES = 40
 
 
@@ -138,7 +138,7 @@ def open_orchestrator(case: Case, folder: Path, stack: contextlib.ExitStack) -> 
     tokenizer.chat_template = "{{ messages[0].content }}"
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=8, **shape))  # only its weights travel
-    model.save_pretrained(folder / "model")
+    model.config.save_pretrained(folder / "model")
     with socket.create_server((LOOPBACK, 0)) as listener:
         port = listener.getsockname()[1]
     run, reporter = parse_run(manifest_of(case, folder), "the simulation"), Reporter(1)
@@ -211,7 +211,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    usual = map(Case.parse, ["4+2", "16+8", "64+32", "4+2@1", "4+2@2", "4+2@8", "3+3"])
+    usual = map(Case.parse, ["5+3", "20+12", "64+40", "5+3@1", "5+3@2", "4+4"])
     parser.add_argument("cases", nargs="*", type=Case.parse, default=list(usual))
     parser.add_argument("--batches", type=int, default=24)
     flags = parser.parse_args()

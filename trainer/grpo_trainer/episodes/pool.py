@@ -13,11 +13,11 @@ from functools import partial
 from grpo_api.episodes import Episodes
 from grpo_trainer.core.episode import Episode, Verdict
 from grpo_trainer.core.rollout import Sampler, seed_of
-from grpo_trainer.episodes.garbage import rarer_full_collections
 from grpo_trainer.episodes.play import Job, LiveEpisode
 from grpo_trainer.episodes.results import episode_record
 from grpo_trainer.episodes.shared_loop import LoopEpisode, SharedLoop
 from grpo_trainer.episodes.threads import start_in_thread
+from grpo_trainer.runtime.garbage_collection import rarer_full_collections
 from grpo_trainer.runtime.open_files import raise_open_file_limit
 
 logger = logging.getLogger(__name__)

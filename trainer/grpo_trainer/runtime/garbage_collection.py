@@ -1,8 +1,10 @@
-"""Keeps the garbage collector away from what lives as long as the process."""
+"""Keeps the garbage collector away from objects that are going to stay."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_FEW_EPISODES = 128
 
 
 @contextmanager
@@ -15,3 +17,17 @@ def frozen_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+@contextmanager
+def rarer_full_collections(episodes: int) -> Iterator[None]:
+    """A full garbage collection walks the objects of all running episodes, so more of them need fewer."""
+    young, middle, old = gc.get_threshold()
+    if episodes <= _FEW_EPISODES:
+        yield
+        return
+    gc.set_threshold(young, middle, old * episodes // _FEW_EPISODES)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)

@@ -22,6 +22,7 @@ class Roster:
         self._silence = Counter[str]()
         self._has_served, self._wrong, self._last_problem = False, dict[str, str](), ""
         self._totals = dict.fromkeys(("seconds", "idle_seconds", "lost"), 0.0)
+        self._taken: dict[str, float] = {}
 
     def routes(self) -> list[web.RouteDef]:
         return [web.get(SERVERS_PATH, self._list), web.post(SERVERS_PATH, self._hear)]
@@ -71,10 +72,12 @@ class Roster:
             mismatch=next(iter(self._wrong.values())) if is_hopeless else None,
         )
 
-    async def take_metrics(self) -> dict[str, float]:
-        totals, self._totals = self._totals, dict.fromkeys(self._totals, 0.0)
+    def take_metrics(self) -> dict[str, float]:
+        """Any one thread may call it, so the learner need not queue behind a burst of requests."""
+        now, before = dict(self._totals), self._taken
+        totals, self._taken = {name: now[name] - before.get(name, 0) for name in now}, now
         totals["idle_seconds"] = min(max(totals["idle_seconds"], 0), totals["seconds"])
-        totals["ready"] = sum(server.state == "serving" for server in self._servers.values())
+        totals["ready"] = sum(server.state == "serving" for server in self._servers.copy().values())
         return {f"samplers/{name}": round(value, 3) for name, value in totals.items()}
 
     async def _list(self, _: web.Request) -> web.Response:

@@ -148,4 +148,4 @@ class ServedEngine:
 
     def take_metrics(self) -> dict[str, float]:
         delivered, self._delivered = self._delivered, {}
-        return self._loop.wait(self._roster.take_metrics()) | delivered if self._roster else {}
+        return self._roster.take_metrics() | delivered if self._roster else {}
