@@ -108,16 +108,17 @@ def jobs_of(kind: str, concurrency: str, count: int) -> Iterator[list[Job]]:
 
 
 def measure(kind: str, concurrency: str, count: int, batches: int) -> dict[str, float]:
-    """Gives the mean times of a batch of `count` episodes."""
-    with jobs_of(kind, concurrency, -(-count // GROUP)) as jobs:
-        orders = [Order(jobs[at // GROUP], at // GROUP, at) for at in range(count)]
+    """Gives the mean times of a batch of `count` episodes. Each has new tasks, whose prompts no cache has."""
+    with jobs_of(kind, concurrency, -(-count * batches // GROUP)) as jobs:
+        orders = [Order(jobs[at // GROUP], at // GROUP, at) for at in range(count * batches)]
         # What is imported or compiled on first use would flatter the ratio.
         Pool(Episodes()).play(orders[:1], ScriptedSampler(1), 0)
         gc.freeze()  # as the trainer does with its imports
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         wall, cpu = time.perf_counter(), time.process_time()
-        for _ in range(batches):
-            episodes = Pool(Episodes(max_concurrent=count)).play(orders, ScriptedSampler(count), 0)
+        for start in range(0, len(orders), count):
+            own = orders[start : start + count]
+            episodes = Pool(Episodes(max_concurrent=count)).play(own, ScriptedSampler(count), 0)
         wall, cpu = (time.perf_counter() - wall) / batches, (time.process_time() - cpu) / batches
     assert all(len(each.steps) == TURNS and not each.error for each in episodes)
     tokens = sum(len(turn.prompt_ids) + len(turn.completion_ids) for each in episodes for turn in each.steps)
@@ -138,7 +139,7 @@ def main() -> None:
         for concurrency in arguments.concurrency or ["SharedLoop", "Threads"]:
             for kind in arguments.kind or ["workflow", "environment"]:
                 # One small batch is too short to time.
-                few = processes.submit(measure, kind, concurrency, counts[0], 5).result()
+                few = processes.submit(measure, kind, concurrency, counts[0], 10).result()
                 many = processes.submit(measure, kind, concurrency, counts[1], 1).result()
                 for count, figures in zip(counts, (few, many), strict=True):
                     print(

@@ -33,8 +33,8 @@ WORKLOADS = {
     "nothing-to-skip": Workload(5, 4, 10, 2, (32, 32), prompt_tokens=16),
     "long": _LONG,
     "long-one-at-a-time": replace(_LONG, micro_batch=1),
-    # At a fifteenth of its own learning rate, so that no single step decides the time.
-    "quickstart": Workload(2, 8, 16, 60, (1, 16), target_score=0.7, learning_rate=2e-5),
+    # At a 24th of its own learning rate, so that it takes over 20 steps, and no single one decides the time.
+    "quickstart": Workload(2, 8, 16, 60, (1, 16), target_score=0.7, learning_rate=1.25e-5),
 }
 
 
