@@ -1,6 +1,6 @@
 """The bytes that each of a pool's servers pulls after a step, beside those of the whole model in bfloat16.
 
-    python benchmarks/weight_updates.py [--steps 6] [--learning-rate 1e-6]
+    python benchmarks/weight_updates.py [--steps 3] [--learning-rate 1e-6]
 
 It trains all of the quickstart's model through a real vLLM. The float32 master weights of a new run are
 numbers of bfloat16, so for many steps few of them reach the next. Here each starts at a random place between
@@ -32,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--learning-rate", type=float, default=1e-6)
     flags, manifest = parser.parse_args(), quickstart_with_pool()
     spec = manifest["spec"]

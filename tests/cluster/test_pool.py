@@ -105,7 +105,7 @@ def test_run_ends_in_its_first_attempt_though_a_server_is_killed_and_the_pool_re
     run_dir = team.run_dir(status)
     assert f"The server at http://{address}:8001 is lost" in grpo("logs", "tiny", "-n", team.name).stdout
     tables = map(pyarrow.parquet.read_table, run_dir.glob("completions/*.parquet"))
-    trained = Counter(prompt for table in tables for prompt in table["prompt"].to_pylist())
+    trained = Counter(turns[-1]["content"] for table in tables for turns in table["prompt"].to_pylist())
     assert trained == dict.fromkeys(prompts, 4)
     metrics = metrics_of(run_dir)
     assert (len(metrics), max(row["sampling/staleness"] for row in metrics) <= STALENESS) == (STEPS, True)

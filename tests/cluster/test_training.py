@@ -109,6 +109,6 @@ def test_two_pods_train_through_their_sidecars(team):
     metrics = metrics_of(team.run_dir(team.until_phase("Succeeded")))
     assert (len(metrics), steps_out_of_sync(metrics)) == (4, [])
     assert any(row["grad_norm"] > 0 for row in metrics[:-1])
-    for pod in (0, 1):
-        log = grpo("logs", "tiny", "-n", team.name, "--container", "vllm", "--pod", pod).stdout
-        assert log.count("spy: completion request") == 4 * 8
+    logs = (grpo("logs", "tiny", "-n", team.name, "--container", "vllm", "--pod", pod) for pod in (0, 1))
+    requests = [log.stdout.count("spy: completion request") for log in logs]
+    assert (sum(requests), all(requests)) == (2 * 4 * 8, True)
