@@ -21,9 +21,11 @@ graded = 0
 def hold(completions, **_):
     global graded
     metrics = pathlib.Path(os.environ["GRPO_RUN_DIR"], "metrics.jsonl")
-    while graded // 16 > (metrics.read_text().count("\\n") if metrics.exists() else 0):
+    for _ in range(600):  # not for ever, as the learner may be waiting for a late group behind these
+        if metrics.read_text().count("\\n") >= graded // 16:
+            break
         time.sleep(0.1)
-    time.sleep(1)
+    time.sleep(0.5)
     graded += len(completions)
     return [0.0] * len(completions)
 """
@@ -39,9 +41,8 @@ def train(seed: int, steps: int, staleness: int) -> Finished:
         return run([manifest])
     spec["training"]["maxSteps"] = math.floor(1.25 * steps)
     spec["rollout"] |= {"overlap": True, "maxStaleness": staleness}
-    spec["rewards"].append(
-        {"name": "custom", "function": "hold:hold", "configMap": "hold", "timeoutSeconds": 600}
-    )
+    hold = {"name": "custom", "function": "hold:hold", "configMap": "hold", "input": "Messages"}
+    spec["rewards"].append(hold | {"timeoutSeconds": 600})
     code: Json = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "hold"}}
     return run([code | {"data": {"hold.py": HOLD}}, manifest])
 
