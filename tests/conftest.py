@@ -56,3 +56,13 @@ def tokenizer(tiny_model):
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(tiny_model)
+
+
+@pytest.fixture
+def wandb_here(tmp_path, monkeypatch):
+    """For a test that logs to W&B in its own process. W&B keeps its folder until it is torn down."""
+    import wandb
+
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path))
+    yield wandb
+    wandb.teardown()

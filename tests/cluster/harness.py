@@ -59,24 +59,18 @@ def leader():
     return kubectl("-n", SYSTEM, "get", "lease/grpo-operator", "-ojsonpath={.spec.holderIdentity}").stdout
 
 
-def signal_leader(name):
-    """From the node, since nothing in a container can signal its first process. Returns the pod's name."""
-    pod, state = leader(), Path(os.environ["GRPO_TEST_KUBECONFIG"]).parent
-    container = kubectl(
-        "-n", SYSTEM, "get", "pod", pod, "-ojsonpath={.status.containerStatuses[0].containerID}"
-    ).stdout
+def signal_container(namespace, pod, name):
+    """From the node, since nothing in a container can signal its first process."""
+    state = Path(os.environ["GRPO_TEST_KUBECONFIG"]).parent
+    field = "-ojsonpath={.status.containerStatuses[0].containerID}"
+    container = kubectl("-n", namespace, "get", "pod", pod, field).stdout.removeprefix("containerd://")
     node = ["nsenter", "--target", (state / "pid").read_text().strip(), "--mount"]
-    call(
-        *node,
-        "ctr",
-        "-n",
-        "k8s.io",
-        "task",
-        "kill",
-        "--signal",
-        name,
-        container.removeprefix("containerd://"),
-    )
+    call(*node, "ctr", "-n", "k8s.io", "task", "kill", "--signal", name, container)
+
+
+def signal_leader(name):
+    """Returns the pod's name."""
+    signal_container(SYSTEM, pod := leader(), name)
     return pod
 
 

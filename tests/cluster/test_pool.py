@@ -1,6 +1,7 @@
 """A pool of real vLLM servers, in pods of their own."""
 
 import json
+import re
 import signal
 import socket
 from collections import Counter
@@ -10,6 +11,7 @@ import pytest
 import requests
 
 from cluster import gate
+from cluster.harness import signal_container
 from support.local import condition, eventually, grpo, metrics_of
 from support.runs import ROOT, rows_file
 from support.vllm import spied_pool, steps_out_of_sync
@@ -81,13 +83,13 @@ def test_run_ends_in_its_first_attempt_though_a_server_is_killed_and_the_pool_re
     assert_closed(doomed)
     name, address = doomed["metadata"]["name"], doomed["status"]["podIP"]
     assert "Application startup complete" in grpo("logs", "tiny", "-n", team.name, "-c", "pool").stdout
-    # Frozen first, so that it takes requests with it and says no goodbye.
+    # vLLM is frozen first, so that the server takes requests with it.
     freeze = f"import psutil; psutil.Process(1).children()[0].send_signal({int(signal.SIGSTOP)})"
     team.kubectl("exec", name, "--", "python", "-c", freeze)
     step = team.status()["progress"]["step"]
     holds[0].release()
     team.until(lambda status: status["progress"]["step"] > step)
-    team.kubectl("delete", "pod", name, "--force", "--grace-period=0")
+    signal_container(team.name, name, "SIGKILL")
 
     holds[1].until_reached()
     resize(team, 3)
@@ -103,7 +105,8 @@ def test_run_ends_in_its_first_attempt_though_a_server_is_killed_and_the_pool_re
     assert (status["attempt"]["number"], status["restarts"], condition(status, "PoolReady")) == (1, 0, {})
     eventually(lambda: not team.get("deployments"))
     run_dir = team.run_dir(status)
-    assert f"The server at http://{address}:8001 is lost" in grpo("logs", "tiny", "-n", team.name).stdout
+    lost = f"The server at http://{address}:8001 is lost: (it has restarted|nothing was heard)"
+    assert re.search(lost, grpo("logs", "tiny", "-n", team.name).stdout)
     tables = map(pyarrow.parquet.read_table, run_dir.glob("completions/*.parquet"))
     trained = Counter(turns[-1]["content"] for table in tables for turns in table["prompt"].to_pylist())
     assert trained == dict.fromkeys(prompts, 4)

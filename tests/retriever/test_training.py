@@ -166,8 +166,7 @@ def test_the_export_retrieves_as_plain_transformers_would(tmp_path, tiny_encoder
         retriever.retrieve("Who?", "One passage.")
 
 
-def test_wandb_gets_the_metrics(tmp_path, tiny_encoder, monkeypatch):
-    monkeypatch.setenv("WANDB_DIR", str(tmp_path))
+def test_wandb_gets_the_metrics(tmp_path, tiny_encoder, wandb_here):
     train_here(tmp_path, tiny_encoder, logging={"wandb": {"project": "p"}}, training={"maxSteps": 1})
     (file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert b"train/transitions_per_second" in file.read_bytes()
