@@ -211,7 +211,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    usual = map(Case.parse, ["5+3", "20+12", "64+40", "5+3@1", "5+3@2", "4+4"])
+    usual = map(Case.parse, ["5+3", "20+12", "64+40"])
     parser.add_argument("cases", nargs="*", type=Case.parse, default=list(usual))
     parser.add_argument("--batches", type=int, default=24)
     flags = parser.parse_args()

@@ -39,13 +39,10 @@ def least_sampling_seconds(length: int) -> float:
 
 
 class Gpu(Generic[T]):
-    """Decodes all its sequences together. A round reads their caches, and the weights once.
+    """Decodes all its sequences together. A round reads their caches, and the weights once."""
 
-    Each sequence stands for `copies` of the same length.
-    """
-
-    def __init__(self, copies: int = 1) -> None:
-        self._copies, self._rounds, self._context, self._owed = copies, 0.0, 0.0, 0.0
+    def __init__(self) -> None:
+        self._rounds, self._context, self._owed = 0.0, 0.0, 0.0
         self._running: list[tuple[float, int, float, T]] = []
         """A heap of the round that ends each sequence, a tie-breaker, its context then, and its key."""
         self.tokens = 0.0
@@ -54,13 +51,13 @@ class Gpu(Generic[T]):
         heapq.heappush(self._running, (self._rounds + tokens, id(key), context + tokens, key))
         self._context += context
         self._owed += uncached * _FORWARD
-        if self._context * self._copies > CACHE_TOKENS:
+        if self._context > CACHE_TOKENS:
             raise RuntimeError("The KV cache is full, and preemption is not simulated.")
 
     def _terms(self) -> tuple[float, float]:
         """`m` more rounds take `first * m + second * m**2` seconds."""
-        count = len(self._running) * self._copies
-        first = max(_READING_WEIGHTS, count * _FORWARD) + _READING_CACHE * self._context * self._copies
+        count = len(self._running)
+        first = max(_READING_WEIGHTS, count * _FORWARD) + _READING_CACHE * self._context
         return first, _READING_CACHE * count / 2
 
     def seconds_to_next_end(self) -> float:

@@ -28,7 +28,14 @@ class Scale:
     speed: float
     """Simulated seconds in a real one."""
     copies: int
-    """Completions that one request stands for."""
+    """Completions that one request stands for. The others have lengths of their own, and load its server."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Unsent:
+    """One of those others."""
+
+    length: int
 
 
 def ids_of(seed: int) -> int:
@@ -37,7 +44,8 @@ def ids_of(seed: int) -> int:
 
 class PacedVllm:
     def __init__(self, scale: Scale) -> None:
-        self._scale, self._gpu = scale, Gpu[asyncio.Future[int]](scale.copies)
+        self._scale, self._gpu = scale, Gpu[asyncio.Future[int] | _Unsent]()
+        self._interrupted: list[tuple[_Unsent, float]] = []
         self._version, self._cached = "default", set[tuple[int, ...]]()
         self._worked_at = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
@@ -52,7 +60,8 @@ class PacedVllm:
     def _catch_up(self) -> None:
         before, self._worked_at = self._worked_at, time.monotonic()
         for ended in self._gpu.work((self._worked_at - before) * self._scale.speed):
-            ended.set_result(0)
+            if isinstance(ended, asyncio.Future):
+                ended.set_result(0)
         if self._timer:
             self._timer.cancel()
         if (seconds := self._gpu.seconds_to_next_end() / self._scale.speed) < math.inf:
@@ -68,15 +77,36 @@ class PacedVllm:
         made = (len(ids) - len(prompt)) * TOKENS_AN_ID
         wanted = ids[-1] - _LAST_ID if made else ids_of(body["seed"])
         # What an interrupted completion has made is read again, under the new weights.
-        uncached = made * self._scale.copies + (0 if prompt in self._cached else PROMPT_TOKENS)
+        uncached = made + (0 if prompt in self._cached else PROMPT_TOKENS)
         self._cached.add(prompt)
         self._catch_up()
         self._gpu.add(ended := asyncio.Future[int](), PROMPT_TOKENS + made, wanted * TOKENS_AN_ID, uncached)
+        for number in range(1, 1 if made else self._scale.copies):
+            length = length_of(body["seed"] + (number << 64))
+            self._gpu.add(_Unsent(length), PROMPT_TOKENS, length, 0)
         self._catch_up()
         lacking = await ended
         new = list(range(_LAST_ID + wanted - 1, _LAST_ID + lacking - 1, -1))
         choice = {"token_ids": new, "logprobs": {"token_logprobs": [-1.0] * len(new)}}
         return web.json_response({"choices": [choice | {"finish_reason": "abort" if lacking else "stop"}]})
+
+    def _abort(self) -> None:
+        for key, lacking in self._gpu.abort():
+            if isinstance(key, _Unsent):
+                self._interrupted.append((key, lacking))
+            else:
+                key.set_result(max(round(lacking / TOKENS_AN_ID), 1))
+
+    async def _load(self) -> None:
+        self._abort()  # the gate does not if it has no request
+        self._cached.clear()
+        await asyncio.sleep(LOADING_SECONDS / self._scale.speed)
+        self._catch_up()
+        while self._interrupted:
+            unsent, lacking = self._interrupted.pop()
+            made = unsent.length - math.ceil(lacking)
+            self._gpu.add(unsent, PROMPT_TOKENS + made, unsent.length - made, made)
+        self._catch_up()
 
     async def _other(self, request: web.Request) -> web.Response:
         name, body = request.match_info["name"], await request.json() if request.can_read_body else {}
@@ -84,11 +114,9 @@ class PacedVllm:
         if name == "metrics":
             return web.Response(text=f"vllm:generation_tokens_total {self._gpu.tokens}")
         if name == "pause":
-            for ended, lacking in self._gpu.abort():
-                ended.set_result(max(round(lacking / TOKENS_AN_ID), 1))
+            self._abort()
         if name == "collective_rpc" and "kwargs" in body:
-            self._cached.clear()
-            await asyncio.sleep(LOADING_SECONDS / self._scale.speed)
+            await self._load()
         self._version = body.get("new_version", self._version)
         return web.json_response({"success": True, "weight_version": self._version})
 

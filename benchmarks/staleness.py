@@ -4,7 +4,7 @@
 
 Both sides train the quickstart through a pool of one real vLLM, at a fifteenth of its learning rate. The
 stale side goes on for 1.25 times the steps. A run is seldom as stale as it may be, so a reward of 0 holds
-each group back until the learner needs it. That keeps the samplers as far ahead as the bound allows.
+each group back until the learner needs it. Groups then start as far ahead as the bound allows.
 """
 
 import argparse
