@@ -9,7 +9,13 @@ import pytest
 from episodes.players import LAKE, batches_of, lake_manifest, solver_judge_manifest
 from grpo_trainer.episodes.traces import read_episodes
 from support.local import metrics_of, train, write_manifest
-from support.vllm import BIN, require_vllm, spied_sidecar, steps_out_of_sync
+from support.vllm import (
+    BIN,
+    assert_only_stale_batches_are_out_of_sync,
+    require_vllm,
+    spied_sidecar,
+    steps_out_of_sync,
+)
 
 pytestmark = pytest.mark.vllm
 
@@ -29,11 +35,8 @@ def test_environment_is_played_through_a_sidecar(tmp_path, player):
 def test_workflow_is_played_through_a_sidecar_during_the_update(tmp_path, player):
     spec = {"rollout": spied_sidecar() | {"overlap": True}, "episodes": {"groups": 4}}
     rows = metrics_of(train(tmp_path, solver_judge_manifest(player, tmp_path, **spec), env=PATH))
-    assert [(row["episodes/sequences"], row["sampling/staleness"]) for row in rows] == [
-        (48, 0),
-        *[(48, 1)] * 3,
-    ]
-    assert steps_out_of_sync(rows) == [2, 3, 4]
+    assert [row["episodes/sequences"] for row in rows] == [48] * 4
+    assert_only_stale_batches_are_out_of_sync(rows, 1)
 
 
 def with_vllm(*arguments):

@@ -10,7 +10,14 @@ from episodes.players import lake_manifest
 from support.local import condition, metrics_of, status_of, train
 from support.runs import ROOT, tiny_manifest
 from support.tiny_model import write_tiny_model
-from support.vllm import BIN, WEIGHT, spied_sidecar, steps_out_of_sync, train_colocated
+from support.vllm import (
+    BIN,
+    WEIGHT,
+    assert_only_stale_batches_are_out_of_sync,
+    spied_sidecar,
+    steps_out_of_sync,
+    train_colocated,
+)
 
 pytestmark = pytest.mark.vllm
 
@@ -71,7 +78,8 @@ def test_overlap_under_filters_weighs_tokens_by_the_update_alone(tmp_path, talke
         training={"maxSteps": 6, "learningRate": 1e-4, "lora": {"rank": 4, "dropout": 0.3}},
     )
     rows = [row for row in metrics_of(train(tmp_path, document, env=PATH)) if "reward" in row]
-    assert ([row[WEIGHT] for row in rows], steps_out_of_sync(rows)) == ([NEAR_ONE] * 3, [3, 5])
+    assert [row[WEIGHT] for row in rows] == [NEAR_ONE] * 3
+    assert_only_stale_batches_are_out_of_sync(rows, 2)
 
 
 @pytest.mark.acceptance

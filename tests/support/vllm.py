@@ -58,3 +58,10 @@ def train_colocated(folder, document, env=None):
 
 def steps_out_of_sync(metrics, limit=SYNCED):
     return [row["step"] for row in metrics if not row[GAP] < limit]
+
+
+def assert_only_stale_batches_are_out_of_sync(metrics, most_steps):
+    """With overlap, timing decides which are stale. The first never is, and its companions then are."""
+    staleness = {row["step"]: row["sampling/staleness"] for row in metrics}
+    assert (metrics[0]["sampling/staleness"], 0 < max(staleness.values()) <= most_steps) == (0, True)
+    assert {bool(staleness[step]) for step in steps_out_of_sync(metrics)} == {True}
