@@ -155,8 +155,10 @@ def test_two_sharded_ranks_and_a_rank_with_nothing_to_train_on(tmp_path, tiny_mo
 
 
 @pytest.mark.acceptance
-def test_every_loss_on_two_sharded_ranks(tmp_path, tiny_model):
-    on_two_ranks(tmp_path, tiny_model, {"sharding": "ZeRO3"}, [(*case(*each), None) for each in EVERY])
+@pytest.mark.parametrize("loss", get_args(Loss))
+def test_every_loss_on_two_sharded_ranks(tmp_path, tiny_model, loss):
+    cases = [(*case(*each), None) for each in EVERY if each[0] == loss]
+    on_two_ranks(tmp_path, tiny_model, {"sharding": "ZeRO3"}, cases)
 
 
 @pytest.mark.acceptance
