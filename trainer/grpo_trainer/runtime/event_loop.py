@@ -3,10 +3,12 @@
 import asyncio
 import threading
 from collections.abc import Awaitable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_SIGNAL_SECONDS = 0.5
 
 
 class BackgroundLoop:
@@ -34,7 +36,11 @@ class BackgroundLoop:
         return asyncio.run_coroutine_threadsafe(as_coroutine(), self._loop)
 
     def wait(self, work: Awaitable[T]) -> T:
-        return self.start(work).result()
+        future = self.start(work)
+        # A signal that another thread has caught wakes no waiting thread, and its handler would wait too.
+        while not future.done():
+            wait([future], _SIGNAL_SECONDS)
+        return future.result()
 
     def close(self) -> None:
         if not self._loop.is_closed():
