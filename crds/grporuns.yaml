@@ -2376,7 +2376,35 @@ spec:
                     - url
                     - secretName
                     description: Use this router and start none.
-                description: The router that runs programs for code rewards.
+                  sessions:
+                    type: object
+                    properties:
+                      perReplica:
+                        type: integer
+                        maximum: 4096
+                        minimum: 1
+                        description: Sessions that each router pod holds. More wait.
+                        default: 128
+                      memoryMib:
+                        type: integer
+                        maximum: 65536
+                        minimum: 64
+                        description: Memory for all of a session's processes.
+                        default: 1024
+                      diskMib:
+                        type: integer
+                        maximum: 65536
+                        minimum: 1
+                        description: Size of all of a session's files.
+                        default: 256
+                      idleSeconds:
+                        type: integer
+                        maximum: 86400
+                        minimum: 1
+                        description: A session with no call for this long expires, as an outage.
+                        default: 3600
+                    description: Lets workflows and environments open sessions. `{}` takes the defaults.
+                description: The router that runs programs and holds sessions.
                 x-kubernetes-validations:
                 - rule: (self.provider == 'E2B') == has(self.secretName)
                   message: provider E2B and secretName (a Secret holding E2B_API_KEY) go together; set both or neither
@@ -2390,6 +2418,16 @@ spec:
                 - rule: self.provider != 'E2B' || self.replicas <= self.e2b.maxConcurrent
                   message: each replica needs at least one sandbox; lower replicas or raise e2b.maxConcurrent
                   fieldPath: .replicas
+                - rule: self.provider != 'E2B' || !has(self.sessions) || 2 * self.replicas <= self.e2b.maxConcurrent
+                  message: with sessions each replica needs two sandboxes, one of them for grading; lower replicas
+                    or raise e2b.maxConcurrent
+                  fieldPath: .sessions
+                - rule: '!has(self.existingRouter) || !has(self.sessions) || (self.sessions.perReplica == 128 &&
+                    self.sessions.memoryMib == 1024 && self.sessions.diskMib == 256 && self.sessions.idleSeconds
+                    == 3600)'
+                  message: 'an existing router has its own limits; set them with its flags, and write sessions:
+                    {}'
+                  fieldPath: .sessions
                 - rule: (self.e2b.maxConcurrent == 20 && self.e2b.creationsPerSecond == 1.0 && !has(self.e2b.template))
                     || (self.provider == 'E2B')
                   message: has no effect without provider E2B; remove it
@@ -5056,11 +5094,12 @@ spec:
                 && !has(self.sandbox.runtimeClassName) && self.sandbox.provider == "Builtin" && !has(self.sandbox.secretName)
                 && self.sandbox.e2b.maxConcurrent == 20 && self.sandbox.e2b.creationsPerSecond == 1.0 && !has(self.sandbox.e2b.template)
                 && self.sandbox.replicas == 2 && self.sandbox.workers == 2 && self.sandbox.isolation == "Landlock"
-                && !has(self.sandbox.existingRouter)) || ((self.rewards.exists(r, r.name in ['code', 'binary_code',
-                'weighted_binary_code_reward', 'cf_code', 'ioi_code']) || (has(self.mixture) && self.mixture.exists(s,
-                s.rewards.exists(r, r.name in ['code', 'binary_code', 'weighted_binary_code_reward', 'cf_code',
-                'ioi_code'])))) || self.benchmarks.exists(b, b.name in ['lcb', 'lcb_v4'] || (has(b.reward) && b.reward.name
-                in ['code', 'binary_code', 'weighted_binary_code_reward', 'cf_code', 'ioi_code'])))
+                && !has(self.sandbox.existingRouter) && !has(self.sandbox.sessions)) || ((self.rewards.exists(r,
+                r.name in ['code', 'binary_code', 'weighted_binary_code_reward', 'cf_code', 'ioi_code']) || (has(self.mixture)
+                && self.mixture.exists(s, s.rewards.exists(r, r.name in ['code', 'binary_code', 'weighted_binary_code_reward',
+                'cf_code', 'ioi_code'])))) || self.benchmarks.exists(b, b.name in ['lcb', 'lcb_v4'] || (has(b.reward)
+                && b.reward.name in ['code', 'binary_code', 'weighted_binary_code_reward', 'cf_code', 'ioi_code']))
+                || has(self.sandbox.sessions))
               message: has no effect without a reward or a benchmark that runs code; remove it
               fieldPath: .sandbox
           status:

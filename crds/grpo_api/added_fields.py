@@ -17,6 +17,7 @@ ADDED_FIELDS: dict[str, frozenset[str]] = {
             "spec.rollout.maxLogprobGap",
             "spec.rollout.maxStaleness",
             "spec.rollout.pool",
+            "spec.sandbox.sessions",
             "spec.workflow.concurrency",
         ]
     ),
@@ -27,6 +28,7 @@ ADDED_FIELDS: dict[str, frozenset[str]] = {
             "spec.checkpoints.maxIntervalSeconds",
             "spec.evaluation.keepUnscored",
             "spec.hub.publish",
+            "spec.sandbox.sessions",
         ]
     ),
     "RetrieverRun": frozenset(

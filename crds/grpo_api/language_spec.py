@@ -24,7 +24,7 @@ def sandbox_mode(*trains_on_code: str) -> Mode:
     return Mode(
         "sandbox",
         "a reward or a benchmark that runs code",
-        " || ".join((*trains_on_code, tests_code)),
+        " || ".join((*trains_on_code, tests_code, "has(self.sandbox.sessions)")),
         lambda spec: spec.runs_code or any(benchmark.runs_code for benchmark in spec.benchmarks),
     )
 
@@ -38,7 +38,7 @@ class LanguageRunSpec(RunSpec):
     benchmarks: list[Benchmark] = Field(
         [], max_length=MAX_BENCHMARKS, description="Tests of the starting model and of every export."
     )
-    sandbox: Sandbox = Field(Sandbox(), description="The router that runs programs for code rewards.")
+    sandbox: Sandbox = Field(Sandbox(), description="The router that runs programs and holds sessions.")
     trainer_args: TrainerArgs | SFTArgs
 
     rules: ClassVar[Rules] = (
@@ -80,6 +80,11 @@ class LanguageRunSpec(RunSpec):
         ),
         switched_on("use_liger_kernel", "liger_kernel_config"),
     )
+
+    @property
+    def uses_sessions(self) -> bool:
+        """Whether episodes open sandbox sessions. Without `sandbox.sessions`, its defaults then apply."""
+        return self.sandbox.sessions is not None
 
     @property
     def held_out_defaults(self) -> Json:

@@ -139,8 +139,12 @@ class RunSpec(ApiModel):
         return 0
 
     @property
+    def uses_sessions(self) -> bool:
+        return False
+
+    @property
     def runs_code(self) -> bool:
-        return any(reward.runs_code for reward in self.training_rewards)
+        return self.uses_sessions or any(reward.runs_code for reward in self.training_rewards)
 
     @property
     def has_sidecar(self) -> bool:
@@ -169,8 +173,10 @@ class RunSpec(ApiModel):
         return [benchmark.reward.config_map] if benchmark.reward and benchmark.reward.config_map else []
 
     def runs_code_for(self, benchmark: BenchmarkBase) -> bool:
-        return benchmark.runs_code or (
-            benchmark.name == "workflow" and self.for_benchmark(benchmark).runs_code
+        return (
+            benchmark.runs_code
+            or (benchmark.name in PLAYED and self.uses_sessions)
+            or (benchmark.name == "workflow" and self.for_benchmark(benchmark).runs_code)
         )
 
     @property

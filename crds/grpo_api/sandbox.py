@@ -30,8 +30,21 @@ class ExistingRouter(ApiModel):
     secret_name: ObjectName = Field(description="A Secret whose key `GRPO_SANDBOX_TOKEN` holds its token.")
 
 
+class SessionLimits(ApiModel):
+    """The limits of the sessions in which episodes run commands."""
+
+    per_replica: int = Field(
+        128, ge=1, le=4096, description="Sessions that each router pod holds. More wait."
+    )
+    memory_mib: int = Field(1024, ge=64, le=65536, description="Memory for all of a session's processes.")
+    disk_mib: int = Field(256, ge=1, le=65536, description="Size of all of a session's files.")
+    idle_seconds: int = Field(
+        3600, ge=1, le=86400, description="A session with no call for this long expires, as an outage."
+    )
+
+
 class Sandbox(PodOptions):
-    """The router that runs programs for code rewards. A run with no such reward gets none."""
+    """The router that runs programs for code rewards, and holds sessions. A run with neither gets none."""
 
     provider: Literal["Builtin", "E2B"] = Field("Builtin", description="Where programs run.")
     secret_name: ObjectName | None = Field(
@@ -46,6 +59,9 @@ class Sandbox(PodOptions):
         "that the router may run without Landlock.",
     )
     existing_router: ExistingRouter | None = Field(None, description="Use this router and start none.")
+    sessions: SessionLimits | None = Field(
+        None, description="Lets workflows and environments open sessions. `{}` takes the defaults."
+    )
 
     rules: ClassVar = (
         Rule["Sandbox"](
@@ -74,6 +90,30 @@ class Sandbox(PodOptions):
             ),
             message="each replica needs at least one sandbox; lower replicas or raise e2b.maxConcurrent",
             field="replicas",
+        ),
+        Rule["Sandbox"](
+            cel="self.provider != 'E2B' || !has(self.sessions)"
+            " || 2 * self.replicas <= self.e2b.maxConcurrent",
+            is_broken=lambda sandbox: (
+                sandbox.provider == "E2B"
+                and sandbox.sessions is not None
+                and 2 * sandbox.replicas > sandbox.e2b.max_concurrent
+            ),
+            message="with sessions each replica needs two sandboxes, one of them for grading; lower replicas "
+            "or raise e2b.maxConcurrent",
+            field="sessions",
+        ),
+        Rule["Sandbox"](
+            cel="!has(self.existingRouter) || !has(self.sessions) || ("
+            + " && ".join(
+                f"self.sessions.{name} == {value}" for name, value in SessionLimits().to_json().items()
+            )
+            + ")",
+            is_broken=lambda sandbox: (
+                sandbox.existing_router is not None and sandbox.sessions not in (None, SessionLimits())
+            ),
+            message="an existing router has its own limits; set them with its flags, and write sessions: {}",
+            field="sessions",
         ),
     )
     modes: ClassVar = (

@@ -6,6 +6,7 @@ import contextlib
 import ipaddress
 import logging
 import os
+import resource
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -15,18 +16,26 @@ from typing import Any
 from aiohttp import web
 
 from grpo_api.grading import TOKEN_VARIABLE
+from grpo_api.sandbox import SessionLimits
+from grpo_api.sessions import MAX_FILE_BYTES, MAX_OUTPUT_BYTES
 from grpo_sandbox import capacity
 from grpo_sandbox.jail import linux
-from grpo_sandbox.jail.job import MIB, CannotIsolateError
+from grpo_sandbox.jail.job import MIB, JailError
+from grpo_sandbox.jail.session.messages import Limits
 from grpo_sandbox.jail.syscalls import SUPPORTED
 from grpo_sandbox.jail.warden import Isolation
 from grpo_sandbox.providers import Provider
 from grpo_sandbox.providers.builtin import Builtin
+from grpo_sandbox.providers.builtin_sessions import BuiltinSessions
+from grpo_sandbox.providers.sessions import SessionProvider
 from grpo_sandbox.server import Admission, Server
+from grpo_sandbox.sessions import Sessions
 
 logger = logging.getLogger("grpo_sandbox")
 
 _E2B_DEFAULT_CONNECTIONS = 200
+_OPEN_FILES = 65536
+_SESSIONS = SessionLimits()
 
 
 class _SetupError(Exception):
@@ -45,7 +54,7 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m grpo_sandbox",
-        description=f"Grades programs in a sandbox. Clients must send the token in ${TOKEN_VARIABLE}.",
+        description=f"Grades programs and holds sessions. Clients must send the token in ${TOKEN_VARIABLE}.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
         allow_abbrev=False,
     )
@@ -56,7 +65,15 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--provider", choices=["Builtin", "E2B"], default="Builtin", help="where programs run")
     add("--queue-programs", type=count, default=1024, help="ungraded programs at which requests get 429")
     add("--queue-mib", type=count, default=128, help="size of requests in progress at which more get 429")
-    add("--drain-seconds", type=amount, default=60, help="how long requests may go on after SIGTERM")
+    add("--drain-seconds", type=amount, default=60, help="how long work may go on after SIGTERM")
+    add(
+        "--sessions",
+        type=count,
+        help=f"sessions at once, else {_SESSIONS.per_replica}; if given, one is tried at start-up",
+    )
+    add("--session-memory-mib", type=count, default=_SESSIONS.memory_mib, help="for a session's processes")
+    add("--session-disk-mib", type=count, default=_SESSIONS.disk_mib, help="for a session's files")
+    add("--session-idle-seconds", type=amount, default=_SESSIONS.idle_seconds, help="until one expires")
     owners: dict[str, str] = {}
 
     def group(provider: str, description: str | None = None) -> Callable[..., None]:
@@ -106,11 +123,24 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _provider(flags: argparse.Namespace, e2b_key: str | None) -> Provider:
+def _allow_open_files() -> None:
+    """Each session takes two, and each client that waits for one takes one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _providers(flags: argparse.Namespace, e2b_key: str | None) -> tuple[Provider, SessionProvider]:
+    places = flags.sessions or _SESSIONS.per_replica
+    limits = Limits(
+        flags.session_memory_mib * MIB, flags.session_disk_mib * MIB, MAX_OUTPUT_BYTES, MAX_FILE_BYTES
+    )
     if flags.provider == "Builtin":
         isolation = Isolation(flags.isolation == "Landlock", max(0, flags.max_landlock_abi))
         memory = flags.memory_mib * MIB if flags.memory_mib else capacity.memory_for_programs(flags.workers)
-        return Builtin(isolation, flags.workers, memory)
+        builtin = Builtin(isolation, flags.workers, memory)
+        return builtin, BuiltinSessions(builtin, limits, places)
     if e2b_key is None:
         raise _SetupError("the E2B provider needs a key in E2B_API_KEY")
     if flags.e2b_max_concurrent < flags.replicas:
@@ -123,10 +153,12 @@ def _provider(flags: argparse.Namespace, e2b_key: str | None) -> Provider:
     # The SDK takes most of a second to import.
     from grpo_sandbox.providers.e2b import E2B
     from grpo_sandbox.providers.e2b_account import Account
+    from grpo_sandbox.providers.e2b_sessions import E2BSessions
 
     rate = flags.e2b_creations_per_second
     account = Account(e2b_key, flags.e2b_template, rate, flags.replicas, flags.e2b_request_seconds)
-    return E2B(account, share, flags.e2b_idle_seconds)
+    e2b = E2B(account, share, flags.e2b_idle_seconds)
+    return e2b, E2BSessions(e2b.pool, account, limits, places)
 
 
 async def _listen(server: Server, flags: argparse.Namespace, stack: contextlib.AsyncExitStack) -> None:
@@ -150,10 +182,14 @@ async def _serve(flags: argparse.Namespace, token: str | None, e2b_key: str | No
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with contextlib.AsyncExitStack() as stack:
-        provider = _provider(flags, e2b_key)
+        provider, session_provider = _providers(flags, e2b_key)
         stack.push_async_callback(provider.close)
         await provider.start()
-        server = Server(provider, Admission(token, flags.queue_programs, flags.queue_mib * MIB))
+        sessions = Sessions(session_provider, flags.session_idle_seconds)
+        stack.push_async_callback(sessions.close)
+        if flags.sessions:
+            await session_provider.start()
+        server = Server(provider, sessions, Admission(token, flags.queue_programs, flags.queue_mib * MIB))
         await _listen(server, flags, stack)
         await stop.wait()
         logger.info("Draining for up to %g s. A second signal stops at once.", flags.drain_seconds)
@@ -169,9 +205,10 @@ def main() -> int:
     token, e2b_key = _take_secret(TOKEN_VARIABLE), _take_secret("E2B_API_KEY")
     if SUPPORTED:
         linux.hide_memory()
+    _allow_open_files()
     try:
         asyncio.run(_serve(flags, token, e2b_key))
-    except (CannotIsolateError, _SetupError) as error:
+    except (JailError, _SetupError) as error:
         message = f"The sandbox router cannot start: {error}"
     else:
         return 0

@@ -13,11 +13,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
 
 from grpo_api.grading import GRADE_PATH, HEARTBEAT_SECONDS, MAX_REQUEST_BYTES, MIB, Refusal
+from grpo_api.sessions import SESSION_PATH
 from grpo_sandbox import metrics
 from grpo_sandbox.dispatch import Batch, Dispatcher
 from grpo_sandbox.jail.job import JailError
 from grpo_sandbox.open_r1 import ScriptBatch, execute_batch
 from grpo_sandbox.providers import Provider
+from grpo_sandbox.sessions import Sessions
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +45,8 @@ class _RefusedError(Exception):
 
 
 class Server:
-    def __init__(self, provider: Provider, admission: Admission) -> None:
+    def __init__(self, provider: Provider, sessions: Sessions, admission: Admission) -> None:
+        self._sessions = sessions
         self._provider = provider
         self._dispatcher = Dispatcher(provider)
         self._admission = admission
@@ -57,6 +60,7 @@ class Server:
             [
                 web.post(GRADE_PATH, self._grade),
                 web.post("/execute_batch", self._execute_batch),
+                web.get(SESSION_PATH, self._session),
                 web.get("/healthz", _alive),
                 web.get("/readyz", self._ready),
                 # The name under which open-r1's scripts look for the router.
@@ -66,8 +70,9 @@ class Server:
         )
 
     async def drain(self) -> None:
-        """Refuses new requests, and returns when those in progress are answered."""
+        """Refuses new requests, and returns when those in progress are answered and the sessions closed."""
         self._draining = True
+        await self._sessions.drain()
         while self._requests:
             self._quiet.clear()
             await self._quiet.wait()
@@ -94,11 +99,21 @@ class Server:
             batch = await self._read(request, ScriptBatch.model_validate_json)
             return await _answer(request, execute_batch(self._dispatcher, batch), b"[%b]")
 
+    async def _session(self, request: web.Request) -> web.StreamResponse:
+        self._require_token(request)
+        # Browsers let any page open a WebSocket, also to a router on loopback that has no token.
+        if "Origin" in request.headers:
+            raise _RefusedError(403, "A web page may not open a session.")
+        return await self._sessions.serve(request)
+
+    def _require_token(self, request: web.Request) -> None:
+        if not _is_authorized(request, self._admission.token):
+            raise _RefusedError(401, "The token is missing or wrong.", {"WWW-Authenticate": "Bearer"})
+
     @contextlib.contextmanager
     def _admit(self, request: web.Request) -> Iterator[None]:
         """Decides from the headers alone, so that a refused body is never held in memory."""
-        if not _is_authorized(request, self._admission.token):
-            raise _RefusedError(401, "The token is missing or wrong.", {"WWW-Authenticate": "Bearer"})
+        self._require_token(request)
         self._refuse_if_draining()
         if request.content_type != _JSON or "Content-Encoding" in request.headers:
             raise _RefusedError(415, f"Send {_JSON}, not compressed.")

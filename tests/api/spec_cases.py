@@ -140,6 +140,18 @@ CASES = [
         "spec.sandbox.replicas",
         "each replica",
     ),
+    ({"sandbox": {"sessions": {"memoryMib": 256}, "replicas": 3}}, None, None),
+    ({"sandbox": {"sessions": {}, "existingRouter": ROUTER}}, None, None),
+    (
+        {"sandbox": {"sessions": {"diskMib": 9}, "existingRouter": ROUTER}},
+        "spec.sandbox.sessions",
+        "its flags",
+    ),
+    (
+        {"sandbox": E2B | {"sessions": {}, "e2b": {"maxConcurrent": 3}}},
+        "spec.sandbox.sessions",
+        "two sandboxes",
+    ),
     ({"hub": {"repo": "my-org/qwen2.5", "revision": "v05.30", "secretName": "hf"}}, None, None),
     ({"hub": {"repo": "model"}}, None, None),
     ({"hub": {"repo": "a/b/c"}}, "spec.hub.repo", ""),

@@ -1,10 +1,10 @@
-"""The sandbox router of a run whose rewards or benchmarks run code."""
+"""The sandbox router of a run whose rewards, benchmarks or episodes run code."""
 
 from grpo_api.base import Json
 from grpo_api.contract import Env
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.run import Run
-from grpo_api.sandbox import Sandbox
+from grpo_api.sandbox import Sandbox, SessionLimits
 from grpo_operator import naming
 from grpo_operator.resources import pods
 from grpo_operator.resources.pods import Variables, from_secret, literal, mount, volume
@@ -13,12 +13,19 @@ from grpo_operator.settings import Settings
 CONTAINER = "router"
 _PORT = 8000
 _DRAIN_SECONDS = 120
+_CLEARING_SECONDS = 25
 _MEMORY_PER_WORKER_MIB = 1024
+# An idle session with an interpreter that holds little.
+_MEMORY_PER_SESSION_MIB = 16
 
 
 def _settings(run: Run) -> Sandbox:
     assert isinstance(run.spec, LanguageRunSpec), "no other run has code to run"
     return run.spec.sandbox
+
+
+def _sessions(run: Run) -> SessionLimits | None:
+    return (_settings(run).sessions or SessionLimits()) if run.spec.uses_sessions else None
 
 
 def is_managed(run: Run) -> bool:
@@ -48,7 +55,7 @@ def token_secret(run: Run, token: str) -> Json:
     return _child(run, "Secret", {"immutable": True, "stringData": {Env.SANDBOX_TOKEN.value: token}})
 
 
-def _command(sandbox: Sandbox) -> list[str]:
+def _command(sandbox: Sandbox, sessions: SessionLimits | None) -> list[str]:
     options: dict[str, object] = {
         "host": f"$({Env.POD_IP})",
         "port": f"$({Env.SANDBOX_PORT})",
@@ -63,15 +70,26 @@ def _command(sandbox: Sandbox) -> list[str]:
             "e2b-creations-per-second": sandbox.e2b.creations_per_second,
             **({"e2b-template": literal(sandbox.e2b.template)} if sandbox.e2b.template else {}),
         }
+    if sessions:
+        options |= {
+            "sessions": sessions.per_replica,
+            "session-memory-mib": sessions.memory_mib,
+            "session-disk-mib": sessions.disk_mib,
+            "session-idle-seconds": sessions.idle_seconds,
+            "drain-seconds": _DRAIN_SECONDS - _CLEARING_SECONDS,
+        }
     return ["python", "-m", "grpo_sandbox", *(f"--{option}={value}" for option, value in options.items())]
 
 
-def _resources(sandbox: Sandbox) -> Json:
+def _resources(sandbox: Sandbox, sessions: SessionLimits | None) -> Json:
     if sandbox.resources:
         return pods.resources(sandbox)
     # A program that waits for a core can miss its time limit, so each worker reserves one.
     workers = sandbox.workers if sandbox.provider == "Builtin" else 0
-    return {"requests": {"cpu": workers or "250m", "memory": f"{512 + workers * _MEMORY_PER_WORKER_MIB}Mi"}}
+    memory = workers * _MEMORY_PER_WORKER_MIB
+    if sessions and workers:
+        memory = max(memory, workers * sessions.memory_mib) + sessions.per_replica * _MEMORY_PER_SESSION_MIB
+    return {"requests": {"cpu": workers or "250m", "memory": f"{512 + memory}Mi"}}
 
 
 def _deployment(run: Run, settings: Settings) -> Json:
@@ -81,10 +99,10 @@ def _deployment(run: Run, settings: Settings) -> Json:
         CONTAINER,
         [sandbox],
         image=settings.sandbox_image,
-        command=_command(sandbox),
+        command=_command(sandbox, _sessions(run)),
         env={Env.SANDBOX_PORT: str(_PORT), Env.SANDBOX_TOKEN: client_env(run)[Env.SANDBOX_TOKEN], **key},
         mounts=[mount("scratch", "/tmp")],
-        resources=_resources(sandbox),
+        resources=_resources(sandbox, _sessions(run)),
         ports=[{"name": "http", "containerPort": _PORT}],
         readinessProbe={
             "httpGet": {"path": "/readyz", "port": "http"},

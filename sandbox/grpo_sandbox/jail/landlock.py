@@ -13,6 +13,7 @@ from .linux import call
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _REMOVE_DIR, _REMOVE_FILE = (1 << bit for bit in range(6))
 _MAKE_DIR, _MAKE_REG, _REFER, _TRUNCATE = 1 << 7, 1 << 8, 1 << 13, 1 << 14
+_MAKE_FIFO, _MAKE_SYM = 1 << 10, 1 << 12
 
 _READ = _EXECUTE | _READ_FILE | _READ_DIR
 _WRITE = _WRITE_FILE | _REMOVE_DIR | _REMOVE_FILE | _MAKE_DIR | _MAKE_REG | _REFER | _TRUNCATE
@@ -31,14 +32,19 @@ def kernel_abi() -> int:
         return 0
 
 
-def ruleset(abi: int, readable: Iterable[str], writable: Iterable[str]) -> int:
-    """A descriptor for rules that allow these paths and deny all else. Missing paths are skipped."""
+def ruleset(abi: int, readable: Iterable[str], writable: Iterable[str], *, session: bool = False) -> int:
+    """A descriptor for rules that allow these paths and deny all else. Missing paths are skipped.
+
+    A session may also make symbolic links and named pipes. Each of its commands enters the rules anew and
+    may signal the others, so its signals are left to seccomp.
+    """
     handled = (1 << _FILE_RIGHTS_BY_ABI.get(abi, 16)) - 1
     network = 0b11 if abi >= 4 else 0
-    scopes = 0b11 if abi >= 6 else 0
+    scopes = (0b01 if session else 0b11) if abi >= 6 else 0
+    writing = _READ | _WRITE | (_MAKE_FIFO | _MAKE_SYM if session else 0)
     attributes = struct.pack("QQQ", handled, network, scopes)
     rules = call("landlock_create_ruleset", attributes, len(attributes))
-    for paths, rights in ((readable, _READ), (writable, _READ | _WRITE)):
+    for paths, rights in ((readable, _READ), (writable, writing)):
         for path in paths:
             _allow(rules, path, rights & handled)
     return rules

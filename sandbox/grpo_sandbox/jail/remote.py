@@ -28,7 +28,7 @@ def unpack(text: str) -> Any:
     return json.loads(zlib.decompress(base64.b64decode(text)), object_hook=revive)
 
 
-def _reply(**fields: object) -> None:
+def reply(**fields: object) -> None:
     print(_BEGIN + pack(fields) + _END, flush=True)
 
 
@@ -37,10 +37,10 @@ def read_reply(stdout: str) -> Any:
     text, end, _ = stdout.partition(_BEGIN)[2].partition(_END)
     if not end:
         raise JailError("the sandbox sent an empty or incomplete stream")
-    reply = unpack(text)
-    if "error" in reply:
-        raise (CannotIsolateError if reply["lasting"] else JailError)(reply["error"])
-    return reply["value"]
+    fields = unpack(text)
+    if "error" in fields:
+        raise (CannotIsolateError if fields["lasting"] else JailError)(fields["error"])
+    return fields["value"]
 
 
 def start() -> None:
@@ -49,9 +49,9 @@ def start() -> None:
         linux.hide_memory()
         probe.verify(_warden)
     except CannotIsolateError as error:
-        _reply(error=str(error), lasting=True)
+        reply(error=str(error), lasting=True)
     else:
-        _reply(value=(_warden.landlock_abi, usage.machine_memory()))
+        reply(value=(_warden.landlock_abi, usage.machine_memory()))
 
 
 def run(packed_jobs: str) -> None:
@@ -59,6 +59,6 @@ def run(packed_jobs: str) -> None:
     try:
         outcomes: Sequence[Outcome] = _warden.run([Job(*fields) for fields in unpack(packed_jobs)])
     except JailError as error:
-        _reply(error=str(error), lasting=False)
+        reply(error=str(error), lasting=False)
     else:
-        _reply(value=outcomes)
+        reply(value=outcomes)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from . import landlock
 
-_SYSTEM = (
+SYSTEM_PATHS = (
     *("/bin", "/lib", "/lib64", "/usr/bin", "/usr/include", "/usr/lib", "/usr/lib64", "/usr/libexec"),
     *("/usr/local/bin", "/usr/local/include", "/usr/local/lib", "/usr/local/lib64", "/usr/local/libexec"),
     *(
@@ -27,7 +27,7 @@ class Scratch:
         folder.mkdir(0o700)
         self.path = str(folder)
         self.rules = (
-            landlock.ruleset(abi, [*_SYSTEM, *python_paths], [self.path, os.devnull]) if abi else None
+            landlock.ruleset(abi, [*SYSTEM_PATHS, *python_paths], [self.path, os.devnull]) if abi else None
         )
 
     def copy_out(self, name: str, target: int) -> bool:

@@ -31,7 +31,7 @@ _ENTER = (
     f"import sys; sys.path[0] = sys.argv[1]; from {__package__}.zygote import main; main(int(sys.argv[2]))"
 )
 
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "PATH": ":".join((str(Path(sys.executable).parent), *SEARCH_PATH)),
     "LANG": "C.UTF-8",
     "PYTHONUTF8": "1",
@@ -60,7 +60,7 @@ def patience_seconds(jobs: Sequence[Job]) -> float:
     return longest_wall_seconds(max(job.seconds for job in jobs)) + _START_SECONDS
 
 
-def _python_paths() -> list[str]:
+def python_paths() -> list[str]:
     """The interpreter and its packages, but not the rest of a prefix, which may be a home folder."""
     parts = ("bin", "lib", "lib64", "pyvenv.cfg")
     return [f"{prefix}/{part}" for prefix in {sys.prefix, sys.base_prefix} for part in parts]
@@ -76,7 +76,7 @@ class _ZygoteProcess:
                 [sys.executable, "-S", "-I", "-c", _LAUNCH, _ENTER, str(root), str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                env=_ENVIRONMENT,
+                env=ENVIRONMENT,
                 cwd=self._folder,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
@@ -86,7 +86,7 @@ class _ZygoteProcess:
             "folder": str(self._folder),
             "libraries": libraries,
             "site_packages": site.getsitepackages(),
-            "python_paths": _python_paths() + site.getsitepackages(),
+            "python_paths": python_paths() + site.getsitepackages(),
         }
         self.connection.send(marshal.dumps(settings))
 

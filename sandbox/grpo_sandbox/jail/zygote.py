@@ -28,7 +28,7 @@ _NO_LANDLOCK = (
     "and a seccomp profile that allows the landlock system calls. Use such a node, or a sandboxing runtime "
     "class such as gVisor (isolation Runtime), or the E2B provider"
 )
-_NO_LISTENER = (
+NO_LISTENER = (
     "seccomp user notification is not available, most likely because the container runtime already uses it "
     "for this container. Use the runtime's default seccomp profile"
 )
@@ -69,7 +69,7 @@ class Zygote:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
         asks = seccomp.can_ask()
         if self.abi and not asks:
-            raise JailError(_NO_LISTENER)
+            raise JailError(NO_LISTENER)
         self._child_signals = linux.signal_descriptor(signal.SIGCHLD)
         forks = _adopt_orphans()
         filters = (

@@ -20,17 +20,21 @@ _RECENT_SECONDS = 2
 
 
 class MemoryBudget:
-    """Lets jobs start, in order, while the sum of their limits fits, so that none can starve the router."""
+    """Lets jobs start, in order, while the sum of their limits fits, so that none can starve the router.
+
+    What sessions keep between their calls is set aside. Only they can free it, so a job alone always starts.
+    """
 
     def __init__(self, total: int) -> None:
         self.total = self._free = total
+        self.kept = 0
         self._turn = asyncio.Lock()
         self._freed = asyncio.Event()
 
     @contextlib.asynccontextmanager
     async def hold(self, amount: int) -> AsyncIterator[None]:
         async with self._turn:
-            while amount > self._free:
+            while amount > self._free - self.kept and self._free < self.total:
                 self._freed.clear()
                 await self._freed.wait()
             self._free -= amount
@@ -40,41 +44,45 @@ class MemoryBudget:
             self._free += amount
             self._freed.set()
 
+    def keep(self, change: int) -> None:
+        self.kept += change
+        self._freed.set()
+
 
 class Builtin:
     def __init__(self, isolation: Isolation, workers: int, memory_bytes: int) -> None:
         self.workers = workers
         self._isolation = isolation
-        self._memory = MemoryBudget(memory_bytes)
+        self.memory = MemoryBudget(memory_bytes)
         self._wardens = [Warden(isolation)]
         self._idle: asyncio.LifoQueue[Warden] = asyncio.LifoQueue()
-        self._landlock_abi = 0
+        self.landlock_abi = 0
         self._worked_at: float | None = None
 
     async def start(self) -> None:
         if not SUPPORTED:
             raise CannotIsolateError("the jail needs Linux on x86-64 or arm64. Use the E2B provider")
         probe.verify(self._wardens[0])
-        self._landlock_abi = self._wardens[0].landlock_abi
-        if not self._landlock_abi:
+        self.landlock_abi = self._wardens[0].landlock_abi
+        if not self.landlock_abi:
             # Only Landlock hides a checker's files and a compiled program's memory from a neighbour.
             self.workers = 1
             logger.warning("No Landlock here: programs run one at a time and cannot write files.")
         # A zygote that starts later must not settle for less than the first one had.
-        isolation = self._isolation._replace(needs_landlock=bool(self._landlock_abi))
+        isolation = self._isolation._replace(needs_landlock=bool(self.landlock_abi))
         self._wardens += [Warden(isolation) for _ in range(self.workers - 1)]
         for warden in reversed(self._wardens):
             self._idle.put_nowait(warden)
-        metrics.LANDLOCK_ABI.set(self._landlock_abi)
+        metrics.LANDLOCK_ABI.set(self.landlock_abi)
         logger.info(
             "The jail holds: Landlock ABI %d, %d workers, %d MiB for programs.",
-            *(self._landlock_abi, self.workers, self._memory.total // MIB),
+            *(self.landlock_abi, self.workers, self.memory.total // MIB),
         )
 
     async def run(self, jobs: Sequence[Job]) -> list[Outcome]:
-        require_writing(jobs, self._landlock_abi)
-        fitted = fit(jobs, self._memory.total)
-        async with self._memory.hold(sum(job.memory_bytes for job in fitted)):
+        require_writing(jobs, self.landlock_abi)
+        fitted = fit(jobs, self.memory.total)
+        async with self.memory.hold(sum(job.memory_bytes for job in fitted)):
             outcomes = await self._run(fitted)
         require_memory(jobs, fitted, outcomes)
         return outcomes

@@ -24,7 +24,7 @@ _RECHECK_SECONDS = 5
 class E2B:
     def __init__(self, account: Account, concurrency: int, idle_seconds: float) -> None:
         self.workers = concurrency
-        self._pool = Pool(account, concurrency, idle_seconds)
+        self.pool = Pool(account, concurrency, idle_seconds)
         self._failure: str | None = None
         self._recheck: asyncio.Task[None] | None = None
         self._recheck_at = 0.0
@@ -41,7 +41,7 @@ class E2B:
     async def run(self, jobs: Sequence[Job]) -> list[Outcome]:
         seconds = patience_seconds(jobs)
         try:
-            async with self._pool.lease(seconds) as sandbox:
+            async with self.pool.lease(seconds) as sandbox:
                 require_writing(jobs, sandbox.landlock_abi)
                 fitted = fit(jobs, sandbox.memory_bytes)
                 cell = f"remote.run('{await asyncio.to_thread(remote.pack, fitted)}')"
@@ -72,4 +72,4 @@ class E2B:
         if self._recheck:
             self._recheck.cancel()
             await asyncio.wait([self._recheck])
-        await self._pool.close()
+        await self.pool.close()

@@ -30,9 +30,10 @@ _REFUSALS = (400, 403, 404, 422)
 _INSTALL = """
 import base64, json, pathlib, sys, tempfile, zlib
 root = pathlib.Path(tempfile.mkdtemp())
-(root / "grpo_sandbox/jail/harness").mkdir(parents=True)
+(root / "grpo_sandbox").mkdir()
 (root / "grpo_sandbox/__init__.py").touch()
 for name, text in json.loads(zlib.decompress(base64.b64decode("{sources}"))).items():
+    (root / "grpo_sandbox/jail" / name).parent.mkdir(parents=True, exist_ok=True)
     (root / "grpo_sandbox/jail" / name).write_text(text)
 sys.path.insert(0, str(root))
 from grpo_sandbox.jail import remote
@@ -68,6 +69,8 @@ class Sandbox:
         self.landlock_abi = 0
         self.memory_bytes = 0
         self.bytes_sent = 0
+        self.is_spent = False
+        """It must not be lent again."""
         self._handle = handle
         self._request_seconds = request_seconds
 
@@ -134,6 +137,17 @@ class Account:
                 self.may_have_strays |= not _is_refusal(error)
                 raise
         return Sandbox(handle, began + LIFE_SECONDS, self._request_seconds)
+
+    async def prolong(self, sandbox: Sandbox, seconds: int) -> None:
+        """Puts off the time at which E2B ends the sandbox."""
+        ends_at = time.monotonic() + seconds
+        with _calling("prolong", f"the sandbox {sandbox.id}"):
+            await AsyncSandbox.set_timeout(
+                sandbox.id, seconds, api_key=self._api_key, request_timeout=self._request_seconds
+            )
+        sandbox.ends_at = ends_at
+        # An account also limits how long a sandbox lives in all, so the next session gets a young one.
+        sandbox.is_spent = True
 
     async def kill(self, sandbox_id: str) -> None:
         with _calling("kill", f"the sandbox {sandbox_id}"):

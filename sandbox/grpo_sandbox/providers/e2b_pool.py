@@ -26,7 +26,7 @@ class Pool:
 
     def __init__(self, account: Account, size: int, idle_seconds: float) -> None:
         self._account = account
-        self._size = size
+        self.size = size
         self._idle_seconds = idle_seconds
         self._known: set[str] = set()
         self._idle: dict[Sandbox, asyncio.TimerHandle] = {}
@@ -75,7 +75,7 @@ class Pool:
                 self._waiters.remove(waiter)
 
     def _offer(self, sandbox: Sandbox) -> None:
-        if self._closed or sandbox.bytes_sent > _MAX_BYTES_SENT:
+        if self._closed or sandbox.is_spent or sandbox.bytes_sent > _MAX_BYTES_SENT:
             self._retire(sandbox)
             return
         while self._waiters:
@@ -96,7 +96,7 @@ class Pool:
         task.add_done_callback(self._chores.discard)
 
     def _wants_more(self) -> bool:
-        return len(self._waiters) > self._starting and len(self._known) + self._creating < self._size
+        return len(self._waiters) > self._starting and len(self._known) + self._creating < self.size
 
     async def _grow(self) -> None:
         while True:
@@ -157,7 +157,7 @@ class Pool:
                 break
             except JailError as error:
                 logger.warning("%s", error)
-                if not self._in_service and not self._starting and len(self._known) >= self._size:
+                if not self._in_service and not self._starting and len(self._known) >= self.size:
                     self._fail_waiters(error)
                 await asyncio.sleep(_KILL_AGAIN_SECONDS)
         self._known.discard(sandbox.id)

@@ -1,0 +1,118 @@
+"""Holds sessions in jails beside the router."""
+
+import asyncio
+import contextlib
+import marshal
+import socket
+from collections.abc import AsyncIterator
+
+from grpo_api.sessions import Call, Execute
+from grpo_sandbox.jail.job import MIB, CannotIsolateError, JailError
+from grpo_sandbox.jail.session import messages, probe
+from grpo_sandbox.jail.session.host import KEEPER_SECONDS, Host, patience_seconds, reply_of
+from grpo_sandbox.jail.session.messages import Limits, Reply
+from grpo_sandbox.providers.builtin import Builtin, MemoryBudget
+from grpo_sandbox.providers.sessions import Done, FullError, keeper_answer, keeper_request
+
+
+class _Session:
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, memory: MemoryBudget, limit: int
+    ) -> None:
+        self._reader, self._writer = reader, writer
+        self._memory = memory
+        self._limit = limit
+        self._kept_bytes = 0
+
+    async def call(self, call: Call) -> Done:
+        """A command waits until the memory that the session may still take is free."""
+        request = keeper_request(call)
+        growth = max(0, self._limit - self._kept_bytes)
+        async with self._memory.hold(growth) if isinstance(call, Execute) else contextlib.nullcontext():
+            self._writer.write(messages.frame(request))
+            reply = await self.receive(patience_seconds(request))
+            self._keep(reply.kept_bytes)
+        return keeper_answer(call, reply)
+
+    def _keep(self, amount: int) -> None:
+        self._memory.keep(amount - self._kept_bytes)
+        self._kept_bytes = amount
+
+    async def receive(self, seconds: float) -> Reply:
+        try:
+            async with asyncio.timeout(seconds):
+                [size] = messages.HEADER.unpack(await self._reader.readexactly(messages.HEADER.size))
+                return reply_of(marshal.loads(await self._reader.readexactly(size)))
+        except TimeoutError:
+            raise JailError(f"the session's keeper did not answer in {seconds:.0f} s") from None
+        except (asyncio.IncompleteReadError, OSError):
+            raise JailError("the session's keeper ended") from None
+
+    async def close(self) -> None:
+        try:
+            with contextlib.suppress(OSError):
+                async with asyncio.timeout(KEEPER_SECONDS):
+                    self._writer.write_eof()
+                    await self._reader.read()
+        finally:
+            self._writer.transport.abort()
+            self._keep(0)
+
+
+class BuiltinSessions:
+    """Shares the memory of the provider that grades, which must have started."""
+
+    def __init__(self, grader: Builtin, limits: Limits, capacity: int) -> None:
+        self.capacity = capacity
+        self._grader = grader
+        self._limits = limits
+        self._host: Host | None = None
+        self._starting = asyncio.Lock()
+
+    async def start(self) -> None:
+        await self._verified_host()
+
+    async def _verified_host(self) -> Host:
+        async with self._starting:
+            if self._host is None:
+                if self._limits.memory_bytes > (total := self._grader.memory.total):
+                    raise CannotIsolateError(
+                        f"a session may use {self._limits.memory_bytes // MIB} MiB, but the router has "
+                        f"{total // MIB} for programs: give it more memory, or lower "
+                        "sandbox.sessions.memoryMib"
+                    )
+                host = Host(self._limits, self._grader.landlock_abi)
+                try:
+                    await asyncio.to_thread(probe.verify, host)
+                except JailError:
+                    host.close()
+                    raise
+                self._host = host
+            return self._host
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[_Session]:
+        host, memory = await self._verified_host(), self._grader.memory
+        # The other half is for the sessions that are open to grow into, and for graded programs.
+        if memory.kept > memory.total // 2:
+            raise FullError("its sessions hold half of its memory")
+        reader, writer = await asyncio.open_unix_connection(sock=_connect(host))
+        session = _Session(reader, writer, memory, self._limits.memory_bytes)
+        try:
+            await session.receive(KEEPER_SECONDS)
+            yield session
+        finally:
+            await session.close()
+
+    async def close(self) -> None:
+        if self._host:
+            self._host.close()
+
+
+def _connect(host: Host) -> socket.socket:
+    try:
+        return host.connect()
+    except BlockingIOError:
+        raise FullError("many sessions are starting") from None
+    except OSError as error:
+        raise JailError(f"no session could start: {error}") from error

@@ -1,0 +1,47 @@
+"""Where sessions run."""
+
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+from grpo_api.sessions import Call, Execute, Executed, FileError, Moved, Write
+from grpo_sandbox.jail.session.messages import Reply, Request
+
+Done = Executed | Moved | FileError
+
+
+class FullError(Exception):
+    """There is no room for another session now. This is no outage."""
+
+
+class Session(Protocol):
+    async def call(self, call: Call) -> Done:
+        """One at a time. Raises `JailError` if the session is lost, and never for what a command does."""
+
+
+class SessionProvider(Protocol):
+    capacity: int
+    """How many sessions may be open."""
+
+    async def start(self) -> None:
+        """Raises `CannotIsolateError` if this provider can never hold a session safely."""
+
+    def open(self) -> AbstractAsyncContextManager[Session]:
+        """Leaving it ends all that the session has. Raises as `start` does, `JailError` or `FullError`."""
+
+    async def close(self) -> None:
+        """Called when no session is open."""
+
+
+def keeper_request(call: Call) -> Request:
+    if isinstance(call, Execute):
+        return Request(call.kind, call.source, seconds=call.timeout_seconds)
+    return Request(call.kind, call.path, call.content if isinstance(call, Write) else b"")
+
+
+def keeper_answer(call: Call, reply: Reply) -> Done:
+    if isinstance(call, Execute):
+        output = reply.data.decode(errors="replace")
+        return Executed(
+            output=output, exit_code=reply.exit_code, exceeded=reply.exceeded, is_cut=reply.is_cut
+        )
+    return FileError(code=reply.error) if reply.error else Moved(content=reply.data)

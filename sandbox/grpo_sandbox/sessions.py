@@ -1,0 +1,179 @@
+"""Serves sessions over WebSockets, by the protocol in `grpo_api.sessions`."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator
+
+from aiohttp import WSMessage, WSMsgType, web
+from pydantic import ValidationError
+
+from grpo_api.grading import HEARTBEAT_SECONDS
+from grpo_api.sessions import CALL, MAX_MESSAGE_BYTES, Answer, Call, Ended, Executed, Opened, Reason
+from grpo_sandbox import metrics
+from grpo_sandbox.jail.job import CannotIsolateError, JailError
+from grpo_sandbox.providers.sessions import Done, FullError, Session, SessionProvider
+
+logger = logging.getLogger(__name__)
+
+# A client waits this long for a place, and is then sent off to try another replica.
+_QUEUE_SECONDS = 2
+_MOST_QUEUED = 1024
+
+
+class _EndedError(Exception):
+    def __init__(self, reason: Reason, message: str) -> None:
+        self.answer = Ended(reason=reason, message=message)
+
+
+class _ClientLeftError(Exception):
+    """The client has closed the session, or is gone."""
+
+
+class Sessions:
+    def __init__(self, provider: SessionProvider, idle_seconds: float) -> None:
+        self._provider = provider
+        self._idle_seconds = idle_seconds
+        self._places = asyncio.Semaphore(provider.capacity)
+        self._queued = 0
+        self._draining = False
+        self._conversations: set[asyncio.Task[None]] = set()
+        metrics.SESSION_PLACES.set(provider.capacity)
+        metrics.QUEUED_SESSIONS.set_function(lambda: self._queued)
+
+    async def serve(self, request: web.Request) -> web.WebSocketResponse:
+        socket = web.WebSocketResponse(autoclose=False, compress=False, max_msg_size=MAX_MESSAGE_BYTES)
+        await socket.prepare(request)
+        conversation = asyncio.create_task(self._converse(socket))
+        self._conversations.add(conversation)
+        conversation.add_done_callback(self._conversations.discard)
+        # A lost connection cancels this handler, which must not cut short the clearing up.
+        await asyncio.shield(conversation)
+        return socket
+
+    async def drain(self) -> None:
+        """Opens no more, and returns when those that are open have closed."""
+        self._draining = True
+        while self._conversations:
+            await asyncio.wait(self._conversations)
+
+    async def close(self) -> None:
+        for conversation in self._conversations:
+            conversation.cancel()
+        await self.drain()
+        await self._provider.close()
+
+    async def _converse(self, socket: web.WebSocketResponse) -> None:
+        heartbeat = asyncio.create_task(_beat(socket))
+        ending: Ended | None = None
+        try:
+            async with self._place(), self._opened() as session:
+                with contextlib.suppress(_ClientLeftError, ConnectionError):
+                    await self._answer_calls(socket, session)
+        except _EndedError as error:
+            ending = error.answer
+        except FullError as error:
+            ending = Ended(reason="Full", message=str(error))
+        except CannotIsolateError as error:
+            ending = Ended(reason="Unsupported", message=str(error))
+        except JailError as error:
+            logger.warning("A session is lost: %s", error)
+            ending = Ended(reason="Outage", message=str(error))
+        finally:
+            heartbeat.cancel()
+        metrics.SESSIONS_ENDED.labels(ending.reason if ending else "Closed").inc()
+        with contextlib.suppress(ConnectionError, TimeoutError):
+            async with asyncio.timeout(HEARTBEAT_SECONDS):
+                if ending:
+                    await _send(socket, ending)
+                await socket.close()
+
+    @contextlib.asynccontextmanager
+    async def _place(self) -> AsyncIterator[None]:
+        self._refuse_if_draining()
+        self._queued += 1
+        try:
+            async with asyncio.timeout(_QUEUE_SECONDS if self._queued <= _MOST_QUEUED else 0):
+                await self._places.acquire()
+        except TimeoutError:
+            raise FullError(f"all its {self._provider.capacity} places are taken") from None
+        finally:
+            self._queued -= 1
+        try:
+            self._refuse_if_draining()
+            yield
+        finally:
+            self._places.release()
+
+    def _refuse_if_draining(self) -> None:
+        if self._draining:
+            raise _EndedError("Draining", "this replica is shutting down")
+
+    @contextlib.asynccontextmanager
+    async def _opened(self) -> AsyncIterator[Session]:
+        began = time.monotonic()
+        with metrics.SESSIONS.track_inprogress():
+            async with self._provider.open() as session:
+                metrics.SESSION_OPEN_SECONDS.observe(time.monotonic() - began)
+                yield session
+
+    async def _answer_calls(self, socket: web.WebSocketResponse, session: Session) -> None:
+        answer: Answer = Opened()
+        # The socket is read during a call too, so that a client that leaves ends the call at once.
+        incoming = asyncio.create_task(socket.receive())
+        try:
+            while True:
+                try:
+                    async with asyncio.timeout(self._idle_seconds):
+                        await _send(socket, answer)
+                        call = _parse(await incoming)
+                except TimeoutError:
+                    raise _EndedError("Expired", f"it had no call for {self._idle_seconds:g} s") from None
+                incoming = asyncio.create_task(socket.receive())
+                answer = await _perform(session, call, incoming)
+        finally:
+            incoming.cancel()
+            await asyncio.gather(incoming, return_exceptions=True)
+
+
+async def _perform(session: Session, call: Call, incoming: asyncio.Task[WSMessage]) -> Done:
+    began = time.monotonic()
+    work = asyncio.create_task(session.call(call))
+    try:
+        await asyncio.wait([work, incoming], return_when=asyncio.FIRST_COMPLETED)
+        if not work.done():
+            _parse(incoming.result())
+            raise _EndedError("BadCall", "a call came before the answer to the last one")
+    finally:
+        work.cancel()
+        await asyncio.gather(work, return_exceptions=True)
+    answer = work.result()
+    exceeded = answer.exceeded if isinstance(answer, Executed) else None
+    metrics.SESSION_CALLS.labels(call.kind, exceeded or "none").inc()
+    metrics.SESSION_CALL_SECONDS.observe(time.monotonic() - began)
+    return answer
+
+
+def _parse(message: WSMessage) -> Call:
+    if message.type not in (WSMsgType.TEXT, WSMsgType.BINARY):
+        raise _ClientLeftError
+    try:
+        return CALL.validate_json(message.data)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        raise _EndedError(
+            "BadCall", f"{'.'.join(map(str, first['loc'])) or 'call'}: {first['msg']}"
+        ) from None
+
+
+async def _send(socket: web.WebSocketResponse, answer: Answer) -> None:
+    await socket.send_str(answer.model_dump_json())
+
+
+async def _beat(socket: web.WebSocketResponse) -> None:
+    """A pong needs no reply, so a client that is busy elsewhere keeps its session."""
+    with contextlib.suppress(ConnectionError):
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await socket.pong()

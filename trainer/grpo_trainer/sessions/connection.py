@@ -1,0 +1,119 @@
+"""One WebSocket to the sandbox router, by the protocol in `grpo_api.sessions`."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+import aiohttp
+from pydantic import ValidationError
+
+from grpo_api.grading import HEARTBEAT_SECONDS, TOKEN_VARIABLE
+from grpo_api.sessions import ANSWER, MAX_MESSAGE_BYTES, SESSION_PATH, Answer, Call, Ended
+from grpo_trainer.core.errors import RewardError, SandboxAway
+
+_CONNECT_SECONDS = 5
+_SILENCE_SECONDS = 12 * HEARTBEAT_SECONDS
+_CLOSE_SECONDS = 10
+
+
+class SessionLost(SandboxAway):
+    """The router or the session is gone, through no fault of the model."""
+
+
+class RouterFull(SessionLost):
+    """The replica has no room for another session."""
+
+
+class Connection:
+    def __init__(self, url: str, socket: aiohttp.ClientWebSocketResponse) -> None:
+        self._url = url
+        self._socket = socket
+        self._turn = asyncio.Lock()
+        self._is_answer_due = False
+        self._loss: RewardError | None = None
+
+    async def call(self, call: Call) -> Answer:
+        async with self._turn:
+            if self._is_answer_due:
+                # Its caller was cancelled.
+                await self.receive()
+            if self._loss:
+                raise type(self._loss)(str(self._loss))
+            self._is_answer_due = True
+            # If the router has ended the session, its reason may still be there to read.
+            with contextlib.suppress(aiohttp.ClientError, ConnectionError):
+                try:
+                    async with asyncio.timeout(2 * _SILENCE_SECONDS):
+                        await self._socket.send_str(call.model_dump_json())
+                except TimeoutError:
+                    raise self._lose("it takes no data") from None
+            return await self.receive()
+
+    async def receive(self) -> Answer:
+        try:
+            while (message := await self._socket.receive(_SILENCE_SECONDS)).type == aiohttp.WSMsgType.PONG:
+                pass
+        except TimeoutError:
+            raise self._lose(f"it was silent for {_SILENCE_SECONDS} s") from None
+        self._is_answer_due = False
+        if message.type != aiohttp.WSMsgType.TEXT:
+            raise self._lose("the connection was lost")
+        try:
+            answer = ANSWER.validate_json(message.data)
+        except ValidationError:
+            raise self._lose("its answer cannot be read") from None
+        if isinstance(answer, Ended):
+            lasting = answer.reason in ("Unsupported", "BadCall")
+            kind = RewardError if lasting else RouterFull if answer.reason == "Full" else SessionLost
+            raise self._lose(answer.message, kind)
+        return answer
+
+    def _lose(self, cause: str, kind: type[RewardError] = SessionLost) -> RewardError:
+        self._is_answer_due = False
+        self._loss = kind(f"the sandbox router at {self._url} has no session for this episode: {cause}")
+        return self._loss
+
+    async def close(self) -> None:
+        """Waits until the router has cleared up. If this is cut short, the router does so all the same."""
+        was_lost = self._loss is not None
+        self._lose("it was closed. Use a session only inside its `with` block", RewardError)
+        if not was_lost:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_CLOSE_SECONDS):
+                    await self._socket.close()
+
+
+@contextlib.asynccontextmanager
+async def connect(url: str, token: str | None) -> AsyncIterator[Connection]:
+    """An open session. Raises `SessionLost` if another try may help, and else `RewardError`."""
+    headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
+    timeout = aiohttp.ClientTimeout(total=_SILENCE_SECONDS, sock_connect=_CONNECT_SECONDS)
+    async with aiohttp.ClientSession(timeout=timeout, headers=headers) as client:
+        connection = Connection(url, await _upgrade(client, url))
+        await connection.receive()
+        try:
+            yield connection
+        finally:
+            await connection.close()
+
+
+async def _upgrade(client: aiohttp.ClientSession, url: str) -> aiohttp.ClientWebSocketResponse:
+    # The library's errors hold the request's headers, and so the token. They are not chained.
+    try:
+        return await client.ws_connect(url + SESSION_PATH, autoping=False, max_msg_size=MAX_MESSAGE_BYTES)
+    except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
+        raise RewardError(f"{url} is not a sandbox router's address. Give http://HOST:PORT.") from None
+    except aiohttp.WSServerHandshakeError as error:
+        if error.status == 401:
+            raise RewardError(
+                f"the sandbox router at {url} refused the token. {TOKEN_VARIABLE} must be the router's own."
+            ) from None
+        if error.status in (200, 400, 404, 405):
+            raise RewardError(
+                f"the sandbox router at {url} answered {error.status} to a request for a session. It must be "
+                "as new as the trainer, and a proxy before it must pass WebSockets."
+            ) from None
+        raise SessionLost(f"the sandbox router at {url} answered {error.status}") from None
+    except (aiohttp.ClientError, OSError) as error:
+        cause = str(error) or "no answer in time"
+        raise SessionLost(f"the sandbox router at {url} cannot be reached ({cause})") from None

@@ -1,0 +1,68 @@
+"""Gets a session, through full replicas and outages."""
+
+import asyncio
+import contextlib
+import os
+import random
+import time
+from collections.abc import AsyncIterator, Callable
+
+from grpo_api.contract import Env
+from grpo_trainer.core.errors import RewardError, SandboxAway
+from grpo_trainer.sessions.connection import Connection, RouterFull, SessionLost, connect
+from grpo_trainer.sessions.session import Session
+
+OnWait = Callable[[str | None], None]
+
+_RETRY_SECONDS = 0.25
+_MAX_DOUBLINGS = 5
+# Not the global generator, which episodes may have seeded.
+_jitter = random.Random()
+
+
+@contextlib.asynccontextmanager
+async def open_session(
+    *,
+    url: str | None = None,
+    token: str | None = None,
+    on_wait: OnWait = lambda reason: None,
+    max_wait_seconds: float | None = None,
+) -> AsyncIterator[Session]:
+    """A new session, which ends with the block. Without `url`, the router and its token are the pod's.
+
+    It waits for as long as the router is full. An outage raises `SandboxAway` after `max_wait_seconds`, and
+    None waits for ever. `on_wait` is called with the reason while it waits, and with None when that is over.
+    """
+    if url is None:
+        url, token = os.environ.get(Env.SANDBOX_URL), token or os.environ.get(Env.SANDBOX_TOKEN)
+    if not url:
+        raise RewardError(
+            "a session needs the sandbox router, and this run has none. Set spec.sandbox.sessions, if only "
+            f"to {{}}. Outside a run, set {Env.SANDBOX_URL} and {Env.SANDBOX_TOKEN}."
+        )
+    address = (url if "://" in url else f"http://{url}").rstrip("/")
+    async with contextlib.AsyncExitStack() as stack:
+        yield Session(await _connect_patiently(stack, address, token, on_wait, max_wait_seconds))
+
+
+async def _connect_patiently(
+    stack: contextlib.AsyncExitStack, url: str, token: str | None, on_wait: OnWait, limit: float | None
+) -> Connection:
+    failures, answered_at, has_waited = 0, time.monotonic(), False
+    try:
+        while True:
+            try:
+                return await stack.enter_async_context(connect(url, token))
+            except RouterFull as error:
+                failures, answered_at, reason = 0, time.monotonic(), str(error)
+            except SessionLost as error:
+                failures, reason = failures + 1, str(error)
+                if limit is not None and time.monotonic() - answered_at >= limit:
+                    raise SandboxAway(f"{reason}. Gave up waiting. Check the router and its log.") from None
+            has_waited = True
+            on_wait(reason)
+            # Episodes that were refused together must not come back together.
+            await asyncio.sleep(_RETRY_SECONDS * 2 ** min(failures, _MAX_DOUBLINGS) * _jitter.uniform(0.5, 1))
+    finally:
+        if has_waited:
+            on_wait(None)
