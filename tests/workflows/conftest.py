@@ -26,13 +26,15 @@ def play(tokenizer, tmp_path):
         url=None,
         share=0.1,
         concurrency=None,
+        tokenizer=tokenizer,
+        tokens=None,
         **limits,
     ):
-        dataset = {"path": rows_file(tmp_path, rows), "maxPromptTokens": 400}
+        dataset = {"path": rows_file(tmp_path, rows), "maxPromptTokens": tokens or 400}
         named = (OWN if callable(workflow) else workflow) | {"concurrency": concurrency}
         spec = make_spec(dataset=dataset, workflow=named, rewards=rewards, episodes={"groups": 1})
         prompts, script = select_prompts(load_rows(spec.dataset), spec, tokenizer), Script(tokenizer, reply)
-        context = GradingContext(100, url, TOKEN, max_outage_share=share, retry_seconds=0.01)
+        context = GradingContext(tokens or 100, url, TOKEN, max_outage_share=share, retry_seconds=0.01)
         with player_of(spec, Chat(tokenizer, None), context, None) as player:
             player = replace(player, function=workflow) if callable(workflow) else player
             episodes = play_jobs(

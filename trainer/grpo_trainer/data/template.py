@@ -132,10 +132,11 @@ class Template:
         text = self.as_rendered(messages[at]["content"]) if messages[at]["role"] == "user" else None
         return None if text is None else (at, text)
 
-    def after_reply(self, following: Sequence[Json], reply: str = "") -> str:
+    def after_reply(self, following: Sequence[Json], reply: str = "", *, for_generation: bool = True) -> str:
         """The text from a reply of the model to the start of the next, given the messages between."""
         stand_in = [{"role": "user", "content": "."}, {"role": "assistant", "content": _REPLY + reply}]
-        _, found, text = self.render([*stand_in, *following]).partition(_REPLY)
+        whole = self.render([*stand_in, *following], for_generation=for_generation)
+        _, found, text = whole.partition(_REPLY)
         if not found:
             raise RunFailure(
                 "InvalidSpec",

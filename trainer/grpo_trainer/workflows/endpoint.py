@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import secrets
+import zlib
 from array import array
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -20,6 +21,8 @@ from grpo_api.base import Json
 from grpo_trainer.core.episode import Trajectory
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.core.rollout import seed_of
+from grpo_trainer.data.markers import THINK
+from grpo_trainer.data.template import ReplyStart, prefill_of
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.play import LiveEpisode
 from grpo_trainer.runtime.event_loop import BackgroundLoop
@@ -33,10 +36,11 @@ _HOST = "127.0.0.1"
 
 @dataclass(frozen=True)
 class Tokens:
-    """These are the tokens of one call, in arrays, which take a tenth of the memory of lists."""
+    """These are the tokens of one reply, in arrays, which take a tenth of the memory of lists."""
 
     prompt_ids: Sequence[int]
     completion_ids: Sequence[int]
+    start: ReplyStart
 
 
 @dataclass
@@ -48,12 +52,24 @@ class Conversation:
     key: str = field(default_factory=secrets.token_urlsafe, repr=False)
     has_overflowed: bool = False
     """Its latest prompt was too long."""
-    last: Tokens | None = None
     messages: Sequence[Json] = ()
-    """These are the messages of the `last` call, and its reply."""
     tools: list[Json] | None = None
+    choices: Sequence[tuple[Json, Tokens]] = ()
+    """These three are of the last call. Each message is kept as its gist."""
     replies: dict[str, Tokens] = field(default_factory=dict)
     """The keys are the texts that the caller got."""
+
+    def continued(self, messages: Sequence[Json], tools: list[Json] | None) -> Tokens | None:
+        """Finds the choice of the last call that these messages go on from, with only results and users'."""
+        known = len(self.messages)
+        following = messages[known + 1 :]
+        if not following or any(message["role"] not in ("user", "tool") for message in following):
+            return None
+        if tools != self.tools or list(map(wire.gist, messages[:known])) != self.messages:
+            return None
+        # Of equal choices the last is taken, since only that one can stay in its sequence.
+        reply = wire.gist(messages[known])
+        return next((tokens for choice, tokens in reversed(self.choices) if choice == reply), None)
 
 
 @dataclass(frozen=True)
@@ -76,6 +92,20 @@ def _keep_proxies_away() -> None:
     hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     if not {"*", _HOST} & set(map(str.strip, hosts.split(","))):
         os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{hosts},{_HOST}".lstrip(",")
+
+
+def _read_call(body: bytes) -> wire.Call:
+    if len(body) > MAX_REQUEST_BYTES:
+        message = f"A request may have {MAX_REQUEST_BYTES} bytes."
+        raise _Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "request_too_large", message)
+    try:
+        return wire.Call.model_validate_json(body)
+    except ValidationError as error:
+        last = error.errors()[-1]
+        place, cause = ".".join(map(str, last["loc"])), last["msg"].removeprefix("Value error, ")
+        hint = " The policy reads only text." if "content" in last["loc"] else ""
+        message = f"{place}: {cause}.{hint}" if place else f"{cause}."
+        raise _Refusal(HTTPStatus.BAD_REQUEST, "invalid_request", message) from None
 
 
 class Endpoint:
@@ -146,42 +176,50 @@ class Endpoint:
             raise _Refusal(HTTPStatus.UNAUTHORIZED, "invalid_api_key", message)
         return conversation
 
+    def _prefill(self, call: wire.Call, identity: int) -> str:
+        """Gives the text that the call forces. It joins the prompt, so it is not trained on."""
+        if call.forces_call:
+            return self._chat.call_opening(call.forced_tool, wire.call_id(identity, 0))
+        return call.json_opening
+
     def _prompt(
-        self, conversation: Conversation, messages: list[Json], tools: list[Json] | None
-    ) -> list[int]:
+        self, conversation: Conversation, messages: list[Json], tools: list[Json] | None, prefill: str
+    ) -> tuple[list[int], ReplyStart]:
         """Builds the prompt. If the messages go on from the last reply, its tokens stand for its text."""
-        known, last = len(conversation.messages), conversation.last
-        following = messages[known:]
-        is_continued = following and messages[:known] == conversation.messages and tools == conversation.tools
-        if last and is_continued and all(message["role"] in ("user", "tool") for message in following):
+        if last := conversation.continued(messages, tools):
+            reply, *following = messages[len(conversation.messages) :]
+            calls = {call["id"]: call["function"]["name"] for call in reply.get("tool_calls", ())}
             with contextlib.suppress(RunFailure):  # the template wants to see the real conversation
-                return [
-                    *last.prompt_ids,
-                    *last.completion_ids,
-                    *self._chat.bridge(last.completion_ids, following),
-                ]
-        try:
-            # A reply that the model has finished is no prefill.
-            return list(
-                self._chat.opening(messages, tools, new_turn=messages[-1]["content"] in conversation.replies)
+                bridge = self._chat.bridge(
+                    last.completion_ids, following, prefill=prefill, tools=tools, calls=calls
+                )
+                return [*last.prompt_ids, *last.completion_ids, *bridge], self._start_at_end(bridge)
+        new_turn = messages[-1]["content"] in conversation.replies  # a finished reply is no prefill
+        if prefill and not new_turn and prefill_of(messages):
+            message = (
+                "messages: the last one starts the reply, and so does tool_choice or response_format. "
+                "Leave one of them out."
             )
+            raise _Refusal(HTTPStatus.BAD_REQUEST, "invalid_request", message)
+        try:
+            ids = list(self._chat.opening(messages, tools, prefill=prefill, new_turn=new_turn))
         except RunFailure as error:
             raise _Refusal(HTTPStatus.BAD_REQUEST, "invalid_messages", str(error)) from None
+        is_begun_by_us = prefill or messages[-1]["role"] == "tool"
+        return ids, self._start_at_end(ids) if is_begun_by_us else self._chat.reply_start(ids)
+
+    def _start_at_end(self, ids: Sequence[int]) -> ReplyStart:
+        """Some templates put no marker before a reply to a result, so a tool's text could pass for one."""
+        is_thinking = self._chat.text(ids[-16:], with_special=True).rstrip().endswith(THINK)
+        return ReplyStart(THINK if is_thinking else "")
 
     async def _complete(self, conversation: Conversation, body: bytes) -> Response:
-        if len(body) > MAX_REQUEST_BYTES:
-            message = f"A request may have {MAX_REQUEST_BYTES} bytes."
-            raise _Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "request_too_large", message)
-        try:
-            call = wire.Call.model_validate_json(body)
-        except ValidationError as error:
-            first = error.errors()[-1]
-            message = (
-                f"{'.'.join(map(str, first['loc']))}: {first['msg']}. The policy reads and writes one text."
-            )
-            raise _Refusal(HTTPStatus.BAD_REQUEST, "invalid_request", message) from None
-        messages = [message.for_template() for message in call.messages]
-        ids = self._prompt(conversation, messages, call.tools)
+        call, episode, trajectory = _read_call(body), conversation.episode, conversation.trajectory
+        messages = call.for_template()
+        # A template may show the id of a tool call, so it must be the same in a resumed run.
+        identity = seed_of(episode.seed, len(trajectory.steps), zlib.crc32(json.dumps(messages).encode()))
+        prefill = self._prefill(call, identity)
+        ids, start = self._prompt(conversation, messages, call.tools, prefill)
         conversation.has_overflowed = len(ids) > self._max_prompt
         if conversation.has_overflowed:
             message = (
@@ -191,19 +229,23 @@ class Endpoint:
         limit = min(
             call.max_completion_tokens or call.max_tokens or self._max_completion, self._max_completion
         )
-        rollout = await asyncio.wrap_future(
-            conversation.episode.sample(conversation.trajectory, ids, max_tokens=limit, stop=call.stops)
-        )
-        text = self._chat.text(rollout.completion_ids)
-        conversation.trajectory.add(messages, rollout, text)
-        # A template may show the id of a tool call, so it must be the same in a resumed run.
-        identity = f"{seed_of(conversation.episode.seed, len(conversation.trajectory.steps), len(ids)):x}"
-        reply = wire.message_of(text, call, identity)
-        tokens = Tokens(array("i", rollout.prompt_ids), array("i", rollout.completion_ids))
-        conversation.last, conversation.tools = tokens, call.tools
-        conversation.messages = [*messages, wire.Message.model_validate(reply).for_template()]
-        conversation.replies[reply["content"] or ""] = tokens
-        whole = wire.completion(reply, rollout, identity)
+        futures = [
+            episode.sample(trajectory, ids, max_tokens=limit, stop=call.stops) for _ in range(call.n or 1)
+        ]
+        rollouts = await asyncio.gather(*map(asyncio.wrap_future, futures))
+
+        prompt_ids, choices, kept = array("i", ids), [], []
+        for index, rollout in enumerate(rollouts):
+            trajectory.add(messages, rollout, prefill + self._chat.text(rollout.completion_ids))
+            reply = self._chat.reply(rollout, start, call.callable_tools, prefill=prefill, stops=call.stops)
+            written = wire.message_of(reply, identity + index, messages)
+            choices.append(wire.choice_of(index, written, reply.errors, is_cut=rollout.is_cut))
+            tokens = Tokens(prompt_ids, array("i", rollout.completion_ids), start)
+            kept.append((wire.gist(wire.Message.model_validate(written).for_template()), tokens))
+            conversation.replies[reply.content] = tokens
+        conversation.messages = list(map(wire.gist, messages))
+        conversation.tools, conversation.choices = call.tools, kept
+        whole = wire.completion(choices, rollouts, identity)
         if call.stream:
-            return Response(wire.as_events(whole), content_type="text/event-stream")
+            return Response(wire.as_events(whole, call), content_type="text/event-stream")
         return Response(json.dumps(whole))

@@ -136,7 +136,7 @@ class LiveTask(LiveCaller):
             ),
             None,
         )
-        start = self._services.chat.reply_start(call.prompt_ids) if call else ReplyStart()
+        start = call.start if call else ReplyStart()
         sample = Sample(
             prompt=self._prompt.messages,
             completion=start.unclosed + reply,

@@ -1,20 +1,22 @@
 """The requests and replies of OpenAI's chat completions, as far as a text model has them."""
 
-import contextlib
 import json
 import re
 import time
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from grpo_api.base import Json
-from grpo_trainer.core.rollout import Rollout
+from grpo_trainer.core.rollout import Rollout, seed_of
 from grpo_trainer.data.messages import read_message
+from grpo_trainer.episodes.replies import THINKING_MARKERS, Reply
 from grpo_trainer.workflows import MODEL
 
-_TOOL_CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
+MAX_CHOICES = 16
+
+_ASKS_FOR_JSON = "Give your final answer as JSON alone, which follows this schema:"
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -43,11 +45,46 @@ class Message(BaseModel):
 
     def for_template(self) -> Json:
         role = "system" if self.role == "developer" else self.role
-        return read_message(self.model_dump(exclude_none=True) | {"role": role})
+        message = read_message(self.model_dump(exclude_none=True) | {"role": role})
+        if any(marker in message["content"] for marker in THINKING_MARKERS):
+            message.pop("reasoning_content", None)  # a template would write the thinking twice
+        return message
+
+
+def gist(message: Json) -> Json:
+    """Gives what must be the same in a message that is sent back. Clients add and drop other keys."""
+    if message["role"] != "assistant":
+        return message
+    return {"content": message["content"], "tool_calls": message.get("tool_calls")}
+
+
+class _Schema(BaseModel):
+    description: str | None = None
+    schema_: Json = Field(default_factory=dict, alias="schema")
 
 
 class _Format(BaseModel):
-    type: Literal["text"]
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("the type json_schema needs `json_schema`, with the schema under `schema`")
+        return self
+
+
+class _Named(BaseModel):
+    name: str
+
+
+class _NamedChoice(BaseModel):
+    type: Literal["function"]
+    function: _Named
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = None
 
 
 class Call(BaseModel):
@@ -61,56 +98,117 @@ class Call(BaseModel):
     max_completion_tokens: int | None = Field(None, ge=1)
     stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
     tools: list[Json] | None = None
-    tool_choice: Literal["auto", "none"] | None = None
+    tool_choice: _NamedChoice | Literal["auto", "none", "required"] | None = None
     response_format: _Format | None = None
-    n: Literal[1] | None = None
+    n: int | None = Field(None, ge=1, le=MAX_CHOICES)
     stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+
+    @model_validator(mode="after")
+    def _forces_a_given_tool(self) -> Self:
+        functions = [tool.get("function", tool) for tool in self.tools or ()]
+        names = [function.get("name") for function in functions if isinstance(function, dict)]
+        if self.forces_call and not names:
+            raise ValueError("tool_choice asks for a call, but there are no tools. Give `tools`")
+        if self.forced_tool is not None and self.forced_tool not in names:
+            raise ValueError(f"tool_choice names {self.forced_tool!r:.80}. Name one of `tools`")
+        return self
 
     @property
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
+    @property
+    def callable_tools(self) -> list[Json] | None:
+        return None if self.tool_choice == "none" else self.tools
 
-def _tool_calls(text: str, prefix: str) -> Iterator[Json]:
-    """Finds calls in the form that Qwen and Hermes write. One that is no JSON stays text."""
-    for at, found in enumerate(_TOOL_CALL.finditer(text)):
-        with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-            call = json.loads(found[1])
-            function = {"name": str(call["name"]), "arguments": json.dumps(call.get("arguments", {}))}
-            yield {"id": f"call_{prefix}_{at}", "type": "function", "function": function}
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in (None, "auto", "none")
+
+    @property
+    def forced_tool(self) -> str | None:
+        return self.tool_choice.function.name if isinstance(self.tool_choice, _NamedChoice) else None
+
+    @property
+    def json_opening(self) -> str:
+        """This is the text that a reply in the `response_format` must start with, unless it may be a call."""
+        wanted = self.response_format
+        if wanted is None or wanted.type == "text" or self.callable_tools:
+            return ""
+        kind = wanted.json_schema.schema_.get("type") if wanted.json_schema else "object"
+        return "{" if kind == "object" else "[" if kind == "array" else ""
+
+    def for_template(self) -> list[Json]:
+        """Gives the messages. A schema joins the first of the user's, which later calls have too."""
+        messages = [message.for_template() for message in self.messages]
+        wanted = self.response_format
+        if wanted and wanted.type == "json_schema" and wanted.json_schema:
+            schema = json.dumps(wanted.json_schema.schema_, ensure_ascii=False)
+            lines = [_ASKS_FOR_JSON, schema, wanted.json_schema.description]
+            first = next((message for message in messages if message["role"] == "user"), messages[0])
+            first["content"] += "\n\n" + "\n".join(filter(None, lines))
+        return messages
 
 
-def message_of(text: str, call: Call, identity: str) -> Json:
-    text = text[: min((text.index(stop) for stop in call.stops if stop in text), default=len(text))]
-    if call.tools and call.tool_choice != "none" and (calls := list(_tool_calls(text, identity))):
-        return {
-            "role": "assistant",
-            "content": text.partition("<tool_call>")[0].strip() or None,
-            "tool_calls": calls,
-        }
-    return {"role": "assistant", "content": text}
+def call_id(identity: int, place: int) -> str:
+    """Makes the id of a tool call. Mistral's templates take nothing but nine letters and digits."""
+    return f"{seed_of(identity, place):014x}"[:9]
 
 
-def completion(message: Json, rollout: Rollout, identity: str) -> Json:
-    reason = "length" if rollout.is_cut else "tool_calls" if "tool_calls" in message else "stop"
-    read, written = len(rollout.prompt_ids), len(rollout.completion_ids)
+def message_of(reply: Reply, identity: int, earlier: Sequence[Json]) -> Json:
+    """Writes a reply as a message. A call keeps the id that the model gave it, if that is new and fits."""
+    taken = {call.get("id") for message in earlier for call in message.get("tool_calls", ())}
+    calls = []
+    for place, call in enumerate(reply.calls):
+        fits = call.id not in taken and re.fullmatch("[A-Za-z0-9]{9}", call.id or "")
+        function = {"name": call.name, "arguments": json.dumps(call.arguments)}
+        calls.append(
+            {"id": call.id if fits else call_id(identity, place), "type": "function", "function": function}
+        )
+        taken.add(call.id)
+    message: Json = {"role": "assistant", "content": reply.content}
+    if reply.reasoning:
+        message["reasoning_content"] = reply.reasoning
+    if calls:
+        message |= {"content": reply.content or None, "tool_calls": calls}
+    return message
+
+
+def choice_of(index: int, message: Json, errors: Sequence[str], *, is_cut: bool) -> Json:
+    reason = "length" if is_cut else "tool_calls" if "tool_calls" in message else "stop"
+    choice = {"index": index, "message": message, "finish_reason": reason}
+    return choice | {"tool_call_errors": list(errors)} if errors else choice
+
+
+def completion(choices: Sequence[Json], rollouts: Sequence[Rollout], identity: int) -> Json:
+    read, written = len(rollouts[0].prompt_ids), sum(len(each.completion_ids) for each in rollouts)
     return {
-        "id": f"chatcmpl-{identity}",
+        "id": f"chatcmpl-{identity:x}",
         "object": "chat.completion",
         "created": int(time.time()),
         "model": MODEL,
-        "choices": [{"index": 0, "message": message, "finish_reason": reason}],
+        "choices": choices,
         "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
     }
 
 
-def as_events(whole: Json) -> str:
-    """Writes a completion as a stream of one chunk."""
-    (choice,) = whole["choices"]
-    calls: Sequence[Any] = choice["message"].get("tool_calls", ())
-    delta = choice["message"] | (
-        {"tool_calls": [call | {"index": at} for at, call in enumerate(calls)]} if calls else {}
-    )
-    part = {"index": 0, "delta": delta, "finish_reason": choice["finish_reason"]}
-    chunk = whole | {"object": "chat.completion.chunk", "choices": [part]}
-    return f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
+def _deltas(choice: Json) -> Iterator[Json]:
+    """Gives a choice's text, then each of its calls, then its end."""
+    message, going = choice["message"], {"index": choice["index"], "finish_reason": None}
+    yield going | {"delta": {key: value for key, value in message.items() if key != "tool_calls"}}
+    for at, call in enumerate(message.get("tool_calls", ())):
+        yield going | {"delta": {"tool_calls": [call | {"index": at}]}}
+    # A caller may join the texts of a reply's chunks with no check for None.
+    last = {} if message["content"] is None else {"content": ""}
+    yield {key: value for key, value in choice.items() if key != "message"} | {"delta": last}
+
+
+def as_events(whole: Json, call: Call) -> str:
+    """Writes a completion as a stream. Its last chunk has the usage, and no choice if that was asked for."""
+    parts = [[delta] for choice in whole["choices"] for delta in _deltas(choice)]
+    if call.stream_options and call.stream_options.include_usage:
+        parts.append([])
+    chunks = [whole | {"object": "chat.completion.chunk", "choices": part, "usage": None} for part in parts]
+    chunks[-1]["usage"] = whole["usage"]
+    return "".join(f"data: {data}\n\n" for data in [*map(json.dumps, chunks), "[DONE]"])
