@@ -98,6 +98,15 @@ def test_call_in_thinking_that_never_ends_is_not_run():
     assert (reply.calls, "inside the thinking" in reply.errors[0]) == ((), True)
 
 
+def test_model_that_repeats_itself_gets_few_reasons():
+    assert len(read("<tool_call>" * 100).errors) == 16
+
+
+def test_argument_that_is_not_closed_does_not_swallow_the_next():
+    reply = read(written("qwen3_5", ADD).replace("</parameter>", "", 1), FORM_OF["qwen_xml"])
+    assert (reply.calls, len(reply.errors)) == ((), 1)
+
+
 def test_llamas_answer_in_json_is_no_call():
     reply = read('{"name": "Ada", "age": 36}', FORM_OF["llama3"])
     assert (reply.calls, reply.errors) == ((), [])

@@ -92,7 +92,7 @@ def test_endpoint_serves_tools_streams_stops_and_limits(is_own_client, play):
         )
         result = {"role": "tool", "tool_call_id": wanted.id, "content": [{"type": "text", "text": "2"}]}
         chunks = await create(model="m", messages=[*HI, first.message, result], tools=tools, stream=True)
-        seen["stream"] = "".join([chunk.choices[0].delta.content async for chunk in chunks])
+        seen["stream"] = [chunk.choices[0].delta.content async for chunk in chunks]
         seen["stop"] = await ask(task, HI, stop=["<tool", "me"], temperature=0)
         cut = await create(model="m", messages=HI, max_tokens=2)
         seen["cut"] = cut.choices[0].finish_reason, cut.usage.completion_tokens
@@ -104,7 +104,7 @@ def test_endpoint_serves_tools_streams_stops_and_limits(is_own_client, play):
     )
     assert seen == {
         "call": ("tool_calls", "Let me.", "add", '{"a": 1}'),
-        "stream": "Done",
+        "stream": ["Done"],
         "stop": "Let ",
         "cut": ("length", 2),
     }

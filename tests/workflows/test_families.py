@@ -95,6 +95,22 @@ def test_results_and_users_messages_may_follow_one_call(family, converse):
         assert after.count("</s>") == 1
 
 
+def test_template_that_wants_roles_to_alternate_still_goes_on_from_the_tokens(converse):
+    """Those of Mistral's older models take a user's message only after an answer."""
+    tokenizer = copy.deepcopy(tokenizer_of("mistral_v7"))
+    tokenizer.chat_template = (
+        "{% for m in messages[1:] if m.role == 'user' %}{% if messages[messages.index(m) - 1].role != "
+        "'assistant' %}{{ raise_exception('Roles must alternate.') }}{% endif %}{% endfor %}"
+    ) + tokenizer.chat_template
+    said = [{"role": "user", "content": text} for text in ("First.", "Second.")]
+    first = written("mistral_v7", ADD)
+    _, prompts = converse(
+        None, first, lambda c: [result_of(c.message.tool_calls[0]), *said], tokenizer=tokenizer
+    )
+    result = "[TOOL_RESULTS]abcDEF120[TOOL_CONTENT]Result of add[/TOOL_RESULTS]"
+    assert prompts[1] == f"{prompts[0]}{first}</s>{result}[INST]First.[/INST][INST]Second.[/INST]"
+
+
 @every_family
 @pytest.mark.parametrize("is_named", [False, True])
 def test_forced_call_is_started_in_the_prompt_and_not_trained_on(family, is_named, converse):

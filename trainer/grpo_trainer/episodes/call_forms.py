@@ -24,10 +24,13 @@ class CallForm:
     """Its patterns may look for the token that ends a turn."""
 
 
+# A model may repeat one piece up to its limit of tokens, so no pattern may search to the end for each piece.
 _WHOLE = {"function": "{content}"}
 _NAMED = {"function": {"name": "{name}", "arguments": "{content}"}}
 _DEEPSEEK_CALL = r"(?:<｜tool▁calls▁begin｜>\s*)?<｜tool▁call▁begin｜>"
 _DEEPSEEK_START = f"{_DEEPSEEK_CALL}|<｜tool▁calls▁begin｜>"
+# Only the template's own line breaks go. The indentation of code is part of the argument.
+_XML_ARGUMENT = r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>(?:(?!<parameter=).)*?)\n?</parameter>"
 _LLAMA_START = (
     r'<\|python_tag\|>|(?=\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"(?:parameters|arguments)")'
 )
@@ -47,11 +50,10 @@ FORMS = (
         "qwen_xml",
         "<tool_call>",
         {
-            "open_pattern": r"<tool_call>\s*<function=(?P<name>[^\n>]+)>",
+            "open_pattern": r"<tool_call>\s*<function=(?P<name>[^\n<>]+)>",
             "close_pattern": "</tool_call>",
             "content": "xml-inline",
-            # Only the template's own line breaks go. The indentation of code is part of the argument.
-            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
+            "content_args": {"tag_pattern": _XML_ARGUMENT},
             "transform": _NAMED,
         },
         rest="</function>",
@@ -61,7 +63,7 @@ FORMS = (
         "mistral_args",
         r"\[TOOL_CALLS\]",
         _json_field(
-            r"\[TOOL_CALLS\](?P<name>[^\[]+)(?:\[CALL_ID\])?(?P<id>[^\[]*)\[ARGS\]",
+            r"\[TOOL_CALLS\](?P<name>[^\[]++)(?:\[CALL_ID\])?(?P<id>[^\[]*)\[ARGS\]",
             r"(?=\[TOOL_CALLS\])",
             {"id": "{id}", **_NAMED},
         ),
@@ -70,7 +72,7 @@ FORMS = (
         "deepseek_v3",
         _DEEPSEEK_START,
         _json_field(
-            rf"{_DEEPSEEK_CALL}function<｜tool▁sep｜>(?P<name>[^\n]+)\n```json",
+            rf"{_DEEPSEEK_CALL}function<｜tool▁sep｜>(?P<name>[^\n<]+)\n```json",
             r"(?:```\s*)?<｜tool▁call▁end｜>",
             _NAMED,
         ),

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import regex
@@ -12,6 +12,7 @@ from grpo_api.base import Json
 from grpo_trainer.data.markers import END_OF_THINKING, THINK
 from grpo_trainer.episodes.call_forms import CallForm
 
+MAX_ERRORS = 16
 THINKING_MARKERS = (THINK, END_OF_THINKING, "[THINK]", "[/THINK]")
 
 _THINKING = {
@@ -64,6 +65,12 @@ def split_thinking(text: str) -> tuple[str | None, str]:
     regions = list(_regions(text, "reasoning_content", _THINKING))
     thinking = next((value for is_thinking, _, value in regions if is_thinking), None)
     return thinking, "".join(body for is_thinking, body, _ in regions if not is_thinking)
+
+
+def without_thinking(reply: Reply, *, was_opened: bool) -> Reply:
+    """Takes the thinking out of a reply's content. `was_opened` says that the prompt has its first tag."""
+    _, said = split_thinking(THINK + reply.content if was_opened else reply.content)
+    return replace(reply, content=said.strip())
 
 
 def _decoded(value: Any) -> Any:
@@ -139,7 +146,7 @@ def read_reply(text: str, forms: Sequence[CallForm], tools: Any, *, is_cut: bool
     for form in forms:
         found = find_calls(said + turn_end if form.needs_turn_end else said, form, tools, is_cut=is_cut)
         calls = [each for each in found if isinstance(each, ToolCall)]
-        reasons = [each for each in found if isinstance(each, str)]
+        reasons = [each for each in found if isinstance(each, str)][:MAX_ERRORS]
         if calls:
             first = regex.search(form.start, said, flags=regex.DOTALL)
             before = text[: len(text) - len(said) + (first.start() if first else 0)]

@@ -10,7 +10,7 @@ import zlib
 from array import array
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 from typing import Self
 
@@ -25,6 +25,7 @@ from grpo_trainer.data.markers import THINK
 from grpo_trainer.data.template import ReplyStart, prefill_of
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.play import LiveEpisode
+from grpo_trainer.episodes.replies import without_thinking
 from grpo_trainer.runtime.event_loop import BackgroundLoop
 from grpo_trainer.workflows import MODEL, wire
 
@@ -162,6 +163,8 @@ class Endpoint:
                 model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "grpo-operator"}
                 return Response(json.dumps({"object": "list", "data": [model]}))
             message = "This endpoint serves POST /v1/chat/completions and GET /v1/models."
+            if path == "/v1/responses":
+                message += " In the OpenAI Agents SDK, use OpenAIChatCompletionsModel."
             raise _Refusal(HTTPStatus.NOT_FOUND, "unknown_url", message)
         except _Refusal as refusal:
             return refusal.response
@@ -238,9 +241,12 @@ class Endpoint:
         for index, rollout in enumerate(rollouts):
             trajectory.add(messages, rollout, prefill + self._chat.text(rollout.completion_ids))
             reply = self._chat.reply(rollout, start, call.callable_tools, prefill=prefill, stops=call.stops)
+            tokens = Tokens(prompt_ids, array("i", rollout.completion_ids), start)
+            if call.wants_json and reply.reasoning is not None:
+                reply = without_thinking(reply, was_opened=start.opens_thinking)
+                tokens = replace(tokens, start=ReplyStart())
             written = wire.message_of(reply, identity + index, messages)
             choices.append(wire.choice_of(index, written, reply.errors, is_cut=rollout.is_cut))
-            tokens = Tokens(prompt_ids, array("i", rollout.completion_ids), start)
             kept.append((wire.gist(wire.Message.model_validate(written).for_template()), tokens))
             conversation.replies[reply.content] = tokens
         conversation.messages = list(map(wire.gist, messages))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import copy
 import inspect
+import os
 import pkgutil
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
@@ -37,6 +38,8 @@ def function_of(workflow: Workflow, system_prompt: str | None) -> Function:
         return partial(
             function, **{k: v for k, v in settings.items() if k in inspect.signature(function).parameters}
         )
+    # The OpenAI Agents SDK would upload every prompt and reply.
+    os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
     who, options = f"spec.workflow.function: {workflow.function}", workflow.options or {}
     try:
         function = pkgutil.resolve_name(workflow.function or "")

@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
@@ -131,10 +131,14 @@ class Call(BaseModel):
         return self.tool_choice.function.name if isinstance(self.tool_choice, _NamedChoice) else None
 
     @property
+    def wants_json(self) -> bool:
+        return self.response_format is not None and self.response_format.type != "text"
+
+    @property
     def json_opening(self) -> str:
         """This is the text that a reply in the `response_format` must start with, unless it may be a call."""
         wanted = self.response_format
-        if wanted is None or wanted.type == "text" or self.callable_tools:
+        if not (wanted and self.wants_json) or self.callable_tools:
             return ""
         kind = wanted.json_schema.schema_.get("type") if wanted.json_schema else "object"
         return "{" if kind == "object" else "[" if kind == "array" else ""
@@ -193,20 +197,16 @@ def completion(choices: Sequence[Json], rollouts: Sequence[Rollout], identity: i
     }
 
 
-def _deltas(choice: Json) -> Iterator[Json]:
-    """Gives a choice's text, then each of its calls, then its end."""
-    message, going = choice["message"], {"index": choice["index"], "finish_reason": None}
-    yield going | {"delta": {key: value for key, value in message.items() if key != "tool_calls"}}
-    for at, call in enumerate(message.get("tool_calls", ())):
-        yield going | {"delta": {"tool_calls": [call | {"index": at}]}}
-    # A caller may join the texts of a reply's chunks with no check for None.
-    last = {} if message["content"] is None else {"content": ""}
-    yield {key: value for key, value in choice.items() if key != "message"} | {"delta": last}
+def _as_delta(choice: Json) -> Json:
+    delta = dict(choice["message"])
+    if "tool_calls" in delta:
+        delta["tool_calls"] = [call | {"index": at} for at, call in enumerate(delta["tool_calls"])]
+    return {key: value for key, value in choice.items() if key != "message"} | {"delta": delta}
 
 
 def as_events(whole: Json, call: Call) -> str:
-    """Writes a completion as a stream. Its last chunk has the usage, and no choice if that was asked for."""
-    parts = [[delta] for choice in whole["choices"] for delta in _deltas(choice)]
+    """Writes a completion as a stream, with a chunk for each choice. The last chunk has the usage."""
+    parts = [[_as_delta(choice)] for choice in whole["choices"]]
     if call.stream_options and call.stream_options.include_usage:
         parts.append([])
     chunks = [whole | {"object": "chat.completion.chunk", "choices": part, "usage": None} for part in parts]
