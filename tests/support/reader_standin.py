@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-import time
+from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,6 +17,10 @@ class Endpoint:
     key: str | None = None
     script: list = field(default_factory=list)
     """A status and a body for each of the next requests. No status drops the connection."""
+    respond: Callable | None = None
+    """Gives a status and a body for a request, in place of the reader's."""
+    hangs_on: Callable = lambda request: False
+    headers: dict = field(default_factory=lambda: {"Content-Type": "application/json"})
     is_down: bool = False
     seconds: float = 0
     requests: list = field(default_factory=list)
@@ -42,7 +46,7 @@ def _answer(prompt):
 
 @contextmanager
 def running_reader(host="127.0.0.1", **settings):
-    endpoint, lock = Endpoint(**settings), threading.Lock()
+    endpoint, lock, ended = Endpoint(**settings), threading.Lock(), threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -52,11 +56,13 @@ def running_reader(host="127.0.0.1", **settings):
                 endpoint.open += 1
                 endpoint.most_open = max(endpoint.most_open, endpoint.open)
                 status, body = endpoint.script.pop(0) if endpoint.script else self._reply(request)
-            time.sleep(endpoint.seconds)
+            ended.wait(None if endpoint.hangs_on(request) else endpoint.seconds)
             with lock:
                 endpoint.open -= 1
             if status:
                 self.send_response(status)
+                for name, value in endpoint.headers.items():
+                    self.send_header(name, value)
                 self.end_headers()
                 self.wfile.write(body.encode())
 
@@ -65,6 +71,8 @@ def running_reader(host="127.0.0.1", **settings):
                 return 503 if endpoint.is_down else 404, "{}"
             if endpoint.key and (given := self.headers["Authorization"]) != f"Bearer {endpoint.key}":
                 return 401, json.dumps({"error": {"message": f"Incorrect key: {given}"}})
+            if endpoint.respond:
+                return endpoint.respond(request)
             return 200, completion(_answer(request["messages"][-1]["content"]))
 
         def log_message(self, *_):
@@ -82,4 +90,5 @@ def running_reader(host="127.0.0.1", **settings):
         try:
             yield endpoint
         finally:
+            ended.set()
             server.shutdown()
