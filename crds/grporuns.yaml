@@ -1617,6 +1617,7 @@ spec:
                           - cf_code
                           - ioi_code
                           - countdown
+                          - judge
                           - custom
                           type: string
                           description: Which reward function to use; `custom` is one of your own.
@@ -1638,16 +1639,17 @@ spec:
                           maxLength: 256
                           description: Data column with the gold answer (accuracy, length, cosine; default `solution`),
                             the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`),
-                            or the `ground_truth` of a custom function with verl's signature. A dot reaches into
-                            a nested column.
+                            the reference answer that a judge is shown (default none), or the `ground_truth` of
+                            a custom function with verl's signature. A dot reaches into a nested column.
                         timeoutSeconds:
                           type: number
                           maximum: 3600
                           minimum: 0.1
-                          description: Time for a custom function's work on one completion (60 unless set; only
-                            it may have more), for judging one maths answer (default 5) or for running one test
-                            (default 10, or the problem's own limit for cf_code and ioi_code). Past it, the answer
-                            or the test is wrong.
+                          description: Time for a custom function's work on one completion (60 unless set) or one
+                            request to a judge (300 unless set), which alone may have over a minute; for judging
+                            one maths answer (default 5) or for running one test (default 10, or the problem's own
+                            limit for cf_code and ioi_code). Past it, the answer or the test is wrong; a judge is
+                            first asked again.
                         pattern:
                           type: string
                           minLength: 1
@@ -1762,20 +1764,56 @@ spec:
                           pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                           description: 'custom: a ConfigMap whose files are put on the Python path. Default: the
                             image''s.'
+                        url:
+                          type: string
+                          maxLength: 1024
+                          pattern: ^https?://[^@?#\s/][^@?#\s]*$
+                          description: 'judge: an OpenAI-compatible endpoint, up to `/chat/completions`, with no
+                            credentials.'
+                        model:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: 'judge: the model''s name at that endpoint.'
+                        rubric:
+                          type: string
+                          minLength: 1
+                          maxLength: 32768
+                          description: 'judge: what earns a score from 0 to 10. The reward is a tenth of the score.'
+                        secretName:
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          description: 'judge: a Secret whose key `JUDGE_API_KEY` holds the endpoint''s key.'
+                        maxConcurrent:
+                          type: integer
+                          maximum: 512
+                          minimum: 1
+                          description: 'judge: requests that each rank has open at once. Default 16.'
+                        maxCompletionTokens:
+                          type: integer
+                          maximum: 1048576
+                          minimum: 1
+                          description: 'judge: its longest answer, with its reasoning. Default 4096.'
+                        requestArgs:
+                          type: object
+                          description: 'judge: more fields for each request, such as `temperature` (default 0),
+                            `reasoning_effort` or `chat_template_kwargs`.'
+                          x-kubernetes-preserve-unknown-fields: true
                       required:
                       - name
                       description: 'custom: what scores a completion. The score is its value times its weight.'
                       x-kubernetes-validations:
                       - rule: '!has(self.column) || self.name in [''accuracy'', ''length'', ''cosine'', ''code'',
-                          ''binary_code'', ''weighted_binary_code_reward'', ''custom'']'
+                          ''binary_code'', ''weighted_binary_code_reward'', ''judge'', ''custom'']'
                         message: column is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
-                          custom only
+                          judge, custom only
                         fieldPath: .column
                       - rule: '!has(self.timeoutSeconds) || self.name in [''accuracy'', ''length'', ''cosine'',
                           ''code'', ''binary_code'', ''weighted_binary_code_reward'', ''cf_code'', ''ioi_code'',
-                          ''custom'']'
+                          ''judge'', ''custom'']'
                         message: timeoutSeconds is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
-                          cf_code, ioi_code, custom only
+                          cf_code, ioi_code, judge, custom only
                         fieldPath: .timeoutSeconds
                       - rule: '!has(self.pattern) || self.name in [''format'']'
                         message: pattern is a parameter of format only
@@ -1839,14 +1877,21 @@ spec:
                       - rule: '!has(self.configMap) || self.name in [''custom'']'
                         message: configMap is a parameter of custom only
                         fieldPath: .configMap
+                      - rule: self.name == 'judge' || !(has(self.url) || has(self.model) || has(self.rubric) ||
+                          has(self.secretName) || has(self.maxConcurrent) || has(self.maxCompletionTokens) || has(self.requestArgs))
+                        message: url, model, rubric, secretName, maxConcurrent, maxCompletionTokens, requestArgs
+                          are parameters of judge only
+                      - rule: self.name != 'judge' || (has(self.url) && has(self.model) && has(self.rubric))
+                        message: a judge needs url, model and rubric
                       - rule: self.name != 'custom' || has(self.__function__)
                         message: a custom reward needs function, as module:attribute
                         fieldPath: .function
                       - rule: '!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens'
                         message: rampTokens must not exceed maxTokens
                         fieldPath: .rampTokens
-                      - rule: self.name == 'custom' || !has(self.timeoutSeconds) || self.timeoutSeconds <= 60.0
-                        message: timeoutSeconds of a built-in reward must not exceed 60
+                      - rule: self.name in ['custom', 'judge'] || !has(self.timeoutSeconds) || self.timeoutSeconds
+                          <= 60.0
+                        message: timeoutSeconds of a built-in reward must not exceed 60, except for judge
                         fieldPath: .timeoutSeconds
                     completionsPath:
                       type: string
@@ -2881,6 +2926,7 @@ spec:
                       - cf_code
                       - ioi_code
                       - countdown
+                      - judge
                       - custom
                       type: string
                       description: Which reward function to use; `custom` is one of your own.
@@ -2902,16 +2948,16 @@ spec:
                       maxLength: 256
                       description: Data column with the gold answer (accuracy, length, cosine; default `solution`),
                         the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`),
-                        or the `ground_truth` of a custom function with verl's signature. A dot reaches into a nested
-                        column.
+                        the reference answer that a judge is shown (default none), or the `ground_truth` of a custom
+                        function with verl's signature. A dot reaches into a nested column.
                     timeoutSeconds:
                       type: number
                       maximum: 3600
                       minimum: 0.1
-                      description: Time for a custom function's work on one completion (60 unless set; only it may
-                        have more), for judging one maths answer (default 5) or for running one test (default 10,
-                        or the problem's own limit for cf_code and ioi_code). Past it, the answer or the test is
-                        wrong.
+                      description: Time for a custom function's work on one completion (60 unless set) or one request
+                        to a judge (300 unless set), which alone may have over a minute; for judging one maths answer
+                        (default 5) or for running one test (default 10, or the problem's own limit for cf_code
+                        and ioi_code). Past it, the answer or the test is wrong; a judge is first asked again.
                     pattern:
                       type: string
                       minLength: 1
@@ -3024,19 +3070,54 @@ spec:
                       maxLength: 253
                       pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                       description: 'custom: a ConfigMap whose files are put on the Python path. Default: the image''s.'
+                    url:
+                      type: string
+                      maxLength: 1024
+                      pattern: ^https?://[^@?#\s/][^@?#\s]*$
+                      description: 'judge: an OpenAI-compatible endpoint, up to `/chat/completions`, with no credentials.'
+                    model:
+                      type: string
+                      minLength: 1
+                      maxLength: 256
+                      description: 'judge: the model''s name at that endpoint.'
+                    rubric:
+                      type: string
+                      minLength: 1
+                      maxLength: 32768
+                      description: 'judge: what earns a score from 0 to 10. The reward is a tenth of the score.'
+                    secretName:
+                      type: string
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                      description: 'judge: a Secret whose key `JUDGE_API_KEY` holds the endpoint''s key.'
+                    maxConcurrent:
+                      type: integer
+                      maximum: 512
+                      minimum: 1
+                      description: 'judge: requests that each rank has open at once. Default 16.'
+                    maxCompletionTokens:
+                      type: integer
+                      maximum: 1048576
+                      minimum: 1
+                      description: 'judge: its longest answer, with its reasoning. Default 4096.'
+                    requestArgs:
+                      type: object
+                      description: 'judge: more fields for each request, such as `temperature` (default 0), `reasoning_effort`
+                        or `chat_template_kwargs`.'
+                      x-kubernetes-preserve-unknown-fields: true
                   required:
                   - name
                   description: One reward function, its weight and its parameters.
                   x-kubernetes-validations:
                   - rule: '!has(self.column) || self.name in [''accuracy'', ''length'', ''cosine'', ''code'', ''binary_code'',
-                      ''weighted_binary_code_reward'', ''custom'']'
+                      ''weighted_binary_code_reward'', ''judge'', ''custom'']'
                     message: column is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
-                      custom only
+                      judge, custom only
                     fieldPath: .column
                   - rule: '!has(self.timeoutSeconds) || self.name in [''accuracy'', ''length'', ''cosine'', ''code'',
-                      ''binary_code'', ''weighted_binary_code_reward'', ''cf_code'', ''ioi_code'', ''custom'']'
+                      ''binary_code'', ''weighted_binary_code_reward'', ''cf_code'', ''ioi_code'', ''judge'', ''custom'']'
                     message: timeoutSeconds is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
-                      cf_code, ioi_code, custom only
+                      cf_code, ioi_code, judge, custom only
                     fieldPath: .timeoutSeconds
                   - rule: '!has(self.pattern) || self.name in [''format'']'
                     message: pattern is a parameter of format only
@@ -3099,14 +3180,21 @@ spec:
                   - rule: '!has(self.configMap) || self.name in [''custom'']'
                     message: configMap is a parameter of custom only
                     fieldPath: .configMap
+                  - rule: self.name == 'judge' || !(has(self.url) || has(self.model) || has(self.rubric) || has(self.secretName)
+                      || has(self.maxConcurrent) || has(self.maxCompletionTokens) || has(self.requestArgs))
+                    message: url, model, rubric, secretName, maxConcurrent, maxCompletionTokens, requestArgs are
+                      parameters of judge only
+                  - rule: self.name != 'judge' || (has(self.url) && has(self.model) && has(self.rubric))
+                    message: a judge needs url, model and rubric
                   - rule: self.name != 'custom' || has(self.__function__)
                     message: a custom reward needs function, as module:attribute
                     fieldPath: .function
                   - rule: '!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens'
                     message: rampTokens must not exceed maxTokens
                     fieldPath: .rampTokens
-                  - rule: self.name == 'custom' || !has(self.timeoutSeconds) || self.timeoutSeconds <= 60.0
-                    message: timeoutSeconds of a built-in reward must not exceed 60
+                  - rule: self.name in ['custom', 'judge'] || !has(self.timeoutSeconds) || self.timeoutSeconds <=
+                      60.0
+                    message: timeoutSeconds of a built-in reward must not exceed 60, except for judge
                     fieldPath: .timeoutSeconds
                 maxItems: 16
                 description: Rewards, summed by weight.
@@ -3485,6 +3573,7 @@ spec:
                             - cf_code
                             - ioi_code
                             - countdown
+                            - judge
                             - custom
                             type: string
                             description: Which reward function to use; `custom` is one of your own.
@@ -3506,16 +3595,17 @@ spec:
                             maxLength: 256
                             description: Data column with the gold answer (accuracy, length, cosine; default `solution`),
                               the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`),
-                              or the `ground_truth` of a custom function with verl's signature. A dot reaches into
-                              a nested column.
+                              the reference answer that a judge is shown (default none), or the `ground_truth` of
+                              a custom function with verl's signature. A dot reaches into a nested column.
                           timeoutSeconds:
                             type: number
                             maximum: 3600
                             minimum: 0.1
-                            description: Time for a custom function's work on one completion (60 unless set; only
-                              it may have more), for judging one maths answer (default 5) or for running one test
-                              (default 10, or the problem's own limit for cf_code and ioi_code). Past it, the answer
-                              or the test is wrong.
+                            description: Time for a custom function's work on one completion (60 unless set) or
+                              one request to a judge (300 unless set), which alone may have over a minute; for judging
+                              one maths answer (default 5) or for running one test (default 10, or the problem's
+                              own limit for cf_code and ioi_code). Past it, the answer or the test is wrong; a judge
+                              is first asked again.
                           pattern:
                             type: string
                             minLength: 1
@@ -3630,20 +3720,56 @@ spec:
                             pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                             description: 'custom: a ConfigMap whose files are put on the Python path. Default: the
                               image''s.'
+                          url:
+                            type: string
+                            maxLength: 1024
+                            pattern: ^https?://[^@?#\s/][^@?#\s]*$
+                            description: 'judge: an OpenAI-compatible endpoint, up to `/chat/completions`, with
+                              no credentials.'
+                          model:
+                            type: string
+                            minLength: 1
+                            maxLength: 256
+                            description: 'judge: the model''s name at that endpoint.'
+                          rubric:
+                            type: string
+                            minLength: 1
+                            maxLength: 32768
+                            description: 'judge: what earns a score from 0 to 10. The reward is a tenth of the score.'
+                          secretName:
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            description: 'judge: a Secret whose key `JUDGE_API_KEY` holds the endpoint''s key.'
+                          maxConcurrent:
+                            type: integer
+                            maximum: 512
+                            minimum: 1
+                            description: 'judge: requests that each rank has open at once. Default 16.'
+                          maxCompletionTokens:
+                            type: integer
+                            maximum: 1048576
+                            minimum: 1
+                            description: 'judge: its longest answer, with its reasoning. Default 4096.'
+                          requestArgs:
+                            type: object
+                            description: 'judge: more fields for each request, such as `temperature` (default 0),
+                              `reasoning_effort` or `chat_template_kwargs`.'
+                            x-kubernetes-preserve-unknown-fields: true
                         required:
                         - name
                         description: One reward function, its weight and its parameters.
                         x-kubernetes-validations:
                         - rule: '!has(self.column) || self.name in [''accuracy'', ''length'', ''cosine'', ''code'',
-                            ''binary_code'', ''weighted_binary_code_reward'', ''custom'']'
+                            ''binary_code'', ''weighted_binary_code_reward'', ''judge'', ''custom'']'
                           message: column is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
-                            custom only
+                            judge, custom only
                           fieldPath: .column
                         - rule: '!has(self.timeoutSeconds) || self.name in [''accuracy'', ''length'', ''cosine'',
                             ''code'', ''binary_code'', ''weighted_binary_code_reward'', ''cf_code'', ''ioi_code'',
-                            ''custom'']'
+                            ''judge'', ''custom'']'
                           message: timeoutSeconds is a parameter of accuracy, length, cosine, code, binary_code,
-                            weighted_binary_code_reward, cf_code, ioi_code, custom only
+                            weighted_binary_code_reward, cf_code, ioi_code, judge, custom only
                           fieldPath: .timeoutSeconds
                         - rule: '!has(self.pattern) || self.name in [''format'']'
                           message: pattern is a parameter of format only
@@ -3707,14 +3833,22 @@ spec:
                         - rule: '!has(self.configMap) || self.name in [''custom'']'
                           message: configMap is a parameter of custom only
                           fieldPath: .configMap
+                        - rule: self.name == 'judge' || !(has(self.url) || has(self.model) || has(self.rubric) ||
+                            has(self.secretName) || has(self.maxConcurrent) || has(self.maxCompletionTokens) ||
+                            has(self.requestArgs))
+                          message: url, model, rubric, secretName, maxConcurrent, maxCompletionTokens, requestArgs
+                            are parameters of judge only
+                        - rule: self.name != 'judge' || (has(self.url) && has(self.model) && has(self.rubric))
+                          message: a judge needs url, model and rubric
                         - rule: self.name != 'custom' || has(self.__function__)
                           message: a custom reward needs function, as module:attribute
                           fieldPath: .function
                         - rule: '!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens'
                           message: rampTokens must not exceed maxTokens
                           fieldPath: .rampTokens
-                        - rule: self.name == 'custom' || !has(self.timeoutSeconds) || self.timeoutSeconds <= 60.0
-                          message: timeoutSeconds of a built-in reward must not exceed 60
+                        - rule: self.name in ['custom', 'judge'] || !has(self.timeoutSeconds) || self.timeoutSeconds
+                            <= 60.0
+                          message: timeoutSeconds of a built-in reward must not exceed 60, except for judge
                           fieldPath: .timeoutSeconds
                       maxItems: 16
                       description: Rewards, summed by weight.

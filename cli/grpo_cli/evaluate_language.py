@@ -15,7 +15,7 @@ from grpo_api.base import Json
 from grpo_api.benchmarks import Benchmark, BenchmarkBase
 from grpo_api.errors import InputError
 from grpo_api.training import Model
-from grpo_cli.graders import chosen_router, maths_workers
+from grpo_cli.graders import chosen_router, keys_from_shell, maths_workers
 
 if TYPE_CHECKING:
     from grpo_trainer.benchmarks.job import Measure
@@ -95,6 +95,7 @@ def prepared(
     if any(each.environment or (each.reward and each.reward.function) for each in benchmarks):
         sys.path.append(str(Path.cwd()))
     with chosen_router(router, runs_code=any(each.runs_code for each in benchmarks)) as (url, token):
-        graders = Graders(url, token, maths_workers=maths_workers())
+        keys = keys_from_shell([each.reward for each in benchmarks if each.reward])
+        graders = Graders(url, token, maths_workers=maths_workers(), judge_keys=keys)
         filled = map(with_defaults, benchmarks)
         yield [(each, partial(evaluation.evaluate, each, subject, graders=graders)) for each in filled]

@@ -1,4 +1,4 @@
-"""What grades on this machine: the sandbox router, and the workers that judge maths."""
+"""What grades on this machine: the sandbox router, the workers that judge maths, and judges' keys."""
 
 import contextlib
 import os
@@ -7,10 +7,13 @@ import selectors
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from grpo_api.contract import Env
 from grpo_api.errors import InputError
 from grpo_api.grading import TOKEN_VARIABLE
+from grpo_api.judge_keys import judge_keys
+from grpo_api.rewards import Reward
 from grpo_operator.local.orphans import end_with_parent
 
 _ROUTER_START_SECONDS = 120
@@ -19,6 +22,13 @@ _MAX_MATHS_WORKERS = 8
 
 def maths_workers() -> int:
     return min(os.cpu_count() or 1, _MAX_MATHS_WORKERS)
+
+
+def keys_from_shell(rewards: Sequence[Reward]) -> dict[str, str]:
+    """The judges' keys. With one endpoint, no Secret need be named, as the key can be for no other."""
+    named = judge_keys(rewards, os.environ)
+    has_one_endpoint = len({reward.url for reward in rewards if reward.url}) == 1
+    return {"": os.environ.get(Env.JUDGE_KEY, "")} if has_one_endpoint and not named else named
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ import typer
 from grpo_api.base import Json
 from grpo_api.contract import Env
 from grpo_api.errors import InputError
+from grpo_api.judge_keys import judge_keys
 from grpo_api.preflight import Check
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.run import Run
@@ -117,6 +118,14 @@ class _Checker:
         secret = _files(self._manifest, "Secret", reader.secret_name if reader else None) or {}
         return secret.get(Env.READER_KEY, b"").decode(errors="replace") or os.environ.get(Env.READER_KEY)
 
+    def _judge_keys(self, run: Run) -> dict[str, str]:
+        """Those that the file's Secrets have, or else the shell."""
+        found = judge_keys(run.spec.judges, os.environ)
+        for name in found:
+            secret = _files(self._manifest, "Secret", name) or {}
+            found[name] = secret.get(Env.JUDGE_KEY, b"").decode(errors="replace") or found[name]
+        return {name: key for name, key in found.items() if key}
+
     def check(self, run: Run) -> list[Check]:
         from grpo_api.status import Origin
         from grpo_operator import origin
@@ -156,6 +165,7 @@ class _Checker:
                 sandbox_url=router if isinstance(router, str) else None,
                 sandbox_token=self._token,
                 reader_key=self._reader_key(run),
+                judge_keys=self._judge_keys(run),
             )
             return settle([*found, *inspect(run.spec, here, self._memo)], run.spec.preflight.warn_only)
 

@@ -13,7 +13,7 @@ from grpo_api.errors import InputError, Outage
 from grpo_api.grading import TOKEN_VARIABLE
 from grpo_api.rewards import Reward
 from grpo_cli.entries import parse_reward
-from grpo_cli.graders import chosen_router, maths_workers
+from grpo_cli.graders import chosen_router, keys_from_shell, maths_workers
 from grpo_cli.streams import stdout_to_stderr
 
 if TYPE_CHECKING:
@@ -37,6 +37,10 @@ _NOTES = {
     "code_timeouts": "ran out of time in a test",
     "reward_errors": "made your function fail; in training they get the worst value of their group",
     "reward_timeouts": "took your function too long; in training they get the worst value of their group",
+    "no_reference": "had no reference answer, and got no value from the judge",
+    "judge_unreadable": "got no clear score from the judge; in training they get its worst value",
+    "judge_rejections": "were rejected by the judge's endpoint; in training they get its worst value",
+    "judge_timeouts": "took the judge too long; in training they get its worst value",
     "outages": "could not be graded, through no fault of theirs",
 }
 
@@ -100,13 +104,17 @@ def score(
             max_wait_seconds=0,
             # A person is waiting, and no replica is about to be replaced.
             retry_seconds=0.1,
+            judge_keys=keys_from_shell(rewards),
         )
         stack.enter_context(stdout_to_stderr())
         scores = _grade(file, rows, rewards, context)
     (_print_json if as_json else _print_table)(rows, rewards, scores)
     for event, count in scores.counts.items():
-        if count:
+        if count and event in _NOTES:
             print(f"{count} of {len(rows)} completions {_NOTES[event]}.", file=sys.stderr)
+    if read := scores.counts.get("judge_prompt_tokens"):
+        written = scores.counts["judge_completion_tokens"]
+        print(f"The judge read {read:,} tokens and wrote {written:,}.", file=sys.stderr)
 
 
 def _grade(

@@ -12,6 +12,7 @@ Json = dict[str, Any]
 ObjectName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
 ShortText = Annotated[str, Field(min_length=1, max_length=256)]
 PathText = Annotated[str, Field(min_length=1, max_length=1024)]
+EndpointUrl = Annotated[str, Field(max_length=1024, pattern=r"^https?://[^@?#\s/][^@?#\s]*$")]
 IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]*"
 _DOTTED = rf"{IDENTIFIER}(\.{IDENTIFIER})*"
 Importable = Annotated[str, Field(max_length=256, pattern=f"^{_DOTTED}:{_DOTTED}$")]

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from grpo_api.base import ApiModel, Json, ObjectName, Rule
+from grpo_api.base import ApiModel, EndpointUrl, Json, ObjectName, Rule
 from grpo_api.modes import Mode
 from grpo_api.pods import ContainerOptions
 from grpo_api.training import Dtype, Locator
@@ -40,10 +40,8 @@ class Reader(ApiModel):
     model: Locator = Field(
         examples=["Qwen/Qwen3-4B"], description="Its name at the endpoint; for vLLM, a Hub id or a folder."
     )
-    url: str | None = Field(
+    url: EndpointUrl | None = Field(
         None,
-        max_length=1024,
-        pattern=r"^https?://[^@?#\s/][^@?#\s]*$",
         examples=["http://reader.tools:8000/v1"],
         description="The endpoint's address, up to `/chat/completions`, with no credentials.",
     )

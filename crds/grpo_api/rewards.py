@@ -6,7 +6,17 @@ from typing import ClassVar, Literal
 from pydantic import Field, field_validator
 from pydantic.alias_generators import to_camel
 
-from grpo_api.base import IDENTIFIER, ApiModel, Importable, ObjectName, PathText, Rule, ShortText
+from grpo_api.base import (
+    IDENTIFIER,
+    ApiModel,
+    EndpointUrl,
+    Importable,
+    Json,
+    ObjectName,
+    PathText,
+    Rule,
+    ShortText,
+)
 
 RewardName = Literal[
     "accuracy",
@@ -24,6 +34,7 @@ RewardName = Literal[
     "cf_code",
     "ioi_code",
     "countdown",
+    "judge",
     "custom",
 ]
 
@@ -35,12 +46,20 @@ CODE_REWARDS = TEST_CASE_REWARDS + CONTEST_REWARDS
 # Twice open-r1's limit: accepted Python solutions take over 6 s on an ordinary cloud core.
 DEFAULT_TEST_SECONDS = 10
 DEFAULT_FUNCTION_SECONDS = 60
+DEFAULT_JUDGE_SECONDS = 300
+DEFAULT_JUDGE_TOKENS = 4096
+DEFAULT_JUDGE_CONCURRENCY = 16
 _MAX_BUILT_IN_SECONDS = 60
+_MAY_TAKE_LONG = ("custom", "judge")
+
+_JUDGE_NEEDS = ("url", "model", "rubric")
+_OF_JUDGE = (*_JUDGE_NEEDS, "secret_name", "max_concurrent", "max_completion_tokens", "request_args")
+_OWN_REQUEST_KEYS = ("model", "messages", "stream", "n", "max_completion_tokens")
 
 # Each parameter, and the rewards that read it. Any other reward would ignore it in silence, so it is refused.
 PARAMETERS: dict[str, tuple[str, ...]] = {
-    "column": (*MATHS_REWARDS, *TEST_CASE_REWARDS, "custom"),
-    "timeout_seconds": (*MATHS_REWARDS, *CODE_REWARDS, "custom"),
+    "column": (*MATHS_REWARDS, *TEST_CASE_REWARDS, "judge", "custom"),
+    "timeout_seconds": (*MATHS_REWARDS, *CODE_REWARDS, "judge", "custom"),
     "pattern": ("format",),
     "min_value_wrong": ("cosine",),
     "max_value_wrong": ("cosine",),
@@ -60,6 +79,7 @@ PARAMETERS: dict[str, tuple[str, ...]] = {
     "function": ("custom",),
     "input": ("custom",),
     "config_map": ("custom",),
+    **dict.fromkeys(_OF_JUDGE, ("judge",)),
 }
 
 
@@ -77,6 +97,30 @@ def _ownership_rule(parameter: str) -> Rule["Reward"]:
     )
 
 
+def _first(reward: "Reward", parameters: tuple[str, ...], *, is_set: bool) -> str:
+    """The first of these parameters that is set, or is not, as a manifest spells it. Empty if none is."""
+    return next((to_camel(each) for each in parameters if (getattr(reward, each) is not None) == is_set), "")
+
+
+# One rule for all of a judge's parameters, since a CRD pays for each rule in each place that has rewards.
+_JUDGE_RULES = (
+    Rule["Reward"](
+        cel=f"self.name == 'judge' || !({' || '.join(f'has(self.{to_camel(each)})' for each in _OF_JUDGE)})",
+        is_broken=lambda reward: reward.name != "judge" and bool(_first(reward, _OF_JUDGE, is_set=True)),
+        message=f"{', '.join(map(to_camel, _OF_JUDGE))} are parameters of judge only",
+        python_field=lambda reward: _first(reward, _OF_JUDGE, is_set=True),
+        explain=lambda reward, message: f"{message}; {reward.takes()}",
+    ),
+    Rule["Reward"](
+        cel=f"self.name != 'judge' || ({' && '.join(f'has(self.{each})' for each in _JUDGE_NEEDS)})",
+        is_broken=lambda reward: reward.name == "judge" and bool(_first(reward, _JUDGE_NEEDS, is_set=False)),
+        message="a judge needs url, model and rubric",
+        python_field=lambda reward: _first(reward, _JUDGE_NEEDS, is_set=False),
+        explain=lambda reward, message: f"{message}; add {_first(reward, _JUDGE_NEEDS, is_set=False)}",
+    ),
+)
+
+
 class Reward(ApiModel):
     """One reward function, its weight and its parameters."""
 
@@ -92,16 +136,18 @@ class Reward(ApiModel):
     column: ShortText | None = Field(
         None,
         description="Data column with the gold answer (accuracy, length, cosine; default `solution`), the "
-        "tests (code, binary_code, weighted_binary_code_reward; default `verification_info`), or the "
-        "`ground_truth` of a custom function with verl's signature. A dot reaches into a nested column.",
+        "tests (code, binary_code, weighted_binary_code_reward; default `verification_info`), the "
+        "reference answer that a judge is shown (default none), or the `ground_truth` of a custom function "
+        "with verl's signature. A dot reaches into a nested column.",
     )
     timeout_seconds: float | None = Field(
         None,
         ge=0.1,
         le=3600,
-        description="Time for a custom function's work on one completion (60 unless set; only it may have "
-        "more), for judging one maths answer (default 5) or for running one test (default 10, or the "
-        "problem's own limit for cf_code and ioi_code). Past it, the answer or the test is wrong.",
+        description="Time for a custom function's work on one completion (60 unless set) or one request to a "
+        "judge (300 unless set), which alone may have over a minute; for judging one maths answer "
+        "(default 5) or for running one test (default 10, or the problem's own limit for cf_code and "
+        "ioi_code). Past it, the answer or the test is wrong; a judge is first asked again.",
     )
     pattern: PathText | None = Field(
         None,
@@ -191,9 +237,36 @@ class Reward(ApiModel):
     config_map: ObjectName | None = Field(
         None, description="custom: a ConfigMap whose files are put on the Python path. Default: the image's."
     )
+    url: EndpointUrl | None = Field(
+        None,
+        examples=["https://api.openai.com/v1"],
+        description="judge: an OpenAI-compatible endpoint, up to `/chat/completions`, with no credentials.",
+    )
+    model: ShortText | None = Field(None, description="judge: the model's name at that endpoint.")
+    rubric: str | None = Field(
+        None,
+        min_length=1,
+        max_length=32768,
+        description="judge: what earns a score from 0 to 10. The reward is a tenth of the score.",
+    )
+    secret_name: ObjectName | None = Field(
+        None, description="judge: a Secret whose key `JUDGE_API_KEY` holds the endpoint's key."
+    )
+    max_concurrent: int | None = Field(
+        None, ge=1, le=512, description="judge: requests that each rank has open at once. Default 16."
+    )
+    max_completion_tokens: int | None = Field(
+        None, ge=1, le=2**20, description="judge: its longest answer, with its reasoning. Default 4096."
+    )
+    request_args: Json | None = Field(
+        None,
+        description="judge: more fields for each request, such as `temperature` (default 0), "
+        "`reasoning_effort` or `chat_template_kwargs`.",
+    )
 
     rules: ClassVar = (
-        *map(_ownership_rule, PARAMETERS),
+        *(_ownership_rule(parameter) for parameter in PARAMETERS if parameter not in _OF_JUDGE),
+        *_JUDGE_RULES,
         Rule["Reward"](
             cel="self.name != 'custom' || has(self.__function__)",
             is_broken=lambda reward: reward.name == "custom" and reward.function is None,
@@ -211,12 +284,13 @@ class Reward(ApiModel):
             explain=lambda reward, message: f"{message} ({reward.max_tokens})",
         ),
         Rule["Reward"](
-            cel="self.name == 'custom' || !has(self.timeoutSeconds) || "
+            cel=f"self.name in {list(_MAY_TAKE_LONG)} || !has(self.timeoutSeconds) || "
             f"self.timeoutSeconds <= {_MAX_BUILT_IN_SECONDS}.0",
             is_broken=lambda reward: (
-                reward.name != "custom" and (reward.timeout_seconds or 0) > _MAX_BUILT_IN_SECONDS
+                reward.name not in _MAY_TAKE_LONG and (reward.timeout_seconds or 0) > _MAX_BUILT_IN_SECONDS
             ),
-            message=f"timeoutSeconds of a built-in reward must not exceed {_MAX_BUILT_IN_SECONDS}",
+            message=f"timeoutSeconds of a built-in reward must not exceed {_MAX_BUILT_IN_SECONDS}, "
+            "except for judge",
             field="timeoutSeconds",
         ),
     )
@@ -230,6 +304,14 @@ class Reward(ApiModel):
         except (re.error, OverflowError) as error:
             raise ValueError(f"not a regular expression: {error}") from None
         return pattern
+
+    @field_validator("request_args")
+    @classmethod
+    def _leaves_own_keys(cls, arguments: Json | None) -> Json | None:
+        # Not one of `rules`: CEL cannot see into free-form JSON.
+        if taken := [key for key in _OWN_REQUEST_KEYS if key in (arguments or {})]:
+            raise ValueError(f"the reward sets {taken[0]} itself; remove it")
+        return arguments
 
     def takes(self) -> str:
         """Says which parameters this reward has."""
@@ -247,6 +329,11 @@ class Reward(ApiModel):
     def runs_code(self) -> bool:
         """Whether it needs the sandbox."""
         return self.name in CODE_REWARDS
+
+    @property
+    def needs_service(self) -> bool:
+        """Whether an outage can make it wait: one of the sandbox, or of a judge's endpoint."""
+        return self.runs_code or self.name == "judge"
 
     @property
     def data_column(self) -> str | None:

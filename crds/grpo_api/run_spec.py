@@ -129,6 +129,18 @@ class RunSpec(ApiModel):
     def training_rewards(self) -> list[Reward]:
         return []
 
+    def rewards_for(self, benchmark: BenchmarkBase) -> list[Reward]:
+        """The rewards of this spec that grade a benchmark."""
+        if benchmark.name == "workflow":
+            return self.for_benchmark(benchmark).training_rewards
+        return [benchmark.reward] if isinstance(benchmark, Benchmark) and benchmark.reward else []
+
+    @property
+    def judges(self) -> list[Reward]:
+        """Those of training, and then those of benchmarks."""
+        of_benchmarks = (reward for each in self.benchmarks for reward in self.rewards_for(each))
+        return [reward for reward in (*self.training_rewards, *of_benchmarks) if reward.name == "judge"]
+
     @property
     def trains_with_reader(self) -> bool:
         return False

@@ -27,6 +27,7 @@ from support.runs import manifest, merged, retriever_manifest, sft_manifest, swe
 
 # By kind and parent: the fields, and the module or package of the trainer that reads them.
 _REWARD = "timeoutSeconds pattern language memoryMib comparison floatTolerance scoringMode testsPath"
+_REWARD += " url model rubric maxConcurrent maxCompletionTokens requestArgs secretName"  # a judge's
 READ_BY = [
     ("*.dataset", "name config split revision path", "data/rows.py"),
     ("GRPORun.dataset", "systemPrompt promptColumn", "data/prompts.py"),

@@ -26,7 +26,24 @@ _PARAMETERS = [
     ("function", "my_rewards:brevity", "custom", "accuracy"),
 ]
 
+_JUDGE = {"name": "judge", "url": "https://judge.example/v1", "model": "m", "rubric": "Be kind."}
+_OF_JUDGE = {"secretName": "judge", "maxConcurrent": 4, "maxCompletionTokens": 9, "requestArgs": {"seed": 1}}
+
 CASES = [
+    (_JUDGE, None),
+    (_JUDGE | _OF_JUDGE | {"column": "answer", "timeoutSeconds": 600}, None),
+    *(
+        (
+            {key: value for key, value in _JUDGE.items() if key != absent},
+            "a judge needs url, model and rubric",
+        )
+        for absent in ("url", "model", "rubric")
+    ),
+    *(
+        ({"name": "accuracy", key: value}, "are parameters of judge only")
+        for key, value in (_JUDGE | _OF_JUDGE).items()
+        if key != "name"
+    ),
     ({"name": "accuracy"}, None),
     ({"name": "format", "weight": -0.5, "alias": "tags"}, None),
     *(({"name": owner, key: value}, None) for key, value, owner, _ in _PARAMETERS),

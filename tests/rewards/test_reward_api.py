@@ -32,6 +32,8 @@ def test_every_parameter_belongs_to_some_reward():
         {"name": "repetition_penalty", "maxPenalty": 0.5},
         {"name": "custom", "function": "rewards.py"},
         {"name": "accuracy", "alias": "has space"},
+        {"name": "judge", "url": "https://me:password@judge.example/v1"},
+        {"name": "judge", "requestArgs": {"stream": True}},
     ],
 )
 def test_values_that_cannot_work_are_refused(fields):

@@ -6,7 +6,7 @@ from typing import Literal
 from grpo_api.base import Json
 from grpo_api.pods import Resources
 from grpo_api.run import Run
-from grpo_operator.resources import jobs, reader, runtime, sandbox, storage
+from grpo_operator.resources import jobs, judge, reader, runtime, sandbox, storage
 from grpo_operator.settings import Settings
 
 Part = Literal["hub", "check"]
@@ -36,6 +36,7 @@ def job_objects(run: Run, part: Part, name: str, settings: Settings, unplaced: C
             **runtime.download_env(run),
             **(sandbox.client_env(run) if spec.runs_code else {}),
             **reader.client_env(run),
+            **judge.client_env(run, spec.judges),
         },
         code=spec.config_maps,
         deadline_seconds=seconds,

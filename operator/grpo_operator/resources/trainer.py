@@ -7,6 +7,7 @@ from grpo_api.spec import GRPORunSpec
 from grpo_operator import naming
 from grpo_operator.resources import (
     compile_cache,
+    judge,
     pods,
     pool,
     reader,
@@ -69,6 +70,7 @@ def _trainer(run: Run, attempt: int, image: str, mounts: list[Json], given_env: 
         **_tracking_env(run),
         **(sandbox.client_env(run) if spec.runs_code else {}),
         **(reader.client_env(run) if spec.trains_with_reader else {}),
+        **judge.client_env(run, spec.training_rewards),
     }
     torchrun = [
         f"--nproc-per-node={spec.workers.processes_per_node}",

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -32,17 +32,18 @@ _Marks = list[tuple[float | None, str | None]]
 
 @dataclass(frozen=True)
 class Graders:
-    """Says where grading happens, and how long it waits for a sandbox that is away."""
+    """Says where grading happens, and how long it waits for a sandbox or a judge that is away."""
 
     sandbox_url: str | None = None
     sandbox_token: str | None = field(default=None, repr=False)
     maths_workers: int = 1
     max_wait_seconds: float = 0
     retry_seconds: float = 0.1
+    judge_keys: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
 class Patience:
-    """Ends a wait for the sandbox that has lasted too long."""
+    """Ends a wait for the sandbox or a judge that has lasted too long."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -55,7 +56,7 @@ class Patience:
             return
         self._waiting_since = self._waiting_since or time.monotonic()
         if time.monotonic() - self._waiting_since >= self._seconds:
-            self._outage = Outage(f"No score, as {reason}. Check the router and its log, then try again.")
+            self._outage = Outage(f"No score, as {reason}. Check it and its log, then try again.")
             raise self._outage
 
     def check(self) -> None:
@@ -96,6 +97,7 @@ class Marker:
             on_wait=Patience(graders.max_wait_seconds).on_wait,
             max_outage_share=0,
             retry_seconds=graders.retry_seconds,
+            judge_keys=graders.judge_keys,
         )
         self._grader = Grader([reward], context) if reward else None
 
@@ -168,5 +170,5 @@ class Marker:
                 return [_mark(row[0], grade) for row, grade in zip(scores.values, grades, strict=True)]
         raise Outage(
             f"The grader failed {_TRIES} times on {scores.counts['outages']} completions, through no fault "
-            "of theirs. Check this log, the sandbox's log and the memory of this process, then try again."
+            "of theirs. Check this log, the sandbox's or judge's, and this process's memory, then try again."
         )

@@ -55,7 +55,7 @@ class _Problems:
     counts: dict[str, int] = field(default_factory=dict)
     is_seen: Sequence[bool] = ()
     check_graders: Callable[[], None] = lambda: None
-    """Raises Outage. Leaving out the episodes that met one would keep only those with nothing to run."""
+    """Raises Outage, or a judge's refusal. Leaving out the episodes that met one would be no fair sample."""
 
 
 def _puzzles(benchmark: Benchmark, spec: GRPORunSpec | None, chat: Chat) -> _Problems:
@@ -92,6 +92,7 @@ def _rows(
         graders.maths_workers,
         on_wait=patience.on_wait,
         retry_seconds=graders.retry_seconds,
+        judge_keys=graders.judge_keys,
     )
     kept = prompts.kept[: benchmark.limit]
     counts = {"empty_prompts": prompts.empty, "dropped_prompts": prompts.too_long + prompts.bad.count}
@@ -102,9 +103,12 @@ def _rows(
             questions = [question_key(prompts.messages(index)) for index in kept]
         else:
             questions = [digest(row_text(prompts.rows[index])) for index in kept]
-        yield _Problems(
-            jobs, digests, questions, spec.max_prompt_tokens, counts, check_graders=patience.check
-        )
+
+        def check_graders() -> None:
+            patience.check()
+            player.services.sandboxed.grader.check()
+
+        yield _Problems(jobs, digests, questions, spec.max_prompt_tokens, counts, check_graders=check_graders)
 
 
 def _orders(benchmark: Benchmark, problems: _Problems, origin: str) -> dict[str, Order]:

@@ -9,11 +9,12 @@ from grpo_api.gains import verdict_of
 from grpo_trainer.benchmarks.folder import ProblemResult, Summary
 from grpo_trainer.benchmarks.statistics import mean_and_stderr, paired_gain, pass_rates
 from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.rewards.judge import reward as judge
 
 NO_VALUE = "no_value"
 UNREADABLE = (NO_VALUE, "reward_errors", "reward_timeouts")
 """The events of completions that a user's reward could not value."""
-_BOTCHED = (*UNREADABLE, "error_episodes", "timed_out_episodes", "prompt_too_long_episodes")
+_BOTCHED = (*UNREADABLE, *judge.FAILURES, "error_episodes", "timed_out_episodes", "prompt_too_long_episodes")
 
 
 def result_of(

@@ -25,6 +25,9 @@ GRADING_ERRORS = {
     "grading/reward_errors": "a reward function raised",
     "grading/reward_timeouts": "a reward function ran out of time",
     "grading/bad_rows": "the row of data was unusable",
+    "grading/judge_unreadable": "a judge gave no clear score",
+    "grading/judge_rejections": "a judge's endpoint rejected the text",
+    "grading/judge_timeouts": "a judge ran out of time",
 }
 
 _KEPT = {

@@ -15,6 +15,8 @@ from grpo_trainer.episodes.play import Job
 from grpo_trainer.episodes.pool import Order
 from grpo_trainer.orchestrator.guards import Guard
 from grpo_trainer.orchestrator.source import Assignment, Graded, Judgement, Shown
+from grpo_trainer.rewards.judge.client import COSTS
+from grpo_trainer.rewards.judge.reward import EVENTS
 from grpo_trainer.rewards.mishaps import Tally
 
 _COUNTED = ("reward_errors", "reward_timeouts", "bad_rows")
@@ -46,6 +48,8 @@ class EpisodeSource:
         self.settings, self._spec, self.size = settings, settings.spec, size
         self._job_of, self._take_tallies = job_of, take_tallies
         self._guard = Guard(settings)
+        has_judge = any(reward.name == "judge" for reward in self._spec.rewards)
+        self._counted = (*_COUNTED, *EVENTS, *COSTS) if has_judge else _COUNTED
 
     def start(self, assignments: Sequence[Assignment], sampler: Sampler) -> EpisodePlay:
         jobs = {task: self._job_of(task) for task in dict.fromkeys(each.task for each in assignments)}
@@ -67,7 +71,7 @@ class EpisodeSource:
         credits = credit(used, self._spec.episodes.advantages)
         found = metrics.of_batch(sampled, used, credits)
         if tallies:
-            found |= {f"grading/{event}": sum(each.events[event] for each in tallies) for event in _COUNTED}
+            found |= {f"grading/{name}": sum(each.events[name] for each in tallies) for name in self._counted}
         verdicts = zip(credits, are_trained_on(used, self._spec.episodes), strict=True)
         return Judgement([own if is_trained else None for own, is_trained in verdicts], found)
 

@@ -11,6 +11,7 @@ from huggingface_hub import get_token
 
 from grpo_api.contract import Env
 from grpo_api.formats import NewerFormat
+from grpo_api.judge_keys import judge_keys
 from grpo_api.preflight import Check
 from grpo_api.reports import Failure, Result
 from grpo_api.spec import GRPORunSpec
@@ -32,6 +33,7 @@ def _check_run(env: Mapping[str, str], arguments: argparse.Namespace) -> tuple[l
         from grpo_trainer.preflight.language import model_bytes
 
     sys.path.extend(code_path(env))
+    spec, memo = read_run(env).spec, Memo()
     surroundings = Surroundings(
         run_dir=None if arguments.no_volume else Path(env[Env.RUN_DIR]),
         cache_dir=Path(env["HF_HUB_CACHE"]) if env.get("HF_HUB_CACHE") else None,
@@ -40,8 +42,8 @@ def _check_run(env: Mapping[str, str], arguments: argparse.Namespace) -> tuple[l
         sandbox_token=env.get(Env.SANDBOX_TOKEN),
         sandbox_wait_seconds=arguments.sandbox_wait_seconds,
         reader_key=env.get(Env.READER_KEY),
+        judge_keys=judge_keys(spec.judges, env),
     )
-    spec, memo = read_run(env).spec, Memo()
     checks = inspect(spec, surroundings, memo)
     will_train = all(check.level != "Error" for check in checks)
     if will_train and isinstance(spec, GRPORunSpec) and spec.engine in ("Sidecar", "Pool"):

@@ -8,6 +8,7 @@ from itertools import compress
 from grpo_api.preflight import Check
 from grpo_api.rewards import MATHS_REWARDS, Reward
 from grpo_trainer.core.errors import RewardError
+from grpo_trainer.data.cells import is_empty
 from grpo_trainer.data.reward_columns import required_columns
 from grpo_trainer.data.rows import BadRows, Row, Rows
 from grpo_trainer.preflight.data import sample
@@ -52,6 +53,8 @@ def has_answers(reward: Reward) -> bool:
 
 def source_of(reward: Reward) -> str:
     """Names the cells that a reward reads. Rewards with the same source read them in the same way."""
+    if reward.name == "judge":
+        return f"judge of {reward.column}"
     return reward.data_column or reward.name
 
 
@@ -60,6 +63,8 @@ def _fault(reward: Reward, row: Row) -> str | None:
     if reward.runs_code:
         return why_unusable(reward, row)
     if column := reward.data_column:
+        if reward.name == "judge":
+            return f"column {column!r} is empty" if is_empty(row[column]) else None
         fault = gold_fault(row[column])
         return f"column {column!r} {fault}" if fault else None
     try:
@@ -89,7 +94,8 @@ def check_answers(reward: Reward, answers: Answers, rewards: Sequence[Reward]) -
     if not answers.bad.count:
         return passed("answers", summary)
     # Rewards for layout and length teach nothing of the task.
-    task_sources = {source_of(r) for r in rewards if r.weight and (has_answers(r) or r.name == "custom")}
+    of_task = [r for r in rewards if r.weight and (has_answers(r) or r.name in ("custom", "judge"))]
+    task_sources = set(map(source_of, of_task))
     is_hopeless = not good and task_sources == {source_of(reward)}
     return verdict(
         "answers",

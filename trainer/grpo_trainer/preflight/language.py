@@ -29,6 +29,7 @@ from grpo_trainer.preflight import data, disk, episodes, model, sft_data, steps,
 from grpo_trainer.preflight.answers import Questions
 from grpo_trainer.preflight.benchmarks import check_benchmark, check_held_out
 from grpo_trainer.preflight.data import Lengths, Workload
+from grpo_trainer.preflight.judge import check_benchmark_judge
 from grpo_trainer.preflight.memo import Memo
 from grpo_trainer.preflight.memory import check_memory
 from grpo_trainer.preflight.other_inputs import check_resume
@@ -174,7 +175,7 @@ class _Inspection:
                 found += template.check_template(spec, form, some, self._folder)
         questions = _questions(spec, rows, prompts, form) if rows else None
         columns = [*rows.columns, *filter(rows.has, required_columns(spec.rewards))] if rows else []
-        context = self._grading_context(spec)
+        context = self._grading_context(spec.rollout.max_completion_tokens)
         with noting("rewards", found):
             found += self._once(
                 lambda: check_rewards(spec, context, questions, columns, tokenizer),
@@ -192,14 +193,15 @@ class _Inspection:
                 chat = Chat(self._tokenizer, spec.model.chat_template_args)
                 self._found += episodes.check_environment(spec, chat)
 
-    def _grading_context(self, spec: GRPORunSpec) -> GradingContext:
+    def _grading_context(self, max_completion_tokens: int) -> GradingContext:
         here = self._surroundings
         return GradingContext(
-            max_completion_tokens=spec.rollout.max_completion_tokens,
+            max_completion_tokens=max_completion_tokens,
             sandbox_url=here.sandbox_url,
             sandbox_token=here.sandbox_token,
             max_wait_seconds=here.sandbox_wait_seconds,
             retry_seconds=0.5 if here.sandbox_wait_seconds else 0.02,
+            judge_keys=here.judge_keys,
         )
 
     def _check_examples(self, spec: SFTRunSpec) -> None:
@@ -258,6 +260,9 @@ class _Inspection:
 
     def _check_benchmark(self, benchmark: Benchmark) -> None:
         spec, rows = self._spec, self._rows
+        if (reward := benchmark.reward) and reward.name == "judge":
+            ask = partial(check_benchmark_judge, benchmark.label, reward, self._grading_context(0))
+            self._found.append(self._once(ask, "judge", benchmark.label, reward))
         if benchmark.name not in PLAYED:
             check = self._once(partial(check_benchmark, benchmark, spec), "benchmark", benchmark)
         elif self._tokenizer is not None:

@@ -12,6 +12,7 @@ from grpo_trainer.data.reward_columns import required_columns
 from grpo_trainer.preflight import probes
 from grpo_trainer.preflight.answers import Questions, check_answers, has_answers, read_answers, source_of
 from grpo_trainer.preflight.data import sample
+from grpo_trainer.preflight.judge import check_judge
 from grpo_trainer.preflight.layouts import check_layout
 from grpo_trainer.preflight.own_rewards import check_own_reward
 from grpo_trainer.preflight.probes import Posed, Probe
@@ -41,6 +42,8 @@ def check_rewards(
         if reward.name == "custom":
             with noting("rewards", found):
                 found += check_own_reward(reward, spec, context, questions, tokenizer)
+        elif reward.name == "judge":
+            found += _check_judge(reward, spec, context, questions, columns)
         elif questions and set(required_columns([reward])) <= set(columns):
             # Reading tests needs no sandbox, so they are read even where there is none.
             runs_here = bool(context.sandbox_url) or not reward.runs_code
@@ -60,6 +63,27 @@ def check_rewards(
                     with noting("rewards", found):
                         tried = _probes(reward, map(questions.pose, positions), context)
                         found.append(_check_built_in(reward, grader, tried))
+    return found
+
+
+def _check_judge(
+    reward: Reward,
+    spec: GRPORunSpec,
+    context: GradingContext,
+    questions: Questions | None,
+    columns: Sequence[str],
+) -> list[Check]:
+    """The endpoint is asked even if the data cannot be read."""
+    found: list[Check] = []
+    positions = questions.positions if questions else ()
+    if questions and reward.column in columns:
+        with noting("answers", found):
+            answers = read_answers(reward, questions)
+            found.append(check_answers(reward, answers, spec.rewards))
+            positions = answers.usable
+    with noting("rewards", found):
+        rows = list(map(questions.pose, sample(positions, _ROWS_TRIED))) if questions else []
+        found.append(check_judge("rewards", reward, context, rows))
     return found
 
 

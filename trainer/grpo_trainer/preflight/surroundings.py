@@ -1,5 +1,6 @@
 """Where the checks run: in a Job on the cluster, or on a user's machine."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,3 +20,5 @@ class Surroundings:
     sandbox_token: str | None = field(default=None, repr=False)
     sandbox_wait_seconds: float = 0
     reader_key: str | None = field(default=None, repr=False)
+    judge_keys: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """By the name of their Secret. One that cannot be read from here is absent."""

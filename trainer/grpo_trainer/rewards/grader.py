@@ -15,6 +15,8 @@ from grpo_trainer.rewards.code.rewards import code_format, mark_code
 from grpo_trainer.rewards.custom import reward as custom
 from grpo_trainer.rewards.custom.process import FunctionProcess
 from grpo_trainer.rewards.early import EarlyMarks, Marks
+from grpo_trainer.rewards.judge import reward as judge
+from grpo_trainer.rewards.judge.client import COSTS
 from grpo_trainer.rewards.maths.pool import MathsPool
 from grpo_trainer.rewards.maths.rewards import mark_maths
 from grpo_trainer.rewards.mishaps import Mishaps, Tally, is_function_failure
@@ -47,6 +49,8 @@ def _events(reward: Reward) -> tuple[str, ...]:
         return _CODE_EVENTS
     if reward.name == "custom":
         return custom.EVENTS
+    if reward.name == "judge":
+        return (*judge.EVENTS, *COSTS)
     if reward.name == "countdown":
         return ("bad_rows",)
     return ("pattern_timeouts",) if reward.pattern else ()
@@ -93,7 +97,9 @@ class Grader:
         self._mishaps = Mishaps([reward.label for reward in rewards])
         own = [reward for reward in rewards if reward.name == "custom"]
         self._process = FunctionProcess([reward.function or "" for reward in own], context.import_seconds)
+        self._judges: dict[str, judge.Judge] = {}
         try:
+            self._loop.wait(self._open_judges())
             loaded = self._loop.wait(self._process.load()) if own else {}
             self._custom = {
                 reward.label: custom.CustomReward(
@@ -104,6 +110,11 @@ class Grader:
         except BaseException:
             self.close()
             raise
+
+    async def _open_judges(self) -> None:
+        for reward in self._rewards:
+            if reward.name == "judge":
+                self._judges[reward.label] = judge.Judge(reward, self._context)
 
     def __enter__(self) -> Self:
         return self
@@ -116,6 +127,8 @@ class Grader:
             self._closed = True
             self._loop.wait(self._pool.close())
             self._loop.wait(self._process.close())
+            for each in self._judges.values():
+                self._loop.wait(each.close())
             self._loop.close()
 
     def begin(self) -> EarlyMarks:
@@ -166,14 +179,22 @@ class Grader:
         for grade in grades:
             for event in {mark.event for mark in grade.marks if mark.event}:
                 counts[event] += 1
+            for name, amount in (cost for mark in grade.marks for cost in mark.costs.items()):
+                counts[name] += amount
         values = [
             [_value(reward, index, grade, groups[grade.group]) for index, reward in enumerate(self._rewards)]
             for grade in grades
         ]
         return Scores(values, counts)
 
+    def check(self) -> None:
+        """Raises the RewardError of a judge that was refused, which a workflow may have caught."""
+        for each in self._judges.values():
+            each.check()
+
     def take_tallies(self) -> list[Tally]:
-        """How each reward has fared on this rank since the last call."""
+        """How each reward has fared on this rank since the last call. It raises what `check` does."""
+        self.check()
         return self._mishaps.take_tallies()
 
     def _check_columns(self, samples: Sequence[Sample]) -> None:
@@ -189,19 +210,24 @@ class Grader:
                         )
 
     async def _mark_elsewhere(self, samples: Sequence[Sample], context: GradingContext) -> Marks:
-        """The rewards that the maths workers and the sandbox judge."""
+        """The rewards that the maths workers, the sandbox and judges work out."""
         maths = [reward for reward in self._rewards if reward.name in MATHS_REWARDS]
         code = [reward for reward in self._rewards if reward.runs_code]
         work = [
             asyncio.create_task(mark_maths(maths, samples, self._pool)),
             asyncio.create_task(mark_code(code, samples, context)),
+            *(asyncio.create_task(self._mark_by_judge(label, samples)) for label in self._judges),
         ]
         try:
-            first, second = await asyncio.gather(*work)
+            parts = await asyncio.gather(*work)
         finally:
             for each in work:
                 each.cancel()
-        return first | second
+        return {label: marks for part in parts for label, marks in part.items()}
+
+    async def _mark_by_judge(self, label: str, samples: Sequence[Sample]) -> Marks:
+        """Even early marks wait for a judge, since asking it once more with the batch would cost money."""
+        return {label: await self._judges[label].mark(samples)}
 
     def _marks(
         self, samples: Sequence[Sample], extra: Mapping[str, Any], early: EarlyMarks | None, bearable: float
@@ -219,7 +245,7 @@ class Grader:
             for reward in self._rewards:
                 if reward.name == "custom":
                     marks[reward.label] = self._loop.wait(self._custom[reward.label].mark(samples, extra))
-                elif reward.name not in MATHS_REWARDS and not reward.runs_code:
+                elif reward.name not in MATHS_REWARDS and not reward.needs_service:
                     marks[reward.label] = [self._mark_text(reward, sample) for sample in samples]
             try:
                 late = elsewhere.result()

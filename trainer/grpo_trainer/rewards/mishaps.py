@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from grpo_api.errors import Outage
 from grpo_trainer.core.errors import RewardError
+from grpo_trainer.rewards.judge import reward as judge
 from grpo_trainer.rewards.samples import Grade, Mark, Sample
 
 logger = logging.getLogger(__name__)
@@ -17,6 +18,7 @@ _ALWAYS_SHOWN = 5
 
 
 def is_function_failure(mark: Mark) -> bool:
+    """Whether a user's function, or a judge, has failed on the completion."""
     return mark.detail is not None and mark.event not in ("bad_rows", "broken_tests")
 
 
@@ -58,6 +60,7 @@ class Mishaps:
                     tally.graded += 1
                     if mark.event:
                         tally.events[mark.event] += 1
+                    tally.events.update(mark.costs)
                     if is_function_failure(mark):
                         tally.failed += 1
                         tally.last_failure = mark
@@ -80,6 +83,8 @@ def _error(mark: Mark, how_often: str) -> Exception:
     summary = (mark.detail or "").partition("\n")[0]
     if mark.event == "outages":
         return Outage(f"A service was away for {how_often}: {summary} Check that service, then try again.")
+    if mark.event in judge.FAILURES:  # its summary has the fix
+        return RewardError(f"A reward failed on {how_often}: {summary}")
     fix = (
         "Mend the function, or raise the reward's timeoutSeconds"
         if mark.event == "reward_timeouts"

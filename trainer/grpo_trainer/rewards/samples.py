@@ -44,6 +44,8 @@ class GradingContext:
     """Called, from any thread, whenever a slow grade is finished: a sign of life in a long batch."""
     import_seconds: float = 1800
     """How long the modules of users' functions may take to import. They may load a model."""
+    judge_keys: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """By the name of their Secret. One under "" is for the judges that name none."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Mark:
     """The completion cannot be compared with the others of its group, so all its rewards are None."""
     detail: str | None = None
     """What went wrong, for a person to read."""
+    costs: Mapping[str, int] = field(default_factory=dict, compare=False)
+    """What it adds to other keys of `Scores.counts`, such as a judge's tokens."""
 
 
 OUTAGE = Mark(None, "outages", leaves_group=True)
@@ -82,7 +86,7 @@ class Grade:
 
 @dataclass(frozen=True)
 class Scores:
-    """Final values, by completion and then by reward, and how many completions met each mishap."""
+    """Final values, by completion and then by reward, and the counts of mishaps and of costs."""
 
     values: list[list[float | None]]
     counts: dict[str, int]

@@ -9,6 +9,12 @@ def with_opening_tag(sample: Sample) -> str:
     return "<think>\n" + text.removeprefix("\n") if sample.think_opened else text
 
 
+def all_but_thinking(sample: Sample) -> str:
+    """The completion without the thinking that it starts with. Unlike in `reply`, later tags hide nothing."""
+    text = with_opening_tag(sample).strip()
+    return text.partition("</think>")[2].strip() if text.startswith("<think>") else text
+
+
 def reply(sample: Sample) -> str:
     """What the model says once it has finished thinking. Empty if it never finishes."""
     _, closed, after = sample.completion.rpartition("</think>")

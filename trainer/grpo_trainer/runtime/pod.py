@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from grpo_api.contract import Env
+from grpo_api.judge_keys import judge_keys
 from grpo_api.pod_spec import in_pod
 from grpo_api.run import Run
 
@@ -45,11 +46,13 @@ class Pod:
     reader_key: str | None = field(default=None, repr=False)
     pool_port: int | None = None
     pool_token: str | None = field(default=None, repr=False)
+    judge_keys: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     @classmethod
     def from_environment(cls, env: Mapping[str, str]) -> Self:
+        run = read_run(env)
         return cls(
-            run=read_run(env),
+            run=run,
             run_dir=Path(env[Env.RUN_DIR]),
             attempt=int(env[Env.ATTEMPT]),
             rank=int(env["RANK"]),
@@ -66,4 +69,5 @@ class Pod:
             reader_key=env.get(Env.READER_KEY),
             pool_port=int(env[Env.POOL_PORT]) if Env.POOL_PORT in env else None,
             pool_token=env.get(Env.POOL_TOKEN),
+            judge_keys=judge_keys(run.spec.judges, env),
         )

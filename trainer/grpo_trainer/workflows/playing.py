@@ -121,8 +121,8 @@ def player_of(
 ) -> Iterator[Player]:
     assert spec.workflow
     function = function_of(spec.workflow, system_prompt)
-    local = [reward for reward in spec.rewards if not reward.runs_code]
-    sandboxed = [reward for reward in spec.rewards if reward.runs_code]
+    local = [reward for reward in spec.rewards if not reward.needs_service]
+    sandboxed = [reward for reward in spec.rewards if reward.needs_service]
     with (
         Grader(local, context) as local_grader,
         Grader(sandboxed, context) as sandbox_grader,

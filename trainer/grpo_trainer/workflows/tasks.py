@@ -52,7 +52,7 @@ class Services:
     chat: Chat
     local: Grading
     sandboxed: Grading
-    """These are kept apart, since only they can be made to wait by an outage, and only the others hang."""
+    """With any judges. These are kept apart, since only they wait in an outage, and only the others hang."""
 
     def take_tallies(self) -> list[Tally]:
         return [*self.local.grader.take_tallies(), *self.sandboxed.grader.take_tallies()]
@@ -148,7 +148,7 @@ class LiveTask(LiveCaller):
             place=self._place,
         )
         marks = await local.marks(sample)
-        # An outage of the sandbox must not run into the time-out, which counts against the model.
+        # A wait for the sandbox or a judge must not run into the time-out, which counts against the model.
         with self._episode.stopwatch.paused():
             marks += await sandboxed.marks(sample)
         leaves_group = any(mark.leaves_group for _, mark in marks)

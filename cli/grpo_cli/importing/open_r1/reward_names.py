@@ -10,7 +10,7 @@ from grpo_api.rewards import RewardName
 from grpo_cli.importing.draft import Draft
 from grpo_cli.importing.notes import Topic
 
-OPEN_R1 = [name for name in get_args(RewardName) if name != "custom"]
+OPEN_R1 = [name for name in get_args(RewardName) if name not in ("custom", "judge")]
 TRL: dict[str, Json] = {
     "accuracy_reward": {"name": "accuracy"},
     # `accuracy` also pays an answer that no thinking precedes, so TRL's own function runs.

@@ -1,0 +1,1 @@
+"""The reward `judge`: a model that scores each reply by a rubric."""
