@@ -107,6 +107,24 @@ def test_users_text_is_not_expanded_by_kubernetes():
     assert expand(sidecar["command"][sidecar["command"].index("serve") + 1], {"HF_TOKEN": "secret"}) == name
 
 
+def test_sessions_alone_bring_a_router_with_their_limits_and_room_for_them():
+    limits = {"perReplica": 10, "memoryMib": 2048, "diskMib": 7, "idleSeconds": 9}
+    built = objects(sandbox={"sessions": limits, "workers": 3})
+    [router] = built["Deployment"]["spec"]["template"]["spec"]["containers"]
+    flags = ["--sessions=10", "--session-memory-mib=2048", "--session-disk-mib=7", "--session-idle-seconds=9"]
+    assert set(flags) <= set(router["command"])
+    assert router["resources"]["requests"]["memory"] == f"{512 + 3 * 2048 + 10 * 16}Mi"
+    assert "GRPO_SANDBOX_TOKEN" in json.dumps(built["Job"])
+    assert "--session" not in json.dumps(objects(rewards=[{"name": "code"}]))
+
+
+@pytest.mark.parametrize(("name", "plays"), [("environment", True), ("aime24", False)])
+def test_only_benchmarks_that_play_get_the_router_for_sessions(name, plays):
+    rules = {"environment": {"mix": [{"name": "sokoban"}]}} if plays else {}
+    spec = make_run(sandbox={"sessions": {}}, benchmarks=[{"name": name, **rules}]).spec
+    assert spec.runs_code_for(spec.benchmarks[0]) == plays
+
+
 def test_e2b_key_reaches_the_router_alone():
     built = objects(rewards=[{"name": "code"}], sandbox={"provider": "E2B", "secretName": "e2b"})
     assert [kind for kind, obj in built.items() if "E2B_API_KEY" in json.dumps(obj)] == ["Deployment"]

@@ -72,7 +72,7 @@ class E2BStandIn(ThreadingHTTPServer):
     """A fault is an HTTP status, or one of these.
 
     - create: `lost` makes the sandbox and drops the connection; `slow` answers when `release` is set.
-    - execute: `empty` and `cut` end the stream early.
+    - execute: `empty` and `cut` end the stream early, after the cell has run.
     """
 
     daemon_threads = True
@@ -86,6 +86,7 @@ class E2BStandIn(ThreadingHTTPServer):
         self.alive = {}
         self.creations = []
         self.cells = []
+        self.prolongations = []
         self.most_alive = 0
 
     def fault(self, call):
@@ -121,7 +122,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.path != "/execute":
+        if self.path.endswith("/timeout"):
+            if self._has_key():
+                self._prolong(self.path.split("/")[-2], body["timeout"])
+        elif self.path != "/execute":
             if self._has_key():
                 self._create(body)
         elif self.headers["E2B-Traffic-Access-Token"] == _TRAFFIC_TOKEN:
@@ -147,6 +151,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.release.wait(30)
         tokens = {"envdAccessToken": "access", "trafficAccessToken": _TRAFFIC_TOKEN}
         self._reply(201, {**_description(name, body), **tokens})
+
+    def _prolong(self, name, seconds):
+        self.server.prolongations.append((name, seconds))
+        self._reply(204 if name in self.server.alive else 404)
 
     def _execute(self, code):
         self.server.cells.append(code)

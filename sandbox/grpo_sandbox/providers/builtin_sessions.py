@@ -31,7 +31,14 @@ class _Session:
         async with self._memory.hold(growth) if isinstance(call, Execute) else contextlib.nullcontext():
             self._writer.write(messages.frame(request))
             reply = await self.receive(patience_seconds(request))
+            has_grown = reply.kept_bytes > self._kept_bytes
             self._keep(reply.kept_bytes)
+        # Otherwise the kernel would end the router, and all its sessions. One session alone never gets here.
+        if has_grown and self._memory.kept > self._memory.total:
+            raise JailError(
+                f"its sessions together hold over {self._memory.total // MIB} MiB: give it more memory, or "
+                "lower sandbox.sessions.perReplica"
+            )
         return keeper_answer(call, reply)
 
     def _keep(self, amount: int) -> None:

@@ -21,7 +21,8 @@ class Jail:
         self.pid = process.pid
         self.folder = folder
         self.has_landlock = has_landlock
-        self._url = process.stdout.readline().split()[-1] + "/v1/grade"
+        self.address = process.stdout.readline().split()[-1]
+        self._url = self.address + "/v1/grade"
 
     def grade(self, source, *outputs, stdin="", limits=None, **suite):
         suite |= {"tests": [{"input": stdin, "output": output} for output in outputs], "limits": limits or {}}

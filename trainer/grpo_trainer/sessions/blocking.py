@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import os
+import queue
 import threading
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 from grpo_trainer.sessions.opening import OnWait, open_session
 from grpo_trainer.sessions.session import DEFAULT_TIMEOUT_SECONDS, Result, Session
 
 T = TypeVar("T")
+_Errands = queue.SimpleQueue[Callable[[], None]]
 
 _starting = threading.Lock()
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
@@ -25,9 +28,19 @@ def _loop() -> asyncio.AbstractEventLoop:
         return _loops[pid]
 
 
-def _wait_for(work: Coroutine[Any, Any, T]) -> T:
+def _wait_for(work: Coroutine[Any, Any, T], errands: _Errands | None = None) -> T:
+    """Meanwhile, this thread runs the errands that the work hands it."""
+    inbox = errands or _Errands()
     future = asyncio.run_coroutine_threadsafe(work, _loop())
+    future.add_done_callback(lambda _: inbox.put(lambda: None))
     try:
+        while not (future.done() and inbox.empty()):
+            try:
+                # An episode that has timed out is interrupted, which works only between waits.
+                errand = inbox.get(timeout=1)
+            except queue.Empty:
+                continue
+            errand()
         return future.result()
     finally:
         future.cancel()
@@ -60,10 +73,23 @@ def open_blocking_session(
     on_wait: OnWait = lambda reason: None,
     max_wait_seconds: float | None = None,
 ) -> Iterator[BlockingSession]:
-    """As `open_session`, for a `with` block. `on_wait` is called from another thread."""
+    """As `open_session`, for a `with` block."""
     stack = contextlib.AsyncExitStack()
-    opening = open_session(url=url, token=token, on_wait=on_wait, max_wait_seconds=max_wait_seconds)
+    errands = _Errands()
+    opening = open_session(
+        url=url,
+        token=token,
+        on_wait=lambda reason: errands.put(partial(on_wait, reason)),
+        max_wait_seconds=max_wait_seconds,
+    )
+    loop = _loop()
     try:
-        yield BlockingSession(_wait_for(stack.enter_async_context(opening)))
-    finally:
+        yield BlockingSession(_wait_for(stack.enter_async_context(opening), errands))
+    except GeneratorExit:
+        # It was never left. The collector may run on the loop's thread, or after that has ended.
+        loop.call_soon_threadsafe(lambda: loop.create_task(stack.aclose()))
+        raise
+    except BaseException:
         _wait_for(stack.aclose())
+        raise
+    _wait_for(stack.aclose())

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .folder import Folder, refusal, remove
-from .messages import MAX_ENTRIES
+from .messages import MAX_DEPTH, MAX_ENTRIES
 
 _BLOCK_BYTES = 512
 # With a name added, such a path still fits in the longest that the kernel takes.
@@ -33,13 +33,8 @@ class Disk:
         self._bytes, self._entries = sum(sizes) + unlinked_bytes, len(sizes)
         return self._bytes > self._limit or self._entries > MAX_ENTRIES
 
-    def reserve(self, path: bytes, size: int) -> None:
-        """Counts a file that is about to be written, or raises EDQUOT."""
-        real = self._folder.resolve(path)
-        entries = sum(
-            1 for _ in itertools.takewhile(lambda at: not os.path.lexists(at), (real, *real.parents))
-        )
-        growth = size - (0 if entries else real.lstat().st_size)
+    def reserve(self, growth: int, entries: int) -> None:
+        """Counts what is about to be written, or raises EDQUOT."""
         if self._bytes + growth > self._limit or self._entries + entries > MAX_ENTRIES:
             raise refusal(errno.EDQUOT)
         self._bytes += growth
@@ -59,18 +54,21 @@ class Disk:
 
     def _walk(self) -> Iterator[Entry]:
         """A folder that lies too deep to be measured counts as more than the limit."""
-        folders = list(self._folder.roots)
+        folders = [(root, 0) for root in self._folder.roots]
         while folders:
+            path, depth = folders.pop()
             # The session may be changing it meanwhile.
-            with contextlib.suppress(OSError), os.scandir(self._opened_up(folders.pop())) as listing:
+            with contextlib.suppress(OSError), os.scandir(self._opened_up(path)) as listing:
                 for item in listing:
                     with contextlib.suppress(FileNotFoundError):
                         status = item.stat(follow_symlinks=False)
                         size = max(status.st_size, status.st_blocks * _BLOCK_BYTES) // (status.st_nlink or 1)
                         if stat.S_ISDIR(status.st_mode):
-                            is_too_deep = len(os.fsencode(item.path)) > _LONGEST_FOLDER
-                            size = self._limit + 1 if is_too_deep else 0
-                            folders += [] if is_too_deep else [item.path]
+                            size = 0
+                            if depth < MAX_DEPTH and len(os.fsencode(item.path)) <= _LONGEST_FOLDER:
+                                folders.append((item.path, depth + 1))
+                            else:
+                                size = self._limit + 1
                         yield Entry(item.path, size, status.st_ctime)
 
     def _opened_up(self, path: str) -> str:

@@ -2,14 +2,20 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import shutil
 import stat
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from .messages import MAX_DEPTH
+
 _LONGEST_PATH = 4095
+
+Reserve = Callable[[int, int], None]
+"""Is told of more bytes and more entries before they are made, and may refuse them."""
 
 
 def refusal(number: int) -> OSError:
@@ -24,79 +30,75 @@ class Folder:
         for root in self.roots:
             Path(root).mkdir(0o700)
 
-    def holds(self, real_path: str) -> bool:
-        return any(f"{real_path}/".startswith(f"{root}/") for root in self.roots)
-
     @contextlib.contextmanager
     def pinned(self, path: str | bytes, *, follow: bool = True) -> Iterator[Path]:
-        """A name for the file that the session can no longer redirect. Refuses one that is not its own."""
+        """A name for the file that the session can no longer redirect. Refuses one that is not its own.
+
+        The kernel follows the links, and only then is the place checked, so no link can change in between.
+        """
         descriptor = os.open(path, os.O_PATH | (0 if follow else os.O_NOFOLLOW))
         try:
             name = Path(f"/proc/self/fd/{descriptor}")
-            if not self.holds(str(name.readlink())):
-                raise refusal(errno.EPERM)
+            place = f"{name.readlink()}/"
+            if not any(place.startswith(f"{root}/") for root in self.roots):
+                raise refusal(errno.EACCES)
             yield name
         finally:
             os.close(descriptor)
 
     def read(self, path: bytes, most_bytes: int) -> bytes:
-        with os.fdopen(self._open(path, os.O_RDONLY), "rb") as file:
-            content = file.read(most_bytes + 1)
+        with self.pinned(str(self._absolute(path))) as name:
+            _regular_size(name)
+            with name.open("rb") as file:
+                content = file.read(most_bytes + 1)
         if len(content) > most_bytes:
             raise refusal(errno.EFBIG)
         return content
 
-    def write(self, path: bytes, content: bytes) -> None:
+    def write(self, path: bytes, content: bytes, reserve: Reserve) -> None:
         """Makes the folders that are missing."""
-        with os.fdopen(self._open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
-            file.write(content)
+        target = self._absolute(path)
+        missing = list(itertools.takewhile(lambda at: not os.path.lexists(at), (target, *target.parents)))
+        if len(missing) > MAX_DEPTH:
+            raise refusal(errno.ENAMETOOLONG)
+        for entry in reversed(missing):
+            with self.pinned(str(entry.parent)) as parent:
+                if entry == target:
+                    reserve(len(content), 1)
+                    # An exclusive creation follows no link.
+                    with (parent / entry.name).open("xb") as file:
+                        file.write(content)
+                    return
+                reserve(0, 1)
+                (parent / entry.name).mkdir(exist_ok=True)
+        with self.pinned(str(target)) as name:
+            reserve(len(content) - _regular_size(name), 0)
+            name.write_bytes(content)
 
-    def resolve(self, path: bytes) -> Path:
-        """Where a path leads now, from the working folder. Refuses one that leads out."""
+    def _absolute(self, path: bytes) -> Path:
         if b"\0" in path:
             raise refusal(errno.EINVAL)
         if len(path) > _LONGEST_PATH:
             raise refusal(errno.ENAMETOOLONG)
-        try:
-            real = os.path.realpath(Path(self.work, os.fsdecode(path)))
-        except RecursionError:
-            raise refusal(errno.ELOOP) from None
-        if not self.holds(real):
-            raise refusal(errno.EACCES)
-        return Path(real)
+        return Path(self.work, os.fsdecode(path))
 
-    def _open(self, path: bytes, flags: int) -> int:
-        """Goes down the resolved path by descriptors and follows no link, so that one made since fails."""
-        real = self.resolve(path)
-        base = Path(self.work).parent
-        *folders, name = real.relative_to(base).parts
-        with contextlib.ExitStack() as stack:
-            parent = os.open(base, os.O_PATH)
-            stack.callback(lambda: os.close(parent))
-            for folder in folders:
-                if flags & os.O_CREAT:
-                    with contextlib.suppress(FileExistsError):
-                        os.mkdir(folder, dir_fd=parent)
-                inner = os.open(folder, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
-                os.close(parent)
-                parent = inner
-            # Without O_NONBLOCK, a named pipe would hold the keeper for ever.
-            descriptor = os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644, dir_fd=parent)
-        if not stat.S_ISREG(mode := os.fstat(descriptor).st_mode):
-            os.close(descriptor)
-            raise refusal(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL)
-        return descriptor
+
+def _regular_size(name: Path) -> int:
+    """Refuses anything else, such as a named pipe, which would hold the keeper for ever."""
+    if not stat.S_ISREG((status := name.stat()).st_mode):
+        raise refusal(errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.EINVAL)
+    return status.st_size
 
 
 def remove(path: str) -> None:
     """Removes a file or a tree. No process of the session may be left."""
-    try:
-        if stat.S_ISDIR(os.lstat(path).st_mode):
-            shutil.rmtree(path)
-        else:
-            Path(path).unlink()
-    except FileNotFoundError:
+    if not os.path.lexists(path):
         return
+    if not stat.S_ISDIR(os.lstat(path).st_mode):
+        Path(path).unlink()
+        return
+    try:
+        shutil.rmtree(path)
     except (OSError, RecursionError):
         # These two cope with any depth, and follow no link that they meet.
         for command in (("chmod", "-R", "u+rwx"), ("rm", "-rf")):

@@ -30,6 +30,8 @@ _ENVIRONMENT = {
     **{f"GIT_{role}_NAME": "agent" for role in ("AUTHOR", "COMMITTER")},
     **{f"GIT_{role}_EMAIL": "agent@localhost" for role in ("AUTHOR", "COMMITTER")},
 }
+# A new interpreter reads it, even if this one was started without `site` and knows of no virtual environment.
+_VENV_FILE = str(Path(sys.executable).parents[1] / "pyvenv.cfg")
 _NO_LANDLOCK = (
     "sessions need Landlock, which this sandbox lacks: nothing else keeps one session from another's files. "
     "Use nodes or a runtime class with Linux 5.13 or later and Landlock"
@@ -57,7 +59,7 @@ class Host:
             "limits": tuple(limits),
             "abi": landlock_abi,
             "folder": tempfile.gettempdir(),
-            "python_paths": python_paths() + site.getsitepackages(),
+            "python_paths": [*python_paths(), *site.getsitepackages(), _VENV_FILE],
         }
         self._nursery: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 

@@ -18,7 +18,7 @@ from .confinement import Confinement, shell
 from .disk import Disk
 from .folder import Folder
 from .gate import Gate
-from .messages import MAX_ENTRIES, MAX_TASKS, Excess, Limits, Reply, Request, RouterGone
+from .messages import MAX_DEPTH, MAX_ENTRIES, MAX_TASKS, Excess, Limits, Reply, Request, RouterGone
 from .meter import SAMPLE_SECONDS, Meter
 from .output import Output
 from .processes import Processes
@@ -77,8 +77,7 @@ class Keeper:
         try:
             if request.kind == "Read":
                 return Reply(self._folder.read(request.subject, self._limits.file_bytes))
-            self._disk.reserve(request.subject, len(request.content))
-            self._folder.write(request.subject, request.content)
+            self._folder.write(request.subject, request.content, self._disk.reserve)
         except OSError as error:
             if error.errno is None or error.errno in _FAULTS:
                 raise
@@ -207,5 +206,5 @@ class Keeper:
             "memory": f"Stopped: the session may use {self._limits.memory_bytes // MIB} MiB of memory.",
             "processes": f"Stopped: the session may have {MAX_TASKS} processes and threads.",
             "disk": f"Stopped: the session may keep {self._limits.disk_bytes // MIB} MiB in {MAX_ENTRIES} "
-            "files and folders. New files were removed until the rest fit.",
+            f"files and folders, {MAX_DEPTH} deep. New files were removed until the rest fit.",
         }[exceeded]

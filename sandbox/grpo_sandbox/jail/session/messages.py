@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 MAX_TASKS = 64
 MAX_OPEN_FILES = 256
 MAX_ENTRIES = 20_000
+MAX_DEPTH = 64
 
 HEADER = struct.Struct("I")
 

@@ -9,8 +9,9 @@ from .messages import Excess
 from .processes import Held, Processes
 
 SAMPLE_SECONDS = 0.05
-# Going through files takes at most a tenth of the time.
+# Going through files takes about a tenth of the time.
 _REST_PER_WALK = 10
+_LONGEST_REST_SECONDS = 1
 
 
 class Meter:
@@ -54,7 +55,8 @@ class Meter:
             self._held = self._processes.held()
             if self._disk.is_over(self._held.unlinked_bytes):
                 return "disk"
-            self._walk_at = time.monotonic() + _REST_PER_WALK * (time.process_time() - began)
+            rest = min(_REST_PER_WALK * (time.process_time() - began), _LONGEST_REST_SECONDS)
+            self._walk_at = time.monotonic() + rest
         room = self._memory_bytes - self._held.buffer_bytes
         self.resident_bytes = sum(process.resident_bytes for process in used.memory.values())
         if self.resident_bytes > room:

@@ -1,6 +1,7 @@
 """The process that forks a keeper for each session, and clears up after one that is killed."""
 
 import contextlib
+import fcntl
 import gc
 import marshal
 import os
@@ -8,6 +9,8 @@ import select
 import signal
 import socket
 import tempfile
+import time
+from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import linux
@@ -18,6 +21,10 @@ from .messages import Limits, RouterGone
 from .processes import end_session
 
 MESSAGE_BYTES = 1 << 16
+
+_PREFIX = "grpo-session-"
+# A folder is locked within this time of being made.
+_YOUNG_SECONDS = 5
 
 
 def main(descriptor: int) -> None:
@@ -33,6 +40,7 @@ def main(descriptor: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
     child_signals = linux.signal_descriptor(signal.SIGCHLD)
+    _remove_leftovers(Path(settings["folder"]))
     gc.freeze()
     folders: dict[int, str] = {}
     sources = [child_signals, router.fileno()]
@@ -49,12 +57,32 @@ def main(descriptor: int) -> None:
                 _start_keeper(connection, router, settings, folders)
 
 
+def _remove_leftovers(parent: Path) -> None:
+    """Removes the folders that no keeper has locked. A container that is killed leaves them on its volume."""
+    for folder in parent.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            status = folder.lstat()
+            if status.st_uid == os.getuid() and time.time() - status.st_mtime > _YOUNG_SECONDS:
+                os.close(_lock(folder))
+                remove(str(folder))
+
+
+def _lock(folder: Path | str) -> int:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
 def _start_keeper(
     connection: socket.socket, router: socket.socket, settings: dict[str, Any], folders: dict[int, str]
 ) -> None:
     folder = None
     try:
-        folder = os.path.realpath(tempfile.mkdtemp(prefix="grpo-session-", dir=settings["folder"]))
+        folder = os.path.realpath(tempfile.mkdtemp(prefix=_PREFIX, dir=settings["folder"]))
         if (pid := linux.fork()) == 0:
             router.close()
             _keep(connection, folder, settings)
@@ -71,6 +99,7 @@ def _keep(connection: socket.socket, folder: str, settings: dict[str, Any]) -> N
     status = 1
     try:
         try:
+            _lock(folder)
             limits = Limits(*settings["limits"])
             Keeper(connection, folder, limits, settings["abi"], settings["python_paths"]).serve()
         except (RouterGone, ConnectionError):

@@ -1,0 +1,154 @@
+"""How sessions begin and end at the router: its protocol, expiry, draining, and the death of its parts."""
+
+import asyncio
+import os
+import signal
+
+import aiohttp
+import psutil
+import pytest
+
+from grpo_api.sessions import SESSION_PATH
+from grpo_trainer.core.errors import SandboxAway
+from support.router import TOKEN, refusal, running_router, suite, wait_until
+from support.sessions import SMALL, session_at, traces_of
+
+HEADERS = {"Authorization": f"Bearer {TOKEN}"}
+
+
+@pytest.fixture(scope="module")
+def router():
+    with running_router(*SMALL) as router:
+        yield router
+
+
+def keeper_of(session):
+    return psutil.Process(int(session.run("echo $PPID").output))
+
+
+def answers_to(router, *messages, headers=HEADERS):
+    async def converse():
+        async with (
+            aiohttp.ClientSession(headers=headers) as client,
+            client.ws_connect(router.url + SESSION_PATH) as socket,
+        ):
+            for message in messages:
+                await socket.send_json(message)
+            return [answer.json() async for answer in socket]
+
+    return asyncio.run(converse())
+
+
+def test_a_bad_call_ends_the_session_and_names_the_field(router):
+    opened, ended = answers_to(router, {"kind": "Shell", "source": "ls", "timeoutSeconds": 0})
+    assert (opened["kind"], ended["reason"]) == ("Opened", "BadCall")
+    assert "timeoutSeconds" in ended["message"]
+    slow = {"kind": "Shell", "source": "sleep 20", "timeoutSeconds": 30}
+    assert "before the answer" in answers_to(router, slow, slow)[-1]["message"]
+
+
+@pytest.mark.parametrize(("headers", "status"), [({}, 401), (HEADERS | {"Origin": "http://page"}, 403)])
+def test_strangers_and_web_pages_get_no_session(router, headers, status):
+    with pytest.raises(aiohttp.WSServerHandshakeError) as error:
+        answers_to(router, headers=headers)
+    assert error.value.status == status
+
+
+def test_metrics_count_sessions_and_what_stopped_their_calls(router):
+    closed = router.metric("sessions_ended_total", reason="Closed")
+    with session_at(router) as session:
+        session.run("sleep 9", timeout_seconds=0.05)
+        assert router.metric("sessions") == 1
+        assert router.grade(suite(("", "1")), "print(1)").passed
+    assert router.metric("session_calls_total", kind="Shell", exceeded="time") == 1
+    assert (router.metric("sessions"), router.metric("sessions_ended_total", reason="Closed")) == (
+        0,
+        closed + 1,
+    )
+
+
+def test_a_killed_keeper_is_an_outage_and_leaves_nothing(router):
+    with session_at(router) as session:
+        remain = traces_of(session)
+        keeper_of(session).kill()
+        with pytest.raises(SandboxAway, match="keeper ended"):
+            session.run("ls")
+    wait_until(lambda: not remain())
+
+
+@pytest.mark.slow
+def test_sessions_outlast_the_nursery_and_a_new_one_clears_up_only_what_is_nobodys(tmp_path):
+    with running_router(*SMALL, TMPDIR=str(tmp_path)) as router, session_at(router) as old:
+        old.write("mine", "kept")
+        [held] = tmp_path.glob("grpo-session-*")
+        (left := tmp_path / "grpo-session-left").mkdir()
+        for folder in (held, left):
+            os.utime(folder, (0, 0))
+        keeper_of(old).parent().kill()
+        with session_at(router) as new:
+            assert new.run("ls").exit_code == 0
+        assert (old.read("mine"), left.exists()) == (b"kept", False)
+
+
+@pytest.mark.slow
+def test_an_idle_session_expires():
+    with running_router(*SMALL, "--session-idle-seconds", "1") as router, session_at(router) as session:
+        assert session.run("sleep 1.2").exit_code == 0
+        remain = traces_of(session)
+        wait_until(lambda: not remain())
+        with pytest.raises(SandboxAway, match="no call for 1 s"):
+            session.run("ls")
+
+
+def test_a_draining_router_serves_open_sessions_and_opens_none():
+    with running_router(*SMALL) as router:
+        with session_at(router) as session:
+            router.process.send_signal(signal.SIGTERM)
+            wait_until(lambda: router.get("/readyz").status_code == 503)
+            with pytest.raises(SandboxAway, match="shutting down"), session_at(router, max_wait_seconds=0):
+                pass
+            remain = traces_of(session)
+        assert (router.process.wait(30), remain()) == (0, False)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+def test_the_routers_end_is_an_outage_and_leaves_nothing(number):
+    with running_router(*SMALL, "--drain-seconds", "0.1") as router, session_at(router) as session:
+        remain, keeper = traces_of(session), keeper_of(session)
+        nursery = keeper.parent()
+        router.process.send_signal(number)
+        with pytest.raises(SandboxAway):
+            session.run("sleep 60", timeout_seconds=90)
+        wait_until(lambda: not remain() and not keeper.is_running())
+        wait_until(lambda: not nursery.is_running() or nursery.status() == psutil.STATUS_ZOMBIE)
+
+
+@pytest.mark.slow
+def test_sessions_that_hold_the_routers_memory_make_others_wait_and_are_lost_before_it_runs_out():
+    cell, reasons = "block = b'x' * (70 << 20)", []
+
+    def note(reason):
+        reasons.append(reason)
+        if len(reasons) == 1:
+            first.python("del block")
+
+    with running_router(*SMALL, "--memory-mib", "128") as router, session_at(router) as first:
+        first.python(cell)
+        with session_at(router, on_wait=note) as second:
+            assert ("half of its memory" in reasons[0], reasons[-1]) == (True, None)
+            first.python(cell)
+            with pytest.raises(SandboxAway, match="together hold over 128 MiB"):
+                second.python(cell)
+        assert first.python("len(block) >> 20").output == "70\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--isolation", "Runtime", "--max-landlock-abi", "0"), "sessions need Landlock"),
+        (("--memory-mib", "100"), "lower sandbox.sessions.memoryMib"),
+    ],
+)
+def test_a_router_that_is_asked_for_sessions_and_can_hold_none_does_not_start(flags, cause):
+    assert cause in refusal("--sessions", "1", *flags)
