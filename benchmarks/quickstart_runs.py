@@ -37,10 +37,10 @@ def quickstart_with_pool() -> Json:
     return manifest
 
 
-def run(documents: Sequence[Json]) -> Finished:
+def run(documents: Sequence[Json], kept_in: Path | None = None) -> Finished:
     env = os.environ | {"OMP_NUM_THREADS": "1", "PATH": os.pathsep.join([os.environ["PATH"], str(_VLLM)])}
     with tempfile.TemporaryDirectory(prefix="grpo-benchmark-") as name:
-        file, folder = Path(name, "run.yaml"), Path(name, "run")
+        file, folder = Path(name, "run.yaml"), Path(kept_in or name, "run")
         file.write_text(yaml.safe_dump_all(documents))
         command = [sys.executable, "-m", "grpo_cli", "run", file, "--dir", folder]
         done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)

@@ -808,6 +808,7 @@ spec:
                       - reader
                       - template
                       - episodes
+                      - tools
                       - hub
                       - parallelism
                       - steps
@@ -1264,7 +1265,7 @@ spec:
                       - workflow
                       type: string
                       description: Which benchmark. `custom` is a held-out file of your own, `environment` plays
-                        puzzles, and `workflow` runs the run's workflow on held-out rows.
+                        puzzles, and `workflow` plays the run's workflow, or its tools, on held-out rows.
                     alias:
                       type: string
                       maxLength: 32
@@ -2965,7 +2966,7 @@ spec:
                 && !has(self.sandbox.existingRouter) && !has(self.sandbox.sessions)) || (self.benchmarks.exists(b,
                 b.name in ['lcb', 'lcb_v4'] || (has(b.reward) && b.reward.name in ['code', 'binary_code', 'weighted_binary_code_reward',
                 'cf_code', 'ioi_code'])) || has(self.sandbox.sessions))
-              message: has no effect without a reward or a benchmark that runs code; remove it
+              message: has no effect without a reward, a tool or a benchmark that runs code; remove it
               fieldPath: .sandbox
             - rule: (!has(self.trainerArgs.packing_strategy)) || (self.sequences.packing)
               message: has no effect without sequences.packing; remove it

@@ -21,6 +21,7 @@ from grpo_api.judge_keys import judge_keys
 from grpo_api.preflight import Check
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.run import Run
+from grpo_api.tools import TOKEN_KEY
 from grpo_cli import manifests
 from grpo_cli.graders import local_router
 from grpo_cli.manifests import FileArgument, Manifest, SetOption
@@ -47,6 +48,10 @@ def _as_in_its_pod(manifest: Manifest, run: Run) -> Iterator[None]:
     """The folder, the variables and the reward modules that `grpo run` would give it."""
     spec, path, environment = run.spec, list(sys.path), dict(os.environ)
     variables = {v.name: v.value for v in spec.preflight.env or spec.workers.env or () if v.value is not None}
+    for tool in spec.all_tools:
+        token = (_files(manifest, "Secret", tool.secret_name) or {}).get(TOKEN_KEY)
+        if token and tool.token_variable:
+            variables[tool.token_variable] = token.decode(errors="replace")
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         folders = [
             str(manifest.work_dir(run).absolute()),

@@ -21,8 +21,8 @@ def _file(source: Path, step: int | None) -> Path:
     formats.RUN_FOLDER.check_folder(source)
     if not (kept := trace_files.by_step(source)):
         raise InputError(
-            f"{source}: there are no traces in it. Give the folder of a run with an environment or a "
-            "workflow, or a benchmark's episodes.jsonl."
+            f"{source}: there are no traces in it. Give the folder of a run with tools, an environment or "
+            "a workflow, or a benchmark's episodes.jsonl."
         )
     if not (earlier := [number for number in kept if step is None or number <= step]):
         raise InputError(
@@ -37,12 +37,13 @@ def _lines(episode: Episode) -> Iterator[str]:
     if episode.error:
         yield episode.error
     for trajectory in episode.trajectories:
-        for step in trajectory.steps:
-            yield from (f"--- {message['role']}\n{message['content']}" for message in step.messages)
+        for messages, step in trajectory.shown_steps():
+            yield from (f"--- {message['role']}\n{message['content']}" for message in messages)
             earned = (
                 trajectory.reward if step.reward is None and step is trajectory.steps[-1] else step.reward
             )
             yield f"--- {trajectory.role}{'' if earned is None else f' (reward {earned:g})'}\n{step.reply}"
+            yield from (f"--- tool: {call}" for call in step.calls)
 
 
 def traces(
@@ -53,6 +54,9 @@ def traces(
         int | None, typer.Option(metavar="N", help="The batch that this step trained on. Default: the last.")
     ] = None,
     failed: Annotated[bool, typer.Option("--failed", help="Only those that raised or timed out.")] = False,
+    tool_errors: Annotated[
+        bool, typer.Option("--tool-errors", help="Only those in which a call to a tool had an error.")
+    ] = False,
     limit: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Episodes to print. Default: all.")
     ] = None,
@@ -60,8 +64,12 @@ def traces(
         bool, typer.Option("--json", help="One line each, with token ids and log-probabilities.")
     ] = False,
 ) -> None:
-    """Read the episodes of an environment or a workflow."""
+    """Read the episodes of a run with tools, an environment or a workflow."""
     episodes = (each for each in files.read_episodes(_file(source, step)) if each.error or not failed)
+    if tool_errors:
+        episodes = (
+            each for each in episodes if any(call.error for turn in each.steps for call in turn.calls)
+        )
     for episode in islice(episodes, limit):
         if as_json:
             print(json.dumps(files.row(episode)))

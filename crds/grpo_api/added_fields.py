@@ -32,6 +32,8 @@ ADDED_FIELDS: dict[str, frozenset[str]] = {
             "spec.rollout.maxStaleness",
             "spec.rollout.pool",
             "spec.sandbox.sessions",
+            "spec.toolUse",
+            "spec.tools",
             "spec.workflow.concurrency",
         ]
     ),

@@ -65,7 +65,7 @@ class Benchmark(BenchmarkBase):
 
     name: BenchmarkName = Field(
         description="Which benchmark. `custom` is a held-out file of your own, `environment` plays puzzles, "
-        "and `workflow` runs the run's workflow on held-out rows."
+        "and `workflow` plays the run's workflow, or its tools, on held-out rows."
     )
     path: PathText | None = Field(
         None,

@@ -12,7 +12,7 @@ from grpo_api.spec import GRPORunSpec
 _HARMLESS = ("gpus", "resources", "seed", "samples", "completionsPath", "source")
 INHERITED = ("chatTemplateArgs", "systemPrompt", "environment", "maxCompletionTokens", "promptColumn")
 """The fields that a benchmark can take from its run."""
-_TASKS = ("rewards", "environment", "workflow", "dataset", "mixture")
+_TASKS = ("rewards", "environment", "workflow", "tools", "toolUse", "dataset", "mixture")
 _SAMPLING = ("maxCompletionTokens", "temperature", "topP", "topK", "minP")
 
 
@@ -61,7 +61,7 @@ def _setting(spec: GRPORunSpec, label: str | None) -> Json:
             "maxPromptTokens",
             *(("name", "config", "revision") if benchmark.split else ()),
         )
-        setting |= {field: whole.get(field) for field in ("rewards", "workflow")}
+        setting |= {field: whole.get(field) for field in ("rewards", "workflow", "tools", "toolUse")}
         setting |= {f"dataset.{field}": whole["dataset"].get(field) for field in read}
     if benchmark.name in PLAYED:
         setting["episodes.timeoutSeconds"] = spec.episodes.timeout_seconds

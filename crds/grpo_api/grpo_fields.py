@@ -14,6 +14,7 @@ from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.mixture import MAX_SOURCES, MixtureSource, Tasks
 from grpo_api.rewards import Reward
 from grpo_api.rollout import Engine, Rollout
+from grpo_api.tools import MAX_TOOLS, SESSION_TOOLS, Tool, ToolLimits
 from grpo_api.trainer_args import TrainerArgs
 from grpo_api.training import Algorithm, Dataset, RowSource, Update
 
@@ -27,6 +28,12 @@ class GRPORunFields(LanguageRunSpec):
         "rewards",
         "environment",
         "workflow",
+        "tools",
+        "toolUse.maxTurns",
+        "toolUse.maxCallsPerTurn",
+        "toolUse.maxTokens",
+        "toolUse.maxOutputChars",
+        "toolUse.successReward",
         "mixture",
         "episodes.groups",
         "episodes.updates",
@@ -49,14 +56,23 @@ class GRPORunFields(LanguageRunSpec):
         None, description="Instead of `dataset` and `rewards`: text environments to play, turn by turn."
     )
     workflow: Workflow | None = Field(None, description="What works on each row, in place of one completion.")
+    tools: list[Tool] | None = Field(
+        None,
+        min_length=1,
+        max_length=MAX_TOOLS,
+        description="What the model may call while it works on a row. Its last reply is graded.",
+    )
+    tool_use: ToolLimits = Field(ToolLimits(), description="The limits of an episode with tools.")
     mixture: list[MixtureSource] | None = Field(
         None,
         min_length=1,
         max_length=MAX_SOURCES,
-        description="Instead of `dataset`, `rewards`, `environment` and `workflow`: several sources to train "
-        "on at once, each with its own.",
+        description="Instead of `dataset`, `rewards`, `tools`, `environment` and `workflow`: several sources "
+        "to train on at once, each with its own.",
     )
-    episodes: Episodes = Field(Episodes(), description="The batches of an environment or a workflow.")
+    episodes: Episodes = Field(
+        Episodes(), description="The batches of a run with tools, an environment or a workflow."
+    )
     algorithm: Algorithm = Field(Algorithm(), description="GRPO and its variants, as TRL defines them.")
     rollout: Rollout = Field(Rollout(), description="How completions are generated.")
     update: Update = Field(Update(), description="How the gradient is computed.")
@@ -81,6 +97,7 @@ class GRPORunFields(LanguageRunSpec):
                 "rewards": source.rewards,
                 "environment": source.environment,
                 "workflow": source.workflow,
+                "tools": source.tools,
                 "rollout": self.rollout.model_copy(update={"max_completion_tokens": limit}),
             }
         )
@@ -109,6 +126,20 @@ class GRPORunFields(LanguageRunSpec):
         return [tasks.environment for tasks in self._tasks if tasks.environment]
 
     @property
+    def all_tools(self) -> list[Tool]:
+        """Those of all sources."""
+        return [tool for tasks in self._tasks for tool in tasks.tools or ()]
+
+    @property
+    def plays_rows(self) -> bool:
+        """Whether each row of the run's own data set is an episode, and not a single answer."""
+        return bool(self.workflow or self.tools)
+
+    @property
+    def uses_sessions(self) -> bool:
+        return super().uses_sessions or any(tool.name in SESSION_TOOLS for tool in self.all_tools)
+
+    @property
     def fewest_prompts(self) -> int:
         """The prompts that the data set must have. A source of a mixture need not fill a batch."""
         return 1 if self._is_of_mixture else self.batch_size // self.algorithm.generations
@@ -126,7 +157,7 @@ class GRPORunFields(LanguageRunSpec):
 
     @property
     def has_episodes(self) -> bool:
-        return any(tasks.environment or tasks.workflow for tasks in self._tasks)
+        return any(tasks.environment or tasks.workflow or tasks.tools for tasks in self._tasks)
 
     @property
     def passes_per_batch(self) -> int:
@@ -201,10 +232,15 @@ class GRPORunFields(LanguageRunSpec):
         return (self.environment or self.data).max_prompt_tokens
 
     @property
+    def max_turn_prompt_tokens(self) -> int:
+        """The longest prompt of any turn. With tools it outgrows that of a row."""
+        return self.max_prompt_tokens + (self.tool_use.max_tokens if self.tools else 0)
+
+    @property
     def max_sequence_tokens(self) -> int:
         if self.mixture:
             return max(self.with_only(source).max_sequence_tokens for source in self.mixture)
-        return self.max_prompt_tokens + self.rollout.max_completion_tokens
+        return self.max_turn_prompt_tokens + self.rollout.max_completion_tokens
 
     @property
     def pass_tokens(self) -> int:
@@ -220,7 +256,8 @@ class GRPORunFields(LanguageRunSpec):
     def config_maps(self) -> list[str]:
         of_workflows = (tasks.workflow.config_map for tasks in self._tasks if tasks.workflow)
         of_environments = (name for environment in self.environments for name in environment.config_maps)
-        return [*super().config_maps, *filter(None, of_workflows), *of_environments]
+        of_tools = (tool.config_map for tool in self.all_tools)
+        return [*super().config_maps, *filter(None, (*of_workflows, *of_tools)), *of_environments]
 
     @property
     def held_out_defaults(self) -> Json:

@@ -9,7 +9,7 @@ def in_any_source(condition: str) -> str:
     return f"({condition.format('self')} || (has(self.mixture) && {of_mixture}))"
 
 
-HAS_EPISODES = in_any_source("has({0}.environment) || has({0}.workflow)")
+HAS_EPISODES = in_any_source("has({0}.environment) || has({0}.workflow) || has({0}.tools)")
 ENGINE = (
     "(has(self.rollout.engine) ? self.rollout.engine : self.workers.gpus > 0 ? 'Sidecar' : 'Transformers')"
 )
@@ -40,7 +40,8 @@ def _loss(fields: str, *losses: str) -> Mode:
 
 
 MODES = (
-    Mode("episodes", "an environment or a workflow", HAS_EPISODES, lambda spec: spec.has_episodes),
+    Mode("episodes", "tools, an environment or a workflow", HAS_EPISODES, lambda spec: spec.has_episodes),
+    Mode("toolUse", "tools", in_any_source("has({0}.tools)"), lambda spec: spec.all_tools),
     Mode(
         options("shuffle_dataset"),
         "a dataset",

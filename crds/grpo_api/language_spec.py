@@ -23,7 +23,7 @@ def sandbox_mode(*trains_on_code: str) -> Mode:
     )
     return Mode(
         "sandbox",
-        "a reward or a benchmark that runs code",
+        "a reward, a tool or a benchmark that runs code",
         " || ".join((*trains_on_code, tests_code, "has(self.sandbox.sessions)")),
         lambda spec: spec.runs_code or any(benchmark.runs_code for benchmark in spec.benchmarks),
     )

@@ -8,6 +8,7 @@ from grpo_api.base import ApiModel, Rule
 from grpo_api.environments import Environment
 from grpo_api.episodes import Workflow
 from grpo_api.rewards import Reward
+from grpo_api.tools import MAX_TOOLS, Tool
 from grpo_api.training import Dataset
 
 MAX_SOURCES = 8
@@ -25,6 +26,8 @@ class Tasks(Protocol):
     def environment(self) -> Environment | None: ...
     @property
     def workflow(self) -> Workflow | None: ...
+    @property
+    def tools(self) -> list[Tool] | None: ...
 
 
 def _cel_label(reward: str) -> str:
@@ -76,9 +79,16 @@ TASK_RULES: tuple[Rule[Any], ...] = (
         field="rewards",
     ),
     Rule[Tasks](
-        cel="!has(self.workflow) || self.rewards.all(r, r.name != 'length')",
+        cel="!has(self.tools) || !(has(self.workflow) || has(self.environment))",
+        is_broken=lambda tasks: bool(tasks.tools and (tasks.workflow or tasks.environment)),
+        message="a workflow or an environment brings its own tools, and can open a sandbox session; remove "
+        "tools, or remove that",
+        field="tools",
+    ),
+    Rule[Tasks](
+        cel="!(has(self.workflow) || has(self.tools)) || self.rewards.all(r, r.name != 'length')",
         is_broken=lambda tasks: (
-            tasks.workflow is not None and any(reward.name == "length" for reward in tasks.rewards)
+            bool(tasks.workflow or tasks.tools) and any(reward.name == "length" for reward in tasks.rewards)
         ),
         message="length compares the completions of a group, and an episode is graded alone; use cosine",
         field="rewards",
@@ -87,7 +97,7 @@ TASK_RULES: tuple[Rule[Any], ...] = (
 
 
 class MixtureSource(ApiModel):
-    """A data set with its rewards, a workflow with its data set, or an environment."""
+    """A data set with its rewards and tools, a workflow with its data set, or an environment."""
 
     name: str = Field(
         max_length=32,
@@ -104,6 +114,12 @@ class MixtureSource(ApiModel):
         None, description="Instead of `dataset` and `rewards`: text environments to play, turn by turn."
     )
     workflow: Workflow | None = Field(None, description="What works on each row, in place of one completion.")
+    tools: list[Tool] | None = Field(
+        None,
+        min_length=1,
+        max_length=MAX_TOOLS,
+        description="What the model may call while it works on a row. Its last reply is graded.",
+    )
     max_completion_tokens: int | None = Field(
         None,
         ge=1,

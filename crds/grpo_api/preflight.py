@@ -17,6 +17,7 @@ CheckName = Literal[
     "reader",
     "template",
     "episodes",
+    "tools",
     "hub",
     "parallelism",
     "steps",

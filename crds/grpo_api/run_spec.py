@@ -14,6 +14,7 @@ from grpo_api.lifecycle import Health, ResumeFrom, Scheduling, Stalls
 from grpo_api.modes import Mode
 from grpo_api.preflight import Preflight
 from grpo_api.rewards import Reward
+from grpo_api.tools import Tool
 from grpo_api.training import Dtype, ModelSource, RowSource, Steps
 
 
@@ -149,6 +150,10 @@ class RunSpec(ApiModel):
     def reader_gpus(self) -> int:
         """The number of GPUs of the reader's sidecar, in each pod that has one."""
         return 0
+
+    @property
+    def all_tools(self) -> list[Tool]:
+        return []
 
     @property
     def uses_sessions(self) -> bool:

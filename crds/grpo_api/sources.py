@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from grpo_api.spec import GRPORunSpec
 
-_OF_A_SOURCE = re.compile(r"\bspec\.(?=(dataset|rewards|environment|workflow)\b)")
+_OF_A_SOURCE = re.compile(r"\bspec\.(?=(dataset|rewards|environment|workflow|tools)\b)")
 _LIMIT = re.compile(r"\b(spec\.)?rollout\.maxCompletionTokens\b")
 
 

@@ -11,6 +11,7 @@ from grpo_api.grpo_modes import HAS_EPISODES, MODES, POOL_GPUS, in_any_source
 from grpo_api.language_spec import LanguageRunSpec, sandbox_mode
 from grpo_api.mixture import TASK_RULES
 from grpo_api.rewards import CODE_REWARDS
+from grpo_api.tools import SESSION_TOOLS
 
 # Parts of the rules, in CEL.
 _HAS_SIDECAR = "(has(self.rollout.engine) ? self.rollout.engine == 'Sidecar' : self.workers.gpus > 0)"
@@ -124,12 +125,12 @@ class GRPORunSpec(GRPORunFields):
         *map(_unless_mixed, TASK_RULES),
         Rule["GRPORunSpec"](
             cel="!has(self.mixture) || !(has(self.dataset) || has(self.environment) || has(self.workflow)"
-            " || size(self.rewards) > 0)",
+            " || has(self.tools) || size(self.rewards) > 0)",
             is_broken=lambda spec: bool(
-                spec.mixture and (spec.dataset or spec.environment or spec.workflow or spec.rewards)
+                spec.mixture and (spec.dataset or spec.environment or spec.plays_rows or spec.rewards)
             ),
-            message="each source has its own dataset, rewards, environment and workflow; move the run's into "
-            "a source",
+            message="each source has its own dataset, rewards, tools, environment and workflow; move the "
+            "run's into a source",
             field="mixture",
         ),
         Rule["GRPORunSpec"](
@@ -221,15 +222,16 @@ class GRPORunSpec(GRPORunFields):
         Rule["GRPORunSpec"](
             cel="self.benchmarks.all(b, b.name != 'workflow' || "
             + _of_benchmarks_source(
-                "has({0}.workflow) && (!has(b.split) || (has({0}.dataset) && has({0}.dataset.name)))"
+                "(has({0}.workflow) || has({0}.tools))"
+                " && (!has(b.split) || (has({0}.dataset) && has({0}.dataset.name)))"
             )
             + ")",
             is_broken=lambda spec: any(
                 each.name == "workflow" and not spec.for_benchmark(each)._has_workflow_for(each)
                 for each in spec.benchmarks
             ),
-            message="the benchmark workflow needs spec.workflow, and its split needs a data set on the Hub; "
-            "in a mixture, its source must name a source that has them",
+            message="the benchmark workflow needs spec.workflow or spec.tools, and its split needs a data "
+            "set on the Hub; in a mixture, its source must name a source that has them",
             field="benchmarks",
         ),
         Rule["GRPORunSpec"](
@@ -251,7 +253,10 @@ class GRPORunSpec(GRPORunFields):
     modes: ClassVar = (
         *LanguageRunSpec.modes,
         *MODES,
-        sandbox_mode(in_any_source(f"{{0}}.rewards.exists(r, r.name in {list(CODE_REWARDS)})")),
+        sandbox_mode(
+            in_any_source(f"{{0}}.rewards.exists(r, r.name in {list(CODE_REWARDS)})"),
+            in_any_source(f"(has({{0}}.tools) && {{0}}.tools.exists(t, t.name in {list(SESSION_TOOLS)}))"),
+        ),
     )
 
     def _uneven_batch_message(self) -> str:
@@ -279,7 +284,7 @@ class GRPORunSpec(GRPORunFields):
 
     def _has_workflow_for(self, benchmark: Benchmark) -> bool:
         has_hub_dataset = self.dataset is not None and self.dataset.name is not None
-        return self.workflow is not None and (benchmark.split is None or has_hub_dataset)
+        return self.plays_rows and (benchmark.split is None or has_hub_dataset)
 
     @property
     def _sources_over_the_limit(self) -> list[int]:

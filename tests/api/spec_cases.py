@@ -9,7 +9,7 @@ from api.mode_cases import CASES as MODE_CASES
 from api.mode_cases import pool
 from benchmarks.benchmark_cases import CASES as BENCHMARK_CASES
 from episodes.episode_cases import CASES as EPISODE_CASES
-from episodes.episode_cases import FLOW, PLAYS
+from episodes.episode_cases import FLOW, PLAYS, TOOLS
 from retriever.retriever_cases import CASES as RETRIEVER_CASES
 from rewards.reward_cases import CASES as REWARD_CASES
 from support.runs import manifest, sft_manifest, sweep_manifest
@@ -188,6 +188,11 @@ FIXED = {
     "rewards": {"rewards": [{"name": "accuracy", "weight": 2}]},
     "environment": PLAYS,
     "workflow": FLOW,
+    "tools": TOOLS,
+    **{
+        f"toolUse.{limit}": TOOLS | {"toolUse": {limit: 101}}
+        for limit in ("maxTurns", "maxCallsPerTurn", "maxTokens", "maxOutputChars", "successReward")
+    },
     "mixture": mixing(MATHS),
     "episodes.groups": FLOW | {"episodes": {"groups": 2}},
     "episodes.updates": FLOW | {"episodes": {"updates": 2}},

@@ -60,6 +60,8 @@ READ_BY = [
     ("*.benchmarks.0", "release", "data/benchmark_files.py"),
     ("*.mix.0", "factory", "environments/catalogue.py"),
     ("*.workflow", "name successReward function options", "workflows"),
+    ("*.tools.0", "name function url only", "tools"),
+    ("*.toolUse", "maxTurns maxCallsPerTurn maxOutputChars timeoutSeconds successReward", "."),
     ("*.episodes", "groups keepTraces maxConcurrent", "."),
     ("*.episodes", "timeoutSeconds tries", "episodes"),
     ("*.episodes", "maskEndings", "core/filters.py"),
@@ -144,6 +146,15 @@ CONTEXTS = {
         {"workflow": {"name": "custom", "function": "mine:flow"}},
         {"workflow": {"name": "solver_judge"}, "rewards": None},
     ],
+    "tools": [
+        {"tools": [tool]}
+        for tool in (
+            {"name": "python"},
+            {"name": "custom", "function": "a:b"},
+            {"name": "mcp", "url": "http://a"},
+        )
+    ],
+    "toolUse": [{"tools": [{"name": "python"}]}],
     "hub": [REPO],
     "preflight": [{"preflight": {"enabled": True}}],
     "halving": [{"halving": {"firstStep": 10}}],
@@ -168,7 +179,9 @@ CONTEXTS = {
 
 def _as_source(changes):
     spec = manifest(**changes)["spec"]
-    own = {key: spec[key] for key in ("dataset", "rewards", "environment", "workflow") if key in spec}
+    own = {
+        key: spec[key] for key in ("dataset", "rewards", "environment", "workflow", "tools") if key in spec
+    }
     return mixing({"name": "mine"} | own, training={"maxSteps": 5})
 
 
@@ -176,7 +189,7 @@ CONTEXTS |= {
     "mixture": [_as_source({})],
     **{
         f"mixture.0.{key}": list(map(_as_source, CONTEXTS[key]))
-        for key in ("rewards", "environment", "workflow")
+        for key in ("rewards", "environment", "workflow", "tools")
     },
     "benchmarks.0.source": [
         mixing(

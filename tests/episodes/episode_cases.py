@@ -5,6 +5,8 @@ from support.runs import manifest, sft_manifest
 _CUBE = {"mix": [{"name": "rubiks_cube"}]}
 PLAYS = {"dataset": None, "rewards": None, "environment": _CUBE, "training": {"maxSteps": 5}}
 FLOW = {"workflow": {"name": "multi_turn"}}
+TOOLS = {"tools": [{"name": "python"}]}
+_SERVER = {"name": "mcp", "url": "http://search:8000/mcp"}
 _OWN = {"name": "custom", "function": "mine:flow"}
 _ON_HUB = {"dataset": {"path": None, "name": "org/data"}}
 
@@ -42,6 +44,24 @@ _CHANGES = [
     (_game(name="custom"), "spec.environment.mix[0].factory", "needs factory"),
     (_game(name="custom", factory="mine:Maze", options={"doors": [1, 2]}, configMap="mine"), None, None),
     (_plays(environment={"mix": [{"name": "sokoban"}] * 2}), "spec.environment.mix", "same name"),
+    (TOOLS | {"episodes": {"groups": 3}, "toolUse": {"maxTurns": 2}, "sandbox": {"replicas": 1}}, None, None),
+    (TOOLS | {"benchmarks": [{"name": "workflow", "path": "a.jsonl"}]}, None, None),
+    ({"tools": [_SERVER | {"secretName": "key", "only": ["a"]}, _OWN | {"configMap": "mine"}]}, None, None),
+    ({"tools": []}, "spec.tools", "at least 1"),
+    ({"tools": [{"name": "custom"}]}, "spec.tools[0].function", "needs function"),
+    ({"tools": [_OWN | {"name": "shell"}]}, "spec.tools[0].function", "no other takes function"),
+    ({"tools": [{"name": "mcp"}]}, "spec.tools[0].url", "needs url"),
+    ({"tools": [{"name": "python", "only": ["a"]}]}, "spec.tools[0].url", "no other takes url"),
+    ({"tools": [_SERVER | {"url": "http://search/mcp?key=abc"}]}, "spec.tools[0].url", ""),
+    (
+        {"tools": [_SERVER], "sandbox": {"replicas": 1}},
+        "spec.sandbox",
+        "a tool or a benchmark that runs code",
+    ),
+    (TOOLS | FLOW, "spec.tools", "brings its own tools"),
+    (TOOLS | {"rewards": None}, "spec.rewards", "at least 1"),
+    (TOOLS | {"rewards": [{"name": "length"}]}, "spec.rewards", "graded alone"),
+    ({"toolUse": {"maxTurns": 2}}, "spec.toolUse", "no effect without tools"),
     (FLOW, None, None),
     (FLOW | {"rewards": None}, "spec.rewards", "at least 1"),
     (FLOW | {"rewards": [{"name": "length"}]}, "spec.rewards", "graded alone"),

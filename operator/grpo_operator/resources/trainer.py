@@ -14,6 +14,7 @@ from grpo_operator.resources import (
     runtime,
     sandbox,
     storage,
+    tools,
     vllm,
     weights,
 )
@@ -68,6 +69,7 @@ def _trainer(run: Run, attempt: int, image: str, mounts: list[Json], given_env: 
         **runtime.thread_env(spec.workers, spec.workers.processes_per_node),
         **compile_cache.env(run, CONTAINER, spec.workers.gpus),
         **_tracking_env(run),
+        **tools.client_env(spec),
         **(sandbox.client_env(run) if spec.runs_code else {}),
         **(reader.client_env(run) if spec.trains_with_reader else {}),
         **judge.client_env(run, spec.training_rewards),

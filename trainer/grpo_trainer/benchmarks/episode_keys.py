@@ -33,10 +33,11 @@ def play_digest(benchmark: Benchmark, setup: Setup, spec: GRPORunSpec | None) ->
         importables = [game.factory for game in benchmark.environment.mix]
     else:
         assert spec, "only a run has a workflow"
-        assert spec.workflow
-        importables = [spec.workflow.function, *(reward.function for reward in spec.rewards)]
+        users = (*filter(None, [spec.workflow]), *spec.all_tools, *spec.rewards)
+        importables = [each.function for each in users]
         stored = without_literal_secrets(spec.to_json())
         of_run = {name: stored.get(name) for name in ("workflow", "rewards", "dataset")}
+        of_run |= {name: stored[name] for name in ("tools", "toolUse") if spec.tools}
     limits = (spec.episodes.timeout_seconds, spec.episodes.tries) if spec else None
     sources = [_source_digest(importable) for importable in importables if importable]
     return digest(

@@ -108,7 +108,7 @@ def _rows(
             patience.check()
             player.services.sandboxed.grader.check()
 
-        yield _Problems(jobs, digests, questions, spec.max_prompt_tokens, counts, check_graders=check_graders)
+        yield _Problems(jobs, digests, questions, spec.max_turn_prompt_tokens, counts, check_graders=check_graders)
 
 
 def _orders(benchmark: Benchmark, problems: _Problems, origin: str) -> dict[str, Order]:

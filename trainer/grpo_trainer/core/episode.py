@@ -18,6 +18,23 @@ Blame = Literal["model", "service", "task"]
 """Whose fault an error is. A task is at fault if no reply of the model could have helped."""
 Flaw = Literal["failed", "no_value"]
 """How a trajectory went wrong: code failed on its replies, or answered them with None."""
+CallError = Literal["Malformed", "UnknownTool", "BadArguments", "TooManyCalls", "TimedOut", "Failed"]
+
+
+@dataclass(frozen=True)
+class CallRecord:
+    """A call that a reply made to one of `spec.tools`. A malformed one has no name and no arguments."""
+
+    name: str
+    arguments: str
+    output: str
+    """What the model read."""
+    error: CallError | None = None
+    seconds: float = 0.0
+
+    def __str__(self) -> str:
+        heading = f"{self.name} {self.arguments}" if self.name else "a call"
+        return f"{heading} -> {self.error or 'result'}\n{self.output}"
 
 
 @dataclass
@@ -40,6 +57,7 @@ class Turn:
     """That of its first token. A trace may lack it, and then its episode's holds for every token."""
     later_versions: Sequence[tuple[int, int]] = ()
     """For each time that new weights arrived during the reply: their first token, and their version."""
+    calls: Sequence[CallRecord] = ()
 
     def tokens_by_version(self) -> Iterator[tuple[int, int]]:
         """Each version of the weights that sampled it, with its number of tokens."""
@@ -72,6 +90,11 @@ class Trajectory:
             ids = [*(ids if step.continues else ()), *step.prompt_ids]
             yield ids
             ids = [*ids, *step.completion_ids]
+
+    def shown_steps(self) -> Iterator[tuple[Sequence[Json], Turn]]:
+        """Each step, after the messages that a reader needs. The calls of the step before say the rest."""
+        for at, step in enumerate(self.steps):
+            yield () if at and self.steps[at - 1].calls else step.messages, step
 
     def _last_sequence(self) -> list[Turn]:
         start = max((at for at, step in enumerate(self.steps) if not step.continues), default=0)
@@ -160,7 +183,13 @@ class Episode:
         def blank(turn: Turn) -> Turn:
             prompt, completion = range(len(turn.prompt_ids)), range(len(turn.completion_ids))
             return replace(
-                turn, messages=[], reply="", prompt_ids=prompt, completion_ids=completion, logprobs=()
+                turn,
+                messages=[],
+                reply="",
+                prompt_ids=prompt,
+                completion_ids=completion,
+                logprobs=(),
+                calls=(),
             )
 
         outlines = [replace(each, steps=list(map(blank, each.steps))) for each in self.trajectories]
@@ -171,10 +200,11 @@ class Episode:
         parts = [
             part
             for trajectory in self.trajectories
-            for step in trajectory.steps
+            for messages, step in trajectory.shown_steps()
             for part in (
-                *(str(message.get("content")) for message in step.messages[-1:]),
+                *(str(message.get("content")) for message in messages[-1:]),
                 f"[{trajectory.role}] {step.reply}",
+                *(f"[tool] {call}" for call in step.calls),
             )
         ]
         return "".join(parts[:1]), "\n\n".join(parts[1:])

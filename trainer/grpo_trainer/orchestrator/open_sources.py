@@ -76,7 +76,7 @@ def open_sources(
             on_progress=reporter.heartbeat("rewards"),
             judge_keys=pod.judge_keys,
         )
-        if own.workflow:
+        if own.plays_rows:
             return _workflow(source, prompts, Chat(tokenizer, own.model.chat_template_args), context, stack)
         grader = stack.enter_context(Grader(own.rewards, context))
         return AnswerSource(source, prompts, tokenizer, grader, ranks)

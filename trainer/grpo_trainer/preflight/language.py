@@ -153,7 +153,7 @@ class _Inspection:
         self._found += data.check_prompts(prompts, lengths)
         self._found += data.check_prefills(prompts, spec)
         longest = lengths.longest_within(limit) + spec.rollout.max_completion_tokens
-        self._workload = Workload(len(prompts.kept), spec.max_sequence_tokens if spec.workflow else longest)
+        self._workload = Workload(len(prompts.kept), spec.max_sequence_tokens if spec.plays_rows else longest)
         return prompts
 
     def _check_prompts(self, spec: GRPORunSpec) -> None:
@@ -183,6 +183,11 @@ class _Inspection:
                 [key, spec.dataset, prompts is None, spec.rewards, spec.workers.env, spec.workers.gpus],
                 [spec.algorithm.generations, context.max_completion_tokens],
             )
+        if spec.tools and prompts:
+            from grpo_trainer.preflight.tools import check_tools  # OpenAI's client takes a second to import
+
+            with noting("tools", found):
+                found += check_tools(spec, prompts, tokenizer, context)
 
     def _check_episodes(self, spec: GRPORunSpec) -> None:
         with noting("episodes", self._found):

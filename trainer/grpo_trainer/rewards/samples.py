@@ -21,6 +21,8 @@ class Sample:
     """The row's prompt as it is written, if that is text and not messages."""
     place: str = ""
     """Where a person finds the row."""
+    earlier: Sequence[Mapping[str, Any]] = ()
+    """With tools: the replies and the results between the prompt and this completion."""
 
 
 @dataclass(frozen=True)

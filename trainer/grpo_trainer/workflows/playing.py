@@ -21,11 +21,13 @@ from grpo_trainer.episodes.errors import error_summary
 from grpo_trainer.episodes.play import Job, LiveEpisode
 from grpo_trainer.rewards.grader import Grader, GradingContext
 from grpo_trainer.runtime.background import BackgroundExecutor
+from grpo_trainer.tools.toolbox import Toolbox, load_toolbox
 from grpo_trainer.workflows import Task, built_in
 from grpo_trainer.workflows.client import http_client
 from grpo_trainer.workflows.endpoint import Endpoint
 from grpo_trainer.workflows.outcomes import verdict_of
 from grpo_trainer.workflows.tasks import Grading, LiveTask, Services
+from grpo_trainer.workflows.tool_loop import require_usable, use_tools
 
 Function = Callable[[Task], Awaitable[Any]]
 
@@ -90,9 +92,11 @@ def _play_on_own_loop(play: Callable[[LiveEpisode], Awaitable[Verdict]], episode
 class Player:
     """A player makes the jobs that play a workflow on rows of a data set."""
 
-    workflow: Workflow
     function: Function
     services: Services
+    tag: str
+    shares_loop: bool
+    success_reward: float
 
     async def _play(self, prompts: Prompts, index: int, episode: LiveEpisode) -> Verdict:
         async with http_client(self.services.endpoint) as http:
@@ -106,27 +110,45 @@ class Player:
                 if task.is_row_ungradable:  # as when it adds to the None that it got
                     return Verdict("Error", error=error_summary(error), blame="task")
                 raise
-        return verdict_of(result, task, self.workflow.success_reward)
+        return verdict_of(result, task, self.success_reward)
 
     def job(self, prompts: Prompts, index: int) -> Job:
-        tag = (self.workflow.function or self.workflow.name).rpartition(":")[2]
         play = partial(self._play, prompts, index)
-        on_shared_loop = play if shares_loop(self.workflow) else None
-        return Job(prompts.rows.place(index), tag, partial(_play_on_own_loop, play), on_shared_loop)
+        on_shared_loop = play if self.shares_loop else None
+        return Job(prompts.rows.place(index), self.tag, partial(_play_on_own_loop, play), on_shared_loop)
+
+
+@contextlib.contextmanager
+def _services(spec: GRPORunSpec, chat: Chat, context: GradingContext) -> Iterator[Services]:
+    local = [reward for reward in spec.rewards if not reward.needs_service]
+    sandboxed = [reward for reward in spec.rewards if reward.needs_service]
+    with (
+        Grader(local, context) as local_grader,
+        Grader(sandboxed, context) as sandbox_grader,
+        Endpoint(chat, spec.max_turn_prompt_tokens, context.max_completion_tokens) as endpoint,
+    ):
+        yield Services(endpoint, chat, Grading(local, local_grader), Grading(sandboxed, sandbox_grader))
+
+
+@contextlib.contextmanager
+def player_with(spec: GRPORunSpec, toolbox: Toolbox, chat: Chat, context: GradingContext) -> Iterator[Player]:
+    require_usable(toolbox, chat)
+    function: Any = partial(use_tools, toolbox, spec.rewards)
+    may_block = any(tool.name == "custom" for tool in spec.all_tools)
+    with _services(spec, chat, context) as services:
+        yield Player(function, services, "tools", not may_block, spec.tool_use.success_reward)
 
 
 @contextlib.contextmanager
 def player_of(
     spec: GRPORunSpec, chat: Chat, context: GradingContext, system_prompt: str | None
 ) -> Iterator[Player]:
-    assert spec.workflow
-    function = function_of(spec.workflow, system_prompt)
-    local = [reward for reward in spec.rewards if not reward.needs_service]
-    sandboxed = [reward for reward in spec.rewards if reward.needs_service]
-    with (
-        Grader(local, context) as local_grader,
-        Grader(sandboxed, context) as sandbox_grader,
-        Endpoint(chat, spec.max_prompt_tokens, context.max_completion_tokens) as endpoint,
-    ):
-        services = Services(endpoint, chat, Grading(local, local_grader), Grading(sandboxed, sandbox_grader))
-        yield Player(spec.workflow, function, services)
+    """For a run with one source, which has a workflow or tools."""
+    if (workflow := spec.workflow) is None:
+        with player_with(spec, load_toolbox(spec, context), chat, context) as player:
+            yield player
+        return
+    function = function_of(workflow, system_prompt)
+    tag = (workflow.function or workflow.name).rpartition(":")[2]
+    with _services(spec, chat, context) as services:
+        yield Player(function, services, tag, shares_loop(workflow), workflow.success_reward)

@@ -10,6 +10,7 @@ from typing import Any
 
 import openai
 
+from grpo_api.base import Json
 from grpo_api.rewards import Reward
 from grpo_trainer.core.episode import DEFAULT_ROLE, Flaw
 from grpo_trainer.core.errors import RewardError
@@ -122,7 +123,7 @@ class LiveTask(LiveCaller):
         conversation = self._open(role)
         return LiveCaller(lambda: conversation, self.base_url, self._http)
 
-    async def grade(self, reply: str) -> float | None:
+    async def grade(self, reply: str, *, earlier: Sequence[Json] = ()) -> float | None:
         local, sandboxed = self._services.local, self._services.sandboxed
         if not (local.rewards or sandboxed.rewards):
             raise RewardError(
@@ -146,6 +147,7 @@ class LiveTask(LiveCaller):
             think_opened=start.opens_thinking,
             prompt_text=self._prompt.text,
             place=self._place,
+            earlier=earlier,
         )
         marks = await local.marks(sample)
         # A wait for the sandbox or a judge must not run into the time-out, which counts against the model.

@@ -799,6 +799,7 @@ spec:
                       - reader
                       - template
                       - episodes
+                      - tools
                       - hub
                       - parallelism
                       - steps
@@ -1255,7 +1256,7 @@ spec:
                       - workflow
                       type: string
                       description: Which benchmark. `custom` is a held-out file of your own, `environment` plays
-                        puzzles, and `workflow` runs the run's workflow on held-out rows.
+                        puzzles, and `workflow` plays the run's workflow, or its tools, on held-out rows.
                     alias:
                       type: string
                       maxLength: 32
@@ -3483,6 +3484,111 @@ spec:
                 - rule: self.name != 'custom' || has(self.__function__)
                   message: a custom workflow needs function, as module:attribute
                   fieldPath: .function
+              tools:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      enum:
+                      - python
+                      - shell
+                      - custom
+                      - mcp
+                      type: string
+                      description: 'python: runs code, and keeps its variables within an episode. shell: runs a
+                        command. Both use the episode''s sandbox session. custom: a function of your own. mcp: the
+                        tools of a server.'
+                    function:
+                      type: string
+                      maxLength: 256
+                      pattern: ^[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*$
+                      description: 'custom: the function, as `module:attribute`. It needs type hints, and a docstring
+                        in Google''s style.'
+                    configMap:
+                      type: string
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                      description: 'custom: a ConfigMap whose files are put on the Python path.'
+                    url:
+                      type: string
+                      maxLength: 1024
+                      pattern: ^https?://[^@?\s]+$
+                      description: 'mcp: the server''s Streamable HTTP address, with no credentials and no query.'
+                    secretName:
+                      type: string
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                      description: 'mcp: a Secret whose key `MCP_TOKEN` holds the server''s bearer token.'
+                    only:
+                      type: array
+                      items:
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                      minItems: 1
+                      maxItems: 128
+                      description: 'mcp: the names of the tools to offer. Default: all.'
+                  required:
+                  - name
+                  description: A tool, or a server that has several.
+                  x-kubernetes-validations:
+                  - rule: 'self.name == ''custom'' ? has(self.__function__) : !(has(self.__function__) || has(self.configMap))'
+                    message: a custom tool needs function, as module:attribute, and no other takes function or configMap
+                    fieldPath: .function
+                  - rule: 'self.name == ''mcp'' ? has(self.url) : !(has(self.url) || has(self.secretName) || has(self.only))'
+                    message: an mcp tool needs url, and no other takes url, secretName or only
+                    fieldPath: .url
+                minItems: 1
+                maxItems: 16
+                description: What the model may call while it works on a row. Its last reply is graded.
+              toolUse:
+                type: object
+                properties:
+                  maxTurns:
+                    type: integer
+                    maximum: 1000
+                    minimum: 2
+                    description: Replies of the model in an episode. Calls in the last are not run.
+                    default: 8
+                  maxCallsPerTurn:
+                    type: integer
+                    maximum: 128
+                    minimum: 1
+                    description: Further calls in a reply get an error.
+                    default: 8
+                  maxTokens:
+                    type: integer
+                    maximum: 1048576
+                    minimum: 1
+                    description: By how much the tools' descriptions, the replies and the results may grow a prompt
+                      past dataset.maxPromptTokens. An episode that needs more ends as PromptTooLong.
+                    default: 4096
+                  maxOutputChars:
+                    type: integer
+                    maximum: 1048576
+                    minimum: 100
+                    description: A longer result loses its middle, and says so.
+                    default: 4000
+                  timeoutSeconds:
+                    type: integer
+                    maximum: 3600
+                    minimum: 1
+                    description: Longest time for one call. The model is told when it passes.
+                    default: 30
+                  successReward:
+                    type: number
+                    description: An episode is a success if its main reward has this value or more, before weighting.
+                      That is the heaviest reward that is not about form or length.
+                    default: 1.0
+                description: The limits of an episode with tools.
+                default:
+                  maxTurns: 8
+                  maxCallsPerTurn: 8
+                  maxTokens: 4096
+                  maxOutputChars: 4000
+                  timeoutSeconds: 30
+                  successReward: 1.0
               mixture:
                 type: array
                 items:
@@ -4143,6 +4249,68 @@ spec:
                       - rule: self.name != 'custom' || has(self.__function__)
                         message: a custom workflow needs function, as module:attribute
                         fieldPath: .function
+                    tools:
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          name:
+                            enum:
+                            - python
+                            - shell
+                            - custom
+                            - mcp
+                            type: string
+                            description: 'python: runs code, and keeps its variables within an episode. shell: runs
+                              a command. Both use the episode''s sandbox session. custom: a function of your own.
+                              mcp: the tools of a server.'
+                          function:
+                            type: string
+                            maxLength: 256
+                            pattern: ^[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*$
+                            description: 'custom: the function, as `module:attribute`. It needs type hints, and
+                              a docstring in Google''s style.'
+                          configMap:
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            description: 'custom: a ConfigMap whose files are put on the Python path.'
+                          url:
+                            type: string
+                            maxLength: 1024
+                            pattern: ^https?://[^@?\s]+$
+                            description: 'mcp: the server''s Streamable HTTP address, with no credentials and no
+                              query.'
+                          secretName:
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            description: 'mcp: a Secret whose key `MCP_TOKEN` holds the server''s bearer token.'
+                          only:
+                            type: array
+                            items:
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            minItems: 1
+                            maxItems: 128
+                            description: 'mcp: the names of the tools to offer. Default: all.'
+                        required:
+                        - name
+                        description: A tool, or a server that has several.
+                        x-kubernetes-validations:
+                        - rule: 'self.name == ''custom'' ? has(self.__function__) : !(has(self.__function__) ||
+                            has(self.configMap))'
+                          message: a custom tool needs function, as module:attribute, and no other takes function
+                            or configMap
+                          fieldPath: .function
+                        - rule: 'self.name == ''mcp'' ? has(self.url) : !(has(self.url) || has(self.secretName)
+                            || has(self.only))'
+                          message: an mcp tool needs url, and no other takes url, secretName or only
+                          fieldPath: .url
+                      minItems: 1
+                      maxItems: 16
+                      description: What the model may call while it works on a row. Its last reply is graded.
                     maxCompletionTokens:
                       type: integer
                       maximum: 1048576
@@ -4150,7 +4318,7 @@ spec:
                       description: Its longest completion. The default and the most is rollout.maxCompletionTokens.
                   required:
                   - name
-                  description: A data set with its rewards, a workflow with its data set, or an environment.
+                  description: A data set with its rewards and tools, a workflow with its data set, or an environment.
                   x-kubernetes-validations:
                   - rule: 'self.rewards.all(a, self.rewards.exists_one(b, (has(a.alias) ? a.alias : has(a.__function__)
                       ? a.__function__.find(''[A-Za-z0-9_]+$'') : a.name) == (has(b.alias) ? b.alias : has(b.__function__)
@@ -4171,13 +4339,17 @@ spec:
                   - rule: size(self.rewards) == 0 || !has(self.workflow) || self.workflow.name != 'solver_judge'
                     message: solver_judge has the countdown reward built in; remove these
                     fieldPath: .rewards
-                  - rule: '!has(self.workflow) || self.rewards.all(r, r.name != ''length'')'
+                  - rule: '!has(self.tools) || !(has(self.workflow) || has(self.environment))'
+                    message: a workflow or an environment brings its own tools, and can open a sandbox session;
+                      remove tools, or remove that
+                    fieldPath: .tools
+                  - rule: '!(has(self.workflow) || has(self.tools)) || self.rewards.all(r, r.name != ''length'')'
                     message: length compares the completions of a group, and an episode is graded alone; use cosine
                     fieldPath: .rewards
                 minItems: 1
                 maxItems: 8
-                description: 'Instead of `dataset`, `rewards`, `environment` and `workflow`: several sources to
-                  train on at once, each with its own.'
+                description: 'Instead of `dataset`, `rewards`, `tools`, `environment` and `workflow`: several sources
+                  to train on at once, each with its own.'
               episodes:
                 type: object
                 properties:
@@ -4324,7 +4496,7 @@ spec:
                     minimum: 0
                     description: Newest batches whose episodes stay on the volume.
                     default: 100
-                description: The batches of an environment or a workflow.
+                description: The batches of a run with tools, an environment or a workflow.
                 default:
                   groups: 8
                   updates: 1
@@ -4905,8 +5077,8 @@ spec:
             - rule: self.workers.gpus > 0 || !has(self.trainerArgs.use_liger_kernel) || !self.trainerArgs.use_liger_kernel
               message: Liger's kernels need a GPU; remove this, or set workers.gpus
               fieldPath: .trainerArgs.use_liger_kernel
-            - rule: '(has(self.environment) || has(self.workflow) || (has(self.mixture) && self.mixture.exists(s,
-                has(s.environment) || has(s.workflow)))) || self.algorithm.generations < 2 || (self.workers.nodes
+            - rule: '(has(self.environment) || has(self.workflow) || has(self.tools) || (has(self.mixture) && self.mixture.exists(s,
+                has(s.environment) || has(s.workflow) || has(s.tools)))) || self.algorithm.generations < 2 || (self.workers.nodes
                 * (self.workers.gpus > 0 ? self.workers.gpus : 1) * self.training.perDeviceBatchSize * (has(self.trainerArgs.steps_per_generation)
                 ? self.trainerArgs.steps_per_generation : self.training.gradientAccumulationSteps)) % self.algorithm.generations
                 == 0'
@@ -4973,13 +5145,18 @@ spec:
                 'solver_judge')
               message: solver_judge has the countdown reward built in; remove these
               fieldPath: .rewards
-            - rule: has(self.mixture) || (!has(self.workflow) || self.rewards.all(r, r.name != 'length'))
+            - rule: has(self.mixture) || (!has(self.tools) || !(has(self.workflow) || has(self.environment)))
+              message: a workflow or an environment brings its own tools, and can open a sandbox session; remove
+                tools, or remove that
+              fieldPath: .tools
+            - rule: has(self.mixture) || (!(has(self.workflow) || has(self.tools)) || self.rewards.all(r, r.name
+                != 'length'))
               message: length compares the completions of a group, and an episode is graded alone; use cosine
               fieldPath: .rewards
             - rule: '!has(self.mixture) || !(has(self.dataset) || has(self.environment) || has(self.workflow) ||
-                size(self.rewards) > 0)'
-              message: each source has its own dataset, rewards, environment and workflow; move the run's into a
-                source
+                has(self.tools) || size(self.rewards) > 0)'
+              message: each source has its own dataset, rewards, tools, environment and workflow; move the run's
+                into a source
               fieldPath: .mixture
             - rule: '!has(self.mixture) || self.mixture.all(a, self.mixture.exists_one(b, a.name == b.name))'
               message: two sources have the same name; rename one
@@ -4993,30 +5170,32 @@ spec:
                 || has(self.training.maxSteps)'
               message: an environment never runs out of puzzles, so the run needs this to end
               fieldPath: .training.maxSteps
-            - rule: (has(self.environment) || has(self.workflow) || (has(self.mixture) && self.mixture.exists(s,
-                has(s.environment) || has(s.workflow)))) || !has(self.algorithm.dynamicSampling) || self.algorithm.dynamicSampling.needs
-                == 'UnequalRewards'
+            - rule: (has(self.environment) || has(self.workflow) || has(self.tools) || (has(self.mixture) && self.mixture.exists(s,
+                has(s.environment) || has(s.workflow) || has(s.tools)))) || !has(self.algorithm.dynamicSampling)
+                || self.algorithm.dynamicSampling.needs == 'UnequalRewards'
               message: only the episodes of an environment or a workflow succeed or fail; remove needs
               fieldPath: .algorithm.dynamicSampling
-            - rule: '!(has(self.environment) || has(self.workflow) || (has(self.mixture) && self.mixture.exists(s,
-                has(s.environment) || has(s.workflow)))) || self.training.gradientAccumulationSteps == 1'
+            - rule: '!(has(self.environment) || has(self.workflow) || has(self.tools) || (has(self.mixture) && self.mixture.exists(s,
+                has(s.environment) || has(s.workflow) || has(s.tools)))) || self.training.gradientAccumulationSteps
+                == 1'
               message: an update takes all its sequences, however many; size it with episodes.groups and episodes.updates
               fieldPath: .training.gradientAccumulationSteps
-            - rule: '!(has(self.environment) || has(self.workflow) || (has(self.mixture) && self.mixture.exists(s,
-                has(s.environment) || has(s.workflow)))) || self.algorithm.scaleRewards == ''group'''
+            - rule: '!(has(self.environment) || has(self.workflow) || has(self.tools) || (has(self.mixture) && self.mixture.exists(s,
+                has(s.environment) || has(s.workflow) || has(s.tools)))) || self.algorithm.scaleRewards == ''group'''
               message: episodes are scaled as episodes.advantages says; remove this
               fieldPath: .algorithm.scaleRewards
-            - rule: '!(has(self.environment) || has(self.workflow) || (has(self.mixture) && self.mixture.exists(s,
-                has(s.environment) || has(s.workflow)))) || !(has(self.trainerArgs.generation_kwargs) || has(self.trainerArgs.multi_objective_aggregation)
-                || has(self.trainerArgs.pad_to_multiple_of) || has(self.trainerArgs.router_aux_loss_coef) || has(self.trainerArgs.steps_per_generation)
-                || has(self.trainerArgs.top_entropy_quantile) || has(self.trainerArgs.use_adaptive_entropy) || has(self.trainerArgs.vllm_structured_outputs_regex))'
+            - rule: '!(has(self.environment) || has(self.workflow) || has(self.tools) || (has(self.mixture) && self.mixture.exists(s,
+                has(s.environment) || has(s.workflow) || has(s.tools)))) || !(has(self.trainerArgs.generation_kwargs)
+                || has(self.trainerArgs.multi_objective_aggregation) || has(self.trainerArgs.pad_to_multiple_of)
+                || has(self.trainerArgs.router_aux_loss_coef) || has(self.trainerArgs.steps_per_generation) || has(self.trainerArgs.top_entropy_quantile)
+                || has(self.trainerArgs.use_adaptive_entropy) || has(self.trainerArgs.vllm_structured_outputs_regex))'
               message: episodes take none of generation_kwargs, multi_objective_aggregation, pad_to_multiple_of,
                 router_aux_loss_coef, steps_per_generation, top_entropy_quantile, use_adaptive_entropy, vllm_structured_outputs_regex;
                 remove them
               fieldPath: .trainerArgs
-            - rule: '!(has(self.environment) || has(self.workflow) || (has(self.mixture) && self.mixture.exists(s,
-                has(s.environment) || has(s.workflow)))) || !has(self.rollout.engine) || self.rollout.engine !=
-                ''Colocated'' || self.rollout.tensorParallel == 1'
+            - rule: '!(has(self.environment) || has(self.workflow) || has(self.tools) || (has(self.mixture) && self.mixture.exists(s,
+                has(s.environment) || has(s.workflow) || has(s.tools)))) || !has(self.rollout.engine) || self.rollout.engine
+                != ''Colocated'' || self.rollout.tensorParallel == 1'
               message: ranks that share a Colocated vLLM cannot play episodes at their own pace; use the Sidecar
                 or the Pool engine
               fieldPath: .rollout.tensorParallel
@@ -5030,10 +5209,11 @@ spec:
                 can name a source that has one
               fieldPath: .benchmarks
             - rule: 'self.benchmarks.all(b, b.name != ''workflow'' || (has(self.mixture) ? has(b.source) && self.mixture.exists(s,
-                s.name == b.source && has(s.workflow) && (!has(b.split) || (has(s.dataset) && has(s.dataset.name))))
-                : has(self.workflow) && (!has(b.split) || (has(self.dataset) && has(self.dataset.name)))))'
-              message: the benchmark workflow needs spec.workflow, and its split needs a data set on the Hub; in
-                a mixture, its source must name a source that has them
+                s.name == b.source && (has(s.workflow) || has(s.tools)) && (!has(b.split) || (has(s.dataset) &&
+                has(s.dataset.name)))) : (has(self.workflow) || has(self.tools)) && (!has(b.split) || (has(self.dataset)
+                && has(self.dataset.name)))))'
+              message: the benchmark workflow needs spec.workflow or spec.tools, and its split needs a data set
+                on the Hub; in a mixture, its source must name a source that has them
               fieldPath: .benchmarks
             - rule: '!has(self.mixture) || !self.mixture.exists(s, has(s.dataset) && has(s.dataset.systemPrompt))
                 || self.benchmarks.all(b, b.name in [''environment'', ''workflow''] || has(b.source) || has(b.systemPrompt))'
@@ -5083,20 +5263,27 @@ spec:
                 "MeanStd" && self.episodes.advantages.discount == 0.0 && self.episodes.advantages.bonus == 0.0 &&
                 self.episodes.advantages.divideBySteps == false && !has(self.episodes.filter) && size(self.episodes.maskEndings)
                 == 0 && self.episodes.maxConcurrent == 128 && self.episodes.timeoutSeconds == 3600 && self.episodes.tries
-                == 3 && self.episodes.keepTraces == 100) || ((has(self.environment) || has(self.workflow) || (has(self.mixture)
-                && self.mixture.exists(s, has(s.environment) || has(s.workflow)))))
-              message: has no effect without an environment or a workflow; remove it
+                == 3 && self.episodes.keepTraces == 100) || ((has(self.environment) || has(self.workflow) || has(self.tools)
+                || (has(self.mixture) && self.mixture.exists(s, has(s.environment) || has(s.workflow) || has(s.tools)))))
+              message: has no effect without tools, an environment or a workflow; remove it
               fieldPath: .episodes
+            - rule: (self.toolUse.maxTurns == 8 && self.toolUse.maxCallsPerTurn == 8 && self.toolUse.maxTokens ==
+                4096 && self.toolUse.maxOutputChars == 4000 && self.toolUse.timeoutSeconds == 30 && self.toolUse.successReward
+                == 1.0) || ((has(self.tools) || (has(self.mixture) && self.mixture.exists(s, has(s.tools)))))
+              message: has no effect without tools; remove it
+              fieldPath: .toolUse
             - rule: (!has(self.trainerArgs.shuffle_dataset)) || ((has(self.dataset) || (has(self.mixture) && self.mixture.exists(s,
                 has(s.dataset)))))
               message: has no effect without a dataset; remove it
               fieldPath: .trainerArgs.shuffle_dataset
             - rule: (!has(self.update.maxTokens)) || (self.update.packed || (has(self.environment) || has(self.workflow)
-                || (has(self.mixture) && self.mixture.exists(s, has(s.environment) || has(s.workflow)))))
+                || has(self.tools) || (has(self.mixture) && self.mixture.exists(s, has(s.environment) || has(s.workflow)
+                || has(s.tools)))))
               message: has no effect without update.packed; remove it
               fieldPath: .update.maxTokens
             - rule: (!has(self.trainerArgs.pad_to_multiple_of)) || (!self.update.packed || (has(self.environment)
-                || has(self.workflow) || (has(self.mixture) && self.mixture.exists(s, has(s.environment) || has(s.workflow)))))
+                || has(self.workflow) || has(self.tools) || (has(self.mixture) && self.mixture.exists(s, has(s.environment)
+                || has(s.workflow) || has(s.tools)))))
               message: has no effect without update.packed set to false; remove it
               fieldPath: .trainerArgs.pad_to_multiple_of
             - rule: '(!has(self.rollout.sidecar.image) && !has(self.rollout.sidecar.resources) && !has(self.rollout.sidecar.env)
@@ -5231,10 +5418,11 @@ spec:
                 && !has(self.sandbox.existingRouter) && !has(self.sandbox.sessions)) || ((self.rewards.exists(r,
                 r.name in ['code', 'binary_code', 'weighted_binary_code_reward', 'cf_code', 'ioi_code']) || (has(self.mixture)
                 && self.mixture.exists(s, s.rewards.exists(r, r.name in ['code', 'binary_code', 'weighted_binary_code_reward',
-                'cf_code', 'ioi_code'])))) || self.benchmarks.exists(b, b.name in ['lcb', 'lcb_v4'] || (has(b.reward)
-                && b.reward.name in ['code', 'binary_code', 'weighted_binary_code_reward', 'cf_code', 'ioi_code']))
-                || has(self.sandbox.sessions))
-              message: has no effect without a reward or a benchmark that runs code; remove it
+                'cf_code', 'ioi_code'])))) || ((has(self.tools) && self.tools.exists(t, t.name in ['python', 'shell']))
+                || (has(self.mixture) && self.mixture.exists(s, (has(s.tools) && s.tools.exists(t, t.name in ['python',
+                'shell']))))) || self.benchmarks.exists(b, b.name in ['lcb', 'lcb_v4'] || (has(b.reward) && b.reward.name
+                in ['code', 'binary_code', 'weighted_binary_code_reward', 'cf_code', 'ioi_code'])) || has(self.sandbox.sessions))
+              message: has no effect without a reward, a tool or a benchmark that runs code; remove it
               fieldPath: .sandbox
           status:
             type: object
@@ -6053,6 +6241,33 @@ spec:
             && self.spec.workflow == oldSelf.spec.workflow : !(has(oldSelf.spec.workflow)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.workflow
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.tools) ? has(oldSelf.spec.tools)
+            && self.spec.tools == oldSelf.spec.tools : !(has(oldSelf.spec.tools)))'
+          message: cannot change once training has started; change it back, or start a new run
+          fieldPath: .spec.tools
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.toolUse.maxTurns) ? has(oldSelf.spec.toolUse.maxTurns)
+            && self.spec.toolUse.maxTurns == oldSelf.spec.toolUse.maxTurns : !(has(oldSelf.spec.toolUse.maxTurns)))'
+          message: cannot change once training has started; change it back, or start a new run
+          fieldPath: .spec.toolUse.maxTurns
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.toolUse.maxCallsPerTurn)
+            ? has(oldSelf.spec.toolUse.maxCallsPerTurn) && self.spec.toolUse.maxCallsPerTurn == oldSelf.spec.toolUse.maxCallsPerTurn
+            : !(has(oldSelf.spec.toolUse.maxCallsPerTurn)))'
+          message: cannot change once training has started; change it back, or start a new run
+          fieldPath: .spec.toolUse.maxCallsPerTurn
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.toolUse.maxTokens) ? has(oldSelf.spec.toolUse.maxTokens)
+            && self.spec.toolUse.maxTokens == oldSelf.spec.toolUse.maxTokens : !(has(oldSelf.spec.toolUse.maxTokens)))'
+          message: cannot change once training has started; change it back, or start a new run
+          fieldPath: .spec.toolUse.maxTokens
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.toolUse.maxOutputChars)
+            ? has(oldSelf.spec.toolUse.maxOutputChars) && self.spec.toolUse.maxOutputChars == oldSelf.spec.toolUse.maxOutputChars
+            : !(has(oldSelf.spec.toolUse.maxOutputChars)))'
+          message: cannot change once training has started; change it back, or start a new run
+          fieldPath: .spec.toolUse.maxOutputChars
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.toolUse.successReward)
+            ? has(oldSelf.spec.toolUse.successReward) && self.spec.toolUse.successReward == oldSelf.spec.toolUse.successReward
+            : !(has(oldSelf.spec.toolUse.successReward)))'
+          message: cannot change once training has started; change it back, or start a new run
+          fieldPath: .spec.toolUse.successReward
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.mixture) ? has(oldSelf.spec.mixture)
             && self.spec.mixture == oldSelf.spec.mixture : !(has(oldSelf.spec.mixture)))'
           message: cannot change once training has started; change it back, or start a new run

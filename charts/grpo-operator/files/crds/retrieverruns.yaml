@@ -705,6 +705,7 @@ spec:
                       - reader
                       - template
                       - episodes
+                      - tools
                       - hub
                       - parallelism
                       - steps

@@ -73,7 +73,9 @@ def _trl_lists(signature: Signature, samples: Sequence[Sample]) -> dict[str, lis
             for name in sorted(columns - _NOT_PASSED_AS_COLUMNS)
         },
         "prompts": [[dict(message) for message in sample.prompt] for sample in samples],
-        "completions": [[{"role": "assistant", "content": sample.completion}] for sample in samples],
+        "completions": [
+            [*each.earlier, {"role": "assistant", "content": each.completion}] for each in samples
+        ],
         "completion_ids": [list(sample.completion_ids) for sample in samples],
     }
 

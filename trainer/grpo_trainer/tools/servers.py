@@ -1,0 +1,151 @@
+"""The tools of an MCP server. Each episode has a connection of its own, and so the server's own session."""
+
+import asyncio
+import functools
+import json
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Any
+
+import httpx2
+from mcp import Client, MCPError
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
+from mcp_types import CallToolResult
+
+from grpo_api.base import Json
+from grpo_api.errors import Outage
+from grpo_api.redaction import redacted
+from grpo_api.tools import TOKEN_KEY, Tool
+from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.tools.tool import Answer, LoadedTool, Workplace, timed_out
+
+MAX_LISTED = 1024
+_CONNECT_SECONDS = 30
+_REFUSED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+# Not 500, which the model's arguments can cause. It would then escape its reward.
+_AWAY = (429, 502, 503, 504)
+
+
+@functools.cache
+def _tls_context() -> ssl.SSLContext:
+    """All episodes share it, since loading certificates would take most of a short one."""
+    return httpx2.create_ssl_context()
+
+
+@dataclass
+class _Connection:
+    client: Client = field(init=False)
+    status: int = 0
+    """That of the last request, which the SDK's errors leave out."""
+
+    async def note(self, response: httpx2.Response) -> None:
+        if response.request.method == "POST":
+            self.status = response.status_code
+
+
+def _text(result: CallToolResult) -> str:
+    def of_part(part: Any) -> str:
+        text = getattr(getattr(part, "resource", part), "text", None)
+        return f"[{part.type} left out]" if text is None else str(text)
+
+    if not result.content and result.structured_content is not None:
+        return json.dumps(result.structured_content, ensure_ascii=False)
+    return "\n".join(map(of_part, result.content))
+
+
+@dataclass(frozen=True, eq=False)
+class Server:
+    settings: Tool
+    place: str
+    """Its entry's path in the manifest."""
+    token: str = field(repr=False)
+
+    def _failure(self, error: BaseException, status: int) -> Exception:
+        who = f"{self.place}: the MCP server at {self.settings.url}"
+        if status in _REFUSED:
+            fix = f"Put its token under {TOKEN_KEY} in a Secret, and name that in {self.place}.secretName."
+            return RunFailure("InvalidSpec", f"{who} refuses the run with status {status}. {fix}")
+        if status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
+            fix = "Give its Streamable HTTP address, which usually ends in /mcp."
+            return RunFailure("InvalidSpec", f"{who} answers with status {status}. {fix}")
+        cause = f"status {status}" if status >= 400 else repr(error.__cause__ or error)
+        return Outage(redacted(f"{who} is away: {cause}."))
+
+    @asynccontextmanager
+    async def _connected(self) -> AsyncIterator[_Connection]:
+        connection, stack = _Connection(), AsyncExitStack()
+        http = httpx2.AsyncClient(
+            headers={"Authorization": f"Bearer {self.token}"} if self.token else {},
+            timeout=httpx2.Timeout(_CONNECT_SECONDS, read=None),
+            verify=_tls_context(),
+            event_hooks={"response": [connection.note]},
+        )
+        transport = streamable_http_client(
+            self.settings.url or "", http_client=http, keep_open_on_network_error=True
+        )
+        client = Client(transport, read_timeout_seconds=_CONNECT_SECONDS, validate_tool_results=False)
+        try:
+            await stack.enter_async_context(http)
+            try:
+                connection.client = await stack.enter_async_context(client)
+            except Exception as error:
+                raise self._failure(error, connection.status) from None
+            yield connection
+        finally:
+            await stack.aclose()  # told of an exception, the SDK would wrap it in groups
+
+    async def _call(self, name: str, arguments: Json, workplace: Workplace) -> Answer:
+        try:
+            connection = await workplace.shared(self, self._connected)
+        except RunFailure as error:  # it has listed its tools, so the address was right
+            raise Outage(str(error)) from None
+        try:
+            result = await connection.client.call_tool(name, arguments, workplace.timeout_seconds)
+        except RequestTimeoutError:
+            return timed_out(workplace)
+        except MCPError as error:
+            is_lost = isinstance(error, ConnectionClosedError | SessionNotFoundError)
+            if is_lost or connection.status in (*_AWAY, *_REFUSED):
+                raise Outage(str(self._failure(error, connection.status))) from None
+            return Answer(f"Error: {error}", "Failed")
+        return Answer(_text(result), "Failed" if result.is_error else None)
+
+    async def _listed(self) -> list[Any]:
+        async with self._connected() as connection:
+            try:
+                page = await connection.client.list_tools()
+                listed = list(page.tools)
+                while page.tools and page.next_cursor and len(listed) <= MAX_LISTED:
+                    page = await connection.client.list_tools(cursor=page.next_cursor)
+                    listed += page.tools
+            except MCPError as error:
+                raise self._failure(error, connection.status) from None
+        return listed
+
+    def load(self) -> list[LoadedTool]:
+        """Asks for its tools, and sorts them so that every rank writes the same prompt."""
+        listed, only = {each.name: each for each in asyncio.run(self._listed())}, self.settings.only
+        if len(listed) > MAX_LISTED or not listed:
+            count = f"more than {MAX_LISTED}" if listed else "no"
+            raise RunFailure("InvalidSpec", f"{self.place}: the server has {count} tools. Name another.")
+        if missing := [name for name in only or () if name not in listed]:
+            raise RunFailure(
+                "InvalidSpec",
+                f"{self.place}.only: the server has no tool {missing[0]!r}. Choose from "
+                f"{', '.join(sorted(listed)):.400}.",
+            )
+        return [
+            LoadedTool(
+                each.name,
+                each.description or "",
+                each.input_schema,
+                functools.partial(self._call, each.name),
+                label="mcp",
+                is_destructive=bool(each.annotations and each.annotations.destructive_hint),
+            )
+            for each in map(listed.__getitem__, dict.fromkeys(only or sorted(listed)))
+        ]
