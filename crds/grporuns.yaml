@@ -1755,10 +1755,12 @@ spec:
                           enum:
                           - Messages
                           - Text
+                          - Conversation
                           type: string
                           description: 'custom: whether the function gets its prompts and completions as chat messages
                             or as strings. Default: messages, or strings if the prompts are strings and it does
-                            not read messages.'
+                            not read messages. Conversation: messages, and with tools a completion has all calls
+                            and results before its answer.'
                         configMap:
                           type: string
                           maxLength: 253
@@ -3062,10 +3064,12 @@ spec:
                       enum:
                       - Messages
                       - Text
+                      - Conversation
                       type: string
                       description: 'custom: whether the function gets its prompts and completions as chat messages
                         or as strings. Default: messages, or strings if the prompts are strings and it does not
-                        read messages.'
+                        read messages. Conversation: messages, and with tools a completion has all calls and results
+                        before its answer.'
                     configMap:
                       type: string
                       maxLength: 253
@@ -3816,10 +3820,12 @@ spec:
                             enum:
                             - Messages
                             - Text
+                            - Conversation
                             type: string
                             description: 'custom: whether the function gets its prompts and completions as chat
                               messages or as strings. Default: messages, or strings if the prompts are strings and
-                              it does not read messages.'
+                              it does not read messages. Conversation: messages, and with tools a completion has
+                              all calls and results before its answer.'
                           configMap:
                             type: string
                             maxLength: 253

@@ -229,10 +229,11 @@ class Reward(ApiModel):
         description="custom: the function, as `module:attribute`, with the signature of a reward of TRL or "
         "of verl.",
     )
-    input: Literal["Messages", "Text"] | None = Field(
+    input: Literal["Messages", "Text", "Conversation"] | None = Field(
         None,
         description="custom: whether the function gets its prompts and completions as chat messages or as "
-        "strings. Default: messages, or strings if the prompts are strings and it does not read messages.",
+        "strings. Default: messages, or strings if the prompts are strings and it does not read messages. "
+        "Conversation: messages, and with tools a completion has all calls and results before its answer.",
     )
     config_map: ObjectName | None = Field(
         None, description="custom: a ConfigMap whose files are put on the Python path. Default: the image's."

@@ -65,10 +65,10 @@ class Tool(ApiModel):
 
     @property
     def token_variable(self) -> str | None:
-        """The variable that carries its token: MCP_TOKEN_MY_SEARCH for the Secret my-search."""
+        """The variable that carries its token: MCP_MY_SEARCH_SECRET for the Secret my-search."""
         if self.secret_name is None:
             return None
-        return f"{TOKEN_KEY}_{self.secret_name.upper().replace('-', '_').replace('.', '__')}"
+        return f"MCP_{self.secret_name.upper().replace('-', '_').replace('.', '__')}_SECRET"
 
 
 class ToolLimits(ApiModel):

@@ -23,7 +23,7 @@ def router():
 def play(tmp_path):
     """A reply is text, or a function of the prompt. The last is repeated."""
 
-    def played(tools, *replies, url=None, family=FAMILY, tries=1, **spec):
+    def played(tools, *replies, url=None, family=FAMILY, tries=1, patience=0, **spec):
         tokenizer, parsed, left = tokenizer_of(family), tool_spec(tmp_path, tools, **spec), iter(replies)
 
         def reply(prompt):
@@ -31,7 +31,9 @@ def play(tmp_path):
             return chosen(prompt) if callable(chosen) else chosen
 
         prompts = select_prompts(load_rows(parsed.dataset), parsed, tokenizer)
-        context = GradingContext(parsed.rollout.max_completion_tokens, url, TOKEN, max_wait_seconds=0)
+        context = GradingContext(
+            parsed.rollout.max_completion_tokens, url, TOKEN, max_wait_seconds=patience, retry_seconds=0.01
+        )
         with player_of(parsed, Chat(tokenizer, None), context, None) as player:
             (episode,) = play_jobs([player.job(prompts, 0)], Script(tokenizer, reply), tries=tries)
         return episode
@@ -49,5 +51,5 @@ def _server():
 
 @pytest.fixture
 def server(_server):
-    _server.token = _server.status = None
-    return _server
+    yield _server
+    _server.token, _server.status, _server.times, _server.is_frozen = None, None, float("inf"), False

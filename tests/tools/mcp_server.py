@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import socket
 import threading
 from dataclasses import dataclass
@@ -22,13 +23,16 @@ class Gate:
     token: str | None = None
     status: int | None = None
     """What it answers with in the server's place."""
+    times: float = math.inf
+    """For how many requests it does so."""
+    is_frozen: bool = False
     wiped: int = 0
 
 
 def _app(gate):
     server = MCPServer("library", log_level="CRITICAL")
 
-    @server.tool()
+    @server.tool(annotations=ToolAnnotations(read_only_hint=True))
     async def look_up(word: str) -> str:
         """Finds a word."""
         if word == "slow":
@@ -37,12 +41,12 @@ def _app(gate):
             raise ToolError("no such word")
         return f"{word} means 42"
 
-    @server.tool()
+    @server.tool(annotations=ToolAnnotations(destructive_hint=False))
     def draw() -> Image:
         """Draws."""
         return Image(data=b"x", format="png")
 
-    @server.tool(annotations=ToolAnnotations(destructive_hint=True))
+    @server.tool()
     def wipe() -> str:
         """Deletes all."""
         gate.wiped += 1
@@ -51,11 +55,16 @@ def _app(gate):
     inner = server.streamable_http_app()
 
     async def app(scope, receive, send):
-        given = dict(scope.get("headers", ())).get(b"authorization", b"").decode()
-        status = gate.status or (401 if gate.token and given != f"Bearer {gate.token}" else None)
-        await (Response(status_code=status) if status and scope["type"] == "http" else inner)(
-            scope, receive, send
-        )
+        if scope["type"] != "http":
+            return await inner(scope, receive, send)
+        while gate.is_frozen:
+            await asyncio.sleep(0.05)
+        if gate.status and gate.times:
+            gate.times -= 1
+            return await Response(status_code=gate.status)(scope, receive, send)
+        given = dict(scope["headers"]).get(b"authorization", b"").decode()
+        is_refused = gate.token and given != f"Bearer {gate.token}"
+        return await (Response(status_code=401) if is_refused else inner)(scope, receive, send)
 
     return app
 

@@ -61,3 +61,8 @@ def used_a_tool(completions, **_):
         )
         for turns in completions
     ]
+
+
+def accuracy(completions, **_):
+    """As open-r1's rewards read a completion."""
+    return [float("42" in turns[0]["content"]) for turns in completions]

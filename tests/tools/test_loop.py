@@ -11,6 +11,7 @@ from grpo_trainer.episodes import metrics, traces
 from grpo_trainer.tools.toolbox import shortened
 from support.families import tokenizer_of, written
 from support.local import grpo
+from support.runs import rows_file
 from tools.inputs import FAMILY, RIGHT, answers_of, call, own
 from workflows.inputs import trained_tokens
 
@@ -123,13 +124,21 @@ def test_a_result_keeps_its_start_and_its_end_within_the_limit(text, limit):
     assert kept == text or len(text) > limit
 
 
-def test_a_reward_of_ones_own_gets_every_turn_and_the_main_reward_decides_success(play):
+def test_only_a_reward_that_asks_gets_every_turn_and_accuracy_decides_success(play):
     rewards = [
         {"name": "format", "pattern": "It.*", "weight": 2},
-        {"name": "custom", "function": "tools.own:used_a_tool"},
+        {"name": "custom", "function": "tools.own:used_a_tool", "input": "Conversation"},
+        {"name": "custom", "function": "tools.own:accuracy"},
     ]
-    used, unused = (play([MULTIPLY], *each, rewards=rewards) for each in ([SIX_SEVENS, RIGHT], [RIGHT]))
-    assert [(each.reward, each.is_success) for each in (used, unused)] == [(3, True), (2, False)]
+    scripts = [SIX_SEVENS, RIGHT], [SIX_SEVENS, "It is 43."]
+    played = (play([MULTIPLY], *replies, rewards=rewards) for replies in scripts)
+    assert [(each.reward, each.is_success) for each in played] == [(4, True), (3, False)]
+
+
+def test_a_rendered_prompt_is_refused_since_it_cannot_show_the_tools(play, tmp_path):
+    row = {"prompt": "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"}
+    with pytest.raises(RunFailure, match=r"already rendered, so spec\.tools cannot be shown"):
+        play([ECHO], RIGHT, dataset={"path": rows_file(tmp_path, [row], "rendered.jsonl")})
 
 
 def test_traces_and_metrics_show_calls_results_and_errors(play, tmp_path):

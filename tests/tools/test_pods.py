@@ -25,5 +25,5 @@ def test_only_python_and_shell_start_a_router():
 
 def test_the_trainer_gets_a_servers_token_and_a_functions_code():
     _, variables, volumes = planned(SERVER, {"name": "custom", "function": "a:b", "configMap": "my-code"})
-    source = variables["MCP_TOKEN_MY_SEARCH"]["valueFrom"]["secretKeyRef"]
+    source = variables["MCP_MY_SEARCH_SECRET"]["valueFrom"]["secretKeyRef"]
     assert (source["name"], source["key"], "my-code" in volumes) == ("my-search", "MCP_TOKEN", True)

@@ -21,7 +21,7 @@ def check(tmp_path, tiny_model):
     return checked
 
 
-def test_each_tool_is_called_unless_it_destroys(check, router, server):
+def test_each_tool_is_called_unless_it_may_destroy(check, router, server):
     found = check([PYTHON, SHELL, own("multiply"), {"name": "mcp", "url": server.url}], router.url)
     message = "Calls are read in the form hermes. An episode ran with python, shell, multiply, draw, look_up."
     assert (found, server.wiped) == ([("Passed", "Passed", message)], 0)
@@ -34,6 +34,7 @@ def test_each_tool_is_called_unless_it_destroys(check, router, server):
         ([own("absent")], {}, "Error", "InvalidSpec", "cannot be imported"),
         ([PYTHON], {"url": "http://127.0.0.1:9"}, "Error", "Outage", "that the tool python needs is away"),
         ([own("echo")], {"template": None}, "Error", "InvalidSpec", "chat template shows no tools"),
+        ([own("echo")], {"template": trl_template("qwen3_5_think")}, "Passed", "Passed", "form qwen_xml"),
         ([own("echo")], {"rollout": {"maxCompletionTokens": 4}}, "Passed", "Passed", "ran with echo"),
     ],
 )

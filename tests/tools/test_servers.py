@@ -42,7 +42,7 @@ def test_the_token_comes_from_its_secret(play, server, monkeypatch):
     server.token, tools = "s3cr3t-of-the-library", [entry(server, secretName="my-library")]
     with pytest.raises(RunFailure, match=r"refuses the run with status 401.*spec.tools\[0\].secretName"):
         play(tools, RIGHT)
-    monkeypatch.setenv("MCP_TOKEN_MY_LIBRARY", f"{server.token}\n")
+    monkeypatch.setenv("MCP_MY_LIBRARY_SECRET", f"{server.token}\n")
     assert answers_of(play(tools, LOOK_UP, RIGHT)) == [("life means 42", None)]
 
 
@@ -56,6 +56,34 @@ def test_a_server_that_goes_away_gives_no_reward(play, server, status, calls_bef
     episode = play([entry(server)], *[LOOK_UP] * calls_before, close_and_call, "Lost.")
     assert (episode.blame, episode.reward) == ("service", None)
     assert str(status) in episode.error
+
+
+def test_an_episode_waits_for_a_server_that_restarts(play, server):
+    def restart_and_call(_):
+        server.status, server.times = 503, 6
+        return LOOK_UP
+
+    episode = play([entry(server)], restart_and_call, RIGHT, patience=None)
+    assert (answers_of(episode), episode.tries, server.times) == ([("life means 42", None)], 1, 0)
+
+
+@pytest.mark.parametrize("status", [403, 500, 504])
+def test_an_error_that_only_the_models_call_gets_is_the_models(play, server, status):
+    def call_badly(_):
+        server.status, server.times = status, 1
+        return LOOK_UP
+
+    episode = play([entry(server)], LOOK_UP, call_badly, "Lost.")
+    assert ([error for _, error in answers_of(episode)], episode.reward) == ([None, "Failed"], 0)
+
+
+def test_a_server_that_freezes_is_an_outage_and_no_slow_call(play, server):
+    def freeze_and_call(_):
+        server.is_frozen = True
+        return LOOK_UP
+
+    episode = play([entry(server)], LOOK_UP, freeze_and_call, "Lost.", toolUse={"timeoutSeconds": 1})
+    assert (episode.blame, episode.reward) == ("service", None)
 
 
 def test_a_wrong_address_is_told_from_an_outage(play, server):

@@ -108,7 +108,9 @@ def _rows(
             patience.check()
             player.services.sandboxed.grader.check()
 
-        yield _Problems(jobs, digests, questions, spec.max_turn_prompt_tokens, counts, check_graders=check_graders)
+        yield _Problems(
+            jobs, digests, questions, spec.max_turn_prompt_tokens, counts, check_graders=check_graders
+        )
 
 
 def _orders(benchmark: Benchmark, problems: _Problems, origin: str) -> dict[str, Order]:
@@ -237,7 +239,7 @@ def evaluate(
             raise RunFailure(
                 "PromptsTooLong",
                 f"benchmark {benchmark.label}: a turn may have {longest} tokens, and the model's context is "
-                f"{context}. Lower maxPromptTokens or maxCompletionTokens.",
+                f"{context}. Lower maxPromptTokens, maxCompletionTokens or, with tools, toolUse.maxTokens.",
             )
         generation = {"model": subject.model.location, "engine": subject.engine, "dtype": setup.dtype}
         data = [source for source in (benchmark.path, benchmark.split) if source]

@@ -127,15 +127,17 @@ class Measured:
     bad: BadRows
 
 
-def _texts(rows: Rows, dataset: Dataset, template: Template, bad: BadRows) -> Iterator[tuple[int, str]]:
+def _texts(rows: Rows, spec: GRPORunSpec, template: Template, bad: BadRows) -> Iterator[tuple[int, str]]:
     """Adds the rows that cannot be rendered to `bad`. If the template fails on all, the fault is its own."""
-    column, rendered = dataset.prompt_column, 0
+    dataset, column, rendered = spec.data, spec.data.prompt_column, 0
     failure: RunFailure | None = None
     for index, row in enumerate(rows.select(column, TOOLS_COLUMN)):
         try:
             prompt = read_prompt(row, column, dataset.system_prompt)
+            if spec.tools and prompt.messages and template.rendered_question(prompt.messages):
+                raise BadCell("it is already rendered, so spec.tools cannot be shown. Give the question")
             if prompt.messages:
-                yield index, template.text(prompt.messages, prompt.tools)
+                yield index, template.text(prompt.messages, None if spec.tools else prompt.tools)
                 rendered += 1
         except BadCell as error:
             bad.add(f"{rows.place(index)}: {column!r} is no prompt: {error}.")
@@ -151,7 +153,7 @@ def measure_prompts(rows: Rows, spec: GRPORunSpec, tokenizer: Any) -> Measured:
     if not reads_prompts(spec, rows):
         return Measured(array("I", [1]) * len(rows), bad)
     lengths = array("I", [0]) * len(rows)
-    places, texts = tee(_texts(rows, spec.data, Template(tokenizer, spec.model.chat_template_args), bad))
+    places, texts = tee(_texts(rows, spec, Template(tokenizer, spec.model.chat_template_args), bad))
     for (index, _), length in zip(places, count_tokens(tokenizer, (text for _, text in texts)), strict=True):
         lengths[index] = length
     return Measured(lengths, bad)

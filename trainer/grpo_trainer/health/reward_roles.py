@@ -21,6 +21,11 @@ def judges_task(name: str) -> bool:
     return not is_shaping(name) and bool(_CORRECTNESS.search(name) or _TASK.search(name))
 
 
+def precedence(name: str, weight: float) -> tuple[bool, float, bool, bool]:
+    """Of several rewards, the one for which this is greatest says best whether the task was solved."""
+    return not is_shaping(name), weight, bool(_CORRECTNESS.search(name)), judges_task(name)
+
+
 def main_reward(history: History) -> tuple[str, float] | None:
     """The heaviest reward that judges the task and not the form, with its weight."""
     if history.sources:  # one source's reward may stand still while another's rises
@@ -33,7 +38,7 @@ def main_reward(history: History) -> tuple[str, float] | None:
         found = [(name, 1.0) for name in history.rewards if judges_task(name)]
     return max(
         ((name, weight) for name, weight in found if weight > 0 and not is_shaping(name)),
-        key=lambda pair: (pair[1], bool(_CORRECTNESS.search(pair[0])), judges_task(pair[0])),
+        key=lambda pair: precedence(*pair),
         default=None,
     )
 

@@ -169,7 +169,9 @@ def _check_context(spec: LanguageRunSpec, context: int, longest: int) -> list[Ch
         is_refused = spec.max_sequence_tokens > context and _vllm_checks_context(spec)
         source = max(sources_of(spec), key=lambda each: each.spec.max_sequence_tokens)
         part = "environment" if source.spec.environment else "dataset"
-        fix = source.with_own_paths(f"Lower spec.rollout.maxCompletionTokens or spec.{part}.maxPromptTokens.")
+        others = "spec.toolUse.maxTokens, " if source.spec.tools else ""
+        fix = f"Lower {others}spec.rollout.maxCompletionTokens or spec.{part}.maxPromptTokens."
+        fix = source.with_own_paths(fix)
         longest = spec.max_sequence_tokens if is_refused else longest
     if longest <= context:
         return []

@@ -43,13 +43,10 @@ def made_up(schema: Any) -> Any:
 class _Script:
     """Calls one tool, in the form that is read from any model, and then answers."""
 
-    def __init__(self, tokenizer: Any, tool: LoadedTool) -> None:
+    def __init__(self, tokenizer: Any, chat: Chat, tool: LoadedTool) -> None:
         call = json.dumps({"name": tool.name, "arguments": tool.trial or made_up(tool.parameters)})
-        end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self._replies = [
-            [*tokenizer.encode(text, add_special_tokens=False), *end]
-            for text in (f"<tool_call>\n{call}\n</tool_call>", "The answer is 42.")
-        ]
+        self._replies = [f"<tool_call>\n{call}\n</tool_call>", "The answer is 42."]
+        self._tokenizer, self._chat = tokenizer, chat
         self._open: dict[str, Request] = {}
 
     def add(self, key: str, request: Request) -> None:
@@ -61,7 +58,10 @@ class _Script:
     def step(self) -> Iterator[tuple[str, Rollout]]:
         while self._open:
             key, request = self._open.popitem()
-            yield key, Rollout(request.prompt_ids, self._replies.pop(0), None, request.group, 0)
+            thought = "</think>\n" if self._chat.reply_start(request.prompt_ids).opens_thinking else ""
+            text = thought + self._replies.pop(0) + (self._tokenizer.eos_token or "")
+            ids = self._tokenizer.encode(text, add_special_tokens=False)
+            yield key, Rollout(request.prompt_ids, ids, None, request.group, 0)
 
 
 def _play(job: Job, script: _Script) -> Episode:
@@ -86,7 +86,7 @@ def _fault(tool: LoadedTool, episode: Episode) -> Check | None:
         fix = "Raise spec.toolUse.maxTokens, or lower maxOutputChars."
         return warning("tools", "PromptTooLong", f"{said} its result left no room for a reply. {fix}")
     if episode.ending != "Done" or episode.trajectories[0].flaw == "failed":
-        cause = episode.error or "A reward function raised. It gets every turn, and the answer comes last."
+        cause = episode.error or "A reward function raised on its answer."
         return warning("tools", "RewardFailed", f"{said} the episode could not be graded: {cause}")
     return None
 
@@ -94,9 +94,11 @@ def _fault(tool: LoadedTool, episode: Episode) -> Check | None:
 def check_tools(spec: GRPORunSpec, prompts: Prompts, tokenizer: Any, context: GradingContext) -> list[Check]:
     chat, toolbox = Chat(tokenizer, spec.model.chat_template_args), load_toolbox(spec, context)
     can_run = bool(context.sandbox_url) or not spec.runs_code
-    tried = [tool for tool in toolbox.tools.values() if can_run and not tool.is_destructive]
+    tried = [tool for tool in toolbox.tools.values() if can_run and not tool.may_destroy]
     with player_with(spec, toolbox, chat, context) as player:
         job = player.job(prompts, prompts.kept[0])
-        faults = [fault for tool in tried if (fault := _fault(tool, _play(job, _Script(tokenizer, tool))))]
+        faults = [
+            fault for tool in tried if (fault := _fault(tool, _play(job, _Script(tokenizer, chat, tool))))
+        ]
     form, names = chat.tool_form(toolbox.descriptions), ", ".join(tool.name for tool in tried) or "no tool"
     return faults or [passed("tools", f"Calls are read in the form {form}. An episode ran with {names}.")]

@@ -2,10 +2,12 @@
 
 import asyncio
 import functools
+import itertools
 import json
 import ssl
+import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
@@ -21,13 +23,15 @@ from grpo_api.errors import Outage
 from grpo_api.redaction import redacted
 from grpo_api.tools import TOKEN_KEY, Tool
 from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.rewards.samples import GradingContext
 from grpo_trainer.tools.tool import Answer, LoadedTool, Workplace, timed_out
 
 MAX_LISTED = 1024
-_CONNECT_SECONDS = 30
+_MAX_EVENT_BYTES = 16 * 2**20
+_ANSWER_SECONDS, _CLOSE_SECONDS, _LONGEST_PAUSE_SECONDS = 30, 5, 8
 _REFUSED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
-# Not 500, which the model's arguments can cause. It would then escape its reward.
-_AWAY = (429, 502, 503, 504)
+# Not those that the model's arguments can cause, such as 500 and 504. It would then escape its reward.
+_AWAY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE)
 
 
 @functools.cache
@@ -47,6 +51,17 @@ class _Connection:
             self.status = response.status_code
 
 
+async def _bound_closing(request: httpx2.Request) -> None:
+    """The SDK gives every other request a deadline."""
+    if request.method == "DELETE":
+        request.extensions["timeout"] = httpx2.Timeout(_CLOSE_SECONDS).as_dict()
+
+
+def _may_destroy(hints: Any) -> bool:
+    """In MCP, a tool that says nothing of itself may."""
+    return not (hints and (hints.read_only_hint or hints.destructive_hint is False))
+
+
 def _text(result: CallToolResult) -> str:
     def of_part(part: Any) -> str:
         text = getattr(getattr(part, "resource", part), "text", None)
@@ -63,6 +78,7 @@ class Server:
     place: str
     """Its entry's path in the manifest."""
     token: str = field(repr=False)
+    context: GradingContext
 
     def _failure(self, error: BaseException, status: int) -> Exception:
         who = f"{self.place}: the MCP server at {self.settings.url}"
@@ -80,14 +96,17 @@ class Server:
         connection, stack = _Connection(), AsyncExitStack()
         http = httpx2.AsyncClient(
             headers={"Authorization": f"Bearer {self.token}"} if self.token else {},
-            timeout=httpx2.Timeout(_CONNECT_SECONDS, read=None),
+            timeout=httpx2.Timeout(_ANSWER_SECONDS, read=None),
             verify=_tls_context(),
-            event_hooks={"response": [connection.note]},
+            event_hooks={"request": [_bound_closing], "response": [connection.note]},
         )
         transport = streamable_http_client(
-            self.settings.url or "", http_client=http, keep_open_on_network_error=True
+            self.settings.url or "",
+            http_client=http,
+            keep_open_on_network_error=True,
+            max_sse_event_size=_MAX_EVENT_BYTES,
         )
-        client = Client(transport, read_timeout_seconds=_CONNECT_SECONDS, validate_tool_results=False)
+        client = Client(transport, read_timeout_seconds=_ANSWER_SECONDS, validate_tool_results=False)
         try:
             await stack.enter_async_context(http)
             try:
@@ -98,21 +117,48 @@ class Server:
         finally:
             await stack.aclose()  # told of an exception, the SDK would wrap it in groups
 
+    @asynccontextmanager
+    async def _connected_patiently(self) -> AsyncIterator[_Connection]:
+        """Waits out an outage. Giving up would leave only the episodes that call no tool to be trained on."""
+        limit, began, pause = self.context.max_wait_seconds, time.monotonic(), self.context.retry_seconds
+        async with AsyncExitStack() as stack:
+            with ExitStack() as waiting:
+                for tries in itertools.count():
+                    try:
+                        connection = await stack.enter_async_context(self._connected())
+                        break
+                    except (Outage, RunFailure) as error:  # it has listed its tools, so its address was right
+                        if limit is not None and time.monotonic() - began >= limit:
+                            raise Outage(str(error)) from None
+                        self.context.on_wait(str(error))
+                    if not tries:
+                        waiting.callback(self.context.on_wait, None)
+                    await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
+            yield connection
+
+    async def _require_present(self, connection: _Connection, error: MCPError, patience: float) -> None:
+        """Raises Outage unless the call itself was at fault, which shows in that the server still answers."""
+        if (
+            not isinstance(error, ConnectionClosedError | SessionNotFoundError)
+            and connection.status not in _AWAY
+        ):
+            with suppress(MCPError, TimeoutError):
+                async with asyncio.timeout(min(patience, _ANSWER_SECONDS)):
+                    await connection.client.session.list_tools()
+                return
+        raise Outage(str(self._failure(error, connection.status))) from None
+
     async def _call(self, name: str, arguments: Json, workplace: Workplace) -> Answer:
-        try:
-            connection = await workplace.shared(self, self._connected)
-        except RunFailure as error:  # it has listed its tools, so the address was right
-            raise Outage(str(error)) from None
+        connection = await workplace.shared(self, self._connected_patiently)
         try:
             result = await connection.client.call_tool(name, arguments, workplace.timeout_seconds)
-        except RequestTimeoutError:
-            return timed_out(workplace)
         except MCPError as error:
-            is_lost = isinstance(error, ConnectionClosedError | SessionNotFoundError)
-            if is_lost or connection.status in (*_AWAY, *_REFUSED):
-                raise Outage(str(self._failure(error, connection.status))) from None
-            return Answer(f"Error: {error}", "Failed")
-        return Answer(_text(result), "Failed" if result.is_error else None)
+            with workplace.stopwatch.paused():
+                await self._require_present(connection, error, workplace.timeout_seconds)
+            if isinstance(error, RequestTimeoutError):
+                return timed_out(workplace)
+            return Answer(redacted(f"Error: {error}"), "Failed")
+        return Answer(redacted(_text(result)), "Failed") if result.is_error else Answer(_text(result))
 
     async def _listed(self) -> list[Any]:
         async with self._connected() as connection:
@@ -145,7 +191,7 @@ class Server:
                 each.input_schema,
                 functools.partial(self._call, each.name),
                 label="mcp",
-                is_destructive=bool(each.annotations and each.annotations.destructive_hint),
+                may_destroy=_may_destroy(each.annotations),
             )
             for each in map(listed.__getitem__, dict.fromkeys(only or sorted(listed)))
         ]

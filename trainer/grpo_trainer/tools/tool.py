@@ -53,7 +53,7 @@ class LoadedTool:
     """Its name in metrics, which a server's tools share."""
     trial: Json | None = None
     """Arguments with which it must succeed, if any are known."""
-    is_destructive: bool = False
+    may_destroy: bool = False
 
     @property
     def for_template(self) -> Json:

@@ -33,7 +33,7 @@ def _load(tool: Tool, field: str, context: GradingContext) -> list[LoadedTool]:
     if tool.name == "mcp":
         from grpo_trainer.tools.servers import Server  # the SDK takes a second to import
 
-        return Server(tool, field, os.environ.get(tool.token_variable or "", "").strip()).load()
+        return Server(tool, field, os.environ.get(tool.token_variable or "", "").strip(), context).load()
     if tool.name == "custom":
         return [load_function(tool.function or "", field)]
     return [(sandboxed.python if tool.name == "python" else sandboxed.shell)(context)]

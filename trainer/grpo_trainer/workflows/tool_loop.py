@@ -13,7 +13,7 @@ from grpo_api.rewards import Reward
 from grpo_trainer.core.episode import CallRecord
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.episodes.chat import Chat
-from grpo_trainer.health.reward_roles import is_shaping
+from grpo_trainer.health.reward_roles import precedence
 from grpo_trainer.tools.tool import Workplace
 from grpo_trainer.tools.toolbox import Toolbox
 from grpo_trainer.workflows import MODEL, Outcome
@@ -94,7 +94,7 @@ async def _converse(
 
 
 def _main_reward(rewards: Sequence[Reward]) -> Reward:
-    return max(rewards, key=lambda reward: (not is_shaping(reward.label), reward.weight))
+    return max(rewards, key=lambda reward: precedence(reward.label, reward.weight))
 
 
 async def use_tools(toolbox: Toolbox, rewards: Sequence[Reward], task: LiveTask) -> Outcome | None:

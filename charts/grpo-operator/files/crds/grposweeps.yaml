@@ -1786,10 +1786,12 @@ spec:
                                   enum:
                                   - Messages
                                   - Text
+                                  - Conversation
                                   type: string
                                   description: 'custom: whether the function gets its prompts and completions as
                                     chat messages or as strings. Default: messages, or strings if the prompts are
-                                    strings and it does not read messages.'
+                                    strings and it does not read messages. Conversation: messages, and with tools
+                                    a completion has all calls and results before its answer.'
                                 configMap:
                                   type: string
                                   maxLength: 253
@@ -3111,10 +3113,12 @@ spec:
                               enum:
                               - Messages
                               - Text
+                              - Conversation
                               type: string
                               description: 'custom: whether the function gets its prompts and completions as chat
                                 messages or as strings. Default: messages, or strings if the prompts are strings
-                                and it does not read messages.'
+                                and it does not read messages. Conversation: messages, and with tools a completion
+                                has all calls and results before its answer.'
                             configMap:
                               type: string
                               maxLength: 253
@@ -3887,10 +3891,12 @@ spec:
                                     enum:
                                     - Messages
                                     - Text
+                                    - Conversation
                                     type: string
                                     description: 'custom: whether the function gets its prompts and completions
                                       as chat messages or as strings. Default: messages, or strings if the prompts
-                                      are strings and it does not read messages.'
+                                      are strings and it does not read messages. Conversation: messages, and with
+                                      tools a completion has all calls and results before its answer.'
                                   configMap:
                                     type: string
                                     maxLength: 253

@@ -63,7 +63,11 @@ def _verl_lists(reward: Reward, signature: Signature, samples: Sequence[Sample])
     return {name + suffix: items for name, items in lists.items()}
 
 
-def _trl_lists(signature: Signature, samples: Sequence[Sample]) -> dict[str, list[Any]]:
+def _trl_lists(reward: Reward, signature: Signature, samples: Sequence[Sample]) -> dict[str, list[Any]]:
+    def earlier(sample: Sample) -> Sequence[Mapping[str, Any]]:
+        """Most functions take the first message for the answer, and would punish every call of a tool."""
+        return sample.earlier if reward.input == "Conversation" else ()
+
     columns = {name for sample in samples for name in sample.row}
     # A row also answers to a name in another letter case.
     columns |= {name for name in signature.parameters if any(name in sample.row for sample in samples)}
@@ -74,7 +78,7 @@ def _trl_lists(signature: Signature, samples: Sequence[Sample]) -> dict[str, lis
         },
         "prompts": [[dict(message) for message in sample.prompt] for sample in samples],
         "completions": [
-            [*each.earlier, {"role": "assistant", "content": each.completion}] for each in samples
+            [*earlier(each), {"role": "assistant", "content": each.completion}] for each in samples
         ],
         "completion_ids": [list(sample.completion_ids) for sample in samples],
     }
@@ -102,7 +106,7 @@ class Arguments:
         if is_for_verl(signature):
             lists, others = _verl_lists(reward, signature, samples), {}
         else:
-            lists, others = _trl_lists(signature, samples), {**extra, "trainer_state": state}
+            lists, others = _trl_lists(reward, signature, samples), {**extra, "trainer_state": state}
         if missing := [name for name in signature.required if name not in {*lists, *others}]:
             raise RewardError(
                 f"{name_of(reward)} cannot be called: nothing is called {missing[0]!r}. It can be given the "

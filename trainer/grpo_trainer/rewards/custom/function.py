@@ -23,7 +23,7 @@ class Function:
         """Makes one call. `patience` is the share of timeoutSeconds that it gets."""
         if self._stated_input == "Text":
             return await self._send(arguments.call_with_text, patience)
-        if "Messages" in (self._stated_input, self._found_input) or not arguments.could_be_text:
+        if self._stated_input or self._found_input == "Messages" or not arguments.could_be_text:
             return await self._send(arguments.call, patience)
         if self._found_input is None:
             return await self._find_input(arguments, patience)
