@@ -17,9 +17,15 @@ from grpo_sandbox.providers.sessions import Done, FullError, Session, SessionPro
 
 logger = logging.getLogger(__name__)
 
-# A client waits this long for a place, and is then sent off to try another replica.
-_QUEUE_SECONDS = 2
-_MOST_QUEUED = 1024
+_MOST_QUEUED = 8192
+
+
+def _queue_seconds(queued: int) -> float:
+    """How long a client waits for a place before it is sent off to try another replica.
+
+    It grows with the queue, since thousands that came back every few seconds would keep the router busy.
+    """
+    return 2 + queued / 20 if queued <= _MOST_QUEUED else 0
 
 
 class _EndedError(Exception):
@@ -55,6 +61,8 @@ class Sessions:
     async def drain(self) -> None:
         """Opens no more, and returns when those that are open have closed."""
         self._draining = True
+        # Each client in the queue takes this place in turn, and is sent off.
+        self._places.release()
         while self._conversations:
             await asyncio.wait(self._conversations)
 
@@ -94,7 +102,7 @@ class Sessions:
         self._refuse_if_draining()
         self._queued += 1
         try:
-            async with asyncio.timeout(_QUEUE_SECONDS if self._queued <= _MOST_QUEUED else 0):
+            async with asyncio.timeout(_queue_seconds(self._queued)):
                 await self._places.acquire()
         except TimeoutError:
             raise FullError(f"all its {self._provider.capacity} places are taken") from None
