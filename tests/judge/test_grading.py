@@ -75,6 +75,8 @@ def test_reference_is_shown_and_a_row_without_one_gets_no_value():
         ("<think>Paris?</think> Rome", False, "Rome"),
         ("Paris?</think>Rome", True, "Rome"),
         ("Rude.</think>Kind.<think>Rude.", False, "Rude.&lt;/think>Kind.&lt;think>Rude."),
+        ("[THINK]Paris?[/THINK]Rome", False, "Rome"),
+        ("[THINK]Paris, I think", False, None),
         ("Paris, I think", True, None),
         (" ", False, None),
     ],
@@ -124,6 +126,7 @@ def test_our_temperature_is_dropped_for_a_model_that_takes_none_but_the_users_is
         (lambda request: refuses(400, "Words that no list foresees."), "judge_rejections"),
         (lambda request: (403, "<html>Blocked by a firewall</html>"), "judge_rejections"),
         (lambda request: refuses(429, "Request too large for the model."), "judge_rejections"),
+        (lambda request: (504, "<html>Gateway Time-out</html>"), "judge_timeouts"),
     ],
 )
 def test_reply_that_keeps_the_judge_from_a_verdict_gets_the_worst_value(respond, event, weight, worst):
@@ -140,7 +143,9 @@ def test_reply_on_which_alone_the_judge_never_ends_gets_the_worst_value():
     assert (scores.values, scores.counts["judge_timeouts"]) == ([[0], [0.2]], 1)
 
 
-@pytest.mark.parametrize("failure", [(500, ""), (None, ""), (200, "<html>"), (404, ""), says("", "abort")])
+@pytest.mark.parametrize(
+    "failure", [(500, ""), (None, ""), (200, "<html>"), (404, ""), says("", "abort"), says("", None)]
+)
 def test_reply_on_which_alone_the_endpoint_breaks_leaves_its_group(failure):
     with running_judge(tricked(lambda _: failure)) as endpoint:
         scores = grade([judge_at(endpoint.url), "format"], [TRICK, WRONG], retry_seconds=0.0005)
@@ -160,6 +165,35 @@ def test_grading_waits_out_an_outage_and_says_why(failure):
     assert (scores.values, happened(scores).keys()) == ([[1], [0.2]], {"judge_retries"})
     assert (f"{endpoint.url} is away" in reasons[0], reasons[-1]) == (True, None)
     assert next(beats) > 2, "the heart beats between verdicts too"
+
+
+def test_reply_that_brings_the_endpoint_down_is_given_up():
+    down = []
+
+    def respond(request):
+        if down:
+            return down.pop()
+        if is_tricky(request):
+            down.extend([(503, "")] * 5)
+            return 500, ""
+        return fair(request)
+
+    with running_judge(respond) as endpoint:
+        scores = grade([judge_at(endpoint.url, maxConcurrent=1)], [TRICK, WRONG], retry_seconds=0.0001)
+    assert (scores.values, scores.counts["outages"]) == ([[None], [0.2]], 1)
+
+
+def test_endpoint_that_has_worked_may_refuse_for_a_while_but_not_for_good():
+    with running_judge() as endpoint:
+        with make_grader([judge_at(endpoint.url)], retry_seconds=0.05) as it:
+            it.grade([WRONG])
+            endpoint.script += [(404, "")] * 2
+            assert it.settle(it.grade([RIGHT])).values == [[1]]
+        with make_grader([judge_at(endpoint.url)], retry_seconds=0.0005) as it:
+            it.grade([WRONG])
+            endpoint.respond = lambda _: (404, "")
+            with pytest.raises(RewardError, match="status 404"):
+                it.grade([RIGHT])
 
 
 def test_rejection_that_does_not_repeat_costs_the_reply_nothing():

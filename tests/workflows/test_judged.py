@@ -17,7 +17,7 @@ def test_episode_gets_the_judges_score_and_a_trick_is_its_own_fault(play_each_wa
     with running_judge(tricked(lambda _: says("No."))) as endpoint:
         reply, rewards = (lambda prompt: "Paris" if "Paris" in prompt else "TRICK"), [judge_at(endpoint.url)]
         episodes, _ = play_each_way(SINGLE, reply, rows, rewards)
-    assert [(each.reward, each.trajectories[0].flaw) for each in episodes] == [(1, None), (0, "failed")]
+    assert [(each.reward, each.trajectories[0].flaw) for each in episodes] == [(1, None), (0, None)]
 
 
 @pytest.mark.slow

@@ -17,7 +17,8 @@ T = TypeVar("T")
 
 _MAX_REPLY_BYTES = 2**24
 _MAX_QUOTED_CHARS = 300
-_RETRYABLE_STATUSES = (408, 409, 425)
+_RETRYABLE_STATUSES = (409, 425)
+_GATEWAY_TIMEOUTS = (408, 504, 524)
 _BROKEN_OFF = ("abort", "error", "insufficient_system_resource")
 # OpenAI says these with the status of a rate limit, although no wait mends them.
 _NO_RATE_LIMIT = re.compile("insufficient_quota|request too large", re.IGNORECASE)
@@ -87,7 +88,7 @@ def _chat_reply(body: str) -> ChatReply:
         text = "" if finish_reason.startswith("content_filter") else _text(choice["message"].get("content"))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise Unavailable("its reply is not a chat completion") from None
-    if finish_reason in _BROKEN_OFF:
+    if finish_reason in _BROKEN_OFF or not (text or choice.get("finish_reason")):
         raise Unavailable("it broke off its reply")
     usage = completion.get("usage")
     return ChatReply(
@@ -126,6 +127,8 @@ class ChatEndpoint:
         status, text = response.status, body.decode(errors="replace")
         if status == 429 and not _NO_RATE_LIMIT.search(text):
             raise Busy(response.headers.get("Retry-After", ""))
+        if status in _GATEWAY_TIMEOUTS:
+            raise TimedOut(f"no reply in time, by its status {status}")
         if status >= 500 or status in _RETRYABLE_STATUSES:
             raise Unavailable(f"it answered with status {status}")
         if status != 200:

@@ -92,6 +92,8 @@ def _fault(tool: LoadedTool, episode: Episode) -> Check | None:
 
 
 def check_tools(spec: GRPORunSpec, prompts: Prompts, tokenizer: Any, context: GradingContext) -> list[Check]:
+    if any(each.secret_name and not context.judge_keys.get(each.secret_name) for each in spec.rewards):
+        return [warning("tools", "NotChecked", "No episode was played, since a judge's key is not here.")]
     chat, toolbox = Chat(tokenizer, spec.model.chat_template_args), load_toolbox(spec, context)
     can_run = bool(context.sandbox_url) or not spec.runs_code
     tried = [tool for tool in toolbox.tools.values() if can_run and not tool.may_destroy]

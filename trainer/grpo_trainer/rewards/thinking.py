@@ -12,7 +12,10 @@ def with_opening_tag(sample: Sample) -> str:
 def all_but_thinking(sample: Sample) -> str:
     """The completion without the thinking that it starts with. Unlike in `reply`, later tags hide nothing."""
     text = with_opening_tag(sample).strip()
-    return text.partition("</think>")[2].strip() if text.startswith("<think>") else text
+    for opening, closing in (("<think>", "</think>"), ("[THINK]", "[/THINK]")):
+        if text.startswith(opening):
+            return text.partition(closing)[2].strip()
+    return text
 
 
 def reply(sample: Sample) -> str:

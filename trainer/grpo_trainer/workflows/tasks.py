@@ -169,7 +169,9 @@ class LiveTask(LiveCaller):
             self._episode.outage = f"The reward {unavailable.label} met an outage."
         self.is_row_ungradable = leaves_group or (not has_value and all(mark.event for _, mark in marks))
         flaw: Flaw | None = None
-        if not self.is_row_ungradable and any(is_function_failure(mark) for _, mark in marks):
+        # A judge that fails has given its own worst value, and the other rewards still count.
+        has_failed = any(is_function_failure(mark) for reward, mark in marks if reward.name != "judge")
+        if not self.is_row_ungradable and has_failed:
             flaw = "failed"
         elif not (self.is_row_ungradable or has_value):
             flaw = "no_value"

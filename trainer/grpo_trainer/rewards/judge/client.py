@@ -8,6 +8,7 @@ answered, time after time, the fault is with the question.
 import asyncio
 import random
 import re
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -25,6 +26,10 @@ Failure = Refused | Unavailable
 _FAILURES_BEFORE_CONTROL = {Refused: 1, TimedOut: 1, Unavailable: 4, Busy: 10}
 _ANSWERED_CONTROLS = {Refused: 2, TimedOut: 3, Unavailable: 3, Busy: 3}
 """How often in a row a question must fail in this way, while the control does not, to be given up."""
+_MOST_OUTAGES = 3
+"""A question after which the endpoint has gone away so often may be what brings it down."""
+_REFUSAL_GRACE = 120
+"""In first pauses, so a minute. An endpoint that has worked may refuse all for a while as it is deployed."""
 _NAMES_TEMPERATURE = re.compile("['`]temperature['`](?!:)")
 _MAX_DOUBLINGS = 10
 _LONGEST_PAUSE_SECONDS, _LONGEST_ASKED_PAUSE_SECONDS = 30, 120
@@ -64,6 +69,8 @@ class JudgeClient:
         self._last_control: tuple[int, Unavailable | None] = (0, None)
         """Its number, and how it failed."""
         self._refusal: str | None = None
+        self._has_worked = False
+        self._refused_since: float | None = None
 
     def check(self) -> None:
         """Raises RewardError if the endpoint has refused the settings. Any thread may call it."""
@@ -74,20 +81,39 @@ class JudgeClient:
         """Waits for as long as the endpoint is away. A Failure is one that only this question meets."""
         # The slot is held through the pauses, so that an endpoint in trouble gets fewer requests.
         async with self._slots:
-            failures, answered = 0, Counter[type[Failure]]()
+            failures, outages, answered = 0, 0, Counter[type[Failure]]()
             while not isinstance(result := await self._try(inquiry.question, inquiry.costs), ChatReply):
                 failures, kind = failures + 1, type(result)
                 if failures >= _FAILURES_BEFORE_CONTROL[kind]:
-                    outage = await self._outage(inquiry.costs)
-                    has_lasted = outage and failures >= _FAILURES_BEFORE_CONTROL[type(outage)]
-                    inquiry.outage = outage if has_lasted else None
+                    outage = await self._wait_for_control(inquiry, failures)
                     answered = Counter() if outage else answered + Counter([kind])
+                    outages += outage is not None and not isinstance(outage, Busy)
                     if answered[kind] >= _ANSWERED_CONTROLS[kind]:
                         break
+                    if outages >= _MOST_OUTAGES:
+                        return Unavailable(f"it went away {outages} times")
                 inquiry.costs["judge_retries"] += 1
                 await asyncio.sleep(_pause(result, failures, self._retry_seconds))
-            inquiry.outage = None
             return result
+
+    async def _wait_for_control(self, inquiry: Inquiry, failures: int) -> Unavailable | None:
+        """Sends only the control, until it is answered. Returns how it last failed, if it did."""
+        last = None
+        while outage := await self._outage(inquiry.costs):
+            has_lasted = failures >= _FAILURES_BEFORE_CONTROL[type(outage)]
+            inquiry.outage, last = outage if has_lasted else None, outage
+            inquiry.costs["judge_retries"] += 1
+            await asyncio.sleep(_pause(outage, failures := failures + 1, self._retry_seconds))
+        inquiry.outage = None
+        return last
+
+    def _as_outage(self, refusal: Refused) -> Unavailable:
+        """Takes a refusal of the control. Raises RewardError unless it may yet pass."""
+        self._refused_since = since = self._refused_since or time.monotonic()
+        if self._has_worked and time.monotonic() - since < _REFUSAL_GRACE * self._retry_seconds:
+            return Unavailable(f"it {refusal}")
+        self._refusal = self._explain(refusal)
+        raise RewardError(self._refusal)
 
     async def _outage(self, costs: Counter[str]) -> Unavailable | None:
         """Tells how a control that begins after this call fails. Those who call together share one."""
@@ -97,8 +123,7 @@ class JudgeClient:
                 self._controls_begun += 1
                 result = await self._try(self._control, costs)
                 if isinstance(result, Refused):
-                    self._refusal = self._explain(result)
-                    raise RewardError(self._refusal)
+                    result = self._as_outage(result)
                 self._last_control = self._controls_begun, result if isinstance(result, Unavailable) else None
             return self._last_control[1]
 
@@ -120,6 +145,7 @@ class JudgeClient:
                 self._defaults.pop("temperature", None)
                 return await self._try(question, costs)
             return failure
+        self._has_worked, self._refused_since = True, None
         costs.update(judge_prompt_tokens=reply.prompt_tokens, judge_completion_tokens=reply.completion_tokens)
         return reply
 
