@@ -5,8 +5,9 @@ import time
 import zlib
 from array import array
 from collections import Counter, defaultdict, deque
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from grpo_trainer.core.episode import Trajectory, Verdict
@@ -65,6 +66,7 @@ class LiveEpisode:
         self.trajectories: list[Trajectory] = []
         self.outage: str | None = None
         """It is set if grading has met an outage, whatever the workflow then makes of it."""
+        self.wait_reason: str | None = None
         self.is_stopped = False
         self._places: dict[int, int] = {}
         """The position of each trajectory, by its `id`."""
@@ -94,6 +96,14 @@ class LiveEpisode:
     @property
     def has_replayed_all(self) -> bool:
         return not any(self._to_replay.values())
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        try:
+            with self.stopwatch.paused():
+                yield
+        finally:
+            self.wait_reason = None
 
     def trajectory(self, role: str) -> Trajectory:
         """Starts a further trajectory."""

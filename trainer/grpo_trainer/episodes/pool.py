@@ -149,18 +149,20 @@ class OpenPool:
 
     def _report_waiting(self, *, has_sampled: bool) -> None:
         now = time.monotonic()
-        # A wait for the sandbox has a reason of its own, which the grader gives.
-        if has_sampled or not self._running or (now - self._active_at > 1 and self._are_all_paused()):
+        # A wait for a grade has a reason of its own, which the grader gives.
+        if has_sampled or not self._running or (now - self._active_at > 1 and self._are_all_graded()):
             self._active_at = now
         was_waiting, self._is_waiting = self._is_waiting, now - self._active_at > _QUIET_SECONDS
         if self._is_waiting != was_waiting:
             self._pool.on_wait(self._reason_to_wait() if self._is_waiting else None)
 
-    def _are_all_paused(self) -> bool:
-        return all(running.live.stopwatch.is_paused for running in self._running.values())
+    def _are_all_graded(self) -> bool:
+        episodes = (running.live for running in self._running.values())
+        return all(each.stopwatch.is_paused and not each.wait_reason for each in episodes)
 
     def _reason_to_wait(self) -> str:
-        return (
+        reasons = (running.live.wait_reason for running in self._running.values())
+        return next(filter(None, reasons), None) or (
             "Episodes are busy in the code of their environment or workflow. Each has up to "
             f"{self._limits.timeout_seconds} s (spec.episodes.timeoutSeconds)."
         )

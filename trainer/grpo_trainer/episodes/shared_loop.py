@@ -17,6 +17,7 @@ from grpo_trainer.episodes.stopwatch import Stopwatch
 from grpo_trainer.episodes.threads import interrupt_soon
 from grpo_trainer.rewards.custom.exceptions import location_in
 from grpo_trainer.runtime.background import BackgroundExecutor
+from grpo_trainer.runtime.playing_now import EPISODE
 
 OnEnd = Callable[[Verdict | None], None]
 """It gets None if the episode has failed in a way that another episode on the loop may have caused."""
@@ -54,6 +55,7 @@ class LoopEpisode:
     def start(self) -> "asyncio.Task[Verdict]":
         """Starts its task. Call it on the loop, in a new context."""
         OWNER.set(self._owner)
+        EPISODE.set(self._episode)
         task = asyncio.create_task(self._play_and_clean_up())
         task.add_done_callback(self._report)
         return task

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from grpo_trainer.core.episode import Verdict
 from grpo_trainer.episodes.errors import error_verdict
 from grpo_trainer.episodes.play import Job, LiveEpisode
+from grpo_trainer.runtime.playing_now import EPISODE
 
 _GRACE_SECONDS = 2
 
@@ -34,6 +35,7 @@ def start_in_thread(job: Job, episode: LiveEpisode, on_end: Callable[[Verdict], 
 
     def play() -> None:
         nonlocal has_ended
+        EPISODE.set(episode)
         try:
             verdict = job.play(episode)
         except BaseException as error:

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable
 
 from grpo_api.contract import Env
 from grpo_trainer.core.errors import RewardError, SandboxAway
+from grpo_trainer.runtime.playing_now import EPISODE
 from grpo_trainer.sessions.connection import Connection, RouterFull, SessionLost, connect
 from grpo_trainer.sessions.session import Session
 
@@ -31,7 +32,7 @@ async def open_session(
     """A new session, which ends with the block. Without `url`, the router and its token are the pod's.
 
     It waits for as long as the router is full. An outage raises `SandboxAway` after `max_wait_seconds`, and
-    None waits for ever. `on_wait` is called with the reason while it waits, and with None when that is over.
+    None waits for ever. `on_wait` is called with the reason during an outage, and with None after it.
     """
     if url is None:
         url, token = os.environ.get(Env.SANDBOX_URL), token or os.environ.get(Env.SANDBOX_TOKEN)
@@ -42,13 +43,15 @@ async def open_session(
         )
     address = (url if "://" in url else f"http://{url}").rstrip("/")
     async with contextlib.AsyncExitStack() as stack:
-        yield Session(await _connect_patiently(stack, address, token, on_wait, max_wait_seconds))
+        with episode.waiting() if (episode := EPISODE.get()) else contextlib.nullcontext():
+            connection = await _connect_patiently(stack, address, token, on_wait, max_wait_seconds)
+        yield Session(connection)
 
 
 async def _connect_patiently(
     stack: contextlib.AsyncExitStack, url: str, token: str | None, on_wait: OnWait, limit: float | None
 ) -> Connection:
-    failures, answered_at, has_waited = 0, time.monotonic(), False
+    failures, answered_at, is_away = 0, time.monotonic(), False
     try:
         while True:
             try:
@@ -59,10 +62,12 @@ async def _connect_patiently(
                 failures, reason = failures + 1, str(error)
                 if limit is not None and time.monotonic() - answered_at >= limit:
                     raise SandboxAway(f"{reason}. Gave up waiting. Check the router and its log.") from None
-            has_waited = True
-            on_wait(reason)
+            if episode := EPISODE.get():
+                episode.wait_reason = f"Episodes wait for sandbox sessions: {reason}."
+            if failures or is_away:
+                on_wait(reason if (is_away := bool(failures)) else None)
             # Episodes that were refused together must not come back together.
             await asyncio.sleep(_RETRY_SECONDS * 2 ** min(failures, _MAX_DOUBLINGS) * _jitter.uniform(0.5, 1))
     finally:
-        if has_waited:
+        if is_away:
             on_wait(None)
