@@ -1,12 +1,12 @@
 import json
 import re
 import shutil
-import urllib.request
 
 import pyarrow.parquet
 import pytest
 import yaml
 
+from cluster.routers import ROUTERS, gauge_of
 from support.local import eventually, grpo, metrics_of, write_manifest
 from support.runs import ROOT
 from support.tiny_model import write_tiny_model
@@ -23,8 +23,7 @@ PROGRAMS = {
 
 
 def is_busy(pod):
-    with urllib.request.urlopen(f"http://{pod['status']['podIP']}:8000/metrics", timeout=10) as response:
-        return float(re.search(r"^grpo_sandbox_busy_workers (\S+)", response.read().decode(), re.M)[1]) > 0
+    return gauge_of(pod, "busy_workers") > 0
 
 
 @pytest.mark.acceptance
@@ -48,12 +47,11 @@ def test_router_that_is_deleted_mid_step_changes_no_reward(team, tmp_path):
         logging={"completions": True},
     )
     team.apply(run)
-    routers = ("pods", "-l", "app.kubernetes.io/component=sandbox")
     # First with a drain, as an eviction does, and then at once, as a lost node does.
     for step, options in ((1, ["--wait=false"]), (3, ["--grace-period=1"])):
         team.until(lambda status, step=step: status.get("progress", {}).get("step", 0) >= step)
         team.kubectl("rollout", "status", "deployments")
-        serving = [pod for pod in team.get(*routers) if "deletionTimestamp" not in pod["metadata"]]
+        serving = [pod for pod in team.get(*ROUTERS) if "deletionTimestamp" not in pod["metadata"]]
         assert len(serving) == 2
         victim = eventually(lambda serving=serving: next(filter(is_busy, serving), None), pause=0.05)
         team.kubectl("delete", "pod", victim["metadata"]["name"], *options)
@@ -69,7 +67,7 @@ def test_router_that_is_deleted_mid_step_changes_no_reward(team, tmp_path):
     assert (len(graded), {row["binary_code"] for row in graded}) == (32, {0.0, 1.0})
     assert [row["grading/outages"] for row in metrics_of(run_dir)] == [0] * 4
     assert status["attempt"]["number"] == 1
-    eventually(lambda: not team.get("deployments,networkpolicies,services,pods", *routers[1:]))
+    eventually(lambda: not team.get("deployments,networkpolicies,services,pods", *ROUTERS[1:]))
 
 
 def test_jail_keeps_its_promises_in_a_restricted_pod(team, tmp_path):

@@ -33,8 +33,10 @@ def play_digest(benchmark: Benchmark, setup: Setup, spec: GRPORunSpec | None) ->
         importables = [game.factory for game in benchmark.environment.mix]
     else:
         assert spec, "only a run has a workflow"
-        users = (*filter(None, [spec.workflow]), *spec.all_tools, *spec.rewards)
-        importables = [each.function for each in users]
+        importables = (
+            [spec.workflow.function] if spec.workflow else [tool.function for tool in spec.all_tools]
+        )
+        importables += [reward.function for reward in spec.rewards]
         stored = without_literal_secrets(spec.to_json())
         of_run = {name: stored.get(name) for name in ("workflow", "rewards", "dataset")}
         of_run |= {name: stored[name] for name in ("tools", "toolUse") if spec.tools}

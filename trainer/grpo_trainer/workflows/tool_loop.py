@@ -68,8 +68,8 @@ async def _converse(
 ) -> tuple[list[Json], RewardedEnding]:
     """Returns the messages that follow the prompt, of which the last is a reply."""
     prompt, turns = task.messages, task.conversation.trajectory.steps
-    said: list[Json] = []
-    answers: list[Json] = []
+    said: list[Any] = []
+    answers: list[Any] = []
     options: dict[str, Any] = {"model": MODEL, "tools": toolbox.descriptions}
     while True:
         try:
