@@ -30,7 +30,9 @@ class Pool:
         self._idle_seconds = idle_seconds
         self._known: set[str] = set()
         self._idle: dict[Sandbox, asyncio.TimerHandle] = {}
-        self._waiters: list[asyncio.Future[Sandbox]] = []
+        self._waiters: dict[asyncio.Future[Sandbox], bool] = {}
+        """In order, each with whether it is for a session."""
+        self._in_sessions: set[Sandbox] = set()
         self._creating = 0
         self._starting = 0
         self._in_service = 0
@@ -41,9 +43,12 @@ class Pool:
         self._grower: asyncio.Task[None] | None = None
 
     @contextlib.asynccontextmanager
-    async def lease(self, seconds: float) -> AsyncIterator[Sandbox]:
-        """A sandbox that will live that long. It is killed unless its job ends in good order."""
-        while (sandbox := await self._take()).ends_at < time.monotonic() + seconds:
+    async def lease(self, seconds: float, *, for_session: bool = False) -> AsyncIterator[Sandbox]:
+        """A sandbox that will live that long. It is killed unless its job ends in good order.
+
+        A session gets one only if another is left for grading, since E2B may refuse to create more.
+        """
+        while (sandbox := await self._take(for_session)).ends_at < time.monotonic() + seconds:
             self._retire(sandbox)
         try:
             yield sandbox
@@ -55,13 +60,21 @@ class Pool:
             raise
         self._offer(sandbox)
 
-    async def _take(self) -> Sandbox:
-        if self._idle:
+    def _may_lend(self, for_session: bool) -> bool:
+        return not for_session or self._in_service - len(self._in_sessions) > 1
+
+    def _lend(self, sandbox: Sandbox, for_session: bool) -> Sandbox:
+        if for_session:
+            self._in_sessions.add(sandbox)
+        return sandbox
+
+    async def _take(self, for_session: bool) -> Sandbox:
+        if self._idle and self._may_lend(for_session):
             sandbox, timer = self._idle.popitem()
             timer.cancel()
-            return sandbox
+            return self._lend(sandbox, for_session)
         waiter: asyncio.Future[Sandbox] = asyncio.get_running_loop().create_future()
-        self._waiters.append(waiter)
+        self._waiters[waiter] = for_session
         self._grower = self._grower or asyncio.create_task(self._grow())
         self._changed.set()
         try:
@@ -71,22 +84,24 @@ class Pool:
                 self._offer(waiter.result())
             raise
         finally:
-            with contextlib.suppress(ValueError):
-                self._waiters.remove(waiter)
+            self._waiters.pop(waiter, None)
 
     def _offer(self, sandbox: Sandbox) -> None:
         if self._closed or sandbox.is_spent or sandbox.bytes_sent > _MAX_BYTES_SENT:
             self._retire(sandbox)
             return
-        while self._waiters:
-            if not (waiter := self._waiters.pop(0)).done():
-                waiter.set_result(sandbox)
+        self._in_sessions.discard(sandbox)
+        for waiter, for_session in self._waiters.items():
+            if not waiter.done() and self._may_lend(for_session):
+                del self._waiters[waiter]
+                waiter.set_result(self._lend(sandbox, for_session))
                 return
         self._idle[sandbox] = asyncio.get_running_loop().call_later(self._idle_seconds, self._retire, sandbox)
 
     def _retire(self, sandbox: Sandbox) -> None:
         if timer := self._idle.pop(sandbox, None):
             timer.cancel()
+        self._in_sessions.discard(sandbox)
         self._in_service -= 1
         self._begin(self._kill(sandbox))
 
@@ -138,6 +153,8 @@ class Pool:
             others_installing = self._starting - self._creating - 1
             if not self._in_service and not others_installing:
                 self._fail_waiters(error)
+            elif self._in_service == 1 and not self._in_sessions and not others_installing:
+                self._fail_waiters(error, only_sessions=True)
         else:
             self._in_service += 1
             self._offer(sandbox)
@@ -145,9 +162,10 @@ class Pool:
             self._starting -= 1
             self._changed.set()
 
-    def _fail_waiters(self, error: JailError) -> None:
-        while self._waiters:
-            if not (waiter := self._waiters.pop()).done():
+    def _fail_waiters(self, error: JailError, *, only_sessions: bool = False) -> None:
+        for waiter, for_session in list(self._waiters.items()):
+            if not waiter.done() and (for_session or not only_sessions):
+                del self._waiters[waiter]
                 waiter.set_exception(type(error)(str(error)))
 
     async def _kill(self, sandbox: Sandbox) -> None:
