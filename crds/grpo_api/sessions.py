@@ -13,6 +13,9 @@ sends one `Call` at a time, and waits for its `Answer` before the next.
 | `Write`, `Read` | `Moved`, or `FileError` |
 | Any, or none | `Ended`, after which the router closes |
 
+An `Execute` that must wait for the memory or the cores that others use first gets `Queued`, and `Started`
+when that wait is over.
+
 The router sends a pong every `HEARTBEAT_SECONDS`, so a client sets a time-out on silence. It answers the
 client's close frame once the session's processes and files are gone.
 """
@@ -59,6 +62,14 @@ class Opened(Document):
     kind: Literal["Opened"] = "Opened"
 
 
+class Queued(Document):
+    kind: Literal["Queued"] = "Queued"
+
+
+class Started(Document):
+    kind: Literal["Started"] = "Started"
+
+
 class Executed(Document):
     kind: Literal["Executed"] = "Executed"
     output: str
@@ -94,6 +105,6 @@ class Ended(Document):
 
 
 Call = Execute | Write | Read
-Answer = Opened | Executed | Moved | FileError | Ended
+Answer = Opened | Queued | Started | Executed | Moved | FileError | Ended
 CALL: TypeAdapter[Call] = TypeAdapter(Annotated[Call, Field(discriminator="kind")])
 ANSWER: TypeAdapter[Answer] = TypeAdapter(Annotated[Answer, Field(discriminator="kind")])

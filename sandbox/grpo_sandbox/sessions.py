@@ -10,10 +10,21 @@ from aiohttp import WSMessage, WSMsgType, web
 from pydantic import ValidationError
 
 from grpo_api.grading import HEARTBEAT_SECONDS
-from grpo_api.sessions import CALL, MAX_MESSAGE_BYTES, Answer, Call, Ended, Executed, Opened, Reason
+from grpo_api.sessions import (
+    CALL,
+    MAX_MESSAGE_BYTES,
+    Answer,
+    Call,
+    Ended,
+    Executed,
+    Opened,
+    Queued,
+    Reason,
+    Started,
+)
 from grpo_sandbox import metrics
 from grpo_sandbox.jail.job import CannotIsolateError, JailError
-from grpo_sandbox.providers.sessions import Done, FullError, Session, SessionProvider
+from grpo_sandbox.providers.sessions import Done, FullError, OnQueue, Session, SessionProvider
 
 logger = logging.getLogger(__name__)
 
@@ -127,6 +138,9 @@ class Sessions:
                 yield session
 
     async def _answer_calls(self, socket: web.WebSocketResponse, session: Session) -> None:
+        async def on_queue(is_queued: bool) -> None:
+            await _send(socket, Queued() if is_queued else Started())
+
         answer: Answer = Opened()
         # The socket is read during a call too, so that a client that leaves ends the call at once.
         incoming = asyncio.create_task(socket.receive())
@@ -135,19 +149,24 @@ class Sessions:
                 try:
                     async with asyncio.timeout(self._idle_seconds):
                         await _send(socket, answer)
+                        # An answer or a call can hold a whole file, which an idle session must not keep.
+                        del answer
                         call = _parse(await incoming)
                 except TimeoutError:
                     raise _EndedError("Expired", f"it had no call for {self._idle_seconds:g} s") from None
                 incoming = asyncio.create_task(socket.receive())
-                answer = await _perform(session, call, incoming)
+                answer = await _perform(session, call, incoming, on_queue)
+                del call
         finally:
             incoming.cancel()
             await asyncio.gather(incoming, return_exceptions=True)
 
 
-async def _perform(session: Session, call: Call, incoming: asyncio.Task[WSMessage]) -> Done:
+async def _perform(
+    session: Session, call: Call, incoming: asyncio.Task[WSMessage], on_queue: OnQueue
+) -> Done:
     began = time.monotonic()
-    work = asyncio.create_task(session.call(call))
+    work = asyncio.create_task(session.call(call, on_queue))
     try:
         await asyncio.wait([work, incoming], return_when=asyncio.FIRST_COMPLETED)
         if not work.done():

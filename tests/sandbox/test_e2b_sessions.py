@@ -1,7 +1,6 @@
 """Sessions with the E2B provider, through the real SDK, against a stand-in on loopback."""
 
 import asyncio
-import contextlib
 
 import pytest
 
@@ -58,12 +57,35 @@ def test_a_command_whose_reply_is_lost_runs_once(routed):
 
 def test_sessions_leave_a_sandbox_for_grading(routed):
     _, router = routed
-    with contextlib.ExitStack() as first:
-        first.enter_context(session_at(router))
+    with session_at(router):
         assert router.grade(suite(("", "1")), "print(1)").passed
-        reasons = []
-        with session_at(router, on_wait=lambda reason: (reasons.append(reason), first.close())):
-            assert "all its 1 places" in reasons[0]
+        assert router.metric("session_places") == 1
+
+
+def test_sessions_leave_a_sandbox_for_grading_when_no_more_can_be_created(monkeypatch):
+    need_jail()
+    from grpo_sandbox.providers.e2b_account import Account
+    from grpo_sandbox.providers.e2b_pool import Pool
+
+    async def session(pool):
+        async with pool.lease(1, for_session=True) as sandbox:
+            return sandbox
+
+    async def play(e2b):
+        pool = Pool(Account(API_KEY, TEMPLATE, 50, 1, 30), 8, 60)
+        async with pool.lease(1, for_session=True) as first:
+            e2b.faults["create"] += [429] * 10_000
+            second = asyncio.create_task(session(pool))
+            await asyncio.to_thread(wait_until, lambda: len(e2b.creations) > 2)
+            async with pool.lease(1):
+                assert not second.done()
+        assert await second is first
+        await pool.close()
+
+    with e2b_standin() as e2b:
+        for name, value in e2b.variables.items():
+            monkeypatch.setenv(name, value)
+        asyncio.run(play(e2b))
 
 
 def test_a_sandbox_that_stops_answering_is_an_outage_and_is_killed(routed):
@@ -87,12 +109,12 @@ def test_a_long_session_prolongs_its_sandbox_which_is_then_not_reused(monkeypatc
     async def play(e2b):
         account = Account(API_KEY, TEMPLATE, 50, 1, 30)
         pool = Pool(account, 2, 60)
-        async with pool.lease(1) as aged:
+        async with pool.lease(1) as aged, pool.lease(1):
             aged.ends_at -= LIFE_SECONDS - 100
         async with E2BSessions(pool, account, Limits(96 << 20, 1 << 20, 1000, 1000), 1).open() as session:
-            answer = await session.call(Execute(kind="Shell", source=b"echo hi", timeout_seconds=9))
+            answer = await session.call(Execute(kind="Shell", source=b"echo hi", timeout_seconds=9), None)
             await asyncio.to_thread(wait_until, lambda: aged.is_spent)
-        await asyncio.to_thread(wait_until, lambda: not e2b.alive)
+        await asyncio.to_thread(wait_until, lambda: aged.id not in e2b.alive)
         await pool.close()
         assert (answer.output, e2b.prolongations) == ("hi\n", [(aged.id, LIFE_SECONDS)])
 

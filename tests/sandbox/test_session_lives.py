@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from pathlib import Path
 
 import aiohttp
 import psutil
@@ -92,12 +93,20 @@ def test_sessions_outlast_the_nursery_and_a_new_one_clears_up_only_what_is_nobod
 
 @pytest.mark.slow
 def test_an_idle_session_expires():
-    with running_router(*SMALL, "--session-idle-seconds", "1") as router, session_at(router) as session:
-        assert session.run("sleep 1.2").exit_code == 0
-        remain = traces_of(session)
-        wait_until(lambda: not remain())
-        with pytest.raises(SandboxAway, match="no call for 1 s"):
-            session.run("ls")
+    call = {"kind": "Shell", "source": "sleep 99 & echo $! $PWD; sleep 1.2", "timeoutSeconds": 30}
+    with running_router(*SMALL, "--session-idle-seconds", "1") as router:
+        # On a busy machine a session can expire before its first call.
+        _, executed, ended = wait_until(lambda: len(answers := answers_to(router, call)) == 3 and answers)
+        pid, folder = executed["output"].split()
+        assert (ended["reason"], psutil.pid_exists(int(pid)), Path(folder).exists()) == (
+            "Expired",
+            False,
+            False,
+        )
+        with session_at(router) as session:
+            wait_until(lambda: router.metric("sessions") == 0)
+            with pytest.raises(SandboxAway, match="no call for 1 s"):
+                session.run("ls")
 
 
 def test_a_draining_router_serves_open_sessions_and_opens_none():
@@ -125,20 +134,16 @@ def test_the_routers_end_is_an_outage_and_leaves_nothing(number):
 
 @pytest.mark.slow
 def test_sessions_that_hold_the_routers_memory_make_others_wait_and_are_lost_before_it_runs_out():
-    cell, reasons = "block = b'x' * (70 << 20)", []
-
-    def note(reason):
-        reasons.append(reason)
-        if len(reasons) == 1:
-            first.python("del block")
-
+    cell = "block = b'x' * (70 << 20)"
     with running_router(*SMALL, "--memory-mib", "128") as router, session_at(router) as first:
-        first.python(cell)
-        with session_at(router, on_wait=note) as second:
-            assert ("half of its memory" in reasons[0], reasons[-1]) == (True, None)
+        with session_at(router) as second:
             first.python(cell)
+            [refused] = answers_to(router)
+            assert (refused["reason"], refused["message"]) == ("Full", "its sessions hold half of its memory")
+            assert second.run("echo fits").output == "fits\n"
+            # It would have given the memory back before its end.
             with pytest.raises(SandboxAway, match="together hold over 128 MiB"):
-                second.python(cell)
+                second.python(f"{cell}; import time; time.sleep(20); del block")
         assert first.python("len(block) >> 20").output == "70\n"
 
 

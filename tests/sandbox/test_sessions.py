@@ -1,6 +1,7 @@
 """What works in a session, and its limits. Whatever a command does to itself is a result."""
 
 import errno
+import os
 import shutil
 import time
 from pathlib import Path
@@ -11,7 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grpo_api.sessions import MAX_FILE_BYTES, MAX_OUTPUT_BYTES
-from grpo_sandbox.jail.session.messages import MAX_ENTRIES
+from grpo_sandbox.jail.session.disk import Disk
+from grpo_sandbox.jail.session.folder import Folder
+from grpo_sandbox.jail.session.messages import MAX_ENTRIES, Request
+from grpo_sandbox.jail.session.meter import SAMPLE_SECONDS, Meter
+from grpo_sandbox.jail.session.processes import Processes
 from grpo_trainer.sessions import Result
 from support.router import running_router, wait_until
 from support.sessions import DISK_MIB, MEMORY_MIB, SMALL, session_at, traces_of
@@ -234,3 +239,34 @@ def test_nothing_outlives_a_session(router):
         remain = traces_of(session)
         session.run('python -S -c \'import os; os.mkdir("closed", 0o300); open("closed/f", "w")\'')
     assert not remain()
+
+
+def test_commands_are_nicer_than_the_router(session):
+    assert int(session.run("nice").output) == min(os.nice(0) + 7, 19)
+
+
+def test_a_child_that_has_not_yet_left_its_parents_memory_does_not_double_it(session):
+    # A long search for the program keeps each child between vfork and exec.
+    cell = f"""
+import subprocess
+block = b"x" * ({MEMORY_MIB} << 19)
+path = "/usr/lib/none:" * 8000 + "/usr/bin:/bin"
+sum(subprocess.run(["true"], env={{"PATH": path}}).returncode for _ in range(30))
+"""
+    assert session.python(cell).output == "0\n"
+
+
+@pytest.mark.parametrize(("is_keeper_awaited", "exceeded"), [(True, None), (False, "time")])
+def test_waiting_for_the_keeper_is_not_sleep(tmp_path, is_keeper_awaited, exceeded):
+    request = Request("Shell", b"", seconds=SAMPLE_SECONDS / 2)
+    meter = Meter(Processes(), Disk(Folder(str(tmp_path)), 1 << 20), 1 << 40, request)
+    time.sleep(SAMPLE_SECONDS)
+    assert meter.sample(lambda: is_keeper_awaited) == exceeded
+
+
+def test_an_idle_keeper_holds_no_file(session):
+    keeper = psutil.Process(int(session.run("echo $PPID").output))
+    before = keeper.memory_info().rss
+    with pytest.raises(OSError, match="quota"):
+        session.write("big", bytes(MAX_FILE_BYTES))
+    wait_until(lambda: keeper.memory_info().rss - before < MAX_FILE_BYTES // 2)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import gc
 import itertools
 import socket
@@ -9,13 +10,16 @@ import subprocess
 import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 
 from grpo_api.contract import Env
 from grpo_trainer.core.errors import RewardError, SandboxAway
+from grpo_trainer.episodes.play import LiveEpisode
 from grpo_trainer.runtime.open_files import raise_open_file_limit
+from grpo_trainer.runtime.playing_now import EPISODE
 from grpo_trainer.sessions import open_blocking_session, open_session
 from support.router import TOKEN, running_router, wait_until
 from support.sessions import SMALL, async_session_at, session_at, traces_of
@@ -142,6 +146,7 @@ def test_a_cancelled_task_closes_its_session_in_the_middle_of_a_command(router, 
         assert task.cancelled()
         await asyncio.to_thread(wait_until, lambda: router.metric("sessions") == 0)
 
+    wait_until(lambda: router.metric("sessions") == 0)
     asyncio.run(play())
 
 
@@ -198,3 +203,27 @@ def test_opening_waits_out_an_outage_and_calls_stay_with_their_replica(router):
     with contextlib.ExitStack() as stack:
         asyncio.run(play(stack))
     assert ("cannot be reached" in reasons[0], reasons[-1]) == (True, None)
+
+
+@pytest.mark.parametrize(("neighbours", "memory_mib"), [(4, 1024), (1, 128)], ids=["cores", "memory"])
+def test_an_episodes_clock_stands_still_only_while_its_command_is_queued(neighbours, memory_mib):
+    episode, context = LiveEpisode(None, group=0, seed=0, with_entropy=False), contextvars.copy_context()
+    context.run(EPISODE.set, episode)
+    command = "echo > started; until [ -e go ]; do sleep 0.1; done"
+    with (
+        running_router(*SMALL, "--memory-mib", str(memory_mib)) as router,
+        ThreadPoolExecutor(neighbours + 1) as threads,
+        contextlib.ExitStack() as stack,
+    ):
+        *others, own = (stack.enter_context(session_at(router)) for _ in range(neighbours + 1))
+        *theirs, folder = (Path(session.run("pwd").output.strip()) for session in (*others, own))
+        calls = [threads.submit(session.run, command) for session in others]
+        wait_until(lambda: all((each / "started").exists() for each in theirs))
+        calls.append(threads.submit(context.run, own.run, command))
+        wait_until(lambda: episode.wait_reason)
+        assert (episode.stopwatch.is_paused, (folder / "started").exists()) == (True, False)
+        for each in theirs:
+            (each / "go").touch()
+        wait_until(lambda: (folder / "started").exists() and not episode.stopwatch.is_paused)
+        (folder / "go").touch()
+        assert [call.result().exit_code for call in calls] == [0] * len(calls)

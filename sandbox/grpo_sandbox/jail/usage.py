@@ -10,6 +10,8 @@ _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 # Fields of /proc/PID/stat, counted from the one after the command's name.
 _STATE, _FAULTS, _TIMES, _THREADS, _ADDRESS_SPACE, _RESIDENT = 0, 7, slice(11, 15), 17, 20, 21
+_PARENT, _FLAGS = 1, 6
+_FORKED_WITHOUT_EXEC = 0x40
 
 
 class Memory(NamedTuple):
@@ -104,6 +106,19 @@ def distinct_bytes(pids: list[int], shared_bytes: int) -> int:
             ordinary += share[0]
             in_files += share[1]
     return ordinary + max(in_files, shared_bytes)
+
+
+def borrows_memory(pid: int) -> bool:
+    """Whether it seems to run in its parent's memory, as between vfork and exec. Both then show all of it."""
+    if not (child := _stat(f"/proc/{pid}")) or not int(child[_FLAGS]) & _FORKED_WITHOUT_EXEC:
+        return False
+    # The parent's other threads may change the memory meanwhile.
+    parent = int(child[_PARENT])
+    before, own, after = (_stat(f"/proc/{each}") for each in (parent, pid, parent))
+    if not (before and own and after):
+        return False
+    least, most = sorted((int(before[_RESIDENT]), int(after[_RESIDENT])))
+    return least <= int(own[_RESIDENT]) <= most
 
 
 def most_growth(before: dict[int, Memory], now: dict[int, Memory]) -> int:

@@ -29,17 +29,30 @@ class MemoryBudget:
         self.total = self._free = total
         self.kept = 0
         self._turn = asyncio.Lock()
+        self._waiting = 0
         self._freed = asyncio.Event()
 
+    def _admits(self, amount: int) -> bool:
+        return amount <= self._free - self.kept or self._free == self.total
+
+    def would_wait(self, amount: int) -> bool:
+        return self._waiting > 0 or not self._admits(amount)
+
     @contextlib.asynccontextmanager
-    async def hold(self, amount: int) -> AsyncIterator[None]:
-        async with self._turn:
-            while amount > self._free - self.kept and self._free < self.total:
-                self._freed.clear()
-                await self._freed.wait()
-            self._free -= amount
+    async def hold(self, amount: int) -> AsyncIterator[int]:
+        """Yields how much of the amount there is room for. Only a job that runs alone can get less."""
+        self._waiting += 1
         try:
-            yield
+            async with self._turn:
+                while not self._admits(amount):
+                    self._freed.clear()
+                    await self._freed.wait()
+        finally:
+            self._waiting -= 1
+        room = max(0, min(amount, self._free - self.kept))
+        self._free -= amount
+        try:
+            yield room
         finally:
             self._free += amount
             self._freed.set()

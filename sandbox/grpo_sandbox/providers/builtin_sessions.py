@@ -10,36 +10,54 @@ from grpo_api.sessions import Call, Execute
 from grpo_sandbox.jail.job import MIB, CannotIsolateError, JailError
 from grpo_sandbox.jail.session import messages, probe
 from grpo_sandbox.jail.session.host import KEEPER_SECONDS, Host, patience_seconds, reply_of
-from grpo_sandbox.jail.session.messages import Limits, Reply
+from grpo_sandbox.jail.session.messages import Limits, Reply, Request
 from grpo_sandbox.providers.builtin import Builtin, MemoryBudget
-from grpo_sandbox.providers.sessions import Done, FullError, keeper_answer, keeper_request
+from grpo_sandbox.providers.sessions import Done, FullError, OnQueue, keeper_answer, keeper_request
+
+# Several, since commands often sleep. Few enough that each gets a tenth of a core beside a graded program.
+_COMMANDS_PER_WORKER = 4
 
 
 class _Session:
     def __init__(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, memory: MemoryBudget, limit: int
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        turns: asyncio.Semaphore,
+        memory: MemoryBudget,
+        limit: int,
     ) -> None:
         self._reader, self._writer = reader, writer
+        self._turns = turns
         self._memory = memory
         self._limit = limit
         self._kept_bytes = 0
 
-    async def call(self, call: Call) -> Done:
-        """A command waits until the memory that the session may still take is free."""
+    async def call(self, call: Call, on_queue: OnQueue) -> Done:
+        """A command waits for a turn on the cores, and for the memory that the session may still take."""
         request = keeper_request(call)
+        if not isinstance(call, Execute):
+            return keeper_answer(call, await self._ask(request))
         growth = max(0, self._limit - self._kept_bytes)
-        async with self._memory.hold(growth) if isinstance(call, Execute) else contextlib.nullcontext():
-            self._writer.write(messages.frame(request))
-            reply = await self.receive(patience_seconds(request))
-            has_grown = reply.kept_bytes > self._kept_bytes
-            self._keep(reply.kept_bytes)
-        # Otherwise the kernel would end the router, and all its sessions. One session alone never gets here.
-        if has_grown and self._memory.kept > self._memory.total:
+        if is_queued := self._turns.locked() or self._memory.would_wait(growth):
+            await on_queue(True)
+        async with self._turns, self._memory.hold(growth) as room:
+            if is_queued:
+                await on_queue(False)
+            # Past the ceiling the kernel would end a process, which might be a neighbour's.
+            reply = await self._ask(request._replace(ceiling_bytes=self._kept_bytes + room))
+        if reply.lacks_room:
             raise JailError(
                 f"its sessions together hold over {self._memory.total // MIB} MiB: give it more memory, or "
                 "lower sandbox.sessions.perReplica"
             )
         return keeper_answer(call, reply)
+
+    async def _ask(self, request: Request) -> Reply:
+        self._writer.write(messages.frame(request))
+        reply = await self.receive(patience_seconds(request))
+        self._keep(reply.kept_bytes)
+        return reply
 
     def _keep(self, amount: int) -> None:
         self._memory.keep(amount - self._kept_bytes)
@@ -73,6 +91,7 @@ class BuiltinSessions:
         self.capacity = capacity
         self._grader = grader
         self._limits = limits
+        self._turns = asyncio.Semaphore(_COMMANDS_PER_WORKER * grader.workers)
         self._host: Host | None = None
         self._starting = asyncio.Lock()
 
@@ -104,7 +123,7 @@ class BuiltinSessions:
         if memory.kept > memory.total // 2:
             raise FullError("its sessions hold half of its memory")
         reader, writer = await asyncio.open_unix_connection(sock=_connect(host))
-        session = _Session(reader, writer, memory, self._limits.memory_bytes)
+        session = _Session(reader, writer, self._turns, memory, self._limits.memory_bytes)
         try:
             await session.receive(KEEPER_SECONDS)
             yield session

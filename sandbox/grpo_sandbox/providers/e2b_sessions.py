@@ -15,7 +15,7 @@ from grpo_sandbox.jail.session.host import KEEPER_SECONDS, patience_seconds
 from grpo_sandbox.jail.session.messages import Limits, Reply
 from grpo_sandbox.providers.e2b_account import LIFE_SECONDS, Account, Sandbox
 from grpo_sandbox.providers.e2b_pool import Pool
-from grpo_sandbox.providers.sessions import Done, keeper_answer, keeper_request
+from grpo_sandbox.providers.sessions import Done, OnQueue, keeper_answer, keeper_request
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,8 @@ class _Session:
         self.is_settled = True
         """False during an action, and after one that was cut short."""
 
-    async def call(self, call: Call) -> Done:
+    async def call(self, call: Call, on_queue: OnQueue) -> Done:
+        """With a sandbox to itself, it is never queued."""
         request = keeper_request(call)
         return keeper_answer(call, Reply(*await self.perform("call", [request], patience_seconds(request))))
 
@@ -88,7 +89,7 @@ class E2BSessions:
                 "with sessions, each replica needs two E2B sandboxes, one of them for grading: lower "
                 "sandbox.replicas or raise sandbox.e2b.maxConcurrent"
             )
-        async with self._pool.lease(KEEPER_SECONDS) as sandbox:
+        async with self._pool.lease(KEEPER_SECONDS, for_session=True) as sandbox:
             if self._limits.memory_bytes > sandbox.memory_bytes:
                 raise CannotIsolateError(
                     f"a session may use {self._limits.memory_bytes // MIB} MiB, but the E2B template has "

@@ -1,5 +1,6 @@
 """Where sessions run."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
@@ -7,6 +8,8 @@ from grpo_api.sessions import Call, Execute, Executed, FileError, Moved, Write
 from grpo_sandbox.jail.session.messages import Reply, Request
 
 Done = Executed | Moved | FileError
+OnQueue = Callable[[bool], Awaitable[None]]
+"""It gets True when a call begins to wait for its neighbours, and False when the call then starts."""
 
 
 class FullError(Exception):
@@ -14,7 +17,7 @@ class FullError(Exception):
 
 
 class Session(Protocol):
-    async def call(self, call: Call) -> Done:
+    async def call(self, call: Call, on_queue: OnQueue) -> Done:
         """One at a time. Raises `JailError` if the session is lost, and never for what a command does."""
 
 

@@ -8,8 +8,9 @@ import aiohttp
 from pydantic import ValidationError
 
 from grpo_api.grading import HEARTBEAT_SECONDS, TOKEN_VARIABLE
-from grpo_api.sessions import ANSWER, MAX_MESSAGE_BYTES, SESSION_PATH, Answer, Call, Ended
+from grpo_api.sessions import ANSWER, MAX_MESSAGE_BYTES, SESSION_PATH, Answer, Call, Ended, Queued, Started
 from grpo_trainer.core.errors import RewardError, SandboxAway
+from grpo_trainer.runtime.playing_now import EPISODE
 
 _CONNECT_SECONDS = 5
 _SILENCE_SECONDS = 12 * HEARTBEAT_SECONDS
@@ -30,6 +31,7 @@ class Connection:
         self._socket = socket
         self._turn = asyncio.Lock()
         self._is_answer_due = False
+        self._is_queued = False
         self._loss: RewardError | None = None
 
     async def call(self, call: Call) -> Answer:
@@ -50,12 +52,24 @@ class Connection:
             return await self.receive()
 
     async def receive(self) -> Answer:
+        """While the router has the call queued, the episode's clock stands still."""
+        while True:
+            episode = EPISODE.get() if self._is_queued else None
+            with episode.waiting() if episode else contextlib.nullcontext():
+                if episode:
+                    episode.wait_reason = "Commands wait for the sandbox router's cores or memory."
+                answer = await self._next_message()
+            self._is_queued = isinstance(answer, Queued)
+            if not isinstance(answer, Queued | Started):
+                self._is_answer_due = False
+                return answer
+
+    async def _next_message(self) -> Answer:
         try:
             while (message := await self._socket.receive(_SILENCE_SECONDS)).type == aiohttp.WSMsgType.PONG:
                 pass
         except TimeoutError:
             raise self._lose(f"it was silent for {_SILENCE_SECONDS} s") from None
-        self._is_answer_due = False
         if message.type != aiohttp.WSMsgType.TEXT:
             raise self._lose("the connection was lost")
         try:
@@ -74,13 +88,15 @@ class Connection:
         return self._loss
 
     async def close(self) -> None:
-        """Waits until the router has cleared up. If this is cut short, the router does so all the same."""
+        """Waits until the router has cleared up, unless the session was lost or a call was ever cancelled.
+
+        The router clears up whether or not it is waited for.
+        """
         was_lost = self._loss is not None
         self._lose("it was closed. Use a session only inside its `with` block", RewardError)
-        if not was_lost:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_CLOSE_SECONDS):
-                    await self._socket.close()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0 if was_lost else _CLOSE_SECONDS):
+                await self._socket.close()
 
 
 @contextlib.asynccontextmanager
@@ -90,8 +106,8 @@ async def connect(url: str, token: str | None) -> AsyncIterator[Connection]:
     timeout = aiohttp.ClientTimeout(total=_SILENCE_SECONDS, sock_connect=_CONNECT_SECONDS)
     async with aiohttp.ClientSession(timeout=timeout, headers=headers) as client:
         connection = Connection(url, await _upgrade(client, url))
-        await connection.receive()
         try:
+            await connection.receive()
             yield connection
         finally:
             await connection.close()

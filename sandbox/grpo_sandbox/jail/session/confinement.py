@@ -24,6 +24,9 @@ _CONFINED = b"confined"
 # The keeper limits resident memory. Address space is only a backstop, with room for threads' stacks.
 _SPARE_ADDRESS_SPACE = 2048 * MIB
 _CANNOT_START = 126
+# Keepers and graded programs come first. Any nicer, and a command on a worker that is fully taken would get
+# less than the tenth of a core that `longest_wall_seconds` allows for.
+_NICENESS = 7
 
 _FOR_TOOLS = (
     *("/usr/share/git-core", "/usr/share/perl", "/usr/share/perl5"),
@@ -110,6 +113,7 @@ class Confinement:
 
     def _confine(self, descriptors: Mapping[int, int], report: socket.socket) -> None:
         os.setpgid(0, 0)
+        os.nice(_NICENESS)
         linux.call("prctl", linux.PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         for ignored in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTERM, signal.SIGINT):

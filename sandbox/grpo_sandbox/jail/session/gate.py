@@ -30,19 +30,17 @@ class Gate:
         self._processes = processes
         self._folder = folder
 
-    def answer(self, listener: int) -> bool:
-        """False if the call asked for one task too many. It is then left waiting."""
+    def answer(self, listener: int, held: list[tuple[int, Question]] | None = None) -> bool:
+        """False if the call asked for one task too many. It is then left waiting.
+
+        With `held`, a call for a new task is put there instead, for `admit`.
+        """
         if not (question := seccomp.receive(listener)):
             return True
         if question.name in ("clone", "fork", "vfork"):
-            flags = question.first_argument if question.name == "clone" else 0
-            # A thread with descriptors of its own would multiply the limit on them.
-            if flags & seccomp.CLONE_THREAD and not flags & seccomp.CLONE_FILES:
-                seccomp.answer(listener, question, errno.EPERM)
-            elif self._processes.admit_task():
-                seccomp.answer(listener, question, 0)
-            else:
-                return False
+            if held is None:
+                return self.admit(listener, question)
+            held.append((listener, question))
         elif question.name in ("kill", "tkill", "tgkill"):
             seccomp.answer(listener, question, self._objection_to_signal(question.first_argument))
         elif question.name == "rt_sigaction":
@@ -50,6 +48,18 @@ class Gate:
             seccomp.answer(listener, question, 0)
         else:
             seccomp.conclude(listener, question, self._change_file(listener, question))
+        return True
+
+    def admit(self, listener: int, question: Question) -> bool:
+        """Answers a call for a new task, unless it is one too many."""
+        flags = question.first_argument if question.name == "clone" else 0
+        # A thread with descriptors of its own would multiply the limit on them.
+        if flags & seccomp.CLONE_THREAD and not flags & seccomp.CLONE_FILES:
+            seccomp.answer(listener, question, errno.EPERM)
+        elif self._processes.admit_task():
+            seccomp.answer(listener, question, 0)
+        else:
+            return False
         return True
 
     def _objection_to_signal(self, target: int) -> int:

@@ -8,11 +8,12 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .. import linux
+from .. import linux, usage
 from ..job import MIB
+from ..seccomp import Question
 from . import messages, repl
 from .confinement import Confinement, shell
 from .disk import Disk
@@ -25,11 +26,20 @@ from .processes import Processes
 
 _REPL = Path(repl.__file__).read_text()
 _LONGEST_REST_SECONDS = 30
+_LONGEST_VFORK_SECONDS = 2
 # Files get their times from a coarse clock.
 _CLOCK_SLACK_SECONDS = 0.01
 # With these the machine has failed, and not the session.
 _FAULTS = (errno.ENOSPC, errno.EIO, errno.EROFS, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _STATE_LOST = "The Python interpreter was restarted, and its variables are lost."
+
+
+def _readable(descriptors: Iterable[int], seconds: float = 0) -> list[int]:
+    """Unlike `select`, this leaves out a listener whose processes have all ended."""
+    poller = select.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, events in poller.poll(seconds * 1000) if events & select.POLLIN]
 
 
 class Keeper:
@@ -60,6 +70,8 @@ class Keeper:
             while request := self._next_request():
                 reply = self._move(request) if request.kind in ("Read", "Write") else self._execute(request)
                 self._router.sendall(messages.frame(reply._replace(kept_bytes=self._kept_bytes)))
+                # Either can hold a whole file.
+                del request, reply
         finally:
             self._processes.end()
             self._processes.reap()
@@ -87,7 +99,7 @@ class Keeper:
     def _execute(self, request: Request) -> Reply:
         began = time.time() - _CLOCK_SLACK_SECONDS
         had_interpreter = self._interpreter is not None or request.kind == "Python"
-        meter = Meter(self._processes, self._disk, self._limits.memory_bytes, request.seconds)
+        meter = Meter(self._processes, self._disk, self._limits.memory_bytes, request)
         self._processes.resume()
         is_cell = request.kind == "Python"
         leader = (
@@ -97,7 +109,11 @@ class Keeper:
         if exceeded:
             self._end(spared=self._interpreter if exceeded == "time" and not is_cell else None)
         self._processes.pause()
-        if left := meter.conclude():
+        if (left := meter.conclude()) == "memory":
+            self._processes.resume()
+            left = self._recount(meter)
+            self._processes.pause()
+        if left:
             self._end()
             exceeded = left
             if meter.conclude() == "disk":
@@ -111,7 +127,7 @@ class Keeper:
             notes.append(_STATE_LOST)
         output, is_cut = self._output.take(notes)
         exit_code = None if status is None or exceeded else status if status >= 0 else 128 - status
-        return Reply(output, exit_code, exceeded, is_cut)
+        return Reply(output, exit_code, exceeded, is_cut, lacks_room=meter.lacks_room)
 
     def _start(self, command: Sequence[str | bytes], cells: socket.socket | None = None) -> int:
         # An earlier command may have changed this for all that share the pipe.
@@ -137,7 +153,7 @@ class Keeper:
         """Serves the processes until the call has an exit status, or goes past a limit."""
         cells = self._cells if leader == self._interpreter else None
         always = (self._router.fileno(), self._output.reader, self._child_signals)
-        while not (exceeded := meter.sample()):
+        while not (exceeded := self._sample(meter, cells)):
             poller = select.poll()
             for descriptor in (*always, *self._listeners):
                 poller.register(descriptor, select.POLLIN)
@@ -148,8 +164,10 @@ class Keeper:
                 raise RouterGone
             if self._output.reader in events:
                 self._output.collect()
+            began = time.process_time()
             if not self._answer(events):
                 return None, "processes"
+            meter.charge(time.process_time() - began)
             if cells and cells.fileno() in events:
                 if answer := self._exchange(cells):
                     return answer[-1], None
@@ -160,6 +178,32 @@ class Keeper:
                 if leader in (ended := self._reap()):
                     return ended[leader], None
         return None, exceeded
+
+    def _sample(self, meter: Meter, cells: socket.socket | None) -> Excess | None:
+        def is_awaited() -> bool:
+            sources = [self._output.reader, self._child_signals, *self._listeners]
+            return bool(_readable([*sources, cells.fileno()] if cells else sources))
+
+        exceeded = meter.sample(is_awaited)
+        return self._recount(meter) if exceeded == "memory" else exceeded
+
+    def _recount(self, meter: Meter) -> Excess | None:
+        """Counts memory again, once each child of a vfork has its own. Meanwhile, no more may start."""
+        held: list[tuple[int, Question]] = []
+        deadline = time.monotonic() + _LONGEST_VFORK_SECONDS
+        pids = self._processes.listed()
+        while time.monotonic() < deadline:
+            owners = [pid for pid in pids if not usage.borrows_memory(pid)]
+            if owners == pids:
+                break
+            # The wait must give no time to a process that does grow past the limit.
+            if exceeded := meter.recount(owners):
+                return exceeded
+            for listener in _readable(self._listeners, SAMPLE_SECONDS / 10):
+                self._gate.answer(listener, held)
+        if exceeded := meter.recount(pids):
+            return exceeded
+        return None if all(self._gate.admit(*each) for each in held) else "processes"
 
     def _answer(self, events: dict[int, int]) -> bool:
         """False if the session wants more tasks than it may have."""

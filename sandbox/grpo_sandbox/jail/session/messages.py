@@ -30,6 +30,8 @@ class Request(NamedTuple):
     """The command, the cell or the path."""
     content: bytes = b""
     seconds: float = 0.0
+    ceiling_bytes: int | None = None
+    """The memory that the machine has left for the session, which may be less than its limit."""
 
 
 class Reply(NamedTuple):
@@ -42,6 +44,8 @@ class Reply(NamedTuple):
     """The name of the `errno` with which a file could not be moved."""
     kept_bytes: int = 0
     """The memory that the session's processes hold until the next call."""
+    lacks_room: bool = False
+    """The call was stopped at its ceiling, within its own limit. That is an outage."""
 
 
 class RouterGone(Exception):
