@@ -6,19 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_api.spec import GRPORunSpec
 from grpo_trainer.core.advantages import penalized
 from grpo_trainer.core.episode import Episode
 from grpo_trainer.core.filters import needs_entropy
-from grpo_trainer.core.rollout import Engine, seed_of
+from grpo_trainer.core.rollout import seed_of
 from grpo_trainer.episodes.pool import Pool
 from grpo_trainer.orchestrator.refill import Refill
-from grpo_trainer.orchestrator.source import Assignment, Play, Shown, Source
-from grpo_trainer.orchestrator.supply import Member, PlayedGroup, Supplied, remember, stop_if_asked
-from grpo_trainer.orchestrator.task_order import Task, TaskOrder
-from grpo_trainer.runtime.progress import Reporter
-from grpo_trainer.runtime.ranks import Ranks
-from grpo_trainer.runtime.stopping import Abandoned, Stopper
+from grpo_trainer.orchestrator.source import Assignment, Play, Shown
+from grpo_trainer.orchestrator.supply import Member, PlayedGroup, Supplied, Supply, remember, stop_if_asked
+from grpo_trainer.orchestrator.task_order import Task
+from grpo_trainer.runtime.stopping import Abandoned
 
 
 @dataclass(frozen=True)
@@ -36,17 +33,8 @@ class _PlayedRound:
     logged: Sequence[tuple[str, float]]
 
 
-@dataclass(frozen=True)
-class Rounds:
-    """Every rank makes each call."""
-
-    spec: GRPORunSpec
-    sources: Sequence[Source]
-    order: TaskOrder
-    engine: Engine
-    ranks: Ranks
-    reporter: Reporter
-    stopper: Stopper
+class Rounds(Supply):
+    """Plays each batch when it is asked for."""
 
     def take(self, batch: int, trainer_state: Any, *, may_stop: bool) -> Supplied:
         before, tasks = self.order.bookmark(), self.order.draw(batch)

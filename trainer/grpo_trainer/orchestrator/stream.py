@@ -8,17 +8,13 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
-from grpo_api.spec import GRPORunSpec
-from grpo_trainer.core.rollout import Engine, seed_of
+from grpo_trainer.core.rollout import seed_of
 from grpo_trainer.core.staleness import Window
 from grpo_trainer.orchestrator import metrics
 from grpo_trainer.orchestrator.group_player import Finished, GroupPlayer, Launch
-from grpo_trainer.orchestrator.source import Assignment, Source
-from grpo_trainer.orchestrator.supply import Member, PlayedGroup, Supplied, remember, stop_if_asked
-from grpo_trainer.orchestrator.task_order import Task, TaskOrder
-from grpo_trainer.runtime.progress import Reporter
-from grpo_trainer.runtime.ranks import Ranks
-from grpo_trainer.runtime.stopping import Stopper
+from grpo_trainer.orchestrator.source import Assignment
+from grpo_trainer.orchestrator.supply import Member, PlayedGroup, Supplied, Supply, remember, stop_if_asked
+from grpo_trainer.orchestrator.task_order import Task
 
 # A rank that has no news joins the others' exchange after this long.
 _POLL_SECONDS = 0.02
@@ -42,16 +38,9 @@ class _Slot:
 
 
 @dataclass
-class Stream:
+class Stream(Supply):
     """Every rank makes each call, and keeps the same window. One rank plays a whole group."""
 
-    spec: GRPORunSpec
-    sources: Sequence[Source]
-    order: TaskOrder
-    engine: Engine
-    ranks: Ranks
-    reporter: Reporter
-    stopper: Stopper
     batches_until: Callable[[int], int]
     """How many batches a run of so many steps has."""
     resumes_within_batch: bool

@@ -1,13 +1,18 @@
 """What the orchestrator needs of whatever plays its groups, be it in lock-step or ahead of training."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
+from grpo_api.spec import GRPORunSpec
 from grpo_trainer.core.episode import Episode
-from grpo_trainer.orchestrator.source import Shown
+from grpo_trainer.core.rollout import Engine
+from grpo_trainer.orchestrator.source import Shown, Source
 from grpo_trainer.orchestrator.task_order import Bookmark, Task, TaskOrder
+from grpo_trainer.runtime.progress import Reporter
+from grpo_trainer.runtime.ranks import Ranks
 from grpo_trainer.runtime.stopping import StopAgreed, Stopper
 
 
@@ -57,12 +62,23 @@ class Supplied:
     """A run that resumes from here plays every task that this batch has left."""
 
 
-class Supply(Protocol):
+@dataclass
+class Supply(ABC):
     """Every rank makes each call, and gets the same outlines."""
 
+    spec: GRPORunSpec
+    sources: Sequence[Source]
+    order: TaskOrder
+    engine: Engine
+    ranks: Ranks
+    reporter: Reporter
+    stopper: Stopper
+
+    @abstractmethod
     def take(self, batch: int, trainer_state: Any, *, may_stop: bool) -> Supplied:
         """The engine has the weights of the state's step. Raises StopAgreed only if it `may_stop`."""
 
+    @abstractmethod
     def close(self) -> None:
         """Gives up whatever is still being played. It is no collective call."""
 
