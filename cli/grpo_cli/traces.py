@@ -64,7 +64,7 @@ def traces(
         bool, typer.Option("--json", help="One line each, with token ids and log-probabilities.")
     ] = False,
 ) -> None:
-    """Read the episodes of a run with tools, an environment or a workflow."""
+    """Read the episodes that a run has played."""
     episodes = (each for each in files.read_episodes(_file(source, step)) if each.error or not failed)
     if tool_errors:
         episodes = (
