@@ -9,6 +9,8 @@ from support.families import trl_template
 from support.router import TOKEN
 from tools.inputs import PYTHON, SHELL, own, tool_spec
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def check(tmp_path, tiny_model):

@@ -1,5 +1,7 @@
 """`python` and `shell`, against a real router."""
 
+import pytest
+
 from support.families import written
 from support.router import running_router, wait_until
 from tools.inputs import FAMILY, PYTHON, RIGHT, SHELL, answers_of, call
@@ -19,6 +21,7 @@ def test_an_episode_keeps_its_variables_and_files_and_the_next_has_none(play, ro
     wait_until(lambda: router.metric("sessions") == 0)
 
 
+@pytest.mark.slow
 def test_what_the_model_does_to_its_session_is_its_own_doing(play, router):
     cells = ["while True: pass", "import os; os._exit(9)", 7, "print(42)"]
     replies = (call("python", code=cell) for cell in cells)
@@ -31,6 +34,7 @@ def test_an_episode_that_calls_nothing_needs_no_session(play):
     assert play([PYTHON], RIGHT, url="http://127.0.0.1:9").reward == 1
 
 
+@pytest.mark.slow
 def test_a_router_that_is_killed_mid_episode_gives_no_reward(play):
     with running_router() as doomed:
 

@@ -14,6 +14,7 @@ def entry(server, **more):
     return {"name": "mcp", "url": server.url, **more}
 
 
+@pytest.mark.slow
 def test_results_and_errors_of_a_server_reach_the_model(play, server):
     words = [("look_up", {"word": word}) for word in ("life", "lost", "slow")]
     reply = written(FAMILY, *words, ("look_up", {}), ("draw", {}))
@@ -77,6 +78,7 @@ def test_an_error_that_only_the_models_call_gets_is_the_models(play, server, sta
     assert ([error for _, error in answers_of(episode)], episode.reward) == ([None, "Failed"], 0)
 
 
+@pytest.mark.slow
 def test_a_server_that_freezes_is_an_outage_and_no_slow_call(play, server):
     def freeze_and_call(_):
         server.is_frozen = True
