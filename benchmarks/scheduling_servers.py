@@ -10,7 +10,7 @@ from pathlib import Path
 from aiohttp import web
 from scheduling_pace import LOADING_SECONDS, PROMPT_TOKENS, Gpu, length_of
 
-from grpo_trainer.runtime.open_files import raise_open_file_limit
+from grpo_api.open_files import raise_open_file_limit
 from grpo_trainer.sampling.server.gate import Gate
 from grpo_trainer.sampling.server.keeper import Keeper
 from grpo_trainer.sampling.server.pulled import PulledWeights

@@ -6,7 +6,6 @@ import contextlib
 import ipaddress
 import logging
 import os
-import resource
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -16,6 +15,7 @@ from typing import Any
 from aiohttp import web
 
 from grpo_api.grading import TOKEN_VARIABLE
+from grpo_api.open_files import raise_open_file_limit
 from grpo_api.sandbox import SessionLimits
 from grpo_api.sessions import MAX_FILE_BYTES, MAX_OUTPUT_BYTES
 from grpo_sandbox import capacity
@@ -34,7 +34,6 @@ from grpo_sandbox.sessions import Sessions
 logger = logging.getLogger("grpo_sandbox")
 
 _E2B_DEFAULT_CONNECTIONS = 200
-_OPEN_FILES = 65536
 _SESSIONS = SessionLimits()
 
 
@@ -123,14 +122,6 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _allow_open_files() -> None:
-    """Each session takes two, and each client that waits for one takes one."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
-    with contextlib.suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
 def _providers(flags: argparse.Namespace, e2b_key: str | None) -> tuple[Provider, SessionProvider]:
     places = flags.sessions or _SESSIONS.per_replica
     limits = Limits(
@@ -205,7 +196,7 @@ def main() -> int:
     token, e2b_key = _take_secret(TOKEN_VARIABLE), _take_secret("E2B_API_KEY")
     if SUPPORTED:
         linux.hide_memory()
-    _allow_open_files()
+    raise_open_file_limit()
     try:
         asyncio.run(_serve(flags, token, e2b_key))
     except (JailError, _SetupError) as error:

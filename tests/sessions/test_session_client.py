@@ -16,9 +16,9 @@ from urllib.parse import urlsplit
 import pytest
 
 from grpo_api.contract import Env
+from grpo_api.open_files import raise_open_file_limit
 from grpo_trainer.core.errors import RewardError, SandboxAway
 from grpo_trainer.episodes.play import LiveEpisode
-from grpo_trainer.runtime.open_files import raise_open_file_limit
 from grpo_trainer.runtime.playing_now import EPISODE
 from grpo_trainer.sessions import open_blocking_session, open_session
 from support.router import TOKEN, running_router, wait_until

@@ -16,9 +16,9 @@ import psutil
 from yarl import URL
 
 from grpo_api.contract import Env
+from grpo_api.open_files import raise_open_file_limit
 from grpo_api.redaction import redacted
 from grpo_trainer.engines.vllm_process import VllmProcess
-from grpo_trainer.runtime.open_files import raise_open_file_limit
 from grpo_trainer.sampling.server.gate import Gate
 from grpo_trainer.sampling.server.keeper import Keeper, WeightsUnavailable
 from grpo_trainer.sampling.server.pulled import PulledWeights

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from grpo_api.episodes import Episodes
+from grpo_api.open_files import raise_open_file_limit
 from grpo_trainer.core.episode import Episode, Verdict
 from grpo_trainer.core.rollout import Sampler, seed_of
 from grpo_trainer.episodes.play import Job, LiveEpisode
@@ -18,7 +19,6 @@ from grpo_trainer.episodes.results import episode_record
 from grpo_trainer.episodes.shared_loop import LoopEpisode, SharedLoop
 from grpo_trainer.episodes.threads import start_in_thread
 from grpo_trainer.runtime.garbage_collection import rarer_full_collections
-from grpo_trainer.runtime.open_files import raise_open_file_limit
 
 logger = logging.getLogger(__name__)
 

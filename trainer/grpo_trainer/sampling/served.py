@@ -12,9 +12,9 @@ import aiohttp
 from aiohttp import web
 
 from grpo_api.logprobs import gap_limit
+from grpo_api.open_files import raise_open_file_limit
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.runtime.event_loop import BackgroundLoop
-from grpo_trainer.runtime.open_files import raise_open_file_limit
 from grpo_trainer.runtime.ranks import Ranks
 from grpo_trainer.sampling.outages import timeout_seconds
 from grpo_trainer.sampling.policy import Policy
