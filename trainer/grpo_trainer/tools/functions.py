@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import pkgutil
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
@@ -15,6 +14,7 @@ from grpo_api.errors import Outage
 from grpo_api.redaction import redacted
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.episodes.errors import error_summary, error_verdict
+from grpo_trainer.episodes.importing import import_function
 from grpo_trainer.tools.tool import Answer, LoadedTool, Workplace, timed_out
 
 
@@ -57,14 +57,7 @@ async def _call(
 def load_function(importable: str, field: str) -> LoadedTool:
     """Raises RunFailure if it cannot be imported, or described to the model."""
     who = f"{field}.function: {importable}"
-    try:
-        function = pkgutil.resolve_name(importable)
-    except (Exception, SystemExit) as error:
-        raise RunFailure(
-            "InvalidSpec",
-            f"{who} cannot be imported: {error_summary(error)}. The module and all that it imports must be "
-            "in the image, in the tool's configMap or on PYTHONPATH.",
-        ) from error
+    function = import_function(importable, who, "tool")
     if not inspect.isroutine(function):
         raise RunFailure("InvalidSpec", f"{who} is no function. Name a function, or a method of an object.")
     try:

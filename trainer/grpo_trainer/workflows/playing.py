@@ -5,7 +5,6 @@ import contextlib
 import copy
 import inspect
 import os
-import pkgutil
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +17,7 @@ from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.data.prompts import Prompts
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.errors import error_summary
+from grpo_trainer.episodes.importing import import_function
 from grpo_trainer.episodes.play import Job, LiveEpisode
 from grpo_trainer.rewards.grader import Grader, GradingContext
 from grpo_trainer.runtime.background import BackgroundExecutor
@@ -43,14 +43,7 @@ def function_of(workflow: Workflow, system_prompt: str | None) -> Function:
     # The OpenAI Agents SDK would upload every prompt and reply.
     os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
     who, options = f"spec.workflow.function: {workflow.function}", workflow.options or {}
-    try:
-        function = pkgutil.resolve_name(workflow.function or "")
-    except (Exception, SystemExit) as error:
-        raise RunFailure(
-            "InvalidSpec",
-            f"{who} cannot be imported: {error_summary(error)}. The module and all that it imports must be "
-            "in the image, in the workflow's configMap or on PYTHONPATH.",
-        ) from error
+    function = import_function(workflow.function or "", who, "workflow")
     if not any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
         raise RunFailure(
             "InvalidSpec", f"{who} is not an async function. Write it as `async def name(task)`."
