@@ -96,6 +96,6 @@ def prepared(
         sys.path.append(str(Path.cwd()))
     with chosen_router(router, runs_code=any(each.runs_code for each in benchmarks)) as (url, token):
         keys = keys_from_shell([each.reward for each in benchmarks if each.reward])
-        graders = Graders(url, token, maths_workers=maths_workers(), judge_keys=keys)
+        graders = Graders(url, token, maths_workers=maths_workers(), service_keys=keys)
         filled = map(with_defaults, benchmarks)
         yield [(each, partial(evaluation.evaluate, each, subject, graders=graders)) for each in filled]

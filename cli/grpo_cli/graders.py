@@ -9,11 +9,10 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 
-from grpo_api.contract import Env
 from grpo_api.errors import InputError
 from grpo_api.grading import TOKEN_VARIABLE
-from grpo_api.judge_keys import judge_keys
 from grpo_api.rewards import Reward
+from grpo_api.service_keys import KeyName, KeyRef, Keys, key_refs, read_keys
 from grpo_operator.local.orphans import end_with_parent
 
 _ROUTER_START_SECONDS = 120
@@ -24,11 +23,11 @@ def maths_workers() -> int:
     return min(os.cpu_count() or 1, _MAX_MATHS_WORKERS)
 
 
-def keys_from_shell(rewards: Sequence[Reward]) -> dict[str, str]:
+def keys_from_shell(rewards: Sequence[Reward]) -> Keys:
     """The judges' keys. With one endpoint, no Secret need be named, as the key can be for no other."""
-    named = judge_keys(rewards, os.environ)
     has_one_endpoint = len({reward.url for reward in rewards if reward.url}) == 1
-    return {"": os.environ.get(Env.JUDGE_KEY, "")} if has_one_endpoint and not named else named
+    unnamed = [KeyRef("", KeyName.JUDGE)] if has_one_endpoint else []
+    return read_keys(key_refs(rewards) or unnamed, os.environ)
 
 
 @contextlib.contextmanager

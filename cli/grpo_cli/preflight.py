@@ -17,11 +17,10 @@ import typer
 from grpo_api.base import Json
 from grpo_api.contract import Env
 from grpo_api.errors import InputError
-from grpo_api.judge_keys import judge_keys
 from grpo_api.preflight import Check
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.run import Run
-from grpo_api.tools import TOKEN_KEY
+from grpo_api.service_keys import Keys, key_variables, read_keys
 from grpo_cli import manifests
 from grpo_cli.graders import local_router
 from grpo_cli.manifests import FileArgument, Manifest, SetOption
@@ -48,10 +47,6 @@ def _as_in_its_pod(manifest: Manifest, run: Run) -> Iterator[None]:
     """The folder, the variables and the reward modules that `grpo run` would give it."""
     spec, path, environment = run.spec, list(sys.path), dict(os.environ)
     variables = {v.name: v.value for v in spec.preflight.env or spec.workers.env or () if v.value is not None}
-    for tool in spec.all_tools:
-        token = (_files(manifest, "Secret", tool.secret_name) or {}).get(TOKEN_KEY)
-        if token and tool.token_variable:
-            variables[tool.token_variable] = token.decode(errors="replace")
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         folders = [
             str(manifest.work_dir(run).absolute()),
@@ -123,13 +118,13 @@ class _Checker:
         secret = _files(self._manifest, "Secret", reader.secret_name if reader else None) or {}
         return secret.get(Env.READER_KEY, b"").decode(errors="replace") or os.environ.get(Env.READER_KEY)
 
-    def _judge_keys(self, run: Run) -> dict[str, str]:
+    def _service_keys(self, run: Run) -> Keys:
         """Those that the file's Secrets have, or else the shell."""
-        found = judge_keys(run.spec.judges, os.environ)
-        for name in found:
-            secret = _files(self._manifest, "Secret", name) or {}
-            found[name] = secret.get(Env.JUDGE_KEY, b"").decode(errors="replace") or found[name]
-        return {name: key for name, key in found.items() if key}
+        refs, env = run.spec.service_keys, dict(os.environ)
+        for ref, variable in key_variables(refs).items():
+            if key := (_files(self._manifest, "Secret", ref.secret) or {}).get(ref.name):
+                env[variable] = key.decode(errors="replace")
+        return read_keys(refs, env)
 
     def check(self, run: Run) -> list[Check]:
         from grpo_api.status import Origin
@@ -170,7 +165,7 @@ class _Checker:
                 sandbox_url=router if isinstance(router, str) else None,
                 sandbox_token=self._token,
                 reader_key=self._reader_key(run),
-                judge_keys=self._judge_keys(run),
+                service_keys=self._service_keys(run),
             )
             return settle([*found, *inspect(run.spec, here, self._memo)], run.spec.preflight.warn_only)
 

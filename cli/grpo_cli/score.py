@@ -104,7 +104,7 @@ def score(
             max_wait_seconds=0,
             # A person is waiting, and no replica is about to be replaced.
             retry_seconds=0.1,
-            judge_keys=keys_from_shell(rewards),
+            service_keys=keys_from_shell(rewards),
         )
         stack.enter_context(stdout_to_stderr())
         scores = _grade(file, rows, rewards, context)

@@ -25,7 +25,6 @@ class Env(StrEnum):
     SERVER_PORT = "GRPO_SERVER_PORT"  # where a server of the pool takes requests
     REWARD_PATH = "GRPO_REWARD_PATH"  # folders with users' reward modules, joined by ":"
     READER_KEY = "READER_API_KEY"
-    JUDGE_KEY = "JUDGE_API_KEY"  # judge_keys.py names those of further Secrets
     SANDBOX_URL = "GRPO_SANDBOX_URL"
     SANDBOX_PORT = "GRPO_SANDBOX_PORT"
     SANDBOX_TOKEN = "GRPO_SANDBOX_TOKEN"

@@ -17,6 +17,7 @@ from grpo_api.base import (
     Rule,
     ShortText,
 )
+from grpo_api.service_keys import KeyName, KeyRef
 
 RewardName = Literal[
     "accuracy",
@@ -330,6 +331,10 @@ class Reward(ApiModel):
     def runs_code(self) -> bool:
         """Whether it needs the sandbox."""
         return self.name in CODE_REWARDS
+
+    @property
+    def key_ref(self) -> KeyRef | None:
+        return KeyRef(self.secret_name, KeyName.JUDGE) if self.secret_name else None
 
     @property
     def needs_service(self) -> bool:

@@ -14,6 +14,7 @@ from grpo_api.lifecycle import Health, ResumeFrom, Scheduling, Stalls
 from grpo_api.modes import Mode
 from grpo_api.preflight import Preflight
 from grpo_api.rewards import Reward
+from grpo_api.service_keys import KeyRef, key_refs
 from grpo_api.tools import Tool
 from grpo_api.training import Dtype, ModelSource, RowSource, Steps
 
@@ -137,10 +138,19 @@ class RunSpec(ApiModel):
         return [benchmark.reward] if isinstance(benchmark, Benchmark) and benchmark.reward else []
 
     @property
-    def judges(self) -> list[Reward]:
+    def training_keys(self) -> list[KeyRef]:
+        """The keys of the services that training calls."""
+        return key_refs([*self.training_rewards, *self.all_tools])
+
+    def keys_for(self, benchmark: BenchmarkBase) -> list[KeyRef]:
+        if benchmark.name == "workflow":
+            return self.for_benchmark(benchmark).training_keys
+        return key_refs(self.rewards_for(benchmark))
+
+    @property
+    def service_keys(self) -> list[KeyRef]:
         """Those of training, and then those of benchmarks."""
-        of_benchmarks = (reward for each in self.benchmarks for reward in self.rewards_for(each))
-        return [reward for reward in (*self.training_rewards, *of_benchmarks) if reward.name == "judge"]
+        return [*self.training_keys, *(ref for each in self.benchmarks for ref in self.keys_for(each))]
 
     @property
     def trains_with_reader(self) -> bool:

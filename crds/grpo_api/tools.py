@@ -5,11 +5,11 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from grpo_api.base import ApiModel, Importable, ObjectName, Rule, ShortText
+from grpo_api.service_keys import KeyName, KeyRef
 
 MAX_TOOLS = 16
 SESSION_TOOLS = ("python", "shell")
 """These run in the episode's sandbox session."""
-TOKEN_KEY = "MCP_TOKEN"
 
 
 class Tool(ApiModel):
@@ -64,11 +64,8 @@ class Tool(ApiModel):
     )
 
     @property
-    def token_variable(self) -> str | None:
-        """The variable that carries its token: MCP_MY_SEARCH_SECRET for the Secret my-search."""
-        if self.secret_name is None:
-            return None
-        return f"MCP_{self.secret_name.upper().replace('-', '_').replace('.', '__')}_SECRET"
+    def key_ref(self) -> KeyRef | None:
+        return KeyRef(self.secret_name, KeyName.MCP) if self.secret_name else None
 
 
 class ToolLimits(ApiModel):

@@ -8,12 +8,14 @@ import openai
 import pytest
 
 from grpo_api.errors import Outage
+from grpo_api.service_keys import KeyName, KeyRef
 from grpo_trainer.core.errors import RewardError
 from grpo_trainer.hosted import Busy, ChatEndpoint
 from grpo_trainer.rewards.mishaps import FailureWatch
 from rewards.harness import closed_port, grade, make_grader, sample, values
 from support.judge_standin import (
     KEY,
+    MINE,
     MODEL,
     fair,
     is_tricky,
@@ -36,7 +38,9 @@ def happened(scores):
 def test_replies_get_a_tenth_of_their_score_and_tokens_are_counted():
     with running_judge(key=KEY) as endpoint:
         reward = judge_at(endpoint.url, secretName="mine")
-        scores = grade([reward, "format"], [RIGHT, WRONG], judge_keys={"mine": f"{KEY}\n", "other": "no"})
+        scores = grade(
+            [reward, "format"], [RIGHT, WRONG], service_keys={MINE: KEY, KeyRef("mine", KeyName.MCP): "no"}
+        )
     assert scores.values == [[1, 0], [0.2, 0]]
     assert (scores.counts["judge_prompt_tokens"], scores.counts["judge_completion_tokens"]) == (200, 14)
     assert happened(scores) == {}
@@ -45,7 +49,7 @@ def test_replies_get_a_tenth_of_their_score_and_tokens_are_counted():
 def test_request_is_what_openais_client_sends_and_that_client_reads_the_stand_in():
     with running_judge(key=KEY) as endpoint:
         reward = judge_at(endpoint.url, secretName="mine", requestArgs={"reasoning_effort": "low"})
-        assert values(reward, [RIGHT], judge_keys={"mine": KEY}) == [1]
+        assert values(reward, [RIGHT], service_keys={MINE: KEY}) == [1]
         (ours,) = endpoint.requests
         with openai.OpenAI(base_url=endpoint.url, api_key=KEY, _strict_response_validation=True) as client:
             settings = {"temperature": 0, "max_completion_tokens": 4096, "reasoning_effort": "low"}
@@ -235,7 +239,7 @@ def test_settings_that_the_endpoint_refuses_end_grading_and_no_message_has_the_k
     with running_judge(respond, key=KEY) as endpoint:
         reward = judge_at(endpoint.url, secretName="mine") | fields
         with pytest.raises(RewardError, match=said) as caught:
-            values(reward, [RIGHT, WRONG], judge_keys={"mine": key})
+            values(reward, [RIGHT, WRONG], service_keys={MINE: key})
     assert not (key and key in str(caught.value))
 
 

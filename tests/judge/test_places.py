@@ -7,9 +7,9 @@ import pytest
 from api.mixture_cases import mixing
 from benchmarks import bench
 from grpo_api.errors import Outage
-from grpo_api.judge_keys import judge_keys
 from grpo_api.redaction import redacted
 from grpo_api.reports import PublishOrder
+from grpo_api.service_keys import read_keys
 from grpo_api.status import Status
 from grpo_operator.resources import jobs, preflight, trainer
 from grpo_operator.settings import Settings
@@ -19,7 +19,7 @@ from grpo_trainer.preflight.surroundings import Surroundings
 from grpo_trainer.publishing.card import model_card
 from preflight.checking import SUMS, check, said, troubles
 from rewards.harness import closed_port
-from support.judge_standin import KEY, fair, judge_at, label_of, quoted, running_judge, says, tricked
+from support.judge_standin import KEY, MINE, fair, judge_at, label_of, quoted, running_judge, says, tricked
 from support.local import grpo, metrics_of, status_of, train, write_manifest
 from support.runs import make_run, rows_file, tiny_manifest
 
@@ -57,7 +57,7 @@ def test_each_pod_gets_the_keys_of_its_own_judges_and_finds_each_again():
         (container,) = template["spec"]["containers"]
         sources = {each["name"]: each.get("valueFrom", {}).get("secretKeyRef") for each in container["env"]}
         env = {name: f"{ref['key']} of {ref['name']}" for name, ref in sources.items() if ref}
-        found = {name: key for name, key in judge_keys(run.spec.judges, env).items() if key}
+        found = {ref.secret: key for ref, key in read_keys(run.spec.service_keys, env).items()}
         assert list(found.values()) == [f"JUDGE_API_KEY of {name}" for name in found] == list(env.values())
         return list(found)
 
@@ -102,7 +102,7 @@ def test_card_has_the_rubric_but_no_address_and_no_secret():
 def test_preflight_asks_the_judge(respond, key, fields, expected, tmp_path, tiny_model):
     with running_judge(respond, key=KEY) as endpoint:
         reward = judge_at(endpoint.url, secretName="mine", column="solution") | fields
-        here = Surroundings(judge_keys={"mine": key} if key else {})
+        here = Surroundings(service_keys={MINE: key} if key else {})
         checks = check(tmp_path, tiny_model, here=here, rewards=[reward])
     assert [each[1:] for each in troubles(checks) if each[0] == "rewards"] == ([expected] if expected else [])
     assert len(endpoint.requests) in (range(1, 11) if key else [0])
@@ -135,7 +135,7 @@ def test_benchmark_counts_a_trick_as_wrong_and_has_no_score_in_an_outage(tmp_pat
         "path": rows_file(tmp_path, [{"id": at, "prompt": f"Question {at}"} for at in range(3)]),
         "completionsPath": rows_file(tmp_path, answers, "completions.jsonl"),
     }
-    graders = Graders(retry_seconds=0.002, judge_keys={"mine": KEY})
+    graders = Graders(retry_seconds=0.002, service_keys={MINE: KEY})
     with running_judge(tricked(lambda _: says("No.")), key=KEY) as endpoint:
         fields["reward"] = judge_at(endpoint.url, secretName="mine")
         _, summary = bench.run(tmp_path / "up", "custom", graders=graders, **fields)

@@ -3,8 +3,10 @@
 import json
 import re
 
+from grpo_api.service_keys import KeyName, KeyRef
 from support.reader_standin import running_reader
 
+MINE = KeyRef("mine", KeyName.JUDGE)
 KEY = "key-of-the-judge"
 MODEL = "org/judge"
 

@@ -3,6 +3,7 @@
 import pytest
 
 from episodes.players import Script, play_jobs
+from grpo_api.service_keys import read_keys
 from grpo_trainer.data.prompts import select_prompts
 from grpo_trainer.data.rows import load_rows
 from grpo_trainer.episodes.chat import Chat
@@ -23,7 +24,7 @@ def router():
 def play(tmp_path):
     """A reply is text, or a function of the prompt. The last is repeated."""
 
-    def played(tools, *replies, url=None, family=FAMILY, tries=1, patience=0, **spec):
+    def played(tools, *replies, url=None, family=FAMILY, tries=1, patience=0, env=None, **spec):
         tokenizer, parsed, left = tokenizer_of(family), tool_spec(tmp_path, tools, **spec), iter(replies)
 
         def reply(prompt):
@@ -32,7 +33,12 @@ def play(tmp_path):
 
         prompts = select_prompts(load_rows(parsed.dataset), parsed, tokenizer)
         context = GradingContext(
-            parsed.rollout.max_completion_tokens, url, TOKEN, max_wait_seconds=patience, retry_seconds=0.01
+            parsed.rollout.max_completion_tokens,
+            url,
+            TOKEN,
+            max_wait_seconds=patience,
+            retry_seconds=0.01,
+            service_keys=read_keys(parsed.service_keys, env or {}),
         )
         with player_of(parsed, Chat(tokenizer, None), context, None) as player:
             (episode,) = play_jobs([player.job(prompts, 0)], Script(tokenizer, reply), tries=tries)

@@ -39,12 +39,12 @@ def test_a_tool_that_is_not_offered_is_neither_shown_nor_run(play, server):
         play([entry(server, only=["find"])], RIGHT)
 
 
-def test_the_token_comes_from_its_secret(play, server, monkeypatch):
+def test_the_token_comes_from_its_secret(play, server):
     server.token, tools = "s3cr3t-of-the-library", [entry(server, secretName="my-library")]
     with pytest.raises(RunFailure, match=r"refuses the run with status 401.*spec.tools\[0\].secretName"):
         play(tools, RIGHT)
-    monkeypatch.setenv("MCP_MY_LIBRARY_SECRET", f"{server.token}\n")
-    assert answers_of(play(tools, LOOK_UP, RIGHT)) == [("life means 42", None)]
+    env = {"MCP_MY_LIBRARY_SECRET": f"{server.token}\n"}
+    assert answers_of(play(tools, LOOK_UP, RIGHT, env=env)) == [("life means 42", None)]
 
 
 @pytest.mark.parametrize("status", [401, 429, 503])

@@ -10,7 +10,7 @@ from grpo_api.pods import PodOptions, Resources
 from grpo_api.run import Run
 from grpo_api.status import Status
 from grpo_operator import naming, tasks
-from grpo_operator.resources import judge, pods, reader, runtime, sandbox, tools
+from grpo_operator.resources import pods, reader, runtime, sandbox, service_keys
 from grpo_operator.resources.pods import Variables, from_secret
 from grpo_operator.resources.scheduling import scheduled
 from grpo_operator.settings import Settings
@@ -73,10 +73,9 @@ def _benchmark(run: Run, task: Task, settings: Settings) -> Work:
         ],
         env={
             **runtime.download_env(run),
-            **(tools.client_env(spec.for_benchmark(benchmark)) if benchmark.name == "workflow" else {}),
             **(sandbox.client_env(run) if spec.runs_code_for(benchmark) else {}),
             **(reader.client_env(run) if benchmark.needs_reader else {}),
-            **judge.client_env(run, spec.rewards_for(benchmark)),
+            **service_keys.client_env(run, spec.keys_for(benchmark)),
         },
         code=spec.config_maps_for(benchmark),
         gpus=gpus,

@@ -6,7 +6,7 @@ from typing import Literal
 from grpo_api.base import Json
 from grpo_api.pods import Resources
 from grpo_api.run import Run
-from grpo_operator.resources import jobs, judge, reader, runtime, sandbox, storage, tools
+from grpo_operator.resources import jobs, reader, runtime, sandbox, service_keys, storage
 from grpo_operator.settings import Settings
 
 Part = Literal["hub", "check"]
@@ -34,10 +34,9 @@ def job_objects(run: Run, part: Part, name: str, settings: Settings, unplaced: C
         [_MODULE, *["--no-volume"] * (storage.claim_name(run) in unplaced)],
         env={
             **runtime.download_env(run),
-            **tools.client_env(spec),
             **(sandbox.client_env(run) if spec.runs_code else {}),
             **reader.client_env(run),
-            **judge.client_env(run, spec.judges),
+            **service_keys.client_env(run, spec.service_keys),
         },
         code=spec.config_maps,
         deadline_seconds=seconds,

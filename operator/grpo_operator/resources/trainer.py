@@ -7,14 +7,13 @@ from grpo_api.spec import GRPORunSpec
 from grpo_operator import naming
 from grpo_operator.resources import (
     compile_cache,
-    judge,
     pods,
     pool,
     reader,
     runtime,
     sandbox,
+    service_keys,
     storage,
-    tools,
     vllm,
     weights,
 )
@@ -69,10 +68,9 @@ def _trainer(run: Run, attempt: int, image: str, mounts: list[Json], given_env: 
         **runtime.thread_env(spec.workers, spec.workers.processes_per_node),
         **compile_cache.env(run, CONTAINER, spec.workers.gpus),
         **_tracking_env(run),
-        **tools.client_env(spec),
         **(sandbox.client_env(run) if spec.runs_code else {}),
         **(reader.client_env(run) if spec.trains_with_reader else {}),
-        **judge.client_env(run, spec.training_rewards),
+        **service_keys.client_env(run, spec.training_keys),
     }
     torchrun = [
         f"--nproc-per-node={spec.workers.processes_per_node}",

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from grpo_api.benchmarks import Score
 from grpo_api.contract import Env
-from grpo_api.judge_keys import judge_keys
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.reports import Result
 from grpo_api.retriever import RetrieverRunSpec
+from grpo_api.service_keys import read_keys
 from grpo_trainer.benchmarks.job import score_step
 from grpo_trainer.benchmarks.marking import Graders
 from grpo_trainer.benchmarks.subject import gpu_names
@@ -47,7 +47,7 @@ def _score(arguments: argparse.Namespace, env: Mapping[str, str]) -> Score:
             sandbox_url=env.get(Env.SANDBOX_URL),
             sandbox_token=env.get(Env.SANDBOX_TOKEN),
             max_wait_seconds=arguments.sandbox_wait_seconds,
-            judge_keys=judge_keys(spec.judges, env),
+            service_keys=read_keys(spec.service_keys, env),
         ),
     )
 

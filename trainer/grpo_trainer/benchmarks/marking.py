@@ -2,12 +2,13 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
 from grpo_api.benchmarks import Benchmark
 from grpo_api.errors import Outage
+from grpo_api.service_keys import Keys
 from grpo_trainer.benchmarks import gpqa
 from grpo_trainer.benchmarks.completions import Completion
 from grpo_trainer.benchmarks.folder import ProblemResult
@@ -39,7 +40,7 @@ class Graders:
     maths_workers: int = 1
     max_wait_seconds: float = 0
     retry_seconds: float = 0.1
-    judge_keys: Mapping[str, str] = field(default_factory=dict, repr=False)
+    service_keys: Keys = field(default_factory=dict, repr=False)
 
 
 class Patience:
@@ -97,7 +98,7 @@ class Marker:
             on_wait=Patience(graders.max_wait_seconds).on_wait,
             max_outage_share=0,
             retry_seconds=graders.retry_seconds,
-            judge_keys=graders.judge_keys,
+            service_keys=graders.service_keys,
         )
         self._grader = Grader([reward], context) if reward else None
 

@@ -92,7 +92,7 @@ def _rows(
         graders.maths_workers,
         on_wait=patience.on_wait,
         retry_seconds=graders.retry_seconds,
-        judge_keys=graders.judge_keys,
+        service_keys=graders.service_keys,
     )
     kept = prompts.kept[: benchmark.limit]
     counts = {"empty_prompts": prompts.empty, "dropped_prompts": prompts.too_long + prompts.bad.count}

@@ -74,7 +74,7 @@ def open_sources(
             workers=_MATHS_WORKERS_PER_GPU if spec.workers.gpus else 1,
             on_wait=lambda reason: reporter.waiting(reason, lacks="Grader"),
             on_progress=reporter.heartbeat("rewards"),
-            judge_keys=pod.judge_keys,
+            service_keys=pod.service_keys,
         )
         if own.plays_rows:
             return _workflow(source, prompts, Chat(tokenizer, own.model.chat_template_args), context, stack)

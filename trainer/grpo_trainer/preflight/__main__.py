@@ -11,9 +11,9 @@ from huggingface_hub import get_token
 
 from grpo_api.contract import Env
 from grpo_api.formats import NewerFormat
-from grpo_api.judge_keys import judge_keys
 from grpo_api.preflight import Check
 from grpo_api.reports import Failure, Result
+from grpo_api.service_keys import read_keys
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.preflight.hub import check_hub
 from grpo_trainer.preflight.memo import Memo
@@ -42,7 +42,7 @@ def _check_run(env: Mapping[str, str], arguments: argparse.Namespace) -> tuple[l
         sandbox_token=env.get(Env.SANDBOX_TOKEN),
         sandbox_wait_seconds=arguments.sandbox_wait_seconds,
         reader_key=env.get(Env.READER_KEY),
-        judge_keys=judge_keys(spec.judges, env),
+        service_keys=read_keys(spec.service_keys, env),
     )
     checks = inspect(spec, surroundings, memo)
     will_train = all(check.level != "Error" for check in checks)

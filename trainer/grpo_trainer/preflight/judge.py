@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from grpo_api.contract import Env
 from grpo_api.errors import Outage
 from grpo_api.preflight import Check, CheckName
 from grpo_api.rewards import Reward
+from grpo_api.service_keys import KeyName
 from grpo_trainer.data.cells import Row, is_empty
 from grpo_trainer.preflight.probes import NO_ANSWER, Posed, completed
 from grpo_trainer.preflight.verdicts import error, failed, passed, reworded, warning
@@ -53,10 +53,10 @@ def _verdict(name: CheckName, reward: Reward, tried: Iterator[list[Mark]]) -> Ch
 
 def check_judge(name: CheckName, reward: Reward, context: GradingContext, rows: Sequence[Posed]) -> Check:
     """Without usable `rows` it makes one up. It raises what the grader does."""
-    if reward.secret_name and reward.secret_name not in context.judge_keys:
+    if reward.key_ref and reward.key_ref not in context.service_keys:
         message = (
             f"The key of {reward.label} is in the Secret {reward.secret_name}. To check it here, add that "
-            f"Secret to the file or set {Env.JUDGE_KEY}, which for a second Secret is {Env.JUDGE_KEY}_2."
+            f"Secret to the file or set {KeyName.JUDGE}, which for a second Secret is {KeyName.JUDGE}_2."
         )
         return warning(name, "NotChecked", message)
     usable = (posed for posed in rows if not (reward.column and is_empty(posed.row.get(reward.column))))

@@ -206,7 +206,7 @@ class _Inspection:
             sandbox_token=here.sandbox_token,
             max_wait_seconds=here.sandbox_wait_seconds,
             retry_seconds=0.5 if here.sandbox_wait_seconds else 0.02,
-            judge_keys=here.judge_keys,
+            service_keys=here.service_keys,
         )
 
     def _check_examples(self, spec: SFTRunSpec) -> None:

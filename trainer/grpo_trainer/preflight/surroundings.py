@@ -1,8 +1,9 @@
 """Where the checks run: in a Job on the cluster, or on a user's machine."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from grpo_api.service_keys import Keys
 
 
 @dataclass(frozen=True)
@@ -20,5 +21,5 @@ class Surroundings:
     sandbox_token: str | None = field(default=None, repr=False)
     sandbox_wait_seconds: float = 0
     reader_key: str | None = field(default=None, repr=False)
-    judge_keys: Mapping[str, str] = field(default_factory=dict, repr=False)
+    service_keys: Keys = field(default_factory=dict, repr=False)
     """By the name of their Secret. One that cannot be read from here is absent."""

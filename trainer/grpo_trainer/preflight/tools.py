@@ -8,6 +8,7 @@ from typing import Any
 from grpo_api.base import Json
 from grpo_api.episodes import Episodes
 from grpo_api.preflight import Check
+from grpo_api.service_keys import key_refs
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.core.episode import Episode
 from grpo_trainer.core.rollout import Request, Rollout
@@ -92,7 +93,7 @@ def _fault(tool: LoadedTool, episode: Episode) -> Check | None:
 
 
 def check_tools(spec: GRPORunSpec, prompts: Prompts, tokenizer: Any, context: GradingContext) -> list[Check]:
-    if any(each.secret_name and not context.judge_keys.get(each.secret_name) for each in spec.rewards):
+    if any(ref not in context.service_keys for ref in key_refs(spec.rewards)):
         return [warning("tools", "NotChecked", "No episode was played, since a judge's key is not here.")]
     chat, toolbox = Chat(tokenizer, spec.model.chat_template_args), load_toolbox(spec, context)
     can_run = bool(context.sandbox_url) or not spec.runs_code

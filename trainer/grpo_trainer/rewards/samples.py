@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from grpo_api.service_keys import Keys
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -46,8 +48,8 @@ class GradingContext:
     """Called, from any thread, whenever a slow grade is finished: a sign of life in a long batch."""
     import_seconds: float = 1800
     """How long the modules of users' functions may take to import. They may load a model."""
-    judge_keys: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """By the name of their Secret. One under "" is for the judges that name none."""
+    service_keys: Keys = field(default_factory=dict, repr=False)
+    """Those of judges and of servers. One whose Secret is "" is for the judges that name none."""
 
 
 @dataclass(frozen=True)

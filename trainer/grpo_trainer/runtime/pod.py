@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Self
 
 from grpo_api.contract import Env
-from grpo_api.judge_keys import judge_keys
 from grpo_api.pod_spec import in_pod
 from grpo_api.run import Run
+from grpo_api.service_keys import Keys, read_keys
 
 
 def read_run(env: Mapping[str, str]) -> Run:
@@ -46,7 +46,7 @@ class Pod:
     reader_key: str | None = field(default=None, repr=False)
     pool_port: int | None = None
     pool_token: str | None = field(default=None, repr=False)
-    judge_keys: Mapping[str, str] = field(default_factory=dict, repr=False)
+    service_keys: Keys = field(default_factory=dict, repr=False)
 
     @classmethod
     def from_environment(cls, env: Mapping[str, str]) -> Self:
@@ -69,5 +69,5 @@ class Pod:
             reader_key=env.get(Env.READER_KEY),
             pool_port=int(env[Env.POOL_PORT]) if Env.POOL_PORT in env else None,
             pool_token=env.get(Env.POOL_TOKEN),
-            judge_keys=judge_keys(run.spec.judges, env),
+            service_keys=read_keys(run.spec.service_keys, env),
         )

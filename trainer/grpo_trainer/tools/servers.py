@@ -21,7 +21,8 @@ from mcp_types import CallToolResult
 from grpo_api.base import Json
 from grpo_api.errors import Outage
 from grpo_api.redaction import redacted
-from grpo_api.tools import TOKEN_KEY, Tool
+from grpo_api.service_keys import KeyName
+from grpo_api.tools import Tool
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.rewards.samples import GradingContext
 from grpo_trainer.tools.tool import Answer, LoadedTool, Workplace, timed_out
@@ -83,7 +84,7 @@ class Server:
     def _failure(self, error: BaseException, status: int) -> Exception:
         who = f"{self.place}: the MCP server at {self.settings.url}"
         if status in _REFUSED:
-            fix = f"Put its token under {TOKEN_KEY} in a Secret, and name that in {self.place}.secretName."
+            fix = f"Put its token under {KeyName.MCP} in a Secret, and name that in {self.place}.secretName."
             return RunFailure("InvalidSpec", f"{who} refuses the run with status {status}. {fix}")
         if status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
             fix = "Give its Streamable HTTP address, which usually ends in /mcp."

@@ -1,7 +1,6 @@
 """A run's tools. Whatever the model asks of them, it gets an answer of a bounded size."""
 
 import json
-import os
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -33,7 +32,8 @@ def _load(tool: Tool, field: str, context: GradingContext) -> list[LoadedTool]:
     if tool.name == "mcp":
         from grpo_trainer.tools.servers import Server  # the SDK takes a second to import
 
-        return Server(tool, field, os.environ.get(tool.token_variable or "", "").strip(), context).load()
+        token = context.service_keys.get(tool.key_ref, "") if tool.key_ref else ""
+        return Server(tool, field, token, context).load()
     if tool.name == "custom":
         return [load_function(tool.function or "", field)]
     return [(sandboxed.python if tool.name == "python" else sandboxed.shell)(context)]

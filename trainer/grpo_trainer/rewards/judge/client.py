@@ -13,8 +13,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from grpo_api.base import Json
-from grpo_api.contract import Env
 from grpo_api.rewards import DEFAULT_JUDGE_CONCURRENCY, DEFAULT_JUDGE_SECONDS, DEFAULT_JUDGE_TOKENS, Reward
+from grpo_api.service_keys import KeyName
 from grpo_trainer.core.errors import RewardError
 from grpo_trainer.hosted import BadAddress, Busy, ChatEndpoint, ChatReply, Refused, TimedOut, Unavailable
 from grpo_trainer.rewards.judge.question import Question, question_about
@@ -152,10 +152,10 @@ class JudgeClient:
     def _explain(self, refusal: Refused) -> str:
         reward, said = self._reward, f"It said: {self.endpoint.quote(refusal.said)}"
         if refusal.status in (401, 403) and self._has_key:  # what it said may quote a part of the key
-            fix = f"Put a key that may use {reward.model} in {Env.JUDGE_KEY}"
+            fix = f"Put a key that may use {reward.model} in {KeyName.JUDGE}"
             fix += f" of the Secret {reward.secret_name}." if reward.secret_name else "."
         elif refusal.status in (401, 403):
-            fix = f"It got no key. Set the reward's secretName to a Secret that holds {Env.JUDGE_KEY}."
+            fix = f"It got no key. Set the reward's secretName to a Secret that holds {KeyName.JUDGE}."
         elif refusal.status in (402, 429):
             fix = f"Check the account's credit and limits. {said}"
         elif refusal.status in (400, 413, 422):

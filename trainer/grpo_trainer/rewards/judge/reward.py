@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from grpo_api.contract import Env
 from grpo_api.errors import Outage
 from grpo_api.rewards import Reward
+from grpo_api.service_keys import KeyName, KeyRef
 from grpo_trainer.core.errors import RewardError
 from grpo_trainer.data.cells import is_empty
 from grpo_trainer.hosted import ChatReply, Refused, TimedOut, gather_watched, is_usable_key
@@ -27,12 +27,12 @@ _STATUSES_ABOUT_CONTENT = (400, 403, 406, 413, 422, 429, 451)
 
 
 def _key(reward: Reward, context: GradingContext) -> str:
-    key = context.judge_keys.get(reward.secret_name or "", "").strip()
+    key = context.service_keys.get(reward.key_ref or KeyRef("", KeyName.JUDGE), "")
     if (key or reward.secret_name) and not is_usable_key(key):
         raise RewardError(
             f"reward {reward.label}: the judge's key is not set, or is not one word of ASCII. Put it in the "
-            f"Secret {reward.secret_name or 'of secretName'} under {Env.JUDGE_KEY}, or on this machine in "
-            f"that variable. There, a second Secret's variable is {Env.JUDGE_KEY}_2."
+            f"Secret {reward.secret_name or 'of secretName'} under {KeyName.JUDGE}, or on this machine in "
+            f"that variable. There, a second Secret's variable is {KeyName.JUDGE}_2."
         )
     return key
 
