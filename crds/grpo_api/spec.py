@@ -23,6 +23,9 @@ _PASSES = (
     "(has(self.trainerArgs.steps_per_generation) ? self.trainerArgs.steps_per_generation"
     " : self.training.gradientAccumulationSteps)"
 )
+_HAS_SESSION_TOOLS = in_any_source(
+    f"(has({{0}}.tools) && {{0}}.tools.exists(t, t.name in {list(SESSION_TOOLS)}))"
+)
 
 
 def _of_benchmarks_source(condition: str) -> str:
@@ -249,13 +252,27 @@ class GRPORunSpec(GRPORunFields):
             "or its systemPrompt, which may be empty",
             field="benchmarks",
         ),
+        # With sandbox.sessions, the sandbox's own rule says so.
+        Rule["GRPORunSpec"](
+            cel="self.sandbox.provider != 'E2B' || has(self.sandbox.sessions)"
+            f" || 2 * self.sandbox.replicas <= self.sandbox.e2b.maxConcurrent || !{_HAS_SESSION_TOOLS}",
+            is_broken=lambda spec: (
+                spec.sandbox.provider == "E2B"
+                and spec.sandbox.sessions is None
+                and 2 * spec.sandbox.replicas > spec.sandbox.e2b.max_concurrent
+                and spec.uses_sessions
+            ),
+            message="episodes open sessions, as with the tools python and shell, so each replica needs two "
+            "sandboxes, one of them for grading; lower replicas or raise e2b.maxConcurrent",
+            field="sandbox.replicas",
+        ),
     )
     modes: ClassVar = (
         *LanguageRunSpec.modes,
         *MODES,
         sandbox_mode(
             in_any_source(f"{{0}}.rewards.exists(r, r.name in {list(CODE_REWARDS)})"),
-            in_any_source(f"(has({{0}}.tools) && {{0}}.tools.exists(t, t.name in {list(SESSION_TOOLS)}))"),
+            _HAS_SESSION_TOOLS,
         ),
     )
 

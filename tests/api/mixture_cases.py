@@ -9,6 +9,7 @@ FLOW = MATHS | {"name": "flow", "workflow": {"name": "multi_turn"}}
 BRIEF = MATHS | {"dataset": {"path": "maths.jsonl", "systemPrompt": "Be brief."}}
 STEPS = {"training": {"maxSteps": 5}}
 _LONGEST = [{"name": "custom", "function": f"{'m' * 240}:reward_{number}"} for number in range(16)]
+SMALL_E2B = {"provider": "E2B", "secretName": "e2b", "e2b": {"maxConcurrent": 3}}
 
 
 def mixing(*sources, **spec):
@@ -38,6 +39,12 @@ CASES = [
     (_run(MATHS, workflow={"name": "multi_turn"}), "spec.mixture", "each source has its own"),
     (_run(MATHS, tools=[{"name": "shell"}]), "spec.mixture", "each source has its own"),
     (_run(CODE, MATHS | {"tools": [{"name": "shell"}]}, toolUse={"maxTurns": 2}), None, None),
+    (
+        _run(CODE, MATHS | {"tools": [{"name": "python"}]}, sandbox=SMALL_E2B),
+        "spec.sandbox.replicas",
+        "two sandboxes",
+    ),
+    (_run(CODE, MATHS, sandbox=SMALL_E2B), None, None),
     (_run(FLOW | {"tools": [{"name": "shell"}]}), "spec.mixture[0].tools", "brings its own tools"),
     (_run(MATHS, environment=GAME["environment"], **STEPS), "spec.mixture", "each source has its own"),
     (_run(MATHS, {"name": "b", "rewards": CODE["rewards"]}), "spec.mixture[1].dataset", "is required"),
