@@ -103,7 +103,8 @@ class LiveEpisode:
             with self.stopwatch.paused():
                 yield
         finally:
-            self.wait_reason = None
+            if not self.stopwatch.is_paused:  # a wait around this one still needs a reason
+                self.wait_reason = None
 
     def trajectory(self, role: str) -> Trajectory:
         """Starts a further trajectory."""

@@ -25,6 +25,7 @@ from grpo_api.service_keys import KeyName
 from grpo_api.tools import Tool
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.rewards.samples import GradingContext
+from grpo_trainer.runtime.playing_now import waiting
 from grpo_trainer.tools.tool import Answer, LoadedTool, Workplace, timed_out
 
 MAX_LISTED = 1024
@@ -123,7 +124,7 @@ class Server:
         """Waits out an outage. Giving up would leave only the episodes that call no tool to be trained on."""
         limit, began, pause = self.context.max_wait_seconds, time.monotonic(), self.context.retry_seconds
         async with AsyncExitStack() as stack:
-            with ExitStack() as waiting:
+            with ExitStack() as afterwards:
                 for tries in itertools.count():
                     try:
                         connection = await stack.enter_async_context(self._connected())
@@ -133,7 +134,7 @@ class Server:
                             raise Outage(str(error)) from None
                         self.context.on_wait(str(error))
                     if not tries:
-                        waiting.callback(self.context.on_wait, None)
+                        afterwards.callback(self.context.on_wait, None)
                     await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
             yield connection
 
@@ -154,7 +155,7 @@ class Server:
         try:
             result = await connection.client.call_tool(name, arguments, workplace.timeout_seconds)
         except MCPError as error:
-            with workplace.stopwatch.paused():
+            with waiting():
                 await self._require_present(connection, error, workplace.timeout_seconds)
             if isinstance(error, RequestTimeoutError):
                 return timed_out(workplace)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from grpo_api.base import Json
 from grpo_trainer.core.episode import CallError
-from grpo_trainer.episodes.stopwatch import Stopwatch
+from grpo_trainer.runtime.playing_now import waiting
 
 T = TypeVar("T")
 
@@ -25,14 +25,13 @@ class Workplace:
     """Holds what the calls of one episode share, such as its sandbox session. One task uses it."""
 
     timeout_seconds: float
-    stopwatch: Stopwatch
     _stack: AsyncExitStack = field(default_factory=AsyncExitStack)
     _opened: dict[Hashable, Any] = field(default_factory=dict)
 
     async def shared(self, key: Hashable, opener: Callable[[], AbstractAsyncContextManager[T]]) -> T:
         """Opens it on first use. A wait for it is not the model's doing, and costs the episode no time."""
         if key not in self._opened:
-            with self.stopwatch.paused():
+            with waiting():
                 self._opened[key] = await self._stack.enter_async_context(opener())
         found: T = self._opened[key]
         return found

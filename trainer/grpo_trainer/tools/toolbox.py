@@ -50,17 +50,10 @@ class Toolbox:
         if name not in self.tools:
             known = ", ".join(self.tools)
             return Answer(f"Error: there is no tool {name!r:.80}. The tools are: {known}.", "UnknownTool")
-        try:
-            arguments = json.loads(written)
-            json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
-        except (ValueError, RecursionError) as error:
-            return Answer(f"Error: the arguments cannot be read: {error}.", "BadArguments")
-        if not isinstance(arguments, dict):
-            return Answer("Error: the arguments must be a JSON object.", "BadArguments")
-        return await self.tools[name].call(arguments, workplace)
+        return await self.tools[name].call(json.loads(written), workplace)
 
     async def call(self, name: str, arguments: str, position: int, workplace: Workplace) -> CallRecord:
-        """Makes the call at this position in a reply. `arguments` are JSON, as the model wrote them."""
+        """Makes the call at this position in a reply. `arguments` are a JSON object from the endpoint."""
         began = time.monotonic()
         answer = await self._answer(name, arguments, position, workplace)
         output = shortened(answer.text, self.limits.max_output_chars)

@@ -1,6 +1,5 @@
 """The workflow of a run with `spec.tools`: the model calls them until it answers without a call."""
 
-import json
 from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Any
@@ -12,6 +11,7 @@ from grpo_api.episodes import RewardedEnding
 from grpo_api.rewards import Reward
 from grpo_trainer.core.episode import CallRecord
 from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.data.messages import read_message
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.health.reward_roles import precedence
 from grpo_trainer.tools.tool import Workplace
@@ -36,15 +36,6 @@ def require_usable(toolbox: Toolbox, chat: Chat) -> None:
             f"spec.toolUse.maxTokens: the tools' descriptions alone take {added} of its "
             f"{toolbox.limits.max_tokens} tokens. Raise it, or offer fewer tools.",
         )
-
-
-def _as_in_trl(message: Json) -> Json:
-    """TRL gives rewards the arguments of a call as an object, and not as JSON text."""
-    calls = [
-        call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
-        for call in message.get("tool_calls", ())
-    ]
-    return {"content": "", **message, **({"tool_calls": calls} if calls else {})}
 
 
 async def _run_calls(
@@ -99,10 +90,10 @@ def _main_reward(rewards: Sequence[Reward]) -> Reward:
 
 async def use_tools(toolbox: Toolbox, rewards: Sequence[Reward], task: LiveTask) -> Outcome | None:
     """Only the last reply is graded, so an answer that a tool prints earns nothing."""
-    workplace = Workplace(toolbox.limits.timeout_seconds, task.conversation.episode.stopwatch)
+    workplace = Workplace(toolbox.limits.timeout_seconds)
     async with aclosing(workplace):
         (*earlier, last), ending = await _converse(task, toolbox, workplace)
-    reward = await task.grade(last.get("content") or "", earlier=list(map(_as_in_trl, earlier)))
+    reward = await task.grade(last.get("content") or "", earlier=list(map(read_message, earlier)))
     if reward is None:
         return None
     calls = [call for turn in task.conversation.trajectory.steps for call in turn.calls]
