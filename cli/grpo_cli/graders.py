@@ -14,6 +14,8 @@ from grpo_api.grading import TOKEN_VARIABLE
 from grpo_api.rewards import Reward
 from grpo_api.service_keys import KeyName, KeyRef, Keys, key_refs, read_keys
 from grpo_operator.local.orphans import end_with_parent
+from grpo_operator.local.shell import inherited
+from grpo_operator.resources import sandbox
 
 _ROUTER_START_SECONDS = 120
 _MAX_MATHS_WORKERS = 8
@@ -38,7 +40,7 @@ def local_router(token: str) -> Iterator[str]:
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(
             [*command, "--provider", "Builtin"],
-            env={**os.environ, TOKEN_VARIABLE: token},
+            env=inherited(os.environ, sandbox.CONTAINER) | {TOKEN_VARIABLE: token},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,

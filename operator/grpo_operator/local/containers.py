@@ -3,20 +3,19 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from grpo_api.base import Json
 from grpo_api.contract import Env
 from grpo_operator.local.machine import ON_LOOPBACK, search_path
+from grpo_operator.local.shell import inherited
 from grpo_operator.resources import compile_cache, pods, storage, trainer
 
 # These suit a pod. Here the user's own home, caches and logins serve better.
 _POD_ONLY = {*pods.IDENTITY, *storage.CACHE_VARIABLES, *compile_cache.VARIABLES, "NVIDIA_VISIBLE_DEVICES"}
 _PATH_VARIABLES = {Env.RUN_FILE, Env.ORDER_FILE, Env.WEIGHTS_DIR, Env.REWARD_PATH}
-# Taken from the shell only by a container that asks for them.
-_WITHHELD = {"E2B_API_KEY", Env.READER_KEY, Env.SANDBOX_TOKEN, Env.POOL_TOKEN}
 _STAND_INS = {trainer.LAUNCHER: "grpo_trainer.loopback_torchrun"}
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 
@@ -46,8 +45,12 @@ def launch(
     overrides: Mapping[str, str],
     volumes: Mapping[str, Path],
     look_up: Callable[[Json], str | None],
+    from_secrets: Collection[str] = (),
 ) -> Launch:
-    """`overrides` replace variables that the container has. `look_up` reads an EnvVarSource, if it can."""
+    """`overrides` replace variables that the container has. `look_up` reads an EnvVarSource, if it can.
+
+    `from_secrets` names the variables that the manifest fills from a Secret, for any container.
+    """
     mounts = {m["mountPath"]: volumes[m["name"]] for m in container["volumeMounts"] if m["name"] in volumes}
     own: dict[str, str] = {}
     for variable in container["env"]:
@@ -62,7 +65,9 @@ def launch(
             value = expand(variable.get("value", ""), own)
         if value is not None:
             own[name] = value
-    env = {name: value for name, value in shell.items() if name not in _WITHHELD} | own | ON_LOOPBACK
+    has_env_from = bool(container.get("envFrom"))
+    env = inherited(shell, container["name"], from_secrets=from_secrets, has_env_from=has_env_from)
+    env |= own | ON_LOOPBACK
     env["PATH"] = search_path(env)
     program, *arguments = (_STAND_INS.get(part) or expand(part, own) for part in container["command"])
     return Launch([sys.executable if program == "python" else program, *arguments], env)

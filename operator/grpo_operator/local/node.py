@@ -12,6 +12,7 @@ from pathlib import Path
 from grpo_api.base import Json
 from grpo_api.contract import Env, log_path, server_log_path
 from grpo_api.errors import InputError
+from grpo_api.literal_secrets import variables_from_secrets
 from grpo_api.run import Run
 from grpo_operator import naming
 from grpo_operator.local import machine
@@ -52,6 +53,7 @@ class Node:
     ports: Ports = field(default_factory=Ports)
 
     def __post_init__(self) -> None:
+        self._from_secrets = set(variables_from_secrets(self.run.spec.to_json()))
         self._sandbox_port = self.ports.take()
         self._pool_ports: defaultdict[int, int] = defaultdict(self.ports.take)
         """Rank 0's, by attempt."""
@@ -154,7 +156,12 @@ class Node:
             }
             shell = {**machine.defaults(self.run.spec), **self.shell, **devices}
             what = launch(
-                container, shell=shell, overrides={**overrides, **here}, volumes=volumes, look_up=look_up
+                container,
+                shell=shell,
+                overrides={**overrides, **here},
+                volumes=volumes,
+                look_up=look_up,
+                from_secrets=self._from_secrets,
             )
             log = logs / f"{name}.log"
             spawn = partial(Process, name, what, cwd=self.work_dir, log=log, result=result, lock=self.lock)
