@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,8 @@ from pydantic import ValidationError
 
 from grpo_api.base import Json
 from grpo_api.benchmarks import Benchmark, BenchmarkBase
+from grpo_api.contract import Env
+from grpo_api.environments import Game
 from grpo_api.errors import InputError
 from grpo_api.training import Model
 from grpo_cli.graders import chosen_router, keys_from_shell, maths_workers
@@ -71,6 +73,46 @@ def _subject(described: Json, engine: Engine | None, gpus: int | None) -> "Subje
     return Subject(model, "vllm" if devices or engine is Engine.VLLM else "transformers", devices)
 
 
+def _is_users(game: Game) -> bool:
+    """Whether the game imports a module that the user names."""
+    return game.factory is not None or ":" in (game.id or "")
+
+
+@contextlib.contextmanager
+def _in_environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def _router_for(benchmarks: Sequence[Benchmark], url: str | None) -> Iterator[tuple[str | None, str | None]]:
+    """Gives the router's address and token, and puts them where `open_session` looks for them.
+
+    Nothing tells whether a user's environment opens sessions, so it gets a router wherever one can start.
+    """
+    games = [game for each in benchmarks if each.environment for game in each.environment.mix]
+    runs_code, may_open_sessions = any(each.runs_code for each in benchmarks), any(map(_is_users, games))
+    if games and (runs_code or may_open_sessions):
+        url = url or os.environ.get(Env.SANDBOX_URL) or None
+    with contextlib.ExitStack() as stack:
+        token = None
+        try:
+            url, token = stack.enter_context(chosen_router(url, runs_code=runs_code or may_open_sessions))
+        except InputError as error:
+            if runs_code or not may_open_sessions:
+                raise
+            print(f"The environment can open no sandbox session, as {error}", file=sys.stderr)
+        if games and url:
+            stack.enter_context(_in_environment({Env.SANDBOX_URL: url, Env.SANDBOX_TOKEN: token or ""}))
+        yield url, token
+
+
 @contextlib.contextmanager
 def prepared(
     benchmarks: Sequence[Benchmark],
@@ -94,7 +136,7 @@ def prepared(
                 raise InputError(f"{option}: the completions are given, so no model runs. Remove it.")
     if any(each.environment or (each.reward and each.reward.function) for each in benchmarks):
         sys.path.append(str(Path.cwd()))
-    with chosen_router(router, runs_code=any(each.runs_code for each in benchmarks)) as (url, token):
+    with _router_for(benchmarks, router) as (url, token):
         keys = keys_from_shell([each.reward for each in benchmarks if each.reward])
         graders = Graders(url, token, maths_workers=maths_workers(), service_keys=keys)
         filled = map(with_defaults, benchmarks)
