@@ -2461,6 +2461,188 @@ spec:
                         description: A session with no call for this long expires, as an outage.
                         default: 3600
                     description: Lets workflows and environments open sessions. `{}` takes the defaults.
+                  pods:
+                    type: object
+                    properties:
+                      image:
+                        type: string
+                        maxLength: 512
+                        pattern: ^[A-Za-z0-9][A-Za-z0-9._:/@-]*$
+                        description: 'The image of a session that names none. Default: such a session is not a pod.'
+                      resources:
+                        type: object
+                        properties:
+                          requests:
+                            type: object
+                            maxProperties: 16
+                            description: Resources reserved for it.
+                            default: {}
+                            additionalProperties:
+                              minimum: 0
+                              maxLength: 32
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                              x-kubernetes-int-or-string: true
+                          limits:
+                            type: object
+                            maxProperties: 16
+                            description: Resources that it may not pass.
+                            default: {}
+                            additionalProperties:
+                              minimum: 0
+                              maxLength: 32
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                              x-kubernetes-int-or-string: true
+                        description: CPU, memory and extra resources such as RDMA devices. GPUs are added for you.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                              description: Name of the variable.
+                            value:
+                              type: string
+                              maxLength: 32768
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              description: A Kubernetes EnvVarSource, such as `secretKeyRef`.
+                              x-kubernetes-preserve-unknown-fields: true
+                          required:
+                          - name
+                          description: An environment variable, as in a container.
+                          x-kubernetes-validations:
+                          - rule: '!has(self.value) || !(self.name in [''E2B_API_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
+                              ''READER_API_KEY'', ''WANDB_API_KEY''])'
+                            message: a token must not be written into the spec; put it in a Secret and use valueFrom.secretKeyRef
+                            fieldPath: .value
+                        maxItems: 128
+                        description: Environment variables. They override the operator's own.
+                      envFrom:
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                        description: Kubernetes EnvFromSources.
+                      volumeMounts:
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                        description: Kubernetes VolumeMounts for the pod's `volumes`.
+                      securityContext:
+                        type: object
+                        description: A Kubernetes SecurityContext. Each key replaces that of the `restricted` default.
+                        x-kubernetes-preserve-unknown-fields: true
+                      imagePullPolicy:
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        type: string
+                        description: When the kubelet pulls the pod's images.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              description: Name of the Secret.
+                          required:
+                          - name
+                          description: A Secret in the run's namespace.
+                        maxItems: 16
+                        description: Secrets for private registries, beside those that the chart names.
+                      labels:
+                        type: object
+                        maxProperties: 64
+                        description: Labels of the pods.
+                        additionalProperties:
+                          type: string
+                          maxLength: 63
+                      annotations:
+                        type: object
+                        maxProperties: 64
+                        description: Annotations of the pods.
+                        additionalProperties:
+                          type: string
+                          maxLength: 32768
+                      volumes:
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                        description: Kubernetes Volumes. Names that start with `grpo-` are taken.
+                      podSecurityContext:
+                        type: object
+                        description: A Kubernetes PodSecurityContext. Each key replaces that of the `restricted`
+                          default.
+                        x-kubernetes-preserve-unknown-fields: true
+                      nodeSelector:
+                        type: object
+                        maxProperties: 64
+                        description: Labels that the node must have.
+                        additionalProperties:
+                          type: string
+                          maxLength: 63
+                      affinity:
+                        type: object
+                        description: A Kubernetes Affinity.
+                        x-kubernetes-preserve-unknown-fields: true
+                      tolerations:
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                        description: Kubernetes Tolerations.
+                      priorityClassName:
+                        type: string
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        description: PriorityClass of the pods.
+                      runtimeClassName:
+                        type: string
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        description: RuntimeClass of the pods.
+                      max:
+                        type: integer
+                        maximum: 4096
+                        minimum: 1
+                        description: Pods that may exist at once, the warm ones included.
+                        default: 32
+                      warm:
+                        type: integer
+                        maximum: 4096
+                        minimum: 0
+                        description: 'Pods that wait for a session: of `image`, or else of the last that was asked
+                          for.'
+                        default: 4
+                      network:
+                        enum:
+                        - Loopback
+                        - Internet
+                        - Any
+                        type: string
+                        description: 'What commands can reach. Internet: DNS and public addresses, where the cluster
+                          enforces NetworkPolicies. Any: the cluster too.'
+                        default: Loopback
+                      root:
+                        type: boolean
+                        description: Run as the image's own user, even if that is root. A `restricted` namespace
+                          refuses it.
+                        default: false
+                    description: Lets sessions be pods, from the image that the run or the task names.
                 description: The router that runs programs and holds sessions.
                 x-kubernetes-validations:
                 - rule: (self.provider == 'E2B') == has(self.secretName)
@@ -2479,6 +2661,9 @@ spec:
                   message: with sessions each replica needs two sandboxes, one of them for grading; lower replicas
                     or raise e2b.maxConcurrent
                   fieldPath: .sessions
+                - rule: '!has(self.pods) || self.replicas <= self.pods.max'
+                  message: each replica needs at least one pod; lower replicas or raise pods.max
+                  fieldPath: .pods
                 - rule: '!has(self.existingRouter) || !has(self.sessions) || (self.sessions.perReplica == 128 &&
                     self.sessions.memoryMib == 1024 && self.sessions.diskMib == 256 && self.sessions.idleSeconds
                     == 3600)'
@@ -2507,6 +2692,10 @@ spec:
                   message: has no effect without a router of the run's own, which existingRouter replaces; remove
                     it
                   fieldPath: .isolation
+                - rule: (!has(self.pods)) || (!has(self.existingRouter))
+                  message: has no effect without a router of the run's own, which existingRouter replaces; remove
+                    it
+                  fieldPath: .pods
                 - rule: (!has(self.image)) || (!has(self.existingRouter))
                   message: has no effect without a router of the run's own, which existingRouter replaces; remove
                     it
@@ -2965,9 +3154,10 @@ spec:
                 && !has(self.sandbox.runtimeClassName) && self.sandbox.provider == "Builtin" && !has(self.sandbox.secretName)
                 && self.sandbox.e2b.maxConcurrent == 20 && self.sandbox.e2b.creationsPerSecond == 1.0 && !has(self.sandbox.e2b.template)
                 && self.sandbox.replicas == 2 && self.sandbox.workers == 2 && self.sandbox.isolation == "Landlock"
-                && !has(self.sandbox.existingRouter) && !has(self.sandbox.sessions)) || (self.benchmarks.exists(b,
-                b.name in ['lcb', 'lcb_v4'] || (has(b.reward) && b.reward.name in ['code', 'binary_code', 'weighted_binary_code_reward',
-                'cf_code', 'ioi_code'])) || has(self.sandbox.sessions))
+                && !has(self.sandbox.existingRouter) && !has(self.sandbox.sessions) && !has(self.sandbox.pods))
+                || (self.benchmarks.exists(b, b.name in ['lcb', 'lcb_v4'] || (has(b.reward) && b.reward.name in
+                ['code', 'binary_code', 'weighted_binary_code_reward', 'cf_code', 'ioi_code'])) || has(self.sandbox.sessions)
+                || has(self.sandbox.pods))
               message: has no effect without a reward, a tool or a benchmark that runs code; remove it
               fieldPath: .sandbox
             - rule: (!has(self.trainerArgs.packing_strategy)) || (self.sequences.packing)

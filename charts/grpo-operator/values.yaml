@@ -24,6 +24,10 @@ namespaces: []
 # With false, those that exist are removed. The sandbox router keeps its own either way.
 networkPolicies: true
 
+# The most pods that one run may have for its sandbox sessions, whatever its spec says.
+# With 0 there are none, and the operator gets no right to create pods.
+maxSessionPods: 512
+
 # One works, and the others wait for its Lease. Training goes on while there is none.
 replicas: 2
 

@@ -31,6 +31,7 @@ ADDED_FIELDS: dict[str, frozenset[str]] = {
             "spec.rollout.maxLogprobGap",
             "spec.rollout.maxStaleness",
             "spec.rollout.pool",
+            "spec.sandbox.pods",
             "spec.sandbox.sessions",
             "spec.toolUse",
             "spec.tools",
@@ -51,6 +52,7 @@ ADDED_FIELDS: dict[str, frozenset[str]] = {
             "spec.checkpoints.maxIntervalSeconds",
             "spec.evaluation.keepUnscored",
             "spec.hub.publish",
+            "spec.sandbox.pods",
             "spec.sandbox.sessions",
         ]
     ),

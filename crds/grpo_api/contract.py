@@ -28,6 +28,7 @@ class Env(StrEnum):
     SANDBOX_URL = "GRPO_SANDBOX_URL"
     SANDBOX_PORT = "GRPO_SANDBOX_PORT"
     SANDBOX_TOKEN = "GRPO_SANDBOX_TOKEN"
+    ORDERS_TOKEN = "GRPO_ORDERS_TOKEN"  # with which the operator asks a router which session pods it wants
 
 
 PATCH_SHARE = 0.5

@@ -24,7 +24,7 @@ def sandbox_mode(*trains_on_code: str) -> Mode:
     return Mode(
         "sandbox",
         "a reward, a tool or a benchmark that runs code",
-        " || ".join((*trains_on_code, tests_code, "has(self.sandbox.sessions)")),
+        " || ".join((*trains_on_code, tests_code, "has(self.sandbox.sessions)", "has(self.sandbox.pods)")),
         lambda spec: spec.runs_code or any(benchmark.runs_code for benchmark in spec.benchmarks),
     )
 
@@ -84,7 +84,7 @@ class LanguageRunSpec(RunSpec):
     @property
     def uses_sessions(self) -> bool:
         """Whether episodes open sandbox sessions. Without `sandbox.sessions`, its defaults then apply."""
-        return self.sandbox.sessions is not None
+        return self.sandbox.sessions is not None or self.sandbox.pods is not None
 
     @property
     def held_out_defaults(self) -> Json:

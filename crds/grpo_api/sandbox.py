@@ -8,6 +8,7 @@ from pydantic.alias_generators import to_camel
 from grpo_api.base import ApiModel, ObjectName, Rule, ShortText
 from grpo_api.modes import Mode
 from grpo_api.pods import PodOptions
+from grpo_api.session_pods import ImageName
 
 
 class E2B(ApiModel):
@@ -43,6 +44,30 @@ class SessionLimits(ApiModel):
     )
 
 
+class SessionPods(PodOptions):
+    """Sessions in pods, for work that needs an image's files and tools. Each pod serves one session."""
+
+    image: ImageName | None = Field(
+        None, description="The image of a session that names none. Default: such a session is not a pod."
+    )
+    max: int = Field(32, ge=1, le=4096, description="Pods that may exist at once, the warm ones included.")
+    warm: int = Field(
+        4,
+        ge=0,
+        le=4096,
+        description="Pods that wait for a session: of `image`, or else of the last that was asked for.",
+    )
+    network: Literal["Loopback", "Internet", "Any"] = Field(
+        "Loopback",
+        description="What commands can reach. Internet: DNS and public addresses, where the cluster enforces "
+        "NetworkPolicies. Any: the cluster too.",
+    )
+    root: bool = Field(
+        False,
+        description="Run as the image's own user, even if that is root. A `restricted` namespace refuses it.",
+    )
+
+
 class Sandbox(PodOptions):
     """The router that runs programs for code rewards, and holds sessions. A run with neither gets none."""
 
@@ -61,6 +86,9 @@ class Sandbox(PodOptions):
     existing_router: ExistingRouter | None = Field(None, description="Use this router and start none.")
     sessions: SessionLimits | None = Field(
         None, description="Lets workflows and environments open sessions. `{}` takes the defaults."
+    )
+    pods: SessionPods | None = Field(
+        None, description="Lets sessions be pods, from the image that the run or the task names."
     )
 
     rules: ClassVar = (
@@ -104,6 +132,12 @@ class Sandbox(PodOptions):
             field="sessions",
         ),
         Rule["Sandbox"](
+            cel="!has(self.pods) || self.replicas <= self.pods.max",
+            is_broken=lambda sandbox: sandbox.pods is not None and sandbox.replicas > sandbox.pods.max,
+            message="each replica needs at least one pod; lower replicas or raise pods.max",
+            field="pods",
+        ),
+        Rule["Sandbox"](
             cel="!has(self.existingRouter) || !has(self.sessions) || ("
             + " && ".join(
                 f"self.sessions.{name} == {value}" for name, value in SessionLimits().to_json().items()
@@ -125,7 +159,7 @@ class Sandbox(PodOptions):
             lambda sandbox: sandbox.provider == "Builtin",
         ),
         Mode(
-            " ".join(["replicas", "workers", "isolation", *map(to_camel, PodOptions.model_fields)]),
+            " ".join(["replicas", "workers", "isolation", "pods", *map(to_camel, PodOptions.model_fields)]),
             "a router of the run's own, which existingRouter replaces",
             "!has(self.existingRouter)",
             lambda sandbox: sandbox.existing_router is None,

@@ -4,6 +4,9 @@ A session is one WebSocket: `GET /v1/session`, with `Authorization: Bearer TOKEN
 for each connection, so every call reaches the replica that holds the session, and the session ends when the
 connection does. A call is never sent again, so no command runs twice: a lost connection is a lost session.
 
+`?image=IMAGE` asks for a pod from that image, and an empty one for the router's own provider. With neither,
+the session is a pod if the router has a default image.
+
 Each message is JSON, in a text frame. The router speaks first, with `Opened` or `Ended`. The client then
 sends one `Call` at a time, and waits for its `Answer` before the next.
 
@@ -11,10 +14,11 @@ sends one `Call` at a time, and waits for its `Answer` before the next.
 | --- | --- |
 | `Execute` | `Executed`, whatever the command does |
 | `Write`, `Read` | `Moved`, or `FileError` |
+| `EndProcesses` | `Moved`, once they are gone |
 | Any, or none | `Ended`, after which the router closes |
 
 An `Execute` that must wait for the memory or the cores that others use first gets `Queued`, and `Started`
-when that wait is over.
+when that wait is over. `Queued` also comes before `Opened`, now and then, while a pod starts.
 
 The router sends a pong every `HEARTBEAT_SECONDS`, so a client sets a time-out on silence. It answers the
 client's close frame once the session's processes and files are gone.
@@ -58,12 +62,17 @@ class Read(ApiModel):
     path: bytes = Field(max_length=MIB)
 
 
+class EndProcesses(ApiModel):
+    kind: Literal["EndProcesses"] = "EndProcesses"
+
+
 class Opened(Document):
     kind: Literal["Opened"] = "Opened"
 
 
 class Queued(Document):
     kind: Literal["Queued"] = "Queued"
+    message: str = "Commands wait for the sandbox router's cores or memory."
 
 
 class Started(Document):
@@ -93,18 +102,18 @@ class FileError(Document):
     """The name of an `errno`, such as `ENOENT`."""
 
 
-Reason = Literal["Full", "Draining", "Outage", "Expired", "Unsupported", "BadCall"]
+Reason = Literal["Full", "Draining", "Outage", "Expired", "BadImage", "Unsupported", "BadCall"]
 
 
 class Ended(Document):
-    """There is no session, or no longer. `Full` is no outage. A new try will not mend the last two."""
+    """There is no session, or no longer. `Full` is no outage. A new try will not mend the last three."""
 
     kind: Literal["Ended"] = "Ended"
     reason: Reason
     message: str
 
 
-Call = Execute | Write | Read
+Call = Execute | Write | Read | EndProcesses
 Answer = Opened | Queued | Started | Executed | Moved | FileError | Ended
 CALL: TypeAdapter[Call] = TypeAdapter(Annotated[Call, Field(discriminator="kind")])
 ANSWER: TypeAdapter[Answer] = TypeAdapter(Annotated[Answer, Field(discriminator="kind")])

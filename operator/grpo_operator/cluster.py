@@ -6,6 +6,7 @@ from typing import Protocol
 from grpo_api.base import Document, Json
 from grpo_api.run import Run
 from grpo_api.sweep import GRPOSweep
+from grpo_operator.naming import Component
 from grpo_operator.observed import Observed
 from grpo_operator.status import Event
 
@@ -53,8 +54,8 @@ class Store(Protocol):
 class Cluster(Store, Protocol):
     async def observe(self, run: Run, *, fresh: bool) -> Observed: ...
 
-    async def trainer_pods(self, key: Key) -> list[Json]:
-        """They may come from a cache."""
+    async def pods(self, key: Key, component: Component) -> list[Json]:
+        """They may come from a cache. Only this shows session pods, and `observe` does not."""
 
     async def apply(self, obj: Json) -> None: ...
 

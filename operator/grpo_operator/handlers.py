@@ -8,18 +8,21 @@ import kopf
 import prometheus_client
 
 from grpo_api.kinds import RESOURCES, SWEEP
+from grpo_api.run import RUNS
 from grpo_operator import metrics, naming
 from grpo_operator.kinds import KINDS, OBSERVED_KINDS
 from grpo_operator.kube import KubeCluster
 from grpo_operator.kube_api import connect
 from grpo_operator.lease import Lease
 from grpo_operator.reconcile import POLLS_AT_ONCE, Reconciler
+from grpo_operator.session_pods.reconcile import SessionPodReconciler
 from grpo_operator.settings import Settings
 from grpo_operator.sweeps.reconcile import SweepReconciler
 from grpo_operator.work_queue import WorkQueue
 
 # Most of them wait for a pod or for their turn; the reconciler bounds both.
 _WORKERS = 2048
+_SESSION_WORKERS = 64
 _METRICS_PORT = 8080
 _HEALTH_ENDPOINT = "http://0.0.0.0:8081/healthz"
 
@@ -38,12 +41,17 @@ def _kopf_settings() -> kopf.OperatorSettings:
     return settings
 
 
-def _registry(cluster: KubeCluster, queue: WorkQueue) -> kopf.OperatorRegistry:
+def _registry(cluster: KubeCluster, queue: WorkQueue, of_sessions: WorkQueue) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
 
     async def on_event(event: kopf.RawEvent, **_: Any) -> None:
-        for key in cluster.note(dict(event["object"]), is_deleted=event["type"] == "DELETED"):
-            queue.add(key)
+        obj = dict(event["object"])
+        for key in cluster.note(obj, is_deleted=event["type"] == "DELETED"):
+            # Session pods come and go by the hundred, and their own passes repeat by the clock.
+            if not naming.is_session(obj):
+                queue.add(key)
+            if obj["kind"] in RUNS or naming.label_of(obj, naming.COMPONENT_LABEL) == "sandbox":
+                of_sessions.add(key)
 
     async def log_in(**kwargs: Any) -> kopf.ConnectionInfo | None:
         return kopf.login_with_service_account(**kwargs) or kopf.login_with_kubeconfig(**kwargs)
@@ -66,13 +74,14 @@ async def operate(settings: Settings) -> None:
         cluster = KubeCluster(api)
         runs, sweeps = Reconciler(cluster, settings, http), SweepReconciler(cluster)
         queue = WorkQueue(lambda key: (sweeps if key.kind == SWEEP else runs).reconcile(key))
+        of_sessions = WorkQueue(SessionPodReconciler(cluster, settings, http).reconcile, is_measured=False)
 
         async def lead() -> None:
             # Only the leader exports the runs, so that no series is there twice.
             prometheus_client.REGISTRY.register(metrics.RunCollector(cluster.runs))
             metrics.LEADER.set(1)
             metrics.PENDING.set_function(queue.length)
-            await queue.run(_WORKERS)
+            await asyncio.gather(queue.run(_WORKERS), of_sessions.run(_SESSION_WORKERS))
 
         prometheus_client.start_http_server(_METRICS_PORT)
         # A replica that waits keeps watching, so it takes over with every run in its cache and its queue.
@@ -80,7 +89,7 @@ async def operate(settings: Settings) -> None:
             Lease(api, *settings.lease).hold_during(lead) if settings.lease else lead()
         )
         await kopf.operator(
-            registry=_registry(cluster, queue),
+            registry=_registry(cluster, queue, of_sessions),
             settings=_kopf_settings(),
             standalone=True,
             clusterwide=not settings.namespaces,

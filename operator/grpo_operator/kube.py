@@ -33,6 +33,11 @@ def _path(obj: Json, *, named: bool = True) -> str:
     return KINDS[obj["kind"]].path(obj["metadata"]["namespace"], obj["metadata"]["name"] if named else "")
 
 
+def _level(obj: Json) -> int:
+    """There is a session pod for each episode."""
+    return logging.DEBUG if naming.is_session(obj) else logging.INFO
+
+
 def _slim(obj: Json) -> Json:
     """Without the largest parts that no plan reads."""
     metadata = {key: value for key, value in obj["metadata"].items() if key != "managedFields"}
@@ -134,10 +139,10 @@ class KubeCluster:
             return await self._list("GRPORun", namespace, f"{naming.SWEEP_UID_LABEL}={uid}")
         return self._cached_children(uid, namespace)
 
-    async def trainer_pods(self, key: Key) -> list[Json]:
+    async def pods(self, key: Key, component: naming.Component) -> list[Json]:
         run = self._runs.get(key)
         children = self._cached_children(run["metadata"]["uid"], key.namespace) if run else []
-        return Observed(tuple(children)).pods("trainer")
+        return Observed(tuple(children)).pods(component)
 
     async def observe(self, run: Run, *, fresh: bool) -> Observed:
         namespace, uid = run.metadata.namespace or "default", run.metadata.uid
@@ -149,14 +154,14 @@ class KubeCluster:
             self._claims[key] = await self._foreign_claims(run, namespace)
         if fresh:
             kinds = [kind for kind in OBSERVED_KINDS if kind != "PyTorchJob" or self._serves_pytorchjob]
-            selector = f"{naming.UID_LABEL}={uid}"
+            selector = f"{naming.UID_LABEL}={uid},{naming.COMPONENT_LABEL}!=session"
             # Pods last: a workload that has finished must not be seen beside pods that have not.
             lists = await asyncio.gather(*(self._list(k, namespace, selector) for k in kinds if k != "Pod"))
             children = [
                 obj for items in (*lists, await self._list("Pod", namespace, selector)) for obj in items
             ]
         else:
-            children = self._cached_children(uid, namespace)
+            children = [obj for obj in self._cached_children(uid, namespace) if not naming.is_session(obj)]
         if wanted and origin.is_awaited(run):
             source = await self.get_run(Key(namespace, wanted.name, wanted.kind), fresh=fresh)
         children.sort(key=lambda obj: obj["metadata"]["name"])
@@ -191,7 +196,7 @@ class KubeCluster:
             if error.status == 409:
                 return False
             raise
-        logger.info("Created %s", _path(obj))
+        logger.log(_level(obj), "Created %s", _path(obj))
         return True
 
     async def apply(self, obj: Json) -> None:
@@ -220,7 +225,7 @@ class KubeCluster:
         grace = {} if grace_seconds is None else {"gracePeriodSeconds": grace_seconds}
         with suppress(Outdated), _noticing_change():
             await self._api.call("DELETE", _path(obj), body=options | grace)
-        logger.info("Deleted %s", _path(obj))
+        logger.log(_level(obj), "Deleted %s", _path(obj))
 
     async def write_status(self, run: Json, status: Document) -> None:
         body = run | {"status": status.to_json()}

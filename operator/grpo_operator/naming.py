@@ -17,12 +17,13 @@ UID_LABEL = f"{GROUP}/run-uid"
 SWEEP_LABEL = f"{GROUP}/sweep"
 SWEEP_UID_LABEL = f"{GROUP}/sweep-uid"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
+ORDER_LABEL = f"{GROUP}/order"
 COMPONENT_LABEL = "app.kubernetes.io/component"
 GENERATION_ANNOTATION = f"{GROUP}/generation"
 HASH_ANNOTATION = f"{GROUP}/hash"
 SPEC_ANNOTATION = f"{GROUP}/spec-digest"
 
-Component = Literal["trainer", "pool", "storage", "sandbox", "job", "preflight", "network"]
+Component = Literal["trainer", "pool", "storage", "sandbox", "session", "job", "preflight", "network"]
 
 
 def digest(value: Any, length: int) -> str:
@@ -120,6 +121,10 @@ def attempt_of(obj: Json) -> int:
     """0 for an object that belongs to no attempt."""
     value = label_of(obj, ATTEMPT_LABEL) or ""
     return int(value) if value.isdecimal() else 0
+
+
+def is_session(obj: Json) -> bool:
+    return label_of(obj, COMPONENT_LABEL) == "session"
 
 
 def is_deleting(obj: Json) -> bool:

@@ -1,6 +1,7 @@
-"""Fetches the progress document from rank 0."""
+"""Asks pods: rank 0 for its progress document, and routers for their orders."""
 
 import logging
+from typing import Any
 
 import aiohttp
 from pydantic import ValidationError
@@ -17,17 +18,31 @@ logger = logging.getLogger(__name__)
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 
 
-def _address(pod: Json) -> URL | None:
-    ports = [
-        port["containerPort"]
-        for container in pod["spec"]["containers"]
-        for port in container.get("ports", ())
-        if port.get("name") == trainer.PROGRESS_PORT_NAME
-    ]
-    host = pod.get("status", {}).get("podIP")
-    if not (ports and host) or pod_state.state(pod, trainer.CONTAINER, "running") is None:
+def port_of(pod: Json, name: str) -> int | None:
+    ports = (port for container in pod["spec"]["containers"] for port in container.get("ports", ()))
+    return next((port["containerPort"] for port in ports if port.get("name") == name), None)
+
+
+def address(pod: Json, container: str, port_name: str, path: str) -> URL | None:
+    """None unless the container runs."""
+    host, port = pod.get("status", {}).get("podIP"), port_of(pod, port_name)
+    if not (port and host) or pod_state.state(pod, container, "running") is None:
         return None
-    return URL.build(scheme="http", host=host, port=ports[0], path=PROGRESS_PATH)
+    return URL.build(scheme="http", host=host, port=port, path=path)
+
+
+async def fetch(
+    session: aiohttp.ClientSession, method: str, url: URL, most_bytes: int, **options: Any
+) -> bytes:
+    body = bytearray()
+    async with session.request(
+        method, url, timeout=_TIMEOUT, allow_redirects=False, auto_decompress=False, **options
+    ) as response:
+        async for chunk in response.content.iter_any():
+            body += chunk
+            if len(body) > most_bytes:
+                raise aiohttp.ClientPayloadError(f"the answer has over {most_bytes} bytes")
+    return bytes(body)
 
 
 async def fetch_report(session: aiohttp.ClientSession, pod: Json) -> ProgressReport | None:
@@ -35,16 +50,10 @@ async def fetch_report(session: aiohttp.ClientSession, pod: Json) -> ProgressRep
 
     Raises NewerFormat if the pod's image is too new for this operator.
     """
-    if (url := _address(pod)) is None:
+    if (url := address(pod, trainer.CONTAINER, trainer.PROGRESS_PORT_NAME, PROGRESS_PATH)) is None:
         return None
-    body = b""
     try:
-        async with session.get(
-            url, timeout=_TIMEOUT, allow_redirects=False, auto_decompress=False
-        ) as response:
-            async for chunk in response.content.iter_any():
-                if len(body := body + chunk) > MAX_PROGRESS_BYTES:
-                    return None
+        body = await fetch(session, "GET", url, MAX_PROGRESS_BYTES)
         formats.PROGRESS.check(body, f"Pod {pod['metadata']['name']}")
         return ProgressReport.model_validate_json(body)
     except (aiohttp.ClientError, TimeoutError, ValidationError) as error:

@@ -107,7 +107,7 @@ class Reconciler:
         return planned.wake_after_seconds
 
     async def _poll(self, key: Key) -> ProgressReport | None:
-        if (pod := attempts.newest_leader(await self.cluster.trainer_pods(key))) is None:
+        if (pod := attempts.newest_leader(await self.cluster.pods(key, "trainer"))) is None:
             return None
         async with self._polls:
             return await fetch_report(self.http, pod)

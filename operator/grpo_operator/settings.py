@@ -18,6 +18,8 @@ class Settings:
     poll_seconds: float = 5.0
     network_policies: bool = True
     """Whether each run's trainers and Jobs get one."""
+    max_session_pods: int = 512
+    """For each run, whatever its spec says."""
     operator_namespace: str = "grpo-system"
     operator_name: str = "grpo-operator"
     """The `app.kubernetes.io/name` of the operator's pods, by which such a policy lets them poll."""
@@ -39,6 +41,7 @@ class Settings:
             image_pull_secrets=names("GRPO_IMAGE_PULL_SECRETS"),
             namespaces=names("GRPO_NAMESPACES"),
             network_policies=env.get("GRPO_NETWORK_POLICIES") != "false",
+            max_session_pods=int(env.get("GRPO_MAX_SESSION_PODS", cls.max_session_pods)),
             operator_namespace=env.get("GRPO_OPERATOR_NAMESPACE", cls.operator_namespace),
             operator_name=env.get("GRPO_OPERATOR_NAME", cls.operator_name),
             lease=(env["GRPO_LEASE_NAMESPACE"], env["GRPO_LEASE"], env["POD_ID"])

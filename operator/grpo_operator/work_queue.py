@@ -1,6 +1,7 @@
 """A queue of runs to reconcile: each waits at most once, runs in one worker at a time, and backs off."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 
@@ -14,7 +15,11 @@ _MAX_BACKOFF_SECONDS = 60.0
 
 
 class WorkQueue:
-    def __init__(self, reconcile: Callable[[Key], Awaitable[float | None]]) -> None:
+    def __init__(
+        self, reconcile: Callable[[Key], Awaitable[float | None]], *, is_measured: bool = True
+    ) -> None:
+        """Unless it `is_measured`, only the passes that fail show in metrics."""
+        self._is_measured = is_measured
         self._reconcile = reconcile
         self._ready: asyncio.Queue[Key] = asyncio.Queue()
         self._wanted: set[Key] = set()
@@ -52,7 +57,7 @@ class WorkQueue:
 
     async def _pass(self, key: Key) -> float | None:
         try:
-            with metrics.RECONCILE_SECONDS.time():
+            with metrics.RECONCILE_SECONDS.time() if self._is_measured else contextlib.nullcontext():
                 delay = await self._reconcile(key)
         except Exception as error:  # whatever is wrong with one run must not stop the others
             metrics.RECONCILES.labels("conflict" if isinstance(error, Outdated) else "error").inc()
@@ -60,6 +65,7 @@ class WorkQueue:
                 logger.exception("Reconciling %s/%s failed", key.namespace, key.name)
             failures = self._failures[key] = min(self._failures.get(key, -1) + 1, 16)
             return float(min(_FIRST_BACKOFF_SECONDS * 2**failures, _MAX_BACKOFF_SECONDS))
-        metrics.RECONCILES.labels("ok").inc()
+        if self._is_measured:
+            metrics.RECONCILES.labels("ok").inc()
         self._failures.pop(key, None)
         return delay

@@ -14,9 +14,11 @@ from typing import Any
 
 from aiohttp import web
 
+from grpo_api.contract import Env
 from grpo_api.grading import TOKEN_VARIABLE
 from grpo_api.open_files import raise_open_file_limit
 from grpo_api.sandbox import SessionLimits
+from grpo_api.session_pods import POD_PORT
 from grpo_api.sessions import MAX_FILE_BYTES, MAX_OUTPUT_BYTES
 from grpo_sandbox import capacity
 from grpo_sandbox.jail import linux
@@ -27,6 +29,8 @@ from grpo_sandbox.jail.warden import Isolation
 from grpo_sandbox.providers import Provider
 from grpo_sandbox.providers.builtin import Builtin
 from grpo_sandbox.providers.builtin_sessions import BuiltinSessions
+from grpo_sandbox.providers.pod_pool import PodPool
+from grpo_sandbox.providers.pod_sessions import PodSessions
 from grpo_sandbox.providers.sessions import SessionProvider
 from grpo_sandbox.server import Admission, Server
 from grpo_sandbox.sessions import Sessions
@@ -73,6 +77,14 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--session-memory-mib", type=count, default=_SESSIONS.memory_mib, help="for a session's processes")
     add("--session-disk-mib", type=count, default=_SESSIONS.disk_mib, help="for a session's files")
     add("--session-idle-seconds", type=amount, default=_SESSIONS.idle_seconds, help="until one expires")
+    add = parser.add_argument_group(
+        "Pods", f"The operator makes them, and sends ${Env.ORDERS_TOKEN}."
+    ).add_argument
+    add("--pods", type=count, help="session pods at once; else there are none")
+    add("--pod-port", type=int, default=POD_PORT, help="where they connect")
+    add("--pod-image", default="", help="of a session that names none")
+    add("--warm-pods", type=int, default=0, help="pods that wait for a session")
+    add("--pod-network", action="store_true", help="let their commands reach more than loopback")
     owners: dict[str, str] = {}
 
     def group(provider: str, description: str | None = None) -> Callable[..., None]:
@@ -152,6 +164,15 @@ def _providers(flags: argparse.Namespace, e2b_key: str | None) -> tuple[Provider
     return e2b, E2BSessions(e2b.pool, account, limits, places)
 
 
+async def _pod_sessions(flags: argparse.Namespace, stack: contextlib.AsyncExitStack) -> PodSessions:
+    pods = PodSessions(PodPool(flags.pods, flags.warm_pods, flags.pod_image), has_network=flags.pod_network)
+    try:
+        stack.callback((await pods.listen(flags.host, flags.pod_port)).close)
+    except (OSError, OverflowError) as error:
+        raise _SetupError(f"cannot listen on {flags.host}, port {flags.pod_port}: {error}") from error
+    return pods
+
+
 async def _listen(server: Server, flags: argparse.Namespace, stack: contextlib.AsyncExitStack) -> None:
     runner = web.AppRunner(
         server.app, access_log=None, handler_cancellation=True, auto_decompress=False, shutdown_timeout=0.5
@@ -166,8 +187,10 @@ async def _listen(server: Server, flags: argparse.Namespace, stack: contextlib.A
     print(f"listening on http://{host}:{runner.addresses[0][1]}", flush=True)
 
 
-async def _serve(flags: argparse.Namespace, token: str | None, e2b_key: str | None) -> None:
-    if token is None and not _is_loopback(flags.host):
+async def _serve(flags: argparse.Namespace, admission: Admission, e2b_key: str | None) -> None:
+    if flags.pods and admission.operator_token is None:
+        raise _SetupError(f"anyone could pose as the operator: with --pods, set {Env.ORDERS_TOKEN}")
+    if admission.token is None and not _is_loopback(flags.host):
         raise _SetupError(f"anyone could run code through {flags.host}: set {TOKEN_VARIABLE}")
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -176,11 +199,12 @@ async def _serve(flags: argparse.Namespace, token: str | None, e2b_key: str | No
         provider, session_provider = _providers(flags, e2b_key)
         stack.push_async_callback(provider.close)
         await provider.start()
-        sessions = Sessions(session_provider, flags.session_idle_seconds)
+        pods = await _pod_sessions(flags, stack) if flags.pods else None
+        sessions = Sessions(session_provider, pods, flags.session_idle_seconds)
         stack.push_async_callback(sessions.close)
         if flags.sessions:
             await session_provider.start()
-        server = Server(provider, sessions, Admission(token, flags.queue_programs, flags.queue_mib * MIB))
+        server = Server(provider, sessions, admission, pods.pool if pods else None)
         await _listen(server, flags, stack)
         await stop.wait()
         logger.info("Draining for up to %g s. A second signal stops at once.", flags.drain_seconds)
@@ -194,11 +218,12 @@ def main() -> int:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.INFO)
     token, e2b_key = _take_secret(TOKEN_VARIABLE), _take_secret("E2B_API_KEY")
+    admission = Admission(token, flags.queue_programs, flags.queue_mib * MIB, _take_secret(Env.ORDERS_TOKEN))
     if SUPPORTED:
         linux.hide_memory()
     raise_open_file_limit()
     try:
-        asyncio.run(_serve(flags, token, e2b_key))
+        asyncio.run(_serve(flags, admission, e2b_key))
     except (JailError, _SetupError) as error:
         message = f"The sandbox router cannot start: {error}"
     else:

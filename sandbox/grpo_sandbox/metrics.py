@@ -29,6 +29,7 @@ E2B_CALLS = Counter("grpo_sandbox_e2b_calls", "Calls to E2B, by kind and result.
 SESSIONS = Gauge("grpo_sandbox_sessions", "Sessions that are open or opening.")
 SESSION_PLACES = Gauge("grpo_sandbox_session_places", "Sessions that can be open at once.")
 QUEUED_SESSIONS = Gauge("grpo_sandbox_queued_sessions", "Clients that wait here for a place.")
+SESSION_PODS = Gauge("grpo_sandbox_session_pods", "Pods that this replica has ordered.", ["stage"])
 SESSIONS_ENDED = Counter("grpo_sandbox_sessions_ended", "Sessions that ended or were refused.", ["reason"])
 SESSION_CALLS = Counter(
     "grpo_sandbox_session_calls", "Calls, by kind and by the limit that stopped them.", ["kind", "exceeded"]

@@ -13,12 +13,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
 
 from grpo_api.grading import GRADE_PATH, HEARTBEAT_SECONDS, MAX_REQUEST_BYTES, MIB, Refusal
+from grpo_api.session_pods import ORDERS_PATH, PodReport
 from grpo_api.sessions import SESSION_PATH
 from grpo_sandbox import metrics
 from grpo_sandbox.dispatch import Batch, Dispatcher
 from grpo_sandbox.jail.job import JailError
 from grpo_sandbox.open_r1 import ScriptBatch, execute_batch
 from grpo_sandbox.providers import Provider
+from grpo_sandbox.providers.pod_pool import PodPool
 from grpo_sandbox.sessions import Sessions
 
 logger = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ class Admission:
     token: str | None
     queued_programs: int
     request_bytes: int
+    operator_token: str | None = None
 
 
 class _RefusedError(Exception):
@@ -45,7 +48,10 @@ class _RefusedError(Exception):
 
 
 class Server:
-    def __init__(self, provider: Provider, sessions: Sessions, admission: Admission) -> None:
+    def __init__(
+        self, provider: Provider, sessions: Sessions, admission: Admission, pods: PodPool | None = None
+    ) -> None:
+        self._pods = pods
         self._sessions = sessions
         self._provider = provider
         self._dispatcher = Dispatcher(provider)
@@ -61,6 +67,7 @@ class Server:
                 web.post(GRADE_PATH, self._grade),
                 web.post("/execute_batch", self._execute_batch),
                 web.get(SESSION_PATH, self._session),
+                web.post(ORDERS_PATH, self._pod_orders),
                 web.get("/healthz", _alive),
                 web.get("/readyz", self._ready),
                 # The name under which open-r1's scripts look for the router.
@@ -100,20 +107,23 @@ class Server:
             return await _answer(request, execute_batch(self._dispatcher, batch), b"[%b]")
 
     async def _session(self, request: web.Request) -> web.StreamResponse:
-        self._require_token(request)
+        _require_token(request, self._admission.token)
         # Browsers let any page open a WebSocket, also to a router on loopback that has no token.
         if "Origin" in request.headers:
             raise _RefusedError(403, "A web page may not open a session.")
         return await self._sessions.serve(request)
 
-    def _require_token(self, request: web.Request) -> None:
-        if not _is_authorized(request, self._admission.token):
-            raise _RefusedError(401, "The token is missing or wrong.", {"WWW-Authenticate": "Bearer"})
+    async def _pod_orders(self, request: web.Request) -> web.StreamResponse:
+        if self._pods is None:
+            raise _RefusedError(404, "This router has no sessions in pods.")
+        _require_token(request, self._admission.operator_token)
+        report = await _read_body(request, PodReport.model_validate_json)
+        return web.json_response(text=self._pods.exchange(report).model_dump_json())
 
     @contextlib.contextmanager
     def _admit(self, request: web.Request) -> Iterator[None]:
         """Decides from the headers alone, so that a refused body is never held in memory."""
-        self._require_token(request)
+        _require_token(request, self._admission.token)
         self._refuse_if_draining()
         if request.content_type != _JSON or "Content-Encoding" in request.headers:
             raise _RefusedError(415, f"Send {_JSON}, not compressed.")
@@ -142,20 +152,27 @@ class Server:
             raise self._full()
 
     async def _read(self, request: web.Request, parse: Callable[[bytes], T]) -> T:
-        try:
-            async with asyncio.timeout(_BODY_SECONDS):
-                body = await request.content.read()
-            parsed = parse(body) if len(body) < MIB else await asyncio.to_thread(parse, body)
-        except TimeoutError:
-            raise _RefusedError(408, f"The body did not arrive in {_BODY_SECONDS} s.") from None
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            raise _RefusedError(
-                400, f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}"
-            ) from None
+        parsed = await _read_body(request, parse)
         # Others may have filled it while this body was on its way.
         self._refuse_if_queue_is_full()
         return parsed
+
+
+async def _read_body(request: web.Request, parse: Callable[[bytes], T]) -> T:
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            body = await request.content.read()
+        return parse(body) if len(body) < MIB else await asyncio.to_thread(parse, body)
+    except TimeoutError:
+        raise _RefusedError(408, f"The body did not arrive in {_BODY_SECONDS} s.") from None
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        raise _RefusedError(400, f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}") from None
+
+
+def _require_token(request: web.Request, token: str | None) -> None:
+    if not _is_authorized(request, token):
+        raise _RefusedError(401, "The token is missing or wrong.", {"WWW-Authenticate": "Bearer"})
 
 
 def _is_authorized(request: web.Request, token: str | None) -> bool:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
 
 from aiohttp import WSMessage, WSMsgType, web
 from pydantic import ValidationError
@@ -24,7 +25,8 @@ from grpo_api.sessions import (
 )
 from grpo_sandbox import metrics
 from grpo_sandbox.jail.job import CannotIsolateError, JailError
-from grpo_sandbox.providers.sessions import Done, FullError, OnQueue, Session, SessionProvider
+from grpo_sandbox.providers.pod_sessions import PodSessions
+from grpo_sandbox.providers.sessions import BadImageError, Done, FullError, OnQueue, Session, SessionProvider
 
 logger = logging.getLogger(__name__)
 
@@ -48,21 +50,58 @@ class _ClientLeftError(Exception):
     """The client has closed the session, or is gone."""
 
 
-class Sessions:
-    def __init__(self, provider: SessionProvider, idle_seconds: float) -> None:
-        self._provider = provider
-        self._idle_seconds = idle_seconds
-        self._places = asyncio.Semaphore(provider.capacity)
-        self._queued = 0
+class _Places:
+    """Lets a number of sessions in, and queues the rest."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.queued = 0
+        self._free = asyncio.Semaphore(capacity)
         self._draining = False
+
+    def drain(self) -> None:
+        self._draining = True
+        # Each client in the queue takes this place in turn, and is sent off.
+        self._free.release()
+
+    @contextlib.asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
+        self._refuse_if_draining()
+        self.queued += 1
+        try:
+            async with asyncio.timeout(_queue_seconds(self.queued)):
+                await self._free.acquire()
+        except TimeoutError:
+            raise FullError(f"all its {self.capacity} places are taken") from None
+        finally:
+            self.queued -= 1
+        try:
+            self._refuse_if_draining()
+            yield
+        finally:
+            self._free.release()
+
+    def _refuse_if_draining(self) -> None:
+        if self._draining:
+            raise _EndedError("Draining", "this replica is shutting down")
+
+
+class Sessions:
+    def __init__(self, provider: SessionProvider, pods: PodSessions | None, idle_seconds: float) -> None:
+        self._provider = provider
+        self._pods = pods
+        self._idle_seconds = idle_seconds
+        self._places = _Places(provider.capacity)
+        self._places_in_pods = _Places(pods.capacity if pods else 0)
         self._conversations: set[asyncio.Task[None]] = set()
-        metrics.SESSION_PLACES.set(provider.capacity)
-        metrics.QUEUED_SESSIONS.set_function(lambda: self._queued)
+        metrics.SESSION_PLACES.set(self._places.capacity + self._places_in_pods.capacity)
+        metrics.QUEUED_SESSIONS.set_function(lambda: self._places.queued + self._places_in_pods.queued)
 
     async def serve(self, request: web.Request) -> web.WebSocketResponse:
         socket = web.WebSocketResponse(autoclose=False, compress=False, max_msg_size=MAX_MESSAGE_BYTES)
         await socket.prepare(request)
-        conversation = asyncio.create_task(self._converse(socket))
+        image = request.query.get("image", self._pods.default_image if self._pods else "")
+        conversation = asyncio.create_task(self._converse(socket, image))
         self._conversations.add(conversation)
         conversation.add_done_callback(self._conversations.discard)
         # A lost connection cancels this handler, which must not cut short the clearing up.
@@ -71,9 +110,10 @@ class Sessions:
 
     async def drain(self) -> None:
         """Opens no more, and returns when those that are open have closed."""
-        self._draining = True
-        # Each client in the queue takes this place in turn, and is sent off.
-        self._places.release()
+        self._places.drain()
+        self._places_in_pods.drain()
+        if self._pods:
+            self._pods.drain()
         while self._conversations:
             await asyncio.wait(self._conversations)
 
@@ -83,17 +123,20 @@ class Sessions:
         await self.drain()
         await self._provider.close()
 
-    async def _converse(self, socket: web.WebSocketResponse) -> None:
+    async def _converse(self, socket: web.WebSocketResponse, image: str) -> None:
         heartbeat = asyncio.create_task(_beat(socket))
         ending: Ended | None = None
         try:
-            async with self._place(), self._opened() as session:
-                with contextlib.suppress(_ClientLeftError, ConnectionError):
-                    await self._answer_calls(socket, session)
+            with contextlib.suppress(_ClientLeftError):
+                async with self._opened(socket, image) as session:
+                    with contextlib.suppress(_ClientLeftError, ConnectionError):
+                        await self._answer_calls(socket, session)
         except _EndedError as error:
             ending = error.answer
         except FullError as error:
             ending = Ended(reason="Full", message=str(error))
+        except BadImageError as error:
+            ending = Ended(reason="BadImage", message=str(error))
         except CannotIsolateError as error:
             ending = Ended(reason="Unsupported", message=str(error))
         except JailError as error:
@@ -108,34 +151,31 @@ class Sessions:
                     await _send(socket, ending)
                 await socket.close()
 
-    @contextlib.asynccontextmanager
-    async def _place(self) -> AsyncIterator[None]:
-        self._refuse_if_draining()
-        self._queued += 1
-        try:
-            async with asyncio.timeout(_queue_seconds(self._queued)):
-                await self._places.acquire()
-        except TimeoutError:
-            raise FullError(f"all its {self._provider.capacity} places are taken") from None
-        finally:
-            self._queued -= 1
-        try:
-            self._refuse_if_draining()
-            yield
-        finally:
-            self._places.release()
+    def _opener(self, socket: web.WebSocketResponse, image: str) -> AbstractAsyncContextManager[Session]:
+        async def on_wait(reason: str) -> None:
+            try:
+                await _send(socket, Queued(message=f"Episodes wait for session pods. {reason}"))
+            except ConnectionError:
+                raise _ClientLeftError from None
 
-    def _refuse_if_draining(self) -> None:
-        if self._draining:
-            raise _EndedError("Draining", "this replica is shutting down")
+        if not image:
+            return self._provider.open()
+        if self._pods is None:
+            raise CannotIsolateError(
+                "a session from an image needs a pod, and this router gets none. Set spec.sandbox.pods, if "
+                "only to {}, and run it on a cluster"
+            )
+        return self._pods.open(image, on_wait)
 
     @contextlib.asynccontextmanager
-    async def _opened(self) -> AsyncIterator[Session]:
-        began = time.monotonic()
-        with metrics.SESSIONS.track_inprogress():
-            async with self._provider.open() as session:
-                metrics.SESSION_OPEN_SECONDS.observe(time.monotonic() - began)
-                yield session
+    async def _opened(self, socket: web.WebSocketResponse, image: str) -> AsyncIterator[Session]:
+        opener = self._opener(socket, image)
+        async with (self._places_in_pods if image else self._places).take():
+            began = time.monotonic()
+            with metrics.SESSIONS.track_inprogress():
+                async with opener as session:
+                    metrics.SESSION_OPEN_SECONDS.observe(time.monotonic() - began)
+                    yield session
 
     async def _answer_calls(self, socket: web.WebSocketResponse, session: Session) -> None:
         async def on_queue(is_queued: bool) -> None:

@@ -12,13 +12,14 @@ from grpo_api.contract import export_path
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.logprobs import gap_limit
 from grpo_api.retriever import RetrieverRunSpec
+from grpo_api.session_pods import PodOrder
 from grpo_api.sources import sources_of
 from grpo_api.status import BenchmarkResult, Best, Checkpoint, Location, Status
 from grpo_api.variants import members_of
 from grpo_operator import ledger, naming, origin
 from grpo_operator.observed import Observed
 from grpo_operator.plan import first_objects, plan
-from grpo_operator.resources import jobs, preflight
+from grpo_operator.resources import jobs, preflight, session_pods
 from grpo_operator.settings import Settings
 from grpo_operator.tasks import Task, due
 from grpo_trainer.benchmarks.protocols import reward_of, with_defaults
@@ -48,6 +49,12 @@ def learner_settings(run, _):
 
 def training_objects(run, _):
     return _without_specs(first_objects(run, "Job", SETTINGS))
+
+
+def session_pod(run, _):
+    router = {"metadata": {"name": "router", "uid": "1"}, "status": {"podIP": "10.0.0.1"}}
+    order = PodOrder(id="0" * 12, image="app:1", ticket="0" * 32)
+    return session_pods.sandbox_of(run) and session_pods.pod(run, router, order, SETTINGS)
 
 
 def side_jobs(run, _):
@@ -200,6 +207,7 @@ PLACES = {
     "*.workflow.*": [built_in_workflow, workflow_concurrency],
     "*.preflight.*": [side_jobs, plans],
     "*.reader.*": [side_jobs],
+    "*.sandbox.pods.*": [session_pod, training_objects],
     "*.sandbox.*": [training_objects, side_jobs],
     "*": [learner_settings, training_objects, derived, plans],
 }

@@ -142,6 +142,9 @@ CASES = [
     ),
     ({"sandbox": {"sessions": {"memoryMib": 256}, "replicas": 3}}, None, None),
     ({"sandbox": {"sessions": {}, "existingRouter": ROUTER}}, None, None),
+    ({"sandbox": {"pods": {"image": "example.com:5000/a/b@sha256:0f"}}}, None, None),
+    ({"sandbox": {"pods": {"max": 1}}}, "spec.sandbox.pods", "at least one pod"),
+    ({"sandbox": {"pods": {}, "existingRouter": ROUTER}}, "spec.sandbox.pods", "no effect"),
     (
         {"sandbox": {"sessions": {"diskMib": 9}, "existingRouter": ROUTER}},
         "spec.sandbox.sessions",

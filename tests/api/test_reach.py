@@ -174,6 +174,7 @@ CONTEXTS = {
         for code in (CODE, {"benchmarks": [{"name": "lcb"}]})
         for more in ({}, E2B, ROUTER, {"sandbox": {"runtimeClassName": "gvisor"}})
     ],
+    "sandbox.pods": [{"sandbox": {"pods": {"image": "app:1"}}}],
 }
 
 

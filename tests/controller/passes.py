@@ -26,8 +26,8 @@ class ApiServer:
     async def observe(self, run, *, fresh):
         return Observed(tuple(self.world.objects))
 
-    async def trainer_pods(self, key):
-        return self.world.of("Pod", "trainer")
+    async def pods(self, key, component):
+        return self.world.of("Pod", component)
 
     async def create(self, obj):
         if self.is_webhook_down:

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from grpo_api.sessions import SESSION_PATH
-from grpo_trainer.core.errors import SandboxAway
+from grpo_trainer.core.errors import RewardError, SandboxAway
 from support.router import TOKEN, refusal, running_router, suite, wait_until
-from support.sessions import SMALL, session_at, traces_of
+from support.sessions import DAEMON, SMALL, session_at, traces_of
 
 HEADERS = {"Authorization": f"Bearer {TOKEN}"}
 
@@ -66,6 +66,20 @@ def test_metrics_count_sessions_and_what_stopped_their_calls(router):
         0,
         closed + 1,
     )
+
+
+def test_end_processes_leaves_only_the_files(router):
+    with session_at(router) as session:
+        daemon = psutil.Process(int(session.run(DAEMON).output))
+        session.python("n = open('kept', 'w').close()")
+        session.end_processes()
+        assert not daemon.is_running()
+        assert ("NameError" in session.python("n").output, session.read("kept")) == (True, b"")
+
+
+def test_a_router_with_no_pods_refuses_an_image(router):
+    with pytest.raises(RewardError, match=r"spec\.sandbox\.pods"), session_at(router, image="app:1"):
+        pass
 
 
 def test_a_killed_keeper_is_an_outage_and_leaves_nothing(router):

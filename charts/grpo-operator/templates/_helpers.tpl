@@ -44,7 +44,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
   verbs: [update]
 - apiGroups: [""]
   resources: [pods]
-  verbs: [list, watch, delete]
+  verbs: [list, watch, delete{{ if ne (include "grpo.maxSessionPods" .) "0" }}, create{{ end }}]
 - apiGroups: [""]
   resources: [persistentvolumeclaims]
   verbs: [get, list, watch, create]
@@ -69,4 +69,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]
   verbs: [list, watch, create, patch, delete]
+{{- end }}
+
+{{/* `helm upgrade --reuse-values` leaves out a value that the old chart lacked. */}}
+{{- define "grpo.maxSessionPods" -}}
+{{- hasKey .Values "maxSessionPods" | ternary .Values.maxSessionPods 512 | int -}}
 {{- end }}

@@ -55,6 +55,8 @@ spec:
               value: {{ join "," .Values.namespaces | quote }}
             - name: GRPO_NETWORK_POLICIES
               value: {{ ne (toString .Values.networkPolicies) "false" | quote }}
+            - name: GRPO_MAX_SESSION_PODS
+              value: {{ include "grpo.maxSessionPods" . | quote }}
             - name: GRPO_OPERATOR_NAMESPACE
               value: {{ .Release.Namespace | quote }}
             - name: GRPO_OPERATOR_NAME

@@ -81,9 +81,9 @@ class LocalCluster:
         claims = dict.fromkeys(storage.foreign_claims(run).values(), claim)
         return Observed((*children, *pods), claims, source=self._source)
 
-    async def trainer_pods(self, key: Key) -> list[Json]:
+    async def pods(self, key: Key, component: naming.Component) -> list[Json]:
         pods = (pod.as_object() for group in self._pods.values() for pod in group)
-        return Observed(tuple(pods)).pods("trainer")
+        return Observed(tuple(pods)).pods(component)
 
     def _start_pods(self, obj: Json) -> None:
         """Does nothing if it has them, and is tried again while they wait for GPUs."""

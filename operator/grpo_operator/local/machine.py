@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from grpo_api.errors import InputError
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
@@ -58,6 +59,11 @@ def search_path(env: Mapping[str, str]) -> str:
 
 def check(spec: RunSpec, shell: Mapping[str, str]) -> None:
     """Refuses a run that this machine cannot hold."""
+    if isinstance(spec, LanguageRunSpec) and spec.sandbox.pods:
+        raise InputError(
+            "spec.sandbox.pods: only a cluster makes pods. If no task needs an image, add --set "
+            "sandbox.pods=null, and sessions run in the jail."
+        )
     needed, found = spec.total_gpus, len(gpus(shell))
     if needed > found:
         has_pool = isinstance(spec, GRPORunSpec) and spec.pool_gpus

@@ -4,6 +4,7 @@ from grpo_api.base import Json
 from grpo_api.run import Run
 from grpo_operator import naming
 from grpo_operator.resources import pool
+from grpo_operator.resources.pods import operator_pods
 from grpo_operator.resources.trainer import PROGRESS_PORT
 from grpo_operator.settings import Settings
 
@@ -29,10 +30,6 @@ def objects(run: Run, settings: Settings) -> list[Json]:
     """The policies, unless the admin wants none. Each carries a hash of itself."""
     if not settings.network_policies:
         return []
-    operator = {
-        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": settings.operator_namespace}},
-        "podSelector": {"matchLabels": {"app.kubernetes.io/name": settings.operator_name}},
-    }
     guarded = {
         "podSelector": {
             "matchLabels": {naming.UID_LABEL: run.metadata.uid},
@@ -40,7 +37,7 @@ def objects(run: Run, settings: Settings) -> list[Json]:
         }
     }
     # gloo, NCCL and the gates of sidecars listen on random ports.
-    ingress = [{"from": [_pods(run, "trainer")]}, _from(operator, PROGRESS_PORT)]
+    ingress = [{"from": [_pods(run, "trainer")]}, _from(operator_pods(settings), PROGRESS_PORT)]
     if not pool.of(run):
         return [_policy(run, "network", guarded, ingress)]
     return [

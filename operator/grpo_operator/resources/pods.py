@@ -58,6 +58,14 @@ def volume(name: str, source: Json) -> Json:
     return {"name": f"grpo-{name}", **source}
 
 
+def operator_pods(settings: Settings) -> Json:
+    """The operator, as a peer in a NetworkPolicy."""
+    return {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": settings.operator_namespace}},
+        "podSelector": {"matchLabels": {"app.kubernetes.io/name": settings.operator_name}},
+    }
+
+
 def _present(fields: Json) -> Json:
     return {key: value for key, value in fields.items() if value not in (None, [], {})}
 
@@ -71,15 +79,19 @@ def container(
     env: Variables,
     mounts: list[Json],
     resources: Json,
+    is_ours: bool = True,
     **fields: object,
 ) -> Json:
-    """Later `options` win over earlier ones, and all of them over the operator's own values."""
-    own: Variables = {
+    """Later `options` win over earlier ones, and all of them over the operator's own values.
+
+    A container whose image `is_ours` also gets the variables that our programs read.
+    """
+    ours: Variables = {
         **IDENTITY,
         Env.RESULT_FILE: "/dev/termination-log",
         Env.POD_IP: from_field("status.podIP"),
-        **env,
     }
+    own = {**(ours if is_ours else {}), **env}
     variables = {
         str(key): {"name": str(key), "value" if isinstance(value, str) else "valueFrom": value}
         for key, value in own.items()

@@ -1,16 +1,20 @@
 """The sandbox router of a run whose rewards, benchmarks or episodes run code."""
 
+import math
+
 from grpo_api.base import Json
 from grpo_api.contract import Env
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.run import Run
 from grpo_api.sandbox import Sandbox, SessionLimits
+from grpo_api.session_pods import POD_PORT
 from grpo_operator import naming
-from grpo_operator.resources import pods
+from grpo_operator.resources import pods, session_pods
 from grpo_operator.resources.pods import Variables, from_secret, literal, mount, volume
 from grpo_operator.settings import Settings
 
 CONTAINER = "router"
+PORT_NAME, POD_PORT_NAME = "http", "pods"
 _PORT = 8000
 _DRAIN_SECONDS = 120
 _CLEARING_SECONDS = 25
@@ -81,6 +85,18 @@ def _command(sandbox: Sandbox, sessions: SessionLimits | None) -> list[str]:
     return ["python", "-m", "grpo_sandbox", *(f"--{option}={value}" for option, value in options.items())]
 
 
+def _pod_flags(sandbox: Sandbox, settings: Settings) -> list[str]:
+    """Each replica orders its share."""
+    if (options := sandbox.pods) is None:
+        return []
+    return [
+        f"--pods={max(1, session_pods.bound(options, settings) // sandbox.replicas)}",
+        f"--warm-pods={math.ceil(options.warm / sandbox.replicas)}",
+        *([f"--pod-image={options.image}"] if options.image else []),
+        *(["--pod-network"] if options.network != "Loopback" else []),
+    ]
+
+
 def _resources(sandbox: Sandbox, sessions: SessionLimits | None) -> Json:
     if sandbox.resources:
         return pods.resources(sandbox)
@@ -95,22 +111,29 @@ def _resources(sandbox: Sandbox, sessions: SessionLimits | None) -> Json:
 def _deployment(run: Run, settings: Settings) -> Json:
     sandbox = _settings(run)
     key = {"E2B_API_KEY": from_secret(sandbox.secret_name, "E2B_API_KEY")} if sandbox.secret_name else {}
+    for_pods = {Env.ORDERS_TOKEN.value: pods.from_field("metadata.uid")} if sandbox.pods else {}
+    ports = {PORT_NAME: _PORT, **({POD_PORT_NAME: POD_PORT} if sandbox.pods else {})}
     router = pods.container(
         CONTAINER,
         [sandbox],
         image=settings.sandbox_image,
-        command=_command(sandbox, _sessions(run)),
-        env={Env.SANDBOX_PORT: str(_PORT), Env.SANDBOX_TOKEN: client_env(run)[Env.SANDBOX_TOKEN], **key},
+        command=[*_command(sandbox, _sessions(run)), *_pod_flags(sandbox, settings)],
+        env={
+            Env.SANDBOX_PORT: str(_PORT),
+            Env.SANDBOX_TOKEN: client_env(run)[Env.SANDBOX_TOKEN],
+            **key,
+            **for_pods,
+        },
         mounts=[mount("scratch", "/tmp")],
         resources=_resources(sandbox, _sessions(run)),
-        ports=[{"name": "http", "containerPort": _PORT}],
+        ports=[{"name": name, "containerPort": number} for name, number in ports.items()],
         readinessProbe={
-            "httpGet": {"path": "/readyz", "port": "http"},
+            "httpGet": {"path": "/readyz", "port": PORT_NAME},
             "periodSeconds": 3,
             "timeoutSeconds": 5,
         },
         livenessProbe={
-            "httpGet": {"path": "/healthz", "port": "http"},
+            "httpGet": {"path": "/healthz", "port": PORT_NAME},
             "timeoutSeconds": 10,
             "failureThreshold": 12,
         },
@@ -134,14 +157,21 @@ def _deployment(run: Run, settings: Settings) -> Json:
     return _child(run, "Deployment", {"spec": spec})
 
 
-def _network_policy(run: Run) -> Json:
+def _network_policy(run: Run, settings: Settings) -> Json:
     """Only the run's own pods may call the router. It may call nothing, or with E2B only DNS and HTTPS."""
     outside = [("UDP", 53), ("TCP", 53), ("TCP", 443)] if _settings(run).provider == "E2B" else []
-    own_pods = {"podSelector": {"matchLabels": {naming.UID_LABEL: run.metadata.uid}}}
+    own_pods: Json = {"matchLabels": {naming.UID_LABEL: run.metadata.uid}}
+    peers = {_PORT: [{"podSelector": own_pods}]}
+    if _settings(run).pods:
+        own_pods["matchExpressions"] = [
+            {"key": naming.COMPONENT_LABEL, "operator": "NotIn", "values": ["session"]}
+        ]
+        peers[_PORT].append(pods.operator_pods(settings))
+        peers[POD_PORT] = [{"podSelector": {"matchLabels": naming.selector(run, "session")}}]
     spec = {
         "podSelector": {"matchLabels": naming.selector(run, "sandbox")},
         "policyTypes": ["Ingress", "Egress"],
-        "ingress": [{"from": [own_pods], "ports": [{"protocol": "TCP", "port": _PORT}]}],
+        "ingress": [{"from": each, "ports": [{"protocol": "TCP", "port": n}]} for n, each in peers.items()],
         **({"egress": [{"ports": [{"protocol": p, "port": n} for p, n in outside]}]} if outside else {}),
     }
     return _child(run, "NetworkPolicy", {"spec": spec})
@@ -151,6 +181,12 @@ def objects(run: Run, settings: Settings) -> list[Json]:
     """All but the token. Each carries a hash of itself."""
     if not is_managed(run):
         return []
-    service = {"selector": naming.selector(run, "sandbox"), "ports": [{"name": "http", "port": _PORT}]}
-    built = [_network_policy(run), _child(run, "Service", {"spec": service}), _deployment(run, settings)]
+    service = {"selector": naming.selector(run, "sandbox"), "ports": [{"name": PORT_NAME, "port": _PORT}]}
+    built = [
+        _network_policy(run, settings),
+        _child(run, "Service", {"spec": service}),
+        _deployment(run, settings),
+    ]
+    if options := _settings(run).pods:
+        built.insert(0, session_pods.network_policy(run, options))
     return list(map(naming.hashed, built))

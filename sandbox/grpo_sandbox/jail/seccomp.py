@@ -37,7 +37,7 @@ CHANNEL_FD = 200
 CLONE_FILES, CLONE_THREAD = 0x400, 0x10000
 
 _CONTINUE = 1
-_RECEIVE, _SEND, _IS_VALID = 0xC0502100, 0xC0182101, 0x40082102
+_RECEIVE, _SEND, _IS_VALID, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
 
 # Namespaces, CLONE_PIDFD, CLONE_PTRACE, CLONE_PARENT and CLONE_UNTRACED.
 FORBIDDEN_CLONE_FLAGS = 0x7E020000 | 0x1000 | 0x2000 | 0x8000 | 0x800000
@@ -185,6 +185,12 @@ def conclude(listener: int, question: Question, error: int) -> None:
     _send(listener, question, error, 0)
 
 
+def give(listener: int, question: Question, descriptor: int, flags: int) -> None:
+    """Ends a call with a copy of the descriptor as its result. `flags` may be O_CLOEXEC."""
+    request = bytearray(struct.pack("QIIII", question.id, 0, descriptor, 0, flags))
+    _send(listener, question, 0, 0, fcntl.ioctl(listener, _ADD_DESCRIPTOR, request))
+
+
 def is_waiting(listener: int, question: Question) -> bool:
     """Whether the caller still waits, so that its id has not gone to another process."""
     try:
@@ -194,8 +200,8 @@ def is_waiting(listener: int, question: Question) -> bool:
     return True
 
 
-def _send(listener: int, question: Question, error: int, flags: int) -> None:
+def _send(listener: int, question: Question, error: int, flags: int, result: int = 0) -> None:
     try:
-        fcntl.ioctl(listener, _SEND, struct.pack("QqiI", question.id, 0, -error, flags))
+        fcntl.ioctl(listener, _SEND, struct.pack("QqiI", question.id, result, -error, flags))
     except FileNotFoundError:
         return

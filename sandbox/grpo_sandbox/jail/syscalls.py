@@ -16,8 +16,9 @@ _TABLE = """
     getitimer:36:102 getpeername:52:205 getpgid:121:155 getpgrp:111: getpid:39:172 getppid:110:173
     getpriority:140:141 getrandom:318:278 getresgid:120:150 getresuid:118:148 getrlimit:97:163
     getrusage:98:165 getsid:124:156 getsockname:51:204 getsockopt:55:209 gettid:186:178 gettimeofday:96:169
-    getuid:102:174 getxattr:191:8 ioctl:16:29 kill:62:129 landlock_add_rule:445:445
-    landlock_create_ruleset:444:444 landlock_restrict_self:446:446 lchown:94: lgetxattr:192:9 link:86:
+    getuid:102:174 getxattr:191:8 ioctl:16:29 io_uring_setup:425:425 kill:62:129
+    landlock_add_rule:445:445 landlock_create_ruleset:444:444 landlock_restrict_self:446:446 lchown:94:
+    lgetxattr:192:9 link:86:
     linkat:265:37 listxattr:194:11 llistxattr:195:12 lremovexattr:198:15 lseek:8:62 lsetxattr:189:6 lstat:6:
     madvise:28:233 memfd_create:319:279 mkdir:83: mkdirat:258:34 mknod:133: mknodat:259:33 mmap:9:222
     mprotect:10:226 mremap:25:216 msync:26:227 munmap:11:215 nanosleep:35:101 newfstatat:262:79 open:2:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from grpo_api.sessions import Call, Execute, Executed, FileError, Moved, Write
+from grpo_api.sessions import Call, EndProcesses, Execute, Executed, FileError, Moved, Write
 from grpo_sandbox.jail.session.messages import Reply, Request
 
 Done = Executed | Moved | FileError
@@ -16,12 +16,18 @@ class FullError(Exception):
     """There is no room for another session now. This is no outage."""
 
 
+class BadImageError(Exception):
+    """No session can start from this image."""
+
+
 class Session(Protocol):
     async def call(self, call: Call, on_queue: OnQueue) -> Done:
         """One at a time. Raises `JailError` if the session is lost, and never for what a command does."""
 
 
 class SessionProvider(Protocol):
+    """The jail or E2B. Pods give the same `Session`, but their `open` takes an image."""
+
     capacity: int
     """How many sessions may be open."""
 
@@ -36,6 +42,8 @@ class SessionProvider(Protocol):
 
 
 def keeper_request(call: Call) -> Request:
+    if isinstance(call, EndProcesses):
+        return Request(call.kind)
     if isinstance(call, Execute):
         return Request(call.kind, call.source, seconds=call.timeout_seconds)
     return Request(call.kind, call.path, call.content if isinstance(call, Write) else b"")

@@ -64,10 +64,14 @@ class BlockingSession:
     def read(self, path: str | os.PathLike[str]) -> bytes:
         return _wait_for(self._session.read(path))
 
+    def end_processes(self) -> None:
+        _wait_for(self._session.end_processes())
+
 
 @contextlib.contextmanager
 def open_blocking_session(
     *,
+    image: str | None = None,
     url: str | None = None,
     token: str | None = None,
     on_wait: OnWait = lambda reason: None,
@@ -77,6 +81,7 @@ def open_blocking_session(
     stack = contextlib.AsyncExitStack()
     errands = _Errands()
     opening = open_session(
+        image=image,
         url=url,
         token=token,
         on_wait=lambda reason: errands.put(partial(on_wait, reason)),

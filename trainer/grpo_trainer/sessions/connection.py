@@ -8,7 +8,17 @@ import aiohttp
 from pydantic import ValidationError
 
 from grpo_api.grading import HEARTBEAT_SECONDS, TOKEN_VARIABLE
-from grpo_api.sessions import ANSWER, MAX_MESSAGE_BYTES, SESSION_PATH, Answer, Call, Ended, Queued, Started
+from grpo_api.sessions import (
+    ANSWER,
+    MAX_MESSAGE_BYTES,
+    SESSION_PATH,
+    Answer,
+    Call,
+    Ended,
+    Queued,
+    Reason,
+    Started,
+)
 from grpo_trainer.core.errors import RewardError, SandboxAway
 from grpo_trainer.runtime.playing_now import EPISODE
 
@@ -25,13 +35,25 @@ class RouterFull(SessionLost):
     """The replica has no room for another session."""
 
 
+class BadImage(RewardError):
+    """No session can start from this image. That is the fault of the task that names it."""
+
+
+_ERRORS: dict[Reason, type[RewardError]] = {
+    "Full": RouterFull,
+    "BadImage": BadImage,
+    "Unsupported": RewardError,
+    "BadCall": RewardError,
+}
+
+
 class Connection:
     def __init__(self, url: str, socket: aiohttp.ClientWebSocketResponse) -> None:
         self._url = url
         self._socket = socket
         self._turn = asyncio.Lock()
         self._is_answer_due = False
-        self._is_queued = False
+        self._wait_reason: str | None = None
         self._loss: RewardError | None = None
 
     async def call(self, call: Call) -> Answer:
@@ -54,12 +76,12 @@ class Connection:
     async def receive(self) -> Answer:
         """While the router has the call queued, the episode's clock stands still."""
         while True:
-            episode = EPISODE.get() if self._is_queued else None
+            episode = EPISODE.get() if self._wait_reason else None
             with episode.waiting() if episode else contextlib.nullcontext():
                 if episode:
-                    episode.wait_reason = "Commands wait for the sandbox router's cores or memory."
+                    episode.wait_reason = self._wait_reason
                 answer = await self._next_message()
-            self._is_queued = isinstance(answer, Queued)
+            self._wait_reason = answer.message if isinstance(answer, Queued) else None
             if not isinstance(answer, Queued | Started):
                 self._is_answer_due = False
                 return answer
@@ -77,9 +99,7 @@ class Connection:
         except ValidationError:
             raise self._lose("its answer cannot be read") from None
         if isinstance(answer, Ended):
-            lasting = answer.reason in ("Unsupported", "BadCall")
-            kind = RewardError if lasting else RouterFull if answer.reason == "Full" else SessionLost
-            raise self._lose(answer.message, kind)
+            raise self._lose(answer.message, _ERRORS.get(answer.reason, SessionLost))
         return answer
 
     def _lose(self, cause: str, kind: type[RewardError] = SessionLost) -> RewardError:
@@ -100,12 +120,12 @@ class Connection:
 
 
 @contextlib.asynccontextmanager
-async def connect(url: str, token: str | None) -> AsyncIterator[Connection]:
+async def connect(url: str, token: str | None, image: str | None) -> AsyncIterator[Connection]:
     """An open session. Raises `SessionLost` if another try may help, and else `RewardError`."""
     headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
     timeout = aiohttp.ClientTimeout(total=_SILENCE_SECONDS, sock_connect=_CONNECT_SECONDS)
     async with aiohttp.ClientSession(timeout=timeout, headers=headers) as client:
-        connection = Connection(url, await _upgrade(client, url))
+        connection = Connection(url, await _upgrade(client, url, image))
         try:
             await connection.receive()
             yield connection
@@ -113,10 +133,15 @@ async def connect(url: str, token: str | None) -> AsyncIterator[Connection]:
             await connection.close()
 
 
-async def _upgrade(client: aiohttp.ClientSession, url: str) -> aiohttp.ClientWebSocketResponse:
+async def _upgrade(
+    client: aiohttp.ClientSession, url: str, image: str | None
+) -> aiohttp.ClientWebSocketResponse:
+    query = {} if image is None else {"image": image}
     # The library's errors hold the request's headers, and so the token. They are not chained.
     try:
-        return await client.ws_connect(url + SESSION_PATH, autoping=False, max_msg_size=MAX_MESSAGE_BYTES)
+        return await client.ws_connect(
+            url + SESSION_PATH, params=query, autoping=False, max_msg_size=MAX_MESSAGE_BYTES
+        )
     except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
         raise RewardError(f"{url} is not a sandbox router's address. Give http://HOST:PORT.") from None
     except aiohttp.WSServerHandshakeError as error:

@@ -6,11 +6,14 @@ import os
 import random
 import time
 from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
+from functools import partial
 
 from grpo_api.contract import Env
+from grpo_api.session_pods import is_image_name
 from grpo_trainer.core.errors import RewardError, SandboxAway
 from grpo_trainer.runtime.playing_now import EPISODE
-from grpo_trainer.sessions.connection import Connection, RouterFull, SessionLost, connect
+from grpo_trainer.sessions.connection import BadImage, Connection, RouterFull, SessionLost, connect
 from grpo_trainer.sessions.session import Session
 
 OnWait = Callable[[str | None], None]
@@ -24,12 +27,16 @@ _jitter = random.Random()
 @contextlib.asynccontextmanager
 async def open_session(
     *,
+    image: str | None = None,
     url: str | None = None,
     token: str | None = None,
     on_wait: OnWait = lambda reason: None,
     max_wait_seconds: float | None = None,
 ) -> AsyncIterator[Session]:
     """A new session, which ends with the block. Without `url`, the router and its token are the pod's.
+
+    With `image` it is a pod, and raises `BadImage` if none can start from that. None takes the run's
+    `sandbox.pods.image`, if there is one. An empty text is never a pod.
 
     It waits for as long as the router is full. An outage raises `SandboxAway` after `max_wait_seconds`, and
     None waits for ever. `on_wait` is called with the reason during an outage, and with None after it.
@@ -41,21 +48,30 @@ async def open_session(
             "a session needs the sandbox router, and this run has none. Set spec.sandbox.sessions, if only "
             f"to {{}}. Outside a run, set {Env.SANDBOX_URL} and {Env.SANDBOX_TOKEN}."
         )
+    if image and not is_image_name(image):
+        raise BadImage(
+            f"{image!r:.80} is not the name of an image, such as registry.example.com/team/app:1.0"
+        )
     address = (url if "://" in url else f"http://{url}").rstrip("/")
     async with contextlib.AsyncExitStack() as stack:
         with episode.waiting() if (episode := EPISODE.get()) else contextlib.nullcontext():
-            connection = await _connect_patiently(stack, address, token, on_wait, max_wait_seconds)
+            connection = await _connect_patiently(
+                stack, partial(connect, address, token, image), on_wait, max_wait_seconds
+            )
         yield Session(connection)
 
 
 async def _connect_patiently(
-    stack: contextlib.AsyncExitStack, url: str, token: str | None, on_wait: OnWait, limit: float | None
+    stack: contextlib.AsyncExitStack,
+    connect_once: Callable[[], AbstractAsyncContextManager[Connection]],
+    on_wait: OnWait,
+    limit: float | None,
 ) -> Connection:
     failures, answered_at, is_away = 0, time.monotonic(), False
     try:
         while True:
             try:
-                return await stack.enter_async_context(connect(url, token))
+                return await stack.enter_async_context(connect_once())
             except RouterFull as error:
                 failures, answered_at, reason = 0, time.monotonic(), str(error)
             except SessionLost as error:

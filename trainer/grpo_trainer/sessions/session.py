@@ -9,6 +9,7 @@ from grpo_api.grading import MAX_SOURCE_BYTES, MIB
 from grpo_api.sessions import (
     MAX_CALL_SECONDS,
     MAX_FILE_BYTES,
+    EndProcesses,
     Execute,
     Executed,
     FileError,
@@ -59,6 +60,10 @@ class Session:
     async def read(self, path: str | os.PathLike[str]) -> bytes:
         """Raises `OSError` as `open` would, and `PermissionError` for a path outside the session."""
         return await self._move(Read(path=_encoded_path(path)), path)
+
+    async def end_processes(self) -> None:
+        """Kills all that the session runs, its interpreter too. Files stay, and further calls work."""
+        await self._connection.call(EndProcesses())
 
     async def _execute(self, kind: Literal["Shell", "Python"], text: str, seconds: float) -> Result:
         if not 0 < seconds <= MAX_CALL_SECONDS:

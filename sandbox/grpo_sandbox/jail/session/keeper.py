@@ -19,7 +19,17 @@ from .confinement import Confinement, shell
 from .disk import Disk
 from .folder import Folder
 from .gate import Gate
-from .messages import MAX_DEPTH, MAX_ENTRIES, MAX_TASKS, Excess, Limits, Reply, Request, RouterGone
+from .messages import (
+    MAX_DEPTH,
+    MAX_ENTRIES,
+    MAX_TASKS,
+    STATE_LOST,
+    Excess,
+    Limits,
+    Reply,
+    Request,
+    RouterGone,
+)
 from .meter import SAMPLE_SECONDS, Meter
 from .output import Output
 from .processes import Processes
@@ -31,7 +41,6 @@ _LONGEST_VFORK_SECONDS = 2
 _CLOCK_SLACK_SECONDS = 0.01
 # With these the machine has failed, and not the session.
 _FAULTS = (errno.ENOSPC, errno.EIO, errno.EROFS, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
-_STATE_LOST = "The Python interpreter was restarted, and its variables are lost."
 
 
 def _readable(descriptors: Iterable[int], seconds: float = 0) -> list[int]:
@@ -68,7 +77,7 @@ class Keeper:
         try:
             self._router.sendall(messages.frame(Reply()))
             while request := self._next_request():
-                reply = self._move(request) if request.kind in ("Read", "Write") else self._execute(request)
+                reply = self._perform(request)
                 self._router.sendall(messages.frame(reply._replace(kept_bytes=self._kept_bytes)))
                 # Either can hold a whole file.
                 del request, reply
@@ -84,6 +93,14 @@ class Keeper:
             rest = min(4 * rest, _LONGEST_REST_SECONDS)
         message = messages.receive(self._router)
         return Request(*message) if message else None
+
+    def _perform(self, request: Request) -> Reply:
+        if request.kind == "EndProcesses":
+            self._end()
+            self._output.take([])
+            self._kept_bytes = 0
+            return Reply()
+        return self._move(request) if request.kind in ("Read", "Write") else self._execute(request)
 
     def _move(self, request: Request) -> Reply:
         try:
@@ -124,7 +141,7 @@ class Keeper:
         if status is not None and status < 0 and not exceeded:
             notes.append(f"Ended by signal {-status}: {signal.strsignal(-status)}.")
         if had_interpreter and self._interpreter is None:
-            notes.append(_STATE_LOST)
+            notes.append(STATE_LOST)
         output, is_cut = self._output.take(notes)
         exit_code = None if status is None or exceeded else status if status >= 0 else 128 - status
         return Reply(output, exit_code, exceeded, is_cut, lacks_room=meter.lacks_room)

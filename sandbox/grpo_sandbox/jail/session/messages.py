@@ -10,6 +10,8 @@ MAX_OPEN_FILES = 256
 MAX_ENTRIES = 20_000
 MAX_DEPTH = 64
 
+STATE_LOST = "The Python interpreter was restarted, and its variables are lost."
+
 HEADER = struct.Struct("I")
 
 Excess = Literal["time", "memory", "processes", "disk"]
@@ -25,8 +27,8 @@ class Limits(NamedTuple):
 
 
 class Request(NamedTuple):
-    kind: Literal["Shell", "Python", "Write", "Read"]
-    subject: bytes
+    kind: Literal["Shell", "Python", "Write", "Read", "EndProcesses"]
+    subject: bytes = b""
     """The command, the cell or the path."""
     content: bytes = b""
     seconds: float = 0.0

@@ -1,6 +1,7 @@
 """A session's Python interpreter. It gets this text with `-c`, and runs with the session's own rights.
 
 A cell arrives on descriptor 3 after a line with its length, and is answered with one byte: its exit code.
+In a pod the Python is the image's, which may be as old as 3.6.
 """
 
 import ast
@@ -17,7 +18,7 @@ from typing import Any
 CELLS_FD = 3
 
 
-def _execute(source: bytes, name: str, namespace: dict[str, Any]) -> None:
+def _execute(source: bytes, name: str, namespace: "dict[str, Any]") -> None:
     text = source.decode(errors="replace")
     linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
     tree = compile(text, name, "exec", ast.PyCF_ONLY_AST)
@@ -30,7 +31,7 @@ def _execute(source: bytes, name: str, namespace: dict[str, Any]) -> None:
         sys.displayhook(eval(compile(ast.Expression(last.value), name, "eval"), namespace))
 
 
-def _run(source: bytes, name: str, namespace: dict[str, Any]) -> int:
+def _run(source: bytes, name: str, namespace: "dict[str, Any]") -> int:
     try:
         _execute(source, name, namespace)
     except SystemExit as request:

@@ -1,0 +1,1 @@
+"""Makes the pods that a run's routers order for their sessions, and deletes them afterwards."""
