@@ -33,7 +33,7 @@ def test_operator_runs_under_its_own_account_with_no_torch():
     assert "No module named 'torch'" in done.stderr
 
 
-def test_operator_can_read_no_secret_and_make_no_pod():
+def test_operator_can_read_no_secret_and_enter_no_pod():
     assert may("create", "jobs")
     for action in (
         "get secrets",
@@ -41,10 +41,16 @@ def test_operator_can_read_no_secret_and_make_no_pod():
         "patch grposweeps",
         "patch sftruns",
         "delete pvc",
-        "create pods",
+        "create pods --subresource=exec",
         "create roles",
     ):
         assert not may(*action.split()), action
+
+
+def test_admin_who_allows_no_session_pods_grants_no_right_to_make_pods():
+    rendered = call("helm", "template", CHART, "--set=maxSessionPods=0", "-s", "templates/rbac.yaml").stdout
+    rules = [rule for obj in yaml.safe_load_all(rendered) for rule in obj.get("rules", ())]
+    assert [rule["verbs"] for rule in rules if "pods" in rule["resources"]] == [["list", "watch", "delete"]]
 
 
 def test_schema_refuses_a_mistyped_value():

@@ -23,11 +23,11 @@ if [ ! -x "$WORK/env/bin/promtool" ]; then
   rm -rf "$WORK/prometheus"
 fi
 
-from_files() { # NAME FILES ENTRYPOINT
+from_files() { # NAME FILES ENTRYPOINT [SETTINGS]
   local container
   container=$(builder from scratch)
   builder add -q "$container" "$2" / >/dev/null
-  builder config --entrypoint "$3" --env PATH=/usr/local/bin:/usr/bin:/usr/sbin "$container"
+  builder config --entrypoint "$3" --env PATH=/usr/local/bin:/usr/bin:/usr/sbin "${@:4}" "$container"
   builder commit -q --rm "$container" "localhost/$1:dev" >/dev/null
   archive "$1"
 }
@@ -39,4 +39,15 @@ if [ ! -f "$WORK/images/python.tar" ]; then
   rm -f "$WORK"/rootfs/var/cache/apt/archives/*.deb
   from_files python "$WORK/rootfs" '[]'
   rm -rf "$WORK/rootfs"
+fi
+# For sessions: an image with no C library and no Python, whose /app is root's.
+if [ ! -f "$WORK/images/busybox.tar" ]; then
+  rm -rf "$WORK/busybox"
+  mkdir -p "$WORK"/busybox/{package,rootfs/{usr/bin,app}}
+  (cd "$WORK/busybox" && apt-get -qq -o APT::Sandbox::User=root download busybox-static && dpkg -x ./*.deb package &&
+    cp "$(find package -type f -path '*/bin/busybox')" rootfs/usr/bin && ln -s usr/bin rootfs/bin &&
+    install -d -m 1777 rootfs/tmp &&
+    for name in $(rootfs/bin/busybox --list | grep -vx busybox); do ln -s busybox "rootfs/usr/bin/$name"; done)
+  from_files busybox "$WORK/busybox/rootfs" '["/bin/false"]' --workingdir /app
+  rm -rf "$WORK/busybox"
 fi
