@@ -8,7 +8,7 @@ IMAGES ?= operator trainer-gpu trainer-cpu sandbox
 TAG ?= $(VERSION)
 BUILDER ?= docker
 
-.PHONY: install quickstart test test-slow test-cluster test-vllm test-gpu acceptance lint generate constraints images chart version
+.PHONY: install install-verifiers quickstart test test-slow test-cluster test-vllm test-gpu acceptance lint generate constraints images chart version
 
 install: .venv/installed
 
@@ -25,13 +25,21 @@ unexport PYTHONDONTWRITEBYTECODE
 	scripts/install_cpu_vllm.sh
 	touch $@
 
+# The pins of `verifiers` clash with ours, so its task sets get an environment of their own.
+install-verifiers: .venv-verifiers/installed
+
+.venv-verifiers/installed: images/verifiers-requirements.txt | .venv/installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-verifiers
+	$(BIN)/uv pip install --quiet --python .venv-verifiers/bin/python -r $<
+	touch $@
+
 quickstart: install
 	$(BIN)/grpo run examples/quickstart.yaml --dir runs/quickstart
 
 test: install
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not (slow or cluster or vllm or gpu or acceptance)'
 
-test-slow: install
+test-slow: install install-verifiers
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'slow and not acceptance'
 
 test-vllm: .venv-vllm/installed
@@ -57,7 +65,7 @@ else
 	$(PYTEST) -m gpu tests/gpu
 endif
 
-acceptance: .venv-vllm/installed
+acceptance: .venv-vllm/installed install-verifiers
 	PYTHON=$(PYTHON) scripts/check_package.sh
 	$(PYTEST) -m 'acceptance and not cluster'
 	tests/cluster/bin/with-cluster.sh $(PYTEST) -m 'acceptance and cluster'
@@ -78,6 +86,9 @@ generate: install
 constraints:
 	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 $(UPGRADE) \
 		--quiet --no-annotate --custom-compile-command 'make constraints' --output-file constraints.txt
+	echo 'verifiers>=0.4,<0.5' | $(BIN)/uv pip compile - --universal --python-version 3.11 $(UPGRADE) --quiet \
+		--no-config --no-annotate --custom-compile-command 'make constraints' \
+		--output-file images/verifiers-requirements.txt
 
 images:
 	@test -n "$(REGISTRY)" || { echo "Set REGISTRY, as in: make images REGISTRY=registry.example.com/team"; exit 2; }

@@ -1310,7 +1310,8 @@ spec:
                       type: string
                       minLength: 1
                       maxLength: 256
-                      description: 'workflow: instead of `path`, a split of the run''s data set on the Hub.'
+                      description: 'workflow: instead of `path`, a split of the run''s data set on the Hub, or of
+                        its task set.'
                     source:
                       type: string
                       maxLength: 32

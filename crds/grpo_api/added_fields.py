@@ -36,6 +36,7 @@ ADDED_FIELDS: dict[str, frozenset[str]] = {
             "spec.toolUse",
             "spec.tools",
             "spec.workflow.concurrency",
+            "spec.workflow.taskset",
         ]
     ),
     "SFTRun": frozenset(

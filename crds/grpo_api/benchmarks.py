@@ -75,7 +75,8 @@ class Benchmark(BenchmarkBase):
     split: ShortText | None = Field(
         None,
         examples=["test", "train[:1024]"],
-        description="workflow: instead of `path`, a split of the run's data set on the Hub.",
+        description="workflow: instead of `path`, a split of the run's data set on the Hub, or of its task "
+        "set.",
     )
     source: str | None = Field(
         None,

@@ -20,9 +20,9 @@ def _inherited(benchmark: Benchmark, spec: GRPORunSpec) -> Json:
     """The fields that the benchmark leaves unset and takes from this run."""
     spec = spec.for_benchmark(benchmark)
     taken: Json = {"chatTemplateArgs": spec.model.chat_template_args or {}}
-    if benchmark.name != "environment":
+    if benchmark.name != "environment" and not (benchmark.name == "workflow" and spec.taskset):
         taken["systemPrompt"] = (spec.dataset and spec.dataset.system_prompt) or ""
-    elif spec.environment:
+    elif benchmark.name == "environment" and spec.environment:
         taken["environment"] = spec.environment.model_copy(update={"first_seed": None}).to_json()
     if benchmark.name in ("custom", *PLAYED):
         taken["maxCompletionTokens"] = spec.rollout.max_completion_tokens
@@ -63,6 +63,9 @@ def _setting(spec: GRPORunSpec, label: str | None) -> Json:
         )
         setting |= {field: whole.get(field) for field in ("rewards", "workflow", "tools", "toolUse")}
         setting |= {f"dataset.{field}": whole["dataset"].get(field) for field in read}
+    if benchmark.name == "workflow" and spec.taskset:
+        taskset = whole["workflow"]["taskset"] | {"split": None}  # the benchmark has its own
+        setting["workflow"] = whole["workflow"] | {"taskset": taskset}
     if benchmark.name in PLAYED:
         setting["episodes.timeoutSeconds"] = spec.episodes.timeout_seconds
     return setting

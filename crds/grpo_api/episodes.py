@@ -1,10 +1,10 @@
 """Workflows, and how the episodes of a workflow or an environment are played and become advantages."""
 
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from grpo_api.base import ApiModel, Importable, Json, ObjectName, Rule
+from grpo_api.base import IDENTIFIER, ApiModel, Importable, Json, ObjectName, PathText, Rule
 from grpo_api.modes import Mode
 
 RewardedEnding = Literal["Done", "MaxTurns", "MaxActions", "PromptTooLong", "ReplyTooLong"]
@@ -23,12 +23,50 @@ NOT_FOR_EPISODES = (
 )
 
 
+VERIFIERS_PYTHON = "GRPO_VERIFIERS_PYTHON"
+TASKSET_SPLIT = r"([A-Za-z0-9_.-]*)(\[([0-9]{0,9}):([0-9]{0,9})\])?"
+
+
+class Taskset(ApiModel):
+    """A task set of the `verifiers` library (v1), which brings its own tasks, tools and rewards."""
+
+    id: str = Field(
+        max_length=128,
+        pattern=r"^[A-Za-z0-9_][A-Za-z0-9_./@-]*$",
+        examples=["gsm8k", "my-tasks"],
+        description="Its package, or a module in the workflow's ConfigMap.",
+    )
+    split: str | None = Field(
+        None,
+        min_length=1,
+        max_length=256,
+        pattern=f"^{TASKSET_SPLIT}$",
+        examples=["train", "[100:]", "train[:1000]"],
+        description="The tasks to train on: a value for its setting `split`, a range of positions, or both.",
+    )
+    max_prompt_tokens: int = Field(
+        4096, ge=1, le=2**20, description="Longest prompt of any turn. A conversation ends there."
+    )
+    python: PathText | None = Field(
+        None, description=f"The Python that has it and `verifiers`. Default: that in {VERIFIERS_PYTHON}."
+    )
+    pass_env: list[Annotated[str, Field(max_length=256, pattern=f"^{IDENTIFIER}$")]] = Field(
+        [], max_length=32, description="Variables of the trainer that it gets too, such as a judge's key."
+    )
+    unconfined: bool = Field(
+        False,
+        description="Run its commands, the model's among them, in the trainer's pod and not in a sandbox "
+        "session. They can then read the run's secrets and change its files.",
+    )
+
+
 class Workflow(ApiModel):
     """A function that works on each row of the data set, and calls the model as often as it likes."""
 
-    name: Literal["single_turn", "multi_turn", "solver_judge", "custom"] = Field(
+    name: Literal["single_turn", "multi_turn", "solver_judge", "custom", "verifiers"] = Field(
         description="single_turn: one graded answer. multi_turn: further tries after a wrong one. "
-        "solver_judge: answers to a countdown problem, and a choice among them. custom: your own."
+        "solver_judge: answers to a countdown problem, and a choice among them. custom: your own. "
+        "verifiers: a task set of that library, in place of the data set."
     )
     max_turns: int | None = Field(None, ge=1, le=1000, description="multi_turn: tries. Default 3.")
     feedback: str | None = Field(
@@ -39,9 +77,14 @@ class Workflow(ApiModel):
         1.0, description="An episode is a success if its last trajectory earns this much or more."
     )
     function: Importable | None = Field(None, description="custom: an async function, as `module:attribute`.")
-    options: Json | None = Field(None, description="custom: keywords for that function.")
+    taskset: Taskset | None = Field(None, description="verifiers: the task set.")
+    options: Json | None = Field(
+        None,
+        description="custom: keywords for that function. verifiers: that library's settings under `env`, "
+        "such as `{agent: {max_turns: 4}}`.",
+    )
     config_map: ObjectName | None = Field(
-        None, description="custom: a ConfigMap whose files are put on the Python path."
+        None, description="custom, verifiers: a ConfigMap whose files are put on the Python path."
     )
     concurrency: Literal["Threads", "SharedLoop"] | None = Field(
         None,
@@ -66,14 +109,16 @@ class Workflow(ApiModel):
             field="solvers",
         ),
         Rule["Workflow"](
-            cel="self.name == 'custom'"
-            " || !(has(self.__function__) || has(self.options) || has(self.configMap))",
+            cel="self.name == 'custom' || (!has(self.__function__)"
+            " && (self.name == 'verifiers' || !(has(self.options) || has(self.configMap))))",
             is_broken=lambda workflow: (
-                workflow.name != "custom"
+                workflow.function is not None
+                if workflow.name == "verifiers"
+                else workflow.name != "custom"
                 and (workflow.function, workflow.options, workflow.config_map) != (None, None, None)
             ),
-            message="function, options and configMap belong to a custom workflow; "
-            "remove them, or set name to custom",
+            message="function, options and configMap belong to a custom workflow, and the last two also to "
+            "verifiers; remove them, or set name to custom",
             field="name",
         ),
         Rule["Workflow"](
@@ -81,6 +126,12 @@ class Workflow(ApiModel):
             is_broken=lambda workflow: workflow.name == "custom" and workflow.function is None,
             message="a custom workflow needs function, as module:attribute",
             field="function",
+        ),
+        Rule["Workflow"](
+            cel="(self.name == 'verifiers') == has(self.taskset)",
+            is_broken=lambda workflow: (workflow.name == "verifiers") != (workflow.taskset is not None),
+            message="the workflow verifiers needs this, as in {id: gsm8k}, and no other takes it",
+            field="taskset",
         ),
     )
 

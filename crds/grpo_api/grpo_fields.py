@@ -9,9 +9,9 @@ from pydantic import ByteSize, Field, PrivateAttr, TypeAdapter
 from grpo_api.base import Json
 from grpo_api.benchmarks import Benchmark, BenchmarkBase
 from grpo_api.environments import Environment
-from grpo_api.episodes import Episodes, Workflow
+from grpo_api.episodes import Episodes, Taskset, Workflow
 from grpo_api.language_spec import LanguageRunSpec
-from grpo_api.mixture import MAX_SOURCES, MixtureSource, Tasks
+from grpo_api.mixture import MAX_SOURCES, MixtureSource, Tasks, taskset_of
 from grpo_api.rewards import Reward
 from grpo_api.rollout import Engine, Rollout
 from grpo_api.tools import MAX_TOOLS, SESSION_TOOLS, Tool, ToolLimits
@@ -126,6 +126,11 @@ class GRPORunFields(LanguageRunSpec):
         return [tasks.environment for tasks in self._tasks if tasks.environment]
 
     @property
+    def taskset(self) -> Taskset | None:
+        """That of a run with one source."""
+        return taskset_of(self)
+
+    @property
     def all_tools(self) -> list[Tool]:
         """Those of all sources."""
         return [tool for tasks in self._tasks for tool in tasks.tools or ()]
@@ -229,7 +234,7 @@ class GRPORunFields(LanguageRunSpec):
     def max_prompt_tokens(self) -> int:
         if self.mixture:
             return max(self.with_only(source).max_prompt_tokens for source in self.mixture)
-        return (self.environment or self.data).max_prompt_tokens
+        return (self.environment or self.taskset or self.data).max_prompt_tokens
 
     @property
     def max_turn_prompt_tokens(self) -> int:

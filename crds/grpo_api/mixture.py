@@ -6,13 +6,14 @@ from pydantic import Field
 
 from grpo_api.base import ApiModel, Rule
 from grpo_api.environments import Environment
-from grpo_api.episodes import Workflow
+from grpo_api.episodes import Taskset, Workflow
 from grpo_api.rewards import Reward
 from grpo_api.tools import MAX_TOOLS, Tool
 from grpo_api.training import Dataset
 
 MAX_SOURCES = 8
 _GRADED_WORKFLOWS = ("single_turn", "multi_turn")
+HAS_TASKSET = "(has({0}.workflow) && has({0}.workflow.taskset))"
 
 
 class Tasks(Protocol):
@@ -28,6 +29,10 @@ class Tasks(Protocol):
     def workflow(self) -> Workflow | None: ...
     @property
     def tools(self) -> list[Tool] | None: ...
+
+
+def taskset_of(tasks: Tasks) -> Taskset | None:
+    return tasks.workflow.taskset if tasks.workflow else None
 
 
 def _cel_label(reward: str) -> str:
@@ -47,10 +52,17 @@ TASK_RULES: tuple[Rule[Any], ...] = (
         field="rewards",
     ),
     Rule[Tasks](
-        cel="has(self.dataset) || has(self.environment)",
-        is_broken=lambda tasks: not (tasks.dataset or tasks.environment),
-        message="is required, unless the run plays an environment: a Hub id in name, or a file in path",
+        cel=f"has(self.dataset) || has(self.environment) || {HAS_TASKSET.format('self')}",
+        is_broken=lambda tasks: not (tasks.dataset or tasks.environment or taskset_of(tasks)),
+        message="is required, unless the run plays an environment or a task set: a Hub id in name, or a file "
+        "in path",
         field="dataset",
+    ),
+    Rule[Tasks](
+        cel=f"!{HAS_TASKSET.format('self')} || !(has(self.dataset) || size(self.rewards) > 0)",
+        is_broken=lambda tasks: bool(taskset_of(tasks) and (tasks.dataset or tasks.rewards)),
+        message="a task set brings its own tasks and rewards; remove dataset and rewards",
+        field="workflow",
     ),
     Rule[Tasks](
         cel="!has(self.environment) || !(has(self.dataset) || has(self.workflow) || size(self.rewards) > 0)",

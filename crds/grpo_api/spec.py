@@ -9,7 +9,7 @@ from grpo_api.episodes import NOT_FOR_EPISODES
 from grpo_api.grpo_fields import GRPORunFields
 from grpo_api.grpo_modes import HAS_EPISODES, MODES, POOL_GPUS, in_any_source
 from grpo_api.language_spec import LanguageRunSpec, sandbox_mode
-from grpo_api.mixture import TASK_RULES
+from grpo_api.mixture import HAS_TASKSET, TASK_RULES
 from grpo_api.rewards import CODE_REWARDS
 from grpo_api.tools import SESSION_TOOLS
 
@@ -225,8 +225,9 @@ class GRPORunSpec(GRPORunFields):
         Rule["GRPORunSpec"](
             cel="self.benchmarks.all(b, b.name != 'workflow' || "
             + _of_benchmarks_source(
-                "(has({0}.workflow) || has({0}.tools))"
-                " && (!has(b.split) || (has({0}.dataset) && has({0}.dataset.name)))"
+                f"({HAS_TASKSET} ? has(b.split) && !has(b.systemPrompt)"
+                " : (has({0}.workflow) || has({0}.tools))"
+                " && (!has(b.split) || (has({0}.dataset) && has({0}.dataset.name))))"
             )
             + ")",
             is_broken=lambda spec: any(
@@ -234,7 +235,8 @@ class GRPORunSpec(GRPORunFields):
                 for each in spec.benchmarks
             ),
             message="the benchmark workflow needs spec.workflow or spec.tools, and its split needs a data "
-            "set on the Hub; in a mixture, its source must name a source that has them",
+            "set on the Hub; a task set takes a split, and no path or systemPrompt; in a mixture, its source "
+            "must name a source that has them",
             field="benchmarks",
         ),
         Rule["GRPORunSpec"](
@@ -300,6 +302,8 @@ class GRPORunSpec(GRPORunFields):
         )
 
     def _has_workflow_for(self, benchmark: Benchmark) -> bool:
+        if self.taskset:
+            return benchmark.split is not None and benchmark.system_prompt is None
         has_hub_dataset = self.dataset is not None and self.dataset.name is not None
         return self.plays_rows and (benchmark.split is None or has_hub_dataset)
 

@@ -120,7 +120,7 @@ def chosen_export(run, _):
 
 def built_in_workflow(run, _):
     workflow = run.spec.workflow
-    return workflow.name != "custom" and function_of(workflow, None).keywords
+    return workflow.name not in ("custom", "verifiers") and function_of(workflow, None).keywords
 
 
 def workflow_concurrency(run, _):
@@ -204,6 +204,7 @@ PLACES = {
     "*.benchmarks.*": [side_jobs],
     "*.evaluation.*": [side_jobs, side_job_plans],
     "*.hub.*": [side_jobs, side_job_plans],
+    "*.workflow.taskset.maxPromptTokens": [training_objects],
     "*.workflow.*": [built_in_workflow, workflow_concurrency],
     "*.preflight.*": [side_jobs, plans],
     "*.reader.*": [side_jobs],

@@ -19,6 +19,7 @@ from api.mixture_cases import MATHS, mixing
 from api.mode_cases import CODE, E2B, GPU, KL, PLAYS, REPO, ROUTER, ZERO3, pool
 from api.readers import is_read
 from api.schema_walk import SCHEMAS, fields, is_leaf
+from episodes.episode_cases import TASK_SET
 from grpo_api.field_types import attribute_of, fields_of, model_in
 from grpo_api.kinds import RESOURCES
 from grpo_api.overrides import NoSuchPlace, assign
@@ -60,6 +61,7 @@ READ_BY = [
     ("*.benchmarks.0", "release", "data/benchmark_files.py"),
     ("*.mix.0", "factory", "environments/catalogue.py"),
     ("*.workflow", "name successReward function options", "workflows"),
+    ("*.workflow.taskset", "id split python passEnv unconfined", "workflows/task_sets"),
     ("*.tools.0", "name function url only", "tools"),
     ("*.toolUse", "maxTurns maxCallsPerTurn maxOutputChars timeoutSeconds successReward", "."),
     ("*.episodes", "groups keepTraces maxConcurrent", "."),
@@ -145,6 +147,7 @@ CONTEXTS = {
         {"workflow": {"name": "multi_turn"}},
         {"workflow": {"name": "custom", "function": "mine:flow"}},
         {"workflow": {"name": "solver_judge"}, "rewards": None},
+        GPU | TASK_SET,
     ],
     "tools": [
         {"tools": [tool]}

@@ -5,6 +5,8 @@ from support.runs import manifest, sft_manifest
 _CUBE = {"mix": [{"name": "rubiks_cube"}]}
 PLAYS = {"dataset": None, "rewards": None, "environment": _CUBE, "training": {"maxSteps": 5}}
 FLOW = {"workflow": {"name": "multi_turn"}}
+_VERIFIERS = {"name": "verifiers", "taskset": {"id": "gsm8k"}}
+TASK_SET = {"workflow": _VERIFIERS, "dataset": None, "rewards": None}
 TOOLS = {"tools": [{"name": "python"}]}
 _SERVER = {"name": "mcp", "url": "http://search:8000/mcp"}
 _OWN = {"name": "custom", "function": "mine:flow"}
@@ -71,6 +73,19 @@ _CHANGES = [
     ({"workflow": _OWN | {"name": "single_turn"}}, "spec.workflow.name", "belong to a custom"),
     ({"workflow": _OWN | {"maxTurns": 2}}, "spec.workflow.name", "belong to multi_turn"),
     ({"workflow": _OWN | {"solvers": 2}}, "spec.workflow.solvers", "belongs to solver_judge"),
+    (TASK_SET, None, None),
+    (TASK_SET | {"workflow": _VERIFIERS | {"options": {"agent": {}}, "configMap": "mine"}}, None, None),
+    (TASK_SET | {"workflow": _VERIFIERS | {"function": "a:b"}}, "spec.workflow.name", "belong to a custom"),
+    ({"workflow": {"name": "verifiers"}}, "spec.workflow.taskset", "verifiers needs this"),
+    (TASK_SET | {"workflow": _VERIFIERS | _OWN}, "spec.workflow.taskset", "no other takes it"),
+    ({"workflow": _VERIFIERS, "rewards": None}, "spec.workflow", "its own tasks and rewards"),
+    ({"workflow": _VERIFIERS, "dataset": None}, "spec.workflow", "its own tasks and rewards"),
+    (TASK_SET | {"benchmarks": [{"name": "workflow", "split": "test[:9]"}]}, None, None),
+    (
+        TASK_SET | {"benchmarks": [{"name": "workflow", "path": "a.jsonl"}]},
+        "spec.benchmarks",
+        "takes a split",
+    ),
     ({"episodes": {"groups": 4}}, "spec.episodes", "an environment or a workflow"),
     ({"episodes": {"advantages": {"method": "Mean"}}}, "spec.episodes", "an environment or a workflow"),
     ({"episodes": {"filter": {}}}, "spec.episodes", "an environment or a workflow"),

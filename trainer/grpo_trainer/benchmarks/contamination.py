@@ -123,6 +123,8 @@ def comparison_of(
     if benchmark.name == "workflow":
         assert isinstance(spec, GRPORunSpec)
         own = spec.for_benchmark(benchmark)
+        if own.taskset:  # its worker compares the tasks
+            return None
         held_out, column = held_out_rows(benchmark, own), own.data.prompt_column
         by_prompt = asks_by_prompt(held_out, own)
         questions = {}

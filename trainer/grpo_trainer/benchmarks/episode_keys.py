@@ -37,6 +37,8 @@ def play_digest(benchmark: Benchmark, setup: Setup, spec: GRPORunSpec | None) ->
             [spec.workflow.function] if spec.workflow else [tool.function for tool in spec.all_tools]
         )
         importables += [reward.function for reward in spec.rewards]
+        if taskset := spec.for_benchmark(benchmark).taskset:  # it is found only if a ConfigMap has it
+            importables.append(taskset.id.replace("-", "_"))
         stored = without_literal_secrets(spec.to_json())
         of_run = {name: stored.get(name) for name in ("workflow", "rewards", "dataset")}
         of_run |= {name: stored[name] for name in ("tools", "toolUse") if spec.tools}

@@ -76,6 +76,35 @@ def _puzzles(benchmark: Benchmark, spec: GRPORunSpec | None, chat: Chat) -> _Pro
     )
 
 
+def _grading_context(benchmark: Benchmark, graders: Graders, patience: Patience) -> GradingContext:
+    return GradingContext(
+        benchmark.max_completion_tokens or 0,
+        graders.sandbox_url,
+        graders.sandbox_token,
+        graders.maths_workers,
+        on_wait=patience.on_wait,
+        retry_seconds=graders.retry_seconds,
+        service_keys=graders.service_keys,
+    )
+
+
+@contextlib.contextmanager
+def _task_set(benchmark: Benchmark, spec: GRPORunSpec, chat: Chat, graders: Graders) -> Iterator[_Problems]:
+    from grpo_trainer.workflows.task_sets.playing import task_set_player
+
+    patience = Patience(graders.max_wait_seconds)
+    with task_set_player(spec, chat, _grading_context(benchmark, graders, patience), benchmark) as player:
+        digests = [task.digest for task in player.loaded.tasks[: benchmark.limit]]
+        yield _Problems(
+            [player.job(task) for task in range(len(digests))],
+            digests,
+            digests,
+            spec.max_turn_prompt_tokens,
+            is_seen=[each in (player.loaded.compared_digests or ()) for each in digests],
+            check_graders=patience.check,
+        )
+
+
 @contextlib.contextmanager
 def _rows(
     benchmark: Benchmark, spec: GRPORunSpec, tokenizer: object, chat: Chat, graders: Graders
@@ -85,15 +114,7 @@ def _rows(
     with hub_outages(f"the data of {benchmark.label}"):
         prompts = held_out_prompts(benchmark, spec, tokenizer)
     patience = Patience(graders.max_wait_seconds)
-    context = GradingContext(
-        benchmark.max_completion_tokens or 0,
-        graders.sandbox_url,
-        graders.sandbox_token,
-        graders.maths_workers,
-        on_wait=patience.on_wait,
-        retry_seconds=graders.retry_seconds,
-        service_keys=graders.service_keys,
-    )
+    context = _grading_context(benchmark, graders, patience)
     kept = prompts.kept[: benchmark.limit]
     counts = {"empty_prompts": prompts.empty, "dropped_prompts": prompts.too_long + prompts.bad.count}
     with player_of(spec, chat, context, benchmark.system_prompt) as player:
@@ -231,8 +252,11 @@ def evaluate(
             problems = _puzzles(benchmark, spec, chat)
         else:
             assert spec, "only a run has a workflow"
+            own = spec.for_benchmark(benchmark)
             problems = stack.enter_context(
-                _rows(benchmark, spec.for_benchmark(benchmark), setup.tokenizer, chat, graders)
+                _task_set(benchmark, own, chat, graders)
+                if own.taskset
+                else _rows(benchmark, own, setup.tokenizer, chat, graders)
             )
         longest, context = _longest_turn(problems, setup), setup.context_tokens
         if context and longest > context:

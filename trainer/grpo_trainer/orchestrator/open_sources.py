@@ -6,6 +6,7 @@ from typing import Any
 
 from grpo_api.sources import SourceSpec, sources_of
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.data.prompts import Prompts, load_prompts
 from grpo_trainer.environments.playing import puzzle_job
 from grpo_trainer.environments.trial import try_out
@@ -55,18 +56,33 @@ def _workflow(
     )
 
 
+def _task_set(
+    source: SourceSpec, chat: Chat, context: GradingContext, ranks: Ranks, stack: ExitStack
+) -> Source:
+    from grpo_trainer.workflows.task_sets.playing import OTHER_TASKS, prompts_digest, task_set_player
+
+    player = stack.enter_context(task_set_player(source.spec, chat, context))
+    if len(set(ranks.gather([prompts_digest(player.loaded)]))) > 1:
+        raise RunFailure("InvalidSpec", f"spec.workflow.taskset.id: the task set {OTHER_TASKS}")
+    logger.info("%s%d tasks", f"{source.name}: " if source.name else "", len(player.loaded.tasks))
+    return EpisodeSource(source, len(player.loaded.tasks), player.job)
+
+
 def open_sources(
     pod: Pod, spec: GRPORunSpec, tokenizer: Any, reporter: Reporter, ranks: Ranks, stack: ExitStack
 ) -> list[Source]:
     """They stay open as long as `stack`."""
-    read: list[Prompts] = []
+    all_kept = all_dropped = 0
+
+    def note_loaded(kept: int, dropped: int) -> None:
+        nonlocal all_kept, all_dropped
+        all_kept, all_dropped = all_kept + kept, all_dropped + dropped
+        reporter.loaded(all_kept, all_dropped)
 
     def opened(source: SourceSpec) -> Source:
         own = source.spec
         if own.environment:
             return _environment(source, Chat(tokenizer, own.model.chat_template_args))
-        read.append(prompts := _read_prompts(source, tokenizer))
-        reporter.loaded(sum(len(each.kept) for each in read), sum(each.dropped for each in read))
         context = GradingContext(
             max_completion_tokens=own.rollout.max_completion_tokens,
             sandbox_url=pod.sandbox_url,
@@ -76,6 +92,12 @@ def open_sources(
             on_progress=reporter.heartbeat("rewards"),
             service_keys=pod.service_keys,
         )
+        if own.taskset:
+            tasks = _task_set(source, Chat(tokenizer, own.model.chat_template_args), context, ranks, stack)
+            note_loaded(tasks.size or 0, 0)
+            return tasks
+        prompts = _read_prompts(source, tokenizer)
+        note_loaded(len(prompts.kept), prompts.dropped)
         if own.plays_rows:
             return _workflow(source, prompts, Chat(tokenizer, own.model.chat_template_args), context, stack)
         grader = stack.enter_context(Grader(own.rewards, context))

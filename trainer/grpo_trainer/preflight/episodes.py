@@ -49,7 +49,11 @@ def check_played(benchmark: Benchmark, spec: GRPORunSpec | None, tokenizer: obje
     try:
         if (rules := benchmark.environment) is None:
             assert spec
-            count = len(held_out_prompts(benchmark, spec.for_benchmark(benchmark), tokenizer).kept)
+            if (own := spec.for_benchmark(benchmark)).taskset:
+                from grpo_trainer.preflight.task_sets import check_held_out_tasks
+
+                return check_held_out_tasks(benchmark, own, tokenizer)
+            count = len(held_out_prompts(benchmark, own, tokenizer).kept)
             return passed("benchmarks", f"{benchmark.label}: {count:,} rows can be used.")
         try_out(
             rules, Chat(tokenizer, benchmark.chat_template_args), f"benchmark {benchmark.label}: environment"

@@ -124,7 +124,8 @@ class _Inspection:
                 workloads[source.name] = alone._workload
         if len(workloads) == len(spec.mixture or ()):
             # An epoch has as many prompts as all the data sets together.
-            prompts = sum(workloads[name].items for name in spec.datasets)
+            finite = [source.name for source in sources_of(spec) if not source.spec.environment]
+            prompts = sum(workloads[name].items for name in finite)
             longest = max(workload.longest for workload in workloads.values())
             self._workload = Workload(prompts or spec.batches * spec.episodes.groups, longest)
 
@@ -191,12 +192,25 @@ class _Inspection:
 
     def _check_episodes(self, spec: GRPORunSpec) -> None:
         with noting("episodes", self._found):
-            if spec.workflow:
+            if spec.taskset:
+                self._check_task_set(spec)
+            elif spec.workflow:
                 self._found.append(episodes.check_workflow(spec))
             elif spec.environment and self._tokenizer is not None:
                 self._workload = Workload(spec.batches * spec.episodes.groups, spec.max_sequence_tokens)
                 chat = Chat(self._tokenizer, spec.model.chat_template_args)
                 self._found += episodes.check_environment(spec, chat)
+
+    def _check_task_set(self, spec: GRPORunSpec) -> None:
+        from grpo_trainer.preflight.task_sets import check_task_set
+
+        if self._tokenizer is None:
+            return
+        context = self._grading_context(spec.rollout.max_completion_tokens)
+        inputs = [self._text_key, spec.workflow, spec.fewest_prompts, spec.uses_sessions]
+        count, check = self._once(partial(check_task_set, spec, self._tokenizer, context), "tasks", inputs)
+        self._workload = Workload(count, spec.max_sequence_tokens)
+        self._found.append(check)
 
     def _grading_context(self, max_completion_tokens: int) -> GradingContext:
         here = self._surroundings

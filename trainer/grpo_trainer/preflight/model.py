@@ -168,7 +168,8 @@ def _check_context(spec: LanguageRunSpec, context: int, longest: int) -> list[Ch
     if isinstance(spec, GRPORunSpec):
         is_refused = spec.max_sequence_tokens > context and _vllm_checks_context(spec)
         source = max(sources_of(spec), key=lambda each: each.spec.max_sequence_tokens)
-        part = "environment" if source.spec.environment else "dataset"
+        own = source.spec
+        part = "environment" if own.environment else "workflow.taskset" if own.taskset else "dataset"
         others = "spec.toolUse.maxTokens, " if source.spec.tools else ""
         fix = f"Lower {others}spec.rollout.maxCompletionTokens or spec.{part}.maxPromptTokens."
         fix = source.with_own_paths(fix)

@@ -1,24 +1,18 @@
 """Plays an episode with each tool, as training will. A script takes the model's place."""
 
 import json
-from collections.abc import Iterator
-from contextlib import closing
 from typing import Any
 
 from grpo_api.base import Json
-from grpo_api.episodes import Episodes
 from grpo_api.preflight import Check
 from grpo_api.service_keys import key_refs
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.core.episode import Episode
-from grpo_trainer.core.rollout import Request, Rollout
 from grpo_trainer.data.prompts import Prompts
 from grpo_trainer.episodes.chat import Chat
-from grpo_trainer.episodes.play import Job
-from grpo_trainer.episodes.pool import Order, Pool
+from grpo_trainer.preflight.script import ANSWER, play_scripted
 from grpo_trainer.preflight.verdicts import error, passed, warning
 from grpo_trainer.rewards.grader import GradingContext
-from grpo_trainer.sampling.local import LocalSampler
 from grpo_trainer.tools.tool import LoadedTool
 from grpo_trainer.tools.toolbox import load_toolbox
 from grpo_trainer.workflows.playing import player_with
@@ -41,34 +35,10 @@ def made_up(schema: Any) -> Any:
     return {name: made_up(schema.get("properties", {}).get(name)) for name in schema.get("required", ())}
 
 
-class _Script:
+def _script(tool: LoadedTool) -> list[str]:
     """Calls one tool, in the form that is read from any model, and then answers."""
-
-    def __init__(self, tokenizer: Any, chat: Chat, tool: LoadedTool) -> None:
-        call = json.dumps({"name": tool.name, "arguments": tool.trial or made_up(tool.parameters)})
-        self._replies = [f"<tool_call>\n{call}\n</tool_call>", "The answer is 42."]
-        self._tokenizer, self._chat = tokenizer, chat
-        self._open: dict[str, Request] = {}
-
-    def add(self, key: str, request: Request) -> None:
-        self._open[key] = request
-
-    def abort(self, key: str) -> None:
-        self._open.pop(key, None)
-
-    def step(self) -> Iterator[tuple[str, Rollout]]:
-        while self._open:
-            key, request = self._open.popitem()
-            thought = "</think>\n" if self._chat.reply_start(request.prompt_ids).opens_thinking else ""
-            text = thought + self._replies.pop(0) + (self._tokenizer.eos_token or "")
-            ids = self._tokenizer.encode(text, add_special_tokens=False)
-            yield key, Rollout(request.prompt_ids, ids, None, request.group, 0)
-
-
-def _play(job: Job, script: _Script) -> Episode:
-    with closing(LocalSampler(script)) as sampler:
-        (episode,) = Pool(Episodes(tries=1)).play([Order(job, 0, 0)], sampler, 0)
-    return episode
+    call = json.dumps({"name": tool.name, "arguments": tool.trial or made_up(tool.parameters)})
+    return [f"<tool_call>\n{call}\n</tool_call>", ANSWER]
 
 
 def _fault(tool: LoadedTool, episode: Episode) -> Check | None:
@@ -101,7 +71,9 @@ def check_tools(spec: GRPORunSpec, prompts: Prompts, tokenizer: Any, context: Gr
     with player_with(spec, toolbox, chat, context) as player:
         job = player.job(prompts, prompts.kept[0])
         faults = [
-            fault for tool in tried if (fault := _fault(tool, _play(job, _Script(tokenizer, chat, tool))))
+            fault
+            for tool in tried
+            if (fault := _fault(tool, play_scripted(job, _script(tool), tokenizer, chat)))
         ]
     form, names = chat.tool_form(toolbox.descriptions), ", ".join(tool.name for tool in tried) or "no tool"
     return faults or [passed("tools", f"Calls are read in the form {form}. An episode ran with {names}.")]

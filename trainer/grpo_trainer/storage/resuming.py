@@ -6,6 +6,7 @@ from grpo_api import formats
 from grpo_api.pins import DataPins, Pin, read_dataset_pins
 from grpo_api.run import differing_fields
 from grpo_api.run_spec import RunSpec
+from grpo_api.sources import sources_of
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import RowSource
 from grpo_trainer.core.errors import RunFailure
@@ -40,8 +41,14 @@ def _has_same_rows(theirs: RowSource, their_pin: Pin | None, ours: RowSource, pi
 
 def _mixture(spec: RunSpec) -> list[object]:
     """What the stored places of a mixture's sources depend on, apart from their rows."""
-    sources = spec.mixture if isinstance(spec, GRPORunSpec) else None
-    return [(each.name, each.weight, each.environment) for each in sources or ()]
+    if not isinstance(spec, GRPORunSpec):
+        return []
+    task_sets = [
+        (own.taskset.id, own.taskset.split, own.options)
+        for source in sources_of(spec)
+        if (own := source.spec.workflow) and own.taskset
+    ]
+    return [*((each.name, each.weight, each.environment) for each in spec.mixture or ()), *task_sets]
 
 
 def _is_same_data(theirs: RunSpec, their_pins: DataPins, spec: RunSpec, pins: DataPins) -> bool:

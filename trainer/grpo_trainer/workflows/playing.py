@@ -65,7 +65,7 @@ def shares_loop(workflow: Workflow) -> bool:
     return workflow.concurrency == "SharedLoop"
 
 
-def _play_on_own_loop(play: Callable[[LiveEpisode], Awaitable[Verdict]], episode: LiveEpisode) -> Verdict:
+def play_on_own_loop(play: Callable[[LiveEpisode], Awaitable[Verdict]], episode: LiveEpisode) -> Verdict:
     async def play_until_stopped() -> Verdict:
         loop, this = asyncio.get_running_loop(), asyncio.current_task()
         assert this
@@ -108,7 +108,7 @@ class Player:
     def job(self, prompts: Prompts, index: int) -> Job:
         play = partial(self._play, prompts, index)
         on_shared_loop = play if self.shares_loop else None
-        return Job(prompts.rows.place(index), self.tag, partial(_play_on_own_loop, play), on_shared_loop)
+        return Job(prompts.rows.place(index), self.tag, partial(play_on_own_loop, play), on_shared_loop)
 
 
 @contextlib.contextmanager

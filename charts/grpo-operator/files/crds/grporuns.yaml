@@ -1301,7 +1301,8 @@ spec:
                       type: string
                       minLength: 1
                       maxLength: 256
-                      description: 'workflow: instead of `path`, a split of the run''s data set on the Hub.'
+                      description: 'workflow: instead of `path`, a split of the run''s data set on the Hub, or of
+                        its task set.'
                     source:
                       type: string
                       maxLength: 32
@@ -3616,9 +3617,11 @@ spec:
                     - multi_turn
                     - solver_judge
                     - custom
+                    - verifiers
                     type: string
                     description: 'single_turn: one graded answer. multi_turn: further tries after a wrong one. solver_judge:
-                      answers to a countdown problem, and a choice among them. custom: your own.'
+                      answers to a countdown problem, and a choice among them. custom: your own. verifiers: a task
+                      set of that library, in place of the data set.'
                   maxTurns:
                     type: integer
                     maximum: 1000
@@ -3643,15 +3646,59 @@ spec:
                     maxLength: 256
                     pattern: ^[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*$
                     description: 'custom: an async function, as `module:attribute`.'
+                  taskset:
+                    type: object
+                    properties:
+                      id:
+                        type: string
+                        maxLength: 128
+                        pattern: ^[A-Za-z0-9_][A-Za-z0-9_./@-]*$
+                        description: Its package, or a module in the workflow's ConfigMap.
+                      split:
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                        pattern: ^([A-Za-z0-9_.-]*)(\[([0-9]{0,9}):([0-9]{0,9})\])?$
+                        description: 'The tasks to train on: a value for its setting `split`, a range of positions,
+                          or both.'
+                      maxPromptTokens:
+                        type: integer
+                        maximum: 1048576
+                        minimum: 1
+                        description: Longest prompt of any turn. A conversation ends there.
+                        default: 4096
+                      python:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: 'The Python that has it and `verifiers`. Default: that in GRPO_VERIFIERS_PYTHON.'
+                      passEnv:
+                        type: array
+                        items:
+                          type: string
+                          maxLength: 256
+                          pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                        maxItems: 32
+                        description: Variables of the trainer that it gets too, such as a judge's key.
+                        default: []
+                      unconfined:
+                        type: boolean
+                        description: Run its commands, the model's among them, in the trainer's pod and not in a
+                          sandbox session. They can then read the run's secrets and change its files.
+                        default: false
+                    required:
+                    - id
+                    description: 'verifiers: the task set.'
                   options:
                     type: object
-                    description: 'custom: keywords for that function.'
+                    description: 'custom: keywords for that function. verifiers: that library''s settings under
+                      `env`, such as `{agent: {max_turns: 4}}`.'
                     x-kubernetes-preserve-unknown-fields: true
                   configMap:
                     type: string
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                    description: 'custom: a ConfigMap whose files are put on the Python path.'
+                    description: 'custom, verifiers: a ConfigMap whose files are put on the Python path.'
                   concurrency:
                     enum:
                     - Threads
@@ -3670,13 +3717,17 @@ spec:
                 - rule: self.name == 'solver_judge' || !has(self.solvers)
                   message: solvers belongs to solver_judge; remove it
                   fieldPath: .solvers
-                - rule: self.name == 'custom' || !(has(self.__function__) || has(self.options) || has(self.configMap))
-                  message: function, options and configMap belong to a custom workflow; remove them, or set name
-                    to custom
+                - rule: self.name == 'custom' || (!has(self.__function__) && (self.name == 'verifiers' || !(has(self.options)
+                    || has(self.configMap))))
+                  message: function, options and configMap belong to a custom workflow, and the last two also to
+                    verifiers; remove them, or set name to custom
                   fieldPath: .name
                 - rule: self.name != 'custom' || has(self.__function__)
                   message: a custom workflow needs function, as module:attribute
                   fieldPath: .function
+                - rule: (self.name == 'verifiers') == has(self.taskset)
+                  message: 'the workflow verifiers needs this, as in {id: gsm8k}, and no other takes it'
+                  fieldPath: .taskset
               tools:
                 type: array
                 items:
@@ -4382,10 +4433,11 @@ spec:
                           - multi_turn
                           - solver_judge
                           - custom
+                          - verifiers
                           type: string
                           description: 'single_turn: one graded answer. multi_turn: further tries after a wrong
                             one. solver_judge: answers to a countdown problem, and a choice among them. custom:
-                            your own.'
+                            your own. verifiers: a task set of that library, in place of the data set.'
                         maxTurns:
                           type: integer
                           maximum: 1000
@@ -4410,15 +4462,59 @@ spec:
                           maxLength: 256
                           pattern: ^[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*$
                           description: 'custom: an async function, as `module:attribute`.'
+                        taskset:
+                          type: object
+                          properties:
+                            id:
+                              type: string
+                              maxLength: 128
+                              pattern: ^[A-Za-z0-9_][A-Za-z0-9_./@-]*$
+                              description: Its package, or a module in the workflow's ConfigMap.
+                            split:
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                              pattern: ^([A-Za-z0-9_.-]*)(\[([0-9]{0,9}):([0-9]{0,9})\])?$
+                              description: 'The tasks to train on: a value for its setting `split`, a range of positions,
+                                or both.'
+                            maxPromptTokens:
+                              type: integer
+                              maximum: 1048576
+                              minimum: 1
+                              description: Longest prompt of any turn. A conversation ends there.
+                              default: 4096
+                            python:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: 'The Python that has it and `verifiers`. Default: that in GRPO_VERIFIERS_PYTHON.'
+                            passEnv:
+                              type: array
+                              items:
+                                type: string
+                                maxLength: 256
+                                pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                              maxItems: 32
+                              description: Variables of the trainer that it gets too, such as a judge's key.
+                              default: []
+                            unconfined:
+                              type: boolean
+                              description: Run its commands, the model's among them, in the trainer's pod and not
+                                in a sandbox session. They can then read the run's secrets and change its files.
+                              default: false
+                          required:
+                          - id
+                          description: 'verifiers: the task set.'
                         options:
                           type: object
-                          description: 'custom: keywords for that function.'
+                          description: 'custom: keywords for that function. verifiers: that library''s settings
+                            under `env`, such as `{agent: {max_turns: 4}}`.'
                           x-kubernetes-preserve-unknown-fields: true
                         configMap:
                           type: string
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                          description: 'custom: a ConfigMap whose files are put on the Python path.'
+                          description: 'custom, verifiers: a ConfigMap whose files are put on the Python path.'
                         concurrency:
                           enum:
                           - Threads
@@ -4437,13 +4533,17 @@ spec:
                       - rule: self.name == 'solver_judge' || !has(self.solvers)
                         message: solvers belongs to solver_judge; remove it
                         fieldPath: .solvers
-                      - rule: self.name == 'custom' || !(has(self.__function__) || has(self.options) || has(self.configMap))
-                        message: function, options and configMap belong to a custom workflow; remove them, or set
-                          name to custom
+                      - rule: self.name == 'custom' || (!has(self.__function__) && (self.name == 'verifiers' ||
+                          !(has(self.options) || has(self.configMap))))
+                        message: function, options and configMap belong to a custom workflow, and the last two also
+                          to verifiers; remove them, or set name to custom
                         fieldPath: .name
                       - rule: self.name != 'custom' || has(self.__function__)
                         message: a custom workflow needs function, as module:attribute
                         fieldPath: .function
+                      - rule: (self.name == 'verifiers') == has(self.taskset)
+                        message: 'the workflow verifiers needs this, as in {id: gsm8k}, and no other takes it'
+                        fieldPath: .taskset
                     tools:
                       type: array
                       items:
@@ -4520,9 +4620,14 @@ spec:
                       ? b.__function__.find(''[A-Za-z0-9_]+$'') : b.name)))'
                     message: two rewards have the same name; tell them apart with alias
                     fieldPath: .rewards
-                  - rule: has(self.dataset) || has(self.environment)
-                    message: 'is required, unless the run plays an environment: a Hub id in name, or a file in path'
+                  - rule: has(self.dataset) || has(self.environment) || (has(self.workflow) && has(self.workflow.taskset))
+                    message: 'is required, unless the run plays an environment or a task set: a Hub id in name,
+                      or a file in path'
                     fieldPath: .dataset
+                  - rule: '!(has(self.workflow) && has(self.workflow.taskset)) || !(has(self.dataset) || size(self.rewards)
+                      > 0)'
+                    message: a task set brings its own tasks and rewards; remove dataset and rewards
+                    fieldPath: .workflow
                   - rule: '!has(self.environment) || !(has(self.dataset) || has(self.workflow) || size(self.rewards)
                       > 0)'
                     message: an environment makes its own puzzles and rewards; remove dataset, rewards and workflow
@@ -5325,9 +5430,14 @@ spec:
                 : has(b.__function__) ? b.__function__.find(''[A-Za-z0-9_]+$'') : b.name))))'
               message: two rewards have the same name; tell them apart with alias
               fieldPath: .rewards
-            - rule: has(self.mixture) || (has(self.dataset) || has(self.environment))
-              message: 'is required, unless the run plays an environment: a Hub id in name, or a file in path'
+            - rule: has(self.mixture) || (has(self.dataset) || has(self.environment) || (has(self.workflow) && has(self.workflow.taskset)))
+              message: 'is required, unless the run plays an environment or a task set: a Hub id in name, or a file
+                in path'
               fieldPath: .dataset
+            - rule: has(self.mixture) || (!(has(self.workflow) && has(self.workflow.taskset)) || !(has(self.dataset)
+                || size(self.rewards) > 0))
+              message: a task set brings its own tasks and rewards; remove dataset and rewards
+              fieldPath: .workflow
             - rule: has(self.mixture) || (!has(self.environment) || !(has(self.dataset) || has(self.workflow) ||
                 size(self.rewards) > 0))
               message: an environment makes its own puzzles and rewards; remove dataset, rewards and workflow
@@ -5404,11 +5514,13 @@ spec:
                 can name a source that has one
               fieldPath: .benchmarks
             - rule: 'self.benchmarks.all(b, b.name != ''workflow'' || (has(self.mixture) ? has(b.source) && self.mixture.exists(s,
-                s.name == b.source && (has(s.workflow) || has(s.tools)) && (!has(b.split) || (has(s.dataset) &&
-                has(s.dataset.name)))) : (has(self.workflow) || has(self.tools)) && (!has(b.split) || (has(self.dataset)
-                && has(self.dataset.name)))))'
+                s.name == b.source && ((has(s.workflow) && has(s.workflow.taskset)) ? has(b.split) && !has(b.systemPrompt)
+                : (has(s.workflow) || has(s.tools)) && (!has(b.split) || (has(s.dataset) && has(s.dataset.name)))))
+                : ((has(self.workflow) && has(self.workflow.taskset)) ? has(b.split) && !has(b.systemPrompt) : (has(self.workflow)
+                || has(self.tools)) && (!has(b.split) || (has(self.dataset) && has(self.dataset.name))))))'
               message: the benchmark workflow needs spec.workflow or spec.tools, and its split needs a data set
-                on the Hub; in a mixture, its source must name a source that has them
+                on the Hub; a task set takes a split, and no path or systemPrompt; in a mixture, its source must
+                name a source that has them
               fieldPath: .benchmarks
             - rule: '!has(self.mixture) || !self.mixture.exists(s, has(s.dataset) && has(s.dataset.systemPrompt))
                 || self.benchmarks.all(b, b.name in [''environment'', ''workflow''] || has(b.source) || has(b.systemPrompt))'

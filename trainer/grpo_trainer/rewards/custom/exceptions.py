@@ -6,28 +6,11 @@ from pathlib import Path
 
 from grpo_api.redaction import redacted
 from grpo_trainer.hub.refusals import refusal_in
+from grpo_trainer.rewards.custom.outages import is_network_outage
 from grpo_trainer.rewards.custom.protocol import Failure
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 _MAX_SUMMARY_CHARS, _MAX_TRACEBACK_CHARS = 500, 4000
-# By name, since which clients are installed is up to the user: Python's own, httpx, openai, requests,
-# aiohttp, urllib and huggingface_hub.
-_NETWORK_ERRORS = {
-    *("ConnectionError", "gaierror", "TransportError", "APIConnectionError", "Timeout"),
-    *("ClientConnectionError", "URLError", "LocalEntryNotFoundError", "OfflineModeIsEnabled"),
-}
-
-
-def _is_outage(error: BaseException | None) -> bool:
-    if error is None or refusal_in(error):
-        return False
-    response = getattr(error, "response", None)
-    status = getattr(response, "status_code", None) or getattr(error, "status", None)
-    if isinstance(status, int):
-        return status == 429 or status >= 500
-    if any(kind.__name__ in _NETWORK_ERRORS for kind in type(error).__mro__):
-        return True
-    return _is_outage(error.__cause__)
 
 
 def _is_shown(frame: traceback.FrameSummary) -> bool:
@@ -49,4 +32,4 @@ def failure_of(error: BaseException, verb: str = "raised") -> Failure:
     where = location_in(frames)
     summary = f"{verb} {type(error).__name__}: {redacted(str(described)):.{_MAX_SUMMARY_CHARS}}{where}"
     text = redacted("".join(described.format())).rstrip()[-_MAX_TRACEBACK_CHARS:]
-    return Failure("outage" if _is_outage(error) else "error", summary, text)
+    return Failure("outage" if is_network_outage(error, refusal_in) else "error", summary, text)
