@@ -76,6 +76,7 @@ def test_any_answer_gives_a_value_on_the_scale_or_none(text):
         ("I must end with @: N.\n@: 4\nThank you.", 0.4),
         ("<think>\n@: 9\n</think>\n@: 1", 0.1),
         ("@: 9, I think.</think>@: 1", 0.1),
+        ("[THINK]@: 9, I think.[/THINK]@: 1", 0.1),
         ("@: 6\n@: 6", 0.6),
         *((said, None) for said in ("", "SCORE: 7", "SCORE-ffffffff: 7", "@: N", "@: 6\n@: 9")),
         *(
@@ -84,6 +85,8 @@ def test_any_answer_gives_a_value_on_the_scale_or_none(text):
         ),
         ("@: 9\n@: 2 (poor)", None),
         ("<think>@: 9", None),
+        ("[THINK]@: 9", None),
+        ("[THINK]\n@: 9\n[/THINK]I cannot say.", None),
         ("<think>@: 9</think>I cannot say.", None),
     ],
 )

@@ -11,8 +11,8 @@ _SCORE = re.compile(
 
 
 def _after_thinking(text: str) -> str:
-    said = text.rpartition("</think>")[2]
-    return "" if said.lstrip().startswith("<think>") else said
+    said = text.rpartition("</think>")[2].rpartition("[/THINK]")[2]
+    return "" if said.lstrip().startswith(("<think>", "[THINK]")) else said
 
 
 def score_in(text: str, label: str) -> float | None:
