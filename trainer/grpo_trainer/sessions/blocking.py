@@ -9,7 +9,8 @@ from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
-from grpo_trainer.sessions.opening import OnWait, open_session
+from grpo_trainer.runtime.outage_wait import OnWait
+from grpo_trainer.sessions.opening import open_session
 from grpo_trainer.sessions.session import DEFAULT_TIMEOUT_SECONDS, Result, Session
 
 T = TypeVar("T")

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import random
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
@@ -12,11 +11,10 @@ from functools import partial
 from grpo_api.contract import Env
 from grpo_api.session_pods import is_image_name
 from grpo_trainer.core.errors import RewardError, SandboxAway
+from grpo_trainer.runtime.outage_wait import OnWait, OutageWait
 from grpo_trainer.runtime.playing_now import EPISODE
 from grpo_trainer.sessions.connection import BadImage, Connection, RouterFull, SessionLost, connect
 from grpo_trainer.sessions.session import Session
-
-OnWait = Callable[[str | None], None]
 
 _RETRY_SECONDS = 0.25
 _MAX_DOUBLINGS = 5
@@ -67,23 +65,21 @@ async def _connect_patiently(
     on_wait: OnWait,
     limit: float | None,
 ) -> Connection:
-    failures, answered_at, is_away = 0, time.monotonic(), False
-    try:
+    def giving_up(reason: str) -> SandboxAway:
+        return SandboxAway(f"{reason}. Gave up waiting. Check the router and its log.")
+
+    failures = 0
+    with OutageWait(on_wait, limit, giving_up) as wait:
         while True:
             try:
                 return await stack.enter_async_context(connect_once())
             except RouterFull as error:
-                failures, answered_at, reason = 0, time.monotonic(), str(error)
+                failures, reason = 0, str(error)
+                wait.end()
             except SessionLost as error:
                 failures, reason = failures + 1, str(error)
-                if limit is not None and time.monotonic() - answered_at >= limit:
-                    raise SandboxAway(f"{reason}. Gave up waiting. Check the router and its log.") from None
+                wait.report(reason)
             if episode := EPISODE.get():
                 episode.wait_reason = f"Episodes wait for sandbox sessions: {reason}."
-            if failures or is_away:
-                on_wait(reason if (is_away := bool(failures)) else None)
             # Episodes that were refused together must not come back together.
             await asyncio.sleep(_RETRY_SECONDS * 2 ** min(failures, _MAX_DOUBLINGS) * _jitter.uniform(0.5, 1))
-    finally:
-        if is_away:
-            on_wait(None)

@@ -2,12 +2,10 @@
 
 import asyncio
 import functools
-import itertools
 import json
 import ssl
-import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
@@ -25,6 +23,7 @@ from grpo_api.service_keys import KeyName
 from grpo_api.tools import Tool
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.rewards.samples import GradingContext
+from grpo_trainer.runtime.outage_wait import OutageWait
 from grpo_trainer.runtime.playing_now import waiting
 from grpo_trainer.tools.tool import Answer, LoadedTool, Workplace, timed_out
 
@@ -122,19 +121,15 @@ class Server:
     @asynccontextmanager
     async def _connected_patiently(self) -> AsyncIterator[_Connection]:
         """Waits out an outage. Giving up would leave only the episodes that call no tool to be trained on."""
-        limit, began, pause = self.context.max_wait_seconds, time.monotonic(), self.context.retry_seconds
+        pause = self.context.retry_seconds
         async with AsyncExitStack() as stack:
-            with ExitStack() as afterwards:
-                for tries in itertools.count():
+            with OutageWait(self.context.on_wait, self.context.max_wait_seconds, Outage) as wait:
+                while True:
                     try:
                         connection = await stack.enter_async_context(self._connected())
                         break
                     except (Outage, RunFailure) as error:  # it has listed its tools, so its address was right
-                        if limit is not None and time.monotonic() - began >= limit:
-                            raise Outage(str(error)) from None
-                        self.context.on_wait(str(error))
-                    if not tries:
-                        afterwards.callback(self.context.on_wait, None)
+                        wait.report(str(error))
                     await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
             yield connection
 

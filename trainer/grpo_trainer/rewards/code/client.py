@@ -1,7 +1,6 @@
 """Gets a batch of programs graded, through lost replicas and outages."""
 
 import asyncio
-import time
 import uuid
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +9,7 @@ from grpo_trainer.core.errors import SandboxAway
 from grpo_trainer.rewards.code.problems import PART_BYTES
 from grpo_trainer.rewards.code.router import BusyError, Job, Router, RouterError, UnreachableError
 from grpo_trainer.rewards.samples import GradingContext
+from grpo_trainer.runtime.outage_wait import OutageWait
 
 PROGRAMS_PER_REQUEST = 16
 REQUESTS_AT_ONCE = 8
@@ -33,16 +33,14 @@ class Batch:
     async def grade(self, tolerated: float) -> list[Grade | None]:
         """A grade for each job, or None after an outage. While over `tolerated` are left, it waits."""
         stalled = rounds_while_healthy = 0
-        waiting_since = None
-        try:
+        with OutageWait(self._context.on_wait, self._context.max_wait_seconds, _giving_up) as wait:
             while pending := self._pending():
                 if stalled >= TRIES:
                     is_busy = isinstance(self._trouble, BusyError)
                     # If other programs are graded and these are not, no wait will mend it.
                     if not is_busy and (len(pending) <= tolerated or rounds_while_healthy >= 2):
                         break
-                    waiting_since = waiting_since or time.monotonic()
-                    self._report_wait(len(pending), time.monotonic() - waiting_since)
+                    wait.report(self._reason_to_wait(len(pending)))
                 if stalled:
                     await asyncio.sleep(self._context.retry_seconds * 2 ** min(stalled - 1, _MAX_DOUBLINGS))
                 is_healthy = stalled >= TRIES and await self._grades_anything(self._jobs[pending[0]])
@@ -50,25 +48,15 @@ class Batch:
                 await self._round(pending, max(1, PROGRAMS_PER_REQUEST >> stalled))
                 stalled = stalled + 1 if self._pending() == pending else 0
                 rounds_while_healthy = rounds_while_healthy + 1 if stalled and is_healthy else 0
-                if waiting_since and not stalled:
-                    waiting_since = None
-                    self._context.on_wait(None)
-        finally:
-            if waiting_since:
-                self._context.on_wait(None)
+                if not stalled:
+                    wait.end()
         return [self._grades.get(index) for index in range(len(self._jobs))]
 
     def _pending(self) -> list[int]:
         return [index for index in range(len(self._jobs)) if index not in self._grades]
 
-    def _report_wait(self, programs: int, waited: float) -> None:
-        reason = (
-            f"the sandbox router at {self._router.url} has not graded {programs} programs: {self._trouble}"
-        )
-        limit = self._context.max_wait_seconds
-        if limit is not None and waited >= limit:
-            raise SandboxAway(f"{reason}. Gave up waiting. Check the router and its log.")
-        self._context.on_wait(reason)
+    def _reason_to_wait(self, programs: int) -> str:
+        return f"the sandbox router at {self._router.url} has not graded {programs} programs: {self._trouble}"
 
     async def _round(self, pending: Sequence[int], size: int) -> None:
         chunks = self._chunks(pending, size)
@@ -125,6 +113,10 @@ class Batch:
         except RouterError:
             return False
         return grades[0].passed
+
+
+def _giving_up(reason: str) -> SandboxAway:
+    return SandboxAway(f"{reason}. Gave up waiting. Check the router and its log.")
 
 
 def _size(suite: Suite) -> int:

@@ -1,7 +1,6 @@
 """Marks replies with a judge. Whatever a reply does to keep it from a verdict earns the worst value."""
 
 import logging
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,6 +15,7 @@ from grpo_trainer.rewards.judge.question import question_about
 from grpo_trainer.rewards.judge.verdict import score_in
 from grpo_trainer.rewards.samples import OUTAGE, GradingContext, Mark, Sample
 from grpo_trainer.rewards.thinking import all_but_thinking
+from grpo_trainer.runtime.outage_wait import OutageWait
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,10 @@ def _key(reward: Reward, context: GradingContext) -> str:
     return key
 
 
+def _giving_up(reason: str) -> Outage:
+    return Outage(f"{reason}. Gave up waiting. Check the reward's url, and that the endpoint runs.")
+
+
 class Judge:
     """Make it, use it and close it on one event loop."""
 
@@ -55,12 +59,20 @@ class Judge:
     async def mark(self, samples: Sequence[Sample]) -> list[Mark]:
         """Waits while the endpoint is away. Raises Outage once the context's patience is used up."""
         inquiries: list[Inquiry] = []
-        watch = _Watch(self._reward, inquiries, self._context)
-        try:
+        with OutageWait(self._context.on_wait, self._context.max_wait_seconds, _giving_up) as wait:
             work = (self._mark(sample, inquiries) for sample in samples)
-            return await gather_watched(work, watch.look, self._context.retry_seconds)
-        finally:
-            watch.end()
+            return await gather_watched(
+                work, lambda: self._watch(inquiries, wait), self._context.retry_seconds
+            )
+
+    def _watch(self, inquiries: Sequence[Inquiry], wait: OutageWait) -> None:
+        """Shows that the questions of one call are under way, and says why if they wait for the endpoint."""
+        # Each request has a deadline, so a slow judge is no stall.
+        self._context.on_progress()
+        if outage := next((each.outage for each in inquiries if each.outage), None):
+            wait.report(f"the judge of reward {self._reward.label} at {self._reward.url} is away: {outage}")
+        else:
+            wait.end()
 
     async def _mark(self, sample: Sample, inquiries: list[Inquiry]) -> Mark:
         column, reply = self._reward.column, all_but_thinking(sample)
@@ -105,30 +117,3 @@ class Judge:
 
     def _failed(self, event: str, cause: str) -> Mark:
         return Mark(self._worst, event, detail=f"reward {self._reward.label}: the judge {cause}")
-
-
-class _Watch:
-    """Shows that the questions of one call are under way, and says why if they wait for the endpoint."""
-
-    def __init__(self, reward: Reward, inquiries: Sequence[Inquiry], context: GradingContext) -> None:
-        self._reward, self._inquiries, self._context = reward, inquiries, context
-        self._waiting_since: float | None = None
-
-    def look(self) -> None:
-        # Each request has a deadline, so a slow judge is no stall.
-        self._context.on_progress()
-        outage = next((each.outage for each in self._inquiries if each.outage), None)
-        if outage is None:
-            self.end()
-            return
-        reason = f"the judge of reward {self._reward.label} at {self._reward.url} is away: {outage}"
-        self._waiting_since = self._waiting_since or time.monotonic()
-        limit = self._context.max_wait_seconds
-        if limit is not None and time.monotonic() - self._waiting_since >= limit:
-            raise Outage(f"{reason}. Gave up waiting. Check the reward's url, and that the endpoint runs.")
-        self._context.on_wait(reason)
-
-    def end(self) -> None:
-        if self._waiting_since:
-            self._waiting_since = None
-            self._context.on_wait(None)
