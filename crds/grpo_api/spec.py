@@ -257,7 +257,8 @@ class GRPORunSpec(GRPORunFields):
         # With sandbox.sessions, the sandbox's own rule says so.
         Rule["GRPORunSpec"](
             cel="self.sandbox.provider != 'E2B' || has(self.sandbox.sessions)"
-            f" || 2 * self.sandbox.replicas <= self.sandbox.e2b.maxConcurrent || !{_HAS_SESSION_TOOLS}",
+            " || 2 * self.sandbox.replicas <= self.sandbox.e2b.maxConcurrent"
+            f" || !(has(self.sandbox.pods) || {_HAS_SESSION_TOOLS})",
             is_broken=lambda spec: (
                 spec.sandbox.provider == "E2B"
                 and spec.sandbox.sessions is None

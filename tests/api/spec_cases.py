@@ -160,6 +160,7 @@ CASES = [
         "spec.sandbox.replicas",
         "two sandboxes",
     ),
+    ({"sandbox": E2B | {"pods": {}, "e2b": {"maxConcurrent": 3}}}, "spec.sandbox.replicas", "two sandboxes"),
     ({"tools": [{"name": "shell"}], "sandbox": E2B | {"e2b": {"maxConcurrent": 4}}}, None, None),
     ({"hub": {"repo": "my-org/qwen2.5", "revision": "v05.30", "secretName": "hf"}}, None, None),
     ({"hub": {"repo": "model"}}, None, None),

@@ -5528,9 +5528,9 @@ spec:
                 or its systemPrompt, which may be empty'
               fieldPath: .benchmarks
             - rule: self.sandbox.provider != 'E2B' || has(self.sandbox.sessions) || 2 * self.sandbox.replicas <=
-                self.sandbox.e2b.maxConcurrent || !((has(self.tools) && self.tools.exists(t, t.name in ['python',
-                'shell'])) || (has(self.mixture) && self.mixture.exists(s, (has(s.tools) && s.tools.exists(t, t.name
-                in ['python', 'shell'])))))
+                self.sandbox.e2b.maxConcurrent || !(has(self.sandbox.pods) || ((has(self.tools) && self.tools.exists(t,
+                t.name in ['python', 'shell'])) || (has(self.mixture) && self.mixture.exists(s, (has(s.tools) &&
+                s.tools.exists(t, t.name in ['python', 'shell']))))))
               message: episodes open sessions, as with the tools python and shell, so each replica needs two sandboxes,
                 one of them for grading; lower replicas or raise e2b.maxConcurrent
               fieldPath: .sandbox.replicas
