@@ -8,7 +8,7 @@ IMAGES ?= operator trainer-gpu trainer-cpu sandbox
 TAG ?= $(VERSION)
 BUILDER ?= docker
 
-.PHONY: install install-verifiers quickstart test test-slow test-cluster test-vllm test-gpu acceptance lint generate constraints images chart version
+.PHONY: install install-openenv install-verifiers quickstart test test-slow test-cluster test-vllm test-gpu acceptance lint generate constraints images chart version
 
 install: .venv/installed
 
@@ -33,13 +33,22 @@ install-verifiers: .venv-verifiers/installed
 	$(BIN)/uv pip install --quiet --python .venv-verifiers/bin/python -r $<
 	touch $@
 
+install-openenv: .venv-openenv/installed
+
+# OpenEnv's server needs an older MCP SDK than ours. Its other dependencies, Gradio above all, serve no test.
+.venv-openenv/installed: | .venv/installed
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-openenv
+	$(BIN)/uv pip install --quiet --python .venv-openenv fastapi==0.170.7 fastmcp==3.4.18 uvicorn websockets
+	$(BIN)/uv pip install --quiet --python .venv-openenv --no-deps openenv==0.10.0
+	touch $@
+
 quickstart: install
 	$(BIN)/grpo run examples/quickstart.yaml --dir runs/quickstart
 
 test: install
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not (slow or cluster or vllm or gpu or acceptance)'
 
-test-slow: install install-verifiers
+test-slow: install install-verifiers install-openenv
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'slow and not acceptance'
 
 test-vllm: .venv-vllm/installed
@@ -65,7 +74,7 @@ else
 	$(PYTEST) -m gpu tests/gpu
 endif
 
-acceptance: .venv-vllm/installed install-verifiers
+acceptance: .venv-vllm/installed install-verifiers install-openenv
 	PYTHON=$(PYTHON) scripts/check_package.sh
 	$(PYTEST) -m 'acceptance and not cluster'
 	tests/cluster/bin/with-cluster.sh $(PYTEST) -m 'acceptance and cluster'

@@ -1322,6 +1322,8 @@ spec:
                                 - sokoban
                                 - frozen_lake
                                 - gymnasium
+                                - reasoning_gym
+                                - openenv
                                 - custom
                                 type: string
                                 description: Which environment; `custom` is one of your own.
@@ -1329,8 +1331,8 @@ spec:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z_][A-Za-z0-9_]*$
-                                description: Its tag in metrics and traces, to tell two uses of one environment
-                                  apart.
+                                description: 'Its tag in metrics and traces, to tell two uses of one environment
+                                  apart. Default: `name`, or for reasoning_gym `id`.'
                               weight:
                                 type: integer
                                 maximum: 65536
@@ -1341,7 +1343,8 @@ spec:
                                 type: integer
                                 maximum: 10000
                                 minimum: 1
-                                description: 'Actions in an episode. Default: 20 for rubiks_cube, otherwise 10.'
+                                description: 'Actions in an episode. Default: 20 for rubiks_cube, otherwise 10.
+                                  reasoning_gym takes one answer.'
                               instruction:
                                 type: string
                                 minLength: 1
@@ -1386,7 +1389,39 @@ spec:
                                 type: string
                                 minLength: 1
                                 maxLength: 256
-                                description: 'gymnasium: the id for `gymnasium.make`, such as `Taxi-v4` or `module:Mine-v0`.'
+                                description: 'gymnasium: the id for `gymnasium.make`, such as `Taxi-v4` or `module:Mine-v0`.
+                                  reasoning_gym: the task, such as `countdown`.'
+                              url:
+                                type: string
+                                maxLength: 1024
+                                pattern: ^https?://[^@?#\s]+$
+                                description: 'openenv: the server''s root, with no credentials and no query.'
+                              secretName:
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                description: 'openenv: a Secret whose key `OPENENV_TOKEN` holds the server''s bearer
+                                  token.'
+                              actionFields:
+                                type: array
+                                items:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 256
+                                minItems: 1
+                                maxItems: 64
+                                description: 'openenv: the fields of an action that the model writes: the value
+                                  of one, or a JSON object of several. Default: the only required field, or else
+                                  all.'
+                              observationFields:
+                                type: array
+                                items:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 256
+                                minItems: 1
+                                maxItems: 64
+                                description: 'openenv: the fields of an observation to show. Default: all but `metadata`.'
                               actions:
                                 type: array
                                 items:
@@ -1396,11 +1431,12 @@ spec:
                                 minItems: 1
                                 maxItems: 256
                                 description: 'gymnasium: a name for each discrete action, in order. Default: their
-                                  numbers.'
+                                  numbers. openenv: the only actions that the model may give.'
                               successReward:
                                 type: number
-                                description: 'gymnasium: an episode that terminates with this reward or more is
-                                  a success, unless its `info` has `is_success` or `success`. Default 1.'
+                                description: 'gymnasium, openenv: an episode whose last action earns this or more
+                                  is a success. Default 1. `is_success` or `success` decides instead, in Gymnasium''s
+                                  `info`, or without this field in OpenEnv''s observation.'
                               factory:
                                 type: string
                                 maxLength: 256
@@ -1408,7 +1444,8 @@ spec:
                                 description: 'custom: the class, or a function that makes one, as `module:attribute`.'
                               options:
                                 type: object
-                                description: 'gymnasium, custom: keywords for making it.'
+                                description: 'gymnasium, reasoning_gym, custom: keywords for making it. openenv:
+                                  those of `reset`.'
                                 x-kubernetes-preserve-unknown-fields: true
                               configMap:
                                 type: string
@@ -1437,20 +1474,22 @@ spec:
                             - rule: '!has(self.slipChance) || self.name in [''frozen_lake'']'
                               message: slipChance is a parameter of frozen_lake only
                               fieldPath: .slipChance
-                            - rule: '!has(self.id) || self.name in [''gymnasium'']'
-                              message: id is a parameter of gymnasium only
+                            - rule: '!has(self.id) || self.name in [''gymnasium'', ''reasoning_gym'']'
+                              message: id is a parameter of gymnasium and reasoning_gym only
                               fieldPath: .id
-                            - rule: '!has(self.actions) || self.name in [''gymnasium'']'
-                              message: actions is a parameter of gymnasium only
+                            - rule: '!has(self.actions) || self.name in [''gymnasium'', ''openenv'']'
+                              message: actions is a parameter of gymnasium and openenv only
                               fieldPath: .actions
-                            - rule: '!has(self.successReward) || self.name in [''gymnasium'']'
-                              message: successReward is a parameter of gymnasium only
+                            - rule: '!has(self.successReward) || self.name in [''gymnasium'', ''openenv'']'
+                              message: successReward is a parameter of gymnasium and openenv only
                               fieldPath: .successReward
                             - rule: '!has(self.factory) || self.name in [''custom'']'
                               message: factory is a parameter of custom only
                               fieldPath: .factory
-                            - rule: '!has(self.options) || self.name in [''gymnasium'', ''custom'']'
-                              message: options is a parameter of gymnasium and custom only
+                            - rule: '!has(self.options) || self.name in [''gymnasium'', ''reasoning_gym'', ''openenv'',
+                                ''custom'']'
+                              message: options is a parameter of gymnasium and reasoning_gym and openenv and custom
+                                only
                               fieldPath: .options
                             - rule: '!has(self.configMap) || self.name in [''gymnasium'', ''custom'']'
                               message: configMap is a parameter of gymnasium and custom only
@@ -1458,6 +1497,13 @@ spec:
                             - rule: self.name != 'gymnasium' || has(self.id)
                               message: gymnasium needs id, such as Taxi-v4
                               fieldPath: .id
+                            - rule: self.name != 'reasoning_gym' || (has(self.id) && !has(self.maxActions))
+                              message: reasoning_gym needs id, such as countdown, and takes one answer, so no maxActions
+                              fieldPath: .id
+                            - rule: 'self.name == ''openenv'' ? has(self.url) : !(has(self.url) || has(self.secretName)
+                                || has(self.actionFields) || has(self.observationFields))'
+                              message: openenv needs url; no other takes url, secretName, actionFields or observationFields
+                              fieldPath: .url
                             - rule: self.name != 'custom' || has(self.factory)
                               message: a custom environment needs factory, as module:attribute
                               fieldPath: .factory
@@ -1523,8 +1569,9 @@ spec:
                       - mix
                       description: 'environment: what is played. Default: the run''s, on puzzles from seed 0.'
                       x-kubernetes-validations:
-                      - rule: 'self.mix.all(a, self.mix.exists_one(b, (has(a.alias) ? a.alias : a.name) == (has(b.alias)
-                          ? b.alias : b.name)))'
+                      - rule: 'self.mix.all(a, self.mix.exists_one(b, (has(a.alias) ? a.alias : a.name == ''reasoning_gym''
+                          && has(a.id) ? a.id : a.name) == (has(b.alias) ? b.alias : b.name == ''reasoning_gym''
+                          && has(b.id) ? b.id : b.name)))'
                         message: two environments have the same name; tell them apart with alias
                         fieldPath: .mix
                     limit:
@@ -3408,6 +3455,8 @@ spec:
                           - sokoban
                           - frozen_lake
                           - gymnasium
+                          - reasoning_gym
+                          - openenv
                           - custom
                           type: string
                           description: Which environment; `custom` is one of your own.
@@ -3415,7 +3464,8 @@ spec:
                           type: string
                           maxLength: 63
                           pattern: ^[A-Za-z_][A-Za-z0-9_]*$
-                          description: Its tag in metrics and traces, to tell two uses of one environment apart.
+                          description: 'Its tag in metrics and traces, to tell two uses of one environment apart.
+                            Default: `name`, or for reasoning_gym `id`.'
                         weight:
                           type: integer
                           maximum: 65536
@@ -3426,7 +3476,8 @@ spec:
                           type: integer
                           maximum: 10000
                           minimum: 1
-                          description: 'Actions in an episode. Default: 20 for rubiks_cube, otherwise 10.'
+                          description: 'Actions in an episode. Default: 20 for rubiks_cube, otherwise 10. reasoning_gym
+                            takes one answer.'
                         instruction:
                           type: string
                           minLength: 1
@@ -3469,7 +3520,37 @@ spec:
                           type: string
                           minLength: 1
                           maxLength: 256
-                          description: 'gymnasium: the id for `gymnasium.make`, such as `Taxi-v4` or `module:Mine-v0`.'
+                          description: 'gymnasium: the id for `gymnasium.make`, such as `Taxi-v4` or `module:Mine-v0`.
+                            reasoning_gym: the task, such as `countdown`.'
+                        url:
+                          type: string
+                          maxLength: 1024
+                          pattern: ^https?://[^@?#\s]+$
+                          description: 'openenv: the server''s root, with no credentials and no query.'
+                        secretName:
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          description: 'openenv: a Secret whose key `OPENENV_TOKEN` holds the server''s bearer token.'
+                        actionFields:
+                          type: array
+                          items:
+                            type: string
+                            minLength: 1
+                            maxLength: 256
+                          minItems: 1
+                          maxItems: 64
+                          description: 'openenv: the fields of an action that the model writes: the value of one,
+                            or a JSON object of several. Default: the only required field, or else all.'
+                        observationFields:
+                          type: array
+                          items:
+                            type: string
+                            minLength: 1
+                            maxLength: 256
+                          minItems: 1
+                          maxItems: 64
+                          description: 'openenv: the fields of an observation to show. Default: all but `metadata`.'
                         actions:
                           type: array
                           items:
@@ -3478,11 +3559,13 @@ spec:
                             maxLength: 256
                           minItems: 1
                           maxItems: 256
-                          description: 'gymnasium: a name for each discrete action, in order. Default: their numbers.'
+                          description: 'gymnasium: a name for each discrete action, in order. Default: their numbers.
+                            openenv: the only actions that the model may give.'
                         successReward:
                           type: number
-                          description: 'gymnasium: an episode that terminates with this reward or more is a success,
-                            unless its `info` has `is_success` or `success`. Default 1.'
+                          description: 'gymnasium, openenv: an episode whose last action earns this or more is a
+                            success. Default 1. `is_success` or `success` decides instead, in Gymnasium''s `info`,
+                            or without this field in OpenEnv''s observation.'
                         factory:
                           type: string
                           maxLength: 256
@@ -3490,7 +3573,8 @@ spec:
                           description: 'custom: the class, or a function that makes one, as `module:attribute`.'
                         options:
                           type: object
-                          description: 'gymnasium, custom: keywords for making it.'
+                          description: 'gymnasium, reasoning_gym, custom: keywords for making it. openenv: those
+                            of `reset`.'
                           x-kubernetes-preserve-unknown-fields: true
                         configMap:
                           type: string
@@ -3519,20 +3603,21 @@ spec:
                       - rule: '!has(self.slipChance) || self.name in [''frozen_lake'']'
                         message: slipChance is a parameter of frozen_lake only
                         fieldPath: .slipChance
-                      - rule: '!has(self.id) || self.name in [''gymnasium'']'
-                        message: id is a parameter of gymnasium only
+                      - rule: '!has(self.id) || self.name in [''gymnasium'', ''reasoning_gym'']'
+                        message: id is a parameter of gymnasium and reasoning_gym only
                         fieldPath: .id
-                      - rule: '!has(self.actions) || self.name in [''gymnasium'']'
-                        message: actions is a parameter of gymnasium only
+                      - rule: '!has(self.actions) || self.name in [''gymnasium'', ''openenv'']'
+                        message: actions is a parameter of gymnasium and openenv only
                         fieldPath: .actions
-                      - rule: '!has(self.successReward) || self.name in [''gymnasium'']'
-                        message: successReward is a parameter of gymnasium only
+                      - rule: '!has(self.successReward) || self.name in [''gymnasium'', ''openenv'']'
+                        message: successReward is a parameter of gymnasium and openenv only
                         fieldPath: .successReward
                       - rule: '!has(self.factory) || self.name in [''custom'']'
                         message: factory is a parameter of custom only
                         fieldPath: .factory
-                      - rule: '!has(self.options) || self.name in [''gymnasium'', ''custom'']'
-                        message: options is a parameter of gymnasium and custom only
+                      - rule: '!has(self.options) || self.name in [''gymnasium'', ''reasoning_gym'', ''openenv'',
+                          ''custom'']'
+                        message: options is a parameter of gymnasium and reasoning_gym and openenv and custom only
                         fieldPath: .options
                       - rule: '!has(self.configMap) || self.name in [''gymnasium'', ''custom'']'
                         message: configMap is a parameter of gymnasium and custom only
@@ -3540,6 +3625,13 @@ spec:
                       - rule: self.name != 'gymnasium' || has(self.id)
                         message: gymnasium needs id, such as Taxi-v4
                         fieldPath: .id
+                      - rule: self.name != 'reasoning_gym' || (has(self.id) && !has(self.maxActions))
+                        message: reasoning_gym needs id, such as countdown, and takes one answer, so no maxActions
+                        fieldPath: .id
+                      - rule: 'self.name == ''openenv'' ? has(self.url) : !(has(self.url) || has(self.secretName)
+                          || has(self.actionFields) || has(self.observationFields))'
+                        message: openenv needs url; no other takes url, secretName, actionFields or observationFields
+                        fieldPath: .url
                       - rule: self.name != 'custom' || has(self.factory)
                         message: a custom environment needs factory, as module:attribute
                         fieldPath: .factory
@@ -3604,8 +3696,9 @@ spec:
                 - mix
                 description: 'Instead of `dataset` and `rewards`: text environments to play, turn by turn.'
                 x-kubernetes-validations:
-                - rule: 'self.mix.all(a, self.mix.exists_one(b, (has(a.alias) ? a.alias : a.name) == (has(b.alias)
-                    ? b.alias : b.name)))'
+                - rule: 'self.mix.all(a, self.mix.exists_one(b, (has(a.alias) ? a.alias : a.name == ''reasoning_gym''
+                    && has(a.id) ? a.id : a.name) == (has(b.alias) ? b.alias : b.name == ''reasoning_gym'' && has(b.id)
+                    ? b.id : b.name)))'
                   message: two environments have the same name; tell them apart with alias
                   fieldPath: .mix
               workflow:
@@ -4219,6 +4312,8 @@ spec:
                                 - sokoban
                                 - frozen_lake
                                 - gymnasium
+                                - reasoning_gym
+                                - openenv
                                 - custom
                                 type: string
                                 description: Which environment; `custom` is one of your own.
@@ -4226,8 +4321,8 @@ spec:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z_][A-Za-z0-9_]*$
-                                description: Its tag in metrics and traces, to tell two uses of one environment
-                                  apart.
+                                description: 'Its tag in metrics and traces, to tell two uses of one environment
+                                  apart. Default: `name`, or for reasoning_gym `id`.'
                               weight:
                                 type: integer
                                 maximum: 65536
@@ -4238,7 +4333,8 @@ spec:
                                 type: integer
                                 maximum: 10000
                                 minimum: 1
-                                description: 'Actions in an episode. Default: 20 for rubiks_cube, otherwise 10.'
+                                description: 'Actions in an episode. Default: 20 for rubiks_cube, otherwise 10.
+                                  reasoning_gym takes one answer.'
                               instruction:
                                 type: string
                                 minLength: 1
@@ -4283,7 +4379,39 @@ spec:
                                 type: string
                                 minLength: 1
                                 maxLength: 256
-                                description: 'gymnasium: the id for `gymnasium.make`, such as `Taxi-v4` or `module:Mine-v0`.'
+                                description: 'gymnasium: the id for `gymnasium.make`, such as `Taxi-v4` or `module:Mine-v0`.
+                                  reasoning_gym: the task, such as `countdown`.'
+                              url:
+                                type: string
+                                maxLength: 1024
+                                pattern: ^https?://[^@?#\s]+$
+                                description: 'openenv: the server''s root, with no credentials and no query.'
+                              secretName:
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                description: 'openenv: a Secret whose key `OPENENV_TOKEN` holds the server''s bearer
+                                  token.'
+                              actionFields:
+                                type: array
+                                items:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 256
+                                minItems: 1
+                                maxItems: 64
+                                description: 'openenv: the fields of an action that the model writes: the value
+                                  of one, or a JSON object of several. Default: the only required field, or else
+                                  all.'
+                              observationFields:
+                                type: array
+                                items:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 256
+                                minItems: 1
+                                maxItems: 64
+                                description: 'openenv: the fields of an observation to show. Default: all but `metadata`.'
                               actions:
                                 type: array
                                 items:
@@ -4293,11 +4421,12 @@ spec:
                                 minItems: 1
                                 maxItems: 256
                                 description: 'gymnasium: a name for each discrete action, in order. Default: their
-                                  numbers.'
+                                  numbers. openenv: the only actions that the model may give.'
                               successReward:
                                 type: number
-                                description: 'gymnasium: an episode that terminates with this reward or more is
-                                  a success, unless its `info` has `is_success` or `success`. Default 1.'
+                                description: 'gymnasium, openenv: an episode whose last action earns this or more
+                                  is a success. Default 1. `is_success` or `success` decides instead, in Gymnasium''s
+                                  `info`, or without this field in OpenEnv''s observation.'
                               factory:
                                 type: string
                                 maxLength: 256
@@ -4305,7 +4434,8 @@ spec:
                                 description: 'custom: the class, or a function that makes one, as `module:attribute`.'
                               options:
                                 type: object
-                                description: 'gymnasium, custom: keywords for making it.'
+                                description: 'gymnasium, reasoning_gym, custom: keywords for making it. openenv:
+                                  those of `reset`.'
                                 x-kubernetes-preserve-unknown-fields: true
                               configMap:
                                 type: string
@@ -4334,20 +4464,22 @@ spec:
                             - rule: '!has(self.slipChance) || self.name in [''frozen_lake'']'
                               message: slipChance is a parameter of frozen_lake only
                               fieldPath: .slipChance
-                            - rule: '!has(self.id) || self.name in [''gymnasium'']'
-                              message: id is a parameter of gymnasium only
+                            - rule: '!has(self.id) || self.name in [''gymnasium'', ''reasoning_gym'']'
+                              message: id is a parameter of gymnasium and reasoning_gym only
                               fieldPath: .id
-                            - rule: '!has(self.actions) || self.name in [''gymnasium'']'
-                              message: actions is a parameter of gymnasium only
+                            - rule: '!has(self.actions) || self.name in [''gymnasium'', ''openenv'']'
+                              message: actions is a parameter of gymnasium and openenv only
                               fieldPath: .actions
-                            - rule: '!has(self.successReward) || self.name in [''gymnasium'']'
-                              message: successReward is a parameter of gymnasium only
+                            - rule: '!has(self.successReward) || self.name in [''gymnasium'', ''openenv'']'
+                              message: successReward is a parameter of gymnasium and openenv only
                               fieldPath: .successReward
                             - rule: '!has(self.factory) || self.name in [''custom'']'
                               message: factory is a parameter of custom only
                               fieldPath: .factory
-                            - rule: '!has(self.options) || self.name in [''gymnasium'', ''custom'']'
-                              message: options is a parameter of gymnasium and custom only
+                            - rule: '!has(self.options) || self.name in [''gymnasium'', ''reasoning_gym'', ''openenv'',
+                                ''custom'']'
+                              message: options is a parameter of gymnasium and reasoning_gym and openenv and custom
+                                only
                               fieldPath: .options
                             - rule: '!has(self.configMap) || self.name in [''gymnasium'', ''custom'']'
                               message: configMap is a parameter of gymnasium and custom only
@@ -4355,6 +4487,13 @@ spec:
                             - rule: self.name != 'gymnasium' || has(self.id)
                               message: gymnasium needs id, such as Taxi-v4
                               fieldPath: .id
+                            - rule: self.name != 'reasoning_gym' || (has(self.id) && !has(self.maxActions))
+                              message: reasoning_gym needs id, such as countdown, and takes one answer, so no maxActions
+                              fieldPath: .id
+                            - rule: 'self.name == ''openenv'' ? has(self.url) : !(has(self.url) || has(self.secretName)
+                                || has(self.actionFields) || has(self.observationFields))'
+                              message: openenv needs url; no other takes url, secretName, actionFields or observationFields
+                              fieldPath: .url
                             - rule: self.name != 'custom' || has(self.factory)
                               message: a custom environment needs factory, as module:attribute
                               fieldPath: .factory
@@ -4420,8 +4559,9 @@ spec:
                       - mix
                       description: 'Instead of `dataset` and `rewards`: text environments to play, turn by turn.'
                       x-kubernetes-validations:
-                      - rule: 'self.mix.all(a, self.mix.exists_one(b, (has(a.alias) ? a.alias : a.name) == (has(b.alias)
-                          ? b.alias : b.name)))'
+                      - rule: 'self.mix.all(a, self.mix.exists_one(b, (has(a.alias) ? a.alias : a.name == ''reasoning_gym''
+                          && has(a.id) ? a.id : a.name) == (has(b.alias) ? b.alias : b.name == ''reasoning_gym''
+                          && has(b.id) ? b.id : b.name)))'
                         message: two environments have the same name; tell them apart with alias
                         fieldPath: .mix
                     workflow:
@@ -5529,8 +5669,10 @@ spec:
               fieldPath: .benchmarks
             - rule: self.sandbox.provider != 'E2B' || has(self.sandbox.sessions) || 2 * self.sandbox.replicas <=
                 self.sandbox.e2b.maxConcurrent || !(has(self.sandbox.pods) || ((has(self.tools) && self.tools.exists(t,
-                t.name in ['python', 'shell'])) || (has(self.mixture) && self.mixture.exists(s, (has(s.tools) &&
-                s.tools.exists(t, t.name in ['python', 'shell']))))))
+                t.name in ['python', 'shell'])) || (has(self.environment) && self.environment.mix.exists(g, g.name
+                == 'reasoning_gym')) || (has(self.mixture) && self.mixture.exists(s, (has(s.tools) && s.tools.exists(t,
+                t.name in ['python', 'shell'])) || (has(s.environment) && s.environment.mix.exists(g, g.name ==
+                'reasoning_gym'))))))
               message: episodes open sessions, as with the tools python and shell, so each replica needs two sandboxes,
                 one of them for grading; lower replicas or raise e2b.maxConcurrent
               fieldPath: .sandbox.replicas
@@ -5733,10 +5875,13 @@ spec:
                 || ((self.rewards.exists(r, r.name in ['code', 'binary_code', 'weighted_binary_code_reward', 'cf_code',
                 'ioi_code']) || (has(self.mixture) && self.mixture.exists(s, s.rewards.exists(r, r.name in ['code',
                 'binary_code', 'weighted_binary_code_reward', 'cf_code', 'ioi_code'])))) || ((has(self.tools) &&
-                self.tools.exists(t, t.name in ['python', 'shell'])) || (has(self.mixture) && self.mixture.exists(s,
-                (has(s.tools) && s.tools.exists(t, t.name in ['python', 'shell']))))) || self.benchmarks.exists(b,
-                b.name in ['lcb', 'lcb_v4'] || (has(b.reward) && b.reward.name in ['code', 'binary_code', 'weighted_binary_code_reward',
-                'cf_code', 'ioi_code'])) || has(self.sandbox.sessions) || has(self.sandbox.pods))
+                self.tools.exists(t, t.name in ['python', 'shell'])) || (has(self.environment) && self.environment.mix.exists(g,
+                g.name == 'reasoning_gym')) || (has(self.mixture) && self.mixture.exists(s, (has(s.tools) && s.tools.exists(t,
+                t.name in ['python', 'shell'])) || (has(s.environment) && s.environment.mix.exists(g, g.name ==
+                'reasoning_gym'))))) || self.benchmarks.exists(b, b.name in ['lcb', 'lcb_v4'] || (has(b.reward)
+                && b.reward.name in ['code', 'binary_code', 'weighted_binary_code_reward', 'cf_code', 'ioi_code'])
+                || (has(b.environment) && b.environment.mix.exists(g, g.name == 'reasoning_gym'))) || has(self.sandbox.sessions)
+                || has(self.sandbox.pods))
               message: has no effect without a reward, a tool or a benchmark that runs code; remove it
               fieldPath: .sandbox
           status:

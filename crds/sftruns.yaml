@@ -1331,6 +1331,8 @@ spec:
                                 - sokoban
                                 - frozen_lake
                                 - gymnasium
+                                - reasoning_gym
+                                - openenv
                                 - custom
                                 type: string
                                 description: Which environment; `custom` is one of your own.
@@ -1338,8 +1340,8 @@ spec:
                                 type: string
                                 maxLength: 63
                                 pattern: ^[A-Za-z_][A-Za-z0-9_]*$
-                                description: Its tag in metrics and traces, to tell two uses of one environment
-                                  apart.
+                                description: 'Its tag in metrics and traces, to tell two uses of one environment
+                                  apart. Default: `name`, or for reasoning_gym `id`.'
                               weight:
                                 type: integer
                                 maximum: 65536
@@ -1350,7 +1352,8 @@ spec:
                                 type: integer
                                 maximum: 10000
                                 minimum: 1
-                                description: 'Actions in an episode. Default: 20 for rubiks_cube, otherwise 10.'
+                                description: 'Actions in an episode. Default: 20 for rubiks_cube, otherwise 10.
+                                  reasoning_gym takes one answer.'
                               instruction:
                                 type: string
                                 minLength: 1
@@ -1395,7 +1398,39 @@ spec:
                                 type: string
                                 minLength: 1
                                 maxLength: 256
-                                description: 'gymnasium: the id for `gymnasium.make`, such as `Taxi-v4` or `module:Mine-v0`.'
+                                description: 'gymnasium: the id for `gymnasium.make`, such as `Taxi-v4` or `module:Mine-v0`.
+                                  reasoning_gym: the task, such as `countdown`.'
+                              url:
+                                type: string
+                                maxLength: 1024
+                                pattern: ^https?://[^@?#\s]+$
+                                description: 'openenv: the server''s root, with no credentials and no query.'
+                              secretName:
+                                type: string
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                description: 'openenv: a Secret whose key `OPENENV_TOKEN` holds the server''s bearer
+                                  token.'
+                              actionFields:
+                                type: array
+                                items:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 256
+                                minItems: 1
+                                maxItems: 64
+                                description: 'openenv: the fields of an action that the model writes: the value
+                                  of one, or a JSON object of several. Default: the only required field, or else
+                                  all.'
+                              observationFields:
+                                type: array
+                                items:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 256
+                                minItems: 1
+                                maxItems: 64
+                                description: 'openenv: the fields of an observation to show. Default: all but `metadata`.'
                               actions:
                                 type: array
                                 items:
@@ -1405,11 +1440,12 @@ spec:
                                 minItems: 1
                                 maxItems: 256
                                 description: 'gymnasium: a name for each discrete action, in order. Default: their
-                                  numbers.'
+                                  numbers. openenv: the only actions that the model may give.'
                               successReward:
                                 type: number
-                                description: 'gymnasium: an episode that terminates with this reward or more is
-                                  a success, unless its `info` has `is_success` or `success`. Default 1.'
+                                description: 'gymnasium, openenv: an episode whose last action earns this or more
+                                  is a success. Default 1. `is_success` or `success` decides instead, in Gymnasium''s
+                                  `info`, or without this field in OpenEnv''s observation.'
                               factory:
                                 type: string
                                 maxLength: 256
@@ -1417,7 +1453,8 @@ spec:
                                 description: 'custom: the class, or a function that makes one, as `module:attribute`.'
                               options:
                                 type: object
-                                description: 'gymnasium, custom: keywords for making it.'
+                                description: 'gymnasium, reasoning_gym, custom: keywords for making it. openenv:
+                                  those of `reset`.'
                                 x-kubernetes-preserve-unknown-fields: true
                               configMap:
                                 type: string
@@ -1446,20 +1483,22 @@ spec:
                             - rule: '!has(self.slipChance) || self.name in [''frozen_lake'']'
                               message: slipChance is a parameter of frozen_lake only
                               fieldPath: .slipChance
-                            - rule: '!has(self.id) || self.name in [''gymnasium'']'
-                              message: id is a parameter of gymnasium only
+                            - rule: '!has(self.id) || self.name in [''gymnasium'', ''reasoning_gym'']'
+                              message: id is a parameter of gymnasium and reasoning_gym only
                               fieldPath: .id
-                            - rule: '!has(self.actions) || self.name in [''gymnasium'']'
-                              message: actions is a parameter of gymnasium only
+                            - rule: '!has(self.actions) || self.name in [''gymnasium'', ''openenv'']'
+                              message: actions is a parameter of gymnasium and openenv only
                               fieldPath: .actions
-                            - rule: '!has(self.successReward) || self.name in [''gymnasium'']'
-                              message: successReward is a parameter of gymnasium only
+                            - rule: '!has(self.successReward) || self.name in [''gymnasium'', ''openenv'']'
+                              message: successReward is a parameter of gymnasium and openenv only
                               fieldPath: .successReward
                             - rule: '!has(self.factory) || self.name in [''custom'']'
                               message: factory is a parameter of custom only
                               fieldPath: .factory
-                            - rule: '!has(self.options) || self.name in [''gymnasium'', ''custom'']'
-                              message: options is a parameter of gymnasium and custom only
+                            - rule: '!has(self.options) || self.name in [''gymnasium'', ''reasoning_gym'', ''openenv'',
+                                ''custom'']'
+                              message: options is a parameter of gymnasium and reasoning_gym and openenv and custom
+                                only
                               fieldPath: .options
                             - rule: '!has(self.configMap) || self.name in [''gymnasium'', ''custom'']'
                               message: configMap is a parameter of gymnasium and custom only
@@ -1467,6 +1506,13 @@ spec:
                             - rule: self.name != 'gymnasium' || has(self.id)
                               message: gymnasium needs id, such as Taxi-v4
                               fieldPath: .id
+                            - rule: self.name != 'reasoning_gym' || (has(self.id) && !has(self.maxActions))
+                              message: reasoning_gym needs id, such as countdown, and takes one answer, so no maxActions
+                              fieldPath: .id
+                            - rule: 'self.name == ''openenv'' ? has(self.url) : !(has(self.url) || has(self.secretName)
+                                || has(self.actionFields) || has(self.observationFields))'
+                              message: openenv needs url; no other takes url, secretName, actionFields or observationFields
+                              fieldPath: .url
                             - rule: self.name != 'custom' || has(self.factory)
                               message: a custom environment needs factory, as module:attribute
                               fieldPath: .factory
@@ -1532,8 +1578,9 @@ spec:
                       - mix
                       description: 'environment: what is played. Default: the run''s, on puzzles from seed 0.'
                       x-kubernetes-validations:
-                      - rule: 'self.mix.all(a, self.mix.exists_one(b, (has(a.alias) ? a.alias : a.name) == (has(b.alias)
-                          ? b.alias : b.name)))'
+                      - rule: 'self.mix.all(a, self.mix.exists_one(b, (has(a.alias) ? a.alias : a.name == ''reasoning_gym''
+                          && has(a.id) ? a.id : a.name) == (has(b.alias) ? b.alias : b.name == ''reasoning_gym''
+                          && has(b.id) ? b.id : b.name)))'
                         message: two environments have the same name; tell them apart with alias
                         fieldPath: .mix
                     limit:
@@ -3157,8 +3204,8 @@ spec:
                 && self.sandbox.replicas == 2 && self.sandbox.workers == 2 && self.sandbox.isolation == "Landlock"
                 && !has(self.sandbox.existingRouter) && !has(self.sandbox.sessions) && !has(self.sandbox.pods))
                 || (self.benchmarks.exists(b, b.name in ['lcb', 'lcb_v4'] || (has(b.reward) && b.reward.name in
-                ['code', 'binary_code', 'weighted_binary_code_reward', 'cf_code', 'ioi_code'])) || has(self.sandbox.sessions)
-                || has(self.sandbox.pods))
+                ['code', 'binary_code', 'weighted_binary_code_reward', 'cf_code', 'ioi_code']) || (has(b.environment)
+                && b.environment.mix.exists(g, g.name == 'reasoning_gym'))) || has(self.sandbox.sessions) || has(self.sandbox.pods))
               message: has no effect without a reward, a tool or a benchmark that runs code; remove it
               fieldPath: .sandbox
             - rule: (!has(self.trainerArgs.packing_strategy)) || (self.sequences.packing)

@@ -2,8 +2,12 @@
 ARG BASE_IMAGE=python:3.12-slim-bookworm
 FROM ${BASE_IMAGE}
 
-RUN command -v g++ || (apt-get update && apt-get install -y --no-install-recommends g++ \
-    && rm -rf /var/lib/apt/lists/*)
+# Reasoning Gym needs pycosat, which has no wheels, so it is built against Python's headers.
+RUN missing=$(command -v g++ >/dev/null || echo g++; \
+        test -f "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" || echo python3-dev) \
+    && if [ -n "$missing" ]; then \
+        apt-get update && apt-get install -y --no-install-recommends $missing && rm -rf /var/lib/apt/lists/*; \
+    fi
 # Most contest programs include this header, and parsing it is most of their compile time. The compiler uses
 # the precompiled form only with the flags of sandbox/grpo_sandbox/builds.py.
 RUN header=$(find /usr/include -path '*/bits/stdc++.h' -not -path '*/32/*' | sort | tail -n 1) \
@@ -14,7 +18,7 @@ RUN python3 -m compileall -q -x '/(tests?|site-packages|lib2to3)/' \
 
 ENV PATH=/opt/venv/bin:${PATH} PYTHONUNBUFFERED=1
 COPY pyproject.toml constraints.txt images/install-dependencies.sh /src/
-RUN /src/install-dependencies.sh sandbox
+RUN /src/install-dependencies.sh sandbox,reasoning-gym
 COPY . /src
 RUN pip install --no-cache-dir --no-deps /src
 

@@ -16,6 +16,7 @@ from grpo_api.benchmarks import Benchmark, BenchmarkBase
 from grpo_api.contract import Env
 from grpo_api.environments import Game
 from grpo_api.errors import InputError
+from grpo_api.service_keys import key_refs, read_keys
 from grpo_api.training import Model
 from grpo_cli.graders import chosen_router, keys_from_shell, maths_workers
 
@@ -138,6 +139,8 @@ def prepared(
         sys.path.append(str(Path.cwd()))
     with _router_for(benchmarks, router) as (url, token):
         keys = keys_from_shell([each.reward for each in benchmarks if each.reward])
+        games = [game for each in benchmarks if each.environment for game in each.environment.mix]
+        keys = {**keys, **read_keys(key_refs(games), os.environ)}
         graders = Graders(url, token, maths_workers=maths_workers(), service_keys=keys)
         filled = map(with_defaults, benchmarks)
         yield [(each, partial(evaluation.evaluate, each, subject, graders=graders)) for each in filled]

@@ -7,6 +7,10 @@ ADDED_FIELDS: dict[str, frozenset[str]] = {
     "GRPORun": frozenset(
         [
             "spec.algorithm.dynamicSampling.memory",
+            "spec.benchmarks[].environment.mix[].actionFields",
+            "spec.benchmarks[].environment.mix[].observationFields",
+            "spec.benchmarks[].environment.mix[].secretName",
+            "spec.benchmarks[].environment.mix[].url",
             "spec.benchmarks[].reward.input",
             "spec.benchmarks[].reward.maxCompletionTokens",
             "spec.benchmarks[].reward.maxConcurrent",
@@ -17,6 +21,10 @@ ADDED_FIELDS: dict[str, frozenset[str]] = {
             "spec.benchmarks[].reward.url",
             "spec.benchmarks[].source",
             "spec.checkpoints.maxIntervalSeconds",
+            "spec.environment.mix[].actionFields",
+            "spec.environment.mix[].observationFields",
+            "spec.environment.mix[].secretName",
+            "spec.environment.mix[].url",
             "spec.evaluation.keepUnscored",
             "spec.hub.publish",
             "spec.mixture",
@@ -41,6 +49,10 @@ ADDED_FIELDS: dict[str, frozenset[str]] = {
     ),
     "SFTRun": frozenset(
         [
+            "spec.benchmarks[].environment.mix[].actionFields",
+            "spec.benchmarks[].environment.mix[].observationFields",
+            "spec.benchmarks[].environment.mix[].secretName",
+            "spec.benchmarks[].environment.mix[].url",
             "spec.benchmarks[].reward.input",
             "spec.benchmarks[].reward.maxCompletionTokens",
             "spec.benchmarks[].reward.maxConcurrent",

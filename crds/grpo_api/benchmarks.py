@@ -281,7 +281,8 @@ class Benchmark(BenchmarkBase):
     @property
     def runs_code(self) -> bool:
         """Whether it needs the sandbox."""
-        return self.name in LIVECODEBENCH or bool(self.reward and self.reward.runs_code)
+        has_sessions = bool(self.environment and self.environment.uses_sessions)
+        return self.name in LIVECODEBENCH or has_sessions or bool(self.reward and self.reward.runs_code)
 
 
 class Caveats(Document):

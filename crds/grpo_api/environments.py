@@ -6,8 +6,11 @@ from pydantic import Field
 from pydantic.alias_generators import to_camel
 
 from grpo_api.base import IDENTIFIER, ApiModel, Importable, Json, ObjectName, Rule, ShortText
+from grpo_api.service_keys import KeyName, KeyRef
 
-EnvironmentName = Literal["rubiks_cube", "sokoban", "frozen_lake", "gymnasium", "custom"]
+EnvironmentName = Literal[
+    "rubiks_cube", "sokoban", "frozen_lake", "gymnasium", "reasoning_gym", "openenv", "custom"
+]
 FIRST_TRAINING_SEED = 1_000_000
 
 # Each parameter, and the environments that read it.
@@ -18,13 +21,20 @@ _PARAMETERS: dict[str, tuple[str, ...]] = {
     "boxes": ("sokoban",),
     "hole_chance": ("frozen_lake",),
     "slip_chance": ("frozen_lake",),
-    "id": ("gymnasium",),
-    "actions": ("gymnasium",),
-    "success_reward": ("gymnasium",),
+    "id": ("gymnasium", "reasoning_gym"),
+    "actions": ("gymnasium", "openenv"),
+    "success_reward": ("gymnasium", "openenv"),
     "factory": ("custom",),
-    "options": ("gymnasium", "custom"),
+    "options": ("gymnasium", "reasoning_gym", "openenv", "custom"),
     "config_map": ("gymnasium", "custom"),
 }
+# `Game.label`, for the game that `{0}` stands for.
+_LABEL = "(has({0}.alias) ? {0}.alias : {0}.name == 'reasoning_gym' && has({0}.id) ? {0}.id : {0}.name)"
+
+
+def needs_sessions(owner: str) -> str:
+    """The CEL for `Environment.uses_sessions`, of whatever may have an `environment`."""
+    return f"(has({owner}.environment) && {owner}.environment.mix.exists(g, g.name == 'reasoning_gym'))"
 
 
 def _ownership_rule(parameter: str) -> Rule["Game"]:
@@ -46,14 +56,16 @@ class Game(ApiModel):
         None,
         max_length=63,
         pattern=f"^{IDENTIFIER}$",
-        description="Its tag in metrics and traces, to tell two uses of one environment apart.",
+        description="Its tag in metrics and traces, to tell two uses of one environment apart. Default: "
+        "`name`, or for reasoning_gym `id`.",
     )
     weight: int = Field(1, ge=1, le=65536, description="Puzzles in a row that are this environment's.")
     max_actions: int | None = Field(
         None,
         ge=1,
         le=10000,
-        description="Actions in an episode. Default: 20 for rubiks_cube, otherwise 10.",
+        description="Actions in an episode. Default: 20 for rubiks_cube, otherwise 10. reasoning_gym takes "
+        "one answer.",
     )
     instruction: str | None = Field(
         None, min_length=1, max_length=16384, description="Replaces the environment's own rules and legend."
@@ -81,23 +93,53 @@ class Game(ApiModel):
         None, ge=0, le=1, description="frozen_lake: chance that a move goes sideways. Default 0.2."
     )
     id: ShortText | None = Field(
-        None, description="gymnasium: the id for `gymnasium.make`, such as `Taxi-v4` or `module:Mine-v0`."
+        None,
+        description="gymnasium: the id for `gymnasium.make`, such as `Taxi-v4` or `module:Mine-v0`. "
+        "reasoning_gym: the task, such as `countdown`.",
+    )
+    url: str | None = Field(
+        None,
+        max_length=1024,
+        pattern=r"^https?://[^@?#\s]+$",
+        examples=["http://wordle.games:8000"],
+        description="openenv: the server's root, with no credentials and no query.",
+    )
+    secret_name: ObjectName | None = Field(
+        None, description="openenv: a Secret whose key `OPENENV_TOKEN` holds the server's bearer token."
+    )
+    action_fields: list[ShortText] | None = Field(
+        None,
+        min_length=1,
+        max_length=64,
+        description="openenv: the fields of an action that the model writes: the value of one, or a JSON "
+        "object of several. Default: the only required field, or else all.",
+    )
+    observation_fields: list[ShortText] | None = Field(
+        None,
+        min_length=1,
+        max_length=64,
+        description="openenv: the fields of an observation to show. Default: all but `metadata`.",
     )
     actions: list[ShortText] | None = Field(
         None,
         min_length=1,
         max_length=256,
-        description="gymnasium: a name for each discrete action, in order. Default: their numbers.",
+        description="gymnasium: a name for each discrete action, in order. Default: their numbers. "
+        "openenv: the only actions that the model may give.",
     )
     success_reward: float | None = Field(
         None,
-        description="gymnasium: an episode that terminates with this reward or more is a success, unless "
-        "its `info` has `is_success` or `success`. Default 1.",
+        description="gymnasium, openenv: an episode whose last action earns this or more is a success. "
+        "Default 1. `is_success` or `success` decides instead, in Gymnasium's `info`, or without this field "
+        "in OpenEnv's observation.",
     )
     factory: Importable | None = Field(
         None, description="custom: the class, or a function that makes one, as `module:attribute`."
     )
-    options: Json | None = Field(None, description="gymnasium, custom: keywords for making it.")
+    options: Json | None = Field(
+        None,
+        description="gymnasium, reasoning_gym, custom: keywords for making it. openenv: those of `reset`.",
+    )
     config_map: ObjectName | None = Field(
         None, description="gymnasium, custom: a ConfigMap whose files are put on the Python path."
     )
@@ -109,6 +151,25 @@ class Game(ApiModel):
             is_broken=lambda game: game.name == "gymnasium" and game.id is None,
             message="gymnasium needs id, such as Taxi-v4",
             field="id",
+        ),
+        Rule["Game"](
+            cel="self.name != 'reasoning_gym' || (has(self.id) && !has(self.maxActions))",
+            is_broken=lambda game: (
+                game.name == "reasoning_gym" and (game.id is None or bool(game.max_actions))
+            ),
+            message="reasoning_gym needs id, such as countdown, and takes one answer, so no maxActions",
+            field="id",
+        ),
+        Rule["Game"](
+            cel="self.name == 'openenv' ? has(self.url) : !(has(self.url) || has(self.secretName)"
+            " || has(self.actionFields) || has(self.observationFields))",
+            is_broken=lambda game: (
+                not game.url
+                if game.name == "openenv"
+                else any((game.url, game.secret_name, game.action_fields, game.observation_fields))
+            ),
+            message="openenv needs url; no other takes url, secretName, actionFields or observationFields",
+            field="url",
         ),
         Rule["Game"](
             cel="self.name != 'custom' || has(self.factory)",
@@ -127,7 +188,16 @@ class Game(ApiModel):
 
     @property
     def label(self) -> str:
-        return self.alias or self.name
+        return self.alias or (self.id if self.name == "reasoning_gym" else None) or self.name
+
+    @property
+    def is_one_question(self) -> bool:
+        """Whether an episode is a single answer, whatever the rules of a turn allow."""
+        return self.name == "reasoning_gym"
+
+    @property
+    def key_ref(self) -> KeyRef | None:
+        return KeyRef(self.secret_name, KeyName.OPENENV) if self.secret_name else None
 
     @property
     def action_budget(self) -> int:
@@ -167,8 +237,7 @@ class Environment(ApiModel):
 
     rules: ClassVar = (
         Rule["Environment"](
-            cel="self.mix.all(a, self.mix.exists_one(b,"
-            " (has(a.alias) ? a.alias : a.name) == (has(b.alias) ? b.alias : b.name)))",
+            cel=f"self.mix.all(a, self.mix.exists_one(b, {_LABEL.format('a')} == {_LABEL.format('b')}))",
             is_broken=lambda environment: (
                 len({game.label for game in environment.mix}) < len(environment.mix)
             ),
@@ -186,6 +255,10 @@ class Environment(ApiModel):
                 break
             place -= game.weight
         return game, seed
+
+    @property
+    def uses_sessions(self) -> bool:
+        return any(game.name == "reasoning_gym" for game in self.mix)
 
     @property
     def config_maps(self) -> list[str]:

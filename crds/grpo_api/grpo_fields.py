@@ -142,7 +142,8 @@ class GRPORunFields(LanguageRunSpec):
 
     @property
     def uses_sessions(self) -> bool:
-        return super().uses_sessions or any(tool.name in SESSION_TOOLS for tool in self.all_tools)
+        for_tools = any(tool.name in SESSION_TOOLS for tool in self.all_tools)
+        return super().uses_sessions or for_tools or any(each.uses_sessions for each in self.environments)
 
     @property
     def fewest_prompts(self) -> int:

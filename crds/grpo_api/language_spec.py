@@ -6,6 +6,7 @@ from pydantic import Field
 
 from grpo_api.base import Json, Rule, Rules
 from grpo_api.benchmarks import LIVECODEBENCH, MAX_BENCHMARKS, Benchmark
+from grpo_api.environments import needs_sessions
 from grpo_api.modes import Mode, options, switched_on
 from grpo_api.rewards import CODE_REWARDS
 from grpo_api.run_spec import RunSpec
@@ -19,7 +20,7 @@ def sandbox_mode(*trains_on_code: str) -> Mode:
     """The mode in which a run reads `sandbox`. Each argument is CEL for a way that training runs code."""
     tests_code = (
         f"self.benchmarks.exists(b, b.name in {list(LIVECODEBENCH)}"
-        f" || (has(b.reward) && b.reward.name in {list(CODE_REWARDS)}))"
+        f" || (has(b.reward) && b.reward.name in {list(CODE_REWARDS)}) || {needs_sessions('b')})"
     )
     return Mode(
         "sandbox",

@@ -8,6 +8,7 @@ from pydantic import Field
 from grpo_api.base import ApiModel, Rule, Rules
 from grpo_api.benchmarks import PLAYED, Benchmark, BenchmarkBase
 from grpo_api.envelope import AccessMode, Checkpoints, Logging, Restarts, Storage, Workers
+from grpo_api.environments import Environment, Game
 from grpo_api.evaluation import Evaluation
 from grpo_api.hub import Hub
 from grpo_api.lifecycle import Health, ResumeFrom, Scheduling, Stalls
@@ -140,11 +141,18 @@ class RunSpec(ApiModel):
     @property
     def training_keys(self) -> list[KeyRef]:
         """The keys of the services that training calls."""
-        return key_refs([*self.training_rewards, *self.all_tools])
+        return key_refs([*self.training_rewards, *self.all_tools, *self._games])
+
+    @property
+    def _games(self) -> list[Game]:
+        return [game for environment in self.environments for game in environment.mix]
 
     def keys_for(self, benchmark: BenchmarkBase) -> list[KeyRef]:
         if benchmark.name == "workflow":
             return self.for_benchmark(benchmark).training_keys
+        if isinstance(benchmark, Benchmark) and benchmark.name == "environment":
+            # Its puzzles are compared with training's.
+            return key_refs([*(benchmark.environment.mix if benchmark.environment else ()), *self._games])
         return key_refs(self.rewards_for(benchmark))
 
     @property
@@ -160,6 +168,10 @@ class RunSpec(ApiModel):
     def reader_gpus(self) -> int:
         """The number of GPUs of the reader's sidecar, in each pod that has one."""
         return 0
+
+    @property
+    def environments(self) -> list[Environment]:
+        return []
 
     @property
     def all_tools(self) -> list[Tool]:

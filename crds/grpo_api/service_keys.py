@@ -16,6 +16,7 @@ class KeyName(StrEnum):
 
     JUDGE = "JUDGE_API_KEY"
     MCP = "MCP_TOKEN"
+    OPENENV = "OPENENV_TOKEN"
 
 
 class KeyRef(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from grpo_api.base import Rule
 from grpo_api.benchmarks import PLAYED, Benchmark
+from grpo_api.environments import needs_sessions
 from grpo_api.episodes import NOT_FOR_EPISODES
 from grpo_api.grpo_fields import GRPORunFields
 from grpo_api.grpo_modes import HAS_EPISODES, MODES, POOL_GPUS, in_any_source
@@ -23,8 +24,8 @@ _PASSES = (
     "(has(self.trainerArgs.steps_per_generation) ? self.trainerArgs.steps_per_generation"
     " : self.training.gradientAccumulationSteps)"
 )
-_HAS_SESSION_TOOLS = in_any_source(
-    f"(has({{0}}.tools) && {{0}}.tools.exists(t, t.name in {list(SESSION_TOOLS)}))"
+_OPENS_SESSIONS = in_any_source(
+    f"(has({{0}}.tools) && {{0}}.tools.exists(t, t.name in {list(SESSION_TOOLS)})) || {needs_sessions('{0}')}"
 )
 
 
@@ -258,7 +259,7 @@ class GRPORunSpec(GRPORunFields):
         Rule["GRPORunSpec"](
             cel="self.sandbox.provider != 'E2B' || has(self.sandbox.sessions)"
             " || 2 * self.sandbox.replicas <= self.sandbox.e2b.maxConcurrent"
-            f" || !(has(self.sandbox.pods) || {_HAS_SESSION_TOOLS})",
+            f" || !(has(self.sandbox.pods) || {_OPENS_SESSIONS})",
             is_broken=lambda spec: (
                 spec.sandbox.provider == "E2B"
                 and spec.sandbox.sessions is None
@@ -275,7 +276,7 @@ class GRPORunSpec(GRPORunFields):
         *MODES,
         sandbox_mode(
             in_any_source(f"{{0}}.rewards.exists(r, r.name in {list(CODE_REWARDS)})"),
-            _HAS_SESSION_TOOLS,
+            _OPENS_SESSIONS,
         ),
     )
 

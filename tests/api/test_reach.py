@@ -60,6 +60,7 @@ READ_BY = [
     ("*.benchmarks.0", "completionsPath", "benchmarks"),
     ("*.benchmarks.0", "release", "data/benchmark_files.py"),
     ("*.mix.0", "factory", "environments/catalogue.py"),
+    ("*.mix.0", "url secretName actionFields observationFields", "environments/openenv"),
     ("*.workflow", "name successReward function options", "workflows"),
     ("*.workflow.taskset", "id split python passEnv unconfined", "workflows/task_sets"),
     ("*.tools.0", "name function url only", "tools"),

@@ -9,6 +9,8 @@ _VERIFIERS = {"name": "verifiers", "taskset": {"id": "gsm8k"}}
 TASK_SET = {"workflow": _VERIFIERS, "dataset": None, "rewards": None}
 TOOLS = {"tools": [{"name": "python"}]}
 _SERVER = {"name": "mcp", "url": "http://search:8000/mcp"}
+_COUNTDOWN = {"name": "reasoning_gym", "id": "countdown"}
+_WORDLE = {"name": "openenv", "url": "http://wordle:8000"}
 _OWN = {"name": "custom", "function": "mine:flow"}
 _ON_HUB = {"dataset": {"path": None, "name": "org/data"}}
 
@@ -43,6 +45,22 @@ _CHANGES = [
     (_game(name="sokoban", scrambleDepth=2), "spec.environment.mix[0].scrambleDepth", "of rubiks_cube only"),
     (_game(name="sokoban", boxes=3), "spec.environment.mix[0].size", "4 more than its boxes"),
     (_game(name="gymnasium"), "spec.environment.mix[0].id", "needs id"),
+    (_game(name="reasoning_gym"), "spec.environment.mix[0].id", "needs id"),
+    (_game(**_COUNTDOWN, maxActions=2), "spec.environment.mix[0].id", "no maxActions"),
+    (_game(**_COUNTDOWN, options={"max_numbers": 4}) | {"sandbox": {"replicas": 1}}, None, None),
+    (_plays(environment={"mix": [_COUNTDOWN, _COUNTDOWN | {"id": "maze"}]}), None, None),
+    (_plays(environment={"mix": [_COUNTDOWN] * 2}), "spec.environment.mix", "same name"),
+    (
+        {"benchmarks": [{"name": "environment", "environment": {"mix": [_COUNTDOWN]}}]}
+        | {"sandbox": {"replicas": 1}},
+        None,
+        None,
+    ),
+    (_game(name="openenv"), "spec.environment.mix[0].url", "needs url"),
+    (_game(name="sokoban", actionFields=["move"]), "spec.environment.mix[0].url", "no other takes"),
+    (_game(**_WORDLE, secretName="key", observationFields=["board"], successReward=2), None, None),
+    (_game(**_WORDLE | {"url": "http://me:pass@wordle"}), "spec.environment.mix[0].url", ""),
+    (_game(**_WORDLE) | {"sandbox": {"replicas": 1}}, "spec.sandbox", "runs code"),
     (_game(name="custom"), "spec.environment.mix[0].factory", "needs factory"),
     (_game(name="custom", factory="mine:Maze", options={"doors": [1, 2]}, configMap="mine"), None, None),
     (_plays(environment={"mix": [{"name": "sokoban"}] * 2}), "spec.environment.mix", "same name"),

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pydantic.alias_generators import to_snake
 
@@ -26,12 +26,13 @@ from grpo_trainer.benchmarks.subject import Setup, Subject, fetch_setup
 from grpo_trainer.benchmarks.versions import versions
 from grpo_trainer.core.digests import digest
 from grpo_trainer.core.episode import Episode
-from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.core.errors import RunFailure, SandboxAway
 from grpo_trainer.core.filters import grouped
 from grpo_trainer.core.rollout import seed_of
 from grpo_trainer.data.held_out import asks_by_prompt, held_out_prompts
 from grpo_trainer.environments import overlap
 from grpo_trainer.environments.playing import puzzle_job
+from grpo_trainer.environments.services import Services
 from grpo_trainer.environments.trial import try_out
 from grpo_trainer.episodes import metrics, traces
 from grpo_trainer.episodes.chat import Chat
@@ -58,22 +59,30 @@ class _Problems:
     """Raises Outage, or a judge's refusal. Leaving out the episodes that met one would be no fair sample."""
 
 
-def _puzzles(benchmark: Benchmark, spec: GRPORunSpec | None, chat: Chat) -> _Problems:
+@contextlib.contextmanager
+def _puzzles(
+    benchmark: Benchmark, spec: GRPORunSpec | None, chat: Chat, graders: Graders
+) -> Iterator[_Problems]:
     rules, numbers = benchmark.environment, range(benchmark.limit or 0)
     assert rules
-    try_out(rules, chat, f"benchmark {benchmark.label}: environment")
-    looks = [overlap.look_or_name(rules, number) for number in numbers]
-    counts, is_seen = dict[str, int](), list[bool]()
-    if spec and spec.environments:
-        # A benchmark with environments of its own is not given the ConfigMaps of training's.
-        with contextlib.suppress(ImportError):
-            shared = overlap.with_training(looks, spec)
-            counts["puzzles_in_training"], is_seen = sum(shared.is_seen), shared.is_seen
-            logger.log(logging.WARNING if any(is_seen) else logging.INFO, "%s: %s.", benchmark.label, shared)
-    jobs = [puzzle_job(rules, number, chat) for number in numbers]
-    return _Problems(
-        jobs, list(map(digest, looks)), question_keys(rules, looks), rules.max_prompt_tokens, counts, is_seen
-    )
+    patience = Patience(graders.max_wait_seconds)
+    context = _grading_context(benchmark, graders, patience)
+    with Services(context) as services:
+        try_out(rules, chat, f"benchmark {benchmark.label}: environment", services)
+        looks = [overlap.look_or_name(rules, number, services) for number in numbers]
+        counts, is_seen = dict[str, int](), list[bool]()
+        if spec and spec.environments:
+            # A benchmark with environments of its own is not given the ConfigMaps of training's, and does not
+            # wait for training's servers.
+            impatient = replace(context, max_wait_seconds=0)
+            with contextlib.suppress(ImportError, Outage, SandboxAway), Services(impatient) as trainings:
+                shared = overlap.with_training(looks, spec, trainings)
+                counts["puzzles_in_training"], is_seen = sum(shared.is_seen), shared.is_seen
+                level = logging.WARNING if any(is_seen) else logging.INFO
+                logger.log(level, "%s: %s.", benchmark.label, shared)
+        jobs = [puzzle_job(rules, number, chat, services=services) for number in numbers]
+        digests, questions = list(map(digest, looks)), question_keys(rules, looks)
+        yield _Problems(jobs, digests, questions, rules.max_prompt_tokens, counts, is_seen, patience.check)
 
 
 def _grading_context(benchmark: Benchmark, graders: Graders, patience: Patience) -> GradingContext:
@@ -249,7 +258,7 @@ def evaluate(
     chat = Chat(setup.tokenizer, benchmark.chat_template_args)
     with contextlib.ExitStack() as stack:
         if benchmark.environment:
-            problems = _puzzles(benchmark, spec, chat)
+            problems = stack.enter_context(_puzzles(benchmark, spec, chat, graders))
         else:
             assert spec, "only a run has a workflow"
             own = spec.for_benchmark(benchmark)

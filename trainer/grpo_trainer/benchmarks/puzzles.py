@@ -7,7 +7,7 @@ from grpo_api.environments import Environment
 from grpo_trainer.core.digests import digest
 from grpo_trainer.environments.catalogue import opened
 
-_FULLY_SHOWN = ("rubiks_cube", "sokoban", "frozen_lake")
+_FULLY_SHOWN = ("rubiks_cube", "sokoban", "frozen_lake", "reasoning_gym")
 
 
 def _is_plain(value: object) -> bool:
@@ -23,6 +23,8 @@ def _hidden_state(rules: Environment, number: int) -> tuple[dict[str, object], b
     game, seed = rules.puzzle(number)
     if game.name in _FULLY_SHOWN:
         return {}, False
+    if game.name == "openenv":  # what its server hides cannot be read
+        return {"seed": seed}, False
     try:
         with opened(game) as environment:
             environment.reset(seed)

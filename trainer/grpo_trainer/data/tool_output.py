@@ -13,6 +13,8 @@ from grpo_trainer.data.template import Template, TemplateFailure
 # They are letters and digits, which pass through `tojson`. No tool can know them, and no prompt keeps them.
 _OPEN, _CLOSE, _BOUNDARY = (f"x{secrets.token_hex(12)}x" for _ in range(3))
 _MARKS = re.compile(f"({_OPEN}|{_CLOSE})")
+OUTPUT_KEY = f"x{secrets.token_hex(12)}x"
+"""Under this key, a message of another role repeats the part of its content that is to count as output."""
 
 _Span = tuple[int, int]
 
@@ -54,9 +56,10 @@ class ToolOutput:
         return plain
 
     def _mark(self, message: Json) -> Json:
-        if message["role"] != "tool" or self._added.isdisjoint(self._template.tokens(message["content"])):
+        output = message["content"] if message["role"] == "tool" else message.get(OUTPUT_KEY)
+        if not output or self._added.isdisjoint(self._template.tokens(output)):
             return message
-        core = message["content"].strip()  # a template may trim it
+        core = output.strip()  # a template may trim it
         return message | {"content": message["content"].replace(core, _OPEN + core + _CLOSE, 1)}
 
     def marked(self, messages: Sequence[Json]) -> list[Json]:

@@ -8,6 +8,9 @@ from typing import Any
 
 from grpo_api.environments import Game
 from grpo_trainer.environments import TextEnvironment
+from grpo_trainer.environments.openenv.environment import OpenEnv
+from grpo_trainer.environments.reasoning.environment import ReasoningGym
+from grpo_trainer.environments.services import Services
 
 # By name, so that Gymnasium is imported only where it is used.
 _BUILT_IN = {
@@ -18,20 +21,31 @@ _BUILT_IN = {
 }
 NEVER_BLOCK = frozenset({"rubiks_cube", "sokoban", "frozen_lake"})
 """These only compute, so their episodes share an event loop. `gymnasium` runs other people's code."""
+ELSEWHERE = frozenset({"reasoning_gym", "openenv"})
+"""These need `Services`."""
 _FIELDS_FOR_TURNS = {"name", "alias", "weight", "max_actions", "instruction", "length_hint"}
 _FIELDS_FOR_LOADING = {"factory", "options", "config_map"}
 
 
-@contextlib.contextmanager
-def opened(game: Game) -> Iterator[TextEnvironment]:
-    """Makes the environment, checks that it is one, and closes it afterwards."""
+def _made(game: Game, services: Services | None) -> Any:
+    if game.name in ELSEWHERE:
+        assert services, f"{game.name} is played outside this process"
+        if game.name == "openenv":
+            return OpenEnv(game, services.server(game))
+        return ReasoningGym(game, services.examiner)
     keywords: dict[str, Any] = game.model_dump(
         by_alias=False, exclude_none=True, exclude=_FIELDS_FOR_TURNS | _FIELDS_FOR_LOADING
     )
     if game.name == "sokoban":
         keywords["budget"] = game.action_budget
     factory = pkgutil.resolve_name(game.factory or _BUILT_IN[game.name])
-    environment = factory(**keywords, **copy.deepcopy(game.options or {}))
+    return factory(**keywords, **copy.deepcopy(game.options or {}))
+
+
+@contextlib.contextmanager
+def opened(game: Game, services: Services | None = None) -> Iterator[TextEnvironment]:
+    """Makes the environment, checks that it is one, and closes it afterwards."""
+    environment = _made(game, services)
     try:
         if missing := [
             name for name in ("instruction", "actions", "reset", "step") if not hasattr(environment, name)

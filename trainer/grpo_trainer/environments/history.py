@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from grpo_api.base import Json
 from grpo_api.environments import Environment, Game
+from grpo_trainer.data.tool_output import OUTPUT_KEY
 from grpo_trainer.environments import TextEnvironment, turns
 from grpo_trainer.episodes.chat import Chat
 
@@ -52,6 +53,10 @@ class History:
         del self._exchanges[0]
         self._extend_prompt(0)
 
+    def _guarded(self, message: Json, exchange: Exchange) -> Json:
+        """A server may echo the model or quote the web, so what it shows is read as a tool's output is."""
+        return message | {OUTPUT_KEY: exchange.observation} if self._game.name == "openenv" else message
+
     def _extend_prompt(self, start: int) -> None:
         """Adds the turns from `start` on to the prompt, which holds those before."""
         rules, chat, tag = self._rules, self._chat, turns.opening_tag(self._rules)
@@ -62,10 +67,11 @@ class History:
                 if rules.system_prompt:
                     messages.append({"role": "system", "content": rules.system_prompt})
                 messages.append({"role": "user", "content": f"{self._introduction}\n\n{question}"})
-                ids += chat.opening(messages, prefill=tag)
+                ids += chat.opening([*messages[:-1], self._guarded(messages[-1], exchange)], prefill=tag)
             else:
                 before = self._exchanges[at - 1]
                 following = {"role": "user", "content": f"Reward: {before.reward:g}\n\n{question}"}
                 messages += [{"role": "assistant", "content": before.reply}, following]
-                ids += [*before.completion_ids, *chat.bridge(before.completion_ids, [following], prefill=tag)]
+                bridge = chat.bridge(before.completion_ids, [self._guarded(following, exchange)], prefill=tag)
+                ids += [*before.completion_ids, *bridge]
         self.messages, self.prompt_ids = messages, ids

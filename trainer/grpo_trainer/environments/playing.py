@@ -13,6 +13,7 @@ from grpo_trainer.core.rollout import Rollout
 from grpo_trainer.environments import TextEnvironment, Transition, turns
 from grpo_trainer.environments.catalogue import NEVER_BLOCK, opened
 from grpo_trainer.environments.history import History
+from grpo_trainer.environments.services import Services
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.play import Job, LiveEpisode
 
@@ -88,7 +89,9 @@ class _Puzzle:
         exchange.completion_ids = rollout.completion_ids
         exchange.reply = turns.opening_tag(rules) + self._chat.text(rollout.completion_ids)
         turn = self._trajectory.add(self._history.messages, rollout, exchange.reply)
-        actions = turns.actions_in(exchange.reply, rules)
+        actions = turns.actions_in(
+            exchange.reply, rules, is_whole=turns.takes_whole_answers(rules, self._game)
+        )
         transitions, is_malformed = _act(self._environment, actions, self._actions_left)
         self._actions_left -= len(transitions)
         exchange.reward = math.fsum(each.reward for each in transitions)
@@ -101,7 +104,7 @@ class _Puzzle:
             self._ending, self._is_success = "Done", bool(last.is_success)
         elif not self._actions_left:
             self._ending = "MaxActions"
-        elif len(self._trajectory.steps) == rules.max_turns:
+        elif len(self._trajectory.steps) == rules.max_turns or self._game.is_one_question:
             self._ending = "MaxTurns"
 
     def verdict(self) -> Verdict:
@@ -119,12 +122,18 @@ class _Puzzle:
         return Verdict(self._ending, self._is_success, metrics)
 
 
-def puzzle_job(rules: Environment, number: int, chat: Chat, max_tokens: int | None = None) -> Job:
+def puzzle_job(
+    rules: Environment,
+    number: int,
+    chat: Chat,
+    max_tokens: int | None = None,
+    services: Services | None = None,
+) -> Job:
     """`max_tokens` limits each reply, in place of the sampler's own limit."""
     game, seed = rules.puzzle(number)
 
     def play(episode: LiveEpisode) -> Verdict:
-        with opened(game) as environment:
+        with opened(game, services) as environment:
             puzzle = _Puzzle(rules, game, seed, chat, environment, episode, max_tokens)
             while reply := puzzle.next_reply():
                 puzzle.take_turn(reply.result())

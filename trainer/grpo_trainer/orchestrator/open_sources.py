@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from grpo_api.sources import SourceSpec, sources_of
@@ -9,6 +10,7 @@ from grpo_api.spec import GRPORunSpec
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.data.prompts import Prompts, load_prompts
 from grpo_trainer.environments.playing import puzzle_job
+from grpo_trainer.environments.services import Services
 from grpo_trainer.environments.trial import try_out
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.orchestrator.answer_source import AnswerSource
@@ -35,11 +37,11 @@ def _read_prompts(source: SourceSpec, tokenizer: Any) -> Prompts:
     return prompts
 
 
-def _environment(source: SourceSpec, chat: Chat) -> Source:
+def _environment(source: SourceSpec, chat: Chat, services: Services) -> Source:
     environment, limit = source.spec.environment, source.spec.rollout.max_completion_tokens
     assert environment
-    try_out(environment, chat, "spec.environment")
-    return EpisodeSource(source, None, lambda puzzle: puzzle_job(environment, puzzle, chat, limit))
+    try_out(environment, chat, "spec.environment", services)
+    return EpisodeSource(source, None, lambda puzzle: puzzle_job(environment, puzzle, chat, limit, services))
 
 
 def _workflow(
@@ -72,6 +74,16 @@ def open_sources(
     pod: Pod, spec: GRPORunSpec, tokenizer: Any, reporter: Reporter, ranks: Ranks, stack: ExitStack
 ) -> list[Source]:
     """They stay open as long as `stack`."""
+    shared = GradingContext(
+        max_completion_tokens=spec.rollout.max_completion_tokens,
+        sandbox_url=pod.sandbox_url,
+        sandbox_token=pod.sandbox_token,
+        workers=_MATHS_WORKERS_PER_GPU if spec.workers.gpus else 1,
+        on_wait=lambda reason: reporter.waiting(reason, lacks="Grader"),
+        on_progress=reporter.heartbeat("rewards"),
+        service_keys=pod.service_keys,
+    )
+    services = stack.enter_context(Services(shared))
     all_kept = all_dropped = 0
 
     def note_loaded(kept: int, dropped: int) -> None:
@@ -82,16 +94,8 @@ def open_sources(
     def opened(source: SourceSpec) -> Source:
         own = source.spec
         if own.environment:
-            return _environment(source, Chat(tokenizer, own.model.chat_template_args))
-        context = GradingContext(
-            max_completion_tokens=own.rollout.max_completion_tokens,
-            sandbox_url=pod.sandbox_url,
-            sandbox_token=pod.sandbox_token,
-            workers=_MATHS_WORKERS_PER_GPU if spec.workers.gpus else 1,
-            on_wait=lambda reason: reporter.waiting(reason, lacks="Grader"),
-            on_progress=reporter.heartbeat("rewards"),
-            service_keys=pod.service_keys,
-        )
+            return _environment(source, Chat(tokenizer, own.model.chat_template_args), services)
+        context = replace(shared, max_completion_tokens=own.rollout.max_completion_tokens)
         if own.taskset:
             tasks = _task_set(source, Chat(tokenizer, own.model.chat_template_args), context, ranks, stack)
             note_loaded(tasks.size or 0, 0)

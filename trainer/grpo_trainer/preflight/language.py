@@ -199,7 +199,7 @@ class _Inspection:
             elif spec.environment and self._tokenizer is not None:
                 self._workload = Workload(spec.batches * spec.episodes.groups, spec.max_sequence_tokens)
                 chat = Chat(self._tokenizer, spec.model.chat_template_args)
-                self._found += episodes.check_environment(spec, chat)
+                self._found += episodes.check_environment(spec, chat, self._grading_context(0))
 
     def _check_task_set(self, spec: GRPORunSpec) -> None:
         from grpo_trainer.preflight.task_sets import check_task_set
@@ -285,9 +285,8 @@ class _Inspection:
         if benchmark.name not in PLAYED:
             check = self._once(partial(check_benchmark, benchmark, spec), "benchmark", benchmark)
         elif self._tokenizer is not None:
-            check = episodes.check_played(
-                benchmark, spec if isinstance(spec, GRPORunSpec) else None, self._tokenizer
-            )
+            of_run = spec if isinstance(spec, GRPORunSpec) else None
+            check = episodes.check_played(benchmark, of_run, self._tokenizer, self._grading_context(0))
         else:
             return
         self._found.append(check)
