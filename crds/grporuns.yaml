@@ -176,7 +176,8 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: 'Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file.'
+                    description: 'Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file, or a folder of Harbor
+                      tasks.'
                   systemPrompt:
                     type: string
                     maxLength: 65536
@@ -800,6 +801,7 @@ spec:
                       - template
                       - episodes
                       - tools
+                      - tasks
                       - hub
                       - parallelism
                       - steps
@@ -1667,6 +1669,7 @@ spec:
                           - ioi_code
                           - countdown
                           - judge
+                          - end_state
                           - custom
                           type: string
                           description: Which reward function to use; `custom` is one of your own.
@@ -1687,18 +1690,19 @@ spec:
                           minLength: 1
                           maxLength: 256
                           description: Data column with the gold answer (accuracy, length, cosine; default `solution`),
-                            the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`),
-                            the reference answer that a judge is shown (default none), or the `ground_truth` of
-                            a custom function with verl's signature. A dot reaches into a nested column.
+                            the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`;
+                            end_state, default `tests`), the reference answer that a judge is shown (default none),
+                            or the `ground_truth` of a custom function with verl's signature. A dot reaches into
+                            a nested column.
                         timeoutSeconds:
                           type: number
                           maximum: 3600
                           minimum: 0.1
                           description: Time for a custom function's work on one completion (60 unless set) or one
-                            request to a judge (300 unless set), which alone may have over a minute; for judging
-                            one maths answer (default 5) or for running one test (default 10, or the problem's own
-                            limit for cf_code and ioi_code). Past it, the answer or the test is wrong; a judge is
-                            first asked again.
+                            request to a judge (300 unless set) or a task's tests (end_state; the row's own unless
+                            set), which alone may have over a minute; for judging one maths answer (default 5) or
+                            for running one test (default 10, or the problem's own limit for cf_code and ioi_code).
+                            Past it, the answer or the test is wrong; a judge is first asked again.
                         pattern:
                           type: string
                           minLength: 1
@@ -1793,6 +1797,14 @@ spec:
                           description: 'cf_code, ioi_code: a folder of Parquet files with the tests that are too
                             large for the data set''s rows. Default: for cf_code, the official tests alone; for
                             ioi_code, the Hub''s.'
+                        session:
+                          enum:
+                          - New
+                          - Same
+                          type: string
+                          description: 'end_state: where every task''s tests run. New: in a session that is set
+                            up afresh and given the episode''s changes. Same: in the episode''s, once its processes
+                            are ended. Default: as the task says, which for a row is New.'
                         function:
                           type: string
                           maxLength: 256
@@ -1856,15 +1868,15 @@ spec:
                       description: 'custom: what scores a completion. The score is its value times its weight.'
                       x-kubernetes-validations:
                       - rule: '!has(self.column) || self.name in [''accuracy'', ''length'', ''cosine'', ''code'',
-                          ''binary_code'', ''weighted_binary_code_reward'', ''judge'', ''custom'']'
+                          ''binary_code'', ''weighted_binary_code_reward'', ''judge'', ''end_state'', ''custom'']'
                         message: column is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
-                          judge, custom only
+                          judge, end_state, custom only
                         fieldPath: .column
                       - rule: '!has(self.timeoutSeconds) || self.name in [''accuracy'', ''length'', ''cosine'',
                           ''code'', ''binary_code'', ''weighted_binary_code_reward'', ''cf_code'', ''ioi_code'',
-                          ''judge'', ''custom'']'
+                          ''judge'', ''end_state'', ''custom'']'
                         message: timeoutSeconds is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
-                          cf_code, ioi_code, judge, custom only
+                          cf_code, ioi_code, judge, end_state, custom only
                         fieldPath: .timeoutSeconds
                       - rule: '!has(self.pattern) || self.name in [''format'']'
                         message: pattern is a parameter of format only
@@ -1919,6 +1931,9 @@ spec:
                       - rule: '!has(self.testsPath) || self.name in [''cf_code'', ''ioi_code'']'
                         message: testsPath is a parameter of cf_code, ioi_code only
                         fieldPath: .testsPath
+                      - rule: '!has(self.session) || self.name in [''end_state'']'
+                        message: session is a parameter of end_state only
+                        fieldPath: .session
                       - rule: '!has(self.__function__) || self.name in [''custom'']'
                         message: function is a parameter of custom only
                         fieldPath: .function
@@ -1940,9 +1955,9 @@ spec:
                       - rule: '!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens'
                         message: rampTokens must not exceed maxTokens
                         fieldPath: .rampTokens
-                      - rule: self.name in ['custom', 'judge'] || !has(self.timeoutSeconds) || self.timeoutSeconds
+                      - rule: self.name in ['custom', 'judge', 'end_state'] || !has(self.timeoutSeconds) || self.timeoutSeconds
                           <= 60.0
-                        message: timeoutSeconds of a built-in reward must not exceed 60, except for judge
+                        message: timeoutSeconds of a built-in reward must not exceed 60, except for judge and end_state
                         fieldPath: .timeoutSeconds
                     completionsPath:
                       type: string
@@ -1961,6 +1976,10 @@ spec:
                     fieldPath: .path
                   - rule: self.name != 'custom' || has(self.reward)
                     message: 'a custom benchmark needs reward, such as {name: accuracy}'
+                    fieldPath: .reward
+                  - rule: '!has(self.reward) || self.reward.name != ''end_state'''
+                    message: end_state grades episodes, and a custom benchmark asks for single answers; use the
+                      benchmark workflow
                     fieldPath: .reward
                   - rule: self.name == 'custom' || !(has(self.reward) || has(self.promptColumn))
                     message: reward and promptColumn belong to a custom benchmark; remove them, or set name to custom
@@ -3167,6 +3186,7 @@ spec:
                       - ioi_code
                       - countdown
                       - judge
+                      - end_state
                       - custom
                       type: string
                       description: Which reward function to use; `custom` is one of your own.
@@ -3187,17 +3207,19 @@ spec:
                       minLength: 1
                       maxLength: 256
                       description: Data column with the gold answer (accuracy, length, cosine; default `solution`),
-                        the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`),
-                        the reference answer that a judge is shown (default none), or the `ground_truth` of a custom
-                        function with verl's signature. A dot reaches into a nested column.
+                        the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`;
+                        end_state, default `tests`), the reference answer that a judge is shown (default none),
+                        or the `ground_truth` of a custom function with verl's signature. A dot reaches into a nested
+                        column.
                     timeoutSeconds:
                       type: number
                       maximum: 3600
                       minimum: 0.1
                       description: Time for a custom function's work on one completion (60 unless set) or one request
-                        to a judge (300 unless set), which alone may have over a minute; for judging one maths answer
-                        (default 5) or for running one test (default 10, or the problem's own limit for cf_code
-                        and ioi_code). Past it, the answer or the test is wrong; a judge is first asked again.
+                        to a judge (300 unless set) or a task's tests (end_state; the row's own unless set), which
+                        alone may have over a minute; for judging one maths answer (default 5) or for running one
+                        test (default 10, or the problem's own limit for cf_code and ioi_code). Past it, the answer
+                        or the test is wrong; a judge is first asked again.
                     pattern:
                       type: string
                       minLength: 1
@@ -3291,6 +3313,14 @@ spec:
                       description: 'cf_code, ioi_code: a folder of Parquet files with the tests that are too large
                         for the data set''s rows. Default: for cf_code, the official tests alone; for ioi_code,
                         the Hub''s.'
+                    session:
+                      enum:
+                      - New
+                      - Same
+                      type: string
+                      description: 'end_state: where every task''s tests run. New: in a session that is set up afresh
+                        and given the episode''s changes. Same: in the episode''s, once its processes are ended.
+                        Default: as the task says, which for a row is New.'
                     function:
                       type: string
                       maxLength: 256
@@ -3352,14 +3382,15 @@ spec:
                   description: One reward function, its weight and its parameters.
                   x-kubernetes-validations:
                   - rule: '!has(self.column) || self.name in [''accuracy'', ''length'', ''cosine'', ''code'', ''binary_code'',
-                      ''weighted_binary_code_reward'', ''judge'', ''custom'']'
+                      ''weighted_binary_code_reward'', ''judge'', ''end_state'', ''custom'']'
                     message: column is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
-                      judge, custom only
+                      judge, end_state, custom only
                     fieldPath: .column
                   - rule: '!has(self.timeoutSeconds) || self.name in [''accuracy'', ''length'', ''cosine'', ''code'',
-                      ''binary_code'', ''weighted_binary_code_reward'', ''cf_code'', ''ioi_code'', ''judge'', ''custom'']'
+                      ''binary_code'', ''weighted_binary_code_reward'', ''cf_code'', ''ioi_code'', ''judge'', ''end_state'',
+                      ''custom'']'
                     message: timeoutSeconds is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
-                      cf_code, ioi_code, judge, custom only
+                      cf_code, ioi_code, judge, end_state, custom only
                     fieldPath: .timeoutSeconds
                   - rule: '!has(self.pattern) || self.name in [''format'']'
                     message: pattern is a parameter of format only
@@ -3413,6 +3444,9 @@ spec:
                   - rule: '!has(self.testsPath) || self.name in [''cf_code'', ''ioi_code'']'
                     message: testsPath is a parameter of cf_code, ioi_code only
                     fieldPath: .testsPath
+                  - rule: '!has(self.session) || self.name in [''end_state'']'
+                    message: session is a parameter of end_state only
+                    fieldPath: .session
                   - rule: '!has(self.__function__) || self.name in [''custom'']'
                     message: function is a parameter of custom only
                     fieldPath: .function
@@ -3434,9 +3468,9 @@ spec:
                   - rule: '!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens'
                     message: rampTokens must not exceed maxTokens
                     fieldPath: .rampTokens
-                  - rule: self.name in ['custom', 'judge'] || !has(self.timeoutSeconds) || self.timeoutSeconds <=
-                      60.0
-                    message: timeoutSeconds of a built-in reward must not exceed 60, except for judge
+                  - rule: self.name in ['custom', 'judge', 'end_state'] || !has(self.timeoutSeconds) || self.timeoutSeconds
+                      <= 60.0
+                    message: timeoutSeconds of a built-in reward must not exceed 60, except for judge and end_state
                     fieldPath: .timeoutSeconds
                 maxItems: 16
                 description: Rewards, summed by weight.
@@ -3970,7 +4004,8 @@ spec:
                           type: string
                           minLength: 1
                           maxLength: 1024
-                          description: 'Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file.'
+                          description: 'Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file, or a folder
+                            of Harbor tasks.'
                         systemPrompt:
                           type: string
                           maxLength: 65536
@@ -4017,6 +4052,7 @@ spec:
                             - ioi_code
                             - countdown
                             - judge
+                            - end_state
                             - custom
                             type: string
                             description: Which reward function to use; `custom` is one of your own.
@@ -4037,18 +4073,19 @@ spec:
                             minLength: 1
                             maxLength: 256
                             description: Data column with the gold answer (accuracy, length, cosine; default `solution`),
-                              the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`),
-                              the reference answer that a judge is shown (default none), or the `ground_truth` of
-                              a custom function with verl's signature. A dot reaches into a nested column.
+                              the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`;
+                              end_state, default `tests`), the reference answer that a judge is shown (default none),
+                              or the `ground_truth` of a custom function with verl's signature. A dot reaches into
+                              a nested column.
                           timeoutSeconds:
                             type: number
                             maximum: 3600
                             minimum: 0.1
                             description: Time for a custom function's work on one completion (60 unless set) or
-                              one request to a judge (300 unless set), which alone may have over a minute; for judging
-                              one maths answer (default 5) or for running one test (default 10, or the problem's
-                              own limit for cf_code and ioi_code). Past it, the answer or the test is wrong; a judge
-                              is first asked again.
+                              one request to a judge (300 unless set) or a task's tests (end_state; the row's own
+                              unless set), which alone may have over a minute; for judging one maths answer (default
+                              5) or for running one test (default 10, or the problem's own limit for cf_code and
+                              ioi_code). Past it, the answer or the test is wrong; a judge is first asked again.
                           pattern:
                             type: string
                             minLength: 1
@@ -4143,6 +4180,14 @@ spec:
                             description: 'cf_code, ioi_code: a folder of Parquet files with the tests that are too
                               large for the data set''s rows. Default: for cf_code, the official tests alone; for
                               ioi_code, the Hub''s.'
+                          session:
+                            enum:
+                            - New
+                            - Same
+                            type: string
+                            description: 'end_state: where every task''s tests run. New: in a session that is set
+                              up afresh and given the episode''s changes. Same: in the episode''s, once its processes
+                              are ended. Default: as the task says, which for a row is New.'
                           function:
                             type: string
                             maxLength: 256
@@ -4206,15 +4251,15 @@ spec:
                         description: One reward function, its weight and its parameters.
                         x-kubernetes-validations:
                         - rule: '!has(self.column) || self.name in [''accuracy'', ''length'', ''cosine'', ''code'',
-                            ''binary_code'', ''weighted_binary_code_reward'', ''judge'', ''custom'']'
+                            ''binary_code'', ''weighted_binary_code_reward'', ''judge'', ''end_state'', ''custom'']'
                           message: column is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
-                            judge, custom only
+                            judge, end_state, custom only
                           fieldPath: .column
                         - rule: '!has(self.timeoutSeconds) || self.name in [''accuracy'', ''length'', ''cosine'',
                             ''code'', ''binary_code'', ''weighted_binary_code_reward'', ''cf_code'', ''ioi_code'',
-                            ''judge'', ''custom'']'
+                            ''judge'', ''end_state'', ''custom'']'
                           message: timeoutSeconds is a parameter of accuracy, length, cosine, code, binary_code,
-                            weighted_binary_code_reward, cf_code, ioi_code, judge, custom only
+                            weighted_binary_code_reward, cf_code, ioi_code, judge, end_state, custom only
                           fieldPath: .timeoutSeconds
                         - rule: '!has(self.pattern) || self.name in [''format'']'
                           message: pattern is a parameter of format only
@@ -4269,6 +4314,9 @@ spec:
                         - rule: '!has(self.testsPath) || self.name in [''cf_code'', ''ioi_code'']'
                           message: testsPath is a parameter of cf_code, ioi_code only
                           fieldPath: .testsPath
+                        - rule: '!has(self.session) || self.name in [''end_state'']'
+                          message: session is a parameter of end_state only
+                          fieldPath: .session
                         - rule: '!has(self.__function__) || self.name in [''custom'']'
                           message: function is a parameter of custom only
                           fieldPath: .function
@@ -4291,9 +4339,10 @@ spec:
                         - rule: '!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens'
                           message: rampTokens must not exceed maxTokens
                           fieldPath: .rampTokens
-                        - rule: self.name in ['custom', 'judge'] || !has(self.timeoutSeconds) || self.timeoutSeconds
+                        - rule: self.name in ['custom', 'judge', 'end_state'] || !has(self.timeoutSeconds) || self.timeoutSeconds
                             <= 60.0
-                          message: timeoutSeconds of a built-in reward must not exceed 60, except for judge
+                          message: timeoutSeconds of a built-in reward must not exceed 60, except for judge and
+                            end_state
                           fieldPath: .timeoutSeconds
                       maxItems: 16
                       description: Rewards, summed by weight.
@@ -4785,6 +4834,12 @@ spec:
                     fieldPath: .tools
                   - rule: '!(has(self.workflow) || has(self.tools)) || self.rewards.all(r, r.name != ''length'')'
                     message: length compares the completions of a group, and an episode is graded alone; use cosine
+                    fieldPath: .rewards
+                  - rule: self.rewards.all(r, r.name != 'end_state') || (self.rewards.exists_one(r, r.name == 'end_state')
+                      && ((has(self.tools) && self.tools.exists(t, t.name in ['python', 'shell'])) || (has(self.workflow)
+                      && self.workflow.name == 'custom')))
+                    message: end_state grades what an episode leaves in its session; name it once, with the tool
+                      shell or python, or with a workflow of your own
                     fieldPath: .rewards
                 minItems: 1
                 maxItems: 8
@@ -5598,6 +5653,12 @@ spec:
                 != 'length'))
               message: length compares the completions of a group, and an episode is graded alone; use cosine
               fieldPath: .rewards
+            - rule: has(self.mixture) || (self.rewards.all(r, r.name != 'end_state') || (self.rewards.exists_one(r,
+                r.name == 'end_state') && ((has(self.tools) && self.tools.exists(t, t.name in ['python', 'shell']))
+                || (has(self.workflow) && self.workflow.name == 'custom'))))
+              message: end_state grades what an episode leaves in its session; name it once, with the tool shell
+                or python, or with a workflow of your own
+              fieldPath: .rewards
             - rule: '!has(self.mixture) || !(has(self.dataset) || has(self.environment) || has(self.workflow) ||
                 has(self.tools) || size(self.rewards) > 0)'
               message: each source has its own dataset, rewards, tools, environment and workflow; move the run's
@@ -5670,9 +5731,9 @@ spec:
             - rule: self.sandbox.provider != 'E2B' || has(self.sandbox.sessions) || 2 * self.sandbox.replicas <=
                 self.sandbox.e2b.maxConcurrent || !(has(self.sandbox.pods) || ((has(self.tools) && self.tools.exists(t,
                 t.name in ['python', 'shell'])) || (has(self.environment) && self.environment.mix.exists(g, g.name
-                == 'reasoning_gym')) || (has(self.mixture) && self.mixture.exists(s, (has(s.tools) && s.tools.exists(t,
-                t.name in ['python', 'shell'])) || (has(s.environment) && s.environment.mix.exists(g, g.name ==
-                'reasoning_gym'))))))
+                == 'reasoning_gym')) || self.rewards.exists(r, r.name == 'end_state') || (has(self.mixture) && self.mixture.exists(s,
+                (has(s.tools) && s.tools.exists(t, t.name in ['python', 'shell'])) || (has(s.environment) && s.environment.mix.exists(g,
+                g.name == 'reasoning_gym')) || s.rewards.exists(r, r.name == 'end_state')))))
               message: episodes open sessions, as with the tools python and shell, so each replica needs two sandboxes,
                 one of them for grading; lower replicas or raise e2b.maxConcurrent
               fieldPath: .sandbox.replicas
@@ -5876,9 +5937,10 @@ spec:
                 'ioi_code']) || (has(self.mixture) && self.mixture.exists(s, s.rewards.exists(r, r.name in ['code',
                 'binary_code', 'weighted_binary_code_reward', 'cf_code', 'ioi_code'])))) || ((has(self.tools) &&
                 self.tools.exists(t, t.name in ['python', 'shell'])) || (has(self.environment) && self.environment.mix.exists(g,
-                g.name == 'reasoning_gym')) || (has(self.mixture) && self.mixture.exists(s, (has(s.tools) && s.tools.exists(t,
-                t.name in ['python', 'shell'])) || (has(s.environment) && s.environment.mix.exists(g, g.name ==
-                'reasoning_gym'))))) || self.benchmarks.exists(b, b.name in ['lcb', 'lcb_v4'] || (has(b.reward)
+                g.name == 'reasoning_gym')) || self.rewards.exists(r, r.name == 'end_state') || (has(self.mixture)
+                && self.mixture.exists(s, (has(s.tools) && s.tools.exists(t, t.name in ['python', 'shell'])) ||
+                (has(s.environment) && s.environment.mix.exists(g, g.name == 'reasoning_gym')) || s.rewards.exists(r,
+                r.name == 'end_state')))) || self.benchmarks.exists(b, b.name in ['lcb', 'lcb_v4'] || (has(b.reward)
                 && b.reward.name in ['code', 'binary_code', 'weighted_binary_code_reward', 'cf_code', 'ioi_code'])
                 || (has(b.environment) && b.environment.mix.exists(g, g.name == 'reasoning_gym'))) || has(self.sandbox.sessions)
                 || has(self.sandbox.pods))

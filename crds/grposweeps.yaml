@@ -174,7 +174,8 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: 'Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file.'
+                            description: 'Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file, or a folder
+                              of Harbor tasks.'
                           systemPrompt:
                             type: string
                             maxLength: 65536
@@ -808,6 +809,7 @@ spec:
                               - template
                               - episodes
                               - tools
+                              - tasks
                               - hub
                               - parallelism
                               - steps
@@ -1696,6 +1698,7 @@ spec:
                                   - ioi_code
                                   - countdown
                                   - judge
+                                  - end_state
                                   - custom
                                   type: string
                                   description: Which reward function to use; `custom` is one of your own.
@@ -1717,18 +1720,19 @@ spec:
                                   maxLength: 256
                                   description: Data column with the gold answer (accuracy, length, cosine; default
                                     `solution`), the tests (code, binary_code, weighted_binary_code_reward; default
-                                    `verification_info`), the reference answer that a judge is shown (default none),
-                                    or the `ground_truth` of a custom function with verl's signature. A dot reaches
-                                    into a nested column.
+                                    `verification_info`; end_state, default `tests`), the reference answer that
+                                    a judge is shown (default none), or the `ground_truth` of a custom function
+                                    with verl's signature. A dot reaches into a nested column.
                                 timeoutSeconds:
                                   type: number
                                   maximum: 3600
                                   minimum: 0.1
                                   description: Time for a custom function's work on one completion (60 unless set)
-                                    or one request to a judge (300 unless set), which alone may have over a minute;
-                                    for judging one maths answer (default 5) or for running one test (default 10,
-                                    or the problem's own limit for cf_code and ioi_code). Past it, the answer or
-                                    the test is wrong; a judge is first asked again.
+                                    or one request to a judge (300 unless set) or a task's tests (end_state; the
+                                    row's own unless set), which alone may have over a minute; for judging one maths
+                                    answer (default 5) or for running one test (default 10, or the problem's own
+                                    limit for cf_code and ioi_code). Past it, the answer or the test is wrong; a
+                                    judge is first asked again.
                                 pattern:
                                   type: string
                                   minLength: 1
@@ -1824,6 +1828,15 @@ spec:
                                   description: 'cf_code, ioi_code: a folder of Parquet files with the tests that
                                     are too large for the data set''s rows. Default: for cf_code, the official tests
                                     alone; for ioi_code, the Hub''s.'
+                                session:
+                                  enum:
+                                  - New
+                                  - Same
+                                  type: string
+                                  description: 'end_state: where every task''s tests run. New: in a session that
+                                    is set up afresh and given the episode''s changes. Same: in the episode''s,
+                                    once its processes are ended. Default: as the task says, which for a row is
+                                    New.'
                                 function:
                                   type: string
                                   maxLength: 256
@@ -1889,15 +1902,16 @@ spec:
                               description: 'custom: what scores a completion. The score is its value times its weight.'
                               x-kubernetes-validations:
                               - rule: '!has(self.column) || self.name in [''accuracy'', ''length'', ''cosine'',
-                                  ''code'', ''binary_code'', ''weighted_binary_code_reward'', ''judge'', ''custom'']'
+                                  ''code'', ''binary_code'', ''weighted_binary_code_reward'', ''judge'', ''end_state'',
+                                  ''custom'']'
                                 message: column is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
-                                  judge, custom only
+                                  judge, end_state, custom only
                                 fieldPath: .column
                               - rule: '!has(self.timeoutSeconds) || self.name in [''accuracy'', ''length'', ''cosine'',
                                   ''code'', ''binary_code'', ''weighted_binary_code_reward'', ''cf_code'', ''ioi_code'',
-                                  ''judge'', ''custom'']'
+                                  ''judge'', ''end_state'', ''custom'']'
                                 message: timeoutSeconds is a parameter of accuracy, length, cosine, code, binary_code,
-                                  weighted_binary_code_reward, cf_code, ioi_code, judge, custom only
+                                  weighted_binary_code_reward, cf_code, ioi_code, judge, end_state, custom only
                                 fieldPath: .timeoutSeconds
                               - rule: '!has(self.pattern) || self.name in [''format'']'
                                 message: pattern is a parameter of format only
@@ -1953,6 +1967,9 @@ spec:
                               - rule: '!has(self.testsPath) || self.name in [''cf_code'', ''ioi_code'']'
                                 message: testsPath is a parameter of cf_code, ioi_code only
                                 fieldPath: .testsPath
+                              - rule: '!has(self.session) || self.name in [''end_state'']'
+                                message: session is a parameter of end_state only
+                                fieldPath: .session
                               - rule: '!has(self.__function__) || self.name in [''custom'']'
                                 message: function is a parameter of custom only
                                 fieldPath: .function
@@ -1975,9 +1992,10 @@ spec:
                               - rule: '!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens'
                                 message: rampTokens must not exceed maxTokens
                                 fieldPath: .rampTokens
-                              - rule: self.name in ['custom', 'judge'] || !has(self.timeoutSeconds) || self.timeoutSeconds
-                                  <= 60.0
+                              - rule: self.name in ['custom', 'judge', 'end_state'] || !has(self.timeoutSeconds)
+                                  || self.timeoutSeconds <= 60.0
                                 message: timeoutSeconds of a built-in reward must not exceed 60, except for judge
+                                  and end_state
                                 fieldPath: .timeoutSeconds
                             completionsPath:
                               type: string
@@ -1996,6 +2014,10 @@ spec:
                             fieldPath: .path
                           - rule: self.name != 'custom' || has(self.reward)
                             message: 'a custom benchmark needs reward, such as {name: accuracy}'
+                            fieldPath: .reward
+                          - rule: '!has(self.reward) || self.reward.name != ''end_state'''
+                            message: end_state grades episodes, and a custom benchmark asks for single answers;
+                              use the benchmark workflow
                             fieldPath: .reward
                           - rule: self.name == 'custom' || !(has(self.reward) || has(self.promptColumn))
                             message: reward and promptColumn belong to a custom benchmark; remove them, or set name
@@ -3218,6 +3240,7 @@ spec:
                               - ioi_code
                               - countdown
                               - judge
+                              - end_state
                               - custom
                               type: string
                               description: Which reward function to use; `custom` is one of your own.
@@ -3238,18 +3261,20 @@ spec:
                               minLength: 1
                               maxLength: 256
                               description: Data column with the gold answer (accuracy, length, cosine; default `solution`),
-                                the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`),
-                                the reference answer that a judge is shown (default none), or the `ground_truth`
-                                of a custom function with verl's signature. A dot reaches into a nested column.
+                                the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`;
+                                end_state, default `tests`), the reference answer that a judge is shown (default
+                                none), or the `ground_truth` of a custom function with verl's signature. A dot reaches
+                                into a nested column.
                             timeoutSeconds:
                               type: number
                               maximum: 3600
                               minimum: 0.1
                               description: Time for a custom function's work on one completion (60 unless set) or
-                                one request to a judge (300 unless set), which alone may have over a minute; for
-                                judging one maths answer (default 5) or for running one test (default 10, or the
-                                problem's own limit for cf_code and ioi_code). Past it, the answer or the test is
-                                wrong; a judge is first asked again.
+                                one request to a judge (300 unless set) or a task's tests (end_state; the row's
+                                own unless set), which alone may have over a minute; for judging one maths answer
+                                (default 5) or for running one test (default 10, or the problem's own limit for
+                                cf_code and ioi_code). Past it, the answer or the test is wrong; a judge is first
+                                asked again.
                             pattern:
                               type: string
                               minLength: 1
@@ -3344,6 +3369,14 @@ spec:
                               description: 'cf_code, ioi_code: a folder of Parquet files with the tests that are
                                 too large for the data set''s rows. Default: for cf_code, the official tests alone;
                                 for ioi_code, the Hub''s.'
+                            session:
+                              enum:
+                              - New
+                              - Same
+                              type: string
+                              description: 'end_state: where every task''s tests run. New: in a session that is
+                                set up afresh and given the episode''s changes. Same: in the episode''s, once its
+                                processes are ended. Default: as the task says, which for a row is New.'
                             function:
                               type: string
                               maxLength: 256
@@ -3408,15 +3441,15 @@ spec:
                           description: One reward function, its weight and its parameters.
                           x-kubernetes-validations:
                           - rule: '!has(self.column) || self.name in [''accuracy'', ''length'', ''cosine'', ''code'',
-                              ''binary_code'', ''weighted_binary_code_reward'', ''judge'', ''custom'']'
+                              ''binary_code'', ''weighted_binary_code_reward'', ''judge'', ''end_state'', ''custom'']'
                             message: column is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
-                              judge, custom only
+                              judge, end_state, custom only
                             fieldPath: .column
                           - rule: '!has(self.timeoutSeconds) || self.name in [''accuracy'', ''length'', ''cosine'',
                               ''code'', ''binary_code'', ''weighted_binary_code_reward'', ''cf_code'', ''ioi_code'',
-                              ''judge'', ''custom'']'
+                              ''judge'', ''end_state'', ''custom'']'
                             message: timeoutSeconds is a parameter of accuracy, length, cosine, code, binary_code,
-                              weighted_binary_code_reward, cf_code, ioi_code, judge, custom only
+                              weighted_binary_code_reward, cf_code, ioi_code, judge, end_state, custom only
                             fieldPath: .timeoutSeconds
                           - rule: '!has(self.pattern) || self.name in [''format'']'
                             message: pattern is a parameter of format only
@@ -3472,6 +3505,9 @@ spec:
                           - rule: '!has(self.testsPath) || self.name in [''cf_code'', ''ioi_code'']'
                             message: testsPath is a parameter of cf_code, ioi_code only
                             fieldPath: .testsPath
+                          - rule: '!has(self.session) || self.name in [''end_state'']'
+                            message: session is a parameter of end_state only
+                            fieldPath: .session
                           - rule: '!has(self.__function__) || self.name in [''custom'']'
                             message: function is a parameter of custom only
                             fieldPath: .function
@@ -3494,9 +3530,10 @@ spec:
                           - rule: '!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens'
                             message: rampTokens must not exceed maxTokens
                             fieldPath: .rampTokens
-                          - rule: self.name in ['custom', 'judge'] || !has(self.timeoutSeconds) || self.timeoutSeconds
-                              <= 60.0
-                            message: timeoutSeconds of a built-in reward must not exceed 60, except for judge
+                          - rule: self.name in ['custom', 'judge', 'end_state'] || !has(self.timeoutSeconds) ||
+                              self.timeoutSeconds <= 60.0
+                            message: timeoutSeconds of a built-in reward must not exceed 60, except for judge and
+                              end_state
                             fieldPath: .timeoutSeconds
                         maxItems: 16
                         description: Rewards, summed by weight.
@@ -4044,7 +4081,8 @@ spec:
                                   type: string
                                   minLength: 1
                                   maxLength: 1024
-                                  description: 'Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file.'
+                                  description: 'Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file, or
+                                    a folder of Harbor tasks.'
                                 systemPrompt:
                                   type: string
                                   maxLength: 65536
@@ -4092,6 +4130,7 @@ spec:
                                     - ioi_code
                                     - countdown
                                     - judge
+                                    - end_state
                                     - custom
                                     type: string
                                     description: Which reward function to use; `custom` is one of your own.
@@ -4113,18 +4152,19 @@ spec:
                                     maxLength: 256
                                     description: Data column with the gold answer (accuracy, length, cosine; default
                                       `solution`), the tests (code, binary_code, weighted_binary_code_reward; default
-                                      `verification_info`), the reference answer that a judge is shown (default
-                                      none), or the `ground_truth` of a custom function with verl's signature. A
-                                      dot reaches into a nested column.
+                                      `verification_info`; end_state, default `tests`), the reference answer that
+                                      a judge is shown (default none), or the `ground_truth` of a custom function
+                                      with verl's signature. A dot reaches into a nested column.
                                   timeoutSeconds:
                                     type: number
                                     maximum: 3600
                                     minimum: 0.1
                                     description: Time for a custom function's work on one completion (60 unless
-                                      set) or one request to a judge (300 unless set), which alone may have over
-                                      a minute; for judging one maths answer (default 5) or for running one test
-                                      (default 10, or the problem's own limit for cf_code and ioi_code). Past it,
-                                      the answer or the test is wrong; a judge is first asked again.
+                                      set) or one request to a judge (300 unless set) or a task's tests (end_state;
+                                      the row's own unless set), which alone may have over a minute; for judging
+                                      one maths answer (default 5) or for running one test (default 10, or the problem's
+                                      own limit for cf_code and ioi_code). Past it, the answer or the test is wrong;
+                                      a judge is first asked again.
                                   pattern:
                                     type: string
                                     minLength: 1
@@ -4221,6 +4261,15 @@ spec:
                                     description: 'cf_code, ioi_code: a folder of Parquet files with the tests that
                                       are too large for the data set''s rows. Default: for cf_code, the official
                                       tests alone; for ioi_code, the Hub''s.'
+                                  session:
+                                    enum:
+                                    - New
+                                    - Same
+                                    type: string
+                                    description: 'end_state: where every task''s tests run. New: in a session that
+                                      is set up afresh and given the episode''s changes. Same: in the episode''s,
+                                      once its processes are ended. Default: as the task says, which for a row is
+                                      New.'
                                   function:
                                     type: string
                                     maxLength: 256
@@ -4286,15 +4335,16 @@ spec:
                                 description: One reward function, its weight and its parameters.
                                 x-kubernetes-validations:
                                 - rule: '!has(self.column) || self.name in [''accuracy'', ''length'', ''cosine'',
-                                    ''code'', ''binary_code'', ''weighted_binary_code_reward'', ''judge'', ''custom'']'
+                                    ''code'', ''binary_code'', ''weighted_binary_code_reward'', ''judge'', ''end_state'',
+                                    ''custom'']'
                                   message: column is a parameter of accuracy, length, cosine, code, binary_code,
-                                    weighted_binary_code_reward, judge, custom only
+                                    weighted_binary_code_reward, judge, end_state, custom only
                                   fieldPath: .column
                                 - rule: '!has(self.timeoutSeconds) || self.name in [''accuracy'', ''length'', ''cosine'',
                                     ''code'', ''binary_code'', ''weighted_binary_code_reward'', ''cf_code'', ''ioi_code'',
-                                    ''judge'', ''custom'']'
+                                    ''judge'', ''end_state'', ''custom'']'
                                   message: timeoutSeconds is a parameter of accuracy, length, cosine, code, binary_code,
-                                    weighted_binary_code_reward, cf_code, ioi_code, judge, custom only
+                                    weighted_binary_code_reward, cf_code, ioi_code, judge, end_state, custom only
                                   fieldPath: .timeoutSeconds
                                 - rule: '!has(self.pattern) || self.name in [''format'']'
                                   message: pattern is a parameter of format only
@@ -4350,6 +4400,9 @@ spec:
                                 - rule: '!has(self.testsPath) || self.name in [''cf_code'', ''ioi_code'']'
                                   message: testsPath is a parameter of cf_code, ioi_code only
                                   fieldPath: .testsPath
+                                - rule: '!has(self.session) || self.name in [''end_state'']'
+                                  message: session is a parameter of end_state only
+                                  fieldPath: .session
                                 - rule: '!has(self.__function__) || self.name in [''custom'']'
                                   message: function is a parameter of custom only
                                   fieldPath: .function
@@ -4372,9 +4425,10 @@ spec:
                                 - rule: '!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens'
                                   message: rampTokens must not exceed maxTokens
                                   fieldPath: .rampTokens
-                                - rule: self.name in ['custom', 'judge'] || !has(self.timeoutSeconds) || self.timeoutSeconds
-                                    <= 60.0
+                                - rule: self.name in ['custom', 'judge', 'end_state'] || !has(self.timeoutSeconds)
+                                    || self.timeoutSeconds <= 60.0
                                   message: timeoutSeconds of a built-in reward must not exceed 60, except for judge
+                                    and end_state
                                   fieldPath: .timeoutSeconds
                               maxItems: 16
                               description: Rewards, summed by weight.
@@ -4882,6 +4936,12 @@ spec:
                           - rule: '!(has(self.workflow) || has(self.tools)) || self.rewards.all(r, r.name != ''length'')'
                             message: length compares the completions of a group, and an episode is graded alone;
                               use cosine
+                            fieldPath: .rewards
+                          - rule: self.rewards.all(r, r.name != 'end_state') || (self.rewards.exists_one(r, r.name
+                              == 'end_state') && ((has(self.tools) && self.tools.exists(t, t.name in ['python',
+                              'shell'])) || (has(self.workflow) && self.workflow.name == 'custom')))
+                            message: end_state grades what an episode leaves in its session; name it once, with
+                              the tool shell or python, or with a workflow of your own
                             fieldPath: .rewards
                         minItems: 1
                         maxItems: 8
@@ -5711,6 +5771,12 @@ spec:
                         r.name != 'length'))
                       message: length compares the completions of a group, and an episode is graded alone; use cosine
                       fieldPath: .rewards
+                    - rule: has(self.mixture) || (self.rewards.all(r, r.name != 'end_state') || (self.rewards.exists_one(r,
+                        r.name == 'end_state') && ((has(self.tools) && self.tools.exists(t, t.name in ['python',
+                        'shell'])) || (has(self.workflow) && self.workflow.name == 'custom'))))
+                      message: end_state grades what an episode leaves in its session; name it once, with the tool
+                        shell or python, or with a workflow of your own
+                      fieldPath: .rewards
                     - rule: '!has(self.mixture) || !(has(self.dataset) || has(self.environment) || has(self.workflow)
                         || has(self.tools) || size(self.rewards) > 0)'
                       message: each source has its own dataset, rewards, tools, environment and workflow; move the
@@ -5788,9 +5854,10 @@ spec:
                     - rule: self.sandbox.provider != 'E2B' || has(self.sandbox.sessions) || 2 * self.sandbox.replicas
                         <= self.sandbox.e2b.maxConcurrent || !(has(self.sandbox.pods) || ((has(self.tools) && self.tools.exists(t,
                         t.name in ['python', 'shell'])) || (has(self.environment) && self.environment.mix.exists(g,
-                        g.name == 'reasoning_gym')) || (has(self.mixture) && self.mixture.exists(s, (has(s.tools)
-                        && s.tools.exists(t, t.name in ['python', 'shell'])) || (has(s.environment) && s.environment.mix.exists(g,
-                        g.name == 'reasoning_gym'))))))
+                        g.name == 'reasoning_gym')) || self.rewards.exists(r, r.name == 'end_state') || (has(self.mixture)
+                        && self.mixture.exists(s, (has(s.tools) && s.tools.exists(t, t.name in ['python', 'shell']))
+                        || (has(s.environment) && s.environment.mix.exists(g, g.name == 'reasoning_gym')) || s.rewards.exists(r,
+                        r.name == 'end_state')))))
                       message: episodes open sessions, as with the tools python and shell, so each replica needs
                         two sandboxes, one of them for grading; lower replicas or raise e2b.maxConcurrent
                       fieldPath: .sandbox.replicas
@@ -6006,9 +6073,10 @@ spec:
                         && self.mixture.exists(s, s.rewards.exists(r, r.name in ['code', 'binary_code', 'weighted_binary_code_reward',
                         'cf_code', 'ioi_code'])))) || ((has(self.tools) && self.tools.exists(t, t.name in ['python',
                         'shell'])) || (has(self.environment) && self.environment.mix.exists(g, g.name == 'reasoning_gym'))
-                        || (has(self.mixture) && self.mixture.exists(s, (has(s.tools) && s.tools.exists(t, t.name
-                        in ['python', 'shell'])) || (has(s.environment) && s.environment.mix.exists(g, g.name ==
-                        'reasoning_gym'))))) || self.benchmarks.exists(b, b.name in ['lcb', 'lcb_v4'] || (has(b.reward)
+                        || self.rewards.exists(r, r.name == 'end_state') || (has(self.mixture) && self.mixture.exists(s,
+                        (has(s.tools) && s.tools.exists(t, t.name in ['python', 'shell'])) || (has(s.environment)
+                        && s.environment.mix.exists(g, g.name == 'reasoning_gym')) || s.rewards.exists(r, r.name
+                        == 'end_state')))) || self.benchmarks.exists(b, b.name in ['lcb', 'lcb_v4'] || (has(b.reward)
                         && b.reward.name in ['code', 'binary_code', 'weighted_binary_code_reward', 'cf_code', 'ioi_code'])
                         || (has(b.environment) && b.environment.mix.exists(g, g.name == 'reasoning_gym'))) || has(self.sandbox.sessions)
                         || has(self.sandbox.pods))

@@ -159,7 +159,8 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: 'Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file.'
+                    description: 'Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file, or a folder of Harbor
+                      tasks.'
                 description: Questions with their passages, as in HotpotQA or in plain form.
                 x-kubernetes-validations:
                 - rule: has(self.name) != has(self.path)
@@ -706,6 +707,7 @@ spec:
                       - template
                       - episodes
                       - tools
+                      - tasks
                       - hub
                       - parallelism
                       - steps

@@ -172,7 +172,8 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: 'Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file.'
+                    description: 'Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file, or a folder of Harbor
+                      tasks.'
                   systemPrompt:
                     type: string
                     maxLength: 65536
@@ -809,6 +810,7 @@ spec:
                       - template
                       - episodes
                       - tools
+                      - tasks
                       - hub
                       - parallelism
                       - steps
@@ -1676,6 +1678,7 @@ spec:
                           - ioi_code
                           - countdown
                           - judge
+                          - end_state
                           - custom
                           type: string
                           description: Which reward function to use; `custom` is one of your own.
@@ -1696,18 +1699,19 @@ spec:
                           minLength: 1
                           maxLength: 256
                           description: Data column with the gold answer (accuracy, length, cosine; default `solution`),
-                            the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`),
-                            the reference answer that a judge is shown (default none), or the `ground_truth` of
-                            a custom function with verl's signature. A dot reaches into a nested column.
+                            the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`;
+                            end_state, default `tests`), the reference answer that a judge is shown (default none),
+                            or the `ground_truth` of a custom function with verl's signature. A dot reaches into
+                            a nested column.
                         timeoutSeconds:
                           type: number
                           maximum: 3600
                           minimum: 0.1
                           description: Time for a custom function's work on one completion (60 unless set) or one
-                            request to a judge (300 unless set), which alone may have over a minute; for judging
-                            one maths answer (default 5) or for running one test (default 10, or the problem's own
-                            limit for cf_code and ioi_code). Past it, the answer or the test is wrong; a judge is
-                            first asked again.
+                            request to a judge (300 unless set) or a task's tests (end_state; the row's own unless
+                            set), which alone may have over a minute; for judging one maths answer (default 5) or
+                            for running one test (default 10, or the problem's own limit for cf_code and ioi_code).
+                            Past it, the answer or the test is wrong; a judge is first asked again.
                         pattern:
                           type: string
                           minLength: 1
@@ -1802,6 +1806,14 @@ spec:
                           description: 'cf_code, ioi_code: a folder of Parquet files with the tests that are too
                             large for the data set''s rows. Default: for cf_code, the official tests alone; for
                             ioi_code, the Hub''s.'
+                        session:
+                          enum:
+                          - New
+                          - Same
+                          type: string
+                          description: 'end_state: where every task''s tests run. New: in a session that is set
+                            up afresh and given the episode''s changes. Same: in the episode''s, once its processes
+                            are ended. Default: as the task says, which for a row is New.'
                         function:
                           type: string
                           maxLength: 256
@@ -1865,15 +1877,15 @@ spec:
                       description: 'custom: what scores a completion. The score is its value times its weight.'
                       x-kubernetes-validations:
                       - rule: '!has(self.column) || self.name in [''accuracy'', ''length'', ''cosine'', ''code'',
-                          ''binary_code'', ''weighted_binary_code_reward'', ''judge'', ''custom'']'
+                          ''binary_code'', ''weighted_binary_code_reward'', ''judge'', ''end_state'', ''custom'']'
                         message: column is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
-                          judge, custom only
+                          judge, end_state, custom only
                         fieldPath: .column
                       - rule: '!has(self.timeoutSeconds) || self.name in [''accuracy'', ''length'', ''cosine'',
                           ''code'', ''binary_code'', ''weighted_binary_code_reward'', ''cf_code'', ''ioi_code'',
-                          ''judge'', ''custom'']'
+                          ''judge'', ''end_state'', ''custom'']'
                         message: timeoutSeconds is a parameter of accuracy, length, cosine, code, binary_code, weighted_binary_code_reward,
-                          cf_code, ioi_code, judge, custom only
+                          cf_code, ioi_code, judge, end_state, custom only
                         fieldPath: .timeoutSeconds
                       - rule: '!has(self.pattern) || self.name in [''format'']'
                         message: pattern is a parameter of format only
@@ -1928,6 +1940,9 @@ spec:
                       - rule: '!has(self.testsPath) || self.name in [''cf_code'', ''ioi_code'']'
                         message: testsPath is a parameter of cf_code, ioi_code only
                         fieldPath: .testsPath
+                      - rule: '!has(self.session) || self.name in [''end_state'']'
+                        message: session is a parameter of end_state only
+                        fieldPath: .session
                       - rule: '!has(self.__function__) || self.name in [''custom'']'
                         message: function is a parameter of custom only
                         fieldPath: .function
@@ -1949,9 +1964,9 @@ spec:
                       - rule: '!has(self.rampTokens) || !has(self.maxTokens) || self.rampTokens <= self.maxTokens'
                         message: rampTokens must not exceed maxTokens
                         fieldPath: .rampTokens
-                      - rule: self.name in ['custom', 'judge'] || !has(self.timeoutSeconds) || self.timeoutSeconds
+                      - rule: self.name in ['custom', 'judge', 'end_state'] || !has(self.timeoutSeconds) || self.timeoutSeconds
                           <= 60.0
-                        message: timeoutSeconds of a built-in reward must not exceed 60, except for judge
+                        message: timeoutSeconds of a built-in reward must not exceed 60, except for judge and end_state
                         fieldPath: .timeoutSeconds
                     completionsPath:
                       type: string
@@ -1970,6 +1985,10 @@ spec:
                     fieldPath: .path
                   - rule: self.name != 'custom' || has(self.reward)
                     message: 'a custom benchmark needs reward, such as {name: accuracy}'
+                    fieldPath: .reward
+                  - rule: '!has(self.reward) || self.reward.name != ''end_state'''
+                    message: end_state grades episodes, and a custom benchmark asks for single answers; use the
+                      benchmark workflow
                     fieldPath: .reward
                   - rule: self.name == 'custom' || !(has(self.reward) || has(self.promptColumn))
                     message: reward and promptColumn belong to a custom benchmark; remove them, or set name to custom

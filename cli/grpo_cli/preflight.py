@@ -164,6 +164,7 @@ class _Checker:
                 resume_dir=resume_dir,
                 sandbox_url=router if isinstance(router, str) else None,
                 sandbox_token=self._token,
+                has_pods=False,
                 reader_key=self._reader_key(run),
                 service_keys=self._service_keys(run),
             )

@@ -44,6 +44,8 @@ def _lines(episode: Episode) -> Iterator[str]:
             )
             yield f"--- {trajectory.role}{'' if earned is None else f' (reward {earned:g})'}\n{step.reply}"
             yield from (f"--- tool: {call}" for call in step.calls)
+    if episode.end_state:
+        yield f"--- tests: {episode.end_state}"
 
 
 def traces(

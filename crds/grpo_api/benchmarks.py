@@ -165,6 +165,13 @@ class Benchmark(BenchmarkBase):
             field="reward",
         ),
         Rule["Benchmark"](
+            cel="!has(self.reward) || self.reward.name != 'end_state'",
+            is_broken=lambda benchmark: benchmark.reward is not None and benchmark.reward.name == "end_state",
+            message="end_state grades episodes, and a custom benchmark asks for single answers; use the "
+            "benchmark workflow",
+            field="reward",
+        ),
+        Rule["Benchmark"](
             cel="self.name == 'custom' || !(has(self.reward) || has(self.promptColumn))",
             is_broken=lambda benchmark: (
                 benchmark.name != "custom" and bool(benchmark.reward or benchmark.prompt_column)

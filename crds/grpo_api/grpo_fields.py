@@ -142,8 +142,17 @@ class GRPORunFields(LanguageRunSpec):
 
     @property
     def uses_sessions(self) -> bool:
-        for_tools = any(tool.name in SESSION_TOOLS for tool in self.all_tools)
-        return super().uses_sessions or for_tools or any(each.uses_sessions for each in self.environments)
+        return (
+            super().uses_sessions
+            or any(tool.name in SESSION_TOOLS for tool in self.all_tools)
+            or any(each.uses_sessions for each in self.environments)
+            or any(reward.name == "end_state" for reward in self.training_rewards)
+        )
+
+    @property
+    def end_state(self) -> Reward | None:
+        """That reward, if the run's own rows are tasks for it."""
+        return next((reward for reward in self.rewards if reward.name == "end_state"), None)
 
     @property
     def fewest_prompts(self) -> int:

@@ -8,7 +8,7 @@ from grpo_api.base import ApiModel, Rule
 from grpo_api.environments import Environment
 from grpo_api.episodes import Taskset, Workflow
 from grpo_api.rewards import Reward
-from grpo_api.tools import MAX_TOOLS, Tool
+from grpo_api.tools import MAX_TOOLS, SESSION_TOOLS, Tool
 from grpo_api.training import Dataset
 
 MAX_SOURCES = 8
@@ -42,6 +42,13 @@ def _cel_label(reward: str) -> str:
         f"(has({reward}.alias) ? {reward}.alias"
         f" : has({function}) ? {function}.find('[A-Za-z0-9_]+$') : {reward}.name)"
     )
+
+
+def _can_grade_end_state(tasks: Tasks) -> bool:
+    """Whether it has the reward once, and something that works in a session."""
+    is_own = tasks.workflow is not None and tasks.workflow.name == "custom"
+    has_session = is_own or any(tool.name in SESSION_TOOLS for tool in tasks.tools or ())
+    return has_session and sum(reward.name == "end_state" for reward in tasks.rewards) == 1
 
 
 TASK_RULES: tuple[Rule[Any], ...] = (
@@ -103,6 +110,17 @@ TASK_RULES: tuple[Rule[Any], ...] = (
             bool(tasks.workflow or tasks.tools) and any(reward.name == "length" for reward in tasks.rewards)
         ),
         message="length compares the completions of a group, and an episode is graded alone; use cosine",
+        field="rewards",
+    ),
+    Rule[Tasks](
+        cel="self.rewards.all(r, r.name != 'end_state') || (self.rewards.exists_one(r, r.name == 'end_state')"
+        f" && ((has(self.tools) && self.tools.exists(t, t.name in {list(SESSION_TOOLS)}))"
+        " || (has(self.workflow) && self.workflow.name == 'custom')))",
+        is_broken=lambda tasks: (
+            any(reward.name == "end_state" for reward in tasks.rewards) and not _can_grade_end_state(tasks)
+        ),
+        message="end_state grades what an episode leaves in its session; name it once, with the tool shell "
+        "or python, or with a workflow of your own",
         field="rewards",
     ),
 )

@@ -18,6 +18,7 @@ CheckName = Literal[
     "template",
     "episodes",
     "tools",
+    "tasks",
     "hub",
     "parallelism",
     "steps",

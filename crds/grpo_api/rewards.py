@@ -36,6 +36,7 @@ RewardName = Literal[
     "ioi_code",
     "countdown",
     "judge",
+    "end_state",
     "custom",
 ]
 
@@ -51,7 +52,7 @@ DEFAULT_JUDGE_SECONDS = 300
 DEFAULT_JUDGE_TOKENS = 4096
 DEFAULT_JUDGE_CONCURRENCY = 16
 _MAX_BUILT_IN_SECONDS = 60
-_MAY_TAKE_LONG = ("custom", "judge")
+_MAY_TAKE_LONG = ("custom", "judge", "end_state")
 
 _JUDGE_NEEDS = ("url", "model", "rubric")
 _OF_JUDGE = (*_JUDGE_NEEDS, "secret_name", "max_concurrent", "max_completion_tokens", "request_args")
@@ -59,8 +60,8 @@ _OWN_REQUEST_KEYS = ("model", "messages", "stream", "n", "max_completion_tokens"
 
 # Each parameter, and the rewards that read it. Any other reward would ignore it in silence, so it is refused.
 PARAMETERS: dict[str, tuple[str, ...]] = {
-    "column": (*MATHS_REWARDS, *TEST_CASE_REWARDS, "judge", "custom"),
-    "timeout_seconds": (*MATHS_REWARDS, *CODE_REWARDS, "judge", "custom"),
+    "column": (*MATHS_REWARDS, *TEST_CASE_REWARDS, "judge", "end_state", "custom"),
+    "timeout_seconds": (*MATHS_REWARDS, *CODE_REWARDS, "judge", "end_state", "custom"),
     "pattern": ("format",),
     "min_value_wrong": ("cosine",),
     "max_value_wrong": ("cosine",),
@@ -77,6 +78,7 @@ PARAMETERS: dict[str, tuple[str, ...]] = {
     "float_tolerance": TEST_CASE_REWARDS,
     "scoring_mode": ("cf_code",),
     "tests_path": CONTEST_REWARDS,
+    "session": ("end_state",),
     "function": ("custom",),
     "input": ("custom",),
     "config_map": ("custom",),
@@ -137,7 +139,8 @@ class Reward(ApiModel):
     column: ShortText | None = Field(
         None,
         description="Data column with the gold answer (accuracy, length, cosine; default `solution`), the "
-        "tests (code, binary_code, weighted_binary_code_reward; default `verification_info`), the "
+        "tests (code, binary_code, weighted_binary_code_reward; default `verification_info`; end_state, "
+        "default `tests`), the "
         "reference answer that a judge is shown (default none), or the `ground_truth` of a custom function "
         "with verl's signature. A dot reaches into a nested column.",
     )
@@ -146,7 +149,8 @@ class Reward(ApiModel):
         ge=0.1,
         le=3600,
         description="Time for a custom function's work on one completion (60 unless set) or one request to a "
-        "judge (300 unless set), which alone may have over a minute; for judging one maths answer "
+        "judge (300 unless set) or a task's tests (end_state; the row's own unless set), which alone may "
+        "have over a minute; for judging one maths answer "
         "(default 5) or for running one test (default 10, or the problem's own limit for cf_code and "
         "ioi_code). Past it, the answer or the test is wrong; a judge is first asked again.",
     )
@@ -225,6 +229,12 @@ class Reward(ApiModel):
         description="cf_code, ioi_code: a folder of Parquet files with the tests that are too large for the "
         "data set's rows. Default: for cf_code, the official tests alone; for ioi_code, the Hub's.",
     )
+    session: Literal["New", "Same"] | None = Field(
+        None,
+        description="end_state: where every task's tests run. New: in a session that is set up afresh and "
+        "given the episode's changes. Same: in the episode's, once its processes are ended. Default: as the "
+        "task says, which for a row is New.",
+    )
     function: Importable | None = Field(
         None,
         description="custom: the function, as `module:attribute`, with the signature of a reward of TRL or "
@@ -292,7 +302,7 @@ class Reward(ApiModel):
                 reward.name not in _MAY_TAKE_LONG and (reward.timeout_seconds or 0) > _MAX_BUILT_IN_SECONDS
             ),
             message=f"timeoutSeconds of a built-in reward must not exceed {_MAX_BUILT_IN_SECONDS}, "
-            "except for judge",
+            "except for judge and end_state",
             field="timeoutSeconds",
         ),
     )
@@ -348,4 +358,6 @@ class Reward(ApiModel):
             return self.column or "solution"
         if self.name in TEST_CASE_REWARDS:
             return self.column or "verification_info"
+        if self.name == "end_state":
+            return self.column or "tests"
         return self.column

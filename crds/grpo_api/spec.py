@@ -26,6 +26,7 @@ _PASSES = (
 )
 _OPENS_SESSIONS = in_any_source(
     f"(has({{0}}.tools) && {{0}}.tools.exists(t, t.name in {list(SESSION_TOOLS)})) || {needs_sessions('{0}')}"
+    " || {0}.rewards.exists(r, r.name == 'end_state')"
 )
 
 

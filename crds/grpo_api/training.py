@@ -107,7 +107,9 @@ class RowSource(ApiModel):
     split: ShortText | None = Field(None, description="Its split, or a slice of one. Defaults to `train`.")
     revision: ShortText | None = Field(None, description="Its branch, tag or commit.")
     path: PathText | None = Field(
-        None, description="Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file."
+        None,
+        description="Instead of `name`: a JSONL, JSON, CSV, XLSX or Parquet file, or a folder of Harbor "
+        "tasks.",
     )
 
     rules: ClassVar[Rules] = (

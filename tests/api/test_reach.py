@@ -49,6 +49,8 @@ READ_BY = [
     ("*.hub", "private overwrite", "publishing"),
     ("*.rewards.0", f"{_REWARD} function input", "rewards"),
     ("*.benchmarks.0.reward", f"{_REWARD} function input", "rewards"),
+    ("*.rewards.0", "session", "data/tasks.py"),
+    ("*.benchmarks.0.reward", "session", "data/tasks.py"),
     ("*.benchmarks.0.reward", "weight", "benchmarks"),
     ("RetrieverRun.benchmarks.0", "path split limit minValue", "retriever"),
     (

@@ -12,6 +12,7 @@ _SERVER = {"name": "mcp", "url": "http://search:8000/mcp"}
 _COUNTDOWN = {"name": "reasoning_gym", "id": "countdown"}
 _WORDLE = {"name": "openenv", "url": "http://wordle:8000"}
 _OWN = {"name": "custom", "function": "mine:flow"}
+_END = {"name": "end_state"}
 _ON_HUB = {"dataset": {"path": None, "name": "org/data"}}
 
 
@@ -68,6 +69,21 @@ _CHANGES = [
     (TOOLS | {"benchmarks": [{"name": "workflow", "path": "a.jsonl"}]}, None, None),
     ({"tools": [_SERVER | {"secretName": "key", "only": ["a"]}, _OWN | {"configMap": "mine"}]}, None, None),
     ({"tools": []}, "spec.tools", "at least 1"),
+    (
+        TOOLS | {"rewards": [_END | {"session": "Same", "timeoutSeconds": 900, "column": "checks"}]},
+        None,
+        None,
+    ),
+    ({"workflow": _OWN, "rewards": [_END], "sandbox": {"replicas": 1}}, None, None),
+    ({"rewards": [_END]}, "spec.rewards", "with the tool shell or python"),
+    (FLOW | {"rewards": [_END]}, "spec.rewards", "with the tool shell or python"),
+    ({"tools": [_SERVER], "rewards": [_END]}, "spec.rewards", "with the tool shell or python"),
+    (TOOLS | {"rewards": [_END, _END | {"alias": "again"}]}, "spec.rewards", "name it once"),
+    (
+        {"benchmarks": [{"name": "custom", "path": "a.jsonl", "reward": _END}]},
+        "spec.benchmarks[0].reward",
+        "use the benchmark workflow",
+    ),
     ({"tools": [{"name": "custom"}]}, "spec.tools[0].function", "needs function"),
     ({"tools": [_OWN | {"name": "shell"}]}, "spec.tools[0].function", "no other takes function"),
     ({"tools": [{"name": "mcp"}]}, "spec.tools[0].url", "needs url"),

@@ -45,6 +45,7 @@ CASES = [
         if key != "name"
     ),
     ({"name": "accuracy"}, None),
+    ({"name": "accuracy", "session": "New"}, "session is a parameter of end_state only"),
     ({"name": "format", "weight": -0.5, "alias": "tags"}, None),
     *(({"name": owner, key: value}, None) for key, value, owner, _ in _PARAMETERS),
     *(({"name": other, key: value}, f"{key} is a parameter of") for key, value, _, other in _PARAMETERS),

@@ -15,16 +15,20 @@ TEMPLATE = (
 _COUNT = "import time; time.sleep(SECONDS); n = globals().get('n', 0) + 1; n"
 
 
-def write_caller(folder, seconds=0):
-    """Most of its tokens are a whole call or a whole answer, and each of those ends its reply."""
-    code = _COUNT.replace("SECONDS", str(seconds))
-    call = f'<tool_call>{{"name": "python", "arguments": {{"code": "{code}"}}}}</tool_call>'
-    replies = [" " * n + reply for n in range(200) for reply in (call, " " * 200 + call, "Yes.", "No.")]
+def write_speaker(folder, choices):
+    """Most of its tokens are one of these replies, and each of those ends its turn."""
+    replies = [" " * n + reply for n in range(200) for reply in choices]
     write_tiny_model(folder, replies)
     GenerationConfig(eos_token_id=[1, *range(100, 100 + len(replies))], pad_token_id=0).save_pretrained(
         folder
     )
     return folder
+
+
+def write_caller(folder, seconds=0):
+    code = _COUNT.replace("SECONDS", str(seconds))
+    call = f'<tool_call>{{"name": "python", "arguments": {{"code": "{code}"}}}}</tool_call>'
+    return write_speaker(folder, (call, " " * 200 + call, "Yes.", "No."))
 
 
 def spec_for(model):

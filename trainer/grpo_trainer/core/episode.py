@@ -37,6 +37,23 @@ class CallRecord:
         return f"{heading} -> {self.error or 'result'}\n{self.output}"
 
 
+@dataclass(frozen=True)
+class EndState:
+    """What a task's tests made of the files that an episode left."""
+
+    value: float | None
+    """None if they gave no verdict, which earns 0."""
+    summary: str
+    output: str = ""
+
+    @property
+    def reward(self) -> float:
+        return self.value or 0.0
+
+    def __str__(self) -> str:
+        return f"{self.reward:g}. {self.summary}\n{self.output}".rstrip()
+
+
 @dataclass
 class Turn:
     """One reply of the model, in the tokens that it read and sampled."""
@@ -152,6 +169,7 @@ class Episode:
     tries: int = 1
     seconds: float = 0.0
     blame: Blame | None = None
+    end_state: EndState | None = None
 
     @property
     def rewarded(self) -> list[Trajectory]:
@@ -193,7 +211,7 @@ class Episode:
             )
 
         outlines = [replace(each, steps=list(map(blank, each.steps))) for each in self.trajectories]
-        return replace(self, trajectories=outlines)
+        return replace(self, trajectories=outlines, end_state=None)
 
     def transcript(self) -> tuple[str, str]:
         """The first message that the model answered, and all that followed."""
@@ -207,4 +225,6 @@ class Episode:
                 *(f"[tool] {call}" for call in step.calls),
             )
         ]
+        if self.end_state:
+            parts.append(f"[tests] {self.end_state}")
         return "".join(parts[:1]), "\n\n".join(parts[1:])

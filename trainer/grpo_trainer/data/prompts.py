@@ -1,7 +1,7 @@
 """Turns rows into chat prompts, and leaves out those that cannot be trained on."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import tee
 from typing import Any
@@ -21,6 +21,7 @@ from grpo_trainer.data.messages import (
 )
 from grpo_trainer.data.reward_columns import COUNTDOWN_COLUMNS, required_columns
 from grpo_trainer.data.rows import BadRows, Rows, load_rows, require_column, require_rows
+from grpo_trainer.data.tasks import read_task, task_columns
 from grpo_trainer.data.template import Template, TemplateFailure, count_tokens
 
 __all__ = [
@@ -127,11 +128,15 @@ class Measured:
     bad: BadRows
 
 
-def _texts(rows: Rows, spec: GRPORunSpec, template: Template, bad: BadRows) -> Iterator[tuple[int, str]]:
+def _texts(
+    rows: Rows, spec: GRPORunSpec, template: Template, bad: BadRows, left_out: Container[int]
+) -> Iterator[tuple[int, str]]:
     """Adds the rows that cannot be rendered to `bad`. If the template fails on all, the fault is its own."""
     dataset, column, rendered = spec.data, spec.data.prompt_column, 0
     failure: RunFailure | None = None
     for index, row in enumerate(rows.select(column, TOOLS_COLUMN)):
+        if index in left_out:
+            continue
         try:
             prompt = read_prompt(row, column, dataset.system_prompt)
             if spec.tools and prompt.messages and template.rendered_question(prompt.messages):
@@ -148,12 +153,34 @@ def _texts(rows: Rows, spec: GRPORunSpec, template: Template, bad: BadRows) -> I
         raise failure
 
 
+def _unusable_tasks(rows: Rows, spec: GRPORunSpec, bad: BadRows) -> set[int]:
+    """Finds the rows that `end_state` cannot read, and adds them to `bad`."""
+    if (reward := spec.end_state) is None or not rows.has(reward.data_column or ""):
+        return set()
+    found = set()
+    for index, row in enumerate(rows.select(*task_columns(reward))):
+        try:
+            images = read_task(row, reward).images
+        except BadCell as error:
+            bad.add(f"{rows.place(index)} is no usable task: {error}.")
+            found.add(index)
+            continue
+        if images and not (spec.sandbox.pods or spec.sandbox.existing_router):
+            raise RunFailure(
+                "InvalidSpec",
+                f"{rows.place(index)} needs the image {images[0]}, and only a session in a pod can have one. "
+                "Set spec.sandbox.pods, if only to {}, and run it on a cluster.",
+            )
+    return found
+
+
 def measure_prompts(rows: Rows, spec: GRPORunSpec, tokenizer: Any) -> Measured:
     bad = BadRows()
+    left_out = _unusable_tasks(rows, spec, bad)
     if not reads_prompts(spec, rows):
-        return Measured(array("I", [1]) * len(rows), bad)
+        return Measured(array("I", (index not in left_out for index in range(len(rows)))), bad)
     lengths = array("I", [0]) * len(rows)
-    places, texts = tee(_texts(rows, spec, Template(tokenizer, spec.model.chat_template_args), bad))
+    places, texts = tee(_texts(rows, spec, Template(tokenizer, spec.model.chat_template_args), bad, left_out))
     for (index, _), length in zip(places, count_tokens(tokenizer, (text for _, text in texts)), strict=True):
         lengths[index] = length
     return Measured(lengths, bad)

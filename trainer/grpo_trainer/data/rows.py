@@ -20,6 +20,7 @@ from grpo_api.training import RowSource
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.data.cells import Row, spellings, unpacked, without_nan
 from grpo_trainer.data.files import FORMATS, NumberedRows, format_of, open_rows, parquet_file
+from grpo_trainer.data.harbor import task_folders, task_row
 from grpo_trainer.hub.downloads import download_table
 
 __all__ = ["BadRows", "Row", "Rows", "load_rows", "read_file", "require_column", "require_rows"]
@@ -96,6 +97,27 @@ class _TextRows(Rows):
 
     def place(self, index: int) -> str:
         return f"{self._where} {self._numbers[index]}"
+
+
+class _TaskFolders(_TextRows):
+    """A folder of Harbor's tasks. It is read once, so a change to it during an attempt has no effect."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._folders = list(task_folders(path))
+        except OSError as error:
+            raise InputError(f"{error.filename}: cannot be read: {error.strerror}. Check its mode.") from None
+        if not self._folders:
+            raise RunFailure(
+                "DatasetNotFound",
+                f"spec.dataset.path: {path.absolute()} is a folder, and holds no Harbor task, which is a "
+                "folder with task.toml. Give a folder of such tasks, or a data file.",
+            )
+        rows = (task_row(folder, path) for folder in self._folders)
+        super().__init__(path, NumberedRows("task", enumerate(rows)), ())
+
+    def place(self, index: int) -> str:
+        return str(self._folders[index])
 
 
 class _ArrowRows(Rows):
@@ -214,7 +236,8 @@ def _require_commit(table: Any, dataset: RowSource) -> None:
 
 def load_rows(dataset: RowSource, wanted: Collection[str] = ()) -> Rows:
     if dataset.path is not None:
-        return read_file(Path(dataset.path), wanted)
+        path = Path(dataset.path)
+        return _TaskFolders(path) if path.is_dir() else read_file(path, wanted)
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:

@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from grpo_trainer.core.episode import Trajectory, Verdict
+from grpo_trainer.core.episode import EndState, Trajectory, Verdict
 from grpo_trainer.core.rollout import Request, Rollout, Sampler, seed_of
 from grpo_trainer.episodes.stopwatch import Stopwatch
 
@@ -66,6 +66,7 @@ class LiveEpisode:
         self.trajectories: list[Trajectory] = []
         self.outage: str | None = None
         """It is set if grading has met an outage, whatever the workflow then makes of it."""
+        self.end_state: EndState | None = None
         self.wait_reason: str | None = None
         self.is_stopped = False
         self._places: dict[int, int] = {}

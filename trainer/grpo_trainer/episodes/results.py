@@ -53,4 +53,5 @@ def episode_record(
         tries,
         round(time.monotonic() - live.started, 3),
         blame,
+        live.end_state,
     )

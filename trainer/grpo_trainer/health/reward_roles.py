@@ -10,7 +10,7 @@ _SHAPING = re.compile(
     re.I,
 )
 _CORRECTNESS = re.compile("acc(ura|_|$)|correct", re.I)
-_TASK = re.compile("answer|code|test|exec|equation|exact|solv|verif|success|outcome", re.I)
+_TASK = re.compile("answer|code|test|exec|equation|exact|solv|verif|success|outcome|end_state", re.I)
 
 
 def is_shaping(name: str) -> bool:

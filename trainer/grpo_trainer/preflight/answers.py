@@ -94,7 +94,9 @@ def check_answers(reward: Reward, answers: Answers, rewards: Sequence[Reward]) -
     if not answers.bad.count:
         return passed("answers", summary)
     # Rewards for layout and length teach nothing of the task.
-    of_task = [r for r in rewards if r.weight and (has_answers(r) or r.name in ("custom", "judge"))]
+    of_task = [
+        r for r in rewards if r.weight and (has_answers(r) or r.name in ("custom", "judge", "end_state"))
+    ]
     task_sources = set(map(source_of, of_task))
     is_hopeless = not good and task_sources == {source_of(reward)}
     return verdict(

@@ -159,17 +159,19 @@ class _Inspection:
 
     def _check_prompts(self, spec: GRPORunSpec) -> None:
         rows, tokenizer, found = self._rows.get(""), self._tokenizer, self._found
-        key, prompts = self._text_key, None
+        key = [self._text_key, spec.end_state and [spec.end_state, spec.sandbox]]
+        prompts, played = None, None
         form = Template(tokenizer, spec.model.chat_template_args)
         if rows:
             found += data.check_columns(rows, spec)
         if rows and tokenizer is not None and rows.has(spec.data.prompt_column):
             with noting("data", found):
-                prompts = self._measure_prompts(spec, rows, key)
+                played = prompts = self._measure_prompts(spec, rows, key)
         elif rows and not reads_prompts(spec, rows):
             with noting("data", found):
-                kept = keep_prompts(rows, spec, measure_prompts(rows, spec, tokenizer)).kept
-                self._workload = Workload(len(kept), spec.max_sequence_tokens)
+                played = keep_prompts(rows, spec, measure_prompts(rows, spec, tokenizer))
+                found += data.check_bad_rows(played.bad, len(rows))
+                self._workload = Workload(len(played.kept), spec.max_sequence_tokens)
         if prompts and self._folder:
             with noting("template", found):
                 some = [prompts.prompt(index) for index in data.sample(prompts.kept, _TEMPLATE_ROWS)]
@@ -184,11 +186,25 @@ class _Inspection:
                 [key, spec.dataset, prompts is None, spec.rewards, spec.workers.env, spec.workers.gpus],
                 [spec.algorithm.generations, context.max_completion_tokens],
             )
-        if spec.tools and prompts:
+        position = self._check_end_states(spec, played, context) if played else None
+        if spec.tools and prompts and position is not None:
             from grpo_trainer.preflight.tools import check_tools  # OpenAI's client takes a second to import
 
             with noting("tools", found):
-                found += check_tools(spec, prompts, tokenizer, context)
+                found += check_tools(spec, prompts, position, tokenizer, context)
+
+    def _check_end_states(self, spec: GRPORunSpec, prompts: Prompts, context: GradingContext) -> int | None:
+        """Returns the position of a row on which the tools can be tried, if there is one."""
+        if (reward := spec.end_state) is None or not context.sandbox_url:
+            return prompts.kept[0]
+        from grpo_trainer.preflight.tasks import check_tasks  # the tools take a second to import
+
+        with noting("tasks", self._found):
+            if prompts.rows.has(reward.data_column or ""):
+                checks, position = check_tasks(spec, prompts, context, has_pods=self._surroundings.has_pods)
+                self._found += checks
+                return position
+        return None
 
     def _check_episodes(self, spec: GRPORunSpec) -> None:
         with noting("episodes", self._found):

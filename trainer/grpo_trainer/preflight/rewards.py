@@ -44,6 +44,8 @@ def check_rewards(
                 found += check_own_reward(reward, spec, context, questions, tokenizer)
         elif reward.name == "judge":
             found += _check_judge(reward, spec, context, questions, columns)
+        elif reward.name == "end_state":
+            continue  # the check `tasks` plays it
         elif questions and set(required_columns([reward])) <= set(columns):
             # Reading tests needs no sandbox, so they are read even where there is none.
             runs_here = bool(context.sandbox_url) or not reward.runs_code

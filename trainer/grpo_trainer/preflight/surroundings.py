@@ -20,6 +20,8 @@ class Surroundings:
     sandbox_url: str | None = None
     sandbox_token: str | None = field(default=None, repr=False)
     sandbox_wait_seconds: float = 0
+    has_pods: bool = True
+    """False if the router stands in for the run's own, and so holds no sessions in pods."""
     reader_key: str | None = field(default=None, repr=False)
     service_keys: Keys = field(default_factory=dict, repr=False)
     """By the name of their Secret. One that cannot be read from here is absent."""

@@ -62,14 +62,17 @@ def _fault(tool: LoadedTool, episode: Episode) -> Check | None:
     return None
 
 
-def check_tools(spec: GRPORunSpec, prompts: Prompts, tokenizer: Any, context: GradingContext) -> list[Check]:
+def check_tools(
+    spec: GRPORunSpec, prompts: Prompts, position: int, tokenizer: Any, context: GradingContext
+) -> list[Check]:
+    """Plays the row at `position`."""
     if any(ref not in context.service_keys for ref in key_refs(spec.rewards)):
         return [warning("tools", "NotChecked", "No episode was played, since a judge's key is not here.")]
     chat, toolbox = Chat(tokenizer, spec.model.chat_template_args), load_toolbox(spec, context)
     can_run = bool(context.sandbox_url) or not spec.runs_code
     tried = [tool for tool in toolbox.tools.values() if can_run and not tool.may_destroy]
     with player_with(spec, toolbox, chat, context) as player:
-        job = player.job(prompts, prompts.kept[0])
+        job = player.job(prompts, position)
         faults = [
             fault
             for tool in tried

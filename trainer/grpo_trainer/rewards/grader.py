@@ -85,6 +85,11 @@ class Grader:
             if uses > 1:
                 raise RewardError(f"{uses} rewards are called {label}. Tell them apart with `alias`.")
         for reward in rewards:
+            if reward.name == "end_state":
+                raise RewardError(
+                    "end_state grades the files that an episode leaves, and no text. Use it in a run with "
+                    "tools, and try its tasks with `grpo preflight`."
+                )
             if reward.runs_code and not context.sandbox_url:
                 raise RewardError(f"reward {reward.label} runs code, but no sandbox router was given.")
         self._rewards = tuple(rewards)

@@ -69,6 +69,11 @@ def _model(model: ModelSource) -> _Input:
     return _Input(pins.MODEL, source, model.location if is_local else None, patterns, find_commit)
 
 
+def _local(name: str, path: str) -> _Input:
+    """A data file, or a folder of tasks."""
+    return _Input(name, path, path, ["**/*"] if Path(path).is_dir() else ())
+
+
 def _dataset(dataset: RowSource, name: str) -> _Input:
     """`name` is that of its source in a mixture."""
 
@@ -88,7 +93,7 @@ def _dataset(dataset: RowSource, name: str) -> _Input:
         return str(builder.hash)
 
     if dataset.name is None:
-        return _Input(pins.dataset_pin(name), str(dataset.path), dataset.path)
+        return _local(pins.dataset_pin(name), str(dataset.path))
     source = f"{dataset.name}@{dataset.revision}" if dataset.revision else dataset.name
     folder = dataset.name if Path(dataset.name).is_dir() else None
     return _Input(pins.dataset_pin(name), source, folder, ["**/*"], find_commit)
@@ -100,7 +105,7 @@ def _benchmark(benchmark: BenchmarkBase) -> _Input | None:
     if path and isinstance(benchmark, Benchmark) and benchmark.name in LIVECODEBENCH:
         return _Input(name, path, path, benchmark_files.release_files(benchmark))
     if path:
-        return _Input(name, path, path)
+        return _local(name, path)
     if repository := benchmark_files.repository_of(benchmark.name):
         return _Input(name, repository, None, find_commit=lambda: benchmark_files.newest_commit(repository))
     return None

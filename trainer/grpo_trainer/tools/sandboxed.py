@@ -1,14 +1,13 @@
 """The tools `python` and `shell`, which share the episode's sandbox session."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 
 from grpo_api.base import Json
 from grpo_trainer.rewards.samples import GradingContext
 from grpo_trainer.sessions import Result, Session, open_session
 from grpo_trainer.tools.tool import Answer, LoadedTool, Workplace
-
-Run = Callable[..., Awaitable[Result]]
 
 
 def _answer(result: Result, *, shows_status: bool) -> Answer:
@@ -21,10 +20,9 @@ def _answer(result: Result, *, shows_status: bool) -> Answer:
     return Answer(output, "TimedOut" if result.is_timed_out else "Failed")
 
 
-def _tool(
-    name: str, description: str, parameter: str, meaning: str, run: Run, trial: str, context: GradingContext
-) -> LoadedTool:
-    opener = partial(
+def opener_of(context: GradingContext) -> Callable[..., AbstractAsyncContextManager[Session]]:
+    """`open_session`, at the run's router and with its patience."""
+    return partial(
         open_session,
         url=context.sandbox_url,
         token=context.sandbox_token,
@@ -32,13 +30,18 @@ def _tool(
         max_wait_seconds=context.max_wait_seconds,
     )
 
+
+def _tool(
+    name: str, description: str, parameter: str, meaning: str, trial: str, context: GradingContext
+) -> LoadedTool:
     async def call(arguments: Json, workplace: Workplace) -> Answer:
         if not isinstance(source := arguments.get(parameter), str):
             return Answer(
                 f"Error: the argument {parameter} is required, and must be a string.", "BadArguments"
             )
-        session = await workplace.shared(Session, opener)
-        result = await run(session, source, timeout_seconds=workplace.timeout_seconds)
+        session = await workplace.shared(Session, opener_of(context))
+        run = session.run if name == "shell" else session.python
+        result = await run(source, timeout_seconds=workplace.timeout_seconds)
         return _answer(result, shows_status=name == "shell")
 
     parameters = {
@@ -55,7 +58,6 @@ python = partial(
     "Runs Python code and returns what it prints. Variables are kept between calls.",
     "code",
     "The code to run.",
-    Session.python,
     "print(6 * 7)",
 )
 shell = partial(
@@ -64,6 +66,5 @@ shell = partial(
     "Runs a shell command and returns what it prints. Files are kept between calls.",
     "command",
     "The command to run.",
-    Session.run,
     "echo 42",
 )

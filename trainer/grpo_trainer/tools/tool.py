@@ -28,6 +28,10 @@ class Workplace:
     _stack: AsyncExitStack = field(default_factory=AsyncExitStack)
     _opened: dict[Hashable, Any] = field(default_factory=dict)
 
+    def provide(self, key: Hashable, opened: object) -> None:
+        """Has the calls use this in place of opening their own. It stays for its owner to close."""
+        self._opened[key] = opened
+
     async def shared(self, key: Hashable, opener: Callable[[], AbstractAsyncContextManager[T]]) -> T:
         """Opens it on first use. A wait for it is not the model's doing, and costs the episode no time."""
         if key not in self._opened:

@@ -1,6 +1,7 @@
 """What a workflow is given, and what it may return. Users' own need nothing else of this package."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -8,6 +9,8 @@ from grpo_api.episodes import RewardedEnding
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
+
+    from grpo_trainer.workflows.end_state.task_session import TaskSession
 
 MODEL = "policy"
 """The endpoint has one model, and takes any name for it."""
@@ -46,6 +49,12 @@ class Task(Caller, Protocol):
 
     def trajectory(self, role: str) -> Caller:
         """Starts a further trajectory. It is compared with those of the same role in the task's group."""
+
+    def workspace(self) -> AbstractAsyncContextManager["TaskSession"]:
+        """Opens a session in which the row's task is set up. It needs the reward `end_state`.
+
+        The task's tests run when the block ends, and `grade` then counts them.
+        """
 
     async def grade(self, reply: str) -> float | None:
         """Gives the weighted sum of the run's `rewards`, or None if none of them can judge it."""

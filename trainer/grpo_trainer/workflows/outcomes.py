@@ -69,8 +69,9 @@ def verdict_of(result: Any, task: LiveTask, success_reward: float) -> Verdict:
     is_cut = any(turn.is_cut for trajectory in rewarded for turn in trajectory.steps)
     last = [t for t in trajectories if t.flaw or t in rewarded][-1]
     has_earned_it = not last.flaw and (last.reward or 0) >= success_reward
+    metrics = {str(name)[:64]: _number(value) for name, value in outcome.metrics.items()}
     return Verdict(
         outcome.ending or ("ReplyTooLong" if is_cut else "Done"),
         has_earned_it if outcome.is_success is None else bool(outcome.is_success),
-        {**{str(name)[:64]: _number(value) for name, value in outcome.metrics.items()}, **task.reward_values},
+        task.metrics | metrics | task.reward_values,
     )

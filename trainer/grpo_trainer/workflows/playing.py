@@ -113,14 +113,15 @@ class Player:
 
 @contextlib.contextmanager
 def _services(spec: GRPORunSpec, chat: Chat, context: GradingContext) -> Iterator[Services]:
-    local = [reward for reward in spec.rewards if not reward.needs_service]
+    local = [reward for reward in spec.rewards if not reward.needs_service and reward.name != "end_state"]
     sandboxed = [reward for reward in spec.rewards if reward.needs_service]
     with (
         Grader(local, context) as local_grader,
         Grader(sandboxed, context) as sandbox_grader,
         Endpoint(chat, spec.max_turn_prompt_tokens, context.max_completion_tokens) as endpoint,
     ):
-        yield Services(endpoint, chat, Grading(local, local_grader), Grading(sandboxed, sandbox_grader))
+        gradings = Grading(local, local_grader), Grading(sandboxed, sandbox_grader)
+        yield Services(endpoint, chat, *gradings, spec.end_state, context)
 
 
 @contextlib.contextmanager

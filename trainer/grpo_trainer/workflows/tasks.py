@@ -3,7 +3,8 @@
 import asyncio
 import copy
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,13 +15,17 @@ from grpo_api.base import Json
 from grpo_api.rewards import Reward
 from grpo_trainer.core.episode import DEFAULT_ROLE, Flaw
 from grpo_trainer.core.errors import RewardError
+from grpo_trainer.data.cells import BadCell, Row
 from grpo_trainer.data.prompts import Prompt
+from grpo_trainer.data.tasks import read_task
 from grpo_trainer.data.template import ReplyStart
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.play import LiveEpisode
 from grpo_trainer.rewards.grader import NO_TRAINER, Grader, Sample
 from grpo_trainer.rewards.mishaps import Tally, is_function_failure
-from grpo_trainer.rewards.samples import Mark
+from grpo_trainer.rewards.samples import GradingContext, Mark
+from grpo_trainer.workflows.end_state.task_session import TaskSession
+from grpo_trainer.workflows.end_state.workspace import BrokenTask, Workspace
 from grpo_trainer.workflows.endpoint import Conversation, Endpoint
 
 MAX_TRAJECTORIES = 1024
@@ -54,6 +59,8 @@ class Services:
     local: Grading
     sandboxed: Grading
     """With any judges. These are kept apart, since only they wait in an outage, and only the others hang."""
+    end_state: Reward | None
+    context: GradingContext
 
     def take_tallies(self) -> list[Tally]:
         return [*self.local.grader.take_tallies(), *self.sandboxed.grader.take_tallies()]
@@ -100,6 +107,8 @@ class LiveTask(LiveCaller):
         self.conversations: list[Conversation] = []
         self.reward_values: dict[str, float] = {}
         """Each reward's value for the reply that was graded last."""
+        self.metrics: dict[str, float] = {}
+        """Those of its workspace."""
         self.is_row_ungradable = False
         """Whether the last grade was None for the sake of the row."""
 
@@ -123,9 +132,31 @@ class LiveTask(LiveCaller):
         conversation = self._open(role)
         return LiveCaller(lambda: conversation, self.base_url, self._http)
 
+    @asynccontextmanager
+    async def workspace(self) -> AsyncIterator[TaskSession]:
+        if (reward := self._services.end_state) is None:
+            raise RewardError("task.workspace needs the reward end_state. Add it to spec.rewards.")
+        try:
+            workspace = Workspace(read_task(Row(self.row), reward), self._services.context)
+        except BadCell as error:
+            raise BrokenTask(f"The row is no task: {error}.") from None
+        async with workspace.open() as session:
+            yield session
+        self._episode.end_state, self.metrics = workspace.end_state, workspace.metrics
+
+    def _end_state_marks(self) -> list[tuple[Reward, Mark]]:
+        if (reward := self._services.end_state) is None:
+            return []
+        if self._episode.end_state is None:
+            raise RewardError(
+                "end_state has no value yet. Call task.grade after the block of task.workspace."
+            )
+        return [(reward, Mark(self._episode.end_state.reward))]
+
     async def grade(self, reply: str, *, earlier: Sequence[Json] = ()) -> float | None:
         local, sandboxed = self._services.local, self._services.sandboxed
-        if not (local.rewards or sandboxed.rewards):
+        marks = self._end_state_marks()
+        if not (marks or local.rewards or sandboxed.rewards):
             raise RewardError(
                 "task.grade needs spec.rewards. Add one, or work the reward out in the workflow."
             )
@@ -149,7 +180,7 @@ class LiveTask(LiveCaller):
             place=self._place,
             earlier=earlier,
         )
-        marks = await local.marks(sample)
+        marks += await local.marks(sample)
         # A wait for the sandbox or a judge must not run into the time-out, which counts against the model.
         with self._episode.stopwatch.paused():
             marks += await sandboxed.marks(sample)

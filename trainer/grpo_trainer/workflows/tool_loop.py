@@ -1,7 +1,7 @@
 """The workflow of a run with `spec.tools`: the model calls them until it answers without a call."""
 
 from collections.abc import Sequence
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from typing import Any
 
 import openai
@@ -14,6 +14,7 @@ from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.data.messages import read_message
 from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.health.reward_roles import precedence
+from grpo_trainer.sessions import Session
 from grpo_trainer.tools.tool import Workplace
 from grpo_trainer.tools.toolbox import Toolbox
 from grpo_trainer.workflows import MODEL, Outcome
@@ -91,7 +92,10 @@ def _main_reward(rewards: Sequence[Reward]) -> Reward:
 async def use_tools(toolbox: Toolbox, rewards: Sequence[Reward], task: LiveTask) -> Outcome | None:
     """Only the last reply is graded, so an answer that a tool prints earns nothing."""
     workplace = Workplace(toolbox.limits.timeout_seconds)
-    async with aclosing(workplace):
+    is_task = any(reward.name == "end_state" for reward in rewards)
+    async with task.workspace() if is_task else nullcontext() as session, aclosing(workplace):
+        if session:
+            workplace.provide(Session, session)
         (*earlier, last), ending = await _converse(task, toolbox, workplace)
     reward = await task.grade(last.get("content") or "", earlier=list(map(read_message, earlier)))
     if reward is None:

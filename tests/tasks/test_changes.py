@@ -1,0 +1,104 @@
+"""Listings, the changes between two of them, and reward files."""
+
+import random
+
+import pytest
+
+from grpo_trainer.data.tasks import HiddenTests
+from grpo_trainer.workflows.end_state.changes import changes_between
+from grpo_trainer.workflows.end_state.chores import ChoreFailed, parents_of
+from grpo_trainer.workflows.end_state.listing import Entry, read_listing
+from grpo_trainer.workflows.end_state.scoring import reward_in
+
+FOLDER, OLD, NEW = Entry("folder"), Entry("file", "1 1"), Entry("file", "2 1")
+
+
+def added(after, before=None, **tests):
+    tests = HiddenTests(command="true", files={"checks/expected": ""}, **tests)
+    return changes_between(before or {}, after, tests, "/repo").added
+
+
+@pytest.mark.parametrize(
+    ("tests", "kept"),
+    [
+        ({}, "a.py src src/b.py"),
+        ({"allow": ["conftest.py"]}, "a.py src src/b.py src/conftest.py"),
+        ({"ignore": ["b.*"]}, "a.py src"),
+        ({"only": ["src/*.py"]}, "src src/b.py"),
+        ({"artifacts": ["src"], "only": ["conftest.py"]}, "src src/conftest.py"),
+    ],
+)
+def test_guarded_and_ignored_paths_are_not_carried(tests, kept):
+    files = dict.fromkeys(["a.py", "src/b.py", "src/conftest.py", ".git/config", "x.pth"], NEW)
+    assert list(added(files | {"src": FOLDER, "same": OLD}, {"same": OLD}, **tests)) == kept.split()
+
+
+@pytest.mark.parametrize(
+    ("target", "written"),
+    [
+        ("../a", "../a"),
+        ("/repo/d/../a", "../a"),
+        ("/etc/passwd", None),
+        ("../../repo2/a", None),
+        ("../missing", None),
+        ("../checks/expected", None),
+        ("../checks", None),
+        ("..", None),
+    ],
+)
+def test_a_link_is_carried_only_to_the_episodes_own_files(target, written):
+    after = {"a": NEW, "d": FOLDER, "checks": FOLDER, "checks/expected": NEW, "d/l": Entry("link", target)}
+    assert added(after).get("d/l") == (written and Entry("link", written))
+
+
+def test_no_listing_leads_out_of_the_folder_or_through_a_link():
+    draw, read = random.Random(0), 0
+    names = [b"a", b"a", b"b", b"b", b"c d", b"..", b".", b"", b"\xff", b"\n", b"\0"]
+
+    def path():
+        return draw.choice([b"./"] * 9 + [b"/"]) + b"/".join(draw.choices(names, k=draw.randint(1, 3)))
+
+    for _ in range(5000):
+        data = b"\0".join([path(), path(), b"1 2 " + path(), path(), path(), b"end"])
+        try:
+            listing = read_listing(data[: draw.choice([None, None, -1, 9])], ["."])
+        except ChoreFailed:
+            continue
+        read += 1
+        for each in listing:
+            assert not {"", ".", ".."} & set(each.split("/"))
+            assert all(listing.get(parent, FOLDER) == FOLDER for parent in parents_of(each))
+    assert read > 50
+
+
+@pytest.mark.parametrize(
+    ("content", "value"),
+    [(b"1\n", 1), (b" .25", 0.25), (b'{"reward": 0.5, "speed": 9}', 0.5), (b'{"passed": true}', 1)],
+)
+def test_a_reward_file_holds_a_number_or_an_object(content, value):
+    assert reward_in(content) == value
+
+
+def test_no_reward_file_gives_a_value_outside_0_to_1():
+    draw = random.Random(0)
+    pieces = [
+        b'{"reward":',
+        b'{"a":',
+        b',"b":',
+        b"}",
+        b"[",
+        b"-",
+        b"1",
+        b"0",
+        b".5",
+        b"e999",
+        b"NaN",
+        b"\xff",
+    ]
+    values = set()
+    for _ in range(5000):
+        try:
+            values.add(reward_in(b"".join(draw.choices(pieces, k=draw.randrange(6)))))
+        except ValueError:
+            continue
+    assert (min(values), max(values), all(0 <= each <= 1 for each in values)) == (0, 1, True)

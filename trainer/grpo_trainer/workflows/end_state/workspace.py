@@ -1,0 +1,149 @@
+"""One play of a task, from its set-up to its tests. It holds one session at a time.
+
+What fails before the model has acted is the task's fault, and raises `BrokenTask`. What fails on the model's
+work earns 0. An outage is neither, and passes through.
+"""
+
+import shlex
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from grpo_trainer.core.episode import EndState
+from grpo_trainer.core.errors import RewardError
+from grpo_trainer.data.tasks import TaskRow
+from grpo_trainer.rewards.samples import GradingContext
+from grpo_trainer.runtime.playing_now import waiting
+from grpo_trainer.tools.sandboxed import opener_of
+from grpo_trainer.tools.toolbox import shortened
+from grpo_trainer.workflows.end_state.carrying import Parcel, collect, deliver, survey
+from grpo_trainer.workflows.end_state.chores import ChoreFailed, chore, ending_of, on_paths, write_files
+from grpo_trainer.workflows.end_state.scoring import place_tests, run_script, run_tests
+from grpo_trainer.workflows.end_state.task_session import TaskSession
+
+_MAX_CAUSE_CHARS = 500
+
+
+class BrokenTask(RewardError):
+    """No episode of the task could have been graded, whatever the model did."""
+
+
+@contextmanager
+def _as_the_tasks_fault(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (ChoreFailed, OSError) as error:
+        raise BrokenTask(f"{what}: {error}") from None
+
+
+def _spoiled(what: str, error: Exception) -> EndState:
+    return EndState(None, f"{what}: {shortened(str(error), _MAX_CAUSE_CHARS)}")
+
+
+async def _set_up(session: TaskSession, task: TaskRow) -> None:
+    files = [*task.files, *task.setup.files]
+    with _as_the_tasks_fault("The task's files cannot be written"):
+        await write_files(session, files)
+        # Python and make would miss an edit that comes within the same second.
+        await on_paths(session, 'touch -t 200001010000 "$@" || true', (file.path for file in files))
+    if task.setup.command and (result := await run_script(session, task.setup)).exit_code != 0:
+        status = f" with status {result.exit_code}" if result.exit_code else ""
+        raise BrokenTask(f"The task's setup failed{status}: {ending_of(result.output)}")
+
+
+class Workspace:
+    """`end_state` is there once the block of `open` has ended without an exception."""
+
+    def __init__(self, task: TaskRow, context: GradingContext) -> None:
+        self._task, self._tests, self._open_session = task, task.tests, opener_of(context)
+        self.end_state: EndState | None = None
+        self.metrics = {"setup_seconds": 0.0, "test_seconds": 0.0}
+
+    @contextmanager
+    def _timed(self, metric: str, reason: str) -> Iterator[None]:
+        began = time.monotonic()
+        with waiting(reason):
+            yield
+        self.metrics[metric] += time.monotonic() - began
+
+    @asynccontextmanager
+    async def _session(self, task: TaskRow) -> AsyncIterator[TaskSession]:
+        async with self._open_session(image=task.image) as plain:
+            wanted = shlex.quote(task.workdir or ".")
+            command = f'mkdir -p -- {wanted} && cd -- {wanted} && pwd -P && echo "${{TMPDIR:-/tmp}}"'
+            with _as_the_tasks_fault("The task's workdir cannot be made"), waiting():
+                *_, folder, scratch = (await chore(plain, command)).splitlines()
+            yield TaskSession(plain, folder, scratch, task.env, is_moved=task.workdir is not None)
+
+    @asynccontextmanager
+    async def _session_for_tests(self) -> AsyncIterator[TaskSession]:
+        task, tests = self._task, self._tests
+        if tests.image:
+            task = TaskRow.model_construct(image=tests.image, workdir=tests.workdir, tests=tests)
+        async with self._session(task) as session:
+            await _set_up(session, task)
+            yield session
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[TaskSession]:
+        """Gives the session in which the model works. The tests run when the block ends."""
+        testing = "Episodes run the tests of their tasks."
+        async with self._session(self._task) as session:
+            with self._timed("setup_seconds", "Episodes set up their tasks."):
+                await _set_up(session, self._task)
+                before = await self._first_survey(session)
+            yield session
+            with self._timed("test_seconds", testing):
+                left = await self._leave(session, before)
+        with self._timed("test_seconds", testing):
+            if isinstance(left, Parcel):
+                left = await self._test_anew(left)
+            if not isinstance(left, EndState):
+                await self._require_room_for_tests()
+                left = _spoiled("The tests could not be put in place", left)
+        self.end_state = left
+        self.metrics["tests_without_verdict"] = float(left.value is None)
+
+    async def _first_survey(self, session: TaskSession) -> bytes | None:
+        """None if the tests will not be given changes, but the session itself or whole files."""
+        if self._tests.session == "Same":
+            return None
+        if session.folder == "/" and not self._tests.artifacts:
+            raise BrokenTask(
+                "The task's working folder is /, which is too much to compare. Give it a workdir."
+            )
+        # Even where it is not kept, it shows that the image can make one.
+        with _as_the_tasks_fault("The task's files cannot be listed"):
+            before = await survey(session, self._tests)
+        return None if self._tests.artifacts else before
+
+    async def _leave(self, session: TaskSession, before: bytes | None) -> EndState | Parcel | Exception:
+        await session.end_processes()
+        if self._tests.session == "Same":
+            return await self._test(session)
+        try:
+            return await collect(session, self._tests, before)
+        except (ChoreFailed, OSError) as error:
+            return _spoiled("The episode's changes could not be read", error)
+
+    async def _test_anew(self, parcel: Parcel) -> EndState | Exception:
+        async with self._session_for_tests() as session:
+            try:
+                await deliver(session, parcel)
+            except (ChoreFailed, OSError) as error:
+                return _spoiled("The episode's changes could not be applied", error)
+            return await self._test(session)
+
+    async def _test(self, session: TaskSession) -> EndState | Exception:
+        """Returns the error if the tests cannot be put in place, which may be either's fault."""
+        try:
+            await place_tests(session, self._tests)
+        except (ChoreFailed, OSError) as error:
+            return error
+        return await run_tests(session, self._tests)
+
+    async def _require_room_for_tests(self) -> None:
+        """Raises BrokenTask if the tests cannot be put in place even where the model has done nothing."""
+        async with self._session_for_tests() as session:
+            with _as_the_tasks_fault("The task's tests cannot be put in place"):
+                await place_tests(session, self._tests)
