@@ -13,6 +13,7 @@ spec:
       - {name: openenv, url: "http://127.0.0.1:8000", options: {highest: 50}}
     maxTurns: 3
     think: false
+    maxPromptTokens: 1024
   algorithm: {generations: 4}
   episodes: {groups: 2}
   training: {learningRate: 1.0e-4, lora: {rank: 8}, maxSteps: 4}

@@ -211,7 +211,8 @@ def test_example_trains_on_two_ranks_beside_a_guarded_server_whose_token_is_writ
 @pytest.mark.acceptance
 def test_grpo_eval_plays_a_server_with_a_token_from_the_shell(url, player, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENENV_KEY_SECRET", OPENENV_TOKEN)
-    options = ["--environment", f"openenv,url={url}/guarded,secretName=key", "--limit", "3"]
+    rules = {"mix": [at(url, "guarded", secret_name="key").to_json()], "maxTurns": 2, "maxPromptTokens": 999}
+    options = ["--environment", json.dumps(rules), "--limit", "3"]
     done = grpo(
         "eval", player, "-b", "environment", *options, "--max-completion-tokens", "4", "--output", tmp_path
     )

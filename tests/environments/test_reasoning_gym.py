@@ -190,8 +190,9 @@ def test_every_task_repeats_its_puzzles_and_gives_its_gold_answer_full_marks(ser
     seeds, names = [0, 1, 1_000_000], sorted(DATASETS.keys() - {"composite"})
     # Three tasks follow the order of a set, so the gold answers come from a process with the jail's hashes.
     program = (
-        "import json; from reasoning_gym import create_dataset as make\n"
-        f"entries = [make(name, seed=seed, size=1)[0] for name in {names} for seed in {seeds}]\n"
+        "import json, random; from reasoning_gym import create_dataset\n"
+        "def make(name, seed): random.seed(seed); return create_dataset(name, seed=seed, size=1)[0]\n"
+        f"entries = [make(name, seed) for name in {names} for seed in {seeds}]\n"
         "print('\\n' + json.dumps([(each['question'], each['answer']) for each in entries]))"
     )
     printed = subprocess.check_output(
@@ -244,7 +245,14 @@ def test_example_trains_as_a_source_of_a_mixture_and_is_scored(player, tmp_path)
 
 @pytest.mark.acceptance
 def test_grpo_eval_starts_a_router_for_it(player, tmp_path):
-    options = ["--environment", "reasoning_gym,id=countdown", "--limit", "3", "--max-completion-tokens", "4"]
+    options = [
+        "--environment",
+        "{mix: [{name: reasoning_gym, id: countdown}], maxPromptTokens: 1500}",
+        "--limit",
+        "3",
+        "--max-completion-tokens",
+        "4",
+    ]
     done = grpo("eval", player, "-b", "environment", *options, "--output", tmp_path)
     assert done.returncode == 0, done.stderr
     assert len((tmp_path / "environment/episodes.jsonl").read_text().splitlines()) == 3

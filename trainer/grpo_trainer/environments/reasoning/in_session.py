@@ -9,12 +9,14 @@ import functools
 import json
 import math
 import os
+import random
 from typing import Any
 
 import sympy.physics.units  # noqa: F401  `simplify` would import it again in every fork
 from reasoning_gym.factory import DATASETS, create_dataset
 
 _SET_BY_US = ("seed", "size")
+_FAR_INDEX = 1_000_000
 
 
 class Refused(Exception):
@@ -44,17 +46,24 @@ def _dataset(task: str, options: str) -> Any:
         raise Refused(f"options: {task} refuses them ({error!r}). Change them") from None
 
 
+@functools.cache
+def _is_endless(task: str, options: str) -> bool:
+    """Most data sets derive an entry from the sum of their seed and its index. The rest hold only a few."""
+    try:
+        _dataset(task, options)[_FAR_INDEX]
+    except IndexError:
+        return False
+    return True
+
+
 @functools.lru_cache(maxsize=1024)
 def _entry(task: str, options: str, seed: int) -> Any:
-    """Gives the first entry of a data set with this seed.
-
-    Some data sets take long to make. Most derive an entry from the sum of their seed and its index, so one
-    serves for all. The others hold only as many entries as their size.
-    """
-    try:
+    """Gives the first entry of a data set with this seed. Some take long to make, so one serves if it can."""
+    is_endless = _is_endless(task, options)
+    random.seed(seed)  # list_functions draws from the global generator
+    if is_endless:
         return _dataset(task, options)[seed]
-    except IndexError:
-        return create_dataset(task, seed=seed, size=1, **json.loads(options))[0]
+    return create_dataset(task, seed=seed, size=1, **json.loads(options))[0]
 
 
 def _report(**result: object) -> None:
