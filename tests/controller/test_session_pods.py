@@ -96,7 +96,13 @@ def waiting(reason, message, key="containerStatuses", name="session"):
             ended(reason="OOMKilled") | {"conditions": [{"type": "DisruptionTarget", "status": "True"}]},
             "Lost",
         ),
+        (ended(reason="OOMKilled", exitCode=0), "Lost"),
         (ended(reason="Error", message="x" * 5000), "Lost"),
+        (ended(reason="Error", exitCode=127, message="error while loading shared libraries"), "BadImage"),
+        (
+            ended() | {"reason": "Evicted", "message": 'Usage of EmptyDir volume "a" exceeds the limit "1".'},
+            "OutOfDisk",
+        ),
         (ended() | {"reason": "Evicted", "message": "The node was low on resource: memory."}, "Lost"),
         (
             ended() | {"reason": "Evicted", "message": "usage exceeds the total limit of containers"},
@@ -113,9 +119,10 @@ def test_quota_may_pass_and_pod_security_will_not():
     assert "sandbox.pods.root" in of_refusal('violates PodSecurity "restricted:latest"').message
 
 
-def test_pods_of_a_silent_router_stay_until_they_end_and_those_of_none_go():
-    pods = [pod_for(1, "silent"), pod_for(2, "silent", phase="Succeeded"), pod_for(3, "gone")]
-    assert plan_pods({"silent": None}, pods, (), 9).delete == pods[1:]
+@pytest.mark.parametrize("orders", [{"r": None}, {}], ids=["silent", "not in the cache yet"])
+def test_pods_of_a_router_that_is_not_heard_stay_until_they_end(orders):
+    pods = [pod_for(1), pod_for(2, phase="Succeeded")]
+    assert plan_pods(orders, pods, (), 9).delete == pods[1:]
 
 
 def test_pod_that_has_connected_is_never_made_again():

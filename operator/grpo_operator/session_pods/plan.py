@@ -28,17 +28,19 @@ def router_of(pod: Json) -> str | None:
 def plan_pods(
     orders: Mapping[str, Sequence[PodOrder] | None], pods: Sequence[Json], unseen: Collection[str], bound: int
 ) -> PodPlan:
-    """`orders` are by the uid of each router that exists, and None for one that has not answered.
+    """`orders` are by the uid of each router in the cache, and None for one that has not answered.
+
+    A new operator may see pods before their router. Kubernetes deletes those whose router is really gone.
 
     `unseen` are the orders whose pods were made, and are not among `pods` yet. The bound holds whatever the
     routers ask, and counts the pods that are still going.
     """
 
     def is_unwanted(pod: Json) -> bool:
-        own = ids.get(router_of(pod) or "", set())
+        own = ids.get(router_of(pod) or "")
         return pod_state.is_over(pod) if own is None else order_of(pod) not in own
 
-    ids = {uid: None if own is None else {each.id for each in own} for uid, own in orders.items()}
+    ids = {uid: {each.id for each in own} for uid, own in orders.items() if own is not None}
     made = {*map(order_of, pods), *unseen}
     queues = [[(uid, o) for o in own or () if o.ticket and o.id not in made] for uid, own in orders.items()]
     missing = [each for turn in zip_longest(*queues) for each in turn if each]

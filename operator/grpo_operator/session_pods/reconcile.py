@@ -13,7 +13,7 @@ from grpo_api.base import Json
 from grpo_api.run import Run
 from grpo_api.session_pods import MAX_DOCUMENT_BYTES, ORDERS_PATH, PodOrder, PodOrders, PodReport, PodState
 from grpo_api.validation import InvalidRun, parse_run
-from grpo_operator import polling
+from grpo_operator import pod_state, polling
 from grpo_operator.cluster import Cluster, Key, Rejected
 from grpo_operator.resources import sandbox, session_pods
 from grpo_operator.session_pods.plan import order_of, plan_pods, router_of
@@ -98,6 +98,8 @@ class SessionPodReconciler:
 
     async def _ask(self, router: Json, pods: list[Json], memory: _Memory) -> list[PodOrder] | None:
         uid = router["metadata"]["uid"]
+        if pod_state.is_over(router):  # an evicted router stays listed, and so would its pods
+            return []
         if (url := polling.address(router, sandbox.CONTAINER, sandbox.PORT_NAME, ORDERS_PATH)) is None:
             return None
         states = {order_of(pod): state_of(pod) for pod in pods if router_of(pod) == uid}

@@ -11,7 +11,8 @@ from grpo_operator.resources.session_pods import CONTAINER
 _NO_SUCH_IMAGE = re.compile(
     r"not found|denied|unauthorized|forbidden|manifest unknown|no match for platform|does not exist", re.I
 )
-_OWN_DISK_LIMIT = re.compile(r"exceeded its local ephemeral storage limit|exceeds the total limit")
+_OWN_DISK_LIMIT = re.compile(r"exceeded its local ephemeral storage limit|exceeds the (total )?limit")
+_KILLED, _CANNOT_LOAD = 137, 127
 
 
 def told(state: State, message: str) -> PodState:
@@ -23,8 +24,15 @@ def _of_ended(pod: Json) -> PodState:
     if status.get("reason") == "Evicted" and _OWN_DISK_LIMIT.search(status.get("message", "")):
         return told("OutOfDisk", status["message"])
     ending = pod_state.state(pod, CONTAINER, "terminated") or {}
-    if ending.get("reason") == "OOMKilled" and not pod_state.condition(pod, "DisruptionTarget"):
+    # The reason alone also shows when the kernel once killed a command, and the session went on.
+    is_out_of_memory = (ending.get("reason"), ending.get("exitCode")) == ("OOMKilled", _KILLED)
+    if is_out_of_memory and not pod_state.condition(pod, "DisruptionTarget"):
         return told("OutOfMemory", f"Pod {name} ran out of memory.")
+    if ending.get("exitCode") == _CANNOT_LOAD:
+        fix = "If it sets LD_PRELOAD, make that empty in sandbox.pods.env."
+        return told(
+            "BadImage", f"the session's server does not load in it. {fix} {ending.get('message', '')}"
+        )
     endings = (each["state"].get("terminated", {}) for each in pod_state.container_statuses(pod))
     failed: Json = next((each for each in endings if each.get("exitCode")), {})
     cause = status.get("message") or failed.get("message") or failed.get("reason") or "its connection closed"
