@@ -33,6 +33,8 @@ class Node:
         self.pods, self.started = {}, []
         self.states = {}
         """By image: what is reported in place of starting a pod."""
+        self.variables = {}
+        """By image: its own."""
         self.ending = "Lost"
         """What is reported of a pod that has ended."""
 
@@ -41,6 +43,7 @@ class Node:
         command = [part.replace(KIT_PATH, str(self._kit)) for part in KIT_COMMAND]
         arguments = ["127.0.0.1", str(self.port), order.ticket, str(2 * MEMORY_MIB << 20)]
         variables = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "IMAGE": order.image}
+        variables |= self.variables.get(order.image, {})
         self.pods[order.id] = subprocess.Popen(
             [*_CONTAINER, *command, *arguments], cwd=folder, env=variables | {"HOME": str(folder)}
         )

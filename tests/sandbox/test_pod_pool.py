@@ -68,6 +68,34 @@ def test_obstacle_is_one_that_holds_up_every_pod_of_the_image_or_a_silent_operat
     assert "operator" in site.pool.obstacle("b").message
 
 
+def test_obstacle_shows_though_the_operator_has_not_come_to_every_order():
+    site = Site(2)
+    site.pool.waiting["a"] = 2
+    first, _ = site.orders()
+    site.orders({first.id: "Blocked"})
+    assert site.pool.obstacle("a").state == "Blocked"
+
+
+def test_pod_that_never_starts_becomes_an_obstacle_and_keeps_its_place():
+    site = Site(1)
+    site.pool.waiting["a"] = 1
+    (order,) = site.orders()
+    site.now += 601
+    assert site.orders({order.id: "Live"}) == [order]
+    assert "has not started in 10 minutes" in site.pool.obstacle("a").message
+
+
+def test_warm_pods_give_way_to_another_image_for_which_the_cluster_has_no_room():
+    site = Site(9, warm=2, image="a")
+    site.start_all()
+    site.pool.waiting["b"] = 1
+    (blocked,) = (order for order in site.orders() if order.image == "b")
+    assert site.orders({blocked.id: "Blocked"}) == [blocked]
+    site.pool.waiting.clear()
+    assert site.orders({blocked.id: "Blocked"}) == [blocked], "its session will be back"
+    assert len(site.orders({blocked.id: "Live"})) == 3
+
+
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(
     st.integers(1, 4),

@@ -166,6 +166,14 @@ def test_image_that_cannot_start_is_told_from_a_run_that_can_have_no_pods(node):
         assert caught.type is kind
 
 
+def test_image_whose_shell_cannot_run_is_bad_and_gives_no_failed_commands(node, tmp_path):
+    (tmp_path / "bash").write_bytes(b"\x7fELF of another processor")
+    (tmp_path / "bash").chmod(0o755)
+    node.variables["foreign:1"] = {"PATH": f"{tmp_path}:/usr/bin:/bin"}
+    with pytest.raises(BadImage, match="Exec format error"), session_at(node.router, image="foreign:1"):
+        pass
+
+
 def test_ticket_works_once_and_only_the_operator_learns_it(node, session):
     for headers in ({}, {"Authorization": f"Bearer {TOKEN}"}):
         reply = requests.post(node.router.url + ORDERS_PATH, json={"pods": {}}, headers=headers, timeout=30)

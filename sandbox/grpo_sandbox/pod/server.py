@@ -18,6 +18,7 @@ from .link import from_line, keep_alive, to_line
 from .walls import raise_walls
 
 _CONNECT_SECONDS = 60
+_TRIAL_SECONDS = 10
 # Commands are stopped this far below the container's limit, at which the kernel may end this process too.
 _RESERVE_BYTES = 256 * MIB
 
@@ -58,6 +59,12 @@ def _prepare() -> tuple[Path, str]:
     return folder, "" if _is_writable(folder) else f"user {os.getuid()} cannot write in its {folder}. {fix}"
 
 
+def _try_shell(commands: Commands) -> str:
+    """Why no command can run, if none can. Each would fail as if by the model's fault."""
+    reply = commands.execute(Request("Shell", b":", seconds=_TRIAL_SECONDS))
+    return f"its shell does not run. {reply.data.decode(errors='replace')}" if reply.exit_code else ""
+
+
 def _serve(router: socket.socket, memory_limit: int) -> None:
     with router.makefile("rb") as lines:
         terms = from_line(lines.readline())
@@ -65,7 +72,7 @@ def _serve(router: socket.socket, memory_limit: int) -> None:
         folder, flaw = _prepare()
         memory = memory_limit - min(_RESERVE_BYTES, memory_limit // 2)
         commands = Commands(router, folder, memory, terms["output_bytes"])
-        router.sendall(to_line({"error": flaw}))
+        router.sendall(to_line({"error": flaw or _try_shell(commands)}))
         while True:
             commands.wait_for_router()
             if not (line := lines.readline()).endswith(b"\n"):

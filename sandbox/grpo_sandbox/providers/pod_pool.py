@@ -18,11 +18,14 @@ SPARE_SECONDS = 30
 OPERATOR_SECONDS = 15
 _REST_SECONDS = {"BadImage": 60, "Refused": 60}
 _SHORT_REST_SECONDS = 5
+# The kubelet shows a pod that lacks a volume or an address just as one whose image it still pulls.
+_START_MINUTES = 10
 
 
 @dataclass(eq=False)
 class Pod:
     image: str
+    ordered_at: float
     needed_at: float
     id: str = field(default_factory=lambda: secrets.token_hex(6))
     ticket: str | None = field(default_factory=lambda: secrets.token_hex(TICKET_CHARS // 2))
@@ -31,6 +34,10 @@ class Pod:
     """What the operator last said. None if it saw no such pod."""
     link: Any = None
     """Its connection, which has `close`."""
+
+    @property
+    def is_blocked(self) -> bool:
+        return self.state is not None and self.state.state == "Blocked"
 
 
 class PodPool:
@@ -72,7 +79,10 @@ class PodPool:
         self._failures = {image: it for image, it in self._failures.items() if it[1] > now - SPARE_SECONDS}
         free = sorted(self._at("Ready", "Starting"), key=lambda pod: pod.stage != "Ready")
         room = self.capacity - len(self._at("Taken"))
-        images = [*self.waiting.elements(), *[self._warm_image] * self.warm * bool(self._warm_image)]
+        # Warm pods may hold the very quota or nodes that a pod of another image waits for.
+        is_crowded = any(pod.image != self._warm_image and pod.is_blocked for pod in self._at("Starting"))
+        warm = [self._warm_image] * self.warm if self._warm_image and not is_crowded else []
+        images = [*self.waiting.elements(), *warm]
         missing = Counter([image for image in images if not self._is_resting(image)][:room])
         spare = []
         for pod in free:
@@ -83,10 +93,11 @@ class PodPool:
                 spare.append(pod)
         excess = len(free) + missing.total() - room
         for place, pod in enumerate(sorted(spare, key=lambda pod: pod.needed_at)):
-            if place < excess or now - pod.needed_at > SPARE_SECONDS:
+            is_in_the_way = place < excess or (is_crowded and pod.image == self._warm_image)
+            if is_in_the_way or now - pod.needed_at > SPARE_SECONDS:
                 self.drop(pod)
         for image in missing.elements():
-            pod = Pod(image, now)
+            pod = Pod(image, ordered_at=now, needed_at=now)
             self._pods[pod.id] = pod
 
     def _is_resting(self, image: str) -> bool:
@@ -126,19 +137,23 @@ class PodPool:
         return None
 
     @property
-    def is_operator_away(self) -> bool:
-        return self._clock() - self._reported_at > OPERATOR_SECONDS
-
-    @property
     def is_any_taken(self) -> bool:
         return bool(self._at("Taken"))
 
     def obstacle(self, image: str) -> PodState | None:
         """Why no pod of this image is on its way, if none is."""
-        if self.is_operator_away:
+        if self._clock() - self._reported_at > OPERATOR_SECONDS:
             return PodState(state="Blocked", message="The operator, which makes the pods, is not in touch.")
         failure = self._failures[image][0] if image in self._failures else None
         if failure and (self._is_resting(image) or failure.state in ENDED):
             return failure
-        states = [pod.state for pod in self._at("Starting") if pod.image == image]
-        return states[0] if states and all(each and each.state == "Blocked" for each in states) else None
+        # The operator tries only so many orders in a pass, and says nothing of the rest.
+        pods = [pod for pod in self._at("Starting") if pod.image == image and pod.state]
+        if not pods:
+            return None
+        if all(pod.is_blocked for pod in pods):
+            return pods[0].state
+        if all(self._clock() - pod.ordered_at > 60 * _START_MINUTES for pod in pods):
+            message = f"A pod of {image} has not started in {_START_MINUTES} minutes. Its events say why."
+            return PodState(state="Blocked", message=message)
+        return None

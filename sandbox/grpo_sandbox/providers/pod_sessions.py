@@ -84,7 +84,7 @@ class _Session:
         """Waits for the kubelet's word on the pod. Raises JailError unless that blames the session."""
         self._pod.link.close()
         deadline, fresh = time.monotonic() + _VERDICT_SECONDS, self._pool.reports + 1
-        while time.monotonic() < deadline and not self._pool.is_operator_away:
+        while time.monotonic() < deadline:
             state = self._pod.state
             if state and state.state in _RUINS and self._has_executed:
                 exceeded, cause = _RUINS[state.state]
