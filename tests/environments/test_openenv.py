@@ -89,6 +89,12 @@ def test_one_field_with_choices_lists_them(url, services, tokenizer):
     assert (rewards(episode), episode.is_success) == ([-0.1, -1, -1], True)
 
 
+def test_field_that_is_a_number_is_read_as_json(url, services, tokenizer):
+    episode, prompts = play(tokenizer, services, at(url, "guessing"), "one", "NaN", "99")
+    assert "Guess my number.\nAn action is a whole number: Your guess\n" in prompts[0]
+    assert rewards(episode) == [-0.1, -0.1, 0]
+
+
 def test_environment_built_on_mcp_is_played_by_calls(url, services, tokenizer):
     calls = [("pick", {}), ("dial", {"code": "x"}), ("dial", {"code": 1}), ("dial", {"code": 7})]
     answers = [json.dumps({"name": name, "arguments": arguments}) for name, arguments in calls]

@@ -9,6 +9,9 @@ from grpo_api.base import Json
 from grpo_trainer.core.errors import RewardError
 
 _MCP_TYPES = ("call_tool", "list_tools")
+# A field with no bounds, of one of these types, is explained in words.
+_PLAIN_KEYS = {"type", "title", "description", "default"}
+_PLAIN_KINDS = {"integer": "a whole number", "number": "a number", "boolean": "true or false"}
 
 
 class Unreadable(ValueError):
@@ -136,6 +139,8 @@ def _one_field(name: str, field: Json, schema: Json) -> OneField:
     names = [each if isinstance(each, str) else json.dumps(each) for each in choices] if choices else None
     if is_text or names:
         return OneField(name, is_text, f"An action is: {meaning}", names)
+    if field.keys() <= _PLAIN_KEYS and (kind := _PLAIN_KINDS.get(str(field.get("type")))):
+        return OneField(name, False, f"An action is {kind}: {meaning}", None)
     shown = _shown(_with_definitions(field, schema))
     return OneField(name, False, f"An action is the {name}, as JSON of this schema: {shown}", None)
 
