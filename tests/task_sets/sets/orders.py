@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import verifiers.v1 as vf
@@ -24,6 +25,8 @@ class Tally(vf.Toolset[vf.SharedToolsetConfig, Notes]):
         """Adds to the total."""
         if amount == 13:
             os._exit(1)
+        while amount == 14:
+            time.sleep(1)
         self.state.total += amount
         return f"The total is {self.state.total}."
 

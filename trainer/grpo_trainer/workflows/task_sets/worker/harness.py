@@ -16,7 +16,7 @@ from verifiers.v1.harnesses.utils.compaction import bound_tool_message
 from verifiers.v1.harnesses.utils.core import BASH_TOOL, EDIT_TOOL
 
 from grpo_trainer.workflows.task_sets.worker import shell_tools
-from grpo_trainer.workflows.task_sets.worker.tool_servers import ToolServers
+from grpo_trainer.workflows.task_sets.worker.tool_servers import ServersConfig, ToolServers
 
 __all__ = ["ChatHarness"]
 
@@ -27,11 +27,9 @@ _INSTRUCTIONS = {"bash": BASH_SYSTEM_PROMPT, "edit": EDIT_SYSTEM_PROMPT}
 Json = dict[str, Any]
 
 
-class ChatConfig(vf.HarnessConfig):  # type: ignore[misc]
+class ChatConfig(ServersConfig):
     own_tools: list[str]
     """Of `bash` and `edit`."""
-    shared_servers: list[str]
-    remote_servers: list[str]
 
 
 class _Refused(Exception):
@@ -121,9 +119,7 @@ class ChatHarness(vf.Harness[ChatConfig]):  # type: ignore[misc]
         tool_interception_url: str | None = None,
     ) -> Any:
         config = self.config
-        servers = ToolServers(
-            mcp_urls, shared=config.shared_servers, remote=config.remote_servers, seconds=config.tool_timeout
-        )
+        servers = ToolServers(mcp_urls, config)
         # The trainer limits the episode's time.
         http = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {secret}"}, timeout=aiohttp.ClientTimeout()

@@ -117,7 +117,7 @@ def _refuse_confined_servers(servers: list[Any], load: Load) -> None:
             )
 
 
-def _harness_of(role: str, agent: Any, taskset: Any, load: Load, servers: dict[str, list[str]]) -> Any:
+def _harness_of(role: str, agent: Any, taskset: Any, load: Load, servers: dict[str, Any]) -> Any:
     declared = agent.harness or vf.default_agent_harness(load.taskset)
     if declared.id not in builtin_harness_ids():
         return declared
@@ -143,6 +143,7 @@ def confined_config(config: Any, taskset: Any, load: Load) -> Any:
     servers = {
         "shared_servers": [each.server_name for each in shared],
         "remote_servers": [each.server_name for each in every if each.config.url],
+        "block_seconds": load.block_seconds,
     }
     sys.modules[harness.HARNESS_ID] = harness  # the library imports a harness by a name with no dots
     runtime = vf.SubprocessConfig() if load.is_unconfined else vf.DockerConfig()
