@@ -37,6 +37,11 @@ def call(name, **arguments):
     return written(FAMILY, (name, arguments))
 
 
+def tokens_of(replies):
+    tokenizer = tokenizer_of(FAMILY)
+    return [token for reply in replies for token in (*tokenizer.encode(reply), tokenizer.eos_token_id)]
+
+
 @contextlib.contextmanager
 def playing(workflow, sandbox_url=None, tokenizer=None, **spec):
     """Yields `play`. It takes a list of replies for each episode, and gives the episodes and the prompts."""

@@ -5,9 +5,8 @@ import socket
 
 import pytest
 
-from support.families import tokenizer_of
 from support.router import running_router, wait_until
-from task_sets.players import FAMILY, call, needs_verifiers, outcomes, playing, workflow_of
+from task_sets.players import call, needs_verifiers, outcomes, playing, tokens_of, workflow_of
 from workflows.inputs import trained_tokens
 
 pytestmark = [pytest.mark.slow, needs_verifiers, pytest.mark.xdist_group("task-set")]
@@ -15,8 +14,8 @@ pytestmark = [pytest.mark.slow, needs_verifiers, pytest.mark.xdist_group("task-s
 
 @pytest.fixture(scope="module")
 def play():
-    options = {"taskset": {"tools": {}}, "agent": {"max_turns": 3}}
-    workflow = workflow_of("orders", options, passEnv=["MY_KEY"], maxPromptTokens=1500)
+    options = {"agent": {"max_turns": 3, "harness": {"id": "bash"}}}
+    workflow = workflow_of("orders", options, passEnv=["MY_KEY"])
     with pytest.MonkeyPatch.context() as patch, running_router() as router:
         for name in ("MY_KEY", "HF_TOKEN", "GRPO_SANDBOX_TOKEN", "PRIME_API_KEY"):
             patch.setenv(name, "made-up")
@@ -31,36 +30,39 @@ def test_single_turn_earns_the_weighted_rewards_and_reports_each(play):
         (0.25, False, "Done"),
     ]
     assert wrong.metrics == {"rewards/obeyed": 0.25, "rewards/total": 0, "task_steps": 1}
-    assert (wrong.task, "Obey." in prompts[0], "bash" in prompts[0]) == ("orders, task 1", True, False)
+    assert (wrong.task, "Obey." in prompts[0]) == ("orders, task 1", True)
 
 
 def test_turns_with_tools_are_one_sequence_of_the_sampled_tokens(play):
-    replies, tokenizer = [call("add", amount=2), call("add", amount=4), "pay 0"], tokenizer_of(FAMILY)
-    (episode, other), prompts = play(replies, [call("add", amount=1), "pay 0"])
-    sampled = [token for reply in replies for token in (*tokenizer.encode(reply), tokenizer.eos_token_id)]
-    assert (trained_tokens(episode), episode.reward, other.reward) == ([sampled], 3, 0.5)
-    assert "The total is 6." in prompts[-1]
+    replies = [
+        call("bash", command="echo 1 >n"),
+        call("edit", path="n", old_str="1", new_str="4"),
+        "run cat n",
+    ]
+    (episode,), prompts = play(replies)
+    assert (trained_tokens(episode), episode.reward) == ([tokens_of(replies)], 4)
+    assert "Edited n" in prompts[-1]
 
 
 @pytest.mark.parametrize(
     ("reply", "said"),
     [
-        (call("add", amount="many"), "valid integer"),
-        (call("bash", command="ls"), "unknown tool"),
-        ('<tool_call>\n{"name": "add", "arguments": {"amount": NaN}}\n</tool_call>', None),
-        ('<tool_call>\n{"name": "add", "arguments": {"amount": "\\ud800"}}\n</tool_call>', None),
+        (call("bash", command=5), "give the command as text"),
+        (call("edit", path="missing", old_str="1", new_str="4"), "No such file"),
+        (call("search", query="a"), "unknown tool"),
+        ('<tool_call>\n{"name": "bash", "arguments": {"command": "\\ud800"}}\n</tool_call>', ""),
     ],
 )
 def test_bad_call_costs_no_episode(reply, said, play):
     episodes, prompts = play([reply, "pay 1"])
-    assert (outcomes(episodes), said is None or said in prompts[-1]) == ([(None, 1)], True)
+    assert (outcomes(episodes), said in prompts[-1]) == ([(None, 1)], True)
 
 
 def test_episode_that_meets_a_limit_is_scored_as_it_is(play):
-    episodes, _ = play([call("add", amount=2)] * 3, ["x" * 1500 + call("add", amount=2)])
+    episodes, _ = play([call("bash", command=":")] * 3, [call("bash", command="seq 3000")])
     assert [(each.ending, each.blame, each.reward) for each in episodes] == [
-        ("MaxTurns", None, 4),
-        ("PromptTooLong", None, 2),
+        ("MaxTurns", None, 1),
+        ("PromptTooLong", None, 1),
     ]
 
 

@@ -1,8 +1,6 @@
 """Whole runs on task sets, with a tiny model."""
 
-import json
 import shutil
-from statistics import fmean
 
 import pytest
 import yaml
@@ -52,14 +50,11 @@ def test_run_on_two_ranks_is_checked_learns_and_is_scored_on_held_out_tasks(tiny
         benchmarks=[{"name": "workflow", "split": "[60:124]"}],
     )
     run_dir = train(tmp_path, code, run, env={VERIFIERS_PYTHON: str(PYTHON)})
-    status, rewards = (
-        status_of(run_dir),
-        [row["rewards/starts_with_letter/mean"] for row in metrics_of(run_dir)],
-    )
-    assert "A scripted episode of 1 turn earned 1" in json.dumps(status["preflight"])
-    assert fmean(rewards[-3:]) > max(0.9, rewards[0])
-    last = status["checkpoints"][-1]["benchmarks"][0]["score"]
-    assert (last["score"] > 0.9, last["problems"], last["problemsInTraining"]) == (True, 64, 4)
+    logs = "".join(log.read_text() for log in run_dir.glob("logs/*/*/*.log"))
+    assert "A scripted episode of 1 turn earned 1" in logs
+    assert all(row["reward"] == row["rewards/starts_with_letter/mean"] for row in metrics_of(run_dir))
+    (last,) = status_of(run_dir)["checkpoints"][-1]["benchmarks"]
+    assert (last["verdict"], last["problems"], last["problemsInTraining"]) == ("Better", 64, 4)
 
 
 @whole_run

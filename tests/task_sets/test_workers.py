@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -10,10 +11,10 @@ import psutil
 import pytest
 
 from grpo_trainer.core.errors import RunFailure
-from support.families import tokenizer_of
+from support.judge_standin import KEY, running_judge, says
 from support.router import running_router, wait_until
 from support.runs import ROOT
-from task_sets.players import FAMILY, call, needs_verifiers, outcomes, playing, workflow_of
+from task_sets.players import call, needs_verifiers, outcomes, playing, tokens_of, workflow_of
 from workflows.inputs import trained_tokens
 
 pytestmark = [pytest.mark.acceptance, needs_verifiers]
@@ -28,13 +29,24 @@ def is_gone(pid):
         return True
 
 
+def test_shared_tool_server_keeps_a_state_for_each_episode_and_the_model_gets_no_shell():
+    replies = [call("add", amount=2), call("add", amount="many"), call("add", amount=4), "pay 0"]
+    with playing(workflow_of("orders", TOOLS)) as play:
+        (episode, other), prompts = play(replies, [call("add", amount=1), "pay 0"])
+    assert (trained_tokens(episode), episode.reward, other.reward) == ([tokens_of(replies)], 3, 0.5)
+    assert [text in prompts[-1] for text in ("valid integer", "The total is 6.", "bash")] == [
+        True,
+        True,
+        False,
+    ]
+
+
 def test_environment_plays_the_user_and_its_hooks_guard_an_episodes_own_tools():
-    replies, tokenizer = ["3", call("hints_reveal"), call("hints_parity"), "5", "7"], tokenizer_of(FAMILY)
+    replies = ["3", call("hints_reveal"), call("hints_parity"), "5", "7"]
     with playing(workflow_of("guessing-game"), sandbox=None) as play:
         (episode,), prompts = play(replies)
-    sampled = [token for reply in replies for token in (*tokenizer.encode(reply), tokenizer.eos_token_id)]
     assert (episode.error, episode.reward, episode.trajectories[0].role) == (None, 1, "player")
-    assert trained_tokens(episode) == [sampled]
+    assert trained_tokens(episode) == [tokens_of(replies)]
     assert [prompts[-1].count(text) for text in ("Play.", "Wrong.", "Not allowed.", "\nodd")] == [1, 2, 1, 1]
 
 
@@ -59,14 +71,12 @@ def test_bash_harness_works_in_a_session_whose_loss_is_no_reward(tmp_path):
     workflow = workflow_of("orders", {"agent": {"harness": {"id": "bash"}}})
     replies = [
         call("bash", command=f"echo 1 >number; touch {tmp_path}/outside"),
-        call("edit", path="number", old_str="1", new_str="4"),
-        call("edit", path="missing", old_str="1", new_str="4"),
         "run cat number",
     ]
     with running_router() as router, playing(workflow, router.url) as play:
         episodes, prompts = play(replies)
-        assert (outcomes(episodes), list(tmp_path.iterdir())) == ([(None, 4)], [])
-        assert ("Permission denied" in prompts[-1], "No such file" in prompts[-1]) == (True, True)
+        assert (outcomes(episodes), list(tmp_path.iterdir())) == ([(None, 1)], [])
+        assert "Permission denied" in prompts[-1]
         wait_until(lambda: router.metric("sessions") == 0)
         router.process.kill()
         assert outcomes(play(replies)[0]) == [("service", None)]
@@ -109,6 +119,23 @@ def test_remote_tool_server_that_is_away_gives_no_reward():
         tools = {"url": f"http://127.0.0.1:{unused.getsockname()[1]}/mcp"}
         with playing(workflow_of("orders", {"taskset": {"tools": tools}})) as play:
             assert outcomes(play(["pay 1"])[0]) == [("service", None)]
+
+
+def test_judge_gets_its_key_and_nothing_else_leaves_the_worker(monkeypatch):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as proxy,
+        running_judge(lambda _: says("yes"), key=KEY) as judge,
+    ):
+        for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("MY_KEY", KEY)
+        own = {"id": "reference", "answer_field": "prompt", "base_url": judge.url, "api_key_var": "MY_KEY"}
+        options = {"taskset": {"task": {"judges": [own]}}}
+        with playing(workflow_of("letters", options, split="[:1]", passEnv=["MY_KEY"])) as play:
+            assert outcomes(play(["Hello"])[0]) == [(None, 2)]
+            judge.is_down = True
+            assert outcomes(play(["Hello"])[0]) == [("service", None)]
+        assert select.select([proxy], [], [], 0)[0] == []
 
 
 def test_worker_and_its_tool_server_die_with_the_trainer(tmp_path):
