@@ -50,7 +50,7 @@ def test_run_on_two_ranks_is_checked_learns_and_is_scored_on_held_out_tasks(tiny
         benchmarks=[{"name": "workflow", "split": "[60:124]"}],
     )
     run_dir = train(tmp_path, code, run, env={VERIFIERS_PYTHON: str(PYTHON)})
-    logs = "".join(log.read_text() for log in run_dir.glob("logs/*/*/*.log"))
+    logs = "".join(log.read_text() for log in run_dir.rglob("*.log"))
     assert "A scripted episode of 1 turn earned 1" in logs
     assert all(row["reward"] == row["rewards/starts_with_letter/mean"] for row in metrics_of(run_dir))
     (last,) = status_of(run_dir)["checkpoints"][-1]["benchmarks"]
