@@ -23,7 +23,7 @@ from grpo_operator.settings import Settings
 logger = logging.getLogger(__name__)
 
 _PASS_SECONDS = 0.5
-_REFUSAL_SECONDS = 5
+_REFUSAL_SECONDS = 2
 _UNSEEN_SECONDS = 60
 # So many writes in one pass. The rest wait for the next, and routers hear from the operator in between.
 _WRITES = 32
