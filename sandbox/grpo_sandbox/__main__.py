@@ -180,7 +180,7 @@ async def _listen(server: Server, flags: argparse.Namespace, stack: contextlib.A
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
     try:
-        await web.TCPSite(runner, flags.host, flags.port, backlog=1024).start()
+        await web.TCPSite(runner, flags.host, flags.port, backlog=4096).start()
     except (OSError, OverflowError) as error:
         raise _SetupError(f"cannot listen on {flags.host}, port {flags.port}: {error}") from error
     host = f"[{flags.host}]" if ":" in flags.host else flags.host
