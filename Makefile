@@ -8,7 +8,8 @@ IMAGES ?= operator trainer-gpu trainer-cpu sandbox
 TAG ?= $(VERSION)
 BUILDER ?= docker
 
-.PHONY: install install-openenv install-verifiers quickstart test test-slow test-cluster test-vllm test-gpu acceptance lint generate constraints images chart version
+.PHONY: install install-openenv install-reasoning-gym install-verifiers quickstart lint generate constraints
+.PHONY: test test-slow test-cluster test-vllm test-gpu acceptance images chart version
 
 install: .venv/installed
 
@@ -33,6 +34,13 @@ install-verifiers: .venv-verifiers/installed
 	$(BIN)/uv pip install --quiet --python .venv-verifiers/bin/python -r $<
 	touch $@
 
+install-reasoning-gym: .venv/reasoning-gym-installed
+
+# Apart from `install`, since one of its dependencies needs a C compiler and Python's headers.
+.venv/reasoning-gym-installed: .venv/installed
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[reasoning-gym]'
+	touch $@
+
 install-openenv: .venv-openenv/installed
 
 # OpenEnv's server needs an older MCP SDK than ours. Its other dependencies, Gradio above all, serve no test.
@@ -48,7 +56,7 @@ quickstart: install
 test: install
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not (slow or cluster or vllm or gpu or acceptance)'
 
-test-slow: install install-verifiers install-openenv
+test-slow: install install-verifiers install-openenv install-reasoning-gym
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'slow and not acceptance'
 
 test-vllm: .venv-vllm/installed
@@ -74,7 +82,7 @@ else
 	$(PYTEST) -m gpu tests/gpu
 endif
 
-acceptance: .venv-vllm/installed install-verifiers install-openenv
+acceptance: .venv-vllm/installed install-verifiers install-openenv install-reasoning-gym
 	PYTHON=$(PYTHON) scripts/check_package.sh
 	$(PYTEST) -m 'acceptance and not cluster'
 	tests/cluster/bin/with-cluster.sh $(PYTEST) -m 'acceptance and cluster'

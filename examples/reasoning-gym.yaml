@@ -1,5 +1,5 @@
 # Two tasks of Reasoning Gym. The run gets a sandbox router, which makes the puzzles and grades the answers.
-#   grpo run examples/reasoning-gym.yaml
+#   make install-reasoning-gym && grpo run examples/reasoning-gym.yaml
 apiVersion: grpo-operator.dev/v1alpha1
 kind: GRPORun
 metadata:
