@@ -138,6 +138,15 @@ def test_judge_gets_its_key_and_nothing_else_leaves_the_worker(monkeypatch):
         assert select.select([proxy], [], [], 0)[0] == []
 
 
+def test_judge_that_never_answers_is_an_outage():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/v1"
+        own = {"id": "reference", "answer_field": "prompt", "base_url": url, "api_key_var": "NONE"}
+        workflow = workflow_of("letters", {"taskset": {"task": {"judges": [own]}}}, split="[:1]")
+        with playing(workflow, episodes={"groups": 1, "timeoutSeconds": 10}) as play:
+            assert outcomes(play(["Hello"], timeout_seconds=30)[0]) == [("service", None)]
+
+
 def test_worker_and_its_tool_server_die_with_the_trainer(tmp_path):
     code = (
         "import sys; from task_sets.players import *\n"

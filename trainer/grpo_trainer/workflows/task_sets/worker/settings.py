@@ -55,13 +55,17 @@ def declared_config(load: Load, split: str | None) -> Any:
             )
         own[field] = split
     try:
-        return vf.resolve_env_config(options)
+        config = vf.resolve_env_config(options)
     except ValidationError as error:
         first = error.errors()[0]
         raise Unfit(
             f"{'.'.join([_OPTIONS, *map(str, first['loc'])])}: {first['msg']}. The task set's own settings "
             f"go under `taskset`, and are {', '.join(sorted(fields.keys() - {'id'}))}."
         ) from None
+    # A judge that hangs must be an outage. The episode's own time-out would count against the model.
+    for _, client in _clients(config, _OPTIONS):
+        client.timeout = client.timeout.model_copy(update={"read": client.timeout.read or load.block_seconds})
+    return config
 
 
 def agents_of(config: Any) -> dict[str, Any]:
