@@ -345,6 +345,7 @@ def leaves(kind):
     return [(path, node) for path, node in found if is_leaf(node) and not path.startswith(elsewhere)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SCHEMAS)
 def test_every_field_reaches_something(kind, has_effect):
     def reaches(path, node):

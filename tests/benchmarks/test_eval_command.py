@@ -81,6 +81,7 @@ def test_bad_input_is_explained(arguments, message):
         invoke(*arguments)
 
 
+@pytest.mark.slow
 def test_the_command_starts_a_sandbox_and_its_status_tells_an_outage_from_bad_input(tmp_path):
     write_rows(tmp_path / "lcb.jsonl", [lcb_row("sum", [("1 2\n", "3\n")])])
     write_rows(tmp_path / "given.jsonl", [{"completion": fenced(ADD)}])

@@ -53,7 +53,7 @@ def test_unscored_exports_are_kept_and_the_same_command_scores_them(tmp_path, ti
     assert "the starting model" in " ".join(grpo("status", run_dir).stdout.split())
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_run_publishes_only_its_last_model_and_keeps_the_users_readme(tmp_path, tiny_model):
     options = {"repo": "team/tiny", "publish": "BestAndLast"}
     document = tiny_manifest(tiny_model, checkpoints={"every": 1, "keep": 1}, hub=options)

@@ -109,6 +109,7 @@ def test_packaged_chart_is_installed_upgraded_and_removed_without_harm_to_a_run(
     assert (status["attempt"]["number"], status["checkpoints"][-1]["step"]) == (1, 4)
 
 
+@pytest.mark.acceptance
 def test_upgrade_changes_the_crd_and_can_narrow_the_namespaces(team, tmp_path):
     chart = shutil.copytree(CHART, tmp_path / "chart")
     crd = chart / "files/crds/grporuns.yaml"

@@ -40,6 +40,7 @@ def context_of(router, **fields):
 
 @pytest.fixture(scope="module")
 def router():
+    pytest.importorskip("reasoning_gym", reason="needs `make install-reasoning-gym`")
     with running_router("--workers", "1") as started:
         yield started
 

@@ -126,14 +126,8 @@ def test_second_rank_gets_the_same_commit_of_the_model(stocked, monkeypatch, tmp
     assert (fetch(), not stocked.requests) == (first, shares_the_cache)
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        pytest.param("GRPORun", marks=pytest.mark.slow),
-        pytest.param("SFTRun", marks=pytest.mark.acceptance),
-        pytest.param("RetrieverRun", marks=pytest.mark.acceptance),
-    ],
-)
+@pytest.mark.acceptance
+@pytest.mark.parametrize("kind", ["GRPORun", "SFTRun", "RetrieverRun"])
 def test_two_ranks_make_no_more_calls_than_one(stocked, tmp_path, tiny_encoder, kind):
     stocked.repos["org/encoder"] = Repo(False, contents(tiny_encoder))
     stocked.repos["org/questions"] = Repo(False, {"train.jsonl": EMPLOYERS.read_bytes()})

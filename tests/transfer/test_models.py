@@ -159,7 +159,7 @@ def test_rank_without_a_folder_publishes_nothing(tiny_model):
     assert [source.publish(version) for version in range(2)] == [0, 0]
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_two_ranks_of_zero3_publish_what_an_unsharded_model_holds(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*torchrun, "--nproc-per-node=2", "-m", "transfer.zero3_rank", tmp_path]
