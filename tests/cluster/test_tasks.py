@@ -44,11 +44,11 @@ def test_folder_of_harbor_tasks_is_checked_trained_on_and_benchmarked(team, tmp_
     for name, images in (("tasks", [DEBIAN, BUSYBOX] * 2), ("held-out", [DEBIAN, BUSYBOX])):
         for number, image in enumerate(images):
             write_harbor_task(folder / name / f"{name}-{number}", image)
+    (folder / "tasks/tasks-3/solution/solve.sh").write_text("true")
     benchmarks = [{"name": "workflow", "path": str(folder / "held-out"), "samples": 4}]
     start(team, folder, folder / "tasks", preflight={"enabled": True}, benchmarks=benchmarks)
     status = team.until_phase("Succeeded", seconds=1200)
     assert len(checked_episodes(team.run_dir(status))) == 16
-    assert "tasks" not in [check["name"] for check in status["preflight"].get("checks", ())]
-    logs = team.run_dir(status).glob("logs/**/*.log")
-    assert any("4 tasks were played." in log.read_text() for log in logs)
+    (warning,) = (check for check in status["preflight"]["checks"] if check["name"] == "tasks")
+    assert (warning["reason"], "tasks-3" in warning["message"]) == ("SolutionFails", True)
     assert all(0 < each["benchmarks"][0]["score"] < 1 for each in status["checkpoints"])

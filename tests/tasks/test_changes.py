@@ -51,6 +51,11 @@ def test_a_link_is_carried_only_to_the_episodes_own_files(target, written):
     assert added(after).get("d/l") == (written and Entry("link", written))
 
 
+@pytest.mark.parametrize("line", [rb"\1  ./a\\r\rb  c", b"1  ./a\\r\rb  c"], ids=["GNU", "BusyBox"])
+def test_name_is_read_whether_or_not_md5sum_escapes_it(line):
+    assert list(read_listing(b"\0".join([b"", b"", line, b"end"]), ["."])) == ["a\\r\rb  c"]
+
+
 def test_no_listing_leads_out_of_the_folder_or_through_a_link():
     draw, read = random.Random(0), 0
     names = [b"a", b"a", b"b", b"b", b"c d", b"..", b".", b"", b"\xff", b"\n", b"\0"]
@@ -59,7 +64,7 @@ def test_no_listing_leads_out_of_the_folder_or_through_a_link():
         return draw.choice([b"./"] * 9 + [b"/"]) + b"/".join(draw.choices(names, k=draw.randint(1, 3)))
 
     for _ in range(5000):
-        data = b"\0".join([path(), path(), b"1 2 " + path(), path(), path(), b"end"])
+        data = b"\0".join([path(), path(), b"1  " + path(), path(), path(), b"end"])
         try:
             listing = read_listing(data[: draw.choice([None, None, -1, 9])], ["."])
         except ChoreFailed:

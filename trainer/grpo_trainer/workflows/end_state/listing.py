@@ -4,6 +4,7 @@ The model can replace the programs that make it, so the reader trusts nothing.
 """
 
 import posixpath
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Literal
 from grpo_trainer.workflows.end_state.chores import ChoreFailed, parents_of
 
 _END = b"end"
+_ESCAPE = re.compile(rb"\\([r\\])")
 _MAX_PATH_BYTES = 2048
 _MAX_DEPTH = 64
 
@@ -20,7 +22,7 @@ _MAX_DEPTH = 64
 class Entry:
     kind: Literal["folder", "file", "link"]
     mark: str = ""
-    """A file's checksum and size, or a link's target."""
+    """A file's checksum, or a link's target."""
     is_executable: bool = False
 
 
@@ -31,11 +33,11 @@ Listing = dict[str, Entry]
 def listing_command(folder: str, starts: Sequence[str], skipped_names: Sequence[str], file: str) -> str:
     """The command that lists all below `starts` in `file`."""
     tops = shlex.join(start if start == "." else posixpath.join(".", start) for start in starts)
-    # `cksum` prints a name as it is, so a name with a line end could pose as another entry.
+    # BusyBox prints a name as it is, so a name with a line end could pose as another entry.
     names = ("*\n*", posixpath.basename(file), *skipped_names)
     skipped = " -o ".join(f"-name {shlex.quote(name)}" for name in names)
     return f"""cd {shlex.quote(folder)} || exit
-for program in find cksum readlink; do
+for program in find md5sum readlink; do
   command -v $program >/dev/null || {{ echo "the image has no $program"; exit 1; }}
 done
 rm -rf {shlex.quote(file)}
@@ -43,7 +45,7 @@ walk() {{ find {tops} \\( {skipped} \\) -prune -o "$@" 2>/dev/null; }}
 {{
   walk -type d -print; printf '\\0'
   walk -type f -perm -100 -print; printf '\\0'
-  walk -type f -exec cksum {{}} +; printf '\\0'
+  walk -type f -exec md5sum {{}} +; printf '\\0'
   walk -type l -exec sh -c 'for l do printf "%s\\0%s\\0" "$l" "$(readlink "$l")"; done' sh {{}} +
   printf {_END.decode()}
 }} >{shlex.quote(file)}
@@ -78,10 +80,12 @@ def _entries(data: bytes) -> Iterator[tuple[bytes, Entry]]:
     yield from ((path, Entry("folder")) for path in folders)
     can_run = set(executables)
     for line in sums:
-        if len(fields := line.split(b" ", 2)) != 3:
+        mark, separator, path = line.partition(b"  ")
+        if not separator:
             raise ChoreFailed("the list of files cannot be read")
-        mark = b" ".join(fields[:2]).decode(errors="replace")
-        yield fields[2], Entry("file", mark, fields[2] in can_run)
+        if mark.startswith(b"\\"):  # GNU's sign that it has escaped the name
+            path = _ESCAPE.sub(lambda found: b"\r" if found[1] == b"r" else found[1], path)
+        yield path, Entry("file", mark.decode(errors="replace"), path in can_run)
     for path, target in zip(parts[3:-1:2], parts[4:-1:2], strict=True):
         yield path, Entry("link", target[:_MAX_PATH_BYTES].decode(errors="replace"))
 
