@@ -31,15 +31,14 @@ class ActionForm(Protocol):
         """Raises Unreadable."""
 
 
-def _refuse(constant: str) -> None:
-    raise ValueError(f"{constant} is not a number")
-
-
 def _decoded(text: str) -> Any:
     try:
-        return json.loads(text, parse_constant=_refuse)
+        value = json.loads(text)
+        # A server cannot send back infinity or half a character, so the step's low reward would be lost.
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise Unreadable(f"it is not JSON ({error})") from None
+    return value
 
 
 def _object(text: str, keys: Sequence[str] | None) -> Json:
