@@ -10,7 +10,8 @@ from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.play import LiveEpisode
 from grpo_trainer.rewards.grader import GradingContext
 from grpo_trainer.runtime.playing_now import EPISODE
-from grpo_trainer.sessions import Session, open_session
+from grpo_trainer.sessions import Session
+from grpo_trainer.tools.sandboxed import opener_of
 from grpo_trainer.workflows.endpoint import Conversation, Endpoint
 from grpo_trainer.workflows.task_sets.protocol import Complete, Failure, UseSession
 from grpo_trainer.workflows.tasks import MAX_TRAJECTORIES
@@ -40,7 +41,7 @@ class Requests:
         self, episode: LiveEpisode, endpoint: Endpoint, check_tools: ToolCheck, context: GradingContext
     ) -> None:
         self._episode, self._endpoint, self._check_tools = episode, endpoint, check_tools
-        self._context = context
+        self._open_session = opener_of(context)
         self.conversations: dict[str, Conversation] = {}
         """By the id of their trace."""
         self._sessions: dict[str, tuple[Session, AsyncExitStack]] = {}
@@ -75,14 +76,7 @@ class Requests:
         async with self._opening[name]:
             if name not in self._sessions:
                 EPISODE.set(self._episode)
-                stack, context = AsyncExitStack(), self._context
-                opened = open_session(
-                    image=image,
-                    url=context.sandbox_url,
-                    token=context.sandbox_token,
-                    on_wait=context.on_wait,
-                    max_wait_seconds=context.max_wait_seconds,
-                )
+                stack, opened = AsyncExitStack(), self._open_session(image=image)
                 self._sessions[name] = await stack.enter_async_context(opened), stack
         return self._sessions[name][0]
 
