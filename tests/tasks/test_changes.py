@@ -29,7 +29,7 @@ def added(after, before=None, **tests):
     ],
 )
 def test_guarded_and_ignored_paths_are_not_carried(tests, kept):
-    files = dict.fromkeys(["a.py", "src/b.py", "src/conftest.py", ".git/config", "x.pth"], NEW)
+    files = dict.fromkeys(["a.py", "src/b.py", "src/conftest.py", ".git/config", "site-packages/x.pth"], NEW)
     assert list(added(files | {"src": FOLDER, "same": OLD}, {"same": OLD}, **tests)) == kept.split()
 
 
@@ -107,3 +107,25 @@ def test_no_reward_file_gives_a_value_outside_0_to_1():
         except ValueError:
             continue
     assert (min(values), max(values), all(0 <= each <= 1 for each in values)) == (0, 1, True)
+
+
+@pytest.mark.parametrize(
+    ("path", "is_carried"),
+    [
+        ("src/_pytest/unittest.py", True),
+        ("src/_pytest/new.py", True),
+        ("_pytest/main.py", False),
+        ("src/unittest.py", False),
+        ("model.pth", True),
+        ("env/lib/python3.12/site-packages/pluggy/_hooks.py", False),
+    ],
+)
+def test_only_what_could_steer_the_runner_is_guarded(path, is_carried):
+    before = {"src": FOLDER, "src/_pytest": FOLDER, "src/_pytest/unittest.py": OLD}
+    assert (path in added(before | {path: NEW}, before)) == is_carried
+
+
+@pytest.mark.parametrize("pattern", ["src/**/*.py", "**/src/*.py", "**/*.py"])
+def test_two_stars_stand_for_any_number_of_folders(pattern):
+    files = dict.fromkeys(["src/a.py", "src/b/c.py", "src/d.md"], NEW)
+    assert list(added(files, only=[pattern])) == ["src/a.py", "src/b/c.py"]

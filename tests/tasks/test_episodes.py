@@ -111,6 +111,7 @@ def check(tmp_path, tiny_model, router):
         ([task_row(setup=FIX)], "Error", "AlreadySolved", "line 1: It passes before anything is done"),
         ([task_row(), task_row(setup=FIX)], "Warning", "AlreadySolved", "line 2"),
         ([task_row(solution={"command": "mend"})], "Error", "SolutionFails", "mend: command not found"),
+        ([task_row(tests={"command": "uvx pytest"})], "Error", "SolutionFails", "pods.network: Internet"),
         ([task_row(setup="exit 3")], "Error", "TaskBroken", "status 3"),
         ([task_row(solution=None, tests={"reward_file": "r"})], "Warning", "NoVerdict", "wrote no r"),
     ],

@@ -58,6 +58,8 @@ def test_a_table_gives_the_same_tasks_as_json(tmp_path):
         ({"files": {str(n): "" for n in range(5001)}}, "more than 5,000 files"),
         ({"setup": "a\0"}, "setup.command: it holds a NUL"),
         ({"env": {"A; b": "1"}}, "env: 'A; b' is no name of a variable"),
+        ({"env": {"PATH": "/opt/conda/bin:$PATH"}}, r"env: \$PATH is not filled in"),
+        ({"tests": {"command": "a", "only": ["/testbed/src"]}}, "tests: .* from the working folder"),
         ({"image": {"bytes": "", "path": "cat.png"}}, "image: it must name an image"),
     ],
 )

@@ -68,6 +68,26 @@ def test_removing_a_folder_does_not_remove_what_is_ignored_in_it(work):
     assert work(row, "rm -r d").output == "kept\n"
 
 
+@acceptance
+@pytest.mark.parametrize(
+    ("build", "left_out"),
+    [
+        ("head -c 17M /dev/zero >program", "program"),
+        ("cd out; rm old; seq 5001 | xargs touch", "out"),
+        ("for n in 1 2 3 4 5; do head -c 14M /dev/zero >out/$n; done", "out"),
+    ],
+)
+def test_a_build_that_is_too_large_to_carry_does_not_spoil_the_fix(work, build, left_out):
+    tests = {"command": "ls out; sh checks/check.sh"}
+    state = work(task_row(setup="mkdir out; touch out/old", tests=tests), FIX, build)
+    assert str(state) == f"1. The exit status was 0. Left out, as too large: {left_out}.\nold"
+
+
+def test_what_was_built_before_the_last_edit_does_not_look_up_to_date(work):
+    row = task_row(tests={"command": "[ add.sh -nt program ]"})
+    assert work(row, "printf 'built\\0' >program", FIX).value == 1
+
+
 _DESCRIBE = (
     "(find . -printf '%p %y %l\\n'; find . -type f -perm -100; find . -type f -exec cksum {} +) | sort"
 )
@@ -103,11 +123,6 @@ def test_the_new_session_ends_up_with_the_same_files(work, seed):
         ("echo 'sleep 100' >add.sh", {"timeout_seconds": 0.2}, "did not end in 0.2 s"),
         ("echo 1 >reward", {"reward_file": "reward", "session": "Same"}, "wrote no reward"),
         ("true", {"reward_file": "reward", "command": "echo -1 >reward"}, "no number from 0 to 1"),
-        pytest.param("head -c 17M /dev/zero >big", {}, "at most 16 MiB", marks=acceptance),
-        pytest.param("seq 5001 | xargs touch", {}, "5,001 paths", marks=acceptance),
-        pytest.param(
-            "for n in 1 2 3 4 5; do head -c 14M /dev/zero >$n; done", {}, "64 MiB", marks=acceptance
-        ),
         pytest.param("echo 'yes >full' >add.sh", {}, "", marks=acceptance),
     ],
 )
@@ -123,6 +138,7 @@ def test_wrecking_earns_0(work, command, tests, summary):
         ({"setup": {"command": "sleep 100", "timeout_seconds": 0.1}}, "setup failed: .*time limit"),
         ({"files": {"a": "", "a/b": ""}}, "files cannot be written"),
         ({"workdir": "/dev/null/repo"}, "workdir cannot be made"),
+        ({"workdir": "repo", "setup": "cd ..; rm -r repo"}, "cannot be changed.*sandbox.pods.root"),
         ({"tests": {"files": {"a": "", "a/b": ""}}}, "tests cannot be put in place"),
     ],
 )
@@ -148,12 +164,11 @@ def test_a_router_that_is_lost_before_the_tests_gives_no_verdict(work, session):
 def test_python_starts_in_the_working_folder_also_after_a_crash(work):
     async def act(session):
         await session.python("import os; os._exit(1)")
-        cell = "import os, mine; open('add.sh', 'w').write(os.environ['ANSWER']); mine.x"
+        cell = "import os, mine, other; open('add.sh', 'w').write(os.environ['ANSWER']); mine.x"
         assert (await session.python(cell)).output.endswith("7\n")
 
-    assert (
-        work(task_row(workdir="repo", files={"mine.py": "x = 7"}, env={"ANSWER": "echo 5"}), act).value == 1
-    )
+    files, variables = {"mine.py": "x = 7", "src/other.py": ""}, {"ANSWER": "echo 5", "PYTHONPATH": "src"}
+    assert work(task_row(workdir="repo", files=files, env=variables), act).value == 1
 
 
 @acceptance

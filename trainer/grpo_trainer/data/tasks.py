@@ -28,12 +28,14 @@ MAX_TOTAL_BYTES = 64 * MIB
 DEFAULT_SECONDS = 600
 UNUSABLE_COLUMN = "unusable"
 """It holds the reason why a task that was converted from another format cannot be played."""
+STAND_INS = ("pytest", "pytest.py", "_pytest", "unittest", "unittest.py")
+"""These are guarded only where they are new. One that the task began with is its own code."""
 GUARDED = (
     *("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),
     *("tox.ini", "setup.cfg", "pyproject.toml"),
-    *("sitecustomize*", "usercustomize*", "*.pth", "*.dist-info", "*.egg-info"),
-    *("pytest", "pytest.py", "_pytest", "unittest", "unittest.py", "*.pyc", "__pycache__"),
-    *(".git", ".venv", "node_modules", ".cache", ".pytest_cache"),
+    *("sitecustomize*", "usercustomize*", "site-packages", "dist-packages", "*.dist-info", "*.egg-info"),
+    *STAND_INS,
+    *(".git", ".venv", "node_modules", ".cache", ".pytest_cache", "__pycache__", "*.pyc"),
 )
 """Names through which a change would steer the test runner or the tool chain, and not the code under test."""
 
@@ -83,6 +85,8 @@ def _mapping(value: Any) -> Any:
 def _variables(variables: dict[str, str]) -> dict[str, str]:
     if bad := [name for name in variables if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name)]:
         raise ValueError(f"{bad[0]!r:.80} is no name of a variable; use letters, digits and _")
+    if extended := [name for name, value in variables.items() if re.search(rf"\$\{{?{name}\b", value)]:
+        raise ValueError(f"${extended[0]:.80} is not filled in; write the whole value out")
     _text("".join(f"{name}={value}" for name, value in variables.items()), _MAX_VARIABLES_BYTES)
     return variables
 
@@ -180,6 +184,8 @@ class HiddenTests(Script):
             raise ValueError('it needs a command, as in {"command": "pytest -q"}')
         if unknown := [name for name in self.allow if name not in GUARDED]:
             raise ValueError(f"allow has {unknown[0]!r:.80}, which is not guarded; remove it")
+        if not self.artifacts and any(map(posixpath.isabs, (*self.only, *self.ignore))):
+            raise ValueError("only and ignore take paths from the working folder; start none with /")
         if self.image and not self.artifacts:
             raise ValueError("tests with an image of their own need artifacts, the paths to give them")
         if self.workdir and not self.image:

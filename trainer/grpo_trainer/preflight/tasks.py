@@ -44,7 +44,7 @@ def _evidence(state: EndState) -> str:
     return f"{state.summary} The tests' output ends: {state.output.strip()[-200:]!r}."
 
 
-async def _fault(task: TaskRow, context: GradingContext) -> _Fault | None:
+async def _fault(task: TaskRow, context: GradingContext, *, has_network: bool) -> _Fault | None:
     try:
         untouched, _ = await _played(task, None, context)
         if untouched.reward >= 1:
@@ -62,6 +62,8 @@ async def _fault(task: TaskRow, context: GradingContext) -> _Fault | None:
     fix = "Mend the solution or the tests."
     if task.tests.session == "New":
         fix += " The tests get no guarded file, and nothing from outside the working folder."
+    if not has_network:
+        fix += " If either downloads anything, it needs pods with spec.sandbox.pods.network: Internet."
     return _Fault("SolutionFails", f"Its solution earns {solved.reward:g}. {remark}{_evidence(solved)} {fix}")
 
 
@@ -76,8 +78,12 @@ def check_tasks(
         message = "No task was played, since they need pods. The run's preflight on the cluster plays some."
         return [warning("tasks", "NotChecked", message)], None
 
+    has_network = spec.sandbox.pods is not None and spec.sandbox.pods.network != "Loopback"
+
     async def play_all() -> list[_Fault | None]:
-        return await asyncio.gather(*(_fault(task, context) for task in tasks.values()))
+        return await asyncio.gather(
+            *(_fault(task, context, has_network=has_network) for task in tasks.values())
+        )
 
     found = dict(zip(tasks, asyncio.run(play_all()), strict=True))
     faults = {at: fault for at, fault in found.items() if fault}

@@ -1,14 +1,14 @@
 """Carries an episode's changes from its session to that of the tests."""
 
 import asyncio
+import errno
 import posixpath
 from dataclasses import dataclass
 
-from grpo_api.grading import MIB
 from grpo_trainer.data.tasks import MAX_FILES, MAX_TOTAL_BYTES, File, HiddenTests
-from grpo_trainer.workflows.end_state.changes import Changes, changes_between, ignored_by
-from grpo_trainer.workflows.end_state.chores import ChoreFailed, chore, link, on_paths, write_files
-from grpo_trainer.workflows.end_state.listing import listing_command, read_listing
+from grpo_trainer.workflows.end_state.changes import Changes, changes_between, ignored_by, in_parts
+from grpo_trainer.workflows.end_state.chores import chore, link, on_paths, write_files
+from grpo_trainer.workflows.end_state.listing import Listing, listing_command, read_listing
 from grpo_trainer.workflows.end_state.task_session import TaskSession
 
 
@@ -16,6 +16,8 @@ from grpo_trainer.workflows.end_state.task_session import TaskSession
 class Parcel:
     changes: Changes
     files: list[File]
+    left_out: list[str]
+    """The files and folders whose changes are too large to carry."""
 
 
 def _starts(tests: HiddenTests) -> tuple[str, ...]:
@@ -33,24 +35,47 @@ async def survey(session: TaskSession, tests: HiddenTests) -> bytes:
     return data
 
 
+async def _read_files(session: TaskSession, added: Listing, most_bytes: int) -> list[File] | None:
+    """Passes over a file that is too large to move. Gives None if the rest have more than `most_bytes`."""
+    files, total = [], 0
+    for path in (path for path, entry in added.items() if entry.kind == "file"):
+        try:
+            content = await session.read(path)
+        except OSError as error:
+            if error.errno != errno.EFBIG:
+                raise
+            continue
+        if (total := total + len(content)) > most_bytes:
+            return None
+        files.append(File(path, content, added[path].is_executable))
+    return files
+
+
 async def collect(session: TaskSession, tests: HiddenTests, before: bytes | None) -> Parcel:
-    """Reads what has changed since a survey, or with none all that there is."""
+    """Reads what has changed since a survey, or with none all that there is.
+
+    What passes a limit is left out. It is most often the output of a build, and must not spoil a good fix.
+    """
     after, starts = await survey(session, tests), _starts(tests)
 
-    def compare() -> Changes:
+    def compare() -> list[tuple[str, Changes]]:
         earlier = read_listing(before, starts) if before else {}
-        return changes_between(earlier, read_listing(after, starts), tests, session.folder)
+        return in_parts(changes_between(earlier, read_listing(after, starts), tests, session.folder))
 
-    changes = await asyncio.to_thread(compare)
-    if len(changes.added) > MAX_FILES:
-        raise ChoreFailed(f"{len(changes.added):,} paths are new or changed, and {MAX_FILES:,} may be")
-    files, total = [], 0
-    for path, entry in changes.added.items():
-        if entry.kind == "file":
-            files.append(File(path, await session.read(path), entry.is_executable))
-            if (total := total + len(files[-1].content)) > MAX_TOTAL_BYTES:
-                raise ChoreFailed(f"the changed files have more than {MAX_TOTAL_BYTES // MIB} MiB")
-    return Parcel(changes, files)
+    parcel, bytes_left = Parcel(Changes({}, {}), [], []), MAX_TOTAL_BYTES
+    for name, part in await asyncio.to_thread(compare):
+        has_room = len(parcel.changes.added) + len(part.added) <= MAX_FILES
+        files = await _read_files(session, part.added, bytes_left) if has_room else None
+        if files is None:
+            parcel.left_out.append(name)
+            continue
+        read = {file.path for file in files}
+        parcel.left_out.extend(p for p, entry in part.added.items() if entry.kind == "file" and p not in read)
+        parcel.changes.removed.update(part.removed)
+        parcel.changes.added.update(part.added)
+        parcel.files.extend(files)
+        bytes_left -= sum(len(file.content) for file in files)
+    return parcel
 
 
 async def deliver(session: TaskSession, parcel: Parcel) -> None:
@@ -63,4 +88,7 @@ async def deliver(session: TaskSession, parcel: Parcel) -> None:
     folders = {path if each.kind == "folder" else posixpath.dirname(path) for path, each in added.items()}
     await on_paths(session, 'mkdir -p "$@"', sorted(folders))
     await write_files(session, parcel.files)
+    # The files have lost their times, so make could take a stale build for newer than its mended source.
+    binaries = (file.path for file in parcel.files if b"\0" in file.content)
+    await on_paths(session, 'touch -t 199901010000 "$@" || true', binaries)
     await link(session, ((path, each.mark) for path, each in added.items() if each.kind == "link"))

@@ -2,11 +2,12 @@
 
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import translate
 
-from grpo_trainer.data.tasks import GUARDED, HiddenTests
+from grpo_trainer.data.tasks import GUARDED, STAND_INS, HiddenTests
 from grpo_trainer.workflows.end_state.chores import parents_of
 from grpo_trainer.workflows.end_state.listing import Listing
 
@@ -19,14 +20,18 @@ class Changes:
     """What is new or has replaced something. A link's target is relative and stays within the listing."""
 
 
+def _guarded_by(tests: HiddenTests) -> list[str]:
+    return [] if tests.artifacts else [name for name in GUARDED if name not in tests.allow]
+
+
 def ignored_by(tests: HiddenTests) -> list[str]:
-    """The patterns of the paths whose changes the tests do not get."""
-    guarded = () if tests.artifacts else GUARDED
-    return [*(name for name in guarded if name not in tests.allow), *tests.ignore]
+    """The patterns of the paths whose changes the tests never get."""
+    return [*(name for name in _guarded_by(tests) if name not in STAND_INS), *tests.ignore]
 
 
 def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
     """Tells whether a pattern fits a path or a folder above it. One with no slash is held against names."""
+    patterns = [*patterns, *(each.replace("**/", "") for each in patterns)]  # that may be no folder at all
     of_name, of_path = (
         re.compile("|".join(translate(each) for each in patterns if ("/" in each) == has_slash) or "(?!)")
         for has_slash in (False, True)
@@ -48,8 +53,15 @@ def _relinked(path: str, after: Listing, folder: str, hidden: set[str]) -> str |
 def changes_between(before: Listing, after: Listing, tests: HiddenTests, folder: str) -> Changes:
     """`folder` is where the listings' relative paths started."""
     is_ignored, is_wanted = _matcher(ignored_by(tests)), _matcher(tests.only or ["*"])
+    stand_ins = set(STAND_INS).intersection(_guarded_by(tests))
+
+    def is_planted(path: str) -> bool:
+        return any(
+            posixpath.basename(each) in stand_ins and each not in before for each in (path, *parents_of(path))
+        )
+
     differing = {path for path in before.keys() | after.keys() if before.get(path) != after.get(path)}
-    kept = {path for path in differing if is_wanted(path) and not is_ignored(path)}
+    kept = {path for path in differing if is_wanted(path) and not is_ignored(path) and not is_planted(path)}
     kept |= differing & {parent for path in kept if path in after for parent in parents_of(path)}
     of_tests = [posixpath.join(folder, path) for path in (*(f.path for f in tests.files), *tests.reward_file)]
     hidden = {each for path in of_tests for each in (path, *parents_of(path))}
@@ -60,3 +72,13 @@ def changes_between(before: Listing, after: Listing, tests: HiddenTests, folder:
         elif target := _relinked(path, after, folder, hidden):
             added[path] = replace(after[path], mark=target)
     return Changes({path: before[path] for path in sorted(kept & before.keys())}, added)
+
+
+def in_parts(changes: Changes) -> list[tuple[str, Changes]]:
+    """Splits them by the outermost file or folder. The parts that add the fewest paths come first."""
+    parts = defaultdict[str, Changes](lambda: Changes({}, {}))
+    for path, entry in changes.removed.items():
+        parts[[path, *parents_of(path)][-1]].removed[path] = entry
+    for path, entry in changes.added.items():
+        parts[[path, *parents_of(path)][-1]].added[path] = entry
+    return sorted(parts.items(), key=lambda part: len(part[1].added))

@@ -14,7 +14,8 @@ _ENTER = """import os, sys
 if not hasattr(sys, "task_folder"):
     sys.task_folder = folder
     os.environ.update(variables)
-    sys.path.insert(0, folder)
+    further = filter(None, variables.get("PYTHONPATH", "").split(":"))
+    sys.path[:0] = [folder, *(os.path.join(folder, each) for each in further)]
     if os.path.isdir(folder):
         os.chdir(folder)
 """

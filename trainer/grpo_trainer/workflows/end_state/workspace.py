@@ -8,6 +8,7 @@ import shlex
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import replace
 
 from grpo_trainer.core.episode import EndState
 from grpo_trainer.core.errors import RewardError
@@ -112,6 +113,12 @@ class Workspace:
             raise BrokenTask(
                 "The task's working folder is /, which is too much to compare. Give it a workdir."
             )
+        can_write = f"[ -w {shlex.quote(session.folder)} ]"
+        if not self._tests.artifacts and (await session.plain.run(can_write)).exit_code != 0:
+            raise BrokenTask(
+                f"The task's working folder {session.folder} cannot be changed. Give it to the session's "
+                "user, or set spec.sandbox.pods.root."
+            )
         # Even where it is not kept, it shows that the image can make one.
         with _as_the_tasks_fault("The task's files cannot be listed"):
             before = await survey(session, self._tests)
@@ -132,7 +139,11 @@ class Workspace:
                 await deliver(session, parcel)
             except (ChoreFailed, OSError) as error:
                 return _spoiled("The episode's changes could not be applied", error)
-            return await self._test(session)
+            state = await self._test(session)
+        if isinstance(state, EndState) and parcel.left_out:
+            names = shortened(", ".join(parcel.left_out), _MAX_CAUSE_CHARS)
+            return replace(state, summary=f"{state.summary} Left out, as too large: {names}.")
+        return state
 
     async def _test(self, session: TaskSession) -> EndState | Exception:
         """Returns the error if the tests cannot be put in place, which may be either's fault."""
