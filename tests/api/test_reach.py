@@ -26,6 +26,9 @@ from grpo_api.overrides import NoSuchPlace, assign
 from grpo_api.validation import InvalidRun, parse_object
 from support.runs import manifest, merged, retriever_manifest, sft_manifest, sweep_manifest
 
+# In one process, which then infers the trainer's types once.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("reach")]
+
 # By kind and parent: the fields, and the module or package of the trainer that reads them.
 _REWARD = "timeoutSeconds pattern language memoryMib comparison floatTolerance scoringMode testsPath"
 _REWARD += " url model rubric maxConcurrent maxCompletionTokens requestArgs secretName"  # a judge's
@@ -345,7 +348,6 @@ def leaves(kind):
     return [(path, node) for path, node in found if is_leaf(node) and not path.startswith(elsewhere)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", SCHEMAS)
 def test_every_field_reaches_something(kind, has_effect):
     def reaches(path, node):

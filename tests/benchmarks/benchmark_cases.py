@@ -20,6 +20,7 @@ CASES = [
     ({**_CUSTOM, "promptColumn": "question", "reward": {"name": "binary_code", "column": "tests"}}, None),
     ({"name": "custom", "reward": {"name": "accuracy"}}, "a custom benchmark needs path"),
     ({"name": "custom", "path": "/data/held-out.jsonl"}, "a custom benchmark needs reward"),
+    (_CUSTOM | {"reward": {"name": "end_state"}}, "end_state grades episodes"),
     ({"name": "math_500", "reward": {"name": "accuracy"}}, "belong to a custom benchmark"),
     ({"name": "gpqa", "promptColumn": "question"}, "belong to a custom benchmark"),
     *(({"name": "lcb", "release": name}, None) for name in ("release_v6", "release_latest", "v6", "v1_v3")),
