@@ -14,7 +14,7 @@ from grpo_trainer.core.errors import RunFailure
 from rewards.harness import ADD, closed_port, fenced, read_rows
 from support.runs import write_rows
 
-pytestmark = pytest.mark.xdist_group("benchmarks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("benchmarks")]
 
 
 @pytest.fixture

@@ -53,12 +53,14 @@ def test_validate_and_render_load_no_torch_and_no_importer():
     assert subprocess.run(command, capture_output=True).returncode == 0
 
 
+@pytest.mark.slow
 def test_status_of_nothing_says_where_it_looked(tmp_path):
     assert "has no run.json" in grpo("status", tmp_path).stderr
     done = grpo("status", "absent", cwd=tmp_path)
     assert (done.returncode, "no kubeconfig" in done.stderr) == (2, True), done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("answer", "status"), [(None, 3), (503, 3), (403, 2)])
 def test_status_tells_a_cluster_that_is_away_from_one_that_refuses(tmp_path, answer, status):
     with service(lambda _: http_reply(answer, "{}")) if answer else closed_port() as url:

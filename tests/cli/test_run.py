@@ -18,7 +18,7 @@ from support.local import (
 )
 from support.runs import tiny_manifest
 
-pytestmark = pytest.mark.xdist_group("undisturbed run")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("undisturbed run")]
 
 # It holds step 7 for as long as a file exists, so that a test can stop the run there.
 REWARD = """
@@ -100,7 +100,6 @@ def interruptible():
     signal.signal(signal.SIGINT, before)
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("interruptible")
 def test_stopped_run_resumes_to_the_same_weights(finished, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("HOLD", str(hold := tmp_path / "hold"))

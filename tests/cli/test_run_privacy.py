@@ -36,7 +36,7 @@ def letters(completions, log_extra, **_):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_two_ranks_and_a_router_listen_on_loopback_and_unpickle_nothing(tmp_path, tiny_model):
     (tmp_path / "sitecustomize.py").write_text(WATCHING)
     (tmp_path / "mine.py").write_text(REWARD)

@@ -51,6 +51,7 @@ def test_two_pods_train_with_zero3(team, tiny_model):
     assert writes() == before
 
 
+@pytest.mark.acceptance
 def test_deleted_children_come_back_and_a_deleted_run_keeps_its_checkpoints(team):
     # A trainer that is held inside a reward cannot save, and would use up its whole grace period.
     run = team.manifest(rewards=[gate.REWARD], workers={"terminationGracePeriodSeconds": 2})
@@ -102,6 +103,7 @@ def test_what_stops_a_run_shows_in_its_status(team, tmp_path):
     assert [reason for reason, status in found.items() if status["phase"] == "Failed"] == ["MissingColumn"]
 
 
+@pytest.mark.acceptance
 def test_two_pods_train_through_their_sidecars(team):
     rollout = spied_sidecar()
     team.share(ROOT)

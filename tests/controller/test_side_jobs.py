@@ -247,6 +247,7 @@ def test_side_jobs_join_the_queue_and_may_wait_there_for_ever():
     assert world.status.failed_benchmarks == 0
 
 
+@pytest.mark.slow
 def test_status_stays_bounded_when_hundreds_of_exports_wait():
     world = Busy(
         lambda step: 0.9 if step == 7 else 0.5, hub=HUB, benchmarks=MATH, evaluation={"maxConcurrent": 8}
@@ -270,6 +271,7 @@ def test_thousands_of_exports_pack_into_two_series():
 HAPPENINGS = ["pass", "pass", "lost status", "lost status", "save", "work", "work", "evict", "hub", "time"]
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=40, deadline=None, database=None, phases=[Phase.generate])
 @given(st.lists(st.sampled_from(HAPPENINGS), min_size=20, max_size=80), st.integers())
 def test_operator_that_dies_at_any_point_runs_each_task_once_and_prunes_nothing_early(happenings, seed):

@@ -228,6 +228,7 @@ def test_any_recipe_is_refused_by_key_or_gives_a_valid_manifest_and_loses_no_key
     assert any(key in message for key in changes), message
 
 
+@pytest.mark.slow
 def test_every_option_of_trl_changes_the_spec_or_is_in_a_note():
     """Whether a key was carried is judged here by the result, and not by the importer's own record."""
     base = GRPO | PUSH | {"vllm_mode": "server", "max_steps": 100}

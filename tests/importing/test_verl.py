@@ -145,6 +145,7 @@ def test_each_published_key_is_in_a_note_or_changes_the_result(name):
             assert changed.spec != run.spec or notes_on(changed, key), key
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("base", "upstream"), [(RAGEN, ragen.RAGEN), (RLLM, rllm.RLLM)])
 def test_each_known_key_that_is_changed_changes_the_spec_or_is_in_a_note(base, upstream):
     usual = run_of(base).spec

@@ -129,12 +129,15 @@ def test_literal_secret_is_in_no_stored_file_and_the_run_resumes_with_another(tm
     "spec",
     [
         {"rewards": REWARDS},
-        {"rewards": REWARDS, "preflight": {"enabled": True}},
-        {
-            "rewards": None,
-            "workflow": {"name": "custom", "function": "leaks.careless:workflow"},
-            "episodes": {"groups": 1},
-        },
+        pytest.param({"rewards": REWARDS, "preflight": {"enabled": True}}, marks=pytest.mark.acceptance),
+        pytest.param(
+            {
+                "rewards": None,
+                "workflow": {"name": "custom", "function": "leaks.careless:workflow"},
+                "episodes": {"groups": 1},
+            },
+            marks=pytest.mark.acceptance,
+        ),
     ],
     ids=["reward", "preflight", "workflow"],
 )

@@ -196,7 +196,7 @@ def test_stopped_run_resumes_to_the_same_weights(tmp_path, player):
     assert distance(weights_of(player), calm) > 0
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_two_ranks_train_when_each_lacks_some_sources(tmp_path, player):
     document = with_episodes(tmp_path, player, workers={"nodes": 2})
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

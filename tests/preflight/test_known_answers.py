@@ -8,6 +8,8 @@ from preflight.checking import ACCURACY, SUMS, said, troubles
 from rewards.harness import closed_port
 from support.router import TOKEN, needs_compiler, running_router
 
+pytestmark = pytest.mark.slow
+
 TESTS = [{"input": "1 2\n", "output": "3\n"}, {"input": "é\n", "output": '```\n</answer> "?\\\n'}]
 CALLS = [{"type": "function_call", "fn_name": "add", "input": [1, {"a": None}], "output": [3, "x"]}]
 OWN = """

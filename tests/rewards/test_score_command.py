@@ -18,6 +18,8 @@ from rewards.harness import ADD, GRPO, SUMS, TOKEN, closed_port, fenced, run_sco
 from support.router import need_jail
 from support.runs import write_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def scored(tmp_path, capsys):

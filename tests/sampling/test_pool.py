@@ -13,6 +13,8 @@ from sampling.engines import TOKEN, answers, pump_until
 from sampling.pools import Pool, finish, get
 from support.local import eventually
 
+pytestmark = pytest.mark.slow
+
 REQUESTS = [Request([5, 40 + 10 * group], group, seed, max_tokens=6) for group in range(4) for seed in (0, 1)]
 COUNTED = [list(range(request.prompt_ids[-1] + 1, request.prompt_ids[-1] + 7)) for request in REQUESTS]
 
@@ -75,7 +77,7 @@ def test_requests_of_a_lost_server_are_finished_by_another(pool, end):
         assert "vLLM ended with status -9" in (lost.folder / "result").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_run_waits_and_says_why_while_its_only_server_is_silent_and_goes_on_with_a_newcomer(pool):
     silent = pool.add("--hold")
     with pool.engine.sampler(0) as sampler:
@@ -114,7 +116,6 @@ def test_server_is_not_ready_before_its_vllm_has_the_weights(pool):
     assert not is_listening(late.port)
 
 
-@pytest.mark.slow
 def test_run_says_why_while_no_server_can_pull_the_weights(pool):
     (pool.folder / "trainer/model/model.safetensors").write_bytes(b"damaged")
     pool.add()

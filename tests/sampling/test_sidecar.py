@@ -9,6 +9,8 @@ from grpo_trainer.runtime.stopping import Abandoned
 from sampling.engines import Tokens, answers, engine_of, pump_until, sharp_model
 from support.vllm_standin import REFUSED_SEED, StandIn
 
+pytestmark = pytest.mark.slow
+
 REQUESTS = [Request([5, 40 + 10 * seed], 0, seed, max_tokens=6) for seed in range(3)]
 COUNTED = [list(range(41 + 10 * seed, 47 + 10 * seed)) for seed in range(3)]
 

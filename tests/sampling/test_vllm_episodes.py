@@ -32,6 +32,7 @@ def test_environment_is_played_through_a_sidecar(tmp_path, player):
     assert any(step.continues for step in steps)
 
 
+@pytest.mark.acceptance
 def test_workflow_is_played_through_a_sidecar_during_the_update(tmp_path, player):
     spec = {"rollout": spied_sidecar() | {"overlap": True}, "episodes": {"groups": 4}}
     rows = metrics_of(train(tmp_path, solver_judge_manifest(player, tmp_path, **spec), env=PATH))
