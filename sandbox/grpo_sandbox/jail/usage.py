@@ -42,7 +42,7 @@ def _stat(folder: str) -> list[bytes] | None:
         return None
 
 
-def _numbered(folder: str) -> list[int]:
+def numbered(folder: str) -> list[int]:
     try:
         return [int(name) for name in os.listdir(folder) if name.isdigit()]  # noqa: PTH208
     except (FileNotFoundError, ProcessLookupError):
@@ -52,7 +52,7 @@ def _numbered(folder: str) -> list[int]:
 def members(leader: int, leader_of: Callable[[int], int]) -> list[int]:
     """The processes of a group or a session, given `os.getpgid` or `os.getsid`."""
     found = []
-    for pid in _numbered("/proc"):
+    for pid in numbered("/proc"):
         try:
             if leader_of(pid) == leader:
                 found.append(pid)
@@ -72,7 +72,7 @@ def measure(pids: list[int]) -> Usage:
         # A process whose first thread has ended shows no memory of its own.
         if int(process[_THREADS]) != 1:
             folder = f"/proc/{pid}/task"
-            threads += filter(None, (_stat(f"{folder}/{tid}") for tid in _numbered(folder) if tid != pid))
+            threads += filter(None, (_stat(f"{folder}/{tid}") for tid in numbered(folder) if tid != pid))
             hidden = hidden or (len(threads) == 1 and process[_STATE] == b"Z")
         tasks += len(threads)
         ticks += sum(map(int, process[_TIMES]))

@@ -149,7 +149,7 @@ class Commands:
     def _sample(self) -> Excess | None:
         if time.monotonic() - self._sampled_at < _SAMPLE_SECONDS:
             return None
-        pids = [int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"]  # noqa: PTH208
+        pids = [pid for pid in usage.numbered("/proc") if pid != 1]
         used, exceeded = usage.measure(pids), None
         # The sum is quick, and counts shared pages many times.
         if sum(each.resident_bytes for each in used.memory.values()) > self._memory_bytes:

@@ -43,3 +43,7 @@ class RewardError(Exception):
 
 class SandboxAway(RewardError):
     """An outage of the sandbox has outlasted `GradingContext.max_wait_seconds`."""
+
+    @staticmethod
+    def given_up(reason: str) -> "SandboxAway":
+        return SandboxAway(f"{reason}. Gave up waiting. Check the router and its log.")

@@ -24,4 +24,4 @@ class Surroundings:
     """False if the router stands in for the run's own, and so holds no sessions in pods."""
     reader_key: str | None = field(default=None, repr=False)
     service_keys: Keys = field(default_factory=dict, repr=False)
-    """By the name of their Secret. One that cannot be read from here is absent."""
+    """One that cannot be read from here is absent."""

@@ -20,7 +20,7 @@ from grpo_api.sessions import (
     Started,
 )
 from grpo_trainer.core.errors import RewardError, SandboxAway
-from grpo_trainer.runtime.playing_now import EPISODE
+from grpo_trainer.runtime.playing_now import waiting
 
 _CONNECT_SECONDS = 5
 _SILENCE_SECONDS = 12 * HEARTBEAT_SECONDS
@@ -76,10 +76,7 @@ class Connection:
     async def receive(self) -> Answer:
         """While the router has the call queued, the episode's clock stands still."""
         while True:
-            episode = EPISODE.get() if self._wait_reason else None
-            with episode.waiting() if episode else contextlib.nullcontext():
-                if episode:
-                    episode.wait_reason = self._wait_reason
+            with waiting(self._wait_reason) if self._wait_reason else contextlib.nullcontext():
                 answer = await self._next_message()
             self._wait_reason = answer.message if isinstance(answer, Queued) else None
             if not isinstance(answer, Queued | Started):

@@ -12,7 +12,7 @@ from grpo_api.contract import Env
 from grpo_api.session_pods import is_image_name
 from grpo_trainer.core.errors import RewardError, SandboxAway
 from grpo_trainer.runtime.outage_wait import OnWait, OutageWait
-from grpo_trainer.runtime.playing_now import EPISODE
+from grpo_trainer.runtime.playing_now import EPISODE, waiting
 from grpo_trainer.sessions.connection import BadImage, Connection, RouterFull, SessionLost, connect
 from grpo_trainer.sessions.session import Session
 
@@ -52,7 +52,7 @@ async def open_session(
         )
     address = (url if "://" in url else f"http://{url}").rstrip("/")
     async with contextlib.AsyncExitStack() as stack:
-        with episode.waiting() if (episode := EPISODE.get()) else contextlib.nullcontext():
+        with waiting():
             connection = await _connect_patiently(
                 stack, partial(connect, address, token, image), on_wait, max_wait_seconds
             )
@@ -65,11 +65,8 @@ async def _connect_patiently(
     on_wait: OnWait,
     limit: float | None,
 ) -> Connection:
-    def giving_up(reason: str) -> SandboxAway:
-        return SandboxAway(f"{reason}. Gave up waiting. Check the router and its log.")
-
     failures = 0
-    with OutageWait(on_wait, limit, giving_up) as wait:
+    with OutageWait(on_wait, limit, SandboxAway.given_up) as wait:
         while True:
             try:
                 return await stack.enter_async_context(connect_once())

@@ -33,7 +33,7 @@ class Batch:
     async def grade(self, tolerated: float) -> list[Grade | None]:
         """A grade for each job, or None after an outage. While over `tolerated` are left, it waits."""
         stalled = rounds_while_healthy = 0
-        with OutageWait(self._context.on_wait, self._context.max_wait_seconds, _giving_up) as wait:
+        with OutageWait(self._context.on_wait, self._context.max_wait_seconds, SandboxAway.given_up) as wait:
             while pending := self._pending():
                 if stalled >= TRIES:
                     is_busy = isinstance(self._trouble, BusyError)
@@ -113,10 +113,6 @@ class Batch:
         except RouterError:
             return False
         return grades[0].passed
-
-
-def _giving_up(reason: str) -> SandboxAway:
-    return SandboxAway(f"{reason}. Gave up waiting. Check the router and its log.")
 
 
 def _size(suite: Suite) -> int:
