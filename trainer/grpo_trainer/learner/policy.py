@@ -12,7 +12,7 @@ from peft import PeftModel
 from trl.trainer.utils import add_fused_lm_head
 
 from grpo_trainer import compat
-from grpo_trainer.core.batch import Batch, MicroBatch, Sequences
+from grpo_trainer.core.batch import Batch, MicroBatch, Sequences, Update
 from grpo_trainer.core.packing import Packing
 from grpo_trainer.learner import attention
 from grpo_trainer.learner.correction import Correction
@@ -113,6 +113,9 @@ class PolicyObjective:
         with self._network.evaluating(), compat.head_at_temperature(model, 1.0, in_float32=in_float32):
             (logprobs_C,) = self._forward.of_each(self._network.wrapped, [unweighted(ids[:1], ids[1:])])
         return [float(value) for value in logprobs_C]
+
+    def passes_of(self, update: Update[Sequences]) -> Sequence[MicroBatch[Sequences]]:
+        return update.micro_batches
 
     def around_pass(self) -> AbstractContextManager[Any]:
         return nullcontext()

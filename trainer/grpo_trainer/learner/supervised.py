@@ -1,5 +1,6 @@
 """The objective of an SFTRun: the likelihood of the labelled tokens."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from transformers.trainer_pt_utils import LabelSmoother
 from trl.models import get_act_offloading_ctx_manager
 from trl.trainer.utils import add_fused_lm_head
 
-from grpo_trainer.core.batch import Batch, Labelled, MicroBatch
+from grpo_trainer.core.batch import Batch, Labelled, MicroBatch, Update
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.learner.network import Network
 from grpo_trainer.learner.step_metrics import StepMetrics
@@ -33,6 +34,9 @@ class SupervisedObjective:
 
     def score(self, batch: Batch[Labelled]) -> dict[str, float]:
         return {}
+
+    def passes_of(self, update: Update[Labelled]) -> Sequence[MicroBatch[Labelled]]:
+        return update.micro_batches
 
     def around_pass(self) -> AbstractContextManager[Any]:
         return self._offloading
