@@ -4,8 +4,8 @@ import contextlib
 import json
 import logging
 import shutil
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +62,19 @@ class Checkpoint:
     """Of the run that spec.resumeFrom names."""
     data_start_step: int = 0
     """The steps that were taken on other data, before a run with spec.resumeFrom began with this."""
+    sizes: Mapping[str, int] = field(default_factory=dict, compare=False)
+    """Of all its files, once `RunFolder.local_copy` has made it readable."""
+    download: Callable[[Iterable[str]], None] | None = field(default=None, compare=False)
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Makes these files readable below `path`, if `RunFolder.local_copy` has left them for later."""
+        if self.download:
+            self.download(names)
+
+
+def is_exported(name: str) -> bool:
+    """Whether a file of a save belongs to its export."""
+    return name.startswith(f"{STAGED_EXPORT}/")
 
 
 def _marker(checkpoint: Path) -> Marker:
@@ -88,7 +101,7 @@ def whole_marker(checkpoint: Path) -> Marker | None:
 
 
 class RunFolder:
-    """Rank 0 alone changes the folder. Other ranks only write their files into `staging`."""
+    """Rank 0 alone changes the folder. Other ranks only hand over their files from `staging`."""
 
     def __init__(self, root: Path, attempt: int, spec: RunSpec) -> None:
         self.root = root
@@ -183,43 +196,63 @@ class RunFolder:
     def checkpoint_steps(self) -> list[int]:
         return list(by_step(self._checkpoints))
 
+    def local_copy(
+        self, checkpoint: Checkpoint, later: Callable[[str], bool] = lambda _: False
+    ) -> Checkpoint:
+        """The checkpoint as this rank reads it. Files whose names are for `later` need its `fetch` first."""
+        return replace(checkpoint, sizes=_marker(checkpoint.path).sizes)
+
+    def hand_over(self, staged: Path, step: int, names: Iterable[str]) -> dict[str, int]:
+        """Makes finished files of a save durable, and returns their sizes. Any rank may call it."""
+        sizes = {}
+        for name in names:
+            found = (staged / name).stat()
+            # safetensors writes files that only their owner can read. Other pods read them through the group.
+            (staged / name).chmod(found.st_mode | 0o040)
+            sync(staged / name)
+            sizes[name] = found.st_size
+        return sizes
+
+    def release(self, staged: Path) -> None:
+        """Frees what this pod still holds of a save that is committed."""
+
     def commit(
         self,
         staged: Path,
         step: int,
         total_steps: int,
+        sizes: Mapping[str, int] | None = None,
         *,
         data_start_step: int = 0,
         spared: int | None = None,
     ) -> None:
         """Makes a finished save, with any export inside it, the newest checkpoint. Then prunes.
 
+        `sizes` are of the files that ranks have handed over. The others in `staged` are handed over here.
         The checkpoint of step `spared` stays however old it is, while the volume has room.
         """
         if (staged / STAGED_EXPORT).exists():
             formats.EXPORT.mark(staged / STAGED_EXPORT)
-        files = [path for path in staged.rglob("*") if path.is_file()]
-        own = [path for path in files if not path.is_relative_to(staged / STAGED_EXPORT)]
-        sizes = {str(path.relative_to(staged)): path.stat().st_size for path in own}
+        names = {str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file()}
+        sizes = {**(sizes or {}), **self.hand_over(staged, step, sorted(names - set(sizes or ())))}
         marker = Marker(
             step=step,
             total_steps=total_steps,
-            sizes=sizes,
+            sizes={name: size for name, size in sizes.items() if not is_exported(name)},
             kind=self._spec.kind,
             spec=without_literal_secrets(self._spec.to_json()),
             data_start_step=data_start_step,
         )
         (staged / _MARKER).write_text(marker.model_dump_json(exclude_none=True))
-        for path in (*files, staged / _MARKER):
-            # safetensors writes files that only their owner can read. Other pods read them through the group.
-            path.chmod(path.stat().st_mode | 0o040)
-            sync(path)
-        save_bytes = sum(path.stat().st_size for path in files)
+        self.hand_over(staged, step, [_MARKER])
+        self._make_newest(staged, step, sizes, spared)
+
+    def _make_newest(self, staged: Path, step: int, sizes: Mapping[str, int], spared: int | None) -> None:
         self._check_ownership()
         final = staged.rename(self._checkpoints / step_folder(step))
         sync(self._checkpoints)
         self.exports.add(final / STAGED_EXPORT, step)
-        self._prune(step, spared, save_bytes)
+        self._prune(step, spared, sum(sizes.values()))
 
     def _prune(self, newest: int, spared: int | None, save_bytes: int) -> None:
         keep = self._spec.checkpoints.keep
