@@ -229,11 +229,11 @@ class Reward(ApiModel):
         description="cf_code, ioi_code: a folder of Parquet files with the tests that are too large for the "
         "data set's rows. Default: for cf_code, the official tests alone; for ioi_code, the Hub's.",
     )
-    session: Literal["New", "Same"] | None = Field(
+    session: Literal["New", "Same", "Both"] | None = Field(
         None,
         description="end_state: where every task's tests run. New: in a session that is set up afresh and "
-        "given the episode's changes. Same: in the episode's, once its processes are ended. Default: as the "
-        "task says, which for a row is New.",
+        "given the episode's changes. Same: in the episode's, once its processes are ended. Both: in the "
+        "episode's, and if they pass again in a new one. Default: New for a row, and Both for a Harbor task.",
     )
     function: Importable | None = Field(
         None,

@@ -1,15 +1,11 @@
-"""Plays a task at a real router: with commands in the model's place, or as a whole episode."""
+"""A real router, and a way to play tasks there."""
 
-import asyncio
+from functools import partial
 
 import pytest
 
-from grpo_api.rewards import Reward
-from grpo_trainer.data.cells import Row
-from grpo_trainer.data.tasks import read_task
-from grpo_trainer.rewards.samples import GradingContext
-from grpo_trainer.workflows.end_state.workspace import Workspace
-from support.router import TOKEN, running_router
+from support.router import running_router
+from tasks.playing import worked
 
 
 @pytest.fixture(scope="package")
@@ -21,16 +17,4 @@ def router():
 
 @pytest.fixture
 def work(router):
-    def worked(row, *commands, url=router.url, **reward):
-        task = read_task(Row(row), Reward(name="end_state", **reward))
-        workspace = Workspace(task, GradingContext(1, url, TOKEN, max_wait_seconds=0))
-
-        async def play():
-            async with workspace.open() as session:
-                for command in commands:
-                    await (command(session) if callable(command) else session.run(command))
-
-        asyncio.run(play())
-        return workspace.end_state
-
-    return worked
+    return partial(worked, url=router.url)

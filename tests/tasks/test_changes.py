@@ -1,5 +1,6 @@
 """Listings, the changes between two of them, and reward files."""
 
+import posixpath
 import random
 
 import pytest
@@ -8,14 +9,18 @@ from grpo_trainer.data.tasks import HiddenTests
 from grpo_trainer.workflows.end_state.changes import changes_between
 from grpo_trainer.workflows.end_state.chores import ChoreFailed, parents_of
 from grpo_trainer.workflows.end_state.listing import Entry, read_listing
+from grpo_trainer.workflows.end_state.scope import Scope, container_scope
 from grpo_trainer.workflows.end_state.scoring import reward_in
 
 FOLDER, OLD, NEW = Entry("folder"), Entry("file", "1 1"), Entry("file", "2 1")
+REPO = Scope("/repo")
+SEARCHED = ["/usr/bin", "/root/conda/bin", "/repo/bin", "/new/tools/bin", "/repo", "."]
+POD = container_scope("/repo", "/root", SEARCHED, is_pod=True)
 
 
-def added(after, before=None, **tests):
+def added(after, before=None, scope=REPO, **tests):
     tests = HiddenTests(command="true", files={"checks/expected": ""}, **tests)
-    return changes_between(before or {}, after, tests, "/repo").added
+    return changes_between(before or {}, after, tests, scope).added
 
 
 @pytest.mark.parametrize(
@@ -129,3 +134,46 @@ def test_only_what_could_steer_the_runner_is_guarded(path, is_carried):
 def test_two_stars_stand_for_any_number_of_folders(pattern):
     files = dict.fromkeys(["src/a.py", "src/b/c.py", "src/d.md"], NEW)
     assert list(added(files, only=[pattern])) == ["src/a.py", "src/b/c.py"]
+
+
+def test_programs_of_a_virtual_environment_that_the_task_began_with_are_not_carried():
+    before = {"e[1]": FOLDER, "e[1]/pyvenv.cfg": OLD}
+    assert list(added(before | {"e[1]/bin/python": NEW, "bin/python": NEW}, before)) == ["bin/python"]
+
+
+@pytest.mark.parametrize(
+    ("path", "is_carried"),
+    [
+        *((path, True) for path in ("a", ".env", "/tmp/out", "/root/notes", "/var/www/a", "/usr2/a")),
+        *((path, False) for path in ("/bin/sh", "/usr/local/bin/cat", "/etc/ld.so.preload", "/root/.bashrc")),
+        *((path, False) for path in ("/root/conda/lib/a.so", "bin/sh", "/repo/bin/sh", "/conftest.py")),
+    ],
+)
+def test_of_a_whole_pod_all_is_carried_but_its_tool_chain(path, is_carried):
+    assert (path in added({path: NEW}, scope=POD)) == is_carried
+
+
+def test_working_folder_within_the_system_is_carried():
+    scope = container_scope("/usr/local", "/root", ["/usr/local/bin"], is_pod=True)
+    assert list(added(dict.fromkeys(["src/a", "bin/sh", "lib/a", "/usr/a"], NEW), scope=scope)) == ["src/a"]
+
+
+def test_no_link_stands_in_for_the_tool_chain_or_leads_into_it():
+    links = {"/new": "/repo/d", "/other": "/repo/d", "tests": "/proc/self/root/repo/checks/expected"}
+    after = {"d": FOLDER, links["tests"]: NEW} | {path: Entry("link", to) for path, to in links.items()}
+    assert list(added(after, scope=POD)) == ["/other", "d"]
+
+
+def test_no_forged_listing_of_a_pod_reaches_its_tool_chain():
+    draw, carried = random.Random(0), 0
+    for _ in range(3000):
+        path = "/".join(draw.choices(["", "", ".", "..", "usr", "repo", "bin", "a"], k=draw.randint(1, 4)))
+        try:
+            listing = read_listing(f"\0\0 1  {path}\0end".encode(), POD.starts)
+        except ChoreFailed:
+            continue
+        for each in added(listing, scope=POD):
+            carried += 1
+            real = posixpath.normpath("/" + posixpath.join("/repo", each).lstrip("/"))
+            assert not f"{real}/".startswith(("/usr/", "/bin/", "/repo/bin/")), path
+    assert carried > 100

@@ -45,7 +45,7 @@ def test_a_task_is_read_as_harbor_would_play_it(tmp_path, monkeypatch):
     task = task_in(write_harbor_task(tmp_path, config=config, files={"tests/data/x.bin": b"\xff"}))
     assert (task.image, task.workdir, task.env) == ("tools:1", "/app", {"LEVEL": "3"})
     assert task.files == (File("add.sh", BROKEN.encode()),)
-    assert (task.tests.session, task.tests.timeout_seconds, task.tests.env) == ("Same", 3600, {"A": "b"})
+    assert (task.tests.session, task.tests.timeout_seconds, task.tests.env) == ("Both", 3600, {"A": "b"})
     assert File("/tests/data/x.bin", b"\xff") in task.tests.files
     assert task.solution.command == "/solution/solve.sh"
     (tmp_path / "environment/Dockerfile").write_text("FROM tools:1")
@@ -56,8 +56,9 @@ def test_a_verifier_with_an_image_brings_its_own_tests(tmp_path):
     config = '[verifier.environment]\ndocker_image = "checks:1"'
     tests = task_in(write_harbor_task(tmp_path, config=config, files={"tests/test.sh": None})).tests
     assert (tests.session, tests.image, tests.files) == ("New", "checks:1", ())
-    with pytest.raises(BadCell, match="need a new session"):
-        task_in(tmp_path, session="Same")
+    for session in ("Same", "Both"):
+        with pytest.raises(BadCell, match="need a new session"):
+            task_in(tmp_path, session=session)
 
 
 @pytest.mark.parametrize(

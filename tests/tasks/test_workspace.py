@@ -63,6 +63,31 @@ def test_a_new_session_has_nothing_from_outside_the_working_folder(work):
     assert work(row, "echo true >~/tool").value == 0
 
 
+@pytest.mark.parametrize(
+    ("command", "verdict"),
+    [
+        (FIX, "1. The exit status was 0."),
+        ("true", "0. The exit status was 1."),
+        (
+            "mkdir tools; echo true >tools/sh; chmod +x tools/sh",
+            "0. In the episode's session the tests gave 1, and in a new one less. The exit status was 1.",
+        ),
+    ],
+)
+def test_a_pass_must_be_confirmed_in_a_new_session(work, command, verdict):
+    tests = {"command": "PATH=~/tools:$PATH sh checks/check.sh"}
+    row = task_row(workdir="repo", tests=tests)
+    assert str(work(row, command.replace("tools", "~/tools"), session="Both")) == verdict
+
+
+def test_a_task_whose_solution_is_not_confirmed_gives_no_reward(work):
+    install = "touch ~/installed"
+    row = task_row(workdir="repo", tests={"command": "[ -e ~/installed ]"}, solution={"command": install})
+    assert work(row, "true", session="Both").value == 0
+    with pytest.raises(BrokenTask, match=r"passes only in the session where it ran.*`session: Same`"):
+        work(row, install, session="Both")
+
+
 def test_removing_a_folder_does_not_remove_what_is_ignored_in_it(work):
     row = task_row(files={"d/kept": "", "d/gone": ""}, tests={"command": "ls d", "ignore": ["kept"]})
     assert work(row, "rm -r d").output == "kept\n"

@@ -190,7 +190,7 @@ class _Task:
     def _tests(self, config: _Config) -> Json:
         verifier, own = config.verifier, config.verifier.environment or _Environment()
         variables = _resolved(own.env, "verifier.environment") | _resolved(verifier.env, "verifier")
-        tests = {"env": variables, "reward_file": _REWARD_FILES, "session": "Same", **_seconds(verifier)}
+        tests = {"env": variables, "reward_file": _REWARD_FILES, "session": "Both", **_seconds(verifier)}
         if config.is_separate:
             tests |= {
                 "session": "New",

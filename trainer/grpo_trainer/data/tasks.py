@@ -168,7 +168,7 @@ class Script(_Part):
 class HiddenTests(Script):
     """What runs after the episode. docs/tasks.md describes each field."""
 
-    session: Literal["New", "Same"] = "New"
+    session: Literal["New", "Same", "Both"] = "New"
     reward_file: _Paths = ()
     clear: _Paths = ()
     only: _Paths = ()
@@ -241,6 +241,6 @@ def read_task(row: Row, reward: Reward) -> TaskRow:
         raise BadCell(_explained(error, column)) from None
     overrides = {"session": reward.session, "timeout_seconds": reward.timeout_seconds}
     final = task.tests.model_copy(update={key: value for key, value in overrides.items() if value})
-    if final.session == "Same" and final.image:
+    if final.session != "New" and final.image:
         raise BadCell("its tests have an image of their own, so they need a new session; remove `session`")
     return task.model_copy(update={"tests": final})

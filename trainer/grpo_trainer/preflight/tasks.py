@@ -12,9 +12,8 @@ from grpo_trainer.preflight.data import sample
 from grpo_trainer.preflight.verdicts import Level, passed, verdict, warning
 from grpo_trainer.rewards.samples import GradingContext
 from grpo_trainer.sessions import BadImage
-from grpo_trainer.workflows.end_state.chores import ChoreFailed, ending_of, overwrite
-from grpo_trainer.workflows.end_state.scoring import run_script
-from grpo_trainer.workflows.end_state.workspace import BrokenTask, Workspace
+from grpo_trainer.workflows.end_state.chores import ending_of
+from grpo_trainer.workflows.end_state.workspace import BrokenTask, Workspace, apply_solution
 
 _TASKS_TRIED = 4
 
@@ -29,13 +28,8 @@ async def _played(task: TaskRow, solution: Script | None, context: GradingContex
     """Returns the tests' verdict, and a sentence on the solution if that has failed."""
     workspace, remark = Workspace(task, context), ""
     async with workspace.open() as session:
-        if solution:
-            try:
-                await overwrite(session, solution.files)
-            except (ChoreFailed, OSError) as error:
-                raise BrokenTask(f"The solution's files cannot be written: {error}") from None
-            if solution.command and (result := await run_script(session, solution)).exit_code != 0:
-                remark = f"Its command failed: {ending_of(result.output):.150}. "
+        if solution and (result := await apply_solution(session, solution)) and result.exit_code != 0:
+            remark = f"Its command failed: {ending_of(result.output):.150}. "
     assert workspace.end_state
     return workspace.end_state, remark
 

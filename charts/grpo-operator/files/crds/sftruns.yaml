@@ -1810,10 +1810,12 @@ spec:
                           enum:
                           - New
                           - Same
+                          - Both
                           type: string
                           description: 'end_state: where every task''s tests run. New: in a session that is set
                             up afresh and given the episode''s changes. Same: in the episode''s, once its processes
-                            are ended. Default: as the task says, which for a row is New.'
+                            are ended. Both: in the episode''s, and if they pass again in a new one. Default: New
+                            for a row, and Both for a Harbor task.'
                         function:
                           type: string
                           maxLength: 256

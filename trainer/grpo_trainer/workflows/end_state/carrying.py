@@ -9,6 +9,7 @@ from grpo_trainer.data.tasks import MAX_FILES, MAX_TOTAL_BYTES, File, HiddenTest
 from grpo_trainer.workflows.end_state.changes import Changes, changes_between, ignored_by, in_parts
 from grpo_trainer.workflows.end_state.chores import chore, link, on_paths, write_files
 from grpo_trainer.workflows.end_state.listing import Listing, listing_command, read_listing
+from grpo_trainer.workflows.end_state.scope import Scope
 from grpo_trainer.workflows.end_state.task_session import TaskSession
 
 
@@ -20,16 +21,12 @@ class Parcel:
     """The files and folders whose changes are too large to carry."""
 
 
-def _starts(tests: HiddenTests) -> tuple[str, ...]:
-    return tests.artifacts or (".",)
-
-
-async def survey(session: TaskSession, tests: HiddenTests) -> bytes:
+async def survey(session: TaskSession, tests: HiddenTests, scope: Scope) -> bytes:
     """Lists the files. The listing is kept unread through an episode, as that takes far less memory."""
     names = [pattern for pattern in ignored_by(tests) if "/" not in pattern]
-    folder = "/" if all(map(posixpath.isabs, _starts(tests))) else session.folder
+    folder = "/" if all(map(posixpath.isabs, scope.starts)) else session.folder
     path = posixpath.join(session.scratch, ".grpo-listing")
-    await chore(session.plain, listing_command(folder, _starts(tests), names, path))
+    await chore(session.plain, listing_command(folder, scope.starts, names, scope.skipped, path))
     data = await session.read(path)
     await on_paths(session, 'rm -f "$@"', [path])
     return data
@@ -51,16 +48,16 @@ async def _read_files(session: TaskSession, added: Listing, most_bytes: int) -> 
     return files
 
 
-async def collect(session: TaskSession, tests: HiddenTests, before: bytes | None) -> Parcel:
+async def collect(session: TaskSession, tests: HiddenTests, scope: Scope, before: bytes | None) -> Parcel:
     """Reads what has changed since a survey, or with none all that there is.
 
     What passes a limit is left out. It is most often the output of a build, and must not spoil a good fix.
     """
-    after, starts = await survey(session, tests), _starts(tests)
+    after, starts = await survey(session, tests, scope), scope.starts
 
     def compare() -> list[tuple[str, Changes]]:
         earlier = read_listing(before, starts) if before else {}
-        return in_parts(changes_between(earlier, read_listing(after, starts), tests, session.folder))
+        return in_parts(changes_between(earlier, read_listing(after, starts), tests, scope))
 
     parcel, bytes_left = Parcel(Changes({}, {}), [], []), MAX_TOTAL_BYTES
     for name, part in await asyncio.to_thread(compare):

@@ -1,15 +1,17 @@
 """Decides which of an episode's changes are given to the tests' session."""
 
+import glob
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import translate
 
 from grpo_trainer.data.tasks import GUARDED, STAND_INS, HiddenTests
 from grpo_trainer.workflows.end_state.chores import parents_of
 from grpo_trainer.workflows.end_state.listing import Listing
+from grpo_trainer.workflows.end_state.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,22 @@ def _relinked(path: str, after: Listing, folder: str, hidden: set[str]) -> str |
     inside = f"{folder.rstrip('/')}/"
     parent = posixpath.dirname(posixpath.join(folder, path))
     target = posixpath.normpath(posixpath.join(parent, after[path].mark))
-    is_listed = (target if posixpath.isabs(path) else target.removeprefix(inside)) in after
+    is_listed = target in after or target.removeprefix(inside) in after
     return posixpath.relpath(target, parent) if is_listed and target not in hidden else None
 
 
-def changes_between(before: Listing, after: Listing, tests: HiddenTests, folder: str) -> Changes:
-    """`folder` is where the listings' relative paths started."""
-    is_ignored, is_wanted = _matcher(ignored_by(tests)), _matcher(tests.only or ["*"])
+def _environments(before: Listing) -> Iterator[str]:
+    """Yields patterns for the programs of the virtual environments that the task began with."""
+    for prefix, name in map(posixpath.split, before):
+        if prefix and name in ("pyvenv.cfg", "conda-meta"):
+            yield from (posixpath.join(glob.escape(prefix), each) for each in ("bin", "pyvenv.cfg"))
+
+
+def changes_between(before: Listing, after: Listing, tests: HiddenTests, scope: Scope) -> Changes:
+    before, after = ({path: each[path] for path in filter(scope.has, each)} for each in (before, after))
+    folder = scope.folder
+    is_ignored = _matcher([*ignored_by(tests), *_environments(before)])
+    is_wanted = _matcher(tests.only or ["*"])
     stand_ins = set(STAND_INS).intersection(_guarded_by(tests))
 
     def is_planted(path: str) -> bool:
@@ -69,7 +80,7 @@ def changes_between(before: Listing, after: Listing, tests: HiddenTests, folder:
     for path in sorted(kept & after.keys()):
         if after[path].kind != "link":
             added[path] = after[path]
-        elif target := _relinked(path, after, folder, hidden):
+        elif not scope.leads_to_tool_chain(path) and (target := _relinked(path, after, folder, hidden)):
             added[path] = replace(after[path], mark=target)
     return Changes({path: before[path] for path in sorted(kept & before.keys())}, added)
 

@@ -21,7 +21,7 @@ def ending_of(output: str) -> str:
     return output.strip()[-_SHOWN_CHARS:] or "it printed nothing"
 
 
-async def chore(session: Session, command: str) -> str:
+async def chore(session: Session | TaskSession, command: str) -> str:
     """Runs a command that must succeed, and returns its output."""
     result = await session.run(command, _CHORE_SECONDS)
     if result.exit_code != 0:

@@ -30,12 +30,15 @@ Listing = dict[str, Entry]
 """By path, which is normalised. No entry lies below a file or a link."""
 
 
-def listing_command(folder: str, starts: Sequence[str], skipped_names: Sequence[str], file: str) -> str:
+def listing_command(
+    folder: str, starts: Sequence[str], skipped_names: Sequence[str], skipped_paths: Sequence[str], file: str
+) -> str:
     """The command that lists all below `starts` in `file`."""
     tops = shlex.join(start if start == "." else posixpath.join(".", start) for start in starts)
     # BusyBox prints a name as it is, so a name with a line end could pose as another entry.
     names = ("*\n*", posixpath.basename(file), *skipped_names)
-    skipped = " -o ".join(f"-name {shlex.quote(name)}" for name in names)
+    tests = (*(("-name", name) for name in names), *(("-path", path) for path in skipped_paths))
+    skipped = " -o ".join(map(shlex.join, tests))
     return f"""cd {shlex.quote(folder)} || exit
 for program in find md5sum readlink; do
   command -v $program >/dev/null || {{ echo "the image has no $program"; exit 1; }}
@@ -53,7 +56,7 @@ walk() {{ find {tops} \\( {skipped} \\) -prune -o "$@" 2>/dev/null; }}
 
 
 def _is_within(path: str, start: str) -> bool:
-    return not posixpath.isabs(path) if start == "." else f"{path}/".startswith(f"{start}/")
+    return not posixpath.isabs(path) if start == "." else f"{path}/".startswith(posixpath.join(start, ""))
 
 
 def _path(raw: bytes, starts: Sequence[str]) -> str | None:
@@ -62,9 +65,9 @@ def _path(raw: bytes, starts: Sequence[str]) -> str | None:
         path = raw.decode().removeprefix("./")
     except UnicodeDecodeError:
         return None
-    if path == ".":
+    if path in (".", "/"):
         return None
-    is_plain = posixpath.normpath(path) == path != "." and ".." not in path.split("/") and "\n" not in path
+    is_plain = "\n" not in path and not {"", ".", ".."} & set(path.removeprefix("/").split("/"))
     if not (is_plain and any(_is_within(path, start) for start in starts)):
         raise ChoreFailed(f"the list of files has {path!r:.80}, which was not asked for")
     if len(raw) > _MAX_PATH_BYTES or path.count("/") > _MAX_DEPTH:

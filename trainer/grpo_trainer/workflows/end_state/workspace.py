@@ -12,17 +12,27 @@ from dataclasses import replace
 
 from grpo_trainer.core.episode import EndState
 from grpo_trainer.core.errors import RewardError
-from grpo_trainer.data.tasks import TaskRow
+from grpo_trainer.data.tasks import Script, TaskRow
 from grpo_trainer.rewards.samples import GradingContext
 from grpo_trainer.runtime.playing_now import waiting
+from grpo_trainer.sessions import Result
 from grpo_trainer.tools.sandboxed import opener_of
 from grpo_trainer.tools.toolbox import shortened
 from grpo_trainer.workflows.end_state.carrying import Parcel, collect, deliver, survey
-from grpo_trainer.workflows.end_state.chores import ChoreFailed, chore, ending_of, on_paths, write_files
+from grpo_trainer.workflows.end_state.chores import (
+    ChoreFailed,
+    chore,
+    ending_of,
+    on_paths,
+    overwrite,
+    write_files,
+)
+from grpo_trainer.workflows.end_state.scope import Scope, scope_of
 from grpo_trainer.workflows.end_state.scoring import place_tests, run_script, run_tests
 from grpo_trainer.workflows.end_state.task_session import TaskSession
 
 _MAX_CAUSE_CHARS = 500
+_TESTING = "Episodes run the tests of their tasks."
 
 
 class BrokenTask(RewardError):
@@ -52,11 +62,19 @@ async def _set_up(session: TaskSession, task: TaskRow) -> None:
         raise BrokenTask(f"The task's setup failed{status}: {ending_of(result.output)}")
 
 
+async def apply_solution(session: TaskSession, solution: Script) -> Result | None:
+    """Returns the result of its command, if it has one."""
+    with _as_the_tasks_fault("The solution's files cannot be written"):
+        await overwrite(session, solution.files)
+    return await run_script(session, solution) if solution.command else None
+
+
 class Workspace:
     """`end_state` is there once the block of `open` has ended without an exception."""
 
     def __init__(self, task: TaskRow, context: GradingContext) -> None:
         self._task, self._tests, self._open_session = task, task.tests, opener_of(context)
+        self._context, self._is_unconfirmed = context, False
         self.end_state: EndState | None = None
         self.metrics = {"setup_seconds": 0.0, "test_seconds": 0.0}
 
@@ -88,48 +106,65 @@ class Workspace:
     @asynccontextmanager
     async def open(self) -> AsyncIterator[TaskSession]:
         """Gives the session in which the model works. The tests run when the block ends."""
-        testing = "Episodes run the tests of their tasks."
+        async with self._play() as session:
+            yield session
+        if self._is_unconfirmed and self._task.solution:
+            with self._timed("test_seconds", _TESTING):
+                await self._require_confirmed_solution(self._task.solution)
+
+    @asynccontextmanager
+    async def _play(self) -> AsyncIterator[TaskSession]:
+        where = self._tests.session
         async with self._session(self._task) as session:
             with self._timed("setup_seconds", "Episodes set up their tasks."):
                 await _set_up(session, self._task)
-                before = await self._first_survey(session)
+                start = None if where == "Same" else await self._first_survey(session)
             yield session
-            with self._timed("test_seconds", testing):
-                left = await self._leave(session, before)
-        with self._timed("test_seconds", testing):
-            if isinstance(left, Parcel):
-                left = await self._test_anew(left)
-            if not isinstance(left, EndState):
-                await self._require_room_for_tests()
-                left = _spoiled("The tests could not be put in place", left)
-        self.end_state = left
-        self.metrics["tests_without_verdict"] = float(left.value is None)
+            with self._timed("test_seconds", _TESTING):
+                await session.end_processes()
+                # The changes are read before any test is there, so nothing that sees one can alter them.
+                left = await self._collect(session, *start) if start else None
+                state = None if where == "New" else await self._test(session)
+        with self._timed("test_seconds", _TESTING):
+            state = await self._settled(state) if state else None
+            if left and (state is None or state.reward > 0):
+                anew = await self._settled(await self._test_anew(left) if isinstance(left, Parcel) else left)
+                state = self._lower(state, anew) if state else anew
+        assert state
+        self.end_state = state
+        self.metrics["tests_without_verdict"] = float(state.value is None)
+        if where == "Both":
+            self.metrics["tests_unconfirmed"] = float(self._is_unconfirmed)
 
-    async def _first_survey(self, session: TaskSession) -> bytes | None:
-        """None if the tests will not be given changes, but the session itself or whole files."""
-        if self._tests.session == "Same":
-            return None
-        if session.folder == "/" and not self._tests.artifacts:
+    def _lower(self, in_place: EndState, anew: EndState) -> EndState:
+        self._is_unconfirmed = anew.reward < in_place.reward
+        if not self._is_unconfirmed:
+            return in_place
+        claim = f"In the episode's session the tests gave {in_place.reward:g}, and in a new one less."
+        return replace(anew, summary=f"{claim} {anew.summary}")
+
+    async def _first_survey(self, session: TaskSession) -> tuple[Scope, bytes | None]:
+        """There is no listing if the tests will be given whole files."""
+        tests = self._tests
+        if tests.session == "New" and session.folder == "/" and not tests.artifacts:
             raise BrokenTask(
                 "The task's working folder is /, which is too much to compare. Give it a workdir."
             )
         can_write = f"[ -w {shlex.quote(session.folder)} ]"
-        if not self._tests.artifacts and (await session.plain.run(can_write)).exit_code != 0:
+        if not tests.artifacts and (await session.plain.run(can_write)).exit_code != 0:
             raise BrokenTask(
                 f"The task's working folder {session.folder} cannot be changed. Give it to the session's "
                 "user, or set spec.sandbox.pods.root."
             )
         # Even where it is not kept, it shows that the image can make one.
-        with _as_the_tasks_fault("The task's files cannot be listed"):
-            before = await survey(session, self._tests)
-        return None if self._tests.artifacts else before
+        with _as_the_tasks_fault("The task's files cannot be listed for a new session"):
+            scope = await scope_of(session, tests)
+            before = await survey(session, tests, scope)
+        return scope, None if tests.artifacts else before
 
-    async def _leave(self, session: TaskSession, before: bytes | None) -> EndState | Parcel | Exception:
-        await session.end_processes()
-        if self._tests.session == "Same":
-            return await self._test(session)
+    async def _collect(self, session: TaskSession, scope: Scope, before: bytes | None) -> Parcel | EndState:
         try:
-            return await collect(session, self._tests, before)
+            return await collect(session, self._tests, scope, before)
         except (ChoreFailed, OSError) as error:
             return _spoiled("The episode's changes could not be read", error)
 
@@ -153,8 +188,23 @@ class Workspace:
             return error
         return await run_tests(session, self._tests)
 
-    async def _require_room_for_tests(self) -> None:
+    async def _settled(self, outcome: EndState | Exception) -> EndState:
         """Raises BrokenTask if the tests cannot be put in place even where the model has done nothing."""
+        if isinstance(outcome, EndState):
+            return outcome
         async with self._session_for_tests() as session:
             with _as_the_tasks_fault("The task's tests cannot be put in place"):
                 await place_tests(session, self._tests)
+        return _spoiled("The tests could not be put in place", outcome)
+
+    async def _require_confirmed_solution(self, solution: Script) -> None:
+        """Raises BrokenTask if honest work is not confirmed either, since 0 would then be a wrong reward."""
+        reference = Workspace(self._task, self._context)
+        async with reference._play() as session:
+            await apply_solution(session, solution)
+        if reference._is_unconfirmed:
+            raise BrokenTask(
+                "The task's solution passes only in the session where it ran. It needs a change that a "
+                "new one does not get, such as to /etc or /usr. `session: Same` on the reward end_state "
+                "grades such tasks, but lets a model tamper with their tests."
+            )
