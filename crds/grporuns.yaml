@@ -281,6 +281,7 @@ spec:
                     - DDP
                     - ZeRO2
                     - ZeRO3
+                    - FSDP2
                     type: string
                     description: How ranks share the model's state.
                     default: DDP
@@ -290,8 +291,21 @@ spec:
                     - Optimizer
                     - OptimizerAndParameters
                     type: string
-                    description: What DeepSpeed keeps in CPU memory.
+                    description: What ZeRO or FSDP2 keeps in CPU memory.
                     default: None
+                  nodesPerReplica:
+                    type: integer
+                    maximum: 512
+                    minimum: 1
+                    description: 'For FSDP2: the nodes over which one copy of the model is sharded. Only gradients
+                      cross between copies, once a step. It must divide workers.nodes, and defaults to all of them.'
+                  contextParallel:
+                    type: integer
+                    maximum: 256
+                    minimum: 1
+                    description: Ranks that share each pass, each with a part of its tokens. The batch stays the
+                      same. It must divide the ranks and the model's attention heads.
+                    default: 1
                   gradientCheckpointing:
                     type: boolean
                     description: Recompute activations to save memory.
@@ -342,12 +356,15 @@ spec:
                 - rule: '!has(self.warmupSteps) || self.warmupRatio == 0.0'
                   message: set warmupRatio or warmupSteps, not both
                   fieldPath: .warmupSteps
-                - rule: self.offload != 'Optimizer' || self.sharding != 'DDP'
-                  message: offloading the optimiser needs sharding ZeRO2 or ZeRO3
+                - rule: self.offload != 'Optimizer' || self.sharding in ['ZeRO2', 'ZeRO3']
+                  message: offloading the optimiser alone needs sharding ZeRO2 or ZeRO3; FSDP2 takes OptimizerAndParameters
                   fieldPath: .offload
-                - rule: self.offload != 'OptimizerAndParameters' || self.sharding == 'ZeRO3'
-                  message: offloading parameters needs sharding ZeRO3
+                - rule: self.offload != 'OptimizerAndParameters' || self.sharding in ['ZeRO3', 'FSDP2']
+                  message: offloading parameters needs sharding ZeRO3 or FSDP2
                   fieldPath: .offload
+                - rule: (!has(self.nodesPerReplica)) || (self.sharding == 'FSDP2')
+                  message: has no effect without sharding FSDP2; remove it
+                  fieldPath: .nodesPerReplica
                 default:
                   learningRate: 1.0e-06
                   perDeviceBatchSize: 8
@@ -358,6 +375,7 @@ spec:
                   maxGradNorm: 1.0
                   sharding: DDP
                   offload: None
+                  contextParallel: 1
                   gradientCheckpointing: true
                   seed: 42
               workers:
@@ -5545,9 +5563,9 @@ spec:
                     type: integer
                     maximum: 16777216
                     minimum: 1
-                    description: Tokens in one packed pass; a longer sequence gets a pass to itself. Defaults to
-                      16384 on GPUs and 1024 on a CPU, or to what perDeviceBatchSize longest sequences hold if that
-                      is less.
+                    description: Tokens that one rank holds of a packed pass; a longer sequence gets a pass to itself.
+                      Defaults to 16384 on GPUs and 1024 on a CPU, or to what perDeviceBatchSize longest sequences
+                      hold if that is less.
                 description: How the gradient is computed.
                 default:
                   packed: true
@@ -5569,6 +5587,17 @@ spec:
             - rule: '!has(self.evaluation.patience) || size(self.benchmarks) > 0'
               message: stopping early needs scores; add a benchmark
               fieldPath: .evaluation.patience
+            - rule: '!has(self.training.nodesPerReplica) || self.workers.nodes % self.training.nodesPerReplica ==
+                0'
+              message: must divide workers.nodes
+              fieldPath: .training.nodesPerReplica
+            - rule: self.training.sharding != 'FSDP2' || !has(self.model.dtype) || self.model.dtype != 'float16'
+              message: FSDP2 does not scale the loss, as float16 needs; use bfloat16, or training.sharding ZeRO3
+              fieldPath: .model.dtype
+            - rule: self.training.sharding != 'FSDP2' || !has(self.trainerArgs.optim) || self.trainerArgs.optim
+                in ['adamw_torch', 'adamw_torch_fused', 'sgd', 'adagrad', 'rmsprop']
+              message: cannot update FSDP2's shards; use one of adamw_torch, adamw_torch_fused, sgd, adagrad, rmsprop
+              fieldPath: .trainerArgs.optim
             - rule: self.workers.gpus > 0 || !has(self.model.attention) || self.model.attention != 'flash_attention_2'
               message: flash_attention_2 needs a GPU; use sdpa, or set workers.gpus
               fieldPath: .model.attention

@@ -16,6 +16,7 @@ def _changes(spec: RunSpec) -> Json:
     # The batch of episodes does not depend on the processes.
     processes = 1 if isinstance(spec, GRPORunSpec) and spec.has_episodes else spec.workers.world_size
     unset = ["model.dtype", "model.attention", "training.offload", "evaluation.gpus"]
+    unset += ["training.nodesPerReplica", "training.contextParallel"]
     unset += ["trainerArgs.tf32", "trainerArgs.use_liger_kernel", "rollout.overlap"]
     changes = dict.fromkeys(
         [*unset, *(f"benchmarks.{index}.gpus" for index in range(len(spec.benchmarks)))]

@@ -45,6 +45,8 @@ ADDED_FIELDS: dict[str, frozenset[str]] = {
             "spec.sandbox.sessions",
             "spec.toolUse",
             "spec.tools",
+            "spec.training.contextParallel",
+            "spec.training.nodesPerReplica",
             "spec.workflow.concurrency",
             "spec.workflow.taskset",
         ]
@@ -70,6 +72,8 @@ ADDED_FIELDS: dict[str, frozenset[str]] = {
             "spec.hub.publish",
             "spec.sandbox.pods",
             "spec.sandbox.sessions",
+            "spec.training.contextParallel",
+            "spec.training.nodesPerReplica",
         ]
     ),
     "RetrieverRun": frozenset(

@@ -12,6 +12,7 @@ from grpo_api.rewards import CODE_REWARDS
 from grpo_api.run_spec import RunSpec
 from grpo_api.sandbox import Sandbox
 from grpo_api.sft_args import SFTArgs
+from grpo_api.sharding import FSDP_RULES
 from grpo_api.trainer_args import TrainerArgs
 from grpo_api.training import DataSource, Model, Training
 
@@ -44,6 +45,7 @@ class LanguageRunSpec(RunSpec):
 
     rules: ClassVar[Rules] = (
         *RunSpec.rules,
+        *FSDP_RULES,
         Rule["LanguageRunSpec"](
             cel="self.workers.gpus > 0 || !has(self.model.attention)"
             " || self.model.attention != 'flash_attention_2'",

@@ -8,6 +8,8 @@ _FIELDS = {
     "epsilon": "algorithm.epsilon",
     "epsilon_high": "algorithm.epsilonHigh",
     "fp16": "model.dtype",
+    "fsdp": "training.sharding",
+    "fsdp_config": "training.sharding",
     "generation_batch_size": "trainerArgs.steps_per_generation",
     "gradient_accumulation_steps": "training.gradientAccumulationSteps",
     "gradient_checkpointing": "training.gradientCheckpointing",
@@ -55,8 +57,8 @@ _REASONS = {
     "eval_accumulation_steps eval_delay eval_do_concat_batches eval_on_start eval_steps eval_strategy "
     "eval_use_gather_object fp16_full_eval greater_is_better include_for_metrics load_best_model_at_end "
     "metric_for_best_model num_generations_eval per_device_eval_batch_size prediction_loss_only",
-    "the operator sets up the processes and their addresses; remove it": "ddp_backend do_train fsdp "
-    "fsdp_config local_rank parallelism_config vllm_group_port vllm_server_base_url vllm_server_host "
+    "the operator sets up the processes and their addresses; remove it": "ddp_backend do_train "
+    "local_rank parallelism_config vllm_group_port vllm_server_base_url vllm_server_host "
     "vllm_server_port vllm_server_timeout",
     "the status needs the metrics of every step; remove it": "disable_tqdm logging_first_step "
     "logging_nan_inf_filter logging_steps logging_strategy",

@@ -228,8 +228,9 @@ class Update(ApiModel):
         None,
         ge=1,
         le=2**24,
-        description="Tokens in one packed pass; a longer sequence gets a pass to itself. Defaults to 16384 "
-        "on GPUs and 1024 on a CPU, or to what perDeviceBatchSize longest sequences hold if that is less.",
+        description="Tokens that one rank holds of a packed pass; a longer sequence gets a pass to itself. "
+        "Defaults to 16384 on GPUs and 1024 on a CPU, or to what perDeviceBatchSize longest sequences hold "
+        "if that is less.",
     )
 
 
@@ -269,11 +270,25 @@ class Training(Steps):
     gradient_accumulation_steps: int = Field(1, ge=1, le=4096, description="Micro-batches in one step.")
     epochs: float | None = Field(None, gt=0, le=10000, description="Passes over the data. Defaults to 1.")
     max_steps: int | None = Field(None, ge=1, le=10**9 - 1, description="Instead of `epochs`: steps to take.")
-    sharding: Literal["DDP", "ZeRO2", "ZeRO3"] = Field(
+    sharding: Literal["DDP", "ZeRO2", "ZeRO3", "FSDP2"] = Field(
         "DDP", description="How ranks share the model's state."
     )
     offload: Literal["None", "Optimizer", "OptimizerAndParameters"] = Field(
-        "None", description="What DeepSpeed keeps in CPU memory."
+        "None", description="What ZeRO or FSDP2 keeps in CPU memory."
+    )
+    nodes_per_replica: int | None = Field(
+        None,
+        ge=1,
+        le=512,
+        description="For FSDP2: the nodes over which one copy of the model is sharded. Only gradients cross "
+        "between copies, once a step. It must divide workers.nodes, and defaults to all of them.",
+    )
+    context_parallel: int = Field(
+        1,
+        ge=1,
+        le=256,
+        description="Ranks that share each pass, each with a part of its tokens. The batch stays the same. "
+        "It must divide the ranks and the model's attention heads.",
     )
     gradient_checkpointing: bool = Field(True, description="Recompute activations to save memory.")
     lora: Lora | None = Field(None, description="Train adapters instead of the full weights.")
@@ -293,17 +308,39 @@ class Training(Steps):
             field="warmupSteps",
         ),
         Rule["Training"](
-            cel="self.offload != 'Optimizer' || self.sharding != 'DDP'",
-            is_broken=lambda training: training.offload == "Optimizer" and training.sharding == "DDP",
-            message="offloading the optimiser needs sharding ZeRO2 or ZeRO3",
+            cel="self.offload != 'Optimizer' || self.sharding in ['ZeRO2', 'ZeRO3']",
+            is_broken=lambda training: training.offload == "Optimizer" and not training.uses_deepspeed,
+            message="offloading the optimiser alone needs sharding ZeRO2 or ZeRO3; FSDP2 takes "
+            "OptimizerAndParameters",
             field="offload",
         ),
         Rule["Training"](
-            cel="self.offload != 'OptimizerAndParameters' || self.sharding == 'ZeRO3'",
+            cel="self.offload != 'OptimizerAndParameters' || self.sharding in ['ZeRO3', 'FSDP2']",
             is_broken=lambda training: (
-                training.offload == "OptimizerAndParameters" and training.sharding != "ZeRO3"
+                training.offload == "OptimizerAndParameters" and not training.shards_weights
             ),
-            message="offloading parameters needs sharding ZeRO3",
+            message="offloading parameters needs sharding ZeRO3 or FSDP2",
             field="offload",
         ),
     )
+    modes: ClassVar = (
+        Mode(
+            "nodesPerReplica",
+            "sharding FSDP2",
+            "self.sharding == 'FSDP2'",
+            lambda training: training.sharding == "FSDP2",
+        ),
+    )
+
+    @property
+    def uses_deepspeed(self) -> bool:
+        return self.sharding in ("ZeRO2", "ZeRO3")
+
+    @property
+    def shards_weights(self) -> bool:
+        """Whether a rank holds only a part of the weights, so that every pass needs all ranks."""
+        return self.sharding in ("ZeRO3", "FSDP2")
+
+    def replicas_on(self, nodes: int) -> int:
+        """The copies of a sharded model that this many nodes hold."""
+        return nodes // (self.nodes_per_replica or nodes)

@@ -7,6 +7,7 @@ from api.mixture_cases import CASES as MIXTURE_CASES
 from api.mixture_cases import MATHS, mixing
 from api.mode_cases import CASES as MODE_CASES
 from api.mode_cases import pool
+from api.sharding_cases import CASES as SHARDING_CASES
 from benchmarks.benchmark_cases import CASES as BENCHMARK_CASES
 from episodes.episode_cases import CASES as EPISODE_CASES
 from episodes.episode_cases import FLOW, PLAYS, TOOLS
@@ -234,6 +235,7 @@ _SCORED = manifest(benchmarks=[{"name": "aime24"}])
 # Whole objects of the other kinds.
 OBJECTS = [
     *MODE_CASES,
+    *SHARDING_CASES,
     *EPISODE_CASES,
     *MIXTURE_CASES,
     *RETRIEVER_CASES,

@@ -135,6 +135,7 @@ CONTEXTS = {
     "": [{}, GPU],
     "model.fromRun": [{"model": {"name": None, "fromRun": {"name": "other"}}}],
     "training": [ZERO3, {"training": {"maxSteps": None}}],
+    "training.nodesPerReplica": [{"training": {"sharding": "FSDP2"}, "workers": {"nodes": 4}}],
     "rewards": [{"rewards": [reward]} for reward in _REWARDS],
     "benchmarks": [{"benchmarks": [{"name": "aime24"}]}, _ANSWERS | {"reader": {"model": "m"}}],
     "benchmarks.0.reward": [{"benchmarks": [{"name": "custom", "path": "a", "reward": r}]} for r in _REWARDS],

@@ -15,7 +15,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from grpo_api.validation import parse_run
 from grpo_trainer.learner.config import deepspeed_config, lora_config
-from grpo_trainer.storage.weights import gathered
+from grpo_trainer.storage.shards import gathered
 from support.in_process import train_manifest
 from support.local import metrics_of, weights_of
 from support.own_rewards import letters

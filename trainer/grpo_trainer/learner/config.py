@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Literal
 
+import torch
 from peft import LoraConfig
 from transformers import TrainingArguments
 
@@ -13,6 +14,7 @@ from grpo_api.retired_args import retired_in
 from grpo_api.sft import SFTRunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Lora
+from grpo_trainer.learner.fsdp import Fsdp
 
 _WEEK_SECONDS = 7 * 86400
 
@@ -30,11 +32,12 @@ class LearnerConfig:
     disables_dropout: bool = False
     router_loss_weight: float | None = None
     """None leaves it to the model's own configuration."""
+    fsdp: Fsdp | None = None
 
 
 def deepspeed_config(spec: GRPORunSpec | SFTRunSpec) -> Json | None:
     training, on_gpu = spec.training, spec.workers.gpus > 0
-    if training.sharding == "DDP":
+    if not training.uses_deepspeed:
         return None
     zero: Json = {"stage": 2, "overlap_comm": on_gpu}
     if training.sharding == "ZeRO3":
@@ -64,6 +67,16 @@ def deepspeed_config(spec: GRPORunSpec | SFTRunSpec) -> Json | None:
     }
 
 
+def _fsdp(spec: LanguageRunSpec) -> Fsdp | None:
+    training, workers = spec.training, spec.workers
+    if training.sharding != "FSDP2":
+        return None
+    replicas = training.replicas_on(workers.nodes)
+    return Fsdp(
+        replicas, workers.world_size // replicas, getattr(torch, spec.dtype), training.offload != "None"
+    )
+
+
 def lora_config(lora: Lora | None) -> LoraConfig | None:
     if lora is None:
         return None
@@ -78,8 +91,8 @@ def lora_config(lora: Lora | None) -> LoraConfig | None:
 
 def _model_arguments(spec: LanguageRunSpec, *, has_flash_attention: bool) -> Json:
     # An update of 1e-6 vanishes when it is added to a 16-bit weight. DeepSpeed keeps float32 copies and PEFT
-    # keeps adapters in float32; plain DDP has neither, so it loads float32 and computes under autocast.
-    needs_master_weights = spec.training.sharding == "DDP" and spec.training.lora is None
+    # keeps adapters in float32; DDP and FSDP2 have neither, so they load float32 and compute in 16 bits.
+    needs_master_weights = not spec.training.uses_deepspeed and spec.training.lora is None
     can_flash = has_flash_attention and spec.workers.gpus > 0 and spec.dtype != "float32"
     return {
         "dtype": "float32" if needs_master_weights else spec.dtype,
@@ -133,11 +146,10 @@ def learner_config(
         "report_to": [],
     }
     model = _model_arguments(spec, has_flash_attention=has_flash_attention) | (given.model_init_kwargs or {})
+    lora, router, fsdp = lora_config(training.lora), given.router_aux_loss_coef, _fsdp(spec)
     if isinstance(spec, SFTRunSpec):
-        return LearnerConfig(
-            arguments, model, lora_config(training.lora), "Supervised", False, given.router_aux_loss_coef
-        )
-    # A router's loss is a mean over a micro-batch, and episodes have no fixed ones.
-    router = 0.0 if spec.has_episodes else given.router_aux_loss_coef
+        return LearnerConfig(arguments, model, lora, "Supervised", False, router, fsdp)
+    if spec.has_episodes:  # they have no router's loss unless they ask for one
+        router = router or 0.0
     disables_dropout = bool(spec.trainer_args.disable_dropout)
-    return LearnerConfig(arguments, model, lora_config(training.lora), "Policy", disables_dropout, router)
+    return LearnerConfig(arguments, model, lora, "Policy", disables_dropout, router, fsdp)

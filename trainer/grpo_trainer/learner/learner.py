@@ -1,6 +1,6 @@
 """Takes steps of the optimiser. What is minimised is an objective's business: a policy's loss, or SFT's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Generic, Protocol
@@ -23,12 +23,15 @@ class Objective(Protocol[Inputs]):
     """Every rank makes each call."""
 
     def adapt(self, model: Any, router_loss_weight: float) -> None:
-        """Gives the model what the loss needs of it, before DDP or DeepSpeed wraps it."""
+        """Gives the model what the loss needs of it, before it is wrapped or sharded."""
 
     def start(self, network: Network, checkpoint: Path | None) -> None: ...
 
     def score(self, batch: Batch[Inputs]) -> dict[str, float]:
         """Notes what the loss needs of the weights as they are now. Returns metrics."""
+
+    def passes_of(self, update: Update[Inputs]) -> Sequence[MicroBatch[Inputs]]:
+        """Begins a step, and returns this rank's micro-batches. It may make passes without a gradient."""
 
     def around_pass(self) -> AbstractContextManager[Any]: ...
 
@@ -44,6 +47,23 @@ class Objective(Protocol[Inputs]):
 def _seed(arguments: Any, offset: int = 0) -> None:
     seed = transformers.enable_full_determinism if arguments.full_determinism else transformers.set_seed
     seed(arguments.seed + offset)
+
+
+def _distribute(
+    model: Any, config: LearnerConfig, arguments: Any, accelerator: Any, total_steps: int
+) -> tuple[Any, Any]:
+    """Returns what passes go through, and the optimiser."""
+    if config.fsdp:
+        config.fsdp.shard(model)
+        if arguments.torch_compile:
+            config.fsdp.compile(model, arguments.torch_compile_backend, arguments.torch_compile_mode)
+        return model, accelerator.prepare(make_optimizer(model, arguments))
+    if arguments.deepspeed:
+        arguments.hf_deepspeed_config.trainer_config_finalize(arguments, model, total_steps)
+    elif not getattr(model, "is_quantized", False):  # its loader has placed it
+        model.to(accelerator.device)
+    wrapped, optimizer = accelerator.prepare(model, make_optimizer(model, arguments))
+    return wrapped, optimizer
 
 
 class Learner(Generic[Inputs]):
@@ -70,14 +90,12 @@ class Learner(Generic[Inputs]):
         models.prepare_for_training(model, config, arguments)
         objective.adapt(model, models.router_loss_weight(model, config))
 
+        if model.config.get_text_config() is not model.config:  # text gives a vision tower no gradient
+            arguments.ddp_find_unused_parameters = True
         accelerator = make_accelerator(arguments)
-        if arguments.deepspeed:
-            arguments.hf_deepspeed_config.trainer_config_finalize(arguments, model, total_steps)
-        elif not getattr(model, "is_quantized", False):  # its loader has placed it
-            model.to(accelerator.device)
-        wrapped, self._optimizer = accelerator.prepare(model, make_optimizer(model, arguments))
+        wrapped, self._optimizer = _distribute(model, config, arguments, accelerator, total_steps)
         self._scheduler = make_scheduler(self._optimizer, arguments, total_steps)
-        self.network = Network(model, wrapped, accelerator, arguments, ranks, on_pass)
+        self.network = Network(model, wrapped, accelerator, arguments, ranks, on_pass, config.fsdp)
         wrapped.train()
 
         with data_only(saved, is_sharded=self.network.is_sharded) if saved else nullcontext():
@@ -95,10 +113,10 @@ class Learner(Generic[Inputs]):
     def step(self, update: Update[Inputs]) -> dict[str, float]:
         """Returns the step's metrics, which are the same on every rank."""
         network, accelerator = self.network, self.network.accelerator
-        rate, last = float(self._optimizer.param_groups[0]["lr"]), len(update.micro_batches) - 1
-        losses = [self._accumulate(each, is_last=at == last) for at, each in enumerate(update.micro_batches)]
-        limit = self._arguments.max_grad_norm or float("inf")
-        norm = accelerator.clip_grad_norm_(network.wrapped.parameters(), limit)
+        micro_batches = self._objective.passes_of(update)
+        rate, last = float(self._optimizer.param_groups[0]["lr"]), len(micro_batches) - 1
+        losses = [self._accumulate(each, is_last=at == last) for at, each in enumerate(micro_batches)]
+        norm = network.clip_gradients()
         self._optimizer.step()
         if not accelerator.optimizer_step_was_skipped:  # as when float16 has overflowed
             self._scheduler.step()
@@ -108,7 +126,7 @@ class Learner(Generic[Inputs]):
             clear_device_cache()
         return {
             "loss": sum(network.ranks.gather([float(torch.stack(losses).sum())])),
-            **({} if norm is None else {"grad_norm": float(norm)}),
+            **({} if norm is None else {"grad_norm": norm}),
             "learning_rate": rate,
             **update.metrics,
             **self._objective.finish_step(self._steps),
@@ -116,12 +134,7 @@ class Learner(Generic[Inputs]):
 
     def _accumulate(self, micro_batch: MicroBatch[Inputs], *, is_last: bool) -> torch.Tensor:
         network, accelerator = self.network, self.network.accelerator
-        # DeepSpeed clips and steps within the backward pass that is marked as the last.
-        accelerator.sync_gradients = is_last
-        with (
-            nullcontext() if is_last or network.is_sharded else accelerator.no_sync(network.wrapped),
-            self._objective.around_pass(),
-        ):
+        with network.accumulating(is_last=is_last), self._objective.around_pass():
             loss = self._objective.loss(micro_batch)
             options = {"scale_wrt_gas": False} if network.is_sharded else {}
             accelerator.backward(loss * network.ranks.size, **options)  # the ranks' gradients are averaged

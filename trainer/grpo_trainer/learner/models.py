@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,8 @@ def _with_weights_of(checkpoint: Path, model_dir: Path) -> Iterator[Path]:
 
 
 def load_model(config: LearnerConfig, model_dir: Path) -> Any:
-    model = create_model_from_path(str(model_dir), **config.model_arguments)
+    with config.fsdp.loading() if config.fsdp else nullcontext():
+        model = create_model_from_path(str(model_dir), **config.model_arguments)
     if config.disables_dropout:
         disable_dropout_in_model(model)
     return model
@@ -65,8 +66,8 @@ def _add_adapters(model: Any, config: LearnerConfig, arguments: Any) -> Any:
 
 
 def load_policy(config: LearnerConfig, arguments: Any, model_dir: Path, checkpoint: Path | None) -> Any:
-    """DeepSpeed's checkpoints are shards, which it loads by itself later."""
-    resumed = None if arguments.deepspeed else checkpoint
+    """The checkpoints of DeepSpeed and FSDP2 are shards, which are loaded later."""
+    resumed = None if arguments.deepspeed or config.fsdp else checkpoint
     if config.lora:
         model = _add_adapters(load_model(config, model_dir), config, arguments)
         if resumed:

@@ -1,7 +1,7 @@
-"""The model on its devices, under DDP or DeepSpeed."""
+"""The model on its devices, under DDP, DeepSpeed or FSDP2."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +15,10 @@ from trl.models.utils import add_hooks, remove_hooks
 
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.learner.config import LearnerConfig
+from grpo_trainer.learner.fsdp import Fsdp
 from grpo_trainer.learner.models import is_zero3
 from grpo_trainer.runtime.ranks import Ranks
-from grpo_trainer.storage.weights import gathered
+from grpo_trainer.storage.shards import gathered
 
 
 def has_flash_attention() -> bool:
@@ -73,16 +74,37 @@ class Network:
     model: Any
     """Transformers' model, or PEFT's around it."""
     wrapped: Any
-    """The same within DDP or DeepSpeed's engine. Passes go through this."""
+    """The same within DDP or DeepSpeed's engine. Passes go through this. FSDP2 needs no wrapper."""
     accelerator: Any
     arguments: Any
     ranks: Ranks
     on_pass: Callable[[], None]
     """The learner's heartbeat."""
+    fsdp: Fsdp | None = None
 
     @property
     def is_sharded(self) -> bool:
+        """Whether DeepSpeed runs it."""
         return bool(self.arguments.deepspeed)
+
+    def accumulating(self, *, is_last: bool) -> AbstractContextManager[Any]:
+        """Surrounds a micro-batch's forward and backward pass."""
+        # DeepSpeed clips and steps within the backward pass that is marked as the last.
+        self.accelerator.sync_gradients = is_last
+        if self.fsdp:
+            self.fsdp.prepare_pass(self.model, is_last=is_last)
+        if is_last or self.is_sharded or self.fsdp:
+            return nullcontext()
+        waiting: AbstractContextManager[Any] = self.accelerator.no_sync(self.wrapped)
+        return waiting
+
+    def clip_gradients(self) -> float | None:
+        """Returns their norm before, if it is known."""
+        limit = self.arguments.max_grad_norm or float("inf")
+        if self.fsdp:
+            return self.fsdp.clip_gradients(self.model, limit, self.ranks)
+        norm = self.accelerator.clip_grad_norm_(self.wrapped.parameters(), limit)
+        return None if norm is None else float(norm)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -96,10 +118,11 @@ class Network:
 
     @contextmanager
     def whole(self) -> Iterator[Any]:
-        """Gives the model as a sampler in this process needs it. Under ZeRO-3 that is collective."""
+        """Gives the model as a sampler in this process needs it. For sharded weights that is collective."""
         is_partitioned = is_zero3(self.arguments)
         with (
             gathered(list(self.model.parameters())) if is_partitioned else nullcontext(),
+            self.fsdp.unsharded(self.model) if self.fsdp else nullcontext(),
             self.evaluating(),
             self.accelerator.autocast(),
         ):

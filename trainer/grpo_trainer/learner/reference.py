@@ -11,6 +11,7 @@ from trl.models.utils import prepare_deepspeed
 from grpo_trainer.learner.loss_config import LossConfig
 from grpo_trainer.learner.network import Network
 from grpo_trainer.learner.reference_weights import restore_reference, save_reference
+from grpo_trainer.storage.shards import own_part
 
 
 class Reference:
@@ -23,7 +24,11 @@ class Reference:
         if model is None:
             return
         accelerator = network.accelerator
-        if network.is_sharded:
+        if network.fsdp:
+            # Only one that is moved in small steps needs float32.
+            network.fsdp.shard(model, stored_as=None if config.sync_ref_model else network.fsdp.dtype)
+            self._wrapped = model
+        elif network.is_sharded:
             self._wrapped = prepare_deepspeed(model, accelerator)
         else:
             self._wrapped = accelerator.prepare_model(model, evaluation_mode=True)
@@ -53,7 +58,7 @@ class Reference:
                 with deepspeed.zero.GatheredParameters(list(pair), modifier_rank=0):
                     pair[0].data.lerp_(pair[1].data, share)
             else:
-                pair[0].data.lerp_(pair[1].data, share)
+                own_part(pair[0]).lerp_(own_part(pair[1]), share)
 
     def save(self, folder: Path) -> None:
         if self._config.sync_ref_model:

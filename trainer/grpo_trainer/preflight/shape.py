@@ -23,6 +23,8 @@ class Shape:
     vocabulary: int
     linear_layers: Mapping[str, int] = field(default_factory=dict)
     """Inputs plus outputs of each, by name, without the head."""
+    context_heads: int = 1
+    """What `contextParallel` must divide. It is 1 for a model that cannot be split."""
 
     def adapter_parameters(self, lora: Lora) -> int:
         return lora.rank * sum(size for name, size in self.linear_layers.items() if is_target(name, lora))

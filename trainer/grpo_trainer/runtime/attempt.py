@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from grpo_api.language_spec import LanguageRunSpec
@@ -20,6 +21,7 @@ from grpo_trainer.runtime.ranks import Ranks
 from grpo_trainer.runtime.saving import ExportWriter, Saver
 from grpo_trainer.runtime.stopping import Stopper
 from grpo_trainer.storage.run_folder import RunFolder
+from grpo_trainer.storage.shards import own_part
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +38,8 @@ def pinned_spec(pod: Pod, spec: Spec, ranks: Ranks) -> Spec:
 
 
 def _has_finite_weights(model: Any) -> bool:
-    trained = (getattr(p, "ds_tensor", p) for p in model.parameters() if p.requires_grad)
-    return all(bool(tensor.isfinite().all()) for tensor in trained)
+    trained = (own_part(p) for p in model.parameters() if p.requires_grad)
+    return all(bool(torch.stack(part.aminmax()).isfinite().all()) for part in trained if part.numel())
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def _restore_on_cpu(storage: Any, location: str) -> Any:
 def _prepare_cpu(spec: RunSpec) -> None:
     # Transformers loads the optimiser onto "cpu:0", a device that torch.load does not know.
     torch.serialization.register_package(11, _no_tag, _restore_on_cpu)
-    if not isinstance(spec, LanguageRunSpec) or spec.training.sharding == "DDP":
+    if not isinstance(spec, LanguageRunSpec) or not spec.training.uses_deepspeed:
         return
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed

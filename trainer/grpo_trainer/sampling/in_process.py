@@ -20,7 +20,7 @@ def needs_generate(model: Any) -> bool:
 class InProcessEngine:
     def __init__(self, spec: GRPORunSpec, policy: Policy, on_token: Callable[[], None]) -> None:
         self._spec, self._policy, self._on_token = spec, policy, on_token
-        self.is_in_lockstep = spec.training.sharding == "ZeRO3"
+        self.is_in_lockstep = spec.training.shards_weights
         self._generation_config = None
         generation_kwargs = spec.trainer_args.generation_kwargs or {}
         if spec.has_episodes:

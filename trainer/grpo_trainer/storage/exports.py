@@ -16,8 +16,8 @@ from peft import PeftModel
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_trainer.storage.model_code import PROCESSOR_FILES, needed_code
 from grpo_trainer.storage.model_files import token_ids
+from grpo_trainer.storage.shards import gathered, is_under_fsdp, whole
 from grpo_trainer.storage.weights import (
-    gathered,
     size_in_bytes,
     snapshot,
     stored_config,
@@ -42,6 +42,11 @@ def _free_memory_bytes() -> int:
     return int(min(free))
 
 
+def _may_copy(model: Any, dtype: torch.dtype) -> bool:
+    """Whether a rank may hold the whole model while it is written. Under FSDP2 none ever does."""
+    return not is_under_fsdp(model) and size_in_bytes(model, dtype) <= _free_memory_bytes() // _MEMORY_MARGIN
+
+
 @dataclass(frozen=True)
 class Exporter:
     spec: LanguageRunSpec
@@ -58,7 +63,7 @@ class Exporter:
         if folder is not None:
             folder.mkdir(parents=True)
             self._describe(model, folder)
-        if folder is None or size_in_bytes(model, dtype) > _free_memory_bytes() // _MEMORY_MARGIN:
+        if folder is None or not _may_copy(model, dtype):
             write_weights(model, dtype, folder)
         else:
             tensors = snapshot(model, dtype)
@@ -88,9 +93,9 @@ class Exporter:
     def _write_adapter(self, model: Any, folder: Path | None) -> None:
         factors = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         with gathered(list(factors.values())):
-            if folder is None:
-                return
-            tensors = {name: parameter.detach().cpu().clone() for name, parameter in factors.items()}
+            tensors = {name: whole(parameter).cpu().clone() for name, parameter in factors.items()}
+        if folder is None:
+            return
         model.save_pretrained(folder / "adapter", state_dict=tensors, save_embedding_layers=False)
         (folder / "adapter/README.md").unlink(missing_ok=True)
         file = folder / "adapter/adapter_config.json"

@@ -3,8 +3,8 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -16,20 +16,11 @@ from safetensors.torch import save_file
 from transformers.core_model_loading import revert_weight_conversion
 
 from grpo_trainer.core.rounding import rounded_at_random
+from grpo_trainer.storage.shards import gathered, whole, with_whole
 
 SHARD_BYTES = 2 * 2**30
 _ADAPTER = "default"
 _BLOCK = re.compile(r".*?\.\d+\.|.*")
-
-
-def gathered(parameters: Sequence[torch.Tensor]) -> AbstractContextManager[Any]:
-    """Makes ZeRO-3 parameters whole. It is a collective call."""
-    if not any(hasattr(parameter, "ds_id") for parameter in parameters):
-        return nullcontext()
-    import deepspeed
-
-    context: AbstractContextManager[Any] = deepspeed.zero.GatheredParameters(list(parameters))
-    return context
 
 
 def base_of(model: Any) -> Any:
@@ -60,7 +51,7 @@ def size_in_bytes(model: Any, dtype: torch.dtype) -> int:
 
 def _update_of(layer: Any) -> torch.Tensor:
     """DeepSpeed keeps the factors in 16 bits, in which the product of two small ones can round to zero."""
-    stored = [(factor, factor.data) for factor in _factors(layer)]
+    stored = [(factor, factor.data) for factor in _factors(layer).values()]
     try:
         for factor, data in stored:
             factor.data = data.float()
@@ -71,8 +62,8 @@ def _update_of(layer: Any) -> torch.Tensor:
             factor.data = data
 
 
-def _factors(layer: Any) -> list[torch.Tensor]:
-    return [parameter for name, parameter in layer.named_parameters() if name.startswith("lora_")]
+def _factors(layer: Any) -> dict[str, torch.Tensor]:
+    return {name: parameter for name, parameter in layer.named_parameters() if name.startswith("lora_")}
 
 
 def _stored_type(tensor: torch.Tensor, dtype: torch.dtype) -> torch.dtype:
@@ -91,13 +82,16 @@ def _merged(
             )
     for name, tensor in _tensors(model):
         layers = adapters.pop(id(tensor), []) if with_adapters else []  # a tied head comes later
-        factors = [factor for layer in layers for factor in _factors(layer)]
-        with torch.no_grad(), gathered([tensor, *factors]):
+        factors = [factor for layer in layers for factor in _factors(layer).values()]
+        with torch.no_grad(), gathered([tensor, *factors]), ExitStack() as stack:
+            value = whole(tensor, None if layers else dtype)
+            for layer in layers:
+                stack.enter_context(with_whole(layer, list(_factors(layer))))
             if not is_wanted:
                 continue
-            value = tensor.detach()
             if layers:
-                value = rounded_at_random(value.float() + sum(map(_update_of, layers)), dtype, name)
+                update = sum(_update_of(layer).to(value.device) for layer in layers)
+                value = rounded_at_random(value.float() + update, dtype, name)
             device = "cpu" if on_host else value.device
             copy = value.to(device, _stored_type(tensor, dtype), copy=True).contiguous()
         yield name, copy
@@ -226,8 +220,9 @@ def adapter_factors(model: Any, *, is_wanted: bool) -> dict[str, torch.Tensor]:
     }
     factors = {}
     with torch.no_grad(), gathered([factor for pair in pairs.values() for factor in pair]):
-        if is_wanted:
-            for name, (up, down) in pairs.items():
+        for name, pair in pairs.items():
+            up, down = map(whole, pair)
+            if is_wanted:
                 factors[f"{name}.up"] = (up.float() * layers[name].scaling[_ADAPTER]).cpu()
                 factors[f"{name}.down"] = down.to("cpu", torch.float32, copy=True)
     return factors
