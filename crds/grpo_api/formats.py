@@ -53,7 +53,7 @@ class Format:
 
 
 RUN_FOLDER = Format("run folder", 1, ("format.json",))
-CHECKPOINT = Format("checkpoint", 2, ("complete.json",))
+CHECKPOINT = Format("checkpoint", 3, ("complete.json",))
 EXPORT = Format("export", 1, ("grpo-export.json",))
 PROGRESS = Format("progress document", 1, ("progress.json",))
 POD_RESULT = Format("pod's result", 1)

@@ -75,7 +75,7 @@ class Loop(Generic[Inputs]):
         self._step_started = 0.0
 
     def run(self) -> None:
-        state, learner = self._state, self._learner
+        state, learner, before_moving = self._state, self._learner, self._attempt.saver.before_weights_move
         with self._attempt.training(state.global_step, state.max_steps), closing(self._batches):
             self._step_started = time.monotonic()
             while state.global_step < state.max_steps:
@@ -83,7 +83,7 @@ class Loop(Generic[Inputs]):
                 self._note(batch.metrics)
                 self._note(learner.score(batch))  # old and reference log-probabilities, importance weights
                 for update in batch.updates[: state.max_steps - state.global_step]:
-                    self._note(learner.step(update))  # forward, backward, optimiser
+                    self._note(learner.step(update, before_moving))  # forward, backward, optimiser
                     self._finish_step(update)  # metrics, diagnosis, checkpoint
 
     def _next_batch(self) -> Batch[Inputs]:
@@ -138,11 +138,10 @@ class Loop(Generic[Inputs]):
 
     def _save(self, *, with_export: bool, is_batch_used_up: bool) -> None:
         state, saver = self._state, self._attempt.saver
-        with saver.saving():
-            staged = saver.staging / f"checkpoint-{state.global_step}"
-            self._learner.save(staged)
-            self._batches.save(staged, is_batch_used_up=is_batch_used_up)
+        with saver.saving(state.global_step) as save:
+            self._learner.save(save)
+            self._batches.save(save.folder, is_batch_used_up=is_batch_used_up)
             if self._attempt.ranks.rank == 0:
-                state.save_to_json(staged / _STATE_FILE)
+                state.save_to_json(save.folder / _STATE_FILE)
             exported = self._learner.network.model if with_export else None
-            saver.finish(staged, exported, state.global_step, state.max_steps)
+            saver.finish(save, exported, state.global_step, state.max_steps)

@@ -15,6 +15,7 @@ from grpo_trainer.learner.config import LearnerConfig
 from grpo_trainer.learner.network import Network, make_accelerator
 from grpo_trainer.learner.optimizer import adopt_learning_rate, make_optimizer, make_scheduler
 from grpo_trainer.runtime.ranks import Ranks
+from grpo_trainer.runtime.save import Save
 from grpo_trainer.storage.run_folder import Checkpoint
 from grpo_trainer.storage.safe_loading import data_only
 
@@ -25,7 +26,7 @@ class Objective(Protocol[Inputs]):
     def adapt(self, model: Any, router_loss_weight: float) -> None:
         """Gives the model what the loss needs of it, before it is wrapped or sharded."""
 
-    def start(self, network: Network, checkpoint: Path | None) -> None: ...
+    def start(self, network: Network, checkpoint: Checkpoint | None) -> None: ...
 
     def score(self, batch: Batch[Inputs]) -> dict[str, float]:
         """Notes what the loss needs of the weights as they are now. Returns metrics."""
@@ -41,7 +42,7 @@ class Objective(Protocol[Inputs]):
     def finish_step(self, step: int) -> dict[str, float]:
         """Comes after the weights have moved. Returns the metrics of the step's micro-batches."""
 
-    def save(self, folder: Path) -> None: ...
+    def save(self, save: Save) -> None: ...
 
 
 def _seed(arguments: Any, offset: int = 0) -> None:
@@ -86,7 +87,7 @@ class Learner(Generic[Inputs]):
         self._steps, saved = (checkpoint.step, checkpoint.path) if checkpoint else (0, None)
         _seed(arguments)  # every rank draws the same adapters
         with data_only(saved) if saved else nullcontext():
-            model = models.load_policy(config, arguments, model_dir, saved)
+            model = models.load_policy(config, arguments, model_dir, checkpoints.whole_weights(checkpoint))
         models.prepare_for_training(model, config, arguments)
         objective.adapt(model, models.router_loss_weight(model, config))
 
@@ -100,23 +101,31 @@ class Learner(Generic[Inputs]):
 
         with data_only(saved, is_sharded=self.network.is_sharded) if saved else nullcontext():
             _seed(arguments, offset=ranks.rank if config.kind == "Policy" else 0)
-            if saved:
-                checkpoints.restore(self.network, self._optimizer, self._scheduler, saved)
+            if checkpoint:
+                checkpoints.restore(self.network, self._optimizer, self._scheduler, checkpoint)
         with torch.random.fork_rng(devices=[]):  # loading a reference model can draw numbers
-            objective.start(self.network, saved)
+            objective.start(self.network, checkpoint)
         if checkpoint and checkpoint.is_foreign:
             adopt_learning_rate(self._scheduler, arguments.learning_rate)
 
     def score(self, batch: Batch[Inputs]) -> dict[str, float]:
         return self._objective.score(batch)
 
-    def step(self, update: Update[Inputs]) -> dict[str, float]:
-        """Returns the step's metrics, which are the same on every rank."""
+    def step(
+        self, update: Update[Inputs], before_moving: Callable[[], None] = lambda: None
+    ) -> dict[str, float]:
+        """Returns the step's metrics, which are the same on every rank.
+
+        Neither the weights nor the optimiser's state change until `before_moving` has returned.
+        """
+        if self._arguments.deepspeed:  # it steps within a backward pass
+            before_moving()
         network, accelerator = self.network, self.network.accelerator
         micro_batches = self._objective.passes_of(update)
         rate, last = float(self._optimizer.param_groups[0]["lr"]), len(micro_batches) - 1
         losses = [self._accumulate(each, is_last=at == last) for at, each in enumerate(micro_batches)]
         norm = network.clip_gradients()
+        before_moving()
         self._optimizer.step()
         if not accelerator.optimizer_step_was_skipped:  # as when float16 has overflowed
             self._scheduler.step()
@@ -141,6 +150,6 @@ class Learner(Generic[Inputs]):
         network.on_pass()
         return loss.detach()
 
-    def save(self, folder: Path) -> None:
-        checkpoints.save(self.network, self._optimizer, self._scheduler, folder)
-        self._objective.save(folder)
+    def save(self, save: Save) -> None:
+        checkpoints.add_to(save, self.network, self._optimizer, self._scheduler)
+        self._objective.save(save)

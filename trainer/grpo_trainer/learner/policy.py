@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,8 @@ from grpo_trainer.learner.loss_config import LossConfig
 from grpo_trainer.learner.network import Network
 from grpo_trainer.learner.reference import Reference
 from grpo_trainer.learner.step_metrics import StepMetrics
+from grpo_trainer.runtime.save import Save
+from grpo_trainer.storage.run_folder import Checkpoint
 from grpo_trainer.storage.weights import base_of
 
 logger = logging.getLogger(__name__)
@@ -69,12 +70,13 @@ class PolicyObjective:
             attention.prepare(model)
         return model
 
-    def start(self, network: Network, checkpoint: Path | None) -> None:
+    def start(self, network: Network, checkpoint: Checkpoint | None) -> None:
         config, self._network = self._config, network
         if network.accelerator.device.type == "cpu":
             compat.shrink_logit_tiles()
         self._forward = Forward(network, config.pad_to_multiple_of or 1)
-        self._metrics, self._bonus = StepMetrics(network.ranks), EntropyBonus(config, checkpoint)
+        self._metrics = StepMetrics(network.ranks)
+        self._bonus = EntropyBonus(config, checkpoint.path if checkpoint else None)
         self._correction = Correction(self._forward, config, config.sampler) if config.sampler else None
         self._reference = None
         if config.beta:
@@ -183,11 +185,11 @@ class PolicyObjective:
             self._reference.follow(step)
         return metrics
 
-    def save(self, folder: Path) -> None:
+    def save(self, save: Save) -> None:
         if self._reference:
-            self._reference.save(folder)
+            self._reference.save(save)
         if self._network.ranks.rank == 0:
-            self._bonus.save(folder)
+            self._bonus.save(save.folder)
 
 
 def _tokens(sequences: Sequences, logprobs_BC: torch.Tensor) -> tuple[Tokens, torch.Tensor]:

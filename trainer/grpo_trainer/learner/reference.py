@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +10,8 @@ from trl.models.utils import prepare_deepspeed
 from grpo_trainer.learner.loss_config import LossConfig
 from grpo_trainer.learner.network import Network
 from grpo_trainer.learner.reference_weights import restore_reference, save_reference
+from grpo_trainer.runtime.save import Save
+from grpo_trainer.storage.run_folder import Checkpoint
 from grpo_trainer.storage.shards import own_part
 
 
@@ -18,7 +19,7 @@ class Reference:
     """With no `model` of its own, it is the policy with its adapters off. Every rank makes each call."""
 
     def __init__(
-        self, network: Network, model: Any | None, config: LossConfig, checkpoint: Path | None
+        self, network: Network, model: Any | None, config: LossConfig, checkpoint: Checkpoint | None
     ) -> None:
         self._network, self._model, self._config = network, model, config
         if model is None:
@@ -60,6 +61,6 @@ class Reference:
             else:
                 own_part(pair[0]).lerp_(own_part(pair[1]), share)
 
-    def save(self, folder: Path) -> None:
+    def save(self, save: Save) -> None:
         if self._config.sync_ref_model:
-            save_reference(self._model, folder, self._network.ranks.rank)
+            save_reference(self._model, save, self._network.ranks.rank)

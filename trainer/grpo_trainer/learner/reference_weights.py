@@ -1,41 +1,55 @@
 """Saves and restores the reference model, which `sync_ref_model` moves towards the policy."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+
+from grpo_trainer.learner.checkpoints import named_tensors
+from grpo_trainer.runtime.save import Save
+from grpo_trainer.storage.run_folder import Checkpoint
+from grpo_trainer.storage.shares import INDEX, Shares
 
 logger = logging.getLogger(__name__)
 
 
-def _share(model: Any, folder: Path, rank: int) -> tuple[dict[str, torch.Tensor], Path, bool]:
-    """This rank's tensors, their file, and whether it is the rank to write it."""
-    parameters = dict(model.named_parameters())
-    is_sharded = any(hasattr(parameter, "ds_tensor") for parameter in parameters.values())
-    tensors = {
-        name: getattr(parameter, "ds_tensor", parameter).data for name, parameter in parameters.items()
-    }
-    writer = rank if is_sharded else 0
-    return tensors, folder / f"reference/rank-{writer}.safetensors", writer == rank
+def _is_partitioned(model: Any) -> bool:
+    return any(hasattr(parameter, "ds_tensor") for parameter in model.parameters())
 
 
-def save_reference(model: Any, checkpoint: Path, rank: int) -> None:
-    """Every rank calls this. Under ZeRO-3 each writes its shard."""
-    tensors, file, is_writer = _share(model, checkpoint, rank)
-    if is_writer:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        save_file({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}, file)
+def _as_shares(model: Any) -> dict[str, torch.Tensor]:
+    tensors = named_tensors(model).items()
+    return {f"reference.{name}": each for name, each in tensors if isinstance(each, torch.nn.Parameter)}
 
 
-def restore_reference(model: Any, checkpoint: Path, rank: int) -> None:
+def _as_file(model: Any, rank: int) -> tuple[str, dict[str, torch.Tensor]]:
+    """Under ZeRO-3 each rank has a file. Before format 3, any other reference was whole in that of rank 0."""
+    tensors = {name: getattr(each, "ds_tensor", each).data for name, each in model.named_parameters()}
+    return f"reference/rank-{rank if _is_partitioned(model) else 0}.safetensors", tensors
+
+
+def save_reference(model: Any, save: Save, rank: int) -> None:
+    """Every rank calls this."""
+    if _is_partitioned(model):
+        file, tensors = _as_file(model, rank)
+        save.files[file] = tensors
+    else:
+        save.tensors |= _as_shares(model)
+
+
+def restore_reference(model: Any, checkpoint: Checkpoint, rank: int) -> None:
     """Every rank calls this before the model's first pass, while ZeRO-3 holds nothing but the shards."""
-    tensors, file, _ = _share(model, checkpoint, rank)
-    if not file.exists():
-        logger.warning("%s holds no reference model, so that starts again from spec.model.", checkpoint)
+    if INDEX in checkpoint.sizes:
+        shares, tensors = Shares(checkpoint), _as_shares(model)
+        if any(name in shares for name in tensors):
+            shares.read_into(tensors)
+            return
+    file, tensors = _as_file(model, rank)
+    if file not in checkpoint.sizes:
+        logger.warning("%s holds no reference model, so that starts again from spec.model.", checkpoint.path)
         return
-    with safe_open(file, framework="pt") as saved:
+    checkpoint.fetch([file])
+    with safe_open(checkpoint.path / file, framework="pt") as saved:
         for name, tensor in tensors.items():
             tensor.copy_(saved.get_tensor(name))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,8 @@ from grpo_trainer.core.batch import Batch, Labelled, MicroBatch, Update
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.learner.network import Network
 from grpo_trainer.learner.step_metrics import StepMetrics
+from grpo_trainer.runtime.save import Save
+from grpo_trainer.storage.run_folder import Checkpoint
 from grpo_trainer.storage.weights import base_of
 
 
@@ -22,7 +23,7 @@ class SupervisedObjective:
         self._router_loss_weight = router_loss_weight
         add_fused_lm_head(base_of(model), outputs=("log_probs", "entropy", "is_top1"))
 
-    def start(self, network: Network, checkpoint: Path | None) -> None:
+    def start(self, network: Network, checkpoint: Checkpoint | None) -> None:
         self._network, self._arguments, self._metrics = network, network.arguments, StepMetrics(network.ranks)
         self._offloading: AbstractContextManager[Any] = nullcontext()
         if self._arguments.activation_offloading:
@@ -79,5 +80,5 @@ class SupervisedObjective:
     def finish_step(self, step: int) -> dict[str, float]:
         return self._metrics.take(by_micro_batch=True)
 
-    def save(self, folder: Path) -> None:
+    def save(self, save: Save) -> None:
         """It has no state of its own."""

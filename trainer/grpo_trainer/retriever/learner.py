@@ -153,7 +153,7 @@ class Learner:
 
         The rate, the temperature and every random draw follow from the step and the cursors.
         """
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         state = {
             "online": self.online.weights.state_dict(),
             "target": self.target.weights.state_dict(),

@@ -95,12 +95,12 @@ class _Training:
 
     def _save(self, *, with_export: bool) -> None:
         saver, ranks, learner = self._attempt.saver, self._attempt.ranks, self.learner
-        with saver.saving():
-            staged, cursors = saver.staging / f"checkpoint-{learner.step}", ranks.gather([learner.cursors])
+        with saver.saving(learner.step) as save:
+            cursors = ranks.gather([learner.cursors])
             if ranks.rank == 0:
-                learner.save(staged, cursors)
+                learner.save(save.folder, cursors)
             total = self._spec.training.max_steps
-            saver.finish(staged, learner.online if with_export else None, learner.step, total)
+            saver.finish(save, learner.online if with_export else None, learner.step, total)
 
     def _over_all_ranks(self, own: dict[str, float], experience: Experience) -> dict[str, float]:
         counts = {"num_tokens": self.learner.tokens}

@@ -3,10 +3,13 @@
 import errno
 import logging
 import math
+import re
 import shutil
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,19 +17,27 @@ from typing import Any, Protocol
 from safetensors import SafetensorError
 
 from grpo_api.pins import read_dataset_pins
+from grpo_api.reports import Failure
 from grpo_api.run_spec import RunSpec
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.runtime.background import in_background
+from grpo_trainer.runtime.failures import describe
 from grpo_trainer.runtime.pod import Pod
 from grpo_trainer.runtime.progress import Reporter
 from grpo_trainer.runtime.ranks import Ranks
+from grpo_trainer.runtime.save import Save, side_stream, write
 from grpo_trainer.runtime.save_clock import SaveClock
 from grpo_trainer.storage.resuming import foreign_checkpoint
 from grpo_trainer.storage.run_folder import STAGED_EXPORT, Checkpoint, RunFolder
+from grpo_trainer.storage.shares import Entry, write_index
 
 logger = logging.getLogger(__name__)
 
 # With less than this left, a write that fails has failed for lack of room.
 _FULL_BYTES = 2**20
+_NO_SPACE = "No space left for the checkpoint; those before it are whole"
+# The large files, of which a rank that resumes may need only some.
+_SHARE = re.compile(r"\.distcp$|zero_pp_rank_|^reference/")
 
 
 class ExportWriter(Protocol):
@@ -42,6 +53,22 @@ class Due(Enum):
     CHECKPOINT_AND_EXPORT = auto()
 
 
+@dataclass(frozen=True)
+class _Written:
+    """What a rank reports of its part of a save."""
+
+    sizes: dict[str, int]
+    entries: list[Entry]
+
+
+def _error_of(failure: Failure) -> Exception:
+    """Ends this rank as the one that has failed ends, since either may be the first to say why."""
+    message = f"Rank {failure.rank} could not write its part of the checkpoint. {failure.message}"
+    if failure.reason == "DiskFull":
+        return OSError(errno.ENOSPC, _NO_SPACE)
+    return RuntimeError(message) if failure.is_retryable else RunFailure(failure.reason, message)
+
+
 class Saver:
     def __init__(
         self, pod: Pod, folder: RunFolder, exporter: ExportWriter, reporter: Reporter, ranks: Ranks
@@ -50,7 +77,10 @@ class Saver:
         self._settings, self._folder, self._exporter = pod.run.spec.checkpoints, folder, exporter
         self._reporter, self._ranks = reporter, ranks
         self._is_writer = ranks.rank == 0
-        self.staging = folder.staging
+        # A group of their own, since the saves' threads talk while the main threads do.
+        self._writers, self._ranks_in_pod = Ranks(), pod.run.spec.workers.processes_per_node
+        self._is_read = threading.Event()
+        self._is_read.set()
         self._committing: Future[None] | None = None
         self.choose_spared: Callable[[Sequence[int]], int | None] = lambda _: None
         """Takes the steps of all checkpoints, and gives one that is not to be pruned."""
@@ -60,6 +90,8 @@ class Saver:
             # One rank chooses, since the other run may still be saving.
             chosen = [self._foreign_checkpoint(pod.resume_dir, pod.run.spec)] if self._is_writer else []
             self.resume_from = ranks.gather(chosen)[0]
+        if self.resume_from:
+            self.resume_from = folder.local_copy(self.resume_from, lambda name: bool(_SHARE.search(name)))
         self.data_start_step = self.resume_from.data_start_step if self.resume_from else 0
         self._saved_step = self.resume_from.step if self.resume_from else 0
         if self._is_writer:
@@ -96,11 +128,14 @@ class Saver:
         return step <= self._saved_step
 
     @contextmanager
-    def saving(self) -> Iterator[None]:
+    def saving(self, step: int) -> Iterator[Save]:
+        """Gives the save to fill, and to `finish` within this."""
         self.wait()
-        with self._reporter.doing("saving"), self._noticing_a_full_disk():
+        with self._reporter.doing("saving"), self._freeing_a_full_disk(), self._noticing_a_full_disk():
             self._ranks.wait()  # no rank writes to `staging` while the last save is in it
-            yield
+            save = Save(self._folder.staging / f"checkpoint-{step}")
+            save.folder.mkdir(parents=True, exist_ok=True)
+            yield save
 
     @contextmanager
     def _noticing_a_full_disk(self) -> Iterator[None]:
@@ -110,35 +145,77 @@ class Saver:
             # torch and safetensors each have words of their own for it.
             if shutil.disk_usage(self._folder.root).free > _FULL_BYTES:
                 raise
-            shutil.rmtree(self.staging, ignore_errors=True)
-            raise OSError(
-                errno.ENOSPC, "No space left for the checkpoint; those before it are whole"
-            ) from error
+            raise OSError(errno.ENOSPC, _NO_SPACE) from error
 
-    def finish(self, staged: Path, model: Any | None, step: int, total_steps: int) -> None:
-        """Commits the training state in `staged`, with an export if there is a model.
+    @contextmanager
+    def _freeing_a_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                shutil.rmtree(self._folder.staging, ignore_errors=True)
+            raise
 
-        Writing the export and flushing it all to the disk go on in the background.
-        """
-        self._ranks.wait()
-        folder = staged / STAGED_EXPORT if self._is_writer else None
+    def finish(self, save: Save, model: Any | None, step: int, total_steps: int) -> None:
+        """Starts to write the save, with an export if there is a model. It appears once all have written."""
+        folder = save.folder / STAGED_EXPORT if self._is_writer else None
         write_export = None if model is None else self._exporter.write(model, folder)
         spared = self.choose_spared([*self._folder.checkpoint_steps(), step]) if self._is_writer else None
+        use_side_stream, is_read = side_stream(), threading.Event()
 
-        def commit() -> None:
-            with self._noticing_a_full_disk():
-                if write_export:
-                    write_export()
-                self._folder.commit(
-                    staged, step, total_steps, data_start_step=self.data_start_step, spared=spared
+        def write_own() -> _Written:
+            ranks = self._writers
+            try:
+                use_side_stream()
+                names, entries = write(
+                    save, ranks.rank, ranks.size, ranks_in_pod=self._ranks_in_pod, on_read=is_read.set
                 )
+            finally:
+                is_read.set()
+            if write_export:
+                write_export()
+            return _Written(self._folder.hand_over(save.folder, step, names), entries)
+
+        def commit(written: Sequence[_Written]) -> None:
+            if entries := [entry for own in written for entry in own.entries]:
+                write_index(entries, save.folder)
+            sizes = {name: size for own in written for name, size in own.sizes.items()}
+            self._folder.commit(
+                save.folder, step, total_steps, sizes, data_start_step=self.data_start_step, spared=spared
+            )
+
+        def complete() -> None:
+            with self._freeing_a_full_disk():
+                written = self._writers.send_to_first([self._on_all_ranks(write_own)])
+                if not self._is_writer:
+                    return
+                with self._noticing_a_full_disk():
+                    commit(written)
             logger.info("Saved step %d", step)
             self._record()
 
-        self._saved_step = step
+        self._saved_step, self._is_read = step, is_read
         self._clock.restart()
-        if self._is_writer:
-            self._committing = in_background("save", commit)
+        self._committing = in_background("save", complete)
+
+    def _on_all_ranks(self, work: Callable[[], _Written]) -> _Written:
+        """Returns once every rank has done its own. If one fails, all do, and for its reason."""
+        try:
+            with self._noticing_a_full_disk():
+                written = work()
+        except Exception as error:
+            self._writers.gather([describe(error, self._writers.rank)])
+            raise
+        failures: list[Failure] = self._writers.gather([])
+        if failures:
+            raise _error_of(failures[0])
+        return written
+
+    def before_weights_move(self) -> None:
+        """Returns once the last save has no more need of the live weights and optimiser."""
+        if not self._is_read.is_set():
+            with self._reporter.doing("saving"):
+                self._is_read.wait()
 
     def check(self) -> None:
         """Raises what has gone wrong in the background, if anything has."""
@@ -146,7 +223,7 @@ class Saver:
             self.wait()
 
     def wait(self) -> None:
-        """Returns once the last save is on the volume."""
+        """Returns once this rank has done its part of the last save. On rank 0 it has then appeared."""
         committing, self._committing = self._committing, None
         if committing:
             with self._reporter.doing("saving"):

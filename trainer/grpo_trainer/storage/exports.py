@@ -1,6 +1,5 @@
 """Writes an export: a folder that Transformers and vLLM load as it is."""
 
-import contextlib
 import json
 import shutil
 from collections.abc import Callable
@@ -9,11 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from peft import PeftModel
 
 from grpo_api.language_spec import LanguageRunSpec
+from grpo_trainer.storage.host_memory import free_memory_bytes
 from grpo_trainer.storage.model_code import PROCESSOR_FILES, needed_code
 from grpo_trainer.storage.model_files import token_ids
 from grpo_trainer.storage.shards import gathered, is_under_fsdp, whole
@@ -26,25 +25,11 @@ from grpo_trainer.storage.weights import (
 )
 
 _MEMORY_MARGIN = 4
-_CGROUP_FILES = {"": ("max", "current"), "memory": ("limit_in_bytes", "usage_in_bytes")}
-
-
-def _free_memory_bytes() -> int:
-    """Of the machine, or of the container if that has less. Cached files give way, so they count as free."""
-    free = [psutil.virtual_memory().available]
-    for folder, names in _CGROUP_FILES.items():
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            limit, used, stat = (
-                Path("/sys/fs/cgroup", folder, f"memory.{n}").read_text() for n in (*names, "stat")
-            )
-            sizes = dict(line.split() for line in stat.splitlines())
-            free.append(int(limit) - int(used) + int(sizes["active_file"]) + int(sizes["inactive_file"]))
-    return int(min(free))
 
 
 def _may_copy(model: Any, dtype: torch.dtype) -> bool:
     """Whether a rank may hold the whole model while it is written. Under FSDP2 none ever does."""
-    return not is_under_fsdp(model) and size_in_bytes(model, dtype) <= _free_memory_bytes() // _MEMORY_MARGIN
+    return not is_under_fsdp(model) and size_in_bytes(model, dtype) <= free_memory_bytes() // _MEMORY_MARGIN
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,17 @@
 """Reads the pickles of a checkpoint as data, so that resuming runs no code that is in one."""
 
+import io
 import os
 import pickle
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.checkpoint import filesystem, metadata
 
 from grpo_trainer.core.errors import RunFailure
 
@@ -16,6 +19,18 @@ from grpo_trainer.core.errors import RunFailure
 _FORCE, _FORBID = "TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
 # torch's own message goes on to advise turning the check off.
 _NAMED = re.compile(r"GLOBAL (\S+)")
+_SHARE_FILE = re.compile(r"\w+\.distcp")
+
+
+def _member_of(kind: type[Enum]) -> Callable[[Any, str], Any]:
+    """Stands in for `getattr`, by which early releases of Python 3.11 pickle the member of an enum."""
+
+    def member(owner: Any, name: str) -> Any:
+        if owner is not kind or name not in kind.__members__:
+            raise pickle.UnpicklingError("GLOBAL getattr")
+        return kind[name]
+
+    return member
 
 
 def _deepspeed_records() -> list[Any]:
@@ -24,13 +39,56 @@ def _deepspeed_records() -> list[Any]:
     from deepspeed.runtime.zero.config import ZeroStageEnum
     from deepspeed.utils.tensor_fragment import fragment_address
 
-    def stage_named(owner: Any, name: str) -> Any:
-        """Stands in for `getattr`, by which early releases of Python 3.11 pickle the member of an enum."""
-        if owner is not ZeroStageEnum or name not in ZeroStageEnum.__members__:
-            raise pickle.UnpicklingError("GLOBAL getattr")
-        return ZeroStageEnum[name]
-
+    stage_named = _member_of(ZeroStageEnum)
     return [DynamicLossScaler, LossScaler, ZeroStageEnum, fragment_address, (stage_named, "builtins.getattr")]
+
+
+_INDEX_RECORDS: list[Any] = [
+    metadata.Metadata,
+    metadata.MetadataIndex,
+    metadata.TensorStorageMetadata,
+    metadata.TensorProperties,
+    metadata.ChunkStorageMetadata,
+    metadata._MEM_FORMAT_ENCODING,
+    filesystem._StorageInfo,
+    torch.Size,
+]
+_INDEX_NAMES = {
+    **{f"{record.__module__}.{record.__name__}": record for record in _INDEX_RECORDS},
+    **{str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)},
+    "torch.serialization._get_layout": lambda _: torch.strided,
+    "builtins.getattr": _member_of(metadata._MEM_FORMAT_ENCODING),
+}
+
+
+class _IndexReader(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if f"{module}.{name}" not in _INDEX_NAMES:
+            raise pickle.UnpicklingError(f"GLOBAL {module}.{name}")
+        return _INDEX_NAMES[f"{module}.{name}"]
+
+
+def read_index(file: Path) -> metadata.Metadata:
+    """The `.metadata` of a distributed checkpoint, which PyTorch would unpickle with no restriction.
+
+    It must list tensors alone, in files of its own folder. Call it within `data_only`.
+    """
+    data = file.read_bytes()
+    try:
+        index: metadata.Metadata = _IndexReader(io.BytesIO(data)).load()
+        is_plain = all(
+            isinstance(each, metadata.TensorStorageMetadata) for each in index.state_dict_metadata.values()
+        ) and all(
+            _SHARE_FILE.fullmatch(place.relative_path) and not place.transform_descriptors
+            for place in index.storage_data.values()
+        )
+    except pickle.UnpicklingError:
+        raise
+    except Exception as error:  # a damaged pickle can raise almost anything
+        raise pickle.UnpicklingError from error
+    if not is_plain:
+        raise pickle.UnpicklingError
+    return index
 
 
 @contextmanager
