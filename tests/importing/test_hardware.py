@@ -52,7 +52,13 @@ def accelerate(**settings):
         (accelerate(zero_stage=3, offload_param_device="nvme"), "ZeRO3", "OptimizerAndParameters"),
         (accelerate(zero_stage=1, offload_param_device="cpu"), "ZeRO2", "None"),
         ("distributed_type: NO", "DDP", "None"),
-        ("distributed_type: FSDP\nfsdp_config: {fsdp_sharding_strategy: SHARD_GRAD_OP}", "ZeRO2", "None"),
+        ("distributed_type: FSDP\nfsdp_config: {fsdp_sharding_strategy: SHARD_GRAD_OP}", "FSDP2", "None"),
+        (
+            "distributed_type: FSDP\nfsdp_config: {fsdp_offload_params: true}",
+            "FSDP2",
+            "OptimizerAndParameters",
+        ),
+        ("distributed_type: FSDP\nfsdp_config: {fsdp_sharding_strategy: NO_SHARD}", "DDP", "None"),
         (
             '{\n\t"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}',
             "ZeRO2",
@@ -63,6 +69,11 @@ def accelerate(**settings):
 def test_sharding_comes_from_the_launchers_config(text, sharding, offload):
     spec = with_launcher(text).spec
     assert (spec.training.sharding, spec.training.offload, spec.workers.gpus) == (sharding, offload, 7)
+
+
+def test_hybrid_sharding_becomes_a_replica_on_each_node():
+    run = with_launcher("distributed_type: FSDP\nfsdp_config: {fsdp_sharding_strategy: HYBRID_SHARD}")
+    assert (run.spec.training.sharding, run.spec.training.nodes_per_replica) == ("FSDP2", 1)
 
 
 def test_the_launchers_other_keys_are_in_notes():
@@ -100,7 +111,8 @@ def test_a_recipes_deepspeed_file_is_found_from_a_folder_above(tmp_path):
         ({"num_processes": 16, "num_machines": 2, "options": {"gpus": 1}}, (2, 1, "ZeRO3")),
         ({"accelerate_config": "zero2"}, (1, 8, "ZeRO2")),
         ({"accelerate_config": "single_gpu"}, (1, 1, "DDP")),
-        ({"accelerate_config": "fsdp2", "num_processes": 4}, (1, 4, "ZeRO3")),
+        ({"accelerate_config": "fsdp2", "num_processes": 4}, (1, 4, "FSDP2")),
+        ({"accelerate_config": "fsdp2", "num_processes": 4, "optim": "adafactor"}, (1, 4, "ZeRO3")),
         ({"use_deepspeed": True, "zero_stage": 2, "num_processes": 4}, (1, 4, "ZeRO2")),
     ],
 )

@@ -25,6 +25,7 @@ from support.runs import ROOT
 
 seeded = settings(phases=[Phase.generate], derandomize=True, deadline=None, database=None, max_examples=25)
 OPTIM, PARALLEL = f"{ACTOR}.optim", f"{ROLLOUT}.tensor_model_parallel_size"
+EIGHT = {"trainer.n_gpus_per_node": 8, PARALLEL: 1}
 
 
 def test_the_examples_of_the_docs_give_valid_manifests(tmp_path, monkeypatch):
@@ -64,7 +65,21 @@ def test_the_examples_of_the_docs_give_valid_manifests(tmp_path, monkeypatch):
             {"training.scheduler": "cosine_with_min_lr", "training.schedulerArgs": {"min_lr_rate": 0.1}},
         ),
         ({f"{OPTIM}.betas": [0.8, 0.95]}, {"trainerArgs.adam_beta1": 0.8, "trainerArgs.adam_beta2": 0.95}),
-        ({f"{ACTOR}.fsdp_config.optimizer_offload": True}, {"training.offload": "Optimizer"}),
+        ({f"{ACTOR}.fsdp_config.optimizer_offload": True}, {"training.offload": "OptimizerAndParameters"}),
+        ({f"{ROLLOUT}.dtype": "float16", **EIGHT}, {"training.sharding": "ZeRO3"}),
+        (
+            {f"{ACTOR}.fsdp_config.fsdp_size": 16, "trainer.nnodes": 4, **EIGHT},
+            {"training.nodesPerReplica": 2},
+        ),
+        (
+            {f"{ACTOR}.fsdp_config.fsdp_size": 16, "trainer.nnodes": 3, **EIGHT},
+            {"training.nodesPerReplica": 3},
+        ),
+        ({f"{ACTOR}.ulysses_sequence_parallel_size": 4, **EIGHT}, {"training.contextParallel": 4}),
+        (
+            {f"{ACTOR}.ulysses_sequence_parallel_size": 4, **EIGHT, PARALLEL: 2},
+            {"training.contextParallel": 2},
+        ),
         ({f"{ROLLOUT}.top_k": "20"}, {"rollout.topK": 20, "benchmarks.0.topK": 0}),
         ({"trainer.logger": ["wandb"], "trainer.project_name": "p"}, {"logging.wandb.project": "p"}),
         (
@@ -104,11 +119,11 @@ def test_the_run_takes_as_many_steps_as_verl_whatever_the_gpus(tasks, n, mini, e
     ("total", "parallel", "asked", "expected"),
     [
         (1, 2, None, ("Colocated", 1, 0, "DDP")),
-        (8, 1, None, ("Colocated", 8, 0, "ZeRO3")),
-        (8, 2, None, ("Sidecar", 6, 2, "ZeRO3")),
-        (8, 8, None, ("Sidecar", 4, 4, "ZeRO3")),
+        (8, 1, None, ("Colocated", 8, 0, "FSDP2")),
+        (8, 2, None, ("Sidecar", 6, 2, "FSDP2")),
+        (8, 8, None, ("Sidecar", 4, 4, "FSDP2")),
         (2, 2, None, ("Sidecar", 1, 1, "DDP")),
-        (8, 4, 2, ("Sidecar", 2, 4, "ZeRO3")),
+        (8, 4, 2, ("Sidecar", 2, 4, "FSDP2")),
         (8, 4, 0, ("Transformers", 0, 0, "DDP")),
     ],
 )

@@ -1,12 +1,14 @@
 """Reads the sharding from an accelerate or DeepSpeed config."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from grpo_api.base import Json
 from grpo_api.errors import InputError
+from grpo_api.sharding import FSDP_OPTIMIZERS
+from grpo_cli.importing.draft import Draft
 from grpo_cli.importing.notes import Note, Topic
 from grpo_cli.importing.source import Source
 
@@ -14,11 +16,9 @@ _STAGES = {"0": "DDP", "1": "ZeRO2", "2": "ZeRO2", "3": "ZeRO3"}
 _DEVICES = {"none": False, "false": False, "cpu": True, "nvme": True}
 _UNSHARDED = ("no", "false", "multi_gpu", "multi_cpu")
 # By name and by number. FSDP2 has only a switch.
-_FSDP = {
-    **dict.fromkeys(("full_shard", "1", "hybrid_shard", "4", "true"), "ZeRO3"),
-    **dict.fromkeys(("shard_grad_op", "2", "hybrid_shard_zero2", "5", "false"), "ZeRO2"),
-    **dict.fromkeys(("no_shard", "3"), "DDP"),
-}
+_FULL = ("full_shard", "1", "hybrid_shard", "4", "true")
+_KEPT_WHOLE = ("shard_grad_op", "2", "hybrid_shard_zero2", "_hybrid_shard_zero2", "5", "false")
+_HYBRID = ("hybrid_shard", "4", "hybrid_shard_zero2", "_hybrid_shard_zero2", "5")
 _UNREAD = {
     ("num_processes", "num_machines"): (
         Topic.DIFFERS,
@@ -43,6 +43,7 @@ class Sharding:
     sharding: str
     offload: str = "None"
     notes: list[Note] = field(default_factory=list)
+    nodes_per_replica: int | None = None
 
 
 def _word(value: Any) -> str:
@@ -109,11 +110,30 @@ def _accelerate_deepspeed(source: Source, notes: list[Note]) -> Sharding:
 
 
 def from_fsdp(path: Path, key: str, strategy: Any, *, offloads: bool, notes: list[Note]) -> Sharding:
-    if not (sharding := _FSDP.get(_word(strategy))):
+    if (word := _word(strategy)) in ("no_shard", "3"):
+        return Sharding("DDP", notes=notes)
+    if word not in (*_FULL, *_KEPT_WHOLE):
         raise InputError(f"{path}: {key}: is no strategy of FSDP. Write FULL_SHARD or SHARD_GRAD_OP.")
-    offload = {"ZeRO3": "OptimizerAndParameters", "ZeRO2": "Optimizer"}.get(sharding) if offloads else None
-    notes.append(Note(Topic.DIFFERS, (key,), f"FSDP becomes {sharding}, which is the nearest here"))
-    return Sharding(sharding, offload or "None", notes)
+    if word in _KEPT_WHOLE:
+        notes.append(Note(Topic.DIFFERS, (key,), "weights are sharded again after each forward pass"))
+    return Sharding(
+        "FSDP2", "OptimizerAndParameters" if offloads else "None", notes, 1 if word in _HYBRID else None
+    )
+
+
+def carry_sharding(draft: Draft, chosen: Sharding, *keys: str) -> None:
+    """Comes after the precision and the optimiser, with some of which ZeRO3 must stand in for FSDP2."""
+    optimiser = draft.at("trainerArgs.optim") or FSDP_OPTIMIZERS[0]
+    obstacle = "float16" if draft.at("model.dtype") == "float16" else None
+    obstacle = obstacle if optimiser in FSDP_OPTIMIZERS else f"the optimiser {optimiser}"
+    if chosen.sharding == "FSDP2" and obstacle:
+        draft.note(Topic.DIFFERS, keys, f"ZeRO3 shards the model, since FSDP2 does not work with {obstacle}")
+        chosen = replace(chosen, sharding="ZeRO3", nodes_per_replica=None)
+    draft.put("training.sharding", chosen.sharding, *keys)
+    draft.put("training.offload", chosen.offload, *keys)
+    draft.put("training.nodesPerReplica", chosen.nodes_per_replica, *keys)
+    for note in chosen.notes:
+        draft.note(note.topic, note.keys, note.text)
 
 
 def _accelerate(source: Source) -> Sharding:

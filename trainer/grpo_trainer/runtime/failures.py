@@ -19,7 +19,7 @@ from grpo_trainer.hub.refusals import refusal_in
 
 _OUT_OF_MEMORY = (
     "Out of memory. Lower training.perDeviceBatchSize (and raise gradientAccumulationSteps). For a language "
-    "model, also lower update.maxTokens or rollout.maxCompletionTokens, or set training.sharding to ZeRO3."
+    "model, also lower update.maxTokens or rollout.maxCompletionTokens, or set training.sharding to FSDP2."
 )
 
 # How gloo and NCCL say that the fault was elsewhere.

@@ -157,10 +157,7 @@ def _sharding(draft: Draft, gpus: int, launch: Launch) -> None:
             draft.account_for(launch.config[0])
     if found:
         key, chosen = found
-        draft.put("training.sharding", chosen.sharding, key)
-        draft.put("training.offload", chosen.offload, key)
-        for note in chosen.notes:
-            draft.note(note.topic, note.keys, note.text)
+        launcher.carry_sharding(draft, chosen, key)
     elif gpus and draft.at("training.lora") is None:
         draft.put("training.sharding", "ZeRO3")
         text = "ZeRO3, since a recipe does not say how to shard; --accelerate FILE takes it from your config"

@@ -23,9 +23,10 @@ DEFAULTS = {
     **below(ACTOR, strategy="fsdp", ppo_mini_batch_size=256, ppo_epochs=1, grad_clip=1),
     **below(ACTOR, use_dynamic_bsz=False, ppo_max_token_len_per_gpu=16384, ppo_micro_batch_size_per_gpu=None),
     **below(ACTOR, clip_ratio=0.2, clip_ratio_low=0.2, clip_ratio_high=0.2, clip_ratio_c=3),
-    **below(ACTOR, loss_agg_mode="token-mean", entropy_coeff=0),
+    **below(ACTOR, loss_agg_mode="token-mean", entropy_coeff=0, ulysses_sequence_parallel_size=1),
     **below(ACTOR, use_kl_loss=False, kl_loss_coef=0.001, kl_loss_type="low_var_kl"),
     **below(f"{ACTOR}.fsdp_config", param_offload=False, optimizer_offload=False),
+    **below(f"{ACTOR}.fsdp_config", offload_policy=False, fsdp_size=-1),
     **below(OPTIM, lr=1e-6, weight_decay=0.01, betas=[0.9, 0.999], min_lr_ratio=0),
     **below(OPTIM, lr_scheduler_type="constant", warmup_style=None),
     **below(OPTIM, lr_warmup_steps=-1, lr_warmup_steps_ratio=0),
@@ -41,7 +42,6 @@ DEFAULTS = {
 }
 
 LACKING: dict[str, tuple[Any, str]] = {
-    f"{ACTOR}.ulysses_sequence_parallel_size": (1, "a sequence is not split across GPUs, so it must fit one"),
     f"{ACTOR}.policy_loss.loss_mode": ("vanilla", "the clipped loss is used; spec.algorithm.loss has others"),
     f"{MODEL}.lora_adapter_path": (None, "adapters start afresh; merge these into the model first"),
     f"{ROLLOUT}.ignore_eos": (False, "a reply ends at its end-of-sequence token"),
