@@ -39,9 +39,12 @@ class Router:
         """Needs root, since the router and its keepers hide their memory and descriptors."""
         family = self._family()
         memory = sum(process.memory_full_info().pss for process in family) / MIB
+        # The share of libraries changes with whatever else runs on the machine.
+        own = sum(each.anonymous for process in family for each in process.memory_maps()) / MIB
         descriptors = sum(process.num_fds() for process in family)
         files = sum(1 for _ in self._folder.rglob("*"))
-        return f"{len(family)} processes, {descriptors} descriptors, {files} files, {memory:.1f} MiB"
+        counts = f"{len(family)} processes, {descriptors} descriptors, {files} files"
+        return f"{counts}, {memory:.1f} MiB, or {own:.2f} without shared libraries"
 
     def cpu_seconds(self) -> float:
         return sum(sum(process.cpu_times()[:4]) for process in self._family())

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import gc
 import ipaddress
 import logging
 import os
@@ -205,6 +206,7 @@ async def _serve(flags: argparse.Namespace, admission: Admission, e2b_key: str |
         if flags.sessions:
             await session_provider.start()
         server = Server(provider, sessions, admission, pods.pool if pods else None)
+        gc.freeze()  # later collections pass over all that was imported, and so are quick
         await _listen(server, flags, stack)
         await stop.wait()
         logger.info("Draining for up to %g s. A second signal stops at once.", flags.drain_seconds)

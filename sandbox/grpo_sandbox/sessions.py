@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import time
 from collections.abc import AsyncIterator
@@ -31,6 +32,7 @@ from grpo_sandbox.providers.sessions import BadImageError, Done, FullError, OnQu
 logger = logging.getLogger(__name__)
 
 _MOST_QUEUED = 8192
+_SESSIONS_PER_COLLECTION = 32
 
 
 def _queue_seconds(queued: int) -> float:
@@ -94,6 +96,8 @@ class Sessions:
         self._places = _Places(provider.capacity)
         self._places_in_pods = _Places(pods.capacity if pods else 0)
         self._conversations: set[asyncio.Task[None]] = set()
+        self._ended = 0
+        """Since the last collection of garbage."""
         metrics.SESSION_PLACES.set(self._places.capacity + self._places_in_pods.capacity)
         metrics.QUEUED_SESSIONS.set_function(lambda: self._places.queued + self._places_in_pods.queued)
 
@@ -103,10 +107,18 @@ class Sessions:
         image = request.query.get("image", self._pods.default_image if self._pods else "")
         conversation = asyncio.create_task(self._converse(socket, image))
         self._conversations.add(conversation)
-        conversation.add_done_callback(self._conversations.discard)
+        conversation.add_done_callback(self._forget)
         # A lost connection cancels this handler, which must not cut short the clearing up.
         await asyncio.shield(conversation)
         return socket
+
+    def _forget(self, conversation: asyncio.Task[None]) -> None:
+        self._conversations.discard(conversation)
+        self._ended += 1
+        # asyncio leaves a cycle for each connection, which Python would keep for thousands of sessions.
+        if self._ended >= max(_SESSIONS_PER_COLLECTION, len(self._conversations)):
+            self._ended = 0
+            gc.collect()
 
     async def drain(self) -> None:
         """Opens no more, and returns when those that are open have closed."""
