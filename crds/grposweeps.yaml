@@ -5721,6 +5721,14 @@ spec:
                     - rule: self.workers.gpus > 0 || !has(self.trainerArgs.use_liger_kernel) || !self.trainerArgs.use_liger_kernel
                       message: Liger's kernels need a GPU; remove this, or set workers.gpus
                       fieldPath: .trainerArgs.use_liger_kernel
+                    - rule: '(self.workers.nodes * (self.workers.gpus > 0 ? self.workers.gpus : 1)) % self.training.contextParallel
+                        == 0'
+                      message: must divide the ranks (nodes x GPUs); `grpo validate` names values that work
+                      fieldPath: .training.contextParallel
+                    - rule: self.training.contextParallel == 1 || !has(self.trainerArgs.neftune_noise_alpha)
+                      message: NEFTune scales its noise by the tokens on a rank, which splitting changes; set this
+                        to 1, or remove trainerArgs.neftune_noise_alpha
+                      fieldPath: .training.contextParallel
                     - rule: '(has(self.environment) || has(self.workflow) || has(self.tools) || (has(self.mixture)
                         && self.mixture.exists(s, has(s.environment) || has(s.workflow) || has(s.tools)))) || self.algorithm.generations
                         < 2 || (self.workers.nodes * (self.workers.gpus > 0 ? self.workers.gpus : 1) * self.training.perDeviceBatchSize
@@ -5773,6 +5781,14 @@ spec:
                         || self.trainerArgs.vllm_importance_sampling_correction'
                       message: completions of older weights need the correction; remove trainerArgs.vllm_importance_sampling_correction
                       fieldPath: .rollout.overlap
+                    - rule: self.training.contextParallel == 1 || (self.update.packed && (!has(self.trainerArgs.top_entropy_quantile)
+                        || self.trainerArgs.top_entropy_quantile == 1.0) && ((has(self.environment) || has(self.workflow)
+                        || has(self.tools) || (has(self.mixture) && self.mixture.exists(s, has(s.environment) ||
+                        has(s.workflow) || has(s.tools)))) || ((!has(self.trainerArgs.entropy_coef) || self.trainerArgs.entropy_coef
+                        == 0.0) && (!has(self.trainerArgs.use_adaptive_entropy) || !self.trainerArgs.use_adaptive_entropy))))
+                      message: 'only packed passes can be split; set this to 1, or remove whichever turns packing
+                        off: update.packed false, top_entropy_quantile, or an entropy bonus for single answers'
+                      fieldPath: .training.contextParallel
                     - rule: 'has(self.mixture) || (self.rewards.all(a, self.rewards.exists_one(b, (has(a.alias)
                         ? a.alias : has(a.__function__) ? a.__function__.find(''[A-Za-z0-9_]+$'') : a.name) == (has(b.alias)
                         ? b.alias : has(b.__function__) ? b.__function__.find(''[A-Za-z0-9_]+$'') : b.name))))'
@@ -5849,12 +5865,11 @@ spec:
                     - rule: '!(has(self.environment) || has(self.workflow) || has(self.tools) || (has(self.mixture)
                         && self.mixture.exists(s, has(s.environment) || has(s.workflow) || has(s.tools)))) || !(has(self.trainerArgs.generation_kwargs)
                         || has(self.trainerArgs.multi_objective_aggregation) || has(self.trainerArgs.pad_to_multiple_of)
-                        || has(self.trainerArgs.router_aux_loss_coef) || has(self.trainerArgs.steps_per_generation)
-                        || has(self.trainerArgs.top_entropy_quantile) || has(self.trainerArgs.use_adaptive_entropy)
-                        || has(self.trainerArgs.vllm_structured_outputs_regex))'
+                        || has(self.trainerArgs.steps_per_generation) || has(self.trainerArgs.top_entropy_quantile)
+                        || has(self.trainerArgs.use_adaptive_entropy) || has(self.trainerArgs.vllm_structured_outputs_regex))'
                       message: episodes take none of generation_kwargs, multi_objective_aggregation, pad_to_multiple_of,
-                        router_aux_loss_coef, steps_per_generation, top_entropy_quantile, use_adaptive_entropy,
-                        vllm_structured_outputs_regex; remove them
+                        steps_per_generation, top_entropy_quantile, use_adaptive_entropy, vllm_structured_outputs_regex;
+                        remove them
                       fieldPath: .trainerArgs
                     - rule: '!(has(self.environment) || has(self.workflow) || has(self.tools) || (has(self.mixture)
                         && self.mixture.exists(s, has(s.environment) || has(s.workflow) || has(s.tools)))) || !has(self.rollout.engine)

@@ -3197,6 +3197,14 @@ spec:
             - rule: self.workers.gpus > 0 || !has(self.trainerArgs.use_liger_kernel) || !self.trainerArgs.use_liger_kernel
               message: Liger's kernels need a GPU; remove this, or set workers.gpus
               fieldPath: .trainerArgs.use_liger_kernel
+            - rule: '(self.workers.nodes * (self.workers.gpus > 0 ? self.workers.gpus : 1)) % self.training.contextParallel
+                == 0'
+              message: must divide the ranks (nodes x GPUs); `grpo validate` names values that work
+              fieldPath: .training.contextParallel
+            - rule: self.training.contextParallel == 1 || !has(self.trainerArgs.neftune_noise_alpha)
+              message: NEFTune scales its noise by the tokens on a rank, which splitting changes; set this to 1,
+                or remove trainerArgs.neftune_noise_alpha
+              fieldPath: .training.contextParallel
             - rule: self.benchmarks.all(b, !has(b.source))
               message: only the mixture of a GRPORun has sources; remove source
               fieldPath: .benchmarks

@@ -15,7 +15,6 @@ NOT_FOR_EPISODES = (
     "generation_kwargs",
     "multi_objective_aggregation",
     "pad_to_multiple_of",
-    "router_aux_loss_coef",
     "steps_per_generation",
     "top_entropy_quantile",
     "use_adaptive_entropy",

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from grpo_api.base import Json, Rule, Rules
 from grpo_api.benchmarks import LIVECODEBENCH, MAX_BENCHMARKS, Benchmark
+from grpo_api.context_rules import CONTEXT_RULES
 from grpo_api.environments import needs_sessions
 from grpo_api.modes import Mode, options, switched_on
 from grpo_api.rewards import CODE_REWARDS
@@ -66,6 +67,7 @@ class LanguageRunSpec(RunSpec):
             message="Liger's kernels need a GPU; remove this, or set workers.gpus",
             field="trainerArgs.use_liger_kernel",
         ),
+        *CONTEXT_RULES,
     )
     modes: ClassVar[tuple[Mode, ...]] = (
         *RunSpec.modes,

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from grpo_api.base import Rule
 from grpo_api.benchmarks import PLAYED, Benchmark
+from grpo_api.context_rules import needs_packing
 from grpo_api.environments import needs_sessions
 from grpo_api.episodes import NOT_FOR_EPISODES
 from grpo_api.grpo_fields import GRPORunFields
@@ -126,6 +127,7 @@ class GRPORunSpec(GRPORunFields):
             "trainerArgs.vllm_importance_sampling_correction",
             field="rollout.overlap",
         ),
+        needs_packing(HAS_EPISODES),
         # The rest tie the data, the rewards, the environment and the workflow to the other parts.
         *map(_unless_mixed, TASK_RULES),
         Rule["GRPORunSpec"](

@@ -3,6 +3,7 @@
 The same table checks the Python rules and the schema in a real API server.
 """
 
+from api.context_cases import CASES as CONTEXT_CASES
 from api.mixture_cases import CASES as MIXTURE_CASES
 from api.mixture_cases import MATHS, mixing
 from api.mode_cases import CASES as MODE_CASES
@@ -238,6 +239,7 @@ OBJECTS = [
     *SHARDING_CASES,
     *EPISODE_CASES,
     *MIXTURE_CASES,
+    *CONTEXT_CASES,
     *RETRIEVER_CASES,
     (sft_manifest(), None, None),
     (

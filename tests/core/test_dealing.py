@@ -1,5 +1,7 @@
 """The weights of tokens in the loss, and the dealing of sequences to ranks."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -45,3 +47,15 @@ def test_each_sequence_that_adds_to_the_loss_goes_to_one_rank_once(summaries, pa
     assert {len(by_rank) for by_rank in deal.micro_batches} <= {ranks}
     if any(each.loss_tokens for each in summaries):  # those that get no pass still count
         assert sum(w * summaries[at].loss_tokens for at, w in deal.token_weights.items()) == pytest.approx(1)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@given(SUMMARIES, PACKINGS, st.integers(1, 3), st.integers(2, 4))
+def test_ranks_that_share_passes_get_what_one_rank_would(summaries, packing, teams, size):
+    given = Part((0,), 1, True, 1), slices_of_whole(range(len(summaries)), 1), summaries
+    alone = Dealer("dapo", 40, False, teams, packing).deal(*given)
+    shared = Dealer("dapo", 40, False, teams * size, replace(packing, ranks_per_pass=size)).deal(*given)
+    assert shared.micro_batches == [
+        [own for own in turn for _ in range(size)] for turn in alone.micro_batches
+    ]
+    assert (shared.token_weights, shared.trained) == (alone.token_weights, alone.trained)

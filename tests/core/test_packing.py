@@ -48,30 +48,34 @@ def test_ranks_share_a_large_step_evenly(useful_groups, least_busy):
     assert sum(map(sum, turns)) / (12 * sum(map(max, turns))) > least_busy
 
 
-def test_arguments_for_flash_attention_describe_the_same_attention():
+def by_the_rule(module, query, key, value, mask, *, cu_seq_lens_q, cu_seq_lens_k, sliding_window, **longest):
     """flash-attn needs a GPU. This is its documented rule for `flash_attn_varlen_func`, by a plain mask."""
+    queries, keys = cu_seq_lens_q.diff().tolist(), cu_seq_lens_k.diff().tolist()
+    assert longest == {"max_length_q": max(queries), "max_length_k": max(keys)}
+    assert cu_seq_lens_q.dtype == torch.int32
+    blocks = (
+        torch.ones(q, k).tril(k - q).triu(k - q - (sliding_window or k) + 1)
+        for q, k in zip(queries, keys, strict=True)
+    )
+    allowed = torch.block_diag(*blocks).bool()
+    found = torch.nn.functional.scaled_dot_product_attention(query, key, value, allowed, enable_gqa=True)
+    return found.transpose(1, 2), None
 
-    def by_the_rule(
-        module, query, key, value, mask, *, cu_seq_lens_q, cu_seq_lens_k, max_length_q, max_length_k
-    ):
-        allowed = torch.block_diag(
-            *(
-                torch.ones(q, k).tril(k - q)
-                for q, k in zip(cu_seq_lens_q.diff().tolist(), cu_seq_lens_k.diff().tolist(), strict=True)
-            )
-        )
-        assert (max_length_q, max_length_k, cu_seq_lens_q.dtype) == (6, 9, torch.int32)
-        found = torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, allowed.bool(), enable_gqa=True
-        )
-        return found.transpose(1, 2), None
 
-    layout = lay_out([([1, 2, 3, 4], [5]), ([1, 2, 3, 4], [5] * 6), ([9], [7, 7])], CPU)
+# Around the size of a block of queries.
+LENGTHS = st.sampled_from([1, 2, 7, 255, 256, 257, 530])
+
+
+@settings(derandomize=True, max_examples=25, deadline=None, database=None, phases=[Phase.generate])
+@given(st.lists(st.tuples(LENGTHS, LENGTHS), min_size=1, max_size=2), st.none() | LENGTHS)
+def test_arguments_for_flash_attention_describe_the_same_attention(lengths, window):
+    layout = lay_out([([1] * prompt, [2] * completion) for prompt, completion in lengths], CPU)
     query, (key, value) = (
-        torch.randn(1, 4, len(layout.ids_T), 8),
-        torch.randn(2, 1, 2, len(layout.key_index_K), 8),
+        torch.randn(1, 4, len(layout.ids_T), 4),
+        torch.randn(2, 1, 2, len(layout.key_index_K), 4),
     )
     found = [
-        attend(by_the_rule, layout, None, query, key, value)[0] for attend in attention._BACKENDS.values()
+        attend(by_the_rule, layout, None, query, key, value, sliding_window=window)[0]
+        for attend in attention.BACKENDS.values()
     ]
     torch.testing.assert_close(*found)

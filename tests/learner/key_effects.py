@@ -120,7 +120,7 @@ OF_GRPO = [
     Effect("off_policy_mask_threshold", 0.01, _REUSED),
     Effect("ref_model_mixup_alpha", 0.1, _SYNCED, ("kl",)),
     Effect("ref_model_sync_steps", 2, _SYNCED, ("kl",)),
-    Effect("router_aux_loss_coef", 0.5, Context(_SHORT.spec, _SHORT.stock, "experts"), ("aux_loss",)),
+    Effect("router_aux_loss_coef", 0.5, Context(_UNPACKED.spec, _SHORT.stock, "experts"), ("aux_loss",)),
     Effect("sapo_temperature_neg", 8, _SAPO),
     Effect("sapo_temperature_pos", 8, _SAPO),
     Effect("shuffle_dataset", False, _SHORT),

@@ -97,7 +97,7 @@ def test_option(tmp_path, tiny_model, name):
             },
             False,
         ),
-        ("mistral", {"sliding_window": 16}, True),
+        ("mistral", {"sliding_window": 16}, False),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, True),
     ],
 )

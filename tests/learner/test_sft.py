@@ -60,7 +60,8 @@ def test_weights_equal_those_of_stock_trl(tmp_path, tiny_model, rows, packing):
     stock = SFTTrainer(str(tiny_model), config, None, datasets.Dataset.from_list(rows), None, tokenizer)
     stock.train()
     assert distance(ours, weights_of(tiny_model)) > 1e-3
-    assert distance(ours, stock.model.state_dict()) == 0
+    # Packed, each example has attention of its own where TRL has one mask, and so rounds otherwise.
+    assert distance(ours, stock.model.state_dict()) <= (1e-4 if packing else 0)
     assert diagnose(load_history(tmp_path / "run")) == []
     assert not (tmp_path / "run/.examples").exists()
 

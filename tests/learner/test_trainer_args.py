@@ -27,9 +27,11 @@ from grpo_trainer.learner.loss_config import loss_config
 from grpo_trainer.learner.network import join_ranks, make_accelerator
 from grpo_trainer.learner.optimizer import make_optimizer
 from grpo_trainer.orchestrator.example_batches import ExampleBatches
+from grpo_trainer.runtime.ranks import Ranks
 from grpo_trainer.sampling.colocated import llm_options
 from learner import key_effects, key_reach
 from learner.key_effects import Context, apart, compare, outcome, steps, train
+from support.architectures import model_of
 from support.local import distance, weights_of
 from support.runs import ROOT, make_spec, manifest, sft_manifest
 from support.tiny_model import write_tiny_experts
@@ -212,10 +214,13 @@ def test_liger_gets_the_model_and_its_settings(tmp_path, tiny_model, kind):
 
 def test_passes_on_a_gpu_offload_their_activations():
     """TRL's context needs a GPU, so it is a stand-in."""
-    arguments = SimpleNamespace(activation_offloading=True, use_cpu=False)
+    arguments = SimpleNamespace(
+        activation_offloading=True, use_cpu=False, max_length=8, padding_free=False, packing=False
+    )
     objective = supervised.SupervisedObjective()
+    objective.adapt(model_of("dense"), 0)
     with mock.patch.object(supervised, "get_act_offloading_ctx_manager", autospec=True) as make:
-        objective.start(SimpleNamespace(arguments=arguments, model="model", ranks=None), None)
+        objective.start(SimpleNamespace(arguments=arguments, model="model", ranks=Ranks()), None)
     make.assert_called_once_with(model="model")
     assert objective.around_pass() is make.return_value
 

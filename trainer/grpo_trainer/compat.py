@@ -3,8 +3,10 @@
 The libraries are pinned exactly. When a pin moves, check each entry, and delete those whose cause has gone.
 """
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -37,6 +39,41 @@ def head_at_temperature(model: Any, temperature: float, *, in_float32: bool) -> 
         yield
     finally:
         model.forward = forward
+
+
+@contextmanager
+def head_also_gives(function: Callable[..., Any]) -> Iterator[None]:
+    """For a while, `mean_logits` in the output of TRL's head is another function of each token.
+
+    It gets the hidden states, the head's weight and bias, and the soft cap and the scale of the logits.
+    Upstream: the head's own means have no gradient, and nothing else is given its gathered weights.
+    """
+    import trl.trainer.utils
+
+    kernel = trl.trainer.utils._ChunkedLogProbFunction
+
+    def apply(*arguments: Any) -> tuple[Any, ...]:
+        hidden, weight, bias, _, temperature, _, cap, scale, _ = arguments
+        assert temperature == 1
+        *others, _, is_top1 = kernel.apply(*arguments)
+        return *others, function(hidden, weight, bias, cap, scale), is_top1
+
+    trl.trainer.utils._ChunkedLogProbFunction = SimpleNamespace(apply=apply)
+    try:
+        yield
+    finally:
+        trl.trainer.utils._ChunkedLogProbFunction = kernel
+
+
+@cache
+def wrap_gated_delta_kernels(module: str, convolve: Callable[..., Any], recur: Callable[..., Any]) -> None:
+    """Makes a model's gated delta layers call these, each with the kernel that it replaces in front.
+
+    Upstream: they have no interface like attention's, and their PyTorch kernels ignore where sequences end.
+    """
+    names = vars(sys.modules[module])
+    for name, wrapper in (("causal_conv1d_fn", convolve), ("torch_chunk_gated_delta_rule", recur)):
+        names[name] = partial(wrapper, names[name])
 
 
 def tokenise_examples(

@@ -117,7 +117,8 @@ def _train_supervised(reader: ExampleReader, rank: _Rank) -> None:
     with _setting_up():
         batches = ExampleBatches(tokenised, rank.tokenizer.pad_token_id, rank.arguments, attempt)
     total_steps = rank.total_steps(batches.schedule)
-    Loop(attempt, batches, rank.learner(SupervisedObjective(), total_steps), total_steps=total_steps).run()
+    objective = SupervisedObjective(attempt.spec.training.context_parallel)
+    Loop(attempt, batches, rank.learner(objective, total_steps), total_steps=total_steps).run()
 
 
 def train(pod: Pod, reporter: Reporter) -> None:

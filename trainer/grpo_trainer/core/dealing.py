@@ -34,7 +34,7 @@ class Deal:
 
     @property
     def trained(self) -> int:
-        return sum(len(positions) for by_rank in self.micro_batches for positions in by_rank)
+        return sum(len({at for positions in by_rank for at in positions}) for by_rank in self.micro_batches)
 
 
 def slices_by_rank(orders: Sequence[Sequence[int]], count: int) -> list[Slice]:
@@ -102,7 +102,10 @@ class Dealer:
             for number, at in enumerate(needed)
         ]
         max_rows = None if packing.shares_prompts else packing.max_padded_rows
-        planned = plan_passes(shapes, self.ranks, packing.max_tokens, max_rows)
+        sharing = packing.ranks_per_pass
+        planned = plan_passes(shapes, self.ranks // sharing, packing.max_tokens, max_rows)
         return [
-            [[needed[number] for number in own] for own in by_rank] for by_rank in planned if any(by_rank)
+            [[needed[number] for number in turn[rank // sharing]] for rank in range(self.ranks)]
+            for turn in planned
+            if any(turn)
         ]

@@ -19,6 +19,8 @@ class Packing:
     max_padded_rows: int
     needs_all: bool
     """Whether a sequence with no advantage still adds to the loss, as it does to a KL term."""
+    ranks_per_pass: int = 1
+    """So many neighbouring ranks get the same sequences, and share their tokens."""
 
 
 @dataclass(frozen=True)

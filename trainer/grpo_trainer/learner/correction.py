@@ -29,7 +29,10 @@ class Correction:
     def check(self, probes: Sequences) -> None:
         """Ends the run if the first turns that the current weights have sampled are another model's."""
         ranks = self._network.ranks
-        if self._is_checked or not (passes := max(ranks.gather([len(probes)]))):
+        if self._is_checked:
+            return
+        probes = self._forward.split.pooled(ranks, list(probes))
+        if not (passes := max(ranks.gather([len(probes)]))):
             return
         self._is_checked, gaps = True, [np.zeros(0)]
         with self._at_samplers_temperature():
@@ -56,9 +59,7 @@ class Correction:
                 continue
             at_loss = self._at_loss_temperature(sequences) if self._is_alike or needs_restating else []
             with self._at_samplers_temperature():
-                compared = (
-                    at_loss if self._is_alike else self._forward.of_each(self._network.wrapped, sequences)
-                )
+                compared = at_loss if self._is_alike else self._forward.of_micro_batch(sequences)
             for at, sequence in enumerate(sequences):
                 gap_C = np.where(
                     sequence.loss_weights_C > 0, compared[at] - sequence.sampled_logprobs_C, np.nan
@@ -88,7 +89,7 @@ class Correction:
     def _at_loss_temperature(self, sequences: Sequences) -> list[np.ndarray]:
         if self._config.needs_old_logprobs:
             return [old for each in sequences if (old := each.scores.old_logprobs_C) is not None]
-        return self._forward.of_each(self._network.wrapped, sequences)
+        return self._forward.of_micro_batch(sequences)
 
     def _spread(self, arrays: Sequence[np.ndarray]) -> dict[str, float]:
         """The mean and the extremes over all ranks, if there are any values."""

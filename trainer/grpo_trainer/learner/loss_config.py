@@ -36,6 +36,8 @@ class LossConfig:
     """Whether means are over TRL's micro-batches, as for single answers, and not over a whole update."""
     is_packed: bool = True
     pass_tokens: int = 1024
+    """On one rank."""
+    context_parallel: int = 1
     longest_sequence: int = 1024
     sampler: SamplerConfig | None = None
 
@@ -72,6 +74,13 @@ class LossConfig:
     def has_entropy_bonus(self) -> bool:
         return bool(self.entropy_coef or self.use_adaptive_entropy)
 
+    @property
+    def coupling(self) -> str | None:
+        """The setting, if any, that ties the loss to TRL's own micro-batches."""
+        if self.top_entropy_quantile < 1:
+            return "top_entropy_quantile"
+        return "the entropy bonus" if self.has_entropy_bonus and self.has_fixed_micro_batches else None
+
 
 def _conflict(config: LossConfig, spec: GRPORunSpec) -> str | None:
     low, high = config.vllm_importance_sampling_clip_min, config.vllm_importance_sampling_clip_max
@@ -100,6 +109,7 @@ def loss_config(spec: GRPORunSpec) -> LossConfig:
         has_fixed_micro_batches=not spec.has_episodes,
         is_packed=spec.update.packed,
         pass_tokens=spec.pass_tokens,
+        context_parallel=spec.training.context_parallel,
         longest_sequence=spec.max_sequence_tokens,
         sampler=None if spec.engine == "Transformers" else sampler,
         **{field.name: given[field.name] for field in fields(LossConfig) if field.name in given},

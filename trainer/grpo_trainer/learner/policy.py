@@ -12,15 +12,19 @@ from trl.trainer.utils import add_fused_lm_head
 
 from grpo_trainer import compat
 from grpo_trainer.core.batch import Batch, MicroBatch, Sequences, Update
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.core.packing import Packing
 from grpo_trainer.learner import attention
+from grpo_trainer.learner.context import Split
 from grpo_trainer.learner.correction import Correction
 from grpo_trainer.learner.entropy_bonus import EntropyBonus
 from grpo_trainer.learner.logprobs import FILLER, Forward, Output, stacked, unweighted
 from grpo_trainer.learner.loss import Tokens, Watched, sequence_mean, token_losses
 from grpo_trainer.learner.loss_config import LossConfig
 from grpo_trainer.learner.network import Network
+from grpo_trainer.learner.packable import Packable
 from grpo_trainer.learner.reference import Reference
+from grpo_trainer.learner.router import Choices
 from grpo_trainer.learner.step_metrics import StepMetrics
 from grpo_trainer.runtime.save import Save
 from grpo_trainer.storage.run_folder import Checkpoint
@@ -46,17 +50,12 @@ class PolicyObjective:
 
     def adapt(self, model: Any, router_loss_weight: float) -> None:
         config, self._router_loss_weight = self._config, router_loss_weight
-        coupled = {
-            "top_entropy_quantile": config.top_entropy_quantile < 1,
-            "the entropy bonus": config.has_entropy_bonus and config.has_fixed_micro_batches,
-            "the router's auxiliary loss": router_loss_weight != 0,
-        }
-        cause = next((name for name, is_on in coupled.items() if is_on), None)
+        cause, self._packable = config.coupling, Packable.of(base_of(model))
         if cause and config.is_packed:
             logger.info("Updates are not packed: %s depends on the whole micro-batch", cause)
         self._is_planned = cause is None and (config.is_packed or not config.has_fixed_micro_batches)
         self._may_lay_out = self._is_planned and config.is_packed
-        if self._may_lay_out and (obstacle := attention.obstacle(base_of(model), config.longest_sequence)):
+        if self._may_lay_out and (obstacle := self._packable.why_not(config.longest_sequence)):
             logger.info("Passes are padded, since %s", obstacle)
             self._may_lay_out = False
         self._add_head(base_of(model), "log_probs", "entropy")
@@ -74,8 +73,13 @@ class PolicyObjective:
         config, self._network = self._config, network
         if network.accelerator.device.type == "cpu":
             compat.shrink_logit_tiles()
-        self._forward = Forward(network, config.pad_to_multiple_of or 1)
-        self._metrics = StepMetrics(network.ranks)
+        ranks, sharing = network.ranks, config.context_parallel
+        if refusal := self._packable.split_refusal(sharing, ranks.size, config.longest_sequence):
+            raise RunFailure("InvalidSpec", refusal)
+        choices = Choices() if self._router_loss_weight and self._is_planned else None
+        split = Split.among(ranks, sharing)
+        self._forward = Forward(network, config.pad_to_multiple_of or 1, split=split, choices=choices)
+        self._metrics = StepMetrics(ranks)
         self._bonus = EntropyBonus(config, checkpoint.path if checkpoint else None)
         self._correction = Correction(self._forward, config, config.sampler) if config.sampler else None
         self._reference = None
@@ -86,10 +90,11 @@ class PolicyObjective:
         if self._may_lay_out:
             self._forward.try_layout()
         packing = Packing(
-            max_tokens=config.pass_tokens,
+            max_tokens=config.pass_tokens * sharing,
             shares_prompts=self._forward.is_laid_out,
             max_padded_rows=network.arguments.per_device_train_batch_size,
-            needs_all=bool(config.beta) or config.has_entropy_bonus,
+            needs_all=bool(config.beta) or config.has_entropy_bonus or choices is not None,
+            ranks_per_pass=sharing,
         )
         self.packing = packing if self._is_planned else None
 
@@ -99,7 +104,7 @@ class PolicyObjective:
                 self._correction.check(batch.probes)
             for sequences in (each.inputs for each in batch.new_micro_batches):
                 if self._config.needs_old_logprobs:
-                    found = self._forward.of_each(self._network.wrapped, sequences)
+                    found = self._forward.of_micro_batch(sequences)
                     for sequence, logprobs_C in zip(sequences, found, strict=True):
                         sequence.scores.old_logprobs_C = logprobs_C
                 if self._reference:
@@ -117,6 +122,14 @@ class PolicyObjective:
         return [float(value) for value in logprobs_C]
 
     def passes_of(self, update: Update[Sequences]) -> Sequence[MicroBatch[Sequences]]:
+        """The router's loss needs the whole update's choices of experts, which scoring may have counted."""
+        if (choices := self._forward.choices) is not None:
+            own = [each.inputs for each in update.micro_batches]
+            with self._network.evaluating():
+                for sequences in own:
+                    if sequences not in choices:
+                        self._forward.of_micro_batch(sequences)
+            self._choices_E = choices.take(own, self._network.ranks)
         return update.micro_batches
 
     def around_pass(self) -> AbstractContextManager[Any]:
@@ -124,8 +137,16 @@ class PolicyObjective:
 
     def loss(self, micro_batch: MicroBatch[Sequences]) -> torch.Tensor:
         sequences, has_router = micro_batch.inputs, self._router_loss_weight != 0
-        output = self._forward(self._network.wrapped, sequences or [FILLER], with_router_loss=has_router)
+        if self._forward.choices is None:
+            output = self._forward(self._network.wrapped, sequences or [FILLER], with_router_loss=has_router)
+        else:
+            output = self._forward.routed(sequences)
         loss = self._loss_of(micro_batch, output) if sequences else output.logprobs_BC.sum() * 0
+        loss = loss / self._forward.split.size  # each rank that shares the pass has worked out all of it
+        if routing := output.routing:
+            own = routing.loss(self._choices_E)
+            self._metrics.note("aux_loss", own, 0)  # with no count, the step's is the sum
+            loss = loss + self._router_loss_weight * own
         self._metrics.end_micro_batch()
         return loss
 

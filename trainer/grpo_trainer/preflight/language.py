@@ -33,6 +33,7 @@ from grpo_trainer.preflight.judge import check_benchmark_judge
 from grpo_trainer.preflight.memo import Memo
 from grpo_trainer.preflight.memory import check_memory
 from grpo_trainer.preflight.other_inputs import check_resume
+from grpo_trainer.preflight.packing import check_packing
 from grpo_trainer.preflight.parallelism import check_parallelism, served_bytes
 from grpo_trainer.preflight.probes import Posed
 from grpo_trainer.preflight.rewards import check_rewards
@@ -266,6 +267,9 @@ class _Inspection:
         with noting("model", found):
             verdicts = model.check_architecture(spec, architecture, workload.longest if workload else None)
             found += [check for check in verdicts if is_readable or check.level != "Passed"]
+        if architecture.packable:
+            with noting("model", found):
+                found += check_packing(spec, architecture.packable, _longest_allowed(spec))
         if architecture.shape:
             self._check_sizes(architecture.shape, total_steps)
 

@@ -1,7 +1,7 @@
 """Reads the starting model's description, and sees that its weights are there without fetching them."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from grpo_api.sources import sources_of
 from grpo_api.spec import GRPORunSpec
 from grpo_api.training import Model, ModelSource
 from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.learner.packable import Packable
 from grpo_trainer.preflight.shape import Shape, is_target
 from grpo_trainer.preflight.verdicts import error, passed, verdict, warning
 from grpo_trainer.storage.model_files import OTHER_FORMATS, WEIGHTS, load_config, not_found
@@ -38,6 +39,7 @@ class Architecture:
     """The modules' names. Empty where PEFT may know further ones, as it does for fused experts."""
     trouble: str = ""
     """Why there is no shape."""
+    packable: Packable | None = None
 
 
 def _weight_files(sizes: dict[str, int]) -> dict[str, int]:
@@ -137,7 +139,10 @@ def read_architecture(model: Model, folder: Path) -> Architecture:
             "language model.",
         )
     is_plain = all(parameter.ndim <= 2 for parameter in skeleton.parameters())
-    return Architecture(config, shape, tuple(name for name, _ in skeleton.named_modules() if is_plain))
+    modules, packable = tuple(name for name, _ in skeleton.named_modules() if is_plain), Packable.of(skeleton)
+    if not (packable.obstacle or packable.hidden_window or packable.stretches_past):
+        shape = replace(shape, context_heads=packable.heads)
+    return Architecture(config, shape, modules, packable=packable)
 
 
 def context_tokens(config: Any) -> int | None:
