@@ -8,7 +8,8 @@ IMAGES ?= operator trainer-gpu trainer-cpu sandbox
 TAG ?= $(VERSION)
 BUILDER ?= docker
 
-.PHONY: install install-openenv install-reasoning-gym install-verifiers quickstart lint generate constraints
+.PHONY: install install-openenv install-reasoning-gym install-seaweedfs install-verifiers
+.PHONY: quickstart lint generate constraints
 .PHONY: test test-slow test-cluster test-vllm test-gpu acceptance images chart version
 
 install: .venv/installed
@@ -50,13 +51,22 @@ install-openenv: .venv-openenv/installed
 	$(BIN)/uv pip install --quiet --python .venv-openenv --no-deps openenv==0.10.0
 	touch $@
 
+install-seaweedfs: .venv-seaweedfs/bin/weed
+
+# The S3 server of the tests of object storage, which skip without it.
+.venv-seaweedfs/bin/weed:
+	@if command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix $(CURDIR)/.venv-seaweedfs --override-channels \
+			--channel conda-forge seaweedfs=4.18; \
+	else echo "There is no micromamba to get SeaweedFS with, so the tests of object storage will skip."; fi
+
 quickstart: install
 	$(BIN)/grpo run examples/quickstart.yaml --dir runs/quickstart
 
 test: install
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not (slow or cluster or vllm or gpu or acceptance)'
 
-test-slow: install install-verifiers install-openenv install-reasoning-gym
+test-slow: install install-verifiers install-openenv install-reasoning-gym install-seaweedfs
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'slow and not acceptance'
 
 test-vllm: .venv-vllm/installed
@@ -82,7 +92,7 @@ else
 	$(PYTEST) -m gpu tests/gpu
 endif
 
-acceptance: .venv-vllm/installed install-verifiers install-openenv install-reasoning-gym
+acceptance: .venv-vllm/installed install-verifiers install-openenv install-reasoning-gym install-seaweedfs
 	PYTHON=$(PYTHON) scripts/check_package.sh
 	$(PYTEST) -m 'acceptance and not cluster'
 	tests/cluster/bin/with-cluster.sh $(PYTEST) -m 'acceptance and cluster'

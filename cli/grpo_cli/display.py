@@ -149,7 +149,8 @@ def overview(
     if status.pool and (pool := status.condition("PoolReady")):
         table.add_row("Pool", plain(pool.message, "" if pool.status == "True" else "yellow"))
     if folder is None and status.storage:
-        table.add_row("Files", plain(f"{status.storage.folder} on claim {status.storage.claim_name}"))
+        on_claim = f"{status.storage.folder} on claim {status.storage.claim_name}"
+        table.add_row("Files", plain(status.storage.url or on_claim))
     for check in status.preflight.checks if status.preflight else ():
         if not (running and check.message in running.message):
             table.add_row(plain(check.reason), plain(check.message, "yellow"))
@@ -160,7 +161,8 @@ def overview(
         if (condition := status.condition(type_)) and condition.status != good:
             table.add_row(plain(condition.reason), plain(condition.message))
     for path in [entry.path for entry in status.checkpoints if entry.path][-1:]:
-        table.add_row("Model", plain(str((folder or Path()) / path)))
+        url = status.storage and status.storage.url
+        table.add_row("Model", plain(f"grpo fetch {url} DIR" if url else str((folder or Path()) / path)))
     if release := status.release:
         tag = f"; the best is tagged {release.best_tag}" if release.best_tag else ""
         table.add_row("Hub", plain(f"{release.repo} at {release.revision}{tag}"))

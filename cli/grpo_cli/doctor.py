@@ -1,7 +1,6 @@
 """`grpo doctor`: whether a run learns, and what to try if it does not."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,14 +9,15 @@ from rich.table import Table
 from rich.text import Text
 
 from grpo_api.findings import NOT_LEARNING
+from grpo_cli.stored_runs import readable
 
 
 def doctor(
     path: Annotated[
-        Path,
+        str,
         typer.Argument(
             metavar="FILE",
-            help="A run's folder, a trainer_state.json or a folder with one, or a log of metrics.",
+            help="A run's folder or URL, a trainer_state.json or a folder with one, or a log of metrics.",
         ),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as one line of JSON.")] = False,
@@ -25,7 +25,8 @@ def doctor(
     """Say whether a run learns, and what to try. Exits 0 whatever it finds."""
     from grpo_trainer.health import diagnose, load_history
 
-    history = load_history(path)
+    with readable(path) as source:
+        history = load_history(source)
     findings = diagnose(history)
     if as_json:
         print(json.dumps({"findings": [finding.to_json() for finding in findings]}))

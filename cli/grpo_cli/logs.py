@@ -131,11 +131,10 @@ async def _from_cluster(run: ClusterRun, part: Part, index: int, follow: bool) -
         pods = attempts.pods_of(status.attempt, observed) if status.attempt else []
     if index >= len(pods):
         kept = part is not Part.pool and status.start_time and status.storage
-        where = (
-            f" The trainer's logs are kept in {kept.folder}/logs on the claim {kept.claim_name}."
-            if kept
-            else ""
-        )
+        where = ""
+        if kept:
+            place = f"{kept.url}/logs" if kept.url else f"{kept.folder}/logs on the claim {kept.claim_name}"
+            where = f" The trainer's logs are kept in {place}."
         raise InputError(
             f"{run.name}: it is {status.phase}, with {len(pods)} such pods, so no pod {index}.{where}"
         )

@@ -11,6 +11,7 @@ from grpo_api.redaction import redact_stream
 from grpo_cli.check import render, validate
 from grpo_cli.doctor import doctor
 from grpo_cli.evaluate import evaluate
+from grpo_cli.fetch import fetch
 from grpo_cli.importing.command import import_
 from grpo_cli.logs import logs
 from grpo_cli.preflight import preflight
@@ -23,7 +24,7 @@ from grpo_cli.traces import traces
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (run, validate, preflight, render, status, logs, traces, score, doctor, report):
+for command in (run, validate, preflight, render, status, logs, traces, score, doctor, report, fetch):
     app.command()(command)
 app.command("eval")(evaluate)
 app.command("import")(import_)

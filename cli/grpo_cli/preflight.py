@@ -10,13 +10,14 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from grpo_api.base import Json
 from grpo_api.contract import Env
-from grpo_api.errors import InputError
+from grpo_api.errors import InputError, Outage
+from grpo_api.object_storage import export_in, is_url
 from grpo_api.preflight import Check
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.run import Run
@@ -24,7 +25,11 @@ from grpo_api.service_keys import Keys, key_variables, read_keys
 from grpo_cli import manifests
 from grpo_cli.graders import local_router
 from grpo_cli.manifests import FileArgument, Manifest, SetOption
+from grpo_cli.stored_runs import access_of, open_run
 from grpo_cli.streams import stdout_to_stderr
+
+if TYPE_CHECKING:
+    from grpo_trainer.storage.objects.access import Access
 
 _SHELF = "runs"
 
@@ -113,6 +118,31 @@ class _Checker:
             return [warning("hub", "NotChecked", message)]
         return check_hub(self._identified(run), token) if hub.repo else []
 
+    def _access(self, run: Run) -> "Access":
+        return access_of(run.spec.storage, self._manifest.companions)
+
+    def _check_store(self, run: Run) -> list[Check]:
+        from grpo_operator.resources.object_storage import folder_url
+        from grpo_trainer.core.errors import RunFailure
+        from grpo_trainer.preflight.verdicts import verdict, warning
+        from grpo_trainer.storage.objects.bucket import Bucket
+        from grpo_trainer.storage.objects.probe import probe
+
+        if (url := folder_url(self._identified(run))) is None:
+            return []
+        if not (access := self._access(run)).has_keys_for(url):
+            message = (
+                f"The credentials for {run.spec.storage.url} are on the cluster. To check it here, set them."
+            )
+            return [warning("disk", "NotChecked", message)]
+        try:
+            probe(Bucket(url, access))
+        except RunFailure as error:
+            return [verdict("disk", "Error", error.reason, str(error))]
+        except Outage as error:  # it may be in reach only from the cluster
+            return [warning("disk", "NotChecked", str(error))]
+        return []
+
     def _reader_key(self, run: Run) -> str | None:
         reader = run.spec.reader if isinstance(run.spec, RetrieverRunSpec) else None
         secret = _files(self._manifest, "Secret", reader.secret_name if reader else None) or {}
@@ -135,13 +165,20 @@ class _Checker:
         from grpo_trainer.preflight.verdicts import settle, warning
         from grpo_trainer.runtime.pod import with_model_in
 
-        found, has_model, router = self._check_hub(run), True, None
+        found, has_model, router = [*self._check_hub(run), *self._check_store(run)], True, None
+        fetched = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="grpo-")))
         try:
             if source := source_of(run, self._shelf):
                 found_in = origin.choose(run.spec.model, source[0])
                 assert isinstance(found_in, Origin)
-                run = with_model_in(run, str(source[1])) if source[1] else run.with_origin(found_in)
-        except InputError:
+                if found_in.url:
+                    url, step = export_in(found_in.url)
+                    open_run(url, fetched, self._access(run)).fetch_export(
+                        step, fetched / "model", with_weights=False
+                    )
+                folder = fetched / "model" if found_in.url else source[1]
+                run = with_model_in(run, str(folder)) if folder else run.with_origin(found_in)
+        except (InputError, Outage):
             has_model, wanted = False, run.spec.model.from_run
             message = (
                 f"The model is {run.spec.model.label}, which {_SHELF}/{wanted and wanted.name} does not hold "
@@ -159,6 +196,14 @@ class _Checker:
                 message = f"The checkpoint is on the claim {resume.claim_name}, which cannot be read here."
                 found.append(warning("resume", "NotChecked", message))
                 resume_dir = None
+            elif resume and is_url(resume.folder):
+                try:
+                    open_run(
+                        resume.folder, resume_dir := fetched / "resumed", self._access(run)
+                    ).pull_for_choosing()
+                except (InputError, Outage) as error:
+                    found.append(warning("resume", "NotChecked", str(error)))
+                    resume_dir = None
             here = Surroundings(
                 has_model=has_model,
                 resume_dir=resume_dir,

@@ -16,6 +16,7 @@ from grpo_api.sweep import GRPOSweep, SweepStatus
 from grpo_cli import manifests
 from grpo_cli.manifests import FileArgument, SetOption
 from grpo_cli.on_cpu import on_cpu
+from grpo_cli.stored_runs import copy_records
 
 if TYPE_CHECKING:
     from grpo_operator.local.runner import Place
@@ -30,6 +31,7 @@ async def _train(run: Run, place: "Place", console: Console) -> Status:
     name, folder = run.metadata.name, place.run_dir
     with LiveView(console, name, folder, logged_rewards(folder)) as view:
         status = await run_here(run, place, signalled(), on_status=view.show, on_event=view.tell)
+    copy_records(folder, place.companions)
     console.print(overview(name, status, logged_rewards(folder), folder))
     return status
 
@@ -41,6 +43,7 @@ async def _sweep(sweep: GRPOSweep, place: "Place", console: Console) -> SweepSta
 
     with SweepView(console, sweep.metadata.name) as view:
         status = await sweep_here(sweep, place, signalled(), on_status=view.show, on_event=view.tell)
+    copy_records(place.run_dir, place.companions)
     console.print(leaderboard(sweep.metadata.name, status))
     return status
 
@@ -99,6 +102,9 @@ def run(
         work_dir = manifest.work_dir(manifests.runs_of(obj, str(file))[0])
         place = Place(run_dir, work_dir, run_dir.parent, dict(os.environ), manifest.companions)
         status: Status | SweepStatus
+        copy_records(
+            run_dir, manifest.companions
+        )  # they tell whether it has saved, should it have been killed
         if isinstance(obj, Run):
             status = asyncio.run(_train(obj, place, console))
         else:

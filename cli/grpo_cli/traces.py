@@ -10,6 +10,7 @@ import typer
 
 from grpo_api import formats
 from grpo_api.errors import InputError
+from grpo_cli.stored_runs import readable
 from grpo_trainer.core.episode import Episode
 from grpo_trainer.episodes import traces as files
 from grpo_trainer.storage import trace_files
@@ -50,7 +51,10 @@ def _lines(episode: Episode) -> Iterator[str]:
 
 def traces(
     source: Annotated[
-        Path, typer.Argument(metavar="RUN", help="A run's folder, or a file of episodes.", show_default=False)
+        str,
+        typer.Argument(
+            metavar="RUN", help="A run's folder or URL, or a file of episodes.", show_default=False
+        ),
     ],
     step: Annotated[
         int | None, typer.Option(metavar="N", help="The batch that this step trained on. Default: the last.")
@@ -67,7 +71,12 @@ def traces(
     ] = False,
 ) -> None:
     """Read the episodes that a run has played."""
-    episodes = (each for each in files.read_episodes(_file(source, step)) if each.error or not failed)
+    with readable(source, lambda name: name == "format.json" or name.startswith("traces/")) as folder:
+        episodes = (each for each in files.read_episodes(_file(folder, step)) if each.error or not failed)
+        _print(episodes, limit, tool_errors=tool_errors, as_json=as_json)
+
+
+def _print(episodes: Iterator[Episode], limit: int | None, *, tool_errors: bool, as_json: bool) -> None:
     if tool_errors:
         episodes = (
             each for each in episodes if any(call.error for turn in each.steps for call in turn.calls)

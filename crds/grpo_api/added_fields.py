@@ -43,6 +43,9 @@ ADDED_FIELDS: dict[str, frozenset[str]] = {
             "spec.rollout.pool",
             "spec.sandbox.pods",
             "spec.sandbox.sessions",
+            "spec.storage.secretName",
+            "spec.storage.serviceAccountName",
+            "spec.storage.url",
             "spec.toolUse",
             "spec.tools",
             "spec.training.contextParallel",
@@ -72,11 +75,21 @@ ADDED_FIELDS: dict[str, frozenset[str]] = {
             "spec.hub.publish",
             "spec.sandbox.pods",
             "spec.sandbox.sessions",
+            "spec.storage.secretName",
+            "spec.storage.serviceAccountName",
+            "spec.storage.url",
             "spec.training.contextParallel",
             "spec.training.nodesPerReplica",
         ]
     ),
     "RetrieverRun": frozenset(
-        ["spec.checkpoints.maxIntervalSeconds", "spec.evaluation.keepUnscored", "spec.hub.publish"]
+        [
+            "spec.checkpoints.maxIntervalSeconds",
+            "spec.evaluation.keepUnscored",
+            "spec.hub.publish",
+            "spec.storage.secretName",
+            "spec.storage.serviceAccountName",
+            "spec.storage.url",
+        ]
     ),
 }

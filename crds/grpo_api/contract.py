@@ -17,6 +17,11 @@ class Env(StrEnum):
     LEADER_PORT = "GRPO_LEADER_PORT"  # rank 0's progress port
     RESUME_DIR = "GRPO_RESUME_DIR"  # the folder of the run that spec.resumeFrom names
     MODEL_DIR = "GRPO_MODEL_DIR"  # the export that spec.model.fromRun stands for
+    STORAGE_URL = "GRPO_STORAGE_URL"  # the run's folder in object storage; RUN_DIR is then the pod's own
+    STORAGE_SECRET = "GRPO_STORAGE_SECRET_NAME"
+    STORAGE_ACCOUNT = "GRPO_STORAGE_ACCOUNT_NAME"
+    RESUME_URL = "GRPO_RESUME_URL"  # what RESUME_DIR is fetched from
+    MODEL_URL = "GRPO_MODEL_URL"  # what MODEL_DIR is fetched from
     SIDECAR_PORT = "GRPO_SIDECAR_PORT"
     WEIGHTS_DIR = "GRPO_WEIGHTS_DIR"
     POOL_PORT = "GRPO_POOL_PORT"  # where rank 0 serves a pool's weights, and hears of its servers
@@ -35,6 +40,8 @@ PATCH_SHARE = 0.5
 """The patches that rank 0 keeps for a pool take at most this share of the weights' size."""
 ADAPTERS_FILE = "adapters.tensors"
 """Of a LoRA run's factors, on the volume that carries weights to vLLM."""
+FETCHED_FILE = ".fetched"
+"""In a pod's own folder, once the trainer has brought from object storage what a sidecar reads."""
 
 
 def step_folder(step: int) -> str:

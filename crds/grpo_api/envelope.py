@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, StringConstraints
 
 from grpo_api.base import ApiModel, ObjectName, Rule, ShortText
+from grpo_api.object_storage import URL_PATTERN
 from grpo_api.pods import PodOptions, Size
 
 DEFAULT_STORAGE_SIZE = "100Gi"
@@ -49,8 +50,25 @@ class Workers(PodOptions):
 
 
 class Storage(ApiModel):
-    """The volume for checkpoints, exports and logs."""
+    """The volume, or the object storage, for checkpoints, exports and logs."""
 
+    url: str | None = Field(
+        None,
+        max_length=512,
+        pattern=URL_PATTERN,
+        examples=["s3://bucket/runs", "gs://bucket/runs"],
+        description="Object storage to use instead of a volume. Each run gets a folder of its own below it.",
+    )
+    secret_name: ObjectName | None = Field(
+        None,
+        description="A Secret for `url`. For S3 it has `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, and "
+        "may have `AWS_ENDPOINT_URL`, `AWS_REGION` and `AWS_SESSION_TOKEN`. For GCS it has "
+        "`GOOGLE_SERVICE_ACCOUNT_KEY`.",
+    )
+    service_account_name: ObjectName | None = Field(
+        None,
+        description="A ServiceAccount with a workload identity for `url`. The pods that use it run as this.",
+    )
     size: Size | None = Field(
         None, description=f"Size of the claim that the operator makes. Defaults to {DEFAULT_STORAGE_SIZE}."
     )
@@ -59,7 +77,8 @@ class Storage(ApiModel):
         None, description="Its mode. Defaults to ReadWriteOnce for one node and ReadWriteMany for several."
     )
     when_deleted: Literal["Retain", "Delete"] = Field(
-        "Retain", description="What becomes of that claim when the run is deleted."
+        "Retain",
+        description="What becomes of that claim, or of the folder below `url`, when the run is deleted.",
     )
     existing_claim: ObjectName | None = Field(
         None, description="A claim to use instead. Each run gets a folder of its own on it."
@@ -84,6 +103,26 @@ class Storage(ApiModel):
             is_broken=lambda storage: storage.existing_claim is not None and storage.when_deleted != "Retain",
             message="an existing claim is never deleted; use Retain",
             field="whenDeleted",
+        ),
+        Rule["Storage"](
+            cel="!has(self.url)"
+            " || !(has(self.size) || has(self.className) || has(self.accessMode) || has(self.existingClaim))",
+            is_broken=lambda storage: (
+                storage.url is not None
+                and bool(storage.size or storage.class_name or storage.access_mode or storage.existing_claim)
+            ),
+            message="object storage needs no claim; remove size, className, accessMode and existingClaim, or "
+            "remove url",
+            field="url",
+        ),
+        Rule["Storage"](
+            cel="has(self.url) == (has(self.secretName) || has(self.serviceAccountName))",
+            is_broken=lambda storage: (
+                bool(storage.url) != bool(storage.secret_name or storage.service_account_name)
+            ),
+            message="object storage needs both a url and its credentials, in secretName or "
+            "serviceAccountName; add what is missing",
+            field="url",
         ),
     )
 

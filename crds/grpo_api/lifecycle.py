@@ -40,7 +40,8 @@ class ResumeFrom(ApiModel):
     folder: str = Field(
         min_length=1,
         max_length=1024,
-        description="That run's `status.storage.folder`. With no claim, a path that the trainer can read.",
+        description="That run's `status.storage.folder`. With no claim, its `status.storage.url`, or a path "
+        "that the trainer can read.",
     )
     step: int | None = Field(None, ge=1, le=10**9 - 1, description="The checkpoint. Defaults to the newest.")
 

@@ -13,6 +13,7 @@ from grpo_api.evaluation import Evaluation
 from grpo_api.hub import Hub
 from grpo_api.lifecycle import Health, ResumeFrom, Scheduling, Stalls
 from grpo_api.modes import Mode
+from grpo_api.object_storage import is_url
 from grpo_api.preflight import Preflight
 from grpo_api.rewards import Reward
 from grpo_api.service_keys import KeyRef, key_refs
@@ -39,7 +40,7 @@ class RunSpec(ApiModel):
     dataset: RowSource | None
     training: Steps
     workers: Workers = Field(Workers(), description="The training pods, and the trainer's container.")
-    storage: Storage = Field(Storage(), description="The volume for checkpoints, exports and logs.")
+    storage: Storage = Field(Storage(), description="Where checkpoints, exports and logs are kept.")
     checkpoints: Checkpoints = Field(Checkpoints(), description="When the run saves, and how much it keeps.")
     preflight: Preflight = Field(Preflight(), description="The checks before the first attempt.")
     restarts: Restarts = Field(Restarts(), description="What follows a crash.")
@@ -74,6 +75,18 @@ class RunSpec(ApiModel):
             is_broken=lambda spec: spec.workers.nodes > 1 and spec.access_mode != "ReadWriteMany",
             message="several nodes share one volume, so it must be ReadWriteMany; use that, or one node",
             field="storage.accessMode",
+        ),
+        Rule["RunSpec"](
+            cel="!has(self.resumeFrom) || (has(self.storage.url) && !has(self.resumeFrom.claimName))"
+            " || !(self.resumeFrom.folder.startsWith('s3://') || self.resumeFrom.folder.startsWith('gs://'))",
+            is_broken=lambda spec: (
+                spec.resume_from is not None
+                and is_url(spec.resume_from.folder)
+                and (spec.storage.url is None or spec.resume_from.claim_name is not None)
+            ),
+            message="a URL is read with the credentials of storage.url, and has no claim; set storage.url, "
+            "and remove claimName",
+            field="resumeFrom",
         ),
         Rule["RunSpec"](
             cel="self.benchmarks.all(a, self.benchmarks.exists_one(b,"

@@ -22,7 +22,7 @@ MAX_BRIEF_CHARS = 512
 
 Phase = Literal["Pending", "Running", "Restarting", "Suspended", "Finishing", "Succeeded", "Failed"]
 Activity = Literal["loading", "generating", "grading", "updating", "syncing", "saving", "done"]
-Awaited = Literal["Grader", "Samplers"]
+Awaited = Literal["Grader", "Samplers", "Storage"]
 Reason = Annotated[str, Field(max_length=64, pattern=r"^[A-Z][A-Za-z0-9]*$")]
 Message = Annotated[str, Field(max_length=MAX_MESSAGE_CHARS), Redacted]
 Brief = Annotated[str, Field(max_length=MAX_BRIEF_CHARS), Redacted]
@@ -245,8 +245,9 @@ class GpuUsage(Document):
 class Location(Document):
     """Where the run's files are."""
 
-    claim_name: Name = Field(description="The volume claim.")
-    folder: Name = Field(description="The run's folder on it.")
+    claim_name: Name | None = Field(None, description="The volume claim.")
+    folder: Name = Field(description="The run's folder on it, or below `spec.storage.url`.")
+    url: str | None = Field(None, max_length=1024, description="That folder in object storage.")
 
 
 class Origin(Document):
@@ -256,10 +257,11 @@ class Origin(Document):
     step: Count = Field(description="Its step. At 0 it is the model that that run started from.")
     claim_name: Name | None = Field(None, description="The volume claim.")
     path: str | None = Field(None, max_length=1024, description="Its folder on that claim.")
+    url: str | None = Field(None, max_length=1024, description="Instead of those two: its URL in a store.")
     model: str | None = Field(
         None,
         max_length=4096,
-        description="Instead of those two: that run's `model.name`, if it was the best.",
+        description="Instead of all those: that run's `model.name`, if it was the best.",
     )
     revision: str | None = Field(None, max_length=4096, description="The commit of it that that run loaded.")
 
@@ -268,6 +270,9 @@ class Inspection(Document):
     """How far preflight has come."""
 
     spec_digest: Name = Field(description="Of the spec that is checked. A change to it is checked anew.")
+    waiting: Message | None = Field(
+        None, description="Why the checks wait for object storage, while they do."
+    )
     finished: list[Name] = Field([], max_length=4, description="Its Jobs that have given their results.")
     tries: Count = Field(0, description="Its Jobs that ended without a result.")
     failures: Count = Field(0, description="Those of them that failed, and were not just interrupted.")

@@ -10,6 +10,7 @@ import prometheus_client
 from grpo_api.kinds import RESOURCES, SWEEP
 from grpo_api.run import RUNS
 from grpo_operator import metrics, naming
+from grpo_operator.cleanup.reconcile import CleanupReconciler
 from grpo_operator.kinds import KINDS, OBSERVED_KINDS
 from grpo_operator.kube import KubeCluster
 from grpo_operator.kube_api import connect
@@ -23,6 +24,7 @@ from grpo_operator.work_queue import WorkQueue
 # Most of them wait for a pod or for their turn; the reconciler bounds both.
 _WORKERS = 2048
 _SESSION_WORKERS = 64
+_CLEANUP_WORKERS = 4
 _METRICS_PORT = 8080
 _HEALTH_ENDPOINT = "http://0.0.0.0:8081/healthz"
 
@@ -41,7 +43,9 @@ def _kopf_settings() -> kopf.OperatorSettings:
     return settings
 
 
-def _registry(cluster: KubeCluster, queue: WorkQueue, of_sessions: WorkQueue) -> kopf.OperatorRegistry:
+def _registry(
+    cluster: KubeCluster, queue: WorkQueue, of_sessions: WorkQueue, of_cleanups: WorkQueue
+) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
 
     async def on_event(event: kopf.RawEvent, **_: Any) -> None:
@@ -52,6 +56,8 @@ def _registry(cluster: KubeCluster, queue: WorkQueue, of_sessions: WorkQueue) ->
                 queue.add(key)
             if obj["kind"] in RUNS or naming.label_of(obj, naming.COMPONENT_LABEL) == "sandbox":
                 of_sessions.add(key)
+            if cluster.cleanup_jobs(key):
+                of_cleanups.add(key)
 
     async def log_in(**kwargs: Any) -> kopf.ConnectionInfo | None:
         return kopf.login_with_service_account(**kwargs) or kopf.login_with_kubeconfig(**kwargs)
@@ -75,13 +81,16 @@ async def operate(settings: Settings) -> None:
         runs, sweeps = Reconciler(cluster, settings, http), SweepReconciler(cluster)
         queue = WorkQueue(lambda key: (sweeps if key.kind == SWEEP else runs).reconcile(key))
         of_sessions = WorkQueue(SessionPodReconciler(cluster, settings, http).reconcile, is_measured=False)
+        of_cleanups = WorkQueue(CleanupReconciler(cluster).reconcile, is_measured=False)
 
         async def lead() -> None:
             # Only the leader exports the runs, so that no series is there twice.
             prometheus_client.REGISTRY.register(metrics.RunCollector(cluster.runs))
             metrics.LEADER.set(1)
             metrics.PENDING.set_function(queue.length)
-            await asyncio.gather(queue.run(_WORKERS), of_sessions.run(_SESSION_WORKERS))
+            await asyncio.gather(
+                queue.run(_WORKERS), of_sessions.run(_SESSION_WORKERS), of_cleanups.run(_CLEANUP_WORKERS)
+            )
 
         prometheus_client.start_http_server(_METRICS_PORT)
         # A replica that waits keeps watching, so it takes over with every run in its cache and its queue.
@@ -89,7 +98,7 @@ async def operate(settings: Settings) -> None:
             Lease(api, *settings.lease).hold_during(lead) if settings.lease else lead()
         )
         await kopf.operator(
-            registry=_registry(cluster, queue, of_sessions),
+            registry=_registry(cluster, queue, of_sessions, of_cleanups),
             settings=_kopf_settings(),
             standalone=True,
             clusterwide=not settings.namespaces,

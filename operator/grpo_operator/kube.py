@@ -13,6 +13,7 @@ from grpo_api.kinds import RESOURCES
 from grpo_api.run import RUNS, Run
 from grpo_api.sweep import GRPOSweep
 from grpo_operator import naming, origin
+from grpo_operator.cleanup.plan import KIND_ANNOTATION
 from grpo_operator.cluster import Key, Outdated, Rejected, WebhookUnavailable
 from grpo_operator.kinds import KINDS, OBSERVED_KINDS
 from grpo_operator.kube_api import REQUEST_ERRORS, ApiError, KubeApi
@@ -88,6 +89,8 @@ class KubeCluster:
         """By uid."""
         self._children: defaultdict[str, dict[str, Json]] = defaultdict(dict)
         """By the uid of their run or sweep, and then by their own."""
+        self._cleanup_jobs: defaultdict[Key, dict[str, Json]] = defaultdict(dict)
+        """By the name of their run, which they outlive, and then by their own uid."""
         self._claims: dict[Key, Mapping[str, Json]] = {}
         self._serves_pytorchjob, self._discovered_at = False, -float("inf")
         self._discovering = asyncio.Lock()
@@ -111,7 +114,17 @@ class KubeCluster:
                 if not self._children[owner]:
                     del self._children[owner]
             keys += filter(None, [self._keys.get(owner)])
+        if (kind := naming.annotation_of(obj, KIND_ANNOTATION)) in RUNS and obj["kind"] == "Job":
+            keys.append(key := Key(metadata["namespace"], naming.label_of(obj, naming.RUN_LABEL) or "", kind))
+            self._cleanup_jobs[key][uid] = slim
+            if is_deleted:
+                del self._cleanup_jobs[key][uid]
+                if not self._cleanup_jobs[key]:
+                    del self._cleanup_jobs[key]
         return keys
+
+    def cleanup_jobs(self, key: Key) -> list[Json]:
+        return list(self._cleanup_jobs.get(key, {}).values())
 
     def _keep_newer(self, key: Key, run: Json) -> None:
         """The answer to a write can come before the watch has told of earlier ones."""
@@ -153,19 +166,20 @@ class KubeCluster:
             await self._discover()
             self._claims[key] = await self._foreign_claims(run, namespace)
         if fresh:
-            kinds = [kind for kind in OBSERVED_KINDS if kind != "PyTorchJob" or self._serves_pytorchjob]
-            selector = f"{naming.UID_LABEL}={uid},{naming.COMPONENT_LABEL}!=session"
-            # Pods last: a workload that has finished must not be seen beside pods that have not.
-            lists = await asyncio.gather(*(self._list(k, namespace, selector) for k in kinds if k != "Pod"))
-            children = [
-                obj for items in (*lists, await self._list("Pod", namespace, selector)) for obj in items
-            ]
+            children = await self.children(namespace, uid)
         else:
             children = [obj for obj in self._cached_children(uid, namespace) if not naming.is_session(obj)]
         if wanted and origin.is_awaited(run):
             source = await self.get_run(Key(namespace, wanted.name, wanted.kind), fresh=fresh)
         children.sort(key=lambda obj: obj["metadata"]["name"])
         return Observed(tuple(children), self._claims.get(key, {}), self._serves_pytorchjob, source=source)
+
+    async def children(self, namespace: str, uid: str) -> list[Json]:
+        kinds = [kind for kind in OBSERVED_KINDS if kind != "PyTorchJob" or self._serves_pytorchjob]
+        selector = f"{naming.UID_LABEL}={uid},{naming.COMPONENT_LABEL}!=session"
+        # Pods last: a workload that has finished must not be seen beside pods that have not.
+        lists = await asyncio.gather(*(self._list(k, namespace, selector) for k in kinds if k != "Pod"))
+        return [obj for items in (*lists, await self._list("Pod", namespace, selector)) for obj in items]
 
     async def _discover(self) -> None:
         async with self._discovering:

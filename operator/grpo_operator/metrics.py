@@ -49,6 +49,7 @@ FAMILIES = {
     "finding": ("reason", "1 for each finding of the diagnosis."),
     "waiting_for_grader": (None, "1 while a step waits for the sandbox."),
     "waiting_for_samplers": (None, "1 while a step waits because no vLLM server is ready."),
+    "waiting_for_storage": (None, "1 while training waits for object storage."),
     "grading_outages": (None, "Completions of the newest batch that could not be graded."),
     "benchmark_score": ("benchmark", "The score of the newest checkpoint that has one."),
     "benchmark_stderr": ("benchmark", "Its standard error."),
@@ -72,8 +73,13 @@ def _of_progress(progress: Progress, *, is_running: bool) -> Iterator[Sample]:
     yield "total_steps", None, progress.total_steps
     yield "reward", None, progress.reward
     yield "tokens_per_second", None, progress.tokens_per_second if is_running else 0
-    yield "waiting_for_grader", None, progress.waiting is not None and progress.waiting_for != "Samplers"
+    yield (
+        "waiting_for_grader",
+        None,
+        progress.waiting is not None and progress.waiting_for in (None, "Grader"),
+    )
     yield "waiting_for_samplers", None, progress.waiting_for == "Samplers"
+    yield "waiting_for_storage", None, progress.waiting_for == "Storage"
     if is_running:
         yield "wait_ratio", "learner", progress.learner_wait_share
         yield "wait_ratio", "samplers", progress.sampler_wait_share

@@ -23,7 +23,9 @@ GENERATION_ANNOTATION = f"{GROUP}/generation"
 HASH_ANNOTATION = f"{GROUP}/hash"
 SPEC_ANNOTATION = f"{GROUP}/spec-digest"
 
-Component = Literal["trainer", "pool", "storage", "sandbox", "session", "job", "preflight", "network"]
+Component = Literal[
+    "trainer", "pool", "storage", "sandbox", "session", "job", "preflight", "network", "cleanup"
+]
 
 
 def digest(value: Any, length: int) -> str:

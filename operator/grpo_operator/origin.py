@@ -2,6 +2,8 @@
 
 from grpo_api.base import Json
 from grpo_api.run import Run
+from grpo_api.run_spec import RunSpec
+from grpo_api.spec import GRPORunSpec
 from grpo_api.status import Best, Origin, Status
 from grpo_api.training import ModelSource
 from grpo_operator.draft import Draft
@@ -61,9 +63,24 @@ def choose(model: ModelSource, source: Json | None) -> Origin | Cause:
         )
         return Cause("SourceHasNoExport", f"spec.model.fromRun: {who} has no {wanted.export} export. {fix}")
     place = status.storage
+    if place.url:
+        return Origin(run=model.label, step=entry.step, url=f"{place.url}/{entry.path}")
     return Origin(
         run=model.label, step=entry.step, claim_name=place.claim_name, path=f"{place.folder}/{entry.path}"
     )
+
+
+def out_of_reach(spec: RunSpec, found: Origin) -> Cause | None:
+    """Why this run's pods cannot read the export, if they cannot."""
+    if found.url is None:
+        return None
+    where = f"spec.model.fromRun: the export is in object storage, at {found.url}."
+    if spec.storage.url is None:
+        return Cause("SourceOutOfReach", f"{where} Set spec.storage.url, whose credentials read it.")
+    if isinstance(spec, GRPORunSpec) and spec.has_sidecar and spec.rollout.sidecar.image:
+        fix = "A sidecar with its own image cannot wait for it. Remove rollout.sidecar.image."
+        return Cause("SourceOutOfReach", f"{where} {fix}")
+    return None
 
 
 def resolve(draft: Draft) -> Cause | None:
@@ -73,6 +90,8 @@ def resolve(draft: Draft) -> Cause | None:
         draft.drop_condition("ModelReady")
         return None
     found = draft.run.origin or choose(draft.spec.model, draft.observed.source)
+    if isinstance(found, Origin):
+        found = out_of_reach(draft.spec, found) or found
     if isinstance(found, Cause):
         draft.condition("ModelReady", False, found)
         return found

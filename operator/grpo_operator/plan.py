@@ -16,6 +16,7 @@ from grpo_operator import (
     supplies,
     training,
 )
+from grpo_operator.cleanup import plan as cleanup
 from grpo_operator.draft import Draft, Plan
 from grpo_operator.observed import Observed
 from grpo_operator.pod_state import Cause
@@ -30,6 +31,7 @@ def plan(run: Run, observed: Observed, settings: Settings, *, now: datetime) -> 
     if run.metadata.deletion_timestamp:
         return draft.plan  # the garbage collector is at work
     draft.set(observed_generation=run.metadata.generation)
+    cleanup.advance(draft)
     if draft.stored.training_end_time:
         training.wind_down(draft)
     if draft.stored.is_settled and draft.stored.observed_generation != run.metadata.generation:
@@ -61,7 +63,8 @@ def _expire(draft: Draft) -> None:
 def _conclude(draft: Draft) -> None:
     trained, published = draft.status.condition("Trained"), draft.status.condition("Published")
     if published and published.status == "False":
-        message = f"Training ended well, and its exports are on the volume. {published.message}"
+        place = f"in {draft.spec.storage.url}" if draft.spec.storage.url else "on the volume"
+        message = f"Training ended well, and its exports are {place}. {published.message}"
         draft.enter("Failed", Cause("UploadFailed", message))
     elif ledger.has_unlisted_exports(draft.status) and (cause := rescoring.backlog(draft.status, draft.spec)):
         draft.enter("Failed", Cause(cause.reason, f"Training ended well. {cause.message}"))
@@ -71,8 +74,8 @@ def _conclude(draft: Draft) -> None:
 
 def first_objects(run: Run, backend: Backend, settings: Settings) -> list[Json]:
     """What exists once the first attempt has started, but for the Secrets with tokens."""
-    claims = [] if run.spec.storage.existing_claim else [storage.claim(run)]
-    supplied = [*network.objects(run, settings), *claims, *sandbox.objects(run, settings)]
+    kept = [*storage.own_claims(run), *cleanup.objects(run, settings)]
+    supplied = [*network.objects(run, settings), *kept, *sandbox.objects(run, settings)]
     objects = [*supplied, *attempt_objects(run, 1, backend, settings)]
     if terms := pool.Terms.carried_by(objects[-1]):
         objects.append(pool_deployment(run, 1, backend, terms, settings))

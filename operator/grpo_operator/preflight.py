@@ -3,11 +3,12 @@
 from datetime import datetime, timedelta
 
 from grpo_api.base import Json
+from grpo_api.object_storage import UNAVAILABLE
 from grpo_api.preflight import MAX_CHECKS
 from grpo_api.reports import Result
 from grpo_api.run_spec import RunSpec
 from grpo_api.status import Inspection
-from grpo_operator import endings, naming, pod_state, readiness, training
+from grpo_operator import endings, naming, pod_state, readiness, tasks, training
 from grpo_operator.draft import Draft
 from grpo_operator.endings import Cost, Ended
 from grpo_operator.pod_state import Cause
@@ -16,6 +17,7 @@ from grpo_operator.resources.preflight import Part, job_objects
 from grpo_operator.resources.scheduling import is_suspended, queued
 
 _MAX_BACKOFF_SECONDS = 600
+_STORAGE_PAUSE = timedelta(seconds=30)
 _UNCHECKED = {"suspend", "active_deadline_seconds", "ttl_seconds_after_finished"}
 _CHECKING = Cause("Checking", "Preflight is checking the run, before any GPU is asked for.")
 _MEMORY_FIELDS: dict[Part, str] = {"hub": "spec.hub.publisher.resources", "check": "spec.preflight.resources"}
@@ -52,17 +54,23 @@ def advance(draft: Draft, blocker: Cause | None) -> Cause | None:
     draft.delete(obj for obj in own if obj["metadata"]["name"] != name)
     if part is None:
         return blocker
-    draft.condition("Checked", None, _CHECKING)
+    draft.condition("Checked", None, _checking(state))
     if name and (job := draft.observed.find("Job", name)):
         return _follow(draft, state, part, job) or blocker
     if name and not blocker and (state.retry_time is None or draft.is_past(state.retry_time)):
         _start(draft, part, name)
-    return blocker or _CHECKING
+    return blocker or _checking(state)
+
+
+def _checking(state: Inspection) -> Cause:
+    return (
+        Cause(UNAVAILABLE, f"Preflight waits for the store. {state.waiting}") if state.waiting else _CHECKING
+    )
 
 
 def _start(draft: Draft, part: Part, name: str) -> None:
     run, observed = draft.run, draft.observed
-    if readiness.find_claim(storage.claim_name(run), observed):
+    if (claim := storage.claim_name(run)) is None or readiness.find_claim(claim, observed):
         unplaced = readiness.unplaced_claims(run, observed)
         draft.create_missing(job_objects(run, part, name, draft.settings, unplaced))
 
@@ -80,7 +88,8 @@ def _follow(draft: Draft, state: Inspection, part: Part, job: Json) -> Cause | N
             return queued(job)
         if draft.lacks_its_pod(job):
             return pod_state.podless(job)
-        return (pod and pod_state.obstacle(pod)) or _CHECKING
+        return (pod and pod_state.obstacle(pod)) or _checking(state)
+    state = state.model_copy(update={"waiting": None})
     if isinstance(outcome, Result) and outcome.checks is not None:
         found = [*state.checks, *(check for check in outcome.checks if check.level != "Passed")]
         gravest = sorted(found, key=lambda check: check.level != "Error")[:MAX_CHECKS]
@@ -89,9 +98,12 @@ def _follow(draft: Draft, state: Inspection, part: Part, job: Json) -> Cause | N
     elif isinstance(outcome, Result):
         silent = Cause("Crashed", f"Job {job['metadata']['name']} ended with no result.")
         _note_failure(draft, state, Ended(silent, Cost.RETRY))
+    elif outcome.cause.reason == UNAVAILABLE:  # it costs no retry
+        waiting = {"waiting": tasks.brief(outcome.cause.message), "retry_time": draft.now + _STORAGE_PAUSE}
+        draft.set(preflight=state.model_copy(update={"tries": state.tries + 1, **waiting}))
     else:
         _note_failure(draft, state, outcome)
-    return _CHECKING
+    return _checking(draft.status.preflight or state)
 
 
 def _conclude(draft: Draft, state: Inspection) -> None:

@@ -54,10 +54,19 @@ def of_storage(run: Run, observed: Observed) -> Readiness:
                 f"{field}: {name} is {', '.join(modes)}, but {nodes} nodes need ReadWriteMany. Name such a "
                 "claim, or use one node.",
             )
-    name = storage.claim_name(run)
-    claim = find_claim(name, observed)
+    if (own := storage.claim_name(run)) is None:
+        return Readiness(
+            True, Cause("ObjectStorage", f"The run needs no volume, and uses {run.spec.storage.url}.")
+        )
+    name, claim = own, find_claim(own, observed)
     if claim and naming.is_deleting(claim):
         return _blocked("ClaimDeleted", f"Claim {name} is being deleted, and the run's checkpoints with it.")
+    if claim and nodes > 1 and "ReadWriteMany" not in (modes := claim["spec"]["accessModes"]):
+        return _blocked(
+            "ClaimNotShared",
+            f"spec.workers.nodes: the run's claim {name} is {', '.join(modes)}, but {nodes} nodes need "
+            "ReadWriteMany. Use one node.",
+        )
     if claim and _is_bound(claim):
         return Readiness(True, Cause("Bound", f"Claim {name} has a volume."))
     # Many storage classes bind only once a pod asks, so this blocks nothing.
@@ -68,7 +77,7 @@ def is_on_one_node(run: Run, observed: Observed) -> bool:
     """Whether the run's pods hold a claim that only one node can mount."""
     held = {*storage.mount_paths(run), run.origin and run.origin.claim_name}
     modes = [claim["spec"]["accessModes"] for name, claim in observed.claims.items() if name in held]
-    is_own_single = run.spec.storage.existing_claim is None and run.spec.access_mode != "ReadWriteMany"
+    is_own_single = bool(storage.own_claims(run)) and run.spec.access_mode != "ReadWriteMany"
     return is_own_single or any("ReadWriteMany" not in each for each in modes)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from grpo_api.base import Json
+from grpo_api.object_storage import UNAVAILABLE
 from grpo_api.reports import Result
 from grpo_api.status import MAX_RETRIES, Retry, Status
 from grpo_operator import endings, ledger, naming, pod_state, readiness, rescoring, tasks, training
@@ -145,7 +146,7 @@ class _SideJobs:
         if task not in tasks.due(draft.status, self._spec):
             return
         failures = (last.failures if last else 0) + counts
-        is_limited = counts and ended.cause.reason != WebhookUnavailable.reason
+        is_limited = counts and ended.cause.reason not in (WebhookUnavailable.reason, UNAVAILABLE)
         limit = 0 if tasks.has_ended_before(task, draft.status, self._spec) else self._spec.restarts.limit
         is_last = ended.cost is Cost.FATAL or (is_limited and failures > limit)
         generation = draft.run.metadata.generation
@@ -173,7 +174,7 @@ class _SideJobs:
     def _is_given_up(self, queue: Sequence[Task]) -> bool:
         ended = self._draft.status.training_end_time
         retry = self._current_retry(queue[0]) if queue else None
-        if ended is None or retry is None or not retry.failures:
+        if ended is None or retry is None or not retry.failures or retry.reason == UNAVAILABLE:
             return False
         if queue[0].lane == "publish":
             return retry.retry_time > ended + timedelta(seconds=self._spec.hub.retry_seconds)

@@ -4,7 +4,7 @@ from grpo_api.status import Location
 from grpo_operator import attempts, naming, origin, readiness, training
 from grpo_operator.draft import Draft, Token
 from grpo_operator.pod_state import Cause
-from grpo_operator.resources import network, sandbox, storage
+from grpo_operator.resources import network, object_storage, sandbox, storage
 
 
 def provide(draft: Draft) -> Cause | None:
@@ -15,9 +15,9 @@ def provide(draft: Draft) -> Cause | None:
     draft.apply_changed(policies)
     names = {policy["metadata"]["name"] for policy in policies}
     draft.delete(obj for obj in observed.of("network") if obj["metadata"]["name"] not in names)
-    draft.set(storage=Location(claim_name=storage.claim_name(run), folder=naming.folder_name(run)))
-    if run.spec.storage.existing_claim is None:
-        draft.create_missing([storage.claim(run)])
+    claim, url = storage.claim_name(run), object_storage.folder_url(run)
+    draft.set(storage=Location(claim_name=claim, folder=naming.folder_name(run), url=url))
+    draft.create_missing(storage.own_claims(run))
     volume = readiness.of_storage(run, observed)
     draft.condition("StorageReady", volume.is_ready, volume.cause)
     needed = [volume]

@@ -9,6 +9,7 @@ from api.mixture_cases import MATHS, mixing
 from api.mode_cases import CASES as MODE_CASES
 from api.mode_cases import pool
 from api.sharding_cases import CASES as SHARDING_CASES
+from api.storage_cases import CASES as STORAGE_CASES
 from benchmarks.benchmark_cases import CASES as BENCHMARK_CASES
 from episodes.episode_cases import CASES as EPISODE_CASES
 from episodes.episode_cases import FLOW, PLAYS, TOOLS
@@ -237,6 +238,7 @@ _SCORED = manifest(benchmarks=[{"name": "aime24"}])
 OBJECTS = [
     *MODE_CASES,
     *SHARDING_CASES,
+    *STORAGE_CASES,
     *EPISODE_CASES,
     *MIXTURE_CASES,
     *CONTEXT_CASES,

@@ -178,6 +178,7 @@ CONTEXTS = {
         _ANSWERS | {"reader": {"model": "m"}},
         _ANSWERS | {"reader": {"model": "m", "url": "http://r"}},
     ],
+    "storage": [{"storage": {"url": "s3://bucket/runs", "secretName": "s3"}}],
     "restarts": [{"restarts": {"limit": 1}}],
     "sandbox": [
         merged(code, more)
@@ -213,6 +214,7 @@ CONTEXTS |= {
 VALUES = {
     "*.env.0.name": ["OTHER"],
     "*.volumeMounts": [[{"name": "mine", "mountPath": "/mine"}]],
+    "storage.url": ["gs://other"],
     "*.url": ["http://other"],
     "*[sS]ize": ["3Gi", 5, 7, 16],
     "*.requests": [{"cpu": 3}],

@@ -26,11 +26,13 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("grpo_trainer").setLevel(logging.INFO)
     result_file = Path(os.environ[Env.RESULT_FILE])
-    rank, reporter = int(os.environ["RANK"]), None
+    rank, reporter, stored = int(os.environ["RANK"]), None, None
     try:
         pod = Pod.from_environment(os.environ)
         sys.path.extend(pod.reward_path)
         reporter = Reporter(pod.attempt, rank)
+        if stored := pod.stored:
+            stored.tell_waits(reporter.waiting_for_storage)
         if rank == 0:
             token = ensure_token(pod.run_dir) if pod.world_size > 1 else None
             serve(reporter, pod.progress_address, pod.world_size, token)
@@ -44,6 +46,8 @@ def main() -> None:
 
         limit_waits()
         train(pod, reporter)
+        if stored:
+            stored.leave()
     except Exception as error:
         print(
             error if isinstance(error, InputError | Outage | Terminated) else traceback.format_exc(),
@@ -53,6 +57,8 @@ def main() -> None:
         report = reporter.report() if reporter and rank == 0 else None
         write_result(result_file, Result(failure=describe(error, rank), report=report))
         sys.stdout.flush()
+        if stored:
+            stored.leave_in_haste()
         # An orderly exit would wait for collectives that the other ranks never join.
         os._exit(1)
     if rank == 0:

@@ -106,7 +106,7 @@ def _train_policy(spec: GRPORunSpec, sources: list[Source], rank: _Rank) -> None
 
 def _train_supervised(reader: ExampleReader, rank: _Rank) -> None:
     attempt, run_dir = rank.attempt, rank.pod.run_dir
-    if attempt.ranks.rank == 0:
+    if rank.pod.is_first_in_folder:
         resumes = attempt.saver.resume_from is not None
         example_files.write_examples(reader, run_dir, attempt.reporter.beat, resumes=resumes)
     attempt.ranks.wait()
@@ -150,6 +150,6 @@ def train(pod: Pod, reporter: Reporter) -> None:
                 model_files.fetch_weights(spec.model, model_dir)
             attempt.ranks.wait()
             run(_Rank(pod, attempt, config, arguments, model_dir, tokenizer))
-    if pod.rank == 0:
+    if pod.is_first_in_folder:
         example_files.remove_examples(pod.run_dir)
     attempt.end()

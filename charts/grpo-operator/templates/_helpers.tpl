@@ -59,7 +59,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
   verbs: [create]
 - apiGroups: [batch]
   resources: [jobs]
-  verbs: [list, watch, create, delete]
+  verbs: [list, watch, create, patch, delete]  # patch starts the Job that empties a deleted run's object storage
 - apiGroups: [kubeflow.org]
   resources: [pytorchjobs]
   verbs: [list, watch, create, delete]

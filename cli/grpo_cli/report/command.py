@@ -1,17 +1,21 @@
 """The command line of `grpo report`."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from grpo_api.errors import InputError
+from grpo_cli.stored_runs import readable
 
 
 def report(
     paths: Annotated[
-        list[Path],
-        typer.Argument(metavar="RUN", help="Folders of runs or sweeps, or trainer_state.json files."),
+        list[str],
+        typer.Argument(
+            metavar="RUN", help="Folders of runs or sweeps, URLs of runs, or trainer_state.json files."
+        ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")] = Path(
         "report.html"
@@ -24,7 +28,9 @@ def report(
     # `-o a.json b.json`, with the page's name forgotten, must not cost a log.
     if output.suffix in (".json", ".jsonl"):
         raise InputError(f"{output}: the report is an HTML page. Give --output a name such as report.html.")
-    html = page(read_runs(paths), read_sweeps(paths))
+    with ExitStack() as stack:
+        sources = [stack.enter_context(readable(path)) for path in paths]
+        html = page(read_runs(sources), read_sweeps(sources))
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(html, encoding="utf-8")

@@ -16,6 +16,8 @@ from grpo_operator.resources import compile_cache, pods, storage, trainer
 # These suit a pod. Here the user's own home, caches and logins serve better.
 _POD_ONLY = {*pods.IDENTITY, *storage.CACHE_VARIABLES, *compile_cache.VARIABLES, "NVIDIA_VISIBLE_DEVICES"}
 _PATH_VARIABLES = {Env.RUN_FILE, Env.ORDER_FILE, Env.WEIGHTS_DIR, Env.REWARD_PATH}
+# With object storage these are on the pod's own volume. Otherwise the node names folders for them.
+_PATH_VARIABLES |= {Env.RUN_DIR, Env.MODEL_DIR, Env.RESUME_DIR}
 _STAND_INS = {trainer.LAUNCHER: "grpo_trainer.loopback_torchrun"}
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 

@@ -88,7 +88,8 @@ def identity(old: Resource | None, *, is_changed: bool) -> Json:
 def source_of(run: Run, shelf: Path) -> tuple[Json, Path | None] | None:
     """The run that spec.model.fromRun names, which has its folder in `shelf`, and the export.
 
-    There is no export if the best of that run is the named model that it started from.
+    There is none if it is in object storage, or if the best of that run is the named model that it started
+    from.
     """
     if (wanted := run.spec.model.from_run) is None:
         return None
@@ -101,6 +102,10 @@ def source_of(run: Run, shelf: Path) -> tuple[Json, Path | None] | None:
         )
     if isinstance(found := origin.choose(run.spec.model, source.to_json()), Cause):
         raise InputError(f"{folder}: {found.message}")
+    if obstacle := origin.out_of_reach(run.spec, found):
+        raise InputError(obstacle.message)
+    if found.url:
+        return source.to_json(), None
     if found.step == 0:
         assert isinstance(source, Run)
         return source.to_json(), (source_of(source, shelf) or (None, None))[1]

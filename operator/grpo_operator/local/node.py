@@ -13,6 +13,7 @@ from grpo_api.base import Json
 from grpo_api.contract import Env, log_path, server_log_path
 from grpo_api.errors import InputError
 from grpo_api.literal_secrets import variables_from_secrets
+from grpo_api.object_storage import is_url
 from grpo_api.run import Run
 from grpo_operator import naming
 from grpo_operator.local import machine
@@ -49,7 +50,7 @@ class Node:
     shell: Mapping[str, str]
     lock: int
     model_dir: Path | None = None
-    """The export that spec.model.fromRun stands for."""
+    """The export that spec.model.fromRun stands for, unless that is in object storage."""
     ports: Ports = field(default_factory=Ports)
 
     def __post_init__(self) -> None:
@@ -79,17 +80,19 @@ class Node:
         master_port, pods = self.ports.take(), []
         ports, source = [self.ports.take() for _ in range(count)], self.run.spec.resume_from
         for index, port in enumerate(ports):
-            overrides = {
+            overrides: dict[str, str] = {
                 "PET_MASTER_ADDR": LOOPBACK,
                 "PET_MASTER_PORT": str(master_port),
                 "PET_NODE_RANK": str(index),
                 Env.PROGRESS_PORT: str(port),
                 Env.LEADER_PORT: str(ports[0]),
-                Env.RESUME_DIR: source.folder if source else "",
-                Env.MODEL_DIR: str(self.model_dir),
                 Env.SIDECAR_PORT: str(self.ports.take()),
                 Env.POOL_PORT: str(self._pool_ports[attempt]),
             }
+            if source and not is_url(source.folder):
+                overrides[Env.RESUME_DIR] = source.folder
+            if self.model_dir:
+                overrides[Env.MODEL_DIR] = str(self.model_dir)
             if sandbox.is_managed(self.run):
                 overrides[Env.SANDBOX_URL] = f"http://{LOOPBACK}:{self._sandbox_port}"
             logs = self.run_dir / (log_path(attempt, index) if attempt else f"logs/{job['metadata']['name']}")
@@ -150,7 +153,7 @@ class Node:
             taken = list(islice(gpus, self._gpus_of(container)))
             devices = {"CUDA_VISIBLE_DEVICES": ",".join(taken)}
             here: dict[str, str] = {
-                Env.RUN_DIR: str(self.run_dir),
+                **({} if self.run.spec.storage.url else {Env.RUN_DIR: str(self.run_dir)}),
                 Env.POD_IP: LOOPBACK,
                 Env.RESULT_FILE: str(result),
             }

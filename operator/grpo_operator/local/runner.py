@@ -112,6 +112,8 @@ def _admit(run: Run, place: Place, on_event: Callable[[Event], None]) -> Run:
             # The files that it failed on may have been mended, with no change to the spec.
             status = changed(status, preflight=status.preflight if status.start_time else None)
             status = _stopped(run, status, Cause("Resuming", "The run was started again."))
+        if problems and old.spec.storage.url:  # a new uid names a new folder there, and the old one stays
+            old = None
     identity = folders.identity(old, is_changed=old is not None and old.spec.to_json() != run.spec.to_json())
     return run.model_copy(update={"metadata": run.metadata.model_copy(update=identity), "status": status})
 

@@ -3,11 +3,13 @@
 from collections.abc import Collection, Mapping
 
 from grpo_api.contract import Env
+from grpo_api.object_storage import SECRET_KEYS, variable_of
 from grpo_api.service_keys import is_key_variable
 from grpo_operator.resources import sandbox, trainer
 
 _OWN_KEYS = {"E2B_API_KEY", Env.READER_KEY, Env.SANDBOX_TOKEN, Env.POOL_TOKEN}
 _HUB_LOGINS = {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}
+_CLOUD_LOGINS = {name for keys in SECRET_KEYS.values() for key in keys for name in (key, variable_of(key))}
 
 
 def inherited(
@@ -26,6 +28,8 @@ def inherited(
         # Logins need no Secret in the manifest, as the user's home may hold them just as well.
         if name in _HUB_LOGINS:
             return container != sandbox.CONTAINER
+        if name in _CLOUD_LOGINS and container == sandbox.CONTAINER:
+            return False
         if name == "WANDB_API_KEY":
             return container == trainer.CONTAINER
         if name in _OWN_KEYS:

@@ -10,7 +10,7 @@ from grpo_api.pods import PodOptions, Resources
 from grpo_api.run import Run
 from grpo_api.status import Status
 from grpo_operator import naming, tasks
-from grpo_operator.resources import pods, reader, runtime, sandbox, service_keys
+from grpo_operator.resources import object_storage, pods, reader, runtime, sandbox, service_keys
 from grpo_operator.resources.pods import Variables, from_secret
 from grpo_operator.resources.scheduling import scheduled
 from grpo_operator.settings import Settings
@@ -47,6 +47,7 @@ class Work:
     gpus: int = 0
     deadline_seconds: int | None = _DEADLINE_SECONDS
     asks_reader: bool = False
+    reaches_storage: bool = True
 
 
 def name(run: Run, task: Task, tries: int) -> str:
@@ -104,11 +105,15 @@ def _publish(run: Run, status: Status, task: Task, settings: Settings) -> Work:
     )
 
 
+def tidy_options(run: Run) -> PodOptions:
+    least = Resources(requests={"cpu": "10m", "memory": "128Mi"})
+    return inherit(run, ACCESS_SETTINGS, run.spec.hub.publisher, least)
+
+
 def _tidy(run: Run, status: Status, settings: Settings) -> Work:
     through, spared = tasks.tidy_order(status, run.spec)
-    least = Resources(requests={"cpu": "10m", "memory": "128Mi"})
     return Work(
-        inherit(run, ACCESS_SETTINGS, run.spec.hub.publisher, least),
+        tidy_options(run),
         settings.cpu_image,
         ["grpo_trainer.tidy", f"--through={through}", "--spare", *map(str, spared)],
     )
@@ -160,6 +165,7 @@ def built(
     options, labels = work.options, naming.labels(run, component)
     given = [*folders, runtime.inputs(run, job_name, work.code)]
     env = {name: value for inputs in given for name, value in inputs.env.items()}
+    env |= object_storage.client_env(run) if work.reaches_storage else {}
     container = pods.container(
         CONTAINER,
         [options],
@@ -182,6 +188,7 @@ def built(
         sidecars=sidecars,
         volumes=volumes,
         restartPolicy="Never",
+        serviceAccountName=run.spec.storage.service_account_name if work.reaches_storage else None,
     )
     deadline = {"activeDeadlineSeconds": work.deadline_seconds} if work.deadline_seconds else {}
     spec = {"backoffLimit": 0, "podReplacementPolicy": "Failed", **deadline, "template": template}

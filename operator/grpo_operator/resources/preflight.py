@@ -23,6 +23,7 @@ def job_objects(run: Run, part: Part, name: str, settings: Settings, unplaced: C
             [_MODULE, "--hub"],
             env=jobs.write_token(run),
             deadline_seconds=seconds,
+            reaches_storage=False,
         )
         return jobs.built(
             run, "preflight", name, work, [runtime.scratch(run, storage.mount_paths(run))], settings

@@ -9,6 +9,7 @@ from kubernetes.utils.quantity import parse_quantity
 
 from grpo_api.base import Json
 from grpo_api.contract import Env
+from grpo_api.object_storage import is_url
 from grpo_api.pod_spec import for_pod
 from grpo_api.pods import ContainerOptions
 from grpo_api.run import Run
@@ -79,11 +80,17 @@ def scratch(run: Run, left_out: Collection[str] = ()) -> Inputs:
 def sources(run: Run, *, with_checkpoint: bool) -> Inputs:
     """What other runs have made: the export of `spec.model.fromRun`, and the folder of `spec.resumeFrom`."""
     places: dict[str, tuple[str | None, str]] = {}
-    if (origin := run.origin) and origin.path:
+    env: dict[str, str] = {}
+    if (origin := run.origin) and origin.url:
+        env |= {Env.MODEL_URL: origin.url, Env.MODEL_DIR: storage.fetched_dir("model")}
+    elif origin and origin.path:
         places[Env.MODEL_DIR] = (origin.claim_name, origin.path)
-    if with_checkpoint and (source := run.spec.resume_from):
+    source = run.spec.resume_from if with_checkpoint else None
+    if source and is_url(source.folder):
+        env |= {Env.RESUME_URL: literal(source.folder), Env.RESUME_DIR: storage.fetched_dir("resumed")}
+    elif source:
         places[Env.RESUME_DIR] = (source.claim_name, source.folder)
-    roots, env, mounts, volumes = storage.mount_paths(run), {}, [], []
+    roots, mounts, volumes = storage.mount_paths(run), [], []
     for index, (variable, (claim, folder)) in enumerate(places.items()):
         if claim and claim not in roots:
             key, roots[claim] = f"source-{index}", f"{_SOURCE_PATH}-{index}"

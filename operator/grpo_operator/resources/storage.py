@@ -13,8 +13,13 @@ _CACHE_PATH = "/grpo/cache"
 MOUNT_PATHS = (_VOLUME_PATH, _CACHE_PATH)
 
 
-def claim_name(run: Run) -> str:
+def claim_name(run: Run) -> str | None:
+    """None with object storage, where each pod has an empty folder in the volume's place."""
     storage = run.spec.storage
+    if storage.url:
+        return None
+    if run.status and run.status.start_time and run.status.storage:  # it stays when the nodes change
+        return run.status.storage.claim_name
     # A claim's class and mode cannot be edited. So mending them, before training starts, names a new one.
     shape = [storage.size, storage.class_name, run.spec.access_mode, storage.when_deleted]
     return storage.existing_claim or naming.child_name(run, f"data-{naming.digest(shape, 4)}")
@@ -32,19 +37,27 @@ def foreign_claims(run: Run) -> dict[str, str]:
     return {f"spec.{field}": name for field, name in named.items() if name}
 
 
-def claim(run: Run) -> Json:
-    storage = run.spec.storage
+def own_claims(run: Run) -> list[Json]:
+    """The claim that the operator makes, if it makes one."""
+    storage, name = run.spec.storage, claim_name(run)
+    if name is None or storage.existing_claim:
+        return []
     spec = {
         "accessModes": [run.spec.access_mode],
         "resources": {"requests": {"storage": storage.size or DEFAULT_STORAGE_SIZE}},
         **({"storageClassName": storage.class_name} if storage.class_name else {}),
     }
     labels, owned = naming.labels(run, "storage"), storage.when_deleted == "Delete"
-    return naming.child(run, "PersistentVolumeClaim", claim_name(run), labels, {"spec": spec}, owned=owned)
+    return [naming.child(run, "PersistentVolumeClaim", name, labels, {"spec": spec}, owned=owned)]
 
 
 def run_dir(run: Run) -> str:
     return f"{_VOLUME_PATH}/{naming.folder_name(run)}"
+
+
+def fetched_dir(name: str) -> str:
+    """Where a pod keeps what it has fetched of another run from object storage."""
+    return f"{_VOLUME_PATH}/sources/{name}"
 
 
 def _separate_cache(run: Run) -> str | None:
@@ -54,17 +67,22 @@ def _separate_cache(run: Run) -> str | None:
 
 def volumes(run: Run, left_out: Collection[str] = ()) -> list[Json]:
     """An empty folder stands in for each claim that is `left_out`."""
-    claims = {"volume": claim_name(run), "cache": _separate_cache(run)}
-    return [
-        volume(key, {"emptyDir": {}} if name in left_out else {"persistentVolumeClaim": {"claimName": name}})
-        for key, name in claims.items()
-        if name
-    ]
+
+    def source(name: str | None) -> Json:
+        return (
+            {"persistentVolumeClaim": {"claimName": name}}
+            if name and name not in left_out
+            else {"emptyDir": {}}
+        )
+
+    cache = _separate_cache(run)
+    return [volume("volume", source(claim_name(run))), *([volume("cache", source(cache))] if cache else [])]
 
 
 def mount_paths(run: Run) -> dict[str, str]:
     """By claim."""
-    return {claim_name(run): _VOLUME_PATH} | ({cache: _CACHE_PATH} if (cache := _separate_cache(run)) else {})
+    claims = ((claim_name(run), _VOLUME_PATH), (_separate_cache(run), _CACHE_PATH))
+    return {name: path for name, path in claims if name}
 
 
 def mounts(run: Run) -> list[Json]:

@@ -7,6 +7,7 @@ from grpo_api.spec import GRPORunSpec
 from grpo_operator import naming
 from grpo_operator.resources import (
     compile_cache,
+    object_storage,
     pods,
     pool,
     reader,
@@ -57,6 +58,7 @@ def _trainer(run: Run, attempt: int, image: str, mounts: list[Json], given_env: 
     spec = run.spec
     env: Variables = {
         **given_env,
+        **object_storage.client_env(run),
         Env.ATTEMPT: str(attempt),
         Env.PROGRESS_PORT: str(PROGRESS_PORT),
         Env.LEADER_PORT: str(PROGRESS_PORT),
@@ -108,6 +110,7 @@ def _sidecar(run: Run, spec: GRPORunSpec, attempt: int, image: str, shared_mount
         ),
         env={
             Env.RUN_DIR: storage.run_dir(run),
+            **object_storage.location_env(run),
             **model.env,
             **_shared_env(run),
             **vllm.policy_env(spec.sidecar_gpus),
@@ -152,5 +155,6 @@ def pod_template(run: Run, attempt: int, settings: Settings, launch_env: Variabl
         sidecars=sidecars,
         volumes=volumes,
         restartPolicy="Never",
+        serviceAccountName=spec.storage.service_account_name,
         terminationGracePeriodSeconds=spec.workers.termination_grace_period_seconds,
     )

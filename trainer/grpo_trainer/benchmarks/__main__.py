@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 
 from grpo_api.benchmarks import Score
@@ -20,6 +21,7 @@ from grpo_trainer.benchmarks.subject import gpu_names
 from grpo_trainer.runtime.failures import describe, write_result
 from grpo_trainer.runtime.pod import code_path, read_run
 from grpo_trainer.runtime.redacted_output import redact_output
+from grpo_trainer.storage.objects.pod_stores import PodStores
 
 
 def _score(arguments: argparse.Namespace, env: Mapping[str, str]) -> Score:
@@ -67,7 +69,9 @@ def main() -> None:
     result_file = Path(env[Env.RESULT_FILE])
     try:
         sys.path.extend(code_path(env))
-        score = _score(arguments, env)
+        stores = PodStores.of(env)
+        with stores.benchmarking(arguments.benchmark, arguments.step) if stores else nullcontext():
+            score = _score(arguments, env)
     except Exception as error:
         failure = describe(error, 0)
         print(traceback.format_exc() if failure.reason == "Crashed" else error, file=sys.stderr, flush=True)

@@ -3,10 +3,11 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 from grpo_api import pins
-from grpo_api.contract import Env
+from grpo_api.contract import FETCHED_FILE, Env
 from grpo_trainer.engines.vllm_process import VllmProcess
 
 
@@ -20,6 +21,9 @@ def at_pinned_commit(command: list[str], run_dir: Path) -> list[str]:
 
 def main() -> None:
     log_file, *command = sys.argv[1:]
+    if Env.STORAGE_URL in os.environ:  # the trainer fetches the pins, and another run's export
+        while not Path(os.environ[Env.RUN_DIR], FETCHED_FILE).exists():
+            time.sleep(0.2)
     if Env.RUN_DIR in os.environ:
         command = at_pinned_commit(command, Path(os.environ[Env.RUN_DIR]))
     Path(log_file).parent.mkdir(parents=True, exist_ok=True)

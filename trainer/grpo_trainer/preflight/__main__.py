@@ -10,23 +10,41 @@ from pathlib import Path
 from huggingface_hub import get_token
 
 from grpo_api.contract import Env
+from grpo_api.errors import Outage
 from grpo_api.formats import NewerFormat
 from grpo_api.preflight import Check
 from grpo_api.reports import Failure, Result
 from grpo_api.service_keys import read_keys
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.preflight.hub import check_hub
 from grpo_trainer.preflight.memo import Memo
 from grpo_trainer.preflight.surroundings import Surroundings
-from grpo_trainer.preflight.verdicts import is_transient, line
-from grpo_trainer.runtime.failures import write_result
+from grpo_trainer.preflight.verdicts import is_transient, line, verdict
+from grpo_trainer.runtime.failures import describe, write_result
 from grpo_trainer.runtime.garbage_collection import frozen_imports
 from grpo_trainer.runtime.pod import code_path, read_run
 from grpo_trainer.runtime.redacted_output import redact_output
+from grpo_trainer.storage.objects.pod_stores import PodStores
+from grpo_trainer.storage.objects.probe import probe
+
+
+def _check_store(env: Mapping[str, str]) -> list[Check]:
+    """Tries the run's object storage, if it has any, and fetches from it what the other checks read."""
+    try:
+        if stores := PodStores.of(env):
+            probe(stores.own.bucket)
+            stores.outline_resumed()
+            stores.fetch_model(with_weights=False)
+    except RunFailure as error:
+        return [verdict("disk", "Error", error.reason, str(error))]
+    return []
 
 
 def _check_run(env: Mapping[str, str], arguments: argparse.Namespace) -> tuple[list[Check], int | None]:
     """Returns the checks, and the size of the weights if a volume must be sized for them."""
+    if errors := _check_store(env):
+        return errors, None
     # It imports Transformers, and with it torch, which takes seconds that the Hub's Job need not spend.
     with frozen_imports():
         from grpo_trainer.preflight.inspector import inspect
@@ -81,6 +99,9 @@ def main() -> None:
             checks, size = _check_run(env, arguments)
     except NewerFormat as error:
         write_result(Path(env[Env.RESULT_FILE]), Result.refusing(error))
+        sys.exit(str(error))
+    except Outage as error:
+        write_result(Path(env[Env.RESULT_FILE]), Result(failure=describe(error, 0)))
         sys.exit(str(error))
     print(*map(line, checks), sep="\n", flush=True)
     result = outcome(checks, size)

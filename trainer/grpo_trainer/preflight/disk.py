@@ -58,8 +58,10 @@ def estimate(
     if spec.training.sharding == "ZeRO2":
         per_parameter += width
     if getattr(spec.trainer_args, "sync_ref_model", False):
-        per_parameter += 4 if spec.training.sharding == "DDP" else width
+        per_parameter += width if spec.training.uses_deepspeed else 4
     checkpoint, export = shape.trained_parameters(spec) * per_parameter, shape.parameters * width
+    if spec.training.lora:  # the export also holds the adapters
+        export += shape.trained_parameters(spec) * 4
     needed = for_saves(spec, saves, checkpoint=checkpoint, export=export, download_bytes=download_bytes)
     return replace(needed, other=needed.other + stored_tokens * _BYTES_PER_STORED_TOKEN)
 
@@ -74,11 +76,30 @@ def for_saves(spec: RunSpec, saves: int, *, checkpoint: int, export: int, downlo
     return Estimate(checkpoint, export, held, waiting * export + downloads)
 
 
+def _check_pod_disk(spec: RunSpec, needed: Estimate) -> Check:
+    """With object storage a pod holds one save while it uploads it. Its node's disk is not known here."""
+    local = needed.checkpoint + needed.export + needed.other
+    summary = (
+        f"The run keeps about {size(needed.least)} in {spec.storage.url}. A pod needs up to {size(local)} of "
+        "its node's disk, for one save and for downloads."
+    )
+    resources = spec.workers.resources
+    limit = resources.limits.get("ephemeral-storage") if resources else None
+    if limit is None or local <= quantity_bytes(str(limit)):
+        return passed("disk", summary)
+    fix = (
+        f"Raise the limit on ephemeral-storage in spec.workers.resources to {math.ceil(local * 1.2 / GIB)}Gi."
+    )
+    return verdict("disk", "Warning", "VolumeTooSmall", f"{summary} {fix}")
+
+
 def check_disk(spec: RunSpec, needed: Estimate, volume: Volume | None) -> Check:
     """Checks that the run fits its volume.
 
     With no `volume` to measure, the size that the spec asks for stands in. A provisioner may give more.
     """
+    if spec.storage.url:
+        return _check_pod_disk(spec, needed)
     summary = (
         f"The run needs about {size(needed.total)}: {needed.saves} x ({size(needed.checkpoint)} of "
         f"checkpoint + {size(needed.export)} of export), and {size(needed.other)} of downloads, data "

@@ -13,6 +13,7 @@ from grpo_trainer.publishing.publisher import publish
 from grpo_trainer.runtime.failures import describe, write_result
 from grpo_trainer.runtime.pod import read_run
 from grpo_trainer.runtime.redacted_output import redact_output
+from grpo_trainer.storage.objects.pod_stores import PodStores
 
 
 def main() -> None:
@@ -20,7 +21,10 @@ def main() -> None:
     env, token = os.environ, get_token()
     try:
         order = PublishOrder.model_validate_json(Path(env[Env.ORDER_FILE]).read_bytes())
-        publication = publish(read_run(env), Path(env[Env.RUN_DIR]), order, token)
+        if stores := PodStores.of(env):
+            stores.own.records.pull(lambda name: name in ("format.json", "versions.json"))
+        fetch = stores.own.fetch_export if stores else None
+        publication = publish(read_run(env), Path(env[Env.RUN_DIR]), order, token, fetch)
     except Exception as error:
         failure = describe(error, 0)
         message = without_token(failure.message, token)

@@ -1,5 +1,6 @@
 """Brings one branch of the Hub to what an order asks. Doing it again changes nothing."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
@@ -30,6 +31,9 @@ from grpo_trainer.storage.model_code import needed_code
 
 _TIMEOUT_SECONDS = 600
 
+Fetch = Callable[[int], None]
+"""Brings the export of a step from object storage into the run's folder."""
+
 
 def _export_files(run_dir: Path, step: int) -> dict[str, Path]:
     export = run_dir / export_path(step)
@@ -48,9 +52,9 @@ def _export_files(run_dir: Path, step: int) -> dict[str, Path]:
 
 
 class _Publisher:
-    def __init__(self, run: Run, run_dir: Path, order: PublishOrder, api: HfApi) -> None:
+    def __init__(self, run: Run, run_dir: Path, order: PublishOrder, api: HfApi, fetch: Fetch | None) -> None:
         self._run, self._run_dir, self._order, self._api = run, run_dir, order, api
-        self._repo, self._hub = order.repo, run.spec.hub
+        self._repo, self._hub, self._fetch = order.repo, run.spec.hub, fetch
 
     def publish(self) -> Publication:
         order = self._order
@@ -63,6 +67,8 @@ class _Publisher:
             commit = branch.head if is_current else self._commit(branch, {}, "Add the scores of")
             has_scores = stamp.has_scores or not is_current
         else:
+            if self._fetch:
+                self._fetch(order.step)
             files = _export_files(self._run_dir, order.step)
             commit = self._commit(self._claim(branch), files, "Add")
             has_scores = order.scores is not None
@@ -143,8 +149,10 @@ class _Publisher:
         return tag if wanted else None
 
 
-def publish(run: Run, run_dir: Path, order: PublishOrder, token: str | None) -> Publication:
+def publish(
+    run: Run, run_dir: Path, order: PublishOrder, token: str | None, fetch: Fetch | None = None
+) -> Publication:
     with explained(order.repo):
         api = connect(token, _TIMEOUT_SECONDS)
         order = order.model_copy(update={"repo": with_owner(api, order.repo)})
-        return _Publisher(run, run_dir, order, api).publish()
+        return _Publisher(run, run_dir, order, api, fetch).publish()

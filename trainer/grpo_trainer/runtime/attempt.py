@@ -20,7 +20,6 @@ from grpo_trainer.runtime.progress import Reporter
 from grpo_trainer.runtime.ranks import Ranks
 from grpo_trainer.runtime.saving import ExportWriter, Saver
 from grpo_trainer.runtime.stopping import Stopper
-from grpo_trainer.storage.run_folder import RunFolder
 from grpo_trainer.storage.shards import own_part
 
 logger = logging.getLogger(__name__)
@@ -30,9 +29,11 @@ Spec = TypeVar("Spec", bound=RunSpec)
 
 def pinned_spec(pod: Pod, spec: Spec, ranks: Ranks) -> Spec:
     """The spec that every rank loads the model and the data from. Rank 0 makes or checks the pins."""
+    if pod.stored:
+        pod.stored.arrive(ranks)
     found = []
     if ranks.rank == 0:
-        RunFolder(pod.run_dir, pod.attempt, spec).check_formats()
+        pod.folder().check_formats()
         found.append(pin_inputs(spec, pod.run_dir, pod.resume_dir))
     return with_pins(spec, *ranks.gather(found)[0])
 
@@ -57,7 +58,7 @@ class Attempt(Generic[Spec]):
     @classmethod
     def take_over(cls, pod: Pod, spec: Spec, reporter: Reporter, exporter: ExportWriter) -> Self:
         """Comes after the ranks have joined each other."""
-        ranks, folder = Ranks(), RunFolder(pod.run_dir, pod.attempt, pod.run.spec)
+        ranks, folder = Ranks(), pod.folder()
         saver = Saver(pod, folder, exporter, reporter, ranks)
         checkpoint = saver.resume_from
         step = checkpoint.step if checkpoint else 0

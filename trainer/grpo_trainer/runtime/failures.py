@@ -11,11 +11,13 @@ from pathlib import Path
 from grpo_api.contract import Env
 from grpo_api.errors import InputError, Outage
 from grpo_api.formats import NewerFormat
+from grpo_api.object_storage import UNAVAILABLE
 from grpo_api.redaction import redacted
 from grpo_api.reports import MAX_RESULT_BYTES, Failure, Result
 from grpo_api.status import MAX_MESSAGE_CHARS
 from grpo_trainer.core.errors import EpisodesFailed, RewardError, RunFailure, SidecarError, Terminated
 from grpo_trainer.hub.refusals import refusal_in
+from grpo_trainer.storage.objects.errors import StorageUnavailable
 
 _OUT_OF_MEMORY = (
     "Out of memory. Lower training.perDeviceBatchSize (and raise gradientAccumulationSteps). For a language "
@@ -41,6 +43,8 @@ def _cause(error: BaseException) -> tuple[str, str, bool]:
         return "PeerLost", f"Another rank has gone. {error}", True
     if isinstance(error, EpisodesFailed):
         return "EpisodesFailed", str(error), True
+    if isinstance(error, StorageUnavailable):
+        return UNAVAILABLE, str(error), True
     if isinstance(error, Outage):
         return "Outage", str(error), True
     if isinstance(error, SidecarError):
@@ -51,7 +55,10 @@ def _cause(error: BaseException) -> tuple[str, str, bool]:
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(
         error
     ):
-        return "DiskFull", f"A volume is full. Enlarge the claim, or lower checkpoints.keep. {error}", True
+        fix = "Enlarge the claim, or lower checkpoints.keep."
+        if Env.STORAGE_URL in os.environ:
+            fix = "It is the node's own disk: request more ephemeral-storage in the pod's resources."
+        return "DiskFull", f"A volume is full. {fix} {error}", True
     return "Crashed", redacted("".join(traceback.format_exception(error)))[-MAX_MESSAGE_CHARS:], True
 
 

@@ -9,6 +9,9 @@ from grpo_api.contract import Env
 from grpo_api.pod_spec import in_pod
 from grpo_api.run import Run
 from grpo_api.service_keys import Keys, read_keys
+from grpo_trainer.runtime.stored_pod import StoredPod
+from grpo_trainer.storage.objects.pod_stores import PodStores
+from grpo_trainer.storage.run_folder import RunFolder
 
 
 def read_run(env: Mapping[str, str]) -> Run:
@@ -47,10 +50,23 @@ class Pod:
     pool_port: int | None = None
     pool_token: str | None = field(default=None, repr=False)
     service_keys: Keys = field(default_factory=dict, repr=False)
+    stored: StoredPod | None = None
+    """With object storage. `run_dir` is then the pod's own."""
+
+    @property
+    def is_first_in_folder(self) -> bool:
+        """Whether this rank writes the files that every rank with the same `run_dir` reads."""
+        return (self.local_rank if self.stored else self.rank) == 0
+
+    def folder(self) -> RunFolder:
+        return self.stored.folder if self.stored else RunFolder(self.run_dir, self.attempt, self.run.spec)
 
     @classmethod
     def from_environment(cls, env: Mapping[str, str]) -> Self:
-        run = read_run(env)
+        run, stored = read_run(env), None
+        if stores := PodStores.of(env, wait_seconds=None):
+            is_first = env["LOCAL_RANK"] == "0"
+            stored = StoredPod(stores, run.spec, int(env[Env.ATTEMPT]), is_first_in_pod=is_first)
         return cls(
             run=run,
             run_dir=Path(env[Env.RUN_DIR]),
@@ -70,4 +86,5 @@ class Pod:
             pool_port=int(env[Env.POOL_PORT]) if Env.POOL_PORT in env else None,
             pool_token=env.get(Env.POOL_TOKEN),
             service_keys=read_keys(run.spec.service_keys, env),
+            stored=stored,
         )

@@ -31,6 +31,8 @@ _AWAITED: dict[Activity, tuple[Part, ...]] = {
     "generating": ("sampler", "rewards"),
     "grading": ("rewards",),
 }
+# Training goes on while the store is away, until it has to load or to save.
+_NEED_STORAGE: tuple[Activity, ...] = ("loading", "saving", "done")
 _HEADLINE_METRICS = (
     "loss",
     "grad_norm",
@@ -74,6 +76,7 @@ class Reporter:
         self._parts_worked_at: dict[Part, float] = dict.fromkeys(("sampler", "rewards"), self._worked_at)
         self._waits: dict[Awaited | None, str | None] = dict.fromkeys(("Samplers", "Grader", None))
         """Why this rank waits, by what it lacks, gravest first."""
+        self._storage_wait: str | None = None
         self._had_outage = False
         self._lap: defaultdict[str, float] = defaultdict(float)
         self._peers: dict[int, tuple[float, Pulse]] = {}
@@ -87,6 +90,8 @@ class Reporter:
         idle = round(self._clock() - worked_at, 1)
         waits = ((lacked, reason) for lacked, reason in self._waits.items() if reason and awaited)
         lacked, reason = next(waits, (None, None))
+        if self._storage_wait and self._progress.activity in _NEED_STORAGE:
+            lacked, reason = "Storage", self._storage_wait
         return Pulse(
             attempt=self._attempt,
             rank=self._rank,
@@ -99,7 +104,7 @@ class Reporter:
     def hear(self, pulse: Pulse) -> None:
         if pulse.attempt == self._attempt:
             self._peers = self._peers | {pulse.rank: (self._clock(), pulse)}
-            if pulse.waiting_for:
+            if pulse.waiting_for in ("Samplers", "Grader"):
                 self._had_outage = True
 
     def report(self) -> ProgressReport:
@@ -195,6 +200,12 @@ class Reporter:
         if reason and lacks:
             self._had_outage = True
         self._beat_of("sampler" if lacks == "Samplers" else "rewards")
+
+    def waiting_for_storage(self, reason: str | None) -> None:
+        """Notes why object storage is away, or with None that it no longer is. Any thread may call it."""
+        self._storage_wait = reason and redacted(reason)[:MAX_MESSAGE_CHARS]
+        if self._progress.activity in _NEED_STORAGE:
+            self.beat()
 
     def pinned(self, revision: str | None) -> None:
         """`revision` is that of the starting model, which has no commit if it is local."""

@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 (_MARKER,) = formats.CHECKPOINT.files
 _METRICS = "metrics.jsonl"
 STAGED_EXPORT = "export"
+STORED_SIZES = ".stored.json"
+"""In the outline of a checkpoint that is in object storage: the sizes of the files that are there."""
 _SAVES_OF_ROOM = 2
 
 
@@ -83,9 +85,11 @@ def _marker(checkpoint: Path) -> Marker:
 
 def _damage(checkpoint: Path) -> str | None:
     """What is wrong with the checkpoint, if anything is."""
+    outline = checkpoint / STORED_SIZES
+    stored = json.loads(outline.read_bytes()) if outline.exists() else {}
     try:
         for name, size in _marker(checkpoint).sizes.items():
-            if (found := (checkpoint / name).stat().st_size) != size:
+            if (found := stored[name] if name in stored else (checkpoint / name).stat().st_size) != size:
                 return f"{name} has {found:,} bytes, not {size:,}"
     except FileNotFoundError as error:
         return f"{Path(error.filename).name} is missing"
@@ -149,20 +153,23 @@ class RunFolder:
 
     def _newest_whole(self) -> Checkpoint | None:
         """None only for a run that has never saved."""
-        damaged: list[Path] = []
-        for path in reversed(by_step(self._checkpoints).values()):
+        damaged: dict[int, Path] = {}
+        for step, path in reversed(by_step(self._checkpoints).items()):
             if marker := whole_marker(path):
                 self._check_spec(marker, path)
-                for each in damaged:
+                for number, each in damaged.items():
                     logger.warning("%s is damaged; it is set aside, and %s is used", each, path.name)
-                    each.rename(each.with_name(f"damaged-{self.attempt}-{each.name}"))
+                    self._set_aside(number, each)
                 return Checkpoint(
                     path, marker.step, marker.total_steps, data_start_step=marker.data_start_step
                 )
-            damaged.append(path)
+            damaged[step] = path
         if has_saved(self.root):
-            raise self._nothing_to_resume(damaged)
+            raise self._nothing_to_resume(list(damaged.values()))
         return None
+
+    def _set_aside(self, step: int, checkpoint: Path) -> None:
+        checkpoint.rename(checkpoint.with_name(f"damaged-{self.attempt}-{checkpoint.name}"))
 
     def _nothing_to_resume(self, damaged: list[Path]) -> RunFailure:
         """To start again would empty the history, and leave the old exports and scores as the new ones."""

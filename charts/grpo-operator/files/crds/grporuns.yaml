@@ -577,6 +577,24 @@ spec:
               storage:
                 type: object
                 properties:
+                  url:
+                    type: string
+                    maxLength: 512
+                    pattern: ^(s3|gs)://[a-z0-9][-a-z0-9._]*[a-z0-9](/\.*[-A-Za-z0-9_=+][-A-Za-z0-9_=+.]*)*/?$
+                    description: Object storage to use instead of a volume. Each run gets a folder of its own below
+                      it.
+                  secretName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    description: A Secret for `url`. For S3 it has `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`,
+                      and may have `AWS_ENDPOINT_URL`, `AWS_REGION` and `AWS_SESSION_TOKEN`. For GCS it has `GOOGLE_SERVICE_ACCOUNT_KEY`.
+                  serviceAccountName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    description: A ServiceAccount with a workload identity for `url`. The pods that use it run as
+                      this.
                   size:
                     type: string
                     maxLength: 32
@@ -598,7 +616,7 @@ spec:
                     - Retain
                     - Delete
                     type: string
-                    description: What becomes of that claim when the run is deleted.
+                    description: What becomes of that claim, or of the folder below `url`, when the run is deleted.
                     default: Retain
                   existingClaim:
                     type: string
@@ -610,7 +628,7 @@ spec:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     description: A claim for downloads from the Hub, shared by runs. Defaults to the run's volume.
-                description: The volume for checkpoints, exports and logs.
+                description: Where checkpoints, exports and logs are kept.
                 x-kubernetes-validations:
                 - rule: '!has(self.existingClaim) || !(has(self.size) || has(self.className) || has(self.accessMode))'
                   message: an existing claim has its own size, class and mode; remove them or remove existingClaim
@@ -618,6 +636,14 @@ spec:
                 - rule: '!has(self.existingClaim) || self.whenDeleted == ''Retain'''
                   message: an existing claim is never deleted; use Retain
                   fieldPath: .whenDeleted
+                - rule: '!has(self.url) || !(has(self.size) || has(self.className) || has(self.accessMode) || has(self.existingClaim))'
+                  message: object storage needs no claim; remove size, className, accessMode and existingClaim,
+                    or remove url
+                  fieldPath: .url
+                - rule: has(self.url) == (has(self.secretName) || has(self.serviceAccountName))
+                  message: object storage needs both a url and its credentials, in secretName or serviceAccountName;
+                    add what is missing
+                  fieldPath: .url
                 default:
                   whenDeleted: Retain
               checkpoints:
@@ -994,8 +1020,8 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: That run's `status.storage.folder`. With no claim, a path that the trainer can
-                      read.
+                    description: That run's `status.storage.folder`. With no claim, its `status.storage.url`, or
+                      a path that the trainer can read.
                   step:
                     type: integer
                     maximum: 999999999
@@ -5576,6 +5602,11 @@ spec:
             - rule: self.workers.nodes == 1 || !has(self.storage.accessMode) || self.storage.accessMode == 'ReadWriteMany'
               message: several nodes share one volume, so it must be ReadWriteMany; use that, or one node
               fieldPath: .storage.accessMode
+            - rule: '!has(self.resumeFrom) || (has(self.storage.url) && !has(self.resumeFrom.claimName)) || !(self.resumeFrom.folder.startsWith(''s3://'')
+                || self.resumeFrom.folder.startsWith(''gs://''))'
+              message: a URL is read with the credentials of storage.url, and has no claim; set storage.url, and
+                remove claimName
+              fieldPath: .resumeFrom
             - rule: 'self.benchmarks.all(a, self.benchmarks.exists_one(b, (has(a.alias) ? a.alias : a.name) == (has(b.alias)
                 ? b.alias : b.name)))'
               message: two benchmarks have the same name; tell them apart with alias
@@ -6081,10 +6112,14 @@ spec:
                     type: string
                     maxLength: 1024
                     description: Its folder on that claim.
+                  url:
+                    type: string
+                    maxLength: 1024
+                    description: 'Instead of those two: its URL in a store.'
                   model:
                     type: string
                     maxLength: 4096
-                    description: 'Instead of those two: that run''s `model.name`, if it was the best.'
+                    description: 'Instead of all those: that run''s `model.name`, if it was the best.'
                   revision:
                     type: string
                     maxLength: 4096
@@ -6100,6 +6135,10 @@ spec:
                     type: string
                     maxLength: 256
                     description: Of the spec that is checked. A change to it is checked anew.
+                  waiting:
+                    type: string
+                    maxLength: 2048
+                    description: Why the checks wait for object storage, while they do.
                   finished:
                     type: array
                     items:
@@ -6253,6 +6292,7 @@ spec:
                     enum:
                     - Grader
                     - Samplers
+                    - Storage
                     type: string
                     description: What it lacks, if that is an outage.
                 description: How far training has come.
@@ -6571,9 +6611,12 @@ spec:
                   folder:
                     type: string
                     maxLength: 256
-                    description: The run's folder on it.
+                    description: The run's folder on it, or below `spec.storage.url`.
+                  url:
+                    type: string
+                    maxLength: 1024
+                    description: That folder in object storage.
                 required:
-                - claimName
                 - folder
                 description: Where the run's files are.
               attempt:

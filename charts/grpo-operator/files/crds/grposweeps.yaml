@@ -580,6 +580,25 @@ spec:
                       storage:
                         type: object
                         properties:
+                          url:
+                            type: string
+                            maxLength: 512
+                            pattern: ^(s3|gs)://[a-z0-9][-a-z0-9._]*[a-z0-9](/\.*[-A-Za-z0-9_=+][-A-Za-z0-9_=+.]*)*/?$
+                            description: Object storage to use instead of a volume. Each run gets a folder of its
+                              own below it.
+                          secretName:
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            description: A Secret for `url`. For S3 it has `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`,
+                              and may have `AWS_ENDPOINT_URL`, `AWS_REGION` and `AWS_SESSION_TOKEN`. For GCS it
+                              has `GOOGLE_SERVICE_ACCOUNT_KEY`.
+                          serviceAccountName:
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            description: A ServiceAccount with a workload identity for `url`. The pods that use
+                              it run as this.
                           size:
                             type: string
                             maxLength: 32
@@ -602,7 +621,8 @@ spec:
                             - Retain
                             - Delete
                             type: string
-                            description: What becomes of that claim when the run is deleted.
+                            description: What becomes of that claim, or of the folder below `url`, when the run
+                              is deleted.
                             default: Retain
                           existingClaim:
                             type: string
@@ -615,7 +635,7 @@ spec:
                             pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                             description: A claim for downloads from the Hub, shared by runs. Defaults to the run's
                               volume.
-                        description: The volume for checkpoints, exports and logs.
+                        description: Where checkpoints, exports and logs are kept.
                         x-kubernetes-validations:
                         - rule: '!has(self.existingClaim) || !(has(self.size) || has(self.className) || has(self.accessMode))'
                           message: an existing claim has its own size, class and mode; remove them or remove existingClaim
@@ -623,6 +643,15 @@ spec:
                         - rule: '!has(self.existingClaim) || self.whenDeleted == ''Retain'''
                           message: an existing claim is never deleted; use Retain
                           fieldPath: .whenDeleted
+                        - rule: '!has(self.url) || !(has(self.size) || has(self.className) || has(self.accessMode)
+                            || has(self.existingClaim))'
+                          message: object storage needs no claim; remove size, className, accessMode and existingClaim,
+                            or remove url
+                          fieldPath: .url
+                        - rule: has(self.url) == (has(self.secretName) || has(self.serviceAccountName))
+                          message: object storage needs both a url and its credentials, in secretName or serviceAccountName;
+                            add what is missing
+                          fieldPath: .url
                         default:
                           whenDeleted: Retain
                       checkpoints:
@@ -1005,8 +1034,8 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
-                            description: That run's `status.storage.folder`. With no claim, a path that the trainer
-                              can read.
+                            description: That run's `status.storage.folder`. With no claim, its `status.storage.url`,
+                              or a path that the trainer can read.
                           step:
                             type: integer
                             maximum: 999999999
@@ -5688,6 +5717,11 @@ spec:
                         == 'ReadWriteMany'
                       message: several nodes share one volume, so it must be ReadWriteMany; use that, or one node
                       fieldPath: .storage.accessMode
+                    - rule: '!has(self.resumeFrom) || (has(self.storage.url) && !has(self.resumeFrom.claimName))
+                        || !(self.resumeFrom.folder.startsWith(''s3://'') || self.resumeFrom.folder.startsWith(''gs://''))'
+                      message: a URL is read with the credentials of storage.url, and has no claim; set storage.url,
+                        and remove claimName
+                      fieldPath: .resumeFrom
                     - rule: 'self.benchmarks.all(a, self.benchmarks.exists_one(b, (has(a.alias) ? a.alias : a.name)
                         == (has(b.alias) ? b.alias : b.name)))'
                       message: two benchmarks have the same name; tell them apart with alias
