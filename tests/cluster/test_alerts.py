@@ -70,6 +70,7 @@ CASES = [
         [9, 18],
     ),
     ("GRPORunHasNoSamplers", of_run("waiting_for_samplers", "1x35 0"), [31], [29, 36]),
+    ("GRPORunWaitsForStorage", of_run("waiting_for_storage", "1x15 0"), [11], [9, 16]),
     (
         "GRPORunNotLearning",
         of_run("finding", "1x60", reason="LearnerWaits") | of_run("phase", "1x60", phase="Running"),

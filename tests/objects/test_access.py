@@ -29,7 +29,7 @@ def in_pod(secret, **env):
 
 @contextmanager
 def standing_in(answer):
-    """A server on loopback. `answer` takes the request and its body, and gives a status, headers and a body."""
+    """A server on loopback. `answer` takes a request and its body, and gives status, headers and body."""
 
     class Handler(BaseHTTPRequestHandler):
         def respond(self):

@@ -50,6 +50,13 @@ groups:
         annotations:
           summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} holds its trainers, and has no server to sample from."
           runbook: docs/monitoring.md#grporunhasnosamplers
+      - alert: GRPORunWaitsForStorage
+        expr: max by (namespace, kind, run) (grpo_run_waiting_for_storage) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} holds its trainers, and its object storage does not answer."
+          runbook: docs/monitoring.md#grporunwaitsforstorage
       - alert: GRPOUploadsFailing
         expr: max by (namespace, kind, run) (grpo_run_upload_failing) == 1
         for: 30m
