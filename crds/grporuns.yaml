@@ -6636,6 +6636,10 @@ spec:
                     type: string
                     maxLength: 256
                     description: Name of its workload.
+                  nodes:
+                    type: integer
+                    minimum: 1
+                    description: Its pods. A resize changes the next attempt's.
                   startTime:
                     type: string
                     format: date-time
@@ -6814,8 +6818,34 @@ spec:
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.dataset
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.training) ? has(oldSelf.spec.training)
-            && self.spec.training == oldSelf.spec.training : !(has(oldSelf.spec.training)))'
-          message: cannot change once training has started; change it back, or start a new run
+            && self.spec.training == oldSelf.spec.training : !(has(oldSelf.spec.training))) || (oldSelf.spec.training.sharding
+            in [''DDP'', ''FSDP2''] && oldSelf.spec.suspend && has(oldSelf.status.phase) && oldSelf.status.phase
+            == ''Suspended'' && (has(self.spec.training.learningRate) ? has(oldSelf.spec.training.learningRate)
+            && self.spec.training.learningRate == oldSelf.spec.training.learningRate : !(has(oldSelf.spec.training.learningRate)))
+            && (has(self.spec.training.maxSteps) ? has(oldSelf.spec.training.maxSteps) && self.spec.training.maxSteps
+            == oldSelf.spec.training.maxSteps : !(has(oldSelf.spec.training.maxSteps))) && (has(self.spec.training.scheduler)
+            ? has(oldSelf.spec.training.scheduler) && self.spec.training.scheduler == oldSelf.spec.training.scheduler
+            : !(has(oldSelf.spec.training.scheduler))) && (has(self.spec.training.schedulerArgs) ? has(oldSelf.spec.training.schedulerArgs)
+            && self.spec.training.schedulerArgs == oldSelf.spec.training.schedulerArgs : !(has(oldSelf.spec.training.schedulerArgs)))
+            && (has(self.spec.training.warmupRatio) ? has(oldSelf.spec.training.warmupRatio) && self.spec.training.warmupRatio
+            == oldSelf.spec.training.warmupRatio : !(has(oldSelf.spec.training.warmupRatio))) && (has(self.spec.training.warmupSteps)
+            ? has(oldSelf.spec.training.warmupSteps) && self.spec.training.warmupSteps == oldSelf.spec.training.warmupSteps
+            : !(has(oldSelf.spec.training.warmupSteps))) && (has(self.spec.training.weightDecay) ? has(oldSelf.spec.training.weightDecay)
+            && self.spec.training.weightDecay == oldSelf.spec.training.weightDecay : !(has(oldSelf.spec.training.weightDecay)))
+            && (has(self.spec.training.maxGradNorm) ? has(oldSelf.spec.training.maxGradNorm) && self.spec.training.maxGradNorm
+            == oldSelf.spec.training.maxGradNorm : !(has(oldSelf.spec.training.maxGradNorm))) && (has(self.spec.training.epochs)
+            ? has(oldSelf.spec.training.epochs) && self.spec.training.epochs == oldSelf.spec.training.epochs : !(has(oldSelf.spec.training.epochs)))
+            && (has(self.spec.training.sharding) ? has(oldSelf.spec.training.sharding) && self.spec.training.sharding
+            == oldSelf.spec.training.sharding : !(has(oldSelf.spec.training.sharding))) && (has(self.spec.training.offload)
+            ? has(oldSelf.spec.training.offload) && self.spec.training.offload == oldSelf.spec.training.offload
+            : !(has(oldSelf.spec.training.offload))) && (has(self.spec.training.gradientCheckpointing) ? has(oldSelf.spec.training.gradientCheckpointing)
+            && self.spec.training.gradientCheckpointing == oldSelf.spec.training.gradientCheckpointing : !(has(oldSelf.spec.training.gradientCheckpointing)))
+            && (has(self.spec.training.lora) ? has(oldSelf.spec.training.lora) && self.spec.training.lora == oldSelf.spec.training.lora
+            : !(has(oldSelf.spec.training.lora))) && (has(self.spec.training.seed) ? has(oldSelf.spec.training.seed)
+            && self.spec.training.seed == oldSelf.spec.training.seed : !(has(oldSelf.spec.training.seed))))'
+          message: cannot change once training has started; change it back, or start a new run. Under DDP and FSDP2,
+            but not ZeRO, the nodes, the GPUs and their shares of the batch can change while spec.suspend is true
+            and the phase is Suspended
           fieldPath: .spec.training
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.storage) ? has(oldSelf.spec.storage)
             && self.spec.storage == oldSelf.spec.storage : !(has(oldSelf.spec.storage)))'
@@ -6834,12 +6864,20 @@ spec:
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.evaluation.bestBy
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.workers.nodes) ? has(oldSelf.spec.workers.nodes)
-            && self.spec.workers.nodes == oldSelf.spec.workers.nodes : !(has(oldSelf.spec.workers.nodes)))'
-          message: cannot change once training has started; change it back, or start a new run
+            && self.spec.workers.nodes == oldSelf.spec.workers.nodes : !(has(oldSelf.spec.workers.nodes))) || (oldSelf.spec.training.sharding
+            in [''DDP'', ''FSDP2''] && oldSelf.spec.suspend && has(oldSelf.status.phase) && oldSelf.status.phase
+            == ''Suspended'')'
+          message: cannot change once training has started; change it back, or start a new run. Under DDP and FSDP2,
+            but not ZeRO, the nodes, the GPUs and their shares of the batch can change while spec.suspend is true
+            and the phase is Suspended
           fieldPath: .spec.workers.nodes
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.workers.gpus) ? has(oldSelf.spec.workers.gpus)
-            && self.spec.workers.gpus == oldSelf.spec.workers.gpus : !(has(oldSelf.spec.workers.gpus)))'
-          message: cannot change once training has started; change it back, or start a new run
+            && self.spec.workers.gpus == oldSelf.spec.workers.gpus : !(has(oldSelf.spec.workers.gpus))) || (oldSelf.spec.training.sharding
+            in [''DDP'', ''FSDP2''] && oldSelf.spec.suspend && has(oldSelf.status.phase) && oldSelf.status.phase
+            == ''Suspended'')'
+          message: cannot change once training has started; change it back, or start a new run. Under DDP and FSDP2,
+            but not ZeRO, the nodes, the GPUs and their shares of the batch can change while spec.suspend is true
+            and the phase is Suspended
           fieldPath: .spec.workers.gpus
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.trainerArgs) ? has(oldSelf.spec.trainerArgs)
             && self.spec.trainerArgs == oldSelf.spec.trainerArgs : !(has(oldSelf.spec.trainerArgs)))'
@@ -6945,6 +6983,27 @@ spec:
             : !(has(oldSelf.spec.rollout.repetitionPenalty)))'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.rollout.repetitionPenalty
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || !(oldSelf.spec.training.sharding in [''DDP'',
+            ''FSDP2''] && oldSelf.spec.suspend && has(oldSelf.status.phase) && oldSelf.status.phase == ''Suspended'')
+            || (self.spec.workers.gpus == 0) == (oldSelf.spec.workers.gpus == 0)'
+          message: cannot change to or from 0, since the precision and the engine would change too; change it back
+          fieldPath: .spec.workers.gpus
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || !(oldSelf.spec.training.sharding in [''DDP'',
+            ''FSDP2''] && oldSelf.spec.suspend && has(oldSelf.status.phase) && oldSelf.status.phase == ''Suspended'')
+            || self.spec.workers.nodes * (self.spec.workers.gpus > 0 ? self.spec.workers.gpus : 1) * self.spec.training.perDeviceBatchSize
+            * self.spec.training.gradientAccumulationSteps == oldSelf.spec.workers.nodes * (oldSelf.spec.workers.gpus
+            > 0 ? oldSelf.spec.workers.gpus : 1) * oldSelf.spec.training.perDeviceBatchSize * oldSelf.spec.training.gradientAccumulationSteps
+            || (has(self.spec.environment) || has(self.spec.workflow) || has(self.spec.tools) || (has(self.spec.mixture)
+            && self.spec.mixture.exists(s, has(s.environment) || has(s.workflow) || has(s.tools))))'
+          message: nodes x GPUs x perDeviceBatchSize x gradientAccumulationSteps must stay the same; in the same
+            patch, divide one of the last two by what you multiply the ranks by, such as by 2 for twice the nodes
+          fieldPath: .spec.training.gradientAccumulationSteps
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || !(oldSelf.spec.training.sharding in [''DDP'',
+            ''FSDP2''] && oldSelf.spec.suspend && has(oldSelf.status.phase) && oldSelf.status.phase == ''Suspended'')
+            || !has(self.spec.trainerArgs.steps_per_generation) || self.spec.training.gradientAccumulationSteps
+            == oldSelf.spec.training.gradientAccumulationSteps'
+          message: must stay the same with trainerArgs.steps_per_generation; change perDeviceBatchSize instead
+          fieldPath: .spec.training.gradientAccumulationSteps
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || has(self.spec.hub.repo) == has(oldSelf.spec.hub.repo)'
           message: cannot be added or removed once training has started; change it back, or start a new run
           fieldPath: .spec.hub.repo

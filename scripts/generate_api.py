@@ -11,6 +11,8 @@ import yaml
 
 from grpo_api import crd
 from grpo_api.kinds import RESOURCES, plural
+from grpo_api.language_spec import LanguageRunSpec
+from grpo_api.resizing import RESIZABLE
 from grpo_api.run import RUNS
 
 ROOT = Path(__file__).parent.parent
@@ -46,7 +48,7 @@ def _type(node: Json) -> str:
     return ", ".join(["map" if "additionalProperties" in node else node["type"], *bounds])
 
 
-def _sections(path: str, node: Json, seen: dict[str, str], fixed_fields: tuple[str, ...]) -> Iterator[str]:
+def _sections(path: str, node: Json, seen: dict[str, str], fixed_fields: dict[str, str]) -> Iterator[str]:
     node = node.get("items", node)
     if "properties" not in node:
         return
@@ -63,14 +65,21 @@ def _sections(path: str, node: Json, seen: dict[str, str], fixed_fields: tuple[s
             "required" if name in node.get("required", ()) else "" if isinstance(default, dict) else default
         )
         shown = shown if shown in ("required", "") else f"`{json.dumps(shown).strip(chr(34))}`"
-        fixed = (
-            " Fixed once training starts." if f"{path}.{name}".removeprefix("spec.") in fixed_fields else ""
-        )
+        fixed = fixed_fields.get(f"{path}.{name}".removeprefix("spec."), "")
         cells = (f"`{name}`", _type(child), shown, child["description"] + fixed)
         rows.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
     yield f"### `{path}`\n\n" + "\n".join(rows) + "\n"
     for name, child in node["properties"].items():
         yield from _sections(f"{path}.{name}", child, seen, fixed_fields)
+
+
+def _fixed_fields(spec: Any) -> dict[str, str]:
+    """What is said of each field that is fixed."""
+    resizable = (*RESIZABLE, "training") if issubclass(spec, LanguageRunSpec) else ()
+    but = ", except in [a resize](checkpoints.md#resizing-a-run)"
+    return {
+        path: f" Fixed once training starts{but if path in resizable else ''}." for path in spec.fixed_fields
+    }
 
 
 def reference() -> str:
@@ -85,7 +94,7 @@ def reference() -> str:
         schema, spec = crd.schema(kind), model.model_fields["spec"].annotation
         parts.append(f"## {kind}\n\n{schema['description']}\n")
         for part in ("spec", "status"):
-            parts += _sections(part, schema["properties"][part], seen, getattr(spec, "fixed_fields", ()))
+            parts += _sections(part, schema["properties"][part], seen, _fixed_fields(spec))
     return "\n".join(parts)
 
 

@@ -1,13 +1,16 @@
 """The kinds of run, and what may not change about one."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
 from grpo_api.base import ApiModel, Document, Problem, Rule, Rules, TransitionRule
+from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.literal_secrets import without_literal_secrets
+from grpo_api.resizing import LAYOUT, MAY_RESIZE, RESIZABLE, can_resize, problems_of_resize, rules_of_resize
 from grpo_api.retired_args import rules_of_retired
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.run_spec import RunSpec
@@ -22,7 +25,10 @@ MAX_NAME_CHARS = 40
 NAME_PATTERN = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
 
 FIXED_MESSAGE = "cannot change once training has started; change it back, or start a new run"
-
+_RESIZE = (
+    "Under DDP and FSDP2, but not ZeRO, the nodes, the GPUs and their shares of the batch can change while "
+    "spec.suspend is true and the phase is Suspended"
+)
 
 _NOT_STARTED = "!has(oldSelf.status) || !has(oldSelf.status.startTime)"
 # A mistyped name can be mended. But the trainer has been told whether it may remove exports.
@@ -54,15 +60,35 @@ def _has(spec: str, path: str) -> str:
     return f"has({spec}.{path})"
 
 
+def _is_same(path: str) -> str:
+    has_new, has_old = _has("self.spec", path), _has("oldSelf.spec", path)
+    return f"({has_new} ? {has_old} && self.spec.{path} == oldSelf.spec.{path} : !({has_old}))"
+
+
 def unchanged(path: str) -> TransitionRule:
     """The rule that a field of the spec is fixed once training has started."""
-    has_new, has_old = _has("self.spec", path), _has("oldSelf.spec", path)
-    new, old = f"self.spec.{path}", f"oldSelf.spec.{path}"
     return TransitionRule(
-        cel=f"{_NOT_STARTED} || ({has_new} ? {has_old} && {new} == {old} : !({has_old}))",
-        message=FIXED_MESSAGE,
-        field=f"spec.{path}",
+        cel=f"{_NOT_STARTED} || {_is_same(path)}", message=FIXED_MESSAGE, field=f"spec.{path}"
     )
+
+
+def _fixed_in_a_resize(kind: type[RunSpec], path: str) -> list[str]:
+    """What stays of a fixed field when a run is resized."""
+    if path != "training":
+        return [] if path in RESIZABLE else [path]
+    training: Any = kind.model_fields[path].annotation
+    paths = (f"{path}.{field.alias}" for field in training.model_fields.values())
+    return [each for each in paths if each not in RESIZABLE]
+
+
+def _rules_of_fixed_fields(kind: type[LanguageRunSpec]) -> Iterator[TransitionRule]:
+    for path in kind.fixed_fields:
+        rule, kept = unchanged(path), _fixed_in_a_resize(kind, path)
+        if kept != [path]:
+            is_resize = " && ".join([MAY_RESIZE, *map(_is_same, kept)])
+            rule = replace(rule, cel=f"{rule.cel} || ({is_resize})", message=f"{FIXED_MESSAGE}. {_RESIZE}")
+        yield rule
+    yield from rules_of_resize(kind, _NOT_STARTED)
 
 
 def _value(document: Any, path: str) -> Any:
@@ -78,7 +104,16 @@ def differing_fields(old: RunSpec, new: RunSpec, paths: Iterable[str]) -> list[s
 
 def changed_fixed_fields(old: RunSpec, new: RunSpec) -> list[Problem]:
     """Lists the changes that the transition rules refuse, for a run that has no API server."""
-    found = [Problem(field, FIXED_MESSAGE) for field in differing_fields(old, new, new.fixed_fields)]
+    found = [
+        replace(problem, message=f"{problem.message}, or start a new run")
+        for problem in problems_of_resize(old, new)
+    ]
+    for path in new.fixed_fields:
+        if differing_fields(old, new, _fixed_in_a_resize(type(new), path)):
+            found.append(Problem(f"spec.{path}", FIXED_MESSAGE))
+    if not can_resize(old):
+        rest = [path for path in RESIZABLE if path not in LAYOUT]
+        found += [Problem(field, FIXED_MESSAGE) for field in differing_fields(old, new, rest)]
     if (old.hub.repo is None) != (new.hub.repo is None):
         found.append(Problem(_REPO_STAYS.field, _REPO_STAYS.message))
     return found
@@ -163,7 +198,7 @@ class GRPORun(Run):
 
     rules: ClassVar = (
         *Resource.rules,
-        *map(unchanged, GRPORunSpec.fixed_fields),
+        *_rules_of_fixed_fields(GRPORunSpec),
         _REPO_STAYS,
         _NOT_ITSELF,
         *rules_of_retired(TrainerArgs, sweeps_make_it=True),
@@ -180,7 +215,7 @@ class SFTRun(Run):
 
     rules: ClassVar = (
         *Resource.rules,
-        *map(unchanged, SFTRunSpec.fixed_fields),
+        *_rules_of_fixed_fields(SFTRunSpec),
         _REPO_STAYS,
         _NOT_ITSELF,
         *rules_of_retired(SFTArgs),

@@ -213,6 +213,7 @@ class Attempt(Document):
     number: int = Field(ge=1, description="Counts from 1.")
     kind: Backend = Field(description="Kind of its workload.")
     name: Name = Field(description="Name of its workload.")
+    nodes: int | None = Field(None, ge=1, description="Its pods. A resize changes the next attempt's.")
     start_time: datetime | None = Field(None, description="When all its trainers were running.")
     heartbeat_time: datetime | None = Field(None, description="When any rank last did work, to about 30 s.")
     silence_start_time: datetime | None = Field(None, description="Since when rank 0 has not answered.")

@@ -42,7 +42,12 @@ Verdict = Starting | Running | Complete | Ended
 def newest(run: Run, observed: Observed) -> Attempt | None:
     """A workload counts as soon as it exists, since the operator may die before it writes the status."""
     known = [
-        Attempt(number=naming.attempt_of(obj), kind=obj["kind"], name=obj["metadata"]["name"])
+        Attempt(
+            number=naming.attempt_of(obj),
+            kind=obj["kind"],
+            name=obj["metadata"]["name"],
+            nodes=run.spec.workers.nodes,
+        )
         for obj in observed.of("trainer")
         if obj["kind"] in WORKLOADS and naming.attempt_of(obj)
     ]

@@ -179,7 +179,7 @@ def may_be_saving(draft: Draft, reason: str) -> bool:
     attempt = draft.status.attempt
     newest = [pod for pod in live_pods(draft) if attempt and naming.attempt_of(pod) == attempt.number]
     # A save needs every rank. Without one, the others would hang in a collective for the whole grace period.
-    return reason in _ORDERLY and len(newest) >= draft.spec.workers.nodes
+    return reason in _ORDERLY and len(newest) >= ((attempt and attempt.nodes) or draft.spec.workers.nodes)
 
 
 def _clear_pods(draft: Draft, reason: str) -> bool:

@@ -12,6 +12,9 @@ def wait_at(name):
         time.sleep(0.1)
 
 def gate(completions, trainer_state, **_):
+    volume = pathlib.Path(os.environ["GRPO_RUN_DIR"]).parent
+    if (volume / "reached-save").exists():  # a save that is held does not hold training
+        wait_at("save")
     wait_at(trainer_state.global_step)
     return [float(turns[0]["content"][:1].isalpha()) for turns in completions]
 """

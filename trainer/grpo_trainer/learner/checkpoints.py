@@ -1,6 +1,7 @@
 """The learner's state in a checkpoint: trained weights, the optimiser, its schedule and random numbers."""
 
 import re
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from grpo_trainer.storage.run_folder import Checkpoint
 from grpo_trainer.storage.shares import INDEX, Shares
 
 _OPTIMIZER, _SCHEDULER, _SCALER = "optimizer.pt", "scheduler.pt", "scaler.pt"
+_ZERO_RANK = re.compile(r"zero_pp_rank_(\d+)_")
 _RANDOM_STATE = re.compile(r"rng_state(_\d+)?\.pth")
 
 
@@ -108,9 +110,19 @@ def _save_zero(network: Network, save: Save) -> None:
 
 
 def _restore_zero(network: Network, checkpoint: Checkpoint) -> None:
-    checkpoint.fetch(name for name in checkpoint.sizes if f"zero_pp_rank_{network.ranks.rank}_" in name)
-    has_adapters = isinstance(network.model, PeftModel)
-    deepspeed_load_checkpoint(network.wrapped, str(checkpoint.path), load_module_strict=not has_adapters)
+    """DeepSpeed reads only this rank's files. It checks that the others exist, so empty ones stand in."""
+    ranks = {name: found[1] for name in checkpoint.sizes if (found := _ZERO_RANK.search(name))}
+    own = [name for name, rank in ranks.items() if int(rank) == network.ranks.rank]
+    checkpoint.fetch(own)
+    with tempfile.TemporaryDirectory() as folder:
+        for name in checkpoint.sizes:
+            (link := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+            if name in ranks and name not in own:
+                link.touch()
+            else:
+                link.symlink_to((checkpoint.path / name).absolute())
+        has_adapters = isinstance(network.model, PeftModel)
+        deepspeed_load_checkpoint(network.wrapped, folder, load_module_strict=not has_adapters)
 
 
 def _random_state_file(network: Network) -> str:

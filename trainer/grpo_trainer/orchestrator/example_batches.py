@@ -1,13 +1,15 @@
 """Makes the batches of an SFTRun, in the order that Transformers' Trainer would. Each is one step."""
 
+import math
 from collections.abc import Iterator
-from itertools import islice
+from dataclasses import dataclass
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.data_loader import BatchSamplerShard
-from torch.utils.data import BatchSampler, DataLoader
+from pydantic import TypeAdapter
+from torch.utils.data import DataLoader
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from grpo_trainer.core.batch import Batch, Labelled, MicroBatch, Update
@@ -15,30 +17,60 @@ from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.core.schedule import Schedule
 from grpo_trainer.runtime.attempt import Attempt
 from grpo_trainer.runtime.stopping import RandomState, StopAgreed
+from grpo_trainer.storage.resuming import spec_of
 
 _NO_LABEL = -100
+_LAYOUT_FILE = "first_layout.json"
 
 
-class _Order:
-    """This rank's micro-batches of an epoch, from the one that it is to start at."""
+@dataclass(frozen=True)
+class Layout:
+    """The layout in which a run began its data. It sets how each epoch ends, also after a resize."""
 
-    def __init__(self, count: int, config: Any) -> None:
+    ranks: int
+    micro_batch: int
+
+    def epoch_length(self, examples: int, *, drops_last: bool) -> int:
+        """As in Accelerate, several ranks fill their last micro-batches from the epoch's start."""
+        each_pass = self.ranks * self.micro_batch
+        if drops_last:
+            return examples - examples % each_pass
+        return examples if self.ranks == 1 else math.ceil(examples / each_pass) * each_pass
+
+
+_LAYOUT = TypeAdapter(Layout)
+
+
+def _first_layout(config: Any, attempt: Attempt[Any]) -> Layout:
+    checkpoint = attempt.saver.resume_from
+    if checkpoint is None or checkpoint.step == checkpoint.data_start_step:
+        return Layout(config.world_size, config.per_device_train_batch_size)
+    if (checkpoint.path / _LAYOUT_FILE).exists():
+        return _LAYOUT.validate_json((checkpoint.path / _LAYOUT_FILE).read_bytes())
+    saved = spec_of(checkpoint, attempt.spec)  # before format 3 no run was resized
+    return Layout(saved.workers.world_size, saved.training.per_device_batch_size)
+
+
+class Order:
+    """This rank's micro-batches of an epoch, from the one that it is to start at.
+
+    After a resize, an epoch's last pass may leave a rank with none.
+    """
+
+    def __init__(self, count: int, config: Any, first: Layout) -> None:
         self._count, self._config = count, config
+        self._length = first.epoch_length(count, drops_last=config.dataloader_drop_last)
+        self._each_pass: int = config.world_size * config.per_device_train_batch_size
+        self.passes = math.ceil(self._length / self._each_pass)
         self.epoch = self.start = 0
 
-    def _micro_batches(self) -> Any:
-        config = self._config
-        seed = (config.seed if config.data_seed is None else config.data_seed) + self.epoch
-        order = torch.randperm(self._count, generator=torch.Generator().manual_seed(seed)).tolist()
-        whole = BatchSampler(order, config.per_device_train_batch_size, config.dataloader_drop_last)
-        ranks = config.world_size
-        return whole if ranks == 1 else BatchSamplerShard(whole, ranks, config.process_index)
-
-    def __len__(self) -> int:
-        return len(self._micro_batches())
-
     def __iter__(self) -> Iterator[list[int]]:
-        return islice(self._micro_batches(), self.start, None)
+        config, size = self._config, self._config.per_device_train_batch_size
+        seed = (config.seed if config.data_seed is None else config.data_seed) + self.epoch
+        shuffled = torch.randperm(self._count, generator=torch.Generator().manual_seed(seed)).tolist()
+        order = list(islice(cycle(shuffled), self._length))
+        first = self.start * self._each_pass + config.process_index * size
+        return (order[at : at + size] for at in range(first, self._length, self._each_pass))
 
 
 def _tokens(tensors: dict[str, Any]) -> int:
@@ -51,14 +83,15 @@ class ExampleBatches:
     """`config` is TRL's SFTConfig. The place in the data follows from the step."""
 
     def __init__(self, examples: Any, pad_token_id: int, config: Any, attempt: Attempt[Any]) -> None:
-        self._config, self._attempt, self._order = config, attempt, _Order(len(examples), config)
-        if not len(self._order):
+        self._config, self._attempt, self._layout = config, attempt, _first_layout(config, attempt)
+        self._examples, self._order = examples, Order(len(examples), config, self._layout)
+        if not self._order.passes:
             raise RunFailure(
                 "EmptyDataset",
                 f"The {len(examples)} examples fill no micro-batch on every rank. Lower "
                 "spec.training.perDeviceBatchSize, or remove trainerArgs.dataloader_drop_last.",
             )
-        self.schedule = Schedule(len(self._order), slices_per_step=config.gradient_accumulation_steps)
+        self.schedule = Schedule(self._order.passes, slices_per_step=config.gradient_accumulation_steps)
         is_padding_free = config.padding_free or (config.packing and config.packing_strategy != "wrapped")
         self._loader = DataLoader(
             examples,
@@ -102,6 +135,7 @@ class ExampleBatches:
         micro_batches = [
             MicroBatch(Labelled(each, 1 / max(divisor, 1)), 1 / (size * ranks.size)) for each in own
         ]
+        micro_batches += [self._filler() for _ in range(size - len(own))]
         so_far = state.log_history[-1].get("num_tokens", 0) if state.log_history else 0
         metrics = {"num_tokens": so_far + tokens}
         if self._config.include_num_input_tokens_seen != "no":
@@ -109,8 +143,15 @@ class ExampleBatches:
             metrics["num_input_tokens_seen"] = state.num_input_tokens_seen
         return Batch([Update(micro_batches, self._next / self.schedule.batches_per_epoch)], metrics)
 
+    def _filler(self) -> MicroBatch[Labelled]:
+        """Teaches nothing, and keeps this rank in step with those that have a pass to make."""
+        tensors = self._loader.collate_fn([self._examples[0]])
+        tensors["labels"] = torch.full_like(tensors["labels"], _NO_LABEL)
+        return MicroBatch(Labelled(tensors, 0), 0)
+
     def save(self, checkpoint: Path, *, is_batch_used_up: bool) -> None:
-        """It has no state of its own."""
+        if self._attempt.ranks.rank == 0:
+            (checkpoint / _LAYOUT_FILE).write_bytes(_LAYOUT.dump_json(self._layout))
 
     def close(self) -> None:
         """It works on no later batch."""

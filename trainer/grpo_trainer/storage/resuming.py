@@ -4,6 +4,7 @@ from pathlib import Path
 
 from grpo_api import formats
 from grpo_api.pins import DataPins, Pin, read_dataset_pins
+from grpo_api.resizing import problems_of_resize
 from grpo_api.run import differing_fields
 from grpo_api.run_spec import RunSpec
 from grpo_api.sources import sources_of
@@ -11,21 +12,17 @@ from grpo_api.spec import GRPORunSpec
 from grpo_api.training import RowSource
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.storage.disk import by_step
-from grpo_trainer.storage.run_folder import Checkpoint, whole_marker
+from grpo_trainer.storage.run_folder import Checkpoint, Marker, whole_marker
 
-# The optimiser's state, its shards and the count of steps hold only under these.
+# The optimiser's state and the count of steps hold only under these.
 _MUST_MATCH = (
     "model",
-    "workers.nodes",
-    "workers.gpus",
     "algorithm.iterations",
     "episodes.updates",
     "training.sharding",
     "training.offload",
     "training.lora",
     "training.weightDecay",
-    "training.perDeviceBatchSize",
-    "training.gradientAccumulationSteps",
 )
 
 
@@ -60,6 +57,14 @@ def _is_same_data(theirs: RunSpec, their_pins: DataPins, spec: RunSpec, pins: Da
     )
 
 
+def spec_of(checkpoint: Checkpoint, like: RunSpec) -> RunSpec:
+    """The spec that saved a checkpoint from which this run resumes."""
+    file = checkpoint.path / formats.CHECKPOINT.files[0]
+    spec = Marker.model_validate_json(file.read_bytes(), extra="ignore").spec_like(like)
+    assert spec
+    return spec
+
+
 def foreign_checkpoint(folder: Path, spec: RunSpec, data_pins: DataPins | None = None) -> Checkpoint:
     """`data_pins` are this run's own."""
     formats.RUN_FOLDER.check_folder(folder)
@@ -74,6 +79,9 @@ def foreign_checkpoint(folder: Path, spec: RunSpec, data_pins: DataPins | None =
                     f"spec.resumeFrom: {path} was trained with another {', '.join(fields)}. Use the same, or "
                     "use spec.model.fromRun to start from the weights alone.",
                 )
+            if problems := problems_of_resize(theirs, spec):
+                details = " ".join(f"{problem.field}: {problem.message}." for problem in problems)
+                raise RunFailure("InvalidSpec", f"spec.resumeFrom: {path} has another layout. {details}")
             is_same = _is_same_data(theirs, read_dataset_pins(folder, theirs.datasets), spec, data_pins or {})
             start = marker.data_start_step if is_same else marker.step
             return Checkpoint(path, marker.step, marker.total_steps, is_foreign=True, data_start_step=start)

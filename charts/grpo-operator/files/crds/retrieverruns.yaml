@@ -2499,6 +2499,10 @@ spec:
                     type: string
                     maxLength: 256
                     description: Name of its workload.
+                  nodes:
+                    type: integer
+                    minimum: 1
+                    description: Its pods. A resize changes the next attempt's.
                   startTime:
                     type: string
                     format: date-time
