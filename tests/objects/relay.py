@@ -6,13 +6,14 @@ import socket
 import threading
 
 _REQUEST = re.compile(rb"(GET|PUT|POST|HEAD|DELETE) (/\S*) HTTP/1\.1\r\n")
-_BUSY = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+_STATUSES = {"busy": b"503 Service Unavailable", "unrouted": b"404 Not Found"}
 
 
 class Relay:
     """`on_request` gets each request's method and path before the server does, and may block.
 
-    It can return "cut" to close the connection, "busy" to answer 503, or "lose" to pass on no answer.
+    It can return "cut" to close the connection, "busy" or "unrouted" to answer as a proxy does whose server is
+    away, or "lose" to pass on no answer.
     """
 
     def __init__(self, server):
@@ -52,9 +53,11 @@ class Relay:
                 while data := client.recv(2**20):
                     request = _REQUEST.match(data)
                     fate = request and self.on_request(request[1].decode(), request[2].decode())
-                    if fate == "busy":
-                        client.sendall(_BUSY)
-                    if fate in ("cut", "busy"):
+                    if status := _STATUSES.get(fate):
+                        client.sendall(
+                            b"HTTP/1.1 %s\r\nContent-Length: 0\r\nConnection: close\r\n\r\n" % status
+                        )
+                    if status or fate == "cut":
                         return
                     if fate == "lose":
                         is_losing.set()

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import ssl
+import subprocess
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -28,7 +30,7 @@ def in_pod(secret, **env):
 
 
 @contextmanager
-def standing_in(answer):
+def standing_in(answer, tls=None):
     """A server on loopback. `answer` takes a request and its body, and gives status, headers and body."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -46,9 +48,11 @@ def standing_in(answer):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
 
@@ -122,6 +126,25 @@ def test_workload_identity_needs_no_key(s3, url, tmp_path, monkeypatch):
         probe(Bucket(url, in_pod(endpoint, GRPO_STORAGE_ACCOUNT_NAME="trainer")))
 
 
+def test_bucket_in_another_region_is_named_as_that(s3, url):
+    with standing_in(lambda *_: (301, {}, b"")) as address, pytest.raises(RunFailure, match="Set AWS_REGION"):
+        Bucket(url, in_pod(s3.env | {"AWS_ENDPOINT_URL": address})).sizes()
+
+
+def test_private_authority_is_refused_until_its_certificate_is_named(s3, url, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=store"
+    command += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    with standing_in(lambda *_: (200, {}, b"<ListBucketResult></ListBucketResult>"), tls) as address:
+        access = in_pod(s3.env | {"AWS_ENDPOINT_URL": address})
+        with pytest.raises(RunFailure, match="SSL_CERT_FILE"):
+            Bucket(url, access).sizes()
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        assert Bucket(url, access).sizes() == {}
+
+
 def gcs(*, has_conditions):
     """The part of GCS's XML API that small objects need."""
     objects, generations = {}, itertools.count(1)
@@ -135,7 +158,7 @@ def gcs(*, has_conditions):
                 return 412, {}, b""
             objects[path] = (next(generations), body)
         if path not in objects:
-            return 404, {}, b""
+            return 404, {}, b"<Error><Code>NoSuchKey</Code></Error>"
         generation, data = objects.pop(path) if request.command == "DELETE" else objects[path]
         headers = {
             "ETag": '"1"',

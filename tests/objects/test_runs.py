@@ -22,6 +22,7 @@ from support.local import (
     write_manifest,
 )
 from support.runs import ROOT, merged, retriever_manifest, sft_manifest, sweep_manifest, tiny_manifest
+from support.vllm import spied_sidecar, steps_out_of_sync
 
 pytestmark = pytest.mark.xdist_group("s3")
 
@@ -177,6 +178,16 @@ def test_later_runs_start_from_an_export_and_from_a_checkpoint_in_the_store(tmp_
     assert distance(weights_of(fetched(run_dir, s3)), start) < 1e-6
     checks = json.loads(grpo("preflight", tmp_path / "again/run.yaml", "--json").stdout)["checks"]
     assert any("goes on after step 2" in check["message"] for check in checks)
+
+
+@pytest.mark.vllm
+@pytest.mark.acceptance
+def test_sidecar_starts_from_an_export_in_the_store(tmp_path, tiny_model, s3, url):
+    warm = stored(sft_manifest(tiny_model, training={"maxSteps": 2}), url)
+    source = {"name": None, "fromRun": {"kind": "SFTRun", "name": "warm"}}
+    later = tiny_manifest(tiny_model, model=source, training={"maxSteps": 2}, rollout=spied_sidecar())
+    metrics = metrics_of(train(tmp_path, warm, stored(later, url), s3.secret()) / "tiny")
+    assert (len(metrics), steps_out_of_sync(metrics)) == (2, [])
 
 
 @pytest.mark.acceptance

@@ -53,7 +53,8 @@ def test_pods_that_share_no_folder_save_and_each_fetches_only_its_share(url, s3,
     local = pod(url, s3.env, tmp_path, 2).local_copy(checkpoint, later=lambda name: name in SHARES)
     with ThreadPoolExecutor() as ranks:
         list(ranks.map(local.fetch, [SHARES[1:]] * 3))
-    assert sorted(path.name for path in (local.path / "state").iterdir()) == [".metadata", "__1_0.distcp"]
+    is_fetched = {path.name: bool(path.stat().st_size) for path in (local.path / "state").iterdir()}
+    assert is_fetched == {".metadata": True, "__0_0.distcp": False, "__1_0.distcp": True}
     assert (local.path / SHARES[1]).read_bytes() == content(SHARES[1], 1, 1, size)
 
 
@@ -197,7 +198,7 @@ def test_kills_at_random_points_of_a_save_lose_no_checkpoint(url, s3, tmp_path, 
     assert cut_short or kills < 10
 
 
-@pytest.mark.parametrize("fate", ["cut", "busy"])
+@pytest.mark.parametrize("fate", ["cut", "busy", "unrouted"])
 def test_save_waits_through_an_outage_and_says_so(url, s3, relay, tmp_path, fate):
     waits = []
 
@@ -229,6 +230,22 @@ def test_conditional_write_whose_answer_is_lost_counts_once(url, s3, relay, tmp_
     index = json.loads(bucket(url, s3.env).read("index.json")[0])
     assert (losing, index["exported"], list(index["exports"])) == (set(), [1], ["1"])
     assert saves_in(url, s3) == [("checkpoints", 1, 1), ("exports", 1, 1)]
+
+
+def test_upload_in_parts_whose_last_answer_is_lost_is_whole(url, s3, relay, tmp_path):
+    folder, _ = taken_over(url, relay.env, tmp_path, 1)
+    fates = ["lose"]
+    relay.on_request = lambda method, path: method == "POST" and "uploadId" in path and bool(fates) and fates.pop()
+    save(folder, 1, size=PART_BYTES + 1)
+    assert (fates, author(*taken_over(url, s3.env, tmp_path, 2), PART_BYTES + 1)) == ([], 1)
+
+
+def test_file_that_has_gone_is_no_outage(url, s3, tmp_path):
+    objects = bucket(url, s3.env, wait_seconds=0)
+    with pytest.raises(FileNotFoundError):
+        objects.upload("log", tmp_path / "gone")
+    with pytest.raises(FileNotFoundError):
+        objects._call(lambda: objects._client.put("log", tmp_path / "gone"))
 
 
 def test_erasing_a_run_leaves_its_neighbours(url, s3, tmp_path):

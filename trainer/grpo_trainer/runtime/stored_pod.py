@@ -32,6 +32,7 @@ class StoredPod:
         self._stores, self._spec, self._is_first_in_pod = stores, spec, is_first_in_pod
         self.folder = StoredFolder(stores.own, attempt, spec, stores.resumed)
         self._owns_records = False
+        self._stop_rounds: Callable[[], None] = lambda: None
 
     def tell_waits(self, on_wait: Callable[[str | None], None]) -> None:
         self._stores.access.on_wait = on_wait
@@ -54,24 +55,25 @@ class StoredPod:
             stores.fetch_model()
             root.mkdir(parents=True, exist_ok=True)
             (root / FETCHED_FILE).touch()
-            in_rounds(partial(self._send, is_urgent=False))
+            self._stop_rounds = in_rounds(partial(self._send, is_urgent=False))
         ranks.wait()
         stores.own.bucket.is_proven = True
 
-    def _send(self, *, is_urgent: bool = True) -> None:
+    def _send(self, *, is_urgent: bool) -> None:
         if self._owns_records:
             self.folder.exchange_records(is_urgent=is_urgent)
         else:
-            self._send_logs(is_urgent=is_urgent)
+            records = self._stores.own.records
+            records.push(lambda name: name.startswith("logs/"), lambda _: True, is_urgent=is_urgent)
 
-    def _send_logs(self, *, is_urgent: bool = True) -> None:
-        records = self._stores.own.records
-        records.push(lambda name: name.startswith("logs/"), lambda _: True, is_urgent=is_urgent)
+    def _send_last(self) -> None:
+        self._stop_rounds()
+        self._send(is_urgent=True)
 
     def leave(self) -> None:
         """Ends an attempt that went well. Rank 0 waits for the store, which must have the last records."""
         if self._owns_records:
-            self._send()
+            self._send_last()
         elif self._is_first_in_pod:
             self.leave_in_haste()
 
@@ -79,6 +81,8 @@ class StoredPod:
         """Sends what it can in a few seconds. The log of an attempt that failed says why it did."""
         self._stores.access.wait_seconds = 0
         try:
-            in_background("records", self._send).result(_LAST_WORDS_SECONDS)
+            in_background("records", self._send_last).result(_LAST_WORDS_SECONDS)
         except Exception as error:
-            logger.warning("The last records have not reached the store: %s", error or "it did not answer")
+            logger.warning(
+                "The last records have not reached the store: %s", str(error) or "it did not answer"
+            )

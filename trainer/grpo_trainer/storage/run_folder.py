@@ -220,9 +220,6 @@ class RunFolder:
             sizes[name] = found.st_size
         return sizes
 
-    def release(self, staged: Path) -> None:
-        """Frees what this pod still holds of a save that is committed."""
-
     def commit(
         self,
         staged: Path,

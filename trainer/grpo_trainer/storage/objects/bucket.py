@@ -82,6 +82,8 @@ class Bucket:
         except (AlreadyExistsError, PreconditionError):
             raise errors.Conflict from None
         except (BaseError, FileNotFoundError) as error:
+            if "(os error 2)" in str(error).partition("\n")[0] and not isinstance(error, BaseError):
+                raise  # the file to upload has gone
             if errors.is_missing_object(error):
                 raise FileNotFoundError(errors.summary(error)) from None
             if refusal := errors.refusal(error, self.url, self._access.who):
@@ -154,7 +156,7 @@ class Bucket:
 
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            if file.exists():
+            if file.exists() and file.stat().st_size == size:
                 draft.unlink(missing_ok=True)
                 return
             os.ftruncate(descriptor, size)

@@ -32,7 +32,9 @@ def summary(error: Exception) -> str:
 
 
 def is_missing_object(error: Exception) -> bool:
-    return isinstance(error, FileNotFoundError) and "NoSuchBucket" not in str(error)
+    """Only the store's own word counts. A proxy says 404 too, while the store behind it is away."""
+    text = str(error)
+    return isinstance(error, FileNotFoundError) and ("<Code>NoSuchKey<" in text or "performing HEAD " in text)
 
 
 def refusal(error: Exception, url: str, who: str) -> RunFailure | None:
@@ -51,7 +53,7 @@ def refusal(error: Exception, url: str, who: str) -> RunFailure | None:
     if not status or code in _PASSING_CODES:
         return None
     number = int(status[1])
-    if number in _PASSING_STATUSES or (number >= 500 and number != 501):
+    if number in _PASSING_STATUSES or (number >= 500 and number != 501) or (number == 404 and not code):
         return None
     if number == 501:
         fix = "Use a store that has conditional writes (If-Match and If-None-Match)."

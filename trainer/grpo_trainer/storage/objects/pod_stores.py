@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,8 +20,8 @@ _RESULTS_WAIT_SECONDS = 900
 _ROUND_SECONDS = 10
 
 
-def in_rounds(work: Callable[[], None]) -> threading.Event:
-    """Repeats the work beside the main thread, until the event is set."""
+def in_rounds(work: Callable[[], None]) -> Callable[[], None]:
+    """Repeats the work beside the main thread. What it returns ends that, and waits for the last round."""
     is_over = threading.Event()
 
     def repeat() -> None:
@@ -31,10 +30,13 @@ def in_rounds(work: Callable[[], None]) -> threading.Event:
                 work()
             except Exception as error:  # the next save or the end meets it too, and raises it
                 logger.warning("The records are not up to date in the store: %s", error)
-                time.sleep(_ROUND_SECONDS)
 
-    threading.Thread(target=repeat, name="records", daemon=True).start()
-    return is_over
+    def stop() -> None:
+        is_over.set()
+        thread.join()
+
+    (thread := threading.Thread(target=repeat, name="records", daemon=True)).start()
+    return stop
 
 
 class PodStores:
@@ -91,10 +93,10 @@ class PodStores:
         elif not step:
             self.fetch_model()
         self.access.wait_seconds = _RESULTS_WAIT_SECONDS
-        is_over = in_rounds(lambda: send(is_urgent=False))  # so that the next try goes on from there
+        stop_rounds = in_rounds(lambda: send(is_urgent=False))  # so that the next try goes on from there
         try:
             yield
         finally:
-            is_over.set()
+            stop_rounds()
             send(is_urgent=True)
         records.push(is_summary, may_replace)  # last, as it says that the other files are whole

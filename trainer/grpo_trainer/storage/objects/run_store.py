@@ -72,7 +72,11 @@ class RunStore:
     def pull_for_choosing(self) -> None:
         """Fetches what another run needs to choose one of the checkpoints."""
         self.records.pull(lambda name: is_pinning(name) and not is_summary(name))
-        self.pull_outline()
+        if not self.pull_outline().attempt:
+            message = (
+                f"spec.resumeFrom: no run has started in {self.bucket.url}. Give its status.storage.url."
+            )
+            raise RunFailure("CheckpointNotFound", message)
 
     def note(self, found: Index) -> None:
         """Gives the local folder a folder for each checkpoint and export, which is all that most need."""

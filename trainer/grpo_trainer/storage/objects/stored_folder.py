@@ -11,7 +11,8 @@ from grpo_api import formats
 from grpo_api.contract import step_folder
 from grpo_api.errors import Outage
 from grpo_api.run_spec import RunSpec
-from grpo_trainer.storage.objects.bucket import each
+from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.storage.objects.bucket import below, each
 from grpo_trainer.storage.objects.index import Export, Index, place
 from grpo_trainer.storage.objects.run_store import RunStore, is_summary
 from grpo_trainer.storage.run_folder import (
@@ -82,6 +83,12 @@ class StoredFolder(RunFolder):
         self._store.clear_leftovers(self._change(lambda found: found))
         return checkpoint
 
+    def _nothing_to_resume(self, damaged: list[Path]) -> RunFailure:
+        failure = super()._nothing_to_resume(damaged)
+        message = str(failure).replace(str(self.root), self._store.bucket.url)
+        how = " `grpo fetch` makes a folder of that export." if self.exports.present() else ""
+        return RunFailure(failure.reason, message + how)
+
     def _set_aside(self, step: int, checkpoint: Path) -> None:
         self._store.note(self._change(lambda found: found.with_damaged(step)))
 
@@ -101,6 +108,9 @@ class StoredFolder(RunFolder):
         )
         download = partial(store.download, stored, {**sizes, _MARKER: len(marker[0])}, path)
         download([_MARKER, *(name for name in sizes if not later(name))])
+        for name in filter(later, sizes):  # DeepSpeed reads only its own rank's, but wants to see all
+            (file := below(path, name)).parent.mkdir(parents=True, exist_ok=True)
+            file.touch()
         return replace(checkpoint, path=path, sizes=sizes, download=download)
 
     def hand_over(self, staged: Path, step: int, names: Iterable[str]) -> dict[str, int]:
