@@ -190,6 +190,7 @@ CASES = [
     ({"evaluation": {"patience": 3}}, "spec.evaluation.patience", "add a benchmark"),
     *(({"benchmarks": [one]}, text and "spec.benchmarks[0]", text) for one, text in BENCHMARK_CASES),
     *(({"rewards": [reward]}, text and "spec.rewards[0]", text) for reward, text in REWARD_CASES),
+    *STORAGE_CASES,
 ]
 
 NAMES = [("a" * 40, None), ("a" * 41, "at most 40"), ("7b-run", "start with a letter"), ("qwen2.5", "only")]
@@ -238,7 +239,6 @@ _SCORED = manifest(benchmarks=[{"name": "aime24"}])
 OBJECTS = [
     *MODE_CASES,
     *SHARDING_CASES,
-    *STORAGE_CASES,
     *EPISODE_CASES,
     *MIXTURE_CASES,
     *CONTEXT_CASES,

@@ -7,6 +7,7 @@ import subprocess
 import psutil
 import pytest
 
+from episodes.players import lake_manifest
 from objects.saves import bucket
 from support.hub_standin import WRITE_TOKEN, download, running_hub
 from support.local import (
@@ -192,7 +193,7 @@ def test_sidecar_starts_from_an_export_in_the_store(tmp_path, tiny_model, s3, ur
 
 @pytest.mark.acceptance
 def test_retriever_trains_on_two_pods_and_is_benchmarked(tmp_path, tiny_encoder, s3, url):
-    held_out = {"name": "retrieval", "path": str(ROOT / "examples/data/employers-held-out.jsonl"), "limit": 8}
+    held_out = {"name": "fact_f1", "path": str(ROOT / "examples/data/employers-held-out.jsonl"), "limit": 8}
     document = retriever_manifest(
         tiny_encoder, workers={"nodes": 2}, benchmarks=[held_out], checkpoints={"every": 4}
     )
@@ -206,8 +207,7 @@ def test_retriever_trains_on_two_pods_and_is_benchmarked(tmp_path, tiny_encoder,
 
 @pytest.mark.acceptance
 def test_each_run_of_a_sweep_has_its_folder_and_its_traces(tmp_path, player, s3, url):
-    playing = {"environment": {"name": "frozen_lake"}, "dataset": None, "rewards": None}
-    run = tiny_manifest(player, training={"maxSteps": 2}, episodes={"groups": 2, "maxTurns": 2}, **playing)
+    run = lake_manifest(player, training={"maxSteps": 2})
     sweep = sweep_manifest(stored(run, url), grid={"training.learningRate": [1e-3, 1e-4]})
     folder = train(tmp_path, sweep, env=s3.env)  # with no Secret in the file, the shell's variables serve
     places = [
