@@ -235,7 +235,9 @@ def test_conditional_write_whose_answer_is_lost_counts_once(url, s3, relay, tmp_
 def test_upload_in_parts_whose_last_answer_is_lost_is_whole(url, s3, relay, tmp_path):
     folder, _ = taken_over(url, relay.env, tmp_path, 1)
     fates = ["lose"]
-    relay.on_request = lambda method, path: method == "POST" and "uploadId" in path and bool(fates) and fates.pop()
+    relay.on_request = lambda method, path: (
+        method == "POST" and "uploadId" in path and bool(fates) and fates.pop()
+    )
     save(folder, 1, size=PART_BYTES + 1)
     assert (fates, author(*taken_over(url, s3.env, tmp_path, 2), PART_BYTES + 1)) == ([], 1)
 
