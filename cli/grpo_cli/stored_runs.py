@@ -55,9 +55,9 @@ def open_run(url: str, folder: Path, access: "Access | None" = None) -> "RunStor
 
 
 @contextmanager
-def readable(place: str, wanted: Callable[[str], bool] = is_history) -> Iterator[Path]:
+def readable(place: str | Path, wanted: Callable[[str], bool] = is_history) -> Iterator[Path]:
     """The path itself, or a passing copy of the `wanted` records at a URL."""
-    if not is_url(place):
+    if isinstance(place, Path) or not is_url(place):
         yield Path(place)
         return
     with tempfile.TemporaryDirectory(prefix="grpo-") as scratch:
