@@ -1,3 +1,6 @@
+import json
+import signal
+
 import pytest
 
 from cluster.harness import NODE_IP, restart_operator
@@ -11,6 +14,20 @@ pytestmark = [pytest.mark.cluster, pytest.mark.acceptance]
 
 REPO = "tester/tiny"
 LETTERS = {"name": "format", "pattern": "[a-zA-Z].*"}
+_HOLDING = """
+import os, time
+
+def reward(completions, trainer_state=None, **_):
+    if os.environ.get("GRPO_ATTEMPT") == "1" and trainer_state.global_step == 3:
+        time.sleep(3600)
+    return [float(turns[0]["content"][:1].isalpha()) for turns in completions]
+"""
+HOLDING = {
+    "apiVersion": "v1",
+    "kind": "ConfigMap",
+    "metadata": {"name": "hold"},
+    "data": {"hold.py": _HOLDING},
+}
 
 
 @pytest.fixture
@@ -34,8 +51,11 @@ def test_two_pods_resume_publish_and_are_benchmarked_with_no_claim_and_leave_not
             team,
             storage={"whenDeleted": "Delete", "serviceAccountName": "trainer"},
             workers={"nodes": 2},
-            training={"maxSteps": 40},
-            checkpoints={"every": 20, "keep": 1, "maxIntervalSeconds": 1},
+            rewards=[
+                {"name": "custom", "function": "hold:reward", "configMap": "hold", "timeoutSeconds": 3600}
+            ],
+            checkpoints={"every": 2, "keep": 1},
+            restarts={"limit": 1, "backoffSeconds": 0},
             hub={"repo": REPO, "secretName": "hf"},
             benchmarks=[
                 {"name": "custom", "path": "data/sums-held-out.jsonl", "reward": LETTERS, "limit": 4}
@@ -43,11 +63,11 @@ def test_two_pods_resume_publish_and_are_benchmarked_with_no_claim_and_leave_not
         )
         to_hub = [{"name": "HF_ENDPOINT", "value": hub.url}, {"name": "HF_HUB_DISABLE_XET", "value": "1"}]
         run["spec"]["hub"]["publisher"] = {"env": to_hub}
-        team.apply(s3.secret(), hf | {"stringData": {"HF_TOKEN": WRITE_TOKEN}}, account, run)
+        team.apply(s3.secret(), hf | {"stringData": {"HF_TOKEN": WRITE_TOKEN}}, account, HOLDING, run)
         status = team.until(lambda s: s.get("attempt"), seconds=900)
         store = RunStore(status["storage"]["url"], tmp_path / "copy", Access(s3.env, wait_seconds=60))
         eventually(lambda: store.index().checkpoints, 900)
-        team.kubectl("delete", "pod", team.trainer_pod(1), "--wait=false")
+        team.signal(1, signal.SIGKILL)
         status = team.until_phase("Succeeded", seconds=1800)
         published = download(hub, REPO, "main", tmp_path / "published")
     # The only claim is the test's own, which brings the model.
@@ -55,13 +75,14 @@ def test_two_pods_resume_publish_and_are_benchmarked_with_no_claim_and_leave_not
         v["name"] for v in team.mounts["volumes"]
     ]
     scored = [entry["step"] for entry in status["checkpoints"] if "score" in entry["benchmarks"][0]]
-    assert (scored, status["attempt"]["number"], store.index().checkpoints[40]) == ([0, 20, 40], 2, 2)
-    store.fetch_export(40)
+    assert (scored, status["attempt"]["number"], store.index().checkpoints[4]) == ([0, 2, 4], 2, 2)
+    store.fetch_export(4)
     assert (
         published["model.safetensors"]
-        == (store.root / "exports/step-000000040/model.safetensors").read_bytes()
+        == (store.root / "exports/step-000000004/model.safetensors").read_bytes()
     )
-    assert b'"resumedStep": 0' not in store.bucket.read("attempts.jsonl")[0].splitlines()[1]
+    starts = map(json.loads, store.bucket.read("attempts.jsonl")[0].splitlines())
+    assert [start["resumedStep"] for start in starts] == [0, 2]
     shown = team.kubectl("get", "grpo,jobs,pods,configmaps,events", "-ojson").stdout
     assert s3.env["AWS_SECRET_ACCESS_KEY"] not in shown
 

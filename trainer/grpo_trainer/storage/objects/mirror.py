@@ -27,14 +27,14 @@ _SMALL_FILES_AT_ONCE = 16
 class _Copy:
     """A file as it was when both places last had the same."""
 
-    stamp: tuple[int, int]
+    stamp: tuple[int, ...]
     version: Version | None
     due: float = 0
 
 
-def _stamp(file: Path) -> tuple[int, int]:
+def _stamp(file: Path) -> tuple[int, ...]:
     found = file.stat()
-    return found.st_size, found.st_mtime_ns
+    return found.st_size, found.st_mtime_ns, found.st_ino
 
 
 def _is_record(name: str) -> bool:
