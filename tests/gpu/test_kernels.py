@@ -12,6 +12,7 @@ from grpo_trainer.core.rollout import Request
 from grpo_trainer.learner import attention
 from grpo_trainer.learner.layout import lay_out
 from grpo_trainer.sampling.model_steps import ModelSteps
+from support.architectures import write_architecture
 
 pytestmark = pytest.mark.gpu
 
@@ -63,8 +64,22 @@ def test_completions_that_join_at_any_token_are_the_models_own(model, policy):
 
 
 def test_packed_pass_has_the_gradient_of_plain_ones(model, policy):
+    assert_packed_as_plain(model, policy)
+
+
+@pytest.mark.parametrize("name", ["sliding", "alternating", "hybrid", "experts"])
+def test_packed_pass_of_each_family(tmp_path, name, implementation):
+    # Each token goes to every expert, since rounding would change a choice among them.
+    every = {"num_experts_per_tok": 4} if name == "experts" else {}
+    model = write_architecture(tmp_path, name, initializer_range=0.04, head_dim=64, **every)
+    assert_packed_as_plain(
+        model, loaded(model, dtype="bfloat16", attn_implementation=implementation).to(DEVICE)
+    )
+
+
+def assert_packed_as_plain(model, policy):
     long, short = list(range(10, 60)), [7, 8]
-    pairs = [(long, [5]), (long, list(range(60, 80))), (short, list(range(20, 90))), ([9], [7, 7])]
+    pairs = [(long, [5]), (long, list(range(60, 80))), (short, [*range(20, 90)] * 5), ([9], [7, 7])]
     plain, layout = loaded(model), lay_out(pairs, torch.device(DEVICE))
     expected = torch.cat([logprobs_of(plain, *pair) for pair in pairs])
     attention.prepare(policy)

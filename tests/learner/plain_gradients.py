@@ -25,6 +25,7 @@ from grpo_trainer.learner.models import load_model
 from grpo_trainer.learner.network import has_flash_attention, join_ranks
 from grpo_trainer.learner.policy import PolicyObjective
 from grpo_trainer.orchestrator.batching import Batcher
+from grpo_trainer.runtime import devices
 from grpo_trainer.runtime.ranks import Ranks
 from grpo_trainer.storage.weights import gathered
 from support.runs import merged, tiny_manifest
@@ -124,6 +125,7 @@ def _trained_weights(model):
 
 
 def learner_of(spec, folder):
+    devices.prepare(spec, spec.workers.world_size)
     config = learner_config(spec, folder, has_flash_attention=has_flash_attention())
     arguments, model_dir = join_ranks(config), folder / spec.model.name
     objective = PolicyObjective(loss_config(spec), functools.partial(load_model, config, model_dir))

@@ -58,6 +58,11 @@ def test_routers_loss_does_not_depend_on_the_passes(tmp_path):
     assert 2 <= one[0]["aux_loss"] < 4  # even routing would give the experts that a token chooses
 
 
+@pytest.mark.parametrize("name", mostly_slow(["experts", "hybrid experts with images"], ["experts"]))
+def test_routers_loss_has_its_gradient_under_reentrant_checkpointing(tmp_path, name):
+    check(tmp_path, name, {"trainerArgs": {"gradient_checkpointing_kwargs": {"use_reentrant": True}}})
+
+
 def test_scoring_spares_the_pass_that_counts_choices(tmp_path):
     spec, passes = spec_of(write_architecture(tmp_path / "model", "experts"), 1, {}), []
 

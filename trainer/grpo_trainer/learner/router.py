@@ -5,6 +5,7 @@ its mean probability. Both means are over all layers and tokens. Only the probab
 once the choices have been counted the loss is a sum over tokens, which passes and ranks can share in any way.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,41 @@ import torch
 from grpo_trainer.runtime.ranks import Ranks
 
 
+def _linked(logits: torch.Tensor, router: torch.nn.Module, index: int) -> torch.Tensor:
+    """Gives a gradient to logits that a reentrant checkpoint has computed without one.
+
+    The loss is newer than every layer, so the backward pass reaches the stand-in before it runs the router
+    again. The logits that the router then gives take over the stand-in's gradient.
+    """
+    stand_in = logits.detach().requires_grad_()
+
+    def hand_over(module: Any, arguments: Any, output: Any) -> None:
+        once.remove()
+        again, gradient = output[index] if isinstance(output, tuple) else output, stand_in.grad
+        if again.requires_grad and gradient is not None:
+            again.register_hook(lambda own: own + gradient)
+
+    once = router.register_forward_hook(hand_over)
+    return stand_in
+
+
+def _with_gradients(model: Any, logits: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    if not torch.is_grad_enabled() or all(each.requires_grad for each in logits):
+        return logits
+    recorders = (getattr(each, "can_record_outputs", {}).get("router_logits") for each in model.modules())
+    recorder: Any = next(filter(None, recorders), None)
+    routers = [
+        module
+        for name, module in model.named_modules()
+        if type(module) is getattr(recorder, "target_class", None) and (recorder.layer_name or "") in name
+    ]
+    if len(routers) != len(logits):
+        warnings.warn("The router's loss has no gradient under reentrant checkpointing", stacklevel=1)
+        return logits
+    pairs = zip(logits, routers, strict=True)
+    return [each if each.requires_grad else _linked(each, router, recorder.index) for each, router in pairs]
+
+
 @contextmanager
 def router_logits_of(model: Any) -> Iterator[list[torch.Tensor]]:
     """Gives a list that a pass fills, layer by layer. Asking TRL's head would get only its own loss."""
@@ -25,7 +61,8 @@ def router_logits_of(model: Any) -> Iterator[list[torch.Tensor]]:
         return arguments, keywords | {"output_router_logits": True}
 
     def keep(module: Any, arguments: Any, output: Any) -> None:
-        found.extend(getattr(output, "router_logits", None) or ())
+        logits = getattr(output, "router_logits", None) or ()
+        found.extend(_with_gradients(model, logits) if model.is_gradient_checkpointing else logits)
 
     backbone = model.base_model
     with backbone.register_forward_pre_hook(ask, with_kwargs=True), backbone.register_forward_hook(keep):

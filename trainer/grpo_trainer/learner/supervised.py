@@ -1,7 +1,7 @@
 """The objective of an SFTRun: the likelihood of the labelled tokens."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -88,10 +88,13 @@ class SupervisedObjective:
     def loss(self, micro_batch: MicroBatch[Labelled]) -> torch.Tensor:
         arguments = self._arguments
         smoothing = arguments.label_smoothing_factor if arguments.loss_type == "nll" else 0
-        with compat.head_also_gives(mean_logprob) if smoothing else nullcontext():
-            output, router_loss = (
-                self._laid_out(micro_batch) if self._is_laid_out else self._plain(micro_batch)
-            )
+        inputs, copies_T = self._inputs(micro_batch.inputs.tensors)
+        model = base_of(self._network.model)
+        with (
+            compat.head_also_gives(mean_logprob) if smoothing else nullcontext(),
+            router_logits_of(model) if self._router_loss_weight else nullcontext() as router_logits,
+        ):
+            output = self._network.wrapped(**inputs, fused_lm_head=True)
         if smoothing:
             total = -((1 - smoothing) * output.log_probs + smoothing * output.mean_logits).sum()
         elif arguments.loss_type == "dft":  # each token counts by its own probability
@@ -102,7 +105,9 @@ class SupervisedObjective:
         labelled = output.label_mask.sum()
         self._metrics.note("entropy", output.entropy.sum(), labelled)
         self._metrics.note("mean_token_accuracy", output.is_top1.sum(), labelled)
-        if router_loss is not None:
+        if router_logits is not None:  # as in TRL, it is over the micro-batch
+            routing = Routing.of(model, router_logits, copies_T)
+            router_loss = routing.loss(self._split.summed(routing.choices_E))
             self._metrics.note("aux_loss", router_loss * self._split.size)
             loss = loss + self._router_loss_weight * micro_batch.weight * router_loss
         self._passes += 1
@@ -110,28 +115,17 @@ class SupervisedObjective:
             self._metrics.end_micro_batch()
         return loss
 
-    def _plain(self, micro_batch: MicroBatch[Labelled]) -> tuple[Any, torch.Tensor | None]:
-        """Returns the head's output, and the router's loss."""
-        tensors, device = micro_batch.inputs.tensors, self._network.accelerator.device
+    def _inputs(self, tensors: Mapping[str, Any]) -> tuple[dict[str, Any], torch.Tensor]:
+        """Returns what the model takes on this rank, and for each of its tokens a 1, or a 0 for padding."""
+        device = self._network.accelerator.device
+        if self._is_laid_out:
+            layout = examples.as_layout(tensors, device, self._split)
+            return attention.inputs_of(layout) | {"shift_labels": layout.own_labels[None]}, layout.own_copies
         inputs = {
             name: value.to(device, non_blocking=True) if torch.is_tensor(value) else value
             for name, value in (examples.as_rows(tensors) if self._unpacks else tensors).items()
         }
-        routed = {"output_router_logits": True} if self._router_loss_weight else {}
-        output = self._network.wrapped(**inputs, fused_lm_head=True, **routed)
-        return output, output.aux_loss
-
-    def _laid_out(self, micro_batch: MicroBatch[Labelled]) -> tuple[Any, torch.Tensor | None]:
-        """The same, for this rank's tokens."""
-        network, model = self._network, base_of(self._network.model)
-        layout = examples.as_layout(micro_batch.inputs.tensors, network.accelerator.device, self._split)
-        with router_logits_of(model) if self._router_loss_weight else nullcontext() as logits:
-            inputs = attention.inputs_of(layout)
-            output = network.wrapped(**inputs, shift_labels=layout.own_labels[None], fused_lm_head=True)
-        if logits is None:
-            return output, None
-        routing = Routing.of(model, logits, layout.own_copies)
-        return output, routing.loss(self._split.summed(routing.choices_E))
+        return inputs, inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
 
     def finish_step(self, step: int) -> dict[str, float]:
         return self._metrics.take(by_micro_batch=True)
