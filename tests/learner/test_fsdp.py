@@ -8,11 +8,13 @@ import sys
 
 import pytest
 import torch
-import transformers
+from safetensors.torch import load_file
 
-from learner.fsdp_ranks import take_steps
-from support.local import weights_of
-from support.runs import ROOT, merged
+from learner.fsdp_ranks import DESCENT, take_steps
+from support.architectures import write_architecture
+from support.in_process import train_manifest
+from support.local import metrics_of, weights_of
+from support.runs import ROOT, merged, sft_manifest, tiny_manifest
 
 LIMIT = 1e-4
 FSDP = {"training": {"sharding": "FSDP2"}}
@@ -22,37 +24,16 @@ OFFLOAD = {"training": {"offload": "OptimizerAndParameters"}}
 CLIPPED = {"training": {"maxGradNorm": 0.05, "gradientCheckpointing": False, "weightDecay": 0.1}}
 FOLLOWING = KL | {"trainerArgs": {"sync_ref_model": True, "ref_model_sync_steps": 1}}
 
+ARCHITECTURES = ("dense", "sliding", "hybrid", "experts")
 # No number of ranks divides the vocabulary or the experts, and one of four ranks gets no expert.
-_SIZES = {"vocab_size": 101, "hidden_size": 32, "intermediate_size": 46, "num_hidden_layers": 2}
-_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.1}
-_SIZES |= {"bos_token_id": None, "eos_token_id": 1, "pad_token_id": 0}
-_LINEAR = {
-    f"linear_{name}": 4 for name in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")
-}
-ARCHITECTURES = {
-    "dense": ("llama", {"tie_word_embeddings": True}),
-    "sliding": ("mistral", {"sliding_window": 6}),
-    "hybrid": ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"], **_LINEAR}),
-    "experts": (
-        "qwen3_moe",
-        {
-            "num_experts": 3,
-            "num_experts_per_tok": 2,
-            "moe_intermediate_size": 16,
-            "router_aux_loss_coef": 0.0,
-        },
-    ),
-}
+UNEVEN = {"dense": {"tie_word_embeddings": True}, "experts": {"num_experts": 3}}
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory, tiny_model):
+def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("architectures")
-    for name, (kind, settings) in ARCHITECTURES.items():
-        transformers.set_seed(0)
-        config = transformers.AutoConfig.for_model(kind, **_SIZES, **settings)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / name)
-        transformers.AutoTokenizer.from_pretrained(tiny_model).save_pretrained(folder / name)
+    for name in ARCHITECTURES:
+        write_architecture(folder / name, name, vocab_size=101, **UNEVEN.get(name, {}))
     return folder
 
 
@@ -127,3 +108,50 @@ def test_every_layout_gives_the_gradient_of_one_process(tmp_path, models, ranks)
         (merged(LORA, CLIPPED), merged(OFFLOAD, halves)),
     ]
     check(tmp_path, models, ranks, [(name, *variant) for name in ARCHITECTURES for variant in variants])
+
+
+@pytest.mark.acceptance
+def test_other_families_and_adapters(tmp_path, models):
+    """Some of these are stored under other names than they are loaded by, and two have a vision tower."""
+    names = ("mixtral", "hybrid experts with images", "alternating with images")
+    for name in names:
+        write_architecture(models / name, name)
+    decayed = {"training": {"weightDecay": 0.1}}
+    on_embedding = {"training": {"lora": {"rank": 2, "targetModules": ["embed_tokens", "q_proj"]}}}
+    reentrant = LORA | {"trainerArgs": {"gradient_checkpointing_kwargs": {"use_reentrant": True}}}
+    cases = [(name, decayed, {}) for name in names] + [("dense", on_embedding, {}), ("dense", reentrant, {})]
+    check(tmp_path, models, 2, cases)
+    for number, name in enumerate(names):
+        stored, exported = (
+            {key: value.shape for key, value in load_file(each / "model.safetensors").items()}
+            for each in (models / name, tmp_path / str(number) / "export")
+        )
+        assert exported == stored
+
+
+@pytest.mark.acceptance
+def test_whole_runs_end_where_those_of_one_process_do(tmp_path, models):
+    """With the sampler in the learner's process, which gathers the model for each batch."""
+    on_one = {"training": {"maxSteps": 3, "perDeviceBatchSize": 4, "gradientAccumulationSteps": 4}}
+    on_two = merged(on_one, {"training": {"sharding": "FSDP2", "gradientAccumulationSteps": 2}})
+    runs = [
+        (tiny_manifest, "experts", merged(DESCENT, KL)),
+        (tiny_manifest, "dense", merged(DESCENT, merged(LORA, KL))),
+        (sft_manifest, "sliding", merged(DESCENT, CLIPPED)),
+        (sft_manifest, "hybrid", merged(DESCENT, LORA)),
+    ]
+    in_16_bits = {"model": {"dtype": "bfloat16"}, "training": {"learningRate": 1e-6}}
+    cases = [make(models / name, **merged(spec, on_two)) for make, name, spec in runs]
+    launch(tmp_path, 2, [*cases, merged(sft_manifest(models / "dense", **on_two), {"spec": in_16_bits})])
+    for number, (make, name, spec) in enumerate(runs):
+        train_manifest(alone := tmp_path / f"alone-{number}", make(models / name, **merged(spec, on_one)))
+        exports = (each / "exports/step-000000003" for each in (alone, tmp_path / str(number)))
+        assert relative_difference(models / name, *exports) < LIMIT, (make, name)
+    assert all(0 < row["grad_norm"] < 100 for row in metrics_of(tmp_path / str(len(runs))))
+
+
+@pytest.mark.acceptance
+def test_lone_rank_can_offload(tmp_path, models):
+    launch(tmp_path, 1, [(str(models / "dense"), merged(FSDP, OFFLOAD))])
+    take_steps(tmp_path / "alone", models / "dense", {})
+    assert relative_difference(models / "dense", tmp_path / "alone/export", tmp_path / "0/export") < LIMIT

@@ -8,7 +8,7 @@ from trl.kernels.chunked_logprob import TOKEN_CHUNK_SIZE
 from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE
 
 from grpo_api.yaml_files import parse_documents
-from grpo_trainer.preflight import disk, memory, steps
+from grpo_trainer.preflight import disk, footprint, memory, steps
 from grpo_trainer.preflight.inspector import inspect
 from grpo_trainer.preflight.parallelism import check_parallelism
 from grpo_trainer.preflight.shape import Shape, quantity_bytes
@@ -17,7 +17,7 @@ from grpo_trainer.preflight.verdicts import GIB
 from preflight.checking import SUMS, said, spec_of, troubles
 from support.in_process import train_manifest
 from support.local import metrics_of
-from support.runs import make_spec, rows_file, sft_manifest, tiny_manifest
+from support.runs import make_spec, merged, rows_file, sft_manifest, tiny_manifest
 
 # Qwen2.5-7B
 N = 7_615_616_512
@@ -133,7 +133,7 @@ def test_pool_is_held_against_its_own_gpus(trainer_gpus, of_trainer, of_pool, le
 
 
 def test_logits_are_tiled_as_in_the_installed_trl():
-    assert (TOKEN_CHUNK_SIZE, _CHUNKED_LOGPROB_CHUNK_SIZE) == (memory.TILE_TOKENS, memory.TILE_WORDS)
+    assert (TOKEN_CHUNK_SIZE, _CHUNKED_LOGPROB_CHUNK_SIZE) == (footprint.TILE_TOKENS, footprint.TILE_WORDS)
 
 
 @pytest.mark.parametrize(
@@ -145,12 +145,15 @@ def test_logits_are_tiled_as_in_the_installed_trl():
         ({"sharding": "ZeRO3"}, 0.1, 18 / 8),
         ({"sharding": "ZeRO3", "offload": "Optimizer"}, 0, 2 / 8),
         ({"sharding": "ZeRO3", "offload": "OptimizerAndParameters"}, 0, 0),
+        ({"sharding": "FSDP2"}, 0.1, 18 / 8),
+        ({"sharding": "FSDP2", "lora": {"rank": 1}}, 0.1, 2 / 8),
+        ({"sharding": "FSDP2", "offload": "OptimizerAndParameters"}, 0.1, 0),
         ({"lora": {"rank": 1}}, 0.1, 2),
     ],
 )
 def test_state_follows_sharding_offload_and_adapters(training, beta, bytes_per_parameter):
     spec = make_spec(workers={"gpus": 8}, training=training, algorithm={"beta": beta})
-    assert memory.estimate(spec, SEVEN_B, 2048, 80 * GIB).least / N == pytest.approx(
+    assert footprint.estimate(spec, SEVEN_B, 2048, 80 * GIB).least / N == pytest.approx(
         bytes_per_parameter, abs=0.01
     )
 
@@ -162,8 +165,8 @@ def test_too_little_memory_names_a_change_that_fits(gpus, given, level):
     spec = {"workers": {"gpus": gpus}, "preflight": {"gpuMemory": given}}
     first = memory.check_memory(make_spec(**spec), SEVEN_B, 8192)[0]
     assert (first.level, first.reason) == (level, "OutOfMemory")
-    (training,) = parse_documents(re.search(r"With (\{.*\}) in", first.message)[1], "advice")
-    assert troubles(memory.check_memory(make_spec(**spec, training=training), SEVEN_B, 8192)) == []
+    (changes,) = parse_documents(re.search(r"With (\{.*\}) in", first.message)[1], "advice")
+    assert troubles(memory.check_memory(make_spec(**merged(spec, changes)), SEVEN_B, 8192)) == []
 
 
 def test_activations_alone_never_make_an_error():

@@ -66,8 +66,8 @@ def _add_adapters(model: Any, config: LearnerConfig, arguments: Any) -> Any:
 
 
 def load_policy(config: LearnerConfig, arguments: Any, model_dir: Path, checkpoint: Path | None) -> Any:
-    """The checkpoints of DeepSpeed and FSDP2 are shards, which are loaded later."""
-    resumed = None if arguments.deepspeed or config.fsdp else checkpoint
+    """DeepSpeed's checkpoints are shards, which it loads by itself later."""
+    resumed = None if arguments.deepspeed else checkpoint
     if config.lora:
         model = _add_adapters(load_model(config, model_dir), config, arguments)
         if resumed:

@@ -20,6 +20,7 @@ from grpo_api.training import Model, ModelSource
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.learner.packable import Packable
 from grpo_trainer.preflight.shape import Shape, is_target
+from grpo_trainer.preflight.skeleton import shape_of
 from grpo_trainer.preflight.verdicts import error, passed, verdict, warning
 from grpo_trainer.storage.model_files import OTHER_FORMATS, WEIGHTS, load_config, not_found
 
@@ -103,33 +104,12 @@ def _skeleton(config: Any, model: Model) -> Any:
         )
 
 
-def _shape(skeleton: Any, config: Any) -> Shape:
-    heads, hidden, head = config.num_attention_heads, config.hidden_size, skeleton.get_output_embeddings()
-    width = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
-    experts = getattr(config, "num_experts_per_tok", None) or 1
-    return Shape(
-        parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
-        layers=config.num_hidden_layers,
-        hidden=hidden,
-        intermediate=width * experts if isinstance(width, int) else 4 * hidden,
-        heads=heads,
-        kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-        head_size=getattr(config, "head_dim", None) or hidden // heads,
-        vocabulary=config.vocab_size,
-        linear_layers={
-            name: sum(module.weight.shape)
-            for name, module in skeleton.named_modules()
-            if isinstance(module, torch.nn.Linear | transformers.Conv1D) and module is not head
-        },
-    )
-
-
 def read_architecture(model: Model, folder: Path) -> Architecture:
     whole = load_config(model, folder)
     config = whole.get_text_config()
     try:
         skeleton = _skeleton(whole, model)
-        shape = _shape(skeleton, config)
+        shape = shape_of(skeleton, config)
     except Exception as cause:  # a model's own code may need a GPU, or a library of the GPU image
         return Architecture(config, None, trouble=f"{type(cause).__name__}: {cause}")
     if not skeleton.can_generate() and type(skeleton).__module__.startswith("transformers."):

@@ -11,6 +11,15 @@ from grpo_api.training import Lora
 
 
 @dataclass(frozen=True)
+class LinearAttention:
+    """The layers of a hybrid model that keep a state, with the heads of their values."""
+
+    layers: int
+    heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
 class Shape:
     parameters: int
     layers: int
@@ -25,9 +34,18 @@ class Shape:
     """Inputs plus outputs of each, by name, without the head."""
     context_heads: int = 1
     """What `contextParallel` must divide. It is 1 for a model that cannot be split."""
+    largest_layer: int = 0
+    """Its parameters, or 0 if they are not known."""
+    experts: int = 0
+    chosen_experts: int = 0
+    """For each token."""
+    linear_attention: LinearAttention | None = None
+    expert_adapters: Mapping[str, int] = field(default_factory=dict)
+    """What adapters of rank 1 on the experts of all layers hold, by the name that asks for them."""
 
     def adapter_parameters(self, lora: Lora) -> int:
-        return lora.rank * sum(size for name, size in self.linear_layers.items() if is_target(name, lora))
+        sizes = {**self.linear_layers, **self.expert_adapters}
+        return lora.rank * sum(size for name, size in sizes.items() if is_target(name, lora))
 
     def trained_parameters(self, spec: LanguageRunSpec) -> int:
         return self.adapter_parameters(lora) if (lora := spec.training.lora) else self.parameters
@@ -54,3 +72,9 @@ def optimiser_bytes(spec: LanguageRunSpec) -> int:
 def quantity_bytes(quantity: str | int) -> int:
     """Converts a Kubernetes quantity, such as 80Gi, to bytes."""
     return int(parse_quantity(quantity))
+
+
+def pod_bytes(spec: RunSpec) -> int | None:
+    """Returns the limit on a trainer pod's memory, if it has one."""
+    resources = spec.workers.resources
+    return quantity_bytes(resources.limits["memory"]) if resources and "memory" in resources.limits else None

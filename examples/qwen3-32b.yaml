@@ -1,0 +1,43 @@
+# A dense 32B model learns maths with answers of 32,000 tokens, on 16 GPUs of 80 GiB and a pool of 8 more.
+# Preflight's estimate says that it fits. It has not run on GPUs. docs/sharding.md explains the layout.
+apiVersion: grpo-operator.dev/v1alpha1
+kind: GRPORun
+metadata:
+  name: qwen3-32b
+spec:
+  model:
+    name: Qwen/Qwen3-32B
+  dataset:
+    name: open-r1/OpenR1-Math-220k
+    promptColumn: problem
+    maxPromptTokens: 768
+    systemPrompt: Reason step by step, and put the final answer in \boxed{}.
+  rewards:
+    - name: accuracy
+      column: answer
+  algorithm: {generations: 16, maskTruncated: true}
+  training:
+    sharding: FSDP2
+    contextParallel: 2   # each GPU holds half of a pass
+    perDeviceBatchSize: 1
+    gradientAccumulationSteps: 32
+    maxSteps: 500
+  rollout:
+    engine: Pool
+    maxCompletionTokens: 32000
+    tensorParallel: 4
+    overlap: true
+    pool:
+      replicas: 2
+      gpus: 4
+      gpuMemory: 80Gi
+      resources:
+        requests: {cpu: 16, memory: 192Gi}
+  workers:
+    nodes: 2
+    gpus: 8
+    resources:
+      requests: {cpu: 64, memory: 512Gi}
+  preflight: {gpuMemory: 80Gi}
+  storage: {size: 2Ti, className: shared-fs}
+  checkpoints: {every: 50, keep: 2}
