@@ -41,6 +41,14 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "small dense": ("qwen3", _SMALL | {"intermediate_size": 512}),
     "small experts": ("qwen3_moe", _SMALL | _ROUTED | {"moe_intermediate_size": 48}),
     "small hybrid": ("qwen3_5_text", _SMALL | _LINEAR | {"intermediate_size": 512}),
+    "wide vocabulary": (
+        "llama",
+        _SMALL | {"intermediate_size": 384, "vocab_size": 65536, "tie_word_embeddings": True},
+    ),
+    "small sliding": (
+        "mistral",
+        _SMALL | {"hidden_size": 256, "intermediate_size": 704, "sliding_window": 256},
+    ),
 }
 
 
@@ -86,6 +94,8 @@ CASES = [
     Case("large dense", "FSDP2", 4),
     Case("large experts", "FSDP2", 4),
     Case("large dense", "FSDP2", 4, {"nodesPerReplica": 2}),
+    Case("wide vocabulary", "FSDP2"),
+    Case("small sliding", "FSDP2", training=LORA),
 ]
 
 

@@ -136,7 +136,6 @@ def test_export_holds_only_the_code_that_the_model_needs(tmp_path, tiny_model, h
     if has_code:
         add_code(source)
     exporter = Exporter(make_spec(), source, AutoTokenizer.from_pretrained(tiny_model))
-    if rest := exporter.write(AutoModelForCausalLM.from_pretrained(tiny_model), folder):
-        rest()
+    exporter.write(AutoModelForCausalLM.from_pretrained(tiny_model), folder, 0)()
     found = {file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()}
     assert found == own | ({*CODE, "processor_config.json"} if has_code else set())

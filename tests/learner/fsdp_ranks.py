@@ -51,24 +51,22 @@ def make_learner(folder, model_dir, changes):
 
 
 def take_steps(folder, model_dir, changes):
-    """Leaves an export in `folder`, and the steps' metrics with the share of the model that rank 0 holds."""
+    """Leaves an export in `folder`, and the steps' metrics with the shares of the model that a rank has."""
     spec, learner = make_learner(folder, model_dir, changes)
     network, steps = learner.network, []
     for step in range(2):
         update = Update(_micro_batches(step, network.ranks), epoch=0)
         learner.score(Batch([update], new_micro_batches=update.micro_batches))
         steps.append(learner.step(update))
-    exporter, is_first = (
-        Exporter(spec, model_dir, AutoTokenizer.from_pretrained(model_dir)),
-        not network.ranks.rank,
-    )
-    if rest := exporter.write(network.model, folder / "export" if is_first else None):
-        rest()
+    exporter = Exporter(spec, model_dir, AutoTokenizer.from_pretrained(model_dir))
+    written = exporter.write(network.model, folder / "export", network.ranks.rank)()
+    sizes = network.ranks.gather([sum((folder / "export" / name).stat().st_size for name in written)])
     held, total = (
         sum(part(p).numel() for p in network.model.parameters()) for part in (own_part, lambda p: p)
     )
-    if is_first:
-        (folder / "found.json").write_text(json.dumps({"steps": steps, "held": held / total}))
+    if network.ranks.rank == 0:
+        found = {"steps": steps, "held": held / total, "written": max(sizes) / sum(sizes)}
+        (folder / "found.json").write_text(json.dumps(found))
 
 
 def main(folder, cases):

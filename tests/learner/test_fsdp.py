@@ -75,6 +75,7 @@ def check(folder, models, ranks, cases):
             ), (key, cases[number])
         shards = layout.get("training", {}).get("nodesPerReplica", ranks)
         assert found["held"] == pytest.approx(1 / shards, abs=0.1)
+        assert found["written"] < 0.7
     print(f"Largest relative difference of {len(cases)} cases: {max(differences):.1e}")
     assert [case for case, each in zip(cases, differences, strict=True) if not each < LIMIT] == [], (
         differences
@@ -123,7 +124,11 @@ def test_other_families_and_adapters(tmp_path, models):
     check(tmp_path, models, 2, cases)
     for number, name in enumerate(names):
         stored, exported = (
-            {key: value.shape for key, value in load_file(each / "model.safetensors").items()}
+            {
+                key: value.shape
+                for file in each.glob("*.safetensors")
+                for key, value in load_file(file).items()
+            }
             for each in (models / name, tmp_path / str(number) / "export")
         )
         assert exported == stored

@@ -111,9 +111,10 @@ def _layer_bytes(spec: LanguageRunSpec, shape: Shape, length: int) -> float:
     if spec.model.attention == "eager":
         attention += (4 + width) * shape.heads * length
     if linear := shape.linear_attention:  # Transformers' own rule works in float32, on chunks of 64 tokens
-        attention = max(
-            attention, 4 * linear.heads * (24 * linear.head_size + linear.head_size**2 // 32 + 640)
-        )
+        per_head = (40 + 15 * width) * linear.head_size + linear.head_size**2 // 16 + 1344
+        attention = max(attention, linear.heads * per_head)
+    if spec.training.context_parallel > 1:  # what is sent and received
+        attention += 2 * width * (queries + 2 * keys)
     norms, feed_forward = 2 * (4 + 2 * width) * hidden, 4 * width * shape.intermediate
     return norms + attention + feed_forward + 2 * width * hidden * shape.chosen_experts
 
@@ -129,11 +130,13 @@ def _moments(spec: LanguageRunSpec, shape: Shape, length: int) -> list[Parts]:
     one_layer = tokens * _layer_bytes(spec, shape, length)
     if training.lora and any(is_target(name, training.lora) for name in shape.expert_adapters):
         one_layer += width * layer  # PEFT adds their adapters to a copy of the experts
-    if training.gradient_checkpointing:  # each layer's input is kept, and one layer is computed again
+    if (
+        training.gradient_checkpointing
+    ):  # each layer's input is kept, and one layer with some of its gradients
         stream = _loaded_bytes(spec) if training.sharding == "DDP" else width
-        kept, working = tokens * shape.layers * shape.hidden * stream, 1.5 * one_layer
+        kept, working = float(tokens * shape.layers * shape.hidden * stream), 1.25 * one_layer
     else:
-        kept, working = shape.layers * one_layer, 0.5 * one_layer
+        kept, working = shape.layers * one_layer, 0.25 * one_layer
     kept += tokens * shape.layers * shape.experts * (4 + width)  # the routers' logits
     rows, columns = (TILE_TOKENS, TILE_WORDS) if spec.workers.gpus else (_CPU_TILE, _CPU_TILE)
     trains_all = training.lora is None

@@ -84,7 +84,7 @@ def _layouts(spec: LanguageRunSpec) -> Iterator[Json]:
     training, has_gpus = spec.training, spec.workers.gpus > 0
     yield {}
     yield (recomputed := {"training.gradientCheckpointing": True})
-    sharded = recomputed | {"training.sharding": "FSDP2"}
+    sharded: Json = recomputed | {"training.sharding": "FSDP2"}
     if training.uses_deepspeed or changed(spec, sharded) is None:
         sharded |= {"training.sharding": "ZeRO3"}
     yield sharded

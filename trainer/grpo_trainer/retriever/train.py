@@ -35,8 +35,8 @@ _PATIENCE = timedelta(days=7)
 
 
 class _Exporter:
-    def write(self, model: Retriever, folder: Path | None) -> None:
-        if folder:
+    def write(self, model: Retriever, folder: Path, rank: int) -> None:
+        if rank == 0:
             model.save(folder)
 
 

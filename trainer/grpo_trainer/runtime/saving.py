@@ -41,8 +41,8 @@ _SHARE = re.compile(r"\.distcp$|zero_pp_rank_|^reference/")
 
 
 class ExportWriter(Protocol):
-    def write(self, model: Any, folder: Path | None) -> Callable[[], None] | None:
-        """Every rank calls this, and one passes a folder. Returns any rest of the work."""
+    def write(self, model: Any, folder: Path, rank: int) -> Callable[[], Sequence[str]] | None:
+        """Every rank calls this. Returns any rest of the work, which names the files that it wrote."""
 
 
 class Due(Enum):
@@ -158,8 +158,8 @@ class Saver:
 
     def finish(self, save: Save, model: Any | None, step: int, total_steps: int) -> None:
         """Starts to write the save, with an export if there is a model. It appears once all have written."""
-        folder = save.folder / STAGED_EXPORT if self._is_writer else None
-        write_export = None if model is None else self._exporter.write(model, folder)
+        folder, rank = save.folder / STAGED_EXPORT, self._ranks.rank
+        write_export = None if model is None else self._exporter.write(model, folder, rank)
         spared = self.choose_spared([*self._folder.checkpoint_steps(), step]) if self._is_writer else None
         use_side_stream, is_read = side_stream(), threading.Event()
 
@@ -173,7 +173,7 @@ class Saver:
             finally:
                 is_read.set()
             if write_export:
-                write_export()
+                names += [f"{STAGED_EXPORT}/{name}" for name in write_export()]
             return _Written(self._folder.hand_over(save.folder, step, names), entries)
 
         def commit(written: Sequence[_Written]) -> None:

@@ -2,9 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +16,15 @@ from grpo_trainer.storage.model_code import PROCESSOR_FILES, needed_code
 from grpo_trainer.storage.model_files import token_ids
 from grpo_trainer.storage.shards import gathered, is_under_fsdp, whole
 from grpo_trainer.storage.weights import (
-    size_in_bytes,
-    snapshot,
+    bytes_in,
+    gather_files,
+    plan_files,
     stored_config,
-    write_tensors,
-    write_weights,
+    write_files,
+    write_index,
 )
 
 _MEMORY_MARGIN = 4
-
-
-def _may_copy(model: Any, dtype: torch.dtype) -> bool:
-    """Whether a rank may hold the whole model while it is written. Under FSDP2 none ever does."""
-    return not is_under_fsdp(model) and size_in_bytes(model, dtype) <= free_memory_bytes() // _MEMORY_MARGIN
 
 
 @dataclass(frozen=True)
@@ -39,22 +34,35 @@ class Exporter:
     """The starting model's folder."""
     tokenizer: Any
 
-    def write(self, model: Any, folder: Path | None) -> Callable[[], None] | None:
-        """Writes an export, and returns any rest of the work, which training need not wait for.
+    def write(self, model: Any, folder: Path, rank: int) -> Callable[[], Sequence[str]]:
+        """Every rank calls this. Adapters are merged, and kept in `adapter/`.
 
-        Every rank calls this, and one passes a folder. Adapters are merged, and kept in `adapter/`.
+        Returns the rest of the work, which training need not wait for. That gives the names of this rank's
+        files of weights. Rank 0 writes them all, but under FSDP2 the ranks take turns, so that none holds the
+        whole model.
         """
-        dtype, tensors = getattr(torch, self.spec.dtype), []
-        if folder is not None:
-            folder.mkdir(parents=True)
+        dtype, workers, is_spread = getattr(torch, self.spec.dtype), self.spec.workers, is_under_fsdp(model)
+        writers, in_pod = (workers.world_size, workers.processes_per_node) if is_spread else (1, 1)
+        plan = plan_files(model, dtype)
+        own = {name: plan[name] for at, name in enumerate(plan) if at % writers == rank}
+        if own:
+            folder.mkdir(parents=True, exist_ok=True)
+        if rank == 0:
             self._describe(model, folder)
-        if folder is None or not _may_copy(model, dtype):
-            write_weights(model, dtype, folder)
+            write_index(model, plan, folder)
+        files, kept = gather_files(model, dtype, own), []
+        if sum(map(bytes_in, own.values())) * in_pod * _MEMORY_MARGIN <= free_memory_bytes():
+            kept = list(files)
         else:
-            tensors = snapshot(model, dtype)
+            write_files(model, files, folder)
         if isinstance(model, PeftModel):
-            self._write_adapter(model, folder)
-        return partial(write_tensors, model, tensors, folder) if folder and tensors else None
+            self._write_adapter(model, folder if rank == 0 else None)
+
+        def write_rest() -> Sequence[str]:
+            write_files(model, kept, folder)
+            return list(own)
+
+        return write_rest
 
     def _describe(self, model: Any, folder: Path) -> None:
         (folder / "config.json").write_text(

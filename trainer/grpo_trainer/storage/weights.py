@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
@@ -16,11 +16,13 @@ from safetensors.torch import save_file
 from transformers.core_model_loading import revert_weight_conversion
 
 from grpo_trainer.core.rounding import rounded_at_random
-from grpo_trainer.storage.shards import gathered, whole, with_whole
+from grpo_trainer.storage.shards import gathered, is_under_fsdp, whole, with_whole
 
 SHARD_BYTES = 2 * 2**30
 _ADAPTER = "default"
 _BLOCK = re.compile(r".*?\.\d+\.|.*")
+
+Tensors = dict[str, torch.Tensor]
 
 
 def base_of(model: Any) -> Any:
@@ -71,7 +73,12 @@ def _stored_type(tensor: torch.Tensor, dtype: torch.dtype) -> torch.dtype:
 
 
 def _merged(
-    model: Any, dtype: torch.dtype, *, is_wanted: bool, with_adapters: bool = True, on_host: bool = True
+    model: Any,
+    dtype: torch.dtype,
+    *,
+    is_wanted: Callable[[str], bool],
+    with_adapters: bool = True,
+    on_host: bool = True,
 ) -> Iterator[tuple[str, torch.Tensor]]:
     # Adapters are added to a copy. Merging in place and unmerging would round the frozen weights each step.
     adapters = defaultdict(list)
@@ -87,7 +94,7 @@ def _merged(
             value = whole(tensor, None if layers else dtype)
             for layer in layers:
                 stack.enter_context(with_whole(layer, list(_factors(layer))))
-            if not is_wanted:
+            if not is_wanted(name):
                 continue
             if layers:
                 update = sum(_update_of(layer).to(value.device) for layer in layers)
@@ -99,7 +106,11 @@ def _merged(
 
 def on_device(model: Any, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
     """A whole copy of one tensor at a time, with its adapters added. Every rank runs through it."""
-    return _merged(model, dtype, is_wanted=True, on_host=False)
+    return _merged(model, dtype, is_wanted=lambda _: True, on_host=False)
+
+
+def _by_block(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[Tensors]:
+    return (dict(block) for _, block in groupby(tensors, lambda pair: _BLOCK.findall(pair[0])[0]))
 
 
 def as_stored(model: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -107,8 +118,8 @@ def as_stored(model: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterat
 
     It holds one numbered block of the model at a time, since a stored tensor can be made of several.
     """
-    for _, block in groupby(tensors, lambda pair: _BLOCK.findall(pair[0])[0]):
-        for name, tensor in revert_weight_conversion(base_of(model), dict(block)).items():
+    for block in _by_block(tensors):
+        for name, tensor in revert_weight_conversion(base_of(model), block).items():
             yield name, tensor.contiguous()
 
 
@@ -117,18 +128,19 @@ def stored_on_host(
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Yields the tensors as they are stored. Every rank runs through it, even one that wants none."""
     # Each is rounded on its device, so that only the narrower type crosses to the host.
-    tensors = _merged(model, dtype, is_wanted=is_wanted, with_adapters=with_adapters, on_host=False)
+    tensors = _merged(model, dtype, is_wanted=lambda _: is_wanted, with_adapters=with_adapters, on_host=False)
     return as_stored(model, ((name, tensor.cpu()) for name, tensor in tensors))
+
+
+def _blanks(model: Any, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in _tensors(model):
+        shape = getattr(tensor, "ds_shape", tensor.shape)
+        yield name, torch.empty(shape, dtype=_stored_type(tensor, dtype), device="meta")
 
 
 def stored_blanks(model: Any, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
     """Yields the names, shapes and types of `stored_on_host`, with no values and no collective call."""
-
-    def blank(tensor: torch.Tensor) -> torch.Tensor:
-        shape = getattr(tensor, "ds_shape", tensor.shape)
-        return torch.empty(shape, dtype=_stored_type(tensor, dtype), device="meta")
-
-    return as_stored(model, ((name, blank(tensor)) for name, tensor in _tensors(model)))
+    return as_stored(model, _blanks(model, dtype))
 
 
 def stored_config(model: Any, dtype: torch.dtype, source: Path) -> str:
@@ -142,9 +154,52 @@ def stored_config(model: Any, dtype: torch.dtype, source: Path) -> str:
     return json.dumps(config | {"dtype": str(dtype).removeprefix("torch.")}, indent=2)
 
 
-def snapshot(model: Any, dtype: torch.dtype) -> list[tuple[str, torch.Tensor]]:
-    """A copy in the host's memory, for `write_tensors`. The other ranks call `write_weights` meanwhile."""
-    return list(_merged(model, dtype, is_wanted=True))
+def plan_files(model: Any, dtype: torch.dtype, shard_bytes: int = SHARD_BYTES) -> dict[str, Tensors]:
+    """Returns the blanks of each file's tensors, by the file's name. A numbered block is never divided.
+
+    Under FSDP2 a file is also no larger than a rank's share, since a rank holds one whole to write it.
+    """
+    if is_under_fsdp(model):
+        shard_bytes = min(shard_bytes, size_in_bytes(model, dtype) // torch.distributed.get_world_size())
+    files: list[Tensors] = []
+    for block in _by_block(_blanks(model, dtype)):
+        if not files or bytes_in(files[-1]) + bytes_in(block) > shard_bytes:
+            files.append({})
+        files[-1] |= block
+    if len(files) == 1:
+        return {"model.safetensors": files[0]}
+    return {f"model-{number:05d}.safetensors": file for number, file in enumerate(files, 1)}
+
+
+def bytes_in(tensors: Tensors) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def gather_files(
+    model: Any, dtype: torch.dtype, own: Mapping[str, Tensors], *, with_adapters: bool = True
+) -> Iterator[tuple[str, Tensors]]:
+    """Yields this rank's files of the plan, in the host's memory. Every rank runs through it."""
+    file_of = {name: file for file, blanks in own.items() for name in blanks}
+    tensors: Tensors = {}
+    for name, tensor in _merged(model, dtype, is_wanted=file_of.__contains__, with_adapters=with_adapters):
+        tensors[name] = tensor
+        if len(tensors) == len(own[file_of[name]]):
+            yield file_of[name], tensors
+            tensors = {}
+
+
+def write_files(model: Any, files: Iterable[tuple[str, Tensors]], folder: Path) -> None:
+    """Frees each file's tensors once it is written. Of `model` it reads only how they are named on disk."""
+    for name, tensors in files:
+        save_file(dict(as_stored(model, tensors.items())), folder / name, metadata={"format": "pt"})
+        tensors.clear()
+
+
+def write_index(model: Any, plan: Mapping[str, Tensors], folder: Path) -> None:
+    if len(plan) > 1:
+        files = {name: file for file, blanks in plan.items() for name, _ in as_stored(model, blanks.items())}
+        index = {"metadata": {"total_size": sum(map(bytes_in, plan.values()))}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
 def write_weights(
@@ -156,40 +211,13 @@ def write_weights(
     with_adapters: bool = True,
 ) -> None:
     """Every rank calls this. One that passes no folder only helps to gather."""
-    tensors = _merged(model, dtype, is_wanted=folder is not None, with_adapters=with_adapters)
+    plan = plan_files(model, dtype, shard_bytes) if folder else {}
+    files = gather_files(model, dtype, plan, with_adapters=with_adapters)
     if folder is None:
-        list(tensors)
+        list(files)
     else:
-        write_tensors(model, tensors, folder, shard_bytes)
-
-
-def write_tensors(
-    model: Any, tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, shard_bytes: int = SHARD_BYTES
-) -> None:
-    """Of `model` it reads only how the tensors are named on disk."""
-    files: dict[str, str] = {}
-    shard: dict[str, torch.Tensor] = {}
-    held = total = 0
-
-    def flush() -> None:
-        name = f"model-{len(set(files.values())) + 1:05d}.safetensors"
-        stored = dict(as_stored(model, shard.items()))
-        save_file(stored, folder / name, metadata={"format": "pt"})
-        files.update(dict.fromkeys(stored, name))
-        shard.clear()
-
-    for name, tensor in tensors:
-        if shard and held + tensor.nbytes > shard_bytes:
-            flush()
-            held = 0
-        shard[name] = tensor
-        held, total = held + tensor.nbytes, total + tensor.nbytes
-    flush()
-    if len(set(files.values())) == 1:
-        (folder / next(iter(files.values()))).rename(folder / "model.safetensors")
-    else:
-        index = {"metadata": {"total_size": total}, "weight_map": files}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        write_files(model, files, folder)
+        write_index(model, plan, folder)
 
 
 def _adapted(model: Any) -> dict[str, Any]:
