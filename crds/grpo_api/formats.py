@@ -53,6 +53,7 @@ class Format:
 
 
 RUN_FOLDER = Format("run folder", 1, ("format.json",))
+STORE_INDEX = Format("index", 1)
 CHECKPOINT = Format("checkpoint", 3, ("complete.json",))
 EXPORT = Format("export", 1, ("grpo-export.json",))
 PROGRESS = Format("progress document", 1, ("progress.json",))

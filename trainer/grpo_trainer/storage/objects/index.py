@@ -13,13 +13,12 @@ from pydantic import Field, ValidationError
 
 from grpo_api.base import Document
 from grpo_api.contract import step_folder
-from grpo_api.formats import Format
+from grpo_api.formats import STORE_INDEX
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.storage.objects.bucket import Bucket, Version
 from grpo_trainer.storage.objects.errors import Conflict
 
 NAME = "index.json"
-FORMAT = Format("index", 1)
 _SAVED = re.compile(r"(checkpoints|exports)/step-(\d+)/attempt-(\d+)(?=/)")
 
 
@@ -34,7 +33,7 @@ class Export(Document):
 
 
 class Index(Document):
-    format_version: int = FORMAT.version
+    format_version: int = STORE_INDEX.version
     attempt: int = 0
     checkpoints: dict[int, int] = Field({})
     """The attempt that has saved each step."""
@@ -88,7 +87,7 @@ def read(bucket: Bucket) -> tuple[Index, Version | None]:
     """An empty index, with no version, until the first attempt has started."""
     if (found := bucket.read(NAME)) is None:
         return Index(), None
-    FORMAT.check(found[0], f"{bucket.url}/{NAME}")
+    STORE_INDEX.check(found[0], f"{bucket.url}/{NAME}")
     try:
         return Index.model_validate_json(found[0]), found[1]
     except ValidationError:
