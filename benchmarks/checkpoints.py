@@ -19,7 +19,7 @@ from statistics import median
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-SAVES = 6
+SAVES = 4
 SHAPE = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
 SHAPE |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
 
@@ -77,7 +77,8 @@ def measure(source: Path, document: Any, ranks: int) -> Any:
         done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
         if done.returncode:
             sys.exit(done.stderr)
-        return json.loads(Path(folder, "found.json").read_text())
+        print(source, found := Path(folder, "found.json").read_text(), file=sys.stderr, flush=True)
+        return json.loads(found)
 
 
 def main() -> None:
@@ -106,7 +107,7 @@ def main() -> None:
                 training = {
                     "sharding": sharding,
                     "maxSteps": SAVES + 1,
-                    "perDeviceBatchSize": 4,
+                    "perDeviceBatchSize": 2,
                     "learningRate": 1e-5,
                 }
                 spec = {"training": training, "workers": {"nodes": options.ranks}, "checkpoints": {"keep": 1}}
