@@ -1,6 +1,7 @@
 """`grpo run` with object storage. Each pod has a folder of its own, as on a cluster."""
 
 import json
+import os
 import signal
 import subprocess
 
@@ -23,7 +24,7 @@ from support.local import (
     write_manifest,
 )
 from support.runs import ROOT, merged, retriever_manifest, sft_manifest, sweep_manifest, tiny_manifest
-from support.vllm import spied_sidecar, steps_out_of_sync
+from support.vllm import BIN, spied_sidecar, steps_out_of_sync
 
 pytestmark = pytest.mark.xdist_group("s3")
 
@@ -187,7 +188,8 @@ def test_sidecar_starts_from_an_export_in_the_store(tmp_path, tiny_model, s3, ur
     warm = stored(sft_manifest(tiny_model, training={"maxSteps": 2}), url)
     source = {"name": None, "fromRun": {"kind": "SFTRun", "name": "warm"}}
     later = tiny_manifest(tiny_model, model=source, training={"maxSteps": 2}, rollout=spied_sidecar())
-    metrics = metrics_of(train(tmp_path, warm, stored(later, url), s3.secret()) / "tiny")
+    with_vllm = {"PATH": f"{os.environ['PATH']}{os.pathsep}{BIN}"}
+    metrics = metrics_of(train(tmp_path, warm, stored(later, url), s3.secret(), env=with_vllm) / "tiny")
     assert (len(metrics), steps_out_of_sync(metrics)) == (2, [])
 
 

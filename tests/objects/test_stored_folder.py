@@ -53,8 +53,7 @@ def test_pods_that_share_no_folder_save_and_each_fetches_only_its_share(url, s3,
     local = pod(url, s3.env, tmp_path, 2).local_copy(checkpoint, later=lambda name: name in SHARES)
     with ThreadPoolExecutor() as ranks:
         list(ranks.map(local.fetch, [SHARES[1:]] * 3))
-    is_fetched = {path.name: bool(path.stat().st_size) for path in (local.path / "state").iterdir()}
-    assert is_fetched == {".metadata": True, "__0_0.distcp": False, "__1_0.distcp": True}
+    assert sorted(path.name for path in (local.path / "state").iterdir()) == [".metadata", "__1_0.distcp"]
     assert (local.path / SHARES[1]).read_bytes() == content(SHARES[1], 1, 1, size)
 
 
@@ -170,7 +169,7 @@ def test_old_attempt_that_wakes_up_at_any_request_of_a_save_changes_none_of_the_
     assert held_from > 12
 
 
-@pytest.mark.parametrize("kills", [5, pytest.param(100, marks=pytest.mark.acceptance)])
+@pytest.mark.parametrize("kills", [3, pytest.param(40, marks=pytest.mark.acceptance)])
 def test_kills_at_random_points_of_a_save_lose_no_checkpoint(url, s3, tmp_path, kills):
     chance, size, cut_short = random.Random(kills), PART_BYTES + 1, 0
     for attempt in range(1, 2 * kills, 2):

@@ -156,7 +156,7 @@ class Bucket:
 
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            if file.exists() and file.stat().st_size == size:
+            if file.exists():
                 draft.unlink(missing_ok=True)
                 return
             os.ftruncate(descriptor, size)

@@ -12,7 +12,7 @@ from grpo_api.contract import step_folder
 from grpo_api.errors import Outage
 from grpo_api.run_spec import RunSpec
 from grpo_trainer.core.errors import RunFailure
-from grpo_trainer.storage.objects.bucket import below, each
+from grpo_trainer.storage.objects.bucket import each
 from grpo_trainer.storage.objects.index import Export, Index, place
 from grpo_trainer.storage.objects.run_store import RunStore, is_summary
 from grpo_trainer.storage.run_folder import (
@@ -108,9 +108,6 @@ class StoredFolder(RunFolder):
         )
         download = partial(store.download, stored, {**sizes, _MARKER: len(marker[0])}, path)
         download([_MARKER, *(name for name in sizes if not later(name))])
-        for name in filter(later, sizes):  # DeepSpeed reads only its own rank's, but wants to see all
-            (file := below(path, name)).parent.mkdir(parents=True, exist_ok=True)
-            file.touch()
         return replace(checkpoint, path=path, sizes=sizes, download=download)
 
     def hand_over(self, staged: Path, step: int, names: Iterable[str]) -> dict[str, int]:
