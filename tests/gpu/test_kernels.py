@@ -67,10 +67,10 @@ def test_packed_pass_has_the_gradient_of_plain_ones(model, policy):
     assert_packed_as_plain(model, policy)
 
 
-@pytest.mark.parametrize("name", ["sliding", "alternating", "hybrid", "experts"])
+@pytest.mark.parametrize("name", ["sliding", "alternating", "hybrid", "mixtral"])
 def test_packed_pass_of_each_family(tmp_path, name, implementation):
     # Each token goes to every expert, since rounding would change a choice among them.
-    every = {"num_experts_per_tok": 4} if name == "experts" else {}
+    every = {"num_experts_per_tok": 4} if name == "mixtral" else {}
     model = write_architecture(tmp_path, name, initializer_range=0.04, head_dim=64, **every)
     assert_packed_as_plain(
         model, loaded(model, dtype="bfloat16", attn_implementation=implementation).to(DEVICE)

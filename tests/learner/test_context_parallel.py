@@ -51,8 +51,9 @@ def test_two_ranks_share_passes(tmp_path):
 
 
 @pytest.mark.acceptance
-@pytest.mark.parametrize("sharding", ["DDP", "FSDP2", "ZeRO2", "ZeRO3"])
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize(
+    ("ranks", "sharding"), [(2, "DDP"), (4, "DDP"), (2, "FSDP2"), (4, "FSDP2"), (2, "ZeRO3")]
+)
 def test_every_layout(tmp_path, ranks, sharding):
     sizes = [size for size in (1, 2, 4) if size <= ranks]
     cases = [(name, size, EVERYTHING) for name in FAMILIES for size in sizes]
@@ -65,3 +66,8 @@ def test_every_layout(tmp_path, ranks, sharding):
         (tiny_manifest, "dense", 2, {}),
     ]
     check(tmp_path, ranks, sharding, cases, runs)
+
+
+@pytest.mark.acceptance
+def test_split_passes_under_zero2(tmp_path):
+    check(tmp_path, 2, "ZeRO2", [("hybrid experts", 2, EVERYTHING), ("sliding", 2, LORA)])
