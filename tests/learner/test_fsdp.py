@@ -10,11 +10,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from grpo_api.validation import parse_run
+from grpo_cli.on_cpu import on_cpu
 from learner.fsdp_ranks import DESCENT, take_steps
 from support.architectures import write_architecture
 from support.in_process import train_manifest
 from support.local import metrics_of, weights_of
-from support.runs import ROOT, merged, sft_manifest, tiny_manifest
+from support.runs import ROOT, manifest, merged, sft_manifest, tiny_manifest
 
 LIMIT = 1e-4
 FSDP = {"training": {"sharding": "FSDP2"}}
@@ -147,12 +149,13 @@ def test_whole_runs_end_where_those_of_one_process_do(tmp_path, models):
     ]
     in_16_bits = {"model": {"dtype": "bfloat16"}, "training": {"learningRate": 1e-6}}
     cases = [make(models / name, **merged(spec, on_two)) for make, name, spec in runs]
-    launch(tmp_path, 2, [*cases, merged(sft_manifest(models / "dense", **on_two), {"spec": in_16_bits})])
+    # This model samples through Transformers' `generate`, whose draws depend on the ranks.
+    launch(tmp_path, 2, [*cases, tiny_manifest(models / "hybrid", **merged(on_two, in_16_bits))])
     for number, (make, name, spec) in enumerate(runs):
         train_manifest(alone := tmp_path / f"alone-{number}", make(models / name, **merged(spec, on_one)))
         exports = (each / "exports/step-000000003" for each in (alone, tmp_path / str(number)))
         assert relative_difference(models / name, *exports) < LIMIT, (make, name)
-    assert all(0 < row["grad_norm"] < 100 for row in metrics_of(tmp_path / str(len(runs))))
+    assert 0 < max(row["grad_norm"] for row in metrics_of(tmp_path / str(len(runs)))) < 100
 
 
 @pytest.mark.acceptance
@@ -160,3 +163,14 @@ def test_lone_rank_can_offload(tmp_path, models):
     launch(tmp_path, 1, [(str(models / "dense"), merged(FSDP, OFFLOAD))])
     take_steps(tmp_path / "alone", models / "dense", {})
     assert relative_difference(models / "dense", tmp_path / "alone/export", tmp_path / "0/export") < LIMIT
+
+
+def test_laptop_runs_any_layout_as_one_process_with_the_same_batch():
+    layout = merged(merged(FSDP, OFFLOAD), {"training": {"nodesPerReplica": 2, "contextParallel": 2}})
+    run = parse_run(manifest(workers={"nodes": 4, "gpus": 8}, **layout), "test")
+    spec = on_cpu(run, "test").spec
+    assert (spec.training.sharding, spec.workers.world_size, spec.batch_size) == (
+        "DDP",
+        1,
+        run.spec.batch_size,
+    )

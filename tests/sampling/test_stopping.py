@@ -1,4 +1,4 @@
-"""Each engine, under DDP and ZeRO-3, for answers and episodes: two ranks, stopped during a generation."""
+"""Each engine, under three layouts, for answers and episodes: two ranks, stopped during a generation."""
 
 import json
 import os
@@ -40,7 +40,7 @@ LAST = "exports/step-000000004"
 
 
 @pytest.mark.parametrize("kind", ["answers", "episodes"])
-@pytest.mark.parametrize("sharding", ["DDP", "ZeRO3"])
+@pytest.mark.parametrize("sharding", ["DDP", "ZeRO3", "FSDP2"])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_stop_during_a_generation_loses_no_step(tmp_path, tiny_model, player, engine, sharding, kind):
     spec = {

@@ -167,4 +167,6 @@ class Fsdp:
         finally:
             for module in modules:
                 module.set_reshard_after_forward(True, recurse=False)
-                module.reshard()
+            # It shards them again, and forgets the order of their passes. That differs between the ranks, and
+            # would decide what the next backward pass gathers ahead.
+            model.reset_iter_state()

@@ -99,7 +99,7 @@ class Learner(Generic[Inputs]):
         self.network = Network(model, wrapped, accelerator, arguments, ranks, on_pass, config.fsdp)
         wrapped.train()
 
-        with data_only(saved, is_sharded=self.network.is_sharded) if saved else nullcontext():
+        with data_only(saved, is_sharded=self.network.uses_deepspeed) if saved else nullcontext():
             _seed(arguments, offset=ranks.rank if config.kind == "Policy" else 0)
             if checkpoint:
                 checkpoints.restore(self.network, self._optimizer, self._scheduler, checkpoint)
@@ -145,7 +145,7 @@ class Learner(Generic[Inputs]):
         network, accelerator = self.network, self.network.accelerator
         with network.accumulating(is_last=is_last), self._objective.around_pass():
             loss = self._objective.loss(micro_batch)
-            options = {"scale_wrt_gas": False} if network.is_sharded else {}
+            options = {"scale_wrt_gas": False} if network.uses_deepspeed else {}
             accelerator.backward(loss * network.ranks.size, **options)  # the ranks' gradients are averaged
         network.on_pass()
         return loss.detach()

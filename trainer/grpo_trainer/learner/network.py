@@ -83,8 +83,7 @@ class Network:
     fsdp: Fsdp | None = None
 
     @property
-    def is_sharded(self) -> bool:
-        """Whether DeepSpeed runs it."""
+    def uses_deepspeed(self) -> bool:
         return bool(self.arguments.deepspeed)
 
     def accumulating(self, *, is_last: bool) -> AbstractContextManager[Any]:
@@ -93,7 +92,7 @@ class Network:
         self.accelerator.sync_gradients = is_last
         if self.fsdp:
             self.fsdp.prepare_pass(self.model, is_last=is_last)
-        if is_last or self.is_sharded or self.fsdp:
+        if is_last or self.uses_deepspeed or self.fsdp:
             return nullcontext()
         waiting: AbstractContextManager[Any] = self.accelerator.no_sync(self.wrapped)
         return waiting

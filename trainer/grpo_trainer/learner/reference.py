@@ -29,7 +29,7 @@ class Reference:
             # Only one that is moved in small steps needs float32.
             network.fsdp.shard(model, stored_as=None if config.sync_ref_model else network.fsdp.dtype)
             self._wrapped = model
-        elif network.is_sharded:
+        elif network.uses_deepspeed:
             self._wrapped = prepare_deepspeed(model, accelerator)
         else:
             self._wrapped = accelerator.prepare_model(model, evaluation_mode=True)

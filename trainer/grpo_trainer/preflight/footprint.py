@@ -89,9 +89,10 @@ def _lasting_buffers(spec: LanguageRunSpec, shape: Shape) -> float:
         cast_weights = width * shape.parameters if _loaded_bytes(spec) != width else 0
         gradient_buckets = 4 * trained if ranks > 1 else 0
         return cast_weights + gradient_buckets
-    gathered = shape.parameters if spec.training.sharding == "ZeRO3" else trained
     float32_gradients = 4 * trained / ranks if spec.training.offload == "None" else 0.0
-    return width * min(gathered, _ZERO_BUFFER_PARAMETERS) + float32_gradients
+    if spec.training.sharding == "ZeRO3":  # it has let go of the gathered weights by the time that it steps
+        return max(width * min(shape.parameters, _ZERO_BUFFER_PARAMETERS), float32_gradients)
+    return width * min(trained, _ZERO_BUFFER_PARAMETERS) + float32_gradients
 
 
 def _pass_tokens(spec: LanguageRunSpec, length: int) -> int:
@@ -150,7 +151,10 @@ def _moments(spec: LanguageRunSpec, shape: Shape, length: int) -> list[Parts]:
         gradient = (width + (4 if spec.workers.gpus else 8)) * trains_all
         at_head["gathered weights"] = width * (head + layer)
         at_layer["gathered weights"] = width * head * (1 + trains_all) + (2 * width + gradient) * layer
-        at_embedding["gathered weights"] = (width * (2 + trains_all) + gradient) * head
+        matrices = width * (2 + trains_all)  # the head, its gradient, and the embedding or a second gradient
+        at_embedding["gathered weights"] = head * (
+            max(matrices, gradient) if shape.is_tied else matrices + gradient
+        )
     return [at_head, at_layer, at_embedding]
 
 

@@ -36,6 +36,8 @@ class Shape:
     """What `contextParallel` must divide. It is 1 for a model that cannot be split."""
     largest_layer: int = 0
     """Its parameters, or 0 if they are not known."""
+    is_tied: bool = False
+    """Whether the head is the embedding."""
     experts: int = 0
     chosen_experts: int = 0
     """For each token."""

@@ -72,6 +72,7 @@ def shape_of(skeleton: Any, config: Any) -> Shape:
         linear_layers=linear_layers,
         expert_adapters=_adapted_experts(skeleton) if experts else {},
         largest_layer=max((_count(layer) for each in lists for layer in each), default=0),
+        is_tied=bool(getattr(skeleton, "all_tied_weights_keys", None)),
         experts=experts,
         chosen_experts=chosen if experts else 0,
         linear_attention=_linear_attention(config),
