@@ -6,16 +6,27 @@ from support.tiny_model import write_tiny_model
 
 # Weights of the usual size would attend to all tokens alike, and hide which ones they were given.
 _SHARED = {
-    "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "initializer_range": 0.15,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 2**16,
-    "vocab_size": 100, "bos_token_id": None, "eos_token_id": 1, "pad_token_id": 0,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "initializer_range": 0.15,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 2**16,
+    "vocab_size": 100,
+    "bos_token_id": None,
+    "eos_token_id": 1,
+    "pad_token_id": 0,
 }
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _EXPERTS |= {"router_aux_loss_coef": 0.5}
 _LINEAR = {
     "layer_types": ["linear_attention", "full_attention"],
-    "linear_num_key_heads": 2, "linear_num_value_heads": 4,
-    "linear_key_head_dim": 8, "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
 }
 _SHARED_EXPERT = {**_EXPERTS, "shared_expert_intermediate_size": 16}
 _ALTERNATING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
