@@ -85,6 +85,8 @@ READ_BY = [
     ("GRPORun.logging", "completions", "orchestrator"),
     ("*.logging", "tensorboard", "runtime"),
     ("*.training", "epochs maxSteps", "."),
+    ("GRPORun.training", "contextParallel", "learner/loss_config.py"),
+    ("SFTRun.training", "contextParallel", "train.py"),
     ("GRPORun.rewards.0", "weight", "."),
     ("*.rollout", "overlap", "sampling"),
     ("*.rollout.sidecar", "timeoutSeconds", "sampling"),

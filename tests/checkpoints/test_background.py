@@ -77,5 +77,5 @@ def test_kills_at_random_points_of_saves_lose_no_checkpoint(tmp_path, sharding):
     assert newest == sorted(newest)
     # Some kills came before their save appeared, and some after.
     assert {later > earlier for earlier, later in pairwise(newest)} == {True, False}
-    calm, killed = (load_file(running.weight_files(work / name)["model"]) for name in ("calm", "killed"))
+    calm, killed = (running.trained_weights(work / name) for name in ("calm", "killed"))
     assert distance(calm, killed) == 0

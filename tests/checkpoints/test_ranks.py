@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
 
 from checkpoints.launching import copy_up_to, launch
 from golden import running
@@ -133,10 +132,8 @@ def test_resumed_run_samples_the_same_and_ends_at_the_same_weights(work, name, r
     later = [each for each in running.seen_in(calm)["samples"] if each["step"] > STEP]
     assert in_order(running.seen_in(resumed)["samples"]) == in_order(later)
     assert later or ALL[name]["kind"] == "SFTRun"
-    part, file = list(running.weight_files(calm).items())[-1]  # the adapter, if there is one
-    saved = calm / "exports" / f"step-{STEP:09d}" / file.relative_to(max(calm.glob("exports/step-*")))
-    expected, found = load_file(file), load_file(running.weight_files(resumed)[part])
-    error = distance(found, expected) / distance(expected, load_file(saved))
+    expected, found = running.trained_weights(calm), running.trained_weights(resumed)
+    error = distance(found, expected) / distance(expected, running.trained_weights(calm, STEP))
     print(f"{name} on {ranks}: {error:.1e} of the update since the checkpoint")
     assert error <= (LIMIT if ranks != 2 else 0)
     assert running.seen_in(resumed)["metrics"][-1]["step"] == running.seen_in(calm)["metrics"][-1]["step"]

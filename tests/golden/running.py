@@ -10,6 +10,8 @@ import sys
 import traceback
 from pathlib import Path
 
+from safetensors.torch import load_file
+
 from golden import probe
 from golden.cases import CASES
 from grpo_trainer.train import train
@@ -76,6 +78,14 @@ def weight_files(folder):
     export = max(folder.glob("exports/step-*"))
     files = {"model": export / "model.safetensors", "adapter": export / "adapter/adapter_model.safetensors"}
     return {part: file for part, file in files.items() if file.exists()}
+
+
+def trained_weights(folder, step=None):
+    """Of an export, by default the last: its adapter if it has one, and else the model in all its files."""
+    export = folder / f"exports/step-{step:09d}" if step else max(folder.glob("exports/step-*"))
+    files = list(export.glob("adapter/*.safetensors")) or list(export.glob("*.safetensors"))
+    assert files, export
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
 def main(runs):

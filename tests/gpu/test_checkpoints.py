@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from golden.comparing import distance
+from golden.running import trained_weights
 from gpu.devices import on_devices, train
 from support.runs import sft_manifest
 
@@ -16,7 +16,7 @@ LIMIT = 0.1
 
 
 def exported(run_dir, step):
-    return load_file(run_dir / f"exports/step-{step:09d}/model.safetensors")
+    return trained_weights(run_dir, step)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,8 @@ def run(target, *args, copies=1, context=mp):
 # Each is the body of a `main` that returns 14.
 PARALLEL = {
     "pool": "with mp.Pool(2) as pool: return sum(pool.map(square, range(4)))",
-    "pool-left-open": "return sum(mp.Pool().imap_unordered(square, range(4)))",
+    # CPython can deadlock on a pool that only its iterator refers to.
+    "pool-left-open": "global pool\npool = mp.Pool()\nreturn sum(pool.imap_unordered(square, range(4)))",
     "huge-pool": "with mp.Pool(processes=200) as pool: return sum(pool.map(square, range(4)))",
     "renewed-workers": "return sum(mp.Pool(2, maxtasksperchild=1).map(square, range(4), 1))",
     "thread-pool": "import multiprocessing.pool as p\nreturn sum(p.ThreadPool(100).map(square, range(4)))",
