@@ -15,10 +15,6 @@ pytestmark = pytest.mark.gpu
 LIMIT = 0.1
 
 
-def exported(run_dir, step):
-    return trained_weights(run_dir, step)
-
-
 @pytest.mark.parametrize(
     ("training", "before", "after"),
     [
@@ -44,7 +40,9 @@ def test_checkpoint_holds_its_own_step_and_resumes(tmp_path, model, training, be
     if not training["sharding"].startswith("ZeRO"):
         dcp_to_torch_save(calm / "checkpoints/step-000000002/state", tmp_path / "whole.pt")
         saved = torch.load(tmp_path / "whole.pt")
-        assert all(saved[f"model.{name}"].bfloat16().equal(each) for name, each in exported(calm, 2).items())
+        assert all(
+            saved[f"model.{name}"].bfloat16().equal(each) for name, each in trained_weights(calm, 2).items()
+        )
     resumed = train(tmp_path / "resumed", on(after, resumeFrom={"folder": str(calm), "step": 2}))
-    update = distance(exported(calm, 4), exported(calm, 2))
-    assert distance(exported(resumed, 4), exported(calm, 4)) < LIMIT * update
+    update = distance(trained_weights(calm, 4), trained_weights(calm, 2))
+    assert distance(trained_weights(resumed, 4), trained_weights(calm, 4)) < LIMIT * update

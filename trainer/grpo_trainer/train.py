@@ -104,7 +104,7 @@ def _train_policy(spec: GRPORunSpec, sources: list[Source], rank: _Rank) -> None
     Loop(attempt, orchestrator, learner, total_steps=total_steps, cycle_steps=spec.cycle_steps).run()
 
 
-def _train_supervised(reader: ExampleReader, rank: _Rank) -> None:
+def _train_supervised(spec: SFTRunSpec, reader: ExampleReader, rank: _Rank) -> None:
     attempt, run_dir = rank.attempt, rank.pod.run_dir
     if rank.pod.is_first_in_folder:
         resumes = attempt.saver.resume_from is not None
@@ -117,7 +117,7 @@ def _train_supervised(reader: ExampleReader, rank: _Rank) -> None:
     with _setting_up():
         batches = ExampleBatches(tokenised, rank.tokenizer.pad_token_id, rank.arguments, attempt)
     total_steps = rank.total_steps(batches.schedule)
-    objective = SupervisedObjective(attempt.spec.training.context_parallel)
+    objective = SupervisedObjective(spec.training.context_parallel)
     Loop(attempt, batches, rank.learner(objective, total_steps), total_steps=total_steps).run()
 
 
@@ -143,7 +143,7 @@ def train(pod: Pod, reporter: Reporter) -> None:
             else:
                 rows = load_rows(spec.dataset, example_columns(spec.dataset))
                 reader = ExampleReader.of(rows, spec.dataset, tokenizer, spec.model.chat_template_args)
-                run = partial(_train_supervised, reader)
+                run = partial(_train_supervised, spec, reader)
         attempt = Attempt.take_over(pod, spec, reporter, Exporter(spec, model_dir, tokenizer))
         if attempt.has_steps_left:
             with downloading_together(ranks), hub_outages(subject):
