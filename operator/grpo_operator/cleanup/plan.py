@@ -10,7 +10,7 @@ from grpo_api.contract import Env
 from grpo_api.run import Run
 from grpo_operator import naming
 from grpo_operator.draft import Draft
-from grpo_operator.resources import jobs, object_storage, pods, runtime, storage
+from grpo_operator.resources import jobs, pods, runtime, storage
 from grpo_operator.settings import Settings
 
 KIND_ANNOTATION = f"{GROUP}/run-kind"
@@ -22,31 +22,15 @@ def objects(run: Run, settings: Settings) -> list[Json]:
     chosen = run.spec.storage
     if not (chosen.url and chosen.when_deleted == "Delete"):
         return []
-    options, labels = jobs.tidy_options(run), naming.labels(run, "cleanup")
-    container = pods.container(
-        jobs.CONTAINER,
-        [options],
-        image=settings.cpu_image,
-        command=["python", "-m", "grpo_trainer.tidy", "--everything"],
-        env={
-            Env.RUN_DIR: storage.run_dir(run),
-            **object_storage.client_env(run),
-            **runtime.QUIET,
-            **runtime.device_env(options, 0),
-        },
+    labels = naming.labels(run, "cleanup")
+    work = jobs.Work(jobs.tidy_options(run), settings.cpu_image, ["grpo_trainer.tidy", "--everything"])
+    # It mounts nothing of the run's, which has gone by the time that it starts.
+    scratch = runtime.Inputs(
+        env={Env.RUN_DIR: storage.run_dir(run)},
         mounts=[pods.mount("scratch", "/tmp")],
-        resources=pods.resources(options),
-    )
-    template = pods.template(
-        run,
-        options,
-        settings,
-        labels=labels,
-        main=container,
         volumes=[pods.volume("scratch", {"emptyDir": {}})],
-        restartPolicy="Never",
-        serviceAccountName=chosen.service_account_name,
     )
+    template = jobs.pod_template(run, labels, work, [scratch], settings)
     # Not `suspend`, which Kueue lifts when it manages all Jobs.
     spec = {"parallelism": 0, "completions": 1, "ttlSecondsAfterFinished": _LOG_KEPT_SECONDS}
     name = naming.child_name(run, f"erase-{naming.digest(template, 4)}")

@@ -153,17 +153,15 @@ def objects(
     return [spec, naming.annotated(job, TASK_ANNOTATION, task.encode())]
 
 
-def built(
+def pod_template(
     run: Run,
-    component: naming.Component,
-    job_name: str,
+    labels: dict[str, str],
     work: Work,
-    folders: Sequence[runtime.Inputs],
+    given: Sequence[runtime.Inputs],
     settings: Settings,
-) -> list[Json]:
-    """The ConfigMap with the spec, and the Job."""
-    options, labels = work.options, naming.labels(run, component)
-    given = [*folders, runtime.inputs(run, job_name, work.code)]
+    sidecars: Sequence[Json] = (),
+) -> Json:
+    options = work.options
     env = {name: value for inputs in given for name, value in inputs.env.items()}
     env |= object_storage.client_env(run) if work.reaches_storage else {}
     container = pods.container(
@@ -175,21 +173,34 @@ def built(
         mounts=[mount for inputs in given for mount in inputs.mounts],
         resources=pods.resources(options, run.spec.workers.gpu_resource_name, work.gpus),
     )
-    volumes = [volume for inputs in given for volume in inputs.volumes]
-    sidecars = (
-        reader.sidecars(run, options, settings, f"logs/{job_name}/reader.log") if work.asks_reader else []
-    )
-    template = pods.template(
+    return pods.template(
         run,
         options,
         settings,
         labels=labels,
         main=container,
         sidecars=sidecars,
-        volumes=volumes,
+        volumes=[volume for inputs in given for volume in inputs.volumes],
         restartPolicy="Never",
         serviceAccountName=run.spec.storage.service_account_name if work.reaches_storage else None,
     )
+
+
+def built(
+    run: Run,
+    component: naming.Component,
+    job_name: str,
+    work: Work,
+    folders: Sequence[runtime.Inputs],
+    settings: Settings,
+) -> list[Json]:
+    """The ConfigMap with the spec, and the Job."""
+    options, labels = work.options, naming.labels(run, component)
+    given = [*folders, runtime.inputs(run, job_name, work.code)]
+    sidecars = (
+        reader.sidecars(run, options, settings, f"logs/{job_name}/reader.log") if work.asks_reader else []
+    )
+    template = pod_template(run, labels, work, given, settings, sidecars)
     deadline = {"activeDeadlineSeconds": work.deadline_seconds} if work.deadline_seconds else {}
     spec = {"backoffLimit": 0, "podReplacementPolicy": "Failed", **deadline, "template": template}
     job = scheduled(naming.child(run, "Job", job_name, labels, {"spec": spec}), run.spec.scheduling, 1)
