@@ -6356,13 +6356,19 @@ spec:
                         properties:
                           unjudgedProblems:
                             type: integer
+                            maximum: 9007199254740992
+                            minimum: 0
                             description: Problems that are left out, through no fault of the model.
                           botchedAnswers:
                             type: integer
+                            maximum: 9007199254740992
+                            minimum: 0
                             description: Answers that count as wrong since a reward, workflow or environment failed
                               on them.
                           problemsInTraining:
                             type: integer
+                            maximum: 9007199254740992
+                            minimum: 0
                             description: Problems that the run also trains on.
                           name:
                             type: string

@@ -292,17 +292,22 @@ class Benchmark(BenchmarkBase):
         return self.name in LIVECODEBENCH or has_sessions or bool(self.reward and self.reward.runs_code)
 
 
+_Tally = Annotated[int, Field(ge=0, le=2**53)]
+# So that sums of them stay finite, and their digits fit a status.
+_Figure = Annotated[float, Field(ge=-1e100, le=1e100)]
+
+
 class Caveats(Document):
     """What a reader of a score must know. Each is absent where there are none."""
 
-    unjudged_problems: int | None = Field(
+    unjudged_problems: _Tally | None = Field(
         None, description="Problems that are left out, through no fault of the model."
     )
-    botched_answers: int | None = Field(
+    botched_answers: _Tally | None = Field(
         None,
         description="Answers that count as wrong since a reward, workflow or environment failed on them.",
     )
-    problems_in_training: int | None = Field(None, description="Problems that the run also trains on.")
+    problems_in_training: _Tally | None = Field(None, description="Problems that the run also trains on.")
 
     def coverage(self, problems: int | None) -> str:
         """Says what a score rests on, as in `500 problems, 12 in training`.
@@ -321,15 +326,15 @@ class Caveats(Document):
 class Score(Caveats):
     """How one model did on one benchmark."""
 
-    score: float = Field(description="Mean over problems of the mean over samples: pass@1, or mean reward.")
-    stderr: float = Field(ge=0, description="Standard error of the score, over problems.")
+    score: _Figure = Field(description="Mean over problems of the mean over samples: pass@1, or mean reward.")
+    stderr: float = Field(ge=0, le=1e100, description="Standard error of the score, over problems.")
     # `problems` on the wire only: in Python that name is the method that every ApiModel has.
     problem_count: int = Field(
         alias="problems", ge=1, le=2**31 - 1, description="Distinct problems that the score covers."
     )
-    gain: float | None = Field(None, description="Mean difference from step 0, on the same problems.")
-    gain_low: float | None = Field(None, description="Lower end of the gain's 95% interval.")
-    gain_high: float | None = Field(None, description="Upper end of that interval.")
+    gain: _Figure | None = Field(None, description="Mean difference from step 0, on the same problems.")
+    gain_low: _Figure | None = Field(None, description="Lower end of the gain's 95% interval.")
+    gain_high: _Figure | None = Field(None, description="Upper end of that interval.")
     verdict: Verdict | None = Field(None, description=VERDICT_DESCRIPTION)
 
 

@@ -1,6 +1,7 @@
 """Thousands of steps in a few bytes, so that a status or a termination message can list every export."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
 
 from pydantic import Field
 
@@ -34,13 +35,23 @@ def pack(steps: Iterable[int]) -> list[Series]:
     return [Series(first=first, last=last, stride=stride) for first, last, stride in spans[-MAX_SERIES:]]
 
 
+def _ranges_after(packed: Iterable[Series], after: int) -> Iterator[range]:
+    for series in packed:
+        skipped = max(0, (after - series.first) // series.stride + 1)
+        steps = range(series.first, series.last + 1, series.stride)[skipped:]
+        yield steps
+        after = steps[-1] if steps else after
+
+
 def steps_after(packed: Iterable[Series], after: int) -> Iterator[int]:
     """Yields the steps above `after`.
 
     They always rise, whatever the series say, since those come from a pod that runs users' code.
     """
-    for series in packed:
-        skipped = max(0, (after - series.first) // series.stride + 1)
-        steps = range(series.first, series.last + 1, series.stride)[skipped:]
-        yield from steps
-        after = steps[-1] if steps else after
+    return chain.from_iterable(_ranges_after(packed, after))
+
+
+def count_between(packed: Iterable[Series], after: int, through: int, *, but: Collection[int]) -> int:
+    """Counts the steps above `after` and up to `through` without listing them, as there may be a billion."""
+    ranges = (range(r.start, min(r.stop, through + 1), r.step) for r in _ranges_after(packed, after))
+    return sum(len(steps) - sum(step in steps for step in but) for steps in ranges)
