@@ -101,8 +101,9 @@ class Failure(Document):
     reason: Reason
     message: Message
     is_retryable: bool
-    rank: int
-    time: datetime
+    rank: Count
+    # So that it exists in every time zone.
+    time: datetime = Field(gt=datetime(1900, 1, 1, tzinfo=UTC), lt=datetime(9000, 1, 1, tzinfo=UTC))
 
 
 class Result(Document):
