@@ -440,9 +440,11 @@ spec:
                   backend:
                     enum:
                     - PyTorchJob
+                    - JobSet
                     - Job
                     type: string
-                    description: The workload. Defaults to PyTorchJob where the cluster serves it, otherwise Job.
+                    description: The workload. Defaults to the chart's `backend`, or the first of these that is
+                      served.
                   sharedMemorySize:
                     type: string
                     maxLength: 32
@@ -889,11 +891,33 @@ spec:
                     type: boolean
                     description: Ask that scheduler to start all training pods or none.
                     default: false
+                  topology:
+                    type: object
+                    properties:
+                      level:
+                        type: string
+                        maxLength: 317
+                        pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                        description: A node label among the levels of Kueue's Topology. The pods share one value
+                          of it.
+                      mode:
+                        enum:
+                        - Required
+                        - Preferred
+                        type: string
+                        description: Where no such place has room, Required waits and Preferred spreads wider.
+                        default: Required
+                    required:
+                    - level
+                    description: Where Kueue places the training pods.
                 description: Queues and gangs.
                 x-kubernetes-validations:
                 - rule: '!self.gang || has(self.schedulerName)'
                   message: the default scheduler knows no gangs; name one that does, such as volcano
                   fieldPath: .schedulerName
+                - rule: '!has(self.topology) || has(self.queueName)'
+                  message: only Kueue places by topology; name a LocalQueue, or remove topology
+                  fieldPath: .queueName
                 default:
                   gang: false
               resumeFrom:
@@ -2498,6 +2522,7 @@ spec:
                   kind:
                     enum:
                     - PyTorchJob
+                    - JobSet
                     - Job
                     type: string
                     description: Kind of its workload.

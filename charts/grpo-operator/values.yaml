@@ -31,6 +31,9 @@ maxSessionPods: 512
 # One works, and the others wait for its Lease. Training goes on while there is none.
 replicas: 2
 
+# PyTorchJob, JobSet or Job, for runs that name none. Empty takes the first of these that the cluster serves.
+backend: ""
+
 # How often the progress of a running run is read.
 pollSeconds: 5
 logLevel: INFO

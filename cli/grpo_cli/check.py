@@ -21,6 +21,7 @@ _PLACEHOLDER_UID = "00000000-0000-0000-0000-000000000000"
 
 class BackendChoice(StrEnum):
     PyTorchJob = "PyTorchJob"
+    JobSet = "JobSet"
     Job = "Job"
 
 

@@ -111,7 +111,7 @@ async def _from_cluster(run: ClusterRun, part: Part, index: int, follow: bool) -
     import aiohttp
 
     from grpo_api.validation import parse_run
-    from grpo_operator import attempts, naming
+    from grpo_operator import attempts, naming, parsing
     from grpo_operator.kinds import KINDS
     from grpo_operator.observed import Observed
 
@@ -120,13 +120,13 @@ async def _from_cluster(run: ClusterRun, part: Part, index: int, follow: bool) -
     parsed = parse_run(found, run.name)
     status, query = parsed.status or Status(), {"labelSelector": f"{naming.UID_LABEL}={parsed.metadata.uid}"}
     listed = await run.api.call("GET", KINDS["Pod"].path(run.namespace), query=query)
-    observed = Observed(tuple(item | {"kind": "Pod"} for item in listed["items"]))
+    observed = Observed(tuple(map(parsing.pod, listed["items"])))
     if part is Part.sandbox:
         pods = observed.pods("sandbox")
     elif part is Part.preflight:
         pods = observed.pods("preflight")
     elif part is Part.pool:
-        pods = [pod for pod in observed.pods("pool") if not naming.is_deleting(pod)]
+        pods = [pod for pod in observed.pods("pool") if not pod.is_deleting]
     else:
         pods = attempts.pods_of(status.attempt, observed) if status.attempt else []
     if index >= len(pods):
@@ -138,7 +138,7 @@ async def _from_cluster(run: ClusterRun, part: Part, index: int, follow: bool) -
         raise InputError(
             f"{run.name}: it is {status.phase}, with {len(pods)} such pods, so no pod {index}.{where}"
         )
-    path = KINDS["Pod"].path(run.namespace, pods[index]["metadata"]["name"]) + "/log"
+    path = KINDS["Pod"].path(run.namespace, pods[index].name) + "/log"
     options = {"container": _container(part), "follow": str(follow).lower()}
     write = _printer()
     async with run.api.open(

@@ -13,7 +13,7 @@ from grpo_api.pods import PodOptions, Size
 DEFAULT_STORAGE_SIZE = "100Gi"
 
 AccessMode = Literal["ReadWriteOnce", "ReadWriteMany"]
-Backend = Literal["PyTorchJob", "Job"]
+Backend = Literal["PyTorchJob", "JobSet", "Job"]
 Percentage = Annotated[
     str, StringConstraints(max_length=8, pattern=r"^(100|[1-9][0-9]?(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)%$")
 ]
@@ -30,7 +30,8 @@ class Workers(PodOptions):
         "nvidia.com/gpu", description="The resource that a GPU is requested as."
     )
     backend: Backend | None = Field(
-        None, description="The workload. Defaults to PyTorchJob where the cluster serves it, otherwise Job."
+        None,
+        description="The workload. Defaults to the chart's `backend`, or the first of these that is served.",
     )
     shared_memory_size: Size = Field("8Gi", description="Size limit of `/dev/shm`, which NCCL and vLLM use.")
     termination_grace_period_seconds: int = Field(

@@ -9,6 +9,20 @@ from grpo_api.base import ApiModel, ObjectName, Rule
 _DAY = 86400
 
 
+class Topology(ApiModel):
+    """Keeps the training pods near each other, by Kueue's topology-aware scheduling."""
+
+    level: str = Field(
+        max_length=317,
+        pattern=r"^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$",
+        examples=["topology.kubernetes.io/zone", "example.com/rack"],
+        description="A node label among the levels of Kueue's Topology. The pods share one value of it.",
+    )
+    mode: Literal["Required", "Preferred"] = Field(
+        "Required", description="Where no such place has room, Required waits and Preferred spreads wider."
+    )
+
+
 class Scheduling(ApiModel):
     """Queues and gangs, for the workload and the side Jobs."""
 
@@ -20,6 +34,7 @@ class Scheduling(ApiModel):
     )
     scheduler_name: ObjectName | None = Field(None, description="The pods' scheduler, such as `volcano`.")
     gang: bool = Field(False, description="Ask that scheduler to start all training pods or none.")
+    topology: Topology | None = Field(None, description="Where Kueue places the training pods.")
 
     rules: ClassVar = (
         Rule["Scheduling"](
@@ -27,6 +42,12 @@ class Scheduling(ApiModel):
             is_broken=lambda scheduling: scheduling.gang and scheduling.scheduler_name is None,
             message="the default scheduler knows no gangs; name one that does, such as volcano",
             field="schedulerName",
+        ),
+        Rule["Scheduling"](
+            cel="!has(self.topology) || has(self.queueName)",
+            is_broken=lambda scheduling: scheduling.topology is not None and scheduling.queue_name is None,
+            message="only Kueue places by topology; name a LocalQueue, or remove topology",
+            field="queueName",
         ),
     )
 

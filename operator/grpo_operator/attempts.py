@@ -4,18 +4,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
-from grpo_api.base import Json
 from grpo_api.reports import ProgressReport, Result
 from grpo_api.run import Run
 from grpo_api.spec import GRPORunSpec
 from grpo_api.status import Attempt
-from grpo_operator import endings, naming, pod_state
+from grpo_operator import causes, endings, naming
+from grpo_operator.causes import Cause
 from grpo_operator.endings import Cost, Ended
 from grpo_operator.observed import Observed
-from grpo_operator.pod_state import Cause
 from grpo_operator.resources import trainer
-from grpo_operator.resources.scheduling import is_suspended, queued
-from grpo_operator.resources.workloads import WORKLOADS
+from grpo_operator.views import Pod
 
 # torchrun gives the other ranks of a pod 30 s to end.
 _CAUSE_WAIT = timedelta(seconds=45)
@@ -42,37 +40,28 @@ Verdict = Starting | Running | Complete | Ended
 def newest(run: Run, observed: Observed) -> Attempt | None:
     """A workload counts as soon as it exists, since the operator may die before it writes the status."""
     known = [
-        Attempt(
-            number=naming.attempt_of(obj),
-            kind=obj["kind"],
-            name=obj["metadata"]["name"],
-            nodes=run.spec.workers.nodes,
-        )
-        for obj in observed.of("trainer")
-        if obj["kind"] in WORKLOADS and naming.attempt_of(obj)
+        Attempt(number=job.attempt, kind=job.kind, name=job.name, nodes=run.spec.workers.nodes)
+        for job in observed.jobs("trainer")
+        if job.attempt
     ]
     recorded = [run.status.attempt] if run.status and run.status.attempt else []
     return max([*recorded, *known], key=lambda attempt: attempt.number, default=None)
 
 
-def pods_of(attempt: Attempt, observed: Observed) -> list[Json]:
-    pods = [pod for pod in observed.pods("trainer") if naming.attempt_of(pod) == attempt.number]
-    return sorted(pods, key=WORKLOADS[attempt.kind].node_rank)
+def pods_of(attempt: Attempt, observed: Observed) -> list[Pod]:
+    pods = [pod for pod in observed.pods("trainer") if pod.attempt == attempt.number]
+    return sorted(pods, key=lambda pod: pod.node_rank)
 
 
-def leader(attempt: Attempt, observed: Observed) -> Json | None:
+def leader(attempt: Attempt, observed: Observed) -> Pod | None:
     """The pod of rank 0."""
-    return next(
-        (pod for pod in pods_of(attempt, observed) if WORKLOADS[attempt.kind].node_rank(pod) == 0), None
-    )
+    return next((pod for pod in pods_of(attempt, observed) if pod.node_rank == 0), None)
 
 
-def newest_leader(pods: Iterable[Json]) -> Json | None:
+def newest_leader(pods: Iterable[Pod]) -> Pod | None:
     """Among the training pods of a run, that of rank 0 in the newest attempt, if it has not ended."""
-    # Each workload marks its pods in its own way, and reads a pod that it has not marked as the first.
-    leaders = (pod for pod in pods if not any(each.node_rank(pod) for each in WORKLOADS.values()))
-    pod = max(leaders, key=naming.attempt_of, default=None)
-    return None if pod is None or pod_state.is_over(pod) else pod
+    pod = max((pod for pod in pods if pod.node_rank == 0), key=lambda pod: pod.attempt, default=None)
+    return None if pod is None or pod.is_over else pod
 
 
 def _leaders_result(attempt: Attempt, observed: Observed) -> Result | None:
@@ -101,12 +90,12 @@ def _has_trained(attempt: Attempt, observed: Observed) -> bool:
     return attempt.heartbeat_time is not None
 
 
-def _endings(run: Run, attempt: Attempt, pods: list[Json], observed: Observed) -> list[Ended]:
+def _endings(run: Run, attempt: Attempt, pods: list[Pod], observed: Observed) -> list[Ended]:
     # The trainer reloads a sidecar that restarts. But one that has died before any step may never work.
     may_restart = isinstance(run.spec, GRPORunSpec) and _has_trained(attempt, observed)
-    per_pod, node_rank = run.spec.workers.processes_per_node, WORKLOADS[attempt.kind].node_rank
+    per_pod = run.spec.workers.processes_per_node
     return [
-        ended if ended.rank is not None else replace(ended, rank=node_rank(pod) * per_pod)
+        ended if ended.rank is not None else replace(ended, rank=pod.node_rank * per_pod)
         for pod in pods
         for ended in endings.of_pod(
             pod, trainer.CONTAINER, "spec.workers.resources", sidecar_may_restart=may_restart
@@ -115,10 +104,10 @@ def _endings(run: Run, attempt: Attempt, pods: list[Json], observed: Observed) -
 
 
 def judge(run: Run, attempt: Attempt, observed: Observed, now: datetime) -> Verdict:
-    workload, pods = observed.find(attempt.kind, attempt.name), pods_of(attempt, observed)
+    workload, pods = observed.workload(attempt), pods_of(attempt, observed)
     what, nodes = f"{attempt.kind} {attempt.name}", run.spec.workers.nodes
-    is_up = sum(pod_state.has_started(pod, trainer.CONTAINER) for pod in pods) >= nodes
-    is_outdated = workload and not naming.is_current(run, workload)
+    is_up = sum(pod.container(trainer.CONTAINER).has_started for pod in pods) >= nodes
+    is_outdated = workload and not naming.is_current(run, workload.annotations)
     changed = Ended(Cause("SpecChanged", "The spec changed before the pods had started."), Cost.FREE)
     # Until the status has a start time, any field may have changed.
     if is_outdated and not (run.status and run.status.start_time):
@@ -127,13 +116,13 @@ def judge(run: Run, attempt: Attempt, observed: Observed, now: datetime) -> Verd
     result = _leaders_result(attempt, observed)
     if result and result.failure is None:
         return Complete()
-    if workload is None or naming.is_deleting(workload):
+    if workload is None or workload.is_deleting:
         return Ended(Cause("WorkloadDeleted", f"{what} was deleted."), Cost.FREE)
-    if is_suspended(workload):
+    if workload.is_suspended:
         # One that was never up stays: a new one would escape Kueue's backoff, and its limit on requeuing.
-        if attempt.start_time or pod_state.finishing_condition(workload):
+        if attempt.start_time or workload.outcome:
             return Ended(Cause("Preempted", f"The queue has suspended {what}."), Cost.FREE)
-        return changed if is_outdated else Starting(queued(workload))
+        return changed if is_outdated else Starting(causes.queued(workload))
     gone = Ended(Cause("PodDeleted", f"A pod of {what} is gone."), Cost.FREE)
     if found := _endings(run, attempt, pods, observed):
         first = endings.first_cause(found)
@@ -142,12 +131,12 @@ def judge(run: Run, attempt: Attempt, observed: Observed, now: datetime) -> Verd
         if len(pods) < nodes or not is_up:
             return gone
         # The pod where it began can take a moment longer to end than those that it brought down.
-        is_settled = all(map(pod_state.is_over, pods)) or now - first.time > _CAUSE_WAIT
+        is_settled = all(pod.is_over for pod in pods) or now - first.time > _CAUSE_WAIT
         return first if is_settled else Running()
-    if finished := pod_state.finishing_condition(workload):
-        if len(pods) < nodes and (finished["type"] != "Failed" or workload["status"].get("failed")):
+    if outcome := workload.outcome:
+        if len(pods) < nodes and outcome.kind != "Failed":
             return gone
-        message = f"{what} ended with no result from the trainer: {finished.get('message')}"
+        message = f"{what} ended with no result from the trainer: {outcome.message}"
         return Ended(Cause("WorkloadFailed", message), Cost.RETRY)
     if is_up:
         return Running()
@@ -156,6 +145,6 @@ def judge(run: Run, attempt: Attempt, observed: Observed, now: datetime) -> Verd
     if is_outdated:
         return changed
     if len(pods) < nodes:
-        return Starting(pod_state.podless(workload))
-    obstacles = filter(None, map(pod_state.obstacle, pods))
+        return Starting(causes.podless(workload))
+    obstacles = filter(None, map(causes.obstacle, pods))
     return Starting(next(obstacles, Cause("Starting", "The pods are pulling images and mounting volumes.")))

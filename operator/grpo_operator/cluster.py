@@ -9,6 +9,7 @@ from grpo_api.sweep import GRPOSweep
 from grpo_operator.naming import Component
 from grpo_operator.observed import Observed
 from grpo_operator.status import Event
+from grpo_operator.views import Child, Pod
 
 REJECTED_RETRY_SECONDS = 15.0
 
@@ -54,16 +55,16 @@ class Store(Protocol):
 class Cluster(Store, Protocol):
     async def observe(self, run: Run, *, fresh: bool) -> Observed: ...
 
-    async def pods(self, key: Key, component: Component) -> list[Json]:
+    async def pods(self, key: Key, component: Component) -> list[Pod]:
         """They may come from a cache. Only this shows session pods, and `observe` does not."""
 
     async def apply(self, obj: Json) -> None: ...
 
-    async def delete(self, obj: Json, grace_seconds: int | None = None) -> None: ...
+    async def delete(self, obj: Child, grace_seconds: int | None = None) -> None: ...
 
 
 class SweepCluster(Store, Protocol):
     async def runs_of(self, sweep: GRPOSweep, *, fresh: bool) -> list[Json]: ...
 
-    async def patch(self, obj: Json, changes: Json) -> None:
+    async def patch(self, obj: Child, changes: Json) -> None:
         """Takes a merge patch. Raises Outdated if `obj` is gone."""

@@ -8,10 +8,11 @@ from grpo_api.base import Json
 from grpo_api.run import Run
 from grpo_api.status import Phase, Status
 from grpo_operator import naming
+from grpo_operator.causes import Cause
 from grpo_operator.observed import Observed
-from grpo_operator.pod_state import Cause
 from grpo_operator.settings import Settings
 from grpo_operator.status import changed, with_condition, without_eta
+from grpo_operator.views import Child, Job, Pod
 
 _POD_WAIT = timedelta(seconds=30)
 
@@ -21,7 +22,7 @@ class Token:
     """A Secret with a random token, to create unless it exists. The operator cannot look."""
 
     secret: Callable[[Run, str], Json]
-    holders: list[Json]
+    holders: list[Child]
     """To delete if that made a new token, since they hold the old one."""
 
 
@@ -31,8 +32,8 @@ class Plan:
 
     status: Status
     tokens: list[Token] = field(default_factory=list)
-    delete: list[Json] = field(default_factory=list)
-    kill: list[tuple[Json, int]] = field(default_factory=list)
+    delete: list[Child] = field(default_factory=list)
+    kill: list[tuple[Pod, int]] = field(default_factory=list)
     """Pods to delete, each with the seconds of grace that it has left."""
     apply: list[Json] = field(default_factory=list)
     create: list[Json] = field(default_factory=list)
@@ -86,10 +87,10 @@ class Draft:
             self.wake_after(max((time - self.now).total_seconds(), 1.0))
         return time <= self.now
 
-    def lacks_its_pod(self, job: Json) -> bool:
+    def lacks_its_pod(self, job: Job) -> bool:
         """Whether a Job has had the time to make its pod, and has made none."""
-        since = job.get("status", {}).get("startTime") or job["metadata"]["creationTimestamp"]
-        return self.observed.pod_of(job) is None and self.is_past(datetime.fromisoformat(since) + _POD_WAIT)
+        since = job.start_time or job.creation_time
+        return self.observed.pod_of(job) is None and self.is_past(since + _POD_WAIT)
 
     def missing(self, objects: Iterable[Json]) -> list[Json]:
         return [obj for obj in objects if not self.observed.find(obj["kind"], obj["metadata"]["name"])]
@@ -101,10 +102,10 @@ class Draft:
         """Takes objects that carry a hash of themselves."""
         for wanted in objects:
             found = self.observed.find(wanted["kind"], wanted["metadata"]["name"])
-            hashes = {naming.annotation_of(obj, naming.HASH_ANNOTATION) for obj in (wanted, found or wanted)}
-            if found is None or len(hashes) > 1:
+            known = found and found.annotations.get(naming.HASH_ANNOTATION)
+            if known != naming.annotation_of(wanted, naming.HASH_ANNOTATION):
                 self.plan.apply.append(wanted)
 
-    def delete(self, objects: Iterable[Json]) -> None:
+    def delete(self, objects: Iterable[Child]) -> None:
         # Pods go with their owner.
-        self.plan.delete += [obj for obj in objects if obj["kind"] != "Pod" and not naming.is_deleting(obj)]
+        self.plan.delete += [obj for obj in objects if obj.kind != "Pod" and not obj.is_deleting]

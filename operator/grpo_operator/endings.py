@@ -9,13 +9,11 @@ from enum import Enum, auto
 from pydantic import ValidationError
 
 from grpo_api import formats, volumes
-from grpo_api.base import Json
 from grpo_api.redaction import redacted
 from grpo_api.reports import Result, salvaged
-from grpo_operator import pod_state
-from grpo_operator.pod_state import Cause
+from grpo_operator.causes import Cause
 from grpo_operator.resources import storage, vllm
-from grpo_operator.resources.scheduling import is_suspended
+from grpo_operator.views import Container, Exit, Job, Pod
 
 _LOG_TAIL_CHARS = 1500
 _NO_GPU_MEMORY = re.compile("CUDA out of memory|No available memory for the cache|available KV cache memory")
@@ -55,12 +53,13 @@ def _parsed(message: str, where: str) -> Result:
         return Result.model_validate_json(rest)
 
 
-def result_of(pod: Json, container: str) -> Result | None:
-    ended = pod_state.state(pod, container, "terminated") or {}
-    where = f"Pod {pod['metadata']['name']}"
+def result_of(pod: Pod, container: str) -> Result | None:
+    if (ended := pod.container(container).ended) is None:
+        return None
+    where = f"Pod {pod.name}"
     try:
-        formats.POD_RESULT.check(message := ended.get("message", ""), where)
-        result = _parsed(message, where)
+        formats.POD_RESULT.check(ended.message, where)
+        result = _parsed(ended.message, where)
         formats.PROGRESS.check(result.report and result.report.to_json(), where)
         return result
     except formats.NewerFormat as error:
@@ -75,23 +74,21 @@ def _log_tail(text: str) -> str:
     return tail.split(maxsplit=1)[-1] if tail and len(text) > _LOG_TAIL_CHARS else tail
 
 
-def _killed(pod: Json, container: str, ended: Json, reason: str, memory_field: str) -> Ended:
-    who = f"Container {container} of pod {pod['metadata']['name']}"
-    time = datetime.fromisoformat(ended["finishedAt"]) if ended.get("finishedAt") else _NEVER
-    if ended.get("reason") == "OOMKilled":
+def _killed(pod: Pod, container: str, ended: Exit, reason: str, memory_field: str) -> Ended:
+    who = f"Container {container} of pod {pod.name}"
+    time = ended.time or _NEVER
+    if ended.reason == "OOMKilled":
         return Ended(
             Cause("OutOfMemory", f"{who} ran out of memory. Raise {memory_field}."), Cost.FATAL, time
         )
-    log = _log_tail(ended.get("message", ""))
+    log = _log_tail(ended.message)
     if container == vllm.CONTAINER and _NO_GPU_MEMORY.search(log):
         fix = (
             "Give it more rollout.gpus or rollout.pool.gpus with tensorParallel, or lower "
             "rollout.maxCompletionTokens; for a reader, see gpus and maxModelTokens in reader.sidecar."
         )
         return Ended(Cause("OutOfMemory", f"vLLM does not fit its GPUs. {fix}\n{log}"), Cost.FATAL, time)
-    return Ended(
-        Cause(reason, f"{who} exited with status {ended.get('exitCode')}.\n{log}".strip()), Cost.RETRY, time
-    )
+    return Ended(Cause(reason, f"{who} exited with status {ended.code}.\n{log}".strip()), Cost.RETRY, time)
 
 
 def _naming_the_volume(ended: Ended) -> Ended:
@@ -103,32 +100,32 @@ def _naming_the_volume(ended: Ended) -> Ended:
     return replace(ended, cause=Cause(volumes.NOT_WRITABLE, message))
 
 
-def of_server(pod: Json, ended: Json) -> Cause:
+def of_server(pod: Pod, ended: Exit) -> Cause:
     """Why a server of a pool has died. That ends nothing else, so it has no cost."""
     return _killed(pod, vllm.CONTAINER, ended, "ServerFailed", "spec.rollout.pool.resources").cause
 
 
-def _keeps_dying(sidecar: Json) -> bool:
-    is_held_back = sidecar.get("state", {}).get("waiting", {}).get("reason") == "CrashLoopBackOff"
-    return bool(is_held_back and sidecar.get("restartCount", 0) >= _RESTARTS_BORNE)
+def _keeps_dying(sidecar: Container) -> bool:
+    is_held_back = sidecar.waiting is not None and sidecar.waiting.reason == "CrashLoopBackOff"
+    return is_held_back and sidecar.restarts >= _RESTARTS_BORNE
 
 
 def of_pod(
-    pod: Json, container: str, memory_field: str, *, is_ranked: bool = True, sidecar_may_restart: bool = False
+    pod: Pod, container: str, memory_field: str, *, is_ranked: bool = True, sidecar_may_restart: bool = False
 ) -> list[Ended]:
     """With `sidecar_may_restart`, a sidecar counts only if it keeps dying."""
-    name, status, found = pod["metadata"]["name"], pod.get("status", {}), []
-    if disruption := pod_state.condition(pod, "DisruptionTarget"):
-        message = f"Pod {name} was taken away: {disruption.get('message', disruption.get('reason'))}"
+    name, found = pod.name, []
+    if disruption := pod.condition("DisruptionTarget"):
+        message = f"Pod {name} was taken away: {disruption.message or disruption.reason}"
         return [Ended(Cause("Preempted", message), Cost.FREE, datetime.min.replace(tzinfo=UTC))]
-    if requested := pod_state.deletion_request_time(pod):
+    if requested := pod.deletion_request_time:
         found.append(Ended(Cause("PodDeleted", f"Pod {name} was deleted."), Cost.FREE, requested))
 
-    ended, result = pod_state.state(pod, container, "terminated"), result_of(pod, container)
-    sidecar = pod_state.container_status(pod, vllm.CONTAINER)
+    ended, result = pod.container(container).ended, result_of(pod, container)
+    sidecar = pod.container(vllm.CONTAINER)
     # The kubelet also stops the sidecar, as it should, once the trainer has ended or the pod is deleted.
-    stopped = None if ended or requested else sidecar.get("state", {}).get("terminated")
-    died = sidecar.get("lastState", {}).get("terminated") or stopped
+    stopped = None if ended or requested else sidecar.ended
+    died = sidecar.ended_before or stopped
     if died and (not sidecar_may_restart or _keeps_dying(sidecar)):
         found.append(_killed(pod, vllm.CONTAINER, died, "SidecarFailed", _SIDECARS))
 
@@ -142,13 +139,11 @@ def of_pod(
         time = failure.time.astimezone(UTC)
         cost = Cost.FREE if failure.reason == "Terminated" else Cost.RETRY
         found.append(Ended(cause, cost if failure.is_retryable else Cost.FATAL, time, failure.rank))
-    elif status.get("phase") == "Failed" and status.get("reason"):  # evicted, or refused by its node
-        found.append(
-            Ended(Cause("PodFailed", f"Pod {name}: {status['reason']}: {status.get('message')}"), Cost.RETRY)
-        )
-    elif ended and ended.get("exitCode") != 0 and not requested:
+    elif pod.phase == "Failed" and pod.reason:  # evicted, or refused by its node
+        found.append(Ended(Cause("PodFailed", f"Pod {name}: {pod.reason}: {pod.message}"), Cost.RETRY))
+    elif ended and ended.code != 0 and not requested:
         found.append(_killed(pod, container, ended, "Crashed", memory_field))
-    elif status.get("phase") == "Failed" and not ended and not requested:
+    elif pod.phase == "Failed" and not ended and not requested:
         found.append(Ended(Cause("PodFailed", f"Pod {name} failed before its work started."), Cost.RETRY))
     return list(map(_naming_the_volume, found))
 
@@ -169,22 +164,24 @@ def first_cause(endings: list[Ended]) -> Ended:
     return min(endings, key=order)
 
 
-def of_job(job: Json, pod: Json | None, container: str, memory_field: str) -> Result | Ended | None:
+def of_job(job: Job, pod: Pod | None, container: str, memory_field: str) -> Result | Ended | None:
     """The outcome of a Job with one pod, once it has one."""
     result = result_of(pod, container) if pod else None
     if result and result.failure is None:
         return result
-    name = job["metadata"]["name"]
-    ending = pod_state.condition(job, "FailureTarget") or pod_state.finishing_condition(job)
+    name, ending = (
+        job.name,
+        job.condition("FailureTarget") or job.condition("Failed") or job.condition("Complete"),
+    )
     # Its controller then deletes the pod, which must not pass for an eviction.
-    if ending and ending.get("reason") == "DeadlineExceeded":
+    if ending and ending.reason == "DeadlineExceeded":
         return Ended(Cause("TimedOut", f"Job {name} took too long."), Cost.RETRY)
-    if is_suspended(job) and not ending:  # its queue will start it again
+    if job.is_suspended and not ending:  # its queue will start it again
         return None
     if pod and (found := of_pod(pod, container, memory_field, is_ranked=False)):
         return first_cause(found)
-    if pod and pod_state.is_over(pod):
+    if pod and pod.is_over:
         return Result()
-    if pod is None and pod_state.finishing_condition(job):
+    if pod is None and job.outcome:
         return Ended(Cause("PodDeleted", f"Job {name} has lost its pod."), Cost.FREE)
     return None

@@ -7,12 +7,11 @@ their number changes, and an operator that was away catches up from the pods.
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from grpo_api.base import Json
 from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_api.status import GpuUsage, Status
-from grpo_operator import pod_state
 from grpo_operator.draft import Draft
+from grpo_operator.views import Pod
 
 _NEVER = datetime.min.replace(tzinfo=UTC)
 # For a pod that has gone without being seen to end. After a longer gap it was the operator that was away.
@@ -41,21 +40,13 @@ def _resource_names(spec: RunSpec) -> set[str]:
     return {spec.workers.gpu_resource_name, *of_pool}
 
 
-def _holding(pod: Json, resource_names: set[str]) -> _Holding | None:
-    spec, start = pod.get("spec", {}), pod.get("status", {}).get("startTime")
-    gpus = sum(
-        int(amount)
-        for container in (*spec.get("initContainers", ()), *spec.get("containers", ()))
-        for name, amount in container.get("resources", {}).get("limits", {}).items()
-        if name in resource_names and str(amount).isdecimal()
-    )
-    if not (gpus and start):
+def _holding(pod: Pod, resource_names: set[str]) -> _Holding | None:
+    gpus = sum(pod.devices.get(name, 0) for name in resource_names)
+    if not (gpus and pod.start_time):
         return None
-    began, end = datetime.fromisoformat(start), None
-    if pod_state.is_over(pod):
-        ended = (each.get("state", {}).get("terminated", {}) for each in pod_state.container_statuses(pod))
-        end = max([began, *(datetime.fromisoformat(e["finishedAt"]) for e in ended if e.get("finishedAt"))])
-    return _Holding(gpus, began, end, pod_state.deletion_request_time(pod))
+    ends = [each.ended.time for each in pod.containers if each.ended and each.ended.time]
+    end = max([pod.start_time, *ends]) if pod.is_over else None
+    return _Holding(gpus, pod.start_time, end, pod.deletion_request_time)
 
 
 def _is_written_anyway(old: Status, new: Status) -> bool:
@@ -66,8 +57,7 @@ def _is_written_anyway(old: Status, new: Status) -> bool:
 def count(draft: Draft) -> None:
     """Comes last in a plan. It counts every pod that asks for a GPU: trainers, the pool and benchmarks."""
     names, old = _resource_names(draft.spec), draft.status.gpu_usage
-    pods = (child for child in draft.observed.children if child["kind"] == "Pod")
-    holdings = [holding for pod in pods if (holding := _holding(pod, names))]
+    holdings = [holding for pod in draft.observed.pods() if (holding := _holding(pod, names))]
     hours, held_before, since = (old.hours, old.gpus, old.count_time) if old else (0.0, 0, _NEVER)
     now = max(draft.now, since)  # the last leader's clock may have been ahead
 

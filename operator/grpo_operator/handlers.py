@@ -1,6 +1,8 @@
 """Wires kopf's watches to the queue. Handlers only note what changed: every decision is in `plan`."""
 
 import asyncio
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import aiohttp
@@ -9,9 +11,10 @@ import prometheus_client
 
 from grpo_api.kinds import RESOURCES, SWEEP
 from grpo_api.run import RUNS
-from grpo_operator import metrics, naming
+from grpo_operator import discovery, metrics, naming
+from grpo_operator.cache import Cache, News
 from grpo_operator.cleanup.reconcile import CleanupReconciler
-from grpo_operator.kinds import KINDS, OBSERVED_KINDS
+from grpo_operator.kinds import KINDS
 from grpo_operator.kube import KubeCluster
 from grpo_operator.kube_api import connect
 from grpo_operator.lease import Lease
@@ -29,7 +32,7 @@ _METRICS_PORT = 8080
 _HEALTH_ENDPOINT = "http://0.0.0.0:8081/healthz"
 
 
-def _kopf_settings() -> kopf.OperatorSettings:
+def _kopf_settings(children: Iterable[str]) -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
     # Scanning would need the right to watch every CRD and namespace.
@@ -38,38 +41,64 @@ def _kopf_settings() -> kopf.OperatorSettings:
     settings.watching.client_timeout = 330
     settings.watching.connect_timeout = 30
     settings.networking.request_timeout = 60
-    for kind in OBSERVED_KINDS:
+    for kind in children:
         settings.watching.label_selectors[KINDS[kind].api_version, KINDS[kind].plural] = naming.UID_LABEL
     return settings
 
 
-def _registry(
-    cluster: KubeCluster, queue: WorkQueue, of_sessions: WorkQueue, of_cleanups: WorkQueue
-) -> kopf.OperatorRegistry:
+def _registry(kinds: Iterable[str], cache: Cache, tell: Callable[[News], None]) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
 
     async def on_event(event: kopf.RawEvent, **_: Any) -> None:
-        obj = dict(event["object"])
-        for key in cluster.note(obj, is_deleted=event["type"] == "DELETED"):
-            # Session pods come and go by the hundred, and their own passes repeat by the clock.
-            if not naming.is_session(obj):
-                queue.add(key)
-            if obj["kind"] in RUNS or naming.label_of(obj, naming.COMPONENT_LABEL) == "sandbox":
-                of_sessions.add(key)
-            if cluster.cleanup_jobs(key):
-                of_cleanups.add(key)
+        tell(cache.note(dict(event["object"]), is_deleted=event["type"] == "DELETED"))
 
     async def log_in(**kwargs: Any) -> kopf.ConnectionInfo | None:
         return kopf.login_with_service_account(**kwargs) or kopf.login_with_kubeconfig(**kwargs)
 
     kopf.on.login(registry=registry)(log_in)
-    for kind in (*RESOURCES, *OBSERVED_KINDS):
+    for kind in kinds:
         kopf.on.event(KINDS[kind].api_version, KINDS[kind].plural, id=kind, registry=registry)(on_event)
     return registry
 
 
+class _Queues:
+    def __init__(
+        self, cluster: KubeCluster, cache: Cache, settings: Settings, http: aiohttp.ClientSession
+    ) -> None:
+        runs, sweeps = Reconciler(cluster, settings, http), SweepReconciler(cluster)
+        self._cache = cache
+        self._runs = WorkQueue(lambda key: (sweeps if key.kind == SWEEP else runs).reconcile(key))
+        self._sessions = WorkQueue(SessionPodReconciler(cluster, settings, http).reconcile, is_measured=False)
+        self._cleanups = WorkQueue(CleanupReconciler(cluster).reconcile, is_measured=False)
+
+    def tell(self, news: News) -> None:
+        for key in news.keys:
+            # Session pods come and go by the hundred, and their own passes repeat by the clock.
+            if news.about.component != "session":
+                self._runs.add(key)
+            if news.about.kind in RUNS or news.about.component == "sandbox":
+                self._sessions.add(key)
+            if self._cache.cleanup_jobs(key):
+                self._cleanups.add(key)
+
+    async def lead(self) -> None:
+        # Only the leader exports the runs, so that no series is there twice.
+        prometheus_client.REGISTRY.register(collector := metrics.RunCollector(self._cache.runs))
+        metrics.LEADER.set(1)
+        metrics.PENDING.set_function(self._runs.length)
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._runs.run(_WORKERS))
+                group.create_task(self._sessions.run(_SESSION_WORKERS))
+                group.create_task(self._cleanups.run(_CLEANUP_WORKERS))
+        finally:
+            prometheus_client.REGISTRY.unregister(collector)
+            metrics.LEADER.set(0)
+            metrics.PENDING.set_function(lambda: 0)
+
+
 async def operate(settings: Settings) -> None:
-    """Runs until SIGTERM or SIGINT, or until the Lease is lost."""
+    """Runs until SIGTERM or SIGINT, or until the cluster gains or loses a back end."""
     # Idle connections to a thousand pods would pass a common limit on open files.
     connector = aiohttp.TCPConnector(limit=POLLS_AT_ONCE, force_close=True)
     async with (
@@ -77,32 +106,32 @@ async def operate(settings: Settings) -> None:
         aiohttp.ClientSession(connector=connector) as http,
         asyncio.TaskGroup() as group,
     ):
-        cluster = KubeCluster(api)
-        runs, sweeps = Reconciler(cluster, settings, http), SweepReconciler(cluster)
-        queue = WorkQueue(lambda key: (sweeps if key.kind == SWEEP else runs).reconcile(key))
-        of_sessions = WorkQueue(SessionPodReconciler(cluster, settings, http).reconcile, is_measured=False)
-        of_cleanups = WorkQueue(CleanupReconciler(cluster).reconcile, is_measured=False)
+        backends, cache, stop = await discovery.served_backends(api), Cache(), asyncio.Event()
+        lease = Lease(api, *settings.lease) if settings.lease else None
+        cluster = KubeCluster(api, cache, backends, lease.seconds_left if lease else lambda: math.inf)
+        queues, kinds = _Queues(cluster, cache, settings, http), (*RESOURCES, *cluster.kinds)
 
-        async def lead() -> None:
-            # Only the leader exports the runs, so that no series is there twice.
-            prometheus_client.REGISTRY.register(metrics.RunCollector(cluster.runs))
-            metrics.LEADER.set(1)
-            metrics.PENDING.set_function(queue.length)
-            await asyncio.gather(
-                queue.run(_WORKERS), of_sessions.run(_SESSION_WORKERS), of_cleanups.run(_CLEANUP_WORKERS)
-            )
+        async def follow_backends() -> None:
+            await discovery.until_backends_change(api, backends)
+            stop.set()  # kopf cannot add a watch without the right to watch every CRD
+
+        async def resync() -> None:
+            while True:
+                await asyncio.sleep(settings.resync_seconds)
+                await discovery.forget_the_gone(api, cache, kinds, settings.namespaces, queues.tell)
 
         prometheus_client.start_http_server(_METRICS_PORT)
         # A replica that waits keeps watching, so it takes over with every run in its cache and its queue.
-        workers = group.create_task(
-            Lease(api, *settings.lease).hold_during(lead) if settings.lease else lead()
-        )
+        work = lease.work_while_held(queues.lead) if lease else queues.lead()
+        tasks = [group.create_task(each) for each in (work, follow_backends(), resync())]
         await kopf.operator(
-            registry=_registry(cluster, queue, of_sessions, of_cleanups),
-            settings=_kopf_settings(),
+            registry=_registry(kinds, cache, queues.tell),
+            settings=_kopf_settings(cluster.kinds),
             standalone=True,
             clusterwide=not settings.namespaces,
             namespaces=settings.namespaces,
             liveness_endpoint=_HEALTH_ENDPOINT,
+            stop_flag=stop,
         )
-        workers.cancel()
+        for task in tasks:
+            task.cancel()

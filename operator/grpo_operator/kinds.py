@@ -15,8 +15,10 @@ class Kind:
     def root(self) -> str:
         return f"/apis/{self.api_version}" if "/" in self.api_version else f"/api/{self.api_version}"
 
-    def path(self, namespace: str, name: str = "") -> str:
-        return f"{self.root}/namespaces/{namespace}/{self.plural}/{name}".rstrip("/")
+    def path(self, namespace: str | None, name: str = "") -> str:
+        """None stands for all namespaces."""
+        scope = "" if namespace is None else f"/namespaces/{namespace}"
+        return f"{self.root}{scope}/{self.plural}/{name}".rstrip("/")
 
 
 KINDS = {
@@ -25,6 +27,7 @@ KINDS = {
     "Deployment": Kind("apps/v1", "deployments"),
     "Event": Kind("v1", "events"),
     "Job": Kind("batch/v1", "jobs"),
+    "JobSet": Kind("jobset.x-k8s.io/v1alpha2", "jobsets"),
     "NetworkPolicy": Kind("networking.k8s.io/v1", "networkpolicies"),
     "PersistentVolumeClaim": Kind("v1", "persistentvolumeclaims"),
     "Pod": Kind("v1", "pods"),

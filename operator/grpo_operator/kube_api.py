@@ -1,5 +1,6 @@
 """Plain JSON requests to the API server, over the official client's credentials and connections."""
 
+import asyncio
 import json
 import os
 from collections.abc import AsyncIterator, Mapping
@@ -14,13 +15,14 @@ from kubernetes.aio import client, config
 from grpo_api.base import Json
 
 _TIMEOUT = aiohttp.ClientTimeout(total=30)
+_THROTTLED, _THROTTLED_TRIES, _LONGEST_PAUSE_SECONDS = 429, 4, 5
 _NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, retry_after: str = "") -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.retry_after_seconds = status, int(retry_after) if retry_after.isdecimal() else 1
 
 
 REQUEST_ERRORS = (ApiError, aiohttp.ClientError, TimeoutError)
@@ -39,13 +41,14 @@ class KubeApi:
         query: Mapping[str, str] | None = None,
         body: Any = None,
         content_type: str = "application/json",
+        accept: str = "application/json, */*",
         timeout: aiohttp.ClientTimeout = _TIMEOUT,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         request = await self._client.param_serialize(
             method,
             path,
             query_params=list((query or {}).items()),
-            header_params={"Content-Type": content_type},
+            header_params={"Content-Type": content_type, "Accept": accept},
             body=body,
             auth_settings=["BearerToken"],
         )
@@ -53,10 +56,22 @@ class KubeApi:
             if not response.ok:
                 text = await response.text()
                 is_status = response.content_type == "application/json"
-                raise ApiError(response.status, json.loads(text).get("message", text) if is_status else text)
+                message = json.loads(text).get("message", text) if is_status else text
+                raise ApiError(response.status, message, response.headers.get("Retry-After", ""))
             yield response
 
     async def call(self, method: str, path: str, **options: Any) -> Json:
+        """A server that sheds load has not acted on the request, so that is sent again when it says."""
+        for _ in range(_THROTTLED_TRIES - 1):
+            try:
+                return await self._once(method, path, **options)
+            except ApiError as error:
+                if error.status != _THROTTLED:
+                    raise
+                await asyncio.sleep(min(error.retry_after_seconds, _LONGEST_PAUSE_SECONDS))
+        return await self._once(method, path, **options)
+
+    async def _once(self, method: str, path: str, **options: Any) -> Json:
         async with self.open(method, path, **options) as response:
             reply: Json = await response.json()
             return reply

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
@@ -14,7 +15,9 @@ from grpo_operator.kube_api import REQUEST_ERRORS, KubeApi
 logger = logging.getLogger(__name__)
 
 _KIND = Kind("coordination.k8s.io/v1", "leases")
-_DURATION_SECONDS, _RENEW_WITHIN_SECONDS, _PAUSE_SECONDS = 15, 10, 1
+_DURATION_SECONDS, _HELD_SECONDS, _PAUSE_SECONDS = 15, 10, 1
+# A connection that has gone silent must leave time to try another.
+_REQUEST_SECONDS = 4
 
 
 class Lease:
@@ -24,6 +27,11 @@ class Lease:
         self._api, self._namespace, self._name, self._identity = api, namespace, name, identity
         # By this clock alone: the holder's may differ.
         self._seen: tuple[Json | None, float] = (None, 0.0)
+        self._held_until = -math.inf
+
+    def seconds_left(self) -> float:
+        """For so long this replica may act. Another takes over 5 s later at the earliest."""
+        return self._held_until - time.monotonic()
 
     async def _write(self, holder: str) -> bool:
         """Sets the holder, unless another replica has the Lease."""
@@ -46,26 +54,40 @@ class Lease:
 
     async def _claim(self) -> None:
         while True:
+            asked = (
+                time.monotonic()
+            )  # a rival's count may start at any time after this, however late the answer
             try:
-                if await self._write(self._identity):
+                if await asyncio.wait_for(self._write(self._identity), _REQUEST_SECONDS):
+                    self._held_until = asked + _HELD_SECONDS
                     return
             except REQUEST_ERRORS as error:
                 logger.warning("Lease %s: %r", self._name, error)
             await asyncio.sleep(_PAUSE_SECONDS)
 
-    async def hold_during(self, work: Callable[[], Awaitable[None]]) -> None:
-        """Works while it has the Lease. Stops the work and raises TimeoutError before that could lapse."""
-        await self._claim()
-        logger.info("%s now leads", self._identity)
+    async def _lead(self, work: Callable[[], Awaitable[None]]) -> None:
         task = asyncio.ensure_future(work())
         try:
-            while not task.done():
-                async with asyncio.timeout(_RENEW_WITHIN_SECONDS):
-                    await asyncio.sleep(2 * _PAUSE_SECONDS)
-                    await self._claim()
-            task.result()
+            with contextlib.suppress(TimeoutError):
+                while not task.done():
+                    async with asyncio.timeout(self.seconds_left()):
+                        await asyncio.sleep(2 * _PAUSE_SECONDS)
+                        await self._claim()
+            if task.done():
+                task.result()
         finally:
+            self._held_until = -math.inf
             task.cancel()
             await asyncio.wait([task])
+
+    async def work_while_held(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Stops the work before the Lease could lapse, and starts it again whenever it has the Lease."""
+        try:
+            while True:
+                await self._claim()
+                logger.info("%s now leads", self._identity)
+                await self._lead(work)
+                logger.warning("%s could not renew the Lease, and has stopped", self._identity)
+        finally:
             with contextlib.suppress(*REQUEST_ERRORS):
                 await asyncio.wait_for(self._write(""), 3)

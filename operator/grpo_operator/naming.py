@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from grpo_api import GROUP
@@ -97,37 +97,13 @@ def stamped(run: Run, obj: Json) -> Json:
     return annotated(obj, GENERATION_ANNOTATION, str(run.metadata.generation))
 
 
-def is_current(run: Run, obj: Json) -> bool:
-    """Whether it was built from the spec as it is now. Resizing or moving a pool outdates nothing else."""
-    if annotation_of(obj, GENERATION_ANNOTATION) == str(run.metadata.generation):
+def is_current(run: Run, annotations: Mapping[str, str]) -> bool:
+    """Whether a child was built from the current spec. Resizing or moving a pool outdates nothing else."""
+    if annotations.get(GENERATION_ANNOTATION) == str(run.metadata.generation):
         return True
-    built_from = annotation_of(obj, SPEC_ANNOTATION)
-    return built_from is not None and built_from == spec_digest(run)
-
-
-def is_owned_by(obj: Json, owner: Json) -> bool:
-    return any(ref["uid"] == owner["metadata"]["uid"] for ref in obj["metadata"].get("ownerReferences", ()))
-
-
-def label_of(obj: Json, key: str) -> str | None:
-    value: str | None = (obj["metadata"].get("labels") or {}).get(key)
-    return value
+    return SPEC_ANNOTATION in annotations and annotations[SPEC_ANNOTATION] == spec_digest(run)
 
 
 def annotation_of(obj: Json, key: str) -> str | None:
     value: str | None = (obj["metadata"].get("annotations") or {}).get(key)
     return value
-
-
-def attempt_of(obj: Json) -> int:
-    """0 for an object that belongs to no attempt."""
-    value = label_of(obj, ATTEMPT_LABEL) or ""
-    return int(value) if value.isdecimal() else 0
-
-
-def is_session(obj: Json) -> bool:
-    return label_of(obj, COMPONENT_LABEL) == "session"
-
-
-def is_deleting(obj: Json) -> bool:
-    return bool(obj["metadata"].get("deletionTimestamp"))

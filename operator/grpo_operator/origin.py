@@ -6,8 +6,8 @@ from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
 from grpo_api.status import Best, Origin, Status
 from grpo_api.training import ModelSource
+from grpo_operator.causes import Cause
 from grpo_operator.draft import Draft
-from grpo_operator.pod_state import Cause
 
 
 def is_awaited(run: Run) -> bool:

@@ -16,13 +16,14 @@ from grpo_operator import (
     supplies,
     training,
 )
+from grpo_operator.causes import Cause
 from grpo_operator.cleanup import plan as cleanup
 from grpo_operator.draft import Draft, Plan
 from grpo_operator.observed import Observed
-from grpo_operator.pod_state import Cause
 from grpo_operator.resources import network, pool, sandbox, storage
 from grpo_operator.resources.workloads import attempt_objects, pool_deployment
 from grpo_operator.settings import Settings
+from grpo_operator.views import Child
 
 
 def plan(run: Run, observed: Observed, settings: Settings, *, now: datetime) -> Plan:
@@ -57,7 +58,10 @@ def plan(run: Run, observed: Observed, settings: Settings, *, now: datetime) -> 
 def _expire(draft: Draft) -> None:
     seconds, finished = draft.spec.ttl_seconds_after_finished, draft.stored.completion_time
     if seconds is not None and finished and draft.is_past(finished + timedelta(seconds=seconds)):
-        draft.delete([draft.run.model_dump(include={"kind", "metadata"}, exclude_none=True)])
+        own = draft.run.metadata
+        draft.delete(
+            [Child(kind=draft.run.kind, name=own.name, namespace=own.namespace or "default", uid=own.uid)]
+        )
 
 
 def _conclude(draft: Draft) -> None:
@@ -77,6 +81,7 @@ def first_objects(run: Run, backend: Backend, settings: Settings) -> list[Json]:
     kept = [*storage.own_claims(run), *cleanup.objects(run, settings)]
     supplied = [*network.objects(run, settings), *kept, *sandbox.objects(run, settings)]
     objects = [*supplied, *attempt_objects(run, 1, backend, settings)]
-    if terms := pool.Terms.carried_by(objects[-1]):
+    if pool.of(run):
+        terms = pool.Terms.of_new_attempt(run, settings)
         objects.append(pool_deployment(run, 1, backend, terms, settings))
     return objects

@@ -8,25 +8,19 @@ from pydantic import ValidationError
 from yarl import URL
 
 from grpo_api import formats
-from grpo_api.base import Json
 from grpo_api.reports import MAX_PROGRESS_BYTES, PROGRESS_PATH, ProgressReport
-from grpo_operator import pod_state
 from grpo_operator.resources import trainer
+from grpo_operator.views import Pod
 
 logger = logging.getLogger(__name__)
 
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 
 
-def port_of(pod: Json, name: str) -> int | None:
-    ports = (port for container in pod["spec"]["containers"] for port in container.get("ports", ()))
-    return next((port["containerPort"] for port in ports if port.get("name") == name), None)
-
-
-def address(pod: Json, container: str, port_name: str, path: str) -> URL | None:
+def address(pod: Pod, container: str, port_name: str, path: str) -> URL | None:
     """None unless the container runs."""
-    host, port = pod.get("status", {}).get("podIP"), port_of(pod, port_name)
-    if not (port and host) or pod_state.state(pod, container, "running") is None:
+    host, port = pod.ip, pod.ports.get(port_name)
+    if not (port and host and pod.container(container).is_running):
         return None
     return URL.build(scheme="http", host=host, port=port, path=path)
 
@@ -45,7 +39,7 @@ async def fetch(
     return bytes(body)
 
 
-async def fetch_report(session: aiohttp.ClientSession, pod: Json) -> ProgressReport | None:
+async def fetch_report(session: aiohttp.ClientSession, pod: Pod) -> ProgressReport | None:
     """None when there is no valid answer. The pod runs users' code, so its answer is not trusted.
 
     Raises NewerFormat if the pod's image is too new for this operator.
@@ -54,8 +48,8 @@ async def fetch_report(session: aiohttp.ClientSession, pod: Json) -> ProgressRep
         return None
     try:
         body = await fetch(session, "GET", url, MAX_PROGRESS_BYTES)
-        formats.PROGRESS.check(body, f"Pod {pod['metadata']['name']}")
+        formats.PROGRESS.check(body, f"Pod {pod.name}")
         return ProgressReport.model_validate_json(body)
     except (aiohttp.ClientError, TimeoutError, ValidationError) as error:
-        logger.debug("No progress from %s: %s", pod["metadata"]["name"], error)
+        logger.debug("No progress from %s: %s", pod.name, error)
         return None

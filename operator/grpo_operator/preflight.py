@@ -1,20 +1,19 @@
 """Holds the first attempt back until the checks have passed. Their Jobs run one after the other."""
 
-from datetime import datetime, timedelta
+from datetime import timedelta
 
-from grpo_api.base import Json
 from grpo_api.object_storage import UNAVAILABLE
 from grpo_api.preflight import MAX_CHECKS
 from grpo_api.reports import Result
 from grpo_api.run_spec import RunSpec
 from grpo_api.status import Inspection
-from grpo_operator import endings, naming, pod_state, readiness, tasks, training
+from grpo_operator import causes, endings, naming, readiness, tasks, training
+from grpo_operator.causes import Cause
 from grpo_operator.draft import Draft
 from grpo_operator.endings import Cost, Ended
-from grpo_operator.pod_state import Cause
 from grpo_operator.resources import jobs, storage
 from grpo_operator.resources.preflight import Part, job_objects
-from grpo_operator.resources.scheduling import is_suspended, queued
+from grpo_operator.views import Job
 
 _MAX_BACKOFF_SECONDS = 600
 _STORAGE_PAUSE = timedelta(seconds=30)
@@ -51,11 +50,11 @@ def advance(draft: Draft, blocker: Cause | None) -> Cause | None:
     # A Job goes only once the stored status has moved on from it, so its outcome is never lost.
     part = _next_part(spec, state)
     name = _job_name(draft, part, state) if part and not spec.suspend else None
-    draft.delete(obj for obj in own if obj["metadata"]["name"] != name)
+    draft.delete(obj for obj in own if obj.name != name)
     if part is None:
         return blocker
     draft.condition("Checked", None, _checking(state))
-    if name and (job := draft.observed.find("Job", name)):
+    if name and (job := draft.observed.job(name)):
         return _follow(draft, state, part, job) or blocker
     if name and not blocker and (state.retry_time is None or draft.is_past(state.retry_time)):
         _start(draft, part, name)
@@ -70,25 +69,24 @@ def _checking(state: Inspection) -> Cause:
 
 def _start(draft: Draft, part: Part, name: str) -> None:
     run, observed = draft.run, draft.observed
-    if (claim := storage.claim_name(run)) is None or readiness.find_claim(claim, observed):
+    if (claim := storage.claim_name(run)) is None or observed.claim(claim):
         unplaced = readiness.unplaced_claims(run, observed)
         draft.create_missing(job_objects(run, part, name, draft.settings, unplaced))
 
 
-def _follow(draft: Draft, state: Inspection, part: Part, job: Json) -> Cause | None:
+def _follow(draft: Draft, state: Inspection, part: Part, job: Job) -> Cause | None:
     pod = draft.observed.pod_of(job)
     outcome = endings.of_job(job, pod, jobs.CONTAINER, _MEMORY_FIELDS[part])
     # The Job's controller deletes the pod a moment before it says that the time is up.
-    started = job.get("status", {}).get("startTime")
     limit = timedelta(seconds=draft.spec.preflight.timeout_seconds - 1)
-    if isinstance(outcome, Ended) and started and draft.now >= datetime.fromisoformat(started) + limit:
+    if isinstance(outcome, Ended) and job.start_time and draft.now >= job.start_time + limit:
         outcome = Ended(Cause("TimedOut", "It took longer than spec.preflight.timeoutSeconds."), Cost.RETRY)
     if outcome is None:
-        if is_suspended(job):
-            return queued(job)
+        if job.is_suspended:
+            return causes.queued(job)
         if draft.lacks_its_pod(job):
-            return pod_state.podless(job)
-        return (pod and pod_state.obstacle(pod)) or _checking(state)
+            return causes.podless(job)
+        return (pod and causes.obstacle(pod)) or _checking(state)
     state = state.model_copy(update={"waiting": None})
     if isinstance(outcome, Result) and outcome.checks is not None:
         found = [*state.checks, *(check for check in outcome.checks if check.level != "Passed")]
@@ -96,7 +94,7 @@ def _follow(draft: Draft, state: Inspection, part: Part, job: Json) -> Cause | N
         known = {"finished": [*state.finished, part], "checks": gravest, "model_bytes": outcome.model_bytes}
         _conclude(draft, state.model_copy(update=known))
     elif isinstance(outcome, Result):
-        silent = Cause("Crashed", f"Job {job['metadata']['name']} ended with no result.")
+        silent = Cause("Crashed", f"Job {job.name} ended with no result.")
         _note_failure(draft, state, Ended(silent, Cost.RETRY))
     elif outcome.cause.reason == UNAVAILABLE:  # it costs no retry
         waiting = {"waiting": tasks.brief(outcome.cause.message), "retry_time": draft.now + _STORAGE_PAUSE}

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from grpo_api.base import Json
 from grpo_api.run import Run
-from grpo_operator import naming, pod_state
+from grpo_operator import causes
+from grpo_operator.causes import Cause
 from grpo_operator.observed import Observed
-from grpo_operator.pod_state import Cause
 from grpo_operator.resources import sandbox, storage
 
 
@@ -22,22 +21,10 @@ def _blocked(reason: str, message: str) -> Readiness:
     return Readiness(False, Cause(reason, message), blocks=True)
 
 
-def find_claim(name: str, observed: Observed) -> Json | None:
-    return observed.claims.get(name) or observed.find("PersistentVolumeClaim", name)
-
-
-def _is_bound(claim: Json) -> bool:
-    return bool(claim.get("status", {}).get("phase") == "Bound")
-
-
 def unplaced_claims(run: Run, observed: Observed) -> list[str]:
     """Those whose volume may yet be made on the node of the first pod that mounts it."""
-    claims = {name: find_claim(name, observed) for name in storage.mount_paths(run)}
-    return [
-        name
-        for name, claim in claims.items()
-        if claim and not _is_bound(claim) and "ReadWriteMany" not in claim["spec"]["accessModes"]
-    ]
+    claims = {name: observed.claim(name) for name in storage.mount_paths(run)}
+    return [name for name, claim in claims.items() if claim and not (claim.is_bound or claim.is_shared)]
 
 
 def of_storage(run: Run, observed: Observed) -> Readiness:
@@ -47,7 +34,7 @@ def of_storage(run: Run, observed: Observed) -> Readiness:
             return _blocked(
                 "ClaimNotFound", f"{field}: there is no claim {name}. Create it, or name another."
             )
-        modes = observed.claims[name]["spec"]["accessModes"]
+        modes = observed.claims[name].access_modes
         if nodes > 1 and "ReadWriteMany" not in modes:
             return _blocked(
                 "ClaimNotShared",
@@ -58,16 +45,16 @@ def of_storage(run: Run, observed: Observed) -> Readiness:
         return Readiness(
             True, Cause("ObjectStorage", f"The run needs no volume, and uses {run.spec.storage.url}.")
         )
-    name, claim = own, find_claim(own, observed)
-    if claim and naming.is_deleting(claim):
+    name, claim = own, observed.claim(own)
+    if claim and claim.is_deleting:
         return _blocked("ClaimDeleted", f"Claim {name} is being deleted, and the run's checkpoints with it.")
-    if claim and nodes > 1 and "ReadWriteMany" not in (modes := claim["spec"]["accessModes"]):
+    if claim and nodes > 1 and "ReadWriteMany" not in (modes := claim.access_modes):
         return _blocked(
             "ClaimNotShared",
             f"spec.workers.nodes: the run's claim {name} is {', '.join(modes)}, but {nodes} nodes need "
             "ReadWriteMany. Use one node.",
         )
-    if claim and _is_bound(claim):
+    if claim and claim.is_bound:
         return Readiness(True, Cause("Bound", f"Claim {name} has a volume."))
     # Many storage classes bind only once a pod asks, so this blocks nothing.
     return Readiness(False, Cause("ClaimPending", f"Claim {name} has no volume yet."))
@@ -76,17 +63,18 @@ def of_storage(run: Run, observed: Observed) -> Readiness:
 def is_on_one_node(run: Run, observed: Observed) -> bool:
     """Whether the run's pods hold a claim that only one node can mount."""
     held = {*storage.mount_paths(run), run.origin and run.origin.claim_name}
-    modes = [claim["spec"]["accessModes"] for name, claim in observed.claims.items() if name in held]
     is_own_single = bool(storage.own_claims(run)) and run.spec.access_mode != "ReadWriteMany"
-    return is_own_single or any("ReadWriteMany" not in each for each in modes)
+    return is_own_single or any(
+        name in held and not claim.is_shared for name, claim in observed.claims.items()
+    )
 
 
 def of_sandbox(run: Run, observed: Observed) -> Readiness:
-    deployment = observed.find("Deployment", sandbox.name(run)) or {}
-    if deployment.get("status", {}).get("readyReplicas"):
+    deployment = observed.deployment(sandbox.name(run))
+    if deployment and deployment.ready_replicas:
         return Readiness(True, Cause("Serving", "The sandbox router is ready."))
-    if obstacle := next(filter(None, map(pod_state.obstacle, observed.pods("sandbox"))), None):
+    if obstacle := next(filter(None, map(causes.obstacle, observed.pods("sandbox"))), None):
         return _blocked("SandboxUnavailable", f"The sandbox router cannot start. {obstacle.message}")
-    if refusal := pod_state.condition(deployment, "ReplicaFailure"):
-        return _blocked("SandboxUnavailable", f"The sandbox router has no pods: {refusal.get('message')}")
+    if refusal := deployment and deployment.condition("ReplicaFailure"):
+        return _blocked("SandboxUnavailable", f"The sandbox router has no pods: {refusal.message}")
     return _blocked("SandboxStarting", "The sandbox router is not ready yet.")

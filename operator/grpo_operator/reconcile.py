@@ -17,10 +17,10 @@ from grpo_api.run import Run
 from grpo_api.status import Status
 from grpo_api.validation import InvalidRun, parse_run
 from grpo_operator import attempts
+from grpo_operator.causes import Cause
 from grpo_operator.cluster import REJECTED_RETRY_SECONDS, Cluster, Key, Rejected
 from grpo_operator.draft import Plan
 from grpo_operator.plan import plan
-from grpo_operator.pod_state import Cause
 from grpo_operator.polling import fetch_report
 from grpo_operator.redacted_status import redacted_status
 from grpo_operator.settings import Settings
@@ -122,8 +122,8 @@ class Reconciler:
             await self.cluster.delete(pod, grace_seconds)
         for obj in (*planned.delete, *outdated):
             await self.cluster.delete(obj)
-        for obj in planned.apply:
-            await self.cluster.apply(obj)
+        for wanted in planned.apply:
+            await self.cluster.apply(wanted)
         await self._create(planned.create)
 
     async def _create(self, objects: list[Json]) -> None:

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from grpo_api.run_spec import RunSpec
 from grpo_api.status import MAX_EXPORTS, BenchmarkResult, Checkpoint, Status
 from grpo_operator import ledger
-from grpo_operator.pod_state import Cause
+from grpo_operator.causes import Cause
 from grpo_operator.status import changed
 
 MAX_UNSCORED_EXPORTS = 32

@@ -1,13 +1,13 @@
 """Keeps the pool of an attempt in being for as long as its trainers hold their nodes, and says how it is."""
 
-from grpo_api.base import Json
 from grpo_api.status import Attempt, Servers
-from grpo_operator import attempts, endings, naming, pod_state, training
+from grpo_operator import attempts, causes, endings, naming, training
+from grpo_operator.backends import WORKLOADS
+from grpo_operator.causes import Cause
 from grpo_operator.draft import Draft, Token
-from grpo_operator.pod_state import Cause
 from grpo_operator.resources import pool, vllm
-from grpo_operator.resources.scheduling import is_suspended
-from grpo_operator.resources.workloads import WORKLOADS, pool_deployment
+from grpo_operator.resources.workloads import pool_deployment
+from grpo_operator.views import Deployment, Job, Pod
 
 _STARTING = Cause("ServersStarting", "The others are pulling the image or the weights, or starting vLLM.")
 
@@ -27,14 +27,12 @@ def advance(draft: Draft) -> None:
         draft.drop_condition("PoolReady")
         return
     deployment = pool_deployment(run, attempt.number, attempt.kind, terms, draft.settings)
-    draft.delete(obj for obj in existing if naming.attempt_of(obj) != attempt.number)
+    draft.delete(obj for obj in existing if obj.attempt != attempt.number)
     draft.apply_changed([deployment])
     pods = [
-        pod
-        for pod in draft.observed.pods("pool")
-        if naming.attempt_of(pod) == attempt.number and not naming.is_deleting(pod)
+        pod for pod in draft.observed.pods("pool") if pod.attempt == attempt.number and not pod.is_deleting
     ]
-    unready = [pod for pod in pods if pod_state.is_over(pod) or not pod_state.condition(pod, "Ready")]
+    unready = [pod for pod in pods if pod.is_over or not pod.condition("Ready")]
     ready = len(pods) - len(unready)
     draft.set(pool=Servers(ready=ready, replicas=own.replicas))
     count = f"{ready} of {own.replicas} servers are ready."
@@ -42,15 +40,15 @@ def advance(draft: Draft) -> None:
     if ready >= own.replicas and not rejection:
         draft.condition("PoolReady", True, Cause("Serving", count))
         return
-    cause = rejection or _trouble(unready, draft.observed.find("Deployment", deployment["metadata"]["name"]))
+    cause = rejection or _trouble(unready, draft.observed.deployment(deployment["metadata"]["name"]))
     draft.condition("PoolReady", False, Cause(cause.reason, f"{count} {cause.message}"))
 
 
-def _live_workload(draft: Draft, attempt: Attempt) -> Json | None:
-    status, workload = draft.status, draft.observed.find(attempt.kind, attempt.name)
+def _live_workload(draft: Draft, attempt: Attempt) -> Job | None:
+    status, workload = draft.status, draft.observed.workload(attempt)
     last = status.last_interruption
     has_ended = status.training_end_time or (last and last.attempt == attempt.number)
-    return None if has_ended or workload is None or is_suspended(workload) else workload
+    return None if has_ended or workload is None or workload.is_suspended else workload
 
 
 def _is_needed_for_a_save(draft: Draft) -> bool:
@@ -63,30 +61,30 @@ def _is_needed_for_a_save(draft: Draft) -> bool:
 
 def _has_its_nodes(draft: Draft, attempt: Attempt) -> bool:
     """Servers that came any earlier could take the GPUs that the trainers wait for."""
-    placed = filter(pod_state.is_placed, attempts.pods_of(attempt, draft.observed))
-    return sum(1 for _ in placed) >= draft.spec.workers.nodes
+    return sum(pod.is_placed for pod in attempts.pods_of(attempt, draft.observed)) >= draft.spec.workers.nodes
 
 
-def _provide_token(draft: Draft, workload: Json | None) -> None:
-    is_starting = any(obj["kind"] in WORKLOADS and naming.attempt_of(obj) for obj in draft.plan.create)
+def _provide_token(draft: Draft, workload: Job | None) -> None:
+    is_starting = any(
+        obj["kind"] in WORKLOADS and naming.ATTEMPT_LABEL in obj["metadata"]["labels"]
+        for obj in draft.plan.create
+    )
     if is_starting or draft.observed.lacks_secret(pool.secret_name(draft.run)):
         draft.plan.tokens.append(Token(pool.token_secret, holders=[workload] if workload else []))
 
 
-def _trouble(unready: list[Json], deployment: Json | None) -> Cause:
+def _trouble(unready: list[Pod], deployment: Deployment | None) -> Cause:
     """Why some servers are not ready."""
-    live = [pod for pod in unready if not pod_state.is_over(pod)]
+    live = [pod for pod in unready if not pod.is_over]
     for pod in live:
         # Also while the kubelet tries again, or the cause would come and go with each try.
-        if died := pod_state.last_ending(pod, vllm.CONTAINER):
+        if died := pod.container(vllm.CONTAINER).last_exit:
             return endings.of_server(pod, died)
-    if obstacle := next(filter(None, map(pod_state.obstacle, live)), None):
+    if obstacle := next(filter(None, map(causes.obstacle, live)), None):
         return obstacle
-    if refusal := pod_state.condition(deployment or {}, "ReplicaFailure"):
-        return Cause("WaitingForPods", f"Kubernetes refuses the pool's pods: {refusal.get('message')}")
+    if refusal := deployment and deployment.condition("ReplicaFailure"):
+        return Cause("WaitingForPods", f"Kubernetes refuses the pool's pods: {refusal.message}")
     for pod in unready:
-        if (status := pod.get("status", {})).get("reason") == "Evicted":
-            return Cause(
-                "ServerFailed", f"Pod {pod['metadata']['name']} was evicted: {status.get('message')}"
-            )
+        if pod.reason == "Evicted":
+            return Cause("ServerFailed", f"Pod {pod.name} was evicted: {pod.message}")
     return _STARTING

@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from pydantic import TypeAdapter
+
 from grpo_api import VERSION
+from grpo_api.envelope import Backend
 
 
 @dataclass(frozen=True)
@@ -15,7 +18,10 @@ class Settings:
     image_pull_secrets: tuple[str, ...] = ()
     namespaces: tuple[str, ...] = ()
     """Empty for the whole cluster."""
+    backend: Backend | None = None
+    """For runs that name none."""
     poll_seconds: float = 5.0
+    resync_seconds: float = 300.0
     network_policies: bool = True
     """Whether each run's trainers and Jobs get one."""
     max_session_pods: int = 512
@@ -40,6 +46,7 @@ class Settings:
             sandbox_image=env.get("GRPO_SANDBOX_IMAGE", cls.sandbox_image),
             image_pull_secrets=names("GRPO_IMAGE_PULL_SECRETS"),
             namespaces=names("GRPO_NAMESPACES"),
+            backend=TypeAdapter(Backend | None).validate_python(env.get("GRPO_BACKEND") or None),
             network_policies=env.get("GRPO_NETWORK_POLICIES") != "false",
             max_session_pods=int(env.get("GRPO_MAX_SESSION_PODS", cls.max_session_pods)),
             operator_namespace=env.get("GRPO_OPERATOR_NAMESPACE", cls.operator_namespace),
@@ -47,5 +54,6 @@ class Settings:
             lease=(env["GRPO_LEASE_NAMESPACE"], env["GRPO_LEASE"], env["POD_ID"])
             if "GRPO_LEASE" in env
             else None,
+            resync_seconds=float(env.get("GRPO_RESYNC_SECONDS", cls.resync_seconds)),
             poll_seconds=float(env.get("GRPO_POLL_SECONDS", cls.poll_seconds)),
         )

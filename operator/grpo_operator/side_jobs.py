@@ -1,21 +1,20 @@
 """Runs each task as a Job. A Job goes only once its outcome is in the stored status, so none runs twice."""
 
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import timedelta
 
-from grpo_api.base import Json
 from grpo_api.object_storage import UNAVAILABLE
 from grpo_api.reports import Result
 from grpo_api.status import MAX_RETRIES, Retry, Status
-from grpo_operator import endings, ledger, naming, pod_state, readiness, rescoring, tasks, training
+from grpo_operator import causes, endings, ledger, naming, readiness, rescoring, tasks, training
+from grpo_operator.causes import Cause
 from grpo_operator.cluster import WebhookUnavailable
 from grpo_operator.draft import Draft
 from grpo_operator.endings import Cost, Ended
-from grpo_operator.pod_state import Cause
 from grpo_operator.resources import jobs
-from grpo_operator.resources.scheduling import is_suspended, queued
 from grpo_operator.status import changed
 from grpo_operator.tasks import Lane, Task
+from grpo_operator.views import Job, Pod
 
 _MAX_BACKOFF_SECONDS = 600
 _TIDY_START_SECONDS = 600
@@ -35,12 +34,6 @@ def _tries(status: Status, task: Task) -> int:
     return retry.tries if retry else 0
 
 
-def _admission_time(job: Json) -> datetime:
-    return datetime.fromisoformat(
-        job.get("status", {}).get("startTime") or job["metadata"]["creationTimestamp"]
-    )
-
-
 def _without_retry(status: Status, task: Task) -> Status:
     return changed(status, retries=[retry for retry in status.retries if retry.task != task.key])
 
@@ -57,9 +50,8 @@ class _SideJobs:
 
     def advance(self) -> None:
         draft, spec = self._draft, self._spec
-        for job in draft.observed.of("job"):
-            if job["kind"] == "Job":
-                self._follow(job)
+        for job in draft.observed.jobs("job"):
+            self._follow(job)
         pending = self._reopen()
         draft.plan.status = ledger.admitted(ledger.ranked(draft.status, spec), spec)
         wanted = tasks.due(draft.status, spec)
@@ -72,9 +64,7 @@ class _SideJobs:
             self._report(lane, queue)
         draft.set(pending_jobs=pending)
         draft.delete(
-            obj
-            for obj in draft.observed.of("job")
-            if obj["kind"] == "ConfigMap" and obj["metadata"]["name"] not in self._names
+            obj for obj in draft.observed.of("job") if obj.kind == "ConfigMap" and obj.name not in self._names
         )
 
     def _reopen(self) -> int:
@@ -92,19 +82,21 @@ class _SideJobs:
         # A side Job on another node would keep the volume from the next attempt, or take its GPUs.
         return self._is_on_one_node and self._draft.status.phase in ("Pending", "Restarting")
 
-    def _follow(self, job: Json) -> None:
-        draft, name = self._draft, job["metadata"]["name"]
-        task = Task.decode(naming.annotation_of(job, jobs.TASK_ANNOTATION) or "")
+    def _follow(self, job: Job) -> None:
+        draft, name = self._draft, job.name
+        task = Task.decode(job.annotations.get(jobs.TASK_ANNOTATION, ""))
         self._held.append(task)
         self._names.add(name)
         pod = draft.observed.pod_of(job)
-        is_started = pod is not None and pod_state.has_started(pod, jobs.CONTAINER)
+        is_started = pod is not None and pod.container(jobs.CONTAINER).has_started
         field = _MEMORY_FIELDS.get(task.lane, "the namespace's default memory limit")
         outcome = endings.of_job(job, pod, jobs.CONTAINER, field) or (
             None if is_started else self._obstructed(job, pod, task)
         )
         if outcome is None:
-            if self._must_yield(task.lane) or not (is_started or naming.is_current(draft.run, job)):
+            if self._must_yield(task.lane) or not (
+                is_started or naming.is_current(draft.run, job.annotations)
+            ):
                 draft.delete([job])
             return
         before = draft.status
@@ -119,16 +111,16 @@ class _SideJobs:
         if draft.status == before:
             draft.delete([job])
 
-    def _obstructed(self, job: Json, pod: Json | None, task: Task) -> Ended | None:
+    def _obstructed(self, job: Job, pod: Pod | None, task: Task) -> Ended | None:
         """Notes why a Job has not started. Once training is over, it cannot wait for ever."""
-        draft, created = self._draft, _admission_time(job)
+        draft, created = self._draft, job.start_time or job.creation_time
         # The condition stands from admission until the Job's controller has set the start time.
-        is_queued = is_suspended(job) or pod_state.condition(job, "Suspended")
-        cause = queued(job) if is_queued else pod_state.obstacle(pod) if pod else None
+        is_queued = job.is_suspended or job.condition("Suspended")
+        cause = causes.queued(job) if is_queued else causes.obstacle(pod) if pod else None
         if cause:
             self._obstacles[task] = cause
         elif draft.lacks_its_pod(job):
-            self._obstacles[task] = pod_state.podless(job)
+            self._obstacles[task] = causes.podless(job)
         ended = draft.status.training_end_time
         if ended is None or (cause and cause.reason == "Queued"):  # time in a queue is not held against it
             return None
@@ -138,7 +130,7 @@ class _SideJobs:
         }.get(task.lane, _TIDY_START_SECONDS)
         if not draft.is_past(max(ended, created) + timedelta(seconds=seconds)):
             return None
-        silent = Cause("NotStarted", f"Job {job['metadata']['name']} did not start in {seconds} s.")
+        silent = Cause("NotStarted", f"Job {job.name} did not start in {seconds} s.")
         return Ended(cause or silent, Cost.FATAL)
 
     def _note_failure(self, task: Task, ended: Ended) -> None:

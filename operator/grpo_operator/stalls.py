@@ -6,8 +6,8 @@ from grpo_api.contract import stacks_path
 from grpo_api.formats import NewerFormat
 from grpo_api.reports import ProgressReport
 from grpo_api.status import Attempt
+from grpo_operator.causes import Cause
 from grpo_operator.draft import Draft
-from grpo_operator.pod_state import Cause
 
 # Each change is a write, so the heartbeat in the status moves no more often than this.
 _RESOLUTION = timedelta(seconds=30)

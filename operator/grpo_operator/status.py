@@ -11,7 +11,7 @@ from grpo_api.gains import gain_text
 from grpo_api.reports import ProgressReport
 from grpo_api.status import MAX_MESSAGE_CHARS, Checkpoint, Condition, Display, Progress, Status
 from grpo_api.sweep import SweepStatus
-from grpo_operator.pod_state import Cause
+from grpo_operator.causes import Cause
 
 _CALM_REASONS = (
     "Complete",

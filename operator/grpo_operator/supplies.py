@@ -2,9 +2,10 @@
 
 from grpo_api.status import Location
 from grpo_operator import attempts, naming, origin, readiness, training
+from grpo_operator.causes import Cause
 from grpo_operator.draft import Draft, Token
-from grpo_operator.pod_state import Cause
 from grpo_operator.resources import network, object_storage, sandbox, storage
+from grpo_operator.views import Child
 
 
 def provide(draft: Draft) -> Cause | None:
@@ -14,7 +15,7 @@ def provide(draft: Draft) -> Cause | None:
     policies = network.objects(run, draft.settings)
     draft.apply_changed(policies)
     names = {policy["metadata"]["name"] for policy in policies}
-    draft.delete(obj for obj in observed.of("network") if obj["metadata"]["name"] not in names)
+    draft.delete(obj for obj in observed.of("network") if obj.name not in names)
     claim, url = storage.claim_name(run), object_storage.folder_url(run)
     draft.set(storage=Location(claim_name=claim, folder=naming.folder_name(run), url=url))
     draft.create_missing(storage.own_claims(run))
@@ -48,9 +49,9 @@ def _has_code_to_run(draft: Draft) -> bool:
 def _provide_sandbox(draft: Draft) -> None:
     observed, name = draft.observed, sandbox.name(draft.run)
     draft.apply_changed(sandbox.objects(draft.run, draft.settings))
-    deployment = observed.find("Deployment", name)
+    deployment = observed.deployment(name)
     if deployment is None or observed.lacks_secret(name):
         attempt = attempts.newest(draft.run, observed) if draft.spec.runs_code else None
-        workload = attempt and observed.find(attempt.kind, attempt.name)
-        holders = [holder for holder in (deployment, workload) if holder]
+        workload = attempt and observed.workload(attempt)
+        holders: list[Child] = [holder for holder in (deployment, workload) if holder]
         draft.plan.tokens.append(Token(sandbox.token_secret, holders))

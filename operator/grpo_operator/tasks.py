@@ -11,7 +11,7 @@ from grpo_api.reports import PublishOrder, Result
 from grpo_api.run_spec import RunSpec
 from grpo_api.status import MAX_BRIEF_CHARS, BenchmarkResult, Release, Status
 from grpo_operator import ledger, rescoring
-from grpo_operator.pod_state import Cause
+from grpo_operator.causes import Cause
 from grpo_operator.status import changed
 
 Kind = Literal["push", "card", "final", "bench", "tidy", "survey"]

@@ -1,17 +1,19 @@
 """Takes training from one attempt to the next, and to its end."""
 
-from datetime import datetime, timedelta
+from datetime import timedelta
 
-from grpo_api.base import Json
+from grpo_api.envelope import Backend
 from grpo_api.reports import ProgressReport
 from grpo_api.status import MAX_MESSAGE_CHARS, Attempt, Interruption
-from grpo_operator import attempts, naming, pod_state, rescoring, stalls
+from grpo_operator import attempts, naming, rescoring, stalls
 from grpo_operator.attempts import Complete, Running, Starting
+from grpo_operator.backends import WORKLOADS
+from grpo_operator.causes import Cause
 from grpo_operator.draft import Draft, Plan
 from grpo_operator.endings import Cost, Ended
-from grpo_operator.pod_state import Cause
-from grpo_operator.resources.workloads import WORKLOADS, attempt_objects
+from grpo_operator.resources.workloads import attempt_objects
 from grpo_operator.status import with_report
+from grpo_operator.views import Pod
 
 _MAX_BACKOFF_SECONDS = 3600
 # How long pods get to end by themselves: those of a finished run, and those past their grace period.
@@ -66,7 +68,7 @@ def _wait(draft: Draft, cause: Cause) -> None:
 
 def _follow(draft: Draft, attempt: Attempt) -> None:
     run, observed = draft.run, draft.observed
-    earlier = [pod for pod in live_pods(draft) if naming.attempt_of(pod) < attempt.number]
+    earlier = [pod for pod in live_pods(draft) if pod.attempt < attempt.number]
     draft.plan.kill += [(pod, 0) for pod in earlier if _is_overdue(draft, pod)]
     if report := attempts.latest_report(attempt, observed):
         draft.plan.status = with_report(draft.status, report, has_side_jobs=run.spec.has_side_jobs)
@@ -145,39 +147,45 @@ def _record(draft: Draft, attempt: Attempt, ended: Ended) -> None:
         _wait(draft, cause)
 
 
+def _backend(draft: Draft) -> Backend:
+    """A run keeps that of its last attempt, so that it stays in the queue that admitted it."""
+    last, served = draft.status.attempt, draft.observed.backends
+    kept = last.kind if last and draft.status.start_time and last.kind in served else None
+    chosen = draft.spec.workers.backend or kept or draft.settings.backend
+    return chosen or next(each for each in WORKLOADS if each in served)
+
+
 def _start_next(draft: Draft, number: int, blocker: Cause | None) -> None:
     observed, last = draft.observed, draft.status.last_interruption
     # A ConfigMap of this attempt is left over if its workload was refused and the spec then mended.
     stale = [
         obj
         for obj in observed.of("trainer")
-        if naming.attempt_of(obj) < number or not naming.is_current(draft.run, obj)
+        if obj.attempt < number or not naming.is_current(draft.run, obj.annotations)
     ]
     draft.delete(stale)
     is_saving = _clear_pods(draft, last.reason if last else "")
-    backend = draft.spec.workers.backend or ("PyTorchJob" if observed.serves_pytorchjob else "Job")
-    if backend == "PyTorchJob" and not observed.serves_pytorchjob:
-        blocker = Cause(
-            "BackendNotServed",
-            "The cluster has no PyTorchJob. Install it, or set spec.workers.backend to Job.",
-        )
+    backend = _backend(draft)
+    if backend not in observed.backends:
+        fix = f"Install it, or set spec.workers.backend to {' or '.join(observed.backends)}."
+        blocker = Cause("BackendNotServed", f"The cluster has no {backend}. {fix}")
     waiting = Cause(last.reason, last.message) if last else Cause("Starting", "Creating the workload.")
     _wait(draft, blocker or waiting)
     draft.wake_after(_RECHECK_SECONDS)
     is_due = not (last and last.retry_time) or draft.is_past(last.retry_time)
-    is_clear = not any(obj["kind"] != "Pod" and not naming.is_deleting(obj) for obj in stale)
+    is_clear = not any(obj.kind != "Pod" and not obj.is_deleting for obj in stale)
     if is_due and is_clear and not (blocker or is_saving or _suspension(draft)):
         draft.create_missing(attempt_objects(draft.run, number, backend, draft.settings))
 
 
-def live_pods(draft: Draft) -> list[Json]:
-    return [pod for pod in draft.observed.pods("trainer") if not pod_state.is_over(pod)]
+def live_pods(draft: Draft) -> list[Pod]:
+    return [pod for pod in draft.observed.pods("trainer") if not pod.is_over]
 
 
 def may_be_saving(draft: Draft, reason: str) -> bool:
     """Whether the trainers of an attempt that has ended for that reason can still reach a checkpoint."""
     attempt = draft.status.attempt
-    newest = [pod for pod in live_pods(draft) if attempt and naming.attempt_of(pod) == attempt.number]
+    newest = [pod for pod in live_pods(draft) if attempt and pod.attempt == attempt.number]
     # A save needs every rank. Without one, the others would hang in a collective for the whole grace period.
     return reason in _ORDERLY and len(newest) >= ((attempt and attempt.nodes) or draft.spec.workers.nodes)
 
@@ -188,22 +196,21 @@ def _clear_pods(draft: Draft, reason: str) -> bool:
     for pod in pods:
         if _is_overdue(draft, pod):
             draft.plan.kill.append((pod, 0))
-        elif not is_saving and pod["metadata"].get("deletionGracePeriodSeconds", 2) > 1:
+        elif not is_saving and (pod.grace_seconds is None or pod.grace_seconds > 1):
             draft.plan.kill.append((pod, 1))
     return is_saving
 
 
-def _is_overdue(draft: Draft, pod: Json) -> bool:
+def _is_overdue(draft: Draft, pod: Pod) -> bool:
     """Then its node is lost, and it holds the volume. Should it wake, the folder shuts it out."""
-    deadline = pod["metadata"].get("deletionTimestamp")
-    return bool(deadline) and draft.is_past(datetime.fromisoformat(deadline) + _STRAGGLER_WAIT)
+    return pod.deletion_deadline is not None and draft.is_past(pod.deletion_deadline + _STRAGGLER_WAIT)
 
 
 def wind_down(draft: Draft) -> None:
     """Frees the GPUs once training has ended. Pods that have ended stay, for their logs."""
-    workloads = [obj for obj in draft.observed.of("trainer") if obj["kind"] in WORKLOADS]
+    workloads = draft.observed.jobs("trainer")
     is_idle, trained = not live_pods(draft), draft.stored.condition("Trained")
-    if is_idle and all(map(pod_state.finishing_condition, workloads)):
+    if is_idle and all(workload.outcome for workload in workloads):
         return
     reason = trained.reason if trained else ""
     deadline = (draft.stored.training_end_time or draft.now) + _STRAGGLER_WAIT

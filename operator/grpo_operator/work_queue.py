@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from grpo_operator import metrics
 from grpo_operator.cluster import Key, Outdated
+from grpo_operator.kube_api import REQUEST_ERRORS
 
 logger = logging.getLogger(__name__)
 
@@ -37,9 +38,16 @@ class WorkQueue:
                 self._ready.put_nowait(key)
 
     async def run(self, workers: int) -> None:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(workers):
-                group.create_task(self._work())
+        """If it is cancelled, the passes that were under way wait for the next call."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(workers):
+                    group.create_task(self._work())
+        finally:
+            cut_short, self._active = self._active, set()
+            self._wanted |= cut_short
+            for key in cut_short:
+                self._ready.put_nowait(key)
 
     async def _work(self) -> None:
         while True:
@@ -61,7 +69,9 @@ class WorkQueue:
                 delay = await self._reconcile(key)
         except Exception as error:  # whatever is wrong with one run must not stop the others
             metrics.RECONCILES.labels("conflict" if isinstance(error, Outdated) else "error").inc()
-            if not isinstance(error, Outdated):
+            if isinstance(error, REQUEST_ERRORS):  # in an outage, every run would log a traceback
+                logger.warning("Reconciling %s/%s failed: %r", key.namespace, key.name, error)
+            elif not isinstance(error, Outdated):
                 logger.exception("Reconciling %s/%s failed", key.namespace, key.name)
             failures = self._failures[key] = min(self._failures.get(key, -1) + 1, 16)
             return float(min(_FIRST_BACKOFF_SECONDS * 2**failures, _MAX_BACKOFF_SECONDS))

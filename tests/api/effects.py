@@ -17,7 +17,6 @@ from grpo_api.sources import sources_of
 from grpo_api.status import BenchmarkResult, Best, Checkpoint, Location, Status
 from grpo_api.variants import members_of
 from grpo_operator import ledger, naming, origin
-from grpo_operator.observed import Observed
 from grpo_operator.plan import first_objects, plan
 from grpo_operator.resources import jobs, preflight, session_pods
 from grpo_operator.settings import Settings
@@ -140,7 +139,8 @@ def derived(run, _):
 
 def _outcome(world):
     planned = world.plan()
-    kinds = [[obj["kind"] for obj in objects] for objects in (planned.create, planned.delete, *planned.jobs)]
+    kinds = [[obj["kind"] for obj in objects] for objects in (planned.create, *planned.jobs)]
+    kinds.append([obj.kind for obj in planned.delete])
     return planned.status.model_dump(exclude={"preflight"}), kinds
 
 
@@ -169,7 +169,7 @@ def side_job_plans(run, _):
     pods = world.start()
     best = Best(step=1, benchmark="b", score=1, compared=9, through_step=9, since_record=9)
     behind = run.model_copy(update={"status": world.status.model_copy(update={"best": best})})
-    ended = plan(behind, Observed(tuple(world.objects)), SETTINGS, now=world.now).status.training_end_time
+    ended = plan(behind, world.observed(), SETTINGS, now=world.now).status.training_end_time
     world.finish(pods)
     running = len(world.settle().of("Job", "job"))
     world.now += timedelta(seconds=5)

@@ -187,6 +187,8 @@ CASES = [
     ({"benchmarks": [{"name": "lcb"}], "evaluation": {"bestBy": "gpqa"}}, "spec.evaluation.bestBy", "one of"),
     ({"scheduling": {"gang": True}}, "spec.scheduling.schedulerName", "knows no gangs"),
     ({"scheduling": {"gang": True, "schedulerName": "volcano", "queueName": "team"}}, None, None),
+    ({"scheduling": {"topology": {"level": "example.com/rack"}}}, "spec.scheduling.queueName", "only Kueue"),
+    ({"scheduling": {"topology": {"level": "example.com/rack"}, "queueName": "team"}}, None, None),
     ({"evaluation": {"patience": 3}}, "spec.evaluation.patience", "add a benchmark"),
     *(({"benchmarks": [one]}, text and "spec.benchmarks[0]", text) for one, text in BENCHMARK_CASES),
     *(({"rewards": [reward]}, text and "spec.rewards[0]", text) for reward, text in REWARD_CASES),

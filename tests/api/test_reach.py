@@ -171,6 +171,7 @@ CONTEXTS = {
     "preflight": [{"preflight": {"enabled": True}}],
     "halving": [{"halving": {"firstStep": 10}}],
     "scheduling": [{"scheduling": {"schedulerName": "volcano"}}],
+    "scheduling.topology": [{"scheduling": {"queueName": "team", "topology": {"level": "rack"}}}],
     "resumeFrom": [{"resumeFrom": {"folder": "old"}}],
     "logging.wandb": [{"logging": {"wandb": {"project": "mine"}}}],
     "rollout": [GPU | {"rollout": {"gpus": 2}}],

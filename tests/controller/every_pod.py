@@ -9,17 +9,25 @@ from grpo_operator.settings import Settings
 from grpo_operator.tasks import Task
 
 
+def roles(workload):
+    """What holds the template of each kind of its pods."""
+    spec = workload["spec"]
+    if workload["kind"] == "JobSet":
+        spec = spec["replicatedJobs"][0]["template"]["spec"]
+    return spec.get("pytorchReplicaSpecs") or {"trainer": spec}
+
+
 def templates(run, backend="Job"):
     """By what each pod does."""
     settings, status = Settings(), Status(checkpoints=[Checkpoint(step=1, path="exports/step-000000001")])
     objects = first_objects(run, backend, settings)
     owners, names = {obj["kind"]: obj for obj in objects}, {"sandbox": "router", "pool": "server"}
     found = {
-        names[naming.label_of(obj, naming.COMPONENT_LABEL)]: obj["spec"]
+        names[obj["metadata"]["labels"][naming.COMPONENT_LABEL]]: obj["spec"]
         for obj in objects
         if obj["kind"] == "Deployment"
     }
-    found |= owners[backend]["spec"].get("pytorchReplicaSpecs") or {"trainer": owners[backend]["spec"]}
+    found |= roles(owners[backend])
     for part in ("hub", "check") if run.spec.hub.repo else ("check",):
         found[part] = job_objects(run, part, part, settings, ())[-1]["spec"]
     tasks = {f"benchmark-{at}": Task("bench", 1, at) for at in range(len(run.spec.benchmarks))}

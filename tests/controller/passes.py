@@ -8,8 +8,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from controller.world import World
+from grpo_operator import parsing
 from grpo_operator.cluster import Key, WebhookUnavailable
-from grpo_operator.observed import Observed
 from grpo_operator.polling import fetch_report
 from grpo_operator.reconcile import Reconciler
 from grpo_operator.settings import Settings
@@ -24,10 +24,10 @@ class ApiServer:
         return self.world.run.to_json()
 
     async def observe(self, run, *, fresh):
-        return Observed(tuple(self.world.objects))
+        return self.world.observed()
 
     async def pods(self, key, component):
-        return self.world.of("Pod", component)
+        return self.world.observed().pods(component)
 
     async def create(self, obj):
         if self.is_webhook_down:
@@ -72,4 +72,4 @@ async def poll(port):
         },
     }
     async with aiohttp.ClientSession() as session:
-        return await fetch_report(session, pod)
+        return await fetch_report(session, parsing.pod(pod))

@@ -2,16 +2,20 @@
 
 import pytest
 
+from controller.every_pod import roles
+from grpo_operator.backends.job import JOB_INDEX
 from grpo_operator.local.containers import expand, launch
 from grpo_operator.resources import storage
-from grpo_operator.resources.workloads import JOB_INDEX, attempt_objects
+from grpo_operator.resources.workloads import attempt_objects
 from grpo_operator.settings import Settings
 from support.runs import make_run
 
 CACHES = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE")
 REPLICA = "metadata.labels['training.kubeflow.org/replica-{}']"
+INDEXED = [{f"metadata.annotations['{JOB_INDEX}']": index} for index in "01"]
 PODS = {
-    "Job": [{f"metadata.annotations['{JOB_INDEX}']": index} for index in "01"],
+    "Job": INDEXED,
+    "JobSet": INDEXED,
     "PyTorchJob": [
         {REPLICA.format("type"): role, REPLICA.format("index"): "0"} for role in ("master", "worker")
     ],
@@ -19,8 +23,8 @@ PODS = {
 
 
 def containers(run, attempt=1, backend="Job"):
-    spec = attempt_objects(run, attempt, backend, Settings())[-1]["spec"]
-    pod = (spec["pytorchReplicaSpecs"]["Master"] if backend == "PyTorchJob" else spec)["template"]["spec"]
+    first, *_ = roles(attempt_objects(run, attempt, backend, Settings())[-1]).values()
+    pod = first["template"]["spec"]
     return [*pod["containers"], *pod.get("initContainers", ())]
 
 

@@ -134,7 +134,7 @@ def test_hours_do_not_depend_on_when_the_operator_looks_or_dies(events):
         if grows or not servers:
             servers.append(add_server(world))
         else:
-            ended = {"state": {"terminated": {"finishedAt": world.now.isoformat()}}}
+            ended = {"name": "vllm", "state": {"terminated": {"finishedAt": world.now.isoformat()}}}
             servers.pop(0)["status"] |= {"phase": "Failed", "containerStatuses": [ended]}
         if operator != "away":
             world.step(writes_status=operator == "pass")

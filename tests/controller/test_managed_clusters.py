@@ -18,7 +18,7 @@ GPU_TAINT = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedul
 SPOT = {"key": "spot", "operator": "Exists"}
 
 
-every_backend = pytest.mark.parametrize("backend", ["Job", "PyTorchJob"])
+every_backend = pytest.mark.parametrize("backend", ["Job", "JobSet", "PyTorchJob"])
 
 
 def tolerations(run, backend="Job"):

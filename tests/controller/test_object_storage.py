@@ -11,6 +11,7 @@ from controller.world import World
 from grpo_api.reports import Result
 from grpo_api.status import Checkpoint, Location, Status
 from grpo_operator import naming
+from grpo_operator.cache import Cache
 from grpo_operator.cleanup.reconcile import CleanupReconciler
 from grpo_operator.cluster import Key
 from grpo_operator.kube import KubeCluster
@@ -128,7 +129,7 @@ class Api:
 
 def _child(kind, **metadata):
     labels = {naming.COMPONENT_LABEL: "trainer"}
-    return {"kind": kind, "metadata": {"labels": labels, **metadata}, "spec": {}}
+    return {"kind": kind, "metadata": {"name": "left", "labels": labels, **metadata}, "spec": {}}
 
 
 @pytest.mark.parametrize(
@@ -146,6 +147,6 @@ def test_clean_up_starts_only_once_the_run_and_its_pods_have_gone(run_uid, child
     """The operator's cache has not seen the run, as after a restart."""
     (job,) = World(storage=ERASED).settle().of("Job", "cleanup")
     api = Api(run_uid and {"metadata": {"uid": run_uid}}, [job, *children])
-    cluster = KubeCluster(api)
-    assert cluster.note(job, is_deleted=False) == [key := Key("team", "demo")]
+    cluster = KubeCluster(api, cache := Cache(), ["Job"])
+    assert cache.note(job, is_deleted=False).keys == [key := Key("team", "demo")]
     assert (asyncio.run(CleanupReconciler(cluster).reconcile(key)), api.calls) == (delay, calls)

@@ -51,18 +51,6 @@ def test_transition_time_moves_only_with_the_condition():
 
 
 @pytest.mark.parametrize(
-    ("is_served", "asked", "kind"), [(True, None, "PyTorchJob"), (False, None, "Job"), (True, "Job", "Job")]
-)
-def test_workload_is_a_pytorchjob_where_it_is_served(is_served, asked, kind):
-    assert World(serves_pytorchjob=is_served, workers={"backend": asked}).settle().status.attempt.kind == kind
-
-
-def test_pytorchjob_that_is_not_served_is_reported():
-    world = World(workers={"backend": "PyTorchJob"}).settle()
-    assert (world.reason, world.status.attempt) == ("BackendNotServed", None)
-
-
-@pytest.mark.parametrize(
     ("modes", "reason"), [(None, "ClaimNotFound"), (["ReadWriteOnce"], "ClaimNotShared")]
 )
 def test_unfit_claim_holds_the_run_until_it_is_mended(modes, reason):

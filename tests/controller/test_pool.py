@@ -7,10 +7,9 @@ import pytest
 
 from controller.every_pod import containers, templates
 from controller.world import World
+from grpo_operator.causes import Cause
 from grpo_operator.cluster import Rejected
-from grpo_operator.observed import Observed
 from grpo_operator.plan import plan
-from grpo_operator.pod_state import Cause
 from grpo_operator.status import events
 from support.runs import make_run, merged
 
@@ -134,7 +133,7 @@ def test_lost_token_is_replaced_and_so_are_the_trainers_that_hold_it():
     labels = world.of("Deployment")[0]["metadata"]["labels"]
     status = {"containerStatuses": [{"name": "vllm", "state": {"waiting": waiting}}]}
     world.objects.append({"kind": "Pod", "metadata": {"name": "server", "labels": labels}, "status": status})
-    assert [token.holders for token in world.plan().tokens] == [world.of("Job")]
+    assert [list(map(world.behind, token.holders)) for token in world.plan().tokens] == [world.of("Job")]
 
 
 ENDINGS = {
@@ -161,7 +160,7 @@ def test_pool_is_released_with_its_attempt(end):
 def test_pool_stays_while_suspended_trainers_may_still_save():
     world, _ = running()
     world.edit(**pooled(suspend=True))
-    assert [obj for obj in world.step().delete if obj["kind"] == "Deployment"] == []
+    assert [obj for obj in world.step().delete if obj.kind == "Deployment"] == []
     assert world.status.last_interruption.reason == "Suspended"
 
 
@@ -240,6 +239,6 @@ def test_refusal_of_the_pods_or_of_the_deployment_is_passed_on():
     world.of("Deployment")[0]["status"] = {"conditions": [failure]}
     assert "exceeded quota" in add_servers(world).message
     world.edit(**pooled({"affinity": {"typo": 1}}))
-    observed = Observed(tuple(world.objects), rejection=Cause(Rejected.reason, "unknown field typo"))
+    observed = world.observed(rejection=Cause(Rejected.reason, "unknown field typo"))
     status = plan(world.run, observed, world.settings, now=world.now).status
     assert (status.phase, status.condition("PoolReady").reason) == ("Running", "Rejected")

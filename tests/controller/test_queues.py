@@ -31,7 +31,7 @@ def send_back(world, job, pods):
     return world.settle()
 
 
-@pytest.mark.parametrize("backend", ["Job", "PyTorchJob"])
+@pytest.mark.parametrize("backend", ["Job", "JobSet", "PyTorchJob"])
 def test_priority_class_is_on_the_workload_where_kueue_reads_it(backend):
     run = make_run(scheduling=QUEUE, workers={"labels": {PRIORITY: "high", "team": "rl"}})
     labels = attempt_objects(run, 1, backend, Settings())[-1]["metadata"]["labels"]

@@ -94,9 +94,7 @@ def test_finished_run_is_deleted_after_its_time_to_live():
     planned = world.settle().plan()
     assert (planned.delete, planned.wake_after_seconds) == ([], 60)
     world.now += timedelta(seconds=60)
-    assert [(obj["kind"], obj["metadata"]["uid"]) for obj in world.plan().delete] == [
-        ("GRPORun", world.run.metadata.uid)
-    ]
+    assert [(obj.kind, obj.uid) for obj in world.plan().delete] == [("GRPORun", world.run.metadata.uid)]
 
 
 def test_time_in_a_queue_is_no_stall_and_being_sent_back_costs_no_retry():

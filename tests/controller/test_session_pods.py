@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from grpo_api.errors import InputError
 from grpo_api.session_pods import PodOrder
 from grpo_api.validation import parse_run
-from grpo_operator import naming
+from grpo_operator import parsing
 from grpo_operator.local import machine
 from grpo_operator.resources import sandbox, session_pods
 from grpo_operator.session_pods.plan import order_of, plan_pods
@@ -24,16 +24,20 @@ def order(number, *, is_connected=False):
     return PodOrder(id=f"{number:012x}", image="task:1", ticket=None if is_connected else "0" * 32)
 
 
-def pod_for(number, router="r", run=None, **status):
-    owner = {"metadata": {"name": "router", "uid": router}, "status": {"podIP": "10.0.0.9"}}
-    return session_pods.pod(run or RUN, owner, order(number), Settings()) | {"status": status}
+def built(number, router="r", run=None):
+    owner = parsing.pod({"metadata": {"name": "router", "uid": router}, "status": {"podIP": "10.0.0.9"}})
+    return session_pods.pod(run or RUN, owner, order(number), Settings())
+
+
+def pod_for(number, router="r", **status):
+    return parsing.pod(built(number, router) | {"status": status})
 
 
 RUN = run_with(image="usual:1")
 
 
 def test_pod_has_the_ordered_image_limits_and_no_token_or_secret():
-    spec = pod_for(1)["spec"]
+    spec = built(1)["spec"]
     (main,) = spec["containers"]
     assert (main["image"], spec["automountServiceAccountToken"]) == ("task:1", False)
     assert main["resources"]["limits"] == {"memory": "2Gi", "ephemeral-storage": "10Gi"}
@@ -43,7 +47,7 @@ def test_pod_has_the_ordered_image_limits_and_no_token_or_secret():
 
 
 def test_root_is_only_for_the_image_and_a_larger_request_raises_the_limit():
-    spec = pod_for(1, run=run_with(root=True, resources={"requests": {"memory": "8Gi"}}))["spec"]
+    spec = built(1, run=run_with(root=True, resources={"requests": {"memory": "8Gi"}}))["spec"]
     assert {"runAsUser", "runAsNonRoot"}.isdisjoint(spec["securityContext"])
     assert spec["initContainers"][0]["securityContext"]["runAsNonRoot"]
     assert "NET_RAW" not in spec["containers"][0]["securityContext"]["capabilities"]["add"]
@@ -142,4 +146,4 @@ def test_bound_holds_whatever_routers_order(ordered, existing, unseen, bound):
     assert len(planned.create) == min(len(ordered - made), max(0, bound - len(made)))
     assert {int(each.id, 16) for _, each in (*planned.create, *planned.over_bound)} == ordered - made
     assert {int(order_of(pod), 16) for pod in planned.delete} == existing - ordered
-    assert all(map(naming.is_session, pods))
+    assert {pod.component for pod in pods} <= {"session"}

@@ -9,9 +9,8 @@ from controller.busy_world import HUB, MATH, Busy
 from grpo_api.findings import Finding
 from grpo_api.series import pack, steps_after
 from grpo_api.status import MAX_EXPORTS, Status
-from grpo_operator.observed import Observed
+from grpo_operator.causes import Cause
 from grpo_operator.plan import plan
-from grpo_operator.pod_state import Cause
 from grpo_operator.settings import Settings
 
 
@@ -154,9 +153,7 @@ def test_job_that_the_api_server_refuses_is_reported_and_holds_up_no_other():
     world = Busy(hub=HUB, benchmarks=MATH).save(1)
     world.step()
     names = [objects[-1]["metadata"]["name"] for objects in world.plan().jobs]
-    observed = Observed(
-        tuple(world.objects),
-        report=world.report,
+    observed = world.observed(
         refused_jobs={names[1]: Cause("Rejected", "exceeded quota")},
     )
     planned = plan(world.run, observed, Settings(), now=world.now)

@@ -2,13 +2,14 @@
 
 from datetime import UTC, datetime, timedelta
 
+from controller.every_pod import roles
 from grpo_api.reports import Failure, ProgressReport, Result
 from grpo_api.series import pack
 from grpo_api.status import Progress
-from grpo_operator import naming
+from grpo_operator import naming, parsing
+from grpo_operator.backends.job import JOB_INDEX
 from grpo_operator.observed import Observed
 from grpo_operator.plan import plan
-from grpo_operator.resources.workloads import JOB_INDEX
 from grpo_operator.settings import Settings
 from support.runs import make_run
 
@@ -17,10 +18,10 @@ UNCHECKED = {"preflight": {"enabled": False}}
 
 
 class World:
-    def __init__(self, *, claims=None, serves_pytorchjob=False, **spec):
+    def __init__(self, *, claims=None, backends=("Job",), **spec):
         self.run, self.now = make_run(**UNCHECKED | spec), NOON
         self.objects, self.report, self.source = [], None, None
-        self.claims, self.serves_pytorchjob = claims or {}, serves_pytorchjob
+        self.claims, self.backends = claims or {}, backends
         self.created, self.killed, self.settings = [], [], Settings()
 
     @property
@@ -35,20 +36,32 @@ class World:
         return [
             obj
             for obj in self.objects
-            if obj["kind"] == kind and component in (None, naming.label_of(obj, naming.COMPONENT_LABEL))
+            if obj["kind"] == kind and component in (None, obj["metadata"]["labels"][naming.COMPONENT_LABEL])
         ]
 
+    def observed(self, **fields):
+        claims = {
+            name: parsing.claim(
+                {"kind": "PersistentVolumeClaim", **claim, "metadata": {"name": name} | claim["metadata"]}
+            )
+            for name, claim in self.claims.items()
+        }
+        children = tuple(map(parsing.view, self.objects))
+        return Observed(children, claims, self.backends, self.report, self.source, **fields)
+
+    def behind(self, view):
+        """The object of which that is a view."""
+        return next((obj for obj in self.objects if _identity(obj) == (view.kind, view.name)), None)
+
     def plan(self):
-        observed = Observed(
-            tuple(self.objects), self.claims, self.serves_pytorchjob, self.report, self.source
-        )
-        return plan(self.run, observed, self.settings, now=self.now)
+        return plan(self.run, self.observed(), self.settings, now=self.now)
 
     def step(self, *, writes_status=True):
         planned = self.plan()
-        for obj in planned.delete:
+        killed = [(self.behind(pod), grace) for pod, grace in planned.kill]
+        for obj in filter(None, map(self.behind, planned.delete)):
             self.remove(obj)
-        for pod, grace in planned.kill:
+        for pod, grace in killed:
             self.killed.append((pod["metadata"]["name"], grace))
             pod["metadata"]["deletionGracePeriodSeconds"] = grace
             if grace == 0:
@@ -83,8 +96,9 @@ class World:
 
     def start_pods(self, job=None):
         """Plays the Job controller and the kubelet."""
-        job = job or self.of("Job", "trainer")[0]
-        template = job["spec"]["template"]
+        job = job or [*self.of("JobSet"), *self.of("Job", "trainer")][0]
+        (spec,) = roles(job).values()
+        template = spec["template"]
         job["spec"].pop("suspend", None)
         pods = [
             {
@@ -103,7 +117,7 @@ class World:
                     ],
                 },
             }
-            for index in range(job["spec"].get("parallelism", 1))
+            for index in range(spec.get("parallelism", 1))
         ]
         self.objects += pods
         return pods
@@ -140,7 +154,8 @@ class World:
         report, self.report = self.progress(10, exports=exports), None
         for pod in pods:
             self.end(pod, 0, Result(report=report).encode().decode())
-        pods[0]["owner"]["status"] = {"conditions": [{"type": "Complete", "status": "True"}]}
+        done = "Completed" if pods[0]["owner"]["kind"] == "JobSet" else "Complete"
+        pods[0]["owner"]["status"] = {"conditions": [{"type": done, "status": "True"}]}
 
 
 def _identity(obj):

@@ -22,7 +22,6 @@ from grpo_api.reports import PublishOrder, Result
 from grpo_api.training import Model
 from grpo_cli.traces import traces as print_traces
 from grpo_operator.local.folders import load_run, taken
-from grpo_operator.observed import Observed
 from grpo_operator.plan import plan
 from grpo_operator.settings import Settings
 from grpo_trainer.benchmarks.folder import ResultsFolder
@@ -213,7 +212,7 @@ def test_pod_with_newer_progress_is_not_restarted_as_stalled():
     world.progress(1)
     world.settle().report = None
     world.settle()
-    observed, late = Observed(tuple(world.objects)), world.now.replace(year=2027)
+    observed, late = world.observed(), world.now.replace(year=2027)
     assert plan(world.run, observed, Settings(), now=late).status.last_interruption
     status = plan(world.run, replace(observed, newer_report=str(caught.value)), Settings(), now=late).status
     stalled = status.condition("Stalled")

@@ -68,7 +68,7 @@ def test_each_pod_gets_the_keys_of_its_own_judges_and_finds_each_again():
     ]
     found = [keys_in(objects[-1]["spec"]["template"]) for objects in built]
     assert found == [[], ["cheap", "other", "strong"], ["strong"], ["other"], []]
-    assert keys_in(trainer.pod_template(run, 1, SETTINGS, {})) == ["cheap", "other"]
+    assert keys_in(trainer.pod_template(run, 1, SETTINGS, (), {})) == ["cheap", "other"]
 
 
 def test_keys_of_all_judges_are_redacted(monkeypatch):

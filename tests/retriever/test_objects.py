@@ -32,7 +32,7 @@ def pods_of(run):
 
     tasks = {each["name"]: Task("bench", 0, index) for index, each in enumerate(BENCHMARKS)}
     return {
-        "trainer": trainer.pod_template(run, 1, SETTINGS, {})["spec"],
+        "trainer": trainer.pod_template(run, 1, SETTINGS, (), {})["spec"],
         **{part: pod(preflight.job_objects(run, part, "job", SETTINGS, ())) for part in ("hub", "check")},
         **{
             k: pod(jobs.objects(run, Status(), t, "job", SETTINGS, is_on_one_node=False))

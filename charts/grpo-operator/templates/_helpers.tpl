@@ -60,6 +60,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 - apiGroups: [batch]
   resources: [jobs]
   verbs: [list, watch, create, patch, delete]  # patch starts the Job that empties a deleted run's object storage
+- apiGroups: [jobset.x-k8s.io]
+  resources: [jobsets]
+  verbs: [list, watch, create, delete]
 - apiGroups: [kubeflow.org]
   resources: [pytorchjobs]
   verbs: [list, watch, create, delete]

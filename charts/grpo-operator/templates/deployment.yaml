@@ -53,6 +53,8 @@ spec:
               value: "{{ range $index, $secret := .Values.imagePullSecrets }}{{ if $index }},{{ end }}{{ $secret.name }}{{ end }}"
             - name: GRPO_NAMESPACES
               value: {{ join "," .Values.namespaces | quote }}
+            - name: GRPO_BACKEND
+              value: {{ .Values.backend | default "" | quote }}
             - name: GRPO_NETWORK_POLICIES
               value: {{ ne (toString .Values.networkPolicies) "false" | quote }}
             - name: GRPO_MAX_SESSION_PODS

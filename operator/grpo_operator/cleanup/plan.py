@@ -42,4 +42,4 @@ def advance(draft: Draft) -> None:
     wanted = objects(draft.run, draft.settings)
     names = {job["metadata"]["name"] for job in wanted}
     draft.create_missing(wanted)
-    draft.delete(job for job in draft.observed.of("cleanup") if job["metadata"]["name"] not in names)
+    draft.delete(job for job in draft.observed.of("cleanup") if job.name not in names)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from grpo_api.base import Json
-from grpo_operator import naming
 from grpo_operator.cleanup.plan import STARTED_ANNOTATION
 from grpo_operator.cluster import Key
+from grpo_operator.views import Child
 
 _AGAIN_SECONDS = 5.0
 
@@ -14,15 +14,15 @@ _AGAIN_SECONDS = 5.0
 class CleanupCluster(Protocol):
     async def get_run(self, key: Key, *, fresh: bool) -> Json | None: ...
 
-    def cleanup_jobs(self, key: Key) -> list[Json]:
+    def cleanup_jobs(self, key: Key) -> list[Child]:
         """Those of every run that has had this name."""
 
-    async def children(self, namespace: str, uid: str) -> list[Json]:
+    async def children(self, namespace: str, uid: str) -> list[Child]:
         """They come from the API server."""
 
-    async def patch(self, obj: Json, changes: Json) -> None: ...
+    async def patch(self, obj: Child, changes: Json) -> None: ...
 
-    async def delete(self, obj: Json, grace_seconds: int | None = None) -> None: ...
+    async def delete(self, obj: Child, grace_seconds: int | None = None) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,15 @@ class CleanupReconciler:
     async def reconcile(self, key: Key) -> float | None:
         delay = None
         for job in self.cluster.cleanup_jobs(key):
-            uid = naming.label_of(job, naming.UID_LABEL) or ""
-            if naming.annotation_of(job, STARTED_ANNOTATION) or await self._exists(key, uid):
+            uid = job.run_uid or ""
+            if STARTED_ANNOTATION in job.annotations or await self._exists(key, uid):
                 continue
             left = [
                 child
                 for child in await self.cluster.children(key.namespace, uid)
-                if naming.label_of(child, naming.COMPONENT_LABEL) not in ("cleanup", "storage")
+                if child.component not in ("cleanup", "storage")
             ]
-            if any(child["kind"] != "Pod" and not child["metadata"].get("ownerReferences") for child in left):
+            if any(child.kind != "Pod" and not child.owners for child in left):
                 await self.cluster.delete(job)  # --cascade=orphan keeps what the run has made
             elif left:  # a trainer saves while it is being ended
                 delay = _AGAIN_SECONDS

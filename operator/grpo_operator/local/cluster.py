@@ -4,13 +4,14 @@ import asyncio
 import uuid
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from functools import partial
 
 import aiohttp
 
 from grpo_api.base import Document, Json
 from grpo_api.redaction import redacted
 from grpo_api.run import Run
-from grpo_operator import naming
+from grpo_operator import naming, parsing
 from grpo_operator.cluster import Key
 from grpo_operator.local.folders import save_run
 from grpo_operator.local.machine import LOOPBACK
@@ -20,6 +21,7 @@ from grpo_operator.local.restarts import Restarting
 from grpo_operator.observed import Observed
 from grpo_operator.resources import storage
 from grpo_operator.status import Event
+from grpo_operator.views import Child, Claim, Pod
 
 _BOUND = {"status": {"phase": "Bound"}}
 
@@ -29,7 +31,7 @@ def _identity(obj: Json) -> tuple[str, str]:
 
 
 def _is_pool(obj: Json) -> bool:
-    return obj["kind"] == "Deployment" and naming.label_of(obj, naming.COMPONENT_LABEL) == "pool"
+    return obj["kind"] == "Deployment" and parsing.view(obj).component == "pool"
 
 
 def _failure_to_start(servers: Sequence[LocalPod]) -> str | None:
@@ -71,18 +73,19 @@ class LocalCluster:
             self._leaving.remove(pod)
             pod.remove_volumes()
         children = [
-            obj | await self._status(obj)
+            parsing.view(obj | await self._status(obj))
             for obj in self._objects.values()
-            if obj["kind"] != "Secret" and naming.label_of(obj, naming.UID_LABEL)
+            if obj["kind"] != "Secret" and naming.UID_LABEL in (obj["metadata"].get("labels") or ())
         ]
-        pods = [pod.as_object() for pod in self._all_pods()]
+        pods = [parsing.pod(pod.as_object()) for pod in self._all_pods()]
         # The run's folder stands in for every claim.
-        claim = {"metadata": {}, "spec": {"accessModes": ["ReadWriteMany"]}, **_BOUND}
-        claims = dict.fromkeys(storage.foreign_claims(run).values(), claim)
+        claim = partial(Claim, kind="PersistentVolumeClaim", namespace="default", uid="", is_bound=True)
+        names = storage.foreign_claims(run).values()
+        claims = {name: claim(name=name, access_modes=("ReadWriteMany",)) for name in names}
         return Observed((*children, *pods), claims, source=self._source)
 
-    async def pods(self, key: Key, component: naming.Component) -> list[Json]:
-        pods = (pod.as_object() for group in self._pods.values() for pod in group)
+    async def pods(self, key: Key, component: naming.Component) -> list[Pod]:
+        pods = (parsing.pod(pod.as_object()) for group in self._pods.values() for pod in group)
         return Observed(tuple(pods)).pods(component)
 
     def _start_pods(self, obj: Json) -> None:
@@ -136,12 +139,15 @@ class LocalCluster:
     async def apply(self, obj: Json) -> None:
         await self.create(obj)  # the spec cannot change while it runs here
 
-    async def delete(self, obj: Json, grace_seconds: int | None = None) -> None:
+    async def delete(self, obj: Child, grace_seconds: int | None = None) -> None:
         if grace_seconds is not None:
-            for pod in (pod for pod in self._all_pods() if pod.name == obj["metadata"]["name"]):
+            for pod in (pod for pod in self._all_pods() if pod.name == obj.name):
                 pod.stop(grace_seconds)
-        self._objects.pop(_identity(obj), None)
-        for pod in self._pods.pop(_identity(obj), ()):
+        self._remove((obj.kind, obj.name))
+
+    def _remove(self, identity: tuple[str, str]) -> None:
+        self._objects.pop(identity, None)
+        for pod in self._pods.pop(identity, ()):
             pod.stop()
             self._leaving.append(pod)
 
@@ -154,8 +160,8 @@ class LocalCluster:
 
     async def close(self, hurry: asyncio.Event) -> None:
         """Ends every process, and waits for it. Trainers get their time to save, until `hurry` is set."""
-        for obj in list(self._objects.values()):
-            await self.delete(obj)
+        for identity in list(self._objects):
+            self._remove(identity)
         while not all([pod.is_over for pod in self._leaving]):  # noqa: C419 (each look may kill one)
             for pod in self._leaving if hurry.is_set() else ():
                 pod.stop(0)

@@ -16,7 +16,7 @@ from grpo_api.run import Resource, Run
 from grpo_api.validation import parse_object
 from grpo_api.yaml_files import read_documents
 from grpo_operator import origin
-from grpo_operator.pod_state import Cause
+from grpo_operator.causes import Cause
 
 RUN_FILE = "run.json"
 _RESULTS = (

@@ -16,6 +16,7 @@ from grpo_api.literal_secrets import variables_from_secrets
 from grpo_api.object_storage import is_url
 from grpo_api.run import Run
 from grpo_operator import naming
+from grpo_operator.backends.job import JOB_INDEX
 from grpo_operator.local import machine
 from grpo_operator.local.containers import launch
 from grpo_operator.local.machine import LOOPBACK, Ports
@@ -23,7 +24,6 @@ from grpo_operator.local.pods import Container, LocalPod
 from grpo_operator.local.processes import Process
 from grpo_operator.local.restarts import Restarting
 from grpo_operator.resources import pool, sandbox
-from grpo_operator.resources.workloads import JOB_INDEX
 
 Objects = Mapping[tuple[str, str], Json]
 """By kind and name."""
@@ -38,6 +38,10 @@ def files_of(obj: Json) -> dict[str, bytes]:
         who = f"{obj['kind']} {obj['metadata']['name']}"
         raise InputError(f"{who}: {encoded} must be base64. Or use {plain}.") from None
     return files | {key: str(value).encode() for key, value in (obj.get(plain) or {}).items()}
+
+
+def _attempt_of(obj: Json) -> int:
+    return int(obj["metadata"]["labels"].get(naming.ATTEMPT_LABEL, 0))
 
 
 @dataclass
@@ -74,7 +78,7 @@ class Node:
 
     def start_job(self, job: Json, objects: Objects) -> list[LocalPod]:
         """No pods, for as long as the GPUs that they need are taken."""
-        count, attempt = job["spec"].get("parallelism", 1), naming.attempt_of(job)
+        count, attempt = job["spec"].get("parallelism", 1), _attempt_of(job)
         if (gpus := self._free_gpus(job, count)) is None:
             return []
         master_port, pods = self.ports.take(), []
@@ -101,7 +105,7 @@ class Node:
 
     def start_pool(self, deployment: Json, objects: Objects) -> list[LocalPod]:
         """No servers, for as long as the GPUs that they need are taken."""
-        count, attempt = deployment["spec"]["replicas"], naming.attempt_of(deployment)
+        count, attempt = deployment["spec"]["replicas"], _attempt_of(deployment)
         if (gpus := self._free_gpus(deployment, count)) is None:
             return []
         pods = []

@@ -21,11 +21,11 @@ from grpo_api.saved_work import has_saved
 from grpo_api.status import Interruption, Status
 from grpo_api.validation import InvalidRun
 from grpo_operator import gpu_usage, rescoring
+from grpo_operator.causes import Cause
 from grpo_operator.cluster import Key
 from grpo_operator.local import folders, machine
 from grpo_operator.local.cluster import LocalCluster
 from grpo_operator.local.node import Node
-from grpo_operator.pod_state import Cause
 from grpo_operator.reconcile import Reconciler
 from grpo_operator.settings import Settings
 from grpo_operator.status import Event, changed, with_condition, without_eta

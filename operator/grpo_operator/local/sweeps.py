@@ -21,6 +21,7 @@ from grpo_operator.local.runner import PASS_SECONDS, Place, run_here
 from grpo_operator.status import Event
 from grpo_operator.sweeps.plan import HALTED
 from grpo_operator.sweeps.reconcile import SweepReconciler
+from grpo_operator.views import Child
 
 _OVER = ("Succeeded", "Halted")
 
@@ -72,12 +73,13 @@ class _Runs:
         is_halted = HALTED in obj["metadata"].get("annotations", ()) and not status.is_final
         on_status(status.model_copy(update={"phase": "Suspended"}) if is_halted else status)
 
-    async def patch(self, obj: Json, changes: Json) -> None:
+    async def patch(self, obj: Child, changes: Json) -> None:
         """Only halving patches a run here."""
-        obj["metadata"]["annotations"] = (
-            obj["metadata"].get("annotations", {}) | changes["metadata"]["annotations"]
+        run = self._runs[obj.name]
+        run["metadata"]["annotations"] = (
+            run["metadata"].get("annotations", {}) | changes["metadata"]["annotations"]
         )
-        obj["spec"] |= changes["spec"]
+        run["spec"] |= changes["spec"]
         self.stop.set()
 
     async def write_status(self, run: Json, status: Document) -> None:

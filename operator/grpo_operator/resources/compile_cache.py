@@ -4,6 +4,8 @@ Whoever can write to such a cache can run code in the pod that reads it. So it i
 never on `storage.modelCacheClaim`, to which other runs write.
 """
 
+from collections.abc import Sequence
+
 from grpo_api.run import Run
 from grpo_operator.resources import storage
 from grpo_operator.resources.pods import Variables, from_field
@@ -16,22 +18,17 @@ _FOLDERS = {
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
 }
-# A pod's place in its Job or its PyTorchJob is the same in each attempt. Those that it lacks are empty.
-_PLACE = {
-    "GRPO_JOB_INDEX": "metadata.annotations['batch.kubernetes.io/job-completion-index']",
-    "GRPO_REPLICA_TYPE": "metadata.labels['training.kubeflow.org/replica-type']",
-    "GRPO_REPLICA_INDEX": "metadata.labels['training.kubeflow.org/replica-index']",
-}
+_PLACE = ("GRPO_PLACE", "GRPO_PLACE_INDEX")
 VARIABLES = (*_FOLDERS, *_PLACE)
 
 
-def env(run: Run, container: str, gpus: int) -> Variables:
+def env(run: Run, container: str, gpus: int, place: Sequence[str]) -> Variables:
     """Each container has a cache of its own, since pods start together and would write the same files."""
     if not gpus:
         return {}
-    place = "".join(f"$({variable})" for variable in _PLACE)
-    root = f"{storage.run_dir(run)}/compiled/{container}-{place}"
+    fields = dict(zip(_PLACE, place, strict=False))
+    root = f"{storage.run_dir(run)}/compiled/{container}-" + "".join(f"$({variable})" for variable in fields)
     return {
-        **{variable: from_field(path) for variable, path in _PLACE.items()},
+        **{variable: from_field(path) for variable, path in fields.items()},
         **{variable: f"{root}/{folder}" for variable, folder in _FOLDERS.items()},
     }

@@ -10,9 +10,9 @@ from grpo_api.pods import PodOptions, Resources
 from grpo_api.run import Run
 from grpo_api.status import Status
 from grpo_operator import naming, tasks
+from grpo_operator.backends.job import scheduled
 from grpo_operator.resources import object_storage, pods, reader, runtime, sandbox, service_keys
 from grpo_operator.resources.pods import Variables, from_secret
-from grpo_operator.resources.scheduling import scheduled
 from grpo_operator.settings import Settings
 from grpo_operator.tasks import Task
 
@@ -203,5 +203,5 @@ def built(
     template = pod_template(run, labels, work, given, settings, sidecars)
     deadline = {"activeDeadlineSeconds": work.deadline_seconds} if work.deadline_seconds else {}
     spec = {"backoffLimit": 0, "podReplacementPolicy": "Failed", **deadline, "template": template}
-    job = scheduled(naming.child(run, "Job", job_name, labels, {"spec": spec}), run.spec.scheduling, 1)
+    job = scheduled(naming.child(run, "Job", job_name, labels, {"spec": spec}), run.spec.scheduling)
     return [naming.stamped(run, obj) for obj in (runtime.config_map(run, job_name, labels, work.files), job)]

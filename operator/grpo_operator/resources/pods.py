@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from grpo_api.base import Json
 from grpo_api.contract import Env
 from grpo_api.pods import ContainerOptions, PodOptions
-from grpo_api.reports import result_limit
 from grpo_api.run import Run
+from grpo_operator.result_limit import with_result_limit
 from grpo_operator.settings import Settings
 
 USER_ID = 65532
@@ -27,8 +27,6 @@ _CONTAINER_SECURITY = {
 # A mesh's proxy keeps a Job from ending, and breaks the connections between ranks.
 _OUT_OF_ISTIO = {"sidecar.istio.io/inject": "false", "istio.io/dataplane-mode": "none"}
 _OUT_OF_LINKERD = {"linkerd.io/inject": "disabled"}
-# Webhooks add containers that the operator never sees, such as those that fetch secrets or mount buckets.
-_INJECTED_CONTAINERS = 2
 
 Variables = Mapping[str, str | Json]
 """A value, or an EnvVarSource."""
@@ -128,12 +126,6 @@ def _tolerations(run: Run, options: PodOptions, gpu_resource: str) -> list[Json]
     has_gpus = spec.total_gpus or spec.reader_gpus or any(map(spec.gpus_for, spec.benchmarks))
     of_gpus = {"key": gpu_resource, "operator": "Exists", "effect": "NoSchedule"}
     return [*chosen, of_gpus] if has_gpus and of_gpus not in chosen else chosen
-
-
-def with_result_limit(main: Json, containers: int) -> Json:
-    """Tells the main container of a pod with that many how long its termination message may be."""
-    limit = {"name": Env.RESULT_BYTES.value, "value": str(result_limit(containers + _INJECTED_CONTAINERS))}
-    return main | {"env": [*(each for each in main["env"] if each["name"] != Env.RESULT_BYTES), limit]}
 
 
 def template(

@@ -12,6 +12,7 @@ from grpo_operator import naming
 from grpo_operator.resources import pods, runtime, vllm, weights
 from grpo_operator.resources.pods import Variables, from_secret, mount, volume
 from grpo_operator.settings import Settings
+from grpo_operator.views import Child
 
 LEADER_PORT = 8091
 SERVER_PORT = 8001
@@ -46,8 +47,8 @@ class Terms(Document):
         return cls(image=spec.workers.image or default, has_priorities=spec.rollout.overlap)
 
     @classmethod
-    def carried_by(cls, workload: Json) -> Self | None:
-        text = naming.annotation_of(workload, _TERMS_ANNOTATION)
+    def carried_by(cls, workload: Child) -> Self | None:
+        text = workload.annotations.get(_TERMS_ANNOTATION)
         return cls.model_validate_json(text) if text else None
 
     def put_on(self, workload: Json) -> Json:

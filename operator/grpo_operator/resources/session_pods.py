@@ -9,6 +9,7 @@ from grpo_api.session_pods import KIT_COMMAND, KIT_PATH, POD_PORT, PodOrder
 from grpo_operator import naming
 from grpo_operator.resources import pods
 from grpo_operator.settings import Settings
+from grpo_operator.views import Pod
 
 CONTAINER = "session"
 _MEMORY_VARIABLE = "GRPO_MEMORY_BYTES"
@@ -58,7 +59,7 @@ def _main(options: SessionPods, order: PodOrder, host: str) -> Json:
     )
 
 
-def pod(run: Run, router: Json, order: PodOrder, settings: Settings) -> Json:
+def pod(run: Run, router: Pod, order: PodOrder, settings: Settings) -> Json:
     """Its router owns it, so it goes when the router does."""
     sandbox = sandbox_of(run)
     assert sandbox is not None
@@ -69,7 +70,7 @@ def pod(run: Run, router: Json, order: PodOrder, settings: Settings) -> Json:
         options.model_copy(update={"image_pull_secrets": secrets}),
         settings,
         labels=naming.labels(run, "session") | {naming.ORDER_LABEL: order.id},
-        main=_main(options, order, router["status"]["podIP"]),
+        main=_main(options, order, router.ip or ""),
         volumes=[pods.volume("kit", {"emptyDir": {}})],
         restartPolicy="Never",
         terminationGracePeriodSeconds=1,
@@ -91,7 +92,7 @@ def pod(run: Run, router: Json, order: PodOrder, settings: Settings) -> Json:
     pull = {"imagePullPolicy": sandbox.image_pull_policy} if sandbox.image_pull_policy else {}
     spec["initContainers"] = [kit | pull]
     built = naming.child(run, "Pod", name(run, order.id), metadata["labels"], {"spec": spec}, owned=False)
-    owner = {"apiVersion": "v1", "kind": "Pod", **{key: router["metadata"][key] for key in ("name", "uid")}}
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": router.name, "uid": router.uid}
     built["metadata"] |= {"annotations": metadata["annotations"], "ownerReferences": [owner]}
     return built
 

@@ -1,10 +1,13 @@
 """The training pod: torchrun with the trainer, and the vLLM sidecar beside it."""
 
+from collections.abc import Sequence
+
 from grpo_api.base import Json
 from grpo_api.contract import Env, log_path
 from grpo_api.run import Run
 from grpo_api.spec import GRPORunSpec
 from grpo_operator import naming
+from grpo_operator.backends.workload import RENDEZVOUS_SECONDS
 from grpo_operator.resources import (
     compile_cache,
     object_storage,
@@ -25,8 +28,6 @@ CONTAINER = "pytorch"  # the name that PyTorchJob demands
 LAUNCHER = "torch.distributed.run"
 PROGRESS_PORT_NAME = "progress"
 PROGRESS_PORT = 8090
-# Peers may still be pulling a large image, or waiting for a node.
-RENDEZVOUS_SECONDS = 3600
 
 
 def _shared_env(run: Run) -> Variables:
@@ -68,7 +69,6 @@ def _trainer(run: Run, attempt: int, image: str, mounts: list[Json], given_env: 
         **_shared_env(run),
         **runtime.device_env(spec.workers, spec.workers.gpus),
         **runtime.thread_env(spec.workers, spec.workers.processes_per_node),
-        **compile_cache.env(run, CONTAINER, spec.workers.gpus),
         **_tracking_env(run),
         **(sandbox.client_env(run) if spec.runs_code else {}),
         **(reader.client_env(run) if spec.trains_with_reader else {}),
@@ -97,7 +97,9 @@ def _sidecar_log(attempt: int) -> str:
     return f"{log_path(attempt)}/vllm-$({Env.POD_IP}).log"
 
 
-def _sidecar(run: Run, spec: GRPORunSpec, attempt: int, image: str, shared_mounts: list[Json]) -> Json:
+def _sidecar(
+    run: Run, spec: GRPORunSpec, attempt: int, image: str, shared_mounts: list[Json], place: Sequence[str]
+) -> Json:
     # It has no probes. The trainer waits for it, since a pod that is slow to be ready fails a PyTorchJob.
     options, model = spec.rollout.sidecar, runtime.sources(run, with_checkpoint=False)
     return pods.container(
@@ -114,7 +116,7 @@ def _sidecar(run: Run, spec: GRPORunSpec, attempt: int, image: str, shared_mount
             **model.env,
             **_shared_env(run),
             **vllm.policy_env(spec.sidecar_gpus),
-            **compile_cache.env(run, vllm.CONTAINER, spec.sidecar_gpus),
+            **compile_cache.env(run, vllm.CONTAINER, spec.sidecar_gpus, place),
             **runtime.device_env(options, spec.sidecar_gpus),
         },
         mounts=[*shared_mounts, *model.mounts],
@@ -122,8 +124,10 @@ def _sidecar(run: Run, spec: GRPORunSpec, attempt: int, image: str, shared_mount
     )
 
 
-def pod_template(run: Run, attempt: int, settings: Settings, launch_env: Variables) -> Json:
-    """`launch_env` tells torchrun where its peers are, where the workload's controller does not."""
+def pod_template(
+    run: Run, attempt: int, settings: Settings, place: Sequence[str], launch_env: Variables
+) -> Json:
+    """The last two come from the back end: see `Workload.place` and `Template`."""
     spec = run.spec
     image = settings.trainer_image(on_gpu=bool(spec.workers.gpus or spec.sidecar_gpus))
     scratch, inputs = (
@@ -137,7 +141,7 @@ def pod_template(run: Run, attempt: int, settings: Settings, launch_env: Variabl
         volumes.append(weights.Volume.of(run).to_json())
         mounts.append(weights.MOUNT)
     if isinstance(spec, GRPORunSpec) and spec.has_sidecar:
-        sidecars.append(_sidecar(run, spec, attempt, image, mounts))
+        sidecars.append(_sidecar(run, spec, attempt, image, mounts, place))
     if spec.trains_with_reader:
         sidecars += reader.sidecars(run, spec.workers, settings, _sidecar_log(attempt))
     return pods.template(
@@ -150,7 +154,12 @@ def pod_template(run: Run, attempt: int, settings: Settings, launch_env: Variabl
             attempt,
             image,
             [*mounts, *inputs.mounts, *source.mounts],
-            {**inputs.env, **source.env, **launch_env},
+            {
+                **inputs.env,
+                **source.env,
+                **launch_env,
+                **compile_cache.env(run, CONTAINER, spec.workers.gpus, place),
+            },
         ),
         sidecars=sidecars,
         volumes=volumes,

@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 import aiohttp
 from pydantic import ValidationError
 
-from grpo_api.base import Json
 from grpo_api.run import Run
 from grpo_api.session_pods import MAX_DOCUMENT_BYTES, ORDERS_PATH, PodOrder, PodOrders, PodReport, PodState
 from grpo_api.validation import InvalidRun, parse_run
-from grpo_operator import pod_state, polling
+from grpo_operator import polling
 from grpo_operator.cluster import Cluster, Key, Rejected
 from grpo_operator.resources import sandbox, session_pods
 from grpo_operator.session_pods.plan import order_of, plan_pods, router_of
 from grpo_operator.session_pods.states import of_refusal, state_of, told
 from grpo_operator.settings import Settings
+from grpo_operator.views import Pod
 
 logger = logging.getLogger(__name__)
 
@@ -52,9 +52,9 @@ class SessionPodReconciler:
 
     async def reconcile(self, key: Key) -> float | None:
         routers = {
-            pod["metadata"]["uid"]: pod
+            pod.uid: pod
             for pod in await self.cluster.pods(key, "sandbox")
-            if polling.port_of(pod, sandbox.POD_PORT_NAME)
+            if sandbox.POD_PORT_NAME in pod.ports
         }
         pods = await self.cluster.pods(key, "session")
         if not (routers or pods):
@@ -96,9 +96,9 @@ class SessionPodReconciler:
                 memory.run = parse_run(raw, key.name)
         return memory.run
 
-    async def _ask(self, router: Json, pods: list[Json], memory: _Memory) -> list[PodOrder] | None:
-        uid = router["metadata"]["uid"]
-        if pod_state.is_over(router):  # an evicted router stays listed, and so would its pods
+    async def _ask(self, router: Pod, pods: list[Pod], memory: _Memory) -> list[PodOrder] | None:
+        uid = router.uid
+        if router.is_over:  # an evicted router stays listed, and so would its pods
             return []
         if (url := polling.address(router, sandbox.CONTAINER, sandbox.PORT_NAME, ORDERS_PATH)) is None:
             return None
@@ -109,10 +109,10 @@ class SessionPodReconciler:
             body = await polling.fetch(self.http, "POST", url, MAX_DOCUMENT_BYTES, **options)
             return PodOrders.model_validate_json(body).orders
         except (aiohttp.ClientError, TimeoutError, ValidationError) as error:
-            logger.debug("No orders from %s: %s", router["metadata"]["name"], type(error).__name__)
+            logger.debug("No orders from %s: %s", router.name, type(error).__name__)
             return None
 
-    async def _create(self, run: Run, router: Json, order: PodOrder, memory: _Memory) -> None:
+    async def _create(self, run: Run, router: Pod, order: PodOrder, memory: _Memory) -> None:
         if memory.refusal is None or memory.refusal[1] < time.monotonic():
             try:
                 await self.cluster.create(session_pods.pod(run, router, order, self.settings))
@@ -122,4 +122,4 @@ class SessionPodReconciler:
             else:
                 memory.unseen[order.id] = time.monotonic()
                 return
-        memory.unmade[router["metadata"]["uid"]][order.id] = memory.refusal[0]
+        memory.unmade[router.uid][order.id] = memory.refusal[0]

@@ -2,10 +2,10 @@
 
 import re
 
-from grpo_api.base import Json
 from grpo_api.session_pods import MAX_MESSAGE_CHARS, PodState, State
-from grpo_operator import naming, pod_state
+from grpo_operator import causes
 from grpo_operator.resources.session_pods import CONTAINER
+from grpo_operator.views import Pod
 
 # The kubelet has one reason for every failed pull, so only the registry's words tell a lasting failure.
 _NO_SUCH_IMAGE = re.compile(
@@ -19,38 +19,37 @@ def told(state: State, message: str) -> PodState:
     return PodState(state=state, message=message[:MAX_MESSAGE_CHARS])
 
 
-def _of_ended(pod: Json) -> PodState:
-    name, status = pod["metadata"]["name"], pod["status"]
-    if status.get("reason") == "Evicted" and _OWN_DISK_LIMIT.search(status.get("message", "")):
-        return told("OutOfDisk", status["message"])
-    ending = pod_state.state(pod, CONTAINER, "terminated") or {}
+def _of_ended(pod: Pod) -> PodState:
+    if pod.reason == "Evicted" and _OWN_DISK_LIMIT.search(pod.message):
+        return told("OutOfDisk", pod.message)
+    ended = pod.container(CONTAINER).ended
     # The reason alone also shows when the kernel once killed a command, and the session went on.
-    is_out_of_memory = (ending.get("reason"), ending.get("exitCode")) == ("OOMKilled", _KILLED)
-    if is_out_of_memory and not pod_state.condition(pod, "DisruptionTarget"):
-        return told("OutOfMemory", f"Pod {name} ran out of memory.")
-    if ending.get("exitCode") == _CANNOT_LOAD:
+    if (
+        ended
+        and (ended.reason, ended.code) == ("OOMKilled", _KILLED)
+        and not pod.condition("DisruptionTarget")
+    ):
+        return told("OutOfMemory", f"Pod {pod.name} ran out of memory.")
+    if ended and ended.code == _CANNOT_LOAD:
         fix = "If it sets LD_PRELOAD, make that empty in sandbox.pods.env."
-        return told(
-            "BadImage", f"the session's server does not load in it. {fix} {ending.get('message', '')}"
-        )
-    endings = (each["state"].get("terminated", {}) for each in pod_state.container_statuses(pod))
-    failed: Json = next((each for each in endings if each.get("exitCode")), {})
-    cause = status.get("message") or failed.get("message") or failed.get("reason") or "its connection closed"
-    return told("Lost", f"Pod {name} has ended: {cause}")
+        return told("BadImage", f"the session's server does not load in it. {fix} {ended.message}")
+    failed = next((each.ended for each in pod.containers if each.ended and each.ended.code), None)
+    cause = pod.message or (failed and (failed.message or failed.reason)) or "its connection closed"
+    return told("Lost", f"Pod {pod.name} has ended: {cause}")
 
 
-def state_of(pod: Json) -> PodState:
-    if pod_state.is_over(pod):
+def state_of(pod: Pod) -> PodState:
+    if pod.is_over:
         return _of_ended(pod)
-    if naming.is_deleting(pod):
-        return told("Lost", f"Pod {pod['metadata']['name']} is being deleted.")
-    waiting = pod_state.state(pod, CONTAINER, "waiting") or {}
-    reason, message = waiting.get("reason", ""), waiting.get("message", "")
+    if pod.is_deleting:
+        return told("Lost", f"Pod {pod.name} is being deleted.")
+    waiting = pod.container(CONTAINER).waiting
+    reason, message = (waiting.reason, waiting.message) if waiting else ("", "")
     if reason in ("InvalidImageName", "ErrImageNeverPull") or (
         "Image" in reason and _NO_SUCH_IMAGE.search(message)
     ):
         return told("BadImage", f"check its name, and sandbox.pods.imagePullSecrets. {message}")
-    if obstacle := pod_state.obstacle(pod):
+    if obstacle := causes.obstacle(pod):
         return told("Blocked", f"{obstacle.message} {message if 'Image' in reason else ''}".strip())
     return PodState(state="Live")
 

@@ -13,7 +13,7 @@ from grpo_api.status import Status
 from grpo_api.sweep import Entry, GRPOSweep, SweepDisplay, SweepStatus
 from grpo_api.variants import Member
 from grpo_operator import naming
-from grpo_operator.pod_state import Cause
+from grpo_operator.causes import Cause
 from grpo_operator.status import changed, with_condition
 from grpo_operator.sweeps import leaderboard
 

@@ -10,6 +10,7 @@ from grpo_api.base import Json
 from grpo_api.sweep import GRPOSweep, SweepStatus
 from grpo_api.validation import InvalidRun, parse
 from grpo_api.variants import Member, members_of
+from grpo_operator import parsing
 from grpo_operator.cluster import REJECTED_RETRY_SECONDS, Key, Rejected, SweepCluster
 from grpo_operator.status import Event, refused
 from grpo_operator.sweeps.plan import SweepPlan, plan
@@ -83,7 +84,7 @@ class SweepReconciler:
     async def _carry_out(self, planned: SweepPlan) -> str | None:
         try:
             for run, changes in planned.patch:
-                await self.cluster.patch(run, changes)
+                await self.cluster.patch(parsing.view(run), changes)
             for run in planned.create:
                 if not await self.cluster.create(run):
                     name = run["metadata"]["name"]

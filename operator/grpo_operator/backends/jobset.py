@@ -1,0 +1,44 @@
+"""A JobSet of one Indexed Job. Its controller makes that Job and the headless Service."""
+
+from grpo_api.base import Json
+from grpo_api.run import Run
+from grpo_operator import naming
+from grpo_operator.backends import scheduling
+from grpo_operator.backends.job import IndexedJob, indexed
+from grpo_operator.backends.workload import Template, child, outcome_of
+from grpo_operator.views import Outcome
+
+_ROLE = "node"
+# JobSet's webhook wants <run>-<5>-a<attempt>-node-0-<index>-<5> to fit 63 characters.
+_RUN_NAME_CHARS = 34
+
+
+def _name(run: Run, attempt: int) -> str:
+    whole = run.metadata.name
+    return whole[:_RUN_NAME_CHARS].rstrip("-") + naming.attempt_name(run, attempt).removeprefix(whole)
+
+
+class JobSet(IndexedJob):
+    """Its pods are a Job's, and it is suspended as one is."""
+
+    def build(self, run: Run, attempt: int, template: Template) -> list[Json]:
+        asked, job = run.spec.scheduling, indexed(run, template, self.leader_host(run, attempt))
+        # The Job has none of our labels, so the planner never takes it for the workload.
+        own = {"metadata": scheduling.gang(asked, job["parallelism"]), "spec": job}
+        # With no failurePolicy, the set fails when its Job does, and leaves that Job's pods as they ended.
+        spec = {
+            "network": {"enableDNSHostnames": True, "publishNotReadyAddresses": True},
+            "replicatedJobs": [{"name": _ROLE, "replicas": 1, "template": own}],
+            **scheduling.suspension(asked),
+        }
+        jobset = child(run, attempt, "JobSet", _name(run, attempt), spec)
+        return [scheduling.queued(jobset, asked, job["template"])]
+
+    def leader_host(self, run: Run, attempt: int) -> str:
+        name = _name(run, attempt)
+        return f"{name}-{_ROLE}-0-0.{name}"
+
+    def outcome(self, status: Json) -> Outcome | None:
+        # Its Job has no deadline, so only pods can fail that.
+        failed = any(each.get("failed") for each in status.get("replicatedJobsStatus") or ())
+        return outcome_of(status, "Completed", have_pods_failed=failed)
