@@ -1,13 +1,12 @@
 """The checkpoints in a status: which it lists, which is the best, and whose export may go."""
 
 import math
-from itertools import takewhile
 from statistics import NormalDist
 
 from grpo_api.contract import export_path
 from grpo_api.gains import verdict_of
 from grpo_api.run_spec import RunSpec
-from grpo_api.series import steps_after
+from grpo_api.series import count_between, steps_after
 from grpo_api.status import MAX_EXPORTS, BenchmarkResult, Best, Checkpoint, Status
 from grpo_operator.status import changed
 
@@ -134,9 +133,14 @@ def _best(status: Status, scores: dict[int, BenchmarkResult]) -> Best | None:
         max(sound, default=0),
     )
     listed = {entry.step for entry in status.checkpoints}
-    exported = takewhile(lambda each: each <= through, steps_after(status.exported, 0))
-    compared, top = [*sound, *(each for each in exported if each not in listed)], scores[step]
-    low, high = (_widened(top.gain, end, len(compared)) for end in (top.gain_low, top.gain_high))
+
+    def compared_after(after: int) -> int:
+        return sum(each > after for each in sound) + count_between(
+            status.exported, after, through, but=listed
+        )
+
+    compared, top = compared_after(0), scores[step]
+    low, high = (_widened(top.gain, end, max(compared, 1)) for end in (top.gain_low, top.gain_high))
     return Best(
         step=step,
         benchmark=top.name,
@@ -146,9 +150,9 @@ def _best(status: Status, scores: dict[int, BenchmarkResult]) -> Best | None:
         gain_high=high,
         verdict=verdict_of(low, high),
         is_beyond_noise=verdict_of(low, high) == "Better",
-        compared=len(compared),
+        compared=compared,
         through_step=through,
-        since_record=sum(each > step for each in compared),
+        since_record=compared_after(step),
     )
 
 
@@ -166,4 +170,6 @@ def _label(best: Best, newest: BenchmarkResult) -> str:
     """If step 0 is the best, it shows how far the newest checkpoint is behind."""
     shown, which = (best, "") if best.step else (newest, "last ")
     verdict = verdict_of(shown.gain_low, shown.gain_high)
-    return f"{best.step} ({which}{shown.gain:+.3f} {verdict.lower()})" if verdict else str(best.step)
+    if verdict is None or shown.gain is None:
+        return str(best.step)
+    return f"{best.step} ({which}{shown.gain:+.3f} {verdict.lower()})"

@@ -81,11 +81,15 @@ def duration(seconds: int) -> str:
     return f"{seconds}s"
 
 
+def _rounded(number: float) -> str:
+    return f"{number:.3f}" if abs(number) < 1e9 else f"{number:.3g}"
+
+
 def with_progress(status: Status, progress: Progress) -> Status:
     display = Display(
         step=None if progress.total_steps is None else f"{progress.step}/{progress.total_steps}",
-        reward=None if progress.reward is None else f"{progress.reward:.3f}",
-        loss=f"{progress.metrics['loss']:.3f}" if "loss" in progress.metrics else None,
+        reward=None if progress.reward is None else _rounded(progress.reward),
+        loss=_rounded(progress.metrics["loss"]) if "loss" in progress.metrics else None,
         eta=duration(progress.eta_seconds) if progress.eta_seconds else None,
         best=status.display.best if status.display else None,
     )
