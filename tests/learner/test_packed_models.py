@@ -9,6 +9,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from grpo_trainer import compat
 from grpo_trainer.core.batch import MicroBatch, Update
 from grpo_trainer.learner import attention
 from grpo_trainer.learner.layout import lay_out
@@ -133,6 +134,15 @@ class Largest(TorchDispatchMode):
         for each in filter(torch.is_tensor, tree_leaves(result)):
             self.numbers = max(self.numbers, each.untyped_storage().nbytes() // each.element_size())
         return result
+
+
+def test_mask_for_a_gpus_kernel_takes_no_memory_and_ends_at_the_last_key():
+    with Largest() as largest:
+        compat.causal_lower_right(130_000, 131_000)
+    query, key = torch.zeros(1, 1, 2, 5), torch.zeros(1, 1, 5, 5)
+    mask, value = compat.causal_lower_right(2, 5), torch.eye(5)[None, None]
+    weights = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask)
+    assert (largest.numbers, (weights[0, 0] > 0).sum(1).tolist()) == (0, [4, 5])
 
 
 TOKENS, WORDS = 2048, 4096

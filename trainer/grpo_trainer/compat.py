@@ -76,6 +76,20 @@ def wrap_gated_delta_kernels(module: str, convolve: Callable[..., Any], recur: C
         names[name] = partial(wrapper, names[name])
 
 
+def causal_lower_right(queries: int, keys: int) -> Any:
+    """PyTorch's causal mask that ends at the last key, with no memory behind it.
+
+    Upstream: its arguments also reach the tensor's constructor, which allocates 8 bytes on the host for each
+    pair of a query and a key, and which fails under a dispatch mode, such as selective checkpointing's.
+    """
+    import torch
+    from torch.nn.attention.bias import CausalBias, CausalVariant
+
+    mask = torch.Tensor._make_subclass(CausalBias, torch.empty(0))
+    CausalBias.__init__(mask, CausalVariant.LOWER_RIGHT, queries, keys)
+    return mask
+
+
 def tokenise_examples(
     examples: Any, tokenizer: Any, config: Any, *, chat_template: str | None, completion_only: bool
 ) -> Any:

@@ -9,10 +9,10 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from grpo_trainer import compat
 from grpo_trainer.learner import linear_attention
 from grpo_trainer.learner.layout import KEYWORD, Layout
 
@@ -49,7 +49,8 @@ def _segment(
     if window and window < keys:
         return _in_blocks(query, key, value, window, **options)
     if query.is_cuda and own < keys:
-        return scaled_dot_product_attention(query, key, value, causal_lower_right(own, keys), **options)
+        mask = compat.causal_lower_right(own, keys)
+        return scaled_dot_product_attention(query, key, value, mask, **options)
     # A CPU has no kernel for a causal mask that ends at the last key. Blank queries in the prompt's place
     # need no mask, and cost less while the prompt is the shorter.
     if (shared := keys - own) <= own:
