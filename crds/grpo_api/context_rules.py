@@ -35,12 +35,6 @@ CONTEXT_RULES = (
 )
 
 
-def _has_fixed_micro_batches(spec: Any) -> bool:
-    given = spec.trainer_args
-    has_bonus = bool(given.entropy_coef or given.use_adaptive_entropy) and not spec.has_episodes
-    return not spec.update.packed or given.top_entropy_quantile not in (None, 1) or has_bonus
-
-
 def needs_packing(has_episodes: str) -> Rule[Any]:
     """For a GRPORun. The argument is CEL."""
     return Rule[Any](
@@ -49,7 +43,7 @@ def needs_packing(has_episodes: str) -> Rule[Any]:
         f" && ({has_episodes}"
         " || ((!has(self.trainerArgs.entropy_coef) || self.trainerArgs.entropy_coef == 0.0)"
         " && (!has(self.trainerArgs.use_adaptive_entropy) || !self.trainerArgs.use_adaptive_entropy))))",
-        is_broken=lambda spec: spec.training.context_parallel > 1 and _has_fixed_micro_batches(spec),
+        is_broken=lambda spec: spec.training.context_parallel > 1 and not spec.packs_updates,
         message="only packed passes can be split; set this to 1, or remove whichever turns packing off: "
         "update.packed false, top_entropy_quantile, or an entropy bonus for single answers",
         field=_FIELD,

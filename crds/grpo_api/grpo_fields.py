@@ -258,6 +258,13 @@ class GRPORunFields(LanguageRunSpec):
         return self.max_turn_prompt_tokens + self.rollout.max_completion_tokens
 
     @property
+    def packs_updates(self) -> bool:
+        """Whether `update.packed` is on, and no term of the loss needs TRL's own micro-batches."""
+        given = self.trainer_args
+        has_bonus = bool(given.entropy_coef or given.use_adaptive_entropy) and not self.has_episodes
+        return self.update.packed and given.top_entropy_quantile in (None, 1) and not has_bonus
+
+    @property
     def pass_tokens(self) -> int:
         """The most tokens that one packed micro-batch may hold."""
         padded = self.training.per_device_batch_size * self.max_sequence_tokens

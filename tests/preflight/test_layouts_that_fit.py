@@ -119,3 +119,15 @@ def test_what_is_offloaded_must_fit_the_pod(shapes):
     assert (on_gpu.level, on_host.level, "488" in on_host.message) == ("Passed", "Warning", True)
     (unshared,) = checks_of(sft_manifest(workers=workers), shapes["qwen3-32b"], 16384)
     assert ("workers: {nodes: 2}" in unshared.message, "offload" in unshared.message) == (True, False)
+
+
+@pytest.mark.parametrize("arguments", [{"top_entropy_quantile": 0.2}, {"entropy_coef": 0.01}])
+def test_loss_that_needs_trls_micro_batches_is_sized_by_them(shapes, arguments):
+    spec = {"workers": {"nodes": 4, "gpus": 8}, "training": {"sharding": "FSDP2", "perDeviceBatchSize": 8}}
+    spec |= {"rollout": {"engine": "Pool", "pool": {"replicas": 1}}}
+    packed, coupled, unpacked = (
+        checks_of(manifest(**spec, **changes), shapes["qwen3-32b"], 8192)[0]
+        for changes in ({}, {"trainerArgs": arguments}, {"update": {"packed": False}})
+    )
+    assert (packed.level, coupled.reason, coupled.message) == ("Passed", "OutOfMemory", unpacked.message)
+    assert "{training: {perDeviceBatchSize: 4, gradientAccumulationSteps: 2}}" in coupled.message

@@ -98,7 +98,7 @@ def _lasting_buffers(spec: LanguageRunSpec, shape: Shape) -> float:
 def _pass_tokens(spec: LanguageRunSpec, length: int) -> int:
     """The tokens of a pass that one rank holds."""
     sharing = spec.training.context_parallel
-    if isinstance(spec, GRPORunSpec) and spec.update.packed:
+    if isinstance(spec, GRPORunSpec) and spec.packs_updates:
         return max(spec.pass_tokens, math.ceil(length / sharing))
     return math.ceil(spec.training.per_device_batch_size * length / sharing)
 

@@ -56,7 +56,7 @@ def _shorter_passes(spec: LanguageRunSpec, shape: Shape, length: int) -> Iterato
     for_each_rank = training.per_device_batch_size * training.gradient_accumulation_steps
     splits = [n for n in _divisors(shape.context_heads) if n > training.context_parallel]
     yield {}
-    if isinstance(spec, GRPORunSpec) and spec.update.packed:
+    if isinstance(spec, GRPORunSpec) and spec.packs_updates:
         for split in (training.context_parallel, *splits):
             tokens = math.ceil(length / split)
             fewer = {"update.maxTokens": tokens} if tokens < spec.pass_tokens else {}
