@@ -21,6 +21,11 @@ from tools.inputs import FAMILY, call, tool_spec
 
 pytestmark = pytest.mark.slow
 FIXING = (call("shell", command=FIX), "Done.")
+INSTALLING = {
+    "workdir": "repo",
+    "tests": {"command": "[ -e ~/installed ]", "session": "Both"},
+    "solution": {"command": "touch ~/installed"},
+}
 
 
 def spec_of(folder, rows, **spec):
@@ -112,6 +117,7 @@ def check(tmp_path, tiny_model, router):
         ([task_row(), task_row(setup=FIX)], "Warning", "AlreadySolved", "line 2"),
         ([task_row(solution={"command": "mend"})], "Error", "SolutionFails", "mend: command not found"),
         ([task_row(tests={"command": "uvx pytest"})], "Error", "SolutionFails", "pods.network: Internet"),
+        ([task_row(**INSTALLING)], "Error", "TaskBroken", "passes only in the session where it ran"),
         ([task_row(setup="exit 3")], "Error", "TaskBroken", "status 3"),
         ([task_row(solution=None, tests={"reward_file": "r"})], "Warning", "NoVerdict", "wrote no r"),
     ],

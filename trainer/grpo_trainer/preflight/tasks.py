@@ -13,7 +13,7 @@ from grpo_trainer.preflight.verdicts import Level, passed, verdict, warning
 from grpo_trainer.rewards.samples import GradingContext
 from grpo_trainer.sessions import BadImage
 from grpo_trainer.workflows.end_state.chores import ending_of
-from grpo_trainer.workflows.end_state.workspace import BrokenTask, Workspace, apply_solution
+from grpo_trainer.workflows.end_state.workspace import BrokenTask, Workspace
 
 _TASKS_TRIED = 4
 
@@ -27,9 +27,11 @@ class _Fault:
 async def _played(task: TaskRow, solution: Script | None, context: GradingContext) -> tuple[EndState, str]:
     """Returns the tests' verdict, and a sentence on the solution if that has failed."""
     workspace, remark = Workspace(task, context), ""
-    async with workspace.open() as session:
-        if solution and (result := await apply_solution(session, solution)) and result.exit_code != 0:
-            remark = f"Its command failed: {ending_of(result.output):.150}. "
+    if solution is None:
+        async with workspace.open():
+            pass
+    elif (result := await workspace.play_solution(solution)) and result.exit_code != 0:
+        remark = f"Its command failed: {ending_of(result.output):.150}. "
     assert workspace.end_state
     return workspace.end_state, remark
 

@@ -6,9 +6,10 @@ work earns 0. An outage is neither, and passes through.
 
 import shlex
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from dataclasses import replace
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 
 from grpo_trainer.core.episode import EndState
 from grpo_trainer.core.errors import RewardError
@@ -39,6 +40,20 @@ class BrokenTask(RewardError):
     """No episode of the task could have been graded, whatever the model did."""
 
 
+@dataclass(frozen=True)
+class _Verdict:
+    state: EndState
+    is_unconfirmed: bool = False
+    """Whether a new session has given less than the episode's own."""
+
+
+_Start = tuple[Scope, bytes | None]
+"""What is compared, and its listing before the model's work."""
+_Leave = Callable[[], Awaitable[None]]
+"""Closes the episode's session, which must come before another is opened."""
+_Judge = Callable[[TaskSession, _Leave], Awaitable[_Verdict]]
+
+
 @contextmanager
 def _as_the_tasks_fault(what: str) -> Iterator[None]:
     try:
@@ -49,6 +64,13 @@ def _as_the_tasks_fault(what: str) -> Iterator[None]:
 
 def _spoiled(what: str, error: Exception) -> EndState:
     return EndState(None, f"{what}: {shortened(str(error), _MAX_CAUSE_CHARS)}")
+
+
+def _lower(in_place: EndState, anew: EndState) -> _Verdict:
+    if anew.reward >= in_place.reward:
+        return _Verdict(in_place)
+    claim = f"In the episode's session the tests gave {in_place.reward:g}, and in a new one less."
+    return _Verdict(replace(anew, summary=f"{claim} {anew.summary}"), is_unconfirmed=True)
 
 
 async def _set_up(session: TaskSession, task: TaskRow) -> None:
@@ -62,7 +84,7 @@ async def _set_up(session: TaskSession, task: TaskRow) -> None:
         raise BrokenTask(f"The task's setup failed{status}: {ending_of(result.output)}")
 
 
-async def apply_solution(session: TaskSession, solution: Script) -> Result | None:
+async def _apply_solution(session: TaskSession, solution: Script) -> Result | None:
     """Returns the result of its command, if it has one."""
     with _as_the_tasks_fault("The solution's files cannot be written"):
         await overwrite(session, solution.files)
@@ -74,9 +96,13 @@ class Workspace:
 
     def __init__(self, task: TaskRow, context: GradingContext) -> None:
         self._task, self._tests, self._open_session = task, task.tests, opener_of(context)
-        self._context, self._is_unconfirmed = context, False
-        self.end_state: EndState | None = None
+        self._context = context
+        self._verdict: _Verdict | None = None
         self.metrics = {"setup_seconds": 0.0, "test_seconds": 0.0}
+
+    @property
+    def end_state(self) -> EndState | None:
+        return self._verdict.state if self._verdict else None
 
     @contextmanager
     def _timed(self, metric: str, reason: str) -> Iterator[None]:
@@ -108,42 +134,66 @@ class Workspace:
         """Gives the session in which the model works. The tests run when the block ends."""
         async with self._play() as session:
             yield session
-        if self._is_unconfirmed and self._task.solution:
+        assert self._verdict
+        if self._verdict.is_unconfirmed and self._task.solution:
+            # If honest work is not confirmed either, 0 would be a wrong reward.
             with self._timed("test_seconds", _TESTING):
-                await self._require_confirmed_solution(self._task.solution)
+                await Workspace(self._task, self._context).play_solution(self._task.solution)
+
+    async def play_solution(self, solution: Script) -> Result | None:
+        """Takes the place of `open`. Returns the result of the solution's command, if it has one."""
+        async with self._play() as session:
+            result = await _apply_solution(session, solution)
+        assert self._verdict
+        if self._verdict.is_unconfirmed:
+            raise BrokenTask(
+                "The task's solution passes only in the session where it ran. It needs a change that a "
+                "new one does not get, such as to /etc or /usr. `session: Same` on the reward end_state "
+                "grades such tasks, but lets a model tamper with their tests."
+            )
+        return result
 
     @asynccontextmanager
     async def _play(self) -> AsyncIterator[TaskSession]:
-        where = self._tests.session
-        async with self._session(self._task) as session:
+        async with AsyncExitStack() as held:
+            session = await held.enter_async_context(self._session(self._task))
             with self._timed("setup_seconds", "Episodes set up their tasks."):
                 await _set_up(session, self._task)
-                start = None if where == "Same" else await self._first_survey(session)
+                judge = await self._judge_for(session)
             yield session
             with self._timed("test_seconds", _TESTING):
                 await session.end_processes()
-                # The changes are read before any test is there, so nothing that sees one can alter them.
-                left = await self._collect(session, *start) if start else None
-                state = None if where == "New" else await self._test(session)
-        with self._timed("test_seconds", _TESTING):
-            state = await self._settled(state) if state else None
-            if left and (state is None or state.reward > 0):
-                anew = await self._settled(await self._test_anew(left) if isinstance(left, Parcel) else left)
-                state = self._lower(state, anew) if state else anew
-        assert state
-        self.end_state = state
-        self.metrics["tests_without_verdict"] = float(state.value is None)
-        if where == "Both":
-            self.metrics["tests_unconfirmed"] = float(self._is_unconfirmed)
+                self._verdict = verdict = await judge(session, held.aclose)
+        self.metrics["tests_without_verdict"] = float(verdict.state.value is None)
+        if self._tests.session == "Both":
+            self.metrics["tests_unconfirmed"] = float(verdict.is_unconfirmed)
 
-    def _lower(self, in_place: EndState, anew: EndState) -> EndState:
-        self._is_unconfirmed = anew.reward < in_place.reward
-        if not self._is_unconfirmed:
-            return in_place
-        claim = f"In the episode's session the tests gave {in_place.reward:g}, and in a new one less."
-        return replace(anew, summary=f"{claim} {anew.summary}")
+    async def _judge_for(self, untouched: TaskSession) -> _Judge:
+        if self._tests.session == "Same":
+            return self._judge_in_same
+        judge = self._judge_in_new if self._tests.session == "New" else self._judge_in_both
+        return partial(judge, await self._first_survey(untouched))
 
-    async def _first_survey(self, session: TaskSession) -> tuple[Scope, bytes | None]:
+    async def _judge_in_same(self, session: TaskSession, leave: _Leave) -> _Verdict:
+        outcome = await self._test(session)
+        await leave()
+        return _Verdict(await self._settled(outcome))
+
+    async def _judge_in_new(self, start: _Start, session: TaskSession, leave: _Leave) -> _Verdict:
+        left = await self._collect(session, *start)
+        await leave()
+        return _Verdict(await self._state_of(left))
+
+    async def _judge_in_both(self, start: _Start, session: TaskSession, leave: _Leave) -> _Verdict:
+        # The changes are read before any test is there, so nothing that sees one can alter them.
+        left = await self._collect(session, *start)
+        in_place = await self._judge_in_same(session, leave)
+        return _lower(in_place.state, await self._state_of(left)) if in_place.state.reward > 0 else in_place
+
+    async def _state_of(self, left: Parcel | EndState) -> EndState:
+        return await self._settled(await self._test_anew(left)) if isinstance(left, Parcel) else left
+
+    async def _first_survey(self, session: TaskSession) -> _Start:
         """There is no listing if the tests will be given whole files."""
         tests = self._tests
         if tests.session == "New" and session.folder == "/" and not tests.artifacts:
@@ -196,15 +246,3 @@ class Workspace:
             with _as_the_tasks_fault("The task's tests cannot be put in place"):
                 await place_tests(session, self._tests)
         return _spoiled("The tests could not be put in place", outcome)
-
-    async def _require_confirmed_solution(self, solution: Script) -> None:
-        """Raises BrokenTask if honest work is not confirmed either, since 0 would then be a wrong reward."""
-        reference = Workspace(self._task, self._context)
-        async with reference._play() as session:
-            await apply_solution(session, solution)
-        if reference._is_unconfirmed:
-            raise BrokenTask(
-                "The task's solution passes only in the session where it ran. It needs a change that a "
-                "new one does not get, such as to /etc or /usr. `session: Same` on the reward end_state "
-                "grades such tasks, but lets a model tamper with their tests."
-            )
