@@ -1,6 +1,7 @@
 """Makes several runs in one launch of some ranks. As a script, it is a rank of torchrun."""
 
 import gc
+import itertools
 import json
 import os
 import shutil
@@ -19,9 +20,11 @@ import torch
 from golden import probe
 from grpo_api.contract import step_folder
 from grpo_trainer.runtime.failures import describe
+from grpo_trainer.storage.disk import replace_text
 from grpo_trainer.storage.run_folder import RunFolder
 from grpo_trainer.train import train
 from support.in_process import run_here
+from support.local import eventually
 from support.runs import ROOT
 
 LAUNCHER = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -44,6 +47,16 @@ def copy_up_to(step, source, target):
             shutil.rmtree(saved)
 
 
+def _make_second_rank_late(note):
+    """The first may not wait for it in a collective of the default group, which on GPUs has a time-out."""
+    calls = torch.distributed.group.WORLD._get_sequence_number_for_group
+    if os.environ["RANK"] == "0":
+        threading.Timer(0.5, lambda before: replace_text(note, str(calls() - before)), [calls()]).start()
+    else:
+        eventually(note.exists, 60, pause=0.02)
+        assert note.read_text() == "0", "the first rank has gone on without this one"
+
+
 def _as_from_a_store(folder, checkpoint, later, local_copy=RunFolder.local_copy):
     """Each rank sees only the files that it has asked for."""
     whole = local_copy(folder, checkpoint, later)
@@ -54,8 +67,13 @@ def _as_from_a_store(folder, checkpoint, later, local_copy=RunFolder.local_copy)
             (own / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(whole.path / name, own / name)
 
+    def download_later(names, count=itertools.count()):  # noqa: B008
+        download(names)
+        if os.environ["WORLD_SIZE"] == "2":
+            _make_second_rank_late(Path(f"{folder.root}-calls-{next(count)}"))
+
     download(["complete.json", *(name for name in whole.sizes if not later(name))])
-    return replace(whole, path=own, download=download)
+    return replace(whole, path=own, download=download_later)
 
 
 def is_saving():

@@ -114,6 +114,7 @@ def _restore_zero(network: Network, checkpoint: Checkpoint) -> None:
     ranks = {name: found[1] for name in checkpoint.sizes if (found := _ZERO_RANK.search(name))}
     own = [name for name, rank in ranks.items() if int(rank) == network.ranks.rank]
     checkpoint.fetch(own)
+    network.ranks.wait()  # DeepSpeed's loader makes collective calls
     with tempfile.TemporaryDirectory() as folder:
         for name in checkpoint.sizes:
             (link := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
@@ -177,3 +178,5 @@ def restore(network: Network, optimizer: Any, scheduler: Any, checkpoint: Checkp
     if accelerator.scaler is not None and (folder / _SCALER).exists():
         accelerator.scaler.load_state_dict(_read(folder / _SCALER))
     _restore_random_state(network, checkpoint)
+    # A rank may wait long for its files. NCCL would end the others, were they to wait for it in a pass.
+    network.ranks.wait()

@@ -35,6 +35,7 @@ class Reference:
             self._wrapped = accelerator.prepare_model(model, evaluation_mode=True)
         if config.sync_ref_model and checkpoint:
             restore_reference(model, checkpoint, network.ranks.rank)
+            network.ranks.wait()  # as after the policy's files
 
     @contextmanager
     def in_use(self) -> Iterator[Any]:

@@ -9,6 +9,7 @@ from safetensors import safe_open
 from grpo_trainer.learner.checkpoints import named_tensors
 from grpo_trainer.runtime.save import Save
 from grpo_trainer.storage.run_folder import Checkpoint
+from grpo_trainer.storage.shards import own_part
 from grpo_trainer.storage.shares import INDEX, Shares
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ def _as_shares(model: Any) -> dict[str, torch.Tensor]:
 
 def _as_file(model: Any, rank: int) -> tuple[str, dict[str, torch.Tensor]]:
     """Under ZeRO-3 each rank has a file. Before format 3, any other reference was whole in that of rank 0."""
-    tensors = {name: getattr(each, "ds_tensor", each).data for name, each in model.named_parameters()}
+    tensors = {name: own_part(each) for name, each in model.named_parameters()}
     return f"reference/rank-{rank if _is_partitioned(model) else 0}.safetensors", tensors
 
 
