@@ -36,6 +36,7 @@ spec:
   workers:
     nodes: 2
     gpus: 8
+    terminationGracePeriodSeconds: 1800   # a save has about 400 GB
     resources:
       requests: {cpu: 64, memory: 512Gi}
   preflight: {gpuMemory: 80Gi}

@@ -54,15 +54,19 @@ def open_run(url: str, folder: Path, access: "Access | None" = None) -> "RunStor
     return store
 
 
+def _pull_history(store: "RunStore") -> None:
+    store.records.pull(is_history)
+
+
 @contextmanager
-def readable(place: str | Path, wanted: Callable[[str], bool] = is_history) -> Iterator[Path]:
-    """The path itself, or a passing copy of the `wanted` records at a URL."""
+def readable(place: str | Path, pull: Callable[["RunStore"], None] = _pull_history) -> Iterator[Path]:
+    """The path itself, or for a URL a passing copy of the records that `pull` fetches."""
     if isinstance(place, Path) or not is_url(place):
         yield Path(place)
         return
     with tempfile.TemporaryDirectory(prefix="grpo-") as scratch:
         store = open_run(place, Path(scratch, place.rstrip("/").rpartition("/")[2]))
-        store.records.pull(wanted)
+        pull(store)
         store.note(store.index())
         try:
             yield store.root

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,6 +15,9 @@ from grpo_cli.stored_runs import readable
 from grpo_trainer.core.episode import Episode
 from grpo_trainer.episodes import traces as files
 from grpo_trainer.storage import trace_files
+
+if TYPE_CHECKING:
+    from grpo_trainer.storage.objects.run_store import RunStore
 
 
 def _file(source: Path, step: int | None) -> Path:
@@ -30,6 +34,13 @@ def _file(source: Path, step: int | None) -> Path:
             f"--step {step}: the oldest traces that are kept are of step {min(kept)}. Ask for a later one."
         )
     return kept[earlier[-1]]
+
+
+def _pull_batch(step: int | None, store: "RunStore") -> None:
+    """Fetches the one file that `_file` will choose, or else the oldest, which its refusal names."""
+    kept = sorted(f"{trace_files.TRACES}/{name}" for name in store.bucket.sizes(trace_files.TRACES))
+    earlier = [name for name in kept if step is None or Path(name) <= trace_files.path_of(Path(), step)]
+    store.records.pull({"format.json", *(earlier[-1:] or kept[:1])}.__contains__)
 
 
 def _lines(episode: Episode) -> Iterator[str]:
@@ -71,7 +82,7 @@ def traces(
     ] = False,
 ) -> None:
     """Read the episodes that a run has played."""
-    with readable(source, lambda name: name == "format.json" or name.startswith("traces/")) as folder:
+    with readable(source, partial(_pull_batch, step)) as folder:
         episodes = (each for each in files.read_episodes(_file(folder, step)) if each.error or not failed)
         _print(episodes, limit, tool_errors=tool_errors, as_json=as_json)
 

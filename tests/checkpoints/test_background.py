@@ -18,7 +18,10 @@ from checkpoints.launching import is_saving
 from golden import running
 from golden.cases import CASES
 from golden.comparing import distance
-from support.in_process import train_manifest
+from grpo_trainer.runtime.progress import Reporter
+from grpo_trainer.storage import shares
+from grpo_trainer.train import train
+from support.in_process import run_here, train_manifest
 from support.local import eventually, metrics_of
 from support.runs import ROOT, merged, sft_manifest
 
@@ -56,6 +59,27 @@ def _waits_for_the_save():
     while frame:
         names, frame = [*names, frame.f_code.co_name], frame.f_back
     return {"before_weights_move", "wait"} <= set(names)
+
+
+def test_save_that_takes_long_is_no_stall_while_its_files_come(tmp_path, tiny_model, monkeypatch):
+    idle = []
+    reporter = Reporter(1, clock=lambda: len(idle))
+
+    def in_a_second(work):
+        def slowly(*arguments, **options):
+            if is_saving():
+                idle.append(reporter.pulse().idle_seconds)
+            return work(*arguments, **options)
+
+        return slowly
+
+    monkeypatch.setattr(shares, "FILE_BYTES", 1)
+    monkeypatch.setattr(torch, "save", in_a_second(torch.save))
+    monkeypatch.setattr(os, "fsync", in_a_second(os.fsync))
+    run_here(
+        lambda pod, _: train(pod, reporter), tmp_path, sft_manifest(tiny_model, training={"maxSteps": 1}), 1
+    )
+    assert (len(idle) > 100, max(idle) < 10) == (True, True), idle
 
 
 @pytest.mark.acceptance

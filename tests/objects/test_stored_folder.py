@@ -14,13 +14,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from grpo_api.errors import Outage
 from grpo_api.formats import NewerFormat
 from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.episodes import traces
 from grpo_trainer.storage.objects.access import Access
 from grpo_trainer.storage.objects.bucket import PART_BYTES
 from grpo_trainer.storage.objects.run_store import RunStore
 from grpo_trainer.storage.run_folder import Superseded
 from objects.saves import SHARES, author, bucket, content, pod, save, stage, taken_over
+from support.local import grpo
 from support.runs import ROOT, make_spec
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]
@@ -114,17 +117,59 @@ def test_run_whose_index_is_lost_or_newer_is_left_as_it_is(url, s3, tmp_path, in
 
 def test_records_follow_the_folder_but_for_links_and_hidden_files(url, s3, tmp_path):
     folder, objects = trained(url, s3, tmp_path), bucket(url, s3.env)
-    (traces := folder.root / "traces").mkdir()
+    (kept := folder.root / "traces").mkdir()
     (tmp_path / "private").write_text("key")
-    (traces / "link").symlink_to(tmp_path / "private")
+    (kept / "link").symlink_to(tmp_path / "private")
     for name in ("old", "new", ".draft"):
-        (traces / name).write_text(name)
+        (kept / name).write_text(name)
     folder.exchange_records()
     assert objects.sizes("traces").keys() == {"old", "new"}
     again, _ = taken_over(url, s3.env, tmp_path, 2)
     (again.root / "traces/old").unlink()
     again.exchange_records()
     assert objects.sizes("traces").keys() == {"new"}
+
+
+def test_benchmarks_are_listed_the_more_seldom_the_more_records_they_have(
+    url, s3, relay, tmp_path, monkeypatch
+):
+    objects, now, lists = bucket(url, s3.env), [0.0], []
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    for number in range(20):
+        objects.write(f"benchmarks/sums/step-{number:09d}/completions.jsonl", b"", replaces=None)
+    folder, _ = taken_over(url, relay.env, tmp_path, 1, spec=make_spec(benchmarks=[{"name": "math_500"}]))
+    objects.write(summary := "benchmarks/sums/step-000000001/summary.json", b"{}", replaces=None)
+    relay.on_request = lambda _, path: lists.append(now[0]) if "list-type" in path else None
+    for now[0] in (1, 2, 3):
+        folder.exchange_records(is_urgent=False)
+    assert (lists, (folder.root / summary).exists()) == ([2], True)
+
+
+def test_each_file_that_is_uploaded_is_a_sign_of_life(url, s3, tmp_path):
+    folder, signs = trained(url, s3, tmp_path), []
+    folder.on_file = lambda: signs.append(1)
+    folder.hand_over(stage(folder, 1, SHARES), 1, SHARES)
+    assert len(signs) == len(SHARES)
+
+
+def test_export_that_cannot_be_fetched_whole_leaves_nothing_behind(url, s3, tmp_path):
+    trained(url, s3, tmp_path, 1)
+    bucket(url, s3.env).delete(["exports/step-000000001/attempt-1/grpo-export.json"])
+    with pytest.raises(Outage, match="has been removed"):
+        RunStore(url, tmp_path, Access(s3.env)).fetch_export(1, tmp_path / "downloads/model")
+    assert list((tmp_path / "downloads").iterdir()) == []
+
+
+@pytest.mark.parametrize(("step", "fetched"), [(None, 9), (8, 5), (2, 3)])
+def test_traces_command_fetches_only_the_batch_that_it_shows(url, s3, relay, tmp_path, step, fetched):
+    folder, read = trained(url, s3, tmp_path), []
+    for number in (3, 5, 9):
+        traces.keep(folder.root, number, [], newest=3)
+    folder.exchange_records()
+    relay.on_request = lambda _, path: read.append(path.rpartition("/")[2]) if "/traces/s" in path else None
+    done = grpo("traces", url, *(["--step", step] if step else []), env=relay.env)
+    assert read == [f"step-{fetched:09d}.jsonl.gz"]
+    assert ("are of step 3" in done.stderr, done.returncode) == ((True, 2) if step == 2 else (False, 0))
 
 
 def test_old_attempt_that_wakes_up_at_any_request_of_a_save_changes_none_of_the_new_ones_work(

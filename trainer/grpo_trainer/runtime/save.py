@@ -55,7 +55,13 @@ def side_stream() -> Callable[[], None]:
 
 
 def write(
-    save: Save, rank: int, ranks: int, *, ranks_in_pod: int, on_read: Callable[[], None]
+    save: Save,
+    rank: int,
+    ranks: int,
+    *,
+    ranks_in_pod: int,
+    on_read: Callable[[], None],
+    on_file: Callable[[], None],
 ) -> tuple[list[str], list[shares.Entry]]:
     """Returns the names of this rank's files, and its entries for the index.
 
@@ -74,5 +80,6 @@ def write(
             save_file(state, save.folder / name)
         else:
             torch.save(state, save.folder / name)
-    entries = shares.write_pieces(pieces, save.folder, rank)
+        on_file()
+    entries = shares.write_pieces(pieces, save.folder, rank, on_file)
     return [*files, *sorted({entry.path for entry in entries})], entries

@@ -77,6 +77,7 @@ class Saver:
         self._settings, self._folder, self._exporter = pod.run.spec.checkpoints, folder, exporter
         self._reporter, self._ranks = reporter, ranks
         self._is_writer = ranks.rank == 0
+        folder.on_file = reporter.beat  # a large save can take longer than a stall does
         # A group of their own, since the saves' threads talk while the main threads do.
         self._writers, self._ranks_in_pod = Ranks(), pod.run.spec.workers.processes_per_node
         self._is_read = threading.Event()
@@ -168,7 +169,12 @@ class Saver:
             try:
                 use_side_stream()
                 names, entries = write(
-                    save, ranks.rank, ranks.size, ranks_in_pod=self._ranks_in_pod, on_read=is_read.set
+                    save,
+                    ranks.rank,
+                    ranks.size,
+                    ranks_in_pod=self._ranks_in_pod,
+                    on_read=is_read.set,
+                    on_file=self._reporter.beat,
                 )
             finally:
                 is_read.set()

@@ -27,7 +27,7 @@ from grpo_trainer.storage.export_shelf import ExportShelf
 
 logger = logging.getLogger(__name__)
 
-(_MARKER,) = formats.CHECKPOINT.files
+(MARKER_FILE,) = formats.CHECKPOINT.files
 _METRICS = "metrics.jsonl"
 STAGED_EXPORT = "export"
 STORED_SIZES = ".stored.json"
@@ -80,7 +80,7 @@ def is_exported(name: str) -> bool:
 
 
 def _marker(checkpoint: Path) -> Marker:
-    return Marker.model_validate_json((checkpoint / _MARKER).read_bytes(), extra="ignore")
+    return Marker.model_validate_json((checkpoint / MARKER_FILE).read_bytes(), extra="ignore")
 
 
 def _damage(checkpoint: Path) -> str | None:
@@ -94,7 +94,7 @@ def _damage(checkpoint: Path) -> str | None:
     except FileNotFoundError as error:
         return f"{Path(error.filename).name} is missing"
     except ValidationError:
-        return f"{_MARKER} cannot be read"
+        return f"{MARKER_FILE} cannot be read"
     return None
 
 
@@ -114,6 +114,8 @@ class RunFolder:
         self._checkpoints = root / "checkpoints"
         self.exports = ExportShelf(root)
         self.staging = self._checkpoints / f".attempt-{attempt}"
+        self.on_file: Callable[[], None] = lambda: None
+        """It is called, from any thread, for each file that has been handed over."""
 
     def take_over(self) -> Checkpoint | None:
         """Shuts out older attempts, clears what they left half done, and finds where to resume."""
@@ -218,6 +220,7 @@ class RunFolder:
             (staged / name).chmod(found.st_mode | 0o040)
             sync(staged / name)
             sizes[name] = found.st_size
+            self.on_file()
         return sizes
 
     def commit(
@@ -247,8 +250,8 @@ class RunFolder:
             spec=without_literal_secrets(self._spec.to_json()),
             data_start_step=data_start_step,
         )
-        (staged / _MARKER).write_text(marker.model_dump_json(exclude_none=True))
-        self.hand_over(staged, step, [_MARKER])
+        (staged / MARKER_FILE).write_text(marker.model_dump_json(exclude_none=True))
+        self.hand_over(staged, step, [MARKER_FILE])
         self._make_newest(staged, step, sizes, spared)
 
     def _make_newest(self, staged: Path, step: int, sizes: Mapping[str, int], spared: int | None) -> None:
@@ -296,5 +299,8 @@ class RunFolder:
             replace_text(self.root / name, kept)
 
     def keep_report(self, report: ProgressReport) -> None:
+        self.keep("progress.json", report)
+
+    def keep(self, name: str, document: Document) -> None:
         self._check_ownership()
-        replace_text(self.root / "progress.json", report.model_dump_json(exclude_none=True))
+        replace_text(self.root / name, document.model_dump_json(exclude_none=True))

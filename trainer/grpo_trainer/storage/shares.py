@@ -7,7 +7,7 @@ unpickle what they send each other, and have every rank copy all of a replicated
 import math
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -73,7 +73,7 @@ def own_pieces(tensors: Mapping[str, torch.Tensor], rank: int, ranks: int) -> li
         own, count = _replica(tensor) if isinstance(tensor, DTensor) else (rank, ranks)
         load = loads.setdefault(count, [0] * count)
         writer = load.index(min(load))
-        load[writer] += tensor.numel() * tensor.element_size()
+        load[writer] += tensor.nbytes
         if writer != own:
             continue
         if not isinstance(tensor, DTensor):
@@ -96,7 +96,9 @@ def _by_file(pieces: Iterable[Piece]) -> Iterator[dict[str, Piece]]:
         yield held
 
 
-def write_pieces(pieces: Sequence[Piece], checkpoint: Path, rank: int) -> list[Entry]:
+def write_pieces(
+    pieces: Sequence[Piece], checkpoint: Path, rank: int, on_file: Callable[[], None] = lambda: None
+) -> list[Entry]:
     """It is no collective call. The files are flushed by whoever takes them."""
     writer = filesystem.FileSystemWriter(checkpoint / _FOLDER, sync_files=False, per_thread_copy_ahead=0)
     entries = []
@@ -110,6 +112,7 @@ def write_pieces(pieces: Sequence[Piece], checkpoint: Path, rank: int) -> list[E
             dtype = str(values.dtype).removeprefix("torch.")
             where = place.relative_path, place.offset, place.length
             entries.append(Entry(name, dtype, shape, offsets, list(values.shape), *where))
+        on_file()
     return entries
 
 

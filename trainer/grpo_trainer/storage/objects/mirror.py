@@ -48,8 +48,8 @@ class Mirror:
         self._copies: dict[str, _Copy] = {}
         self._lock = threading.Lock()
 
-    def pull(self, wanted: Choice, folder: str = "") -> None:
-        """Fetches the records that this has not seen yet, of all or of one folder."""
+    def pull(self, wanted: Choice, folder: str = "") -> int:
+        """Fetches the unseen records, of all or of one folder. Returns the number of objects listed."""
 
         def fetch(name: str) -> None:
             if found := self._bucket.read(name):
@@ -62,6 +62,7 @@ class Mirror:
             names = [f"{folder}/{name}" if folder else name for name in self._bucket.sizes(folder)]
             new = [name for name in names if _is_record(name) and wanted(name) and name not in self._copies]
             each(fetch, new, _SMALL_FILES_AT_ONCE)
+        return len(names)
 
     def _local_names(self) -> Iterator[str]:
         for folder, folders, files in os.walk(self._root):

@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
-from grpo_api import formats
 from grpo_api.contract import export_path, step_folder
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.storage.disk import by_step, replace_text
@@ -14,9 +13,8 @@ from grpo_trainer.storage.objects.access import Access
 from grpo_trainer.storage.objects.bucket import Bucket, below, each
 from grpo_trainer.storage.objects.index import Index, place
 from grpo_trainer.storage.objects.mirror import Mirror
-from grpo_trainer.storage.run_folder import STORED_SIZES, Superseded
+from grpo_trainer.storage.run_folder import MARKER_FILE, STORED_SIZES, Superseded
 
-(_MARKER,) = formats.CHECKPOINT.files
 _ERASING = 10**9
 
 
@@ -62,8 +60,8 @@ class RunStore:
             stored = place("checkpoints", step, found.checkpoints[step])
             (folder := self.root / "checkpoints" / step_folder(step)).mkdir(parents=True, exist_ok=True)
             (folder / STORED_SIZES).write_text(json.dumps(self.bucket.sizes(stored)))
-            if marker := self.bucket.read(f"{stored}/{_MARKER}"):
-                (folder / _MARKER).write_bytes(marker[0])
+            if marker := self.bucket.read(f"{stored}/{MARKER_FILE}"):
+                (folder / MARKER_FILE).write_bytes(marker[0])
 
         each(outline, found.checkpoints)
         self.note(found)
@@ -105,8 +103,11 @@ class RunStore:
             self.bucket.download(f"{stored}/{name}", export.sizes[name], file, is_head_enough=is_head_enough)
 
         shutil.rmtree(draft, ignore_errors=True)
-        each(fetch, export.sizes)
-        draft.replace(folder)
+        try:
+            each(fetch, export.sizes)
+            draft.replace(folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
     def clear_leftovers(self, found: Index) -> None:
         """Deletes what has been pruned, and what saves that were cut short have left."""

@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from grpo_trainer.storage.objects.bucket import each
 from grpo_trainer.storage.objects.index import Export, Index, place
 from grpo_trainer.storage.objects.run_store import RunStore, is_summary
 from grpo_trainer.storage.run_folder import (
+    MARKER_FILE,
     STAGED_EXPORT,
     Checkpoint,
     Marker,
@@ -24,7 +26,8 @@ from grpo_trainer.storage.run_folder import (
     is_exported,
 )
 
-(_MARKER,) = formats.CHECKPOINT.files
+# The benchmarks' records grow with the run, so they are listed the more seldom the more they are.
+_NAMES_A_SECOND = 10
 
 
 def _is_needed_to_resume(name: str) -> bool:
@@ -44,6 +47,7 @@ class StoredFolder(RunFolder):
         self._store, self._resumed = store, resumed
         self._fetched = store.root / ".resumed"
         self._is_superseded = threading.Event()
+        self._scores_due = 0.0
 
     def claim(self) -> None:
         """For rank 0, before anything reads the folder: shuts out older attempts, and fetches the records."""
@@ -55,8 +59,9 @@ class StoredFolder(RunFolder):
         """For rank 0: sends its records, and fetches new scores for the diagnosis."""
         self._confirm_ownership()
         self._store.records.push(_is_trainers, self._confirm_ownership, is_urgent=is_urgent)
-        if self._spec.benchmarks:
-            self._store.records.pull(is_summary, "benchmarks")
+        if self._spec.benchmarks and time.monotonic() >= self._scores_due:
+            listed = self._store.records.pull(is_summary, "benchmarks")
+            self._scores_due = time.monotonic() + listed / _NAMES_A_SECOND
 
     def _confirm_ownership(self, _name: str = "") -> bool:
         try:
@@ -100,14 +105,14 @@ class StoredFolder(RunFolder):
             return super().local_copy(checkpoint, later)
         step = checkpoint.step
         stored = place("checkpoints", step, store.index().checkpoints.get(step, 0))
-        if (marker := store.bucket.read(f"{stored}/{_MARKER}")) is None:
+        if (marker := store.bucket.read(f"{stored}/{MARKER_FILE}")) is None:
             raise Outage(f"{store.bucket.url}: the checkpoint of step {step} has just been removed.")
         sizes, path = (
             Marker.model_validate_json(marker[0], extra="ignore").sizes,
             self._fetched / step_folder(step),
         )
-        download = partial(store.download, stored, {**sizes, _MARKER: len(marker[0])}, path)
-        download([_MARKER, *(name for name in sizes if not later(name))])
+        download = partial(store.download, stored, {**sizes, MARKER_FILE: len(marker[0])}, path)
+        download([MARKER_FILE, *(name for name in sizes if not later(name))])
         return replace(checkpoint, path=path, sizes=sizes, download=download)
 
     def hand_over(self, staged: Path, step: int, names: Iterable[str]) -> dict[str, int]:
@@ -119,6 +124,7 @@ class StoredFolder(RunFolder):
             stored = f"{place(shelf, step, self.attempt)}/{name.removeprefix(f'{STAGED_EXPORT}/')}"
             size = self._store.bucket.upload(stored, staged / name)
             (staged / name).unlink()
+            self.on_file()
             return name, size
 
         return dict(each(upload, names))
