@@ -42,14 +42,16 @@ def on_devices(document, ranks=1, server_gpus=0):
 
 
 def grpo(*arguments):
-    """The command, from an environment that has vLLM."""
+    """The command, from an environment that has vLLM. A CPU's test that needs it skips if there is none."""
     python, env = sys.executable, dict(os.environ)
-    if IS_CPU:
-        require_vllm()
+    if IS_CPU and (BIN / "vllm").exists():
         packages = [str(ROOT / name) for name in ("cli", "crds", "operator", "sandbox", "trainer")]
         python, env = BIN / "python", env | {"PYTHONPATH": os.pathsep.join(packages)}
     command = [python, "-m", "grpo_cli", *map(str, arguments)]
-    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=1800)
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=1800)
+    if IS_CPU and done.returncode == 2 and "vLLM" in done.stderr:  # refused, as it is not installed
+        require_vllm()
+    return done
 
 
 def train(folder, *documents):

@@ -3,9 +3,8 @@
 import pytest
 
 from gpu.devices import need_gpus, on_devices, train
-from gpu.test_runs import CRASHING, LORA, ROUNDING, SLEEPING, assert_vllm_kept_up, last_export, movement
+from gpu.test_runs import LORA, SLEEPING, assert_vllm_kept_up, last_export
 from learner.test_fsdp import relative_difference
-from support.local import metrics_of
 from support.runs import merged, sft_manifest, tiny_manifest
 from support.tiny_model import write_tiny_experts
 
@@ -29,22 +28,6 @@ def test_gradient_is_that_of_ddp(tmp_path, model, ranks, training):
         (tmp_path / name).mkdir()
         exports.append(last_export(train(tmp_path / name, in_float32)))
     assert relative_difference(model, *exports) < 1e-4
-
-
-@pytest.mark.parametrize("training", [FSDP, OFFLOADED, FSDP | LORA], ids=["plain", "offloaded", "LoRA"])
-def test_transformers_engine_trains_and_resumes_after_a_crash(tmp_path, model, training):
-    code = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "my"}, "data": {"my.py": CRASHING}}
-    document = tiny_manifest(
-        model,
-        rewards=[{"name": "custom", "function": "my:letter", "configMap": "my"}],
-        rollout={"engine": "Transformers"},
-        algorithm={"beta": 0.01},
-        training=training | {"maxSteps": 6},
-        restarts={"limit": 1, "backoffSeconds": 0},
-    )
-    rows = metrics_of(run_dir := train(tmp_path, code, on_devices(document, 2)))
-    assert (rows[-1]["attempt"], rows[0]["kl"] < 1e-3 < rows[-1]["kl"]) == (2, True)
-    assert movement(run_dir, model) > 3 * ROUNDING
 
 
 @pytest.mark.parametrize(

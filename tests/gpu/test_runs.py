@@ -61,8 +61,11 @@ def assert_vllm_kept_up(run_dir, start):
         {"sharding": "ZeRO2", "offload": "Optimizer"},
         {"sharding": "ZeRO3"} | LORA,
         OFFLOADED,
+        {"sharding": "FSDP2"},
+        {"sharding": "FSDP2"} | LORA,
+        OFFLOADED | {"sharding": "FSDP2"},
     ],
-    ids=["DDP", "ZeRO2 offloaded", "ZeRO3 LoRA", "ZeRO3 offloaded"],
+    ids=["DDP", "ZeRO2 offloaded", "ZeRO3 LoRA", "ZeRO3 offloaded", "FSDP2", "FSDP2 LoRA", "FSDP2 offloaded"],
 )
 def test_transformers_engine_trains_and_resumes_after_a_crash(tmp_path, model, training, ranks):
     code = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "my"}, "data": {"my.py": CRASHING}}
