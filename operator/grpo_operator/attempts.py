@@ -133,9 +133,11 @@ def judge(run: Run, attempt: Attempt, observed: Observed, now: datetime) -> Verd
         # The pod where it began can take a moment longer to end than those that it brought down.
         is_settled = all(pod.is_over for pod in pods) or now - first.time > _CAUSE_WAIT
         return first if is_settled else Running()
-    if outcome := workload.outcome:
-        if len(pods) < nodes and outcome.kind != "Failed":
-            return gone
+    outcome = workload.outcome
+    # Also while the others start: they would wait for it for an hour.
+    if len(pods) < nodes and (observed.has_failed_pods(workload) or (outcome and outcome.type != "Failed")):
+        return gone
+    if outcome:
         message = f"{what} ended with no result from the trainer: {outcome.message}"
         return Ended(Cause("WorkloadFailed", message), Cost.RETRY)
     if is_up:

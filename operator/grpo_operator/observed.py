@@ -65,5 +65,10 @@ class Observed:
         waits = (container.waiting for pod in self.pods() for container in pod.containers)
         return any(wait and f'secret "{name}" not found' in wait.message for wait in waits)
 
+    def has_failed_pods(self, workload: Job) -> bool:
+        return any(
+            job.has_failed_pods for job in (workload, *self.jobs("nodes")) if job.attempt == workload.attempt
+        )
+
     def pod_of(self, job: Job) -> Pod | None:
         return next((pod for pod in self.pods() if job.uid in pod.owners), None)

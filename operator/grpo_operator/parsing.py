@@ -93,11 +93,13 @@ def view(obj: Json) -> Child:
     if kind == "Deployment":
         return Deployment(**_common(obj), ready_replicas=status.get("readyReplicas", 0))
     if workload := WORKLOADS.get(kind):
+        common, last_words = _common(obj), (("Failed", "True"), (workload.success, "True"))
         return Job(
-            **_common(obj),
+            **common,
             creation_time=datetime.fromisoformat(obj["metadata"]["creationTimestamp"]),
             start_time=_time(status.get("startTime")),
             is_suspended=workload.is_suspended(obj["spec"]),
-            outcome=workload.outcome(status),
+            outcome=next((c for c in common["conditions"] if (c.type, c.status) in last_words), None),
+            has_failed_pods=bool(status.get("failed")),
         )
     return Child(**_common(obj))

@@ -15,8 +15,9 @@ from grpo_api.formats import NewerFormat
 from grpo_api.reports import ProgressReport
 from grpo_api.run import Run
 from grpo_api.status import Status
-from grpo_api.validation import InvalidRun, parse_run
+from grpo_api.validation import InvalidRun
 from grpo_operator import attempts
+from grpo_operator.backends import WORKLOADS
 from grpo_operator.causes import Cause
 from grpo_operator.cluster import REJECTED_RETRY_SECONDS, Cluster, Key, Rejected
 from grpo_operator.draft import Plan
@@ -25,6 +26,7 @@ from grpo_operator.polling import fetch_report
 from grpo_operator.redacted_status import redacted_status
 from grpo_operator.settings import Settings
 from grpo_operator.status import changed, events, refused
+from grpo_operator.stored_runs import parse_stored
 
 logger = logging.getLogger(__name__)
 
@@ -43,10 +45,11 @@ def _is_harmless(old: Status, planned: Plan) -> bool:
             kept["attempt"] = old.attempt if old.attempt.number == new.attempt.number else new.attempt
         if new == old or (old.phase == "Running" and changed(new, **kept) == old):
             return True
-    # Until something has ended, no child has been deleted, and making one twice fails by its name.
+    # What starts no pod may be made again or too late: its name refuses it, or the next pass deletes it.
     has_ended = new.last_interruption or new.start_time or new.training_end_time
     is_retried = new.preflight and new.preflight.tries
-    return not (has_ended or is_retried or planned.delete or planned.kill or planned.tokens)
+    starts_pods = planned.jobs or any(obj["kind"] in WORKLOADS for obj in planned.create)
+    return not (has_ended or is_retried or starts_pods or planned.delete or planned.kill or planned.tokens)
 
 
 async def _refusal(work: Awaitable[None]) -> Cause | None:
@@ -83,7 +86,7 @@ class Reconciler:
             if not raw:
                 return None
             try:
-                run = parse_run(raw, key.name)
+                run = parse_stored(raw)
             except InvalidRun as error:
                 await self._refuse(raw, error)
                 return None

@@ -47,6 +47,9 @@ def with_condition(
     status: S, type_: str, holds: bool | None, cause: Cause, generation: int, now: datetime
 ) -> S:
     old, value = status.condition(type_), {True: "True", False: "False", None: "Unknown"}[holds]
+    same = (value, cause.reason, cause.message, generation)
+    if old and (old.status, old.reason, old.message, old.observed_generation) == same:
+        return status
     new = Condition.model_validate(
         {
             "type": type_,

@@ -39,7 +39,9 @@ def advance(draft: Draft, blocker: Cause | None) -> None:
     if attempt and not (last and last.attempt == attempt.number):
         _follow(draft, attempt)
     else:
-        _start_next(draft, attempt.number + 1 if attempt else 1, blocker)
+        # The pods of a workload that was deleted before it was seen are all that tells of its number.
+        used = [attempt.number if attempt else 0, *(pod.attempt for pod in draft.observed.pods("trainer"))]
+        _start_next(draft, max(used) + 1, blocker)
     best, patience = draft.status.best, draft.spec.evaluation.patience
     if best and patience and best.since_record >= patience and draft.status.training_end_time is None:
         message = f"Stopped early: the last {best.since_record} scores on {best.benchmark} set no record."
@@ -82,7 +84,8 @@ def _follow(draft: Draft, attempt: Attempt) -> None:
         verdict = _reason_to_end(draft, attempt, report) or verdict
     if isinstance(verdict, Running | Starting) and (suspension := _suspension(draft)):
         verdict = Ended(suspension, Cost.FREE)
-    if isinstance(verdict, Running | Starting):
+    needs, name = ("ConfigMap", *WORKLOADS[attempt.kind].needs), naming.attempt_name(run, attempt.number)
+    if isinstance(verdict, Running | Starting) and not all(observed.find(kind, name) for kind in needs):
         # The workload exists and is never edited. What it leans on may have been deleted.
         draft.create_missing(attempt_objects(run, attempt.number, attempt.kind, draft.settings)[:-1])
     match verdict:
@@ -161,7 +164,7 @@ def _start_next(draft: Draft, number: int, blocker: Cause | None) -> None:
     stale = [
         obj
         for obj in observed.of("trainer")
-        if obj.attempt < number or not naming.is_current(draft.run, obj.annotations)
+        if obj.attempt != number or not naming.is_current(draft.run, obj.annotations)
     ]
     draft.delete(stale)
     is_saving = _clear_pods(draft, last.reason if last else "")
@@ -171,7 +174,8 @@ def _start_next(draft: Draft, number: int, blocker: Cause | None) -> None:
         blocker = Cause("BackendNotServed", f"The cluster has no {backend}. {fix}")
     waiting = Cause(last.reason, last.message) if last else Cause("Starting", "Creating the workload.")
     _wait(draft, blocker or waiting)
-    draft.wake_after(_RECHECK_SECONDS)
+    if not draft.spec.suspend:
+        draft.wake_after(_RECHECK_SECONDS)
     is_due = not (last and last.retry_time) or draft.is_past(last.retry_time)
     is_clear = not any(obj.kind != "Pod" and not obj.is_deleting for obj in stale)
     if is_due and is_clear and not (blocker or is_saving or _suspension(draft)):

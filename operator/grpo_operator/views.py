@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Literal
 
 from grpo_operator.naming import ATTEMPT_LABEL, COMPONENT_LABEL, UID_LABEL
 
@@ -126,14 +125,6 @@ class Pod(Child):
         return deadline and deadline - timedelta(seconds=self.grace_seconds or 0)
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    """What its controller says of a workload that has finished."""
-
-    kind: Literal["Succeeded", "PodsFailed", "Failed"]
-    message: str
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job(Child):
     """A Job, a JobSet or a PyTorchJob."""
@@ -141,7 +132,10 @@ class Job(Child):
     creation_time: datetime
     start_time: datetime | None
     is_suspended: bool
-    outcome: Outcome | None
+    outcome: Condition | None
+    """Its controller's word, once it has finished: `Failed`, or its own for success."""
+    has_failed_pods: bool
+    """Only a Job says so. It counts one that was deleted, and makes no other in its place."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

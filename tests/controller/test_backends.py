@@ -92,25 +92,53 @@ def test_longest_pod_name_of_a_jobset_passes_its_webhook(name):
 
 
 @pytest.mark.parametrize(
-    ("backend", "type_", "more", "kind"),
-    [
-        ("Job", "Complete", {}, "Succeeded"),
-        ("Job", "Failed", {"failed": 1}, "PodsFailed"),
-        ("Job", "Failed", {}, "Failed"),
-        ("Job", "FailureTarget", {}, None),
-        ("JobSet", "Completed", {}, "Succeeded"),
-        ("JobSet", "Failed", {"replicatedJobsStatus": [{"failed": 1}]}, "PodsFailed"),
-        ("JobSet", "Suspended", {}, None),
-        ("PyTorchJob", "Succeeded", {}, "Succeeded"),
-        ("PyTorchJob", "Failed", {}, "Failed"),
-        ("PyTorchJob", "Running", {}, None),
-    ],
+    ("backend", "success"), [("Job", "Complete"), ("JobSet", "Completed"), ("PyTorchJob", "Succeeded")]
 )
-def test_each_controllers_word_for_the_end(backend, type_, more, kind):
-    outcome = seen(
-        workload(backend), status={"conditions": [{"type": type_, "status": "True"}], **more}
-    ).outcome
-    assert (outcome and outcome.kind) == kind
+def test_each_controllers_word_for_the_end(backend, success):
+    def is_over(type_, status="True"):
+        return bool(
+            seen(workload(backend), status={"conditions": [{"type": type_, "status": status}]}).outcome
+        )
+
+    assert [is_over(success), is_over("Failed"), is_over("Failed", "False"), is_over("Suspended")] == [
+        1,
+        1,
+        0,
+        0,
+    ]
+
+
+@every_backend
+def test_it_needs_what_it_builds(backend):
+    _, *others, _ = attempt_objects(make_run(), 1, backend, Settings())
+    assert tuple(obj["kind"] for obj in others) == WORKLOADS[backend].needs
+
+
+@pytest.mark.parametrize("backend", ["Job", "JobSet"])
+def test_pod_that_is_deleted_while_the_others_start_ends_the_attempt_at_no_cost(backend):
+    world = World(backends=[backend], workers={"nodes": 2}).settle()
+    (job,) = world.of(backend)
+    world.remove(world.start_pods()[1])
+    assert world.settle().reason == "WaitingForPods"
+    if backend == "JobSet":
+        own = job["spec"]["replicatedJobs"][0]["template"]
+        metadata = own["metadata"] | {"name": "its-job", "creationTimestamp": world.now.isoformat()}
+        world.objects.append(job := own | {"kind": "Job", "metadata": metadata, "owner": job})
+    job["status"] = {"failed": 1}
+    status = world.settle().status
+    assert (status.last_interruption.reason, status.attempt.number, status.crashes) == ("PodDeleted", 2, 0)
+
+
+def test_workload_that_was_deleted_before_it_was_seen_does_not_lend_its_number():
+    world = World()
+    world.step(writes_status=False)
+    (pod,) = world.start_pods()
+    world.objects.remove(pod.pop("owner"))
+    assert world.settle().status.attempt.number == 2
+
+
+def test_suspended_run_needs_no_pass_by_the_clock():
+    assert World(suspend=True).settle().plan().wake_after_seconds is None
 
 
 @every_backend
@@ -136,5 +164,5 @@ def test_every_training_pod_asks_kueue_for_the_topology(backend, mode):
 def test_volcano_finds_the_gangs_size_on_the_job_that_owns_a_jobsets_pods():
     built = workload("JobSet", scheduling={"schedulerName": "volcano", "gang": True}, workers={"nodes": 4})
     job = built["spec"]["replicatedJobs"][0]["template"]
-    assert job["metadata"] == {"annotations": {GANG: "4"}}
+    assert job["metadata"]["annotations"] == {GANG: "4"}
     assert job["spec"]["template"]["spec"]["schedulerName"] == "volcano"

@@ -5,8 +5,7 @@ from grpo_api.lifecycle import Scheduling
 from grpo_api.run import Run
 from grpo_operator import naming
 from grpo_operator.backends import scheduling
-from grpo_operator.backends.workload import MASTER_PORT, Template, child, outcome_of
-from grpo_operator.views import Outcome
+from grpo_operator.backends.workload import MASTER_PORT, Template, child
 
 JOB_INDEX = "batch.kubernetes.io/job-completion-index"
 INDEX_FIELD = f"metadata.annotations['{JOB_INDEX}']"
@@ -43,6 +42,8 @@ def scheduled(job: Json, asked: Scheduling) -> Json:
 
 
 class IndexedJob:
+    success = "Complete"
+    needs: tuple[str, ...] = ("Service",)
     place: tuple[str, ...] = (INDEX_FIELD,)
 
     def build(self, run: Run, attempt: int, template: Template) -> list[Json]:
@@ -67,6 +68,3 @@ class IndexedJob:
 
     def is_suspended(self, spec: Json) -> bool:
         return bool(spec.get("suspend"))
-
-    def outcome(self, status: Json) -> Outcome | None:
-        return outcome_of(status, "Complete", have_pods_failed=bool(status.get("failed")))

@@ -5,8 +5,7 @@ from grpo_api.run import Run
 from grpo_operator import naming
 from grpo_operator.backends import scheduling
 from grpo_operator.backends.job import IndexedJob, indexed
-from grpo_operator.backends.workload import Template, child, outcome_of
-from grpo_operator.views import Outcome
+from grpo_operator.backends.workload import Template, child
 
 _ROLE = "node"
 # JobSet's webhook wants <run>-<5>-a<attempt>-node-0-<index>-<5> to fit 63 characters.
@@ -21,10 +20,14 @@ def _name(run: Run, attempt: int) -> str:
 class JobSet(IndexedJob):
     """Its pods are a Job's, and it is suspended as one is."""
 
+    success = "Completed"
+    needs = ()
+
     def build(self, run: Run, attempt: int, template: Template) -> list[Json]:
         asked, job = run.spec.scheduling, indexed(run, template, self.leader_host(run, attempt))
-        # The Job has none of our labels, so the planner never takes it for the workload.
-        own = {"metadata": scheduling.gang(asked, job["parallelism"]), "spec": job}
+        # Only the Job tells of a pod that has been lost, so the operator watches that too.
+        labels = naming.labels(run, "nodes", attempt)
+        own = {"metadata": {"labels": labels, **scheduling.gang(asked, job["parallelism"])}, "spec": job}
         # With no failurePolicy, the set fails when its Job does, and leaves that Job's pods as they ended.
         spec = {
             "network": {"enableDNSHostnames": True, "publishNotReadyAddresses": True},
@@ -37,8 +40,3 @@ class JobSet(IndexedJob):
     def leader_host(self, run: Run, attempt: int) -> str:
         name = _name(run, attempt)
         return f"{name}-{_ROLE}-0-0.{name}"
-
-    def outcome(self, status: Json) -> Outcome | None:
-        # Its Job has no deadline, so only pods can fail that.
-        failed = any(each.get("failed") for each in status.get("replicatedJobsStatus") or ())
-        return outcome_of(status, "Completed", have_pods_failed=failed)

@@ -6,9 +6,8 @@ from grpo_api.base import Json
 from grpo_api.run import Run
 from grpo_operator import naming
 from grpo_operator.backends import scheduling
-from grpo_operator.backends.workload import MASTER_PORT, RENDEZVOUS_SECONDS, Template, child, outcome_of
+from grpo_operator.backends.workload import MASTER_PORT, RENDEZVOUS_SECONDS, Template, child
 from grpo_operator.result_limit import with_result_limit
-from grpo_operator.views import Outcome
 
 _ROLE, _INDEX = "training.kubeflow.org/replica-type", "training.kubeflow.org/replica-index"
 # The master and the workers are two sets of pods to Kueue, which otherwise places each by itself.
@@ -53,6 +52,8 @@ def _awaiting(master: str, template: Json) -> Json:
 
 
 class PyTorchJob:
+    success = "Succeeded"
+    needs: tuple[str, ...] = ()
     place: tuple[str, ...] = (f"metadata.labels['{_ROLE}']", f"metadata.labels['{_INDEX}']")
 
     def build(self, run: Run, attempt: int, template: Template) -> list[Json]:
@@ -86,7 +87,3 @@ class PyTorchJob:
 
     def is_suspended(self, spec: Json) -> bool:
         return bool(spec.get("runPolicy", {}).get("suspend"))
-
-    def outcome(self, status: Json) -> Outcome | None:
-        # Its controller replaces a pod that is gone, so a failure that has left no pod is the job's own.
-        return outcome_of(status, "Succeeded", have_pods_failed=False)

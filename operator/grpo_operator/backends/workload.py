@@ -6,7 +6,6 @@ from typing import Protocol
 from grpo_api.base import Json
 from grpo_api.run import Run
 from grpo_operator import naming
-from grpo_operator.views import Outcome
 
 MASTER_PORT = 23456
 # Peers may still be pulling a large image, or waiting for a node.
@@ -17,6 +16,10 @@ Template = Callable[[dict[str, str | Json]], Json]
 
 
 class Workload(Protocol):
+    success: str
+    """Its controller's name for that condition."""
+    needs: tuple[str, ...]
+    """The kinds of what `build` gives beside the workload, under the attempt's name."""
     place: tuple[str, ...]
     """The fields of a pod that tell it from its peers, and are the same in each attempt."""
 
@@ -31,16 +34,6 @@ class Workload(Protocol):
 
     def is_suspended(self, spec: Json) -> bool: ...
 
-    def outcome(self, status: Json) -> Outcome | None: ...
-
 
 def child(run: Run, attempt: int, kind: str, name: str, spec: Json) -> Json:
     return naming.child(run, kind, name, naming.labels(run, "trainer", attempt), {"spec": spec})
-
-
-def outcome_of(status: Json, success: str, *, have_pods_failed: bool) -> Outcome | None:
-    """`success` is the back end's name for that condition."""
-    held = {c["type"]: c.get("message", "") for c in status.get("conditions") or () if c["status"] == "True"}
-    if "Failed" in held:
-        return Outcome("PodsFailed" if have_pods_failed else "Failed", held["Failed"])
-    return Outcome("Succeeded", held[success]) if success in held else None

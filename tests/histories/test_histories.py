@@ -1,0 +1,14 @@
+import pytest
+
+from histories.history import play
+
+
+def test_never_two_live_attempts_and_never_a_leaked_child():
+    seen = play(range(40))
+    assert min(seen[what] for what in ("lost news", "lost answers", "handover", "Succeeded", "Deleted")) > 0
+    assert seen["attempts"] > 50
+
+
+@pytest.mark.acceptance
+def test_many_more():
+    assert play(range(40, 1000))["starts beside pods that are ending"] > 0
