@@ -69,5 +69,7 @@ def test_every_layout(tmp_path, ranks, sharding):
 
 
 @pytest.mark.acceptance
-def test_split_passes_under_zero2(tmp_path):
-    check(tmp_path, 2, "ZeRO2", [("hybrid experts", 2, EVERYTHING), ("sliding", 2, LORA)])
+@pytest.mark.parametrize(("ranks", "sharding"), [(2, "ZeRO2"), (4, "ZeRO2"), (4, "ZeRO3")])
+def test_each_family_under_zero(tmp_path, ranks, sharding):
+    cases = [(name, 1, EVERYTHING) for name in FAMILIES]
+    check(tmp_path, ranks, sharding, [*cases, ("hybrid experts", ranks, EVERYTHING), ("sliding", 2, LORA)])
