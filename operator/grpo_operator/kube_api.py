@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import random
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -68,7 +69,8 @@ class KubeApi:
             except ApiError as error:
                 if error.status != _THROTTLED:
                     raise
-                await asyncio.sleep(min(error.retry_after_seconds, _LONGEST_PAUSE_SECONDS))
+                # Those that were refused together must not come back together.
+                await asyncio.sleep(min(error.retry_after_seconds, _LONGEST_PAUSE_SECONDS) + random.random())
         return await self._once(method, path, **options)
 
     async def _once(self, method: str, path: str, **options: Any) -> Json:

@@ -5,7 +5,7 @@ from datetime import timedelta
 from grpo_api.envelope import Backend
 from grpo_api.reports import ProgressReport
 from grpo_api.status import MAX_MESSAGE_CHARS, Attempt, Interruption
-from grpo_operator import attempts, naming, rescoring, stalls
+from grpo_operator import attempts, lost_nodes, naming, rescoring, stalls
 from grpo_operator.attempts import Complete, Running, Starting
 from grpo_operator.backends import WORKLOADS
 from grpo_operator.causes import Cause
@@ -75,6 +75,7 @@ def _follow(draft: Draft, attempt: Attempt) -> None:
     if report := attempts.latest_report(attempt, observed):
         draft.plan.status = with_report(draft.status, report, has_side_jobs=run.spec.has_side_jobs)
     verdict = attempts.judge(run, attempt, observed, draft.now)
+    verdict = lost_nodes.ending(draft, attempt, report, verdict) or verdict
     if isinstance(verdict, Running | Complete) or draft.status.exported:
         draft.set(start_time=draft.status.start_time or draft.now)
     if isinstance(verdict, Running | Complete):

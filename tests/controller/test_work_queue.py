@@ -56,3 +56,23 @@ def test_failing_run_is_retried_and_blocks_no_other():
 
     drive(reconcile, scenario)
     assert seen == [A, B, A]
+
+
+def test_pass_that_is_cut_short_is_made_again_by_the_next_leader():
+    async def main():
+        begun = asyncio.Queue()
+
+        async def never_done(key):
+            begun.put_nowait(key.name)
+            await asyncio.Event().wait()
+
+        queue, names = WorkQueue(never_done), []
+        queue.add(Key("team", "demo"))
+        for _ in range(2):
+            workers = asyncio.create_task(queue.run(2))
+            names.append(await asyncio.wait_for(begun.get(), 60))
+            workers.cancel()
+            await asyncio.wait([workers])
+        return names
+
+    assert asyncio.run(main()) == ["demo", "demo"]
