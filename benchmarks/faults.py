@@ -11,7 +11,6 @@ import statistics
 import sys
 import tempfile
 import time
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,6 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from cluster import harness
 from grpo_api.status import Status
-from grpo_operator.metrics import goodput
 from grpo_trainer.storage.disk import by_step
 from support.local import eventually
 from support.tiny_model import write_tiny_model
@@ -59,7 +57,8 @@ def resumed_steps(run_dir: Path) -> list[int]:
 def finish(team: Any, name: str) -> str:
     status = Status.model_validate(team.status(name))
     team.kubectl("delete", "grpo", name, "--cascade=foreground")
-    return f"{goodput(status, datetime.now(UTC)):.0%} over {status.seconds_active(datetime.now(UTC))} s"
+    assert status.goodput
+    return f"{status.goodput.share:.0%} over {status.goodput.allocated_seconds:.0f} s"
 
 
 def inject(team: Any, fault: str, pod: int, attempt: int) -> float:

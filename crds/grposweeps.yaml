@@ -6313,7 +6313,7 @@ spec:
                       maxLength: 64
                       pattern: ^[A-Z][A-Za-z0-9]*$
                       description: StorageReady, SandboxReady, ModelReady, Checked, PoolReady, Running, Stalled,
-                        Trained, Published, Benchmarked, Succeeded or Failed.
+                        SlowRank, Trained, Published, Benchmarked, Succeeded or Failed.
                     status:
                       enum:
                       - 'True'

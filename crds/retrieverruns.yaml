@@ -1942,7 +1942,7 @@ spec:
                       maxLength: 64
                       pattern: ^[A-Z][A-Za-z0-9]*$
                       description: StorageReady, SandboxReady, ModelReady, Checked, PoolReady, Running, Stalled,
-                        Trained, Published, Benchmarked, Succeeded or Failed.
+                        SlowRank, Trained, Published, Benchmarked, Succeeded or Failed.
                     status:
                       enum:
                       - 'True'
@@ -2534,6 +2534,13 @@ spec:
                     type: integer
                     minimum: 1
                     description: Its pods. A resize changes the next attempt's.
+                  avoidedNodes:
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 253
+                    maxItems: 16
+                    description: The bad nodes that its pods are kept off.
                   startTime:
                     type: string
                     format: date-time
@@ -2609,6 +2616,133 @@ spec:
                 - gpus
                 - countTime
                 description: GPU hours used, once a pod has had a GPU.
+              goodput:
+                type: object
+                properties:
+                  keptSeconds:
+                    type: number
+                    minimum: 0
+                    description: Steps that stand, and the one under way.
+                  startUpSeconds:
+                    type: number
+                    minimum: 0
+                    description: 'Each attempt''s time before its first step: images, checks and loading.'
+                  stallSeconds:
+                    type: number
+                    minimum: 0
+                    description: Hangs, outages, and the time that pods outlast their trainer.
+                  redoneSeconds:
+                    type: number
+                    minimum: 0
+                    description: Steps that were lost, or given up.
+                  saveSeconds:
+                    type: number
+                    minimum: 0
+                    description: Time in which training waited for a save.
+                  unsavedSeconds:
+                    type: number
+                    minimum: 0
+                    description: The part of `keptSeconds` that no checkpoint holds yet.
+                  share:
+                    type: number
+                    maximum: 1
+                    minimum: 0
+                    description: 'The goodput: `keptSeconds` of `allocatedSeconds`.'
+                  allocatedSeconds:
+                    type: number
+                    minimum: 0
+                    description: The sum of the five parts.
+                  countTime:
+                    type: string
+                    format: date-time
+                    description: The time up to which they are counted.
+                  accruing:
+                    enum:
+                    - Kept
+                    - StartUp
+                    - Stalls
+                    - Redone
+                    - Saves
+                    type: string
+                    description: The part that the time since then goes to, while a training pod has a node.
+                  attempt:
+                    type: integer
+                    minimum: 0
+                    description: The newest attempt that is counted.
+                  gap:
+                    type: object
+                    properties:
+                      startTime:
+                        type: string
+                        format: date-time
+                        description: Until when they are counted.
+                      endTime:
+                        type: string
+                        format: date-time
+                        description: When they were found gone.
+                    required:
+                    - startTime
+                    - endTime
+                    description: Time that only the next trainer can account for.
+                required:
+                - countTime
+                description: Where the time went, once a pod has had a node.
+              badNodes:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      type: string
+                      maxLength: 253
+                      description: The node's name.
+                    state:
+                      enum:
+                      - Suspected
+                      - Avoided
+                      - LastResort
+                      type: string
+                      description: 'Suspected: blamed once, and still used. Avoided: no training pod is put on it.
+                        LastResort: the pods found no other place, so it is used if need be.'
+                    reason:
+                      type: string
+                      maxLength: 64
+                      description: Why the attempt ended that it was last blamed for.
+                    blames:
+                      type: integer
+                      minimum: 1
+                      description: Attempts that it has been blamed for.
+                    attempt:
+                      type: integer
+                      minimum: 1
+                      description: The last of them.
+                    time:
+                      type: string
+                      format: date-time
+                      description: When that ended.
+                    savedStep:
+                      type: integer
+                      minimum: 0
+                      description: The run's `savedStep` then.
+                    pod:
+                      type: integer
+                      minimum: 0
+                      description: The number of its pod then, if the fault may also have been the run's own.
+                  required:
+                  - name
+                  - state
+                  - reason
+                  - blames
+                  - attempt
+                  - time
+                  - savedStep
+                  description: A node that has failed its check, or has been blamed for the end of an attempt.
+                maxItems: 16
+                description: Nodes that have failed their check, or been blamed.
+              badNodesClearedBy:
+                type: string
+                maxLength: 256
+                description: A digest of the annotation `grpo-operator.dev/clear-bad-nodes`, once acted on.
               findings:
                 type: array
                 items:

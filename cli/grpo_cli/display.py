@@ -14,14 +14,16 @@ from rich.text import Text
 
 from grpo_api.findings import OF_SPEED
 from grpo_api.gains import gain_text, verdict_of
+from grpo_api.goodput import LABELS, Goodput
 from grpo_api.status import Checkpoint, GpuUsage, Progress, Status
-from grpo_operator.status import Event
+from grpo_operator.status import Event, duration
 from grpo_trainer.health.loading import folder_history
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 48
 _TABLE_ROWS = 12
 COLOURS = {"Running": "cyan", "Succeeded": "green", "Failed": "red"}
+_GOOD_CONDITIONS = {"Stalled": "False", "SlowRank": "False", "Published": "True", "Benchmarked": "True"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -63,6 +65,14 @@ def _usage_text(usage: GpuUsage, *, is_local: bool) -> str:
     # The folder of a `grpo run` that was killed says for ever that it holds its GPUs.
     hours = usage.hours if is_local else usage.hours_at(datetime.now(UTC))
     return hours_text(hours) + (f", with {usage.gpus} in use" if usage.gpus else "")
+
+
+def _goodput_text(goodput: Goodput) -> str:
+    whole = goodput.allocated_seconds
+    rest = [
+        f"{LABELS[part]} {spent / whole:.1%}" for part, spent in goodput.parts().items() if part != "Kept"
+    ]
+    return f"{goodput.kept_seconds / whole:.1%} of {duration(round(whole))}; {', '.join(rest)}"
 
 
 def _wait_rows(table: Table, progress: Progress) -> None:
@@ -140,12 +150,17 @@ def overview(
         table.add_row(plain(running.reason), plain(running.message))
     if progress:
         _progress_rows(table, status, progress, rewards)
+    goodput = status.goodput if folder else status.goodput_at(datetime.now(UTC))
+    if goodput and goodput.allocated_seconds:
+        table.add_row("Goodput", plain(_goodput_text(goodput)))
     if status.gpu_usage:
         table.add_row("GPU hours", plain(_usage_text(status.gpu_usage, is_local=folder is not None)))
     if status.attempt and status.attempt.number > 1 and (last := status.last_interruption):
         table.add_row(
             "Attempt", plain(f"{status.attempt.number}; attempt {last.attempt} ended: {last.reason}")
         )
+    if bad := [f"{node.name} ({node.state}: {node.reason})" for node in status.bad_nodes or ()]:
+        table.add_row("Bad nodes", plain(", ".join(bad), "yellow"))
     if status.pool and (pool := status.condition("PoolReady")):
         table.add_row("Pool", plain(pool.message, "" if pool.status == "True" else "yellow"))
     if folder is None and status.storage:
@@ -157,7 +172,7 @@ def overview(
     for finding in status.findings:
         if finding.reason != "TooEarly":
             table.add_row(plain(finding.reason), plain(finding.message, "yellow"))
-    for type_, good in (("Stalled", "False"), ("Published", "True"), ("Benchmarked", "True")):
+    for type_, good in _GOOD_CONDITIONS.items():
         if (condition := status.condition(type_)) and condition.status != good:
             table.add_row(plain(condition.reason), plain(condition.message))
     for path in [entry.path for entry in status.checkpoints if entry.path][-1:]:

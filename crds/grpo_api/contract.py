@@ -15,6 +15,7 @@ class Env(StrEnum):
     POD_IP = "GRPO_POD_IP"
     PROGRESS_PORT = "GRPO_PROGRESS_PORT"
     LEADER_PORT = "GRPO_LEADER_PORT"  # rank 0's progress port
+    NODE_CHECK_SECONDS = "GRPO_NODE_CHECK_SECONDS"  # users set it: the time for each part of the check, or 0
     RESUME_DIR = "GRPO_RESUME_DIR"  # the folder of the run that spec.resumeFrom names
     MODEL_DIR = "GRPO_MODEL_DIR"  # the export that spec.model.fromRun stands for
     STORAGE_URL = "GRPO_STORAGE_URL"  # the run's folder in object storage; RUN_DIR is then the pod's own
@@ -40,6 +41,8 @@ PATCH_SHARE = 0.5
 """The patches that rank 0 keeps for a pool take at most this share of the weights' size."""
 ADAPTERS_FILE = "adapters.tensors"
 """Of a LoRA run's factors, on the volume that carries weights to vLLM."""
+TIMESHEET_FILE = "timesheet.json"
+"""In the run's folder."""
 FETCHED_FILE = ".fetched"
 """In a pod's own folder, once the trainer has brought from object storage what a sidecar reads."""
 

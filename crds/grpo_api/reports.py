@@ -10,6 +10,8 @@ from grpo_api import formats
 from grpo_api.base import Document, Json
 from grpo_api.benchmarks import Score
 from grpo_api.findings import Finding
+from grpo_api.goodput import Timesheet
+from grpo_api.nodes import MAX_SUSPECTS
 from grpo_api.preflight import Check
 from grpo_api.series import MAX_SERIES, Series
 from grpo_api.status import (
@@ -50,6 +52,13 @@ class Pulse(Document):
     waiting_for: Awaited | None = None
 
 
+class SlowRank(Document):
+    """A rank that has been the slowest in nearly every recent step."""
+
+    rank: Count
+    ratio: float = Field(ge=1, le=1e6, description="Its time for the same work, over that of the others.")
+
+
 class ProgressReport(Document):
     """Served by rank 0, and kept in the run's folder."""
 
@@ -63,6 +72,8 @@ class ProgressReport(Document):
     )
     exported: list[Series] = Field([], max_length=MAX_SERIES, description="Every step that was exported.")
     findings: list[Finding] = Field([], max_length=16)
+    slow_rank: SlowRank | None = None
+    timesheet: Timesheet | None = Field(None, description="Once the attempt has taken over the run's folder.")
     # Last, so that a termination message that is cut short loses metrics before anything else.
     progress: Progress
 
@@ -104,6 +115,9 @@ class Failure(Document):
     rank: Count
     # So that it exists in every time zone.
     time: datetime = Field(gt=datetime(1900, 1, 1, tzinfo=UTC), lt=datetime(9000, 1, 1, tzinfo=UTC))
+    suspects: list[Count] | None = Field(
+        None, max_length=MAX_SUSPECTS, description="A rank of each node that is at fault, if any is."
+    )
 
 
 class Result(Document):
@@ -149,6 +163,8 @@ class Result(Document):
         if report and report.findings:
             fewer = report.model_copy(update={"findings": report.findings[:-1]})
             return self.model_copy(update={"report": fewer})
+        if report and report.timesheet:
+            return self.model_copy(update={"report": report.model_copy(update={"timesheet": None})})
         return self.model_copy(update={"report": None}) if report else None
 
 

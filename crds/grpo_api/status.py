@@ -10,6 +10,8 @@ from grpo_api.benchmarks import MAX_BENCHMARKS, Caveats
 from grpo_api.envelope import Backend
 from grpo_api.findings import Finding
 from grpo_api.gains import VERDICT_DESCRIPTION, Verdict, gain_text
+from grpo_api.goodput import Goodput, estimated
+from grpo_api.nodes import MAX_BAD_NODES, BadNode, NodeName
 from grpo_api.preflight import MAX_CHECKS, Check
 from grpo_api.redaction import Redacted
 from grpo_api.series import MAX_SERIES, Series
@@ -35,8 +37,8 @@ class Condition(Document):
     """One fact about the run, in the form that `kubectl wait` reads."""
 
     type: Reason = Field(
-        description="StorageReady, SandboxReady, ModelReady, Checked, PoolReady, Running, Stalled, Trained, "
-        "Published, Benchmarked, Succeeded or Failed."
+        description="StorageReady, SandboxReady, ModelReady, Checked, PoolReady, Running, Stalled, SlowRank, "
+        "Trained, Published, Benchmarked, Succeeded or Failed."
     )
     status: Literal["True", "False", "Unknown"] = Field(description="Whether it holds.")
     reason: Reason = Field(description="Why, for programs.")
@@ -214,6 +216,9 @@ class Attempt(Document):
     kind: Backend = Field(description="Kind of its workload.")
     name: Name = Field(description="Name of its workload.")
     nodes: int | None = Field(None, ge=1, description="Its pods. A resize changes the next attempt's.")
+    avoided_nodes: list[NodeName] | None = Field(
+        None, max_length=MAX_BAD_NODES, description="The bad nodes that its pods are kept off."
+    )
     start_time: datetime | None = Field(None, description="When all its trainers were running.")
     heartbeat_time: datetime | None = Field(None, description="When any rank last did work, to about 30 s.")
     silence_start_time: datetime | None = Field(None, description="Since when rank 0 has not answered.")
@@ -330,6 +335,13 @@ class Status(Document):
     restarts: Count = Field(0, description="Attempts that ended by a crash, a stall or the loss of a pod.")
     active_seconds: Count = Field(0, description="Time that the trainers of all ended attempts ran.")
     gpu_usage: GpuUsage | None = Field(None, description="GPU hours used, once a pod has had a GPU.")
+    goodput: Goodput | None = Field(None, description="Where the time went, once a pod has had a node.")
+    bad_nodes: list[BadNode] | None = Field(
+        None, max_length=MAX_BAD_NODES, description="Nodes that have failed their check, or been blamed."
+    )
+    bad_nodes_cleared_by: Name | None = Field(
+        None, description="A digest of the annotation `grpo-operator.dev/clear-bad-nodes`, once acted on."
+    )
     findings: list[Finding] = Field(
         [], max_length=16, description="What the diagnosis of learning has found."
     )
@@ -371,6 +383,15 @@ class Status(Document):
         ):
             return self.active_seconds
         return self.active_seconds + max(int((now - attempt.start_time).total_seconds()), 0)
+
+    def goodput_at(self, now: datetime) -> Goodput | None:
+        """With the time since the last count. For a run that no operator has counted, it is an estimate."""
+        if self.goodput:
+            return self.goodput.at(now)
+        if not (active := self.seconds_active(now)):
+            return None
+        parts = estimated(self.progress.seconds if self.progress else {}, active)
+        return Goodput(count_time=now).with_parts(parts, unsaved=0)
 
     def checkpoint(self, step: int) -> Checkpoint | None:
         return next((checkpoint for checkpoint in self.checkpoints if checkpoint.step == step), None)

@@ -12,7 +12,7 @@ from grpo_operator import causes, endings, naming
 from grpo_operator.causes import Cause
 from grpo_operator.endings import Cost, Ended
 from grpo_operator.observed import Observed
-from grpo_operator.resources import trainer
+from grpo_operator.resources import affinity, trainer
 from grpo_operator.views import Pod
 
 # torchrun gives the other ranks of a pod 30 s to end.
@@ -39,8 +39,9 @@ Verdict = Starting | Running | Complete | Ended
 
 def newest(run: Run, observed: Observed) -> Attempt | None:
     """A workload counts as soon as it exists, since the operator may die before it writes the status."""
+    nodes, avoided = run.spec.workers.nodes, affinity.names_in(run.status, "Avoided") or None
     known = [
-        Attempt(number=job.attempt, kind=job.kind, name=job.name, nodes=run.spec.workers.nodes)
+        Attempt(number=job.attempt, kind=job.kind, name=job.name, nodes=nodes, avoided_nodes=avoided)
         for job in observed.jobs("trainer")
         if job.attempt
     ]

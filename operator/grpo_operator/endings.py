@@ -9,6 +9,7 @@ from enum import Enum, auto
 from pydantic import ValidationError
 
 from grpo_api import formats, volumes
+from grpo_api.nodes import CHECK_FAILED
 from grpo_api.redaction import redacted
 from grpo_api.reports import Result, salvaged
 from grpo_operator.causes import Cause
@@ -20,6 +21,8 @@ _NO_GPU_MEMORY = re.compile("CUDA out of memory|No available memory for the cach
 _REFUSED_BY_VOLUME = re.compile(
     rf"\[Errno (13|30)\] [\w -]+: '({'|'.join(storage.MOUNT_PATHS)})\b[^']{{0,500}}'"
 )
+# As torchrun tells of them. SIGKILL may be for lack of memory, and NCCL aborts the ranks that only wait.
+_FATAL_SIGNAL = re.compile(r"Root Cause.*\(SIG(SEGV|BUS|ILL)\)", re.DOTALL)
 _SIDECARS = "the resources of spec.rollout.sidecar or spec.reader.sidecar"
 # The kubelet backs off only from a container that dies again within ten minutes of its start.
 _RESTARTS_BORNE = 3
@@ -32,12 +35,20 @@ class Cost(Enum):
     FREE = auto()  # not the run's fault
 
 
+class Blame(Enum):
+    NODE = auto()
+    NODE_OR_RUN = auto()  # the run's own code can cause the same
+
+
 @dataclass(frozen=True)
 class Ended:
     cause: Cause
     cost: Cost
     time: datetime = _NEVER
     rank: int | None = None
+    blame: Blame | None = None
+    suspects: tuple[int, ...] = ()
+    """The ranks whose nodes are blamed, where that is not just `rank`."""
 
     @property
     def is_effect(self) -> bool:
@@ -91,6 +102,13 @@ def _killed(pod: Pod, container: str, ended: Exit, reason: str, memory_field: st
     return Ended(Cause(reason, f"{who} exited with status {ended.code}.\n{log}".strip()), Cost.RETRY, time)
 
 
+def _blame_for(ended: Exit) -> Blame | None:
+    # The first is how a kubelet finds a container after its node has restarted.
+    if ended.reason == "Unknown" or (ended.reason == "StartError" and "nvml error" in ended.message):
+        return Blame.NODE
+    return Blame.NODE_OR_RUN if ended.reason != "OOMKilled" and _FATAL_SIGNAL.search(ended.message) else None
+
+
 def _naming_the_volume(ended: Ended) -> Ended:
     """torchrun and the sidecar open their logs on the volume first of all, and leave only a traceback."""
     is_unexplained = ended.cause.reason in ("Crashed", "SidecarFailed")
@@ -133,16 +151,24 @@ def of_pod(
         cause = Cause(
             failure.reason,
             f"Rank {failure.rank}: {failure.message}"
-            if failure.is_retryable and is_ranked
+            if failure.is_retryable and is_ranked and failure.reason != CHECK_FAILED
             else failure.message,
         )
         time = failure.time.astimezone(UTC)
         cost = Cost.FREE if failure.reason == "Terminated" else Cost.RETRY
-        found.append(Ended(cause, cost if failure.is_retryable else Cost.FATAL, time, failure.rank))
+        own = Ended(cause, cost if failure.is_retryable else Cost.FATAL, time, failure.rank)
+        found.append(
+            replace(own, blame=Blame.NODE, suspects=tuple(failure.suspects)) if failure.suspects else own
+        )
     elif pod.phase == "Failed" and pod.reason:  # evicted, or refused by its node
-        found.append(Ended(Cause("PodFailed", f"Pod {name}: {pod.reason}: {pod.message}"), Cost.RETRY))
+        blame = Blame.NODE if pod.reason == "UnexpectedAdmissionError" else None  # it has no sound devices
+        found.append(
+            Ended(Cause("PodFailed", f"Pod {name}: {pod.reason}: {pod.message}"), Cost.RETRY, blame=blame)
+        )
     elif ended and ended.code != 0 and not requested:
-        found.append(_killed(pod, container, ended, "Crashed", memory_field))
+        found.append(
+            replace(_killed(pod, container, ended, "Crashed", memory_field), blame=_blame_for(ended))
+        )
     elif pod.phase == "Failed" and not ended and not requested:
         found.append(Ended(Cause("PodFailed", f"Pod {name} failed before its work started."), Cost.RETRY))
     return list(map(_naming_the_volume, found))

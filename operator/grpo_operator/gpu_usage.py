@@ -44,9 +44,7 @@ def _holding(pod: Pod, resource_names: set[str]) -> _Holding | None:
     gpus = sum(pod.devices.get(name, 0) for name in resource_names)
     if not (gpus and pod.start_time):
         return None
-    ends = [each.ended.time for each in pod.containers if each.ended and each.ended.time]
-    end = max([pod.start_time, *ends]) if pod.is_over else None
-    return _Holding(gpus, pod.start_time, end, pod.deletion_request_time)
+    return _Holding(gpus, pod.start_time, pod.end_time, pod.deletion_request_time)
 
 
 def _is_written_anyway(old: Status, new: Status) -> bool:

@@ -35,10 +35,10 @@ FAMILIES = {
     "trainer_metric": ("metric", "The newest loss, KL, lengths and so on, under TRL's names."),
     "tokens_per_second": (None, "Tokens generated a second, over recent steps."),
     "restarts_total": (None, "Attempts that ended by a crash, a stall or the loss of a pod."),
-    "goodput_ratio": (
-        None,
-        "The share of the trainers' running time that went into steps that were not lost.",
-    ),
+    "goodput_ratio": (None, "The share of allocated time that went into steps that were kept."),
+    "allocated_seconds": ("part", "The time in which training pods have had nodes, by what it went into."),
+    "avoided_node": ("node", "1 for each node that the run has found bad."),
+    "slow_rank": (None, "1 while one rank is always the slowest."),
     "wait_ratio": (
         "side",
         "The share of recent time in which the learner or the samplers waited.",
@@ -57,15 +57,9 @@ FAMILIES = {
     "upload_failing": (None, "1 while publishing fails or cannot start."),
     "pending_jobs": (None, "Uploads, benchmarks and tidyings that are due or running."),
 }
-_USEFUL = ("generating", "grading", "updating", "syncing")
 
 Sample = tuple[str, str | None, float | None]
 """A family, the value of its label, and the number if there is one."""
-
-
-def goodput(status: Status, now: datetime) -> float | None:
-    active, seconds = status.seconds_active(now), status.progress.seconds if status.progress else {}
-    return min(sum(seconds.get(activity, 0) for activity in _USEFUL) / active, 1) if active else None
 
 
 def _of_progress(progress: Progress, *, is_running: bool) -> Iterator[Sample]:
@@ -102,7 +96,13 @@ def samples(status: Status, now: datetime) -> Iterator[Sample]:
     yield "last_progress_timestamp_seconds", None, heartbeat.timestamp() if heartbeat else None
     yield "stalled", None, stalled is not None and stalled.status == "True"
     yield "restarts_total", None, status.restarts
-    yield "goodput_ratio", None, goodput(status, now)
+    if (goodput := status.goodput_at(now)) and goodput.allocated_seconds:
+        yield "goodput_ratio", None, goodput.share
+        yield from (("allocated_seconds", part, seconds) for part, seconds in goodput.parts().items())
+    yield from (
+        ("avoided_node", node.name, 1) for node in status.bad_nodes or () if node.state != "Suspected"
+    )
+    yield "slow_rank", None, (slow := status.condition("SlowRank")) is not None and slow.status == "True"
     yield "best_step", None, status.winner.step if status.winner else None
     yield "upload_failing", None, published is not None and published.reason not in ("UpToDate", "Uploading")
     yield "pending_jobs", None, status.pending_jobs

@@ -6,6 +6,7 @@ from grpo_api.base import Json
 from grpo_api.envelope import Backend
 from grpo_api.run import Run
 from grpo_operator import (
+    goodput,
     gpu_usage,
     ledger,
     origin,
@@ -52,6 +53,7 @@ def plan(run: Run, observed: Observed, settings: Settings, *, now: datetime) -> 
     if draft.status.phase == "Finishing" and not draft.status.pending_jobs:
         _conclude(draft)
     gpu_usage.count(draft)
+    goodput.count(draft)
     return draft.plan
 
 

@@ -39,7 +39,7 @@ def _is_harmless(old: Status, planned: Plan) -> bool:
     """Whether a plan does no harm even if it was made from a late cache, whose next news brings another."""
     new = planned.status
     if not planned.touches_children:
-        passed_on = ("progress", "display", "checkpoints", "exported", "findings", "gpu_usage")
+        passed_on = ("progress", "display", "checkpoints", "exported", "findings", "gpu_usage", "goodput")
         kept = {name: getattr(old, name) for name in passed_on}
         if old.phase == new.phase == "Running" and old.attempt and new.attempt:
             kept["attempt"] = old.attempt if old.attempt.number == new.attempt.number else new.attempt

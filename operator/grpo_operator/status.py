@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from grpo_api.contract import export_path
 from grpo_api.findings import OF_SPEED
 from grpo_api.gains import gain_text
+from grpo_api.nodes import CLEAR_ANNOTATION
 from grpo_api.reports import ProgressReport
 from grpo_api.status import MAX_MESSAGE_CHARS, Checkpoint, Condition, Display, Progress, Status
 from grpo_api.sweep import SweepStatus
@@ -16,6 +17,7 @@ from grpo_operator.causes import Cause
 _CALM_REASONS = (
     "Complete",
     "SpecChanged",
+    "NodesCleared",
     "Starting",
     "Training",
     "WaitingForPods",
@@ -153,6 +155,21 @@ def _checkpoint_events(old: Checkpoint | None, new: Checkpoint) -> Iterator[Even
                 yield Event(False, "Scored", f"{what}: {result.text}" + (f", gain {gain}" if gain else ""))
 
 
+def _node_events(old: Status, new: Status) -> Iterator[Event]:
+    before = {node.name: node.state for node in old.bad_nodes or ()}
+    for node in new.bad_nodes or ():
+        if node.state == before.get(node.name) or node.state == "LastResort":  # its Event is NoOtherNode
+            continue
+        why = f"attempt {node.attempt} ended with {node.reason} there"
+        if node.state == "Suspected":
+            yield Event(True, "NodeSuspected", f"Node {node.name} is suspected, and still used: {why}.")
+        else:
+            undo = f"Once it is mended, give the annotation {CLEAR_ANNOTATION} a new value."
+            yield Event(True, "NodeAvoided", f"Node {node.name} is avoided from now on: {why}. {undo}")
+    if before and not new.bad_nodes:
+        yield Event(False, "NodesCleared", f"No longer held to be bad: {', '.join(before)}.")
+
+
 def events(old: Status, new: Status) -> list[Event]:
     found = [
         event for entry in new.checkpoints for event in _checkpoint_events(old.checkpoint(entry.step), entry)
@@ -169,7 +186,8 @@ def events(old: Status, new: Status) -> list[Event]:
     known = {"TooEarly", *(finding.reason for finding in old.findings)}
     fresh = [finding for finding in new.findings if finding.reason not in known]
     found += [Event(f.reason not in OF_SPEED, f.reason, f.message) for f in fresh]
-    for type_ in ("Running", "PoolReady", "Stalled", "Published", "Benchmarked"):
+    found += _node_events(old, new)
+    for type_ in ("Running", "PoolReady", "Stalled", "SlowRank", "Published", "Benchmarked"):
         before, after = old.condition(type_), new.condition(type_)
         if after and (before is None or before.reason != after.reason):
             is_warning = after.reason not in _CALM_REASONS

@@ -5,12 +5,12 @@ from datetime import timedelta
 from grpo_api.envelope import Backend
 from grpo_api.reports import ProgressReport
 from grpo_api.status import MAX_MESSAGE_CHARS, Attempt, Interruption
-from grpo_operator import attempts, lost_nodes, naming, rescoring, stalls
+from grpo_operator import attempts, bad_nodes, lost_nodes, naming, rescoring, stalls
 from grpo_operator.attempts import Complete, Running, Starting
 from grpo_operator.backends import WORKLOADS
 from grpo_operator.causes import Cause
 from grpo_operator.draft import Draft, Plan
-from grpo_operator.endings import Cost, Ended
+from grpo_operator.endings import Blame, Cost, Ended
 from grpo_operator.resources.workloads import attempt_objects
 from grpo_operator.status import with_report
 from grpo_operator.views import Pod
@@ -30,12 +30,14 @@ _ORDERLY = (
     "Terminated",
     "DeadlineExceeded",
 )
+_NO_FAULTS = ("Suspended", "SpecChanged", bad_nodes.NO_OTHER_NODE, bad_nodes.CLEARED)
 _SUSPENDED = Cause("Suspended", "Set spec.suspend to false to go on from the newest checkpoint.")
 
 
 def advance(draft: Draft, blocker: Cause | None) -> None:
     attempt, last = attempts.newest(draft.run, draft.observed), draft.status.last_interruption
     draft.set(attempt=attempt)
+    bad_nodes.clear_if_asked(draft)
     if attempt and not (last and last.attempt == attempt.number):
         _follow(draft, attempt)
     else:
@@ -85,6 +87,8 @@ def _follow(draft: Draft, attempt: Attempt) -> None:
         verdict = _reason_to_end(draft, attempt, report) or verdict
     if isinstance(verdict, Running | Starting) and (suspension := _suspension(draft)):
         verdict = Ended(suspension, Cost.FREE)
+    if isinstance(verdict, Starting):
+        verdict = bad_nodes.while_starting(draft, attempt, verdict)
     needs, name = ("ConfigMap", *WORKLOADS[attempt.kind].needs), naming.attempt_name(run, attempt.number)
     if isinstance(verdict, Running | Starting) and not all(observed.find(kind, name) for kind in needs):
         # The workload exists and is never edited. What it leans on may have been deleted.
@@ -93,12 +97,14 @@ def _follow(draft: Draft, attempt: Attempt) -> None:
         case Running():
             draft.enter("Running", Cause("Training", f"Attempt {attempt.number} is running."))
             draft.wake_after(draft.settings.poll_seconds)
+            if report:
+                bad_nodes.note_slow_rank(draft, attempt, report)
         case Starting(cause):
             _wait(draft, cause)
         case Complete():
             end(draft, Cause("Complete", "Training is complete."), is_trained=True)
         case Ended():
-            _record(draft, attempt, verdict)
+            _record(draft, attempt, bad_nodes.blame(draft, attempt, verdict))
     if draft.status.training_end_time and attempts.has_told_all_exports(attempt, observed):
         draft.set(is_export_list_final=True)
 
@@ -113,7 +119,9 @@ def _reason_to_end(draft: Draft, attempt: Attempt, report: ProgressReport | None
         return Ended(Cause("DeadlineExceeded", message), Cost.FATAL)
     stall = stalls.watch(draft, attempt, report)
     if stall and draft.spec.stalls.action == "Restart":
-        return Ended(stall, Cost.RETRY, rank=next(iter(report.silent_ranks), None) if report else 0)
+        silent = tuple(report.silent_ranks) if report else (0,)
+        blame = Blame.NODE_OR_RUN if silent else None
+        return Ended(stall, Cost.RETRY, rank=next(iter(silent), None), blame=blame, suspects=silent)
     return None
 
 
@@ -139,10 +147,11 @@ def _record(draft: Draft, attempt: Attempt, ended: Ended) -> None:
     )
     draft.set(
         crashes=crashes,
-        restarts=draft.status.restarts + (not is_fatal and cause.reason not in ("Suspended", "SpecChanged")),
+        restarts=draft.status.restarts + (not is_fatal and cause.reason not in _NO_FAULTS),
         active_seconds=draft.status.seconds_active(draft.now),
         last_interruption=interruption,
     )
+    draft.drop_condition("SlowRank")
     if is_fatal and counts and restarts.limit:
         cause = _out_of_restarts(cause, crashes, restarts.limit)
     if is_fatal:
@@ -179,6 +188,8 @@ def _start_next(draft: Draft, number: int, blocker: Cause | None) -> None:
         draft.wake_after(_RECHECK_SECONDS)
     is_due = not (last and last.retry_time) or draft.is_past(last.retry_time)
     is_clear = not any(obj.kind != "Pod" and not obj.is_deleting for obj in stale)
+    # The pods avoid the nodes of the stored status, and the next pass must find the same there.
+    is_clear &= draft.status.bad_nodes == draft.stored.bad_nodes
     if is_due and is_clear and not (blocker or is_saving or _suspension(draft)):
         draft.create_missing(attempt_objects(draft.run, number, backend, draft.settings))
 

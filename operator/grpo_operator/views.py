@@ -120,6 +120,13 @@ class Pod(Child):
         return self.phase in ("Succeeded", "Failed")
 
     @property
+    def end_time(self) -> datetime | None:
+        """When it gave its node back, if it has had one and is over."""
+        if not (self.is_over and self.start_time):
+            return None
+        return max([self.start_time, *(c.ended.time for c in self.containers if c.ended and c.ended.time)])
+
+    @property
     def deletion_request_time(self) -> datetime | None:
         deadline = self.deletion_deadline
         return deadline and deadline - timedelta(seconds=self.grace_seconds or 0)

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from controller.world import World
 from grpo_api.findings import NOT_LEARNING, OF_SPEED, Finding
-from grpo_operator.metrics import FAMILIES, RunCollector, goodput, samples
+from grpo_operator.metrics import FAMILIES, RunCollector, samples
 from grpo_operator.status import events
 from support.runs import ROOT
 
@@ -41,7 +41,7 @@ def test_goodput_leaves_out_loading_saving_and_lost_steps():
     world = World()
     world.start()
     world.progress(3, seconds={"loading": 10, "generating": 50, "updating": 25, "saving": 5})
-    assert goodput(world.wait(100).status, world.now) == 0.75
+    assert series(world.wait(100), "goodput_ratio") == {None: 0.75}
 
 
 def series(world, family):

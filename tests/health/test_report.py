@@ -68,8 +68,9 @@ def test_command_writes_every_section(tmp_path):
         "No update has been sound since step 55",
         "Reward: accuracy",
         "0.500 ± 0.020|+0.100 (+0.061 to +0.139)",
-        "generating|6 min 0 s|60.0%|6 s",
-        "restarts and lost steps|2 min 0 s|20.0%",
+        "generating|6 min 0 s|75.0%|6 s",
+        "kept steps|8 min 0 s|80.0%",
+        "redone steps|2 min 0 s|20.0%",
         "Crashed|: plain|2|1970-01-01 00:05:10|30",
         "plain 0.25",
     ):

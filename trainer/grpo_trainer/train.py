@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -121,13 +121,17 @@ def _train_supervised(spec: SFTRunSpec, reader: ExampleReader, rank: _Rank) -> N
     Loop(attempt, batches, rank.learner(objective, total_steps), total_steps=total_steps).run()
 
 
-def train(pod: Pod, reporter: Reporter) -> None:
+def train(
+    pod: Pod, reporter: Reporter, joining: Callable[[], AbstractContextManager[None]] = nullcontext
+) -> None:
+    """The ranks join each other within `joining`."""
     spec = pod.run.spec
     assert isinstance(spec, GRPORunSpec | SFTRunSpec)
     report_retired(spec)
-    devices.prepare(spec, pod.world_size)
-    config = learner_config(spec, pod.run_dir, has_flash_attention=has_flash_attention())
-    arguments = join_ranks(config)
+    with joining():
+        devices.prepare(spec, pod.world_size)
+        config = learner_config(spec, pod.run_dir, has_flash_attention=has_flash_attention())
+        arguments = join_ranks(config)
     ranks, subject = Ranks(), f"the model {spec.model.label}"
     spec = pinned_spec(pod, spec, ranks)
     reporter.pinned(spec.model.revision)

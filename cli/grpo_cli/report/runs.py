@@ -12,12 +12,13 @@ from pydantic import ValidationError
 from grpo_api.base import Document
 from grpo_api.errors import InputError
 from grpo_api.findings import Finding
+from grpo_api.goodput import Timesheet
 from grpo_api.kinds import SWEEP
 from grpo_api.status import Interruption, Status
 from grpo_api.sweep import SweepStatus
 from grpo_cli.report.samples import Sample, read_samples
 from grpo_trainer.health import History, diagnose, load_history
-from grpo_trainer.health.folder import part_of, whole_rows
+from grpo_trainer.health.folder import part_of, read_timesheet, whole_rows
 from grpo_trainer.health.loading import find_source
 
 
@@ -40,6 +41,7 @@ class Run:
     status: Status | None
     starts: list[Start]
     samples: dict[int, list[Sample]]
+    timesheet: Timesheet | None = None
 
 
 def _sweep(path: Path) -> SweepStatus | None:
@@ -85,9 +87,8 @@ def _read_run(path: Path, place: int) -> Run:
         return Run(folder.name, place, history, diagnose(history), None, [], samples)
     metadata = part_of(folder / "spec.json", "metadata") or part_of(folder / "run.json", "metadata")
     name = str(metadata.get("name") or folder.name)
-    return Run(
-        name, place, history, diagnose(history), _status(folder), _starts(folder), read_samples(folder)
-    )
+    stored = _status(folder), _starts(folder), read_samples(folder), read_timesheet(folder)
+    return Run(name, place, history, diagnose(history), *stored)
 
 
 def _status(folder: Path) -> Status | None:

@@ -13,6 +13,7 @@ from grpo_cli.report.charts import swatch
 from grpo_cli.report.markup import Content, Html, note, table, tag
 from grpo_cli.report.runs import Run
 from grpo_cli.report.samples import Sample
+from grpo_cli.report.timing import allocated_time
 from grpo_cli.sweep_display import rows_of
 from grpo_trainer.health.trend import ends
 
@@ -28,6 +29,7 @@ def summary(runs: Sequence[Run]) -> Html:
     def cells(run: Run) -> dict[str, Content]:
         history, best = run.history, run.status and run.status.winner
         reward, usage = history.curve("reward"), run.status and run.status.gpu_usage
+        time = allocated_time(run)
         return {
             "Run": [swatch(run.place), run.name],
             "Model": history.spec.model.label if history.spec else None,
@@ -35,6 +37,7 @@ def summary(runs: Sequence[Run]) -> Html:
             "Step": f"{history.step:,}" + (f" of {history.total_steps:,}" if history.total_steps else ""),
             "Reward": " → ".join(map(short, ends(reward))) if reward else None,
             "Best": f"{best.score:.3f} on {best.benchmark}, step {best.step:,}" if best else None,
+            "Goodput": f"{time[0]['Kept'] / sum(time[0].values()):.0%}" if time else None,
             "GPU hours": hours_text(usage.hours) if usage else None,
             "Findings": [[_badge(finding), " "] for finding in run.findings] or "none",
         }

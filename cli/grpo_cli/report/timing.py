@@ -1,5 +1,8 @@
 """The section on where a run's time went."""
 
+from collections.abc import Mapping, Sequence
+
+from grpo_api.goodput import LABELS, Parts, estimated
 from grpo_cli.display import hours_text
 from grpo_cli.report.axes import duration, short
 from grpo_cli.report.charts import colour, swatch
@@ -8,20 +11,63 @@ from grpo_cli.report.runs import Run
 from grpo_trainer.health.waits import Span
 
 _PHASES = ("generating", "grading", "updating", "syncing", "saving", "loading")
-_LOST = "restarts and lost steps"
+_OF_TRAINER = (
+    "the time in which rank 0 ran. With the run's status as run.json, it would also cover image pulls, and "
+    "pods that outlasted their trainer"
+)
+_OF_LOG = "the time up to the last step. With no timesheet, all that lies between attempts counts as redone"
 
 
-def seconds_by_phase(run: Run) -> dict[str, float]:
-    """The log keeps only the steps that counted, so the rest of the time on the clock was lost."""
+def _seconds_by_phase(run: Run) -> dict[str, float]:
+    """The log keeps only the steps that stand."""
     curves = run.history.curves
     spent = {name: sum(curves[f"time/{name}"].values) for name in _PHASES if f"time/{name}" in curves}
-    if spent and len(run.starts) > 1 and "timestamp" in curves:
-        spent[_LOST] = curves["timestamp"].values[-1] - run.starts[0].time.timestamp() - sum(spent.values())
     return {name: seconds for name, seconds in spent.items() if seconds > 0}
 
 
+def allocated_time(run: Run) -> tuple[Parts, str] | None:
+    """Its parts by the best account that the folder has, and what that covers."""
+    if run.status and run.status.goodput:
+        found = run.status.goodput.parts(), "the time in which training pods had nodes"
+    elif run.timesheet:
+        found = run.timesheet.parts(), _OF_TRAINER
+    else:
+        stamps = run.history.curve("timestamp").values
+        whole = stamps[-1] - run.starts[0].time.timestamp() if stamps and len(run.starts) > 1 else 0
+        if not (spent := _seconds_by_phase(run)):
+            return None
+        found = estimated(spent, whole), _OF_LOG
+    return found if sum(found[0].values()) else None
+
+
 def time_spent(run: Run) -> Content:
-    return [part for part in (_phases(run), _waits(run), _gpu_hours(run)) if part]
+    return [part for part in (_goodput(run), _phases(run), _waits(run), _gpu_hours(run)) if part]
+
+
+def _bar(seconds: Mapping[str, float], order: Sequence[str]) -> Content:
+    total = sum(seconds.values())
+    parts = [
+        tag("span", class_=colour(order.index(name)), style=f"width:{spent / total:.2%}", title=name)
+        for name, spent in seconds.items()
+        if spent
+    ]
+    return tag("div", parts, class_="bar")
+
+
+def _goodput(run: Run) -> Content:
+    if (found := allocated_time(run)) is None:
+        return None
+    parts, covered = found
+    total, named = sum(parts.values()), {LABELS[part]: seconds for part, seconds in parts.items()}
+    rows: list[list[Content]] = [
+        [[swatch(place), name], duration(seconds), f"{seconds / total:.1%}"]
+        for place, (name, seconds) in enumerate(named.items())
+    ]
+    return [
+        _bar(named, list(named)),
+        table(["Went into", "Time", "Share"], [*rows, [tag("b", "in all"), duration(total), ""]]),
+        note(f"Goodput is {parts['Kept'] / total:.1%} of {covered}."),
+    ]
 
 
 def _waits(run: Run) -> Content:
@@ -65,20 +111,16 @@ def _gpu_hours(run: Run) -> Content:
 
 def _phases(run: Run) -> Content:
     history = run.history
-    if not (spent := seconds_by_phase(run)):
+    if not (spent := _seconds_by_phase(run)):
         if not (pace := history.curve("step_time")):
             return None
         return note(
             f"The log does not time each phase. TRL's step_time is {duration(pace.mean())} on average."
         )
-    total, places = sum(spent.values()), {name: place for place, name in enumerate((*_PHASES, _LOST))}
-    parts = [
-        tag("span", class_=colour(places[name]), style=f"width:{seconds / total:.2%}", title=name)
-        for name, seconds in spent.items()
-    ]
+    total = sum(spent.values())
     rows: list[list[Content]] = [
         [
-            [swatch(places[name]), name],
+            [swatch(_PHASES.index(name)), name],
             duration(seconds),
             f"{seconds / total:.1%}",
             duration(seconds / history.step),
@@ -88,7 +130,7 @@ def _phases(run: Run) -> Content:
     rows.append([tag("b", "in all"), duration(total), "", duration(total / history.step)])
     tokens = history.curve("num_tokens").values
     return [
-        tag("div", parts, class_="bar"),
-        table(["Phase", "Time", "Share", "For each step"], rows),
+        _bar(spent, _PHASES),
+        table(["Phase of the kept steps", "Time", "Share", "For each step"], rows),
         note(f"{short(tokens[-1] / total)} tokens a second, prompts included.") if tokens else None,
     ]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from grpo_api import formats
 from grpo_api.base import Json
+from grpo_api.contract import TIMESHEET_FILE
 from grpo_api.errors import InputError
 from grpo_api.literal_secrets import without_literal_secrets
 from grpo_api.run import Resource, Run
@@ -20,7 +21,7 @@ from grpo_operator.causes import Cause
 
 RUN_FILE = "run.json"
 _RESULTS = (
-    *("spec.json", "progress.json", "attempts.jsonl", "metrics.jsonl", "samples.jsonl"),
+    *("spec.json", "progress.json", "attempts.jsonl", "metrics.jsonl", "samples.jsonl", TIMESHEET_FILE),
     *("benchmarks", "completions", "pins", "tensorboard", "traces"),
 )
 

@@ -20,7 +20,7 @@ from grpo_api.run import Run, changed_fixed_fields, differing_fields
 from grpo_api.saved_work import has_saved
 from grpo_api.status import Interruption, Status
 from grpo_api.validation import InvalidRun
-from grpo_operator import gpu_usage, rescoring
+from grpo_operator import goodput, gpu_usage, rescoring
 from grpo_operator.causes import Cause
 from grpo_operator.cluster import Key
 from grpo_operator.local import folders, machine
@@ -63,6 +63,7 @@ def _stopped(run: Run, status: Status, cause: Cause) -> Status:
     status = changed(status, phase="Finishing", conditions=kept, completion_time=None, retries=[], pool=None)
     counted_to = None if cause.reason == "Resuming" else now
     status = changed(status, gpu_usage=gpu_usage.released(status.gpu_usage, counted_to))
+    status = changed(status, goodput=goodput.released(status.goodput, now, was_killed=counted_to is None))
     if is_trained:  # uploads get their time again
         status = changed(status, training_end_time=now)
     else:

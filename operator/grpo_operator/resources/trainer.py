@@ -9,6 +9,7 @@ from grpo_api.spec import GRPORunSpec
 from grpo_operator import naming
 from grpo_operator.backends.workload import RENDEZVOUS_SECONDS
 from grpo_operator.resources import (
+    affinity,
     compile_cache,
     object_storage,
     pods,
@@ -146,7 +147,7 @@ def pod_template(
         sidecars += reader.sidecars(run, spec.workers, settings, _sidecar_log(attempt))
     return pods.template(
         run,
-        spec.workers,
+        spec.workers.model_copy(update={"affinity": affinity.avoiding(spec.workers.affinity, run.status)}),
         settings,
         labels=naming.labels(run, "trainer", attempt),
         main=_trainer(

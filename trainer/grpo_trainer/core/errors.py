@@ -1,5 +1,7 @@
 """The errors that end an attempt. `runtime.failures` turns each into a reason for the operator."""
 
+from collections.abc import Sequence
+
 from grpo_api.errors import InputError
 
 
@@ -28,6 +30,18 @@ class EpisodesFailed(Exception):
 
 class Terminated(Exception):
     """A rank got SIGTERM, and all have stopped."""
+
+
+class PeerLost(Exception):
+    """Another rank has gone."""
+
+
+class NodeCheckFailed(Exception):
+    """The check at the start of an attempt has failed. `suspects` has a rank of each node at fault."""
+
+    def __init__(self, message: str, suspects: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.suspects = suspects
 
 
 class RewardError(Exception):

@@ -11,7 +11,9 @@ from pydantic import ValidationError
 from grpo_api import formats
 from grpo_api.base import Json
 from grpo_api.benchmarks import Score
+from grpo_api.contract import TIMESHEET_FILE
 from grpo_api.errors import InputError
+from grpo_api.goodput import Timesheet
 from grpo_api.run import SPECS
 from grpo_api.run_spec import RunSpec
 from grpo_api.spec import GRPORunSpec
@@ -54,6 +56,14 @@ def read_spec(folder: Path) -> RunSpec | None:
             run = part_of(folder / name)
             return SPECS.get(str(run.get("kind")), GRPORunSpec).model_validate(run.get("spec"))
     return None
+
+
+def read_timesheet(folder: Path) -> Timesheet | None:
+    """None if it is damaged, or if the folder is of a release that kept none."""
+    try:
+        return Timesheet.model_validate(part_of(folder / TIMESHEET_FILE))
+    except ValidationError:
+        return None
 
 
 def _names(folder: Path) -> set[str]:

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
@@ -150,10 +151,15 @@ class _Training:
                 self._save(with_export=due is Due.CHECKPOINT_AND_EXPORT)
 
 
-def train(pod: Pod, reporter: Reporter) -> None:
+def train(
+    pod: Pod, reporter: Reporter, joining: Callable[[], AbstractContextManager[None]] = nullcontext
+) -> None:
+    """The ranks join each other within `joining`."""
     spec = pod.run.spec
     assert isinstance(spec, RetrieverRunSpec)
-    device, ranks = _join(pod, spec), Ranks()
+    with joining():
+        device = _join(pod, spec)
+    ranks = Ranks()
     spec = pinned_spec(pod, spec, ranks)
     reporter.pinned(spec.model.revision)
     # The data comes before the weights, so that a bad row is found in seconds.

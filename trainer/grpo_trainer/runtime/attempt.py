@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from grpo_api.run_spec import RunSpec
 from grpo_trainer.core.errors import RunFailure, Terminated
 from grpo_trainer.core.numbers import is_finite
 from grpo_trainer.runtime.journal import Journal
+from grpo_trainer.runtime.pace import Comparison, LayerTimer
 from grpo_trainer.runtime.pinning import pin_inputs, with_pins
 from grpo_trainer.runtime.pod import Pod
 from grpo_trainer.runtime.progress import Reporter
@@ -54,6 +55,8 @@ class Attempt(Generic[Spec]):
     stopper: Stopper
     journal: Journal | None
     """On rank 0."""
+    _timer: LayerTimer = field(default_factory=LayerTimer)
+    _comparison: Comparison = field(default_factory=Comparison)
 
     @classmethod
     def take_over(cls, pod: Pod, spec: Spec, reporter: Reporter, exporter: ExportWriter) -> Self:
@@ -96,14 +99,20 @@ class Attempt(Generic[Spec]):
             try:
                 yield
             finally:  # whatever has ended training, a save that is under way is worth finishing
+                self._timer.stop()
                 self.saver.wait()
+                self.reporter.keep_time()
 
     def note_step(
         self, step: int, total_steps: int, logs: Mapping[str, Any], model: Any, *, will_save: bool
     ) -> None:
         """Comes before the step's save, so diverged weights are not saved."""
         is_suspect = will_save or not all(is_finite(logs.get(k, 0)) for k in ("loss", "grad_norm"))
-        is_broken = any(self.ranks.gather([is_suspect and not _has_finite_weights(model)]))
+        pace = self._timer.take(model) if self.ranks.size > 1 else (0.0, 0.0)
+        shares = self.ranks.gather([(is_suspect and not _has_finite_weights(model), pace)])
+        is_broken = any(broken for broken, _ in shares)
+        if self.journal:
+            self.reporter.compared(self._comparison.add([pace for _, pace in shares]))
         row = {**logs, **({"nonfinite_weights": 1} if is_broken else {})}
         (finding,) = self.ranks.gather([self.journal.step(step, total_steps, row)] if self.journal else [])
         if finding and (is_broken or self.spec.health.on_divergence == "Stop"):
@@ -114,6 +123,7 @@ class Attempt(Generic[Spec]):
     def stop(self, step: int) -> NoReturn:
         """Comes after a save of that step has been started."""
         self.saver.wait()
+        self.reporter.keep_time()
         self.ranks.wait()  # the first rank to end takes the others with it
         raise Terminated(f"Stopped by SIGTERM after step {step}, with no step lost.")
 
@@ -123,6 +133,7 @@ class Attempt(Generic[Spec]):
         if self.journal:  # the last save may have pruned a checkpoint that a finding names
             self.reporter.diagnosed(self.journal.monitor.findings())
         self.saver.record()
+        self.reporter.keep_time()
         self.ranks.wait()
         if dist.is_initialized():
             dist.destroy_process_group()

@@ -10,13 +10,16 @@ from grpo_api.run_spec import RunSpec
 from grpo_trainer.core.errors import RunFailure
 
 
-def prepare(spec: RunSpec, world_size: int) -> None:
+def check_processes(spec: RunSpec, world_size: int) -> None:
     if world_size != spec.workers.world_size:
         raise RunFailure(
             "InvalidSpec",
             f"torchrun started {world_size} processes, but the spec asks for {spec.workers.world_size}. "
             "Remove any PET_ variable from spec.workers.env.",
         )
+
+
+def check_gpus(spec: RunSpec) -> None:
     if spec.workers.gpus > torch.cuda.device_count():
         raise RunFailure(
             "NoGPU",
@@ -24,6 +27,11 @@ def prepare(spec: RunSpec, world_size: int) -> None:
             f"{torch.cuda.device_count()} GPUs. Use the GPU image, and check the node's driver and "
             "spec.workers.runtimeClassName; or set it to 0 to train on the CPU.",
         )
+
+
+def prepare(spec: RunSpec, world_size: int) -> None:
+    check_processes(spec, world_size)
+    check_gpus(spec)
     if spec.workers.gpus == 0:
         _prepare_cpu(spec)
 

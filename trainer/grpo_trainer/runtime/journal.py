@@ -2,23 +2,28 @@
 
 import json
 import logging
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from grpo_api.contract import TIMESHEET_FILE
+from grpo_api.errors import Outage
 from grpo_api.findings import Finding
+from grpo_api.goodput import Timesheet
 from grpo_api.literal_secrets import without_literal_secrets
 from grpo_api.redaction import known_secrets, without_values
 from grpo_api.run import Run
 from grpo_api.spec import GRPORunSpec
 from grpo_trainer.core.numbers import is_finite
 from grpo_trainer.health import Monitor
+from grpo_trainer.health.folder import read_timesheet
 from grpo_trainer.runtime.progress import Reporter
 from grpo_trainer.runtime.tracking import Log, open_trackers
 from grpo_trainer.storage.disk import replace_text
-from grpo_trainer.storage.run_folder import RunFolder
+from grpo_trainer.storage.run_folder import RunFolder, Superseded
 
 logger = logging.getLogger(__name__)
 
@@ -49,8 +54,17 @@ class Journal:
         for row in folder.metrics():
             reporter.count_times(row)
             reporter.count_reward(row)
+        reporter.timekeeper.take_over(read_timesheet(folder.root), folder.metrics())
+        self._keeping = threading.Lock()
+        reporter.timekeeper.keep = self._keep_timesheet
+        reporter.keep_time()
         self.monitor = Monitor(folder.root, run.spec)
         reporter.waited(self.monitor.recent_waits())
+
+    def _keep_timesheet(self, sheet: Timesheet) -> None:
+        # What keeps it from being written also meets the next step or save, which reports it.
+        with self._keeping, suppress(OSError, Outage, Superseded):
+            self._folder.keep(TIMESHEET_FILE, sheet)
 
     @contextmanager
     def tracking(self, first_step: int) -> Iterator[None]:
@@ -64,6 +78,7 @@ class Journal:
         row = {
             **logs,
             **self._reporter.take_times(),
+            **self._reporter.timekeeper.end_step(step),
             **self._reporter.take_outage(),
             "attempt": self._folder.attempt,
             "timestamp": round(time.time(), 3),

@@ -1,5 +1,6 @@
 """Keeps what a rank is doing and how far training has come, and makes the progress document of it."""
 
+import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,13 +9,15 @@ from functools import partial
 from typing import Any, Literal
 
 from grpo_api.findings import Finding
+from grpo_api.goodput import part_of
 from grpo_api.pins import is_commit
 from grpo_api.redaction import redacted
-from grpo_api.reports import ProgressReport, Pulse
+from grpo_api.reports import ProgressReport, Pulse, SlowRank
 from grpo_api.series import Series, pack
 from grpo_api.status import MAX_EXPORTS, MAX_MESSAGE_CHARS, MAX_METRICS, Activity, Awaited, Progress
 from grpo_trainer.core.numbers import is_finite
 from grpo_trainer.health.waits import OUTAGE, Span
+from grpo_trainer.runtime.timekeeper import Timekeeper
 
 # Enough to even out steps that generate against steps that reuse completions.
 _REWARDS_AVERAGED = 50
@@ -65,8 +68,17 @@ def _rounded(value: float | None) -> float | None:
 class Reporter:
     """Training writes from its own thread; other threads read whole, immutable documents."""
 
-    def __init__(self, attempt: int, rank: int = 0, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        attempt: int,
+        rank: int = 0,
+        clock: Callable[[], float] = time.monotonic,
+        *,
+        stall_seconds: float = math.inf,
+    ) -> None:
         self._attempt, self._rank, self._clock = attempt, rank, clock
+        self.timekeeper = Timekeeper(stall_seconds, clock)
+        self._slow_rank: SlowRank | None = None
         self._progress = Progress()
         self._saved_step = 0
         self._exports: list[int] = []
@@ -107,10 +119,29 @@ class Reporter:
             if pulse.waiting_for in ("Samplers", "Grader"):
                 self._had_outage = True
 
+    def _heard(self) -> list[tuple[float, Pulse]]:
+        """Each rank's newest pulse, with its age."""
+        now = self._clock()
+        return [(0.0, self.pulse()), *((now - then, pulse) for then, pulse in self._peers.values())]
+
+    def book_time(self) -> None:
+        """Books the time since the last call as what the run is doing now. Any thread may call it."""
+        heard = self._heard()
+        self.timekeeper.book(
+            part_of(self._progress.activity),
+            idle_seconds=min(age + pulse.idle_seconds for age, pulse in heard),
+            is_outage=any(pulse.waiting_for and age < _FRESH_SECONDS for age, pulse in heard),
+        )
+
+    def keep_time(self) -> None:
+        """Brings the timesheet in the run's folder up to date, on the rank that has one."""
+        self.book_time()
+        self.timekeeper.hand_in()
+
     def report(self) -> ProgressReport:
         """Covers every rank that has been heard from: one that works keeps the whole run alive."""
-        now = self._clock()
-        heard = [(0.0, self.pulse()), *((now - then, pulse) for then, pulse in self._peers.values())]
+        self.book_time()
+        heard = self._heard()
         held_up = next((p for age, p in heard if p.waiting and age < _FRESH_SECONDS), None)
         waiting = {"waiting": held_up.waiting, "waiting_for": held_up.waiting_for} if held_up else {}
         silent = [pulse.rank for age, pulse in heard if age >= _FRESH_SECONDS / 10]
@@ -123,6 +154,8 @@ class Reporter:
             exports=self._exports,
             exported=self._exported,
             findings=self._findings,
+            slow_rank=self._slow_rank,
+            timesheet=self.timekeeper.sheet(),
         )
 
     def beat(self) -> None:
@@ -140,6 +173,7 @@ class Reporter:
         self._progress = self._progress.model_copy(update=fields)
 
     def now(self, activity: Activity) -> None:
+        self.book_time()
         self.beat()
         self._lap[self._progress.activity] += self._worked_at - self._lap_at
         self._lap_at = self._worked_at
@@ -217,10 +251,14 @@ class Reporter:
     def saved(self, present: Sequence[int], ever: Sequence[int], *, checkpoint_step: int = 0) -> None:
         """`present` and `ever` are the steps of exports."""
         self._saved_step = checkpoint_step
+        self.timekeeper.saved(checkpoint_step)
         self._exports, self._exported = list(present[-MAX_EXPORTS:]), pack(ever)
 
     def diagnosed(self, findings: Sequence[Finding]) -> None:
         self._findings = list(findings)
+
+    def compared(self, slow_rank: SlowRank | None) -> None:
+        self._slow_rank = slow_rank
 
     def started(self, step: int, total_steps: int) -> None:
         self._pace.clear()

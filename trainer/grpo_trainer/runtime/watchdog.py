@@ -1,4 +1,4 @@
-"""A thread in every rank. It tells rank 0 when work last moved, and keeps its stacks on the volume."""
+"""A thread in every rank. It tells rank 0 when work last moved, and keeps stacks and times on the volume."""
 
 import contextlib
 import faulthandler
@@ -16,6 +16,7 @@ from grpo_trainer.runtime.progress_token import read_token
 
 _RANKS_A_SECOND = 100  # as many pulses as rank 0 is asked to take
 _LONGEST_SAMPLE_SECONDS = 60
+_TIMESHEET_SECONDS = 5
 # More than logging and these samples move between two looks.
 _WORK_BYTES = 4 * 2**20
 
@@ -33,6 +34,7 @@ class Watchdog:
         self._pod, self._reporter, self._stalls = pod, reporter, pod.run.spec.stalls
         self._file = pod.run_dir / stacks_path(pod.attempt) / f"rank-{pod.rank}.txt"
         self._moved, self._sampled_at = _bytes_moved(), -float("inf")
+        self._kept_at = time.monotonic()
         self._token: str | None = None
 
     def start(self) -> None:
@@ -48,8 +50,15 @@ class Watchdog:
                 faulthandler.dump_traceback_later(limit * 0.9, file=blocked)
                 self._notice_transfers(pulse)
                 self._send(pulse)
+                self._keep_time()
                 self._sample(pulse, limit)
                 time.sleep(max(1, self._pod.world_size / _RANKS_A_SECOND))
+
+    def _keep_time(self) -> None:
+        self._reporter.book_time()
+        if time.monotonic() - self._kept_at >= _TIMESHEET_SECONDS:
+            self._kept_at = time.monotonic()
+            self._reporter.keep_time()
 
     def _notice_transfers(self, pulse: Pulse) -> None:
         """A large download or save is one long call, and is work for as long as its bytes flow."""
