@@ -28,7 +28,7 @@ _SECTIONS_OF_OPTIONS = tuple(
 class InvalidRun(InputError):
     def __init__(self, source: str, problems: list[Problem]) -> None:
         self.problems = problems
-        super().__init__("\n".join(f"{source}: {p.field}: {p.message}" for p in problems))
+        super().__init__("\n".join(": ".join(filter(None, (source, p.field, p.message))) for p in problems))
 
 
 def _paths(model: Any, prefix: str) -> Iterator[str]:
@@ -123,6 +123,8 @@ def _explain(error: ErrorDetails, root: type[Resource]) -> Problem:
 
 def _message(error: ErrorDetails, field: FieldInfo | None) -> str:
     value, kind = error["input"], error["type"]
+    if kind == "json_invalid":
+        return "a value is nested too deeply, or is not valid text; remove it"
     if kind == "missing":
         return f"is required. {field.description or '' if field else ''}".strip()
     if kind == "literal_error" and field:

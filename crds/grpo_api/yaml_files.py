@@ -1,6 +1,7 @@
 """Reads and writes YAML as kubectl does, so that a file means the same on a laptop and on a cluster."""
 
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,13 @@ MAX_VALUES = 200_000  # after anchors are expanded
 
 
 class _Loader(yaml.SafeLoader):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (LookupError, TypeError, ValueError):  # as for `!!bool maybe`; their messages quote the value
+            problem = f"this cannot be read as {node.tag.rpartition(':')[2]}; put it in quotes, with no tag"
+            raise yaml.constructor.ConstructorError(None, None, problem, node.start_mark) from None
+
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         # Checked before merges are spliced in, since overriding a merged key is what `<<` is for.
         if not getattr(node, "is_checked", False):
@@ -52,6 +60,14 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 _Loader.add_constructor("tag:yaml.org,2002:int", _integer)
 
 
+def _whole_characters(text: str) -> str:
+    """JSON writes an emoji as two escapes, which PyYAML leaves apart."""
+    try:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeDecodeError:
+        raise yaml.YAMLError(r"it holds half of a character, as an escape from \ud800 to \udfff") from None
+
+
 def _plain(value: Any, budget: list[int]) -> Any:
     """Reduces parsed YAML to the values that JSON has.
 
@@ -61,12 +77,16 @@ def _plain(value: Any, budget: list[int]) -> Any:
     if budget[0] < 0:
         raise yaml.YAMLError(f"it holds more than {MAX_VALUES:,} values once its anchors are expanded")
     if isinstance(value, dict):
-        return {str(key): _plain(item, budget) for key, item in value.items()}
+        return {_whole_characters(str(key)): _plain(item, budget) for key, item in value.items()}
     if isinstance(value, list):
         return [_plain(item, budget) for item in value]
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)
-    if value is None or isinstance(value, str | int | float):
+    if isinstance(value, str):
+        return _whole_characters(value)
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise yaml.YAMLError("it holds a number of over 308 digits")
+    if value is None or isinstance(value, int | float):
         return value
     raise yaml.YAMLError(f"it holds a {type(value).__name__}, which JSON has no form for")
 
@@ -102,7 +122,7 @@ def parse_documents(text: str, source: str) -> list[Any]:
         raise InputError(f"{source}{where}: not valid YAML: {problem}.{_hint(problem, text)}") from None
     except RecursionError:
         raise InputError(f"{source}: not valid YAML: it is nested too deeply, or holds itself.") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise InputError(f"{source}: not valid YAML: {' '.join(str(error).split())}.") from None
 
 

@@ -19,6 +19,7 @@ from grpo_sandbox import metrics
 from grpo_sandbox.dispatch import Batch, Dispatcher
 from grpo_sandbox.jail.job import JailError
 from grpo_sandbox.open_r1 import ScriptBatch, execute_batch
+from grpo_sandbox.problems import first_problem
 from grpo_sandbox.providers import Provider
 from grpo_sandbox.providers.pod_pool import PodPool
 from grpo_sandbox.sessions import Sessions
@@ -166,8 +167,7 @@ async def _read_body(request: web.Request, parse: Callable[[bytes], T]) -> T:
     except TimeoutError:
         raise _RefusedError(408, f"The body did not arrive in {_BODY_SECONDS} s.") from None
     except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        raise _RefusedError(400, f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}") from None
+        raise _RefusedError(400, first_problem(error, "body")) from None
 
 
 def _require_token(request: web.Request, token: str | None) -> None:

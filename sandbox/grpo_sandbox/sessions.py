@@ -26,6 +26,7 @@ from grpo_api.sessions import (
 )
 from grpo_sandbox import metrics
 from grpo_sandbox.jail.job import CannotIsolateError, JailError
+from grpo_sandbox.problems import first_problem
 from grpo_sandbox.providers.pod_sessions import PodSessions
 from grpo_sandbox.providers.sessions import BadImageError, Done, FullError, OnQueue, Session, SessionProvider
 
@@ -240,10 +241,7 @@ def _parse(message: WSMessage) -> Call:
     try:
         return CALL.validate_json(message.data)
     except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        raise _EndedError(
-            "BadCall", f"{'.'.join(map(str, first['loc'])) or 'call'}: {first['msg']}"
-        ) from None
+        raise _EndedError("BadCall", first_problem(error, "call")) from None
 
 
 async def _send(socket: web.WebSocketResponse, answer: Answer) -> None:

@@ -1,5 +1,7 @@
 """Decides whether two formulas are equal, by exact arithmetic or else to a hundred digits."""
 
+import itertools
+import operator
 import random
 from collections.abc import Iterator, Sequence
 
@@ -19,6 +21,7 @@ INDEX = "index"
 """The first word in the name of a sum's variable."""
 _LINEAR = (r"\sum", r"\int")
 _MAX_DENOMINATOR = 10**12
+_MAX_POWER = 8
 _COUNTS = ("k", "m", "n", "N")
 
 
@@ -99,10 +102,39 @@ def _points(left: Expr, right: Expr) -> Iterator[dict[Expr, Expr]]:
 
     for low, high in _RANGES if symbols else _RANGES[:1]:
         yield {symbol: draw(symbol, low, high) for symbol in symbols}
+    if left.has(sympy.Abs) or right.has(sympy.Abs):
+        start = {symbol: draw(symbol, 1, 4) for symbol in symbols}
+        for symbol in (symbol for symbol in symbols if not start[symbol].is_Integer):
+            yield from (start | {symbol: value} for value in _beside_kinks((left, right), symbol, start))
     if has_steps:
         columns = [generator.sample(_WHOLE_NUMBERS, len(_WHOLE_NUMBERS)) for _ in symbols]
         for row in zip(*columns, strict=True):
             yield dict(zip(symbols, map(sympy.Integer, row), strict=True))
+
+
+def _beside_kinks(formulas: tuple[Expr, Expr], symbol: Expr, point: dict[Expr, Expr]) -> list[Expr]:
+    """A value in each stretch between the kinks of absolute values: |x + 25| is x + 25 in all the ranges."""
+    others = {other: value for other, value in point.items() if other != symbol}
+    kinks: set[Expr] = set()
+    for inside in {
+        bars.args[0].xreplace(others) for formula in formulas for bars in formula.atoms(sympy.Abs)
+    }:
+        for unfolded in {inside.replace(sympy.Abs, sympy.Id), inside.replace(sympy.Abs, operator.neg)}:
+            kinks.update(*(_roots(part, symbol) for part in unfolded.as_numer_denom()))
+    ends = [min(kinks) - 1, *sorted(kinks), max(kinks) + 1] if kinks else []
+    return [low + (high - low) * sympy.Rational(457, 1009) for low, high in itertools.pairwise(ends)]
+
+
+def _roots(formula: Expr, symbol: Expr) -> list[Expr]:
+    """Near the real roots of a small polynomial. For anything else there are none."""
+    is_small = all(abs(power.exp) <= _MAX_POWER for power in formula.atoms(sympy.Pow) if power.exp.is_Integer)
+    if not (is_small and formula.has(symbol) and formula.is_polynomial(symbol)):
+        return []
+    coefficients = [each.evalf() for each in sympy.Poly(formula, symbol).all_coeffs()]
+    if not all(each.is_Number and each.is_finite for each in coefficients):
+        return []
+    rounded = sympy.Poly(list(map(sympy.Rational, coefficients)), symbol)
+    return [low for (low, _), _ in rounded.intervals(eps=sympy.Rational(1, 10**6))]
 
 
 def _has_steps(formula: Expr) -> bool:
