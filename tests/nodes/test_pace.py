@@ -68,3 +68,25 @@ def test_timer_counts_the_work_of_training_passes_and_changes_no_gradient():
     timer.stop()
     model(inputs)
     assert timer.take(model) == (0, 0)
+
+
+def test_timer_leaves_out_hooks_that_wait_even_if_they_are_added_later(monkeypatch):
+    layer, timer, clock = torch.nn.Linear(4, 4), LayerTimer(), [0.0]
+
+    def wait(*_):
+        clock[0] += 100
+
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+    timer.take(layer)
+    layer.register_forward_pre_hook(wait)
+    layer.register_forward_hook(wait, prepend=True)
+    layer(torch.ones(4))
+    assert (timer.take(layer), clock) == ((0, 16), [200])
+
+
+@pytest.mark.acceptance
+def test_timer_breaks_no_compiled_graph():
+    model, timer = torch.nn.Sequential(torch.nn.Linear(4, 4)), LayerTimer()
+    timer.take(model)
+    torch.compile(model, backend="eager", fullgraph=True)(torch.ones(4))
+    assert timer.take(model) == (0, 0)

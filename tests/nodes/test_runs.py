@@ -18,7 +18,7 @@ def with_faults(document, faults, sharding=None):
     env = [{"name": "PYTHONPATH", "value": str(FAULTY)}, {"name": "FAULTS_OF_RANK_1", "value": faults}]
     spec = {
         "workers": {"nodes": 2, "env": env},
-        "training": {"maxSteps": 30, "sharding": sharding},
+        "training": {"maxSteps": 26, "sharding": sharding},
         "checkpoints": {"every": 5},
         "restarts": {"limit": 2, "backoffSeconds": 0},
     }

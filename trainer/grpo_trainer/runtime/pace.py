@@ -7,7 +7,8 @@ layer holds no collective under any sharding, and its work is in proportion to i
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from statistics import median
 from typing import Any
 
@@ -51,43 +52,45 @@ def _timed_layers(model: Any) -> list[torch.nn.Linear]:
 
 class LayerTimer:
     def __init__(self) -> None:
-        self._hooks: list[Any] | None = None
-        self._start: Any = None
+        self._wrapping: ExitStack | None = None
         self._calls: list[tuple[Any, Any, int]] = []
 
     def take(self, model: Any) -> Pace:
         """Of the passes since the last call. Timing starts with the first, and so after the warm-up."""
-        if self._hooks is None:
-            # ZeRO-3's own hooks, which gather a layer's weights and free them, stay outside these.
-            self._hooks = [
-                hook
-                for layer in _timed_layers(model)
-                for hook in (
-                    layer.register_forward_pre_hook(self._before),
-                    layer.register_forward_hook(self._after, prepend=True),
-                )
-            ]
+        if self._wrapping is None:
+            self._wrapping = ExitStack()
+            for layer in _timed_layers(model):
+                self._wrapping.enter_context(self._timing(layer))
         calls, self._calls = self._calls, []
-        return sum((_seconds(start, end) for start, end, _ in calls), 0.0), float(
-            sum(call[2] for call in calls)
-        )
+        seconds = sum(_seconds(start, end) for start, end, _ in calls)
+        return float(seconds), float(sum(work for _, _, work in calls))
 
     def stop(self) -> None:
-        for hook in self._hooks or ():
-            hook.remove()
-        self._hooks = None
+        if self._wrapping:
+            self._wrapping.close()
+        self._wrapping = None
 
-    def _before(self, layer: Any, inputs: tuple[Any, ...]) -> None:
-        if torch.compiler.is_compiling():  # timing would break the graph
-            return
-        # Without a gradient it may be a sampler's pass, of one token at a time.
-        is_timed = bool(inputs) and torch.is_grad_enabled() and len(self._calls) < _CALLS_A_STEP
-        self._start = _mark(inputs[0].device) if is_timed else None
+    @contextmanager
+    def _timing(self, layer: Any) -> Iterator[None]:
+        """Not by hooks: ZeRO-3's own wait for the layer's weights, and each generation adds them anew."""
+        forward, was_replaced = layer.forward, "forward" in vars(layer)
 
-    def _after(self, layer: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        if not torch.compiler.is_compiling() and self._start is not None:
-            self._calls.append((self._start, _mark(inputs[0].device), inputs[0].numel() * layer.out_features))
-            self._start = None
+        def timed(*inputs: Any, **options: Any) -> Any:
+            # Timing would break a compiled graph. A pass with no gradient may be a sampler's, of one token.
+            is_timed = not torch.compiler.is_compiling() and torch.is_grad_enabled() and bool(inputs)
+            if not is_timed or len(self._calls) >= _CALLS_A_STEP:
+                return forward(*inputs, **options)
+            device, start = inputs[0].device, _mark(inputs[0].device)
+            output = forward(*inputs, **options)
+            self._calls.append((start, _mark(device), inputs[0].numel() * layer.out_features))
+            return output
+
+        layer.forward = timed
+        yield
+        if was_replaced:
+            layer.forward = forward
+        else:
+            del layer.forward
 
 
 def _slow_ranks(paces: Sequence[Pace]) -> dict[int, float]:
