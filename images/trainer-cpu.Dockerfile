@@ -7,6 +7,8 @@ ARG PIP_EXTRA_INDEX_URL
 ENV PATH=/opt/venv/bin:${PATH} PYTHONUNBUFFERED=1
 COPY pyproject.toml constraints.txt images/install-dependencies.sh /src/
 RUN /src/install-dependencies.sh trainer
+# For `grpo check-gpu --cpu`.
+RUN pip install --no-cache-dir -c /src/constraints.txt pytest
 COPY . /src
 RUN pip install --no-cache-dir --no-deps /src
 

@@ -15,20 +15,30 @@ RUN /src/install-dependencies.sh gpu
 
 # The build takes hours for all four architectures, and each job needs about 9 GB of memory.
 # Its setup.py imports wheel.bdist_wheel, which wheel is going to remove.
+# FLASH_ATTN=0 leaves it out, and the trainers then use PyTorch's SDPA.
+ARG FLASH_ATTN=1
 ARG FLASH_ATTN_CUDA_ARCHS="80;90;100;120"
 ARG MAX_JOBS=4
-RUN pip install --no-cache-dir -c /src/constraints.txt wheel==0.48.0 \
-    && FLASH_ATTENTION_FORCE_BUILD=TRUE \
-        pip install --no-cache-dir --no-build-isolation -c /src/constraints.txt flash-attn
+RUN if [ "${FLASH_ATTN}" != 0 ]; then \
+        pip install --no-cache-dir -c /src/constraints.txt wheel==0.48.0 \
+        && FLASH_ATTENTION_FORCE_BUILD=TRUE \
+            pip install --no-cache-dir --no-build-isolation -c /src/constraints.txt flash-attn; \
+    fi
 
 # FlashInfer would otherwise download and compile its kernels in each pod, which takes minutes and needs a way
 # out of the cluster. Its own commands pick the wheels that match its version and torch's CUDA.
 # FLASHINFER_JIT_CACHE_ARGS="--mode minimal --sm sm90a" keeps only the kernels of H100.
+# FLASHINFER_KERNELS=0 leaves them out, for a builder that cannot reach FlashInfer's index.
+ARG FLASHINFER_KERNELS=1
 ARG FLASHINFER_JIT_CACHE_ARGS=""
-RUN export PIP_NO_CACHE_DIR=1 \
-    && flashinfer install-cubin-wheel \
-    && flashinfer install-jit-cache-wheel ${FLASHINFER_JIT_CACHE_ARGS}
+RUN if [ "${FLASHINFER_KERNELS}" != 0 ]; then \
+        export PIP_NO_CACHE_DIR=1 \
+        && flashinfer install-cubin-wheel \
+        && flashinfer install-jit-cache-wheel ${FLASHINFER_JIT_CACHE_ARGS}; \
+    fi
 
+# For `grpo check-gpu`.
+RUN pip install --no-cache-dir -c /src/constraints.txt pytest
 COPY . /src
 RUN pip install --no-cache-dir --no-deps /src
 

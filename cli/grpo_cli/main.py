@@ -12,6 +12,7 @@ from grpo_cli.check import render, validate
 from grpo_cli.doctor import doctor
 from grpo_cli.evaluate import evaluate
 from grpo_cli.fetch import fetch
+from grpo_cli.gpu_check.command import check_gpu
 from grpo_cli.importing.command import import_
 from grpo_cli.logs import logs
 from grpo_cli.preflight import preflight
@@ -26,6 +27,7 @@ app = typer.Typer(
 )
 for command in (run, validate, preflight, render, status, logs, traces, score, doctor, report, fetch):
     app.command()(command)
+app.command("check-gpu")(check_gpu)
 app.command("eval")(evaluate)
 app.command("import")(import_)
 

@@ -1,0 +1,1 @@
+"""`grpo check-gpu`: the GPU tests, in a pod on a cluster."""
