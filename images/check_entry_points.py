@@ -28,8 +28,10 @@ ENTRY_POINTS = (
     "grpo_trainer.engines.vllm_worker",
     "grpo_cli.main",
 )
-# These run under the Python of `verifiers`.
-_ELSEWHERE = ("workflows/task_sets/worker/",)
+# These run under the Python of `verifiers`, or in a sandbox's session.
+_ELSEWHERE = ("workflows/task_sets/worker/", "environments/reasoning/in_session.py")
+# Users add the first to an image of their own. The second is tried only on Python 3.14.
+_OPTIONAL = ("from bitsandbytes", "from compression ")
 
 
 def every_import() -> None:
@@ -42,7 +44,7 @@ def every_import() -> None:
             nodes = ast.walk(ast.parse(file.read_text()))
             statements |= {ast.unparse(n) for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)}
     failures = []
-    for statement in sorted(statements):
+    for statement in sorted(each for each in statements if not each.startswith(_OPTIONAL)):
         try:
             exec(statement, {})
         except Exception as error:
