@@ -10,6 +10,7 @@ from support.local import condition, eventually
 from support.runs import ROOT, merged, tiny_manifest
 
 CHART = ROOT / "charts/grpo-operator"
+BIN = ROOT / "tests/cluster/bin"
 SYSTEM = "grpo-system"
 # For work on the trainer, whose image takes minutes to load.
 IS_SOURCE_MOUNTED = "GRPO_TEST_MOUNT_SOURCE" in os.environ
@@ -37,8 +38,8 @@ def make_namespace(name):
     eventually(lambda: kubectl("-n", name, "get", "serviceaccount/default", check=False).returncode == 0)
 
 
-def install(*settings, chart=CHART):
-    images = [f"images.{key}=localhost/grpo-{name}:dev" for key, name in IMAGES.items()]
+def install(*settings, chart=CHART, tag="dev"):
+    images = [f"images.{key}=localhost/grpo-{name}:{tag}" for key, name in IMAGES.items()]
     options = [f"--set={setting}" for setting in (*images, "pollSeconds=1", *settings)]
     options.append(f"--set-json=tolerations={json.dumps([GPU_TAINT])}")
     call(
@@ -59,19 +60,31 @@ def leader():
     return kubectl("-n", SYSTEM, "get", "lease/grpo-operator", "-ojsonpath={.spec.holderIdentity}").stdout
 
 
+def state_folder():
+    return Path(os.environ["GRPO_TEST_KUBECONFIG"]).parent
+
+
+def containerd(*arguments):
+    node = ["nsenter", "--target", (state_folder() / "pid").read_text().strip(), "--mount"]
+    call(*node, "ctr", "-n", "k8s.io", *arguments)
+
+
 def signal_container(namespace, pod, name):
     """From the node, since nothing in a container can signal its first process."""
-    state = Path(os.environ["GRPO_TEST_KUBECONFIG"]).parent
     field = "-ojsonpath={.status.containerStatuses[0].containerID}"
     container = kubectl("-n", namespace, "get", "pod", pod, field).stdout.removeprefix("containerd://")
-    node = ["nsenter", "--target", (state / "pid").read_text().strip(), "--mount"]
-    call(*node, "ctr", "-n", "k8s.io", "task", "kill", "--signal", name, container)
+    containerd("task", "kill", "--signal", name, container)
 
 
 def signal_leader(name):
     """Returns the pod's name."""
     signal_container(SYSTEM, pod := leader(), name)
     return pod
+
+
+def operator_restarts():
+    counts = "-ojsonpath={.items[*].status.containerStatuses[0].restartCount}"
+    return sum(map(int, kubectl("-n", SYSTEM, "get", "pods", counts).stdout.split()))
 
 
 def restart_operator():
@@ -200,11 +213,12 @@ class Team:
         return pod["metadata"]["name"]
 
     def signal(self, index, number, container="pytorch", name="tiny"):
+        self.signal_pod(self.trainer_pod(index, name), number, container)
+
+    def signal_pod(self, pod, number, container="pytorch"):
         """Signals the child of a container's first process: the rank, or the vLLM server."""
         child = f"import psutil; psutil.Process(1).children()[0].send_signal({int(number)})"
-        self.kubectl(
-            "exec", self.trainer_pod(index, name), "-c", container, "--", "python", "-c", child, check=False
-        )
+        self.kubectl("exec", pod, "-c", container, "--", "python", "-c", child, check=False)
 
     def describe(self):
         """For the report of a failed test."""

@@ -13,15 +13,16 @@ if [ -d "${PIP_FIND_LINKS:-}" ]; then
   mounts+=(-v "$PIP_FIND_LINKS:/wheels:ro")
 fi
 
+source=${GRPO_IMAGE_SOURCE:-$ROOT} tag=${GRPO_IMAGE_TAG:-dev}
 [ $# -gt 0 ] || set -- operator trainer-cpu sandbox
 for name; do
   started=$SECONDS
   builder bud --layers --isolation chroot --pull-never --build-arg BASE_IMAGE=localhost/python:dev "${mounts[@]}" \
-    -f "$ROOT/images/$name.Dockerfile" -t "localhost/grpo-$name:dev" "$ROOT" >"$WORK/build-$name.log" 2>&1 ||
+    -f "$source/images/$name.Dockerfile" -t "localhost/grpo-$name:$tag" "$source" >"$WORK/build-$name.log" 2>&1 ||
     { tail -n 40 "$WORK/build-$name.log"; exit 1; }
-  archive "grpo-$name"
+  archive "grpo-$name" "$tag"
   if is_up; then
-    nsenter -t "$(cat "$STATE/pid")" --mount ctr -n k8s.io images import "$WORK/images/grpo-$name.tar" >/dev/null
+    nsenter -t "$(cat "$STATE/pid")" --mount ctr -n k8s.io images import "$ARCHIVE" >/dev/null
   fi
   echo "built grpo-$name in $((SECONDS - started)) s"
 done

@@ -13,6 +13,7 @@ done
 
 "$HERE/setup.sh"
 [ -n "${GRPO_TEST_IMAGES_BUILT:-}" ] || "$HERE/build-images.sh"
+[ -z "${GRPO_TEST_UPGRADE:-}" ] || "$HERE/build-released.sh" # here, since the cluster has no route out
 [ $# -gt 0 ] || exit 0
 "$HERE/up.sh"
 trap '"$HERE/down.sh"' EXIT
