@@ -4,6 +4,8 @@ from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from pydantic_core import from_json, to_json
+
 from grpo_api.base import Json
 from grpo_api.kinds import RESOURCES
 from grpo_api.run import RUNS
@@ -45,15 +47,19 @@ class News:
     keys: list[Key] = field(default_factory=list)
 
 
-def _without_managed_fields(obj: Json) -> Json:
-    return obj | {"metadata": {k: v for k, v in obj["metadata"].items() if k != "managedFields"}}
+@dataclass(frozen=True, slots=True)
+class _Stored:
+    uid: str
+    version: int
+    text: bytes
+    """As dictionaries, a run takes several times the memory."""
 
 
 class Cache:
     def __init__(self) -> None:
         self._views: dict[str, Child] = {}
         """Of everything, by uid."""
-        self._stored: dict[Key, Json] = {}
+        self._stored: dict[Key, _Stored] = {}
         self._children = _Index[tuple[str, str]]()
         """By the place and uid of their run or sweep. Anyone can label objects in their own namespace."""
         self._cleanup_jobs = _Index[Key]()
@@ -72,7 +78,7 @@ class Cache:
     def _forget(self, view: Child) -> News:
         self._views.pop(view.uid, None)
         stored = self._stored.get(key := Key(view.namespace, view.name, view.kind))
-        if stored and stored["metadata"]["uid"] == view.uid:
+        if stored and stored.uid == view.uid:
             del self._stored[key]
         return self._file(view, exists=False)
 
@@ -93,11 +99,11 @@ class Cache:
 
     def keep_newer(self, obj: Json) -> None:
         """The answer to a write can come before the watch has told of earlier ones, or after the deletion."""
-        metadata = obj["metadata"]
-        known = self._stored.get(key := Key(metadata["namespace"], metadata["name"], obj["kind"]), obj)
-        is_newer = int(known["metadata"]["resourceVersion"]) <= int(metadata["resourceVersion"])
-        if is_newer and metadata["uid"] in self._views:
-            self._stored[key] = _without_managed_fields(obj)
+        metadata = {key: value for key, value in obj["metadata"].items() if key != "managedFields"}
+        known = self._stored.get(key := Key(metadata["namespace"], metadata["name"], obj["kind"]))
+        uid, version = metadata["uid"], int(metadata["resourceVersion"])
+        if uid in self._views and (known is None or known.version < version):
+            self._stored[key] = _Stored(uid, version, to_json(obj | {"metadata": metadata}))
 
     def uids(self, kind: str) -> set[str]:
         return {uid for uid, view in self._views.items() if view.kind == kind}
@@ -107,10 +113,14 @@ class Cache:
         return (self._forget(view) for uid in uids if (view := self._views.get(uid)))
 
     def stored(self, key: Key) -> Json | None:
-        return self._stored.get(key)
+        return from_json(found.text) if (found := self._stored.get(key)) else None
 
-    def runs(self) -> list[Json]:
-        return [run for key, run in list(self._stored.items()) if key.kind in RUNS]
+    def uid_of(self, key: Key) -> str | None:
+        return found.uid if (found := self._stored.get(key)) else None
+
+    def runs(self) -> Iterator[Json]:
+        """Another thread may call it."""
+        return (from_json(run.text) for key, run in list(self._stored.items()) if key.kind in RUNS)
 
     def children(self, namespace: str, uid: str) -> list[Child]:
         return self._children[namespace, uid]

@@ -40,6 +40,9 @@ def _kopf_settings(children: Iterable[str]) -> kopf.OperatorSettings:
     settings.watching.server_timeout = 300
     settings.watching.client_timeout = 330
     settings.watching.connect_timeout = 30
+    # Otherwise a whole list is in memory at once, and each object's worker holds it for seconds more.
+    settings.watching.chunk_size = 250
+    settings.queueing.idle_timeout = 0.1
     settings.networking.request_timeout = 60
     for kind in children:
         settings.watching.label_selectors[KINDS[kind].api_version, KINDS[kind].plural] = naming.UID_LABEL

@@ -97,8 +97,7 @@ class KubeCluster:
         return [run for key in keys if (run := self._cache.stored(key))]
 
     async def pods(self, key: Key, component: naming.Component) -> list[Pod]:
-        run = self._cache.stored(key)
-        children = self._cache.children(key.namespace, run["metadata"]["uid"]) if run else []
+        children = self._cache.children(key.namespace, self._cache.uid_of(key) or "")
         return Observed(tuple(children)).pods(component)
 
     async def observe(self, run: Run, *, fresh: bool) -> Observed:

@@ -21,7 +21,7 @@ class JobSet(IndexedJob):
     """Its pods are a Job's, and it is suspended as one is."""
 
     success = "Completed"
-    needs = ()
+    needs: tuple[str, ...] = ()
 
     def build(self, run: Run, attempt: int, template: Template) -> list[Json]:
         asked, job = run.spec.scheduling, indexed(run, template, self.leader_host(run, attempt))
