@@ -34,6 +34,8 @@ _SMALL = _SHARED | {"hidden_size": 128, "head_dim": 32, "num_hidden_layers": 8, 
 _ROUTED = {"num_experts": 16, "num_experts_per_tok": 4, "router_aux_loss_coef": 0.0}
 _LINEAR = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
 _LINEAR |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+_OTHER = {"num_attention_heads": 10, "num_key_value_heads": 2, "num_hidden_layers": 5, "vocab_size": 12288}
+_FEW_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}
 # The weights dominate in the large ones, and the activations in the small ones.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "large dense": ("qwen3", _LARGE | {"intermediate_size": 1536}),
@@ -49,6 +51,13 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
         "mistral",
         _SMALL | {"hidden_size": 256, "intermediate_size": 704, "sliding_window": 256},
     ),
+    # The estimate was not adjusted to these.
+    "unseen dense": (
+        "llama",
+        _OTHER | {"hidden_size": 640, "intermediate_size": 2560, "num_hidden_layers": 6},
+    ),
+    "unseen experts": ("mixtral", _OTHER | _FEW_EXPERTS | {"hidden_size": 320, "intermediate_size": 640}),
+    "small unseen": ("qwen2", _OTHER | {"hidden_size": 160, "intermediate_size": 800, "vocab_size": 4096}),
 }
 
 
@@ -96,6 +105,13 @@ CASES = [
     Case("large dense", "FSDP2", 4, {"nodesPerReplica": 2}),
     Case("wide vocabulary", "FSDP2"),
     Case("small sliding", "FSDP2", training=LORA),
+    Case("unseen dense", "DDP", beta=0.1),
+    Case("unseen dense", "ZeRO3"),
+    Case("unseen dense", "FSDP2"),
+    Case("unseen experts", "FSDP2"),
+    Case("unseen experts", "FSDP2", training=LORA),
+    Case("small unseen", "FSDP2"),
+    Case("small unseen", "FSDP2", training={"contextParallel": 2}),
 ]
 
 
