@@ -24,6 +24,7 @@ def test_upgrade_under_a_run_and_a_sweep_restarts_nothing_and_loses_nothing(team
         pytest.skip("bin/build-released.sh has not run; `make acceptance` runs it")
     for name in ("operator", "trainer-cpu"):
         containerd("images", "import", source.with_name(f"grpo-{name}-released.tar"))
+    team.kubectl("delete", "resourcequotas", "--all")  # that release's pods request no memory
     holds = [gate.hold(volume, 3) for volume in (team.volume, team.add_volume(), team.add_volume())]
     try:
         install(chart=source / "charts/grpo-operator", tag="released")

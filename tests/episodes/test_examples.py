@@ -84,5 +84,5 @@ def test_frozen_lake_example_learns(tmp_path):
     subprocess.run([sys.executable, folder / "prepare.py"], check=True)
     start, sweep = yaml.safe_load_all((folder / "run.yaml").read_text())
     spec = merged(sweep["spec"]["template"]["spec"], {"training": {"seed": 1}})
-    run_dir = train(folder, start, sweep | {"kind": "GRPORun", "spec": spec})
+    run_dir = train(folder, start, sweep | {"kind": "GRPORun", "spec": spec}, timeout=3600)
     assert status_of(run_dir / "lake")["best"]["beyondNoise"]

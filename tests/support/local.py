@@ -24,9 +24,11 @@ def write_manifest(folder, *documents):
     return folder / "run.yaml"
 
 
-def train(folder, *documents, options=(), env=None, exits=0):
+def train(folder, *documents, options=(), env=None, exits=0, timeout=900):
     """Runs a manifest to its end, and returns the run's folder."""
-    done = grpo("run", write_manifest(folder, *documents), "--dir", folder / "run", *options, env=env)
+    done = grpo(
+        "run", write_manifest(folder, *documents), "--dir", folder / "run", *options, env=env, timeout=timeout
+    )
     logs = "".join(
         f"\n{log}:\n{log.read_text()[-3000:]}" for log in sorted(folder.glob("run/logs/*/*/*.log"))
     )
