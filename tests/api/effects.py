@@ -16,7 +16,7 @@ from grpo_api.session_pods import PodOrder
 from grpo_api.sources import sources_of
 from grpo_api.status import BenchmarkResult, Best, Checkpoint, Location, Status
 from grpo_api.variants import members_of
-from grpo_operator import ledger, naming, origin
+from grpo_operator import ledger, naming, origin, parsing
 from grpo_operator.plan import first_objects, plan
 from grpo_operator.resources import jobs, preflight, session_pods
 from grpo_operator.settings import Settings
@@ -51,7 +51,7 @@ def training_objects(run, _):
 
 
 def session_pod(run, _):
-    router = {"metadata": {"name": "router", "uid": "1"}, "status": {"podIP": "10.0.0.1"}}
+    router = parsing.pod({"metadata": {"name": "router", "uid": "1"}, "status": {"podIP": "10.0.0.1"}})
     order = PodOrder(id="0" * 12, image="app:1", ticket="0" * 32)
     return session_pods.sandbox_of(run) and session_pods.pod(run, router, order, SETTINGS)
 

@@ -9,9 +9,11 @@ from support.local import grpo
 
 pytestmark = [pytest.mark.cluster, pytest.mark.acceptance]
 
+TOLERATING = ("--set", f"workers.tolerations={json.dumps([GPU_TAINT])}")
+
 
 def test_gpu_tests_run_in_a_restricted_pod_that_is_then_deleted(team):
-    options = ["--cpu", "-n", team.name, "--set", f"workers.tolerations={json.dumps([GPU_TAINT])}"]
+    options = ["--cpu", "-n", team.name, *TOLERATING]
     options += ["--set", "workers.resources.requests.memory=1Gi"]
     done = grpo("check-gpu", *options, "-k", "basics or (test_packed_pass_of_each_family and sliding)")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -27,6 +29,7 @@ def test_gpu_tests_run_in_a_restricted_pod_that_is_then_deleted(team):
 
 
 def test_pod_that_gets_no_gpu_says_so_and_is_deleted(team):
-    done = grpo("check-gpu", "-n", team.name, "--wait-seconds", 5)
-    assert (done.returncode, "Insufficient nvidia.com/gpu" in done.stderr) == (3, True), done.stderr
+    options = ["--set", "workers.gpuResourceName=example.com/gpu", *TOLERATING]
+    done = grpo("check-gpu", "-n", team.name, "--wait-seconds", 5, *options)
+    assert (done.returncode, "Insufficient example.com/gpu" in done.stderr) == (3, True), done.stderr
     assert all(pod["metadata"].get("deletionTimestamp") for pod in team.get("pods"))

@@ -1,6 +1,8 @@
 """What this machine has to share among the containers."""
 
+import errno
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -18,6 +20,8 @@ LOOPBACK = "127.0.0.1"
 _INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 # These win over the shell's and the spec's, which were meant for a cluster's network.
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": _INTERFACE, "NCCL_SOCKET_IFNAME": _INTERFACE, "VLLM_HOST_IP": LOOPBACK}
+# Below those that the kernel gives to outgoing connections: a server may take a minute to bind its own.
+_PORTS = range(10_000, 32_768)
 
 
 class Ports:
@@ -28,9 +32,14 @@ class Ports:
 
     def take(self) -> int:
         while True:
+            port = random.SystemRandom().choice(_PORTS)
             with socket.socket() as probe:
-                probe.bind((LOOPBACK, 0))
-                port: int = probe.getsockname()[1]
+                try:
+                    probe.bind((LOOPBACK, port))
+                except OSError as error:
+                    if error.errno == errno.EADDRINUSE:
+                        continue
+                    raise
             if port not in self._given:
                 self._given.add(port)
                 return port
