@@ -34,6 +34,8 @@ def plan(run: Run, observed: Observed, settings: Settings, *, now: datetime) -> 
         return draft.plan  # the garbage collector is at work
     draft.set(observed_generation=run.metadata.generation)
     cleanup.advance(draft)
+    if attempt := draft.stored.attempt:  # a replica with a late cache may have made them again
+        draft.delete(obj for obj in observed.of("trainer") if obj.attempt < attempt.number)
     if draft.stored.training_end_time:
         training.wind_down(draft)
     if draft.stored.is_settled and draft.stored.observed_generation != run.metadata.generation:

@@ -9,6 +9,10 @@ def test_never_two_live_attempts_and_never_a_leaked_child():
     assert seen["attempts"] > 50
 
 
+def test_late_replica_leaves_nothing_of_an_earlier_attempt():
+    assert play([1057])["Succeeded"] == 1
+
+
 @pytest.mark.acceptance
 def test_many_more():
     assert play(range(40, 1000))["starts beside pods that are ending"] > 0
