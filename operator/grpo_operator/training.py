@@ -41,8 +41,9 @@ def advance(draft: Draft, blocker: Cause | None) -> None:
     if attempt and not (last and last.attempt == attempt.number):
         _follow(draft, attempt)
     else:
-        # The pods of a workload that was deleted before it was seen are all that tells of its number.
-        used = [attempt.number if attempt else 0, *(pod.attempt for pod in draft.observed.pods("trainer"))]
+        # Of a workload that was deleted before it was seen, only what it has made tells the number.
+        made = (*draft.observed.pods("trainer"), *draft.observed.of("nodes"))
+        used = [attempt.number if attempt else 0, *(child.attempt for child in made)]
         _start_next(draft, max(used) + 1, blocker)
     best, patience = draft.status.best, draft.spec.evaluation.patience
     if best and patience and best.since_record >= patience and draft.status.training_end_time is None:

@@ -13,6 +13,10 @@ def test_late_replica_leaves_nothing_of_an_earlier_attempt():
     assert play([1057])["Succeeded"] == 1
 
 
+def test_jobset_that_was_deleted_unseen_does_not_lend_its_number():
+    assert play([1183])["attempts"] > 1
+
+
 @pytest.mark.acceptance
 def test_many_more():
     assert play(range(40, 1000))["starts beside pods that are ending"] > 0
