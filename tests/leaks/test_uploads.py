@@ -128,6 +128,7 @@ def test_stray_code_in_an_older_export_is_not_uploaded(export, push):
 def test_export_holds_only_the_code_that_the_model_needs(tmp_path, tiny_model, has_code):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    from grpo_trainer.runtime.ranks import Ranks
     from grpo_trainer.storage.exports import Exporter
 
     source, folder = shutil.copytree(tiny_model, tmp_path / "source"), tmp_path / "export"
@@ -136,6 +137,6 @@ def test_export_holds_only_the_code_that_the_model_needs(tmp_path, tiny_model, h
     if has_code:
         add_code(source)
     exporter = Exporter(make_spec(), source, AutoTokenizer.from_pretrained(tiny_model))
-    exporter.write(AutoModelForCausalLM.from_pretrained(tiny_model), folder, 0)()
+    exporter.write(AutoModelForCausalLM.from_pretrained(tiny_model), folder, Ranks())(Ranks())
     found = {file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()}
     assert found == own | ({*CODE, "processor_config.json"} if has_code else set())

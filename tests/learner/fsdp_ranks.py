@@ -59,7 +59,7 @@ def take_steps(folder, model_dir, changes):
         learner.score(Batch([update], new_micro_batches=update.micro_batches))
         steps.append(learner.step(update))
     exporter = Exporter(spec, model_dir, AutoTokenizer.from_pretrained(model_dir))
-    written = exporter.write(network.model, folder / "export", network.ranks.rank)()
+    written = exporter.write(network.model, folder / "export", network.ranks)(network.ranks)
     sizes = network.ranks.gather([sum((folder / "export" / name).stat().st_size for name in written)])
     held, total = (
         sum(part(p).numel() for p in network.model.parameters()) for part in (own_part, lambda p: p)

@@ -36,8 +36,8 @@ _PATIENCE = timedelta(days=7)
 
 
 class _Exporter:
-    def write(self, model: Retriever, folder: Path, rank: int) -> None:
-        if rank == 0:
+    def write(self, model: Retriever, folder: Path, ranks: Ranks) -> None:
+        if ranks.rank == 0:
             model.save(folder)
 
 

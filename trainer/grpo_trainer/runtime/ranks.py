@@ -1,13 +1,16 @@
 """Where ranks wait for each other during slow work, and share what they have."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from itertools import count
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from grpo_trainer.runtime import messages
+from grpo_trainer.storage.joining import Parcels
 
 T = TypeVar("T")
 
@@ -62,6 +65,15 @@ class Ranks:
     def send_to_first(self, share: list[T], unknown: Callable[[Any], object] = messages.refuse) -> list[T]:
         """Rank 0 gets every rank's share, and the others nothing."""
         return self.exchange([share if rank == 0 else [] for rank in range(self.size)], unknown)
+
+    def swap(self, outgoing: Parcels, incoming: Parcels) -> None:
+        """Sends each tensor to its rank, and fills each from its rank. Two ranks list theirs in one order."""
+        pending = []
+        for start, parcels in ((dist.irecv, incoming), (dist.isend, outgoing)):
+            tags = defaultdict[int, Iterator[int]](count)
+            pending += [start(tensor, rank, self._group, next(tags[rank])) for rank, tensor in parcels]
+        for work in filter(None, pending):
+            work.wait()
 
     def _all_gather(self, own: torch.Tensor) -> list[torch.Tensor]:
         parts = [torch.empty_like(own) for _ in range(self.size)]

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from safetensors import SafetensorError
 
@@ -33,6 +33,8 @@ from grpo_trainer.storage.shares import Entry, write_index
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 # With less than this left, a write that fails has failed for lack of room.
 _FULL_BYTES = 2**20
 _NO_SPACE = "No space left for the checkpoint; those before it are whole"
@@ -41,8 +43,8 @@ _SHARE = re.compile(r"\.distcp$|zero_pp_rank_|^reference/")
 
 
 class ExportWriter(Protocol):
-    def write(self, model: Any, folder: Path, rank: int) -> Callable[[], Sequence[str]] | None:
-        """Every rank calls this. Returns any rest of the work, which names the files that it wrote."""
+    def write(self, model: Any, folder: Path, ranks: Ranks) -> Callable[[Ranks], Sequence[str]] | None:
+        """Every rank calls this, and then any rest of the work, which names the files that it wrote."""
 
 
 class Due(Enum):
@@ -159,16 +161,16 @@ class Saver:
 
     def finish(self, save: Save, model: Any | None, step: int, total_steps: int) -> None:
         """Starts to write the save, with an export if there is a model. It appears once all have written."""
-        folder, rank = save.folder / STAGED_EXPORT, self._ranks.rank
-        write_export = None if model is None else self._exporter.write(model, folder, rank)
+        folder = save.folder / STAGED_EXPORT
+        write_export = None if model is None else self._exporter.write(model, folder, self._ranks)
         spared = self.choose_spared([*self._folder.checkpoint_steps(), step]) if self._is_writer else None
         use_side_stream, is_read = side_stream(), threading.Event()
 
-        def write_own() -> _Written:
+        def write_checkpoint() -> tuple[list[str], list[Entry]]:
             ranks = self._writers
             try:
                 use_side_stream()
-                names, entries = write(
+                return write(
                     save,
                     ranks.rank,
                     ranks.size,
@@ -178,8 +180,10 @@ class Saver:
                 )
             finally:
                 is_read.set()
+
+        def write_rest(names: list[str], entries: list[Entry]) -> _Written:
             if write_export:
-                names += [f"{STAGED_EXPORT}/{name}" for name in write_export()]
+                names += [f"{STAGED_EXPORT}/{name}" for name in write_export(self._writers)]
             return _Written(self._folder.hand_over(save.folder, step, names), entries)
 
         def commit(written: Sequence[_Written]) -> None:
@@ -192,7 +196,10 @@ class Saver:
 
         def complete() -> None:
             with self._freeing_a_full_disk():
-                written = self._writers.send_to_first([self._on_all_ranks(write_own)])
+                # In two parts, since a rank that had failed would not come to the export's exchanges.
+                names, entries = self._on_all_ranks(write_checkpoint)
+                own = self._on_all_ranks(lambda: write_rest(names, entries))
+                written = self._writers.send_to_first([own])
                 if not self._is_writer:
                     return
                 with self._noticing_a_full_disk():
@@ -204,7 +211,7 @@ class Saver:
         self._clock.restart()
         self._committing = in_background("save", complete)
 
-    def _on_all_ranks(self, work: Callable[[], _Written]) -> _Written:
+    def _on_all_ranks(self, work: Callable[[], T]) -> T:
         """Returns once every rank has done its own. If one fails, all do, and for its reason."""
         try:
             with self._noticing_a_full_disk():

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from peft import PeftModel
 
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_trainer.storage.host_memory import free_memory_bytes
+from grpo_trainer.storage.joining import Peers, Rows
 from grpo_trainer.storage.model_code import PROCESSOR_FILES, needed_code
 from grpo_trainer.storage.model_files import token_ids
 from grpo_trainer.storage.shards import gathered, is_under_fsdp, whole
@@ -34,32 +36,39 @@ class Exporter:
     """The starting model's folder."""
     tokenizer: Any
 
-    def write(self, model: Any, folder: Path, rank: int) -> Callable[[], Sequence[str]]:
+    def write(self, model: Any, folder: Path, ranks: Peers) -> Callable[[Peers], Sequence[str]]:
         """Every rank calls this. Adapters are merged, and kept in `adapter/`.
 
-        Returns the rest of the work, which training need not wait for. That gives the names of this rank's
-        files of weights. Rank 0 writes them all, but under FSDP2 the ranks take turns, so that none holds the
-        whole model.
+        Returns the rest of the work, which every rank does too, and which training need not wait for. That
+        gives the names of this rank's files of weights. Rank 0 writes them all, but under FSDP2 the ranks
+        take turns, so that none holds the whole model.
         """
         dtype, workers, is_spread = getattr(torch, self.spec.dtype), self.spec.workers, is_under_fsdp(model)
         writers, in_pod = (workers.world_size, workers.processes_per_node) if is_spread else (1, 1)
         plan = plan_files(model, dtype)
-        own = {name: plan[name] for at, name in enumerate(plan) if at % writers == rank}
+        own = {name: plan[name] for at, name in enumerate(plan) if at % writers == ranks.rank}
         if own:
             folder.mkdir(parents=True, exist_ok=True)
-        if rank == 0:
+        if ranks.rank == 0:
             self._describe(model, folder)
             write_index(model, plan, folder)
-        files, kept = gather_files(model, dtype, own), []
-        if sum(map(bytes_in, own.values())) * in_pod * _MEMORY_MARGIN <= free_memory_bytes():
-            kept = list(files)
+        copied = sum(map(bytes_in, plan.values())) // writers if is_spread or own else 0
+        rows, kept = None, []
+        if not all(ranks.gather([copied * in_pod * _MEMORY_MARGIN <= free_memory_bytes()])):
+            write_files(model, gather_files(model, dtype, own), folder)
+        elif is_spread:
+            rows = Rows(model, dtype, plan, writers)
         else:
-            write_files(model, files, folder)
+            kept = list(gather_files(model, dtype, own))
         if isinstance(model, PeftModel):
-            self._write_adapter(model, folder if rank == 0 else None)
+            self._write_adapter(model, folder if ranks.rank == 0 else None)
 
-        def write_rest() -> Sequence[str]:
-            write_files(model, kept, folder)
+        def write_rest(peers: Peers) -> Sequence[str]:
+            files = rows.joined(peers) if rows else iter(kept)
+            try:
+                write_files(model, files, folder)
+            finally:
+                deque(files, maxlen=0)  # the others wait for this rank's rows even if it cannot write
             return list(own)
 
         return write_rest

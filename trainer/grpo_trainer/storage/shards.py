@@ -37,6 +37,21 @@ def whole(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tenso
     return tensor
 
 
+def among_zeros(tensor: Any) -> tuple[torch.Tensor, slice]:
+    """An FSDP2 parameter with zeros for the other ranks' rows, and which rows are this rank's."""
+    (box,) = tensor.__create_chunk_list__()
+    place = slice(box.offsets[0], box.offsets[0] + box.sizes[0])
+    value = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device_mesh.device_type)
+    value[place] = own_part(tensor)
+    return value, place
+
+
+def replica_ranks(model: Any) -> list[int]:
+    """The ranks that share one copy of an FSDP2 model with this rank, in the order of their rows."""
+    mesh = next(model.parameters()).device_mesh
+    return torch.distributed.get_process_group_ranks(mesh.get_group(mesh.ndim - 1))
+
+
 @contextmanager
 def with_whole(module: torch.nn.Module, names: Sequence[str]) -> Iterator[None]:
     """Puts whole copies in the place of these FSDP2 parameters, for a while. It is a collective call."""

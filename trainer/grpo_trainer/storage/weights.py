@@ -3,8 +3,8 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,11 @@ import torch
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
+from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from grpo_trainer.core.rounding import rounded_at_random
-from grpo_trainer.storage.shards import gathered, is_under_fsdp, whole, with_whole
+from grpo_trainer.storage.shards import among_zeros, gathered, is_under_fsdp, own_part, whole, with_whole
 
 SHARD_BYTES = 2 * 2**30
 _ADAPTER = "default"
@@ -47,6 +48,11 @@ def _tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
             yield name.replace(".base_layer", ""), tensor
 
 
+def sharded_names(model: Any) -> set[str]:
+    """Under FSDP2 every rank has all of any other tensor."""
+    return {name for name, tensor in _tensors(model) if isinstance(tensor, DTensor)}
+
+
 def size_in_bytes(model: Any, dtype: torch.dtype) -> int:
     return sum(getattr(tensor, "ds_numel", tensor.numel()) for _, tensor in _tensors(model)) * dtype.itemsize
 
@@ -72,6 +78,31 @@ def _stored_type(tensor: torch.Tensor, dtype: torch.dtype) -> torch.dtype:
     return dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype
 
 
+def _with_adapters(model: Any) -> Iterator[tuple[str, torch.Tensor, list[Any]]]:
+    adapters = defaultdict(list)
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer):
+            adapters[id(getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight")))].append(
+                layer
+            )
+    for name, tensor in _tensors(model):
+        yield name, tensor, adapters.pop(id(tensor), [])  # a tied head comes later
+
+
+def _whole_factors(layers: Sequence[Any]) -> AbstractContextManager[Any]:
+    """Within this, FSDP2's factors of those adapters are whole. It is a collective call."""
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(with_whole(layer, list(_factors(layer))))
+        return stack.pop_all()
+
+
+def _adapted_value(value: torch.Tensor, layers: Sequence[Any], dtype: torch.dtype, name: str) -> torch.Tensor:
+    # Adapters are added to a copy. Merging in place and unmerging would round the frozen weights each step.
+    update = sum(_update_of(layer).to(value.device) for layer in layers)
+    return rounded_at_random(value.float() + update, dtype, name)
+
+
 def _merged(
     model: Any,
     dtype: torch.dtype,
@@ -80,28 +111,37 @@ def _merged(
     with_adapters: bool = True,
     on_host: bool = True,
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    # Adapters are added to a copy. Merging in place and unmerging would round the frozen weights each step.
-    adapters = defaultdict(list)
-    for layer in model.modules():
-        if isinstance(layer, LoraLayer):
-            adapters[id(getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight")))].append(
-                layer
-            )
-    for name, tensor in _tensors(model):
-        layers = adapters.pop(id(tensor), []) if with_adapters else []  # a tied head comes later
+    for name, tensor, adapters in _with_adapters(model):
+        layers = adapters if with_adapters else []
         factors = [factor for layer in layers for factor in _factors(layer).values()]
-        with torch.no_grad(), gathered([tensor, *factors]), ExitStack() as stack:
+        with torch.no_grad(), gathered([tensor, *factors]), _whole_factors(layers):
             value = whole(tensor, None if layers else dtype)
-            for layer in layers:
-                stack.enter_context(with_whole(layer, list(_factors(layer))))
             if not is_wanted(name):
                 continue
             if layers:
-                update = sum(_update_of(layer).to(value.device) for layer in layers)
-                value = rounded_at_random(value.float() + update, dtype, name)
+                value = _adapted_value(value, layers, dtype, name)
             device = "cpu" if on_host else value.device
             copy = value.to(device, _stored_type(tensor, dtype), copy=True).contiguous()
         yield name, copy
+
+
+@torch.no_grad()
+def own_rows(model: Any, dtype: torch.dtype, names: Container[str]) -> Tensors:
+    """Copies this rank's shard of those FSDP2 tensors to the host, with their adapters added.
+
+    The ranks of a replica call it together, and gather only the adapters.
+    """
+    found = {}
+    for name, tensor, layers in _with_adapters(model):
+        if name not in names:
+            continue
+        rows = own_part(tensor)
+        if layers:  # in a tensor of the whole size, so that it is rounded as the samplers' weights are
+            value, place = among_zeros(tensor)
+            with _whole_factors(layers):
+                rows = _adapted_value(value, layers, dtype, name)[place]
+        found[name] = rows.to(dtype=_stored_type(tensor, dtype)).to("cpu", copy=True).contiguous()
+    return found
 
 
 def on_device(model: Any, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
