@@ -35,6 +35,13 @@ def _layout(spec: RunSpec) -> dict[str, int]:
     return dict(zip(LAYOUT, values, strict=True))
 
 
+def shape_of(spec: RunSpec) -> list[int | None]:
+    """The values of `RESIZABLE`."""
+    training = spec.training
+    others = (getattr(training, name, None) for name in ("nodes_per_replica", "context_parallel"))
+    return [*_layout(spec).values(), *others]
+
+
 def _fixes_passes(spec: RunSpec) -> bool:
     """Whether a batch is counted in passes of its own, so that other passes would make another batch."""
     return isinstance(spec, GRPORunSpec) and spec.trainer_args.steps_per_generation is not None

@@ -276,6 +276,10 @@ class Inspection(Document):
     """How far preflight has come."""
 
     spec_digest: Name = Field(description="Of the spec that is checked. A change to it is checked anew.")
+    layout_digest: Name | None = Field(None, description="Of the fields that a resize can change.")
+    is_of_resize: bool | None = Field(
+        None, alias="resized", description="Whether a resized run waits for its layout to pass."
+    )
     waiting: Message | None = Field(
         None, description="Why the checks wait for object storage, while they do."
     )

@@ -38,6 +38,7 @@ def test_run_that_was_stopped_on_two_pods_is_told_the_batch_for_one_and_goes_on(
         rewards=[{"name": "custom", "function": "my:letters", "configMap": "my", "timeoutSeconds": 900}],
         workers={"nodes": 2},
         training={"sharding": "FSDP2", "maxSteps": 5},
+        preflight={"enabled": True},
     )
     run_dir = tmp_path / "run"
     command = ["run", write_manifest(tmp_path, code, document), "--dir", run_dir]
@@ -52,6 +53,10 @@ def test_run_that_was_stopped_on_two_pods_is_told_the_batch_for_one_and_goes_on(
             hold.unlink()
     refused = grpo(*command, "--set", "workers.nodes=1")
     assert "set perDeviceBatchSize to 8 and gradientAccumulationSteps to 2" in refused.stderr
+    undivided = ["workers.nodes=8", "training.perDeviceBatchSize=2", "training.contextParallel=8"]
+    refused = grpo(*command, *(word for change in undivided for word in ("--set", change)))
+    assert "spec.training.contextParallel" in refused.stderr
+    assert not (run_dir / "logs/attempt-2").exists()
     resized = {"workers": {"nodes": 1}, "training": {"gradientAccumulationSteps": 2}}
     train(tmp_path, code, merged(document, {"spec": resized}))
     steps = [(row["step"], row["attempt"]) for row in metrics_of(run_dir)]

@@ -2,9 +2,12 @@
 
 import pytest
 
+from controller.test_preflight import ON, PASSED, WARNING, answer
 from controller.world import World
+from grpo_api.preflight import Check
 
 SHARED = {"accessMode": "ReadWriteMany"}
+UNDIVIDED = Check(name="parallelism", level="Error", reason="InvalidSpec", message="Set it to 1 or 2.")
 
 
 def on(nodes, **spec):
@@ -45,3 +48,61 @@ def test_claim_for_one_node_keeps_two_from_starting_until_the_run_is_put_back():
     assert (world.settle().reason, world.of("Job")) == ("ClaimNotShared", [])
     world.edit(**on(1))
     assert len(world.start()) == 1
+
+
+def resized(**spec):
+    """A run on two nodes that has passed its checks and trained, and is now to go on with four."""
+    spec = {"preflight": ON} | spec
+    world = World(**on(2, **spec))
+    answer(world, PASSED)
+    world.start()
+    world.edit(**on(2, **spec), suspend=True)
+    world.settle().edit(**on(4, **spec))
+    return world.settle()
+
+
+def test_new_layout_is_checked_before_any_gpu_is_asked_for():
+    world = resized()
+    assert (world.reason, world.of("Job", "trainer")) == ("Checking", [])
+    assert "--layout" in str(answer(world, WARNING)["spec"])
+    assert len(world.start()) == 4
+    assert (world.status.condition("Checked").reason, world.of("Job", "preflight")) == (
+        "PassedWithWarnings",
+        [],
+    )
+
+
+def test_layout_that_cannot_work_holds_the_run_back_and_does_not_end_it():
+    world = resized()
+    answer(world, UNDIVIDED)
+    assert (world.wait(3600).status.phase, world.reason, world.of("Job")) == ("Restarting", "InvalidSpec", [])
+    assert world.status.condition("Running").message.startswith("Set it to 1 or 2. The run keeps")
+    world.edit(**on(4, preflight=ON), suspend=True)
+    assert world.settle().status.phase == "Suspended"
+    world.edit(**on(2, preflight=ON))
+    answer(world, PASSED)
+    assert (len(world.start()), world.status.restarts) == (2, 0)
+
+
+def test_check_that_keeps_failing_can_be_left_out():
+    world = resized(restarts={"limit": 0})
+    world.fail(world.start_pods(world.of("Job")[0])[0], "Outage")
+    assert (world.settle().status.phase, world.reason) == ("Restarting", "Outage")
+    assert "set spec.preflight.enabled to false" in world.status.condition("Running").message
+    world.edit(**on(4))
+    assert (len(world.start()), world.status.condition("Checked")) == (4, None)
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_same_layout_is_not_checked_again(is_recorded):
+    world = World(**on(2, preflight=ON))
+    answer(world, PASSED)
+    world.start()
+    if not is_recorded:  # as earlier releases stored it
+        earlier = world.status.preflight.model_copy(update={"layout_digest": None})
+        world.run = world.run.model_copy(
+            update={"status": world.status.model_copy(update={"preflight": earlier})}
+        )
+    world.edit(**on(2, preflight=ON), suspend=True)
+    world.settle().edit(**on(2, preflight=ON, restarts={"limit": 9}))
+    assert (len(world.start()), world.of("Job", "preflight")) == (2, [])

@@ -20,7 +20,7 @@ from grpo_api.run import Run, changed_fixed_fields, differing_fields
 from grpo_api.saved_work import has_saved
 from grpo_api.status import Interruption, Status
 from grpo_api.validation import InvalidRun
-from grpo_operator import goodput, gpu_usage, rescoring
+from grpo_operator import goodput, gpu_usage, preflight, rescoring
 from grpo_operator.causes import Cause
 from grpo_operator.cluster import Key
 from grpo_operator.local import folders, machine
@@ -111,7 +111,8 @@ def _admit(run: Run, place: Place, on_event: Callable[[Event], None]) -> Run:
         else:
             status = changed(Status(attempt=status.attempt) if problems else status, crashes=0)
             # The files that it failed on may have been mended, with no change to the spec.
-            status = changed(status, preflight=status.preflight if status.start_time else None)
+            known = status.preflight if status.start_time else None
+            status = changed(status, preflight=known and known.model_copy(update={"spec_digest": ""}))
             status = _stopped(run, status, Cause("Resuming", "The run was started again."))
         if problems and old.spec.storage.url:  # a new uid names a new folder there, and the old one stays
             old = None
@@ -183,5 +184,7 @@ async def _drive(
             return
         if cluster.failure is not None:
             raise InputError(cluster.failure)
+        if status.start_time and (checked := status.condition("Checked")) and checked.status == "False":
+            raise InputError(checked.message.removesuffix(preflight.AFTER_A_RESIZE))
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(stop.wait(), PASS_SECONDS)

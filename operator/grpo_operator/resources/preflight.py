@@ -1,4 +1,4 @@
-"""The Jobs of preflight. Neither asks for a GPU."""
+"""The Jobs of preflight. None asks for a GPU."""
 
 from collections.abc import Collection
 from typing import Literal
@@ -9,7 +9,7 @@ from grpo_api.run import Run
 from grpo_operator.resources import jobs, reader, runtime, sandbox, service_keys, storage
 from grpo_operator.settings import Settings
 
-Part = Literal["hub", "check"]
+Part = Literal["hub", "check", "layout"]
 _MODULE = "grpo_trainer.preflight"
 
 
@@ -32,7 +32,11 @@ def job_objects(run: Run, part: Part, name: str, settings: Settings, unplaced: C
     work = jobs.Work(
         jobs.inherit(run, jobs.WORKER_SETTINGS, spec.preflight, modest),
         settings.cpu_image,
-        [_MODULE, *["--no-volume"] * (storage.claim_name(run) in unplaced)],
+        [
+            _MODULE,
+            *["--no-volume"] * (storage.claim_name(run) in unplaced),
+            *["--layout"] * (part == "layout"),
+        ],
         env={
             **runtime.download_env(run),
             **(sandbox.client_env(run) if spec.runs_code else {}),
@@ -42,5 +46,5 @@ def job_objects(run: Run, part: Part, name: str, settings: Settings, unplaced: C
         code=spec.config_maps,
         deadline_seconds=seconds,
     )
-    folders = [runtime.scratch(run, unplaced), runtime.sources(run, with_checkpoint=True)]
+    folders = [runtime.scratch(run, unplaced), runtime.sources(run, with_checkpoint=part == "check")]
     return jobs.built(run, "preflight", name, work, folders, settings)

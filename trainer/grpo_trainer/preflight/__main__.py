@@ -29,21 +29,26 @@ from grpo_trainer.storage.objects.pod_stores import PodStores
 from grpo_trainer.storage.objects.probe import probe
 
 
-def _check_store(env: Mapping[str, str]) -> list[Check]:
+def _check_store(env: Mapping[str, str], *, has_started: bool) -> list[Check]:
     """Tries the run's object storage, if it has any, and fetches from it what the other checks read."""
     try:
         if stores := PodStores.of(env):
             probe(stores.own.bucket)
-            stores.outline_resumed()
+            if not has_started:
+                stores.outline_resumed()
             stores.fetch_model(with_weights=False)
     except RunFailure as error:
         return [verdict("disk", "Error", error.reason, str(error))]
     return []
 
 
+def _bears_on_layout(check: Check) -> bool:
+    return check.name in ("parallelism", "memory") or (check.name, check.level) == ("model", "Error")
+
+
 def _check_run(env: Mapping[str, str], arguments: argparse.Namespace) -> tuple[list[Check], int | None]:
     """Returns the checks, and the size of the weights if a volume must be sized for them."""
-    if errors := _check_store(env):
+    if errors := _check_store(env, has_started=arguments.layout):
         return errors, None
     # It imports Transformers, and with it torch, which takes seconds that the Hub's Job need not spend.
     with frozen_imports():
@@ -63,6 +68,8 @@ def _check_run(env: Mapping[str, str], arguments: argparse.Namespace) -> tuple[l
         service_keys=read_keys(spec.service_keys, env),
     )
     checks = inspect(spec, surroundings, memo)
+    if arguments.layout:  # all else has passed before, and the run has pinned its inputs since
+        return [check for check in checks if _bears_on_layout(check)], None
     will_train = all(check.level != "Error" for check in checks)
     if will_train and isinstance(spec, GRPORunSpec) and spec.engine in ("Sidecar", "Pool"):
         return checks, model_bytes(spec, surroundings, memo)
@@ -87,6 +94,7 @@ def main() -> None:
     redact_output()
     parser = argparse.ArgumentParser(prog="python -m grpo_trainer.preflight", description=__doc__)
     parser.add_argument("--hub", action="store_true", help="check access to spec.hub.repo, and nothing else")
+    parser.add_argument("--layout", action="store_true", help="report only on the layout, for a resized run")
     parser.add_argument("--no-volume", action="store_true", help="the run's folder is not on its volume")
     parser.add_argument(
         "--sandbox-wait-seconds", type=float, default=120, help="how long to wait for a sandbox that is away"

@@ -3434,6 +3434,13 @@ spec:
                     type: string
                     maxLength: 256
                     description: Of the spec that is checked. A change to it is checked anew.
+                  layoutDigest:
+                    type: string
+                    maxLength: 256
+                    description: Of the fields that a resize can change.
+                  resized:
+                    type: boolean
+                    description: Whether a resized run waits for its layout to pass.
                   waiting:
                     type: string
                     maxLength: 2048
