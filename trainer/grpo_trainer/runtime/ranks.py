@@ -1,9 +1,7 @@
 """Where ranks wait for each other during slow work, and share what they have."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from itertools import count
 from typing import Any, TypeVar
 
 import torch
@@ -68,12 +66,22 @@ class Ranks:
 
     def swap(self, outgoing: Parcels, incoming: Parcels) -> None:
         """Sends each tensor to its rank, and fills each from its rank. Two ranks list theirs in one order."""
-        pending = []
-        for start, parcels in ((dist.irecv, incoming), (dist.isend, outgoing)):
-            tags = defaultdict[int, Iterator[int]](count)
-            pending += [start(tensor, rank, self._group, next(tags[rank])) for rank, tensor in parcels]
-        for work in filter(None, pending):
-            work.wait()
+        if self._group is None:
+            return
+        (sent, sent_sizes), (wanted, sizes) = (self._in_order(parcels) for parcels in (outgoing, incoming))
+        received = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
+        data = torch.cat([received[:0], *sent])
+        dist.all_to_all_single(received, data, sizes, sent_sizes, group=self._group)
+        for room, values in zip(wanted, received.split([len(room) for room in wanted]), strict=True):
+            room.copy_(values)
+
+    def _in_order(self, parcels: Parcels) -> tuple[list[torch.Tensor], list[int]]:
+        """The tensors as bytes, in order of rank, and how many bytes each rank has."""
+        views, sizes = [], [0] * self.size
+        for rank, tensor in sorted(parcels, key=lambda parcel: parcel[0]):
+            views.append(tensor.view(-1).view(torch.uint8))
+            sizes[rank] += tensor.nbytes
+        return views, sizes
 
     def _all_gather(self, own: torch.Tensor) -> list[torch.Tensor]:
         parts = [torch.empty_like(own) for _ in range(self.size)]
