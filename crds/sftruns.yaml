@@ -672,8 +672,9 @@ spec:
                     type: integer
                     maximum: 1000000000
                     minimum: 1
-                    description: The longest time of training without a checkpoint. A save that is due only by time
-                      has no export, so it is neither published nor benchmarked.
+                    description: The longest time of training without a checkpoint. Saves that cost little come
+                      every 10 minutes. One that is due only by time has no export, so it is neither published nor
+                      benchmarked.
                     default: 3600
                   keep:
                     type: integer

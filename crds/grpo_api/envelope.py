@@ -141,8 +141,8 @@ class Checkpoints(ApiModel):
         3600,
         ge=1,
         le=10**9,
-        description="The longest time of training without a checkpoint. A save that is due only by time has "
-        "no export, so it is neither published nor benchmarked.",
+        description="The longest time of training without a checkpoint. Saves that cost little come every 10 "
+        "minutes. One that is due only by time has no export, so it is neither published nor benchmarked.",
     )
     keep: int = Field(
         2,

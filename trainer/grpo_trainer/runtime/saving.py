@@ -6,6 +6,7 @@ import math
 import re
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -121,11 +122,12 @@ class Saver:
         # A checkpoint holds no completions, so one made while they are in use could not resume exactly.
         if not is_between_batches:
             return Due.NOTHING
-        is_late = any(self._ranks.gather([self._clock.is_due()]))
+        votes = self._ranks.gather([(self._clock.is_due(), self._clock.is_worthwhile())])
+        is_time = any(is_late for is_late, _ in votes) or all(is_worthwhile for _, is_worthwhile in votes)
         interval = math.ceil(self._settings.interval(total_steps) / cycle_steps) * cycle_steps
         if step // interval > self._saved_step // interval:
             return Due.CHECKPOINT_AND_EXPORT
-        return Due.CHECKPOINT if is_late else Due.NOTHING
+        return Due.CHECKPOINT if is_time else Due.NOTHING
 
     def has(self, step: int) -> bool:
         return step <= self._saved_step
@@ -134,11 +136,18 @@ class Saver:
     def saving(self, step: int) -> Iterator[Save]:
         """Gives the save to fill, and to `finish` within this."""
         self.wait()
-        with self._reporter.doing("saving"), self._freeing_a_full_disk(), self._noticing_a_full_disk():
+        with self._holding(), self._freeing_a_full_disk(), self._noticing_a_full_disk():
             self._ranks.wait()  # no rank writes to `staging` while the last save is in it
             save = Save(self._folder.staging / f"checkpoint-{step}")
             save.folder.mkdir(parents=True, exist_ok=True)
             yield save
+
+    @contextmanager
+    def _holding(self) -> Iterator[None]:
+        began = time.monotonic()
+        with self._reporter.doing("saving"):
+            yield
+        self._clock.held_seconds += time.monotonic() - began
 
     @contextmanager
     def _noticing_a_full_disk(self) -> Iterator[None]:
@@ -195,11 +204,13 @@ class Saver:
             )
 
         def complete() -> None:
+            began = time.monotonic()
             with self._freeing_a_full_disk():
                 # In two parts, since a rank that had failed would not come to the export's exchanges.
                 names, entries = self._on_all_ranks(write_checkpoint)
                 own = self._on_all_ranks(lambda: write_rest(names, entries))
                 written = self._writers.send_to_first([own])
+                self._clock.writing_seconds = time.monotonic() - began
                 if not self._is_writer:
                     return
                 with self._noticing_a_full_disk():
@@ -227,7 +238,7 @@ class Saver:
     def before_weights_move(self) -> None:
         """Returns once the last save has no more need of the live weights and optimiser."""
         if not self._is_read.is_set():
-            with self._reporter.doing("saving"):
+            with self._holding():
                 self._is_read.wait()
 
     def check(self) -> None:
