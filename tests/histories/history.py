@@ -4,6 +4,7 @@ PYTHONPATH=tests python -m histories.history FIRST_SEED COUNT
 """
 
 import asyncio
+import gc
 import logging
 import random
 import sys
@@ -19,6 +20,7 @@ from grpo_operator.cluster import Key, Outdated
 from grpo_operator.kube import KubeCluster
 from grpo_operator.reconcile import Reconciler
 from grpo_operator.settings import Settings
+from histories.ranks import Ranks
 from histories.store import Api, Store, is_deleting, is_over, labels_of, with_metadata
 from histories.surroundings import Surroundings, component, owner_uid
 from support.runs import manifest, merged
@@ -37,7 +39,10 @@ _EXTRAS = (
 _RUNS = [
     merged(
         manifest(
-            preflight={"enabled": False}, workers={"backend": backend, "nodes": nodes}, restarts={"limit": 1}
+            preflight={"enabled": False},
+            workers={"backend": backend, "nodes": nodes},
+            restarts={"limit": 1},
+            stalls={"afterSeconds": 60, "loadingSeconds": 60},
         ),
         {"metadata": {"namespace": "team"}, "spec": extra},
     )
@@ -52,12 +57,11 @@ def _attempt(pod):
 class Replica:
     """It passes over the run only when a watch or its own timer says so, as the queue has it."""
 
-    def __init__(self, store, api):
+    def __init__(self, store, api, ranks):
         self._store, self._api, self._cache, self._told = store, api, Cache(), {}
         cluster = KubeCluster(api, self._cache, tuple(WORKLOADS))
         self.kinds = ["GRPORun", *cluster.kinds]
-        # No pod has an address, so nothing is polled.
-        self._reconciler = Reconciler(cluster, Settings(), None, lambda: store.now)
+        self._reconciler = Reconciler(cluster, Settings(), ranks, lambda: store.now)
         self.due = None
 
     def _tell(self, news):
@@ -100,7 +104,8 @@ class History:
         self._store = Store(self._check_new)
         self._world = Surroundings(self._store, self._check_start)
         self._api = Api(self._store, self._before_request, self._after_request)
-        self._leader, self._standby = (Replica(self._store, self._api) for _ in range(2))
+        self._ranks = Ranks(self._random, self.seen)
+        self._leader, self._standby = (Replica(self._store, self._api, self._ranks) for _ in range(2))
         self._is_rough, self._ran_before = True, set()
         self._manifest = self._random.choice(_RUNS)
         self._store.create(self._manifest)
@@ -208,7 +213,7 @@ class History:
             case "handover":
                 self._leader, self._standby = self._standby, leader
             case "restart":
-                self._leader = Replica(self._store, self._api)
+                self._leader = Replica(self._store, self._api, self._ranks)
                 self._leader.hear("GRPORun")
         if self._random.random() < 0.6:
             await self._pass()
@@ -296,5 +301,6 @@ def play(seeds):
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
+    gc.freeze()
     first, count = map(int, sys.argv[1:])
     print(dict(play(range(first, first + count))))

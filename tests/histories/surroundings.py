@@ -15,6 +15,7 @@ from grpo_operator.backends import WORKLOADS
 from grpo_operator.backends.job import JOB_INDEX
 from grpo_operator.resources.jobs import TASK_ANNOTATION
 from grpo_operator.tasks import Task
+from histories.ranks import address
 from histories.store import is_deleting, is_over, labels_of
 
 _SUCCESS = {"Job": "Complete", "JobSet": "Completed", "PyTorchJob": "Succeeded"}
@@ -47,7 +48,7 @@ def _places(workload):
             if workload["kind"] == "PyTorchJob":
                 own = {"replica-type": role.lower(), "replica-index": str(index)}
                 labels, annotations = labels | {f"training.kubeflow.org/{k}": v for k, v in own.items()}, {}
-            yield labels, annotations, template["spec"]["containers"][0]["name"]
+            yield labels, annotations, template["spec"]["containers"][0]
 
 
 class Surroundings:
@@ -77,10 +78,9 @@ class Surroundings:
         name = f"{workload['metadata']['name']}-{len(self._store.events['Pod'])}"
         metadata = {"name": name, "namespace": "team", "labels": labels, "annotations": annotations}
         metadata["ownerReferences"] = [{"uid": workload["metadata"]["uid"]}]
-        spec = {"containers": [{"name": main}]}
-        self._store.create(
-            {"kind": "Pod", "metadata": metadata, "spec": spec, "status": {"phase": "Pending"}}
-        )
+        spec = {"containers": [{"name": main["name"], "ports": main.get("ports", [])}]}
+        status = {"phase": "Pending", "podIP": address(labels.get(naming.ATTEMPT_LABEL, 0))}
+        self._store.create({"kind": "Pod", "metadata": metadata, "spec": spec, "status": status})
 
     def _make_pods(self, workload, pods):
         """Those that it lacks."""
