@@ -118,9 +118,9 @@ class Cache:
     def uid_of(self, key: Key) -> str | None:
         return found.uid if (found := self._stored.get(key)) else None
 
-    def runs(self) -> Iterator[Json]:
-        """Another thread may call it."""
-        return (from_json(run.text) for key, run in list(self._stored.items()) if key.kind in RUNS)
+    def runs(self) -> dict[Key, bytes]:
+        """As JSON. Each text is the same object for as long as its run does not change."""
+        return {key: run.text for key, run in self._stored.items() if key.kind in RUNS}
 
     def children(self, namespace: str, uid: str) -> list[Child]:
         return self._children[namespace, uid]

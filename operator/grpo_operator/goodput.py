@@ -6,47 +6,26 @@ run was last seen doing, until the next one corrects that. The status holds the 
 the part that accrues since, so it needs no write of its own while that stays the same.
 """
 
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from grpo_api.goodput import Gap, Goodput, Part, Parts, Timesheet, estimated
 from grpo_api.reports import ProgressReport
 from grpo_api.status import Attempt, Status
 from grpo_operator import attempts, training
 from grpo_operator.draft import Draft
-
-# For pods that have gone without being seen to end. After a longer time it was the operator that was away.
-_LONGEST_GUESS = timedelta(minutes=5)
+from grpo_operator.stays import LONGEST_GUESS, Stay, stay_of
 
 
-@dataclass(frozen=True)
-class _Stay:
-    """A training pod's time on its node."""
-
-    attempt: int
-    start: datetime
-    end: datetime | None
-
-    def covers(self, time: datetime) -> bool:
-        return self.start <= time and (self.end is None or time <= self.end)
-
-
-def _stays(draft: Draft) -> list[_Stay]:
-    pods = draft.observed.pods("trainer")
-    return [_Stay(pod.attempt, pod.start_time, pod.end_time) for pod in pods if pod.start_time]
-
-
-def _seconds_held(stays: list[_Stay], since: datetime, until: datetime) -> float:
+def _seconds_held(stays: list[Stay], since: datetime, until: datetime) -> float:
     """The time in which at least one pod had a node."""
     seconds = 0.0
     for stay in sorted(stays, key=lambda stay: stay.start):
-        start, end = max(stay.start, since), min(stay.end or until, until)
-        if start < end:
-            seconds, since = seconds + (end - start).total_seconds(), end
+        seconds += stay.seconds_between(since, until)
+        since = max(since, min(stay.end or until, until))
     return seconds
 
 
-def _first(draft: Draft, stays: list[_Stay]) -> Goodput | None:
+def _first(draft: Draft, stays: list[Stay]) -> Goodput | None:
     """A run that began under an operator that did not count starts from an estimate."""
     stored = draft.stored
     if (earlier := stored.goodput_at(draft.now)) and stored.attempt:
@@ -55,16 +34,16 @@ def _first(draft: Draft, stays: list[_Stay]) -> Goodput | None:
     return Goodput(count_time=min(stay.start for stay in stays)) if stays else None
 
 
-def _booked(old: Goodput, stays: list[_Stay], now: datetime) -> Goodput:
+def _booked(old: Goodput, stays: list[Stay], now: datetime) -> Goodput:
     """Adds the time since the last count to what was accruing, and that of a new attempt to its start-up."""
     since, gap = old.count_time, old.gap
     if old.accruing and not any(stay.covers(since) for stay in stays):
         end = now
-        if now - since > _LONGEST_GUESS:
+        if now - since > LONGEST_GUESS:
             # Steps are counted twice a minute, and the next trainer knows when they ended.
-            end = since if old.accruing == "Kept" else since + _LONGEST_GUESS
+            end = since if old.accruing == "Kept" else since + LONGEST_GUESS
             gap = Gap(start_time=end, end_time=now)
-        stays = [*stays, _Stay(old.attempt, since, end)]
+        stays = [*stays, Stay(old.attempt, since, end)]
     newer = [stay for stay in stays if stay.attempt > old.attempt]
     turn = min([now, *(max(stay.start, since) for stay in newer)])
     new = old.with_more(old.accruing or "StartUp", _seconds_held(stays, since, turn))
@@ -73,7 +52,7 @@ def _booked(old: Goodput, stays: list[_Stay], now: datetime) -> Goodput:
     return new.model_copy(update={"count_time": now, "gap": gap, **fields})
 
 
-def _by_timesheet(booked: Goodput, sheet: Timesheet, stays: list[_Stay]) -> Goodput:
+def _by_timesheet(booked: Goodput, sheet: Timesheet, stays: list[Stay]) -> Goodput:
     """What the timesheet lacks is start-up if it came before an attempt's first step, and else a stall."""
     whole, start_up, gap = booked.allocated_seconds, booked.start_up_seconds, booked.gap
     if gap and sheet.earlier_end_time and gap.start_time < sheet.earlier_end_time <= gap.end_time:
@@ -130,7 +109,7 @@ def _is_written_anyway(old: Status, new: Status) -> bool:
 
 def count(draft: Draft) -> None:
     """Comes last in a plan. Counting ends with training, so it misses the last pods' grace period."""
-    status, stays = draft.status, _stays(draft)
+    status, stays = draft.status, list(filter(None, map(stay_of, draft.observed.pods("trainer"))))
     if draft.stored.training_end_time or (attempt := status.attempt) is None:
         return
     if (old := status.goodput or _first(draft, stays)) is None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import aiohttp
 import kopf
-import prometheus_client
 
 from grpo_api.kinds import RESOURCES, SWEEP
 from grpo_api.run import RUNS
@@ -19,6 +18,7 @@ from grpo_operator.kube import KubeCluster
 from grpo_operator.kube_api import connect
 from grpo_operator.lease import Lease
 from grpo_operator.reconcile import POLLS_AT_ONCE, Reconciler
+from grpo_operator.scraping import Exporter
 from grpo_operator.session_pods.reconcile import SessionPodReconciler
 from grpo_operator.settings import Settings
 from grpo_operator.sweeps.reconcile import SweepReconciler
@@ -28,6 +28,7 @@ from grpo_operator.work_queue import WorkQueue
 _WORKERS = 2048
 _SESSION_WORKERS = 64
 _CLEANUP_WORKERS = 4
+_RESYNC_SECONDS = 300
 _METRICS_PORT = 8080
 _HEALTH_ENDPOINT = "http://0.0.0.0:8081/healthz"
 
@@ -84,9 +85,8 @@ class _Queues:
             if self._cache.cleanup_jobs(key):
                 self._cleanups.add(key)
 
-    async def lead(self) -> None:
-        # Only the leader exports the runs, so that no series is there twice.
-        prometheus_client.REGISTRY.register(collector := metrics.RunCollector(self._cache.runs))
+    async def lead(self, exporter: Exporter) -> None:
+        exporter.runs = self._cache.runs  # only the leader exports them, so that no series is there twice
         metrics.LEADER.set(1)
         metrics.PENDING.set_function(self._runs.length)
         try:
@@ -95,7 +95,7 @@ class _Queues:
                 group.create_task(self._sessions.run(_SESSION_WORKERS))
                 group.create_task(self._cleanups.run(_CLEANUP_WORKERS))
         finally:
-            prometheus_client.REGISTRY.unregister(collector)
+            exporter.runs = dict
             metrics.LEADER.set(0)
             metrics.PENDING.set_function(lambda: 0)
 
@@ -104,9 +104,11 @@ async def operate(settings: Settings) -> None:
     """Runs until SIGTERM or SIGINT, or until the cluster gains or loses a back end."""
     # Idle connections to a thousand pods would pass a common limit on open files.
     connector = aiohttp.TCPConnector(limit=POLLS_AT_ONCE, force_close=True)
+    exporter = Exporter()
     async with (
         connect() as api,
         aiohttp.ClientSession(connector=connector) as http,
+        exporter.serving(_METRICS_PORT),
         asyncio.TaskGroup() as group,
     ):
         backends, cache, stop = await discovery.served_backends(api), Cache(), asyncio.Event()
@@ -120,12 +122,11 @@ async def operate(settings: Settings) -> None:
 
         async def resync() -> None:
             while True:
-                await asyncio.sleep(settings.resync_seconds)
+                await asyncio.sleep(_RESYNC_SECONDS)
                 await discovery.forget_the_gone(api, cache, kinds, settings.namespaces, queues.tell)
 
-        prometheus_client.start_http_server(_METRICS_PORT)
         # A replica that waits keeps watching, so it takes over with every run in its cache and its queue.
-        work = lease.work_while_held(queues.lead) if lease else queues.lead()
+        work = lease.work_while_held(lambda: queues.lead(exporter)) if lease else queues.lead(exporter)
         tasks = [group.create_task(each) for each in (work, follow_backends(), resync())]
         await kopf.operator(
             registry=_registry(kinds, cache, queues.tell),

@@ -1,15 +1,11 @@
-"""Prometheus metrics. Those of runs are read from their statuses at each scrape, so they go with the run."""
+"""Prometheus metrics. Those of runs are read from their statuses, so they go with the run."""
 
-from collections.abc import Callable, Iterable, Iterator
-from datetime import UTC, datetime
+from collections.abc import Iterator
+from datetime import datetime
 from typing import get_args
 
 from prometheus_client import Counter, Gauge, Histogram
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
-from pydantic import ValidationError
 
-from grpo_api.base import Json
 from grpo_api.findings import FindingReason
 from grpo_api.status import Phase, Progress, Status
 
@@ -115,32 +111,3 @@ def samples(status: Status, now: datetime) -> Iterator[Sample]:
         yield "benchmark_stderr", name, result.stderr
     if status.progress:
         yield from _of_progress(status.progress, is_running=status.phase == "Running")
-
-
-class RunCollector(Collector):
-    def __init__(self, runs: Callable[[], Iterable[Json]]) -> None:
-        self._runs = runs
-
-    def collect(self) -> Iterable[Metric]:
-        families = {
-            name: (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
-                f"grpo_run_{name}", meaning, labels=["namespace", "kind", "run", *filter(None, [label])]
-            )
-            for name, (label, meaning) in FAMILIES.items()
-        }
-        now = datetime.now(UTC)
-        for run in self._runs():
-            try:
-                status = Status.model_validate(run.get("status") or {})
-            except ValidationError:
-                continue  # its own reconcile reports it
-            for name, label, value in samples(status, now):
-                labels = [
-                    run["metadata"]["namespace"],
-                    run["kind"],
-                    run["metadata"]["name"],
-                    *([] if label is None else [label]),
-                ]
-                if value is not None:
-                    families[name].add_metric(labels, float(value))
-        return families.values()

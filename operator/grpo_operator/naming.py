@@ -38,13 +38,13 @@ def spec_digest(run: Run, without: Iterable[str] = ()) -> str:
     return digest(run.spec.model_dump(mode="json", exclude=left_out, exclude_defaults=True), 16)
 
 
-def child_name(run: Run, suffix: str) -> str:
+def child_name(run: Run, suffix: str, run_name_chars: int | None = None) -> str:
     """Holds a part of the uid, so that a new run with an old name meets none of the old one's children."""
-    return f"{run.metadata.name}-{digest(run.metadata.uid, 5)}-{suffix}"
+    return f"{run.metadata.name[:run_name_chars].rstrip('-')}-{digest(run.metadata.uid, 5)}-{suffix}"
 
 
-def attempt_name(run: Run, attempt: int) -> str:
-    return child_name(run, f"a{attempt}")
+def attempt_name(run: Run, attempt: int, run_name_chars: int | None = None) -> str:
+    return child_name(run, f"a{attempt}", run_name_chars)
 
 
 def folder_name(run: Run) -> str:

@@ -21,7 +21,6 @@ class Settings:
     backend: Backend | None = None
     """For runs that name none."""
     poll_seconds: float = 5.0
-    resync_seconds: float = 300.0
     network_policies: bool = True
     """Whether each run's trainers and Jobs get one."""
     max_session_pods: int = 512
@@ -54,6 +53,5 @@ class Settings:
             lease=(env["GRPO_LEASE_NAMESPACE"], env["GRPO_LEASE"], env["POD_ID"])
             if "GRPO_LEASE" in env
             else None,
-            resync_seconds=float(env.get("GRPO_RESYNC_SECONDS", cls.resync_seconds)),
             poll_seconds=float(env.get("GRPO_POLL_SECONDS", cls.poll_seconds)),
         )

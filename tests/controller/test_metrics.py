@@ -1,40 +1,72 @@
+import asyncio
 import json
 import re
 
 import yaml
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
 
 from controller.world import World
 from grpo_api.findings import NOT_LEARNING, OF_SPEED, Finding
-from grpo_operator.metrics import FAMILIES, RunCollector, samples
+from grpo_operator.cluster import Key
+from grpo_operator.metrics import FAMILIES, samples
+from grpo_operator.scraping import Exporter
 from grpo_operator.status import events
+from support.local import eventually
 from support.runs import ROOT
 
 FILES = ROOT / "charts/grpo-operator/files"
 RUN = {"namespace": "team", "kind": "GRPORun", "run": "demo"}
 
 
+def scraped(exporter):
+    async def text():
+        return b"".join([part async for part in exporter.text()]).decode()
+
+    found = (
+        sample for family in text_string_to_metric_families(asyncio.run(text())) for sample in family.samples
+    )
+    return {
+        (
+            s.name.removeprefix("grpo_run_"),
+            *(value for key, value in s.labels.items() if key not in RUN),
+        ): s.value
+        for s in found
+        if RUN.items() <= s.labels.items()
+    }
+
+
+def exporting(world):
+    runs = {Key("team", "demo"): json.dumps(world.settle().run.to_json()).encode()}
+    (exporter := Exporter()).runs = lambda: runs | {Key("a", "b"): b'{"status": {"phase": 7}}'}
+    return exporter, runs
+
+
 def test_series_come_from_the_status_and_go_with_the_run():
-    world = World()
+    world, odd = World(), 'a "b"\\n\n{é}'
     world.start()
-    metrics = {"rewards/accuracy/mean": 0.25, "kl": 0.5}
+    metrics = {"rewards/accuracy/mean": 0.25, odd: 0.5}
     world.progress(3, reward=0.5, metrics=metrics, findings=[Finding(reason="NoSignal", message="")])
-    runs = [
-        world.settle().run.to_json(),
-        {"metadata": {"namespace": "a", "name": "b"}, "status": {"phase": 7}},
-    ]
-    registry = CollectorRegistry()
-    registry.register(RunCollector(lambda: runs))
-    value = registry.get_sample_value
-    assert (value("grpo_run_step", RUN), value("grpo_run_restarts_total", RUN)) == (3, 0)
-    assert value("grpo_run_reward_part", RUN | {"reward": "accuracy"}) == 0.25
-    assert [value("grpo_run_finding", RUN | {"reason": reason}) for reason in ("NoSignal", "Diverged")] == [
-        1,
-        0,
-    ]
-    assert value("grpo_run_last_progress_timestamp_seconds", RUN) == world.now.timestamp()
+    exporter, runs = exporting(world)
+    values = scraped(exporter)
+    assert (values["step",], values["restarts_total",]) == (3, 0)
+    assert (values["reward_part", "accuracy"], values["trainer_metric", odd]) == (0.25, 0.5)
+    assert (values["finding", "NoSignal"], values["finding", "Diverged"]) == (1, 0)
+    assert values["last_progress_timestamp_seconds",] == world.now.timestamp()
     runs.clear()
-    assert b"demo" not in generate_latest(registry)
+    assert scraped(exporter) == {}
+
+
+def test_lines_that_are_kept_follow_the_run_and_those_that_count_time_move_on():
+    world = World(suspend=True)
+    exporter, runs = exporting(world)
+    assert scraped(exporter)["phase", "Suspended"] == 1
+    world.edit()
+    world.start()
+    world.progress(3, seconds={"updating": 5})
+    runs |= exporting(world)[1]
+    first = scraped(exporter)
+    assert (first["phase", "Suspended"], first["phase", "Running"]) == (0, 1)
+    assert eventually(lambda: scraped(exporter) != first, 60)
 
 
 def test_goodput_leaves_out_loading_saving_and_lost_steps():

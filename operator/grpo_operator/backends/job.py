@@ -5,7 +5,7 @@ from grpo_api.lifecycle import Scheduling
 from grpo_api.run import Run
 from grpo_operator import naming
 from grpo_operator.backends import scheduling
-from grpo_operator.backends.workload import MASTER_PORT, Template, child
+from grpo_operator.backends.workload import MASTER_PORT, Template, child, from_field
 
 JOB_INDEX = "batch.kubernetes.io/job-completion-index"
 INDEX_FIELD = f"metadata.annotations['{JOB_INDEX}']"
@@ -17,7 +17,7 @@ def indexed(run: Run, template: Template, leader: str) -> Json:
     pod = template(
         {
             "PET_NNODES": str(nodes),
-            "PET_NODE_RANK": {"fieldRef": {"fieldPath": INDEX_FIELD}},
+            "PET_NODE_RANK": from_field(INDEX_FIELD),
             "PET_MASTER_ADDR": leader if nodes > 1 else "localhost",
             "PET_MASTER_PORT": str(MASTER_PORT),
         }
@@ -34,11 +34,10 @@ def indexed(run: Run, template: Template, leader: str) -> Json:
 
 
 def scheduled(job: Json, asked: Scheduling) -> Json:
-    """Any Job of a run, in the run's queue and with its scheduler."""
-    template = scheduling.placed(job["spec"]["template"], asked)
+    """Any Job of a run, in the run's queue and its gang."""
     metadata = job["metadata"] | scheduling.gang(asked, job["spec"].get("parallelism", 1))
-    spec = job["spec"] | scheduling.suspension(asked) | {"template": template}
-    return scheduling.queued(job | {"metadata": metadata, "spec": spec}, asked, template)
+    spec = job["spec"] | scheduling.suspension(asked)
+    return scheduling.queued(job | {"metadata": metadata, "spec": spec}, asked, spec["template"])
 
 
 class IndexedJob:

@@ -13,8 +13,7 @@ _RUN_NAME_CHARS = 34
 
 
 def _name(run: Run, attempt: int) -> str:
-    whole = run.metadata.name
-    return whole[:_RUN_NAME_CHARS].rstrip("-") + naming.attempt_name(run, attempt).removeprefix(whole)
+    return naming.attempt_name(run, attempt, _RUN_NAME_CHARS)
 
 
 class JobSet(IndexedJob):

@@ -35,5 +35,10 @@ class Workload(Protocol):
     def is_suspended(self, spec: Json) -> bool: ...
 
 
+def from_field(path: str) -> Json:
+    """The source of a variable that holds this field of its own pod."""
+    return {"fieldRef": {"fieldPath": path}}
+
+
 def child(run: Run, attempt: int, kind: str, name: str, spec: Json) -> Json:
     return naming.child(run, kind, name, naming.labels(run, "trainer", attempt), {"spec": spec})

@@ -7,8 +7,9 @@ never on `storage.modelCacheClaim`, to which other runs write.
 from collections.abc import Sequence
 
 from grpo_api.run import Run
+from grpo_operator.backends.workload import from_field
 from grpo_operator.resources import storage
-from grpo_operator.resources.pods import Variables, from_field
+from grpo_operator.resources.pods import Variables
 
 # Not TORCH_EXTENSIONS_DIR. DeepSpeed builds there for the node's own processor, and a build that is killed
 # leaves a lock for which every later one waits.

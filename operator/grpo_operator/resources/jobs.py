@@ -11,6 +11,7 @@ from grpo_api.run import Run
 from grpo_api.status import Status
 from grpo_operator import naming, tasks
 from grpo_operator.backends.job import scheduled
+from grpo_operator.backends.scheduling import placed
 from grpo_operator.resources import object_storage, pods, reader, runtime, sandbox, service_keys
 from grpo_operator.resources.pods import Variables, from_secret
 from grpo_operator.settings import Settings
@@ -200,7 +201,7 @@ def built(
     sidecars = (
         reader.sidecars(run, options, settings, f"logs/{job_name}/reader.log") if work.asks_reader else []
     )
-    template = pod_template(run, labels, work, given, settings, sidecars)
+    template = placed(pod_template(run, labels, work, given, settings, sidecars), run.spec.scheduling)
     deadline = {"activeDeadlineSeconds": work.deadline_seconds} if work.deadline_seconds else {}
     spec = {"backoffLimit": 0, "podReplacementPolicy": "Failed", **deadline, "template": template}
     job = scheduled(naming.child(run, "Job", job_name, labels, {"spec": spec}), run.spec.scheduling)

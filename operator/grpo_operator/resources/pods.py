@@ -6,6 +6,7 @@ from grpo_api.base import Json
 from grpo_api.contract import Env
 from grpo_api.pods import ContainerOptions, PodOptions
 from grpo_api.run import Run
+from grpo_operator.backends.workload import from_field
 from grpo_operator.result_limit import with_result_limit
 from grpo_operator.settings import Settings
 
@@ -38,10 +39,6 @@ IDENTITY = {"HOME": "/tmp", "USER": "grpo"}
 def literal(text: str) -> str:
     """Keeps Kubernetes from reading $(NAME) in a user's text as a variable."""
     return text.replace("$", "$$")
-
-
-def from_field(path: str) -> Json:
-    return {"fieldRef": {"fieldPath": path}}
 
 
 def from_secret(name: str, key: str) -> Json:

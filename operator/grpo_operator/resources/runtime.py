@@ -32,7 +32,7 @@ QUIET = {
 def config_map(run: Run, name: str, labels: dict[str, str], files: dict[str, str] | None = None) -> Json:
     """One for each workload, so that all its pods read the same spec however late they start."""
     run = run.with_origin(run.origin)
-    body = {"immutable": True, "data": {"run.json": json.dumps(for_pod(run), indent=1), **(files or {})}}
+    body = {"immutable": True, "data": {"run.json": json.dumps(for_pod(run)), **(files or {})}}
     return naming.child(run, "ConfigMap", name, labels, body)
 
 

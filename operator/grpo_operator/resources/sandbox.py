@@ -9,6 +9,7 @@ from grpo_api.run import Run
 from grpo_api.sandbox import Sandbox, SessionLimits
 from grpo_api.session_pods import POD_PORT
 from grpo_operator import naming
+from grpo_operator.backends.workload import from_field
 from grpo_operator.resources import pods, session_pods
 from grpo_operator.resources.pods import Variables, from_secret, literal, mount, volume
 from grpo_operator.settings import Settings
@@ -111,7 +112,7 @@ def _resources(sandbox: Sandbox, sessions: SessionLimits | None) -> Json:
 def _deployment(run: Run, settings: Settings) -> Json:
     sandbox = _settings(run)
     key = {"E2B_API_KEY": from_secret(sandbox.secret_name, "E2B_API_KEY")} if sandbox.secret_name else {}
-    for_pods = {Env.ORDERS_TOKEN.value: pods.from_field("metadata.uid")} if sandbox.pods else {}
+    for_pods = {Env.ORDERS_TOKEN.value: from_field("metadata.uid")} if sandbox.pods else {}
     ports = {PORT_NAME: _PORT, **({POD_PORT_NAME: POD_PORT} if sandbox.pods else {})}
     router = pods.container(
         CONTAINER,
