@@ -1,117 +1,104 @@
-"""Injects faults into a two-pod run on the test cluster, beside a run that has none.
+"""A seeded campaign of faults against two runs on the test cluster. It fails if anything is lost.
 
-tests/cluster/bin/with-cluster.sh .venv/bin/python benchmarks/faults.py
+tests/cluster/bin/with-cluster.sh .venv/bin/python benchmarks/faults.py [--seed 0] [--faults 200]
+
+The baseline is the pause between two steps while there is no fault.
 """
 
 import argparse
-import json
-import random
-import signal
-import statistics
 import sys
 import tempfile
-import time
+from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any
+from statistics import fmean, median
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from campaign.pacing import STALL_SECONDS
+from campaign.playing import Outcome, play
+from campaign.schedule import KINDS, OF_JOBS, Kind, schedule
 from cluster import harness
-from grpo_api.status import Status
-from grpo_trainer.storage.disk import by_step
-from support.local import eventually
+from grpo_api.envelope import Restarts
+from grpo_api.lifecycle import Stalls
+from grpo_trainer.runtime.save_clock import interval_seconds
 from support.tiny_model import write_tiny_model
 
-FAULTS = ("killed rank", "killed rank", "deleted pod", "lost pod")
+_BETWEEN_FAULTS = 4 * 3600
+_TOGETHER, _NONE = "several at once", "no fault"
 
 
-def start(team: Any, name: str) -> None:
-    spec = {
-        "workers": {"nodes": 2},
-        "training": {"maxSteps": 10**6, "learningRate": 1e-5},
-        "rollout": {"maxCompletionTokens": 64},
-        "checkpoints": {"every": 5, "keep": 1},
-        "restarts": {"limit": 100, "backoffSeconds": 0},
-    }
-    team.apply(team.manifest(name, **spec))
+def _label(outcome: Outcome) -> str:
+    """The faults of Jobs are left out: they strike later, and never touch training."""
+    if outcome.round is None:
+        return _NONE
+    names = [kind.name for kind in outcome.round.kinds if kind not in OF_JOBS]
+    return _TOGETHER if len(names) > 1 else next(iter(names), _NONE)
 
 
-def until_training(team: Any, name: str, attempt: int) -> Path:
-    def is_training(status: dict[str, Any]) -> bool:
-        is_loaded = status.get("progress", {}).get("activity", "loading") != "loading"
-        return status.get("phase") == "Running" and status["attempt"]["number"] == attempt and is_loaded
+def modelled_goodput(kind: Kind, pause: float, start_up: float, held: float) -> float:
+    """With the default settings, and one such fault in 4 hours.
 
-    run_dir: Path = team.run_dir(team.until(lambda status: "startTime" in status, name))
-    eventually(lambda: len(resumed_steps(run_dir)) >= attempt, 600)
-    team.until(is_training, name)
-    return run_dir
-
-
-def resumed_steps(run_dir: Path) -> list[int]:
-    file = run_dir / "attempts.jsonl"
-    return (
-        [json.loads(line)["resumedStep"] for line in file.read_text().splitlines()] if file.exists() else []
-    )
+    `start_up` is added to each restart, and each save holds training for `held`.
+    """
+    interval, lost = interval_seconds(held, 0), pause
+    if kind.loses_steps:
+        lost += interval / 2 + Restarts().backoff_seconds
+    if kind.loses_steps or kind.part == "learner":
+        lost += start_up
+    if kind.name == "rank frozen":
+        lost += Stalls().after_seconds - STALL_SECONDS
+    return (1 - lost / _BETWEEN_FAULTS) * (1 - held / interval)
 
 
-def finish(team: Any, name: str) -> str:
-    status = Status.model_validate(team.status(name))
-    team.kubectl("delete", "grpo", name, "--cascade=foreground")
-    assert status.goodput
-    return f"{status.goodput.share:.0%} over {status.goodput.allocated_seconds:.0f} s"
-
-
-def inject(team: Any, fault: str, pod: int, attempt: int) -> float:
-    """Returns the seconds until the next attempt has all its pods."""
-    name, began = team.trainer_pod(pod, "faulty"), time.monotonic()
-    if fault == "killed rank":
-        team.signal(pod, signal.SIGKILL, name="faulty")
-        began = time.monotonic()  # most of an exec is spent before its command runs
-    else:
-        at_once = ["--force", "--grace-period=0"] if fault == "lost pod" else []
-        team.kubectl("delete", "pod", name, "--wait=false", *at_once)
-    eventually(
-        lambda: len(team.get("pods", f"-lgrpo-operator.dev/attempt={attempt + 1}")) == 2, 600, pause=0.1
-    )
-    return time.monotonic() - began
+def report(outcomes: list[Outcome]) -> None:
+    pauses, handovers = defaultdict[str, list[float]](list), defaultdict[str, list[float]](list)
+    struck = Counter(kind for outcome in outcomes if outcome.round for kind in outcome.round.kinds)
+    for outcome in outcomes:
+        pauses[_label(outcome)].append(outcome.pause_seconds)
+        if outcome.handover_seconds is not None and _label(outcome) != _TOGETHER:
+            handovers[_label(outcome)].append(outcome.handover_seconds)
+    print("Struck:", ", ".join(f"{kind.name} {struck[kind]}" for kind in (*KINDS, *OF_JOBS)))
+    for what, found in (("training pauses", pauses), ("another replica acts after", handovers)):
+        for label in filter(found.__contains__, (_NONE, *(kind.name for kind in KINDS), _TOGETHER)):
+            seconds = found[label]
+            print(f"{label} ({len(seconds)}): {what} {median(seconds):.1f} s, at most {max(seconds):.1f} s")
+    measured = {kind: median(pauses[kind.name]) for kind in KINDS if kind.name in pauses}
+    for start_up, held in ((0, 0.1), (300, 2)) if measured else ():
+        shares = {kind: modelled_goodput(kind, pause, start_up, held) for kind, pause in measured.items()}
+        mixed = fmean(shares.values(), [struck[kind] for kind in shares])
+        of_learner = ", ".join(f"{k.name} {share:.1%}" for k, share in shares.items() if k.part == "learner")
+        print(
+            f"Model, with {start_up} s more a start and {held} s a save: this mix {mixed:.1%}, {of_learner}"
+        )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=20)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--longest-gap", type=float, default=20, help="seconds of training between faults")
-    arguments = parser.parse_args()
-    chance, folder = random.Random(arguments.seed), Path(tempfile.mkdtemp(prefix="grpo-faults-"))
+    arguments, folder = parser.parse_args(), Path(tempfile.mkdtemp(prefix="grpo-faults-"))
+    rounds = schedule(arguments.seed, arguments.faults)
     harness.make_namespace(harness.SYSTEM)
     harness.install()
     team = harness.Team(folder, write_tiny_model(folder / "model"))
 
-    start(team, "faulty")
-    saved, seconds = [], {fault: list[float]() for fault in FAULTS}
-    for attempt in range(1, arguments.faults + 1):
-        run_dir = until_training(team, "faulty", attempt)
-        time.sleep(chance.uniform(0, arguments.longest_gap))
-        fault, pod = chance.choice(FAULTS), chance.randrange(2)
-        saved.append(max(by_step(run_dir / "checkpoints"), default=0))
-        seconds[fault].append(inject(team, fault, pod, attempt))
-        print(
-            f"{attempt}: {fault} {pod}, checkpoint {saved[-1]}, pods after {seconds[fault][-1]:.1f} s",
-            flush=True,
-        )
-    resumed = resumed_steps(until_training(team, "faulty", arguments.faults + 1))[1:]
-    with_faults = finish(team, "faulty")
+    def tell(outcome: Outcome) -> None:
+        names = " + ".join(kind.name for kind in outcome.round.kinds)
+        number = rounds.index(outcome.round) + 1
+        print(f"{number} of {len(rounds)}: {names}: {outcome.pause_seconds:.1f} s", flush=True)
 
-    team.add_volume()
-    start(team, "calm")
-    until_training(team, "calm", 1)
-    time.sleep(60)
-    print(f"Lost checkpoints: {sum(after < before for before, after in zip(saved, resumed, strict=True))}")
-    for fault, times in seconds.items():
-        if times:
-            median, most = statistics.median(times), max(times)
-            print(f"{fault} ({len(times)}): next pods after {median:.1f} s, at most {most:.1f} s")
-    print(f"Goodput: {with_faults} with faults, {finish(team, 'calm')} without")
+    try:
+        outcomes, statuses = play(team, rounds, tell)
+    except AssertionError as error:
+        print(team.describe())
+        error.add_note(f"To replay it: --seed {arguments.seed} --faults {arguments.faults}")
+        raise
+    report(outcomes)
+    for name, status in statuses.items():
+        counts = f"{status['progress']['step']} steps, {status['restarts']} restarts"
+        print(
+            f"{name}: {counts}, {len(status['checkpoints'])} entries in status.checkpoints. Nothing is lost."
+        )
     harness.kubectl("delete", "namespace", team.name)
 
 

@@ -1,18 +1,16 @@
 """The operator's replicas, and an API server that is away or sheds load."""
 
 import time
-from contextlib import contextmanager
 
 import pytest
 
 from cluster import gate
-from cluster.harness import SYSTEM, call, kubectl, leader, operator_restarts, signal_container, signal_leader
+from cluster.harness import SYSTEM, kubectl, leader, operator_restarts, signal_container, signal_leader
+from cluster.outages import API_PORT, operator_throttled, port_closed
 from support.local import eventually, metrics_of
 from support.runs import manifest
 
 pytestmark = [pytest.mark.cluster, pytest.mark.acceptance]
-
-_FLOW_CONTROL = "flowcontrol.apiserver.k8s.io/v1"
 
 
 def log_of(pod):
@@ -33,41 +31,6 @@ def test_frozen_leader_is_replaced_and_writes_nothing_when_it_wakes(team):
     assert (new != old, leader(), operator_restarts()) == (True, new, restarts)
 
 
-@contextmanager
-def api_server_away():
-    """In the cluster's own network namespace, which this test is in."""
-    rule = ("INPUT", "-p", "tcp", "--dport", "6443", "-j", "REJECT", "--reject-with", "tcp-reset")
-    call("iptables", "-I", *rule)
-    try:
-        yield
-    finally:
-        call("iptables", "-D", *rule)
-
-
-@contextmanager
-def operator_throttled():
-    """With no share, the API server serves one of its requests at a time and refuses the others."""
-    limited = {"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}}
-    rule = {"verbs": ["*"], "apiGroups": ["*"], "resources": ["*"], "namespaces": ["*"], "clusterScope": True}
-    account = {"kind": "ServiceAccount", "serviceAccount": {"namespace": SYSTEM, "name": "grpo-operator"}}
-    specs = {
-        "PriorityLevelConfiguration": {"type": "Limited", "limited": limited},
-        "FlowSchema": {
-            "priorityLevelConfiguration": {"name": "starved"},
-            "rules": [{"subjects": [account], "resourceRules": [rule]}],
-        },
-    }
-    objects = [
-        {"apiVersion": _FLOW_CONTROL, "kind": kind, "metadata": {"name": "starved"}, "spec": spec}
-        for kind, spec in specs.items()
-    ]
-    kubectl("apply", "-f-", objects=objects)
-    try:
-        yield
-    finally:
-        kubectl("delete", "-f-", objects=objects)
-
-
 def refusals():
     lines = kubectl("get", "--raw", "/metrics").stdout.splitlines()
     ours = (line for line in lines if "rejected_requests_total{" in line and 'level="starved"' in line)
@@ -81,7 +44,7 @@ def test_run_is_unharmed_by_an_api_server_that_throttles_and_is_then_away(team):
         team.until(gate.at_step(1))
         assert refusals() > 0
     pod = team.trainer_pod(0)
-    with api_server_away():
+    with port_closed(API_PORT):
         holds[0].unlink()
         gate.until_reached(holds[1])
         time.sleep(70)  # past the Lease, and past the time after which a node counts as silent

@@ -4,6 +4,7 @@ import contextlib
 import json
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import time
@@ -111,6 +112,14 @@ class S3Server:
             is_starting = self._process.poll() is None and time.monotonic() < deadline
             assert is_starting, (self._folder / "log").read_text()[-3000:]
             time.sleep(0.1)
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
 
     def __exit__(self, *_):
         self._process.kill()
