@@ -1,8 +1,10 @@
-"""The operator with 1,000 runs on the test cluster, beside a plain client that makes the same writes.
+"""One operator with 10,000 runs on the test cluster, of which 1,000 answer its polls.
 
-    tests/cluster/bin/with-cluster.sh .venv/bin/python benchmarks/scale.py
+    tests/cluster/bin/with-cluster.sh .venv/bin/python benchmarks/scale.py [--runs 10000] [--live 1000]
 
-One node cannot run so many pods, so each run names a queue and waits there with all its other objects.
+The runs and their children exist before the operator starts, as after an upgrade. The metrics are read every
+30 s, as by Prometheus. The baseline of each delay is a plain client's, from its write of a run to that
+write's arrival on a watch, under the same load.
 """
 
 import argparse
@@ -12,170 +14,200 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
 
 import aiohttp
+from aiohttp import web
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from cluster import harness
-from grpo_api.validation import parse_run
+from scale_fleet import (
+    NAMESPACES,
+    POD_NETWORK,
+    PORT,
+    Fleet,
+    Member,
+    Ranks,
+    for_each,
+    for_loading,
+    patch,
+    pod_status,
+)
+
+from cluster import harness, jobset
+from grpo_api.base import Json
 from grpo_operator.kinds import KINDS
 from grpo_operator.kube_api import KubeApi, connect
-from grpo_operator.plan import first_objects
-from grpo_operator.settings import Settings
-from support.runs import UID, manifest
 
-AT_ONCE = 32
-OURS, PLAIN = "scale-ours", "scale-plain"
-SPEC = {
-    "scheduling": {"queueName": "held"},
-    "preflight": {"enabled": False},
-    "storage": {"className": "later"},
-}
-LATER = {
-    "apiVersion": "storage.k8s.io/v1",
-    "kind": "StorageClass",
-    "metadata": {"name": "later"},
-    "provisioner": "kubernetes.io/no-provisioner",
-    "volumeBindingMode": "WaitForFirstConsumer",
-}
-Json = dict[str, Any]
+_CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/grporuns.grpo-operator.dev"
+_STEP_SECONDS, _SCRAPE_SECONDS, _QUIET_SECONDS, _CRD_SECONDS = 60, 30, 45, 10
 
 
-async def for_each(count: int, work: Callable[[str], Awaitable[Any]]) -> None:
-    names = (f"run-{number:04d}" for number in range(count))
+class Watch:
+    """Follows every run, and notes when each step reaches a status."""
 
-    async def worker() -> None:
-        for name in names:
-            await work(name)
+    def __init__(self) -> None:
+        self.latest: dict[str, Json] = {}
+        self.steps: dict[tuple[str, int], float] = {}
+        self._changed = defaultdict[str, asyncio.Event](asyncio.Event)
 
-    await asyncio.gather(*(worker() for _ in range(AT_ONCE)))
+    async def follow(self, api: KubeApi, version: str) -> None:
+        query, timeout = (
+            {"watch": "true", "resourceVersion": version, "timeoutSeconds": "7200"},
+            aiohttp.ClientTimeout(),
+        )
+        async with api.open("GET", KINDS["GRPORun"].path(None), query=query, timeout=timeout) as response:
+            async for line in response.content:
+                run = json.loads(line)["object"]
+                self.latest[name := run["metadata"]["name"]] = run
+                self.steps.setdefault((name, run["status"].get("progress", {}).get("step")), time.monotonic())
+                self._changed[name].set()
+
+    async def delay(
+        self, member: Member, change: Awaitable[object], holds: Callable[[Json], object]
+    ) -> float:
+        began = time.monotonic()
+        await change
+        while not holds(self.latest[member.name]):
+            self._changed[member.name].clear()
+            await self._changed[member.name].wait()
+        return time.monotonic() - began
 
 
-async def create(api: KubeApi, namespace: str, obj: Json) -> Json:
-    return await api.call("POST", KINDS[obj["kind"]].path(namespace), body=obj)
+def show(what: str, seconds: list[float]) -> None:
+    p99 = statistics.quantiles(seconds, n=100, method="inclusive")[-1]
+    print(f"{what} ({len(seconds)}): median {statistics.median(seconds):.3f} s, p99 {p99:.3f} s", flush=True)
 
 
-@asynccontextmanager
-async def watch(api: KubeApi, kind: str, **query: str) -> AsyncIterator[AsyncIterator[Json]]:
-    path = KINDS[kind].path(OURS)
-    version = (await api.call("GET", path, query={"limit": "1"}))["metadata"]["resourceVersion"]
-    query |= {"watch": "true", "resourceVersion": version}
-    async with api.open("GET", path, query=query, timeout=aiohttp.ClientTimeout(total=1800)) as response:
-        yield (json.loads(line)["object"] async for line in response.content)
+def operators(file: str) -> str:
+    text: str = harness.kubectl(
+        "-n", harness.SYSTEM, "exec", harness.leader(), "--", "cat", f"/proc/1/{file}"
+    ).stdout
+    return text
 
 
-async def status_writes(api: KubeApi) -> int:
+def cpu_seconds() -> float:
+    return sum(map(int, operators("stat").split()[13:15])) / 100
+
+
+async def writes(api: KubeApi) -> int:
+    """To any kind that the operator writes, but for its Lease."""
     async with api.open("GET", "/metrics") as response:
         lines = (await response.text()).splitlines()
-    marks = ("apiserver_request_total{", 'resource="grporuns"', 'verb="PUT"')
-    return sum(int(line.split()[-1]) for line in lines if all(mark in line for mark in marks))
+    plurals = "|".join(kind.plural for kind in KINDS.values())
+    pattern = re.compile(
+        rf'apiserver_request_total.*resource="({plurals})".*verb="(PUT|POST|PATCH|APPLY|DELETE)"'
+    )
+    return sum(int(line.split()[-1]) for line in lines if pattern.match(line))
 
 
-async def all_at_once(api: KubeApi, count: int) -> float:
-    """Until each run has the Event that says it is queued, which is the operator's last write."""
-    async with watch(api, "Event", fieldSelector="reason=Queued") as events:
-        began, queued = time.monotonic(), set[str]()
-        applying = asyncio.create_task(
-            for_each(count, lambda name: create(api, OURS, manifest(name, **SPEC)))
-        )
-        while len(queued) < count:
-            queued.add((await anext(events))["involvedObject"]["name"])
-        await applying
-    return time.monotonic() - began
-
-
-async def one_at_a_time(api: KubeApi, count: int) -> list[float]:
-    seconds = []
-    async with watch(api, "PersistentVolumeClaim") as claims:
-        for number in range(count):
+async def scrape(seconds: list[float]) -> None:
+    field = "-ojsonpath={.status.podIP}"
+    address = harness.kubectl("-n", harness.SYSTEM, "get", "pod", harness.leader(), field).stdout
+    async with aiohttp.ClientSession() as http:
+        while True:
             began = time.monotonic()
-            await create(api, OURS, manifest(name := f"late-{number:04d}", **SPEC))
-            while not (await anext(claims))["metadata"]["name"].startswith(name):
-                pass
+            async with http.get(f"http://{address}:8080/metrics") as response:
+                await response.read()
             seconds.append(time.monotonic() - began)
-            await asyncio.sleep(0.1)
-    return seconds
+            await asyncio.sleep(max(_SCRAPE_SECONDS - seconds[-1], 0))
 
 
-async def plainly(api: KubeApi, count: int, writes: int) -> float:
-    """Each run gets the children, the Events and as many status writes as the operator gave the first."""
-    first = await api.call("GET", KINDS["GRPORun"].path(OURS, "run-0000"))
-    about = {"fieldSelector": "involvedObject.name=run-0000,involvedObject.kind=GRPORun"}
-    events = (await api.call("GET", KINDS["Event"].path(OURS), query=about))["items"]
-    model = manifest(**SPEC) | {"metadata": {"name": "xxxx", "namespace": PLAIN, "uid": UID}}
-    children = json.dumps(first_objects(parse_run(model, ""), "Job", Settings()))
-
-    async def make(name: str) -> None:
-        run = await create(api, PLAIN, manifest(name, **SPEC))
-        for child in json.loads(children.replace("xxxx", name).replace(UID, run["metadata"]["uid"])):
-            await create(api, PLAIN, child)
-        for number in range(writes):
-            status = first["status"] | {"restarts": number}
-            run = await api.call(
-                "PUT", KINDS["GRPORun"].path(PLAIN, name) + "/status", body=run | {"status": status}
-            )
-        for event in events:
-            about = event["involvedObject"] | {"namespace": PLAIN, "name": name}
-            await create(
-                api,
-                PLAIN,
-                event | {"kind": "Event", "metadata": {"generateName": name}, "involvedObject": about},
-            )
-
-    began = time.monotonic()
-    await for_each(count, make)
-    return time.monotonic() - began
+async def changes(api: KubeApi, watch: Watch, live: list[Member]) -> None:
+    delays, crash = defaultdict[str, list[float]](list), {"terminated": {"exitCode": 1}}
+    for member in live:
+        label = patch(api, member.path(), {"metadata": {"labels": {"plain": "true"}}})
+        delays["A plain write, until it is seen"].append(
+            await watch.delay(member, label, lambda run: "labels" in run["metadata"])
+        )
+        edit = patch(api, member.path(), {"spec": {"activeDeadlineSeconds": 10**6}})
+        delays["An edit of the spec, until the status has it"].append(
+            await watch.delay(member, edit, lambda run: run["status"]["observedGeneration"] > 1)
+        )
+        failure = patch(api, member.path("Pod") + "/status", pod_status(member, crash))
+        delays["A pod's crash, until the status has it"].append(
+            await watch.delay(member, failure, lambda run: "lastInterruption" in run["status"])
+        )
+        await asyncio.sleep(0.3)
+    for what, seconds in delays.items():
+        show(what, seconds)
 
 
-def peak_megabytes() -> float:
-    status = harness.kubectl(
-        "-n", harness.SYSTEM, "exec", harness.leader(), "--", "cat", "/proc/1/status"
-    ).stdout
-    return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) * 1024 / 1e6
-
-
-async def measure(count: int) -> None:
-    async with connect() as api:
-        before = await status_writes(api)
-        ours = await all_at_once(api, count)
-        await asyncio.sleep(15)
-        settled = await status_writes(api)
-        writes = round((settled - before) / count)
+async def measure(runs: int, live: int, changed: int) -> None:
+    members, ranks, watch = list(map(Member, range(runs))), Ranks(_STEP_SECONDS), Watch()
+    live += changed  # those that are made to crash stop answering
+    (app := web.Application()).router.add_get("/progress", ranks.answer)
+    await (runner := web.AppRunner(app, access_log=None)).setup()
+    await web.TCPSite(runner, port=PORT, backlog=1024).start()  # in the cluster's own network namespace
+    async with connect() as api, asyncio.TaskGroup() as group:
+        fleet, began = Fleet(api), time.monotonic()
+        crd = (await api.call("GET", _CRD))["spec"]
+        await patch(api, _CRD, {"spec": for_loading(crd)})
+        await asyncio.sleep(_CRD_SECONDS)
+        await for_each(members, lambda member: fleet.add(member, is_live=member.number < live))
+        await patch(api, _CRD, {"spec": crd})
+        await asyncio.sleep(_CRD_SECONDS)
+        print(f"Made {runs} runs and their children in {time.monotonic() - began:.0f} s", flush=True)
+        version = (await api.call("GET", KINDS["GRPORun"].path(None), query={"limit": "1"}))["metadata"][
+            "resourceVersion"
+        ]
+        following, began = group.create_task(watch.follow(api, version)), time.monotonic()
+        harness.kubectl("-n", harness.SYSTEM, "scale", "deployment/grpo-operator", "--replicas=1")
+        while (
+            sum("progress" in watch.latest.get(m.name, {}).get("status", ()) for m in members[:live]) < live
+        ):
+            await asyncio.sleep(1)
         print(
-            f"{count} runs at once: {ours:.1f} s, with {(settled - before) / count:.2f} status writes each",
+            f"From the operator's start until every live run has its step: {time.monotonic() - began:.0f} s",
             flush=True,
         )
-        await asyncio.sleep(25)
-        print(f"Status writes in the next 25 s: {await status_writes(api) - settled}", flush=True)
-        seconds = await one_at_a_time(api, 100)
-        median, worst = (
-            statistics.median(seconds),
-            statistics.quantiles(seconds, n=100, method="inclusive")[-1],
+        await asyncio.sleep(_STEP_SECONDS)
+
+        scrapes = list[float]()
+        scraping, cpu = group.create_task(scrape(scrapes)), await asyncio.to_thread(cpu_seconds)
+        began, polls = time.monotonic(), ranks.polls
+        await changes(api, watch, members[:changed])
+        seconds, cpu = time.monotonic() - began, await asyncio.to_thread(cpu_seconds) - cpu
+        told = {key: at for key, at in ranks.told.items() if at > began and key in watch.steps}
+        show(
+            "A step, from the poll's answer until the status has it",
+            [watch.steps[key] - at for key, at in told.items()],
         )
-        print(f"From apply to the first child: median {median:.3f} s, p99 {worst:.3f} s")
-        print(f"The operator's peak memory: {peak_megabytes():.0f} MB", flush=True)
-        plain = await plainly(api, count, writes)
-        print(f"A plain client: {plain:.1f} s. The operator takes {ours / plain:.2f} times as long.")
+        print(
+            f"{(ranks.polls - polls) / seconds:.0f} polls a second, on {cpu / seconds:.2f} cores", flush=True
+        )
+
+        ranks.frozen_at = time.monotonic()
+        await asyncio.sleep(20)  # for the last steps, and the next attempts of those that crashed
+        before, polls = await writes(api), ranks.polls
+        await asyncio.sleep(_QUIET_SECONDS)
+        print(f"With nothing changing: {await writes(api) - before} writes in {ranks.polls - polls} polls")
+        print(f"A scrape: median {statistics.median(scrapes):.1f} s, at most {max(scrapes):.1f} s")
+        peak = int(re.findall(r"VmHWM:\s+(\d+)", operators("status"))[0]) / 1024
+        print(f"The operator's peak memory: {peak:.0f} MiB, with {harness.operator_restarts()} restarts")
+        following.cancel()
+        scraping.cancel()
+    await runner.cleanup()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--runs", type=int, default=1000)
-    count = parser.parse_args().runs
-    for namespace in (harness.SYSTEM, OURS, PLAIN):
+    parser.add_argument("--runs", type=int, default=10_000)
+    parser.add_argument("--live", type=int, default=1000)
+    parser.add_argument("--changes", type=int, default=100, help="of each kind, each to one more live run")
+    options = parser.parse_args()
+    for namespace in (harness.SYSTEM, *NAMESPACES):
         harness.make_namespace(namespace)
-    harness.kubectl("apply", "-f-", objects=[LATER])
+    harness.kubectl("apply", "--server-side", "-f-", objects=[for_loading(jobset.crd())])
+    harness.call("ip", "route", "replace", "local", POD_NETWORK, "dev", "lo")
     # A second replica would have a node of its own, and not take this one's cores.
-    harness.install(f"namespaces={{{OURS}}}", "replicas=1")
-    harness.restart_operator()
-    asyncio.run(measure(count))
+    harness.install("replicas=1", "pollSeconds=5")
+    harness.kubectl("-n", harness.SYSTEM, "scale", "deployment/grpo-operator", "--replicas=0")
+    asyncio.run(measure(options.runs, options.live, options.changes))
 
 
 if __name__ == "__main__":

@@ -2556,7 +2556,7 @@ spec:
                   heartbeatTime:
                     type: string
                     format: date-time
-                    description: When any rank last did work, to about 30 s.
+                    description: When any rank last did work, to about 30 s, or up to 4 minutes in a large fleet.
                   silenceStartTime:
                     type: string
                     format: date-time

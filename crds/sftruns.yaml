@@ -3968,7 +3968,7 @@ spec:
                   heartbeatTime:
                     type: string
                     format: date-time
-                    description: When any rank last did work, to about 30 s.
+                    description: When any rank last did work, to about 30 s, or up to 4 minutes in a large fleet.
                   silenceStartTime:
                     type: string
                     format: date-time

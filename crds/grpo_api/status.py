@@ -220,7 +220,9 @@ class Attempt(Document):
         None, max_length=MAX_BAD_NODES, description="The bad nodes that its pods are kept off."
     )
     start_time: datetime | None = Field(None, description="When all its trainers were running.")
-    heartbeat_time: datetime | None = Field(None, description="When any rank last did work, to about 30 s.")
+    heartbeat_time: datetime | None = Field(
+        None, description="When any rank last did work, to about 30 s, or up to 4 minutes in a large fleet."
+    )
     silence_start_time: datetime | None = Field(None, description="Since when rank 0 has not answered.")
 
 

@@ -40,7 +40,7 @@ def _booked(old: Goodput, stays: list[Stay], now: datetime) -> Goodput:
     if old.accruing and not any(stay.covers(since) for stay in stays):
         end = now
         if now - since > LONGEST_GUESS:
-            # Steps are counted twice a minute, and the next trainer knows when they ended.
+            # Steps are counted with each heartbeat, and the next trainer knows when they ended.
             end = since if old.accruing == "Kept" else since + LONGEST_GUESS
             gap = Gap(start_time=end, end_time=now)
         stays = [*stays, Stay(old.attempt, since, end)]

@@ -22,7 +22,7 @@ def _resource_names(spec: RunSpec) -> set[str]:
 
 
 def _is_written_anyway(old: Status, new: Status) -> bool:
-    """While a run trains, the heartbeat of its attempt makes this true about twice a minute."""
+    """While a run trains, the heartbeat of its attempt makes this true now and then."""
     return (old.phase, old.attempt, old.pending_jobs) != (new.phase, new.attempt, new.pending_jobs)
 
 

@@ -32,6 +32,8 @@ class Observed:
     """The same for side Jobs, by name."""
     newer_report: str | None = None
     """The refusal of a report whose format is newer than this operator."""
+    polled_runs: int = 0
+    """How many the operator has in all."""
 
     def find(self, kind: str, name: str) -> Child | None:
         return next((c for c in self.children if c.name == name and c.kind == kind), None)

@@ -69,6 +69,7 @@ class Reconciler:
     clock: Callable[[], datetime] = _NOW
     _passes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_PASSES_AT_ONCE))
     _polls: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(POLLS_AT_ONCE))
+    _polled: set[Key] = field(default_factory=set)
 
     async def reconcile(self, key: Key) -> float | None:
         """Returns the seconds until the next pass is due, if one is even when nothing changes."""
@@ -90,9 +91,8 @@ class Reconciler:
             except InvalidRun as error:
                 await self._refuse(raw, error)
                 return None
-            observed = replace(
-                await self.cluster.observe(run, fresh=fresh), report=report, newer_report=newer
-            )
+            observed = await self.cluster.observe(run, fresh=fresh)
+            observed = replace(observed, report=report, newer_report=newer, polled_runs=len(self._polled))
             planned = plan(run, observed, self.settings, now=self.clock())
             if fresh or _is_harmless(run.status or Status(), planned):
                 break
@@ -110,8 +110,11 @@ class Reconciler:
         return planned.wake_after_seconds
 
     async def _poll(self, key: Key) -> ProgressReport | None:
-        if (pod := attempts.newest_leader(await self.cluster.pods(key, "trainer"))) is None:
+        pod = attempts.newest_leader(await self.cluster.pods(key, "trainer"))
+        if pod is None:
+            self._polled.discard(key)
             return None
+        self._polled.add(key)
         async with self._polls:
             return await fetch_report(self.http, pod)
 

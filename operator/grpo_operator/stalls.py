@@ -9,8 +9,16 @@ from grpo_api.status import Attempt
 from grpo_operator.causes import Cause
 from grpo_operator.draft import Draft
 
-# Each change is a write, so the heartbeat in the status moves no more often than this.
-_RESOLUTION = timedelta(seconds=30)
+# A write of a run costs the API server tens of milliseconds, since it checks every rule of the spec again.
+_FINEST_SECONDS, _COARSEST_SECONDS, _HEARTBEATS_A_SECOND = 30, 240, 5
+
+
+def _resolution(draft: Draft) -> timedelta:
+    """How far the heartbeat in the status may lag. It goes along with any write of the progress."""
+    if draft.status.progress != draft.stored.progress:
+        return timedelta()
+    seconds = draft.observed.polled_runs / _HEARTBEATS_A_SECOND
+    return timedelta(seconds=min(max(seconds, _FINEST_SECONDS), _COARSEST_SECONDS))
 
 
 def watch(draft: Draft, attempt: Attempt, report: ProgressReport | None) -> Cause | None:
@@ -24,7 +32,7 @@ def watch(draft: Draft, attempt: Attempt, report: ProgressReport | None) -> Caus
         idle = report.idle_seconds
         beat, known = now - timedelta(seconds=round(idle)), attempt.heartbeat_time
         fields = {
-            "heartbeat_time": known if known and beat - known < _RESOLUTION else beat,
+            "heartbeat_time": known if known and beat - known < _resolution(draft) else beat,
             "silence_start_time": None,
         }
     else:

@@ -11,10 +11,10 @@ from grpo_api.status import Status
 from grpo_api.validation import parse_run
 
 # Enough for the runs that are polled at one time.
-_KEPT = 2048
+KEPT_SPECS = 2048
 
 
-@lru_cache(_KEPT)
+@lru_cache(KEPT_SPECS)
 def _checked(text: str) -> Run:
     document = json.loads(text)
     return parse_run(document, document["metadata"]["name"])

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from controller.world import World
-from grpo_operator.plan import first_objects
+from grpo_operator.plan import first_objects, plan
 from grpo_operator.resources.workloads import attempt_objects
 from grpo_operator.settings import Settings
 from support.runs import make_run
@@ -199,3 +199,20 @@ def test_pod_that_outstays_a_crash_is_forced_out_while_the_next_attempt_waits_fo
     stuck["metadata"]["deletionTimestamp"] = world.now.isoformat()
     assert (world.wait(29).status.attempt.number, world.killed) == (2, [(stuck["metadata"]["name"], 1)])
     assert world.wait(2).killed[1:] == [(stuck["metadata"]["name"], 0)]
+
+
+@pytest.mark.parametrize(("fleet", "seconds"), [(1, 30), (150, 30), (1000, 200), (5000, 240)])
+def test_heartbeat_alone_is_written_less_often_in_a_fleet_and_goes_along_with_a_step(fleet, seconds):
+    world = World()
+    world.start()
+    world.progress(1)
+    before = world.settle().status
+
+    def after(passed):
+        now = world.now + timedelta(seconds=passed)
+        return plan(world.run, world.observed(polled_runs=fleet), world.settings, now=now).status
+
+    assert after(seconds - 1).attempt == before.attempt
+    assert after(seconds).attempt.heartbeat_time == world.now + timedelta(seconds=seconds)
+    world.progress(2)
+    assert after(5).attempt.heartbeat_time == world.now + timedelta(seconds=5)
