@@ -7,8 +7,11 @@ import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
+import pytest
 import torch
 from transformers import AutoTokenizer
 
@@ -51,7 +54,10 @@ def make_learner(folder, model_dir, changes):
 
 
 def take_steps(folder, model_dir, changes):
-    """Leaves an export in `folder`, and the steps' metrics with the shares of the model that a rank has."""
+    """Leaves an export in `folder`, and the steps' metrics with the shares of the model that a rank has.
+
+    The export must be the same when one rank has no memory for copies.
+    """
     spec, learner = make_learner(folder, model_dir, changes)
     network, steps = learner.network, []
     for step in range(2):
@@ -61,6 +67,12 @@ def take_steps(folder, model_dir, changes):
     exporter = Exporter(spec, model_dir, AutoTokenizer.from_pretrained(model_dir))
     written = exporter.write(network.model, folder / "export", network.ranks)(network.ranks)
     sizes = network.ranks.gather([sum((folder / "export" / name).stat().st_size for name in written)])
+    with pytest.MonkeyPatch.context() as patch:
+        if network.ranks.rank == network.ranks.size - 1:
+            patch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=0))
+        assert exporter.write(network.model, folder / "no-copies", network.ranks)(network.ranks) == written
+    for name in written:
+        assert (folder / "no-copies" / name).read_bytes() == (folder / "export" / name).read_bytes(), name
     held, total = (
         sum(part(p).numel() for p in network.model.parameters()) for part in (own_part, lambda p: p)
     )

@@ -67,10 +67,13 @@ def test_pool_that_cannot_start_on_this_machine_ends_the_command_with_vllms_erro
 
 
 CRASHING = """
-import os, signal
+import os, signal, time
 
 def letter(completions, trainer_state, **_):
-    if (trainer_state.global_step, os.environ["GRPO_ATTEMPT"], os.environ["RANK"]) == (7, "1", "1"):
+    # With overlap, timing decides at which steps there are calls.
+    if trainer_state.global_step >= 5 and (os.environ["GRPO_ATTEMPT"], os.environ["RANK"]) == ("1", "1"):
+        while not os.path.exists(os.environ["GRPO_RUN_DIR"] + "/checkpoints/step-000000004"):
+            time.sleep(0.1)
         os.kill(os.getppid(), signal.SIGKILL)  # the rank that has called it
     return [float(turns[0]["content"][:1].isalpha()) for turns in completions]
 """
