@@ -33,7 +33,7 @@ class Observed:
     newer_report: str | None = None
     """The refusal of a report whose format is newer than this operator."""
     polled_runs: int = 0
-    """How many the operator has in all."""
+    """How many runs the operator polls, this one included."""
 
     def find(self, kind: str, name: str) -> Child | None:
         return next((c for c in self.children if c.name == name and c.kind == kind), None)
