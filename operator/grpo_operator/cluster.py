@@ -12,6 +12,8 @@ from grpo_operator.status import Event
 from grpo_operator.views import Child, Pod
 
 REJECTED_RETRY_SECONDS = 15.0
+RECHECK_SECONDS = 30.0
+"""After a pass that got ahead of the cache. No watch tells of what came and went while it was closed."""
 
 
 @dataclass(frozen=True)

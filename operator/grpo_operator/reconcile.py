@@ -19,7 +19,7 @@ from grpo_api.validation import InvalidRun
 from grpo_operator import attempts
 from grpo_operator.backends import WORKLOADS
 from grpo_operator.causes import Cause
-from grpo_operator.cluster import REJECTED_RETRY_SECONDS, Cluster, Key, Rejected
+from grpo_operator.cluster import RECHECK_SECONDS, REJECTED_RETRY_SECONDS, Cluster, Key, Rejected
 from grpo_operator.draft import Plan
 from grpo_operator.plan import plan
 from grpo_operator.polling import fetch_report
@@ -102,12 +102,13 @@ class Reconciler:
             for objects in planned.jobs
             if (refusal := await _refusal(self._create(objects)))
         }
+        recheck = RECHECK_SECONDS if fresh or planned.touches_children else None
         if rejection or refused_jobs:
             observed = replace(observed, rejection=rejection, refused_jobs=refused_jobs)
             planned = plan(run, observed, self.settings, now=self.clock())
-            planned.wake_after_seconds = min(planned.wake_after_seconds or 1e9, REJECTED_RETRY_SECONDS)
+            recheck = REJECTED_RETRY_SECONDS
         await self._write(raw, run.status, planned.status)
-        return planned.wake_after_seconds
+        return min(filter(None, (planned.wake_after_seconds, recheck)), default=None)
 
     async def _poll(self, key: Key) -> ProgressReport | None:
         pod = attempts.newest_leader(await self.cluster.pods(key, "trainer"))

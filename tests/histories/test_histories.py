@@ -17,6 +17,10 @@ def test_jobset_that_was_deleted_unseen_does_not_lend_its_number():
     assert play([1183])["attempts"] > 1
 
 
+def test_child_that_came_and_went_unseen_does_not_hold_a_run_up():
+    assert play([88632])["Succeeded"] == 1
+
+
 @pytest.mark.acceptance
 def test_many_more():
     assert play(range(40, 1000))["starts beside pods that are ending"] > 0

@@ -11,7 +11,7 @@ from grpo_api.sweep import GRPOSweep, SweepStatus
 from grpo_api.validation import InvalidRun, parse
 from grpo_api.variants import Member, members_of
 from grpo_operator import parsing
-from grpo_operator.cluster import REJECTED_RETRY_SECONDS, Key, Rejected, SweepCluster
+from grpo_operator.cluster import RECHECK_SECONDS, REJECTED_RETRY_SECONDS, Key, Rejected, SweepCluster
 from grpo_operator.status import Event, refused
 from grpo_operator.sweeps.plan import SweepPlan, plan
 
@@ -74,7 +74,7 @@ class SweepReconciler:
         else:
             self._members.pop(key, None)
         await self._write(raw, old, planned.status)
-        return REJECTED_RETRY_SECONDS if rejection else None
+        return REJECTED_RETRY_SECONDS if rejection else RECHECK_SECONDS if fresh else None
 
     def _members_of(self, key: Key, sweep: GRPOSweep) -> list[Member]:
         version, members = self._members.get(key, (None, []))
