@@ -43,6 +43,7 @@ from grpo_operator.kube_api import KubeApi, connect
 
 _CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/grporuns.grpo-operator.dev"
 _STEP_SECONDS, _SCRAPE_SECONDS, _QUIET_SECONDS, _CRD_SECONDS = 60, 30, 45, 10
+_PATIENCE_SECONDS = 120
 
 
 class Watch:
@@ -54,25 +55,27 @@ class Watch:
         self._changed = defaultdict[str, asyncio.Event](asyncio.Event)
 
     async def follow(self, api: KubeApi, version: str) -> None:
-        query, timeout = (
-            {"watch": "true", "resourceVersion": version, "timeoutSeconds": "7200"},
-            aiohttp.ClientTimeout(),
-        )
-        async with api.open("GET", KINDS["GRPORun"].path(None), query=query, timeout=timeout) as response:
-            async for line in response.content:
-                run = json.loads(line)["object"]
-                self.latest[name := run["metadata"]["name"]] = run
-                self.steps.setdefault((name, run["status"].get("progress", {}).get("step")), time.monotonic())
-                self._changed[name].set()
+        while True:  # a busy server ends watches
+            query, timeout = {"watch": "true", "resourceVersion": version}, aiohttp.ClientTimeout()
+            async with api.open("GET", KINDS["GRPORun"].path(None), query=query, timeout=timeout) as response:
+                async for line in response.content:
+                    self._note(run := json.loads(line)["object"])
+                    version = run["metadata"]["resourceVersion"]
+
+    def _note(self, run: Json) -> None:
+        self.latest[name := run["metadata"]["name"]] = run
+        self.steps.setdefault((name, run["status"].get("progress", {}).get("step")), time.monotonic())
+        self._changed[name].set()
 
     async def delay(
         self, member: Member, change: Awaitable[object], holds: Callable[[Json], object]
     ) -> float:
         began = time.monotonic()
         await change
-        while not holds(self.latest[member.name]):
-            self._changed[member.name].clear()
-            await self._changed[member.name].wait()
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            while not holds(self.latest[member.name]):
+                self._changed[member.name].clear()
+                await self._changed[member.name].wait()
         return time.monotonic() - began
 
 
@@ -104,8 +107,8 @@ async def writes(api: KubeApi) -> int:
 
 
 async def scrape(seconds: list[float]) -> None:
-    field = "-ojsonpath={.status.podIP}"
-    address = harness.kubectl("-n", harness.SYSTEM, "get", "pod", harness.leader(), field).stdout
+    pods = ("-n", harness.SYSTEM, "get", "pods", "-ojsonpath={.items[0].status.podIP}")
+    address = (await asyncio.to_thread(harness.kubectl, *pods)).stdout
     async with aiohttp.ClientSession() as http:
         while True:
             began = time.monotonic()
