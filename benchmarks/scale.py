@@ -16,6 +16,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from http import HTTPStatus
 from pathlib import Path
 
 import aiohttp
@@ -39,7 +40,7 @@ from scale_fleet import (
 from cluster import harness, jobset
 from grpo_api.base import Json
 from grpo_operator.kinds import KINDS
-from grpo_operator.kube_api import KubeApi, connect
+from grpo_operator.kube_api import ApiError, KubeApi, connect
 
 _CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/grporuns.grpo-operator.dev"
 _STEP_SECONDS, _SCRAPE_SECONDS, _QUIET_SECONDS, _CRD_SECONDS = 60, 30, 45, 10
@@ -106,6 +107,20 @@ async def writes(api: KubeApi) -> int:
     return sum(int(line.split()[-1]) for line in lines if pattern.match(line))
 
 
+async def version_once_cached(api: KubeApi) -> str:
+    """After a change to the CRD, the server refuses watches until it has read every run again."""
+    path = KINDS["GRPORun"].path(None)
+    version: str = (await api.call("GET", path, query={"limit": "1"}))["metadata"]["resourceVersion"]
+    while True:
+        try:
+            async with api.open("GET", path, query={"watch": "true", "resourceVersion": version}):
+                return version
+        except ApiError as error:
+            if error.status != HTTPStatus.TOO_MANY_REQUESTS:
+                raise
+            await asyncio.sleep(1)
+
+
 async def scrape(seconds: list[float]) -> None:
     pods = ("-n", harness.SYSTEM, "get", "pods", "-ojsonpath={.items[0].status.podIP}")
     address = (await asyncio.to_thread(harness.kubectl, *pods)).stdout
@@ -153,9 +168,7 @@ async def measure(runs: int, live: int, changed: int) -> None:
         await patch(api, _CRD, {"spec": crd})
         await asyncio.sleep(_CRD_SECONDS)
         print(f"Made {runs} runs and their children in {time.monotonic() - began:.0f} s", flush=True)
-        version = (await api.call("GET", KINDS["GRPORun"].path(None), query={"limit": "1"}))["metadata"][
-            "resourceVersion"
-        ]
+        version = await version_once_cached(api)
         following, began = group.create_task(watch.follow(api, version)), time.monotonic()
         harness.kubectl("-n", harness.SYSTEM, "scale", "deployment/grpo-operator", "--replicas=1")
         while (
