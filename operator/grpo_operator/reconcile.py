@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -31,8 +32,14 @@ from grpo_operator.stored_runs import parse_stored
 logger = logging.getLogger(__name__)
 
 _PASSES_AT_ONCE = 32
+# Apart from the others, so that when many runs crash at once the rest still show their progress.
+_FRESH_PASSES_AT_ONCE = 16
 POLLS_AT_ONCE = 512
 _NOW = partial(datetime.now, UTC)
+
+
+class _NeedsFreshView(Exception):
+    pass
 
 
 def _is_harmless(old: Status, planned: Plan) -> bool:
@@ -68,6 +75,7 @@ class Reconciler:
     http: aiohttp.ClientSession
     clock: Callable[[], datetime] = _NOW
     _passes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_PASSES_AT_ONCE))
+    _fresh_passes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_FRESH_PASSES_AT_ONCE))
     _polls: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(POLLS_AT_ONCE))
     _polled: set[Key] = field(default_factory=set)
 
@@ -78,24 +86,28 @@ class Reconciler:
             report = await self._poll(key)  # a slow pod must hold none of the places that other runs wait for
         except NewerFormat as error:
             newer = str(error)
-        async with self._passes:
-            return await self._pass(key, report, newer)
+        with suppress(_NeedsFreshView):
+            async with self._passes:
+                return await self._pass(key, report, newer, fresh=False)
+        async with self._fresh_passes:
+            return await self._pass(key, report, newer, fresh=True)
 
-    async def _pass(self, key: Key, report: ProgressReport | None, newer: str | None) -> float | None:
-        for fresh in (False, True):
-            raw = await self.cluster.get_run(key, fresh=fresh) or {}
-            if not raw:
-                return None
-            try:
-                run = parse_stored(raw)
-            except InvalidRun as error:
-                await self._refuse(raw, error)
-                return None
-            observed = await self.cluster.observe(run, fresh=fresh)
-            observed = replace(observed, report=report, newer_report=newer, polled_runs=len(self._polled))
-            planned = plan(run, observed, self.settings, now=self.clock())
-            if fresh or _is_harmless(run.status or Status(), planned):
-                break
+    async def _pass(
+        self, key: Key, report: ProgressReport | None, newer: str | None, *, fresh: bool
+    ) -> float | None:
+        raw = await self.cluster.get_run(key, fresh=fresh)
+        if not raw:
+            return None
+        try:
+            run = parse_stored(raw)
+        except InvalidRun as error:
+            await self._refuse(raw, error)
+            return None
+        observed = await self.cluster.observe(run, fresh=fresh)
+        observed = replace(observed, report=report, newer_report=newer, polled_runs=len(self._polled))
+        planned = plan(run, observed, self.settings, now=self.clock())
+        if not (fresh or _is_harmless(run.status or Status(), planned)):
+            raise _NeedsFreshView
         rejection = await _refusal(self._carry_out(run, planned))
         refused_jobs = {
             objects[-1]["metadata"]["name"]: refusal
