@@ -19,10 +19,8 @@ cat >admin.conf <<E
  "users":[{"name":"t","user":{"client-certificate":"$STATE/pki/admin.crt","client-key":"$STATE/pki/admin.key"}}],
  "contexts":[{"name":"t","context":{"cluster":"t","user":"t","namespace":"default"}}]}
 E
-run etcd --data-dir /run/etcd
-# etcd 3.4.16 lacks RequestWatchProgress: with WatchList on, a watch with no resourceVersion fails.
+run etcd --data-dir /run/etcd --quota-backend-bytes $((8 << 30))
 run kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address=$IP --service-cluster-ip-range=10.96.0.0/16 \
-  --feature-gates=WatchList=false,SizeBasedListCostEstimate=false \
   --authorization-mode=RBAC --allow-privileged \
   --enable-admission-plugins=OwnerReferencesPermissionEnforcement,ExtendedResourceToleration \
   --client-ca-file=pki/ca.crt --tls-cert-file=pki/tls.crt --tls-private-key-file=pki/tls.key \

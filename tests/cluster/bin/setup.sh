@@ -11,7 +11,7 @@ if ! dpkg -s "${packages[@]}" &>/dev/null; then
     "${packages[@]}" >"$WORK/apt.log"
 fi
 [ -x "$WORK/env/bin/coredns" ] || micromamba create -y -q -p "$WORK/env" -c conda-forge \
-  kubernetes-{server,node,client}=1.34.3 etcd=3.4.16 coredns=1.8.4 kubernetes-helm=4.2.0
+  kubernetes-{server,node,client}=1.34.3 coredns=1.8.4 kubernetes-helm=4.2.0
 
 # Unpacked and not installed, since the package would start a service.
 if [ ! -x "$WORK/env/bin/promtool" ]; then
@@ -21,6 +21,15 @@ if [ ! -x "$WORK/env/bin/promtool" ]; then
     for file in *.deb; do dpkg -x "$file" .; done)
   mv "$WORK"/prometheus/usr/bin/{prometheus,promtool} "$WORK/env/bin"
   rm -rf "$WORK/prometheus"
+fi
+
+# From Debian 13. With an older etcd, the API server cannot answer a list from its cache as on users' clusters.
+if [ ! -x "$WORK/env/bin/etcd" ]; then
+  rm -rf "$WORK/etcd"
+  debootstrap --download-only --variant=minbase --include=etcd-server trixie "$WORK/etcd" >"$WORK/etcd.log"
+  dpkg -x "$WORK"/etcd/var/cache/apt/archives/etcd-server_*.deb "$WORK/etcd"
+  mv "$WORK/etcd/usr/bin/etcd" "$WORK/env/bin"
+  rm -rf "$WORK/etcd"
 fi
 
 from_files() { # NAME FILES ENTRYPOINT [SETTINGS]
