@@ -10,6 +10,7 @@ write's arrival on a watch, under the same load.
 import argparse
 import asyncio
 import json
+import math
 import re
 import statistics
 import sys
@@ -17,6 +18,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
+from itertools import starmap
 from pathlib import Path
 
 import aiohttp
@@ -43,8 +45,9 @@ from grpo_operator.kinds import KINDS
 from grpo_operator.kube_api import ApiError, KubeApi, connect
 
 _CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/grporuns.grpo-operator.dev"
-_STEP_SECONDS, _SCRAPE_SECONDS, _QUIET_SECONDS, _CRD_SECONDS = 60, 30, 45, 10
-_PATIENCE_SECONDS = 120
+_STEP_SECONDS = (300, 60)
+_SCRAPE_SECONDS, _QUIET_SECONDS, _CRD_SECONDS, _SETTLE_SECONDS, _PATIENCE_SECONDS = 30, 45, 10, 30, 120
+_BETWEEN_CHANGES_SECONDS = 1.2
 
 
 class Watch:
@@ -133,9 +136,12 @@ async def scrape(seconds: list[float]) -> None:
             await asyncio.sleep(max(_SCRAPE_SECONDS - seconds[-1], 0))
 
 
-async def changes(api: KubeApi, watch: Watch, live: list[Member]) -> None:
+async def changes(api: KubeApi, watch: Watch, members: list[Member]) -> None:
+    """They begin by the clock. If each waited for the last, few would meet a slow moment."""
     delays, crash = defaultdict[str, list[float]](list), {"terminated": {"exitCode": 1}}
-    for member in live:
+
+    async def change(number: int, member: Member) -> None:
+        await asyncio.sleep(number * _BETWEEN_CHANGES_SECONDS)
         label = patch(api, member.path(), {"metadata": {"labels": {"plain": "true"}}})
         delays["A plain write, until it is seen"].append(
             await watch.delay(member, label, lambda run: "labels" in run["metadata"])
@@ -148,14 +154,32 @@ async def changes(api: KubeApi, watch: Watch, live: list[Member]) -> None:
         delays["A pod's crash, until the status has it"].append(
             await watch.delay(member, failure, lambda run: "lastInterruption" in run["status"])
         )
-        await asyncio.sleep(0.3)
+
+    await asyncio.gather(*starmap(change, enumerate(members)))
     for what, seconds in delays.items():
         show(what, seconds)
 
 
+async def under_load(api: KubeApi, watch: Watch, ranks: Ranks, members: list[Member]) -> None:
+    cpu, written = await asyncio.to_thread(cpu_seconds), await writes(api)
+    began, polls = time.monotonic(), ranks.polls
+    await changes(api, watch, members)
+    seconds, polls = time.monotonic() - began, ranks.polls - polls
+    cpu, written = await asyncio.to_thread(cpu_seconds) - cpu, await writes(api) - written
+    crashed = {member.name for member in members}
+    told = {key: at for key, at in ranks.told.items() if at > began and key[0] not in crashed}
+    async with asyncio.timeout(_PATIENCE_SECONDS):
+        while not told.keys() <= watch.steps.keys():
+            await asyncio.sleep(1)
+    delays = [watch.steps[key] - at for key, at in told.items()]
+    show("A step, from the poll's answer until the status has it", delays)
+    rates = f"{polls / seconds:.0f} polls and {written / seconds:.0f} writes a second"
+    print(f"{rates}, on {cpu / seconds:.2f} cores", flush=True)
+
+
 async def measure(runs: int, live: int, changed: int) -> None:
-    members, ranks, watch = list(map(Member, range(runs))), Ranks(_STEP_SECONDS), Watch()
-    live += changed  # those that are made to crash stop answering
+    members, ranks, watch = list(map(Member, range(runs))), Ranks(_STEP_SECONDS[0]), Watch()
+    live += changed * len(_STEP_SECONDS)  # those that are made to crash stop answering
     (app := web.Application()).router.add_get("/progress", ranks.answer)
     await (runner := web.AppRunner(app, access_log=None)).setup()
     await web.TCPSite(runner, port=PORT, backlog=1024).start()  # in the cluster's own network namespace
@@ -179,24 +203,16 @@ async def measure(runs: int, live: int, changed: int) -> None:
             f"From the operator's start until every live run has its step: {time.monotonic() - began:.0f} s",
             flush=True,
         )
-        await asyncio.sleep(_STEP_SECONDS)
-
         scrapes = list[float]()
-        scraping, cpu = group.create_task(scrape(scrapes)), await asyncio.to_thread(cpu_seconds)
-        began, polls = time.monotonic(), ranks.polls
-        await changes(api, watch, members[:changed])
-        seconds, cpu = time.monotonic() - began, await asyncio.to_thread(cpu_seconds) - cpu
-        told = {key: at for key, at in ranks.told.items() if at > began and key in watch.steps}
-        show(
-            "A step, from the poll's answer until the status has it",
-            [watch.steps[key] - at for key, at in told.items()],
-        )
-        print(
-            f"{(ranks.polls - polls) / seconds:.0f} polls a second, on {cpu / seconds:.2f} cores", flush=True
-        )
+        scraping = group.create_task(scrape(scrapes))
+        for number, step_seconds in enumerate(_STEP_SECONDS):
+            print(f"With a step of each live run every {step_seconds} s:", flush=True)
+            ranks.pace(step_seconds)
+            await asyncio.sleep(_SETTLE_SECONDS)
+            await under_load(api, watch, ranks, members[number * changed :][:changed])
 
-        ranks.frozen_at = time.monotonic()
-        await asyncio.sleep(20)  # for the last steps, and the next attempts of those that crashed
+        ranks.pace(math.inf)
+        await asyncio.sleep(_SETTLE_SECONDS)  # for the last steps, and the attempts after the crashes
         before, polls = await writes(api), ranks.polls
         await asyncio.sleep(_QUIET_SECONDS)
         print(f"With nothing changing: {await writes(api) - before} writes in {ranks.polls - polls} polls")
@@ -214,7 +230,7 @@ def main() -> None:
     )
     parser.add_argument("--runs", type=int, default=10_000)
     parser.add_argument("--live", type=int, default=1000)
-    parser.add_argument("--changes", type=int, default=100, help="of each kind, each to one more live run")
+    parser.add_argument("--changes", type=int, default=100, help="of each kind and at each pace")
     options = parser.parse_args()
     for namespace in (harness.SYSTEM, *NAMESPACES):
         harness.make_namespace(namespace)

@@ -5,6 +5,7 @@ There is no controller for JobSet and no kubelet takes these pods, so what they 
 
 import asyncio
 import json
+import math
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
@@ -142,25 +143,31 @@ class Fleet:
 
 
 class Ranks:
-    """Each run takes a step in that many seconds, at a time of its own, until `frozen_at`."""
+    """Each run takes its steps at times of its own."""
 
     def __init__(self, step_seconds: float) -> None:
-        self._step_seconds, self._began = step_seconds, time.monotonic()
-        self.frozen_at = float("inf")
+        self._step_seconds, self._since, self._steps = step_seconds, time.monotonic(), 0.0
         self.polls = 0
         self.told: dict[tuple[str, int], float] = {}
         """When each step of each run was first in an answer."""
         progress = Progress(step=1, total_steps=10**6, activity="generating", reward=0.5, metrics=_METRICS)
         self._report = ProgressReport(attempt=1, idle_seconds=0, progress=progress).to_json()
 
+    def _steps_at(self, now: float) -> float:
+        return self._steps + (now - self._since) / self._step_seconds
+
+    def pace(self, step_seconds: float) -> None:
+        """With infinity they do no more work."""
+        now = time.monotonic()
+        self._step_seconds, self._since, self._steps = step_seconds, now, self._steps_at(now)
+
     async def answer(self, request: web.Request) -> web.Response:
         now, member = time.monotonic(), Member(_number_at(request.url.host or ""))
-        worked = min(now, self.frozen_at)
-        step = int((worked - self._began) / self._step_seconds + member.number * 0.618 % 1) + 1
+        step = int(self._steps_at(now) + member.number * 0.618 % 1) + 1
         self.polls += 1
         self.told.setdefault((member.name, step), now)
         report = self._report | {
-            "idleSeconds": round(now - worked, 1),
+            "idleSeconds": round(now - self._since, 1) if self._step_seconds == math.inf else 0,
             "progress": self._report["progress"] | {"step": step},
         }
         return web.Response(text=json.dumps(report), content_type="application/json")
