@@ -46,7 +46,7 @@ from grpo_operator.kube_api import ApiError, KubeApi, connect
 
 _CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/grporuns.grpo-operator.dev"
 _STEP_SECONDS = (300, 60)
-_SCRAPE_SECONDS, _QUIET_SECONDS, _CRD_SECONDS, _SETTLE_SECONDS, _PATIENCE_SECONDS = 30, 45, 10, 30, 120
+_SCRAPE_SECONDS, _QUIET_SECONDS, _CRD_SECONDS, _SETTLE_SECONDS, _PATIENCE_SECONDS = 30, 45, 10, 30, 300
 _BETWEEN_CHANGES_SECONDS = 1.2
 
 
@@ -136,6 +136,11 @@ async def scrape(seconds: list[float]) -> None:
             await asyncio.sleep(max(_SCRAPE_SECONDS - seconds[-1], 0))
 
 
+async def edit_spec(api: KubeApi, watch: Watch, member: Member) -> float:
+    edit = patch(api, member.path(), {"spec": {"activeDeadlineSeconds": 10**6}})
+    return await watch.delay(member, edit, lambda run: run["status"]["observedGeneration"] > 1)
+
+
 async def changes(api: KubeApi, watch: Watch, members: list[Member]) -> None:
     """They begin by the clock. If each waited for the last, few would meet a slow moment."""
     delays, crash = defaultdict[str, list[float]](list), {"terminated": {"exitCode": 1}}
@@ -146,10 +151,7 @@ async def changes(api: KubeApi, watch: Watch, members: list[Member]) -> None:
         delays["A plain write, until it is seen"].append(
             await watch.delay(member, label, lambda run: "labels" in run["metadata"])
         )
-        edit = patch(api, member.path(), {"spec": {"activeDeadlineSeconds": 10**6}})
-        delays["An edit of the spec, until the status has it"].append(
-            await watch.delay(member, edit, lambda run: run["status"]["observedGeneration"] > 1)
-        )
+        delays["An edit of the spec, until the status has it"].append(await edit_spec(api, watch, member))
         failure = patch(api, member.path("Pod") + "/status", pod_status(member, crash))
         delays["A pod's crash, until the status has it"].append(
             await watch.delay(member, failure, lambda run: "lastInterruption" in run["status"])
@@ -199,10 +201,9 @@ async def measure(runs: int, live: int, changed: int) -> None:
             sum("progress" in watch.latest.get(m.name, {}).get("status", ()) for m in members[:live]) < live
         ):
             await asyncio.sleep(1)
-        print(
-            f"From the operator's start until every live run has its step: {time.monotonic() - began:.0f} s",
-            flush=True,
-        )
+        # After a slow first list the server has dropped what came since, and the operator lists again.
+        await edit_spec(api, watch, members[live - 1])
+        print(f"The operator has caught up after {time.monotonic() - began:.0f} s", flush=True)
         scrapes = list[float]()
         scraping = group.create_task(scrape(scrapes))
         for number, step_seconds in enumerate(_STEP_SECONDS):
