@@ -9,6 +9,7 @@ write's arrival on a watch, under the same load.
 
 import argparse
 import asyncio
+import gc
 import json
 import math
 import re
@@ -240,6 +241,7 @@ def main() -> None:
     # A second replica would have a node of its own, and not take this one's cores.
     harness.install("replicas=1", "pollSeconds=5")
     harness.kubectl("-n", harness.SYSTEM, "scale", "deployment/grpo-operator", "--replicas=0")
+    gc.set_threshold(50_000)  # a pause of this process would count as a delay of the operator
     asyncio.run(measure(options.runs, options.live, options.changes))
 
 

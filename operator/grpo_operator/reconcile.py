@@ -42,12 +42,18 @@ class _NeedsFreshView(Exception):
     pass
 
 
+def _said(status: Status) -> list[tuple[str, str, str, str]]:
+    return [(each.type, each.status, each.reason, each.message) for each in status.conditions]
+
+
 def _is_harmless(old: Status, planned: Plan) -> bool:
     """Whether a plan does no harm even if it was made from a late cache, whose next news brings another."""
     new = planned.status
     if not planned.touches_children:
         passed_on = ("progress", "display", "checkpoints", "exported", "findings", "gpu_usage", "goodput")
-        kept = {name: getattr(old, name) for name in passed_on}
+        kept = {name: getattr(old, name) for name in (*passed_on, "observed_generation")}
+        if _said(new) == _said(old):  # as after an edit that asks for nothing
+            kept["conditions"] = old.conditions
         if old.phase == new.phase == "Running" and old.attempt and new.attempt:
             kept["attempt"] = old.attempt if old.attempt.number == new.attempt.number else new.attempt
         if new == old or (old.phase == "Running" and changed(new, **kept) == old):

@@ -18,7 +18,8 @@ from grpo_operator.cluster import Key
 from grpo_operator.metrics import FAMILIES, samples
 
 _ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
-_RUNS_AT_ONCE = 20
+# Between two turns of the passes. With many more turns, a busy operator answers too late for Prometheus.
+_RUNS_AT_ONCE, _LINES_AT_ONCE = 50, 5000
 
 _Lines = dict[str, str]
 """By family."""
@@ -73,8 +74,8 @@ class Exporter:
         for name, (_, meaning) in FAMILIES.items() if runs else ():
             kind = "counter" if name.endswith("_total") else "gauge"
             yield f"# HELP grpo_run_{name} {meaning}\n# TYPE grpo_run_{name} {kind}\n".encode()
-            for first in range(0, len(runs), 500):
-                yield "".join(lines.get(name, "") for lines in runs[first : first + 500]).encode()
+            for first in range(0, len(runs), _LINES_AT_ONCE):
+                yield "".join(lines.get(name, "") for lines in runs[first : first + _LINES_AT_ONCE]).encode()
                 await asyncio.sleep(0)
 
     async def _answer(self, request: web.Request) -> web.StreamResponse:

@@ -19,7 +19,7 @@ _MAX_BACKOFF_SECONDS = 3600
 # How long pods get to end by themselves: those of a finished run, and those past their grace period.
 _STRAGGLER_WAIT = timedelta(seconds=30)
 # For what no watch reports: the user's own claims, and whatever made the API server refuse a child.
-_RECHECK_SECONDS = 10.0
+_WAITING_SECONDS = 10.0
 # After these the ranks are in good order, and get their grace period to save.
 _ORDERLY = (
     "Suspended",
@@ -186,7 +186,7 @@ def _start_next(draft: Draft, number: int, blocker: Cause | None) -> None:
     waiting = Cause(last.reason, last.message) if last else Cause("Starting", "Creating the workload.")
     _wait(draft, blocker or waiting)
     if not draft.spec.suspend:
-        draft.wake_after(_RECHECK_SECONDS)
+        draft.wake_after(_WAITING_SECONDS)
     is_due = not (last and last.retry_time) or draft.is_past(last.retry_time)
     is_clear = not any(obj.kind != "Pod" and not obj.is_deleting for obj in stale)
     # The pods avoid the nodes of the stored status, and the next pass must find the same there.

@@ -20,7 +20,8 @@ cat >admin.conf <<E
  "contexts":[{"name":"t","context":{"cluster":"t","user":"t","namespace":"default"}}]}
 E
 run etcd --data-dir /run/etcd --quota-backend-bytes $((8 << 30))
-run kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address=$IP --service-cluster-ip-range=10.96.0.0/16 \
+# It shares few cores with all that is tested, so it trades memory for fewer garbage collections.
+GOGC=400 GOMEMLIMIT=9GiB run kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address=$IP --service-cluster-ip-range=10.96.0.0/16 \
   --authorization-mode=RBAC --allow-privileged \
   --enable-admission-plugins=OwnerReferencesPermissionEnforcement,ExtendedResourceToleration \
   --client-ca-file=pki/ca.crt --tls-cert-file=pki/tls.crt --tls-private-key-file=pki/tls.key \
