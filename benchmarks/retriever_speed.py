@@ -56,7 +56,7 @@ def main():
     )
     spec = RetrieverRunSpec.model_validate(
         {
-            "model": {"name": model, "dtype": options.dtype},
+            "model": {"name": model, "dtype": options.dtype, "scoring": "DotProduct"},
             "dataset": {"path": options.questions},
             "retrieval": {"picks": options.picks},
             "algorithm": {"randomTransitions": 0},

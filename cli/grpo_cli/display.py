@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from grpo_api.findings import OF_SPEED
-from grpo_api.gains import gain_text, verdict_of
+from grpo_api.gains import gain_text
 from grpo_api.goodput import LABELS, Goodput
 from grpo_api.status import Checkpoint, GpuUsage, Progress, Status
 from grpo_operator.status import Event, duration
@@ -112,7 +112,7 @@ def _score(entry: Checkpoint, label: str) -> str:
     if (result := entry.result(label)) is None:
         return ""
     gain = gain_text(result)
-    return f"{result.text}\ngain {gain}" if gain else result.text
+    return "\n".join([result.text, *[f"gain {gain}"] * bool(gain), *result.comparisons])
 
 
 def results(status: Status) -> list[RenderableType]:
@@ -132,8 +132,7 @@ def results(status: Status) -> list[RenderableType]:
         table.add_row(*map(plain, [*cells, *[entry.revision or ""] * has_revisions]))
     if best is None:
         return ["", table]
-    is_better = verdict_of(best.gain_low, best.gain_high) == "Better"
-    return ["", table, "", plain(best.text, "green" if is_better else "yellow")]
+    return ["", table, "", plain(best.text, "green" if best.is_proven else "yellow")]
 
 
 def overview(

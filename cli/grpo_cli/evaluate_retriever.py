@@ -81,19 +81,19 @@ class RetrieverScorer:
         import torch
 
         from grpo_trainer.hub.outages import hub_outages
-        from grpo_trainer.retriever.benchmark import Subject
-        from grpo_trainer.retriever.model_folder import saved_retrieval
+        from grpo_trainer.retriever.model_folder import read_saved
         from grpo_trainer.retriever.reader import ReaderClient
+        from grpo_trainer.retriever.recorder import Subject
         from grpo_trainer.storage import model_files
 
         if (gpus or 0) > (usable := min(torch.cuda.device_count(), 1)):
             raise InputError(f"--gpus {gpus}: a retriever can use {usable} here. Ask for fewer.")
         on_gpu = usable if gpus is None else gpus
         with hub_outages(f"the model {model.label}"):
-            retrieval = saved_retrieval(model_files.fetch_description(model)) or Retrieval()
+            saved = read_saved(model_files.fetch_description(model))
         self._subject = Subject(
             model,
-            retrieval,
+            saved.retrieval if saved else Retrieval(),
             "cuda" if on_gpu else "cpu",
             model.dtype or ("bfloat16" if on_gpu else "float32"),
             asked,

@@ -48,6 +48,8 @@ def for_people(summary: "Summary") -> str:
             f"gain {summary.gain:+.3f} on {summary.paired_problems} problems, 95% interval "
             f"{summary.gain_low:+.3f} to {summary.gain_high:+.3f}: {verdict.lower()}"
         )
+    if summary.baselines:
+        lines += [*summary.comparisons, f"similarity is that of {summary.baseline_encoder}"]
     if summary.problems_in_training:
         unseen = "" if summary.score_on_unseen is None else f"; the rest score {summary.score_on_unseen:.3f}"
         lines.append(f"{summary.problems_in_training} problems are in training too{unseen}")

@@ -86,13 +86,19 @@ ADDED_FIELDS: dict[str, frozenset[str]] = {
     ),
     "RetrieverRun": frozenset(
         [
+            "spec.algorithm.rankingWeight",
             "spec.checkpoints.maxIntervalSeconds",
             "spec.evaluation.keepUnscored",
             "spec.hub.publish",
+            "spec.model.passagePrefix",
+            "spec.model.pooling",
+            "spec.model.queryPrefix",
+            "spec.model.scoring",
             "spec.scheduling.topology",
             "spec.storage.secretName",
             "spec.storage.serviceAccountName",
             "spec.storage.url",
+            "spec.training.freezePassageEncoder",
         ]
     ),
 }

@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, PrivateAttr, field_validator
 
 from grpo_api.base import ApiModel, Document, Json, PathText, Rule, ShortText
+from grpo_api.baselines import Baseline
 from grpo_api.contract import step_folder
 from grpo_api.environments import Environment
 from grpo_api.gains import VERDICT_DESCRIPTION, Verdict
@@ -308,6 +309,13 @@ class Caveats(Document):
         description="Answers that count as wrong since a reward, workflow or environment failed on them.",
     )
     problems_in_training: _Tally | None = Field(None, description="Problems that the run also trains on.")
+    baselines: list[Baseline] | None = Field(
+        None, max_length=2, description="For a retriever: how it compares with plain similarity."
+    )
+
+    @property
+    def comparisons(self) -> list[str]:
+        return [each.text for each in self.baselines or ()]
 
     def coverage(self, problems: int | None) -> str:
         """Says what a score rests on, as in `500 problems, 12 in training`.

@@ -23,6 +23,7 @@ FindingReason = Literal[
     "SkewedWeights",
     "LearnerWaits",
     "SamplersWait",
+    "NoBetterThanSimilarity",
 ]
 
 # The other reasons are risks: a run that has them may still learn.

@@ -11,6 +11,8 @@ from grpo_api.retrieval import ANSWER_SCORES, Retrieval, RetrievalBenchmark
 from grpo_api.run_spec import RunSpec
 from grpo_api.training import ModelSource, RowSource, RunExport, Steps
 
+Pooling = Literal["Mean", "First", "Last"]
+Scoring = Literal["Cosine", "DotProduct"]
 _ASKS_READER = (
     f"(self.feedback.source == 'Reader' || self.benchmarks.exists(b, b.name in {list(ANSWER_SCORES)}))"
 )
@@ -34,6 +36,26 @@ class EncoderModel(ModelSource):
         "Weights and exports are always float32.",
     )
     layers: int | None = Field(None, ge=1, le=1024, description="Keep only the first so many layers.")
+    scoring: Scoring = Field(
+        "Cosine",
+        description="Cosine starts as plain similarity. DotProduct is Q-RAG's method as published, with mean "
+        "pooling, no prefixes and no ranking loss. An export or a checkpoint keeps its own.",
+    )
+    pooling: Pooling | None = Field(
+        None,
+        description="The tokens that make a text's vector. Defaults to what the model's files of Sentence "
+        "Transformers say, or else Mean. An export keeps its own, and its prefixes too.",
+    )
+    query_prefix: str | None = Field(
+        None,
+        max_length=1024,
+        description="Put before each question. Defaults to the prompt in those files, or `query: ` for E5.",
+    )
+    passage_prefix: str | None = Field(
+        None,
+        max_length=1024,
+        description="Put before each passage. Defaults to the prompt in those files, or `passage: ` for E5.",
+    )
 
 
 class Feedback(ApiModel):
@@ -68,6 +90,13 @@ class QLearning(ApiModel):
     top_k: int = Field(
         5, ge=1, le=10000, description="Picking and the soft value look at the best so many passages."
     )
+    ranking_weight: float = Field(
+        1.0,
+        ge=0,
+        le=1000,
+        description="Weight of the ranking loss, which lifts the gold passages over the best `topK` others. "
+        "With a reader, those of a paid episode count as gold. It applies only to Cosine scoring.",
+    )
     random_transitions: int = Field(
         400,
         ge=0,
@@ -101,6 +130,10 @@ class EncoderTraining(Steps):
     gradient_accumulation_steps: int = Field(8, ge=1, le=4096, description="Micro-batches in one step.")
     max_steps: int = Field(1000, ge=1, le=10**9 - 1, description="Steps to take.")
     dropout: bool = Field(True, description="Use the model's dropout in the update. Nothing else ever does.")
+    freeze_passage_encoder: bool = Field(
+        False,
+        description="Train only the state encoder. Steps are faster, and passages keep their vectors.",
+    )
     seed: int = Field(42, ge=0, le=2**31 - 1, description="Seed of the questions, the picks and dropout.")
 
 

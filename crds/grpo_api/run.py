@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from grpo_api.base import ApiModel, Document, Problem, Rule, Rules, TransitionRule
+from grpo_api.field_types import fields_of, model_in
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.literal_secrets import without_literal_secrets
 from grpo_api.resizing import LAYOUT, MAY_RESIZE, RESIZABLE, can_resize, problems_of_resize, rules_of_resize
@@ -60,15 +61,28 @@ def _has(spec: str, path: str) -> str:
     return f"has({spec}.{path})"
 
 
-def _is_same(path: str) -> str:
+def _is_always_set(kind: type[BaseModel], path: str) -> bool:
+    model: type[BaseModel] | None = kind
+    for part in path.split("."):
+        if (field := fields_of(model)[part]).default is None:
+            return False
+        model = model_in(field.annotation)
+    return True
+
+
+def _is_same(kind: type[BaseModel], path: str) -> str:
+    """The API server runs every rule at each write of a status, and its time goes by the fields selected."""
+    is_equal = f"self.spec.{path} == oldSelf.spec.{path}"
+    if _is_always_set(kind, path):
+        return is_equal
     has_new, has_old = _has("self.spec", path), _has("oldSelf.spec", path)
-    return f"({has_new} ? {has_old} && self.spec.{path} == oldSelf.spec.{path} : !({has_old}))"
+    return f"({has_new} ? {has_old} && {is_equal} : !({has_old}))"
 
 
-def unchanged(path: str) -> TransitionRule:
+def unchanged(kind: type[BaseModel], path: str) -> TransitionRule:
     """The rule that a field of the spec is fixed once training has started."""
     return TransitionRule(
-        cel=f"{_NOT_STARTED} || {_is_same(path)}", message=FIXED_MESSAGE, field=f"spec.{path}"
+        cel=f"{_is_same(kind, path)} || {_NOT_STARTED}", message=FIXED_MESSAGE, field=f"spec.{path}"
     )
 
 
@@ -83,9 +97,9 @@ def _fixed_in_a_resize(kind: type[RunSpec], path: str) -> list[str]:
 
 def _rules_of_fixed_fields(kind: type[LanguageRunSpec]) -> Iterator[TransitionRule]:
     for path in kind.fixed_fields:
-        rule, kept = unchanged(path), _fixed_in_a_resize(kind, path)
+        rule, kept = unchanged(kind, path), _fixed_in_a_resize(kind, path)
         if kept != [path]:
-            is_resize = " && ".join([MAY_RESIZE, *map(_is_same, kept)])
+            is_resize = " && ".join([MAY_RESIZE, *(_is_same(kind, each) for each in kept)])
             rule = replace(rule, cel=f"{rule.cel} || ({is_resize})", message=f"{FIXED_MESSAGE}. {_RESIZE}")
         yield rule
     yield from rules_of_resize(kind, _NOT_STARTED)
@@ -232,7 +246,7 @@ class RetrieverRun(Run):
 
     rules: ClassVar = (
         *Resource.rules,
-        *map(unchanged, RetrieverRunSpec.fixed_fields),
+        *(unchanged(RetrieverRunSpec, path) for path in RetrieverRunSpec.fixed_fields),
         _REPO_STAYS,
         _NOT_ITSELF,
     )

@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from grpo_api.base import Document
+from grpo_api.baselines import Baseline
 from grpo_api.benchmarks import MAX_BENCHMARKS, Caveats
 from grpo_api.envelope import Backend
 from grpo_api.findings import Finding
-from grpo_api.gains import VERDICT_DESCRIPTION, Verdict, gain_text
+from grpo_api.gains import VERDICT_DESCRIPTION, Verdict, gain_text, verdict_of
 from grpo_api.goodput import Goodput, estimated
 from grpo_api.nodes import MAX_BAD_NODES, BadNode, NodeName
 from grpo_api.preflight import MAX_CHECKS, Check
@@ -165,19 +166,33 @@ class Best(Document):
     is_beyond_noise: bool = Field(
         False, alias="beyondNoise", description="Whether that interval lies above 0."
     )
+    baseline: Baseline | None = Field(
+        None,
+        description="For a retriever: the baseline that it beats least clearly. The interval is widened too.",
+    )
     compared: Count = Field(description="Checkpoints that it was picked from.")
     through_step: Count = Field(description="The last step among them.")
     since_record: Count = Field(description="Scores in a row that beat neither it nor step 0.")
 
     @property
+    def is_proven(self) -> bool:
+        """Whether it beats step 0 beyond noise, and any baseline too."""
+        return verdict_of(self.gain_low, self.gain_high) == "Better" and (
+            self.baseline is None or self.baseline.is_beaten
+        )
+
+    @property
     def text(self) -> str:
-        """Two sentences for people."""
+        """A few sentences for people."""
         if self.step == 0:
             return (
                 f"Best on {self.benchmark}: step 0, the starting model, with {self.score:.3f}. No checkpoint "
                 "has scored higher."
             )
         gain = gain_text(self) or "unknown, as step 0 has no score to compare with"
+        if self.baseline:
+            does = "beats" if self.baseline.is_beaten else "is not shown to beat"
+            gain += f". It {does} plain similarity: {self.baseline.text}"
         return (
             f"Best on {self.benchmark}: step {self.step}, with {self.score:.3f}. Gain over step 0 (95% "
             f"interval for the best of {self.compared}): {gain}."

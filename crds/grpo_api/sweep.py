@@ -185,6 +185,6 @@ class GRPOSweep(Resource):
 
     rules: ClassVar = (
         *Resource.rules,
-        *map(unchanged, GRPOSweepSpec.fixed_fields),
+        *(unchanged(GRPOSweepSpec, path) for path in GRPOSweepSpec.fixed_fields),
         *rules_of_retired(TrainerArgs, "spec.template.spec"),
     )

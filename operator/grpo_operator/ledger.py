@@ -3,6 +3,7 @@
 import math
 from statistics import NormalDist
 
+from grpo_api.baselines import hardest, not_beaten
 from grpo_api.contract import export_path
 from grpo_api.gains import verdict_of
 from grpo_api.run_spec import RunSpec
@@ -141,6 +142,15 @@ def _best(status: Status, scores: dict[int, BenchmarkResult]) -> Best | None:
 
     compared, top = compared_after(0), scores[step]
     low, high = (_widened(top.gain, end, max(compared, 1)) for end in (top.gain_low, top.gain_high))
+    baselines = [
+        each.model_copy(
+            update={
+                end: _widened(each.gain, getattr(each, end), max(compared, 1))
+                for end in ("gain_low", "gain_high")
+            }
+        )
+        for each in top.baselines or ()
+    ]
     return Best(
         step=step,
         benchmark=top.name,
@@ -150,6 +160,7 @@ def _best(status: Status, scores: dict[int, BenchmarkResult]) -> Best | None:
         gain_high=high,
         verdict=verdict_of(low, high),
         is_beyond_noise=verdict_of(low, high) == "Better",
+        baseline=hardest(baselines),
         compared=compared,
         through_step=through,
         since_record=compared_after(step),
@@ -161,14 +172,19 @@ def ranked(status: Status, spec: RunSpec) -> Status:
     scores = _scores_so_far(status, spec)
     best = _best(status, scores)
     label = best and _label(best, scores[max(scores)])
-    return changed(
-        status, best=best, display=status.display and status.display.model_copy(update={"best": label})
-    )
+    # The last scores come after the trainer has gone, so this finding is made here.
+    findings = [each for each in status.findings if each.reason != "NoBetterThanSimilarity"]
+    if best and (finding := not_beaten(best.benchmark, best.step, best.baseline)):
+        findings.append(finding)
+    display = status.display and status.display.model_copy(update={"best": label})
+    return changed(status, best=best, findings=findings, display=display)
 
 
 def _label(best: Best, newest: BenchmarkResult) -> str:
     """If step 0 is the best, it shows how far the newest checkpoint is behind."""
     shown, which = (best, "") if best.step else (newest, "last ")
+    if best.step and best.baseline and not best.baseline.is_beaten:
+        return f"{best.step} ({best.baseline.gain:+.3f} on similarity, unproven)"
     verdict = verdict_of(shown.gain_low, shown.gain_high)
     if verdict is None or shown.gain is None:
         return str(best.step)

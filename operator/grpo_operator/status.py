@@ -152,7 +152,8 @@ def _checkpoint_events(old: Checkpoint | None, new: Checkpoint) -> Iterator[Even
                 yield Event(True, "BenchmarkFailed", f"{what}: {result.error}")
             else:
                 gain = gain_text(result)
-                yield Event(False, "Scored", f"{what}: {result.text}" + (f", gain {gain}" if gain else ""))
+                scored = f"{what}: {result.text}" + (f", gain {gain}" if gain else "")
+                yield Event(False, "Scored", "; ".join([scored, *result.comparisons]))
 
 
 def _node_events(old: Status, new: Status) -> Iterator[Event]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, Self, cast
 
+from grpo_api.base import Document, Json
 from grpo_api.benchmarks import BenchmarkBase, Score
 from grpo_api.contract import step_revision
 from grpo_api.gains import verdict_of
@@ -123,7 +124,7 @@ def publish_order(task: Task, status: Status, spec: RunSpec) -> PublishOrder:
     )
     if task.kind == "card":  # where the weights went, even if the spec has changed since
         repo, revision = entry.repo, entry.revision or revision
-    winner = status.checkpoint(best.step) if is_final and best and best.is_beyond_noise else None
+    winner = status.checkpoint(best.step) if is_final and best and best.is_proven else None
     return PublishOrder(
         step=task.step,
         repo=repo or "",
@@ -156,14 +157,18 @@ def _with_benchmark(status: Status, step: int, result: BenchmarkResult, spec: Ru
     return ledger.with_entry(changed(status, failed_benchmarks=max(failed, 0)), step, benchmarks=results)
 
 
+def _shortened(figures: Document) -> Json:
+    return {
+        name: float(f"{value:.6g}") if isinstance(value, float) else value
+        for name, value in figures.model_dump(by_alias=False).items()
+    }
+
+
 def _with_score(status: Status, task: Task, score: Score, spec: RunSpec, now: datetime) -> Status:
     before, label = _result_of(task, status, spec), task.benchmark(spec).label
     if status.checkpoint(task.step) is None or not _is_wanted(before):
         return status
-    figures = {
-        name: float(f"{value:.6g}") if isinstance(value, float) else value
-        for name, value in score.model_dump(by_alias=False).items()
-    }
+    figures = _shortened(score) | {"baselines": [_shortened(each) for each in score.baselines or ()] or None}
     figures |= {"name": label, "verdict": verdict_of(score.gain_low, score.gain_high)}
     if before:
         # False says that the gain has been asked for, so that it is not asked for again.

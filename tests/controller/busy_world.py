@@ -21,6 +21,7 @@ class Busy(World):
         self.scores, self.margin = scores, margin
         self.exports, self.on_volume, self.orders, self.done = [], set(), [], Counter()
         self.is_hub_down, self.is_broken = False, lambda task: False
+        self.similarity = None
         self.trainers = self.start()
         self.progress(0, 10**6)
 
@@ -55,16 +56,20 @@ class Busy(World):
         self.done[task] += 1
         self.end(pod, 0, self._result(task, job).encode().decode())
 
+    def _baselines(self, score):
+        return self.similarity and [
+            {"name": name, "score": its, "gain": score - its}
+            | {"gain_low": score - its - self.margin, "gain_high": score - its + self.margin}
+            for name, its in self.similarity.items()
+        ]
+
     def _result(self, task, job):
         if task.kind == "bench":
             gain = self.scores(task.step) - self.scores(0)
             paired = {"gain": gain, "gain_low": gain - self.margin, "gain_high": gain + self.margin}
             has_start = task.step and self.done[Task("bench", 0, task.index)]
-            return Result(
-                score=Score(
-                    score=self.scores(task.step), stderr=0.01, problems=9, **paired if has_start else {}
-                )
-            )
+            figures = (paired if has_start else {}) | {"baselines": self._baselines(self.scores(task.step))}
+            return Result(score=Score(score=self.scores(task.step), stderr=0.01, problems=9, **figures))
         if task.lane == "publish":
             (files,) = (
                 c["data"] for c in self.of("ConfigMap") if c["metadata"]["name"] == job["metadata"]["name"]

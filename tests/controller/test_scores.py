@@ -45,6 +45,32 @@ def test_step_0_is_the_best_unless_a_checkpoint_beats_it(later, label):
     assert (world.orders[-1].best_commit, world.status.phase) == (None, "Succeeded")
 
 
+@pytest.mark.parametrize(
+    ("repeated", "label"),
+    [
+        (0.5, "2 (+0.600 better)"),
+        (0.9, "2 (-0.100 on similarity, unproven)"),
+        (0.69, "2 (+0.110 on similarity, unproven)"),
+    ],
+)
+def test_a_best_checkpoint_that_does_not_beat_similarity_has_a_finding_and_no_tag(repeated, label):
+    """The last leads by more than the margin, but not once that is widened for the best of two."""
+    world = Busy({0: 0.2, 1: 0.3, 2: 0.8}.get, hub=HUB, benchmarks=MATH)
+    world.similarity = {"TopK": 0.2, "Repeated": repeated}
+    status, is_beaten = world.save(1, 2).complete().drain().status, "better" in label
+    assert (status.display.best, status.best.baseline.name) == (label, "Repeated")
+    assert [each.reason for each in status.findings] == ["NoBetterThanSimilarity"] * (not is_beaten)
+    assert (world.orders[-1].best_commit is not None, "It beats" in status.best.text) == (is_beaten,) * 2
+    assert [each.score for each in status.checkpoints[-1].benchmarks[0].baselines] == [0.2, repeated]
+
+
+def test_the_finding_on_similarity_outlasts_reports_and_goes_with_a_better_checkpoint():
+    world = Busy({0: 0.2, 1: 0.3, 2: 0.8}.get, benchmarks=MATH)
+    world.similarity = {"TopK": 0.4}
+    assert len(world.save(1).drain().save(2).settle().status.findings) == 1
+    assert world.drain().status.findings == []
+
+
 def follower_of(source, status=None):
     model = {"name": None, "fromRun": {"name": "warm", "export": "Best"}}
     world = World(claims=THEIRS, model=model, workers={"gpus": 1})

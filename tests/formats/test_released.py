@@ -171,6 +171,21 @@ def test_export_loads_and_can_be_scored(samples, name):
     assert score(name).problem_count == 3
 
 
+def test_retriever_of_the_dot_product_picks_as_it_did_and_trains_on_as_one(samples):
+    def picks(column):
+        rows = Path("retriever/benchmarks/fact_f1/step-000000002/picks.jsonl").read_text().splitlines()
+        return [each for row in map(json.loads, rows) for each in row[column]]
+
+    chosen, values, folder = picks("chosen"), picks("q_values"), Path("retriever")
+    losses = [row["loss"] for row in metrics_of(folder)]
+    shutil.rmtree("retriever/benchmarks")
+    assert len(score("retriever").baselines) == 2
+    assert (picks("chosen"), picks("q_values")) == (chosen, pytest.approx(values, rel=1e-5))
+    run_here(retriever_train.train, folder, load_run(folder).to_json(), 2)
+    assert [row["loss"] for row in metrics_of(folder)] == pytest.approx(losses, rel=1e-4)
+    assert "cosine" not in stored(folder / "exports/step-000000004/retriever.json")
+
+
 def test_run_folder_is_reported(samples):
     (run,) = read_runs([Path("grpo")])
     assert (run.name, run.history.step, list(run.history.scores["custom"])) == ("tiny", 4, [0, 2])

@@ -131,11 +131,13 @@ def test_the_published_config_gives_its_values():
         "gradientAccumulationSteps": 8,
         "maxSteps": 10000,
         "dropout": True,
+        "freezePassageEncoder": False,
         "seed": 42,
     }
     expected = {
         "model.name": "intfloat/multilingual-e5-large",
         "model.layers": 24,
+        "model.scoring": "DotProduct",
         "dataset.path": "datasets/hotpotqa/hotpot_train_v1.1.json",
         "retrieval.maxPassageTokens": 220,
         "retrieval.maxPieceTokens": 64,

@@ -10,6 +10,7 @@ from support.in_process import run_here
 from support.runs import EMPLOYERS, retriever_manifest
 
 ROWS = [json.loads(line) for line in EMPLOYERS.read_text().splitlines()]
+AS_PUBLISHED = {"model": {"scoring": "DotProduct"}}
 
 
 def spec_of(model_dir="org/encoder", **spec):

@@ -13,7 +13,8 @@ from grpo_api.retriever import Feedback
 from grpo_trainer.retriever import schedule, scores
 from grpo_trainer.retriever.feedback import gold_payment
 from grpo_trainer.retriever.positions import places, rotated
-from grpo_trainer.retriever.values import heads, lambda_returns, sample, soft_value, two_head_loss
+from grpo_trainer.retriever.scoring import Cosine, DotProduct
+from grpo_trainer.retriever.values import lambda_returns, ranking_loss, sample, soft_value, value_loss
 from retriever.runs import spec_of
 
 
@@ -38,9 +39,31 @@ def test_picks_follow_the_softmax_over_the_best():
 
 
 def test_each_head_is_half_of_the_dot_product_and_predicts_half_of_the_return():
-    found = heads(torch.tensor([[1.0, 2, 3, 4]]), torch.tensor([[1.0, 0.5, -1, 1]]))
+    state = torch.tensor([10.0, 20, 30, 40])
+    found = DotProduct()(state, state, torch.tensor([[10.0, 5, -10, 10]]), [0])
     assert found.tolist() == [[2, 1]]
-    assert two_head_loss(found, torch.tensor([1.0])).item() == (4 - 1) ** 2 / 2 + (2 - 1) ** 2 / 2
+    assert value_loss(found, torch.tensor([1.0])).item() == (4 - 1) ** 2 / 2 + (2 - 1) ** 2 / 2
+
+
+def test_the_query_lies_between_the_question_and_the_state_whatever_their_lengths():
+    question, state = torch.tensor([9.0, 0, 0, 0]), torch.tensor([0, 0.1, 0, 0])
+    passages = torch.tensor([[3.0, 4, 0, 0], [0, 0, 0, 7]])
+    for mix, cosine in ((0.0, 0.6), (1.0, 0.8), (0.5, 1.4 / 2**0.5)):
+        assert Cosine(mix)(question, state, passages, [5, 9]).flatten().tolist() == pytest.approx([cosine, 0])
+
+
+def test_calibration_brings_cosines_to_the_size_of_a_reward():
+    head, passages = Cosine(), torch.tensor([[0.8, 0.6, 0, 0], [0.6, 0.8, 0, 0]])
+    head.calibrate([[0.8, 0.6]], reward=4)
+    query = torch.tensor([1.0, 0, 0, 0])
+    assert head(query, query, passages, [0, 0]).flatten().tolist() == pytest.approx([2, 0], abs=1e-5)
+    head.calibrate([[0.8]], reward=1)  # with one passage there is no spread
+    assert head(query, query, passages, [0, 0]).isfinite().all()
+
+
+def test_the_ranking_loss_is_content_with_any_gold_passage():
+    logits = torch.tensor([1.0, 6, 3]).log()
+    assert ranking_loss(logits, torch.tensor([True, True, False])).item() == pytest.approx(-math.log(0.7))
 
 
 def test_rate_and_temperature_follow_a_quarter_cosine():

@@ -9,16 +9,17 @@ from typer.testing import CliRunner
 from grpo_api.errors import InputError, Outage
 from grpo_cli.main import app
 from grpo_trainer.retriever.job import score_step
+from grpo_trainer.retriever.model import Retriever
 from retriever.runs import ROWS, spec_of, train_here
 from support.reader_standin import running_reader
 from support.runs import rows_file
 
-# The gold passages are those that end in a question mark, which even a tiny encoder learns in a few steps.
+# Question marks make all but the gold passages like the question. Even a tiny encoder soon sees through it.
 MARKED = [
     row
     | {
         "passages": [
-            p.replace(".", " ? ? ?") if n in row["gold"] else p for n, p in enumerate(row["passages"])
+            p.replace(".", " ? ? ?") if n not in row["gold"] else p for n, p in enumerate(row["passages"])
         ]
     }
     for row in ROWS
@@ -50,6 +51,30 @@ def test_training_raises_fact_f1_on_other_questions(trained, tiny_encoder):
     assert before.score == fmean(hits) / 2
     logged = EventAccumulator(str(folder / "tensorboard/fact_f1")).Reload().Scalars("eval/fact_em")
     assert (logged[0].step, logged[0].value) == (0, hits.count(2) / 32)
+    assert [(each.name, each.is_beaten) for each in after.baselines] == [("TopK", True), ("Repeated", True)]
+    assert [each.score for each in after.baselines] == [each.score for each in before.baselines]
+    assert [each.score + each.gain for each in after.baselines] == pytest.approx([after.score] * 2)
+    lead = EventAccumulator(str(folder / "tensorboard/fact_f1")).Reload().Scalars("eval/fact_f1_over_top_k")
+    assert lead[0].value == pytest.approx(before.baselines[0].gain)
+
+
+def test_an_export_has_learned_values_of_the_size_of_a_reward(trained):
+    retriever = Retriever.load(trained[0] / "exports/step-000000020")
+    found = retriever.retrieve_all([(row["question"], row["passages"]) for row in MARKED[96:]])
+    assert fmean(picks[-1].value for picks in found) == pytest.approx(1, abs=0.3)
+
+
+@pytest.mark.parametrize(("top", "reasons"), [(20, []), (0, ["NoBetterThanSimilarity"])])
+def test_doctor_says_if_the_best_step_does_not_beat_similarity(tmp_path, trained, tiny_encoder, top, reasons):
+    folder, path = shutil.copytree(trained[0], tmp_path / "run"), trained[1]
+    shutil.rmtree(folder / "benchmarks", ignore_errors=True)
+    if not top:
+        Retriever.load(tiny_encoder).save(folder / "exports/step-000000020")
+    spec = spec_of(tiny_encoder, benchmarks=[{"name": "fact_f1", "path": path}])
+    for step in (0, 20):
+        score_step(spec, folder, label="fact_f1", step=step, on_gpu=False)
+    found = json.loads(CliRunner().invoke(app, ["doctor", str(folder), "--json"]).stdout)["findings"]
+    assert [each["reason"] for each in found if "Similarity" in each["reason"]] == reasons
 
 
 def test_benchmarks_of_a_step_share_picks_and_answers_and_an_outage_gives_no_score(tmp_path, tiny_encoder):
@@ -72,6 +97,11 @@ def test_benchmarks_of_a_step_share_picks_and_answers_and_an_outage_gives_no_sco
         endpoint.is_down = False
         assert 0 < score("answer_em") == facts < 1
     assert score("answer_f1") == facts
+    by_facts, by_answers = (
+        json.loads((tmp_path / f"benchmarks/{name}/step-000000000/summary.json").read_text())["baselines"]
+        for name in ("fact_em", "answer_em")
+    )
+    assert by_facts == by_answers
 
 
 def grpo_eval(*arguments):

@@ -8,10 +8,13 @@ from grpo_api.errors import Outage
 from grpo_api.reader import Reader
 from grpo_trainer.core.errors import RunFailure, Terminated
 from grpo_trainer.retriever.reader import ReaderClient
+from grpo_trainer.retriever.streams import Cursor, Streams
+from grpo_trainer.retriever.survey import training_questions
 from grpo_trainer.runtime.failures import describe
-from retriever.runs import train_here
+from retriever.runs import ROWS, spec_of, train_here
 from support.local import distance, eventually, metrics_of
 from support.reader_standin import KEY, completion, running_reader
+from support.runs import rows_file
 
 ASKED = ("In which city is the employer of Ada?", ["Ada works at Ember.", "Ember is based in Riga."])
 
@@ -72,7 +75,7 @@ def test_the_key_is_sent_only_if_the_spec_asks_and_is_never_repeated(endpoint):
 
 
 def test_a_faultless_reader_teaches_what_the_gold_does_through_an_outage(tmp_path, tiny_encoder, endpoint):
-    spec = {"retrieval": {"picks": 4}}
+    spec = {"retrieval": {"picks": 4}, "algorithm": {"rankingWeight": 0}}  # which reads the gold itself
     by_reader = spec | {"feedback": {"source": "Reader"}, "reader": {"model": "m", "url": endpoint.url}}
     endpoint.is_down = True
 
@@ -88,3 +91,24 @@ def test_a_faultless_reader_teaches_what_the_gold_does_through_an_outage(tmp_pat
     rows = metrics_of(tmp_path / "read")
     assert (rows[0]["grading/retries"], max(row["reward"] for row in rows) > 0) == (5, True)
     assert distance(read, train_here(tmp_path / "gold", tiny_encoder, **spec)) == 0
+
+
+def test_a_reader_that_never_pays_does_not_push_the_best_passages_down(tmp_path, tiny_encoder, endpoint):
+    rows = rows_file(tmp_path, [row | {"answer": "Atlantis"} for row in ROWS[:8]])
+    by_reader = {"feedback": {"source": "Reader"}, "reader": {"model": "m", "url": endpoint.url}}
+    train_here(tmp_path / "run", tiny_encoder, dataset={"path": rows}, **by_reader)
+    assert {(row["reward"], row["grad_norm"]) for row in metrics_of(tmp_path / "run")} == {(0, 0)}
+
+
+def test_with_a_reader_only_the_picks_of_a_paid_episode_count_as_gold():
+    spec = spec_of(
+        retrieval={"picks": 4}, feedback={"source": "Reader", "stopWhenPaid": False}, reader={"model": "m"}
+    )
+
+    def gold_of(paying):
+        pay = lambda picked: [float(paying in state.chosen) for _, state in picked]  # noqa: E731
+        streams = Streams(spec, training_questions(spec), pay, 0)
+        (played,), _ = streams.play([Cursor()], 4, lambda states, _: [s.available[-1] for s in states])
+        return [each.gold for each in played]
+
+    assert (gold_of(4), gold_of(0)) == ([{5, 4}] * 4, [set()] * 4)

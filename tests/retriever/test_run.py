@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from retriever.runs import ROWS, exported, spec_of
+from retriever.runs import AS_PUBLISHED, ROWS, exported, spec_of
 from support.hub_standin import WRITE_TOKEN, Repo, running_hub
 from support.local import GRPO, distance, eventually, grpo, metrics_of, status_of, train, write_manifest
 from support.plain_pqn import PlainPQN
@@ -71,7 +71,7 @@ def test_two_pods_with_a_killed_rank_reach_the_same_weights(tmp_path, tiny_encod
 
 @pytest.mark.acceptance
 def test_two_pods_train_as_one_plain_loop_over_the_episodes_of_both(tmp_path, tiny_encoder):
-    spec = {"workers": {"nodes": 2}, "training": {"dropout": False, "adamEpsilon": 1e-3}}
+    spec = AS_PUBLISHED | {"workers": {"nodes": 2}, "training": {"dropout": False, "adamEpsilon": 1e-3}}
     run_dir = train(tmp_path, retriever_manifest(tiny_encoder, **spec))
     plain = PlainPQN(
         spec_of(tiny_encoder, **spec), [(r["question"], r["passages"], set(r["gold"])) for r in ROWS]

@@ -1,7 +1,7 @@
 import json
 import os
 import signal
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from grpo_api.errors import InputError
 from grpo_trainer.core.errors import RunFailure, Terminated
 from grpo_trainer.retriever.encoder import batches_by_length
 from grpo_trainer.retriever.model import Retriever
-from retriever.runs import ROWS, spec_of, train_here
+from retriever.runs import AS_PUBLISHED, ROWS, spec_of, train_here
 from support.local import distance, metrics_of
 from support.plain_pqn import PlainPQN
 from support.runs import rows_file
@@ -50,7 +50,7 @@ def test_training_equals_a_plain_loop(tmp_path, tiny_encoder, changes):
         *ROWS[:5],
         {"question": "Ada?", "passages": ["Osaka.", "Ada works at Ember.", "Riga?"], "gold": [1]},
     ]
-    settings = UNEVEN | changes | {"dataset": {"path": rows_file(tmp_path, rows)}}
+    settings = UNEVEN | AS_PUBLISHED | changes | {"dataset": {"path": rows_file(tmp_path, rows)}}
     settings["training"] = UNEVEN["training"] | {"dropout": False, "adamEpsilon": 1e-3}
     trained = train_here(tmp_path / "run", tiny_encoder, **settings)
     questions = [(row["question"], row["passages"], set(row["gold"])) for row in rows]
@@ -72,9 +72,25 @@ def test_no_text_is_encoded_twice_under_the_same_weights_but_for_its_gradient(tm
 
     with on_each_pass(note):
         train_here(
-            tmp_path, tiny_encoder, retrieval={"picks": 3}, training={"maxSteps": 1, "perDeviceBatchSize": 48}
+            tmp_path,
+            tiny_encoder,
+            retrieval={"picks": 3},
+            training={"maxSteps": 1, "perDeviceBatchSize": 48},
+            **AS_PUBLISHED,
         )
     assert (len({encoder for encoder, _ in seen}), set(seen.values())) == (4, {1})
+
+
+def test_a_frozen_passage_encoder_keeps_its_weights_and_reads_each_passage_once(tmp_path, tiny_encoder):
+    seen = defaultdict(Counter)
+    with on_each_pass(
+        lambda encoder, batch: seen[encoder].update(tuple(filter(None, i)) for i in batch.tolist())
+    ):
+        trained = train_here(tmp_path, tiny_encoder, training={"freezePassageEncoder": True})
+    assert sorted(max(counts.values()) == 1 for counts in seen.values()) == [False, False, True]
+    start = AutoModel.from_pretrained(tiny_encoder).state_dict()
+    moved = {k.partition(".")[0] for k, v in trained.items() if not v.equal(start[k.partition(".")[2]])}
+    assert moved == {"state"}
 
 
 def test_batches_hold_texts_of_like_length():
@@ -143,7 +159,7 @@ def test_weights_that_are_not_finite_end_the_run_and_are_not_saved(tmp_path, tin
 
 def test_the_export_retrieves_as_plain_transformers_would(tmp_path, tiny_encoder):
     settings = {"retrieval": {"picks": 3, "positions": {"scheme": "Absolute"}}}
-    train_here(tmp_path, tiny_encoder, model={"layers": 1}, **settings)
+    train_here(tmp_path, tiny_encoder, model={"layers": 1, "scoring": "DotProduct"}, **settings)
     export, row = tmp_path / "exports/step-000000004", ROWS[0]
     retriever = Retriever.load(export)
     picks = retriever.retrieve(row["question"], row["passages"])

@@ -1,7 +1,8 @@
 """PQN written out plainly: one transition and one text at a time, with nothing remembered.
 
-It shares with the trainer only the spec and the way that seeds are made. It knows feedback from gold
-passages, the positions None and Absolute, and no dropout. It plays the streams of all ranks itself.
+It shares with the trainer only the spec and the way that seeds are made. It knows DotProduct
+scoring, feedback from gold passages, the positions None and Absolute, and no dropout. It plays the streams
+of all ranks itself.
 """
 
 import copy

@@ -75,7 +75,7 @@ def scores(run: Run) -> Content:
             label,
             f"{step:,}",
             f"{score.score:.3f} ± {score.stderr:.3f}",
-            gain_text(score),
+            "; ".join(filter(None, [gain_text(score), *score.comparisons])),
             score.coverage(score.problem_count),
         ]
         for label, by_step in run.history.scores.items()

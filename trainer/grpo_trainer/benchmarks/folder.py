@@ -61,6 +61,7 @@ class Summary(Score):
     paired_problems: int | None = None
     score_on_unseen: float | None = None
     """On the problems that are not in training, if some are."""
+    baseline_encoder: str | None = None
     pass_at_k: dict[int, float]
     mean_tokens: float | None = None
     counts: dict[str, int]

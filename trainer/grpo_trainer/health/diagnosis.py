@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from grpo_api.baselines import hardest, not_beaten
 from grpo_api.findings import OF_SPEED, Finding, FindingReason
 from grpo_trainer.health.curve import Curve
 from grpo_trainer.health.history import (
@@ -24,7 +25,7 @@ _OF_PROGRESS: tuple[FindingReason, ...] = ("Collapsed", "RewardHacking", "NotImp
 _GRAVEST_FIRST: tuple[FindingReason, ...] = (
     *("Diverged", "NoUpdates", "GradingErrors", "SkewedWeights", "StaleWeights", "NoSignal", "Truncated"),
     *_OF_PROGRESS,
-    *("NoCheckpoints", *OF_SPEED, "TooEarly"),
+    *("NoBetterThanSimilarity", "NoCheckpoints", *OF_SPEED, "TooEarly"),
 )
 
 
@@ -63,6 +64,7 @@ def _of_totals(history: History) -> list[Finding]:
         _no_signal(history),
         _truncated(history),
         None if too_early else progress,
+        _no_better_than_similarity(history),
         _no_checkpoints(history),
         long_wait(history, may_be_staler=not (skewed or diverged)),
         None if diverged or no_updates or abandoned else too_early,
@@ -156,6 +158,14 @@ def _truncated(history: History) -> Finding | None:
         f"({share.overall:.0%} over the run).",
         "Raise {max_completion_length}, ask for shorter answers, or set {mask_truncated_completions}.",
     )
+
+
+def _no_better_than_similarity(history: History) -> Finding | None:
+    label = (history.spec and history.spec.best_by) or next(iter(history.scores), "")
+    if not any(scores := history.scores.get(label, {})):  # only step 0
+        return None
+    step = max(scores, key=lambda each: scores[each].score)
+    return not_beaten(label, step, hardest(scores[step].baselines))
 
 
 def _no_checkpoints(history: History) -> Finding | None:

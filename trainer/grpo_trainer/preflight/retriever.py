@@ -25,7 +25,7 @@ from grpo_trainer.preflight.surroundings import Surroundings
 from grpo_trainer.preflight.uploads import check_uploads
 from grpo_trainer.preflight.verdicts import GIB, noting, passed, size, verdict, warning
 from grpo_trainer.retriever.benchmark import benchmark_questions, comparison_of
-from grpo_trainer.retriever.model_folder import read_config
+from grpo_trainer.retriever.model_folder import origin_of, read_config
 from grpo_trainer.retriever.reader import ReaderClient
 from grpo_trainer.retriever.survey import survey, training_questions
 from grpo_trainer.retriever.tokens import Tokens
@@ -45,14 +45,23 @@ class _Sizes:
     download_bytes: int
 
 
+def _traced_tokens(spec: RetrieverRunSpec, tokens: Tokens) -> int:
+    """For one transition, the most that pass through an encoder with a gradient."""
+    retrieval, is_cosine = spec.retrieval, spec.model.scoring == "Cosine"
+    is_ranked = is_cosine and spec.algorithm.ranking_weight
+    passages = spec.algorithm.top_k + retrieval.picks if is_ranked else 1
+    whole = is_cosine + passages * (not spec.training.freeze_passage_encoder)
+    return tokens.longest_state + whole * retrieval.max_passage_tokens
+
+
 def _sizes(spec: RetrieverRunSpec) -> _Sizes:
     model, folder = spec.model, model_files.fetch_description(spec.model)
-    tokens = Tokens(model_files.load_tokenizer(model, folder), spec.retrieval)
+    tokens = Tokens(model_files.load_tokenizer(model, folder), spec.retrieval, origin_of(model, folder))
     config = read_config(model, folder, spec.retrieval, tokens)
     with torch.device("meta"):
         skeleton = transformers.AutoModel.from_config(config, trust_remote_code=model.trust_remote_code)
     width = 12 * config.hidden_size + 4 * getattr(config, "intermediate_size", 4 * config.hidden_size)
-    read = spec.training.per_device_batch_size * (spec.retrieval.max_passage_tokens + tokens.longest_state)
+    read = spec.training.per_device_batch_size * _traced_tokens(spec, tokens)
     return _Sizes(
         sum(parameter.numel() for parameter in skeleton.parameters()),
         number_bytes(spec) * width * config.num_hidden_layers * read,

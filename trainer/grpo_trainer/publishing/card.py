@@ -60,6 +60,7 @@ def _scores(order: PublishOrder) -> list[str]:
         "| --- | --- | --- |",
     ]
     parts = ["## Scores", "\n".join([*header, *map(_row, order.scores)])]
+    parts += [f"`{each.name}` {text}." for each in order.scores for text in each.comparisons]
     return [*parts, order.best.text] if order.best else parts
 
 
@@ -67,7 +68,7 @@ def _usage(spec: RunSpec, order: PublishOrder) -> list[str]:
     source = f'"{order.repo}", revision="{order.revision}"'
     if not isinstance(spec, LanguageRunSpec):
         return [
-            "A multi-step retriever, trained by grpo-operator with the Q-learning of Q-RAG. "
+            "A multi-step retriever, trained by grpo-operator by Q-learning, after Q-RAG. "
             "`model.safetensors` encodes the question with the passages chosen so far, and "
             "`model.action.safetensors` a candidate.",
             "```python\nfrom grpo_trainer.retriever.model import Retriever\n\n"

@@ -1,59 +1,32 @@
 """Scores a retriever on held-out questions. The benchmark Job and `grpo eval` both call this."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
 from grpo_api import formats
-from grpo_api.reader import ANSWERING_FIELDS, Reader
+from grpo_api.base import Json
+from grpo_api.baselines import BASELINES, Baseline, BaselineName
+from grpo_api.reader import ANSWERING_FIELDS
 from grpo_api.retrieval import Retrieval, RetrievalBenchmark
-from grpo_api.retriever import EncoderModel, RetrieverRunSpec
+from grpo_api.retriever import RetrieverRunSpec
 from grpo_api.training import RowSource
 from grpo_trainer.benchmarks.contamination import Comparison
 from grpo_trainer.benchmarks.folder import ProblemResult, ResultsFolder, Settings, Summary
 from grpo_trainer.benchmarks.progress import logged
-from grpo_trainer.benchmarks.scoring import repeats, summary_of
+from grpo_trainer.benchmarks.scoring import repeats, summary_of, values_by_question
+from grpo_trainer.benchmarks.statistics import mean_and_stderr, paired_gain
 from grpo_trainer.benchmarks.versions import versions
 from grpo_trainer.core.digests import digest
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.data.rows import BadRows, load_rows
-from grpo_trainer.health.folder import whole_rows
-from grpo_trainer.hub.outages import hub_outages
 from grpo_trainer.retriever import scores
-from grpo_trainer.retriever.model import Retriever, State
 from grpo_trainer.retriever.questions import COLUMNS, Question, Questions
-from grpo_trainer.retriever.reader import ReaderClient
+from grpo_trainer.retriever.recorder import FILES, OWN, Picker, Record, Recorder, Subject
 from grpo_trainer.retriever.survey import training_questions
 
-PICKS = "picks.jsonl"
-_PASSAGES_AT_ONCE = 4096
 _READER_NOTES = ("prompts_too_long", "truncated")
-
-
-@dataclass(frozen=True)
-class Subject:
-    """What is scored, and with whose help."""
-
-    model: EncoderModel
-    retrieval: Retrieval
-    device: str = "cpu"
-    dtype: str = "float32"
-    reader: Reader | None = None
-    connect: Callable[[Reader], ReaderClient] = ReaderClient
-
-
-@dataclass(frozen=True)
-class _Record:
-    """One line of `picks.jsonl`."""
-
-    id: str
-    key: str
-    """A digest of the question, and of the benchmark's settings that bear on its picks."""
-    chosen: list[int]
-    q_values: list[float]
-    answer: str | None = None
 
 
 def benchmark_questions(
@@ -74,58 +47,7 @@ def benchmark_questions(
     return Questions(rows, retrieval, needs_answers=benchmark.needs_reader, limit=benchmark.limit)
 
 
-def _known(folders: Sequence[Path]) -> dict[str, _Record]:
-    rows = (row for folder in folders for row in whole_rows(folder / PICKS))
-    records = [_Record(**row) for row in rows if row.keys() == _Record.__annotations__.keys()]
-    return {each.key: each for each in sorted(records, key=lambda each: each.answer is not None)}
-
-
-def _in_chunks(questions: Questions) -> Iterator[list[Question]]:
-    chunk, passages = [], 0
-    for number, question in enumerate(questions, 1):
-        chunk.append(question)
-        if (passages := passages + len(question.passages)) >= _PASSAGES_AT_ONCE or number == len(questions):
-            yield chunk
-            chunk, passages = [], 0
-
-
-class _Recorder:
-    """Loads the retriever, and asks the reader, only for what is not known yet."""
-
-    def __init__(self, benchmark: RetrievalBenchmark, subject: Subject, known: dict[str, _Record]) -> None:
-        self._min_value, self._subject, self._known = benchmark.min_value, subject, known
-        self._retriever: Retriever | None = None
-        self.client = subject.connect(subject.reader) if subject.reader and benchmark.needs_reader else None
-
-    def _retrieve(self, questions: dict[str, Question]) -> None:
-        subject = self._subject
-        if self._retriever is None:
-            with hub_outages(f"the model {subject.model.label}"):
-                self._retriever = Retriever.of(
-                    subject.model, subject.retrieval, device=subject.device, dtype=subject.dtype
-                )
-        asked = [(question.text, question.passages) for question in questions.values()]
-        found = self._retriever.retrieve_all(asked, min_value=self._min_value)
-        for (key, question), picks in zip(questions.items(), found, strict=True):
-            self._known[key] = _Record(question.id, key, [p.index for p in picks], [p.value for p in picks])
-
-    def _ask(self, client: ReaderClient, questions: dict[str, Question]) -> None:
-        states = [State(q.text, q.passages, tuple(self._known[key].chosen)) for key, q in questions.items()]
-        replies = client.answer([(s.question, s.evidence(self._subject.retrieval)) for s in states])
-        for key, reply in zip(questions, replies, strict=True):
-            self._known[key] = replace(self._known[key], answer=reply)
-
-    def records(self, questions: Questions) -> Iterator[tuple[Question, _Record]]:
-        for some in _in_chunks(questions):
-            chunk = [(digest(each.text, each.passages, self._min_value), each) for each in some]
-            if new := {key: question for key, question in chunk if key not in self._known}:
-                self._retrieve(new)
-            if self.client:
-                self._ask(self.client, {key: q for key, q in chunk if self._known[key].answer is None})
-            yield from ((question, replace(self._known[key], id=question.id)) for key, question in chunk)
-
-
-def _marks(question: Question, record: _Record, *, with_answer: bool) -> dict[str, float]:
+def _marks(question: Question, record: Record, *, with_answer: bool) -> dict[str, float]:
     marks = {}
     if question.gold:
         marks["fact_f1"] = scores.fact_f1(record.chosen, question.gold)
@@ -143,17 +65,19 @@ def evaluate(
     *,
     dataset: RowSource | None = None,
     siblings: Sequence[Path] = (),
+    at_start: Sequence[Path] = (),
 ) -> tuple[list[ProblemResult], Summary]:
     """Scores the subject, and writes the results to a folder that is `held`.
 
-    `siblings` hold other results of the same subject, which are reused.
+    `siblings` hold other results of the same subject, which are reused. So are the baselines of those
+    `at_start`, the results of its run's step 0.
     """
     questions = benchmark_questions(benchmark, dataset, subject.retrieval)
     for _ in questions:  # a bad row at the end is not worth an hour of retrieval
         pass
-    for sibling in siblings:
+    for sibling in (*siblings, *at_start):
         formats.BENCHMARK_RESULTS.check_folder(sibling)
-    recorder = _Recorder(benchmark, subject, _known(siblings))
+    recorder = Recorder(benchmark, subject, siblings, at_start)
     reader = subject.reader.to_json() if subject.reader and recorder.client else {}
     how = {
         "retrieval": subject.retrieval.to_json(),
@@ -162,21 +86,34 @@ def evaluate(
     }
     data = [str(benchmark.path or benchmark.split)]
     folder.begin(Settings(benchmark=benchmark, data=data, generation=how, versions=versions()))
-    records, results, marks = [], [], []
-    for question, record in logged(recorder.records(questions), len(questions), "questions done"):
-        marks.append(_marks(question, record, with_answer=benchmark.needs_reader))
-        value = marks[-1][benchmark.name]
+    records, results = defaultdict[Picker, list[Record]](list), defaultdict[Picker, list[ProblemResult]](list)
+    marks = []
+    for question, found in logged(recorder.records(questions), len(questions), "questions done"):
         content = digest(question.text, question.passages, sorted(question.gold), question.answers)
-        results.append(ProblemResult(question.id, content, value, [value], [None]))
-        records.append(record)
-    folder.write_rows(PICKS, map(asdict, records))
-    folder.write_results(results)
-    events = recorder.client.events if recorder.client else {}
-    counts = Counter({event: count for event, count in events.items() if event in _READER_NOTES})
-    counts["repeated_problems"] = repeats(results)
+        for picker, record in found.items():
+            value = _marks(question, record, with_answer=benchmark.needs_reader)[benchmark.name]
+            results[picker].append(ProblemResult(question.id, content, value, [value], [None]))
+            records[picker].append(record)
+        marks.append(_marks(question, found[OWN], with_answer=benchmark.needs_reader))
+    for picker, file in FILES.items():
+        folder.write_rows(file, (each.row() for each in records[picker]))
+    folder.write_results(own := results[OWN])
+    counts = Counter({event: count for event, count in recorder.events.items() if event in _READER_NOTES})
+    counts["repeated_problems"] = repeats(own)
     means = {name: fmean(m[name] for m in marks) for name in marks[0] if all(name in m for m in marks)}
-    summary = summary_of(benchmark.label, results, counts, means=means)
-    return results, summary.model_copy(update={"pass_at_k": {}})
+    more: Json = {
+        "pass_at_k": {},
+        "baselines": [_compared(name, results[name], own) for name in BASELINES],
+        "baseline_encoder": records["TopK"][0].encoder,
+    }
+    return own, summary_of(benchmark.label, own, counts, means=means).model_copy(update=more)
+
+
+def _compared(name: BaselineName, results: list[ProblemResult], own: list[ProblemResult]) -> Baseline:
+    values = values_by_question(results)
+    gain = paired_gain(values, values_by_question(own))
+    score = mean_and_stderr(values)[0]
+    return Baseline(name=name, score=score, gain=gain.mean, gain_low=gain.low, gain_high=gain.high)
 
 
 def _asked(question: Question) -> str:

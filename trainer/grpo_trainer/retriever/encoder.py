@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
+from grpo_api.retriever import Pooling
 from grpo_trainer.retriever.tokens import Ids
 
-# Q is a dot product of vectors that are not normalised, and this brings it to the size of a reward.
-_SCALE = 10
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 1024, 32768
 
 
@@ -28,13 +27,17 @@ def batches_by_length(texts: Iterable[Ids], most_tokens: int) -> Iterator[list[I
 
 
 class Encoder:
-    def __init__(self, model: Any, pad_id: int, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, pad_id: int, dtype: torch.dtype, pooling: Pooling) -> None:
         """The weights are float32, and `dtype` is that of the computation."""
-        self.model, self._pad_id, self._dtype = model, pad_id, dtype
+        self.model, self._pad_id, self._dtype, self._pooling = model, pad_id, dtype, pooling
         self._known: dict[Ids, torch.Tensor] = {}
         self.on_batch: Callable[[], None] = lambda: None
         self.tokens = 0
         """The tokens read so far, without padding."""
+
+    @property
+    def is_frozen(self) -> bool:
+        return not next(self.model.parameters()).requires_grad
 
     def _pooled(self, batch: Sequence[Ids]) -> torch.Tensor:
         self.on_batch()
@@ -46,7 +49,10 @@ class Encoder:
         mask_bt = torch.arange(width, device=device) < lengths_b1
         hidden_btd: torch.Tensor = self.model(input_ids=ids_bt, attention_mask=mask_bt.long())[0]
         self.tokens += sum(map(len, batch))
-        return (hidden_btd.float() * mask_bt[..., None]).sum(1) / lengths_b1 / _SCALE
+        if self._pooling == "Mean":
+            return (hidden_btd.float() * mask_bt[..., None]).sum(1) / lengths_b1
+        at_b = lengths_b1[:, 0] - 1 if self._pooling == "Last" else 0
+        return hidden_btd[torch.arange(len(batch), device=device), at_b].float()
 
     def _vectors(self, texts: Iterable[Ids]) -> tuple[list[Ids], torch.Tensor]:
         kind = self.model.device.type
@@ -65,6 +71,8 @@ class Encoder:
 
     def trace(self, texts: Sequence[Ids], *, with_dropout: bool) -> torch.Tensor:
         """Encodes texts for training, as vectors that carry a gradient."""
+        if self.is_frozen:
+            return torch.stack(self.recall(texts)).to(self.model.device)
         self.model.train(with_dropout)
         order, vectors_nd = self._vectors(texts)
         rows = dict(zip(order, vectors_nd, strict=True))

@@ -10,12 +10,14 @@ import torch
 
 from grpo_api.errors import InputError
 from grpo_api.retrieval import Retrieval
-from grpo_api.retriever import EncoderModel
+from grpo_api.retriever import EncoderModel, Scoring
 from grpo_trainer.retriever import model_folder
+from grpo_trainer.retriever.conventions import Conventions
 from grpo_trainer.retriever.encoder import Encoder
-from grpo_trainer.retriever.positions import places, rotated
+from grpo_trainer.retriever.model_folder import Origin, Saved
+from grpo_trainer.retriever.positions import places
+from grpo_trainer.retriever.scoring import Cosine, DotProduct, Head
 from grpo_trainer.retriever.tokens import Ids, Tokens
-from grpo_trainer.retriever.values import heads
 from grpo_trainer.storage import model_files
 
 # A retriever that serves would otherwise grow with every text that it has seen.
@@ -53,11 +55,28 @@ class Pick:
     """Q: about the reward that is to be expected after it."""
 
 
+@dataclass(frozen=True)
+class _Inputs:
+    questions: list[Ids]
+    states: list[Ids]
+    passages: list[Ids]
+    """Of one state after the other."""
+    places: list[list[int]]
+
+
 class Retriever:
-    def __init__(self, state: Encoder, action: Encoder, tokens: Tokens, retrieval: Retrieval) -> None:
-        self.state_encoder, self.action_encoder = state, action
-        self.tokens, self.retrieval = tokens, retrieval
-        self.weights = torch.nn.ModuleDict({"state": state.model, "action": action.model})
+    def __init__(
+        self,
+        state: Encoder,
+        action: Encoder,
+        head: Head,
+        tokens: Tokens,
+        retrieval: Retrieval,
+        origin: Origin,
+    ) -> None:
+        self.state_encoder, self.action_encoder, self.head = state, action, head
+        self.tokens, self.retrieval, self._origin = tokens, retrieval, origin
+        self.weights = torch.nn.ModuleDict({"state": state.model, "action": action.model, "head": head})
 
     @classmethod
     def load(
@@ -75,67 +94,93 @@ class Retriever:
         *,
         device: str = "cpu",
         dtype: str = "float32",
+        scoring: Scoring | None = None,
     ) -> Self:
         """Builds a retriever from an export or from a plain text encoder.
 
-        With no `retrieval`, an export has its own settings, and a plain encoder has the defaults.
+        With no `retrieval`, an export has its own settings, and a plain encoder has the defaults. `scoring`
+        is that of a checkpoint that is to be loaded into it.
         """
         folder = model_files.fetch_description(model)
-        retrieval = retrieval or model_folder.saved_retrieval(folder) or Retrieval()
-        tokens = Tokens(model_files.load_tokenizer(model, folder), retrieval)
+        saved, origin = model_folder.read_saved(folder), model_folder.origin_of(model, folder)
+        retrieval = retrieval or (saved.retrieval if saved else Retrieval())
+        own = ("Cosine" if saved.cosine else "DotProduct") if saved else model.scoring
+        head, conventions = (
+            (Cosine(), origin) if (scoring or own) == "Cosine" else (DotProduct(), Conventions())
+        )
+        if saved and saved.cosine and isinstance(head, Cosine):
+            head.load_state_dict({name: torch.tensor(value) for name, value in saved.cosine.items()})
+        tokens = Tokens(model_files.load_tokenizer(model, folder), retrieval, conventions)
         config = model_folder.read_config(model, folder, retrieval, tokens)
         model_files.fetch_weights(model, folder)
         state, action = (
-            Encoder(each.to(device), tokens.tokenizer.pad_token_id or 0, getattr(torch, dtype))
-            for each in model_folder.read_encoders(model, folder, config)
+            Encoder(
+                model_folder.read_encoder(model, folder, config, for_passages=each).to(device),
+                tokens.tokenizer.pad_token_id or 0,
+                getattr(torch, dtype),
+                conventions.pooling,
+            )
+            for each in (False, True)
         )
-        return cls(state, action, tokens, retrieval)
+        return cls(state, action, head.to(device), tokens, retrieval, origin)
 
     def save(self, folder: Path) -> None:
-        state, action = self.weights.values()
-        model_folder.write_export(folder, state, action, self.tokens.tokenizer, self.retrieval)
+        numbers = {name: float(value) for name, value in self.head.state_dict().items()}
+        saved = Saved.model_validate(
+            self.retrieval.to_json() | {"cosine": numbers or None, "origin": self._origin}
+        )
+        state, action = self.state_encoder.model, self.action_encoder.model
+        model_folder.write_export(folder, state, action, self.tokens.tokenizer, saved)
 
-    def forget(self) -> None:
+    def forget(self, *, but_passages: bool = False) -> None:
         """Clears the cached tokens and vectors. Call it after every change of the weights."""
-        for part in (self.state_encoder, self.action_encoder, self.tokens):
-            part.forget()
+        self.state_encoder.forget()
+        if not but_passages or len(self.tokens) > MAX_REMEMBERED_TEXTS:
+            self.action_encoder.forget()
+            self.tokens.forget()
 
-    def _inputs(
-        self, states: Sequence[State], picks: Sequence[Sequence[int]]
-    ) -> tuple[list[Ids], list[Ids], list[int]]:
-        """The ids of each state, and the ids and places of all the picks."""
+    def _inputs(self, states: Sequence[State], picks: Sequence[Sequence[int]]) -> _Inputs:
         tokens, pairs = self.tokens, list(zip(states, picks, strict=True))
-        pieces = [[state.question, *state.evidence(self.retrieval)] for state in states]
-        passages = [state.passages[pick] for state, its_picks in pairs for pick in its_picks]
-        tokens.read([*passages, *(piece for each in pieces for piece in each)])
+        whole = [tokens.state(state.question, state.evidence(self.retrieval)) for state in states]
+        alone = tokens.questions(state.question for state in states) if self.head.reads_question else whole
         found = []
         for state, its_picks in pairs:
             numbered = places(self.retrieval.positions, len(state.passages), state.chosen, state.seed)
-            found += [numbered[pick] for pick in its_picks]
-        return list(map(tokens.state, pieces)), list(map(tokens.passage, passages)), found
+            found.append([numbered[pick] for pick in its_picks])
+        return _Inputs(
+            alone,
+            [ids if state.chosen else own for state, ids, own in zip(states, whole, alone, strict=True)],
+            tokens.passages(state.passages[pick] for state, its_picks in pairs for pick in its_picks),
+            found,
+        )
 
-    def values(self, states: Sequence[State]) -> list[torch.Tensor]:
-        """For each state, the two heads of each passage in its `available`, as n x 2."""
-        if not states:
-            return []
-        available = [state.available for state in states]
-        state_ids, passage_ids, numbered = self._inputs(states, available)
-        actions, bounds = self.action_encoder.recall(passage_ids), accumulate(map(len, available), initial=0)
+    def _heads(
+        self, inputs: _Inputs, asked: Sequence[torch.Tensor], passages: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """`asked` has the vectors of the questions, and then of the states."""
+        bounds, count = pairwise(accumulate(map(len, inputs.places), initial=0)), len(inputs.states)
         return [
-            heads(state_d, rotated(torch.stack(actions[start:end]), numbered[start:end]))
-            for state_d, (start, end) in zip(
-                self.state_encoder.recall(state_ids), pairwise(bounds), strict=True
+            self.head(
+                asked[row], asked[count + row], torch.stack(list(passages[start:end])), inputs.places[row]
             )
+            for row, (start, end) in enumerate(bounds)
         ]
 
+    @torch.no_grad()
+    def values(self, states: Sequence[State]) -> list[torch.Tensor]:
+        """For each state, the heads of each passage in its `available`, as n x heads."""
+        inputs = self._inputs(states, [state.available for state in states])
+        asked = self.state_encoder.recall([*inputs.questions, *inputs.states])
+        return self._heads(inputs, asked, self.action_encoder.recall(inputs.passages))
+
     def traced_values(
-        self, states: Sequence[State], picks: Sequence[int], *, with_dropout: bool
-    ) -> torch.Tensor:
-        """The two heads of one pick in each state, with a gradient."""
-        state_ids, passage_ids, numbered = self._inputs(states, [[pick] for pick in picks])
-        states_nd = self.state_encoder.trace(state_ids, with_dropout=with_dropout)
-        actions_nd = self.action_encoder.trace(passage_ids, with_dropout=with_dropout)
-        return heads(states_nd, rotated(actions_nd, numbered))
+        self, states: Sequence[State], picks: Sequence[Sequence[int]], *, with_dropout: bool
+    ) -> list[torch.Tensor]:
+        """For each state, the heads of some of its passages, with a gradient."""
+        inputs = self._inputs(states, picks)
+        asked_nd = self.state_encoder.trace([*inputs.questions, *inputs.states], with_dropout=with_dropout)
+        passages_nd = self.action_encoder.trace(inputs.passages, with_dropout=with_dropout)
+        return self._heads(inputs, asked_nd.unbind(), passages_nd.unbind())
 
     def retrieve(
         self, question: str, passages: Sequence[str], *, min_value: float | None = None
@@ -159,8 +204,8 @@ class Retriever:
         going = {row: State(text, tuple(passages)) for row, (text, passages) in enumerate(questions)}
         for _ in range(self.retrieval.picks):
             going = {row: state for row, state in going.items() if state.available}
-            for row, heads_n2 in zip(list(going), self.values(list(going.values())), strict=True):
-                state, best = going.pop(row), heads_n2.sum(1).max(0)
+            for row, heads_nh in zip(list(going), self.values(list(going.values())), strict=True):
+                state, best = going.pop(row), heads_nh.sum(1).max(0)
                 index, value = state.available[int(best.indices)], float(best.values)
                 if min_value is None or value > min_value:
                     found[row].append(Pick(index, state.passages[index], value))

@@ -3,16 +3,19 @@
 An export is a Transformers model, the state encoder, with the action encoder as a variant of its weights.
 """
 
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
+from grpo_api.hub import REPO
 from grpo_api.retrieval import Retrieval
 from grpo_api.retriever import EncoderModel
 from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.retriever.conventions import Conventions, conventions_of
 from grpo_trainer.retriever.tokens import Tokens
 from grpo_trainer.storage.model_files import load_config
 
@@ -24,15 +27,50 @@ def _refused(message: str) -> RunFailure:
     return RunFailure("InvalidSpec", message)
 
 
-def saved_retrieval(folder: Path) -> Retrieval | None:
-    """Reads an export's retrieval settings. Returns None unless the folder is an export."""
+class Origin(Conventions):
+    """The plain encoder that a retriever was made from."""
+
+    name: str | None = Field(None, pattern=REPO)
+    """None unless it is on the Hub."""
+    revision: str = "main"
+
+
+class Saved(Retrieval):
+    """`retriever.json`."""
+
+    cosine: dict[Literal["mix", "turn", "log_scale", "offset", "centre"], float] | None = Field(
+        None, min_length=5
+    )
+    """The numbers of that scoring. With none, it is the dot product."""
+    origin: Origin = Origin()
+
+    @property
+    def retrieval(self) -> Retrieval:
+        return Retrieval(**{name: getattr(self, name) for name in Retrieval.model_fields})
+
+
+def read_saved(folder: Path) -> Saved | None:
+    """Returns None unless the folder is an export."""
     if not (folder / SETTINGS).is_file():
         return None
     try:
-        return Retrieval.model_validate_json((folder / SETTINGS).read_bytes())
+        return Saved.model_validate_json((folder / SETTINGS).read_bytes())
     except ValidationError as error:
         cause = error.errors()[0]["msg"]
         raise _refused(f"{folder / SETTINGS}: {cause}. Copy the export again, or upgrade.") from None
+
+
+def origin_of(model: EncoderModel, folder: Path) -> Origin:
+    if saved := read_saved(folder):
+        return saved.origin
+    is_on_hub = not Path(model.location).is_dir() and re.fullmatch(REPO, model.location)
+    place = {"name": model.location, "revision": folder.name} if is_on_hub else {}
+    return Origin.model_validate(conventions_of(model, folder).to_json() | place)
+
+
+def context_of(config: Any, tokenizer: Any) -> int:
+    # RoBERTa's table has two places more than it can use, and only its tokenizer says so.
+    return int(min(getattr(config, "max_position_embeddings", 2**31), tokenizer.model_max_length))
 
 
 def read_config(model: EncoderModel, folder: Path, retrieval: Retrieval, tokens: Tokens) -> Any:
@@ -48,8 +86,7 @@ def read_config(model: EncoderModel, folder: Path, retrieval: Retrieval, tokens:
     config.num_hidden_layers = layers
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[:layers]
-    # RoBERTa's table has two places more than it can use, and only its tokenizer says so.
-    context = min(getattr(config, "max_position_embeddings", 2**31), tokens.tokenizer.model_max_length)
+    context = context_of(config, tokens.tokenizer)
     lengths = {"maxPassageTokens": retrieval.max_passage_tokens, "maxPieceTokens": tokens.longest_state}
     for field, length in lengths.items():
         if length > context:
@@ -61,25 +98,20 @@ def read_config(model: EncoderModel, folder: Path, retrieval: Retrieval, tokens:
     return config
 
 
-def read_encoders(model: EncoderModel, folder: Path, config: Any) -> tuple[Any, Any]:
-    """The state encoder and the action encoder."""
-
-    def read(variant: str | None) -> Any:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)  # of an unused pooler that the files may lack
-            return transformers.AutoModel.from_pretrained(
-                folder,
-                config=config,
-                variant=variant,
-                dtype=torch.float32,
-                trust_remote_code=model.trust_remote_code,
-            )
-
-    return read(None), read(_ACTION if (folder / SETTINGS).is_file() else None)
+def read_encoder(model: EncoderModel, folder: Path, config: Any, *, for_passages: bool) -> Any:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # of an unused pooler that the files may lack
+        return transformers.AutoModel.from_pretrained(
+            folder,
+            config=config,
+            variant=_ACTION if for_passages and (folder / SETTINGS).is_file() else None,
+            dtype=torch.float32,
+            trust_remote_code=model.trust_remote_code,
+        )
 
 
-def write_export(folder: Path, state: Any, action: Any, tokenizer: Any, retrieval: Retrieval) -> None:
+def write_export(folder: Path, state: Any, action: Any, tokenizer: Any, saved: Saved) -> None:
     state.save_pretrained(folder)
     action.save_pretrained(folder, variant=_ACTION)
     tokenizer.save_pretrained(folder)
-    (folder / SETTINGS).write_text(retrieval.model_dump_json(exclude_none=True, indent=2))
+    (folder / SETTINGS).write_text(saved.model_dump_json(exclude_none=True, indent=2))

@@ -5,7 +5,7 @@ episodes that the step is sure to need are played side by side, with the outcome
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 import numpy as np
@@ -38,6 +38,8 @@ class Transition:
     is_last: bool
     earned: float
     """The sum of the episode's rewards so far, with this one."""
+    gold: frozenset[int] = frozenset()
+    """With a reader, the passages from which it first answered rightly, if it did so within this step."""
 
 
 @dataclass
@@ -66,6 +68,11 @@ class Streams:
         state = State(question.text, question.passages, cursor.chosen, (self._seed, PLACES, *key))
         return _Episode(key, question, state, cursor.earned, picks - len(cursor.chosen))
 
+    def first_states(self, most: int) -> list[State]:
+        """The same on every rank."""
+        spread = range(0, len(self._questions), -(-len(self._questions) // most))
+        return [State(each.text, each.passages) for each in map(self._questions.__getitem__, spread)]
+
     def _due(self, stream: int, episodes: list[_Episode], room: int) -> Iterator[_Episode]:
         """Those whose next pick falls within the step, however long the episodes before them turn out."""
         for place in count():
@@ -90,6 +97,13 @@ class Streams:
             episode.transitions.append(transition)
             episode.state = episode.state.after(pick)
 
+    def _with_gold(self, episode: _Episode) -> list[Transition]:
+        gold = episode.question.gold
+        if self._spec.trains_with_reader:
+            paid = (each for each in episode.transitions if each.reward and each.earned == each.reward)
+            gold = frozenset(next(((*each.state.chosen, each.pick) for each in paid), ()))
+        return [replace(each, gold=gold) for each in episode.transitions]
+
     def play(
         self, cursors: Sequence[Cursor], length: int, policy: Policy
     ) -> tuple[list[list[Transition]], list[Cursor]]:
@@ -103,4 +117,6 @@ class Streams:
             else Cursor(last.key[2] + 1)
             for *_, last in streams
         ]
-        return [[each for episode in episodes for each in episode.transitions] for episodes in streams], ends
+        return [
+            [each for episode in episodes for each in self._with_gold(episode)] for episodes in streams
+        ], ends

@@ -5,6 +5,7 @@ from typing import Any
 
 from grpo_api.retrieval import Retrieval
 from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.retriever.conventions import Conventions
 
 Ids = tuple[int, ...]
 
@@ -12,8 +13,11 @@ Ids = tuple[int, ...]
 class Tokens:
     """Tokenises passages and states, and caches the result."""
 
-    def __init__(self, tokenizer: Any, retrieval: Retrieval) -> None:
-        self.tokenizer, self._retrieval = tokenizer, retrieval
+    def __init__(
+        self, tokenizer: Any, retrieval: Retrieval, conventions: Conventions, *, separates: bool = True
+    ) -> None:
+        """Unless it `separates` them by a token, the pieces of a state run on as plain text."""
+        self.tokenizer, self._retrieval, self.conventions = tokenizer, retrieval, conventions
         # It is loaded to pad on the left, for generation, and an export would keep that.
         tokenizer.padding_side = tokenizer.truncation_side = "right"
         probe = tokenizer("a", return_special_tokens_mask=True)
@@ -28,6 +32,7 @@ class Tokens:
                 "intfloat/e5-small-v2.",
             )
         self._separator: int = separator
+        self._between = (separator,) if separates else ()
         self._room = retrieval.max_passage_tokens - len(self._start) - len(self._end)
         self._known: dict[str, Ids] = {}
 
@@ -40,8 +45,7 @@ class Tokens:
     def __len__(self) -> int:
         return len(self._known)
 
-    def read(self, texts: Iterable[str]) -> None:
-        """Tokenises texts. Call it before `passage` or `state` is asked for any of them."""
+    def _read(self, texts: Sequence[str]) -> list[Ids]:
         if new := [text for text in dict.fromkeys(texts) if text not in self._known]:
             found = self.tokenizer(
                 new,
@@ -53,14 +57,27 @@ class Tokens:
             # A text of nothing but control characters has no tokens, and a mean over none is not a number.
             ids = (tuple(each) or (self._separator,) for each in found["input_ids"])
             self._known.update(zip(new, ids, strict=True))
+        return [self._known[text] for text in texts]
 
     def forget(self) -> None:
         self._known.clear()
 
-    def passage(self, text: str) -> Ids:
-        return (*self._start, *self._known[text][: self._room], *self._end)
+    def _whole(self, texts: Sequence[str], limit: int) -> list[Ids]:
+        return [(*self._start, *ids[:limit], *self._end) for ids in self._read(texts)]
 
-    def state(self, pieces: Sequence[str]) -> Ids:
+    def passages(self, texts: Iterable[str]) -> list[Ids]:
+        return self._whole([self.conventions.passage_prefix + text for text in texts], self._room)
+
+    def questions(self, texts: Iterable[str]) -> list[Ids]:
+        """Alone, a question may be as long as a passage."""
+        limit = max(self._room, self._retrieval.max_piece_tokens)
+        return self._whole([self.conventions.query_prefix + text for text in texts], limit)
+
+    def state(self, question: str, chosen: Iterable[str]) -> Ids:
         limit = self._retrieval.max_piece_tokens
-        joined = [token for piece in pieces for token in (self._separator, *self._known[piece][:limit])]
-        return (*self._start, *joined[1:], *self._end)
+        lead = "" if self._between else " "
+        first, *rest = self._read(
+            [self.conventions.query_prefix + question, *(lead + each for each in chosen)]
+        )
+        joined = [token for piece in rest for token in (*self._between, *piece[:limit])]
+        return (*self._start, *first[:limit], *joined, *self._end)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from grpo_api.retriever import RetrieverRunSpec
 from grpo_trainer.hub.downloads import downloading_together
 from grpo_trainer.retriever import feedback
-from grpo_trainer.retriever.learner import Experience, Learner
+from grpo_trainer.retriever.learner import Experience, Learner, read_state, scoring_of
 from grpo_trainer.retriever.model import Retriever
 from grpo_trainer.retriever.questions import Questions
 from grpo_trainer.retriever.reader import EVENTS, ReaderClient
@@ -62,11 +62,15 @@ class _Training:
                 spec.reader, sidecar_port=pod.sidecar_port, key=pod.reader_key, on_wait=self._on_wait
             )
             pay = self._noting_the_time(feedback.from_reader(spec, self._reader))
-        retriever = Retriever.of(spec.model, spec.retrieval, device=device, dtype=spec.dtype)
+        checkpoint = attempt.saver.resume_from
+        state = checkpoint and read_state(checkpoint.path)
+        scoring = scoring_of(state) if state else None
+        retriever = Retriever.of(spec.model, spec.retrieval, device=device, dtype=spec.dtype, scoring=scoring)
         streams = Streams(spec, questions, pay, pod.rank)
         self.learner = Learner(spec, retriever, streams, rank=pod.rank, on_batch=self._on_work)
-        if checkpoint := attempt.saver.resume_from:
-            self.learner.restore(checkpoint.path, is_foreign=checkpoint.is_foreign)
+        if checkpoint and state:
+            self.learner.restore(state, is_foreign=checkpoint.is_foreign)
+        self.learner.calibrate()
 
     def _on_work(self) -> None:
         self._attempt.reporter.beat()

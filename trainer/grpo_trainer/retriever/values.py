@@ -1,4 +1,4 @@
-"""The arithmetic of soft Q-learning with two heads."""
+"""The arithmetic of soft Q-learning. Q is the sum of one head or two."""
 
 from collections.abc import Sequence
 
@@ -6,15 +6,10 @@ import numpy as np
 import torch
 
 
-def heads(states_nd: torch.Tensor, actions_nd: torch.Tensor) -> torch.Tensor:
-    """The dot product of each half, as n x 2. Q is their sum."""
-    return torch.unflatten(states_nd * actions_nd, -1, (2, -1)).sum(-1)
-
-
-def soft_value(heads_n2: torch.Tensor, alpha: float, top_k: int) -> float:
+def soft_value(heads_nh: torch.Tensor, alpha: float, top_k: int) -> float:
     """Returns a state's soft value from its available passages. Each head looks at its own best."""
-    best_k2 = heads_n2.double().topk(min(top_k, len(heads_n2)), dim=0).values
-    return float(alpha * torch.logsumexp(best_k2 / alpha, dim=0).sum())
+    best_kh = heads_nh.double().topk(min(top_k, len(heads_nh)), dim=0).values
+    return float(alpha * torch.logsumexp(best_kh / alpha, dim=0).sum())
 
 
 def sample(q_n: torch.Tensor, alpha: float, top_k: int, random: np.random.Generator) -> int:
@@ -40,6 +35,11 @@ def lambda_returns(
     return returns[::-1]
 
 
-def two_head_loss(heads_n2: torch.Tensor, returns_n: torch.Tensor) -> torch.Tensor:
-    """Each head alone, doubled, is to predict the return."""
-    return (2 * heads_n2 - returns_n[:, None]).square().mean()
+def value_loss(heads_nh: torch.Tensor, returns_n: torch.Tensor) -> torch.Tensor:
+    """Each head alone, times the number of heads, is to predict the return."""
+    return (heads_nh.shape[1] * heads_nh - returns_n[:, None]).square().mean()
+
+
+def ranking_loss(logits_n: torch.Tensor, is_gold_n: torch.Tensor) -> torch.Tensor:
+    """The cross-entropy of picking any gold passage, since only one of them may be in reach of this state."""
+    return logits_n.logsumexp(0) - logits_n[is_gold_n].logsumexp(0)

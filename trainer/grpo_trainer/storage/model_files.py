@@ -61,6 +61,12 @@ def description_files(folder: Path) -> set[str]:
     return wanted | needed_code(folder)
 
 
+def fetch_file(model: ModelSource, folder: Path, name: str) -> None:
+    """Adds a file of a subfolder, if the model has it, from the same commit."""
+    if not Path(model.location).is_dir():
+        download_model(model.location, folder.name, allowed=[name], ignored=[])
+
+
 def fetch_weights(model: ModelSource, folder: Path) -> None:
     """Adds the weights to that folder, from the same commit."""
     for pattern in WEIGHTS:

@@ -6402,6 +6402,47 @@ spec:
                             maximum: 9007199254740992
                             minimum: 0
                             description: Problems that the run also trains on.
+                          baselines:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  enum:
+                                  - TopK
+                                  - Repeated
+                                  type: string
+                                  description: TopK takes the passages most like the question. Repeated adds each
+                                    one that it takes to the query.
+                                score:
+                                  type: number
+                                  maximum: 1
+                                  minimum: 0
+                                  description: Its score.
+                                gain:
+                                  type: number
+                                  maximum: 1
+                                  minimum: -1
+                                  description: The retriever's mean lead over it, paired by question.
+                                gainLow:
+                                  type: number
+                                  maximum: 10
+                                  minimum: -10
+                                  description: Lower end of that lead's 95% interval.
+                                gainHigh:
+                                  type: number
+                                  maximum: 10
+                                  minimum: -10
+                                  description: Upper end of that interval.
+                              required:
+                              - name
+                              - score
+                              - gain
+                              - gainLow
+                              - gainHigh
+                              description: Plain similarity with the untrained encoder, on the same questions.
+                            maxItems: 2
+                            description: 'For a retriever: how it compares with plain similarity.'
                           name:
                             type: string
                             maxLength: 256
@@ -6527,6 +6568,44 @@ spec:
                   beyondNoise:
                     type: boolean
                     description: Whether that interval lies above 0.
+                  baseline:
+                    type: object
+                    properties:
+                      name:
+                        enum:
+                        - TopK
+                        - Repeated
+                        type: string
+                        description: TopK takes the passages most like the question. Repeated adds each one that
+                          it takes to the query.
+                      score:
+                        type: number
+                        maximum: 1
+                        minimum: 0
+                        description: Its score.
+                      gain:
+                        type: number
+                        maximum: 1
+                        minimum: -1
+                        description: The retriever's mean lead over it, paired by question.
+                      gainLow:
+                        type: number
+                        maximum: 10
+                        minimum: -10
+                        description: Lower end of that lead's 95% interval.
+                      gainHigh:
+                        type: number
+                        maximum: 10
+                        minimum: -10
+                        description: Upper end of that interval.
+                    required:
+                    - name
+                    - score
+                    - gain
+                    - gainLow
+                    - gainHigh
+                    description: 'For a retriever: the baseline that it beats least clearly. The interval is widened
+                      too.'
                   compared:
                     type: integer
                     maximum: 9007199254740992
@@ -6909,6 +6988,7 @@ spec:
                       - SkewedWeights
                       - LearnerWaits
                       - SamplersWait
+                      - NoBetterThanSimilarity
                       type: string
                       description: What was found, for programs.
                     message:
@@ -6982,178 +7062,143 @@ spec:
         - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
           message: the name must start with a letter and hold only lower-case letters, digits and '-', as the names
             of its Services build on it
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.model) ? has(oldSelf.spec.model)
-            && self.spec.model == oldSelf.spec.model : !(has(oldSelf.spec.model)))'
+        - rule: self.spec.model == oldSelf.spec.model || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.model
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.dataset) ? has(oldSelf.spec.dataset)
-            && self.spec.dataset == oldSelf.spec.dataset : !(has(oldSelf.spec.dataset)))'
+        - rule: '(has(self.spec.dataset) ? has(oldSelf.spec.dataset) && self.spec.dataset == oldSelf.spec.dataset
+            : !(has(oldSelf.spec.dataset))) || !has(oldSelf.status) || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.dataset
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.training) ? has(oldSelf.spec.training)
-            && self.spec.training == oldSelf.spec.training : !(has(oldSelf.spec.training))) || (oldSelf.spec.training.sharding
-            in [''DDP'', ''FSDP2''] && oldSelf.spec.suspend && has(oldSelf.status.phase) && oldSelf.status.phase
-            == ''Suspended'' && (has(self.spec.training.learningRate) ? has(oldSelf.spec.training.learningRate)
-            && self.spec.training.learningRate == oldSelf.spec.training.learningRate : !(has(oldSelf.spec.training.learningRate)))
+        - rule: 'self.spec.training == oldSelf.spec.training || !has(oldSelf.status) || !has(oldSelf.status.startTime)
+            || (oldSelf.spec.training.sharding in [''DDP'', ''FSDP2''] && oldSelf.spec.suspend && has(oldSelf.status.phase)
+            && oldSelf.status.phase == ''Suspended'' && self.spec.training.learningRate == oldSelf.spec.training.learningRate
             && (has(self.spec.training.maxSteps) ? has(oldSelf.spec.training.maxSteps) && self.spec.training.maxSteps
-            == oldSelf.spec.training.maxSteps : !(has(oldSelf.spec.training.maxSteps))) && (has(self.spec.training.scheduler)
-            ? has(oldSelf.spec.training.scheduler) && self.spec.training.scheduler == oldSelf.spec.training.scheduler
-            : !(has(oldSelf.spec.training.scheduler))) && (has(self.spec.training.schedulerArgs) ? has(oldSelf.spec.training.schedulerArgs)
+            == oldSelf.spec.training.maxSteps : !(has(oldSelf.spec.training.maxSteps))) && self.spec.training.scheduler
+            == oldSelf.spec.training.scheduler && (has(self.spec.training.schedulerArgs) ? has(oldSelf.spec.training.schedulerArgs)
             && self.spec.training.schedulerArgs == oldSelf.spec.training.schedulerArgs : !(has(oldSelf.spec.training.schedulerArgs)))
-            && (has(self.spec.training.warmupRatio) ? has(oldSelf.spec.training.warmupRatio) && self.spec.training.warmupRatio
-            == oldSelf.spec.training.warmupRatio : !(has(oldSelf.spec.training.warmupRatio))) && (has(self.spec.training.warmupSteps)
+            && self.spec.training.warmupRatio == oldSelf.spec.training.warmupRatio && (has(self.spec.training.warmupSteps)
             ? has(oldSelf.spec.training.warmupSteps) && self.spec.training.warmupSteps == oldSelf.spec.training.warmupSteps
-            : !(has(oldSelf.spec.training.warmupSteps))) && (has(self.spec.training.weightDecay) ? has(oldSelf.spec.training.weightDecay)
-            && self.spec.training.weightDecay == oldSelf.spec.training.weightDecay : !(has(oldSelf.spec.training.weightDecay)))
-            && (has(self.spec.training.maxGradNorm) ? has(oldSelf.spec.training.maxGradNorm) && self.spec.training.maxGradNorm
-            == oldSelf.spec.training.maxGradNorm : !(has(oldSelf.spec.training.maxGradNorm))) && (has(self.spec.training.epochs)
+            : !(has(oldSelf.spec.training.warmupSteps))) && self.spec.training.weightDecay == oldSelf.spec.training.weightDecay
+            && self.spec.training.maxGradNorm == oldSelf.spec.training.maxGradNorm && (has(self.spec.training.epochs)
             ? has(oldSelf.spec.training.epochs) && self.spec.training.epochs == oldSelf.spec.training.epochs : !(has(oldSelf.spec.training.epochs)))
-            && (has(self.spec.training.sharding) ? has(oldSelf.spec.training.sharding) && self.spec.training.sharding
-            == oldSelf.spec.training.sharding : !(has(oldSelf.spec.training.sharding))) && (has(self.spec.training.offload)
-            ? has(oldSelf.spec.training.offload) && self.spec.training.offload == oldSelf.spec.training.offload
-            : !(has(oldSelf.spec.training.offload))) && (has(self.spec.training.gradientCheckpointing) ? has(oldSelf.spec.training.gradientCheckpointing)
-            && self.spec.training.gradientCheckpointing == oldSelf.spec.training.gradientCheckpointing : !(has(oldSelf.spec.training.gradientCheckpointing)))
-            && (has(self.spec.training.lora) ? has(oldSelf.spec.training.lora) && self.spec.training.lora == oldSelf.spec.training.lora
-            : !(has(oldSelf.spec.training.lora))) && (has(self.spec.training.seed) ? has(oldSelf.spec.training.seed)
-            && self.spec.training.seed == oldSelf.spec.training.seed : !(has(oldSelf.spec.training.seed))))'
+            && self.spec.training.sharding == oldSelf.spec.training.sharding && self.spec.training.offload == oldSelf.spec.training.offload
+            && self.spec.training.gradientCheckpointing == oldSelf.spec.training.gradientCheckpointing && (has(self.spec.training.lora)
+            ? has(oldSelf.spec.training.lora) && self.spec.training.lora == oldSelf.spec.training.lora : !(has(oldSelf.spec.training.lora)))
+            && self.spec.training.seed == oldSelf.spec.training.seed)'
           message: cannot change once training has started; change it back, or start a new run. Under DDP and FSDP2,
             but not ZeRO, the nodes, the GPUs and their shares of the batch can change while spec.suspend is true
             and the phase is Suspended
           fieldPath: .spec.training
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.storage) ? has(oldSelf.spec.storage)
-            && self.spec.storage == oldSelf.spec.storage : !(has(oldSelf.spec.storage)))'
+        - rule: self.spec.storage == oldSelf.spec.storage || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.storage
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.resumeFrom) ? has(oldSelf.spec.resumeFrom)
-            && self.spec.resumeFrom == oldSelf.spec.resumeFrom : !(has(oldSelf.spec.resumeFrom)))'
+        - rule: '(has(self.spec.resumeFrom) ? has(oldSelf.spec.resumeFrom) && self.spec.resumeFrom == oldSelf.spec.resumeFrom
+            : !(has(oldSelf.spec.resumeFrom))) || !has(oldSelf.status) || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.resumeFrom
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.benchmarks) ? has(oldSelf.spec.benchmarks)
-            && self.spec.benchmarks == oldSelf.spec.benchmarks : !(has(oldSelf.spec.benchmarks)))'
+        - rule: self.spec.benchmarks == oldSelf.spec.benchmarks || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.benchmarks
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.evaluation.bestBy) ? has(oldSelf.spec.evaluation.bestBy)
-            && self.spec.evaluation.bestBy == oldSelf.spec.evaluation.bestBy : !(has(oldSelf.spec.evaluation.bestBy)))'
+        - rule: '(has(self.spec.evaluation.bestBy) ? has(oldSelf.spec.evaluation.bestBy) && self.spec.evaluation.bestBy
+            == oldSelf.spec.evaluation.bestBy : !(has(oldSelf.spec.evaluation.bestBy))) || !has(oldSelf.status)
+            || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.evaluation.bestBy
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.workers.nodes) ? has(oldSelf.spec.workers.nodes)
-            && self.spec.workers.nodes == oldSelf.spec.workers.nodes : !(has(oldSelf.spec.workers.nodes))) || (oldSelf.spec.training.sharding
-            in [''DDP'', ''FSDP2''] && oldSelf.spec.suspend && has(oldSelf.status.phase) && oldSelf.status.phase
-            == ''Suspended'')'
+        - rule: self.spec.workers.nodes == oldSelf.spec.workers.nodes || !has(oldSelf.status) || !has(oldSelf.status.startTime)
+            || (oldSelf.spec.training.sharding in ['DDP', 'FSDP2'] && oldSelf.spec.suspend && has(oldSelf.status.phase)
+            && oldSelf.status.phase == 'Suspended')
           message: cannot change once training has started; change it back, or start a new run. Under DDP and FSDP2,
             but not ZeRO, the nodes, the GPUs and their shares of the batch can change while spec.suspend is true
             and the phase is Suspended
           fieldPath: .spec.workers.nodes
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.workers.gpus) ? has(oldSelf.spec.workers.gpus)
-            && self.spec.workers.gpus == oldSelf.spec.workers.gpus : !(has(oldSelf.spec.workers.gpus))) || (oldSelf.spec.training.sharding
-            in [''DDP'', ''FSDP2''] && oldSelf.spec.suspend && has(oldSelf.status.phase) && oldSelf.status.phase
-            == ''Suspended'')'
+        - rule: self.spec.workers.gpus == oldSelf.spec.workers.gpus || !has(oldSelf.status) || !has(oldSelf.status.startTime)
+            || (oldSelf.spec.training.sharding in ['DDP', 'FSDP2'] && oldSelf.spec.suspend && has(oldSelf.status.phase)
+            && oldSelf.status.phase == 'Suspended')
           message: cannot change once training has started; change it back, or start a new run. Under DDP and FSDP2,
             but not ZeRO, the nodes, the GPUs and their shares of the batch can change while spec.suspend is true
             and the phase is Suspended
           fieldPath: .spec.workers.gpus
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.trainerArgs) ? has(oldSelf.spec.trainerArgs)
-            && self.spec.trainerArgs == oldSelf.spec.trainerArgs : !(has(oldSelf.spec.trainerArgs)))'
+        - rule: self.spec.trainerArgs == oldSelf.spec.trainerArgs || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.trainerArgs
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rewards) ? has(oldSelf.spec.rewards)
-            && self.spec.rewards == oldSelf.spec.rewards : !(has(oldSelf.spec.rewards)))'
+        - rule: self.spec.rewards == oldSelf.spec.rewards || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.rewards
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.environment) ? has(oldSelf.spec.environment)
-            && self.spec.environment == oldSelf.spec.environment : !(has(oldSelf.spec.environment)))'
+        - rule: '(has(self.spec.environment) ? has(oldSelf.spec.environment) && self.spec.environment == oldSelf.spec.environment
+            : !(has(oldSelf.spec.environment))) || !has(oldSelf.status) || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.environment
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.workflow) ? has(oldSelf.spec.workflow)
-            && self.spec.workflow == oldSelf.spec.workflow : !(has(oldSelf.spec.workflow)))'
+        - rule: '(has(self.spec.workflow) ? has(oldSelf.spec.workflow) && self.spec.workflow == oldSelf.spec.workflow
+            : !(has(oldSelf.spec.workflow))) || !has(oldSelf.status) || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.workflow
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.tools) ? has(oldSelf.spec.tools)
-            && self.spec.tools == oldSelf.spec.tools : !(has(oldSelf.spec.tools)))'
+        - rule: '(has(self.spec.tools) ? has(oldSelf.spec.tools) && self.spec.tools == oldSelf.spec.tools : !(has(oldSelf.spec.tools)))
+            || !has(oldSelf.status) || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.tools
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.toolUse.maxTurns) ? has(oldSelf.spec.toolUse.maxTurns)
-            && self.spec.toolUse.maxTurns == oldSelf.spec.toolUse.maxTurns : !(has(oldSelf.spec.toolUse.maxTurns)))'
+        - rule: self.spec.toolUse.maxTurns == oldSelf.spec.toolUse.maxTurns || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.toolUse.maxTurns
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.toolUse.maxCallsPerTurn)
-            ? has(oldSelf.spec.toolUse.maxCallsPerTurn) && self.spec.toolUse.maxCallsPerTurn == oldSelf.spec.toolUse.maxCallsPerTurn
-            : !(has(oldSelf.spec.toolUse.maxCallsPerTurn)))'
+        - rule: self.spec.toolUse.maxCallsPerTurn == oldSelf.spec.toolUse.maxCallsPerTurn || !has(oldSelf.status)
+            || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.toolUse.maxCallsPerTurn
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.toolUse.maxTokens) ? has(oldSelf.spec.toolUse.maxTokens)
-            && self.spec.toolUse.maxTokens == oldSelf.spec.toolUse.maxTokens : !(has(oldSelf.spec.toolUse.maxTokens)))'
+        - rule: self.spec.toolUse.maxTokens == oldSelf.spec.toolUse.maxTokens || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.toolUse.maxTokens
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.toolUse.maxOutputChars)
-            ? has(oldSelf.spec.toolUse.maxOutputChars) && self.spec.toolUse.maxOutputChars == oldSelf.spec.toolUse.maxOutputChars
-            : !(has(oldSelf.spec.toolUse.maxOutputChars)))'
+        - rule: self.spec.toolUse.maxOutputChars == oldSelf.spec.toolUse.maxOutputChars || !has(oldSelf.status)
+            || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.toolUse.maxOutputChars
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.toolUse.successReward)
-            ? has(oldSelf.spec.toolUse.successReward) && self.spec.toolUse.successReward == oldSelf.spec.toolUse.successReward
-            : !(has(oldSelf.spec.toolUse.successReward)))'
+        - rule: self.spec.toolUse.successReward == oldSelf.spec.toolUse.successReward || !has(oldSelf.status) ||
+            !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.toolUse.successReward
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.mixture) ? has(oldSelf.spec.mixture)
-            && self.spec.mixture == oldSelf.spec.mixture : !(has(oldSelf.spec.mixture)))'
+        - rule: '(has(self.spec.mixture) ? has(oldSelf.spec.mixture) && self.spec.mixture == oldSelf.spec.mixture
+            : !(has(oldSelf.spec.mixture))) || !has(oldSelf.status) || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.mixture
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.episodes.groups) ? has(oldSelf.spec.episodes.groups)
-            && self.spec.episodes.groups == oldSelf.spec.episodes.groups : !(has(oldSelf.spec.episodes.groups)))'
+        - rule: self.spec.episodes.groups == oldSelf.spec.episodes.groups || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.episodes.groups
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.episodes.updates) ? has(oldSelf.spec.episodes.updates)
-            && self.spec.episodes.updates == oldSelf.spec.episodes.updates : !(has(oldSelf.spec.episodes.updates)))'
+        - rule: self.spec.episodes.updates == oldSelf.spec.episodes.updates || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.episodes.updates
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.episodes.advantages) ?
-            has(oldSelf.spec.episodes.advantages) && self.spec.episodes.advantages == oldSelf.spec.episodes.advantages
-            : !(has(oldSelf.spec.episodes.advantages)))'
+        - rule: self.spec.episodes.advantages == oldSelf.spec.episodes.advantages || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.episodes.advantages
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.episodes.filter) ? has(oldSelf.spec.episodes.filter)
-            && self.spec.episodes.filter == oldSelf.spec.episodes.filter : !(has(oldSelf.spec.episodes.filter)))'
+        - rule: '(has(self.spec.episodes.filter) ? has(oldSelf.spec.episodes.filter) && self.spec.episodes.filter
+            == oldSelf.spec.episodes.filter : !(has(oldSelf.spec.episodes.filter))) || !has(oldSelf.status) || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.episodes.filter
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.episodes.maskEndings)
-            ? has(oldSelf.spec.episodes.maskEndings) && self.spec.episodes.maskEndings == oldSelf.spec.episodes.maskEndings
-            : !(has(oldSelf.spec.episodes.maskEndings)))'
+        - rule: self.spec.episodes.maskEndings == oldSelf.spec.episodes.maskEndings || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.episodes.maskEndings
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.algorithm) ? has(oldSelf.spec.algorithm)
-            && self.spec.algorithm == oldSelf.spec.algorithm : !(has(oldSelf.spec.algorithm)))'
+        - rule: self.spec.algorithm == oldSelf.spec.algorithm || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.algorithm
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rollout.engine) ? has(oldSelf.spec.rollout.engine)
-            && self.spec.rollout.engine == oldSelf.spec.rollout.engine : !(has(oldSelf.spec.rollout.engine)))'
+        - rule: '(has(self.spec.rollout.engine) ? has(oldSelf.spec.rollout.engine) && self.spec.rollout.engine ==
+            oldSelf.spec.rollout.engine : !(has(oldSelf.spec.rollout.engine))) || !has(oldSelf.status) || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.rollout.engine
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rollout.maxCompletionTokens)
-            ? has(oldSelf.spec.rollout.maxCompletionTokens) && self.spec.rollout.maxCompletionTokens == oldSelf.spec.rollout.maxCompletionTokens
-            : !(has(oldSelf.spec.rollout.maxCompletionTokens)))'
+        - rule: self.spec.rollout.maxCompletionTokens == oldSelf.spec.rollout.maxCompletionTokens || !has(oldSelf.status)
+            || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.rollout.maxCompletionTokens
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rollout.temperature) ?
-            has(oldSelf.spec.rollout.temperature) && self.spec.rollout.temperature == oldSelf.spec.rollout.temperature
-            : !(has(oldSelf.spec.rollout.temperature)))'
+        - rule: self.spec.rollout.temperature == oldSelf.spec.rollout.temperature || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.rollout.temperature
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rollout.topP) ? has(oldSelf.spec.rollout.topP)
-            && self.spec.rollout.topP == oldSelf.spec.rollout.topP : !(has(oldSelf.spec.rollout.topP)))'
+        - rule: self.spec.rollout.topP == oldSelf.spec.rollout.topP || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.rollout.topP
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rollout.topK) ? has(oldSelf.spec.rollout.topK)
-            && self.spec.rollout.topK == oldSelf.spec.rollout.topK : !(has(oldSelf.spec.rollout.topK)))'
+        - rule: self.spec.rollout.topK == oldSelf.spec.rollout.topK || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.rollout.topK
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rollout.minP) ? has(oldSelf.spec.rollout.minP)
-            && self.spec.rollout.minP == oldSelf.spec.rollout.minP : !(has(oldSelf.spec.rollout.minP)))'
+        - rule: self.spec.rollout.minP == oldSelf.spec.rollout.minP || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.rollout.minP
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.rollout.repetitionPenalty)
-            ? has(oldSelf.spec.rollout.repetitionPenalty) && self.spec.rollout.repetitionPenalty == oldSelf.spec.rollout.repetitionPenalty
-            : !(has(oldSelf.spec.rollout.repetitionPenalty)))'
+        - rule: self.spec.rollout.repetitionPenalty == oldSelf.spec.rollout.repetitionPenalty || !has(oldSelf.status)
+            || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.rollout.repetitionPenalty
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || !(oldSelf.spec.training.sharding in [''DDP'',

@@ -6480,20 +6480,19 @@ spec:
         - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
           message: the name must start with a letter and hold only lower-case letters, digits and '-', as the names
             of its Services build on it
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.template) ? has(oldSelf.spec.template)
-            && self.spec.template == oldSelf.spec.template : !(has(oldSelf.spec.template)))'
+        - rule: self.spec.template == oldSelf.spec.template || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.template
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.grid) ? has(oldSelf.spec.grid)
-            && self.spec.grid == oldSelf.spec.grid : !(has(oldSelf.spec.grid)))'
+        - rule: '(has(self.spec.grid) ? has(oldSelf.spec.grid) && self.spec.grid == oldSelf.spec.grid : !(has(oldSelf.spec.grid)))
+            || !has(oldSelf.status) || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.grid
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.variants) ? has(oldSelf.spec.variants)
-            && self.spec.variants == oldSelf.spec.variants : !(has(oldSelf.spec.variants)))'
+        - rule: '(has(self.spec.variants) ? has(oldSelf.spec.variants) && self.spec.variants == oldSelf.spec.variants
+            : !(has(oldSelf.spec.variants))) || !has(oldSelf.status) || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.variants
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.halving) ? has(oldSelf.spec.halving)
-            && self.spec.halving == oldSelf.spec.halving : !(has(oldSelf.spec.halving)))'
+        - rule: '(has(self.spec.halving) ? has(oldSelf.spec.halving) && self.spec.halving == oldSelf.spec.halving
+            : !(has(oldSelf.spec.halving))) || !has(oldSelf.status) || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.halving
         - rule: '!has(self.spec.template.spec.trainerArgs.accelerator_config) || !(size(dyn(self.spec.template.spec.trainerArgs.accelerator_config))

@@ -125,6 +125,32 @@ spec:
                     maximum: 1024
                     minimum: 1
                     description: Keep only the first so many layers.
+                  scoring:
+                    enum:
+                    - Cosine
+                    - DotProduct
+                    type: string
+                    description: Cosine starts as plain similarity. DotProduct is Q-RAG's method as published, with
+                      mean pooling, no prefixes and no ranking loss. An export or a checkpoint keeps its own.
+                    default: Cosine
+                  pooling:
+                    enum:
+                    - Mean
+                    - First
+                    - Last
+                    type: string
+                    description: The tokens that make a text's vector. Defaults to what the model's files of Sentence
+                      Transformers say, or else Mean. An export keeps its own, and its prefixes too.
+                  queryPrefix:
+                    type: string
+                    maxLength: 1024
+                    description: 'Put before each question. Defaults to the prompt in those files, or `query: `
+                      for E5.'
+                  passagePrefix:
+                    type: string
+                    maxLength: 1024
+                    description: 'Put before each passage. Defaults to the prompt in those files, or `passage: `
+                      for E5.'
                 description: The text encoder that training starts from.
                 x-kubernetes-validations:
                 - rule: has(self.name) != has(self.fromRun)
@@ -245,6 +271,10 @@ spec:
                     type: boolean
                     description: Use the model's dropout in the update. Nothing else ever does.
                     default: true
+                  freezePassageEncoder:
+                    type: boolean
+                    description: Train only the state encoder. Steps are faster, and passages keep their vectors.
+                    default: false
                   seed:
                     type: integer
                     maximum: 2147483647
@@ -265,6 +295,7 @@ spec:
                   weightDecay: 0.0005
                   maxGradNorm: 2.0
                   dropout: true
+                  freezePassageEncoder: false
                   seed: 42
               workers:
                 type: object
@@ -1646,6 +1677,13 @@ spec:
                     minimum: 1
                     description: Picking and the soft value look at the best so many passages.
                     default: 5
+                  rankingWeight:
+                    type: number
+                    maximum: 1000
+                    minimum: 0
+                    description: Weight of the ranking loss, which lifts the gold passages over the best `topK`
+                      others. With a reader, those of a paid episode count as gold. It applies only to Cosine scoring.
+                    default: 1.0
                   randomTransitions:
                     type: integer
                     maximum: 1000000000
@@ -1665,6 +1703,7 @@ spec:
                   alpha: 0.05
                   tau: 0.02
                   topK: 5
+                  rankingWeight: 1.0
                   randomTransitions: 400
                   streams: 1
               reader:
@@ -2265,6 +2304,47 @@ spec:
                             maximum: 9007199254740992
                             minimum: 0
                             description: Problems that the run also trains on.
+                          baselines:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  enum:
+                                  - TopK
+                                  - Repeated
+                                  type: string
+                                  description: TopK takes the passages most like the question. Repeated adds each
+                                    one that it takes to the query.
+                                score:
+                                  type: number
+                                  maximum: 1
+                                  minimum: 0
+                                  description: Its score.
+                                gain:
+                                  type: number
+                                  maximum: 1
+                                  minimum: -1
+                                  description: The retriever's mean lead over it, paired by question.
+                                gainLow:
+                                  type: number
+                                  maximum: 10
+                                  minimum: -10
+                                  description: Lower end of that lead's 95% interval.
+                                gainHigh:
+                                  type: number
+                                  maximum: 10
+                                  minimum: -10
+                                  description: Upper end of that interval.
+                              required:
+                              - name
+                              - score
+                              - gain
+                              - gainLow
+                              - gainHigh
+                              description: Plain similarity with the untrained encoder, on the same questions.
+                            maxItems: 2
+                            description: 'For a retriever: how it compares with plain similarity.'
                           name:
                             type: string
                             maxLength: 256
@@ -2390,6 +2470,44 @@ spec:
                   beyondNoise:
                     type: boolean
                     description: Whether that interval lies above 0.
+                  baseline:
+                    type: object
+                    properties:
+                      name:
+                        enum:
+                        - TopK
+                        - Repeated
+                        type: string
+                        description: TopK takes the passages most like the question. Repeated adds each one that
+                          it takes to the query.
+                      score:
+                        type: number
+                        maximum: 1
+                        minimum: 0
+                        description: Its score.
+                      gain:
+                        type: number
+                        maximum: 1
+                        minimum: -1
+                        description: The retriever's mean lead over it, paired by question.
+                      gainLow:
+                        type: number
+                        maximum: 10
+                        minimum: -10
+                        description: Lower end of that lead's 95% interval.
+                      gainHigh:
+                        type: number
+                        maximum: 10
+                        minimum: -10
+                        description: Upper end of that interval.
+                    required:
+                    - name
+                    - score
+                    - gain
+                    - gainLow
+                    - gainHigh
+                    description: 'For a retriever: the baseline that it beats least clearly. The interval is widened
+                      too.'
                   compared:
                     type: integer
                     maximum: 9007199254740992
@@ -2772,6 +2890,7 @@ spec:
                       - SkewedWeights
                       - LearnerWaits
                       - SamplersWait
+                      - NoBetterThanSimilarity
                       type: string
                       description: What was found, for programs.
                     message:
@@ -2845,82 +2964,75 @@ spec:
         - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
           message: the name must start with a letter and hold only lower-case letters, digits and '-', as the names
             of its Services build on it
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.model) ? has(oldSelf.spec.model)
-            && self.spec.model == oldSelf.spec.model : !(has(oldSelf.spec.model)))'
+        - rule: self.spec.model == oldSelf.spec.model || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.model
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.dataset) ? has(oldSelf.spec.dataset)
-            && self.spec.dataset == oldSelf.spec.dataset : !(has(oldSelf.spec.dataset)))'
+        - rule: self.spec.dataset == oldSelf.spec.dataset || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.dataset
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.training) ? has(oldSelf.spec.training)
-            && self.spec.training == oldSelf.spec.training : !(has(oldSelf.spec.training)))'
+        - rule: self.spec.training == oldSelf.spec.training || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.training
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.storage) ? has(oldSelf.spec.storage)
-            && self.spec.storage == oldSelf.spec.storage : !(has(oldSelf.spec.storage)))'
+        - rule: self.spec.storage == oldSelf.spec.storage || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.storage
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.resumeFrom) ? has(oldSelf.spec.resumeFrom)
-            && self.spec.resumeFrom == oldSelf.spec.resumeFrom : !(has(oldSelf.spec.resumeFrom)))'
+        - rule: '(has(self.spec.resumeFrom) ? has(oldSelf.spec.resumeFrom) && self.spec.resumeFrom == oldSelf.spec.resumeFrom
+            : !(has(oldSelf.spec.resumeFrom))) || !has(oldSelf.status) || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.resumeFrom
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.benchmarks) ? has(oldSelf.spec.benchmarks)
-            && self.spec.benchmarks == oldSelf.spec.benchmarks : !(has(oldSelf.spec.benchmarks)))'
+        - rule: self.spec.benchmarks == oldSelf.spec.benchmarks || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.benchmarks
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.evaluation.bestBy) ? has(oldSelf.spec.evaluation.bestBy)
-            && self.spec.evaluation.bestBy == oldSelf.spec.evaluation.bestBy : !(has(oldSelf.spec.evaluation.bestBy)))'
+        - rule: '(has(self.spec.evaluation.bestBy) ? has(oldSelf.spec.evaluation.bestBy) && self.spec.evaluation.bestBy
+            == oldSelf.spec.evaluation.bestBy : !(has(oldSelf.spec.evaluation.bestBy))) || !has(oldSelf.status)
+            || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.evaluation.bestBy
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.workers.nodes) ? has(oldSelf.spec.workers.nodes)
-            && self.spec.workers.nodes == oldSelf.spec.workers.nodes : !(has(oldSelf.spec.workers.nodes)))'
+        - rule: self.spec.workers.nodes == oldSelf.spec.workers.nodes || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.workers.nodes
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.workers.gpus) ? has(oldSelf.spec.workers.gpus)
-            && self.spec.workers.gpus == oldSelf.spec.workers.gpus : !(has(oldSelf.spec.workers.gpus)))'
+        - rule: self.spec.workers.gpus == oldSelf.spec.workers.gpus || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.workers.gpus
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.retrieval) ? has(oldSelf.spec.retrieval)
-            && self.spec.retrieval == oldSelf.spec.retrieval : !(has(oldSelf.spec.retrieval)))'
+        - rule: self.spec.retrieval == oldSelf.spec.retrieval || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.retrieval
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.feedback) ? has(oldSelf.spec.feedback)
-            && self.spec.feedback == oldSelf.spec.feedback : !(has(oldSelf.spec.feedback)))'
+        - rule: self.spec.feedback == oldSelf.spec.feedback || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.feedback
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.algorithm) ? has(oldSelf.spec.algorithm)
-            && self.spec.algorithm == oldSelf.spec.algorithm : !(has(oldSelf.spec.algorithm)))'
+        - rule: self.spec.algorithm == oldSelf.spec.algorithm || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.algorithm
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.reader) && has(self.spec.reader.model)
-            ? has(oldSelf.spec.reader) && has(oldSelf.spec.reader.model) && self.spec.reader.model == oldSelf.spec.reader.model
-            : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.model)))'
+        - rule: '(has(self.spec.reader) && has(self.spec.reader.model) ? has(oldSelf.spec.reader) && has(oldSelf.spec.reader.model)
+            && self.spec.reader.model == oldSelf.spec.reader.model : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.model)))
+            || !has(oldSelf.status) || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.reader.model
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.reader) && has(self.spec.reader.systemPrompt)
-            ? has(oldSelf.spec.reader) && has(oldSelf.spec.reader.systemPrompt) && self.spec.reader.systemPrompt
-            == oldSelf.spec.reader.systemPrompt : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.systemPrompt)))'
+        - rule: '(has(self.spec.reader) && has(self.spec.reader.systemPrompt) ? has(oldSelf.spec.reader) && has(oldSelf.spec.reader.systemPrompt)
+            && self.spec.reader.systemPrompt == oldSelf.spec.reader.systemPrompt : !(has(oldSelf.spec.reader) &&
+            has(oldSelf.spec.reader.systemPrompt))) || !has(oldSelf.status) || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.reader.systemPrompt
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.reader) && has(self.spec.reader.chatTemplateArgs)
-            ? has(oldSelf.spec.reader) && has(oldSelf.spec.reader.chatTemplateArgs) && self.spec.reader.chatTemplateArgs
-            == oldSelf.spec.reader.chatTemplateArgs : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.chatTemplateArgs)))'
+        - rule: '(has(self.spec.reader) && has(self.spec.reader.chatTemplateArgs) ? has(oldSelf.spec.reader) &&
+            has(oldSelf.spec.reader.chatTemplateArgs) && self.spec.reader.chatTemplateArgs == oldSelf.spec.reader.chatTemplateArgs
+            : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.chatTemplateArgs))) || !has(oldSelf.status)
+            || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.reader.chatTemplateArgs
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.reader) && has(self.spec.reader.maxCompletionTokens)
-            ? has(oldSelf.spec.reader) && has(oldSelf.spec.reader.maxCompletionTokens) && self.spec.reader.maxCompletionTokens
-            == oldSelf.spec.reader.maxCompletionTokens : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.maxCompletionTokens)))'
+        - rule: '(has(self.spec.reader) && has(self.spec.reader.maxCompletionTokens) ? has(oldSelf.spec.reader)
+            && has(oldSelf.spec.reader.maxCompletionTokens) && self.spec.reader.maxCompletionTokens == oldSelf.spec.reader.maxCompletionTokens
+            : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.maxCompletionTokens))) || !has(oldSelf.status)
+            || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.reader.maxCompletionTokens
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.reader) && has(self.spec.reader.temperature)
-            ? has(oldSelf.spec.reader) && has(oldSelf.spec.reader.temperature) && self.spec.reader.temperature ==
-            oldSelf.spec.reader.temperature : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.temperature)))'
+        - rule: '(has(self.spec.reader) && has(self.spec.reader.temperature) ? has(oldSelf.spec.reader) && has(oldSelf.spec.reader.temperature)
+            && self.spec.reader.temperature == oldSelf.spec.reader.temperature : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.temperature)))
+            || !has(oldSelf.status) || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.reader.temperature
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || (has(self.spec.reader) && has(self.spec.reader.topP)
-            ? has(oldSelf.spec.reader) && has(oldSelf.spec.reader.topP) && self.spec.reader.topP == oldSelf.spec.reader.topP
-            : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.topP)))'
+        - rule: '(has(self.spec.reader) && has(self.spec.reader.topP) ? has(oldSelf.spec.reader) && has(oldSelf.spec.reader.topP)
+            && self.spec.reader.topP == oldSelf.spec.reader.topP : !(has(oldSelf.spec.reader) && has(oldSelf.spec.reader.topP)))
+            || !has(oldSelf.status) || !has(oldSelf.status.startTime)'
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.reader.topP
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.startTime) || has(self.spec.hub.repo) == has(oldSelf.spec.hub.repo)'

@@ -129,6 +129,13 @@ def _encoders(config: Components) -> None:
         draft.refuse(config.key(f"{_STATE}.n_output"), "only mean pooling is offered; set it to 1")
     unused = [f"{_STATE}.{key}" for key in ("model_dim", "output_size", "tokenizer.use_fast")]
     config.note(Topic.NO_EFFECT, unused, "the width and the tokenizer are the model's, and there is no head")
+    draft.put("model.scoring", "DotProduct", _STATE)
+    draft.note(
+        Topic.ASSUMED,
+        [],
+        "Q-RAG's own scoring, which starts below plain similarity; without spec.model.scoring the run starts "
+        "at it, and learns from fewer questions",
+    )
     if draft.options.gpus != 0:
         draft.put("model.dtype", "float32", "device")
         draft.note(
