@@ -1,4 +1,5 @@
-# Q-RAG's settings for HotpotQA, on one GPU. The Jobs of answer_f1 take one more, for the reader.
+# All of HotpotQA, with Q-RAG's encoder and schedule, on one GPU.
+# The Jobs of answer_f1 take one more, for the reader.
 apiVersion: grpo-operator.dev/v1alpha1
 kind: RetrieverRun
 metadata:

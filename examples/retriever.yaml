@@ -6,7 +6,7 @@ metadata:
 spec:
   model: {name: intfloat/e5-small-v2}
   dataset: {path: data/employers.jsonl}
-  algorithm: {alpha: 0.02, tau: 0.2, randomTransitions: 0}
+  algorithm: {randomTransitions: 0}
   training:
     learningRate: 1.0e-4
     warmupSteps: 3

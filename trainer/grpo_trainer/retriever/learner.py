@@ -18,6 +18,7 @@ from grpo_trainer.retriever.model import Retriever, State
 from grpo_trainer.retriever.scoring import Cosine
 from grpo_trainer.retriever.streams import DROPOUT, Cursor, Streams, Transition
 from grpo_trainer.retriever.values import lambda_returns, ranking_loss, sample, soft_value, value_loss
+from grpo_trainer.runtime.save import Save
 from grpo_trainer.storage.safe_loading import data_only
 
 _STATE_FILE = "learner.pt"
@@ -224,20 +225,18 @@ class Learner:
             "lambda_return": fmean(value for batch in experience.batches for _, value in batch),
         }
 
-    def save(self, folder: Path, cursors_by_rank: Sequence[Sequence[Cursor]]) -> None:
-        """Writes the state to resume from.
+    def save(self, save: Save, cursors_by_rank: Sequence[Sequence[Cursor]]) -> None:
+        """Adds the state to resume from.
 
         The rate, the temperature and every random draw follow from the step and the cursors.
         """
-        folder.mkdir(parents=True, exist_ok=True)
-        state = {
+        save.files[_STATE_FILE] = {
             "online": self.online.weights.state_dict(),
             "target": self.target.weights.state_dict(),
             "moments": self._optimizer.state_dict()["state"],
             "step": self.step,
             "cursors": [list(map(astuple, cursors)) for cursors in cursors_by_rank],
         }
-        torch.save(state, folder / _STATE_FILE)
 
     def restore(self, state: dict[str, Any], *, is_foreign: bool) -> None:
         """The optimiser's settings stay those of this run's spec."""

@@ -103,7 +103,7 @@ class _Training:
         with saver.saving(learner.step) as save:
             cursors = ranks.gather([learner.cursors])
             if ranks.rank == 0:
-                learner.save(save.folder, cursors)
+                learner.save(save, cursors)
             total = self._spec.training.max_steps
             saver.finish(save, learner.online if with_export else None, learner.step, total)
 
@@ -142,6 +142,7 @@ class _Training:
                 if not attempt.saver.has(learner.step):
                     self._save(with_export=False)
                 attempt.stop(learner.step)
+            attempt.saver.before_weights_move()
             attempt.reporter.now("updating")
             logs = self._over_all_ranks(learner.update(experience), experience)
             seconds = time.monotonic() - started
