@@ -1,5 +1,5 @@
 # The shape of a large run, small enough for CPUs: two pods, ZeRO-3, and a vLLM sidecar in each.
-# It needs a CPU build of vLLM; docs/testing.md has the command.
+# It needs a CPU build of vLLM; docs/design/testing.md has the command.
 apiVersion: grpo-operator.dev/v1alpha1
 kind: GRPORun
 metadata:

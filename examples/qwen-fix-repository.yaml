@@ -1,7 +1,7 @@
 # Qwen learns to fix a repository, on 8 GPUs and 1 more for benchmarks. It has not run on a GPU.
 #
 # Each episode works in a pod of its own, and hidden tests then judge its changes in a second pod.
-# The 8 tasks in data/repairs.jsonl only show the form. docs/tasks.md says how to give your own,
+# The 8 tasks in data/repairs.jsonl only show the form. docs/reference/tasks.md says how to give your own,
 # with their images, as rows or as a folder of Harbor tasks.
 apiVersion: grpo-operator.dev/v1alpha1
 kind: GRPORun

@@ -1,5 +1,5 @@
 # A 7B model learns maths on one node, while vLLM servers on spot machines sample ahead of it.
-# docs/pool.md explains it. It has not run on GPUs.
+# docs/reference/sampling.md explains it. It has not run on GPUs.
 apiVersion: grpo-operator.dev/v1alpha1
 kind: GRPORun
 metadata:

@@ -1,5 +1,5 @@
 # A 30B mixture of experts learns maths with answers of 32,000 tokens, on 32 GPUs of 80 GiB and a pool of 8 more.
-# Preflight's estimate says that it fits. It has not run on GPUs. docs/sharding.md explains the layout.
+# Preflight's estimate says that it fits. It has not run on GPUs. docs/reference/sharding.md explains the layout.
 apiVersion: grpo-operator.dev/v1alpha1
 kind: GRPORun
 metadata:

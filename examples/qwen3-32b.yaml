@@ -1,5 +1,5 @@
 # A dense 32B model learns maths with answers of 32,000 tokens, on 16 GPUs of 80 GiB and a pool of 8 more.
-# Preflight's estimate says that it fits. It has not run on GPUs. docs/sharding.md explains the layout.
+# Preflight's estimate says that it fits. It has not run on GPUs. docs/reference/sharding.md explains the layout.
 apiVersion: grpo-operator.dev/v1alpha1
 kind: GRPORun
 metadata:

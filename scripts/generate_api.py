@@ -132,7 +132,8 @@ def added_fields() -> str:
 
 
 def main() -> int:
-    files = {"docs/fields.md": reference(), "crds/grpo_api/added_fields.py": added_fields(), **trl_options()}
+    files = {"docs/reference/fields.md": reference(), "crds/grpo_api/added_fields.py": added_fields()}
+    files |= trl_options()
     for kind in RESOURCES:
         text = f"# {NOTICE}\n" + yaml.dump(crd.definition(kind), Dumper=_Dumper, sort_keys=False, width=110)
         files |= {

@@ -1,4 +1,4 @@
-# Tests every change. A tag such as v0.1.0 also publishes the images and the chart; docs/contributing.md lists
+# Tests every change. A tag such as v0.1.0 also publishes the images and the chart; docs/design/contributing.md lists
 # the variables and secrets that this needs.
 name: CI
 

@@ -1,4 +1,4 @@
-# A recipe in the form that open-r1's grpo.py reads. docs/importing.md turns it into a manifest.
+# A recipe in the form that open-r1's grpo.py reads. docs/reference/importing.md turns it into a manifest.
 model_name_or_path: Qwen/Qwen2.5-1.5B-Instruct
 torch_dtype: bfloat16
 bf16: true

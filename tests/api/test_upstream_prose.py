@@ -25,7 +25,11 @@ def test_no_generated_file_has_a_sentence_of_upstreams_help():
     fields = [field for config in (GRPOConfig, SFTConfig) for field in dataclasses.fields(config)]
     theirs = set().union(*(runs_of_words(field.metadata.get("help", "")) for field in fields))
     theirs -= runs_of_words("debug info warning error critical passive")  # the values of log_level
-    files = [*ROOT.glob("crds/*.yaml"), *ROOT.glob("charts/*/files/crds/*.yaml"), ROOT / "docs/fields.md"]
+    files = [
+        *ROOT.glob("crds/*.yaml"),
+        *ROOT.glob("charts/*/files/crds/*.yaml"),
+        ROOT / "docs/reference/fields.md",
+    ]
     files += [ROOT / "crds/grpo_api/trainer_args.py", ROOT / "crds/grpo_api/sft_args.py"]
     assert len(theirs) > 1000
     assert len(files) == 11

@@ -114,7 +114,7 @@ def test_slow_split_is_no_warning_and_changes_no_condition():
 
 
 def test_alerts_dashboard_and_manual_name_only_metrics_that_exist():
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/guides/monitoring.md").read_text()
     for text in (
         (FILES / "alerts.yaml").read_text(),
         json.dumps(json.loads((FILES / "dashboard.json").read_text())),
@@ -126,10 +126,10 @@ def test_alerts_dashboard_and_manual_name_only_metrics_that_exist():
 def test_each_alert_has_a_runbook_entry_and_a_test():
     (group,) = yaml.safe_load((FILES / "alerts.yaml").read_text())["groups"]
     manual, tests = (
-        (ROOT / "docs/monitoring.md").read_text(),
+        (ROOT / "docs/guides/monitoring.md").read_text(),
         (ROOT / "tests/cluster/test_alerts.py").read_text(),
     )
     for rule in group["rules"]:
-        assert rule["annotations"]["runbook"] == f"docs/monitoring.md#{rule['alert'].lower()}"
+        assert rule["annotations"]["runbook"] == f"docs/guides/monitoring.md#{rule['alert'].lower()}"
         assert (f"### {rule['alert']}\n" in manual, f'"{rule["alert"]}"' in tests) == (True, True)
     assert f'"{"|".join(NOT_LEARNING)}"' in (FILES / "alerts.yaml").read_text()

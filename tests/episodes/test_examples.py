@@ -23,7 +23,7 @@ SMALL = {"training": {"maxSteps": 1}, "logging": {"tensorboard": False}}
 def test_example_trains_and_the_manual_shows_its_code(name, roles, player, tmp_path, monkeypatch):
     code, run = yaml.safe_load_all((ROOT / f"examples/{name}.yaml").read_text())
     ((file, source),) = code["data"].items()
-    assert source in (ROOT / "docs/agents.md").read_text()
+    assert source in (ROOT / "docs/reference/agents.md").read_text()
     (tmp_path / file).write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(ROOT / "examples")

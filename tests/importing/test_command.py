@@ -19,7 +19,7 @@ from support.runs import ROOT
 
 
 def test_the_command_of_the_docs_gives_a_valid_manifest_and_loads_no_torch(tmp_path):
-    page = (ROOT / "docs/importing.md").read_text().replace("\\\n", "")
+    page = (ROOT / "docs/reference/importing.md").read_text().replace("\\\n", "")
     arguments = shlex.split(re.search(r"^grpo (import examples/.*) > run.yaml$", page, re.MULTILINE)[1])
     script = (
         "import sys; from grpo_cli.main import app\n"

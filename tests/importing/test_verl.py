@@ -29,7 +29,7 @@ EIGHT = {"trainer.n_gpus_per_node": 8, PARALLEL: 1}
 
 
 def test_the_examples_of_the_docs_give_valid_manifests(tmp_path, monkeypatch):
-    page = (ROOT / "docs/importing-agents.md").read_text()
+    page = (ROOT / "docs/reference/importing.md").read_text()
     examples = re.findall(
         r"```yaml\n(.*?)```\s+```console\n\$ grpo (.*?) > run.yaml\n(.*?)```", page, re.DOTALL
     )

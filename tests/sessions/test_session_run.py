@@ -1,4 +1,4 @@
-"""The workflow of docs/sessions.md, in a whole local run."""
+"""The workflow of docs/reference/sessions.md, in a whole local run."""
 
 import json
 import re
@@ -19,7 +19,9 @@ COMMANDS = [f"{each} # {n}" for each in (RIGHT, "cp words.txt sorted.txt", "kill
 
 def test_a_run_starts_a_router_and_rewards_what_the_commands_did(tmp_path):
     need_jail()
-    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/sessions.md").read_text(), re.DOTALL)[1]
+    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/reference/sessions.md").read_text(), re.DOTALL)[
+        1
+    ]
     code = {
         "apiVersion": "v1",
         "kind": "ConfigMap",

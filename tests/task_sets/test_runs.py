@@ -32,7 +32,7 @@ def sets_here(monkeypatch):
 
 def test_the_manual_shows_the_examples_task_set():
     code, _ = yaml.safe_load_all((ROOT / "examples/verifiers.yaml").read_text())
-    assert code["data"]["short_sums.py"] in (ROOT / "docs/verifiers.md").read_text()
+    assert code["data"]["short_sums.py"] in (ROOT / "docs/reference/gyms.md").read_text()
 
 
 @whole_run

@@ -92,7 +92,7 @@ def example(tmp_path, monkeypatch):
     def load(name):
         code, run = yaml.safe_load_all((ROOT / f"examples/{name}.yaml").read_text())
         ((file, source),) = code["data"].items()
-        assert source in (ROOT / "docs/endpoint.md").read_text()
+        assert source in (ROOT / "docs/reference/agents.md").read_text()
         (tmp_path / file).write_text(source)
         monkeypatch.syspath_prepend(tmp_path)
         return run

@@ -7,25 +7,25 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} has stopped doing work."
-          runbook: docs/monitoring.md#grporunstalled
+          runbook: docs/guides/monitoring.md#grporunstalled
       - alert: GRPORunRestartingOften
         expr: delta((max by (namespace, kind, run) (grpo_run_restarts_total))[1h:1m]) > 2.5
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} has restarted 3 times or more in an hour."
-          runbook: docs/monitoring.md#grporunrestartingoften
+          runbook: docs/guides/monitoring.md#grporunrestartingoften
       - alert: GRPORunFailed
         expr: max by (namespace, kind, run) (grpo_run_phase{phase="Failed"}) == 1
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} has failed."
-          runbook: docs/monitoring.md#grporunfailed
+          runbook: docs/guides/monitoring.md#grporunfailed
       - alert: GRPORunDiverged
         expr: max by (namespace, kind, run) (grpo_run_finding{reason="Diverged"}) == 1
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} has diverged."
-          runbook: docs/monitoring.md#grporundiverged
+          runbook: docs/guides/monitoring.md#grporundiverged
       - alert: GRPORunNotLearning
         expr: >-
           max by (namespace, kind, run, reason)
@@ -35,39 +35,39 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} is not learning: {{ $labels.reason }}."
-          runbook: docs/monitoring.md#grporunnotlearning
+          runbook: docs/guides/monitoring.md#grporunnotlearning
       - alert: GRPOSandboxErrors
         expr: max by (namespace, kind, run) (grpo_run_waiting_for_grader + grpo_run_grading_outages) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "The sandbox of {{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} fails to grade programs."
-          runbook: docs/monitoring.md#grposandboxerrors
+          runbook: docs/guides/monitoring.md#grposandboxerrors
       - alert: GRPORunHasNoSamplers
         expr: max by (namespace, kind, run) (grpo_run_waiting_for_samplers) == 1
         for: 30m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} holds its trainers, and has no server to sample from."
-          runbook: docs/monitoring.md#grporunhasnosamplers
+          runbook: docs/guides/monitoring.md#grporunhasnosamplers
       - alert: GRPORunWaitsForStorage
         expr: max by (namespace, kind, run) (grpo_run_waiting_for_storage) == 1
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} holds its trainers, and its object storage does not answer."
-          runbook: docs/monitoring.md#grporunwaitsforstorage
+          runbook: docs/guides/monitoring.md#grporunwaitsforstorage
       - alert: GRPOUploadsFailing
         expr: max by (namespace, kind, run) (grpo_run_upload_failing) == 1
         for: 30m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.run }} cannot publish, and its exports pile up."
-          runbook: docs/monitoring.md#grpouploadsfailing
+          runbook: docs/guides/monitoring.md#grpouploadsfailing
       - alert: GRPOOperatorAbsent
         expr: absent(grpo_operator_leader == 1)
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: No replica of grpo-operator is working, so no run is restarted or watched.
-          runbook: docs/monitoring.md#grpooperatorabsent
+          runbook: docs/guides/monitoring.md#grpooperatorabsent

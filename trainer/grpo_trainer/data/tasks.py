@@ -166,7 +166,7 @@ class Script(_Part):
 
 
 class HiddenTests(Script):
-    """What runs after the episode. docs/tasks.md describes each field."""
+    """What runs after the episode. docs/reference/tasks.md describes each field."""
 
     session: Literal["New", "Same", "Both"] = "New"
     reward_file: _Paths = ()
@@ -217,7 +217,7 @@ def _explained(error: ValidationError, tests_column: str) -> str:
     fault = error.errors(include_url=False, include_input=False)[0]
     column, *inner = map(str, fault["loc"])
     cause = {
-        "extra_forbidden": "there is no such key; see docs/tasks.md for those that exist",
+        "extra_forbidden": "there is no such key; see docs/reference/tasks.md for those that exist",
         "model_type": "it must be an object",
         "string_pattern_mismatch": "it must name an image, as python:3.12-slim does",
     }.get(fault["type"], fault["msg"].removeprefix("Value error, "))

@@ -1,4 +1,4 @@
-"""An estimate of the memory that one rank needs at its peak. docs/preflight.md explains each term."""
+"""An estimate of one rank's peak memory. docs/reference/preflight.md explains each term."""
 
 import math
 from dataclasses import dataclass

@@ -77,7 +77,7 @@ def _finish(draft: Draft, version: str) -> Imported:
 
 def _leave_out_the_rest(draft: Draft) -> None:
     values = draft.source.values
-    text = "a secret is never copied; put it in a Secret, as docs/importing.md shows"
+    text = "a secret is never copied; put it in a Secret, as docs/reference/importing.md shows"
     draft.leave_out(filter(is_secret_key, filter(draft.has, values)), Topic.TO_DO, text)
     for names, reason in keys.LACKING.items():
         draft.leave_out(filter(values.get, names.split()), Topic.DIFFERS, reason)

@@ -37,7 +37,7 @@ _NAMES_A_REWARD = re.compile(
     r"|^rewards?$|(^|_)[op]?rm(_model)?(_name|_path|_url|$)|^(judge|verifier)(_model\w*|_url)?$",
     re.I,
 )
-_OWN = "as module:function, and bring its code as docs/rewards.md says"
+_OWN = "as module:function, and bring its code as docs/reference/rewards.md says"
 
 
 def _trl_name(entry: str) -> str | None:

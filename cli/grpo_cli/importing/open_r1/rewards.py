@@ -85,5 +85,5 @@ def carry_rewards(draft: Draft) -> None:
         draft.note(Topic.TO_DO, ["reward_funcs"], text)
     if any(reward["name"] != "custom" for reward in rewards):
         theirs = "TRL's" if set(names).isdisjoint(OPEN_R1) else "open-r1's"
-        text = f"the rewards close loopholes of {theirs}, so some values differ; docs/rewards.md lists how"
+        text = f"the rewards close loopholes of {theirs}, so values can differ; see docs/reference/rewards.md"
         draft.note(Topic.DIFFERS, (), text)

@@ -12,7 +12,7 @@ _PARENTS = ("", "reward.")
 _MANAGERS = ("reward_model.reward_manager", "reward.reward_manager.name", "reward_manager.name")
 # Any other is a fork's own, which may compute rewards itself. RAGEN's passes on those of its environments.
 _KNOWN_MANAGERS = (None, "naive", "prime", "dapo", "batch", "dummy")
-_OWN = "from a custom reward or workflow, as docs/rewards.md and docs/agents.md show"
+_OWN = "from a custom reward or workflow, as docs/reference/rewards.md and docs/reference/agents.md show"
 
 
 def refuse_lacking_rewards(draft: ConfigDraft) -> None:
