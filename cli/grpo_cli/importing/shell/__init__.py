@@ -1,0 +1,1 @@
+"""Works out the commands of a shell script without running any of it."""
