@@ -69,7 +69,7 @@ def test_a_file_from_windows_with_anchors_reads_the_same(tmp_path, encoding):
         ("```yaml\na: 1\n```", "Remove Markdown"),
         ("apiVersion: v1\nkind: Pod", "a Kubernetes manifest"),
         ("distributed_type: FSDP", "--accelerate"),
-        ("actor_rollout_ref: {}", "a verl config"),
+        ("actor_rollout_ref: {}", "verl's default"),
         ("model_name_or_path: m\nbeta: 0.1\nmax_length: 9", "DPO"),
         ("model_name_or_path: m", "GRPO or SFT"),
         ("name: x", "no recipe"),

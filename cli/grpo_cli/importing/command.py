@@ -58,7 +58,7 @@ def _assignments(assignments: Sequence[str]) -> tuple[dict[str, str], Json]:
     """Those to keys of the recipe, and those to fields of the spec."""
     keys, fields = {}, {}
     for assignment in assignments:
-        key, equals, text = assignment.partition("=")
+        key, equals, text = assignment.lstrip("+").partition("=")  # as Hydra adds a key
         if not (equals and re.fullmatch(r"[\w.\[\]/-]+", key)):
             raise InputError("--set: write it as KEY=VALUE, such as max_steps=5 or storage.size=500Gi.")
         if "." not in key:
@@ -77,10 +77,7 @@ def _import_all(files: Sequence[Path], keys: dict[str, str], options: Options) -
     errors: dict[str, None] = {}
     for file in files:
         try:
-            source = Source.read(file)
-            for key, text in keys.items():
-                source = source.with_value(key, text)
-            runs.append(kinds.imported(source, options))
+            runs.append(kinds.imported(kinds.source_of(file, keys), options))
         except InputError as error:
             errors[str(error)] = None  # a slip in the launcher's config comes up for each recipe
     if errors:
@@ -110,7 +107,10 @@ def import_(
     files: Annotated[
         list[Path],
         typer.Argument(
-            metavar="FILE", help="Recipes of open-r1, or configs of RAGEN, rLLM or Q-RAG.", show_default=False
+            metavar="FILE",
+            help="Recipes of open-r1, scripts of verl, or configs of verl, RAGEN, rLLM or Q-RAG. "
+            "- is standard input.",
+            show_default=False,
         ),
     ],
     nodes: Annotated[
@@ -170,7 +170,11 @@ def import_(
     ] = None,
     steps: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="RAGEN: batches to train on. Default: the config's, or 200."),
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="verl, RAGEN: batches to train on. Default: the config's, or RAGEN's 200.",
+        ),
     ] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="Write one GRPOSweep of all the recipes.")] = False,
     set_: Annotated[
@@ -178,8 +182,8 @@ def import_(
         typer.Option(
             "--set",
             metavar="KEY=VALUE",
-            help="Change a key of the recipe, as in `max_steps=5`, or with a dot a field of the spec, as in "
-            "`storage.className=fast`.",
+            help="Change a key of the recipe or a variable of the script, as in `max_steps=5`, or with a dot "
+            "a field of the spec, as in `storage.className=fast`.",
         ),
     ] = None,
 ) -> None:

@@ -24,7 +24,14 @@ _PLACEHOLDER = re.compile(
 )
 # Angle brackets and braces are at home in prompts, templates and tokens.
 _NAMES_SOMETHING = re.compile(r"(name|path|revision|config|split|column|repo|project|entity|group)$", re.I)
-_WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
+_WANTED = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "a map of names to values",
+}
 
 
 def document(kind: str, name: str, spec: Json) -> Json:

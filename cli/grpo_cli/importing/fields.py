@@ -14,6 +14,7 @@ from grpo_api.yaml_files import parse_documents
 _SECTIONS = (
     "model",
     "dataset",
+    "mixture",
     "environment",
     "workflow",
     "sequences",

@@ -26,6 +26,14 @@ _MAX_PRODUCT = 2**63
 Parts = tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Unknown:
+    """This stands for a value that a script would compute. Reading it is an error."""
+
+    reason: str
+    """The cause and the fix."""
+
+
 class _Unresolvable(Exception):
     """The cause and the fix. Whoever catches it knows the key."""
 
@@ -127,6 +135,8 @@ class Config:
     def _followed(self, node: _Node) -> _Node:
         """The node that this one refers to, or else this one with its text filled in."""
         self.read.add(node.key)
+        if isinstance(node.value, Unknown):
+            raise self._error(node.key, node.value.reason)
         if node.value == "???":
             raise self._error(node.key, "??? marks a value that must be given; write it")
         if not (isinstance(node.value, str) and "${" in node.value):
@@ -155,13 +165,24 @@ class Config:
             start = node.parts[: -key.relative_dots] if key.relative_dots else ()
             if not is_inside or (target := self._walk((*start, *key.parts))) is None:
                 raise _Unresolvable(f"it refers to {key.raw[:200]}, which is not in the file; add that key")
+            return found(target)
+
+        def found(target: _Node) -> Any:
             targets.append(target)
             if isinstance(target.value, dict | list):
                 return target
             self._count(str(target.value))
             return target.value
 
-        def call(name: str, args: tuple[Any, ...], args_str: tuple[str, ...]) -> int:
+        def call(name: str, args: tuple[Any, ...], args_str: tuple[str, ...]) -> Any:
+            if name == "oc.select" and len(args) in (1, 2):
+                key = str(args[0])
+                dots = len(key) - len(key.lstrip("."))
+                start = node.parts[:-dots] if dots else ()
+                if target := self._walk((*start, *key[dots:].split("."))):
+                    return found(target)
+                targets.append(None)
+                return args[1] if len(args) == 2 else None
             if name != "mul":
                 raise _Unresolvable(f"the resolver {name[:80]} is not run here; write the value itself")
             targets.append(None)

@@ -1,9 +1,11 @@
 """Tells what kind of file a source is, and hands it to the importer of that kind."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from grpo_api.errors import InputError
+from grpo_api.yaml_files import read_source
 from grpo_cli.importing.draft import Imported
 from grpo_cli.importing.layers import composed
 from grpo_cli.importing.open_r1.recipes import import_grpo, import_sft
@@ -11,9 +13,12 @@ from grpo_cli.importing.qrag.recipe import import_qrag
 from grpo_cli.importing.ragen.config import import_ragen
 from grpo_cli.importing.rllm.config import import_rllm
 from grpo_cli.importing.source import Options, Source
+from grpo_cli.importing.verl.config import import_verl
+from grpo_cli.importing.verl.scripts import is_script, script_source
 
 _ONLY_RECIPES = (
-    "`grpo import` reads the GRPO and SFT recipes of open-r1 and TRL, and configs of RAGEN, rLLM and Q-RAG"
+    "`grpo import` reads the GRPO and SFT recipes of open-r1 and TRL, verl's scripts, and configs of verl, "
+    "RAGEN, rLLM and Q-RAG"
 )
 _AS_LAUNCHER = "Name a recipe, and give this file with --accelerate"
 
@@ -35,7 +40,7 @@ KINDS = (
     Kind("zero_optimization train_micro_batch_size_per_gpu", "a DeepSpeed config", advice=_AS_LAUNCHER),
     Kind("es_manager agent_proxy", "a RAGEN config", import_ragen, flags="--steps"),
     Kind("rllm", "an rLLM config", import_rllm, flags="--dataset --validation --workflow"),
-    Kind("actor_rollout_ref", "a verl config", advice="If it is for rLLM, add the line `rllm: {}`"),
+    Kind("actor_rollout_ref", "a verl config", import_verl, flags="--steps"),
     Kind("envs", "a Q-RAG config", import_qrag, flags=""),
     Kind("log_history", "a trainer's state", advice="`grpo doctor` reads it"),
     Kind("architectures model_type", "a model's config"),
@@ -64,6 +69,18 @@ KINDS = (
         advice="Add reward_funcs to it for GRPO, or max_length for SFT",
     ),
 )
+
+
+def source_of(path: Path, keys: Mapping[str, str]) -> Source:
+    """`keys` are what `--set` gives without a dot: a recipe's keys, or a script's variables."""
+    path = Path("/dev/stdin") if path == Path("-") else path
+    text = read_source(path)
+    if is_script(text, path):
+        return script_source(text, path, keys)
+    source = Source.parse(text, path)
+    for key, value in keys.items():
+        source = source.with_value(key, value)
+    return source
 
 
 def imported(source: Source, options: Options) -> Imported:

@@ -8,6 +8,7 @@ from typing import Self
 from grpo_api.base import Json
 from grpo_api.errors import InputError
 from grpo_api.yaml_files import parse_documents, read_source, spellings
+from grpo_cli.importing.notes import Note
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Source:
     values: Json
     spellings: Mapping[str, str] = field(default_factory=dict)
     """Top-level scalars as they were written, since YAML reads the revision 05.30 as 5.3."""
+    notes: tuple[Note, ...] = ()
+    """What there is to say about how the file was read."""
 
     @classmethod
     def parse(cls, text: str, path: Path) -> Self:

@@ -1,1 +1,1 @@
-"""What RAGEN and rLLM share: both are configs of Hydra for the trainer of verl."""
+"""Imports verl's scripts and configs, and the keys that RAGEN and rLLM take from it."""

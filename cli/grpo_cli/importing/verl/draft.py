@@ -88,6 +88,7 @@ class ConfigDraft(Draft):
         """The keys that were asked for by name, and their sections."""
         self._aliases: set[str] = set()
         """Sections that are a reference to another."""
+        self._notes += source.notes
         self._note_layers(layers)
         for key in (key for key in _dotted(source.values) if key in upstream.defaults):
             self.refuse(key, "a name with dots is no path in a file; nest its parts, or use --set")
@@ -141,6 +142,12 @@ class ConfigDraft(Draft):
         self.account_for(key)
         return value
 
+    def take_as_written(self, key: str) -> Any:
+        """As `take`, for a key whose value may have any type."""
+        value = self._raw(key)
+        self.account_for(key)
+        return value
+
     def number(self, key: str, wanted: type = int, least: float = 1, most: float = _LARGEST) -> Any:
         """Always within its bounds, so that sums can go on after a refusal."""
         if (value := self.take(key, wanted)) is not None and least <= value <= most:
@@ -175,7 +182,7 @@ class ConfigDraft(Draft):
     def _leave_out_the_rest(self) -> None:
         values = self.source.values
         for key, (off, reason) in self.upstream.lacking.items():
-            if self.present([key]) and self._raw(key) not in (None, off):
+            if self.present([key]) and self._raw(key) not in (None, {}, off):
                 self.leave_out([key], Topic.DIFFERS, reason)
         self.leave_out(self.upstream.lacking, Topic.NO_EFFECT, "switched off")
         # The keys that references have led through.
