@@ -163,6 +163,10 @@ def test_what_would_train_something_else_is_refused_by_its_key(override, words):
     [
         (f"{LEAST} \\\n# data.seed=1 \\\ndata.seed=2", "line 3: this key is cut off"),
         (f"{LEAST} \\ \ndata.seed=2", "line 2: this key is cut off"),
+        (f"{LEAST} trainer.experiment_name=a\xa0data.seed=1", "no-break space"),
+        (f"{LEAST} 'trainer.experiment_name=a data.seed=1'", "are one argument"),
+        (f"{LEAST} data.prompt_key=\u2018text\u2019", "straight quotes"),
+        (f"{LEAST} data.seed=}}1", "not one value"),
         (f"{LEAST} $MORE", "--set MORE=VALUE"),
         (f"{LEAST} trainer.project_name=a b", "after trainer.project_name is no KEY=VALUE"),
         (f"{LEAST}\n{LEAST} data.seed=1", "line 2: verl is started here and on line 1"),

@@ -70,6 +70,8 @@ class WordReader(ABC):
                 parts += self._enclosed('"', is_quoted=True).parts or [Text("", is_quoted=True)]
             elif not is_quoted and self._peek(r"\$?'"):
                 parts.append(self._single_quoted())
+            elif not is_quoted and self._peek("\xa0"):
+                raise ScriptError(self.line, "this line has a no-break space; type a plain one")
             elif command := self._take(r"`([^`]*)`"):
                 # A comment in backticks is the usual way to explain one line of a long command.
                 parts += [] if command[1].lstrip().startswith("#") else [_OUTPUT]

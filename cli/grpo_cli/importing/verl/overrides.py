@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 from omegaconf import grammar_parser
-from omegaconf.errors import OmegaConfBaseException
 from omegaconf.grammar_visitor import GrammarVisitor
 
 from grpo_api.base import Json
@@ -14,7 +13,7 @@ from grpo_cli.importing.shell.unknowns import why_unknown
 
 _OVERRIDE = re.compile(r"(~|\+{0,2})([A-Za-z_][\w/@-]*(?:\.[\w/@-]+){0,31})(?:=(.*))?", re.DOTALL)
 # OmegaConf's bare texts have fewer characters than paths and names do.
-_BARE_TEXT = re.compile(r"""[^\[\]{},'"]*""")
+_BARE_TEXT = re.compile(r"""[^\[\]{},'"\u2018\u2019\u201c\u201d]*""")
 _REFERENCE = re.compile(r"\$\{[^{}]*\}")
 # Hydra's grammar also lets a key of a map stand in quotes.
 _QUOTED_KEY = re.compile(r"""([{,]\s*)(["'])([\w.-]+)\2(?=\s*:)""")
@@ -50,10 +49,12 @@ def value_of(text: str) -> Any:
         return Unknown(f"the value has over {MAX_TEXT_CHARS:,} characters; shorten it")
     try:
         return _as_in_yaml(_parsed(text.strip()))
-    except (OmegaConfBaseException, ValueError, RecursionError):
+    except Exception:  # its lexer raises a plain one for a stray }
         if _BARE_TEXT.fullmatch(_REFERENCE.sub("", text)):
             return text
-        return Unknown("this is not one value; write a list as [a,b], and put a text with commas in quotes")
+        return Unknown(
+            "this is not one value; write a list as [a,b], and put a text with commas in straight quotes"
+        )
 
 
 def is_override(word: str) -> bool:

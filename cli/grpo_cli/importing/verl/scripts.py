@@ -92,6 +92,9 @@ def _config(call: Call, path: Path) -> Source:
         if flag in _CONFIG_FLAGS:
             flags[_CONFIG_FLAGS[flag]] = value if equals else next(words, "")
         elif is_override(word):
+            if any(map(_VERL_KEY.match, value.split()[1:])):
+                fix = "remove the quotes that join them"
+                raise ScriptError(call.line, f"{flag} and the keys after it are one argument; {fix}")
             overrides.append(word)
         elif word:
             # The word itself is not shown, as it may be a secret.
