@@ -9,11 +9,11 @@ from grpo_cli.importing.verl.keys import ACTOR, MODEL, OPTIM, ROLLOUT, VALIDATIO
 
 FILTER = "algorithm.filter_groups"
 
-_OWN_FLOW = "agent loops do not run here; remove this, and write a workflow as docs/agents.md shows"
-_OWN_TOOLS = "verl's tools do not run here; remove this, and add tools as docs/tools.md shows"
+_OWN_FLOW = "agent loops do not run here; remove this, and see docs/reference/agents.md for workflows"
+_OWN_TOOLS = "verl's tools do not run here; remove this, and see docs/guides/tools.md for ours"
 _OWN_DATA = "this code does not run here; write the rows that it gives to a Parquet file, and remove this"
 _OWN_MANAGER = "a manager of your own does not run here; name its reward in custom_reward_function"
-_OWN_SANDBOX = "Sandbox Fusion is not called; remove it, and name a reward from docs/code-tests.md"
+_OWN_SANDBOX = "Sandbox Fusion is not called; remove it, and see docs/reference/code-tests.md"
 REFUSED: dict[str, tuple[Any, str]] = {
     f"{ROLLOUT}.multi_turn.enable": (False, _OWN_TOOLS),
     f"{ROLLOUT}.agent.default_agent_loop": ("single_turn_agent", _OWN_FLOW),
