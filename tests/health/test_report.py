@@ -72,7 +72,7 @@ def test_command_writes_every_section(tmp_path):
         "kept steps|8 min 0 s|80.0%",
         "redone steps|2 min 0 s|20.0%",
         "Crashed|: plain|2|1970-01-01 00:05:10|30",
-        "plain 0.25",
+        "plain| 0.25",
     ):
         assert expected in text
 
@@ -125,7 +125,7 @@ def test_completions_come_from_parquet_where_there_are_no_samples(tmp_path):
     )
     (tmp_path / "completions/completions_00009.parquet").write_bytes(b"PAR1")
     text = page_of(tmp_path).text
-    assert all(part in text for part in ("Step 8", "Why?", "3,003 characters left out", "xSo.|right 1"))
+    assert all(part in text for part in ("Step 8", "Why?", "3,003 characters left out", "right| 1|", "xSo."))
 
 
 def test_page_shows_who_waits_and_the_gpu_hours_of_a_status_saved_beside_the_log(tmp_path):

@@ -66,4 +66,5 @@ def test_report_has_the_curves_and_samples_of_each_source(tmp_path):
     html = page(read_runs([tmp_path]))
     sources = html.partition('id="sources"')[2].partition("</section>")[0]
     assert ["Reward: accuracy" in part for part in sources.split("<h3>")[1:]] == [True, True]
-    assert (html.count("Prompt, from maths"), html.count("Prompt, from hard")) == (3, 1)
+    groups = html.split("Prompt, from ")[1:]
+    assert [(each.partition("<")[0], each.count("<li")) for each in groups] == [("maths", 4), ("hard", 1)]

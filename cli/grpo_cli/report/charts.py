@@ -27,6 +27,10 @@ def swatch(place: int) -> Html:
     return tag("span", class_=f"swatch {colour(place)}")
 
 
+def named(run: Run) -> Html:
+    return tag("span", swatch(run.place), tag("bdi", run.name), class_="run")
+
+
 @dataclass(frozen=True)
 class Metric:
     key: str

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 # Control codes, overrides of the writing direction, and halves of characters.
 _UNSHOWABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_VOID = ("meta",)
+_VOID = ("meta", "wbr")
 
 
 class Html(str):
@@ -39,6 +39,11 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[Content]]) -> Html:
     head = tag("thead", tag("tr", (tag("th", each, scope="col") for each in heads)))
     body = tag("tbody", (tag("tr", (tag("td", cell) for cell in row)) for row in rows))
     return tag("div", tag("table", head, body), class_="scroll")
+
+
+def verbatim(text: str) -> Html:
+    # A browser drops the first line break in a `pre`, and a reward may depend on the text's own.
+    return tag("pre", f"\n{text}" if text.startswith(("\n", "\r")) else text)
 
 
 def note(text: str) -> Html:

@@ -8,7 +8,9 @@ from types import MappingProxyType
 from grpo_api import VERSION
 from grpo_api.sweep import SweepStatus
 from grpo_cli.report import sections
-from grpo_cli.report.charts import Metric, curve_chart, score_chart, swatch
+from grpo_cli.report.charts import Metric, curve_chart, named, score_chart
+from grpo_cli.report.comparison import comparison
+from grpo_cli.report.groups import completions
 from grpo_cli.report.markup import Content, Html, note, tag
 from grpo_cli.report.runs import Run
 from grpo_cli.report.timing import time_spent
@@ -44,14 +46,13 @@ _OF_WAITS = (
 
 def _each(runs: Sequence[Run], part: Callable[[Run], Content]) -> list[Content]:
     def heading(run: Run) -> Html | None:
-        return tag("h3", swatch(run.place), run.name) if len(runs) > 1 else None
+        return tag("h3", named(run)) if len(runs) > 1 else None
 
     return [[heading(run), content] for run in runs if (content := part(run))]
 
 
 def _legend(runs: Sequence[Run]) -> Html | None:
-    names = [tag("span", swatch(run.place), run.name) for run in runs]
-    return tag("p", names, class_="legend") if len(runs) > 1 else None
+    return tag("p", map(named, runs), class_="legend") if len(runs) > 1 else None
 
 
 def _charts(runs: Sequence[Run]) -> list[Html]:
@@ -102,18 +103,25 @@ def _time(runs: Sequence[Run]) -> Content:
     return [*_each(runs, time_spent), *drawn]
 
 
+def _completions(runs: Sequence[Run]) -> Content:
+    text = "Groups whose rewards differ are picked first, since the model learns from those."
+    has_groups = any(group.size > 1 for run in runs for step in run.samples.values() for group in step)
+    return [note(text), _each(runs, completions)] if has_groups else _each(runs, completions)
+
+
 def page(runs: Sequence[Run], sweeps: Mapping[str, SweepStatus] = MappingProxyType({})) -> str:
     title = ", ".join(sweeps) or (runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
     boards = [sections.leaderboard(sweep) for sweep in sweeps.values()]
     parts: dict[str, Content] = {
         **({"Leaderboard": boards} if boards else {}),
+        **({"Comparison": comparison(runs)} if len(runs) > 1 else {}),
         "Findings": _each(runs, sections.findings),
         "Curves": _curves(runs),
         **({"Sources": sources} if (sources := _sources(runs)) else {}),
         "Scores": _scores(runs),
         "Time": _time(runs),
         "Attempts": _each(runs, sections.attempts),
-        "Completions": _each(runs, sections.completions),
+        "Completions": _completions(runs),
     }
     shown = {name: content for name, content in parts.items() if content}
     missing = ", ".join(name.lower() for name in parts if name not in shown)

@@ -16,7 +16,7 @@ from grpo_api.goodput import Timesheet
 from grpo_api.kinds import SWEEP
 from grpo_api.status import Interruption, Status
 from grpo_api.sweep import SweepStatus
-from grpo_cli.report.samples import Sample, read_samples
+from grpo_cli.report.samples import Group, read_samples
 from grpo_trainer.health import History, diagnose, load_history
 from grpo_trainer.health.folder import part_of, read_timesheet, whole_rows
 from grpo_trainer.health.loading import find_source
@@ -40,7 +40,7 @@ class Run:
     findings: list[Finding]
     status: Status | None
     starts: list[Start]
-    samples: dict[int, list[Sample]]
+    samples: dict[int, list[Group]]
     timesheet: Timesheet | None = None
 
 

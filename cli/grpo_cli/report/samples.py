@@ -1,19 +1,22 @@
-"""Picks a few completions from the start, the middle and the end of a run."""
+"""Picks a few groups of completions from the start, the middle and the end of a run."""
 
 import importlib.util
 import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
 from grpo_api.base import Json
 from grpo_trainer.health.folder import whole_rows
 from grpo_trainer.health.history import number
+from grpo_trainer.health.log_lines import count
 
 _STEPS = 4
-_PER_STEP = 3
+_GROUPS_OF_A_SOURCE = 3
+_PER_GROUP = 8
 _MAX_CHARS = 6000
 _NOT_REWARDS = ("step", "advantage")
 
@@ -25,37 +28,73 @@ class Sample:
     prompt: str
     completion: str
     rewards: dict[str, float]
+    total: float | None = None
+    """The weighted sum. None if it was not recorded, and NaN if the completion got no reward."""
+    advantages: tuple[float, ...] = ()
+    """Its one advantage, or the least and the greatest of its turns', or nothing."""
+    tokens: int | None = None
+    turns: int = 1
+    is_cut: bool = False
+    ending: str = ""
+
+    @property
+    def merit(self) -> float:
+        """What orders a group. Logs without totals have no weights either, which an advantage allows for."""
+        if self.total is not None:
+            return self.total if math.isfinite(self.total) else -math.inf
+        return self.advantages[0] if self.advantages else sum(filter(math.isfinite, self.rewards.values()))
+
+
+@dataclass(frozen=True)
+class Group:
+    """Completions of one prompt, best first."""
+
+    samples: list[Sample]
+    size: int
+    """How many it is known to have had."""
     source: str = ""
     """Its name, in a mixture."""
 
+    @property
+    def rewards_differ(self) -> bool:
+        return self.samples[0].merit != self.samples[-1].merit
 
-def read_samples(folder: Path) -> dict[int, list[Sample]]:
-    """By step. Within a step and a source they run from the highest sum of rewards to the lowest."""
-    by_step: dict[int, list[Sample]] = {}
+
+def read_samples(folder: Path) -> dict[int, list[Group]]:
+    """Returns a few groups of each source by step. Those whose rewards differ are taken first."""
+    by_step: dict[int, list[Json]] = {}
     for row in whole_rows(folder / "samples.jsonl"):
         if isinstance(step := row.get("step"), int):
-            by_step.setdefault(step, []).append(_sample(row, row.get("rewards")))
+            by_step.setdefault(step, []).append(row)
     by_step = by_step or dict(_from_parquet(folder / "completions"))
 
-    def total(sample: Sample) -> float:
-        return sum(filter(math.isfinite, sample.rewards.values()))
+    def some(groups: Sequence[Group]) -> Iterator[Group]:
+        for source in dict.fromkeys(group.source for group in groups):
+            own = (group for group in groups if group.source == source)
+            yield from sorted(own, key=lambda group: not group.rewards_differ)[:_GROUPS_OF_A_SOURCE]
 
-    def some(samples: Sequence[Sample]) -> Iterator[Sample]:
-        for source in dict.fromkeys(sample.source for sample in samples):
-            own = (sample for sample in samples if sample.source == source)
-            yield from _spread(sorted(own, key=total, reverse=True), _PER_STEP)
-
-    return {step: list(some(by_step[step])) for step in _spread(sorted(by_step), _STEPS)}
+    return {step: list(some(list(_groups(by_step[step])))) for step in _spread(sorted(by_step), _STEPS)}
 
 
-def _spread(items: Sequence[T], count: int) -> list[T]:
+def _groups(rows: Sequence[Json]) -> Iterator[Group]:
+    """TRL and release 0.1.0 number no groups, but write the rows of a prompt one after the other."""
+    for (source, _), own in groupby(
+        rows, lambda row: (row.get("source"), row.get("group", row.get("prompt")))
+    ):
+        members = list(own)
+        ranked = sorted(map(_sample, members), key=lambda sample: sample.merit, reverse=True)
+        size = max(count(members[0].get("groupSize")) or 0, len(members))
+        yield Group(_spread(ranked, _PER_GROUP), size, _shortened(_text(source)))
+
+
+def _spread(items: Sequence[T], most: int) -> list[T]:
     """The first, the last, and others evenly between."""
-    if len(items) <= count:
+    if len(items) <= most:
         return list(items)
-    return [items[round(place * (len(items) - 1) / (count - 1))] for place in range(count)]
+    return [items[round(place * (len(items) - 1) / (most - 1))] for place in range(most)]
 
 
-def _from_parquet(folder: Path) -> Iterator[tuple[int, list[Sample]]]:
+def _from_parquet(folder: Path) -> Iterator[tuple[int, list[Json]]]:
     ends = {file: file.stem.rpartition("_")[2] for file in folder.glob("*.parquet")}
     files = sorted((int(end), file) for file, end in ends.items() if end.isdecimal())
     if not files or importlib.util.find_spec("pyarrow") is None:
@@ -69,21 +108,33 @@ def _from_parquet(folder: Path) -> Iterator[tuple[int, list[Sample]]]:
         except (OSError, pyarrow.ArrowException):
             continue  # TRL writes in place, so the newest may be unfinished
         if rows:
-            yield step, [_sample(row, _reward_columns(row)) for row in rows]
+            yield step, list(map(_as_sample_row, rows))
 
 
-def _reward_columns(row: Json) -> Json:
-    return {
+def _as_sample_row(row: Json) -> Json:
+    """A user's reward can log a column of any name, so only TRL's own keep their meaning."""
+    rewards = {
         name: value for name, value in row.items() if isinstance(value, float) and name not in _NOT_REWARDS
+    }
+    return {key: row.get(key) for key in ("source", "prompt", "completion", "advantage")} | {
+        "rewards": rewards
     }
 
 
-def _sample(row: Json, rewards: Any) -> Sample:
-    values = {name: number(value) for name, value in rewards.items()} if isinstance(rewards, dict) else {}
-    prompt, completion, source = (
-        _shortened(_text(row.get(key))) for key in ("prompt", "completion", "source")
+def _sample(row: Json) -> Sample:
+    rewards, ends = row.get("rewards"), row.get("advantageRange")
+    advantages = map(number, ends[:2] if isinstance(ends, list) else [row.get("advantage")])
+    return Sample(
+        prompt=_shortened(_text(row.get("prompt"))),
+        completion=_shortened(_text(row.get("completion"))),
+        rewards={name: number(value) for name, value in rewards.items()} if isinstance(rewards, dict) else {},
+        total=number(row["total"]) if "total" in row else None,
+        advantages=tuple(filter(math.isfinite, advantages)),
+        tokens=count(row.get("tokens")),
+        turns=count(row.get("turns")) or 1,
+        is_cut=row.get("cutOff") is True,
+        ending=_shortened(_text(row.get("ending"))),
     )
-    return Sample(prompt, completion, values, source)
 
 
 def _text(value: Any) -> str:

@@ -9,10 +9,9 @@ from grpo_api.status import Interruption
 from grpo_api.sweep import SweepStatus
 from grpo_cli.display import hours_text
 from grpo_cli.report.axes import short
-from grpo_cli.report.charts import swatch
+from grpo_cli.report.charts import named
 from grpo_cli.report.markup import Content, Html, note, table, tag
 from grpo_cli.report.runs import Run
-from grpo_cli.report.samples import Sample
 from grpo_cli.report.timing import allocated_time
 from grpo_cli.sweep_display import rows_of
 from grpo_trainer.health.trend import ends
@@ -31,7 +30,7 @@ def summary(runs: Sequence[Run]) -> Html:
         reward, usage = history.curve("reward"), run.status and run.status.gpu_usage
         time = allocated_time(run)
         return {
-            "Run": [swatch(run.place), run.name],
+            "Run": named(run),
             "Model": history.spec.model.label if history.spec else None,
             "Phase": run.status.phase if run.status else None,
             "Step": f"{history.step:,}" + (f" of {history.total_steps:,}" if history.total_steps else ""),
@@ -116,31 +115,3 @@ def attempts(run: Run) -> Content:
 
     heads = ["Attempt", "Started (UTC)", "From step", "End"]
     return _folded("attempts", len(numbers), table(heads, map(row, numbers))) if numbers else None
-
-
-def _sample(sample: Sample) -> Html:
-    def text(title: str, body: str) -> Html:
-        return tag("div", note(title), tag("pre", body) if body else note("(empty)"))
-
-    rewards = [
-        [tag("span", f"{name} {short(value)}", class_="badge"), " "] for name, value in sample.rewards.items()
-    ]
-    return tag(
-        "article",
-        text(f"Prompt, from {sample.source}" if sample.source else "Prompt", sample.prompt),
-        text("Completion", sample.completion),
-        tag("footer", rewards),
-    )
-
-
-def completions(run: Run) -> Content:
-    last = max(run.samples, default=None)
-    return [
-        tag(
-            "details",
-            tag("summary", f"Step {step:,}"),
-            map(_sample, samples),
-            open="" if step == last else None,
-        )
-        for step, samples in run.samples.items()
-    ] or None
