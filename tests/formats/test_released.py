@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 import shutil
+from collections import defaultdict
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -112,9 +113,15 @@ def assert_weights_went_on_from_step_2(folder):
 
 def places_in_the_data(folder):
     """The epoch after each step, and the prompts that it kept as samples. A folder keeps those of the steps
-    that its release took after the checkpoint, until it resumes."""
-    rows = map(json.loads, (folder / "samples.jsonl").read_text().splitlines())
-    return [row.get("epoch") for row in metrics_of(folder)], [(row["step"], row["prompt"]) for row in rows]
+    that its release took after the checkpoint, until it resumes.
+
+    Of a batch of two groups, 0.1.0 kept two completions of the first, so only those are compared.
+    """
+    kept = defaultdict(list)
+    for row in map(json.loads, (folder / "samples.jsonl").read_text().splitlines()):
+        if not row.get("group") and ("group" not in row or len(kept[row["step"]]) < 2):
+            kept[row["step"]].append(row["prompt"])
+    return [row.get("epoch") for row in metrics_of(folder)], kept
 
 
 @pytest.mark.parametrize("name", ["grpo", "sft", "lora", "retriever"])

@@ -33,7 +33,7 @@ def grpo(model, path, source=None, step=None, **training):
 def first_prompts(run_dir):
     """Of each step."""
     rows = map(json.loads, (run_dir / "samples.jsonl").read_text().splitlines())
-    return {row["step"]: int(row["prompt"]) for row in rows}
+    return {row["step"]: int(row["prompt"]) for row in rows if row["group"] == 0}
 
 
 @pytest.fixture(scope="module")

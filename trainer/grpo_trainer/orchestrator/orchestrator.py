@@ -176,8 +176,9 @@ class Orchestrator:
         step, members = state.global_step + 1, _members(used)
         # An episode of several turns or roles has no one advantage.
         advantages = [each[0][0] if each and len(each) == len(each[0]) == 1 else math.nan for each in credits]
-        names = [self._sources[group.task.source].settings.name for group in used for _ in group.members]
-        self._records.keep_samples(step, state.max_steps, members, names)
+        sources = [self._sources[group.task.source].settings.name for group in used]
+        names = [name for name, group in zip(sources, used, strict=True) for _ in group.members]
+        self._records.keep_samples(step, state.max_steps, used, sources, credits)
         self._records.keep_table(step, members, names, advantages)
         self._records.keep_traces(step, _members(sampled))
 

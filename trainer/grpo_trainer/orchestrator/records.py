@@ -2,22 +2,21 @@
 
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from grpo_api.spec import GRPORunSpec
+from grpo_trainer.core.advantages import Credit
 from grpo_trainer.episodes import traces
+from grpo_trainer.orchestrator import sample_groups
 from grpo_trainer.orchestrator.source import Shown
-from grpo_trainer.orchestrator.supply import Member
+from grpo_trainer.orchestrator.supply import Member, PlayedGroup
 from grpo_trainer.runtime.journal import Journal
 from grpo_trainer.runtime.ranks import Ranks
 
 logger = logging.getLogger(__name__)
-
-_SAMPLES = 2
 
 
 def _table(step: int, rows: Sequence[tuple[Shown, str, float]]) -> Any:
@@ -56,18 +55,21 @@ class Records:
         return [found[number] for number in sorted(found)]
 
     def keep_samples(
-        self, step: int, total_steps: int, used: Sequence[Member], sources: Sequence[str]
+        self,
+        step: int,
+        total_steps: int,
+        used: Sequence[PlayedGroup],
+        sources: Sequence[str],
+        credits: Sequence[Credit | None],
     ) -> None:
-        """Keeps a few of each source. `sources` has the name of each member's."""
-        judged = defaultdict(list)
-        for at, member in enumerate(used):
-            if member.outline.reward is not None:
-                judged[sources[at]].append(at)
-        chosen = sorted(at for own in judged.values() for at in own[:_SAMPLES])
-        shown = self._collect([(at, used[at].shown) for at in chosen])
+        """Keeps a few groups. `sources` has the name of each group's, and `credits` are by episode."""
+        chosen = sample_groups.choose([group.outlines for group in used], sources, credits)
+        members = [member for group in used for member in group.members]
+        shown = self._collect([(each.position, members[each.position].shown) for each in chosen])
         if self.journal:
-            graded = [(each.prompt, each.completion, each.rewards) for each in shown]
-            self.journal.sample(step, total_steps, graded, [sources[at] for at in chosen])
+            pairs = zip(shown, chosen, strict=True)
+            graded = [(own.prompt, own.completion, {**own.rewards, **each.rewards}) for own, each in pairs]
+            self.journal.sample(step, total_steps, graded, [each.facts for each in chosen])
 
     def keep_table(
         self, step: int, used: Sequence[Member], sources: Sequence[str], advantages: Sequence[float]

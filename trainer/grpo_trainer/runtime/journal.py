@@ -108,17 +108,14 @@ class Journal:
         step: int,
         total_steps: int,
         graded: Sequence[tuple[str, str, Mapping[str, float | None]]],
-        sources: Sequence[str] = (),
+        facts: Sequence[Mapping[str, Any]] = (),
     ) -> None:
         """Keeps a few prompts with a completion and its rewards, from steps spread over the run.
 
-        In a mixture, `sources` has the name of each one's source.
+        `facts` has further fields for each one's row, such as its group. They are not redacted.
         """
         if step >= self._next_sample:
             self._next_sample = step + total_steps / _SAMPLED_STEPS
-            for (prompt, completion, rewards), source in zip(
-                graded, sources or [""] * len(graded), strict=True
-            ):
-                named = {"source": source} if source else {}
+            for (prompt, completion, rewards), own in zip(graded, facts or [{}] * len(graded), strict=True):
                 texts = {"prompt": _ends(prompt), "completion": _ends(completion)}
-                self._folder.append("samples.jsonl", {"step": step, **named, **texts, "rewards": rewards})
+                self._folder.append("samples.jsonl", {"step": step, **own, **texts, "rewards": rewards})
