@@ -8,8 +8,8 @@ IMAGES ?= operator trainer-gpu trainer-cpu sandbox
 TAG ?= $(VERSION)
 BUILDER ?= docker
 
-.PHONY: install install-openenv install-reasoning-gym install-seaweedfs install-verifiers
-.PHONY: quickstart lint generate constraints
+.PHONY: install install-openenv install-reasoning-gym install-seaweedfs install-verifiers install-model
+.PHONY: quickstart docs lint generate constraints
 .PHONY: test test-slow test-cluster test-vllm test-gpu acceptance images chart version
 
 install: .venv/installed
@@ -65,13 +65,20 @@ install-seaweedfs: .venv-seaweedfs/bin/weed
 			--channel conda-forge seaweedfs=4.18; \
 	else echo "There is no micromamba to get SeaweedFS with, so the tests of object storage will skip."; fi
 
+install-model: .venv-model/config.json
+
+# The tutorials' model. Their tests serve it from a stand-in for the Hub.
+.venv-model/config.json: | .venv/installed
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/hf download --quiet --local-dir .venv-model \
+		HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.txt' --include model.safetensors --exclude '*/*'
+
 quickstart: install
 	$(BIN)/grpo run examples/quickstart.yaml --dir runs/quickstart
 
 test: install
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not (slow or cluster or vllm or gpu or acceptance)'
 
-test-slow: install install-verifiers install-openenv install-reasoning-gym install-seaweedfs
+test-slow: install install-model install-verifiers install-openenv install-reasoning-gym install-seaweedfs
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'slow and not acceptance'
 
 test-vllm: .venv-vllm/installed
@@ -97,7 +104,7 @@ else
 	$(PYTEST) -m gpu tests/gpu
 endif
 
-acceptance: .venv/jobset-api-installed .venv-vllm/installed install-verifiers install-openenv install-reasoning-gym install-seaweedfs
+acceptance: .venv/jobset-api-installed .venv-vllm/installed install-model install-verifiers install-openenv install-reasoning-gym install-seaweedfs
 	PYTHON=$(PYTHON) scripts/check_package.sh
 	$(PYTEST) -m 'acceptance and not cluster'
 	GRPO_TEST_UPGRADE=1 tests/cluster/bin/with-cluster.sh $(PYTEST) -m 'acceptance and cluster'
@@ -108,6 +115,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/generate_api.py --check
+
+# The manual as a site, in site/. A link that leads nowhere is an error.
+docs: install
+	$(BIN)/mkdocs build --strict --quiet
 
 # Twice, since the CRD holds the options that the first pass reads from TRL.
 generate: install

@@ -1103,8 +1103,8 @@ spec:
                             type: string
                             maxLength: 253
                             pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                            description: A Secret whose key `HF_TOKEN` holds a write token. Only publish Jobs get
-                              it.
+                            description: A Secret whose key `HF_TOKEN` holds a write token. Only the Jobs that check
+                              the repository and publish get it.
                           private:
                             type: boolean
                             description: Upload only to a private repository, and create it as one. A public one

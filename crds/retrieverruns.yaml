@@ -1007,7 +1007,8 @@ spec:
                     type: string
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                    description: A Secret whose key `HF_TOKEN` holds a write token. Only publish Jobs get it.
+                    description: A Secret whose key `HF_TOKEN` holds a write token. Only the Jobs that check the
+                      repository and publish get it.
                   private:
                     type: boolean
                     description: Upload only to a private repository, and create it as one. A public one is refused.
@@ -2293,7 +2294,7 @@ spec:
                             maximum: 9007199254740992
                             minimum: 0
                             description: Problems that are left out, through no fault of the model.
-                          botchedAnswers:
+                          erroredAnswers:
                             type: integer
                             maximum: 9007199254740992
                             minimum: 0

@@ -14,10 +14,12 @@ from grpo_cli.evaluate import evaluate
 from grpo_cli.fetch import fetch
 from grpo_cli.gpu_check.command import check_gpu
 from grpo_cli.importing.command import import_
+from grpo_cli.init.command import init
 from grpo_cli.logs import logs
 from grpo_cli.preflight import preflight
 from grpo_cli.report.command import report
 from grpo_cli.run import run
+from grpo_cli.schema import schema
 from grpo_cli.score import score
 from grpo_cli.status import status
 from grpo_cli.traces import traces
@@ -25,8 +27,9 @@ from grpo_cli.traces import traces
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (run, validate, preflight, render, status, logs, traces, score, doctor, report, fetch):
+for command in (init, validate, preflight, run, status, logs, traces, doctor, report, score, fetch, render):
     app.command()(command)
+app.command()(schema)
 app.command("check-gpu")(check_gpu)
 app.command("eval")(evaluate)
 app.command("import")(import_)

@@ -304,7 +304,7 @@ class Caveats(Document):
     unjudged_problems: _Tally | None = Field(
         None, description="Problems that are left out, through no fault of the model."
     )
-    botched_answers: _Tally | None = Field(
+    errored_answers: _Tally | None = Field(
         None,
         description="Answers that count as wrong since a reward, workflow or environment failed on them.",
     )
@@ -326,7 +326,7 @@ class Caveats(Document):
             "problem" if problems == 1 else "problems": problems,
             "more unjudged": self.unjudged_problems,
             "in training": self.problems_in_training,
-            "answer botched" if self.botched_answers == 1 else "answers botched": self.botched_answers,
+            "answer errored" if self.errored_answers == 1 else "answers errored": self.errored_answers,
         }
         return ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
 

@@ -33,7 +33,9 @@ class Hub(ApiModel):
         description="The branch of the final model. Each export goes to `<revision>-step-<9 digits>`.",
     )
     secret_name: ObjectName | None = Field(
-        None, description="A Secret whose key `HF_TOKEN` holds a write token. Only publish Jobs get it."
+        None,
+        description="A Secret whose key `HF_TOKEN` holds a write token. Only the Jobs that check the "
+        "repository and publish get it.",
     )
     private: bool = Field(
         True,

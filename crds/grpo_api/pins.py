@@ -98,7 +98,7 @@ def fingerprints(path: Path, patterns: Sequence[str]) -> dict[str, str]:
 
 
 def is_binding(run_dir: Path, name: str) -> bool:
-    """Whether stored work rests on the pin. Until then the input may be mended, and is pinned anew."""
+    """Whether stored work rests on the pin. Until then the input may be fixed, and is pinned anew."""
     if name.startswith(_BENCHMARK):
         return any(run_dir.glob(f"benchmarks/{name.removeprefix(_BENCHMARK)}/step-*/summary.json"))
     return has_saved(run_dir) or (name == MODEL and any(run_dir.glob("benchmarks/*/step-*/summary.json")))

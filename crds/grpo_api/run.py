@@ -32,7 +32,7 @@ _RESIZE = (
 )
 
 _NOT_STARTED = "!has(oldSelf.status) || !has(oldSelf.status.startTime)"
-# A mistyped name can be mended. But the trainer has been told whether it may remove exports.
+# A mistyped name can be fixed. But the trainer has been told whether it may remove exports.
 _REPO_STAYS = TransitionRule(
     cel=f"{_NOT_STARTED} || has(self.spec.hub.repo) == has(oldSelf.spec.hub.repo)",
     message="cannot be added or removed once training has started; change it back, or start a new run",

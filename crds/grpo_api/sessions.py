@@ -106,7 +106,7 @@ Reason = Literal["Full", "Draining", "Outage", "Expired", "BadImage", "Unsupport
 
 
 class Ended(Document):
-    """There is no session, or no longer. `Full` is no outage. A new try will not mend the last three."""
+    """There is no session, or no longer. `Full` is no outage. A new try will not fix the last three."""
 
     kind: Literal["Ended"] = "Ended"
     reason: Reason

@@ -49,7 +49,7 @@ def choose(model: ModelSource, source: Json | None) -> Origin | Cause:
         return Cause(
             "SourceNotScored",
             f"spec.model.fromRun: step 0 of {who} has no score, so its best export may be worse than its "
-            "start. Mend its benchmark and have it run again, or use Final.",
+            "start. Fix its benchmark and have it run again, or use Final.",
         )
     elif best and best.step == 0:
         return _starting_model(model, source, status)

@@ -117,5 +117,5 @@ def backlog(status: Status, spec: RunSpec) -> Cause | None:
     return Cause(
         "TooManyUnscored",
         f"{len(waiting)} exports are kept, since a benchmark failed on them, and there is no room for more. "
-        f"Mend the cause, or set spec.evaluation.keepUnscored to false to have them removed. {error}",
+        f"Fix the cause, or set spec.evaluation.keepUnscored to false to have them removed. {error}",
     )

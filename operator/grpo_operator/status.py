@@ -165,7 +165,7 @@ def _node_events(old: Status, new: Status) -> Iterator[Event]:
         if node.state == "Suspected":
             yield Event(True, "NodeSuspected", f"Node {node.name} is suspected, and still used: {why}.")
         else:
-            undo = f"Once it is mended, give the annotation {CLEAR_ANNOTATION} a new value."
+            undo = f"Once it is fixed, give the annotation {CLEAR_ANNOTATION} a new value."
             yield Event(True, "NodeAvoided", f"Node {node.name} is avoided from now on: {why}. {undo}")
     if before and not new.bad_nodes:
         yield Event(False, "NodesCleared", f"No longer held to be bad: {', '.join(before)}.")

@@ -171,7 +171,7 @@ def _backend(draft: Draft) -> Backend:
 
 def _start_next(draft: Draft, number: int, blocker: Cause | None) -> None:
     observed, last = draft.observed, draft.status.last_interruption
-    # A ConfigMap of this attempt is left over if its workload was refused and the spec then mended.
+    # A ConfigMap of this attempt is left over if its workload was refused and the spec then fixed.
     stale = [
         obj
         for obj in observed.of("trainer")

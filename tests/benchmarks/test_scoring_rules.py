@@ -33,7 +33,7 @@ def graded(tmp_path, rows, completions, reward):
 def test_unreadable_answers_are_wrong(function, tmp_path):
     reward = {"name": "custom", "function": f"episodes.own:{function}"}
     summary = graded(tmp_path, sums(20), ["1", "1", *["I cannot say."] * 18], reward)
-    assert (summary.score, summary.problem_count, summary.botched_answers) == (0.1, 20, 18)
+    assert (summary.score, summary.problem_count, summary.errored_answers) == (0.1, 20, 18)
 
 
 @pytest.mark.parametrize(("weight", "score"), [(1, -2), (-1, 0.25)])

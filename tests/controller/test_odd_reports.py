@@ -38,7 +38,7 @@ def scored(world, score):
     return Status.model_validate(world.settle().status.to_json())
 
 
-@pytest.mark.parametrize("odd", [{"botchedAnswers": 2**63}, {"gain": -1.7e308, "gainLow": 1.7e308}])
+@pytest.mark.parametrize("odd", [{"erroredAnswers": 2**63}, {"gain": -1.7e308, "gainLow": 1.7e308}])
 def test_score_out_of_range_is_not_taken(odd):
     assert scored(Busy(benchmarks=MATH), SCORE | odd).checkpoint(0).benchmarks == []
 

@@ -120,7 +120,7 @@ def troubled(player, folder, *troubles):
 
 def test_workflow_that_fails_on_a_reply_counts_it_as_wrong(player, tmp_path):
     summary = troubled(player, tmp_path, "none", "raise", "overflow", "fine")
-    assert (summary["score"], summary["problems"], summary["botchedAnswers"]) == (0.25, 4, 3)
+    assert (summary["score"], summary["problems"], summary["erroredAnswers"]) == (0.25, 4, 3)
 
 
 def test_few_outages_are_left_out_and_many_give_no_score(player, tmp_path):

@@ -139,7 +139,7 @@ def test_benchmark_counts_a_trick_as_wrong_and_has_no_score_in_an_outage(tmp_pat
     with running_judge(tricked(lambda _: says("No.")), key=KEY) as endpoint:
         fields["reward"] = judge_at(endpoint.url, secretName="mine")
         _, summary = bench.run(tmp_path / "up", "custom", graders=graders, **fields)
-        assert (summary.score, summary.botched_answers) == (pytest.approx(0.4), 1)
+        assert (summary.score, summary.errored_answers) == (pytest.approx(0.4), 1)
         endpoint.is_down = True
         with pytest.raises(Outage, match="No score, as the judge"):
             bench.run(tmp_path / "down", "custom", graders=graders, **fields)

@@ -182,7 +182,7 @@ def test_only_failure_on_most_of_three_batches_in_a_row_ends_a_run():
     watch = FailureWatch(100)
     for ranks in ([4, 4], [4, 1], [4, 0], [3, 3], [4, 4]):
         watch.note_batch(map(tally, ranks))
-    with pytest.raises(RewardError, match=r"3 batches in a row \(5 of 8 in the last\): .*KeyError\. Mend"):
+    with pytest.raises(RewardError, match=r"3 batches in a row \(5 of 8 in the last\): .*KeyError\. Fix"):
         watch.note_batch(map(tally, [1, 4]))
 
 

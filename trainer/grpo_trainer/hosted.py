@@ -20,7 +20,7 @@ _MAX_QUOTED_CHARS = 300
 _RETRYABLE_STATUSES = (409, 425)
 _GATEWAY_TIMEOUTS = (408, 504, 524)
 _BROKEN_OFF = ("abort", "error", "insufficient_system_resource")
-# OpenAI says these with the status of a rate limit, although no wait mends them.
+# OpenAI says these with the status of a rate limit, although no wait fixes them.
 _NO_RATE_LIMIT = re.compile("insufficient_quota|request too large", re.IGNORECASE)
 
 

@@ -110,7 +110,7 @@ def _admit(run: Run, place: Place, on_event: Callable[[Event], None]) -> Run:
             )
         else:
             status = changed(Status(attempt=status.attempt) if problems else status, crashes=0)
-            # The files that it failed on may have been mended, with no change to the spec.
+            # The files that it failed on may have been fixed, with no change to the spec.
             known = status.preflight if status.start_time else None
             status = changed(status, preflight=known and known.model_copy(update={"spec_digest": ""}))
             status = _stopped(run, status, Cause("Resuming", "The run was started again."))

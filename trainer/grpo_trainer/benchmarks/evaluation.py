@@ -30,7 +30,7 @@ def evaluate(
     """Scores a model on a benchmark. The caller writes the summary, last.
 
     It takes a benchmark `with_defaults` and a folder that is `held`.
-    Raises InputError or RewardError for what the user must mend, and Outage for what may pass.
+    Raises InputError or RewardError for what the user must fix, and Outage for what may pass.
     """
     if benchmark.name in PLAYED:
         assert subject

@@ -14,7 +14,7 @@ from grpo_trainer.rewards.judge import reward as judge
 NO_VALUE = "no_value"
 UNREADABLE = (NO_VALUE, "reward_errors", "reward_timeouts")
 """The events of completions that a user's reward could not value."""
-_BOTCHED = (*UNREADABLE, *judge.FAILURES, "error_episodes", "timed_out_episodes", "prompt_too_long_episodes")
+_ERRORED = (*UNREADABLE, *judge.FAILURES, "error_episodes", "timed_out_episodes", "prompt_too_long_episodes")
 
 
 def result_of(
@@ -77,7 +77,7 @@ def summary_of(
         stderr=stderr,
         problem_count=len(values),
         unjudged_problems=asked - len(values) or None,
-        botched_answers=sum(events[event] for event in _BOTCHED) or None,
+        errored_answers=sum(events[event] for event in _ERRORED) or None,
         completions=sum(map(len, values)),
         pass_at_k=pass_rates(values),
         mean_tokens=mean_tokens,

@@ -6,7 +6,7 @@ from grpo_api.errors import InputError
 
 
 class RunFailure(InputError):
-    """A cause that only a change to the spec or the data can mend."""
+    """A cause that only a change to the spec or the data can fix."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
@@ -21,7 +21,7 @@ class NoChatTemplate(RunFailure):
 
 
 class SidecarError(Exception):
-    """vLLM fails in a way that waiting does not mend. The next attempt gets new servers."""
+    """vLLM fails in a way that waiting does not fix. The next attempt gets new servers."""
 
 
 class EpisodesFailed(Exception):

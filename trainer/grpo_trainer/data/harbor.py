@@ -182,7 +182,7 @@ class _Task:
         try:
             return _Config.model_validate(tomllib.loads(read_text(self._checked(_CONFIG))))
         except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise BadCell(f"{_CONFIG} is not valid TOML ({error}); mend it there") from None
+            raise BadCell(f"{_CONFIG} is not valid TOML ({error}); fix it there") from None
         except ValidationError as error:
             fault = error.errors()[0]
             raise BadCell(f"{_CONFIG}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None

@@ -53,7 +53,7 @@ def json_rows(file: TextIO, path: Path, *, is_document: bool) -> tuple[str, Iter
             file.seek(0)
             return "line", json_lines(file, path)
         raise InputError(
-            f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend it there."
+            f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Fix it there."
         ) from None
     except UnicodeDecodeError:
         raise

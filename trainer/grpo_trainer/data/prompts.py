@@ -196,7 +196,7 @@ def keep_prompts(rows: Rows, spec: GRPORunSpec, measured: Measured) -> Prompts:
     needed = spec.fewest_prompts
     if len(kept) >= needed:
         return Prompts(rows, spec.data, kept, too_long, empty, bad)
-    fixes = ["mend those rows"] if bad.count else []
+    fixes = ["fix those rows"] if bad.count else []
     if too_long:
         shortest = min(filter(None, lengths))
         fixes.append(f"raise spec.dataset.maxPromptTokens (the shortest prompt has {shortest})")

@@ -110,7 +110,7 @@ def _grading_errors(history: History) -> Finding | None:
         history,
         "GradingErrors",
         f"Of the completions in steps {before + 1} to {history.step}, {', and '.join(causes)}.",
-        "The trainer's log (`grpo logs`) has the cause and the row. Mend the reward or the data.",
+        "The trainer's log (`grpo logs`) has the cause and the row. Fix the reward or the data.",
     )
 
 

@@ -32,7 +32,7 @@ def abandoned_task(history: History) -> Finding | None:
                 "RewardHacking",
                 f"The main reward, {main}, fell from {fall.before:.2g} to {fall.end:.2g} by step "
                 f"{fall.since_step}, while {other} rose from {start:.2g} to {end:.2g}.",
-                "Read recent completions: the main reward may not find the answer in the new layout. Mend "
+                "Read recent completions: the main reward may not find the answer in the new layout. Fix "
                 f"that, or lower the other's weight. {way_back(history, fall.since_step - 1)}",
                 fall.since_step,
             )
@@ -83,7 +83,7 @@ def judge_progress(history: History) -> Finding | None:
         "NotImproving",
         f"Over {history.step} steps the reward went from {total.start:.3g} to {total.end:.3g}, with no rise "
         f"beyond noise (z = {total.z:.1f}; {_RISING_Z} would show one).",
-        "Mend any other finding first. Then check that the rewards tell good answers from bad, and try a "
+        "Fix any other finding first. Then check that the rewards tell good answers from bad, and try a "
         "higher {learning_rate} or a larger batch.",
     )
 

@@ -45,6 +45,7 @@ def _texts(posed: Posed, spec: GRPORunSpec) -> Iterator[str]:
     for gold in [*_golds(posed, spec), "42"]:
         final = gold.rpartition("####")[2].strip()
         yield from (gold, f"\\boxed{{{final}}}", f"<answer>{final}</answer>", f"The answer is\n#### {final}")
+        yield f"Answer: {final}"
         yield from (probes.answered(posed, answer).completion for answer in (final, f"\\boxed{{{final}}}"))
         yield f"{'' if posed.think_opened else '<think>'}Let me see.</think> <answer>{final}</answer>"
         yield f"```python\n{gold}\n```"
@@ -110,7 +111,7 @@ class _Trial:
         failures, values, label = list(filter(is_function_failure, marks)), _values(marks), self.reward.label
         # The model may never write these, so only a function that takes none of them is sure to fail.
         if len(failures) == len(marks):
-            raise RewardError(f"{rows[0].place}: {_summary(failures[0])} Mend the function.")
+            raise RewardError(f"{rows[0].place}: {_summary(failures[0])} Fix the function.")
         found = self._check_layout(rows[0])
         if failures:
             message = (

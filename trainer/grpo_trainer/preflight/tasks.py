@@ -47,15 +47,15 @@ async def _fault(task: TaskRow, context: GradingContext, *, has_network: bool) -
             fix = "Give it tests that fail until the work is done."
             return _Fault("AlreadySolved", f"It passes before anything is done. {fix}")
         if task.solution is None:
-            fix = "Mend them, or add a solution that shows that they can pass."
+            fix = "Fix them, or add a solution that shows that they can pass."
             message = f"Its tests give no verdict. {_evidence(untouched)} {fix}"
             return _Fault("NoVerdict", message) if untouched.value is None else None
         solved, remark = await _played(task, task.solution, context)
     except (BrokenTask, BadImage) as error:
-        return _Fault("TaskBroken", f"{str(error).rstrip('.')}. Mend the task, or remove it.")
+        return _Fault("TaskBroken", f"{str(error).rstrip('.')}. Fix the task, or remove it.")
     if solved.reward >= 1:
         return None
-    fix = "Mend the solution or the tests."
+    fix = "Fix the solution or the tests."
     if task.tests.session == "New":
         fix += " The tests get no guarded file, and nothing from outside the working folder."
     if not has_network:
@@ -88,7 +88,7 @@ def check_tasks(
         solved = sum(task.solution is not None for task in tasks.values())
         message = f"{len(tasks)} tasks were played. None passes untouched, and {solved} pass with a solution."
         return [passed("tasks", message)], playable
-    # Tests may hang, or write nothing, on code that is not yet mended.
+    # Tests may hang, or write nothing, on code that is not yet fixed.
     is_hopeless = len(faults) == len(tasks) and all(each.reason != "NoVerdict" for each in faults.values())
     level: Level = "Error" if is_hopeless else "Warning"
     checks = [

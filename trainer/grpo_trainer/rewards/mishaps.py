@@ -86,9 +86,9 @@ def _error(mark: Mark, how_often: str) -> Exception:
     if mark.event in judge.FAILURES:  # its summary has the fix
         return RewardError(f"A reward failed on {how_often}: {summary}")
     fix = (
-        "Mend the function, or raise the reward's timeoutSeconds"
+        "Fix the function, or raise the reward's timeoutSeconds"
         if mark.event == "reward_timeouts"
-        else "Mend the function; it should return a low value for a completion that it cannot read"
+        else "Fix the function; it should return a low value for a completion that it cannot read"
     )
     return RewardError(f"A reward failed on {how_often}: {summary} {fix}.")
 

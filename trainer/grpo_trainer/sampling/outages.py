@@ -32,7 +32,7 @@ def reason(listing: Listing, spec: GRPORunSpec) -> str:
 
 
 def failure(listing: Listing, spec: GRPORunSpec, waited_seconds: float) -> Exception | None:
-    """A pool is waited for without end, since its machines come back. Only a new pod mends a sidecar."""
+    """A pool is waited for without end, since its machines come back. Only a new pod fixes a sidecar."""
     if listing.mismatch:
         settings = _settings(spec)
         return RunFailure(

@@ -1,1 +1,1 @@
-"""Moves the policy's weights from the learner to a pool's servers, as changes. See docs/reference/sampling.md."""
+"""Moves the policy's weights from the learner to a pool's servers, as changes."""

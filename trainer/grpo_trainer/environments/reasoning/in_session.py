@@ -20,7 +20,7 @@ _FAR_INDEX = 1_000_000
 
 
 class Refused(Exception):
-    """The message says which field of the spec is at fault, and how to mend it."""
+    """The message says which field of the spec is at fault, and how to fix it."""
 
 
 def _check(task: str, options: dict[str, Any]) -> None:

@@ -37,7 +37,7 @@ class Batch:
             while pending := self._pending():
                 if stalled >= TRIES:
                     is_busy = isinstance(self._trouble, BusyError)
-                    # If other programs are graded and these are not, no wait will mend it.
+                    # If other programs are graded and these are not, no wait will fix it.
                     if not is_busy and (len(pending) <= tolerated or rounds_while_healthy >= 2):
                         break
                     wait.report(self._reason_to_wait(len(pending)))

@@ -229,7 +229,7 @@ def _check_function(statements: list[Statement], entry_point: str, prompt: Any, 
             f"`entry_point` is {entry_point!r:.60}. Store a name, such as add or Solution().add"
         )
     if "check" not in _checkers(statements):
-        raise BadRowError(f"the check function of {where} asserts nothing. Mend the row or leave it out")
+        raise BadRowError(f"the check function of {where} asserts nothing. Fix the row or leave it out")
     root = re.split(r"\W", entry_point)[0]
     taken = parse(f"from {PROGRAM_MODULE} import {root}", "`entry_point`")
     # Through the module, since the entry point may itself be called `check`.
@@ -275,7 +275,7 @@ def _pytest_file(
     statements = [each for each in statements if each.called not in runners]
     counted = [each for each in functions if not each.is_left_out]
     if not counted:
-        raise BadRowError(f"{where} skips every one of its tests. Mend the row or leave it out")
+        raise BadRowError(f"{where} skips every one of its tests. Fix the row or leave it out")
     pytest_files.check_arguments(counted, statements, where)
     may_skip = [each.name for each in counted if each.may_skip]
     return CodeTests("Pytest", statements, [each.name for each in counted], may_skip=may_skip)

@@ -83,5 +83,5 @@ def runnable(language: str) -> Language:
         return "cpp"
     raise BadRowError(
         f"the language is {language!r}, but the sandbox runs python and cpp. "
-        "Leave such rows out, or mend their `language`"
+        "Leave such rows out, or fix their `language`"
     )

@@ -151,5 +151,5 @@ def _parameters(mark: ast.expr, where: str) -> list[str] | None:
             isinstance(each, ast.Starred) for each in row.elts
         )
         if is_literal and len(row.elts) != len(names):
-            raise BadRowError(f"{where} has {len(row.elts)} values for {len(names)} parameters. Mend the row")
+            raise BadRowError(f"{where} has {len(row.elts)} values for {len(names)} parameters. Fix the row")
     return names

@@ -32,13 +32,13 @@ def read_problem(
         first = error.errors()[0]
         raise BadRowError(
             f"the sandbox cannot take this row's {'.'.join(map(str, first['loc']))} "
-            f"({first['input']!r:.60}): {first['msg']}. Mend the row or leave it out"
+            f"({first['input']!r:.60}): {first['msg']}. Fix the row or leave it out"
         ) from error
     except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
         # A cell can hold anything, at any depth.
         raise BadRowError(
             f"this row's tests cannot be read ({type(error).__name__}: {error!s:.100}). "
-            "Mend the row or leave it out"
+            "Fix the row or leave it out"
         ) from error
 
 
@@ -52,5 +52,5 @@ def why_unusable(reward: Reward, row: Mapping[str, Any]) -> str | None:
     kinds = ", or is interactive or output-only" if reward.name in CONTEST_REWARDS else ""
     return (
         f"reward {reward.label}: the row has no tests, or a test of over {MAX_TEST_BYTES // MIB} MiB{kinds}. "
-        "Mend the row or leave it out."
+        "Fix the row or leave it out."
     )

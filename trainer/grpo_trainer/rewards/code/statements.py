@@ -84,7 +84,7 @@ def syntax_error(where: str, error: BaseException) -> BadRowError:
     cause = str(error)
     if isinstance(error, SyntaxError):
         cause = f"{error.msg}: {error.text.strip()!r:.60}" if error.text else error.msg
-    return BadRowError(f"{where} is not valid Python ({cause}). Mend the row or leave it out")
+    return BadRowError(f"{where} is not valid Python ({cause}). Fix the row or leave it out")
 
 
 def _text(lines: list[bytes], node: ast.stmt) -> str:

@@ -56,9 +56,7 @@ def _from_hub(year: Any) -> Any:
             raise RewardError(refusal) from None
         cause = str(error).strip().partition("\n")[0]
         if isinstance(error, ValueError) and cause.startswith("BuilderConfig"):
-            raise BadRowError(
-                f"{IOI_TESTS} has no tests of the year {year}. Mend `year`, or {fix}"
-            ) from error
+            raise BadRowError(f"{IOI_TESTS} has no tests of the year {year}. Fix `year`, or {fix}") from error
         raise Outage(
             f"The Hub did not deliver the tests of {year} from {IOI_TESTS} ({cause}). "
             f"Try again later, or {fix}."

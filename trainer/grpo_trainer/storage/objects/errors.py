@@ -1,4 +1,4 @@
-"""Sorts the store's errors into those to wait out and those that the user must mend."""
+"""Sorts the store's errors into those to wait out and those that the user must fix."""
 
 import re
 
@@ -38,7 +38,7 @@ def is_missing_object(error: Exception) -> bool:
 
 
 def refusal(error: Exception, url: str, who: str) -> RunFailure | None:
-    """None if waiting may mend it. `who` says where the credentials are from."""
+    """None if waiting may fix it. `who` says where the credentials are from."""
     text, said = str(error), summary(error)
     status, code = _STATUS.search(text), (found := _CODE.search(text)) and found[1]
     if code == "NoSuchBucket":

@@ -85,7 +85,7 @@ async def deliver(session: TaskSession, parcel: Parcel) -> None:
     folders = {path if each.kind == "folder" else posixpath.dirname(path) for path, each in added.items()}
     await on_paths(session, 'mkdir -p "$@"', sorted(folders))
     await write_files(session, parcel.files)
-    # The files have lost their times, so make could take a stale build for newer than its mended source.
+    # The files have lost their times, so make could take a stale build for newer than its fixed source.
     binaries = (file.path for file in parcel.files if b"\0" in file.content)
     await on_paths(session, 'touch -t 199901010000 "$@" || true', binaries)
     await link(session, ((path, each.mark) for path, each in added.items() if each.kind == "link"))

@@ -1,0 +1,1 @@
+"""`grpo init`: a first manifest for a model and a data set."""
