@@ -78,7 +78,7 @@ quickstart: install
 test: install
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not (slow or cluster or vllm or gpu or acceptance)'
 
-test-slow: install install-model install-verifiers install-openenv install-reasoning-gym install-seaweedfs
+test-slow: install install-verifiers install-openenv install-reasoning-gym install-seaweedfs
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'slow and not acceptance'
 
 test-vllm: .venv-vllm/installed
@@ -118,7 +118,7 @@ lint: install
 
 # The manual as a site, in site/. A link that leads nowhere is an error.
 docs: install
-	$(BIN)/mkdocs build --strict --quiet
+	$(BIN)/mkdocs build --strict
 
 # Twice, since the CRD holds the options that the first pass reads from TRL.
 generate: install

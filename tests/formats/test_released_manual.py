@@ -1,6 +1,7 @@
 """The commands and manifests that the first release's manual shows are still accepted."""
 
 import io
+import json
 import re
 import shlex
 import subprocess
@@ -57,7 +58,7 @@ def test_manifests_and_their_parts_have_no_field_or_value_that_is_refused(releas
     """A part may lack what the rest of a manifest would give, so rules over several fields are not held."""
     starts, count = {"retriever": retriever_manifest, "sft": sft_manifest}, 0
     for page, block in blocks(released, "yaml"):
-        for part in yaml.safe_load_all(block):
+        for part in yaml.safe_load_all(block.replace("{...}", json.dumps(manifest()["spec"]))):
             if part.get("kind") in RESOURCES:
                 parse_object(part, page)
             elif "kind" not in part and page != "importing-agents":  # which shows other trainers' configs

@@ -27,8 +27,8 @@ def blocks(name):
 
 
 def _shape(line):
-    """Without its numbers, durations and spacing."""
-    return " ".join(re.sub(r"\d+(?:[.,]\d+)*(?:[hms]\d*)*", "0", line).split())
+    """Without its numbers, durations, spacing and full stop."""
+    return " ".join(re.sub(r"\d+(?:[.,]\d+)*(?:[hms]\d*)*", "0", line).split()).rstrip(".")
 
 
 def missing_line(shown, printed):
