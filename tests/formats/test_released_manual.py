@@ -57,8 +57,10 @@ def test_commands_have_their_arguments_and_options(released):
 def test_manifests_and_their_parts_have_no_field_or_value_that_is_refused(released):
     """A part may lack what the rest of a manifest would give, so rules over several fields are not held."""
     starts, count = {"retriever": retriever_manifest, "sft": sft_manifest}, 0
+    rewards = [{"name": "accuracy"}, {"name": "format"}]
+    swept = manifest(benchmarks=[{"name": "math_500"}], rewards=rewards)["spec"]
     for page, block in blocks(released, "yaml"):
-        for part in yaml.safe_load_all(block.replace("{...}", json.dumps(manifest()["spec"]))):
+        for part in yaml.safe_load_all(block.replace("{...}", json.dumps(swept))):
             if part.get("kind") in RESOURCES:
                 parse_object(part, page)
             elif "kind" not in part and page != "importing-agents":  # which shows other trainers' configs
