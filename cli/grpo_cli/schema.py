@@ -41,5 +41,5 @@ def json_schema() -> Json:
 
 
 def schema() -> None:
-    """Print the JSON Schema of a manifest, for an editor's completion and checks."""
+    """Print the JSON Schema of a manifest, for editors."""
     print(json.dumps(json_schema(), indent=2))
