@@ -1,4 +1,4 @@
-"""The `grpo` command. Exit status: 0 done, 1 the run failed, 2 bad input, 3 a service is away."""
+"""The `grpo` command. Exit status: 0 done, 1 the run failed, 2 bad input, 3 a service is down."""
 
 import sys
 from typing import Annotated

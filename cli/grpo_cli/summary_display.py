@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from grpo_trainer.benchmarks.folder import Summary
 
 _NOTES = {
-    "empty_prompts": "rows had no prompt, and were passed over",
+    "empty_prompts": "rows had no prompt, and were skipped",
     "unjudged_problems": "problems could not be judged, and are not in the score",
     "prompts_too_long": "prompts did not fit the model's context, and count as unanswered",
     "clamped": "completions had their limit lowered to fit the model's context",

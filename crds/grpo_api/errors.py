@@ -6,4 +6,4 @@ class InputError(Exception):
 
 
 class Outage(Exception):
-    """A service is away, such as the Hub, a grader or the cluster. It is worth another try."""
+    """A service is down, such as the Hub, a grader or the cluster. It is worth another try."""

@@ -87,7 +87,7 @@ class Timesheet(_Division):
 
 
 class Gap(Document):
-    """A stretch in which the operator was away, and the pods went."""
+    """A stretch in which the operator was down, and the pods went."""
 
     start_time: datetime = Field(description="Until when they are counted.")
     end_time: datetime = Field(description="When they were found gone.")

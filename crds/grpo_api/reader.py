@@ -64,7 +64,7 @@ class Reader(ApiModel):
         1800,
         ge=0,
         le=7 * 86400,
-        description="How long a request is tried again while the reader starts or is away. Then the attempt "
+        description="How long a request is tried again while the reader starts or is down. Then the attempt "
         "ends, as after a crash.",
     )
 

@@ -24,7 +24,7 @@ async def _is_served(api: KubeApi, backend: Backend) -> bool:
 
 
 async def served_backends(api: KubeApi) -> tuple[Backend, ...]:
-    """Waits for the API server, if that is away."""
+    """Waits for the API server, if that is down."""
     while True:
         try:
             return tuple([backend for backend in WORKLOADS if await _is_served(api, backend)])

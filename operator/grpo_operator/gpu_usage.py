@@ -1,7 +1,7 @@
 """Counts the GPU hours of a run from the times of its pods.
 
 The status holds the hours up to one moment, and the GPUs that were held then. So it needs a write only when
-their number changes, and an operator that was away catches up from the pods.
+their number changes, and an operator that was down catches up from the pods.
 """
 
 from datetime import UTC, datetime

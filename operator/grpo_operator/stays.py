@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from grpo_operator.views import Pod
 
 LONGEST_GUESS = timedelta(minutes=5)
-"""For a pod that has gone without being seen to end. After longer, it was the operator that was away."""
+"""For a pod that has gone without being seen to end. After longer, it was the operator that was down."""
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ def test_it_trains(ranks):
 
 @pytest.mark.parametrize("name", ["DDP", "ZeRO3"])
 def test_it_shards(name):
-    assert name == "DDP", "the log:\\nRuntimeError: NCCL is away\\nChildFailedError: rank 0"
+    assert name == "DDP", "the log:\\nRuntimeError: NCCL is down\\nChildFailedError: rank 0"
 
 def test_it_sleeps():
     pytest.skip("needs 2 GPUs")
@@ -128,7 +128,7 @@ def test_table_accounts_for_every_test_once_though_the_log_breaks_and_the_pod_di
     assert table.splitlines() == [
         "works    1/2     runs: it trains",
         "FAILED   1/2     runs: it shards",
-        "                   [ZeRO3] RuntimeError: NCCL is away",
+        "                   [ZeRO3] RuntimeError: NCCL is down",
         "skipped  0/1     runs: it sleeps",
         "not run  0/1     runs: the pod dies",
         "not run  0/1     runs: never reached",

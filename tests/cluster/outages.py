@@ -1,4 +1,4 @@
-"""An API server or another service that is away, or sheds load."""
+"""An API server or another service that is down, or sheds load."""
 
 from contextlib import contextmanager
 

@@ -1,4 +1,4 @@
-"""The operator's replicas, and an API server that is away or sheds load."""
+"""The operator's replicas, and an API server that is down or sheds load."""
 
 import time
 

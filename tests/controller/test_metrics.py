@@ -97,7 +97,7 @@ def test_lack_of_servers_is_not_put_down_to_the_sandbox():
     world = World()
     world.start()
     for waiting_for, expected in (("Samplers", [0, 1]), ("Grader", [1, 0]), (None, [1, 0])):
-        world.progress(3, waiting="It is away.", waiting_for=waiting_for)
+        world.progress(3, waiting="It is down.", waiting_for=waiting_for)
         assert [series(world, f"waiting_for_{name}")[None] for name in ("grader", "samplers")] == expected
 
 

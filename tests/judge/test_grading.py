@@ -167,7 +167,7 @@ def test_grading_waits_out_an_outage_and_says_why(failure):
         context = {"on_wait": reasons.append, "on_progress": lambda: next(beats), "retry_seconds": 0.0002}
         scores = grade([reward], [RIGHT, WRONG], **context)
     assert (scores.values, happened(scores).keys()) == ([[1], [0.2]], {"judge_retries"})
-    assert (f"{endpoint.url} is away" in reasons[0], reasons[-1]) == (True, None)
+    assert (f"{endpoint.url} is down" in reasons[0], reasons[-1]) == (True, None)
     assert next(beats) > 2, "the heart beats between verdicts too"
 
 
@@ -206,7 +206,7 @@ def test_rejection_that_does_not_repeat_costs_the_reply_nothing():
 
 
 def test_outage_past_the_limit_gives_no_value_at_all():
-    with closed_port() as url, pytest.raises(Outage, match=r"is away: the connection failed.*Gave up"):
+    with closed_port() as url, pytest.raises(Outage, match=r"is down: the connection failed.*Gave up"):
         values(judge_at(url), [RIGHT], max_wait_seconds=0)
 
 

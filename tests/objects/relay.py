@@ -13,7 +13,7 @@ class Relay:
     """`on_request` gets each request's method and path before the server does, and may block.
 
     It can return "cut" to close the connection, "busy" or "unrouted" to answer as a proxy does whose
-    server is away, or "lose" to pass on no answer.
+    server is down, or "lose" to pass on no answer.
     """
 
     def __init__(self, server):

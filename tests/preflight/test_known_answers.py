@@ -22,7 +22,7 @@ def broken(completions, **kwargs):
 def silent(completions, **_):
     return [None] * len(completions)
 def remote(**_):
-    raise ConnectionRefusedError("the judge is away")
+    raise ConnectionRefusedError("the judge is down")
 def constant(completions, **_):
     return [0.5] * len(completions)
 def by_row(solution, **_):

@@ -42,7 +42,7 @@ def test_an_outage_is_waited_out_or_raised_and_is_never_an_answer(endpoint, trou
     endpoint.script = [trouble]
     assert client(endpoint).answer([ASKED]) == ["The RIGA."]
     endpoint.script = [trouble]
-    with pytest.raises(Outage, match="is away") as caught:
+    with pytest.raises(Outage, match="is down") as caught:
         client(endpoint, retry_seconds=0).answer([ASKED] * 3)
     assert (describe(caught.value, 0).reason, describe(caught.value, 0).is_retryable) == ("Outage", True)
 

@@ -29,10 +29,10 @@ def test_work_of_a_part_counts_only_while_the_loop_waits_for_it(activity, part, 
 def test_wait_of_a_batch_that_runs_ahead_does_not_excuse_the_learner():
     reporter = Reporter(1)
     reporter.now("updating")
-    reporter.waiting("The sandbox is away.")
+    reporter.waiting("The sandbox is down.")
     assert reporter.report().progress.waiting is None
     reporter.now("generating")
-    assert reporter.report().progress.waiting == "The sandbox is away."
+    assert reporter.report().progress.waiting == "The sandbox is down."
 
 
 def test_grader_that_answers_does_not_end_the_wait_for_servers():
@@ -48,7 +48,7 @@ def test_grader_that_answers_does_not_end_the_wait_for_servers():
 def test_outage_marks_every_step_that_it_reaches_and_slow_code_marks_none():
     reporter = Reporter(1)
     reporter.waiting("Episodes are busy.")
-    reporter.waiting("The sandbox is away.", lacks="Grader")
+    reporter.waiting("The sandbox is down.", lacks="Grader")
     marks = [reporter.take_outage(), reporter.take_outage()]
     reporter.waiting(None, lacks="Grader")
     assert [bool(mark) for mark in (*marks, reporter.take_outage(), reporter.take_outage())] == [1, 1, 1, 0]

@@ -1,4 +1,4 @@
-"""The clock of a wait for a service that is away."""
+"""The clock of a wait for a service that is down."""
 
 import pytest
 

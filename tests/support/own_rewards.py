@@ -21,7 +21,7 @@ def first_has_no_value(completion_ids):
 
 def away_for_some(completion_ids):
     if any(sum(ids) % 6 == 0 for ids in completion_ids):
-        raise ConnectionError("the judge is away")
+        raise ConnectionError("the judge is down")
     return [1.0] * len(completion_ids)
 
 

@@ -34,7 +34,7 @@ def test_each_tool_is_called_unless_it_may_destroy(check, router, server):
     [
         ([own("troubled")], {}, "Warning", "ToolFailed", 'with {"how": "1"}, and failed: Error: ValueError'),
         ([own("absent")], {}, "Error", "InvalidSpec", "cannot be imported"),
-        ([PYTHON], {"url": "http://127.0.0.1:9"}, "Error", "Outage", "that the tool python needs is away"),
+        ([PYTHON], {"url": "http://127.0.0.1:9"}, "Error", "Outage", "that the tool python needs is down"),
         ([own("echo")], {"template": None}, "Error", "InvalidSpec", "chat template shows no tools"),
         ([own("echo")], {"template": trl_template("qwen3_5_think")}, "Passed", "Passed", "form qwen_xml"),
         ([own("echo")], {"rollout": {"maxCompletionTokens": 4}}, "Passed", "Passed", "ran with echo"),

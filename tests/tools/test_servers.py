@@ -91,5 +91,5 @@ def test_a_server_that_freezes_is_an_outage_and_no_slow_call(play, server):
 def test_a_wrong_address_is_told_from_an_outage(play, server):
     with pytest.raises(RunFailure, match=r"status 404.*ends in /mcp"):
         play([{"name": "mcp", "url": server.url.removesuffix("mcp")}], RIGHT)
-    with pytest.raises(Outage, match="is away"):
+    with pytest.raises(Outage, match="is down"):
         play([{"name": "mcp", "url": "http://127.0.0.1:9/mcp"}], RIGHT)

@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--step", type=int, required=True, help="0 is the starting model")
     parser.add_argument("--gpus", type=int, default=0, help="0 generates on the CPU")
     parser.add_argument(
-        "--sandbox-wait-seconds", type=float, default=300, help="how long to wait for a sandbox that is away"
+        "--sandbox-wait-seconds", type=float, default=300, help="how long to wait for a sandbox that is down"
     )
     arguments, env = parser.parse_args(), os.environ
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")

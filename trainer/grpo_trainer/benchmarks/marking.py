@@ -33,7 +33,7 @@ _Marks = list[tuple[float | None, str | None]]
 
 @dataclass(frozen=True)
 class Graders:
-    """Says where grading happens, and how long it waits for a sandbox or a judge that is away."""
+    """Says where grading happens, and how long it waits for a sandbox or a judge that is down."""
 
     sandbox_url: str | None = None
     sandbox_token: str | None = field(default=None, repr=False)

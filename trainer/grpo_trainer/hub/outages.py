@@ -1,4 +1,4 @@
-"""Tells a Hub that is away from one that refuses."""
+"""Tells a Hub that is down from one that refuses."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -97,7 +97,7 @@ def main() -> None:
     parser.add_argument("--layout", action="store_true", help="report only on the layout, for a resized run")
     parser.add_argument("--no-volume", action="store_true", help="the run's folder is not on its volume")
     parser.add_argument(
-        "--sandbox-wait-seconds", type=float, default=120, help="how long to wait for a sandbox that is away"
+        "--sandbox-wait-seconds", type=float, default=120, help="how long to wait for a sandbox that is down"
     )
     arguments, env = parser.parse_args(), os.environ
     try:

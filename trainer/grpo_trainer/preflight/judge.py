@@ -66,7 +66,7 @@ def check_judge(name: CheckName, reward: Reward, context: GradingContext, rows: 
 
 
 def check_benchmark_judge(label: str, reward: Reward, context: GradingContext) -> Check:
-    """A judge that is away only warns, since training does not wait for it."""
+    """A judge that is down only warns, since training does not wait for it."""
     try:
         check = check_judge("benchmarks", reward, context, ())
     except Outage as outage:

@@ -112,7 +112,7 @@ def _check_served_reader(reader: Reader) -> Check:
 
 
 def _check_endpoint(reader: Reader, key: str | None) -> Check:
-    """A reader that is away only warns, since training waits for it."""
+    """A reader that is down only warns, since training waits for it."""
     if reader.secret_name and key is None:
         return warning(
             "reader", "NotChecked", "The key is in a Secret. To check it here, set READER_API_KEY."

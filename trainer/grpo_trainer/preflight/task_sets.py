@@ -15,7 +15,7 @@ from grpo_trainer.workflows.task_sets.playing import task_set_player
 
 def _verdict(episode: Episode, found: str) -> Check:
     if episode.blame == "service":
-        return error("episodes", "Outage", f"{found} A service that it needs is away: {episode.error}")
+        return error("episodes", "Outage", f"{found} A service that it needs is down: {episode.error}")
     if episode.ending == "PromptTooLong" and not episode.steps:
         return warning("episodes", "PromptTooLong", f"{found} {episode.task}: {episode.error} Raise that.")
     if episode.blame == "task":

@@ -43,7 +43,7 @@ def _script(tool: LoadedTool) -> list[str]:
 
 def _fault(tool: LoadedTool, episode: Episode) -> Check | None:
     if episode.blame == "service":
-        return error("tools", "Outage", f"A service that the tool {tool.name} needs is away: {episode.error}")
+        return error("tools", "Outage", f"A service that the tool {tool.name} needs is down: {episode.error}")
     if not (calls := [call for turn in episode.steps for call in turn.calls]):
         cause = episode.error or f"It ended as {episode.ending}."
         return error("tools", "ToolFailed", f"An episode did not get to call {tool.name}: {cause}")

@@ -65,7 +65,7 @@ def failed(name: CheckName, raised: Exception) -> Check:
     """Turns an exception into an error, under the reason that the trainer would give."""
     if is_outage(raised):
         cause = (raised.__cause__ or raised) if isinstance(raised, _OFFLINE) else raised
-        return error(name, "Outage", f"A service that this check needs is away: {cause}")
+        return error(name, "Outage", f"A service that this check needs is down: {cause}")
     failure = describe(raised, 0)
     if failure.reason != "Crashed":
         return error(name, failure.reason, failure.message)

@@ -82,7 +82,7 @@ class ReaderClient:
                 try:
                     reply = await self._ask(endpoint, request)
                 except Unavailable as cause:
-                    self._trouble = f"The reader at {self._url} is away: {cause}."
+                    self._trouble = f"The reader at {self._url} is down: {cause}."
                     if time.monotonic() >= deadline:
                         fix = "Check that it runs, or raise spec.reader.retrySeconds."
                         raise Outage(f"{self._trouble} {fix}") from None

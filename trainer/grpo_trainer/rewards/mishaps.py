@@ -82,7 +82,7 @@ class Mishaps:
 def _error(mark: Mark, how_often: str) -> Exception:
     summary = (mark.detail or "").partition("\n")[0]
     if mark.event == "outages":
-        return Outage(f"A service was away for {how_often}: {summary} Check that service, then try again.")
+        return Outage(f"A service was down for {how_often}: {summary} Check that service, then try again.")
     if mark.event in judge.FAILURES:  # its summary has the fix
         return RewardError(f"A reward failed on {how_often}: {summary}")
     fix = (

@@ -1,4 +1,4 @@
-"""A wait for a service that is away: who hears of it, and how long it may last."""
+"""A wait for a service that is down: who hears of it, and how long it may last."""
 
 import time
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class OutageWait:
         self.end()
 
     def report(self, reason: str) -> None:
-        """Says that the service is away, or still is. Raises once the limit is reached."""
+        """Says that the service is down, or still is. Raises once the limit is reached."""
         now = time.monotonic()
         since = now if self._since is None else self._since
         if self._limit is not None and now - since >= self._limit:

@@ -34,7 +34,7 @@ _AWAITED: dict[Activity, tuple[Part, ...]] = {
     "generating": ("sampler", "rewards"),
     "grading": ("rewards",),
 }
-# Training goes on while the store is away, until it has to load or to save.
+# Training goes on while the store is down, until it has to load or to save.
 _NEED_STORAGE: tuple[Activity, ...] = ("loading", "saving", "done")
 _HEADLINE_METRICS = (
     "loss",
@@ -236,7 +236,7 @@ class Reporter:
         self._beat_of("sampler" if lacks == "Samplers" else "rewards")
 
     def waiting_for_storage(self, reason: str | None) -> None:
-        """Notes why object storage is away, or with None that it no longer is. Any thread may call it."""
+        """Notes why object storage is down, or with None that it no longer is. Any thread may call it."""
         self._storage_wait = reason and redacted(reason)[:MAX_MESSAGE_CHARS]
         if self._progress.activity in _NEED_STORAGE:
             self.beat()

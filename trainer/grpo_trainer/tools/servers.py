@@ -90,7 +90,7 @@ class Server:
             fix = "Give its Streamable HTTP address, which usually ends in /mcp."
             return RunFailure("InvalidSpec", f"{who} answers with status {status}. {fix}")
         cause = f"status {status}" if status >= 400 else repr(error.__cause__ or error)
-        return Outage(redacted(f"{who} is away: {cause}."))
+        return Outage(redacted(f"{who} is down: {cause}."))
 
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[_Connection]:

@@ -1873,7 +1873,7 @@ spec:
                     type: integer
                     maximum: 604800
                     minimum: 0
-                    description: How long a request is tried again while the reader starts or is away. Then the
+                    description: How long a request is tried again while the reader starts or is down. Then the
                       attempt ends, as after a crash.
                     default: 1800
                 required:

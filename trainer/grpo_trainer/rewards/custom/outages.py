@@ -1,4 +1,4 @@
-"""Tells a service that is away from any other error. It needs only the standard library."""
+"""Tells a service that is down from any other error. It needs only the standard library."""
 
 from collections.abc import Callable
 

@@ -1,7 +1,7 @@
 """Gets the judge's answer to one question, and tells the endpoint's faults from the question's.
 
 Endpoints word their errors in many ways, so no wording decides. When a question fails, a harmless one is
-asked, the control. If that is refused, the settings are wrong. If it fails, the endpoint is away. If it is
+asked, the control. If that is refused, the settings are wrong. If it fails, the endpoint is down. If it is
 answered, time after time, the fault is with the question.
 """
 
@@ -41,7 +41,7 @@ class Inquiry:
 
     question: Question
     outage: Unavailable | None = None
-    """It is set while the question waits for an endpoint that is away."""
+    """It is set while the question waits for an endpoint that is down."""
     costs: Counter[str] = field(default_factory=Counter)
 
 
@@ -78,7 +78,7 @@ class JudgeClient:
             raise RewardError(self._refusal)
 
     async def ask(self, inquiry: Inquiry) -> ChatReply | Failure:
-        """Waits for as long as the endpoint is away. A Failure is one that only this question meets."""
+        """Waits for as long as the endpoint is down. A Failure is one that only this question meets."""
         # The slot is held through the pauses, so that an endpoint in trouble gets fewer requests.
         async with self._slots:
             failures, outages, answered = 0, 0, Counter[type[Failure]]()

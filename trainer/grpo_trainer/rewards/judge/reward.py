@@ -57,7 +57,7 @@ class Judge:
         self._client.check()
 
     async def mark(self, samples: Sequence[Sample]) -> list[Mark]:
-        """Waits while the endpoint is away. Raises Outage once the context's patience is used up."""
+        """Waits while the endpoint is down. Raises Outage once the context's patience is used up."""
         inquiries: list[Inquiry] = []
         with OutageWait(self._context.on_wait, self._context.max_wait_seconds, _giving_up) as wait:
             work = (self._mark(sample, inquiries) for sample in samples)
@@ -70,7 +70,7 @@ class Judge:
         # Each request has a deadline, so a slow judge is no stall.
         self._context.on_progress()
         if outage := next((each.outage for each in inquiries if each.outage), None):
-            wait.report(f"the judge of reward {self._reward.label} at {self._reward.url} is away: {outage}")
+            wait.report(f"the judge of reward {self._reward.label} at {self._reward.url} is down: {outage}")
         else:
             wait.end()
 

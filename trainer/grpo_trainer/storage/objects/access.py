@@ -1,4 +1,4 @@
-"""How a process gets into object storage, and how long it waits for a store that is away."""
+"""How a process gets into object storage, and how long it waits for a store that is down."""
 
 import re
 from collections.abc import Callable, Mapping

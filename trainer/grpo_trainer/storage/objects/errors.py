@@ -32,7 +32,7 @@ def summary(error: Exception) -> str:
 
 
 def is_missing_object(error: Exception) -> bool:
-    """Only the store's own word counts. A proxy says 404 too, while the store behind it is away."""
+    """Only the store's own word counts. A proxy says 404 too, while the store behind it is down."""
     text = str(error)
     return isinstance(error, FileNotFoundError) and ("<Code>NoSuchKey<" in text or "performing HEAD " in text)
 

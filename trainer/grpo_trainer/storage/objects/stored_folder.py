@@ -72,7 +72,7 @@ class StoredFolder(RunFolder):
         return True
 
     def _check_ownership(self) -> None:
-        """Asks nothing of the store, so that a step goes on while that is away."""
+        """Asks nothing of the store, so that a step goes on while that is down."""
         if self._is_superseded.is_set():
             self._confirm_ownership()
 

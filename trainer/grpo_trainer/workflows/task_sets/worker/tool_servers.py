@@ -1,4 +1,4 @@
-"""Calls the tools of a task set, and tells a server that the model has broken from one that is away."""
+"""Calls the tools of a task set, and tells a server that the model has broken from one that is down."""
 
 import asyncio
 import logging
