@@ -92,14 +92,18 @@ READ_BY = [
     ("*.rollout.sidecar", "timeoutSeconds", "sampling"),
     ("*.rollout.pool", "timeoutSeconds", "sampling"),
     ("*.rollout.pool", "gpuMemory", "preflight"),
-    ("RetrieverRun.model", "trustRemoteCode layers", "retriever"),
+    ("RetrieverRun.model", "trustRemoteCode layers scoring pooling queryPrefix passagePrefix", "retriever"),
     (
         "RetrieverRun.training",
         "learningRate warmupSteps finalRatio adamBeta1 adamBeta2 adamEpsilon weightDecay maxGradNorm "
-        "perDeviceBatchSize gradientAccumulationSteps maxSteps dropout seed",
+        "perDeviceBatchSize gradientAccumulationSteps maxSteps dropout freezePassageEncoder seed",
         "retriever",
     ),
-    ("RetrieverRun.algorithm", "discount lambda alpha tau topK randomTransitions streams", "retriever"),
+    (
+        "RetrieverRun.algorithm",
+        "discount lambda alpha tau topK rankingWeight randomTransitions streams",
+        "retriever",
+    ),
     ("*.retrieval", "picks maxPassageTokens maxPieceTokens order", "retriever"),
     ("*.retrieval.positions", "scheme interpolation stride", "retriever"),
     ("*.feedback", "scale penalizeExtraPicks stopWhenPaid", "retriever"),

@@ -67,6 +67,21 @@ def run_of(result):
         ({"prompt": ASKED, "nums": [3, 4], "target": 7}, "", "countdown, prompt in 'prompt'"),
         ({"messages": [USER, REPLY]}, "", "sft, examples in 'messages'"),
         ({"question": ASKED, "answer": ESSAY}, "", "sft, prompt in 'question', answer in 'answer'"),
+        (
+            {"question": ASKED, "answer": "Open tab 2 of the settings."},
+            "",
+            "sft, prompt in 'question', answer in 'answer'",
+        ),
+        (
+            {"question": ASKED, "answer": "Paris"},
+            "--task maths",
+            "maths, prompt in 'question', answer in 'answer'",
+        ),
+        (
+            {"prompt": ASKED, "chosen": "Seven."},
+            "--answer-column chosen",
+            "sft, prompt in 'prompt', answer in 'chosen'",
+        ),
         ({"text": ESSAY}, "", "sft, examples in 'text'"),
         ({"prompt": ASKED}, "--task custom", "custom, prompt in 'prompt'"),
         ({"question": ASKED, "passages": ["a", "b"], "gold": [1], "answer": "7"}, "", "retriever"),
@@ -82,6 +97,13 @@ def test_the_task_and_its_columns_are_found(tmp_path, row, options, told):
     ("row", "options", "message"),
     [
         ({"text": ESSAY, "label": 1}, "", "Say what it is for with --task"),
+        ({"text": ESSAY, "target": 1}, "", "Say what it is for with --task"),
+        (
+            {"question": ASKED, "choices": ["7", "8"], "answer": 0},
+            "",
+            "split between 'question' and 'choices'",
+        ),
+        ({"question": ASKED, "Context": ESSAY, "answer": 7}, "", "split between"),
         ({"prompt": ASKED}, "--task code", "needs, which is tests. Its columns are 'prompt'"),
         ({"a": ASKED, "b": 1, "c": 7}, "--task maths", "could be 'b' or 'c'.* --answer-column"),
         ({"a": ASKED, "b": ESSAY, "answer": 7}, "", "could be 'a' or 'b'.* --prompt-column"),
@@ -97,6 +119,21 @@ def test_the_task_and_its_columns_are_found(tmp_path, row, options, told):
 def test_what_is_unclear_is_refused_with_the_cause(tmp_path, row, options, message):
     with pytest.raises(InputError, match=message):
         init(rows_file(tmp_path, [row]), *options.split())
+
+
+def test_held_out_rows_are_others_with_the_same_columns(tmp_path):
+    file, other = (
+        rows_file(tmp_path, [{"prompt": ASKED, "answer": 7}]),
+        rows_file(tmp_path, [{"prompt": ASKED}], "b.jsonl"),
+    )
+    for held_out, message in ((file, "is the training file"), (other, "has no column 'answer'")):
+        with pytest.raises(InputError, match=message):
+            init(file, "--held-out", held_out)
+
+
+def test_a_retriever_picks_as_many_passages_as_are_gold(tmp_path):
+    rows = [{"question": ASKED, "passages": list("abcd"), "gold": gold} for gold in ([1], [0, 2, 3])]
+    assert run_of(init(rows_file(tmp_path, rows))).spec.retrieval.picks == 3
 
 
 def test_a_spreadsheets_file_gives_the_manifest_of_a_clean_one(tmp_path):

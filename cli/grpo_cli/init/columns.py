@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from grpo_api.errors import InputError
 from grpo_api.rewards import Reward
 from grpo_cli.init.tasks import Columns, Task
-from grpo_trainer.data.cells import BadCell, Row, is_empty, spellings
+from grpo_trainer.data.cells import BadCell, Row, is_empty, spellings, unpacked
 from grpo_trainer.data.messages import read_messages
 from grpo_trainer.data.reward_columns import COUNTDOWN_COLUMNS
 from grpo_trainer.rewards.code.reading import why_unusable
@@ -16,15 +16,17 @@ from grpo_trainer.rewards.maths.golds import accepted_answers, short_answer
 # Each in order of preference.
 _PROMPTS = ("prompt", "problem", "question", "problem_statement", "instruction", "query", "input", "messages")
 _TRUTHS = ("reward_model.ground_truth", "ground_truth")
-_ANSWERS = (*_TRUTHS, "final_answer", "expected_answer", "answer", "gold", "solution", "target")
+_ANSWERS = (*_TRUTHS, "final_answer", "expected_answer", "answer", "gold", "solution")
 _TESTS = ("verification_info", "test_list", "tests", "test", "test_cases", "input_output", *_TRUTHS)
 _CHATS = ("messages", "conversations", "conversation")
 _REPLIES = ("completion", "response", "output", "solution", "answer")
+_REST_OF_A_PROMPT = ("input", "context", "passage", "article", "story", "choices", "options")
 _PASSAGES = (("passages", "gold"), ("context", "supporting_facts"))
 USUAL = (*_PROMPTS, *_ANSWERS, *_TESTS, *_CHATS, *_REPLIES, *COUNTDOWN_COLUMNS, "text", "passages")
 
 _COUNTER = re.compile(r"(.*[ _.-])?(id|idx|index|no|nr|#)\.?|unnamed: \d+", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+$]?[\d.,/ ]*\d%?")
+_WORD = re.compile(r"(?<![\\\w])[^\W\d_]{3,}")
 _LONGEST_ANSWER = 100
 
 Fits = Callable[[Row, str], object]
@@ -59,6 +61,14 @@ def _is_filled(row: Row, column: str) -> bool:
 def _is_answer(row: Row, column: str) -> bool:
     finals = map(short_answer, accepted_answers(row.get(column)))
     return any(len(final) <= _LONGEST_ANSWER and "\n" not in final.strip() for final in finals)
+
+
+def _is_formula(row: Row, column: str) -> bool:
+    """An answer with a digit or LaTeX, and one word at most. A short sentence is more likely a reply."""
+    finals = map(short_answer, accepted_answers(row.get(column)))
+    return _is_answer(row, column) and any(
+        re.search(r"[\d\\]", final) and len(_WORD.findall(final)) <= 1 for final in finals
+    )
 
 
 def _is_number(row: Row, column: str) -> bool:
@@ -114,13 +124,20 @@ class Finder:
         usual = (*_PROMPTS, "description", "text")
         if not (prompt := self._column("prompt", usual, _is_prompt, guess=_is_prose, but=answer)):
             raise self._refusal("no column holds prompts", "Add one, or name it with --prompt-column")
-        # Alpaca's form: the one is no whole question without the other.
-        is_split = prompt.lower() == "instruction" and any(_is_filled(row, "input") for row in self.rows)
-        if is_split and not self.prompt_column:
-            raise self._refusal(
-                "the prompt is split between instruction and input", "Join them in a column named prompt"
-            )
+        is_whole = self.prompt_column or prompt.lower() in ("prompt", "messages")
+        taken = {name.lower() for name in (prompt, answer or "")}
+        for rest in () if is_whole else (name for name in _REST_OF_A_PROMPT if name not in taken):
+            if any(_is_filled(row, rest) for row in self.rows):
+                raise self._refusal(
+                    f"the prompt seems split between {prompt!r:.60} and {rest!r}",
+                    "Join them in a column named prompt, or take one alone with --prompt-column",
+                )
         return Columns(task, prompt, answer)
+
+    def _most_gold(self) -> int:
+        """HotpotQA's form has no such column, and two gold passages."""
+        lists = (unpacked(row.get("gold")) for row in self.rows)
+        return max((len(each) for each in lists if isinstance(each, list) and each), default=2)
 
     def _of_sft(self) -> Columns | None:
         if not self.answer_column and (chat := self._column("prompt", _CHATS, _is_chat)):
@@ -130,13 +147,17 @@ class Finder:
         text = self._column("prompt", ["text"], _is_prose)
         return Columns(Task.SFT, text) if text else None
 
-    def _of(self, task: Task, *, guesses: bool) -> Columns | None:
+    def _of(self, task: Task, *, is_asked: bool) -> Columns | None:
         def has(*names: str) -> bool:
             return len(self._named(names, _is_filled)) == len(names)
 
         match task:
             case Task.RETRIEVER:
-                return Columns(task) if any(has("question", *form) for form in _PASSAGES) else None
+                return (
+                    Columns(task, picks=self._most_gold())
+                    if any(has("question", *form) for form in _PASSAGES)
+                    else None
+                )
             case Task.COUNTDOWN:
                 return self._with_prompt(task, None) if has(*COUNTDOWN_COLUMNS) else None
             case Task.SFT:
@@ -146,12 +167,16 @@ class Finder:
             case Task.CODE:
                 answer = self._column("answer", _TESTS, _is_tests)
             case _:
-                answer = self._column("answer", _ANSWERS, _is_answer, guess=_is_number if guesses else None)
+                answer = (
+                    self._column("answer", (*_ANSWERS, "target"), _is_answer, guess=_is_number)
+                    if is_asked
+                    else self._column("answer", _ANSWERS, _is_formula)
+                )
         return self._with_prompt(task, answer) if answer else None
 
     def columns(self, task: Task | None) -> Columns:
         if task:
-            if found := self._of(task, guesses=True):
+            if found := self._of(task, is_asked=True):
                 return found
             raise self._refusal(
                 f"no column holds what --task {task} needs, which is {_NEEDS[task]}",
@@ -159,7 +184,7 @@ class Finder:
             )
         # The more particular come first, since their rows also have an answer or a target.
         for each in (Task.RETRIEVER, Task.COUNTDOWN, Task.CODE, Task.MATHS):
-            if found := self._of(each, guesses=False):
+            if found := self._of(each, is_asked=False):
                 return found
         # Text with a numeric label is neither maths nor plain text to imitate, so that is not guessed.
         is_bare_text = (found := self._of_sft()) and not (found.answer or found.holds_messages)

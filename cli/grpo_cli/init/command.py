@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Annotated, Any
 
 import typer
@@ -38,6 +38,8 @@ def _held_out(rows: str | None, dataset: Json) -> Json | None:
     if rows is None:
         return None
     if os.path.isfile(rows):  # noqa: PTH113
+        if "path" in dataset and Path(rows).samefile(dataset["path"]):
+            raise InputError("--held-out: this is the training file. Give rows that training never sees.")
         return {"path": rows}
     if "path" in dataset or _FILE_NAME.search(rows):
         raise InputError(f"--held-out: there is no file {rows}. Check the path.")
@@ -100,6 +102,11 @@ def init(
             f"--held-out: there is no file {held_out}, and a benchmark of --task {columns.task} takes no "
             "split. Save those rows to a file."
         )
+    if scored and "path" in scored:
+        needed = [each for each in (columns.prompt, columns.answer) if each]
+        others = first_rows(scored, needed)
+        if missing := [each for each in needed if not any(each in row for row in others)]:
+            raise InputError(f"--held-out: {held_out} has no column {missing[0]!r}. Use those of {dataset}.")
     text = manifest(Wishes(name or _name_for(dataset), model, source, scored, gpus, columns))
     print(_told(columns), file=sys.stderr, flush=True)
     # A manifest is UTF-8 whatever the terminal's encoding is.

@@ -40,5 +40,5 @@ def first_rows(dataset: Json, named: list[str]) -> list[Row]:
     else:
         found = _from_hub(dataset)
     if not found:
-        raise InputError(f"--dataset: {dataset.get('path') or dataset['name']} has no rows. Check it.")
+        raise InputError(f"{dataset.get('path') or dataset['name']} has no rows. Check it.")
     return found

@@ -125,7 +125,7 @@ def _of_sft(wishes: Wishes) -> Iterator[Part]:
 
 def _of_retriever(wishes: Wishes) -> Iterator[Part]:
     yield "dataset", "Questions, each with its passages and the gold ones among them.", wishes.dataset
-    yield "retrieval", "As many picks as a question has gold passages.", {"picks": 2}
+    yield "retrieval", "As many picks as a question has gold passages.", {"picks": wishes.columns.picks}
     batch = {"perDeviceBatchSize": 32, "gradientAccumulationSteps": 1}
     steps = {"learningRate": 5e-5, "warmupSteps": 3, "maxSteps": 1000 if wishes.gpus else 40}
     yield "training", "A step has GPUs x perDeviceBatchSize picks.", steps | batch

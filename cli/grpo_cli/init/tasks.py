@@ -22,3 +22,5 @@ class Columns:
     answer: str | None = None
     """The reference answer, the tests, or the reply to imitate."""
     holds_messages: bool = False
+    picks: int | None = None
+    """For a retriever, the most gold passages of a question."""
