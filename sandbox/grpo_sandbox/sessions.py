@@ -99,7 +99,7 @@ class Sessions:
         self._conversations: set[asyncio.Task[None]] = set()
         self._ended = 0
         """Since the last collection of garbage."""
-        metrics.SESSION_PLACES.set(self._places.capacity + self._places_in_pods.capacity)
+        metrics.SESSION_SLOTS.set(self._places.capacity + self._places_in_pods.capacity)
         metrics.QUEUED_SESSIONS.set_function(lambda: self._places.queued + self._places_in_pods.queued)
 
     async def serve(self, request: web.Request) -> web.WebSocketResponse:

@@ -59,7 +59,7 @@ def test_sessions_leave_a_sandbox_for_grading(routed):
     _, router = routed
     with session_at(router):
         assert router.grade(suite(("", "1")), "print(1)").passed
-        assert router.metric("session_places") == 1
+        assert router.metric("session_slots") == 1
 
 
 def test_sessions_leave_a_sandbox_for_grading_when_no_more_can_be_created(monkeypatch):
