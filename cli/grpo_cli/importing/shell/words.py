@@ -1,6 +1,7 @@
 """Reads the words of a shell script, with their quotes and `$` forms.
 
 shlex cannot serve here: it drops the quotes, which decide whether `$x` is expanded and whether it is split.
+Nor can tree-sitter-bash 0.25, which reads `a/$b/$c-$d.x` as two words and fails on a comment in backticks.
 """
 
 import bisect
