@@ -41,6 +41,11 @@ def types_at(spec: type[BaseModel], path: str) -> set[Any]:
     return {str if origin is Literal else origin for origin in origins}
 
 
+def maximum(model: type[BaseModel], name: str) -> int:
+    """The largest value that a field takes."""
+    return next(int(rule.le) for rule in fields_of(model)[name].metadata if hasattr(rule, "le"))
+
+
 def coerced(value: Any, wanted: set[Any], spelling: str | None = None) -> Any:
     """As a command line would read it: `"8"` is a number where one is wanted, and `05.30` is text."""
     if wanted & {str, int, float, bool} == {str} and isinstance(value, int | float):

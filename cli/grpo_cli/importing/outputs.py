@@ -1,9 +1,11 @@
 """What the importers say alike about saves and W&B."""
 
+from grpo_api.envelope import Checkpoints
 from grpo_cli.importing.draft import Draft
+from grpo_cli.importing.fields import maximum
 from grpo_cli.importing.notes import Topic
 
-_MOST_KEPT = 50
+_MOST_KEPT = maximum(Checkpoints, "keep")
 
 
 def keep_saves(draft: Draft, count: int | None, key: str) -> None:

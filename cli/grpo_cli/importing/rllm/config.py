@@ -2,7 +2,10 @@
 
 import math
 
+from grpo_api.episodes import Episodes
+from grpo_api.training import DynamicSampling
 from grpo_cli.importing.draft import Imported
+from grpo_cli.importing.fields import maximum
 from grpo_cli.importing.notes import Topic
 from grpo_cli.importing.rllm import program
 from grpo_cli.importing.rllm.keys import ARGS, MASKS, RLLM
@@ -21,7 +24,7 @@ _ENDINGS = {
     f"{MASKS}.mask_max_prompt_length_exceeded": "PromptTooLong",
     f"{MASKS}.mask_max_response_length_exceeded": "ReplyTooLong",
 }
-_MOST_ROUNDS, _MOST_PARALLEL, _MOST_TRIES, _MOST_SECONDS = 32, 512, 16, 86400
+_MOST_ROUNDS = maximum(DynamicSampling, "maxRounds")
 
 
 def _batch(draft: ConfigDraft) -> int:
@@ -77,7 +80,8 @@ def _masks(draft: ConfigDraft) -> None:
     draft.skip(f"{MASKS}.mask_unknown", "every episode has a known ending")
 
 
-def _capped(draft: ConfigDraft, name: str, value: int, most: int, key: str) -> None:
+def _capped(draft: ConfigDraft, name: str, value: int, key: str) -> None:
+    most = maximum(Episodes, name)
     draft.put(f"episodes.{name}", min(value, most), key)
     if value > most:
         draft.note(Topic.DIFFERS, [key], f"cut to {most}, the most that spec.episodes.{name} takes")
@@ -85,15 +89,15 @@ def _capped(draft: ConfigDraft, name: str, value: int, most: int, key: str) -> N
 
 def _limits(draft: ConfigDraft, ranks: int) -> None:
     key = "rllm.workflow.n_parallel_tasks"
-    _capped(draft, "maxConcurrent", -(-draft.number(key) // ranks), _MOST_PARALLEL, key)
+    _capped(draft, "maxConcurrent", -(-draft.number(key) // ranks), key)
     if ranks > 1:
         draft.note(
             Topic.DIFFERS, [key], f"shared out among the {ranks} ranks, as maxConcurrent holds for each"
         )
-    _capped(draft, "tries", draft.number(key := "rllm.workflow.retry_limit"), _MOST_TRIES, key)
+    _capped(draft, "tries", draft.number(key := "rllm.workflow.retry_limit"), key)
     keys = [f"{ARGS}.timeout", *filter(draft.has, ["rllm.agent.trajectory_timeout"])]
     seconds, key = min((draft.number(key, float), key) for key in keys)
-    _capped(draft, "timeoutSeconds", math.ceil(seconds), _MOST_SECONDS, key)
+    _capped(draft, "timeoutSeconds", math.ceil(seconds), key)
 
 
 def import_rllm(source: Source, options: Options) -> Imported:
