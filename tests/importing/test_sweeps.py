@@ -45,6 +45,12 @@ def test_runs_of_a_sweep_equal_the_single_imports(recipes):
     assert [member.spec for member in members(runs)] == [run.spec for run in runs]
 
 
+@pytest.mark.parametrize("key", ["chat_template_kwargs", "lr_scheduler_kwargs", "generation_kwargs"])
+def test_a_variant_keeps_the_nulls_and_dotted_keys_of_a_free_form_map(key):
+    runs = [run_of(**{key: value}) for value in ({"a.b": 1, "c": 1}, {"a.b": 2, "c": None})]
+    assert [member.spec for member in members(runs)] == [run.spec for run in runs]
+
+
 def test_variants_are_named_after_their_files_and_hold_only_differences():
     runs = [run_of(file=f"Qwen_v05.{n}0.yaml", seed=n) for n in (1, 2)]
     (sweep,), _ = converted(runs, None, as_sweep=True)

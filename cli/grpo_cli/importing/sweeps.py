@@ -9,11 +9,13 @@ from grpo_api.base import Json
 from grpo_api.errors import InputError
 from grpo_api.kinds import SWEEP
 from grpo_api.run import MAX_NAME_CHARS
+from grpo_api.spec import GRPORunSpec
 from grpo_api.sweep import MAX_VARIANTS, GRPOSweep
 from grpo_api.validation import parse
 from grpo_api.variants import Member, members_of
 from grpo_cli.importing import names
 from grpo_cli.importing.draft import Imported, document
+from grpo_cli.importing.fields import types_at
 from grpo_cli.importing.notes import Note, Topic
 
 _MAX_VARIANT_CHARS = 32
@@ -31,13 +33,14 @@ class Folded:
 def _changes(old: Json, new: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """None unsets a path."""
     for key in {**new, **old}:
-        before, after = old.get(key), new.get(key)
+        before, after, path = old.get(key), new.get(key), f"{prefix}{key}"
+        if before == after:
+            continue
         # A path cannot name a key with a dot in it, or set one to null, so a free-form map goes whole.
-        is_free_form = prefix == "trainerArgs." or key == "schedulerArgs" or prefix.count(".") > 1
-        if isinstance(before, dict) and isinstance(after, dict) and not is_free_form:
-            yield from _changes(before, after, f"{prefix}{key}.")
-        elif before != after:
-            yield f"{prefix}{key}", after
+        if isinstance(before, dict) and isinstance(after, dict) and dict not in types_at(GRPORunSpec, path):
+            yield from _changes(before, after, f"{path}.")
+        else:
+            yield path, after
 
 
 def _template(runs: Sequence[Imported]) -> Json:
