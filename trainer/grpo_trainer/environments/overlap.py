@@ -25,7 +25,7 @@ def first_look(rules: Environment, number: int, services: Services | None = None
         return f"{game.factory or game.id or game.url or game.name}\n{own}{observation}"
 
 
-def look_or_name(rules: Environment, number: int, services: Services | None = None) -> str:
+def look_or_name(rules: Environment, number: int, services: Services) -> str:
     """Gives the first look, or the name of a puzzle that cannot start. Its episodes will report why."""
     try:
         return first_look(rules, number, services)
@@ -51,7 +51,7 @@ class Overlap:
         )
 
 
-def with_training(looks: Sequence[str], spec: GRPORunSpec, services: Services | None = None) -> Overlap:
+def with_training(looks: Sequence[str], spec: GRPORunSpec, services: Services) -> Overlap:
     """Compares the looks with training's puzzles, in every round that dynamic sampling could add."""
     dynamic = spec.algorithm.dynamic_sampling
     planned = spec.batches * spec.episodes.groups * (1 + (dynamic.max_rounds if dynamic else 0))

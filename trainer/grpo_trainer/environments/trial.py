@@ -11,9 +11,7 @@ from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.errors import error_summary
 
 
-def _first_prompt_length(
-    rules: Environment, game: Game, seed: int, chat: Chat, services: Services | None
-) -> int:
+def _first_prompt_length(rules: Environment, game: Game, seed: int, chat: Chat, services: Services) -> int:
     with opened(game, services) as environment:
         observation = checked_observation(environment.reset(seed))
         history = History(rules, game, environment, chat)
@@ -23,7 +21,7 @@ def _first_prompt_length(
         return len(history.prompt_ids)
 
 
-def try_out(rules: Environment, chat: Chat, where: str, services: Services | None = None) -> dict[str, int]:
+def try_out(rules: Environment, chat: Chat, where: str, services: Services) -> dict[str, int]:
     """Counts the tokens of each environment's first prompt. Raises RunFailure, or Outage."""
     lengths, number = {}, 0
     for at, game in enumerate(rules.mix):

@@ -46,8 +46,6 @@ class _Spelling:
     has_no_content: bool = False
 
     def of(self, message: Json) -> Json:
-        if not message.get("tool_calls"):
-            return message
         calls = list(map(self._call, message["tool_calls"]))
         content = None if self.has_no_content and not message["content"] else message["content"]
         return message | {"content": content, "tool_calls": calls}

@@ -103,7 +103,7 @@ class Ask:
 class Answer:
     number: int
     value: Any
-    """A `Failure`, if the request could not be served."""
+    """A `Failure`, if a session has refused the call."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 from aiohttp import web
 from verifiers.v1.clients.client import SESSION_ID_HEADER
 
-from grpo_trainer.workflows.task_sets.protocol import Complete, Failure
+from grpo_trainer.workflows.task_sets.protocol import Complete
 from grpo_trainer.workflows.task_sets.worker.link import Playing
 from grpo_trainer.workflows.task_sets.worker.settings import UNNAMED_PATH
 
@@ -33,10 +33,9 @@ class Relay:
         if (known := self.traces.get(request.headers.get(SESSION_ID_HEADER, ""))) is None:
             return _refusal("This call belongs to no episode.")
         playing, trace = known
-        answer = await playing.ask(Complete(trace.id, trace.agent.name, await request.read()))
-        if isinstance(answer, Failure):
-            return _refusal(answer.message)
-        status, content_type, text = answer
+        status, content_type, text = await playing.ask(
+            Complete(trace.id, trace.agent.name, await request.read())
+        )
         return web.Response(status=status, content_type=content_type, text=text)
 
     @contextlib.asynccontextmanager
