@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from grpo_api.base import Json
+from grpo_trainer.core.spacing import evenly_spaced
 from grpo_trainer.health.folder import whole_rows
 from grpo_trainer.health.history import number
 from grpo_trainer.health.log_lines import count
@@ -19,8 +20,6 @@ _GROUPS_OF_A_SOURCE = 3
 _PER_GROUP = 8
 _MAX_CHARS = 6000
 _NOT_REWARDS = ("step", "advantage")
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def read_samples(folder: Path) -> dict[int, list[Group]]:
             own = (group for group in groups if group.source == source)
             yield from sorted(own, key=lambda group: not group.rewards_differ)[:_GROUPS_OF_A_SOURCE]
 
-    return {step: list(some(list(_groups(by_step[step])))) for step in _spread(sorted(by_step), _STEPS)}
+    return {step: list(some(list(_groups(by_step[step])))) for step in evenly_spaced(sorted(by_step), _STEPS)}
 
 
 def _groups(rows: Sequence[Json]) -> Iterator[Group]:
@@ -84,14 +83,7 @@ def _groups(rows: Sequence[Json]) -> Iterator[Group]:
         members = list(own)
         ranked = sorted(map(_sample, members), key=lambda sample: sample.merit, reverse=True)
         size = max(count(members[0].get("groupSize")) or 0, len(members))
-        yield Group(_spread(ranked, _PER_GROUP), size, _shortened(_text(source)))
-
-
-def _spread(items: Sequence[T], most: int) -> list[T]:
-    """The first, the last, and others evenly between."""
-    if len(items) <= most:
-        return list(items)
-    return [items[round(place * (len(items) - 1) / (most - 1))] for place in range(most)]
+        yield Group(evenly_spaced(ranked, _PER_GROUP), size, _shortened(_text(source)))
 
 
 def _from_parquet(folder: Path) -> Iterator[tuple[int, list[Json]]]:
@@ -102,7 +94,7 @@ def _from_parquet(folder: Path) -> Iterator[tuple[int, list[Json]]]:
     import pyarrow
     import pyarrow.parquet
 
-    for step, file in _spread(files, _STEPS):
+    for step, file in evenly_spaced(files, _STEPS):
         try:
             rows = pyarrow.parquet.ParquetFile(file).read().to_pylist()
         except (OSError, pyarrow.ArrowException):

@@ -8,6 +8,7 @@ from grpo_api.base import Json
 from grpo_trainer.core.advantages import Credit
 from grpo_trainer.core.episode import Episode
 from grpo_trainer.core.numbers import is_finite
+from grpo_trainer.core.spacing import evenly_spaced
 
 _GROUPS, _GROUPS_OF_A_MIXED_SOURCE = 2, 1
 _MAX_EPISODES = 8
@@ -53,10 +54,7 @@ def _telling_groups(groups: Sequence[Sequence[Episode]], sources: Sequence[str])
 def _kept_members(group: Sequence[Episode]) -> list[int]:
     """All, or of a large group the best, the worst and others evenly between."""
     rewards = {at: episode.reward for at, episode in enumerate(group) if episode.reward is not None}
-    ranked = sorted(rewards, key=rewards.__getitem__)
-    if len(ranked) > _MAX_EPISODES:
-        stride = (len(ranked) - 1) / (_MAX_EPISODES - 1)
-        ranked = [ranked[round(place * stride)] for place in range(_MAX_EPISODES)]
+    ranked = evenly_spaced(sorted(rewards, key=rewards.__getitem__), _MAX_EPISODES)
     unjudged = [at for at in range(len(group)) if at not in rewards]
     return sorted([*ranked, *unjudged][:_MAX_EPISODES])
 
