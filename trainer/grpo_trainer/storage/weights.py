@@ -20,6 +20,7 @@ from grpo_trainer.core.rounding import rounded_at_random
 from grpo_trainer.storage.shards import among_zeros, gathered, is_under_fsdp, own_part, whole, with_whole
 
 SHARD_BYTES = 2 * 2**30
+INDEX_FILE = "model.safetensors.index.json"
 _ADAPTER = "default"
 _BLOCK = re.compile(r".*?\.\d+\.|.*")
 
@@ -206,6 +207,10 @@ def plan_files(model: Any, dtype: torch.dtype, shard_bytes: int = SHARD_BYTES) -
         if not files or bytes_in(files[-1]) + bytes_in(block) > shard_bytes:
             files.append({})
         files[-1] |= block
+    return by_file_name(files)
+
+
+def by_file_name(files: Sequence[Tensors]) -> dict[str, Tensors]:
     if len(files) == 1:
         return {"model.safetensors": files[0]}
     return {f"model-{number:05d}.safetensors": file for number, file in enumerate(files, 1)}
@@ -235,11 +240,17 @@ def write_files(model: Any, files: Iterable[tuple[str, Tensors]], folder: Path) 
         tensors.clear()
 
 
+def index_text(files: Mapping[str, Tensors]) -> str:
+    """Takes the tensors as they are stored, by the name of their file."""
+    places = {name: file for file, tensors in files.items() for name in tensors}
+    total = sum(map(bytes_in, files.values()))
+    return json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2)
+
+
 def write_index(model: Any, plan: Mapping[str, Tensors], folder: Path) -> None:
     if len(plan) > 1:
-        files = {name: file for file, blanks in plan.items() for name, _ in as_stored(model, blanks.items())}
-        index = {"metadata": {"total_size": sum(map(bytes_in, plan.values()))}, "weight_map": files}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        stored = {file: dict(as_stored(model, blanks.items())) for file, blanks in plan.items()}
+        (folder / INDEX_FILE).write_text(index_text(stored))
 
 
 def write_weights(

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-INDEX_FILE = "model.safetensors.index.json"
+from grpo_trainer.storage.weights import Tensors, by_file_name
+
 _TYPE_NAMES = {
     torch.bool: "BOOL",
     torch.uint8: "U8",
@@ -42,9 +43,9 @@ class Part:
     """The bytes of one value."""
 
 
-def shards(tensors: Iterable[tuple[str, torch.Tensor]], shard_bytes: int) -> dict[str, Shard]:
+def shards(tensors: Iterable[tuple[str, torch.Tensor]], shard_bytes: int) -> dict[str, Tensors]:
     """Returns the tensors of each file, by the file's name."""
-    found: list[dict[str, torch.Tensor]] = []
+    found: list[Tensors] = []
     held = 0
     for name, tensor in tensors:
         # The format allows no padding, and readers want each tensor at a multiple of its values' size.
@@ -53,15 +54,7 @@ def shards(tensors: Iterable[tuple[str, torch.Tensor]], shard_bytes: int) -> dic
             held = 0
         found[-1][name] = tensor
         held += tensor.nbytes
-    if len(found) == 1:
-        return {"model.safetensors": found[0]}
-    return {f"model-{number:05d}.safetensors": shard for number, shard in enumerate(found, 1)}
-
-
-def index(files: Mapping[str, Shard]) -> bytes:
-    total = sum(tensor.nbytes for shard in files.values() for tensor in shard.values())
-    places = {name: file for file, shard in files.items() for name in shard}
-    return json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2).encode()
+    return by_file_name(found)
 
 
 def _header(shard: Shard) -> bytes:

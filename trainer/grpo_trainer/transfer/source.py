@@ -94,7 +94,7 @@ class WeightSource:
         for name in sorted(description_files(self._description) - {"config.json"}):
             yield name, (self._description / name).read_bytes()
         if len(self._shards) > 1:
-            yield layout.INDEX_FILE, layout.index(self._shards)
+            yield weights.INDEX_FILE, weights.index_text(self._shards).encode()
 
     def routes(self) -> list[web.RouteDef]:
         """They may be served from any thread. They check no token, so the application must."""
