@@ -11,6 +11,9 @@ import numpy as np
 
 Inputs = TypeVar("Inputs")
 
+NO_LABEL = -100
+"""The label of a token that is not in the loss."""
+
 
 @dataclass
 class Scores:
@@ -83,3 +86,8 @@ class Labelled:
     """A model's inputs with their labels, as TRL's collator gives them."""
     token_weight: float
     """Of each labelled token in the update's loss."""
+
+
+def is_padding_free(config: Any) -> bool:
+    """Whether the tensors of `Labelled` are one packed row. `config` is TRL's SFTConfig."""
+    return bool(config.padding_free or (config.packing and config.packing_strategy != "wrapped"))

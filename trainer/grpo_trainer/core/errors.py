@@ -20,6 +20,19 @@ class NoChatTemplate(RunFailure):
         )
 
 
+class SamplerMismatch(RunFailure):
+    def __init__(self, finding: str, settings: str | None) -> None:
+        """`settings` is the field of the spec that can give vLLM an image and arguments."""
+        own = f"{settings}.args, {settings}.image, " if settings else ""
+        super().__init__(
+            "SamplerMismatch",
+            f"{finding}. The run would learn from another model's answers. Look for a setting that changes "
+            f"only one of them, in {own}spec.model.attention or trainerArgs.model_init_kwargs, or set "
+            "trainerArgs.vllm_model_impl to transformers. If the gap is intended, as with a quantised vLLM, "
+            "raise spec.rollout.maxLogprobGap.",
+        )
+
+
 class SidecarError(Exception):
     """vLLM fails in a way that waiting does not fix. The next attempt gets new servers."""
 

@@ -51,12 +51,13 @@ class Correction:
         config = self._config
         # That mask compares the sampler's log-probabilities with those of the loss, at its temperature.
         needs_restating = config.off_policy_mask_threshold is not None and not self._is_alike
+        for micro_batch in micro_batches:
+            for sequence in micro_batch.inputs:
+                sequence.scores.sampler_logprobs_C = sequence.sampled_logprobs_C
+        if not (config.vllm_importance_sampling_correction or needs_restating):
+            return {}
         sizes, weights = [], []
         for sequences in (each.inputs for each in micro_batches):
-            for sequence in sequences:
-                sequence.scores.sampler_logprobs_C = sequence.sampled_logprobs_C
-            if not (config.vllm_importance_sampling_correction or needs_restating):
-                continue
             at_loss = self._at_loss_temperature(sequences) if self._is_alike or needs_restating else []
             with self._at_samplers_temperature():
                 compared = at_loss if self._is_alike else self._forward.of_micro_batch(sequences)
@@ -77,8 +78,6 @@ class Correction:
                 if (is_scored_C := ~np.isnan(gap_C)).any():
                     sizes.append(np.abs(gap_C[is_scored_C]))
                     weights.append(weights_C[is_scored_C] if len(weights_C) > 1 else weights_C)
-        if not (config.vllm_importance_sampling_correction or needs_restating):
-            return {}
         no_gap = dict.fromkeys(("mean", "min", "max"), 0.0)  # as TRL logs a batch with nothing to compare
         spreads = {
             "importance_sampling_ratio": self._spread(weights),

@@ -7,8 +7,9 @@ import torch
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
+from grpo_trainer.core.batch import NO_LABEL
 from grpo_trainer.learner.context import Split
-from grpo_trainer.learner.layout import NO_LABEL, Layout
+from grpo_trainer.learner.layout import Layout
 
 
 def is_packed(tensors: Mapping[str, Any]) -> bool:

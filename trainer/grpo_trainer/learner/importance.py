@@ -5,7 +5,7 @@ A gap is the trainer's less the sampler's. It is NaN for a token that either has
 
 import numpy as np
 
-from grpo_trainer.core.errors import RunFailure
+from grpo_trainer.core.errors import SamplerMismatch
 from grpo_trainer.core.gaps import excessive_mean
 from grpo_trainer.learner.loss_config import SamplerConfig
 
@@ -27,13 +27,9 @@ def excessive_gap(gaps_N: np.ndarray, sampler: SamplerConfig) -> float | None:
     return excessive_mean(gaps_N.clip(min=0) if sampler.has_grammar else np.abs(gaps_N), sampler.gap_limit)
 
 
-def sampler_mismatch(gap: float, rank: int, sampler: SamplerConfig) -> RunFailure:
-    own = f"{sampler.settings}.args, {sampler.settings}.image, " if sampler.settings else ""
-    return RunFailure(
-        "SamplerMismatch",
+def sampler_mismatch(gap: float, rank: int, sampler: SamplerConfig) -> SamplerMismatch:
+    return SamplerMismatch(
         f"vLLM and the trainer should hold the same weights, but in the first batch of rank {rank} their "
-        f"log-probabilities differ by {gap:.2g} a token, and the limit is {sampler.gap_limit:.2g}. The run "
-        f"would learn from another model's answers. Look for a setting that changes only one of them, in "
-        f"{own}spec.model.attention or trainerArgs.model_init_kwargs, or set trainerArgs.vllm_model_impl to "
-        "transformers. If the gap is intended, as with a quantised vLLM, raise spec.rollout.maxLogprobGap.",
+        f"log-probabilities differ by {gap:.2g} a token, and the limit is {sampler.gap_limit:.2g}",
+        sampler.settings,
     )

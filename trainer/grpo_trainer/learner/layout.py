@@ -9,11 +9,11 @@ from itertools import accumulate
 import torch
 from torch.nn.functional import pad
 
+from grpo_trainer.core.batch import NO_LABEL
 from grpo_trainer.learner.context import WHOLE, Split
 
 KEYWORD = "grpo_layout"
 """The argument under which a model hands a layout on to its layers."""
-NO_LABEL = -100
 
 
 @dataclass(frozen=True)

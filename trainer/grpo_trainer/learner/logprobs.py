@@ -10,11 +10,11 @@ import torch
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from grpo_trainer.core.batch import Sequences, TokenSequence
+from grpo_trainer.core.batch import NO_LABEL, Sequences, TokenSequence
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.learner import attention
 from grpo_trainer.learner.context import WHOLE, Split
-from grpo_trainer.learner.layout import NO_LABEL, lay_out
+from grpo_trainer.learner.layout import lay_out
 from grpo_trainer.learner.network import Network
 from grpo_trainer.learner.router import Choices, Routing, router_logits_of
 from grpo_trainer.storage.weights import base_of

@@ -12,7 +12,7 @@ from trl.models import get_act_offloading_ctx_manager
 from trl.trainer.utils import add_fused_lm_head
 
 from grpo_trainer import compat
-from grpo_trainer.core.batch import Batch, Labelled, MicroBatch, Update
+from grpo_trainer.core.batch import Batch, Labelled, MicroBatch, Update, is_padding_free
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.learner import attention, examples
 from grpo_trainer.learner.context import Split
@@ -62,7 +62,7 @@ class SupervisedObjective:
         if refusal := packable.split_refusal(self._context_parallel, ranks.size, arguments.max_length):
             raise RunFailure("InvalidSpec", refusal)
         self._split = Split.among(ranks, self._context_parallel)
-        is_packed = arguments.padding_free or (arguments.packing and arguments.packing_strategy != "wrapped")
+        is_packed = is_padding_free(arguments)
         may_lay_out = (is_packed or self._split.size > 1) and not packable.why_not(arguments.max_length)
         self._is_laid_out = may_lay_out and Forward(self._network, split=self._split).try_layout()
         is_trusted = packable.keeps_examples_apart and not may_lay_out

@@ -12,14 +12,13 @@ from pydantic import TypeAdapter
 from torch.utils.data import DataLoader
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-from grpo_trainer.core.batch import Batch, Labelled, MicroBatch, Update
+from grpo_trainer.core.batch import NO_LABEL, Batch, Labelled, MicroBatch, Update, is_padding_free
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.core.schedule import Schedule
 from grpo_trainer.runtime.attempt import Attempt
 from grpo_trainer.runtime.stopping import RandomState, StopAgreed
 from grpo_trainer.storage.resuming import spec_of
 
-_NO_LABEL = -100
 _LAYOUT_FILE = "first_layout.json"
 
 
@@ -92,12 +91,13 @@ class ExampleBatches:
                 "spec.training.perDeviceBatchSize, or remove trainerArgs.dataloader_drop_last.",
             )
         self.schedule = Schedule(self._order.passes, slices_per_step=config.gradient_accumulation_steps)
-        is_padding_free = config.padding_free or (config.packing and config.packing_strategy != "wrapped")
         self._loader = DataLoader(
             examples,
             batch_sampler=self._order,
             collate_fn=DataCollatorForLanguageModeling(
-                pad_token_id, padding_free=is_padding_free, pad_to_multiple_of=config.pad_to_multiple_of
+                pad_token_id,
+                padding_free=is_padding_free(config),
+                pad_to_multiple_of=config.pad_to_multiple_of,
             ),
             num_workers=config.dataloader_num_workers,
             pin_memory=config.dataloader_pin_memory,
@@ -128,7 +128,7 @@ class ExampleBatches:
         size = self.schedule.parts(self._next)[0].step_size
         own, ranks = list(islice(self._epoch, size)), self._attempt.ranks
         self._next += size
-        labelled = sum(int((tensors["labels"][:, 1:] != _NO_LABEL).sum()) for tensors in own)
+        labelled = sum(int((tensors["labels"][:, 1:] != NO_LABEL).sum()) for tensors in own)
         counts = labelled, sum(map(_tokens, own)), sum(tensors["input_ids"].numel() for tensors in own)
         all_labelled, tokens, with_padding = map(sum, zip(*ranks.gather([counts]), strict=True))
         divisor = all_labelled if self._config.average_tokens_across_devices else labelled * ranks.size
@@ -146,7 +146,7 @@ class ExampleBatches:
     def _filler(self) -> MicroBatch[Labelled]:
         """Teaches nothing, and keeps this rank in step with those that have a pass to make."""
         tensors = self._loader.collate_fn([self._examples[0]])
-        tensors["labels"] = torch.full_like(tensors["labels"], _NO_LABEL)
+        tensors["labels"] = torch.full_like(tensors["labels"], NO_LABEL)
         return MicroBatch(Labelled(tensors, 0), 0)
 
     def save(self, checkpoint: Path, *, is_batch_used_up: bool) -> None:

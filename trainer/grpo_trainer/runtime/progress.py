@@ -17,10 +17,10 @@ from grpo_api.series import Series, pack
 from grpo_api.status import MAX_EXPORTS, MAX_MESSAGE_CHARS, MAX_METRICS, Activity, Awaited, Progress
 from grpo_trainer.core.numbers import is_finite
 from grpo_trainer.health.waits import OUTAGE, Span
-from grpo_trainer.runtime.timekeeper import Timekeeper
+from grpo_trainer.runtime.timekeeper import Timekeeper, activity_seconds
 
-# Enough to even out steps that generate against steps that reuse completions.
 _REWARDS_AVERAGED = 50
+# Enough to even out steps that generate against steps that reuse completions.
 _PACE_STEPS = 32
 # A rank that has not been heard from for this long no longer vouches for a wait.
 _FRESH_SECONDS = 30
@@ -203,10 +203,8 @@ class Reporter:
     def count_times(self, row: Mapping[str, Any]) -> None:
         """Adds the times of a step that stands, be it of this attempt or an earlier one."""
         totals = dict(self._progress.seconds)
-        for name, seconds in row.items():
-            if name.startswith("time/") and is_finite(seconds):
-                activity = name.removeprefix("time/")
-                totals[activity] = round(totals.get(activity, 0) + seconds, 3)
+        for activity, seconds in activity_seconds(row).items():
+            totals[activity] = round(totals.get(activity, 0) + seconds, 3)
         self._update(seconds=totals)
 
     def count_reward(self, row: Mapping[str, Any]) -> None:

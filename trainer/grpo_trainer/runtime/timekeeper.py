@@ -16,14 +16,18 @@ _HANG_SECONDS = 60
 _NOW = partial(datetime.now, UTC)
 
 
+def activity_seconds(row: Mapping[str, Any]) -> dict[str, float]:
+    """The time of each activity in a step's metrics."""
+    times = {name: spent for name, spent in row.items() if name.startswith("time/") and is_finite(spent)}
+    return {name.removeprefix("time/"): spent for name, spent in times.items()}
+
+
 def _of_steps(rows: Iterable[Mapping[str, Any]]) -> Parts:
     seconds: dict[str, float] = {}
     stalled = 0.0
     for row in rows:
-        for name, spent in row.items():
-            if name.startswith("time/") and is_finite(spent):
-                activity = name.removeprefix("time/")
-                seconds[activity] = seconds.get(activity, 0) + spent
+        for activity, spent in activity_seconds(row).items():
+            seconds[activity] = seconds.get(activity, 0) + spent
         stalled += row[STALLED] if is_finite(row.get(STALLED)) else 0
     parts = estimated(seconds)
     return parts | {"Kept": parts["Kept"] - stalled, "Stalls": stalled}

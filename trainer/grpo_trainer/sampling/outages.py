@@ -1,7 +1,7 @@
 """What a run says, and when it gives up, while it has no server to sample from."""
 
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer.core.errors import RunFailure, SidecarError
+from grpo_trainer.core.errors import SamplerMismatch, SidecarError
 from grpo_trainer.sampling.wire import GIVEN_UP, Listing
 
 
@@ -34,15 +34,8 @@ def reason(listing: Listing, spec: GRPORunSpec) -> str:
 def failure(listing: Listing, spec: GRPORunSpec, waited_seconds: float) -> Exception | None:
     """A pool is waited for without end, since its machines come back. Only a new pod fixes a sidecar."""
     if listing.mismatch:
-        settings = _settings(spec)
-        return RunFailure(
-            "SamplerMismatch",
-            f"vLLM does not take the trainer's weights: {listing.mismatch}. The run would learn from another "
-            f"model's answers. Look for a setting that changes only one of them, in {settings}.args, "
-            f"{settings}.image, spec.model.attention or trainerArgs.model_init_kwargs, or set "
-            "trainerArgs.vllm_model_impl to transformers. If the gap is intended, as with a quantised vLLM, "
-            "raise spec.rollout.maxLogprobGap.",
-        )
+        finding = f"vLLM does not take the trainer's weights: {listing.mismatch}"
+        return SamplerMismatch(finding, _settings(spec))
     if spec.rollout.pool or not waited_seconds:
         return None
     if listing.servers and all(server.state in GIVEN_UP for server in listing.servers):

@@ -12,7 +12,7 @@ from grpo_api.spec import GRPORunSpec
 from grpo_api.training import RowSource
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.storage.disk import by_step
-from grpo_trainer.storage.run_folder import MARKER_FILE, Checkpoint, Marker, whole_marker
+from grpo_trainer.storage.run_folder import Checkpoint, read_marker, whole_marker
 
 # The optimiser's state and the count of steps hold only under these.
 _MUST_MATCH = (
@@ -59,8 +59,7 @@ def _is_same_data(theirs: RunSpec, their_pins: DataPins, spec: RunSpec, pins: Da
 
 def spec_of(checkpoint: Checkpoint, like: RunSpec) -> RunSpec:
     """The spec that saved a checkpoint from which this run resumes."""
-    file = checkpoint.path / MARKER_FILE
-    spec = Marker.model_validate_json(file.read_bytes(), extra="ignore").spec_like(like)
+    spec = read_marker(checkpoint.path).spec_like(like)
     assert spec
     return spec
 

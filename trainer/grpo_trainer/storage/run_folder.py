@@ -79,7 +79,7 @@ def is_exported(name: str) -> bool:
     return name.startswith(f"{STAGED_EXPORT}/")
 
 
-def _marker(checkpoint: Path) -> Marker:
+def read_marker(checkpoint: Path) -> Marker:
     return Marker.model_validate_json((checkpoint / MARKER_FILE).read_bytes(), extra="ignore")
 
 
@@ -88,7 +88,7 @@ def _damage(checkpoint: Path) -> str | None:
     outline = checkpoint / STORED_SIZES
     stored = json.loads(outline.read_bytes()) if outline.exists() else {}
     try:
-        for name, size in _marker(checkpoint).sizes.items():
+        for name, size in read_marker(checkpoint).sizes.items():
             if (found := stored[name] if name in stored else (checkpoint / name).stat().st_size) != size:
                 return f"{name} has {found:,} bytes, not {size:,}"
     except FileNotFoundError as error:
@@ -101,7 +101,7 @@ def _damage(checkpoint: Path) -> str | None:
 def whole_marker(checkpoint: Path) -> Marker | None:
     """None if the checkpoint is damaged. One of a newer format is refused."""
     formats.CHECKPOINT.check_folder(checkpoint)
-    return None if _damage(checkpoint) else _marker(checkpoint)
+    return None if _damage(checkpoint) else read_marker(checkpoint)
 
 
 class RunFolder:
@@ -209,7 +209,7 @@ class RunFolder:
         self, checkpoint: Checkpoint, later: Callable[[str], bool] = lambda _: False
     ) -> Checkpoint:
         """The checkpoint as this rank reads it. Files whose names are for `later` need its `fetch` first."""
-        return replace(checkpoint, sizes=_marker(checkpoint.path).sizes)
+        return replace(checkpoint, sizes=read_marker(checkpoint.path).sizes)
 
     def hand_over(self, staged: Path, step: int, names: Iterable[str]) -> dict[str, int]:
         """Makes finished files of a save durable, and returns their sizes. Any rank may call it."""
