@@ -1,7 +1,6 @@
-"""Checks the devices, and prepares torch and DeepSpeed for a machine with no GPU."""
+"""Checks the devices, and prepares DeepSpeed for a machine with no GPU."""
 
 import os
-from typing import Any
 
 import torch
 
@@ -32,23 +31,11 @@ def check_gpus(spec: RunSpec) -> None:
 def prepare(spec: RunSpec, world_size: int) -> None:
     check_processes(spec, world_size)
     check_gpus(spec)
-    if spec.workers.gpus == 0:
-        _prepare_cpu(spec)
+    if spec.workers.gpus == 0 and isinstance(spec, LanguageRunSpec) and spec.training.uses_deepspeed:
+        _start_deepspeed_on_cpu()
 
 
-def _no_tag(storage: Any) -> None:
-    return None
-
-
-def _restore_on_cpu(storage: Any, location: str) -> Any:
-    return storage if location.startswith("cpu:") else None
-
-
-def _prepare_cpu(spec: RunSpec) -> None:
-    # Transformers loads the optimiser onto "cpu:0", a device that torch.load does not know.
-    torch.serialization.register_package(11, _no_tag, _restore_on_cpu)
-    if not isinstance(spec, LanguageRunSpec) or not spec.training.uses_deepspeed:
-        return
+def _start_deepspeed_on_cpu() -> None:
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 

@@ -9,7 +9,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from statistics import median
+from statistics import median, median_low
 from typing import Any
 
 import torch
@@ -101,9 +101,7 @@ def _slow_ranks(paces: Sequence[Pace]) -> dict[int, float]:
     if len(timed) < 2:
         return {}
     # The lower median is a sound rank's even if half are slow, as on one node of two.
-    usual_seconds, usual_rate = (
-        sorted(each)[(len(timed) - 1) // 2] for each in zip(*timed.values(), strict=True)
-    )
+    usual_seconds, usual_rate = map(median_low, zip(*timed.values(), strict=True))
     return {
         rank: rate / usual_rate
         for rank, (seconds, rate) in timed.items()

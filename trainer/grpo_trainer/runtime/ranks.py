@@ -28,11 +28,11 @@ class Ranks:
         if self._group is not None:
             dist.barrier(self._group)
 
-    def gather(self, share: list[T], unknown: Callable[[Any], object] = messages.refuse) -> list[T]:
+    def gather(self, share: list[T]) -> list[T]:
         """Every rank's share, joined in order of rank. `messages.encode` says what a share can hold."""
         if self._group is None:
             return share
-        data = messages.encode(share, unknown)
+        data = messages.encode(share)
         sizes = self._all_gather(torch.tensor([len(data)], device="cpu"))
         padded = bytearray(data.ljust(int(torch.cat(sizes).max()), b"\0"))
         parts = self._all_gather(torch.frombuffer(padded, dtype=torch.uint8))

@@ -15,9 +15,9 @@ _SILENT_SECONDS = 15
 
 
 class Roster:
-    def __init__(self, *, mismatches_borne: int, silent_seconds: int = _SILENT_SECONDS) -> None:
+    def __init__(self, *, mismatches_borne: int) -> None:
         """Up to `mismatches_borne` servers may disagree with the learner before the first agrees."""
-        self._mismatches_borne, self._silent_seconds = mismatches_borne, silent_seconds
+        self._mismatches_borne = mismatches_borne
         self._servers: dict[str, ServerReport] = {}
         self._silence = Counter[str]()
         self._has_served, self._wrong, self._last_problem = False, dict[str, str](), ""
@@ -33,10 +33,8 @@ class Roster:
             # It counts its own ticks, so a pause of this process is not taken for the loss of every server.
             await asyncio.sleep(1)
             self._silence.update(self._servers.keys())
-            for url in [url for url, ticks in self._silence.items() if ticks > self._silent_seconds]:
-                self._note_end(
-                    self._servers.pop(url), f"nothing was heard of it for {self._silent_seconds} s"
-                )
+            for url in [url for url, ticks in self._silence.items() if ticks > _SILENT_SECONDS]:
+                self._note_end(self._servers.pop(url), f"nothing was heard of it for {_SILENT_SECONDS} s")
                 del self._silence[url]
 
     def _note_end(self, before: ServerReport, problem: str) -> None:
