@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator
 import aiohttp
 from pydantic import ValidationError
 
-from grpo_api.grading import HEARTBEAT_SECONDS, TOKEN_VARIABLE
 from grpo_api.sessions import (
     ANSWER,
     MAX_MESSAGE_BYTES,
@@ -20,10 +19,9 @@ from grpo_api.sessions import (
     Started,
 )
 from grpo_trainer.core.errors import RewardError, SandboxAway
+from grpo_trainer.rewards.code.router import CONNECT_SECONDS, SILENCE_SECONDS, Router
 from grpo_trainer.runtime.playing_now import waiting
 
-_CONNECT_SECONDS = 5
-_SILENCE_SECONDS = 12 * HEARTBEAT_SECONDS
 _CLOSE_SECONDS = 10
 
 
@@ -67,7 +65,7 @@ class Connection:
             # If the router has ended the session, its reason may still be there to read.
             with contextlib.suppress(aiohttp.ClientError, ConnectionError):
                 try:
-                    async with asyncio.timeout(2 * _SILENCE_SECONDS):
+                    async with asyncio.timeout(2 * SILENCE_SECONDS):
                         await self._socket.send_str(call.model_dump_json())
                 except TimeoutError:
                     raise self._lose("it takes no data") from None
@@ -85,10 +83,10 @@ class Connection:
 
     async def _next_message(self) -> Answer:
         try:
-            while (message := await self._socket.receive(_SILENCE_SECONDS)).type == aiohttp.WSMsgType.PONG:
+            while (message := await self._socket.receive(SILENCE_SECONDS)).type == aiohttp.WSMsgType.PONG:
                 pass
         except TimeoutError:
-            raise self._lose(f"it was silent for {_SILENCE_SECONDS} s") from None
+            raise self._lose(f"it was silent for {SILENCE_SECONDS} s") from None
         if message.type != aiohttp.WSMsgType.TEXT:
             raise self._lose("the connection was lost")
         try:
@@ -117,12 +115,11 @@ class Connection:
 
 
 @contextlib.asynccontextmanager
-async def connect(url: str, token: str | None, image: str | None) -> AsyncIterator[Connection]:
+async def connect(router: Router, image: str | None) -> AsyncIterator[Connection]:
     """An open session. Raises `SessionLost` if another try may help, and else `RewardError`."""
-    headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
-    timeout = aiohttp.ClientTimeout(total=_SILENCE_SECONDS, sock_connect=_CONNECT_SECONDS)
-    async with aiohttp.ClientSession(timeout=timeout, headers=headers) as client:
-        connection = Connection(url, await _upgrade(client, url, image))
+    timeout = aiohttp.ClientTimeout(total=SILENCE_SECONDS, sock_connect=CONNECT_SECONDS)
+    async with aiohttp.ClientSession(timeout=timeout, headers=router.headers) as client:
+        connection = Connection(router.url, await _upgrade(client, router, image))
         try:
             await connection.receive()
             yield connection
@@ -131,21 +128,19 @@ async def connect(url: str, token: str | None, image: str | None) -> AsyncIterat
 
 
 async def _upgrade(
-    client: aiohttp.ClientSession, url: str, image: str | None
+    client: aiohttp.ClientSession, router: Router, image: str | None
 ) -> aiohttp.ClientWebSocketResponse:
-    query = {} if image is None else {"image": image}
+    url, query = router.url, {} if image is None else {"image": image}
     # The library's errors hold the request's headers, and so the token. They are not chained.
     try:
         return await client.ws_connect(
             url + SESSION_PATH, params=query, autoping=False, max_msg_size=MAX_MESSAGE_BYTES
         )
     except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
-        raise RewardError(f"{url} is not a sandbox router's address. Give http://HOST:PORT.") from None
+        raise router.bad_address() from None
     except aiohttp.WSServerHandshakeError as error:
         if error.status == 401:
-            raise RewardError(
-                f"the sandbox router at {url} refused the token. {TOKEN_VARIABLE} must be the router's own."
-            ) from None
+            raise router.bad_token() from None
         if error.status in (200, 400, 404, 405):
             raise RewardError(
                 f"the sandbox router at {url} answered {error.status} to a request for a session. It must be "

@@ -11,6 +11,7 @@ from functools import partial
 from grpo_api.contract import Env
 from grpo_api.session_pods import is_image_name
 from grpo_trainer.core.errors import RewardError, SandboxAway
+from grpo_trainer.rewards.code.router import Router
 from grpo_trainer.runtime.outage_wait import OnWait, OutageWait
 from grpo_trainer.runtime.playing_now import EPISODE, waiting
 from grpo_trainer.sessions.connection import BadImage, Connection, RouterFull, SessionLost, connect
@@ -50,11 +51,10 @@ async def open_session(
         raise BadImage(
             f"{image!r:.80} is not the name of an image, such as registry.example.com/team/app:1.0"
         )
-    address = (url if "://" in url else f"http://{url}").rstrip("/")
     async with contextlib.AsyncExitStack() as stack:
         with waiting():
             connection = await _connect_patiently(
-                stack, partial(connect, address, token, image), on_wait, max_wait_seconds
+                stack, partial(connect, Router(url, token), image), on_wait, max_wait_seconds
             )
         yield Session(connection)
 

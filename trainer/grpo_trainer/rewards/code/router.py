@@ -22,8 +22,8 @@ from grpo_api.grading import (
 )
 from grpo_trainer.core.errors import RewardError
 
-_CONNECT_SECONDS = 5
-_SILENCE_SECONDS = 12 * HEARTBEAT_SECONDS
+CONNECT_SECONDS = 5
+SILENCE_SECONDS = 12 * HEARTBEAT_SECONDS
 # Past this, a full queue is reported as the reason why grading waits.
 _BUSY_SECONDS = 60
 _MAX_RETRY_AFTER_SECONDS = 30
@@ -50,12 +50,20 @@ class BusyError(RouterError):
 
 
 class Router:
+    """Sessions use its address, its headers and its errors too."""
+
     def __init__(self, url: str, token: str | None) -> None:
         # open-r1's setting is a bare host:port.
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
-        self._headers = {"Content-Type": "application/json"}
-        if token:
-            self._headers["Authorization"] = f"Bearer {token.strip()}"
+        self.headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
+
+    def bad_address(self) -> RewardError:
+        return RewardError(f"{self.url} is not a sandbox router's address. Give http://HOST:PORT.")
+
+    def bad_token(self) -> RewardError:
+        return RewardError(
+            f"the sandbox router at {self.url} refused the token. {TOKEN_VARIABLE} must be the router's own."
+        )
 
     async def grade(self, jobs: Sequence[Job]) -> list[Grade]:
         """A grade for each job. Waits while the queue is full, which is back-pressure and not an outage."""
@@ -73,10 +81,7 @@ class Router:
         if status == 200:
             return _grades(reply, jobs)
         if status == 401:
-            raise RewardError(
-                f"the sandbox router at {self.url} refused the token. "
-                f"{TOKEN_VARIABLE} must be the router's own."
-            )
+            raise self.bad_token()
         if status in (400, 415):
             raise RewardError(
                 f"the sandbox router at {self.url} refused a request: {_refusal(reply)}. "
@@ -87,19 +92,17 @@ class Router:
 
     async def _post(self, body: bytes) -> tuple[int, float, bytes]:
         # A connection of its own for each request: a Service chooses the replica when one is opened.
-        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENCE_SECONDS)
+        timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS)
         try:
             async with (
-                aiohttp.ClientSession(timeout=timeout, headers=self._headers) as session,
-                asyncio.timeout(_SILENCE_SECONDS + len(body) / 1e6) as upload,
+                aiohttp.ClientSession(timeout=timeout, headers=self.headers) as session,
+                asyncio.timeout(SILENCE_SECONDS + len(body) / 1e6) as upload,
                 session.post(self.url + GRADE_PATH, data=_payload(body)) as response,
             ):
                 upload.reschedule(None)
                 return response.status, _seconds(response.headers.get("Retry-After")), await response.read()
         except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
-            raise RewardError(
-                f"{self.url} is not a sandbox router's address. Give http://HOST:PORT."
-            ) from None
+            raise self.bad_address() from None
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise UnreachableError(f"no connection could be made ({error})") from error
         except (aiohttp.ClientError, OSError) as error:
