@@ -231,7 +231,7 @@ def main() -> int:
     else:
         return 0
     print(message, file=sys.stderr)
-    if result_file := os.environ.get("GRPO_RESULT_FILE"):
+    if result_file := os.environ.get(Env.RESULT_FILE):
         with contextlib.suppress(OSError):
             Path(result_file).write_text(message)
     return 2

@@ -17,8 +17,6 @@ _LEAST_TESTER_BYTES = 256 * MIB
 # Compiling long lists of literals takes this much memory for each byte of source.
 _BYTES_PER_SOURCE_BYTE = 300
 
-_LIMITS = (Verdict.TIME_LIMIT, Verdict.MEMORY_LIMIT, Verdict.OUTPUT_LIMIT)
-
 
 class _Ruling(NamedTuple):
     verdict: Verdict
@@ -115,6 +113,6 @@ def _read_report(suite: Suite, tester: Outcome, program: Outcome, asked: int, le
         if excess:
             return [ending] if asked == 1 else []
         return rulings
-    if rulings and (ending.verdict in _LIMITS or last == "OutOfFiles"):
+    if rulings and (ending.verdict in VERDICT_OF_EXCESS.values() or last == "OutOfFiles"):
         return rulings
     return [*rulings, ending]

@@ -38,7 +38,7 @@ class Admission:
     token: str | None
     queued_programs: int
     request_bytes: int
-    operator_token: str | None = None
+    operator_token: str | None
 
 
 class _RefusedError(Exception):
@@ -50,7 +50,7 @@ class _RefusedError(Exception):
 
 class Server:
     def __init__(
-        self, provider: Provider, sessions: Sessions, admission: Admission, pods: PodPool | None = None
+        self, provider: Provider, sessions: Sessions, admission: Admission, pods: PodPool | None
     ) -> None:
         self._pods = pods
         self._sessions = sessions

@@ -29,7 +29,7 @@ READ_ONLY = fail(errno.EACCES)
 def argument(index: int, mask: int | None = None) -> bytes:
     """Loads the low half of an argument, which is all that the kernel reads of those tested here."""
     load = _instruction(_LOAD, 16 + 8 * index)
-    return load if mask is None else load + _instruction(_AND, mask)
+    return load if mask is None else load + masked(mask)
 
 
 def masked(mask: int) -> bytes:

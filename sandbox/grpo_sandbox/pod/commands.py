@@ -12,8 +12,8 @@ from pathlib import Path
 
 from ..jail import linux, usage
 from ..jail.job import MIB
-from ..jail.session import repl
-from ..jail.session.messages import STATE_LOST, Excess, Reply, Request, RouterGone
+from ..jail.session import messages, repl
+from ..jail.session.messages import Excess, Reply, Request, RouterGone
 from ..jail.session.output import Output
 
 MAX_TASKS = 4096
@@ -60,14 +60,14 @@ class Commands:
         cell = b"%d\n%b" % (len(request.subject), request.subject) if is_cell else None
         status, exceeded = self._watch(leader, cell, time.monotonic() + request.seconds)
         if exceeded == "time":
-            self._notes.append(f"Stopped after the time limit of {request.seconds:g} s.")
+            self._notes.append(messages.OUT_OF_TIME.format(request.seconds))
             _kill(-leader)
             _kill(leader)
             self._watch(leader, None, time.monotonic() + 5)
         elif exceeded:
             self._stop(exceeded)
         elif status is not None and status < 0:
-            self._notes.append(f"Ended by signal {-status}: {signal.strsignal(-status)}.")
+            self._notes.append(messages.SIGNALLED.format(-status, signal.strsignal(-status)))
             status = 128 - status
         output, is_cut = self._output.take(self._notes)
         self._notes = []
@@ -160,9 +160,9 @@ class Commands:
 
     def _stop(self, exceeded: Excess) -> None:
         self._notes.append(
-            f"Stopped: the session may use {self._memory_bytes // MIB} MiB of memory."
+            messages.OUT_OF_MEMORY.format(self._memory_bytes // MIB)
             if exceeded == "memory"
-            else f"Stopped: the session may have {MAX_TASKS} processes and threads."
+            else messages.OUT_OF_TASKS.format(MAX_TASKS)
         )
         self._kill_all()
 
@@ -186,5 +186,5 @@ class Commands:
         if self._cells and self._interpreter in ended:
             self._cells.close()
             self._interpreter = self._cells = None
-            self._notes.append(STATE_LOST)
+            self._notes.append(messages.STATE_LOST)
         return ended

@@ -1,6 +1,7 @@
 """What one side may ask the other to do with an object."""
 
 import copy
+import functools
 import importlib
 import operator
 import os
@@ -76,14 +77,10 @@ def _equals(value: Any, decoy: Any) -> bool:
         return False
 
 
-def _wait_for(awaitable: Any) -> Any:
-    asyncio = importlib.import_module("asyncio")
-    if not _loops:
-        _loops.append(asyncio.new_event_loop())
-    return _loops[0].run_until_complete(awaitable)
+@functools.cache
+def _loop() -> Any:
+    return importlib.import_module("asyncio").new_event_loop()
 
-
-_loops: list[Any] = []
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **PLAIN,
@@ -96,5 +93,5 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "plain_view": _plain_view,
     "converted": _converted,
     "equals_anything": _equals_anything,
-    "await": _wait_for,
+    "await": lambda awaitable: _loop().run_until_complete(awaitable),
 }

@@ -19,17 +19,7 @@ from .confinement import Confinement, shell
 from .disk import Disk
 from .folder import Folder
 from .gate import Gate
-from .messages import (
-    MAX_DEPTH,
-    MAX_ENTRIES,
-    MAX_TASKS,
-    STATE_LOST,
-    Excess,
-    Limits,
-    Reply,
-    Request,
-    RouterGone,
-)
+from .messages import MAX_DEPTH, MAX_ENTRIES, MAX_TASKS, Excess, Limits, Reply, Request, RouterGone
 from .meter import SAMPLE_SECONDS, Meter
 from .output import Output
 from .processes import Processes
@@ -139,9 +129,9 @@ class Keeper:
         self._reap()
         notes = [self._explain(exceeded, request.seconds)] if exceeded else []
         if status is not None and status < 0 and not exceeded:
-            notes.append(f"Ended by signal {-status}: {signal.strsignal(-status)}.")
+            notes.append(messages.SIGNALLED.format(-status, signal.strsignal(-status)))
         if had_interpreter and self._interpreter is None:
-            notes.append(STATE_LOST)
+            notes.append(messages.STATE_LOST)
         output, is_cut = self._output.take(notes)
         exit_code = None if status is None or exceeded else status if status >= 0 else 128 - status
         return Reply(output, exit_code, exceeded, is_cut, lacks_room=meter.lacks_room)
@@ -263,9 +253,9 @@ class Keeper:
 
     def _explain(self, exceeded: Excess, seconds: float) -> str:
         return {
-            "time": f"Stopped after the time limit of {seconds:g} s.",
-            "memory": f"Stopped: the session may use {self._limits.memory_bytes // MIB} MiB of memory.",
-            "processes": f"Stopped: the session may have {MAX_TASKS} processes and threads.",
+            "time": messages.OUT_OF_TIME.format(seconds),
+            "memory": messages.OUT_OF_MEMORY.format(self._limits.memory_bytes // MIB),
+            "processes": messages.OUT_OF_TASKS.format(MAX_TASKS),
             "disk": f"Stopped: the session may keep {self._limits.disk_bytes // MIB} MiB in {MAX_ENTRIES} "
             f"files and folders, {MAX_DEPTH} deep. New files were removed until the rest fit.",
         }[exceeded]

@@ -10,6 +10,11 @@ MAX_OPEN_FILES = 256
 MAX_ENTRIES = 20_000
 MAX_DEPTH = 64
 
+# What the model reads at the end of an output, in the jail and in a pod alike.
+OUT_OF_TIME = "Stopped after the time limit of {:g} s."
+OUT_OF_MEMORY = "Stopped: the session may use {} MiB of memory."
+OUT_OF_TASKS = "Stopped: the session may have {} processes and threads."
+SIGNALLED = "Ended by signal {}: {}."
 STATE_LOST = "The Python interpreter was restarted, and its variables are lost."
 
 HEADER = struct.Struct("I")

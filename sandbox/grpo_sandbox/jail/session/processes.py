@@ -120,12 +120,10 @@ class Processes:
                 ended[child[0]] = os.waitstatus_to_exitcode(child[1])
         return ended
 
-    def pause(self) -> bool:
-        """True if one of them had not stopped yet."""
+    def pause(self) -> None:
         awake = [pid for pid in self.listed() if _states(pid) - {b"T"}]
         for pid in awake:
             _send(pid, signal.SIGSTOP)
-        return bool(awake)
 
     def resume(self) -> None:
         for pid in filter(self.includes, self._pids):
