@@ -242,9 +242,9 @@ class Grader:
         With more than `bearable` samples that the sandbox has not graded, it waits.
         """
         known = early.result() if early else {}
-        left = [at for at in range(len(samples)) if at not in known]
+        left = [sample for at, sample in enumerate(samples) if at not in known]
         context = replace(self._context, max_outage_share=bearable / max(len(left), 1))
-        elsewhere = self._loop.start(self._mark_elsewhere([samples[at] for at in left], context))
+        elsewhere = self._loop.start(self._mark_elsewhere(left, context))
         marks = {}
         try:
             for reward in self._rewards:
@@ -252,11 +252,7 @@ class Grader:
                     marks[reward.label] = self._loop.wait(self._custom[reward.label].mark(samples, extra))
                 elif reward.name not in MATHS_REWARDS and not reward.needs_service:
                     marks[reward.label] = [self._mark_text(reward, sample) for sample in samples]
-            try:
-                late = elsewhere.result()
-            except RewardError as error:
-                error.sample = None if error.sample is None else left[error.sample]
-                raise
+            late = elsewhere.result()
         finally:
             elsewhere.cancel()
         for label, values in late.items():

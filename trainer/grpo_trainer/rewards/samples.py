@@ -39,11 +39,11 @@ class GradingContext:
     on_wait: Callable[[str | None], None] = lambda reason: None
     """Called with the reason while an outage makes grading wait, and with None when it is over."""
     max_wait_seconds: float | None = None
-    """How long an outage may make grading wait before RewardError is raised. None waits for ever."""
+    """How long an outage may make grading, or a tool, wait before an error is raised. None waits for ever."""
     max_outage_share: float = 0.1
     """The share of a batch's programs that may go ungraded. Past it, grading waits."""
     retry_seconds: float = 0.5
-    """The first pause before an ungraded program is sent again. It doubles four times."""
+    """The first pause before the sandbox, a judge or an MCP server is tried again. Later ones double."""
     on_progress: Callable[[], None] = lambda: None
     """Called, from any thread, whenever a slow grade is finished: a sign of life in a long batch."""
     import_seconds: float = 1800

@@ -9,11 +9,11 @@ import tokenize
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from grpo_api.grading import MAX_CODE_TESTS_BYTES, MAX_TESTS, MIB, Case, Limits, Suite
-from grpo_api.rewards import DEFAULT_TEST_SECONDS, Reward
+from grpo_api.grading import MAX_CODE_TESTS_BYTES, MAX_TESTS, MIB, Case, Suite
+from grpo_api.rewards import Reward
 from grpo_trainer.rewards.code import pytest_files
 from grpo_trainer.rewards.code.harnesses import CodeTests, make_harness, program_names
-from grpo_trainer.rewards.code.problems import BadRowError, Problem, row_language, structured
+from grpo_trainer.rewards.code.problems import BadRowError, Problem, limits_of, row_language, structured
 from grpo_trainer.rewards.code.statements import (
     PROGRAM_MODULE,
     Definition,
@@ -55,9 +55,7 @@ def read_problem(reward: Reward, row: Mapping[str, Any], *, stop_early: bool) ->
     suite = Suite(
         tests=[Case(input=case.encode()) for case in tests.cases],
         harness=harness,
-        limits=Limits(
-            time_seconds=reward.timeout_seconds or DEFAULT_TEST_SECONDS, memory_mib=reward.memory_mib or 1024
-        ),
+        limits=limits_of(reward),
         stop_at_first_failure=stop_early,
     )
     return Problem((suite,), names=program_names(tests, harness))

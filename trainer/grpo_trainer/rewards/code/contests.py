@@ -9,6 +9,7 @@ from grpo_api.grading import MAX_MEMORY_MIB, MAX_TIME_SECONDS, MIB, Checker, Com
 from grpo_api.rewards import DEFAULT_TEST_SECONDS, Reward
 from grpo_trainer.rewards.code import stored_tests
 from grpo_trainer.rewards.code.problems import (
+    DEFAULT_MEMORY_MIB,
     BadRowError,
     Problem,
     make_suites,
@@ -103,7 +104,7 @@ def _number(row: Mapping[str, Any], column: str) -> float | None:
 
 def _limits(reward: Reward, row: Mapping[str, Any], *, mib_per_unit: float) -> Limits:
     seconds = reward.timeout_seconds or _number(row, "time_limit") or DEFAULT_TEST_SECONDS
-    memory = reward.memory_mib or (_number(row, "memory_limit") or 0) * mib_per_unit or 1024
+    memory = reward.memory_mib or (_number(row, "memory_limit") or 0) * mib_per_unit or DEFAULT_MEMORY_MIB
     # An interpreter or the C++ runtime needs some memory before the program has used any.
     return Limits(
         time_seconds=min(seconds, MAX_TIME_SECONDS), memory_mib=int(min(max(memory, 64), MAX_MEMORY_MIB))

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from grpo_trainer.rewards.code.statements import Statement, dotted, join, syntax_error
+from grpo_trainer.rewards.code.statements import PROGRAM_MODULE, Statement, dotted, join, syntax_error
 
 _BUILTINS = {*vars(builtins), "__file__", "__builtins__", "__class__", "__annotations__"} - {"_"}
 # Tests often use these without importing them, because the data set's own solution did.
@@ -114,9 +114,9 @@ def _asked_builtins(
     """An assertion that uses only builtins, such as `assert sum(10, 15) == 6`, must test one of them."""
     imports = [node for each in statements for node in each.nodes if isinstance(node, ast.ImportFrom)]
     has_subject = bool(wanted) or any(
-        node.module == "solution" and node.names[0].name != "*" for node in imports
+        node.module == PROGRAM_MODULE and node.names[0].name != "*" for node in imports
     )
-    has_subject |= any("solution" in each.reads for each in statements)
+    has_subject |= any(PROGRAM_MODULE in each.reads for each in statements)
     asked: set[str] = set()
     on_variables: set[str] = set()
     tools: set[str] = set()

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_api.grading import MAX_TEST_BYTES, MAX_TESTS, MIB, Case, Language, Suite
-from grpo_api.rewards import Reward
+from grpo_api.grading import MAX_TEST_BYTES, MAX_TESTS, MIB, Case, Language, Limits, Suite
+from grpo_api.rewards import DEFAULT_TEST_SECONDS, Reward
 from grpo_trainer.rewards.code.fences import language_named
 
 PART_BYTES = 16 * MIB
+DEFAULT_MEMORY_MIB = 1024
 
 
 class BadRowError(Exception):
@@ -28,6 +29,13 @@ class Problem:
     score_places: int = 2
     names: frozenset[str] = frozenset()
     """The functions and classes that the tests ask of the program."""
+
+
+def limits_of(reward: Reward) -> Limits:
+    return Limits(
+        time_seconds=reward.timeout_seconds or DEFAULT_TEST_SECONDS,
+        memory_mib=reward.memory_mib or DEFAULT_MEMORY_MIB,
+    )
 
 
 def make_suites(tests: Sequence[tuple[str, str]], **options: Any) -> tuple[Suite, ...]:

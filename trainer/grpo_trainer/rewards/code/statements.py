@@ -100,7 +100,7 @@ def join(statements: Iterable[Statement]) -> str:
 
 
 def is_main_block(node: ast.stmt) -> bool:
-    return isinstance(node, ast.If) and bool(re.fullmatch(r"__name__ == '__main__'", ast.unparse(node.test)))
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
 
 
 def dotted(node: ast.AST) -> str:

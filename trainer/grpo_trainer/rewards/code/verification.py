@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from grpo_api.grading import Comparison, Limits
-from grpo_api.rewards import DEFAULT_TEST_SECONDS, Reward
+from grpo_api.grading import Comparison
+from grpo_api.rewards import Reward
 from grpo_trainer.rewards.code.calls import read_calls
 from grpo_trainer.rewards.code.problems import (
     BadRowError,
     Problem,
+    limits_of,
     make_suites,
     row_language,
     runnable,
@@ -56,10 +57,7 @@ def read_problem(reward: Reward, row: Mapping[str, Any], *, stop_early: bool) ->
             language=language,
             function=function,
             preamble=preamble,
-            limits=Limits(
-                time_seconds=reward.timeout_seconds or DEFAULT_TEST_SECONDS,
-                memory_mib=reward.memory_mib or 1024,
-            ),
+            limits=limits_of(reward),
             comparison=Comparison(mode=mode, float_tolerance=reward.float_tolerance or 0, unwraps=unwraps),
             stop_at_first_failure=stop_early,
         ),

@@ -100,7 +100,7 @@ def equal(gold: Value, answer: Value) -> bool:
                 )
         case Unordered(), Unordered():
             # Against `x = 1, y = 2`, only the order of `1, 2` tells which is which.
-            by_position = _names_several(gold) != _names_several(answer) and _names_several(gold)
+            by_position = _names_several(gold) and not _names_several(answer)
             is_sequence = any(isinstance(item, Quantity) and item.expr == DOTS for item in gold.items)
             compare = _in_order if by_position or is_sequence else _in_any_order
             if compare(gold.items, answer.items):

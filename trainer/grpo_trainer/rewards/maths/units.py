@@ -61,7 +61,7 @@ def _power(cursor: Cursor) -> Fraction:
     while closing and not cursor.take(closing):
         written += cursor.advance().text
     try:
-        return Fraction(written if written.strip("-./0123456789") == "" and "e" not in written else "")
+        return Fraction(written if written.strip("-./0123456789") == "" else "")
     except ValueError:
         raise UnreadableError(f"{written} is not the power of a unit") from None
 
