@@ -14,6 +14,8 @@ from grpo_operator.views import Child, Pod
 REJECTED_RETRY_SECONDS = 15.0
 RECHECK_SECONDS = 30.0
 """After a pass that got ahead of the cache. No watch tells of what came and went while it was closed."""
+FRESH_PASSES_AT_ONCE = 16
+"""Apart from the others, so that when many runs crash at once the rest still show their progress."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class WebhookUnavailable(Rejected):
 
 class Outdated(Exception):
     """The run changed during the pass."""
+
+
+class NeedsFreshView(Exception):
+    """A plan that was made from the cache could do harm if the cache is late."""
 
 
 class Store(Protocol):

@@ -20,7 +20,15 @@ from grpo_api.validation import InvalidRun
 from grpo_operator import attempts
 from grpo_operator.backends import WORKLOADS
 from grpo_operator.causes import Cause
-from grpo_operator.cluster import RECHECK_SECONDS, REJECTED_RETRY_SECONDS, Cluster, Key, Rejected
+from grpo_operator.cluster import (
+    FRESH_PASSES_AT_ONCE,
+    RECHECK_SECONDS,
+    REJECTED_RETRY_SECONDS,
+    Cluster,
+    Key,
+    NeedsFreshView,
+    Rejected,
+)
 from grpo_operator.draft import Plan
 from grpo_operator.plan import plan
 from grpo_operator.polling import fetch_report
@@ -32,14 +40,8 @@ from grpo_operator.stored_runs import parse_stored
 logger = logging.getLogger(__name__)
 
 _PASSES_AT_ONCE = 32
-# Apart from the others, so that when many runs crash at once the rest still show their progress.
-_FRESH_PASSES_AT_ONCE = 16
 POLLS_AT_ONCE = 512
 _NOW = partial(datetime.now, UTC)
-
-
-class _NeedsFreshView(Exception):
-    pass
 
 
 def _said(status: Status) -> list[tuple[str, str, str, str]]:
@@ -81,7 +83,7 @@ class Reconciler:
     http: aiohttp.ClientSession
     clock: Callable[[], datetime] = _NOW
     _passes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_PASSES_AT_ONCE))
-    _fresh_passes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_FRESH_PASSES_AT_ONCE))
+    _fresh_passes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(FRESH_PASSES_AT_ONCE))
     _polls: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(POLLS_AT_ONCE))
     _polled: set[Key] = field(default_factory=set)
 
@@ -92,7 +94,7 @@ class Reconciler:
             report = await self._poll(key)  # a slow pod must hold none of the places that other runs wait for
         except NewerFormat as error:
             newer = str(error)
-        with suppress(_NeedsFreshView):
+        with suppress(NeedsFreshView):
             async with self._passes:
                 return await self._pass(key, report, newer, fresh=False)
         async with self._fresh_passes:
@@ -113,7 +115,7 @@ class Reconciler:
         observed = replace(observed, report=report, newer_report=newer, polled_runs=len(self._polled))
         planned = plan(run, observed, self.settings, now=self.clock())
         if not (fresh or _is_harmless(run.status or Status(), planned)):
-            raise _NeedsFreshView
+            raise NeedsFreshView
         rejection = await _refusal(self._carry_out(run, planned))
         refused_jobs = {
             objects[-1]["metadata"]["name"]: refusal

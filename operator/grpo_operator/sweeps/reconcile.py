@@ -1,23 +1,31 @@
 """One pass over one sweep: observe, plan, apply, and write the status once if it changed."""
 
+import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import partial
 
 from grpo_api.base import Json
 from grpo_api.sweep import GRPOSweep, SweepStatus
 from grpo_api.validation import InvalidRun, parse
 from grpo_api.variants import Member, members_of
 from grpo_operator import parsing
-from grpo_operator.cluster import RECHECK_SECONDS, REJECTED_RETRY_SECONDS, Key, Rejected, SweepCluster
+from grpo_operator.cluster import (
+    FRESH_PASSES_AT_ONCE,
+    RECHECK_SECONDS,
+    REJECTED_RETRY_SECONDS,
+    Key,
+    NeedsFreshView,
+    Rejected,
+    SweepCluster,
+)
 from grpo_operator.status import Event, refused
 from grpo_operator.sweeps.plan import SweepPlan, plan
 
 logger = logging.getLogger(__name__)
 
-_NOW = partial(datetime.now, UTC)
 _TOLD = ("Pending", "Succeeded", "Failed", "Halted", "Deleted")
 
 
@@ -42,44 +50,46 @@ def _events(old: SweepStatus, new: SweepStatus) -> Iterator[Event]:
 @dataclass(frozen=True)
 class SweepReconciler:
     cluster: SweepCluster
-    clock: Callable[[], datetime] = _NOW
+    _fresh_passes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(FRESH_PASSES_AT_ONCE))
     _members: dict[Key, tuple[tuple[str, int], list[Member]]] = field(default_factory=dict)
     """Every step of a run brings a pass, and checking hundreds of specs at each would hold up the others."""
 
     async def reconcile(self, key: Key) -> float | None:
-        for fresh in (False, True):
-            raw = await self.cluster.get_run(key, fresh=fresh) or {}
-            if not raw:
-                self._members.pop(key, None)
-                return None
-            old = SweepStatus.model_validate(raw.get("status") or {})
-            try:
-                sweep = parse(GRPOSweep, raw, key.name)
-                members = self._members_of(key, sweep)
-            except InvalidRun as error:
-                await self._write(
-                    raw, old, refused(old, str(error), raw["metadata"]["generation"], self.clock())
-                )
-                return None
-            runs = await self.cluster.runs_of(sweep, fresh=fresh)
-            planned = plan(sweep, members, runs, now=self.clock())
-            # A late cache does no harm to a pass that only passes figures on.
-            if not (planned.create or planned.patch) and _phases(planned.status) == _phases(old):
-                break
+        with suppress(NeedsFreshView):
+            return await self._pass(key, fresh=False)
+        async with self._fresh_passes:
+            return await self._pass(key, fresh=True)
+
+    async def _pass(self, key: Key, *, fresh: bool) -> float | None:
+        raw = await self.cluster.get_run(key, fresh=fresh)
+        if not raw:
+            self._members.pop(key, None)
+            return None
+        old, now = SweepStatus.model_validate(raw.get("status") or {}), datetime.now(UTC)
+        try:
+            sweep = parse(GRPOSweep, raw, key.name)
+            members = self._members_of(key, sweep)
+        except InvalidRun as error:
+            await self._write(raw, old, refused(old, str(error), raw["metadata"]["generation"], now))
+            return None
+        runs = await self.cluster.runs_of(sweep, fresh=fresh)
+        planned = plan(sweep, members, runs, now=now)
+        # A late cache does no harm to a pass that only passes figures on.
+        if not fresh and (planned.create or planned.patch or _phases(planned.status) != _phases(old)):
+            raise NeedsFreshView
         if rejection := await self._carry_out(planned):
             logger.warning("%s", rejection)
-            planned = plan(sweep, members, runs, now=self.clock(), rejection=rejection)
-        if not planned.status.is_final:
-            self._members[key] = ((sweep.metadata.uid, sweep.metadata.generation), members)
-        else:
+            planned = plan(sweep, members, runs, now=now, rejection=rejection)
+        if planned.status.is_final:
             self._members.pop(key, None)
         await self._write(raw, old, planned.status)
         return REJECTED_RETRY_SECONDS if rejection else RECHECK_SECONDS if fresh else None
 
     def _members_of(self, key: Key, sweep: GRPOSweep) -> list[Member]:
-        version, members = self._members.get(key, (None, []))
-        is_current = version == (sweep.metadata.uid, sweep.metadata.generation)
-        return members if is_current else members_of(sweep, key.name)
+        version = (sweep.metadata.uid, sweep.metadata.generation)
+        if key not in self._members or self._members[key][0] != version:
+            self._members[key] = (version, members_of(sweep, key.name))
+        return self._members[key][1]
 
     async def _carry_out(self, planned: SweepPlan) -> str | None:
         try:
