@@ -3,6 +3,7 @@
 from typing import Any
 
 from grpo_api.base import Rule
+from grpo_api.divisors import divisors
 
 _FIELD = "training.contextParallel"
 _IS_OFF = "self.training.contextParallel == 1"
@@ -10,7 +11,7 @@ _IS_OFF = "self.training.contextParallel == 1"
 
 def _with_divisors(spec: Any, _: str) -> str:
     ranks = spec.workers.world_size
-    fitting = " or ".join(str(n) for n in range(1, min(ranks, 256) + 1) if ranks % n == 0)
+    fitting = " or ".join(str(n) for n in divisors(ranks) if n <= 256)
     return f"must divide the {ranks} ranks (nodes x GPUs); set it to {fitting}"
 
 

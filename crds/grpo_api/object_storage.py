@@ -19,7 +19,7 @@ SECRET_KEYS = {
     "gs": ("GOOGLE_SERVICE_ACCOUNT_KEY",),
 }
 """The keys that `storage.secretName` may hold, by scheme."""
-_ALL_KEYS = [key for keys in SECRET_KEYS.values() for key in keys]
+ALL_KEYS = [key for keys in SECRET_KEYS.values() for key in keys]
 
 
 def is_url(place: str) -> bool:
@@ -43,6 +43,6 @@ def variable_of(key: str) -> str:
 
 def settings_in(env: Mapping[str, str]) -> dict[str, str]:
     """The Secret's values, by their keys. If the process has none of them, the variables of those names."""
-    of_secret = {key: env.get(variable_of(key), "").strip() for key in _ALL_KEYS}
-    found = of_secret if any(of_secret.values()) else {key: env.get(key, "").strip() for key in _ALL_KEYS}
+    of_secret = {key: env.get(variable_of(key), "").strip() for key in ALL_KEYS}
+    found = of_secret if any(of_secret.values()) else {key: env.get(key, "").strip() for key in ALL_KEYS}
     return {key: value for key, value in found.items() if value}

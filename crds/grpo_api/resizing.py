@@ -1,6 +1,7 @@
 """Which other numbers of nodes and GPUs a checkpoint can go on with."""
 
 from grpo_api.base import Problem, TransitionRule
+from grpo_api.divisors import divisors, nearest
 from grpo_api.grpo_modes import HAS_EPISODES
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.run_spec import RunSpec
@@ -47,20 +48,14 @@ def _fixes_passes(spec: RunSpec) -> bool:
     return isinstance(spec, GRPORunSpec) and spec.trainer_args.steps_per_generation is not None
 
 
-def _divisors(number: int) -> list[int]:
-    low = [each for each in range(1, int(number**0.5) + 1) if number % each == 0]
-    return sorted({*low, *(number // each for each in low)})
-
-
 def _values_that_work(old: RunSpec, new: RunSpec, *, keeps_passes: bool) -> str:
     ranks, passes = new.workers.world_size, old.training.gradient_accumulation_steps
     shared = old.step_size // passes if keeps_passes else old.step_size
     if shared % ranks:
-        nearest = sorted(sorted(_divisors(shared), key=lambda each: abs(each - ranks))[:3])
-        return f"{ranks} ranks cannot share that; nodes x GPUs can be {' or '.join(map(str, nearest))}"
+        return f"{ranks} ranks cannot share that; nodes x GPUs can be {nearest(divisors(shared), ranks)}"
     size = shared // ranks
     if not keeps_passes:  # the largest micro-batch that is known to fit
-        size = max(each for each in _divisors(size) if each <= old.training.per_device_batch_size)
+        size = max(each for each in divisors(size) if each <= old.training.per_device_batch_size)
     passes = old.step_size // (ranks * size)
     return f"with {ranks} ranks, set perDeviceBatchSize to {size} and gradientAccumulationSteps to {passes}"
 

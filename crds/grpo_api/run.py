@@ -147,11 +147,14 @@ class Metadata(Document):
     annotations: dict[str, str] | None = None
 
 
+def name_like(text: str) -> str:
+    """A valid name for a run, as close to the text as it can be."""
+    dashed = re.sub("[^a-z0-9]+", "-", text.lower())
+    return dashed.lstrip("-0123456789")[:MAX_NAME_CHARS].rstrip("-") or "my-run"
+
+
 def _with_valid_name(resource: "Resource", message: str) -> str:
-    """Adds to the message a name that is like the object's own, and valid."""
-    dashed = re.sub("[^a-z0-9]+", "-", resource.metadata.name.lower())
-    valid = dashed.lstrip("-0123456789")[:MAX_NAME_CHARS].rstrip("-")
-    return f"{message}; try {valid or 'my-run'}"
+    return f"{message}; try {name_like(resource.metadata.name)}"
 
 
 class Resource(ApiModel):

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from grpo_api.base import Rule, Rules
+from grpo_api.divisors import divisors
 from grpo_api.envelope import Workers
 from grpo_api.sft_args import SFTArgs
 from grpo_api.trainer_args import TrainerArgs
@@ -20,8 +21,7 @@ class _Spec(Protocol):
 
 
 def _with_divisors(spec: _Spec, message: str) -> str:
-    nodes = spec.workers.nodes
-    return f"{message}; use one of {[each for each in range(1, nodes + 1) if nodes % each == 0]}"
+    return f"{message}; use one of {divisors(spec.workers.nodes)}"
 
 
 FSDP_RULES: Rules = (

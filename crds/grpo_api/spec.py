@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from grpo_api.base import Rule
 from grpo_api.benchmarks import PLAYED, Benchmark
 from grpo_api.context_rules import needs_packing
+from grpo_api.divisors import nearest
 from grpo_api.environments import needs_sessions
 from grpo_api.episodes import NOT_FOR_EPISODES
 from grpo_api.grpo_fields import GRPORunFields
@@ -292,10 +293,6 @@ class GRPORunSpec(GRPORunFields):
             if self.trainer_args.steps_per_generation
             else "training.gradientAccumulationSteps"
         )
-
-        def nearest(values: list[int], to: int) -> str:
-            return " or ".join(map(str, sorted(sorted(values, key=lambda value: abs(value - to))[:3])))
-
         fitting = [n for n in range(1, passes + 3 * generations) if per_pass * n % generations == 0]
         divisors = [n for n in range(2, 1025) if self.batch_size % n == 0]
         fixes = [f"generations to {nearest(divisors, generations)}"] if divisors else []

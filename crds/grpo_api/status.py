@@ -10,7 +10,7 @@ from grpo_api.baselines import Baseline
 from grpo_api.benchmarks import MAX_BENCHMARKS, Caveats
 from grpo_api.envelope import Backend
 from grpo_api.findings import Finding
-from grpo_api.gains import VERDICT_DESCRIPTION, Verdict, gain_text, verdict_of
+from grpo_api.gains import VERDICT_DESCRIPTION, Verdict, gain_text
 from grpo_api.goodput import Goodput, estimated
 from grpo_api.nodes import MAX_BAD_NODES, BadNode, NodeName
 from grpo_api.preflight import MAX_CHECKS, Check
@@ -177,9 +177,7 @@ class Best(Document):
     @property
     def is_proven(self) -> bool:
         """Whether it beats step 0 beyond noise, and any baseline too."""
-        return verdict_of(self.gain_low, self.gain_high) == "Better" and (
-            self.baseline is None or self.baseline.is_beaten
-        )
+        return self.is_beyond_noise and (self.baseline is None or self.baseline.is_beaten)
 
     @property
     def text(self) -> str:
@@ -385,8 +383,8 @@ class Status(Document):
     @property
     def winner(self) -> Best | None:
         """`best`, also for a status of the first release, in which step 0 could not win."""
-        best, first = self.best, self.checkpoint(0)
-        start = first.result(best.benchmark) if best and first else None
+        best = self.best
+        start = self.result(0, best.benchmark) if best else None
         if best is None or start is None or start.score is None or best.score > start.score:
             return best
         counts = best.model_dump(
@@ -394,14 +392,16 @@ class Status(Document):
         )
         return Best(step=0, score=start.score, **counts)
 
+    @property
+    def current_interruption(self) -> Interruption | None:
+        """`last_interruption`, unless another attempt has started since."""
+        last = self.last_interruption
+        return last if last and self.attempt and last.attempt == self.attempt.number else None
+
     def seconds_active(self, now: datetime) -> int:
         """The time that trainers have run, with that of the current attempt."""
-        attempt, last = self.attempt, self.last_interruption
-        if (
-            not (attempt and attempt.start_time)
-            or self.training_end_time
-            or (last and last.attempt == attempt.number)
-        ):
+        attempt = self.attempt
+        if not (attempt and attempt.start_time) or self.training_end_time or self.current_interruption:
             return self.active_seconds
         return self.active_seconds + max(int((now - attempt.start_time).total_seconds()), 0)
 
@@ -416,6 +416,10 @@ class Status(Document):
 
     def checkpoint(self, step: int) -> Checkpoint | None:
         return next((checkpoint for checkpoint in self.checkpoints if checkpoint.step == step), None)
+
+    def result(self, step: int, label: str | None) -> BenchmarkResult | None:
+        checkpoint = self.checkpoint(step)
+        return checkpoint.result(label) if checkpoint else None
 
     def condition(self, type_: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == type_), None)

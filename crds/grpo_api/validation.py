@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
@@ -46,6 +46,11 @@ def nearest_name(word: str, names: Iterable[str], cutoff: float = 0.6) -> str | 
     folded = {_fold(name): name for name in names}
     matches = difflib.get_close_matches(_fold(word[:100]), folded, n=1, cutoff=cutoff)
     return folded[matches[0]] if matches else None
+
+
+def _unknown_choice(value: str, known: Collection[str]) -> str:
+    hint = f"did you mean {nearest}? " if (nearest := nearest_name(value, known)) else ""
+    return f"{value[:80]!r} is not known; {hint}The choices are {', '.join(known)}"
 
 
 def _unknown_option(name: str, model: type[BaseModel]) -> str:
@@ -134,9 +139,7 @@ def _message(error: ErrorDetails, field: FieldInfo | None) -> str:
             if get_origin(t) is Literal
             for c in get_args(t)
         ]
-        nearest = nearest_name(str(value), known)
-        hint = f"did you mean {nearest}? " if nearest else ""
-        return f"{str(value)[:80]!r} is not known; {hint}The choices are {', '.join(known)}"
+        return _unknown_choice(str(value), known)
     if kind == "string_type" and isinstance(value, int | float):
         return f"must be text, but YAML reads this as {json.dumps(value)}; put it in quotes"
     is_malformed = kind == "string_pattern_mismatch" or str(error["loc"][-1]).startswith("constrained-")
@@ -199,7 +202,5 @@ def parse_object(document: Json, source: str) -> Resource:
     """Parses a run or a sweep, by its kind."""
     kind = str(document.get("kind"))
     if kind not in RESOURCES:
-        hint = f"did you mean {nearest}? " if (nearest := nearest_name(kind, RESOURCES)) else ""
-        message = f"{kind[:80]!r} is not known; {hint}The choices are {', '.join(RESOURCES)}"
-        raise InvalidRun(source, [Problem("kind", message)])
+        raise InvalidRun(source, [Problem("kind", _unknown_choice(kind, RESOURCES))])
     return parse(RESOURCES[kind], document, source)

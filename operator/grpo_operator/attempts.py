@@ -149,5 +149,5 @@ def judge(run: Run, attempt: Attempt, observed: Observed, now: datetime) -> Verd
         return changed
     if len(pods) < nodes:
         return Starting(causes.podless(workload))
-    obstacles = filter(None, map(causes.obstacle, pods))
-    return Starting(next(obstacles, Cause("Starting", "The pods are pulling images and mounting volumes.")))
+    obstacle = causes.first_obstacle(pods)
+    return Starting(obstacle or Cause("Starting", "The pods are pulling images and mounting volumes."))

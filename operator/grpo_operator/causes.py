@@ -1,5 +1,6 @@
 """Why something has happened, and the usual reasons for which pods do not start."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from grpo_operator.backends.scheduling import QUEUE_LABEL
@@ -50,3 +51,7 @@ def obstacle(pod: Pod) -> Cause | None:
         detail = last or waiting.message or waiting.reason
         return Cause("ContainerCannotStart", f"Container {container.name} of pod {pod.name}: {detail}")
     return None
+
+
+def first_obstacle(pods: Iterable[Pod]) -> Cause | None:
+    return next(filter(None, map(obstacle, pods)), None)

@@ -10,7 +10,7 @@ from datetime import datetime
 
 from grpo_api.goodput import Gap, Goodput, Part, Parts, Timesheet, estimated
 from grpo_api.reports import ProgressReport
-from grpo_api.status import Attempt, Status
+from grpo_api.status import Status
 from grpo_operator import attempts, training
 from grpo_operator.draft import Draft
 from grpo_operator.stays import LONGEST_GUESS, Stay, stay_of
@@ -81,18 +81,18 @@ def _has_begun(report: ProgressReport) -> bool:
     return sheet.training_start_time is not None if sheet else report.progress.activity != "loading"
 
 
-def _ending(status: Status, attempt: Attempt) -> str | None:
-    """The reason for which the attempt has ended, if it has."""
+def _ending(status: Status) -> str | None:
+    """The reason for which the newest attempt has ended, if it has."""
     if trained := status.condition("Trained"):
         return trained.reason
-    last = status.last_interruption
-    return last.reason if last and last.attempt == attempt.number else None
+    ended = status.current_interruption
+    return ended.reason if ended else None
 
 
-def _doing(draft: Draft, attempt: Attempt, was: Part | None, report: ProgressReport | None) -> Part:
+def _doing(draft: Draft, was: Part | None, report: ProgressReport | None) -> Part:
     if was in ("StartUp", None) and not (report and _has_begun(report)):
         return "StartUp"
-    if reason := _ending(draft.status, attempt):
+    if reason := _ending(draft.status):
         return "Saves" if was == "Saves" or training.may_be_saving(draft, reason) else "Stalls"
     if report is None:
         return "Kept" if draft.observed.newer_report else "Stalls"
@@ -122,8 +122,8 @@ def count(draft: Draft) -> None:
     elif report and report.progress.seconds and _has_begun(report):
         new = _by_activities(new, report)
     # Until the newest attempt has a node, any pods are of one that has ended.
-    doing = _doing(draft, attempt, new.accruing, report) if is_own else new.accruing
-    if reason := _ending(status, attempt) if is_own else None:
+    doing = _doing(draft, new.accruing, report) if is_own else new.accruing
+    if reason := _ending(status) if is_own else None:
         has_last_word = report is not None and report is not draft.observed.report
         is_saved = reason == "Complete" or (doing == "Saves" and not has_last_word)
         lost = 0 if is_saved else new.unsaved_seconds

@@ -6,19 +6,12 @@ their number changes, and an operator that was down catches up from the pods.
 
 from datetime import UTC, datetime
 
-from grpo_api.run_spec import RunSpec
-from grpo_api.spec import GRPORunSpec
 from grpo_api.status import GpuUsage, Status
 from grpo_operator.draft import Draft
+from grpo_operator.resources import pool
 from grpo_operator.stays import LONGEST_GUESS, stay_of
 
 _NEVER = datetime.min.replace(tzinfo=UTC)
-
-
-def _resource_names(spec: RunSpec) -> set[str]:
-    pool = spec.rollout.pool if isinstance(spec, GRPORunSpec) else None
-    of_pool = {pool.gpu_resource_name} if pool and pool.gpu_resource_name else set()
-    return {spec.workers.gpu_resource_name, *of_pool}
 
 
 def _is_written_anyway(old: Status, new: Status) -> bool:
@@ -28,7 +21,7 @@ def _is_written_anyway(old: Status, new: Status) -> bool:
 
 def count(draft: Draft) -> None:
     """Comes last in a plan. It counts every pod that asks for a GPU: trainers, the pool and benchmarks."""
-    names, old = _resource_names(draft.spec), draft.status.gpu_usage
+    names, old = pool.gpu_resource_names(draft.run), draft.status.gpu_usage
     asking = ((pod, sum(pod.devices.get(name, 0) for name in names)) for pod in draft.observed.pods())
     holders = [(pod, gpus, stay) for pod, gpus in asking if gpus and (stay := stay_of(pod))]
     hours, held_before, since = (old.hours, old.gpus, old.count_time) if old else (0.0, 0, _NEVER)

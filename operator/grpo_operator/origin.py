@@ -15,8 +15,7 @@ def is_awaited(run: Run) -> bool:
 
 
 def _has_failed_at_step_0(status: Status, best: Best) -> bool:
-    first = status.checkpoint(0)
-    result = first.result(best.benchmark) if first else None
+    result = status.result(0, best.benchmark)
     return result is not None and result.score is None
 
 

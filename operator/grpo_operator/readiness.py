@@ -45,19 +45,19 @@ def of_storage(run: Run, observed: Observed) -> Readiness:
         return Readiness(
             True, Cause("ObjectStorage", f"The run needs no volume, and uses {run.spec.storage.url}.")
         )
-    name, claim = own, observed.claim(own)
+    claim = observed.claim(own)
     if claim and claim.is_deleting:
-        return _blocked("ClaimDeleted", f"Claim {name} is being deleted, and the run's checkpoints with it.")
+        return _blocked("ClaimDeleted", f"Claim {own} is being deleted, and the run's checkpoints with it.")
     if claim and nodes > 1 and "ReadWriteMany" not in (modes := claim.access_modes):
         return _blocked(
             "ClaimNotShared",
-            f"spec.workers.nodes: the run's claim {name} is {', '.join(modes)}, but {nodes} nodes need "
+            f"spec.workers.nodes: the run's claim {own} is {', '.join(modes)}, but {nodes} nodes need "
             "ReadWriteMany. Use one node.",
         )
     if claim and claim.is_bound:
-        return Readiness(True, Cause("Bound", f"Claim {name} has a volume."))
+        return Readiness(True, Cause("Bound", f"Claim {own} has a volume."))
     # Many storage classes bind only once a pod asks, so this blocks nothing.
-    return Readiness(False, Cause("ClaimPending", f"Claim {name} has no volume yet."))
+    return Readiness(False, Cause("ClaimPending", f"Claim {own} has no volume yet."))
 
 
 def is_on_one_node(run: Run, observed: Observed) -> bool:
@@ -73,7 +73,7 @@ def of_sandbox(run: Run, observed: Observed) -> Readiness:
     deployment = observed.deployment(sandbox.name(run))
     if deployment and deployment.ready_replicas:
         return Readiness(True, Cause("Serving", "The sandbox router is ready."))
-    if obstacle := next(filter(None, map(causes.obstacle, observed.pods("sandbox"))), None):
+    if obstacle := causes.first_obstacle(observed.pods("sandbox")):
         return _blocked("SandboxUnavailable", f"The sandbox router cannot start. {obstacle.message}")
     if refusal := deployment and deployment.condition("ReplicaFailure"):
         return _blocked("SandboxUnavailable", f"The sandbox router has no pods: {refusal.message}")

@@ -73,8 +73,7 @@ def all_reopened(status: Status) -> Status:
 
 def _lacks_gain(entry: Checkpoint, result: BenchmarkResult, status: Status) -> bool:
     """Whether it was scored while step 0 was not. Its Job then needs no export, and only compares."""
-    first = status.checkpoint(0)
-    baseline = first.result(result.name) if first and entry.step else None
+    baseline = status.result(0, result.name) if entry.step else None
     has_recovered = baseline is not None and baseline.score is not None and bool(baseline.failures)
     return has_recovered and result.score is not None and result.gain is None and result.is_due is None
 

@@ -46,17 +46,14 @@ def advance(draft: Draft) -> None:
 
 def _live_workload(draft: Draft, attempt: Attempt) -> Job | None:
     status, workload = draft.status, draft.observed.workload(attempt)
-    last = status.last_interruption
-    has_ended = status.training_end_time or (last and last.attempt == attempt.number)
+    has_ended = status.training_end_time or status.current_interruption
     return None if has_ended or workload is None or workload.is_suspended else workload
 
 
 def _is_needed_for_a_save(draft: Draft) -> bool:
     """Trainers that are asked to stop within a step of several batches have to finish it."""
-    attempt, last = draft.status.attempt, draft.status.last_interruption
-    return bool(
-        attempt and last and last.attempt == attempt.number and training.may_be_saving(draft, last.reason)
-    )
+    ended = draft.status.current_interruption
+    return ended is not None and training.may_be_saving(draft, ended.reason)
 
 
 def _has_its_nodes(draft: Draft, attempt: Attempt) -> bool:
@@ -80,7 +77,7 @@ def _trouble(unready: list[Pod], deployment: Deployment | None) -> Cause:
         # Also while the kubelet tries again, or the cause would come and go with each try.
         if died := pod.container(vllm.CONTAINER).last_exit:
             return endings.of_server(pod, died)
-    if obstacle := next(filter(None, map(causes.obstacle, live)), None):
+    if obstacle := causes.first_obstacle(live):
         return obstacle
     if refusal := deployment and deployment.condition("ReplicaFailure"):
         return Cause("WaitingForPods", f"Kubernetes refuses the pool's pods: {refusal.message}")

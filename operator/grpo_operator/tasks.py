@@ -71,8 +71,7 @@ def _is_wanted(result: BenchmarkResult | None) -> bool:
 
 
 def _result_of(task: Task, status: Status, spec: RunSpec) -> BenchmarkResult | None:
-    entry = status.checkpoint(task.step)
-    return entry.result(task.benchmark(spec).label) if entry and task.kind == "bench" else None
+    return status.result(task.step, task.benchmark(spec).label) if task.kind == "bench" else None
 
 
 def has_ended_before(task: Task, status: Status, spec: RunSpec) -> bool:
@@ -107,7 +106,7 @@ def has_its_baseline(task: Task, status: Status, spec: RunSpec) -> bool:
     """A benchmark pairs its results with those of step 0, so it waits for them."""
     if task.kind != "bench" or task.step == 0:
         return True
-    return not _is_wanted(_result_of(Task("bench", 0, task.index), status, spec))
+    return not _is_wanted(status.result(0, task.benchmark(spec).label))
 
 
 def _is_in(published: str | None, named: str | None) -> bool:

@@ -35,10 +35,10 @@ _SUSPENDED = Cause("Suspended", "Set spec.suspend to false to go on from the new
 
 
 def advance(draft: Draft, blocker: Cause | None) -> None:
-    attempt, last = attempts.newest(draft.run, draft.observed), draft.status.last_interruption
+    attempt = attempts.newest(draft.run, draft.observed)
     draft.set(attempt=attempt)
     bad_nodes.clear_if_asked(draft)
-    if attempt and not (last and last.attempt == attempt.number):
+    if attempt and not draft.status.current_interruption:
         _follow(draft, attempt)
     else:
         # Of a workload that was deleted before it was seen, only what it has made tells the number.

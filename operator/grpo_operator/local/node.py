@@ -66,8 +66,7 @@ class Node:
 
     def _gpus_of(self, container: Json) -> int:
         limits = container.get("resources", {}).get("limits", {})
-        names = {self.run.spec.workers.gpu_resource_name, pool.gpu_resource_name(self.run)}
-        return sum(int(limits.get(name, 0)) for name in names)
+        return sum(int(limits.get(name, 0)) for name in pool.gpu_resource_names(self.run))
 
     def _free_gpus(self, owner: Json, pods: int) -> Iterator[str] | None:
         """None unless there are enough for that many pods of a Job or a Deployment."""

@@ -52,8 +52,8 @@ def _stopped(run: Run, status: Status, cause: Cause) -> Status:
     last = status.attempt and Interruption(
         attempt=status.attempt.number, reason=cause.reason, message=cause.message, time=now
     )
-    if last and status.last_interruption and status.last_interruption.attempt == last.attempt:
-        last = status.last_interruption.model_copy(update={"retry_time": None})
+    if ended := status.current_interruption:
+        last = ended.model_copy(update={"retry_time": None})
     # A `grpo run` that was killed, perhaps long ago, counts up to its last sign of life.
     last_sign = status.attempt.heartbeat_time if status.attempt and cause.reason == "Resuming" else None
     active, trained = status.seconds_active(last_sign or now), status.condition("Trained")

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Mapping
 
 from grpo_api.contract import Env
-from grpo_api.object_storage import SECRET_KEYS, variable_of
+from grpo_api.object_storage import ALL_KEYS, variable_of
 from grpo_api.service_keys import is_key_variable
 from grpo_operator.resources import sandbox, trainer
 
 _OWN_KEYS = {"E2B_API_KEY", Env.READER_KEY, Env.SANDBOX_TOKEN, Env.POOL_TOKEN}
 _HUB_LOGINS = {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}
-_CLOUD_LOGINS = {name for keys in SECRET_KEYS.values() for key in keys for name in (key, variable_of(key))}
+_CLOUD_LOGINS = {name for key in ALL_KEYS for name in (key, variable_of(key))}
 
 
 def inherited(

@@ -2,7 +2,7 @@
 
 from grpo_api.base import Json
 from grpo_api.contract import Env
-from grpo_api.object_storage import SECRET_KEYS, variable_of
+from grpo_api.object_storage import ALL_KEYS, variable_of
 from grpo_api.run import Run
 from grpo_operator import naming
 from grpo_operator.resources.pods import Variables
@@ -26,6 +26,6 @@ def client_env(run: Run) -> Variables:
     if secret := storage.secret_name:
         env[Env.STORAGE_SECRET] = secret
         # Which keys it needs depends on the store, so preflight says if one is missing, and not the kubelet.
-        for key in (key for keys in SECRET_KEYS.values() for key in keys):
+        for key in ALL_KEYS:
             env[variable_of(key)] = {"secretKeyRef": {"name": secret, "key": key, "optional": True}}
     return env

@@ -69,6 +69,11 @@ def gpu_resource_name(run: Run) -> str:
     return (own and own.gpu_resource_name) or run.spec.workers.gpu_resource_name
 
 
+def gpu_resource_names(run: Run) -> set[str]:
+    """Those under which any pod of the run asks for GPUs."""
+    return {run.spec.workers.gpu_resource_name, gpu_resource_name(run)}
+
+
 def secret_name(run: Run) -> str:
     """All attempts share one Secret, since the operator may delete none."""
     return naming.child_name(run, "pool")

@@ -63,7 +63,8 @@ def pod(run: Run, router: Pod, order: PodOrder, settings: Settings) -> Json:
     """Its router owns it, so it goes when the router does."""
     sandbox = sandbox_of(run)
     assert sandbox is not None
-    options = sandbox.pods or SessionPods()
+    options = sandbox.pods
+    assert options is not None
     secrets = [*(options.image_pull_secrets or ()), *(sandbox.image_pull_secrets or ())]
     template = pods.template(
         run,
