@@ -43,6 +43,7 @@ _OPTIONS = {
     "spec.model.name": "MODEL",
     "spec.model.revision": "--revision",
     "spec.model.chatTemplate": "--chat-template",
+    "spec.model.trustRemoteCode": "--trust-remote-code",
     "spec.hub.readSecretName, or HF_TOKEN": "HF_TOKEN",
     "spec.hub.readSecretName": "HF_TOKEN",
     "spec.model": "MODEL",

@@ -137,3 +137,11 @@ def test_eval_scores_an_export_against_its_start(tmp_path, trained, tiny_encoder
 def test_eval_explains_bad_input(tiny_encoder, arguments, message):
     with pytest.raises(InputError, match=message):
         grpo_eval(tiny_encoder, *arguments.split())
+
+
+def test_eval_names_its_own_option_for_a_model_with_code(tmp_path, tiny_encoder):
+    model = shutil.copytree(tiny_encoder, tmp_path / "model")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (model / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="needs --trust-remote-code"):
+        grpo_eval(model, "-b", "fact_f1", "--path", rows_file(tmp_path, ROWS[:1]))
