@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from grpo_api.benchmarks import Benchmark
@@ -41,6 +41,17 @@ class Graders:
     max_wait_seconds: float = 0
     retry_seconds: float = 0.1
     service_keys: Keys = field(default_factory=dict, repr=False)
+
+    def context(self, benchmark: Benchmark, patience: "Patience") -> GradingContext:
+        return GradingContext(
+            max_completion_tokens=benchmark.max_completion_tokens or 0,
+            sandbox_url=self.sandbox_url,
+            sandbox_token=self.sandbox_token,
+            workers=self.maths_workers,
+            on_wait=patience.on_wait,
+            retry_seconds=self.retry_seconds,
+            service_keys=self.service_keys,
+        )
 
 
 class Patience:
@@ -90,16 +101,7 @@ class Marker:
         self._benchmark = benchmark
         reward = reward_of(benchmark)
         self._weight = reward.weight if reward else 1.0
-        context = GradingContext(
-            max_completion_tokens=benchmark.max_completion_tokens or 0,
-            sandbox_url=graders.sandbox_url,
-            sandbox_token=graders.sandbox_token,
-            workers=graders.maths_workers,
-            on_wait=Patience(graders.max_wait_seconds).on_wait,
-            max_outage_share=0,
-            retry_seconds=graders.retry_seconds,
-            service_keys=graders.service_keys,
-        )
+        context = replace(graders.context(benchmark, Patience(graders.max_wait_seconds)), max_outage_share=0)
         self._grader = Grader([reward], context) if reward else None
 
     def __enter__(self) -> Self:

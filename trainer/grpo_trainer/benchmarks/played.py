@@ -39,7 +39,6 @@ from grpo_trainer.episodes.chat import Chat
 from grpo_trainer.episodes.play import Job
 from grpo_trainer.episodes.pool import Order, Pool
 from grpo_trainer.hub.outages import hub_outages
-from grpo_trainer.rewards.grader import GradingContext
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +65,7 @@ def _puzzles(
     rules, numbers = benchmark.environment, range(benchmark.limit or 0)
     assert rules
     patience = Patience(graders.max_wait_seconds)
-    context = _grading_context(benchmark, graders, patience)
+    context = graders.context(benchmark, patience)
     with Services(context) as services:
         try_out(rules, chat, f"benchmark {benchmark.label}: environment", services)
         looks = [overlap.look_or_name(rules, number, services) for number in numbers]
@@ -85,24 +84,12 @@ def _puzzles(
         yield _Problems(jobs, digests, questions, rules.max_prompt_tokens, counts, is_seen, patience.check)
 
 
-def _grading_context(benchmark: Benchmark, graders: Graders, patience: Patience) -> GradingContext:
-    return GradingContext(
-        benchmark.max_completion_tokens or 0,
-        graders.sandbox_url,
-        graders.sandbox_token,
-        graders.maths_workers,
-        on_wait=patience.on_wait,
-        retry_seconds=graders.retry_seconds,
-        service_keys=graders.service_keys,
-    )
-
-
 @contextlib.contextmanager
 def _task_set(benchmark: Benchmark, spec: GRPORunSpec, chat: Chat, graders: Graders) -> Iterator[_Problems]:
     from grpo_trainer.workflows.task_sets.playing import task_set_player
 
     patience = Patience(graders.max_wait_seconds)
-    with task_set_player(spec, chat, _grading_context(benchmark, graders, patience), benchmark) as player:
+    with task_set_player(spec, chat, graders.context(benchmark, patience), benchmark) as player:
         digests = [task.digest for task in player.loaded.tasks[: benchmark.limit]]
         yield _Problems(
             [player.job(task) for task in range(len(digests))],
@@ -123,7 +110,7 @@ def _rows(
     with hub_outages(f"the data of {benchmark.label}"):
         prompts = held_out_prompts(benchmark, spec, tokenizer)
     patience = Patience(graders.max_wait_seconds)
-    context = _grading_context(benchmark, graders, patience)
+    context = graders.context(benchmark, patience)
     kept = prompts.kept[: benchmark.limit]
     counts = {"empty_prompts": prompts.empty, "dropped_prompts": prompts.too_long + prompts.bad.count}
     with player_of(spec, chat, context, benchmark.system_prompt) as player:

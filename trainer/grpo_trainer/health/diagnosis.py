@@ -161,7 +161,7 @@ def _truncated(history: History) -> Finding | None:
 
 
 def _no_better_than_similarity(history: History) -> Finding | None:
-    label = (history.spec and history.spec.best_by) or next(iter(history.scores), "")
+    label = history.main_benchmark
     if not any(scores := history.scores.get(label, {})):  # only step 0
         return None
     step = max(scores, key=lambda each: scores[each].score)

@@ -163,6 +163,11 @@ class History:
         }
 
     @property
+    def main_benchmark(self) -> str:
+        """The label of the benchmark that picks the best step, or else of the first with scores."""
+        return (self.spec and self.spec.best_by) or next(iter(self.scores), "")
+
+    @property
     def save_steps(self) -> int | None:
         if self.spec and self.total_steps:
             return self.spec.checkpoints.interval(self.total_steps)

@@ -7,6 +7,7 @@ from itertools import pairwise
 from statistics import fmean, median
 
 from grpo_trainer.health.curve import Curve
+from grpo_trainer.health.trend import window
 
 _LEAST_ROWS = 10
 _NEAR_ROWS = 3
@@ -34,7 +35,7 @@ def nearest_to_peak(reward: Curve, steps: Sequence[int]) -> int | None:
     """
     if len(reward) < _LEAST_ROWS or not steps:
         return None
-    width = min(max(len(reward) // 8, 5), 50)
+    width = window(reward)
     peak, peak_row = max(
         (_around(reward, row, width), row) for row in range(0, len(reward), max(1, width // 4))
     )

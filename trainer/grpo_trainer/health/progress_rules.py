@@ -155,8 +155,7 @@ def _has_held_out_gain(history: History) -> bool:
 
 
 def _flat_held_out(history: History) -> str | None:
-    best_by = history.spec.best_by if history.spec else None
-    label = best_by or next(iter(history.scores), "")
+    label = history.main_benchmark
     gains = _gains(history.scores.get(label, {}), history.step)
     # A score from the first half of the run may predate the rise.
     if not gains or 2 * gains[0][0] < history.step or _has_held_out_gain(history):

@@ -54,7 +54,8 @@ def rank_z(values: Sequence[float]) -> float:
     return sum([place * rank for place, rank in enumerate(ranks)]) / math.sqrt(spread) if spread else 0.0
 
 
-def _width(curve: Curve) -> int:
+def window(curve: Curve) -> int:
+    """How many values in a row are averaged to give a level."""
     return min(max(len(curve) // 8, 5), 50)
 
 
@@ -62,12 +63,12 @@ def ends(curve: Curve) -> tuple[float, float]:
     """Where a curve that is not empty started, and where it is now."""
     if len(curve) < 10:
         return curve.values[0], curve.values[-1]
-    return _trimmed_mean(curve.values[: _width(curve)]), _trimmed_mean(curve.values[-_width(curve) :])
+    return _trimmed_mean(curve.values[: window(curve)]), _trimmed_mean(curve.values[-window(curve) :])
 
 
 def trend(curve: Curve) -> Trend:
     """Measures how far a curve has risen, and how surely. It needs MIN_ROWS values."""
-    blocks, width = curve.blocks(), _width(curve)
+    blocks, width = curve.blocks(), window(curve)
     last_third = blocks[-(len(blocks) // 3) :]
     late, late_rows = _trimmed_mean(last_third), len(last_third) * curve.block_size
     noise = max(_noise(curve.values[:200]), _noise(curve.values[-200:]), 1e-9 * abs(late), 1e-12)
@@ -85,7 +86,7 @@ def trend(curve: Curve) -> Trend:
 
 def collapse(curve: Curve) -> Collapse | None:
     """Finds a rise, then a fall of half the gain or more, both far beyond noise. It needs MIN_ROWS values."""
-    blocks, size, width = curve.blocks(), curve.block_size, _width(curve)
+    blocks, size, width = curve.blocks(), curve.block_size, window(curve)
     span = max(5, width // size)
     peak, first = max((_trimmed_mean(blocks[i : i + span]), i) for i in range(len(blocks) - span + 1))
     start, end = ends(curve)

@@ -9,6 +9,7 @@ from grpo_trainer.preflight.probes import Posed
 from grpo_trainer.preflight.verdicts import warning
 from grpo_trainer.rewards import layout
 
+LAYOUT_REWARDS = ("format", "tag_count", "code_format")
 # A pair of tags with what is between them. Pairs in a row are a layout; "<a> </a> and <b> </b>" is not.
 _SECTION = r"<([A-Za-z_]\w*)>(?:(?!<\1>).){0,2000}?</\1>"
 _GAP = r"(?:\s|\\n)*"  # a backslash and an n are what YAML's single quotes leave of a line break
@@ -50,7 +51,7 @@ def layout_not_rewarded(reward: Reward, shown: str, fix: str) -> Check:
 
 
 def check_layout(reward: Reward, rows: Sequence[Posed]) -> list[Check]:
-    """Warns if the layout that the prompts show would not earn `format`, `tag_count` or `code_format`."""
+    """Warns if the layout that the prompts show would not earn one of the `LAYOUT_REWARDS`."""
     for shown in filter(None, map(shown_layouts, rows)):
         if any(_is_earned(reward, text) for text in shown):
             continue

@@ -23,7 +23,7 @@ def _check_trainer(spec: LanguageRunSpec, shape: Shape, length: int, room: int, 
     if needed.total <= room:
         return passed("memory", summary)
     # Options for loading, such as quantisation, can make the weights smaller than they are counted here.
-    is_plain = not getattr(getattr(spec, "trainer_args", None), "model_init_kwargs", None)
+    is_plain = not spec.trainer_args.model_init_kwargs
     is_sure = spec.preflight.gpu_memory is not None and is_plain and needed.least > room
     message = f"{summary} {advice(spec, shape, length, room)}"
     return verdict("memory", "Error" if is_sure else "Warning", "OutOfMemory", message)

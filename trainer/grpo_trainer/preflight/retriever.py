@@ -17,15 +17,16 @@ from grpo_api.training import Model
 from grpo_trainer.core.errors import RunFailure
 from grpo_trainer.preflight import disk, steps
 from grpo_trainer.preflight.benchmarks import check_held_out
+from grpo_trainer.preflight.footprint import RUNTIME_BYTES
 from grpo_trainer.preflight.memory import ASSUMED_GPU_BYTES
 from grpo_trainer.preflight.model import bytes_to_download
 from grpo_trainer.preflight.other_inputs import check_resume
 from grpo_trainer.preflight.shape import number_bytes, quantity_bytes
 from grpo_trainer.preflight.surroundings import Surroundings
 from grpo_trainer.preflight.uploads import check_uploads
-from grpo_trainer.preflight.verdicts import GIB, noting, passed, size, verdict, warning
+from grpo_trainer.preflight.verdicts import noting, passed, size, verdict, warning
 from grpo_trainer.retriever.benchmark import benchmark_questions, comparison_of
-from grpo_trainer.retriever.model_folder import origin_of, read_config
+from grpo_trainer.retriever.model_folder import origin_of, read_config, read_saved
 from grpo_trainer.retriever.reader import ReaderClient
 from grpo_trainer.retriever.survey import survey, training_questions
 from grpo_trainer.retriever.tokens import Tokens
@@ -56,7 +57,8 @@ def _traced_tokens(spec: RetrieverRunSpec, tokens: Tokens) -> int:
 
 def _sizes(spec: RetrieverRunSpec) -> _Sizes:
     model, folder = spec.model, model_files.fetch_description(spec.model)
-    tokens = Tokens(model_files.load_tokenizer(model, folder), spec.retrieval, origin_of(model, folder))
+    tokenizer = model_files.load_tokenizer(model, folder)
+    tokens = Tokens(tokenizer, spec.retrieval, origin_of(model, folder, read_saved(folder)))
     config = read_config(model, folder, spec.retrieval, tokens)
     with torch.device("meta"):
         skeleton = transformers.AutoModel.from_config(config, trust_remote_code=model.trust_remote_code)
@@ -72,7 +74,7 @@ def _sizes(spec: RetrieverRunSpec) -> _Sizes:
 def _check_memory(spec: RetrieverRunSpec, sizes: _Sizes) -> Check:
     certain = sizes.parameters * (_CHECKPOINT_BYTES + _GRADIENT_BYTES)
     cast = 2 * 2 * sizes.parameters if spec.dtype != "float32" else 0
-    runtime = 2 * GIB if spec.workers.gpus else 0
+    runtime = RUNTIME_BYTES if spec.workers.gpus else 0
     total = certain + cast + sizes.activation_bytes + runtime
     limits = spec.workers.resources.limits if spec.workers.resources else {}
     given = spec.preflight.gpu_memory if spec.workers.gpus else limits.get("memory")

@@ -13,7 +13,7 @@ from grpo_trainer.preflight import probes
 from grpo_trainer.preflight.answers import Questions, check_answers, has_answers, read_answers, source_of
 from grpo_trainer.preflight.data import sample
 from grpo_trainer.preflight.judge import check_judge
-from grpo_trainer.preflight.layouts import check_layout
+from grpo_trainer.preflight.layouts import LAYOUT_REWARDS, check_layout
 from grpo_trainer.preflight.own_rewards import check_own_reward
 from grpo_trainer.preflight.probes import Posed, Probe
 from grpo_trainer.preflight.verdicts import error, noting, passed, warning
@@ -23,7 +23,6 @@ from grpo_trainer.rewards.samples import Mark
 
 _ROWS_TRIED = 3
 _ROWS_SEARCHED = 20
-_LAYOUT_REWARDS = ("format", "tag_count", "code_format")
 
 
 def check_rewards(
@@ -51,7 +50,7 @@ def check_rewards(
             runs_here = bool(context.sandbox_url) or not reward.runs_code
             with Grader([reward] if runs_here else [], context) as grader:
                 positions = questions.sample(1)
-                if reward.name in _LAYOUT_REWARDS and reward.weight > 0:
+                if reward.name in LAYOUT_REWARDS and reward.weight > 0:
                     found += check_layout(reward, list(map(questions.pose, questions.sample(_ROWS_SEARCHED))))
                 if has_answers(reward):
                     if (source := source_of(reward)) not in usable:

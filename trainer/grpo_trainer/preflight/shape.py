@@ -65,7 +65,7 @@ def number_bytes(spec: RunSpec) -> int:
 
 def optimiser_bytes(spec: LanguageRunSpec) -> int:
     """Returns the optimiser's state per trained parameter. One other than Adam is taken to need little."""
-    name = getattr(getattr(spec, "trainer_args", None), "optim", None) or "adamw"
+    name = spec.trainer_args.optim or "adamw"
     if "8bit" in name or "4bit" in name:
         return 2 if "8bit" in name else 1
     return 8 if name.startswith(("adamw", "stable_adamw")) else 0

@@ -14,6 +14,7 @@ from grpo_trainer.data.markers import TAG
 from grpo_trainer.data.prompts import Messages, Prompt
 from grpo_trainer.data.template import Template, TemplateFailure
 from grpo_trainer.preflight.answers import has_answers
+from grpo_trainer.preflight.layouts import LAYOUT_REWARDS
 from grpo_trainer.preflight.verdicts import passed, verdict, warning
 from grpo_trainer.rewards.layout import PATTERN_SECONDS, TAGS
 from grpo_trainer.storage.model_files import end_tokens
@@ -29,7 +30,7 @@ _SYSTEM_PROMPT_UNUSED = (
 def _tags(reward: Reward) -> Sequence[str]:
     if reward.pattern:
         return list(dict.fromkeys(_TAG.findall(reward.pattern.replace("\\/", "/"))))
-    return TAGS if reward.name in ("format", "tag_count", "code_format") else ()
+    return TAGS if reward.name in LAYOUT_REWARDS else ()
 
 
 def _is_stripped(tag: str, tokenizer: Any) -> bool:

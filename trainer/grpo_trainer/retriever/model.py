@@ -102,7 +102,8 @@ class Retriever:
         is that of a checkpoint that is to be loaded into it.
         """
         folder = model_files.fetch_description(model)
-        saved, origin = model_folder.read_saved(folder), model_folder.origin_of(model, folder)
+        saved = model_folder.read_saved(folder)
+        origin = model_folder.origin_of(model, folder, saved)
         retrieval = retrieval or (saved.retrieval if saved else Retrieval())
         own = ("Cosine" if saved.cosine else "DotProduct") if saved else model.scoring
         head, conventions = (
@@ -141,18 +142,19 @@ class Retriever:
 
     def _inputs(self, states: Sequence[State], picks: Sequence[Sequence[int]]) -> _Inputs:
         tokens, pairs = self.tokens, list(zip(states, picks, strict=True))
-        whole = [tokens.state(state.question, state.evidence(self.retrieval)) for state in states]
-        alone = tokens.questions(state.question for state in states) if self.head.reads_question else whole
+        alone = tokens.questions(state.question for state in states) if self.head.reads_question else []
+        whole = [
+            tokens.state(state.question, state.evidence(self.retrieval))
+            if state.chosen or not alone
+            else alone[row]
+            for row, state in enumerate(states)
+        ]
         found = []
         for state, its_picks in pairs:
             numbered = places(self.retrieval.positions, len(state.passages), state.chosen, state.seed)
             found.append([numbered[pick] for pick in its_picks])
-        return _Inputs(
-            alone,
-            [ids if state.chosen else own for state, ids, own in zip(states, whole, alone, strict=True)],
-            tokens.passages(state.passages[pick] for state, its_picks in pairs for pick in its_picks),
-            found,
-        )
+        passages = tokens.passages(state.passages[pick] for state, its_picks in pairs for pick in its_picks)
+        return _Inputs(alone or whole, whole, passages, found)
 
     def _heads(
         self, inputs: _Inputs, asked: Sequence[torch.Tensor], passages: Sequence[torch.Tensor]

@@ -60,8 +60,8 @@ def read_saved(folder: Path) -> Saved | None:
         raise _refused(f"{folder / SETTINGS}: {cause}. Copy the export again, or upgrade.") from None
 
 
-def origin_of(model: EncoderModel, folder: Path) -> Origin:
-    if saved := read_saved(folder):
+def origin_of(model: EncoderModel, folder: Path, saved: Saved | None) -> Origin:
+    if saved:
         return saved.origin
     is_on_hub = not Path(model.location).is_dir() and re.fullmatch(REPO, model.location)
     place = {"name": model.location, "revision": folder.name} if is_on_hub else {}

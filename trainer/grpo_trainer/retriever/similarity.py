@@ -52,9 +52,10 @@ class Similarity:
     ) -> None:
         """`start` is the starting model of the run that `scored` is from."""
         model, folder = _plain_encoder(scored, start)
-        is_export = model_folder.read_saved(folder) is not None
-        self.encoder = "an export's passage encoder" if is_export else model.label
-        origin, tokenizer = model_folder.origin_of(model, folder), model_files.load_tokenizer(model, folder)
+        saved = model_folder.read_saved(folder)
+        self.encoder = "an export's passage encoder" if saved else model.label
+        origin = model_folder.origin_of(model, folder, saved)
+        tokenizer = model_files.load_tokenizer(model, folder)
         config = model_files.load_config(model, folder)  # with all of its layers
         room = model_folder.context_of(config, tokenizer) - tokenizer.num_special_tokens_to_add()
         # Nobody who adds passages to a query cuts them shorter than they must.
