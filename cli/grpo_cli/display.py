@@ -1,10 +1,10 @@
 """Shows a run's status in a terminal. Text from a run is never read as markup or as control codes."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -18,6 +18,8 @@ from grpo_api.goodput import LABELS, Goodput
 from grpo_api.status import Checkpoint, GpuUsage, Progress, Status
 from grpo_operator.status import Event, duration
 from grpo_trainer.health.loading import folder_history
+
+T = TypeVar("T")
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 48
@@ -33,6 +35,12 @@ def printable(text: str) -> str:
 
 def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style=style)
+
+
+def filled_columns(rows: Sequence[Mapping[str, T]]) -> tuple[list[str], list[list[T]]]:
+    """The headings under which any row has a value, and each row's cells under those."""
+    heads = [head for head in (rows[0] if rows else ()) if any(row[head] for row in rows)]
+    return heads, [[row[head] for head in heads] for row in rows]
 
 
 def logged_rewards(folder: Path) -> list[float]:

@@ -4,7 +4,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 
 from grpo_api.sweep import Entry, SweepStatus
-from grpo_cli.display import COLOURS, Screen, event_line, plain
+from grpo_cli.display import COLOURS, Screen, event_line, filled_columns, plain
 from grpo_operator.status import Event
 
 
@@ -27,10 +27,7 @@ def cells(entry: Entry, ranked_by: str | None) -> dict[str, str]:
 
 
 def rows_of(status: SweepStatus) -> tuple[list[str], list[list[str]]]:
-    """The headings that any run has a value for, and the rows."""
-    rows = [cells(entry, status.ranked_by) for entry in status.leaderboard]
-    heads = [head for head in (rows[0] if rows else ()) if any(row[head] for row in rows)]
-    return heads, [[row[head] for head in heads] for row in rows]
+    return filled_columns([cells(entry, status.ranked_by) for entry in status.leaderboard])
 
 
 def leaderboard(name: str, status: SweepStatus) -> RenderableType:

@@ -68,12 +68,18 @@ class ClusterRun:
         return found[0]
 
 
+def is_refusal(error: Exception) -> bool:
+    """Whether the API server would answer another try in the same way."""
+    from grpo_operator.kube_api import ApiError
+
+    return isinstance(error, ApiError) and error.status < 500 and error.status != 429
+
+
 @asynccontextmanager
 async def on_cluster(name: str, namespace: str | None, context: str | None) -> AsyncIterator[ClusterRun]:
-    import aiohttp
     from kubernetes.aio.config import ConfigException
 
-    from grpo_operator.kube_api import ApiError, connect, default_namespace
+    from grpo_operator.kube_api import REQUEST_ERRORS, connect, default_namespace
 
     try:
         async with connect(context) as api:
@@ -82,7 +88,7 @@ async def on_cluster(name: str, namespace: str | None, context: str | None) -> A
         raise InputError(
             f"{name}: this is no run's folder, and there is no kubeconfig to ask: {error}"
         ) from None
-    except (ApiError, aiohttp.ClientError, TimeoutError) as error:
-        if isinstance(error, ApiError) and error.status < 500 and error.status != 429:
+    except REQUEST_ERRORS as error:
+        if is_refusal(error):
             raise InputError(f"{name}: the cluster refuses to show it: {error}") from None
         raise Outage(f"{name}: the cluster did not answer for it: {str(error) or 'timed out'}") from None

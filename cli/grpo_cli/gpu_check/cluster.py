@@ -11,6 +11,7 @@ import aiohttp
 from grpo_api.base import Json
 from grpo_api.errors import InputError, Outage
 from grpo_cli.gpu_check.pod import CONTAINER
+from grpo_cli.targets import is_refusal
 from grpo_operator import causes, parsing
 from grpo_operator.kinds import KINDS
 from grpo_operator.kube_api import REQUEST_ERRORS, ApiError, KubeApi
@@ -64,8 +65,7 @@ class RunningPod:
                 found = await self._api.get(self._path)
                 return parsing.pod(found) if found else None
             except REQUEST_ERRORS as error:
-                is_refusal = isinstance(error, ApiError) and error.status < 500 and error.status != 429
-                if is_refusal or time.monotonic() > deadline:
+                if is_refusal(error) or time.monotonic() > deadline:
                     raise
             await asyncio.sleep(_POLL_SECONDS)
 

@@ -8,7 +8,7 @@ import typer
 
 from grpo_api.errors import InputError, Outage
 from grpo_cli.gpu_check.outcomes import Outcome, is_success, table
-from grpo_cli.targets import ContextOption
+from grpo_cli.targets import ContextOption, is_refusal
 
 if TYPE_CHECKING:
     from grpo_api.run import Run
@@ -60,7 +60,7 @@ async def _check(
 
     from grpo_cli.gpu_check import cluster
     from grpo_cli.gpu_check.pod import pod_for
-    from grpo_operator.kube_api import REQUEST_ERRORS, ApiError, connect, default_namespace
+    from grpo_operator.kube_api import REQUEST_ERRORS, connect, default_namespace
     from grpo_operator.settings import Settings
 
     task = asyncio.current_task()
@@ -77,7 +77,7 @@ async def _check(
     except ConfigException as error:
         raise InputError(f"There is no kubeconfig that names a cluster: {error}") from None
     except REQUEST_ERRORS as error:
-        if isinstance(error, ApiError) and error.status < 500 and error.status != 429:
+        if is_refusal(error):
             raise InputError(f"The cluster refuses: {error}") from None
         raise Outage(f"The cluster did not answer: {str(error) or 'timed out'}") from None
 

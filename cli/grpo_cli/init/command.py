@@ -11,15 +11,19 @@ import typer
 from grpo_api.base import Json
 from grpo_api.errors import InputError
 from grpo_api.hub import REPO
-from grpo_api.run import MAX_NAME_CHARS
+from grpo_api.run import name_like
 from grpo_cli.init.manifest import Wishes, manifest
 from grpo_cli.init.tasks import Columns, Task
-
-_FILE_NAME = re.compile(r"\.(jsonl?|ndjson|[ct]sv|xlsx|parquet|gz|zst|bz2|xz)$", re.IGNORECASE)
 
 
 def _text(flag: str, metavar: str, help_: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=help_, show_default=False)
+
+
+def _is_file_name(text: str) -> bool:
+    from grpo_trainer.data.files import FORMATS, format_of
+
+    return format_of(Path(text)) in FORMATS
 
 
 def _dataset(dataset: str, config: str | None, split: str | None) -> Json:
@@ -27,7 +31,7 @@ def _dataset(dataset: str, config: str | None, split: str | None) -> Json:
         if config or split:
             raise InputError(f"--config and --split are for the Hub, and {dataset} is a file. Remove them.")
         return {"path": dataset}
-    if _FILE_NAME.search(dataset) or not re.fullmatch(REPO, dataset):
+    if _is_file_name(dataset) or not re.fullmatch(REPO, dataset):
         raise InputError(
             f"--dataset: there is no file {dataset}. Give a data file, or a Hub id as OWNER/NAME."
         )
@@ -41,14 +45,13 @@ def _held_out(rows: str | None, dataset: Json) -> Json | None:
         if "path" in dataset and Path(rows).samefile(dataset["path"]):
             raise InputError("--held-out: this is the training file. Give rows that training never sees.")
         return {"path": rows}
-    if "path" in dataset or _FILE_NAME.search(rows):
+    if "path" in dataset or _is_file_name(rows):
         raise InputError(f"--held-out: there is no file {rows}. Check the path.")
     return {"split": rows}
 
 
 def _name_for(dataset: str) -> str:
-    words = re.findall("[a-z0-9]+", PurePath(dataset).name.lower().partition(".")[0])
-    return "-".join(words).lstrip("-0123456789")[:MAX_NAME_CHARS].rstrip("-") or "my-run"
+    return name_like(PurePath(dataset).name.partition(".")[0])
 
 
 def _told(columns: Columns) -> str:
@@ -85,9 +88,10 @@ def init(
     ] = None,
 ) -> None:
     """Print a first manifest for a model and a data set. It finds the columns itself."""
-    source = _dataset(dataset, config, split)
-    scored = _held_out(held_out, source)
     try:
+        source = _dataset(dataset, config, split)
+        scored = _held_out(held_out, source)
+
         from grpo_cli.init.columns import Finder
         from grpo_cli.init.first_rows import first_rows
 

@@ -7,7 +7,7 @@ from grpo_api.base import Json
 from grpo_api.errors import InputError, Outage
 from grpo_cli.init.columns import USUAL
 from grpo_trainer.data.cells import Row, without_nan
-from grpo_trainer.data.rows import read_file
+from grpo_trainer.data.rows import hides_outage, read_file
 from grpo_trainer.hub.outages import hub_outages
 
 _ROWS = 50
@@ -23,8 +23,7 @@ def _from_hub(dataset: Json) -> list[Row]:
             rows = datasets.load_dataset(name, dataset.get("config"), split=split, streaming=True)
             return [Row(without_nan(row)) for row in islice(rows, _ROWS)]
     except (ConnectionError, FileNotFoundError, ValueError) as error:
-        # `datasets` reports a Hub that does not answer as a missing file.
-        if isinstance(error, ConnectionError) or "LocalEntryNotFoundError" in str(error):
+        if isinstance(error, ConnectionError) or hides_outage(error):
             raise Outage(f"The Hub did not deliver the data set {name}. Try again later.") from None
         raise InputError(
             f"--dataset: {name} is no file here, and cannot be loaded from the Hub: {error} Check it, "

@@ -7,7 +7,7 @@ from grpo_api.findings import NOT_LEARNING, Finding
 from grpo_api.gains import gain_text
 from grpo_api.status import Interruption
 from grpo_api.sweep import SweepStatus
-from grpo_cli.display import hours_text
+from grpo_cli.display import filled_columns, hours_text
 from grpo_cli.report.axes import short
 from grpo_cli.report.charts import named
 from grpo_cli.report.markup import Content, Html, note, table, tag
@@ -41,9 +41,7 @@ def summary(runs: Sequence[Run]) -> Html:
             "Findings": [[_badge(finding), " "] for finding in run.findings] or "none",
         }
 
-    rows = [cells(run) for run in runs]
-    heads = [head for head in rows[0] if any(row[head] for row in rows)]
-    return table(heads, ([row[head] for head in heads] for row in rows))
+    return table(*filled_columns([cells(run) for run in runs]))
 
 
 def leaderboard(sweep: SweepStatus) -> Html:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from grpo_api.goodput import LABELS, Parts, estimated
-from grpo_cli.display import hours_text
+from grpo_cli.display import filled_columns, hours_text
 from grpo_cli.report.axes import duration, short
 from grpo_cli.report.charts import colour, swatch
 from grpo_cli.report.markup import Content, note, table, tag
@@ -89,10 +89,8 @@ def _waits(run: Run) -> Content:
             "Mean staleness": None if mean is None else f"{mean:.1f}",
         }
 
-    rows = [cells(name, span) for name, span in spans.items()]
-    heads = [head for head in rows[0] if rows[0][head]]
     return [
-        table(heads, ([row[head] for head in heads] for row in rows)),
+        table(*filled_columns([cells(name, span) for name, span in spans.items()])),
         note("Waits are shares of the time, without each attempt's first batch."),
     ]
 

@@ -23,7 +23,16 @@ from grpo_trainer.data.files import FORMATS, NumberedRows, format_of, open_rows,
 from grpo_trainer.data.harbor import task_folders, task_row
 from grpo_trainer.hub.downloads import download_table
 
-__all__ = ["BadRows", "Row", "Rows", "load_rows", "read_file", "require_column", "require_rows"]
+__all__ = [
+    "BadRows",
+    "Row",
+    "Rows",
+    "hides_outage",
+    "load_rows",
+    "read_file",
+    "require_column",
+    "require_rows",
+]
 
 _CAUSES_KEPT = 3
 
@@ -234,19 +243,21 @@ def _require_commit(table: Any, dataset: RowSource) -> None:
         )
 
 
+def hides_outage(error: Exception) -> bool:
+    """`datasets` reports a Hub that does not answer as a missing file, but that is worth another try."""
+    return "LocalEntryNotFoundError" in str(error)
+
+
 def load_rows(dataset: RowSource, wanted: Collection[str] = ()) -> Rows:
     if dataset.path is not None:
         path = Path(dataset.path)
         return _TaskFolders(path) if path.is_dir() else read_file(path, wanted)
-    from huggingface_hub.errors import LocalEntryNotFoundError
-
     try:
         table = download_table(
             dataset.name, dataset.config, split=dataset.split or "train", revision=dataset.revision
         )
     except (FileNotFoundError, ValueError) as error:
-        # `datasets` reports a Hub that does not answer as a missing file, but that is worth another try.
-        if LocalEntryNotFoundError.__name__ in str(error):
+        if hides_outage(error):
             raise ConnectionError(f"The Hub did not deliver the data set {dataset.name}.") from error
         raise RunFailure(
             "DatasetNotFound",
