@@ -1,5 +1,6 @@
 """Scripts and configs of verl itself."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import yaml
 from grpo_api.errors import InputError
 from grpo_cli.importing.command import converted
 from grpo_cli.importing.kinds import imported, source_of
+from grpo_cli.importing.notes import Topic
 from grpo_cli.importing.source import Options
 from grpo_cli.importing.verl.grading import BUILT_IN
 from grpo_cli.importing.verl.overrides import value_of
@@ -143,6 +145,8 @@ def test_a_value_has_the_type_that_hydra_gives_it(text, value):
         (f"{ROLLOUT}.n=1", "at least 2"),
         (f"{ACTOR}.policy_loss.loss_mode=gspo", "vanilla"),
         (f"{ACTOR}.optim.lr=1e-6,2e-6", "not one value"),
+        (f"{ROLLOUT}.dtype=[half]", "must be text"),
+        ("algorithm.rollout_correction.rollout_is=turn", "token, sequence"),
         ("data.custom_cls.path=rows.py", "Parquet"),
         ("data.gen_batch_size=96", "give both one value"),
         ("data.reward_fn_key=kind", "data_source"),
@@ -220,3 +224,116 @@ def test_a_command_line_comes_from_standard_input():
     done = subprocess.run(command, input=LEAST, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert yaml.safe_load(done.stdout)["spec"]["training"]["seed"] == 7
+
+
+OPTIM, MEGATRON, FSDP = f"{ACTOR}.optim", f"{ACTOR}.megatron", f"{ACTOR}.fsdp_config"
+EXTRA, CORRECTION = f"{OPTIM}.override_optimizer_config", "algorithm.rollout_correction"
+WEIGHTS = "trainerArgs.vllm_importance_sampling"
+OFFLOADED = {"training.offload": "OptimizerAndParameters"}
+FLOOR = {"training.scheduler": "cosine_with_min_lr", "training.schedulerArgs": {"min_lr_rate": 0.25}}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (f"{MODEL}.lora_rank=8", {"training.sharding": "FSDP2"}),
+        (f"{MODEL}.lora_rank=8 trainer.n_gpus_per_node=1", {"training.sharding": None}),
+        (f"{MEGATRON}.optimizer_offload=True", OFFLOADED),
+        (f"{ACTOR}.veomni.param_offload=True", OFFLOADED),
+        (f"+{EXTRA}.optimizer_cpu_offload=True", OFFLOADED),
+        (f"{MEGATRON}.context_parallel_size=2", {"training.contextParallel": 2}),
+        (f"{FSDP}.ulysses_sequence_parallel_size=3", {"training.contextParallel": 3}),
+        (f"{MEGATRON}.dtype=float16", {"model.dtype": "float16"}),
+        (f"{FSDP}.dtype=bfloat16 +{FSDP}.mixed_precision.param_dtype=fp32", {"model.dtype": "float32"}),
+        (f"{FSDP}.dtype=bfloat16 {ROLLOUT}.dtype=float16", {"model.dtype": None}),
+        (f"+{EXTRA}.eps=1e-15", {"trainerArgs.adam_epsilon": 1e-15}),
+        (f"+{EXTRA}.adam_beta2=0.9", {"trainerArgs.adam_beta2": 0.9}),
+        (f"{OPTIM}.lr=4e-6 {OPTIM}.lr_decay_style=cosine {OPTIM}.min_lr=1e-6", FLOOR),
+        (f"{OPTIM}.decay_type=cosine {OPTIM}.min_lr_factor=0.25", FLOOR),
+        ("model_engine=veomni", {"training.scheduler": "cosine"}),
+        (
+            f"{MODEL}.lora.rank=4 {MODEL}.lora.target_modules=[linear_fc1,linear_proj]",
+            {"training.lora.targetModules": ["gate_proj", "up_proj", "o_proj"]},
+        ),
+        (f"{ACTOR}.use_kl_loss=True {ACTOR}.kl_loss_type=k3+", {"algorithm.kl": "mse"}),
+        (
+            f"{CORRECTION}.rollout_is=sequence",
+            {f"{WEIGHTS}_correction": None, f"{WEIGHTS}_mode": "sequence_truncate", f"{WEIGHTS}_clip_max": 2},
+        ),
+        (
+            f"{CORRECTION}.rollout_is=token {CORRECTION}.rollout_is_threshold=0.25_4.0",
+            {f"{WEIGHTS}_mode": "token_mask", f"{WEIGHTS}_clip_min": 0.25, f"{WEIGHTS}_clip_max": 4},
+        ),
+        (f"{ACTOR}.tis_imp_ratio_cap=5", {f"{WEIGHTS}_correction": None, f"{WEIGHTS}_clip_max": 5}),
+        (f"{ACTOR}.tis_imp_ratio_cap=-1", {f"{WEIGHTS}_correction": False}),
+        (f"{FILTER}=acc data.gen_batch_size=4096 trainer.total_epochs=2", {"training.epochs": 0.5}),
+        (
+            "algorithm.filter_groups.enable=True data.gen_batch_size=1 trainer.total_epochs=2",
+            {"training.epochs": 2},
+        ),
+    ],
+)
+def test_a_setting_holds_under_each_of_its_names(overrides, expected):
+    run = from_script(f"{LEAST} {overrides}")
+    assert {path: value_at(run.written, path) for path in expected} == expected
+    assert "unknown here" not in str(run.notes)
+
+
+@pytest.mark.parametrize(
+    ("beside", "key", "harmless", "value"),
+    [
+        ("", f"{EXTRA}.amsgrad", "null", "True"),
+        ("", f"{OPTIM}.optimizer", "adam", "sgd"),
+        ("", f"{OPTIM}.lr_decay_steps", "null", 9),
+        (f"{OPTIM}.lr_decay_style=linear", f"{OPTIM}.min_lr", 0, 1e-7),
+        (f"{OPTIM}.lr_warmup_steps=0", f"{OPTIM}.lr_warmup_steps_ratio", 0, 0.1),
+        ("model_engine=megatron", f"{OPTIM}.betas", "[0.9,0.999]", "[0.8,0.9]"),
+        ("", f"{FSDP}.model_dtype", "float32", "bf16"),
+        ("", f"{FSDP}.qat.enable", False, True),
+        ("", f"{MEGATRON}.router_replay.mode", "disabled", "R2"),
+        ("", f"{MEGATRON}.dist_checkpointing_path", "null", "/saves/9"),
+        ("", f"{MEGATRON}.override_transformer_config.moe_aux_loss_coeff", "null", 0.1),
+        ("trainer.nnodes=2", f"{MEGATRON}.context_parallel_size", 2, 4),
+        (f"{MODEL}.lora.rank=4", f"{MODEL}.lora.type", "lora", "dora"),
+        (f"{MODEL}.lora.rank=4", f"{MODEL}.lora.target_modules", "[linear_q]", "[router]"),
+        ("", f"{ROLLOUT}.dtype", "bfloat16", "float16"),
+        ("", f"{ROLLOUT}.engine_kwargs.vllm.hf_overrides.rope_theta", "null", 9),
+        ("", f"{CORRECTION}.rollout_is_batch_normalize", False, True),
+        ("trainer.total_epochs=1", "trainer.total_training_steps", "null", 900),
+    ],
+)
+def test_a_key_is_said_to_differ_only_when_it_does(beside, key, harmless, value):
+    def differences(given):
+        notes = from_script(f"{LEAST} {beside} ++{key}={given}").notes
+        return [note.text for note in notes if note.topic is Topic.DIFFERS and key in note.keys]
+
+    assert (len(differences(harmless)), len(differences(value))) == (0, 1)
+    assert "unknown here" not in differences(value)[0]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "path", "value"),
+    [
+        (f"{ACTOR}.clip_ratio=0.1", "algorithm.epsilon", 0.1),
+        ("algorithm.kl_ctrl.kl_coef=0.03", "algorithm.beta", 0.03),
+        (f"{ACTOR}.use_kl_loss=True +actor_rollout_ref.ref.model.path=org/big", "algorithm.beta", 0.001),
+    ],
+)
+def test_the_flags_that_a_refusal_offers_lift_it(overrides, path, value):
+    script = f"{LEAST} {overrides}"
+    flags = re.findall(r"--set ([\w.]+)=([\w.]*\w)", refusal(script))
+    run = from_script(script, fields={key: yaml.safe_load(text) for key, text in flags})
+    assert value_at(run.written, path) == value
+
+
+def test_only_a_script_that_may_be_for_an_old_verl_is_told_so():
+    newer = f"{LEAST} algorithm.kl_ctrl.kl_coef=0.1 algorithm.use_kl_in_reward=False"
+    assert ["0.4 or later" in str(from_script(text).notes) for text in (LEAST, newer)] == [True, False]
+
+
+def test_a_penalty_with_no_manager_says_which_one_is_taken():
+    assert "naive" in str(from_script(f"{LEAST} {OVERLONG}").notes)
+
+
+def test_an_engine_that_verl_leaves_open_is_vllm():
+    assert "vLLM" in notes_on(from_script(f"{LEAST} '{ROLLOUT}.name=???'"), f"{ROLLOUT}.name")

@@ -3,11 +3,11 @@
 from grpo_cli.importing.draft import Imported
 from grpo_cli.importing.notes import Topic
 from grpo_cli.importing.source import Options, Source
-from grpo_cli.importing.verl import data, grading, hardware, policy, schedule
+from grpo_cli.importing.verl import backends, data, grading, hardware, policy, schedule, versions
 from grpo_cli.importing.verl.draft import ConfigDraft
-from grpo_cli.importing.verl.keys import ACTOR, MODEL, OPTIM, ROLLOUT
+from grpo_cli.importing.verl.keys import MODEL, ROLLOUT
 from grpo_cli.importing.verl.loggers import carry_loggers
-from grpo_cli.importing.verl.plain_keys import REFUSED, VERL
+from grpo_cli.importing.verl.plain_keys import REFUSED
 
 
 def _refuse_other_training(draft: ConfigDraft) -> None:
@@ -41,33 +41,47 @@ def _reply_length(draft: ConfigDraft) -> None:
     draft.skip(usual, f"{own} holds instead, as it does in verl")
 
 
-def _megatron_names(draft: ConfigDraft) -> None:
-    """Megatron has keys of its own for some settings. Comes after those that it replaces."""
-    if draft.take(key := f"{OPTIM}.clip_grad", float) != 1:
-        if draft.at("training.maxGradNorm") not in (1, draft.get(key, float)):
-            draft.refuse(key, f"{ACTOR}.grad_clip gives another limit; keep one")
-        draft.copy(key, "training.maxGradNorm")
-    if draft.take(key := f"{OPTIM}.lr_decay_style", str) not in (None, "constant"):
-        draft.put("training.scheduler", draft.choice(key, {"cosine": "cosine", "linear": "linear"}), key)
-    if draft.number(key := f"{MODEL}.lora.rank", least=0):
-        draft.copy(key, "training.lora.rank")
-        draft.copy(f"{MODEL}.lora.alpha", "training.lora.alpha")
-        draft.copy(f"{MODEL}.lora.dropout", "training.lora.dropout")
-        draft.skip(f"{MODEL}.lora.*", "plain LoRA adapts every linear layer", Topic.DIFFERS)
-    draft.skip(f"{MODEL}.lora.*", f"{key} is 0")
+def _reference_model(draft: ConfigDraft) -> None:
+    key = "actor_rollout_ref.ref.model.path"
+    if draft.at("algorithm.beta") and draft.take(key, str) not in (None, draft.get(f"{MODEL}.path", str)):
+        draft.refuse(
+            key, f"the KL term is always to the starting model; to accept that, add --set {key}=null"
+        )
+
+
+def _epochs(draft: ConfigDraft) -> None:
+    """Comes after the schedule. An epoch here is as many batches as the rows fill, whatever is filtered."""
+    key, drawn = "trainer.total_epochs", "data.gen_batch_size"
+    if draft.at("training.maxSteps"):
+        if draft.has(key) and not draft.options.steps:
+            draft.note(
+                Topic.DIFFERS, [schedule.BATCHES], "all are trained on, even if total_epochs run out first"
+            )
+    elif draft.at("algorithm.dynamicSampling"):
+        groups = draft.at("episodes.groups")
+        if (rows := draft.get(drawn, int) or groups) > groups:
+            draft.put("training.epochs", float(f"{draft.number(key) * groups / rows:.4g}"), key, drawn)
+        text = (
+            f"the run has a batch for every {max(rows, groups)} rows of each of these epochs. DAPO's recipe "
+            "has fewer if it refills batches; --steps gives an exact count"
+        )
+        draft.note(Topic.DIFFERS, [key], text)
 
 
 def import_verl(source: Source, options: Options) -> Imported:
-    draft = ConfigDraft(source, options, VERL)
+    draft = ConfigDraft(source, options, backends.upstream_of(source))
     _refuse_other_training(draft)
+    versions.check_version(draft)
     policy.carry_policy(draft)
+    _reference_model(draft)
     data.check_path(draft, f"{MODEL}.path", draft.get(f"{MODEL}.path", str) or "")
     _reply_length(draft)
     data.carry_data(draft)
     data.carry_benchmarks(draft)
     policy.carry_estimator(draft)
     schedule.carry_schedule(draft, schedule.carry_updates(draft, _batch(draft)))
-    _megatron_names(draft)
+    _epochs(draft)
+    backends.carry_own_names(draft)
     hardware.carry_hardware(draft, draft.number(hardware.GPUS), hardware.GPUS)
     carry_loggers(draft)
     return draft.finish()

@@ -32,7 +32,7 @@ class Upstream:
     defaults: Json
     """Every key that is read, with its default or None."""
     lacking: Mapping[str, tuple[Any, str]]
-    """Features that we lack: the value at which each is off, and what to say when it is on."""
+    """Features that we lack: the value (or a tuple of them) at which each is off, and what to say if on."""
     left_out: Mapping[tuple[Topic, str], str]
     """Reasons, and the patterns of the keys that each holds for."""
 
@@ -182,8 +182,11 @@ class ConfigDraft(Draft):
     def _leave_out_the_rest(self) -> None:
         values = self.source.values
         for key, (off, reason) in self.upstream.lacking.items():
-            if self.present([key]) and self._raw(key) not in (None, {}, off):
+            offs = off if isinstance(off, tuple) else (off,)
+            if self.present([key]) and self._raw(key) not in (None, {}, *offs):
                 self.leave_out([key], Topic.DIFFERS, reason)
+            within = (each for each in values if each.startswith(f"{key}.") and values[each] is not None)
+            self.leave_out(within, Topic.DIFFERS, reason)
         self.leave_out(self.upstream.lacking, Topic.NO_EFFECT, "switched off")
         # The keys that references have led through.
         led = (self._config.read - self._asked) | self._aliases

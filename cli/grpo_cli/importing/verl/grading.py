@@ -36,6 +36,9 @@ def _overlong_penalty(draft: ConfigDraft) -> Json | None:
     managers = {draft.take(key, str) for key in rewards.MANAGERS} - {None}
     if managers and "dapo" not in managers:
         draft.refuse(switches[0], "only the reward manager dapo applies this; name that, or turn this off")
+    elif not managers and switches[0].endswith("_cfg.enable"):
+        text = "the reward manager is dapo; with main_ppo's default, naive, verl does not apply this penalty"
+        draft.note(Topic.ASSUMED, switches, text)
     section = switches[0].removesuffix(".enable")
     penalty = {
         "name": "soft_overlong_punishment",

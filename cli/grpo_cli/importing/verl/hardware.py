@@ -4,17 +4,35 @@ import math
 
 from grpo_cli.importing.launcher import Sharding, carry_sharding
 from grpo_cli.importing.notes import Topic
+from grpo_cli.importing.verl.correction import carry_correction
 from grpo_cli.importing.verl.draft import ConfigDraft
-from grpo_cli.importing.verl.keys import ACTOR, ROLLOUT
+from grpo_cli.importing.verl.keys import ACTOR, OPTIM_OVERRIDES, ROLLOUT
 
 GPUS = "trainer.n_gpus_per_node"
 _PARALLEL = f"{ROLLOUT}.tensor_model_parallel_size"
 _SHARE, _SLEEPS = f"{ROLLOUT}.gpu_memory_utilization", f"{ROLLOUT}.free_cache_engine"
 _ENGINE, _DTYPE, _STRATEGY = f"{ROLLOUT}.name", f"{ROLLOUT}.dtype", f"{ACTOR}.strategy"
-_OFFLOADS = [
-    f"{ACTOR}.fsdp_config.{name}" for name in ("param_offload", "optimizer_offload", "offload_policy")
+_FSDP, _MEGATRON, _VEOMNI, _TITAN = _BACKENDS = [
+    f"{ACTOR}.{name}" for name in ("fsdp_config", "megatron", "veomni", "torchtitan")
 ]
-_SHARDS, _ULYSSES = f"{ACTOR}.fsdp_config.fsdp_size", f"{ACTOR}.ulysses_sequence_parallel_size"
+_MOVES = [f"{backend}.{state}_offload" for backend in _BACKENDS for state in ("param", "optimizer")]
+_STEPS_ON_CPU = f"{OPTIM_OVERRIDES}.optimizer_cpu_offload"
+_OFFLOADS = [*_MOVES, _STEPS_ON_CPU, f"{_FSDP}.offload_policy", f"{_VEOMNI}.enable_fsdp_offload"]
+_SHARDS = [f"{_FSDP}.fsdp_size", f"{_VEOMNI}.fsdp_size"]
+_CONTEXTS = [
+    f"{ACTOR}.ulysses_sequence_parallel_size",
+    f"{_FSDP}.ulysses_sequence_parallel_size",
+    f"{_MEGATRON}.context_parallel_size",
+    f"{_VEOMNI}.ulysses_parallel_size",
+    f"{_TITAN}.context_parallel_size",
+]
+_PRECISIONS = [
+    f"{_FSDP}.mixed_precision.param_dtype",
+    f"{_FSDP}.dtype",
+    f"{_MEGATRON}.dtype",
+    f"{_TITAN}.dtype",
+]
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _DYNAMIC, _TOKENS = f"{ACTOR}.use_dynamic_bsz", f"{ACTOR}.ppo_max_token_len_per_gpu"
 
 
@@ -34,11 +52,21 @@ def _split(draft: ConfigDraft, total: int, key: str) -> tuple[int, int]:
     return gpus, sidecar
 
 
+def _precision(draft: ConfigDraft) -> None:
+    """One precision serves both here, so the trainer's holds over vLLM's."""
+    dtypes = {
+        key: _DTYPES.get(name, name) for key in (*_PRECISIONS, _DTYPE) if (name := draft.take(key, str))
+    }
+    key, dtype = next(iter(dtypes.items()), (_DTYPE, "bfloat16"))
+    draft.put("model.dtype", None if dtype == "bfloat16" else dtype, key)
+    if ("bfloat16" if key == _DTYPE else dtype) != dtypes.get(_DTYPE):
+        draft.note(Topic.DIFFERS, dict.fromkeys([key, _DTYPE]), "the trainer and vLLM share spec.model.dtype")
+
+
 def _engine(draft: ConfigDraft, sidecar: int) -> None:
-    if draft.take(_ENGINE, str) != "vllm":
+    if draft.source.values.get(_ENGINE) == "???" or draft.take(_ENGINE, str) != "vllm":
         draft.note(Topic.DIFFERS, [_ENGINE], "vLLM generates")
-    dtype = draft.get(_DTYPE, str)
-    draft.put("model.dtype", None if dtype == "bfloat16" else dtype, _DTYPE)
+    _precision(draft)
     if sidecar:
         draft.put("rollout.gpus", sidecar, _PARALLEL)
         draft.put("rollout.tensorParallel", sidecar, _PARALLEL)
@@ -47,43 +75,50 @@ def _engine(draft: ConfigDraft, sidecar: int) -> None:
         draft.put("rollout.engine", "Colocated")
         draft.copy(_SHARE, "rollout.gpuMemoryUtilization")
         draft.put("trainerArgs.vllm_enable_sleep_mode", draft.get(_SLEEPS, bool) or None, _SLEEPS)
-    name = "vllm_importance_sampling_correction"
-    draft.put(f"trainerArgs.{name}", False)
-    text = "off, as in verl; remove the line to correct for the gap to vLLM's probabilities"
-    draft.note(Topic.ASSUMED, [name], text)
+    carry_correction(draft)
 
 
 def _nodes_per_replica(draft: ConfigDraft, nodes: int, gpus_a_node: int) -> int | None:
-    if (size := draft.take(_SHARDS, int) or -1) < 1 or size >= nodes * gpus_a_node:
+    size, key = max((draft.take(key, int) or -1, key) for key in _SHARDS)
+    if size < 1 or size >= nodes * gpus_a_node:
         return None
     chosen = next(n for n in range(1, nodes + 1) if nodes % n == 0 and n * gpus_a_node >= size)
     if chosen * gpus_a_node != size:
-        draft.note(Topic.DIFFERS, [_SHARDS], f"a replica has whole nodes, and here {chosen}")
+        draft.note(Topic.DIFFERS, [key], f"a replica has whole nodes, and here {chosen}")
     return chosen
 
 
 def _sharding(draft: ConfigDraft, nodes: int, gpus: int, gpus_a_node: int) -> None:
     offloads = [key for key in _OFFLOADS if draft.take(key, bool)]
-    if moved := [key for key in offloads if key != _OFFLOADS[-1]]:
+    if moved := [key for key in offloads if key in _MOVES]:
         text = "weights and optimiser stay on the CPU throughout, where verl moved this state between phases"
         draft.note(Topic.DIFFERS, moved, text)
-    if offloads or (nodes * gpus > 1 and not draft.at("training.lora")):
+    if _STEPS_ON_CPU in offloads:
+        draft.note(
+            Topic.DIFFERS, [_STEPS_ON_CPU], "all of the optimiser is on the CPU, and so are the weights"
+        )
+    if offloads or nodes * gpus > 1:
         if draft.take(_STRATEGY, str) not in ("fsdp", "fsdp2"):
-            draft.note(
-                Topic.DIFFERS, [_STRATEGY], "the model is sharded, with no tensor or pipeline parallelism"
-            )
+            text = "the model is sharded, with no tensor, pipeline or expert parallelism"
+            draft.note(Topic.DIFFERS, [_STRATEGY], text)
         offload = "OptimizerAndParameters" if offloads else "None"
         carry_sharding(
             draft, Sharding("FSDP2", offload, [], _nodes_per_replica(draft, nodes, gpus_a_node)), _STRATEGY
         )
-    draft.skip(_STRATEGY, "one GPU, or a model with adapters, is not sharded")
+    draft.skip(_STRATEGY, "a model on one GPU is not sharded")
 
 
-def _context(draft: ConfigDraft, ranks: int) -> None:
-    asked = draft.number(_ULYSSES)
-    if (size := math.gcd(asked, ranks)) != asked:
-        draft.note(Topic.DIFFERS, [_ULYSSES], f"{size}, which divides the trainer's {ranks} ranks")
-    draft.put("training.contextParallel", size if size > 1 else None, _ULYSSES)
+def _context(draft: ConfigDraft, nodes: int, gpus: int) -> None:
+    splitting = [key for key in _CONTEXTS if draft.take(key, int) not in (None, 1)]
+    if not splitting:
+        return
+    key, ranks = splitting[0], nodes * gpus
+    if (size := math.gcd(asked := draft.number(key), ranks)) != asked:
+        draft.note(Topic.DIFFERS, [key], f"{size}, which divides the trainer's {ranks} ranks")
+    if gpus % size:
+        text = f"a pass then spans nodes, which is slow; a divisor of a pod's {gpus} trainer GPUs avoids that"
+        draft.note(Topic.DIFFERS, [key], text)
+    draft.put("training.contextParallel", size if size > 1 else None, key)
 
 
 def _passes(draft: ConfigDraft) -> None:
@@ -105,7 +140,7 @@ def carry_hardware(draft: ConfigDraft, gpus_a_node: int, key: str) -> int:
     if options.gpus == 0:
         draft.put("workers.gpus", 0, "--gpus")
         keys = [_PARALLEL, _SHARE, _SLEEPS, _ENGINE, _DTYPE, _STRATEGY, *_OFFLOADS, _DYNAMIC, _TOKENS]
-        keys += [_SHARDS, _ULYSSES]
+        keys += [*_SHARDS, *_CONTEXTS, *_PRECISIONS]
         text = "left out, as with --gpus 0 the trainer's model generates and learns in float32 on the CPU"
         draft.leave_out(keys, Topic.DIFFERS, text)
         return nodes
@@ -113,6 +148,6 @@ def carry_hardware(draft: ConfigDraft, gpus_a_node: int, key: str) -> int:
     draft.put("workers.gpus", gpus, "--gpus" if options.gpus else key)
     _engine(draft, sidecar)
     _sharding(draft, nodes, gpus, gpus_a_node)
-    _context(draft, nodes * gpus)
+    _context(draft, nodes, gpus)
     _passes(draft)
     return nodes * gpus

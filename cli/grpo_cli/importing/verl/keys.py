@@ -9,6 +9,8 @@ MODEL = "actor_rollout_ref.model"
 ACTOR = "actor_rollout_ref.actor"
 ROLLOUT = "actor_rollout_ref.rollout"
 OPTIM = f"{ACTOR}.optim"
+OPTIM_OVERRIDES = f"{OPTIM}.override_optimizer_config"
+CORRECTION = "algorithm.rollout_correction"
 VALIDATION = f"{ROLLOUT}.val_kwargs"
 
 
@@ -67,8 +69,8 @@ LEFT_OUT = {
     f"*.use_remove_padding {ROLLOUT}.log_prob_* {ACTOR}.*micro_batch_size* {ACTOR}.shuffle "
     "trainer.balance_batch data.val_batch_size",
     (Topic.NO_EFFECT, "these tune only the speed and memory of verl's workers"): f"{ACTOR}.fsdp_config.* "
-    f"{ACTOR}.megatron.* {MODEL}.use_liger *.use_fused_kernels *.use_torch_compile *.profiler.* "
-    "global_profiler.* actor_rollout_ref.hybrid_engine",
+    f"{ACTOR}.megatron.* {ACTOR}.veomni.* {ACTOR}.torchtitan.* {MODEL}.use_liger *.use_fused_kernels "
+    "*.use_torch_compile *.profiler.* global_profiler.* actor_rollout_ref.hybrid_engine",
     (
         Topic.NO_EFFECT,
         "the operator runs vLLM; a sidecar takes options in spec.rollout.sidecar.args",
@@ -77,7 +79,7 @@ LEFT_OUT = {
         for name in (
             *("mode", "agent.num_workers", "enforce_eager", "enable_chunked_prefill", "disable_log_stats"),
             *("max_num_batched_tokens", "max_num_seqs", "max_model_len", "enable_prefix_caching"),
-            *("load_format", "engine_kwargs.*", "tp_size_check"),
+            *("load_format", "engine_kwargs.*", "tp_size_check", "enable_sleep_mode", "layer_name_map.*"),
         )
     ),
     (Topic.NO_EFFECT, "the run has a folder of its own on its volume, and resumes from it"): ""
@@ -85,5 +87,5 @@ LEFT_OUT = {
     (Topic.NO_EFFECT, "the run is named after the file, or by --name"): "trainer.experiment_name",
     (Topic.NO_EFFECT, "the newest episodes are kept on the volume; see spec.episodes.keepTraces"): ""
     "trainer.log_episodes trainer.episode_log_dir trainer.rollout_data_dir trainer.validation_data_dir "
-    "trainer.log_val_generations trainer.generations_to_log_to_wandb.*",
+    "trainer.log_val_generations trainer.*generations_to_log_to_wandb*",
 }

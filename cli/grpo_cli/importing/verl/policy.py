@@ -25,6 +25,8 @@ _KL_KINDS = {kind: kind for kind in ("low_var_kl", "kl", "abs", "mse")} | {
     "k2": "mse",
     "k3": "low_var_kl",
 }
+# With a plus, an estimator keeps its value and takes the gradient of mse.
+_KL_KINDS |= {f"{kind}+": "mse" for kind in _KL_KINDS}
 ESTIMATOR = "algorithm.adv_estimator"
 _DIVIDES = "algorithm.norm_adv_by_std_in_grpo"
 
@@ -67,6 +69,8 @@ def _loss(draft: ConfigDraft) -> None:
     if draft.get(switch := f"{ACTOR}.use_kl_loss", bool) and (beta := draft.get(weight, float)):
         draft.put("algorithm.beta", beta, weight, switch)
         draft.put("algorithm.kl", draft.choice(kind, _KL_KINDS), kind)
+        if str(draft.get(kind, str)).endswith("+"):
+            draft.note(Topic.DIFFERS, [kind], "mse has the same gradient, but logs another value")
     draft.skip(f"{switch} {weight} {kind}", "the loss has no KL term")
 
 

@@ -6,6 +6,10 @@ from grpo_cli.importing.verl.draft import ConfigDraft
 from grpo_cli.importing.verl.keys import ACTOR, DEFAULTS, OPTIM, ROLLOUT
 
 BATCHES = "trainer.total_training_steps"
+# FSDP, Megatron, TorchTitan and VeOmni each have their own names.
+_DECAYS = (f"{OPTIM}.lr_decay_style", f"{OPTIM}.decay_type")
+_FLOOR_SHARES = (f"{OPTIM}.min_lr_ratio", f"{OPTIM}.min_lr_factor")
+_FLOOR_RATES = (f"{OPTIM}.min_lr", f"{OPTIM}.lr_min")
 
 
 def carry_updates(draft: ConfigDraft, sequences: int) -> int:
@@ -33,23 +37,49 @@ def _optimiser(draft: ConfigDraft) -> None:
         draft.put("trainerArgs.adam_beta2", betas[1], key)
 
 
-def _learning_rates(draft: ConfigDraft, steps_a_batch: int) -> None:
+def _warm_up(draft: ConfigDraft, steps_a_batch: int) -> None:
     steps, ratio = f"{OPTIM}.lr_warmup_steps", f"{OPTIM}.lr_warmup_steps_ratio"
-    if (batches := draft.number(steps, least=-1)) >= 0:
-        draft.put("training.warmupSteps", batches * steps_a_batch or None, steps)
-        draft.skip(ratio, "lr_warmup_steps overrides it")
-    else:
+    if (batches := draft.number(steps, least=-1)) < 0:
         draft.copy(ratio, "training.warmupRatio")
+        return
+    draft.put("training.warmupSteps", batches * steps_a_batch or None, steps)
+    if batches == 0 and draft.get(ratio, float):
+        text = (
+            "there is no warm-up, though newer versions of verl use this; for that, make lr_warmup_steps -1"
+        )
+        draft.skip(ratio, text, Topic.DIFFERS)
+    draft.skip(ratio, "lr_warmup_steps overrides it")
+
+
+def _floor(draft: ConfigDraft) -> tuple[str, float] | None:
+    """Gives the key that sets the lowest rate, and that rate as a share of the highest."""
+    rate = draft.get(f"{OPTIM}.lr", float)
+    for key in (*_FLOOR_SHARES, *_FLOOR_RATES):
+        whole = rate if key in _FLOOR_RATES else 1
+        if draft.take(key, float) and whole:
+            return key, float(f"{draft.number(key, float, 0, whole) / whole:.12g}")
+    return None
+
+
+def _learning_rates(draft: ConfigDraft) -> None:
     warms_up = draft.at("training.warmupSteps") or draft.at("training.warmupRatio")
-    older, newer, floor = f"{OPTIM}.warmup_style", f"{OPTIM}.lr_scheduler_type", f"{OPTIM}.min_lr_ratio"
-    key = older if draft.has(older) else newer
-    name = draft.choice(key, {"constant": "constant" + "_with_warmup" * bool(warms_up), "cosine": "cosine"})
-    if name == "cosine" and (least := draft.number(floor, float, 0, 1)):
-        name = "cosine_with_min_lr"
-        draft.put("training.schedulerArgs", {"min_lr_rate": least}, floor)
+    older, newer = f"{OPTIM}.warmup_style", f"{OPTIM}.lr_scheduler_type"
+    decays = [key for key in _DECAYS if draft.take(key, str) not in (None, "constant")]
+    key = decays[0] if decays else older if draft.has(older) else newer
+    constant = "constant" + "_with_warmup" * bool(warms_up)
+    name = draft.choice(key, {"constant": constant, "cosine": "cosine", "linear": "linear"})
+    if name != constant and (floor := _floor(draft)):
+        if name == "cosine":
+            name = "cosine_with_min_lr"
+            draft.put("training.schedulerArgs", {"min_lr_rate": floor[1]}, floor[0])
+        else:
+            draft.note(Topic.DIFFERS, floor[:1], "a linear schedule falls to 0; only a cosine has a floor")
     draft.put("training.scheduler", name, key)
-    draft.skip(newer, "warmup_style overrides it")
-    draft.skip(floor, "the learning rate does not decay")
+    draft.skip(f"{older} {newer}", f"{key.rpartition('.')[2]} overrides it")
+    draft.skip(
+        " ".join([*_FLOOR_SHARES, *_FLOOR_RATES]),
+        "the learning rate does not decay" if name == constant else "another key sets the floor",
+    )
 
 
 def _checkpoints(draft: ConfigDraft, steps_a_batch: int) -> None:
@@ -82,6 +112,7 @@ def _length(draft: ConfigDraft, steps_a_batch: int) -> None:
 def carry_schedule(draft: ConfigDraft, steps_a_batch: int) -> None:
     """Comes after the benchmark, as validation bears on the saves."""
     _optimiser(draft)
-    _learning_rates(draft, steps_a_batch)
+    _warm_up(draft, steps_a_batch)
+    _learning_rates(draft)
     _length(draft, steps_a_batch)
     _checkpoints(draft, steps_a_batch)
