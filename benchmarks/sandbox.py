@@ -30,10 +30,10 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import NamedTuple
 
+from grpo_api.contract import Env
 from grpo_api.grading import (
     GRADE_PATH,
     MIB,
-    TOKEN_VARIABLE,
     Case,
     Grade,
     GradeReply,
@@ -101,7 +101,7 @@ class Router:
     def __init__(self, workers: int) -> None:
         self.process = subprocess.Popen(
             [sys.executable, "-m", "grpo_sandbox", "--port", "0", "--workers", str(workers)],
-            env={**os.environ, TOKEN_VARIABLE: TOKEN},
+            env={**os.environ, Env.SANDBOX_TOKEN: TOKEN},
             stdout=PIPE,
             text=True,
         )

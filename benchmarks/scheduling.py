@@ -1,9 +1,9 @@
-"""A simulation of a run with a pool, beside colocated lock-step on the same number of GPUs.
+"""A simulation of a run with a pool, beside colocated lockstep on the same number of GPUs.
 
     python benchmarks/scheduling.py [SERVERS+TRAINERS[@STALENESS] ...] [--batches 24]
 
 The orchestrator, the router, the gates and the transfer of weights are the real ones, and run in real time.
-Stand-ins take the places of vLLM and of the update, at the pace in scheduling_pace.py. Lock-step is worked
+Stand-ins take the places of vLLM and of the update, at the pace in scheduling_pace.py. Lockstep is worked
 out from the same pace, with the load spread evenly and no time for anything but sampling and updating.
 """
 
@@ -215,7 +215,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", type=Case.parse, default=list(usual))
     parser.add_argument("--batches", type=int, default=24)
     flags = parser.parse_args()
-    heads = "Servers + trainers", "maxStaleness", "Times lock-step", "Of the bound", "Of the least work"
+    heads = "Servers + trainers", "maxStaleness", "Times lockstep", "Of the bound", "Of the least work"
     print("|", " | ".join([*heads, "Age: most, mean"]), "|\n" + "| --- " * 6 + "|")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes:
         for case in flags.cases:

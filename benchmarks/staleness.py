@@ -1,4 +1,4 @@
-"""Whether a run learns as fast from stale completions as in lock-step.
+"""Whether a run learns as fast from stale completions as in lockstep.
 
     python benchmarks/staleness.py [--seeds 3] [--steps 24] [--staleness 4]
 
@@ -56,7 +56,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=24, help="of the run in lock-step")
+    parser.add_argument("--steps", type=int, default=24, help="of the run in lockstep")
     parser.add_argument("--staleness", type=int, default=4)
     flags, table = parser.parse_args(), []
     last = math.floor(1.25 * flags.steps)
@@ -65,7 +65,7 @@ def main() -> None:
         if seed == 0:
             print(f"The starting model scores {scores_of(fresh)[0]:.3f}.\n")
             print(
-                f"| Seed | Lock-step, {flags.steps} steps | Stale, {flags.steps} | Stale, {last} | Mean age |"
+                f"| Seed | Lockstep, {flags.steps} steps | Stale, {flags.steps} | Stale, {last} | Mean age |"
             )
             print("| --- | --- | --- | --- | --- |")
         age = fmean(row["sampling/mean_staleness"] for row in stale.rows)

@@ -2180,11 +2180,11 @@ spec:
                     description: Rank 0's time in each activity, over the steps that were not lost.
                     additionalProperties:
                       type: number
-                  learnerWaitShare:
+                  trainerWaitShare:
                     type: number
                     maximum: 1
                     minimum: 0
-                    description: 'With sidecars or a pool: the share of the time in which the learner waited for
+                    description: 'With sidecars or a pool: the share of the time in which the trainer waited for
                       completions and their rewards, over the last 20 batches.'
                   samplerWaitShare:
                     type: number
@@ -2888,8 +2888,8 @@ spec:
                       - TooEarly
                       - NoUpdates
                       - GradingErrors
-                      - SkewedWeights
-                      - LearnerWaits
+                      - OffPolicy
+                      - TrainerWaits
                       - SamplersWait
                       - NoBetterThanSimilarity
                       type: string

@@ -312,8 +312,8 @@ spec:
                     type: integer
                     maximum: 256
                     minimum: 1
-                    description: Ranks that share each pass, each with a part of its tokens. The batch stays the
-                      same. It must divide the ranks and the model's attention heads.
+                    description: Ranks that share each micro-batch, each with a part of its tokens. The batch stays
+                      the same. It must divide the ranks and the model's attention heads.
                     default: 1
                   gradientCheckpointing:
                     type: boolean
@@ -1770,9 +1770,9 @@ spec:
                           maxLength: 256
                           description: Data column with the gold answer (accuracy, length, cosine; default `solution`),
                             the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`;
-                            end_state, default `tests`), the reference answer that a judge is shown (default none),
-                            or the `ground_truth` of a custom function with verl's signature. A dot reaches into
-                            a nested column.
+                            end_state, default `tests`), the gold answer that a judge is shown (default none), or
+                            the `ground_truth` of a custom function with verl's signature. A dot reaches into a
+                            nested column.
                         timeoutSeconds:
                           type: number
                           maximum: 3600
@@ -3553,11 +3553,11 @@ spec:
                     description: Rank 0's time in each activity, over the steps that were not lost.
                     additionalProperties:
                       type: number
-                  learnerWaitShare:
+                  trainerWaitShare:
                     type: number
                     maximum: 1
                     minimum: 0
-                    description: 'With sidecars or a pool: the share of the time in which the learner waited for
+                    description: 'With sidecars or a pool: the share of the time in which the trainer waited for
                       completions and their rewards, over the last 20 batches.'
                   samplerWaitShare:
                     type: number
@@ -4261,8 +4261,8 @@ spec:
                       - TooEarly
                       - NoUpdates
                       - GradingErrors
-                      - SkewedWeights
-                      - LearnerWaits
+                      - OffPolicy
+                      - TrainerWaits
                       - SamplersWait
                       - NoBetterThanSimilarity
                       type: string

@@ -48,7 +48,7 @@ spec:
     maxPromptTokens: 64
   tools:
     - name: python
-  toolUse: {maxTurns: 2, maxTokens: 128, maxOutputChars: 100}
+  toolUse: {maxTurns: 2, maxTokens: 128, maxOutputCharacters: 100}
   rewards:
     - name: accuracy
   algorithm:

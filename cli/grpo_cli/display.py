@@ -84,9 +84,9 @@ def _goodput_text(goodput: Goodput) -> str:
 
 
 def _wait_rows(table: Table, progress: Progress) -> None:
-    shares = {"learner": progress.learner_wait_share, "samplers": progress.sampler_wait_share}
+    shares = {"trainer": progress.trainer_wait_share, "samplers": progress.sampler_wait_share}
     if known := [f"{side} {share:.0%}" for side, share in shares.items() if share is not None]:
-        table.add_row("Idle", plain(", ".join(known)))
+        table.add_row("Waits", plain(", ".join(known)))
     if progress.staleness is not None:
         mean = "" if progress.mean_staleness is None else f", {progress.mean_staleness:.1f} on average"
         unit = "step" if progress.staleness == 1 else "steps"

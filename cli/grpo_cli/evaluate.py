@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from grpo_api.benchmarks import BenchmarkBase, results_path
+from grpo_api.contract import Env
 from grpo_api.errors import InputError
-from grpo_api.grading import TOKEN_VARIABLE
 from grpo_api.retrieval import RETRIEVAL_SCORES
 from grpo_api.text import read_text
 from grpo_cli import evaluate_retriever
@@ -124,7 +124,7 @@ def evaluate(
         bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the model.")
     ] = False,
     router: Annotated[
-        str | None, _option("URL", f"Use this sandbox router, with the token in {TOKEN_VARIABLE}.")
+        str | None, _option("URL", f"Use this sandbox router, with the token in {Env.SANDBOX_TOKEN}.")
     ] = None,
     reader: Annotated[
         str | None,

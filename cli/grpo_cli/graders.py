@@ -9,8 +9,8 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 
+from grpo_api.contract import Env
 from grpo_api.errors import InputError
-from grpo_api.grading import TOKEN_VARIABLE
 from grpo_api.rewards import Reward
 from grpo_api.service_keys import KeyName, KeyRef, Keys, key_refs, read_keys
 from grpo_operator.local.orphans import end_with_parent
@@ -40,7 +40,7 @@ def local_router(token: str) -> Iterator[str]:
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(
             [*command, "--provider", "Builtin"],
-            env=inherited(os.environ, sandbox.CONTAINER) | {TOKEN_VARIABLE: token},
+            env=inherited(os.environ, sandbox.CONTAINER) | {Env.SANDBOX_TOKEN: token},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -74,7 +74,7 @@ def chosen_router(url: str | None, *, runs_code: bool) -> Iterator[tuple[str | N
     if url is not None and not runs_code:
         raise InputError("--router: nothing here runs code, so no sandbox is used. Remove it.")
     if url is not None or not runs_code:
-        yield url, os.environ.get(TOKEN_VARIABLE)
+        yield url, os.environ.get(Env.SANDBOX_TOKEN)
         return
     token = secrets.token_urlsafe()
     with local_router(token) as address:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from grpo_api.contract import Env
 from grpo_api.errors import InputError, Outage
-from grpo_api.grading import TOKEN_VARIABLE
 from grpo_api.rewards import Reward
 from grpo_cli.entries import parse_reward
 from grpo_cli.graders import chosen_router, keys_from_shell, maths_workers
@@ -25,7 +25,7 @@ _ROWS_PER_MATHS_WORKER = 200
 
 _NOTES = {
     "bad_rows": "had a row that a reward cannot use, and got no reward",
-    "unreadable_gold": "had no gold answer, and got no maths reward",
+    "unreadable_gold": "had no gold answer, and got no value from a reward that needs one",
     "no_answer": "gave no final answer that can be read",
     "math_timeouts": "took too long to judge, and count as wrong",
     "math_undecided": "could not be evaluated, and count as wrong",
@@ -37,7 +37,6 @@ _NOTES = {
     "code_timeouts": "ran out of time in a test",
     "reward_errors": "made your function fail; in training they get the worst value of their group",
     "reward_timeouts": "took your function too long; in training they get the worst value of their group",
-    "no_reference": "had no reference answer, and got no value from the judge",
     "judge_unreadable": "got no clear score from the judge; in training they get its worst value",
     "judge_rejections": "were rejected by the judge's endpoint; in training they get its worst value",
     "judge_timeouts": "took the judge too long; in training they get its worst value",
@@ -63,7 +62,7 @@ def score(
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON for each row.")] = False,
     router: Annotated[
         str | None,
-        typer.Option(metavar="URL", help=f"Use this sandbox router, with the token in {TOKEN_VARIABLE}."),
+        typer.Option(metavar="URL", help=f"Use this sandbox router, with the token in {Env.SANDBOX_TOKEN}."),
     ] = None,
     think_opened: Annotated[
         bool, typer.Option("--think-opened", help="The chat template had already opened <think>.")
@@ -120,7 +119,7 @@ def score(
 def _grade(
     file: Path, rows: Sequence["Row"], rewards: Sequence[Reward], context: "GradingContext"
 ) -> "Scores":
-    from grpo_trainer.core.errors import RewardError, SandboxAway
+    from grpo_trainer.core.errors import RewardError, SandboxUnavailable
     from grpo_trainer.rewards.grader import NO_TRAINER, Grade, Grader
     from grpo_trainer.rewards.mishaps import is_function_failure, require_a_success
 
@@ -133,7 +132,7 @@ def _grade(
                 )
             scores = grader.settle(grades)
             require_a_success(grader.take_tallies())
-    except SandboxAway as error:
+    except SandboxUnavailable as error:
         raise Outage(f"{file}: {error}") from None
     except RewardError as error:
         where = "" if error.sample is None else f", line {rows[len(grades) + error.sample].line}"

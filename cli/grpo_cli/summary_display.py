@@ -21,7 +21,6 @@ _NOTES = {
     "no_value": "answers got None from the reward, and count as wrong",
     "reward_errors": "answers made the reward fail, and count as wrong",
     "reward_timeouts": "answers made the reward time out, and count as wrong",
-    "no_reference": "answers had no reference answer, and are not in the score",
     "judge_unreadable": "answers got no clear score from the judge, and count as wrong",
     "judge_rejections": "answers were rejected by the judge's endpoint, and count as wrong",
     "judge_timeouts": "answers took the judge too long, and count as wrong",

@@ -45,7 +45,7 @@ def needs_packing(has_episodes: str) -> Rule[Any]:
         " || ((!has(self.trainerArgs.entropy_coef) || self.trainerArgs.entropy_coef == 0.0)"
         " && (!has(self.trainerArgs.use_adaptive_entropy) || !self.trainerArgs.use_adaptive_entropy))))",
         is_broken=lambda spec: spec.training.context_parallel > 1 and not spec.packs_updates,
-        message="only packed passes can be split; set this to 1, or remove whichever turns packing off: "
-        "update.packed false, top_entropy_quantile, or an entropy bonus for single answers",
+        message="only packed micro-batches can be split; set this to 1, or remove whichever turns packing "
+        "off: update.packed false, top_entropy_quantile, or an entropy bonus for single answers",
         field=_FIELD,
     )

@@ -20,8 +20,8 @@ FindingReason = Literal[
     "TooEarly",
     "NoUpdates",
     "GradingErrors",
-    "SkewedWeights",
-    "LearnerWaits",
+    "OffPolicy",
+    "TrainerWaits",
     "SamplersWait",
     "NoBetterThanSimilarity",
 ]
@@ -37,7 +37,7 @@ NOT_LEARNING: tuple[FindingReason, ...] = (
 )
 
 # These say only that the run could be faster or cheaper.
-OF_SPEED: tuple[FindingReason, ...] = ("LearnerWaits", "SamplersWait")
+OF_SPEED: tuple[FindingReason, ...] = ("TrainerWaits", "SamplersWait")
 
 
 class Finding(Document):

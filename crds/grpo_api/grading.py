@@ -31,7 +31,6 @@ from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 from grpo_api.base import ApiModel, Document
 
 GRADE_PATH = "/v1/grade"
-TOKEN_VARIABLE = "GRPO_SANDBOX_TOKEN"
 HEARTBEAT_SECONDS = 5
 
 MIB = 1 << 20

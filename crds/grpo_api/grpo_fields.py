@@ -32,7 +32,7 @@ class GRPORunFields(LanguageRunSpec):
         "toolUse.maxTurns",
         "toolUse.maxCallsPerTurn",
         "toolUse.maxTokens",
-        "toolUse.maxOutputChars",
+        "toolUse.maxOutputCharacters",
         "toolUse.successReward",
         "mixture",
         "episodes.groups",
@@ -231,7 +231,7 @@ class GRPORunFields(LanguageRunSpec):
 
     @property
     def max_staleness(self) -> int:
-        """The number of batches by which sampling may run ahead of training. In lock-step it is 0."""
+        """The number of batches by which sampling may run ahead of training. In lockstep it is 0."""
         return (self.rollout.max_staleness or 1) if self.rollout.overlap else 0
 
     @property

@@ -140,9 +140,8 @@ class Reward(ApiModel):
         None,
         description="Data column with the gold answer (accuracy, length, cosine; default `solution`), the "
         "tests (code, binary_code, weighted_binary_code_reward; default `verification_info`; end_state, "
-        "default `tests`), the "
-        "reference answer that a judge is shown (default none), or the `ground_truth` of a custom function "
-        "with verl's signature. A dot reaches into a nested column.",
+        "default `tests`), the gold answer that a judge is shown (default none), or the `ground_truth` of a "
+        "custom function with verl's signature. A dot reaches into a nested column.",
     )
     timeout_seconds: float | None = Field(
         None,

@@ -299,7 +299,7 @@ class GRPORunSpec(GRPORunFields):
         fixes.append(f"{passes_field} to {nearest(fitting, passes)}")
         return (
             f"the batch of {self.batch_size} ({self.workers.world_size} processes x "
-            f"{self.training.per_device_batch_size} a pass x {passes} passes) must divide by the generations "
+            f"{passes} micro-batches of {per_pass}) must divide by the generations "
             f"({generations}); set {', or '.join(fixes)}"
         )
 

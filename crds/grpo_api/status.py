@@ -65,9 +65,9 @@ class Progress(Document):
     seconds: dict[Name, float] = Field(
         {}, max_length=8, description="Rank 0's time in each activity, over the steps that were not lost."
     )
-    learner_wait_share: Share | None = Field(
+    trainer_wait_share: Share | None = Field(
         None,
-        description="With sidecars or a pool: the share of the time in which the learner waited for "
+        description="With sidecars or a pool: the share of the time in which the trainer waited for "
         "completions and their rewards, over the last 20 batches.",
     )
     sampler_wait_share: Share | None = Field(

@@ -82,7 +82,7 @@ class ToolLimits(ApiModel):
         description="By how much the tools' descriptions, the replies and the results may grow a prompt past "
         "dataset.maxPromptTokens. An episode that needs more ends as PromptTooLong.",
     )
-    max_output_chars: int = Field(
+    max_output_characters: int = Field(
         4000, ge=100, le=2**20, description="A longer result loses its middle, and says so."
     )
     timeout_seconds: int = Field(

@@ -228,9 +228,9 @@ class Update(ApiModel):
         None,
         ge=1,
         le=2**24,
-        description="Tokens that one rank holds of a packed pass; a longer sequence gets a pass to itself. "
-        "Defaults to 16384 on GPUs and 1024 on a CPU, or to what perDeviceBatchSize longest sequences hold "
-        "if that is less.",
+        description="Tokens that one rank holds of a packed micro-batch; a longer sequence gets one to "
+        "itself. Defaults to 16384 on GPUs and 1024 on a CPU, or to what perDeviceBatchSize longest "
+        "sequences hold if that is less.",
     )
 
 
@@ -287,8 +287,8 @@ class Training(Steps):
         1,
         ge=1,
         le=256,
-        description="Ranks that share each pass, each with a part of its tokens. The batch stays the same. "
-        "It must divide the ranks and the model's attention heads.",
+        description="Ranks that share each micro-batch, each with a part of its tokens. The batch stays the "
+        "same. It must divide the ranks and the model's attention heads.",
     )
     gradient_checkpointing: bool = Field(True, description="Recompute activations to save memory.")
     lora: Lora | None = Field(None, description="Train adapters instead of the full weights.")

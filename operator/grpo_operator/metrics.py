@@ -11,10 +11,10 @@ from grpo_api.status import Phase, Progress, Status
 
 LEADER = Gauge("grpo_operator_leader", "1 in the replica that holds the Lease.")
 RECONCILES = Counter(
-    "grpo_operator_reconciles", "Passes over a run or a sweep, by how they ended.", ["result"]
+    "grpo_operator_reconciles", "Reconciles of a run or a sweep, by how they ended.", ["result"]
 )
-RECONCILE_SECONDS = Histogram("grpo_operator_reconcile_seconds", "Duration of a pass.")
-PENDING = Gauge("grpo_operator_pending_reconciles", "Runs and sweeps that wait for a pass, or are in one.")
+RECONCILE_SECONDS = Histogram("grpo_operator_reconcile_seconds", "Duration of a reconcile.")
+PENDING = Gauge("grpo_operator_pending_reconciles", "Reconciles that are queued or running.")
 for _result in ("ok", "conflict", "error"):
     RECONCILES.labels(_result)
 
@@ -37,13 +37,13 @@ FAMILIES = {
     "slow_rank": (None, "1 while one rank is always the slowest."),
     "wait_ratio": (
         "side",
-        "The share of recent time in which the learner or the samplers waited.",
+        "The share of recent time in which the trainer or the samplers waited.",
     ),
     "staleness_steps": ("statistic", "The max and the mean age of the tokens in recent batches."),
     "gpu_hours": (None, "GPU hours used, over all attempts, with the pool and benchmarks."),
     "gpus": (None, "GPUs that the run's pods hold."),
     "finding": ("reason", "1 for each finding of the diagnosis."),
-    "waiting_for_grader": (None, "1 while a step waits for the sandbox."),
+    "waiting_for_grader": (None, "1 while a step waits for the sandbox or a judge."),
     "waiting_for_samplers": (None, "1 while a step waits because no vLLM server is ready."),
     "waiting_for_storage": (None, "1 while training waits for object storage."),
     "grading_outages": (None, "Completions of the newest batch that could not be graded."),
@@ -71,7 +71,7 @@ def _of_progress(progress: Progress, *, is_running: bool) -> Iterator[Sample]:
     yield "waiting_for_samplers", None, progress.waiting_for == "Samplers"
     yield "waiting_for_storage", None, progress.waiting_for == "Storage"
     if is_running:
-        yield "wait_ratio", "learner", progress.learner_wait_share
+        yield "wait_ratio", "trainer", progress.trainer_wait_share
         yield "wait_ratio", "samplers", progress.sampler_wait_share
         yield "staleness_steps", "max", progress.staleness
         yield "staleness_steps", "mean", progress.mean_staleness

@@ -24,7 +24,7 @@ HASH_ANNOTATION = f"{GROUP}/hash"
 SPEC_ANNOTATION = f"{GROUP}/spec-digest"
 
 Component = Literal[
-    "trainer", "nodes", "pool", "storage", "sandbox", "session", "job", "preflight", "network", "cleanup"
+    "trainer", "node", "pool", "storage", "sandbox", "session", "job", "preflight", "network", "cleanup"
 ]
 
 

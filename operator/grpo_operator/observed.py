@@ -69,7 +69,7 @@ class Observed:
 
     def has_failed_pods(self, workload: Job) -> bool:
         return any(
-            job.has_failed_pods for job in (workload, *self.jobs("nodes")) if job.attempt == workload.attempt
+            job.has_failed_pods for job in (workload, *self.jobs("node")) if job.attempt == workload.attempt
         )
 
     def pod_of(self, job: Job) -> Pod | None:

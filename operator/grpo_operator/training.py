@@ -42,7 +42,7 @@ def advance(draft: Draft, blocker: Cause | None) -> None:
         _follow(draft, attempt)
     else:
         # Of a workload that was deleted before it was seen, only what it has made tells the number.
-        made = (*draft.observed.pods("trainer"), *draft.observed.of("nodes"))
+        made = (*draft.observed.pods("trainer"), *draft.observed.of("node"))
         used = [attempt.number if attempt else 0, *(child.attempt for child in made)]
         _start_next(draft, max(used) + 1, blocker)
     best, patience = draft.status.best, draft.spec.evaluation.patience

@@ -16,7 +16,6 @@ from typing import Any
 from aiohttp import web
 
 from grpo_api.contract import Env
-from grpo_api.grading import TOKEN_VARIABLE
 from grpo_api.open_files import raise_open_file_limit
 from grpo_api.sandbox import SessionLimits
 from grpo_api.session_pods import POD_PORT
@@ -58,7 +57,8 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m grpo_sandbox",
-        description=f"Grades programs and holds sessions. Clients must send the token in ${TOKEN_VARIABLE}.",
+        description="Grades programs and holds sessions. "
+        f"Clients must send the token in ${Env.SANDBOX_TOKEN}.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
         allow_abbrev=False,
     )
@@ -192,7 +192,7 @@ async def _serve(flags: argparse.Namespace, admission: Admission, e2b_key: str |
     if flags.pods and admission.operator_token is None:
         raise _SetupError(f"anyone could pose as the operator: with --pods, set {Env.ORDERS_TOKEN}")
     if admission.token is None and not _is_loopback(flags.host):
-        raise _SetupError(f"anyone could run code through {flags.host}: set {TOKEN_VARIABLE}")
+        raise _SetupError(f"anyone could run code through {flags.host}: set {Env.SANDBOX_TOKEN}")
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -219,7 +219,7 @@ def main() -> int:
     flags = _parse(sys.argv[1:])
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.INFO)
-    token, e2b_key = _take_secret(TOKEN_VARIABLE), _take_secret("E2B_API_KEY")
+    token, e2b_key = _take_secret(Env.SANDBOX_TOKEN), _take_secret("E2B_API_KEY")
     admission = Admission(token, flags.queue_programs, flags.queue_mib * MIB, _take_secret(Env.ORDERS_TOKEN))
     if SUPPORTED:
         linux.hide_memory()

@@ -75,7 +75,7 @@ class _Places:
             async with asyncio.timeout(_queue_seconds(self.queued)):
                 await self._free.acquire()
         except TimeoutError:
-            raise FullError(f"all its {self.capacity} places are taken") from None
+            raise FullError(f"all its {self.capacity} slots are taken") from None
         finally:
             self.queued -= 1
         try:

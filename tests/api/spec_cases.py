@@ -207,7 +207,7 @@ FIXED = {
     "tools": TOOLS,
     **{
         f"toolUse.{limit}": TOOLS | {"toolUse": {limit: 101}}
-        for limit in ("maxTurns", "maxCallsPerTurn", "maxTokens", "maxOutputChars", "successReward")
+        for limit in ("maxTurns", "maxCallsPerTurn", "maxTokens", "maxOutputCharacters", "successReward")
     },
     "mixture": mixing(MATHS),
     "episodes.groups": FLOW | {"episodes": {"groups": 2}},

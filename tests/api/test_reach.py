@@ -69,7 +69,7 @@ READ_BY = [
     ("*.workflow", "name successReward function options", "workflows"),
     ("*.workflow.taskset", "id split python passEnv unconfined", "workflows/task_sets"),
     ("*.tools.0", "name function url only", "tools"),
-    ("*.toolUse", "maxTurns maxCallsPerTurn maxOutputChars timeoutSeconds successReward", "."),
+    ("*.toolUse", "maxTurns maxCallsPerTurn maxOutputCharacters timeoutSeconds successReward", "."),
     ("*.episodes", "groups keepTraces maxConcurrent", "."),
     ("*.episodes", "timeoutSeconds tries", "episodes"),
     ("*.episodes", "maskEndings", "core/filters.py"),

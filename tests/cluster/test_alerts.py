@@ -73,7 +73,7 @@ CASES = [
     ("GRPORunWaitsForStorage", of_run("waiting_for_storage", "1x15 0"), [11], [9, 16]),
     (
         "GRPORunNotLearning",
-        of_run("finding", "1x60", reason="LearnerWaits") | of_run("phase", "1x60", phase="Running"),
+        of_run("finding", "1x60", reason="TrainerWaits") | of_run("phase", "1x60", phase="Running"),
         [],
         [50],
     ),

@@ -10,7 +10,7 @@ import pytest
 
 from cluster import harness
 from cluster.routers import BUSYBOX, DEBIAN, ROUTERS, SESSION_PODS, allow_root, router_with_pods
-from grpo_trainer.core.errors import RewardError, SandboxAway
+from grpo_trainer.core.errors import RewardError, SandboxUnavailable
 from grpo_trainer.sessions import BadImage, open_blocking_session, open_session
 from support.local import eventually
 
@@ -124,11 +124,11 @@ def test_only_what_its_commands_do_to_a_pod_is_no_outage(team):
             assert re.search(words, session.run(command, 600).output)
     with open_blocking_session(**router) as session:
         team.kubectl("delete", "pod", session.run("cat /etc/hostname").output.strip(), "--wait=false")
-        with pytest.raises(SandboxAway):
+        with pytest.raises(SandboxUnavailable):
             session.run("sleep 60", 100)
     with open_blocking_session(**router) as session:
         runs, before = leave_process(session), {pod["metadata"]["name"] for pod in team.get(*SESSION_PODS)}
         harness.signal_container(team.name, team.get(*ROUTERS)[0]["metadata"]["name"], "SIGKILL")
-        with pytest.raises(SandboxAway):
+        with pytest.raises(SandboxUnavailable):
             session.run("sleep 60", 100)
     eventually(lambda: not (runs() or before & {pod["metadata"]["name"] for pod in team.get(*SESSION_PODS)}))

@@ -86,8 +86,8 @@ def test_waits_are_exported_only_where_they_are_known_and_while_the_run_trains()
     world.start()
     world.progress(3)
     assert series(world, "wait_ratio") == series(world, "staleness_steps") == series(world, "gpu_hours") == {}
-    world.progress(4, learner_wait_share=0.5, sampler_wait_share=0, staleness=2, mean_staleness=1.5)
-    assert series(world, "wait_ratio") == {"learner": 0.5, "samplers": 0}
+    world.progress(4, trainer_wait_share=0.5, sampler_wait_share=0, staleness=2, mean_staleness=1.5)
+    assert series(world, "wait_ratio") == {"trainer": 0.5, "samplers": 0}
     assert series(world, "staleness_steps") == {"max": 2, "mean": 1.5}
     world.edit(suspend=True)
     assert series(world, "wait_ratio") == {}

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from controller.busy_world import MATH, Busy
 from controller.passes import ApiServer, reconcile
 from controller.world import World
@@ -58,3 +60,14 @@ def test_many_new_sweeps_take_turns_at_the_api_server():
 
     asyncio.run(all_at_once())
     assert (api.most, len(store.all("GRPORun"))) == (16, 20)
+
+
+@pytest.mark.parametrize(("phase", "is_refused"), [("Running", True), ("Succeeded", False)])
+def test_only_an_unfinished_sweep_is_refused_for_its_spec(phase, is_refused):
+    store, cache = Store(lambda _: None), Cache()
+    sweep = sweep_manifest(manifest(), grid={"training.learningRate": [-1]})
+    stored = store.create(merged(sweep, {"metadata": {"namespace": "team", "name": "tune"}}))
+    cache.note(stored | {"status": {"phase": phase}}, is_deleted=False)
+    cluster = KubeCluster(Api(store, lambda: None, lambda: None), cache, ("Job",))
+    asyncio.run(SweepReconciler(cluster).reconcile(Key("team", "tune", "GRPOSweep")))
+    assert ("InvalidSpec" in str(store.all("GRPOSweep"))) == is_refused

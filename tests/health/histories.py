@@ -73,15 +73,15 @@ def sparse_rows(steps=400, *, seed=0, every=10, equal_share=0.8):
     return rows
 
 
-def timed_rows(steps=30, *, seconds=60, learner=0.5, samplers=0.5, grading=0, late=0, servers=4, **more):
-    """Steps that each take a batch. The learner's waits and the samplers' are shares of the time."""
+def timed_rows(steps=30, *, seconds=60, trainer=0.5, samplers=0.5, grading=0, late=0, servers=4, **more):
+    """Steps that each take a batch. The trainer's waits and the samplers' are shares of the time."""
     row = {
         "loss": 0.1,
         "reward": 0.5,
         "attempt": 1,
-        "time/generating": seconds * (learner - grading),
+        "time/generating": seconds * (trainer - grading),
         "time/grading": seconds * grading,
-        "time/updating": seconds * (1 - learner),
+        "time/updating": seconds * (1 - trainer),
         "samplers/ready": servers,
         "samplers/seconds": seconds * servers,
         "samplers/idle_seconds": seconds * servers * samplers,

@@ -123,7 +123,7 @@ def test_stale_weights_allow_for_precision_and_sampling(start, later, rollout, i
 
 
 @pytest.mark.parametrize(
-    ("weights", "is_skewed"),
+    ("weights", "is_off_policy"),
     [
         ([0.999, 1.002, 0.97, 1.01], False),
         ([0.999] * 9 + [0.1], False),
@@ -138,9 +138,9 @@ def test_stale_weights_allow_for_precision_and_sampling(start, later, rollout, i
     ],
 )
 @pytest.mark.parametrize("spec", [None, make_spec(rollout={"engine": "Sidecar", "overlap": True})])
-def test_importance_weights_far_from_1_are_found(spec, weights, is_skewed):
+def test_importance_weights_far_from_1_are_found(spec, weights, is_off_policy):
     rows = [{"step": n, "sampling/importance_sampling_ratio/mean": w} for n, w in enumerate(weights, 1)]
-    assert ("SkewedWeights" in reasons(history_of(rows, spec))) == is_skewed
+    assert ("OffPolicy" in reasons(history_of(rows, spec))) == is_off_policy
 
 
 @pytest.mark.parametrize(

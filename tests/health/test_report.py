@@ -129,8 +129,8 @@ def test_completions_come_from_parquet_where_there_are_no_samples(tmp_path):
 
 
 def test_page_shows_who_waits_and_the_gpu_hours_of_a_status_saved_beside_the_log(tmp_path):
-    rows = timed_rows(21, learner=0.6, late=0.4, staleness=2) + timed_rows(
-        20, learner=0, staleness=1, first=22
+    rows = timed_rows(21, trainer=0.6, late=0.4, staleness=2) + timed_rows(
+        20, trainer=0, staleness=1, first=22
     )
     write_folder(tmp_path, rows, workers={"gpus": 1}, rollout={"overlap": True})
     text = page_of(tmp_path).text
@@ -147,7 +147,7 @@ def test_page_shows_who_waits_and_the_gpu_hours_of_a_status_saved_beside_the_log
     assert ("1,234.6 GPU hours" in text, "> run.json" in text) == (True, False)
 
 
-def test_page_of_a_learner_that_samples_by_itself_shows_no_waits(tmp_path):
+def test_page_of_a_trainer_that_samples_by_itself_shows_no_waits(tmp_path):
     assert not re.search("waits|GPU hours", page_of(write_folder(tmp_path, timed_rows())).text)
 
 

@@ -1,4 +1,4 @@
-"""What the diagnosis advises when the learner or the samplers wait."""
+"""What the diagnosis advises when the trainer or the samplers wait."""
 
 import json
 import re
@@ -50,40 +50,40 @@ REPLICAS, GPUS = "rollout.pool.replicas", "rollout.gpus"
 @pytest.mark.parametrize(
     ("spec", "shares", "reason", "advised"),
     [
-        (sidecar(), {"learner": 0.6, "samplers": 0.4}, "LearnerWaits", OVERLAP),
-        (pool(), {"learner": 0.8, "samplers": 0.2}, "LearnerWaits", OVERLAP | {REPLICAS: 16}),
-        (pool(), {"learner": 0.2, "samplers": 0.8}, "SamplersWait", OVERLAP | {REPLICAS: 2}),
-        (pool(1), {"learner": 0.6, "late": 0.5, "samplers": 0.05}, "LearnerWaits", {STALENESS: 3}),
-        (pool(2), {"learner": 0.5, "samplers": 0.6}, "LearnerWaits", {STALENESS: 5}),
-        (pool(2), {"learner": 0.15, "samplers": 0.5}, "SamplersWait", {STALENESS: 3}),
-        (pool(8), {"learner": 0.9, "late": 0.8, "samplers": 0.9}, "LearnerWaits", {STALENESS: 16}),
-        (pool(2), {"learner": 0.5, "samplers": 0}, "LearnerWaits", {REPLICAS: 8}),
+        (sidecar(), {"trainer": 0.6, "samplers": 0.4}, "TrainerWaits", OVERLAP),
+        (pool(), {"trainer": 0.8, "samplers": 0.2}, "TrainerWaits", OVERLAP | {REPLICAS: 16}),
+        (pool(), {"trainer": 0.2, "samplers": 0.8}, "SamplersWait", OVERLAP | {REPLICAS: 2}),
+        (pool(1), {"trainer": 0.6, "late": 0.5, "samplers": 0.05}, "TrainerWaits", {STALENESS: 3}),
+        (pool(2), {"trainer": 0.5, "samplers": 0.6}, "TrainerWaits", {STALENESS: 5}),
+        (pool(2), {"trainer": 0.15, "samplers": 0.5}, "SamplersWait", {STALENESS: 3}),
+        (pool(8), {"trainer": 0.9, "late": 0.8, "samplers": 0.9}, "TrainerWaits", {STALENESS: 16}),
+        (pool(2), {"trainer": 0.5, "samplers": 0}, "TrainerWaits", {REPLICAS: 8}),
         # The pool has been resized since the attempt began.
-        (pool(2), {"learner": 0.5, "samplers": 0, "servers": 10}, "LearnerWaits", {REPLICAS: 20}),
+        (pool(2), {"trainer": 0.5, "samplers": 0, "servers": 10}, "TrainerWaits", {REPLICAS: 20}),
         # No more groups are under way than there are servers.
-        (pool(1, batch=16), {"learner": 0.5, "samplers": 0}, "LearnerWaits", {STALENESS: 2}),
-        (sidecar(1, gpus=2, tensorParallel=2), {"learner": 0.6, "samplers": 0}, "LearnerWaits", {GPUS: 6}),
-        (pool(4), {"learner": 0, "samplers": 0.6}, "SamplersWait", {REPLICAS: 2}),
-        (sidecar(1, gpus=4), {"learner": 0, "samplers": 0.8}, "SamplersWait", {GPUS: 1}),
+        (pool(1, batch=16), {"trainer": 0.5, "samplers": 0}, "TrainerWaits", {STALENESS: 2}),
+        (sidecar(1, gpus=2, tensorParallel=2), {"trainer": 0.6, "samplers": 0}, "TrainerWaits", {GPUS: 6}),
+        (pool(4), {"trainer": 0, "samplers": 0.6}, "SamplersWait", {REPLICAS: 2}),
+        (sidecar(1, gpus=4), {"trainer": 0, "samplers": 0.8}, "SamplersWait", {GPUS: 1}),
     ],
 )
 def test_finding_names_the_setting_that_would_end_the_wait(spec, shares, reason, advised):
     message = found(spec, rows_for(spec, **shares))
     assert (message.partition(":")[0], settings_in(message)) == (reason, advised)
-    assert f"steps 11 to 30, the learner waited {shares['learner']:.0%}" in message
+    assert f"steps 11 to 30, the trainer waited {shares['trainer']:.0%}" in message
 
 
 @pytest.mark.parametrize(
     ("spec", "shares", "advice"),
     [
-        (sidecar(), {"learner": 0.7, "grading": 0.5}, "Grading took 50%"),
-        (pool(2), {"learner": 0.7, "grading": 0.5}, "Grading took 50%"),
+        (sidecar(), {"trainer": 0.7, "grading": 0.5}, "Grading took 50%"),
+        (pool(2), {"trainer": 0.7, "grading": 0.5}, "Grading took 50%"),
         (pool(4) | PLAYED, {"staleness": 2}, "in the environment, tools or rewards"),
         (pool(4), {"staleness": 2}, "look for slow rewards"),
         (pool(16), {"late": 0.5}, "shorten the slowest answers"),
         (pool(2), {"late": 0.5, "sampling/importance_sampling_ratio/mean": 0.5}, "would harm learning"),
-        (sidecar(1), {"learner": 0, "samplers": 0.75}, "a new run with about 4 times the trainer's GPUs"),
-        (sidecar(1), {"learner": 0, "time/saving": 100}, "on saving and on sending weights"),
+        (sidecar(1), {"trainer": 0, "samplers": 0.75}, "a new run with about 4 times the trainer's GPUs"),
+        (sidecar(1), {"trainer": 0, "time/saving": 100}, "on saving and on sending weights"),
         (sidecar(1) | {"workers": {"gpus": 0}}, {"samplers": 0}, "more CPUs"),
         (
             sidecar() | {"trainerArgs": {"vllm_importance_sampling_correction": False}},
@@ -98,7 +98,7 @@ def test_finding_sets_nothing_where_no_setting_of_this_run_would_help(spec, shar
 
 
 def test_both_waiting_at_once_is_put_down_to_rewards_unless_groups_are_too_few_for_the_servers():
-    rows = timed_rows(learner=0.75, samplers=0.75, staleness=1)
+    rows = timed_rows(trainer=0.75, samplers=0.75, staleness=1)
     assert found(pool(1), rows).endswith(
         "rewards. Set rollout.maxStaleness to 7 if they have capacity to spare."
     )
@@ -111,11 +111,11 @@ SLOW = timed_rows(staleness=1)
 @pytest.mark.parametrize(
     "rows",
     [
-        pytest.param(timed_rows(learner=0.2, samplers=0.3, staleness=1), id="balanced"),
+        pytest.param(timed_rows(trainer=0.2, samplers=0.3, staleness=1), id="balanced"),
         pytest.param(timed_rows(10, seconds=600, staleness=1), id="few steps"),
         pytest.param(timed_rows(200, seconds=2, staleness=1), id="little time"),
         pytest.param(
-            changed(timed_rows(15, learner=0, samplers=0, staleness=1), [1], {"time/generating": 3000}),
+            changed(timed_rows(15, trainer=0, samplers=0, staleness=1), [1], {"time/generating": 3000}),
             id="slow start",
         ),
         *(
@@ -147,8 +147,8 @@ def runs(draw):
     with_pool = merged(pool(staleness, servers, **common), {"rollout": {"pool": {"gpus": gpus}}})
     spec = draw(st.sampled_from([with_pool, sidecar(staleness, gpus=gpus, **common)]))
     spec |= draw(st.sampled_from([{}, PLAYED]))
-    learner, samplers, grading, late = (draw(st.integers(0, 20)) / 20 for _ in range(4))
-    shares = {"learner": learner, "samplers": samplers, "grading": grading * learner, "late": late * learner}
+    trainer, samplers, grading, late = (draw(st.integers(0, 20)) / 20 for _ in range(4))
+    shares = {"trainer": trainer, "samplers": samplers, "grading": grading * trainer, "late": late * trainer}
     return spec, shares | {"servers": servers}
 
 
@@ -158,7 +158,7 @@ def test_advice_is_whole_and_changes_only_what_the_api_lets_a_started_run_change
     spec, shares = run
     message = found(spec, rows_for(spec, **shares))
     assert (bool(message), "..." in message) == (
-        shares["learner"] >= 0.25 or shares["samplers"] >= 0.35,
+        shares["trainer"] >= 0.25 or shares["samplers"] >= 0.35,
         False,
     )
     assert not message.startswith(NOT_LEARNING)
@@ -175,7 +175,7 @@ def test_advised_pool_ends_the_wait_of_a_run_whose_samplers_share_the_work_evenl
     def advice(count):
         """An update takes a minute, and a batch takes `work` minutes of one server."""
         minutes = max(1, work / count)
-        shares = {"learner": 1 - 1 / minutes, "samplers": 1 - work / count / minutes}
+        shares = {"trainer": 1 - 1 / minutes, "samplers": 1 - work / count / minutes}
         rows = timed_rows(seconds=60 * minutes, servers=count, staleness=1, **shares)
         return settings_in(found(pool(1, count, batch=1024), rows))
 

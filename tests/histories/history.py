@@ -255,7 +255,7 @@ class History:
             # What is kept for its log or its policy. The operator may delete no Secret.
             is_log = labels_of(obj).get(naming.ATTEMPT_LABEL) == last and component(obj) in (
                 "trainer",
-                "nodes",
+                "node",
             )
             is_log |= component(obj) == "preflight" and status["phase"] == "Failed"
             assert is_log or component(obj) == "network" or obj["kind"] == "Secret", what

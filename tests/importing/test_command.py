@@ -30,7 +30,7 @@ def test_the_command_of_the_docs_gives_a_valid_manifest_and_loads_no_torch(tmp_p
     )
     assert done.returncode == 0, done.stderr
     assert done.stderr.startswith(
-        "qwen-gsm8k: effective batch 96 completions (3 GPUs x 16 a pass x 2 passes)"
+        "qwen-gsm8k: effective batch 96 completions (3 GPUs x 2 micro-batches of 16)"
     )
     (tmp_path / "run.yaml").write_text(done.stdout)
     (run,) = manifests.load(tmp_path / "run.yaml").runs

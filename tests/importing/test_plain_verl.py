@@ -337,3 +337,15 @@ def test_a_penalty_with_no_manager_says_which_one_is_taken():
 
 def test_an_engine_that_verl_leaves_open_is_vllm():
     assert "vLLM" in notes_on(from_script(f"{LEAST} '{ROLLOUT}.name=???'"), f"{ROLLOUT}.name")
+
+
+def test_a_config_that_only_names_verls_layer_is_verls(tmp_path):
+    file = tmp_path / "mine.yaml"
+    file.write_text("defaults: [ppo_trainer, _self_]\nalgorithm: {adv_estimator: grpo}\n")
+    with pytest.raises(InputError, match=f"{MODEL}.path: is missing"):
+        imported(source_of(file, {}), Options())
+
+
+def test_a_limit_on_vllms_context_is_said_to_differ():
+    (note,) = notes_on(from_script(f"{LEAST} {ROLLOUT}.max_model_len=256"), f"{ROLLOUT}.max_model_len")
+    assert note.topic == Topic.DIFFERS

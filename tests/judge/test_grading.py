@@ -69,7 +69,7 @@ def test_reference_is_shown_and_a_row_without_one_gets_no_value():
     ]
     with running_judge() as endpoint:
         scores = grade([judge_at(endpoint.url, column="gold")], rows)
-    assert (scores.values, happened(scores)) == ([[1], [1], [0.2], [None]], {"no_reference": 1})
+    assert (scores.values, happened(scores)) == ([[1], [1], [0.2], [None]], {"unreadable_gold": 1})
     assert {quoted(each, "REFERENCE ANSWER") for each in endpoint.requests} == {"Rome", "0", '["A"]'}
 
 

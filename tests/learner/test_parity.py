@@ -112,7 +112,7 @@ def test_architecture(tmp_path, tiny_model, caplog, architecture, settings, is_p
     transformers.AutoTokenizer.from_pretrained(tiny_model).save_pretrained(model_dir)
     with caplog.at_level("INFO", "grpo_trainer"):
         assert compare(tmp_path, model_dir, {}, {})[0] < LIMIT
-    assert ("Passes are padded" in caplog.text) == is_padded
+    assert ("Micro-batches are padded" in caplog.text) == is_padded
 
 
 def on_two_ranks(folder, model_dir, training, cases):

@@ -72,7 +72,7 @@ def test_sampling_goes_on_between_batches_and_only_current_tokens_probe_the_samp
     assert [seconds > 0 for seconds in column(run, "sampling/overlapped_seconds")[:3:2]] == [False, True]
 
 
-@pytest.mark.parametrize("later", [overlap(3), overlap(1), {}], ids=["same", "lower", "lock-step"])
+@pytest.mark.parametrize("later", [overlap(3), overlap(1), {}], ids=["same", "lower", "lockstep"])
 def test_resumed_run_trains_on_every_prompt_that_was_left_with_new_seeds(tmp_path, answers, later):
     engines = Engine(holding_first_group(until_version=3)), Engine(), Engine()
     first = drive(tmp_path / "1", answers(overlap(3)), engines[0], until=2)

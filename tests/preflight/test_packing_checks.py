@@ -32,7 +32,7 @@ def split(size, ranks=12):
         ("dense", {}, manifest(trainerArgs={"entropy_coef": 0.1}), "Warning", "the entropy bonus"),
         ("dense", {}, manifest(**split(3)), "Error", "4 heads. Set it to 1 or 2 or 4."),
         ("hybrid", {"linear_num_value_heads": 2}, manifest(**split(4)), "Error", "Set it to 1 or 2."),
-        ("convolutions", {}, sft_manifest(**split(2)), "Error", "only packed passes can be split"),
+        ("convolutions", {}, sft_manifest(**split(2)), "Error", "only packed micro-batches can be split"),
         ("dense", STRETCHED, manifest(**split(2)), "Error", "past 64 tokens"),
     ],
 )

@@ -58,7 +58,10 @@ def test_only_what_follows_the_thinking_counts(grader):
         sample(r"<think>\boxed{7}</think>I give up.", solution=7),
         sample(r"<think>\boxed{7}", solution=7),
         sample(r"\boxed{7}", solution=7, think_opened=True),
-    ) == [1, 1, 0, 0, 0, 0]
+        sample(r"[THINK]\boxed{8}[/THINK]It is 7.", solution=7),
+        sample(r"[THINK]\boxed{7}[/THINK]I give up.", solution=7),
+        sample(r"[THINK]\boxed{7}", solution=7),
+    ) == [1, 1, 0, 0, 0, 0, 1, 0, 0]
 
 
 def test_a_row_without_a_gold_keeps_its_other_rewards(grader):

@@ -52,7 +52,7 @@ def test_pool_samples_ahead_of_the_update_within_the_bound_and_the_run_learns(tm
     assert steps_out_of_sync([row for row in rows if not row["sampling/staleness"]]) == []
     assert sum(row["reward"] for row in rows[-3:]) / 3 > rows[0]["reward"] + 0.2
     progress = status_of(folder)["progress"]
-    assert (0 < progress["learnerWaitShare"] < 1, progress["staleness"]) == (True, max(staleness))
+    assert (0 < progress["trainerWaitShare"] < 1, progress["staleness"]) == (True, max(staleness))
 
 
 @pytest.mark.acceptance

@@ -6,7 +6,7 @@ import pytest
 
 from grpo_api.sessions import Execute
 from grpo_sandbox.jail.session.messages import Limits
-from grpo_trainer.core.errors import SandboxAway
+from grpo_trainer.core.errors import SandboxUnavailable
 from support.e2b_standin import API_KEY, TEMPLATE, e2b_standin
 from support.router import need_jail, running_router, suite, wait_until
 from support.sessions import session_at, traces_of
@@ -93,7 +93,7 @@ def test_a_sandbox_that_stops_answering_is_an_outage_and_is_killed(routed):
     with session_at(router) as session:
         before = set(e2b.alive)
         e2b.faults["execute"] += [502] * 3
-        with pytest.raises(SandboxAway, match="E2B failed"):
+        with pytest.raises(SandboxUnavailable, match="E2B failed"):
             session.run("ls")
     wait_until(lambda: before - set(e2b.alive))
     with session_at(router) as session:

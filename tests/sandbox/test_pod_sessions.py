@@ -8,7 +8,7 @@ import pytest
 import requests
 
 from grpo_api.session_pods import KIT_COMMAND, KIT_PATH, ORDERS_PATH
-from grpo_trainer.core.errors import RewardError, SandboxAway
+from grpo_trainer.core.errors import RewardError, SandboxUnavailable
 from grpo_trainer.sessions import BadImage
 from sandbox.pod_node import MEMORY_MIB, running_node, write_kit
 from support.router import TOKEN, refusal, wait_until
@@ -137,7 +137,7 @@ for attempt in (
 
 def test_pod_that_is_lost_is_an_outage(node, session):
     process_of(node, session).kill()
-    with pytest.raises(SandboxAway, match="its pod is lost"):
+    with pytest.raises(SandboxUnavailable, match="its pod is lost"):
         session.run("sleep 100")
 
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from grpo_api.sessions import SESSION_PATH
-from grpo_trainer.core.errors import RewardError, SandboxAway
+from grpo_trainer.core.errors import RewardError, SandboxUnavailable
 from support.router import TOKEN, refusal, running_router, suite, wait_until
 from support.sessions import DAEMON, SMALL, session_at, traces_of
 
@@ -86,7 +86,7 @@ def test_a_killed_keeper_is_an_outage_and_leaves_nothing(router):
     with session_at(router) as session:
         remain = traces_of(session)
         keeper_of(session).kill()
-        with pytest.raises(SandboxAway, match="keeper ended"):
+        with pytest.raises(SandboxUnavailable, match="keeper ended"):
             session.run("ls")
     wait_until(lambda: not remain())
 
@@ -119,7 +119,7 @@ def test_an_idle_session_expires():
         )
         with session_at(router) as session:
             wait_until(lambda: router.metric("sessions") == 0)
-            with pytest.raises(SandboxAway, match="no call for 1 s"):
+            with pytest.raises(SandboxUnavailable, match="no call for 1 s"):
                 session.run("ls")
 
 
@@ -128,7 +128,10 @@ def test_a_draining_router_serves_open_sessions_and_opens_none():
         with session_at(router) as session:
             router.process.send_signal(signal.SIGTERM)
             wait_until(lambda: router.get("/readyz").status_code == 503)
-            with pytest.raises(SandboxAway, match="shutting down"), session_at(router, max_wait_seconds=0):
+            with (
+                pytest.raises(SandboxUnavailable, match="shutting down"),
+                session_at(router, max_wait_seconds=0),
+            ):
                 pass
             remain = traces_of(session)
         assert (router.process.wait(30), remain()) == (0, False)
@@ -140,7 +143,7 @@ def test_the_routers_end_is_an_outage_and_leaves_nothing(number):
         remain, keeper = traces_of(session), keeper_of(session)
         nursery = keeper.parent()
         router.process.send_signal(number)
-        with pytest.raises(SandboxAway):
+        with pytest.raises(SandboxUnavailable):
             session.run("sleep 60", timeout_seconds=90)
         wait_until(lambda: not remain() and not keeper.is_running())
         wait_until(lambda: not nursery.is_running() or nursery.status() == psutil.STATUS_ZOMBIE)
@@ -156,7 +159,7 @@ def test_sessions_that_hold_the_routers_memory_make_others_wait_and_are_lost_bef
             assert (refused["reason"], refused["message"]) == ("Full", "its sessions hold half of its memory")
             assert second.run("echo fits").output == "fits\n"
             # It would have given the memory back before its end.
-            with pytest.raises(SandboxAway, match="together hold over 128 MiB"):
+            with pytest.raises(SandboxUnavailable, match="together hold over 128 MiB"):
                 second.python(f"{cell}; import time; time.sleep(20); del block")
         assert first.python("len(block) >> 20").output == "70\n"
 

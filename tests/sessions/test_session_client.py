@@ -17,7 +17,7 @@ import pytest
 
 from grpo_api.contract import Env
 from grpo_api.open_files import raise_open_file_limit
-from grpo_trainer.core.errors import RewardError, SandboxAway
+from grpo_trainer.core.errors import RewardError, SandboxUnavailable
 from grpo_trainer.episodes.play import LiveEpisode
 from grpo_trainer.runtime.playing_now import EPISODE
 from grpo_trainer.sessions import open_blocking_session, open_session
@@ -85,7 +85,7 @@ def test_what_no_wait_can_mend_is_no_outage_and_shows_no_token(router, path, cau
         open_blocking_session(url=router.url + path, token=token),
     ):
         pass
-    assert not isinstance(error.value, SandboxAway)
+    assert not isinstance(error.value, SandboxUnavailable)
     assert token not in "".join(traceback.format_exception(error.value))
 
 
@@ -94,7 +94,7 @@ def test_misuse_is_no_outage(router):
         session.run("ls", timeout_seconds=0)
     with pytest.raises(RewardError, match="inside its `with` block") as error:
         session.run("ls")
-    assert not isinstance(error.value, SandboxAway)
+    assert not isinstance(error.value, SandboxUnavailable)
 
 
 def test_threads_with_loops_of_their_own_and_blocking_threads_wait_their_turn(router):
@@ -170,7 +170,7 @@ def test_a_lost_reply_is_an_outage_and_the_command_is_not_sent_again(router):
         async with Service(router).serving() as service, async_session_at(service) as session:
             service.drops_replies = True
             for _ in range(2):
-                with pytest.raises(SandboxAway, match="connection was lost"):
+                with pytest.raises(SandboxUnavailable, match="connection was lost"):
                     await session.python("1")
 
     before = router.metric("session_calls_total", kind="Python", exceeded="none")
@@ -184,7 +184,7 @@ def test_opening_waits_out_an_outage_and_calls_stay_with_their_replica(router):
         port = reserved.getsockname()[1]
     url, reasons = f"http://127.0.0.1:{port}", []
     with (
-        pytest.raises(SandboxAway, match="Gave up waiting"),
+        pytest.raises(SandboxUnavailable, match="Gave up waiting"),
         open_blocking_session(url=url, max_wait_seconds=0),
     ):
         pass

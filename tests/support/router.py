@@ -12,7 +12,8 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from grpo_api.grading import GRADE_PATH, TOKEN_VARIABLE, Case, GradeReply, GradeRequest, Program, Suite
+from grpo_api.contract import Env
+from grpo_api.grading import GRADE_PATH, Case, GradeReply, GradeRequest, Program, Suite
 from grpo_sandbox.jail.landlock import kernel_abi
 from grpo_sandbox.jail.syscalls import SUPPORTED
 
@@ -81,7 +82,7 @@ class Router:
 @contextlib.contextmanager
 def running_router(*flags, **variables):
     need_jail()
-    environment = {**os.environ, TOKEN_VARIABLE: TOKEN, **variables}
+    environment = {**os.environ, Env.SANDBOX_TOKEN: TOKEN, **variables}
     with subprocess.Popen([*COMMAND, *flags], env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield Router(process)

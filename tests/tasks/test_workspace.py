@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from grpo_trainer.core.errors import SandboxAway
+from grpo_trainer.core.errors import SandboxUnavailable
 from grpo_trainer.data.rows import read_file
 from grpo_trainer.workflows.end_state.workspace import BrokenTask
 from sandbox.pod_node import running_node, write_kit
@@ -181,7 +181,7 @@ def test_a_router_that_is_lost_before_the_tests_gives_no_verdict(work, session):
             router.process.kill()
             router.process.wait()
 
-        with pytest.raises(SandboxAway):
+        with pytest.raises(SandboxUnavailable):
             work(task_row(), FIX, kill, url=router.url, session=session)
 
 

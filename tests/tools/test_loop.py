@@ -110,7 +110,7 @@ def test_an_episode_that_meets_a_limit_is_graded_on_its_last_reply(play, spec, e
 
 def test_calls_past_the_limit_are_not_run_and_long_results_are_cut(play):
     calls = [("echo", {"text": "abc", "times": 100})] * 2
-    limits = {"maxCallsPerTurn": 1, "maxOutputChars": 100}
+    limits = {"maxCallsPerTurn": 1, "maxOutputCharacters": 100}
     (cut, _), (_, error) = answers_of(play([ECHO], written(FAMILY, *calls), RIGHT, toolUse=limits))
     assert (error, len(cut) <= 100, "[cut from 300 characters]" in cut) == ("TooManyCalls", True, True)
 

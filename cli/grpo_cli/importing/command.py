@@ -45,7 +45,8 @@ def effective_batch(spec: RunSpec) -> str:
     workers, per_pass = spec.workers, spec.training.per_device_batch_size
     size = spec.batch_size if isinstance(spec, GRPORunSpec) else spec.step_size
     devices = f"{workers.world_size} {'GPU' if workers.gpus else 'CPU'}{'s' * (workers.world_size > 1)}"
-    product = f"{devices} x {per_pass} a pass x {size // (workers.world_size * per_pass)} passes"
+    count = size // (workers.world_size * per_pass)
+    product = f"{devices} x {count} micro-batch{'es' * (count > 1)} of {per_pass}"
     if not isinstance(spec, GRPORunSpec):
         unit = "transitions" if spec.kind == "RetrieverRun" else "sequences"
         return f"effective batch {size} {unit} ({product})"

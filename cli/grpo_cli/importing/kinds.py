@@ -7,7 +7,7 @@ from pathlib import Path
 from grpo_api.errors import InputError
 from grpo_api.yaml_files import read_source
 from grpo_cli.importing.draft import Imported
-from grpo_cli.importing.layers import composed
+from grpo_cli.importing.layers import VERL_LAYERS, composed
 from grpo_cli.importing.open_r1.recipes import import_grpo, import_sft
 from grpo_cli.importing.qrag.recipe import import_qrag
 from grpo_cli.importing.ragen.config import import_ragen
@@ -85,7 +85,11 @@ def source_of(path: Path, keys: Mapping[str, str]) -> Source:
 
 def imported(source: Source, options: Options) -> Imported:
     is_layered = isinstance(source.values.get("defaults"), list)
-    keys = composed(source)[0].values if is_layered else source.values
+    keys = set(source.values)
+    if is_layered:
+        whole, layers = composed(source)
+        # verl's own layers hold its mark.
+        keys = {*whole.values, *["actor_rollout_ref"] * any(each in VERL_LAYERS for each in layers.missing)}
     for kind in KINDS:
         if mark := next((key for key in kind.marks.split() if key in keys), None):
             if kind.importer:

@@ -20,7 +20,7 @@ class Columns:
     prompt: str | None = None
     """For SFT with no `answer`, the column that holds whole examples."""
     answer: str | None = None
-    """The reference answer, the tests, or the reply to imitate."""
+    """The gold answer, the tests, or the reply to imitate."""
     holds_messages: bool = False
     picks: int | None = None
     """For a retriever, the most gold passages of a question."""

@@ -15,7 +15,7 @@ from grpo_cli.report.markup import Content, Html, note, tag
 from grpo_cli.report.runs import Run
 from grpo_cli.report.timing import time_spent
 from grpo_trainer.health.history import CUT_OFF, EQUAL_GROUPS, LENGTH, LOGP_GAP
-from grpo_trainer.health.waits import LEARNER_WAITS, MEAN_STALENESS, SAMPLERS_WAIT, SERVERS, STALENESS
+from grpo_trainer.health.waits import MEAN_STALENESS, SAMPLERS_WAIT, SERVERS, STALENESS, TRAINER_WAITS
 
 # A second guard, behind the escaping: the browser runs no script and fetches nothing.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -36,7 +36,7 @@ _METRICS = (
     Metric(LOGP_GAP, "Log-probability gap to vLLM", may_be_log=True),
 )
 _OF_WAITS = (
-    Metric(LEARNER_WAITS, "Time in which the learner waits", is_share=True),
+    Metric(TRAINER_WAITS, "Time in which the trainer waits", is_share=True),
     Metric(SAMPLERS_WAIT, "Time in which the samplers wait", is_share=True),
     Metric(SERVERS, "Servers"),
     Metric(STALENESS, "Staleness of the oldest token, in steps"),

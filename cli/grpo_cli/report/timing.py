@@ -82,7 +82,7 @@ def _waits(run: Run) -> Content:
         samplers, oldest, mean = span.sampler_share, span.staleness, span.mean_staleness
         return {
             "Over": name,
-            "Learner waits": f"{span.learner_share:.0%}",
+            "Trainer waits": f"{span.trainer_share:.0%}",
             "For late groups": f"{span.share_of(span.late):.0%}" if span.late else None,
             "Samplers wait": None if samplers is None else f"{samplers:.0%}",
             "Most staleness, in steps": None if oldest is None else short(oldest),

@@ -25,7 +25,7 @@ class JobSet(IndexedJob):
     def build(self, run: Run, attempt: int, template: Template) -> list[Json]:
         asked, job = run.spec.scheduling, indexed(run, template, self.leader_host(run, attempt))
         # Only the Job tells of a pod that has been lost, so the operator watches that too.
-        labels = naming.labels(run, "nodes", attempt)
+        labels = naming.labels(run, "node", attempt)
         own = {"metadata": {"labels": labels, **scheduling.gang(asked, job["parallelism"])}, "spec": job}
         # With no failurePolicy, the set fails when its Job does, and leaves that Job's pods as they ended.
         spec = {

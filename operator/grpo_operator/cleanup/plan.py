@@ -33,7 +33,7 @@ def objects(run: Run, settings: Settings) -> list[Json]:
     template = jobs.pod_template(run, labels, work, [scratch], settings)
     # Not `suspend`, which Kueue lifts when it manages all Jobs.
     spec = {"parallelism": 0, "completions": 1, "ttlSecondsAfterFinished": _LOG_KEPT_SECONDS}
-    name = naming.child_name(run, f"erase-{naming.digest(template, 4)}")
+    name = naming.child_name(run, f"cleanup-{naming.digest(template, 4)}")
     job = naming.child(run, "Job", name, labels, {"spec": spec | {"template": template}}, owned=False)
     return [naming.annotated(job, KIND_ANNOTATION, run.kind)]
 

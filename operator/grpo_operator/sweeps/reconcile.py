@@ -70,7 +70,8 @@ class SweepReconciler:
             sweep = parse(GRPOSweep, raw, key.name)
             members = self._members_of(key, sweep)
         except InvalidRun as error:
-            await self._write(raw, old, refused(old, str(error), raw["metadata"]["generation"], now))
+            if not old.is_final:
+                await self._write(raw, old, refused(old, str(error), raw["metadata"]["generation"], now))
             return None
         runs = await self.cluster.runs_of(sweep, fresh=fresh)
         planned = plan(sweep, members, runs, now=now)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from grpo_trainer.core.errors import RewardError, SandboxAway
+from grpo_trainer.core.errors import RewardError, SandboxUnavailable
 from grpo_trainer.sessions import open_blocking_session
 from sandbox.jail.harness import TOKEN, attempt
 
@@ -40,7 +40,7 @@ def test_without_landlock_there_are_no_sessions(jail):
     refused = pytest.raises(RewardError, match="sessions need Landlock")
     with refused as error, open_blocking_session(url=jail.address, token=TOKEN):
         pass
-    assert not isinstance(error.value, SandboxAway)
+    assert not isinstance(error.value, SandboxUnavailable)
 
 
 def test_no_listener_is_reached(session, tmp_path):

@@ -26,7 +26,7 @@ from grpo_trainer.benchmarks.subject import Setup, Subject, fetch_setup
 from grpo_trainer.benchmarks.versions import versions
 from grpo_trainer.core.digests import digest
 from grpo_trainer.core.episode import Episode
-from grpo_trainer.core.errors import RunFailure, SandboxAway
+from grpo_trainer.core.errors import RunFailure, SandboxUnavailable
 from grpo_trainer.core.filters import grouped
 from grpo_trainer.core.rollout import seed_of
 from grpo_trainer.data.held_out import asks_by_prompt, held_out_prompts
@@ -74,7 +74,10 @@ def _puzzles(
             # A benchmark with environments of its own is not given the ConfigMaps of training's, and does not
             # wait for training's servers.
             impatient = replace(context, max_wait_seconds=0)
-            with contextlib.suppress(ImportError, Outage, SandboxAway), Services(impatient) as trainings:
+            with (
+                contextlib.suppress(ImportError, Outage, SandboxUnavailable),
+                Services(impatient) as trainings,
+            ):
                 shared = overlap.with_training(looks, spec, trainings)
                 counts["puzzles_in_training"], is_seen = sum(shared.is_seen), shared.is_seen
                 level = logging.WARNING if any(is_seen) else logging.INFO

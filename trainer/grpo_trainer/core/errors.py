@@ -68,9 +68,9 @@ class RewardError(Exception):
         self.sample = sample
 
 
-class SandboxAway(RewardError):
+class SandboxUnavailable(RewardError):
     """An outage of the sandbox has outlasted `GradingContext.max_wait_seconds`."""
 
     @staticmethod
-    def given_up(reason: str) -> "SandboxAway":
-        return SandboxAway(f"{reason}. Gave up waiting. Check the router and its log.")
+    def given_up(reason: str) -> "SandboxUnavailable":
+        return SandboxUnavailable(f"{reason}. Gave up waiting. Check the router and its log.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from grpo_api.environments import Environment
 from grpo_api.errors import Outage
 from grpo_api.spec import GRPORunSpec
-from grpo_trainer.core.errors import SandboxAway
+from grpo_trainer.core.errors import SandboxUnavailable
 from grpo_trainer.environments.catalogue import opened
 from grpo_trainer.environments.services import Services
 
@@ -29,7 +29,7 @@ def look_or_name(rules: Environment, number: int, services: Services) -> str:
     """Gives the first look, or the name of a puzzle that cannot start. Its episodes will report why."""
     try:
         return first_look(rules, number, services)
-    except (ImportError, Outage, SandboxAway):  # then none can
+    except (ImportError, Outage, SandboxUnavailable):  # then none can
         raise
     except (Exception, SystemExit):
         game, seed = rules.puzzle(number)

@@ -2,7 +2,7 @@
 
 from grpo_api.environments import Environment, Game
 from grpo_api.errors import Outage
-from grpo_trainer.core.errors import RewardError, RunFailure, SandboxAway
+from grpo_trainer.core.errors import RewardError, RunFailure, SandboxUnavailable
 from grpo_trainer.environments.catalogue import ELSEWHERE, opened
 from grpo_trainer.environments.history import History
 from grpo_trainer.environments.playing import checked_observation, checked_transition
@@ -30,7 +30,7 @@ def try_out(rules: Environment, chat: Chat, where: str, services: Services) -> d
         except RunFailure:
             raise
         except (Exception, SystemExit) as error:
-            if game.name in ELSEWHERE and isinstance(error, Outage | SandboxAway):
+            if game.name in ELSEWHERE and isinstance(error, Outage | SandboxUnavailable):
                 raise Outage(f"{where}.mix[{at}]: {error}") from None
             if game.name in ELSEWHERE and isinstance(error, RewardError):
                 raise RunFailure(

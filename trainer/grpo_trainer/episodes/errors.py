@@ -2,7 +2,7 @@
 
 from grpo_api.errors import Outage
 from grpo_trainer.core.episode import Blame, Verdict
-from grpo_trainer.core.errors import RewardError, SandboxAway
+from grpo_trainer.core.errors import RewardError, SandboxUnavailable
 from grpo_trainer.rewards.custom.exceptions import failure_of
 
 
@@ -14,7 +14,7 @@ def error_summary(error: BaseException) -> str:
 def _blame(error: BaseException) -> Blame:
     if isinstance(error, BaseExceptionGroup):
         return "service" if "service" in map(_blame, error.exceptions) else "model"
-    if isinstance(error, Outage | SandboxAway) or failure_of(error).kind == "outage":
+    if isinstance(error, Outage | SandboxUnavailable) or failure_of(error).kind == "outage":
         return "service"
     return "task" if isinstance(error, RewardError) else "model"
 

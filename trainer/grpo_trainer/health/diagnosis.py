@@ -14,7 +14,7 @@ from grpo_trainer.health.history import (
     History,
 )
 from grpo_trainer.health.progress_rules import abandoned_task, judge_progress
-from grpo_trainer.health.sampler_rules import skewed_weights, stale_weights
+from grpo_trainer.health.sampler_rules import off_policy, stale_weights
 from grpo_trainer.health.source_findings import with_sources
 from grpo_trainer.health.wait_rules import long_wait
 from grpo_trainer.health.wording import finding, way_back
@@ -23,7 +23,7 @@ _RECENT_STEPS = 50
 _RECENT_ROWS = 10
 _OF_PROGRESS: tuple[FindingReason, ...] = ("Collapsed", "RewardHacking", "NotImproving")
 _GRAVEST_FIRST: tuple[FindingReason, ...] = (
-    *("Diverged", "NoUpdates", "GradingErrors", "SkewedWeights", "StaleWeights", "NoSignal", "Truncated"),
+    *("Diverged", "NoUpdates", "GradingErrors", "OffPolicy", "StaleWeights", "NoSignal", "Truncated"),
     *_OF_PROGRESS,
     *("NoBetterThanSimilarity", "NoCheckpoints", *OF_SPEED, "TooEarly"),
 )
@@ -53,20 +53,20 @@ def _of_totals(history: History) -> list[Finding]:
     if abandoned and progress and progress.reason == abandoned.reason:
         progress = None
     too_early = progress if progress and progress.reason == "TooEarly" else None
-    skewed = skewed_weights(history)
+    far_off = off_policy(history)
     found = [
         diverged,
         no_updates,
         abandoned,
         _grading_errors(history),
-        skewed,
+        far_off,
         stale_weights(history),
         _no_signal(history),
         _truncated(history),
         None if too_early else progress,
         _no_better_than_similarity(history),
         _no_checkpoints(history),
-        long_wait(history, may_be_staler=not (skewed or diverged)),
+        long_wait(history, may_be_staler=not (far_off or diverged)),
         None if diverged or no_updates or abandoned else too_early,
     ]
     return [each for each in found if each]

@@ -47,7 +47,7 @@ def stale_weights(history: History) -> Finding | None:
     )
 
 
-def skewed_weights(history: History) -> Finding | None:
+def off_policy(history: History) -> Finding | None:
     """Reports importance weights whose mean is far from 1."""
     # TRL logs exactly 1 for a batch with no tokens to compare.
     weights = [value for value in history.curve(IMPORTANCE_WEIGHT).values[-_MOST_WEIGHT_ROWS:] if value != 1]
@@ -65,7 +65,7 @@ def skewed_weights(history: History) -> Finding | None:
     lower = f"rollout.maxStaleness, which is {staleness}, or " if is_too_stale else ""
     return finding(
         history,
-        "SkewedWeights",
+        "OffPolicy",
         f"The mean importance weight of recent batches is {usual:.2g}, where it should be near 1, so "
         + ("much of each update is lost." if usual < 1 else "updates are inflated."),
         "Set {vllm_importance_sampling_mode} to token_truncate, and leave its bounds at their defaults. If "

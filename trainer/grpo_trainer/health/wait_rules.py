@@ -1,4 +1,4 @@
-"""Findings on a learner or samplers that wait for long, with the setting that would end the wait."""
+"""Findings on a trainer or samplers that wait for long, with the setting that would end the wait."""
 
 import math
 
@@ -9,8 +9,8 @@ from grpo_trainer.health.waits import Span
 from grpo_trainer.health.wording import finding
 
 _LEAST_BATCHES, _LEAST_SECONDS = 10, 600
-# Shares of the time. Samplers get more room, since some to spare is what keeps the learner busy.
-_LEARNER_LIMIT, _SAMPLER_LIMIT, _NEGLIGIBLE = 0.25, 0.35, 0.1
+# Shares of the time. Samplers get more room, since some to spare is what keeps the trainer busy.
+_TRAINER_LIMIT, _SAMPLER_LIMIT, _NEGLIGIBLE = 0.25, 0.35, 0.1
 _TARGET_LOAD = 0.85
 # The most that the API accepts.
 _MOST_GPUS, _MOST_REPLICAS = 72, 256
@@ -26,25 +26,25 @@ def long_wait(history: History, *, may_be_staler: bool) -> Finding | None:
         return None
     if spec.rollout.overlap != (span.staleness is not None):
         return None  # the spec has changed, and its attempt has taken no step yet
-    learner, samplers = _shares(span)
-    if learner < _LEARNER_LIMIT and samplers < _SAMPLER_LIMIT:
+    trainer, samplers = _shares(span)
+    if trainer < _TRAINER_LIMIT and samplers < _SAMPLER_LIMIT:
         return None
-    reason: FindingReason = "LearnerWaits" if learner >= _LEARNER_LIMIT else "SamplersWait"
+    reason: FindingReason = "TrainerWaits" if trainer >= _TRAINER_LIMIT else "SamplersWait"
     return finding(
         history,
         reason,
-        f"In steps {span.first_step} to {span.last_step}, the learner waited {learner:.0%} of the time and "
+        f"In steps {span.first_step} to {span.last_step}, the trainer waited {trainer:.0%} of the time and "
         f"the samplers {samplers:.0%}.",
         _with_overlap(spec, span, may_be_staler) if spec.rollout.overlap else _in_lock_step(spec, span),
     )
 
 
 def _shares(span: Span) -> tuple[float, float]:
-    return span.learner_share, span.sampler_share or 0
+    return span.trainer_share, span.sampler_share or 0
 
 
 def _is_grading_slow(span: Span) -> bool:
-    return span.learner_share >= _LEARNER_LIMIT and span.grading > span.waited / 2
+    return span.trainer_share >= _TRAINER_LIMIT and span.grading > span.waited / 2
 
 
 def _slow_rewards(span: Span) -> str:
@@ -62,23 +62,23 @@ def _in_lock_step(spec: GRPORunSpec, span: Span) -> str:
             "They take turns. A new run without trainerArgs.vllm_importance_sampling_correction could use "
             "rollout.overlap, so that both work at once."
         )
-    learner, samplers = _shares(span)
+    trainer, samplers = _shares(span)
     advice = "They take turns. Set rollout.overlap to true, so that both work at once."
     # Where one side has nearly all the work, overlap alone gains little.
-    if samplers < _LEARNER_LIMIT and (more := _more_samplers(spec, span, staleness=1)):
+    if samplers < _TRAINER_LIMIT and (more := _more_samplers(spec, span, staleness=1)):
         return f"{advice} {more}"
-    if learner < _LEARNER_LIMIT and (fewer := _fewer_samplers(spec, span)):
+    if trainer < _TRAINER_LIMIT and (fewer := _fewer_samplers(spec, span)):
         return f"{advice} {fewer}"
     return advice
 
 
 def _with_overlap(spec: GRPORunSpec, span: Span, may_be_staler: bool) -> str:
-    learner, samplers = _shares(span)
-    if learner < _NEGLIGIBLE:
-        return " ".join(filter(None, [_fewer_samplers(spec, span), _faster_learner(span)]))
+    trainer, samplers = _shares(span)
+    if trainer < _NEGLIGIBLE:
+        return " ".join(filter(None, [_fewer_samplers(spec, span), _faster_trainer(span)]))
     if _is_grading_slow(span):
         return _slow_rewards(span)
-    is_late, do_both_wait = span.late > span.waited / 2, samplers >= _LEARNER_LIMIT
+    is_late, do_both_wait = span.late > span.waited / 2, samplers >= _TRAINER_LIMIT
     if not (is_late or do_both_wait) and (more := _more_samplers(spec, span, spec.max_staleness)):
         return more
     can_be_staler = may_be_staler and spec.max_staleness < _MOST_ADVISED_STALENESS
@@ -87,8 +87,8 @@ def _with_overlap(spec: GRPORunSpec, span: Span, may_be_staler: bool) -> str:
         if not _is_at_bound(spec, span):
             return _neither_side(spec)
         # Groups that are with no server, and have not finished, are with their rewards or environments.
-        both_at_once = learner + samplers - 1
-        if both_at_once >= _LEARNER_LIMIT and _groups_under_way(spec, spec.max_staleness) >= 2 * span.servers:
+        both_at_once = trainer + samplers - 1
+        if both_at_once >= _TRAINER_LIMIT and _groups_under_way(spec, spec.max_staleness) >= 2 * span.servers:
             return _neither_side(spec) + (f" {staler} if they have capacity to spare." if staler else "")
     cause = "The wait is for late groups." if is_late else "Too few groups are under way to fill the servers."
     if staler:
@@ -118,16 +118,16 @@ def _groups_under_way(spec: GRPORunSpec, staleness: int) -> int:
 
 def _staleness_needed(spec: GRPORunSpec, span: Span) -> int:
     """A bound of k has k + 1 batches under way, and by Little's law the pace grows with their number."""
-    learner, samplers = _shares(span)
-    avoidable = min(max(span.share_of(span.late), min(learner, samplers)), 0.99)
+    trainer, samplers = _shares(span)
+    avoidable = min(max(span.share_of(span.late), min(trainer, samplers)), 0.99)
     needed = math.ceil(round((spec.max_staleness + 1) / (1 - avoidable), 2)) - 1
     return min(max(needed, spec.max_staleness + 1), _MOST_ADVISED_STALENESS)
 
 
 def _load(span: Span) -> float:
-    """The samplers' work as a multiple of what they can do while the learner does its own."""
-    learner, samplers = _shares(span)
-    return (1 - samplers) / max(1 - learner, 0.01)
+    """The samplers' work as a multiple of what they can do while the trainer does its own."""
+    trainer, samplers = _shares(span)
+    return (1 - samplers) / max(1 - trainer, 0.01)
 
 
 def _sidecar_gpus(spec: GRPORunSpec, factor: float) -> int:
@@ -165,8 +165,8 @@ def _fewer_samplers(spec: GRPORunSpec, span: Span) -> str | None:
     return setting and f"Fewer samplers would keep up. Set {setting}."
 
 
-def _faster_learner(span: Span) -> str:
+def _faster_trainer(span: Span) -> str:
     if span.share_of(span.updating) < 0.5:
-        return "The learner spends most of its time on saving and on sending weights, not on updates."
+        return "The trainer spends most of its time on saving and on sending weights, not on updates."
     times = min(1 / max(_load(span), 0.01), 10)
     return f"To use all of them, start a new run with about {times:.2g} times the trainer's GPUs."

@@ -1,4 +1,4 @@
-"""Works out from a run's rows for how long its learner and its samplers wait for each other."""
+"""Works out from a run's rows for how long its trainer and its samplers wait for each other."""
 
 import math
 from collections import deque
@@ -18,7 +18,7 @@ WAIT_METRICS = (OUTAGE, STALENESS, MEAN_STALENESS, _LATE, SERVERS, _LOST, _SERVE
 """What this reads of a row, beside its times, its attempt and its reward."""
 
 # The curves that follow from them.
-LEARNER_WAITS, SAMPLERS_WAIT = "waits/learner", "waits/samplers"
+TRAINER_WAITS, SAMPLERS_WAIT = "waits/trainer", "waits/samplers"
 
 _RECENT_BATCHES = 20
 _KEPT_BATCHES = 1000
@@ -32,13 +32,13 @@ def _share(part: float, whole: float) -> float:
 
 @dataclass(frozen=True)
 class Span:
-    """The time from one batch's arrival at the learner to a later one's. Durations are in seconds."""
+    """The time from one batch's arrival at the trainer to a later one's. Durations are in seconds."""
 
     first_step: int
     last_step: int
     batches: int = 0
     seconds: float = 0
-    """Of the learner, as are the next four."""
+    """Of the trainer, as are the next four."""
     waited: float = 0
     grading: float = 0
     """The part of the wait that came after the completions."""
@@ -57,7 +57,7 @@ class Span:
     had_outage: bool = False
 
     @property
-    def learner_share(self) -> float:
+    def trainer_share(self) -> float:
         return self.share_of(self.waited)
 
     @property
@@ -132,7 +132,7 @@ class Waits:
     """Grows a row at a time, and keeps a span for each recent batch.
 
     It leaves out the time up to each attempt's first batch, in which vLLM starts and nothing can overlap. It
-    is only for samplers with devices of their own: a learner that samples by itself waits for nobody.
+    is only for samplers with devices of their own: a trainer that samples by itself waits for nobody.
     """
 
     def __init__(self) -> None:
@@ -158,7 +158,7 @@ class Waits:
             span = replace(span, had_outage=True)
         self._spans.append(span)
         self.overall = self.overall.then(span) if self.overall else span
-        shares = {LEARNER_WAITS: span.learner_share, SAMPLERS_WAIT: span.sampler_share}
+        shares = {TRAINER_WAITS: span.trainer_share, SAMPLERS_WAIT: span.sampler_share}
         return {name: share for name, share in shares.items() if share is not None}
 
     def recent(self) -> Span | None:

@@ -150,5 +150,5 @@ class Forward:
         if not self.is_laid_out and self.split.size > 1:
             raise RunFailure("InvalidSpec", f"spec.training.contextParallel: {cause} and split. Set it to 1.")
         if not self.is_laid_out:
-            logger.warning("Passes are padded, since %s", cause)
+            logger.warning("Micro-batches are padded, since %s", cause)
         return self.is_laid_out

@@ -84,7 +84,10 @@ class Packable:
         if size == 1:
             return None
         if cause := self.why_not(longest):
-            return f"{field}: only packed passes can be split, and the model has none: {cause}. Set it to 1."
+            return (
+                f"{field}: only packed micro-batches can be split, and the model has none: {cause}. "
+                "Set it to 1."
+            )
         if (self.stretches_past or longest) < longest:
             return (
                 f"{field}: past {self.stretches_past:,} tokens the model's rotary frequencies follow the "

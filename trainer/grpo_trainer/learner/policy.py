@@ -56,7 +56,7 @@ class PolicyObjective:
         self._is_planned = cause is None and (config.is_packed or not config.has_fixed_micro_batches)
         self._may_lay_out = self._is_planned and config.is_packed
         if self._may_lay_out and (obstacle := self._packable.why_not(config.longest_sequence)):
-            logger.info("Passes are padded, since %s", obstacle)
+            logger.info("Micro-batches are padded, since %s", obstacle)
             self._may_lay_out = False
         self._add_head(base_of(model), "log_probs", "entropy")
         if config.cast_lm_head_to_fp32:  # the loss reads the head's weights, and a sampler calls it

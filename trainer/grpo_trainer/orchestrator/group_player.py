@@ -147,7 +147,7 @@ class GroupPlayer:
             play.answered.add_done_callback(lambda _: self._answered.put(playing))
 
     def _grade(self, source: int) -> None:
-        """Whatever piles up during a call goes in the next, up to the size that it has in lock-step."""
+        """Whatever piles up during a call goes in the next, up to the size that it has in lockstep."""
         waiting = self._to_grade[source]
         while (first := waiting.get()) and not self._closing.is_set():
             groups = [first]

@@ -1,4 +1,4 @@
-"""Supplies batches in lock-step. A round plays a group for each of some tasks, spread over the ranks."""
+"""Supplies batches in lockstep. A round plays a group for each of some tasks, spread over the ranks."""
 
 import contextlib
 from collections import Counter

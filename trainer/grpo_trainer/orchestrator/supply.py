@@ -1,4 +1,4 @@
-"""What the orchestrator needs of whatever plays its groups, be it in lock-step or ahead of training."""
+"""What the orchestrator needs of whatever plays its groups, be it in lockstep or ahead of training."""
 
 from abc import ABC, abstractmethod
 from collections import Counter

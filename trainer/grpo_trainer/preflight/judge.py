@@ -24,7 +24,7 @@ def _made_up(reward: Reward) -> Posed:
 
 
 def _marks(reward: Reward, grader: Grader, rows: Sequence[Posed]) -> Iterator[list[Mark]]:
-    """For each row, the mark of an empty-handed answer, and then that of any reference answer."""
+    """For each row, the mark of an empty-handed answer, and then that of any gold answer."""
     for posed in rows:
         answers = [NO_ANSWER, *([str(posed.row[reward.column])] if reward.column else [])]
         samples = [completed(replace(posed, think_opened=False), answer) for answer in answers]
@@ -42,7 +42,7 @@ def _verdict(name: CheckName, reward: Reward, tried: Iterator[list[Mark]]) -> Ch
             continue
         wrong, *right = (mark.value or 0.0 for mark in marks)
         scored = f"{reward.label}: {reward.model} gives {NO_ANSWER!r} {wrong:.3g}"
-        scored += "".join(f" and the reference answer {value:.3g}" for value in right)
+        scored += "".join(f" and the gold answer {value:.3g}" for value in right)
         # With a negative weight, the rubric scores a fault, which neither answer need have.
         if not right or right[0] > wrong or reward.weight < 0:
             return warning(name, "RewardFailed", failure) if failure else passed(name, f"{scored}.")

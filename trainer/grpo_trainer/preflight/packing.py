@@ -24,7 +24,7 @@ def check_packing(spec: LanguageRunSpec, packable: Packable, longest: int) -> li
             message = f"Updates are not packed, since {coupling} depends on the whole micro-batch."
         elif cause:
             message = (
-                f"The model is not packed, since {cause}. Its passes are padded rows, up to "
+                f"The model is not packed, since {cause}. Its micro-batches are padded rows, up to "
                 "spec.training.perDeviceBatchSize of them, each with its own copy of the prompt."
             )
     elif isinstance(spec, SFTRunSpec) and spec.sequences.packing and cause:

@@ -8,6 +8,7 @@ from fractions import Fraction
 from pydantic import ValidationError
 
 from grpo_api.base import Json
+from grpo_api.divisors import divisors
 from grpo_api.language_spec import LanguageRunSpec
 from grpo_api.overrides import assign
 from grpo_api.spec import GRPORunSpec
@@ -18,10 +19,6 @@ from grpo_trainer.preflight.verdicts import size
 
 _MOST_NODES = 64
 _FILLED = 0.9  # the rest is for the estimate's error
-
-
-def _divisors(number: int) -> list[int]:
-    return [each for each in range(1, number + 1) if number % each == 0]
 
 
 def changed(spec: LanguageRunSpec, changes: Json) -> LanguageRunSpec | None:
@@ -54,7 +51,7 @@ def _shorter_passes(spec: LanguageRunSpec, shape: Shape, length: int) -> Iterato
     """From the passes as they are to the shortest that a rank can be left with."""
     training = spec.training
     for_each_rank = training.per_device_batch_size * training.gradient_accumulation_steps
-    splits = [n for n in _divisors(shape.context_heads) if n > training.context_parallel]
+    splits = [n for n in divisors(shape.context_heads) if n > training.context_parallel]
     yield {}
     if isinstance(spec, GRPORunSpec) and spec.packs_updates:
         for split in (training.context_parallel, *splits):
@@ -62,7 +59,7 @@ def _shorter_passes(spec: LanguageRunSpec, shape: Shape, length: int) -> Iterato
             fewer = {"update.maxTokens": tokens} if tokens < spec.pass_tokens else {}
             yield {"training.contextParallel": split} | fewer
     else:
-        yield from (_batch(spec, n, for_each_rank) for n in _divisors(training.per_device_batch_size)[-2::-1])
+        yield from (_batch(spec, n, for_each_rank) for n in divisors(training.per_device_batch_size)[-2::-1])
         yield from (_batch(spec, 1, for_each_rank) | {"training.contextParallel": split} for split in splits)
 
 
@@ -75,7 +72,7 @@ def _more_nodes(spec: LanguageRunSpec) -> Iterator[Json]:
             yield {"workers.nodes": more}
         elif for_each_node % more == 0:
             share = for_each_node // more
-            per_device = max(n for n in _divisors(share) if n <= training.per_device_batch_size)
+            per_device = max(n for n in divisors(share) if n <= training.per_device_batch_size)
             yield {"workers.nodes": more} | _batch(spec, per_device, share)
 
 
@@ -88,7 +85,7 @@ def _layouts(spec: LanguageRunSpec) -> Iterator[Json]:
     if training.uses_deepspeed or changed(spec, sharded) is None:
         sharded |= {"training.sharding": "ZeRO3"}
     yield sharded
-    for nodes in _divisors(spec.workers.nodes):
+    for nodes in divisors(spec.workers.nodes):
         if nodes > (training.nodes_per_replica or spec.workers.nodes):
             yield sharded | {"training.nodesPerReplica": nodes}
     sharded |= {"training.nodesPerReplica": None}

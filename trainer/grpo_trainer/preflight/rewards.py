@@ -92,7 +92,7 @@ def _probes(reward: Reward, rows: Iterator[Posed], context: GradingContext) -> l
     if not reward.runs_code:
         limit = context.max_completion_tokens
         return [probes.for_text(reward, posed, limit) for posed in islice(rows, _ROWS_TRIED)]
-    built = (probes.for_code(p, problem_of(reward, p.row, 0, False)) for p in islice(rows, _ROWS_SEARCHED))
+    built = (probes.for_code(p, problem_of(reward, p.row)) for p in islice(rows, _ROWS_SEARCHED))
     first = next(built)
     with_right = (probe for some in ([first], built) for probe in some if probe.right)
     return list(islice(with_right, _ROWS_TRIED)) or [first]

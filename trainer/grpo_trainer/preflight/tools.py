@@ -54,7 +54,7 @@ def _fault(tool: LoadedTool, episode: Episode) -> Check | None:
         excuse = "These arguments are made up, so this may be as it should."
         return warning("tools", "ToolFailed", f"{said} failed: {calls[0].output:.300} {excuse}")
     if episode.ending == "PromptTooLong":
-        fix = "Raise spec.toolUse.maxTokens, or lower maxOutputChars."
+        fix = "Raise spec.toolUse.maxTokens, or lower maxOutputCharacters."
         return warning("tools", "PromptTooLong", f"{said} its result left no room for a reply. {fix}")
     if episode.ending != "Done" or episode.trajectories[0].flaw == "failed":
         cause = episode.error or "A reward function raised on its answer."

@@ -12,7 +12,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
 from grpo_api.errors import Outage
 from grpo_api.preflight import MAX_CHECK_CHARS, Check, CheckName
 from grpo_api.redaction import redacted
-from grpo_trainer.core.errors import RunFailure, SandboxAway
+from grpo_trainer.core.errors import RunFailure, SandboxUnavailable
 from grpo_trainer.hub.refusals import refusal_in
 from grpo_trainer.runtime.failures import describe
 
@@ -21,7 +21,7 @@ GIB = 2**30
 
 _GRAVEST_FIRST = ("Error", "Warning", "Passed")
 _TRANSIENT_REASONS = ("Outage", "Crashed", "DiskFull")
-_OUTAGES = (Outage, SandboxAway, ConnectionError, TimeoutError, socket.gaierror, httpx.TransportError)
+_OUTAGES = (Outage, SandboxUnavailable, ConnectionError, TimeoutError, socket.gaierror, httpx.TransportError)
 _OFFLINE = (LocalEntryNotFoundError, OfflineModeIsEnabled)
 
 

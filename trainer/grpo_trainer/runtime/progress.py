@@ -217,7 +217,7 @@ class Reporter:
     def waited(self, recent: Span | None) -> None:
         if recent:
             self._update(
-                learner_wait_share=_rounded(recent.learner_share),
+                trainer_wait_share=_rounded(recent.trainer_share),
                 sampler_wait_share=_rounded(recent.sampler_share),
                 staleness=_rounded(recent.staleness),
                 mean_staleness=_rounded(recent.mean_staleness),

@@ -18,14 +18,14 @@ from grpo_api.sessions import (
     Reason,
     Started,
 )
-from grpo_trainer.core.errors import RewardError, SandboxAway
+from grpo_trainer.core.errors import RewardError, SandboxUnavailable
 from grpo_trainer.rewards.code.router import CONNECT_SECONDS, SILENCE_SECONDS, Router
 from grpo_trainer.runtime.playing_now import waiting
 
 _CLOSE_SECONDS = 10
 
 
-class SessionLost(SandboxAway):
+class SessionLost(SandboxUnavailable):
     """The router or the session is gone, through no fault of the model."""
 
 

@@ -10,7 +10,7 @@ from functools import partial
 
 from grpo_api.contract import Env
 from grpo_api.session_pods import is_image_name
-from grpo_trainer.core.errors import RewardError, SandboxAway
+from grpo_trainer.core.errors import RewardError, SandboxUnavailable
 from grpo_trainer.rewards.code.router import Router
 from grpo_trainer.runtime.outage_wait import OnWait, OutageWait
 from grpo_trainer.runtime.playing_now import EPISODE, waiting
@@ -37,8 +37,9 @@ async def open_session(
     With `image` it is a pod, and raises `BadImage` if none can start from that. None takes the run's
     `sandbox.pods.image`, if there is one. An empty text is never a pod.
 
-    It waits for as long as the router is full. An outage raises `SandboxAway` after `max_wait_seconds`, and
-    None waits for ever. `on_wait` is called with the reason during an outage, and with None after it.
+    It waits for as long as the router is full. An outage raises `SandboxUnavailable` after
+    `max_wait_seconds`, and None waits for ever. `on_wait` is called with the reason during an outage, and
+    with None after it.
     """
     if url is None:
         url, token = os.environ.get(Env.SANDBOX_URL), token or os.environ.get(Env.SANDBOX_TOKEN)
@@ -66,7 +67,7 @@ async def _connect_patiently(
     limit: float | None,
 ) -> Connection:
     failures = 0
-    with OutageWait(on_wait, limit, SandboxAway.given_up) as wait:
+    with OutageWait(on_wait, limit, SandboxUnavailable.given_up) as wait:
         while True:
             try:
                 return await stack.enter_async_context(connect_once())

@@ -37,7 +37,7 @@ class Result:
 
 
 class Session:
-    """Calls take turns. Each raises `SandboxAway` if the router or the session is lost."""
+    """Calls take turns. Each raises `SandboxUnavailable` if the router or the session is lost."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection

@@ -56,7 +56,7 @@ class Toolbox:
         """Makes the call at this position in a reply. `arguments` are a JSON object from the endpoint."""
         began = time.monotonic()
         answer = await self._answer(name, arguments, position, workplace)
-        output = shortened(answer.text, self.limits.max_output_chars)
+        output = shortened(answer.text, self.limits.max_output_characters)
         seconds = round(time.monotonic() - began, 3)
         return CallRecord(shortened(name, _MAX_NAME_CHARS), arguments, output, answer.error, seconds)
 

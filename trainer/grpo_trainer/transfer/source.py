@@ -107,7 +107,7 @@ class WeightSource:
     async def _manifest(self, request: web.Request) -> web.Response:
         published = self._published
         if published.version is None:
-            raise web.HTTPServiceUnavailable(text="The learner has published no weights yet.")
+            raise web.HTTPServiceUnavailable(text="The trainer has published no weights yet.")
         checksums = {name: file.checksum for name, file in published.files.items()}
         manifest = Manifest(version=published.version, checksums=checksums, is_changing=published.is_changing)
         return web.json_response(text=manifest.model_dump_json())

@@ -11,7 +11,7 @@ from grpo_trainer.episodes.metrics import OWN_NAMES
 from grpo_trainer.workflows import Outcome
 from grpo_trainer.workflows.tasks import LiveCaller, LiveTask
 
-_MAX_METRICS = 32
+MAX_METRICS = 64
 
 
 def _number(value: Any) -> float:
@@ -62,8 +62,8 @@ def verdict_of(result: Any, task: LiveTask, success_reward: float) -> Verdict:
         return Verdict("Done", error=error, blame=blame)
     if outcome.ending not in (None, *(endings := get_args(RewardedEnding))):
         raise ValueError(f"the ending of an Outcome is one of {', '.join(endings)}")
-    if len(outcome.metrics) > _MAX_METRICS:
-        raise ValueError(f"an Outcome can have {_MAX_METRICS} metrics")
+    if len(outcome.metrics) > MAX_METRICS:
+        raise ValueError(f"an Outcome can have {MAX_METRICS} metrics")
     if taken := min(OWN_NAMES.intersection(outcome.metrics), default=None):
         raise ValueError(f"the metric {taken} is reported for every episode; give yours another name")
     is_cut = any(turn.is_cut for trajectory in rewarded for turn in trajectory.steps)

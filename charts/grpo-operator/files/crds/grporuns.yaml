@@ -303,8 +303,8 @@ spec:
                     type: integer
                     maximum: 256
                     minimum: 1
-                    description: Ranks that share each pass, each with a part of its tokens. The batch stays the
-                      same. It must divide the ranks and the model's attention heads.
+                    description: Ranks that share each micro-batch, each with a part of its tokens. The batch stays
+                      the same. It must divide the ranks and the model's attention heads.
                     default: 1
                   gradientCheckpointing:
                     type: boolean
@@ -1761,9 +1761,9 @@ spec:
                           maxLength: 256
                           description: Data column with the gold answer (accuracy, length, cosine; default `solution`),
                             the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`;
-                            end_state, default `tests`), the reference answer that a judge is shown (default none),
-                            or the `ground_truth` of a custom function with verl's signature. A dot reaches into
-                            a nested column.
+                            end_state, default `tests`), the gold answer that a judge is shown (default none), or
+                            the `ground_truth` of a custom function with verl's signature. A dot reaches into a
+                            nested column.
                         timeoutSeconds:
                           type: number
                           maximum: 3600
@@ -3280,9 +3280,8 @@ spec:
                       maxLength: 256
                       description: Data column with the gold answer (accuracy, length, cosine; default `solution`),
                         the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`;
-                        end_state, default `tests`), the reference answer that a judge is shown (default none),
-                        or the `ground_truth` of a custom function with verl's signature. A dot reaches into a nested
-                        column.
+                        end_state, default `tests`), the gold answer that a judge is shown (default none), or the
+                        `ground_truth` of a custom function with verl's signature. A dot reaches into a nested column.
                     timeoutSeconds:
                       type: number
                       maximum: 3600
@@ -4009,7 +4008,7 @@ spec:
                     description: By how much the tools' descriptions, the replies and the results may grow a prompt
                       past dataset.maxPromptTokens. An episode that needs more ends as PromptTooLong.
                     default: 4096
-                  maxOutputChars:
+                  maxOutputCharacters:
                     type: integer
                     maximum: 1048576
                     minimum: 100
@@ -4031,7 +4030,7 @@ spec:
                   maxTurns: 8
                   maxCallsPerTurn: 8
                   maxTokens: 4096
-                  maxOutputChars: 4000
+                  maxOutputCharacters: 4000
                   timeoutSeconds: 30
                   successReward: 1.0
               mixture:
@@ -4148,7 +4147,7 @@ spec:
                             maxLength: 256
                             description: Data column with the gold answer (accuracy, length, cosine; default `solution`),
                               the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`;
-                              end_state, default `tests`), the reference answer that a judge is shown (default none),
+                              end_state, default `tests`), the gold answer that a judge is shown (default none),
                               or the `ground_truth` of a custom function with verl's signature. A dot reaches into
                               a nested column.
                           timeoutSeconds:
@@ -5615,9 +5614,9 @@ spec:
                     type: integer
                     maximum: 16777216
                     minimum: 1
-                    description: Tokens that one rank holds of a packed pass; a longer sequence gets a pass to itself.
-                      Defaults to 16384 on GPUs and 1024 on a CPU, or to what perDeviceBatchSize longest sequences
-                      hold if that is less.
+                    description: Tokens that one rank holds of a packed micro-batch; a longer sequence gets one
+                      to itself. Defaults to 16384 on GPUs and 1024 on a CPU, or to what perDeviceBatchSize longest
+                      sequences hold if that is less.
                 description: How the gradient is computed.
                 default:
                   packed: true
@@ -5725,8 +5724,8 @@ spec:
                 || has(self.tools) || (has(self.mixture) && self.mixture.exists(s, has(s.environment) || has(s.workflow)
                 || has(s.tools)))) || ((!has(self.trainerArgs.entropy_coef) || self.trainerArgs.entropy_coef ==
                 0.0) && (!has(self.trainerArgs.use_adaptive_entropy) || !self.trainerArgs.use_adaptive_entropy))))
-              message: 'only packed passes can be split; set this to 1, or remove whichever turns packing off: update.packed
-                false, top_entropy_quantile, or an entropy bonus for single answers'
+              message: 'only packed micro-batches can be split; set this to 1, or remove whichever turns packing
+                off: update.packed false, top_entropy_quantile, or an entropy bonus for single answers'
               fieldPath: .training.contextParallel
             - rule: 'has(self.mixture) || (self.rewards.all(a, self.rewards.exists_one(b, (has(a.alias) ? a.alias
                 : has(a.__function__) ? a.__function__.find(''[A-Za-z0-9_]+$'') : a.name) == (has(b.alias) ? b.alias
@@ -5893,7 +5892,7 @@ spec:
               message: has no effect without tools, an environment or a workflow; remove it
               fieldPath: .episodes
             - rule: (self.toolUse.maxTurns == 8 && self.toolUse.maxCallsPerTurn == 8 && self.toolUse.maxTokens ==
-                4096 && self.toolUse.maxOutputChars == 4000 && self.toolUse.timeoutSeconds == 30 && self.toolUse.successReward
+                4096 && self.toolUse.maxOutputCharacters == 4000 && self.toolUse.timeoutSeconds == 30 && self.toolUse.successReward
                 == 1.0) || ((has(self.tools) || (has(self.mixture) && self.mixture.exists(s, has(s.tools)))))
               message: has no effect without tools; remove it
               fieldPath: .toolUse
@@ -6278,11 +6277,11 @@ spec:
                     description: Rank 0's time in each activity, over the steps that were not lost.
                     additionalProperties:
                       type: number
-                  learnerWaitShare:
+                  trainerWaitShare:
                     type: number
                     maximum: 1
                     minimum: 0
-                    description: 'With sidecars or a pool: the share of the time in which the learner waited for
+                    description: 'With sidecars or a pool: the share of the time in which the trainer waited for
                       completions and their rewards, over the last 20 batches.'
                   samplerWaitShare:
                     type: number
@@ -6986,8 +6985,8 @@ spec:
                       - TooEarly
                       - NoUpdates
                       - GradingErrors
-                      - SkewedWeights
-                      - LearnerWaits
+                      - OffPolicy
+                      - TrainerWaits
                       - SamplersWait
                       - NoBetterThanSimilarity
                       type: string
@@ -7147,10 +7146,10 @@ spec:
         - rule: self.spec.toolUse.maxTokens == oldSelf.spec.toolUse.maxTokens || !has(oldSelf.status) || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
           fieldPath: .spec.toolUse.maxTokens
-        - rule: self.spec.toolUse.maxOutputChars == oldSelf.spec.toolUse.maxOutputChars || !has(oldSelf.status)
+        - rule: self.spec.toolUse.maxOutputCharacters == oldSelf.spec.toolUse.maxOutputCharacters || !has(oldSelf.status)
             || !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run
-          fieldPath: .spec.toolUse.maxOutputChars
+          fieldPath: .spec.toolUse.maxOutputCharacters
         - rule: self.spec.toolUse.successReward == oldSelf.spec.toolUse.successReward || !has(oldSelf.status) ||
             !has(oldSelf.status.startTime)
           message: cannot change once training has started; change it back, or start a new run

@@ -302,8 +302,8 @@ spec:
                             type: integer
                             maximum: 256
                             minimum: 1
-                            description: Ranks that share each pass, each with a part of its tokens. The batch stays
-                              the same. It must divide the ranks and the model's attention heads.
+                            description: Ranks that share each micro-batch, each with a part of its tokens. The
+                              batch stays the same. It must divide the ranks and the model's attention heads.
                             default: 1
                           gradientCheckpointing:
                             type: boolean
@@ -1793,9 +1793,9 @@ spec:
                                   maxLength: 256
                                   description: Data column with the gold answer (accuracy, length, cosine; default
                                     `solution`), the tests (code, binary_code, weighted_binary_code_reward; default
-                                    `verification_info`; end_state, default `tests`), the reference answer that
-                                    a judge is shown (default none), or the `ground_truth` of a custom function
-                                    with verl's signature. A dot reaches into a nested column.
+                                    `verification_info`; end_state, default `tests`), the gold answer that a judge
+                                    is shown (default none), or the `ground_truth` of a custom function with verl's
+                                    signature. A dot reaches into a nested column.
                                 timeoutSeconds:
                                   type: number
                                   maximum: 3600
@@ -3336,8 +3336,8 @@ spec:
                               maxLength: 256
                               description: Data column with the gold answer (accuracy, length, cosine; default `solution`),
                                 the tests (code, binary_code, weighted_binary_code_reward; default `verification_info`;
-                                end_state, default `tests`), the reference answer that a judge is shown (default
-                                none), or the `ground_truth` of a custom function with verl's signature. A dot reaches
+                                end_state, default `tests`), the gold answer that a judge is shown (default none),
+                                or the `ground_truth` of a custom function with verl's signature. A dot reaches
                                 into a nested column.
                             timeoutSeconds:
                               type: number
@@ -4088,7 +4088,7 @@ spec:
                             description: By how much the tools' descriptions, the replies and the results may grow
                               a prompt past dataset.maxPromptTokens. An episode that needs more ends as PromptTooLong.
                             default: 4096
-                          maxOutputChars:
+                          maxOutputCharacters:
                             type: integer
                             maximum: 1048576
                             minimum: 100
@@ -4110,7 +4110,7 @@ spec:
                           maxTurns: 8
                           maxCallsPerTurn: 8
                           maxTokens: 4096
-                          maxOutputChars: 4000
+                          maxOutputCharacters: 4000
                           timeoutSeconds: 30
                           successReward: 1.0
                       mixture:
@@ -4228,9 +4228,9 @@ spec:
                                     maxLength: 256
                                     description: Data column with the gold answer (accuracy, length, cosine; default
                                       `solution`), the tests (code, binary_code, weighted_binary_code_reward; default
-                                      `verification_info`; end_state, default `tests`), the reference answer that
-                                      a judge is shown (default none), or the `ground_truth` of a custom function
-                                      with verl's signature. A dot reaches into a nested column.
+                                      `verification_info`; end_state, default `tests`), the gold answer that a judge
+                                      is shown (default none), or the `ground_truth` of a custom function with verl's
+                                      signature. A dot reaches into a nested column.
                                   timeoutSeconds:
                                     type: number
                                     maximum: 3600
@@ -5728,8 +5728,8 @@ spec:
                             type: integer
                             maximum: 16777216
                             minimum: 1
-                            description: Tokens that one rank holds of a packed pass; a longer sequence gets a pass
-                              to itself. Defaults to 16384 on GPUs and 1024 on a CPU, or to what perDeviceBatchSize
+                            description: Tokens that one rank holds of a packed micro-batch; a longer sequence gets
+                              one to itself. Defaults to 16384 on GPUs and 1024 on a CPU, or to what perDeviceBatchSize
                               longest sequences hold if that is less.
                         description: How the gradient is computed.
                         default:
@@ -5845,8 +5845,8 @@ spec:
                         || has(self.tools) || (has(self.mixture) && self.mixture.exists(s, has(s.environment) ||
                         has(s.workflow) || has(s.tools)))) || ((!has(self.trainerArgs.entropy_coef) || self.trainerArgs.entropy_coef
                         == 0.0) && (!has(self.trainerArgs.use_adaptive_entropy) || !self.trainerArgs.use_adaptive_entropy))))
-                      message: 'only packed passes can be split; set this to 1, or remove whichever turns packing
-                        off: update.packed false, top_entropy_quantile, or an entropy bonus for single answers'
+                      message: 'only packed micro-batches can be split; set this to 1, or remove whichever turns
+                        packing off: update.packed false, top_entropy_quantile, or an entropy bonus for single answers'
                       fieldPath: .training.contextParallel
                     - rule: 'has(self.mixture) || (self.rewards.all(a, self.rewards.exists_one(b, (has(a.alias)
                         ? a.alias : has(a.__function__) ? a.__function__.find(''[A-Za-z0-9_]+$'') : a.name) == (has(b.alias)
@@ -6022,8 +6022,9 @@ spec:
                       message: has no effect without tools, an environment or a workflow; remove it
                       fieldPath: .episodes
                     - rule: (self.toolUse.maxTurns == 8 && self.toolUse.maxCallsPerTurn == 8 && self.toolUse.maxTokens
-                        == 4096 && self.toolUse.maxOutputChars == 4000 && self.toolUse.timeoutSeconds == 30 && self.toolUse.successReward
-                        == 1.0) || ((has(self.tools) || (has(self.mixture) && self.mixture.exists(s, has(s.tools)))))
+                        == 4096 && self.toolUse.maxOutputCharacters == 4000 && self.toolUse.timeoutSeconds == 30
+                        && self.toolUse.successReward == 1.0) || ((has(self.tools) || (has(self.mixture) && self.mixture.exists(s,
+                        has(s.tools)))))
                       message: has no effect without tools; remove it
                       fieldPath: .toolUse
                     - rule: (!has(self.trainerArgs.shuffle_dataset)) || ((has(self.dataset) || (has(self.mixture)

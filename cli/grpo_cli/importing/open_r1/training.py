@@ -38,8 +38,8 @@ def carry_dataset(draft: Draft) -> None:
     key = next(filter(draft.has, ("dataset_name", "dataset_id_or_path")), "dataset_name")
     name = draft.get(key, str)
     if mixture := next(filter(draft.has, ("dataset_mixture", "datasets")), None):
-        fix = "mix them into one, name that in dataset_name, and remove this"
-        draft.refuse(mixture, f"a run reads one data set; {fix}")
+        fix = "name one in dataset_name and remove this, and then list them all in spec.mixture"
+        draft.refuse(mixture, f"only one data set is carried over; {fix}")
     elif not name:
         draft.refuse(key, "is missing; name a data set on the Hub, or a JSONL, JSON, CSV or Parquet file")
     elif is_file(name):

@@ -36,7 +36,7 @@ _LACKING: dict[str, tuple[Any, str]] = {
 }
 
 _LEFT_OUT = {
-    (Topic.NO_EFFECT, "rLLM's classes do not run here, and --workflow picks the flow"): "rllm.agent.* "
+    (Topic.NO_EFFECT, "rLLM's classes do not run here, and --workflow picks the workflow"): "rllm.agent.* "
     f"rllm.env.* rllm.workflow.use_workflow rllm.workflow.name {ARGS}.*",
     (Topic.NO_EFFECT, "a step whose prompt does not continue the last one starts a new sequence"): ""
     "rllm.filter_token_mismatch",

@@ -18,7 +18,7 @@ def _rewards(draft: ConfigDraft, flow: str) -> None:
     rewards.refuse_lacking_rewards(draft)
     if key := rewards.function_key(draft):
         if flow == "solver_judge":
-            fix = f"choose a flow that uses yours, with --workflow {' or '.join(_GRADED)}"
+            fix = f"choose a workflow that uses yours, with --workflow {' or '.join(_GRADED)}"
             draft.refuse(key, f"solver_judge has rewards of its own; {fix}")
         draft.put("rewards", [rewards.custom_reward(draft, key)], key)
     elif flow in _GRADED:
@@ -49,7 +49,7 @@ def carry_workflow(draft: ConfigDraft) -> int:
     """Comes after the data. Returns the sequences of an episode."""
     if (name := draft.options.workflow) is None:
         name = "solver_judge"
-        draft.note(Topic.ASSUMED, (), f"the flow is {name}, as in rLLM's tutorial; --workflow changes it")
+        draft.note(Topic.ASSUMED, (), f"the workflow is {name}, as in rLLM's tutorial; --workflow changes it")
     if ":" in name:
         draft.put("workflow", {"name": "custom", "function": name}, "--workflow")
         text = "put the workflow's code in the image, or in a ConfigMap that spec.workflow.configMap names"

@@ -111,6 +111,7 @@ _LACKING: dict[str, tuple[Any, str]] = {
         f"{ROLLOUT}.engine_kwargs.vllm.{name}": (None, "vLLM runs the model as the trainer has it")
         for name in ("hf_overrides", "override_generation_config", "quantization", "kv_cache_dtype")
     },
+    f"{ROLLOUT}.max_model_len": (None, "only the limits on the prompt and on the response hold"),
     f"{ROLLOUT}.use_fire_sampling": (False, "every token is sampled at one temperature"),
     f"{ROLLOUT}.skip_rollout": _NEW_REPLIES,
     **{f"skip.{name}.enable": _NEW_REPLIES for name in ("rollout", "rollout_tq", "async_rollout")},

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 
 from grpo_api.grading import Case, Grade, Language, Suite
-from grpo_trainer.core.errors import SandboxAway
+from grpo_trainer.core.errors import SandboxUnavailable
 from grpo_trainer.rewards.code.problems import PART_BYTES
 from grpo_trainer.rewards.code.router import BusyError, Job, Router, RouterError, UnreachableError
 from grpo_trainer.rewards.samples import GradingContext
@@ -33,7 +33,9 @@ class Batch:
     async def grade(self, tolerated: float) -> list[Grade | None]:
         """A grade for each job, or None after an outage. While over `tolerated` are left, it waits."""
         stalled = rounds_while_healthy = 0
-        with OutageWait(self._context.on_wait, self._context.max_wait_seconds, SandboxAway.given_up) as wait:
+        with OutageWait(
+            self._context.on_wait, self._context.max_wait_seconds, SandboxUnavailable.given_up
+        ) as wait:
             while pending := self._pending():
                 if stalled >= TRIES:
                     is_busy = isinstance(self._trouble, BusyError)

@@ -110,12 +110,12 @@ def _plan(reward: Reward, samples: Sequence[Sample], stop_early: bool) -> list[_
     return runs
 
 
-def problem_of(reward: Reward, row: Mapping[str, Any], index: int, stop_early: bool) -> Problem:
-    """The row's tests, read without a sandbox. For a bad row it raises a RewardError, with `index`."""
+def problem_of(reward: Reward, row: Mapping[str, Any]) -> Problem:
+    """The row's tests, read without a sandbox. For a bad row it raises a RewardError."""
     try:
-        return read_problem(reward, row, stop_early=stop_early)
+        return read_problem(reward, row, stop_early=False)
     except BadRowError as error:
-        raise RewardError(f"reward {reward.label}: {error}.", index) from error
+        raise RewardError(f"reward {reward.label}: {error}.", 0) from error
 
 
 def _source(reward: Reward, problem: Problem, sample: Sample) -> bytes | None:

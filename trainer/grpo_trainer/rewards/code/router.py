@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import aiohttp
 from pydantic import ValidationError
 
+from grpo_api.contract import Env
 from grpo_api.grading import (
     GRADE_PATH,
     HEARTBEAT_SECONDS,
-    TOKEN_VARIABLE,
     Grade,
     GradeReply,
     GradeRequest,
@@ -62,7 +62,8 @@ class Router:
 
     def bad_token(self) -> RewardError:
         return RewardError(
-            f"the sandbox router at {self.url} refused the token. {TOKEN_VARIABLE} must be the router's own."
+            f"the sandbox router at {self.url} refused the token. "
+            f"{Env.SANDBOX_TOKEN} must be the router's own."
         )
 
     async def grade(self, jobs: Sequence[Job]) -> list[Grade]:

@@ -20,7 +20,7 @@ from grpo_trainer.runtime.outage_wait import OutageWait
 logger = logging.getLogger(__name__)
 
 FAILURES = ("judge_unreadable", "judge_rejections", "judge_timeouts")
-EVENTS = (*FAILURES, "no_answer", "no_reference")
+EVENTS = (*FAILURES, "no_answer", "unreadable_gold")
 
 # Too long, or stopped by a filter or a firewall. The others, such as 401 and 404, are never about a text.
 _STATUSES_ABOUT_CONTENT = (400, 403, 406, 413, 422, 429, 451)
@@ -78,7 +78,7 @@ class Judge:
         column, reply = self._reward.column, all_but_thinking(sample)
         reference = sample.row[column] if column else None
         if column and is_empty(reference):
-            return Mark(None, "no_reference")
+            return Mark(None, "unreadable_gold")
         if not reply:
             return Mark(self._worst, "no_answer")
         inquiry = Inquiry(question_about(self._reward.rubric or "", sample.prompt, reply, reference))

@@ -9,9 +9,9 @@ from grpo_api.redaction import redacted
 from grpo_trainer.core.episode import Verdict
 from grpo_trainer.episodes.metrics import OWN_NAMES
 from grpo_trainer.workflows.endpoint import Conversation
+from grpo_trainer.workflows.outcomes import MAX_METRICS
 from grpo_trainer.workflows.task_sets.protocol import Failure, Played, Scored
 
-_MAX_METRICS = 64
 _ENDINGS: dict[str | None, RewardedEnding] = {
     "max_turns": "MaxTurns",
     "max_input_tokens": "PromptTooLong",
@@ -27,7 +27,7 @@ def _metrics(traces: Sequence[Scored]) -> dict[str, float]:
             values[f"rewards/{name[:64]}"].append(value)
         for name, value in trace.metrics.items():
             values[f"task_{name}" if name in OWN_NAMES else name[:64]].append(value)
-    return {name: fmean(each) for name, each in list(values.items())[:_MAX_METRICS]}
+    return {name: fmean(each) for name, each in list(values.items())[:MAX_METRICS]}
 
 
 def _ending(trace: Scored, conversation: Conversation) -> RewardedEnding:
