@@ -347,5 +347,6 @@ def test_a_config_that_only_names_verls_layer_is_verls(tmp_path):
 
 
 def test_a_limit_on_vllms_context_is_said_to_differ():
-    (note,) = notes_on(from_script(f"{LEAST} {ROLLOUT}.max_model_len=256"), f"{ROLLOUT}.max_model_len")
-    assert note.topic == Topic.DIFFERS
+    key = f"{ROLLOUT}.max_model_len"
+    notes = from_script(f"{LEAST} {key}=256").notes
+    assert [note.topic for note in notes if key in note.keys] == [Topic.DIFFERS]
