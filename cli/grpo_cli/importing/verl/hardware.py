@@ -116,7 +116,7 @@ def _context(draft: ConfigDraft, nodes: int, gpus: int) -> None:
     if (size := math.gcd(asked := draft.number(key), ranks)) != asked:
         draft.note(Topic.DIFFERS, [key], f"{size}, which divides the trainer's {ranks} ranks")
     if gpus % size:
-        text = f"a pass then spans nodes, which is slow; a divisor of a pod's {gpus} trainer GPUs avoids that"
+        text = f"a micro-batch then spans nodes, which is slow; use a divisor of a pod's {gpus} trainer GPUs"
         draft.note(Topic.DIFFERS, [key], text)
     draft.put("training.contextParallel", size if size > 1 else None, key)
 
