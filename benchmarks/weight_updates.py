@@ -45,7 +45,7 @@ def main() -> None:
         rows = run([manifest]).rows
     print(f"The model has {whole / 1e6:.0f} MB in bfloat16.\n")
     print(
-        "| After step | Sent, MB | Share | Learner's time, s | Gap to vLLM |\n| --- | --- | --- | --- | --- |"
+        "| After step | Sent, MB | Share | Trainer's time, s | Gap to vLLM |\n| --- | --- | --- | --- | --- |"
     )
     for row in rows:
         sent, gap = row["weights/sent_bytes"], row["sampling/sampling_logp_difference/mean"]
