@@ -246,7 +246,7 @@ class Surroundings:
             yield partial(self._store.delete, pod)
             yield partial(self._store.delete, pod, 0)
         for workload in self._store.all(*WORKLOADS):
-            if component(workload) != "nodes":
+            if component(workload) != "node":
                 yield partial(self._store.delete, workload)
             if _QUEUE in labels_of(workload) and not _has_finished(workload):
                 yield partial(self._suspend, workload, True)
