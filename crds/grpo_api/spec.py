@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from grpo_api.base import Rule
 from grpo_api.benchmarks import PLAYED, Benchmark
 from grpo_api.context_rules import needs_packing
-from grpo_api.divisors import nearest
+from grpo_api.divisors import divisors, nearest
 from grpo_api.environments import needs_sessions
 from grpo_api.episodes import NOT_FOR_EPISODES
 from grpo_api.grpo_fields import GRPORunFields
@@ -294,8 +294,8 @@ class GRPORunSpec(GRPORunFields):
             else "training.gradientAccumulationSteps"
         )
         fitting = [n for n in range(1, passes + 3 * generations) if per_pass * n % generations == 0]
-        divisors = [n for n in range(2, 1025) if self.batch_size % n == 0]
-        fixes = [f"generations to {nearest(divisors, generations)}"] if divisors else []
+        sizes = [n for n in divisors(self.batch_size) if 2 <= n <= 1024]
+        fixes = [f"generations to {nearest(sizes, generations)}"] if sizes else []
         fixes.append(f"{passes_field} to {nearest(fitting, passes)}")
         return (
             f"the batch of {self.batch_size} ({self.workers.world_size} processes x "

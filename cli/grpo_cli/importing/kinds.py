@@ -88,8 +88,9 @@ def imported(source: Source, options: Options) -> Imported:
     keys = set(source.values)
     if is_layered:
         whole, layers = composed(source)
-        # verl's own layers hold its mark.
-        keys = {*whole.values, *["actor_rollout_ref"] * any(each in VERL_LAYERS for each in layers.missing)}
+        keys = set(whole.values)
+        if any(each in VERL_LAYERS for each in layers.missing):
+            keys.add("actor_rollout_ref")  # which those layers hold
     for kind in KINDS:
         if mark := next((key for key in kind.marks.split() if key in keys), None):
             if kind.importer:

@@ -1,6 +1,8 @@
 """Carries over how verl by itself grades: a function or its built-in rules, and DAPO's penalty and filter."""
 
 from grpo_api.base import Json
+from grpo_api.training import DynamicSampling
+from grpo_cli.importing.fields import maximum
 from grpo_cli.importing.notes import Topic
 from grpo_cli.importing.verl import rewards
 from grpo_cli.importing.verl.draft import ConfigDraft
@@ -8,7 +10,7 @@ from grpo_cli.importing.verl.plain_keys import FILTER
 
 BUILT_IN = "grpo_trainer.rewards.verl:by_data_source"
 _SECONDS_TO_COMPARE = 10
-_MOST_ROUNDS = 32
+_MOST_ROUNDS = maximum(DynamicSampling, "maxRounds")
 # A wrong answer earns at most 0, and a right one more until the penalty has taken a whole point.
 _ANY_GAIN = 1e-6
 _BY_REWARD, _BY_ANSWER = ("reward", "seq_reward", "seq_final_reward"), ("acc", "score")
